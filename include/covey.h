@@ -1,0 +1,171 @@
+/* covey: many matrix products of different sizes in one GPU launch.
+ *
+ *   covey_context_options where = {.size = sizeof where, .backend = COVEY_BACKEND_CUDA};
+ *   covey_context *context;
+ *   if (covey_context_create(&where, &context) != COVEY_OK) puts(covey_last_error());
+ *
+ *   covey_gemm_problem problem = {.m = m, .n = n, .k = k, .alpha = 1,
+ *                                 .a = {a, k, 1}, .b = {b, n, 1}, .d = {d, n, 1}};
+ *   covey_gemm_options options = {.size = sizeof options, .dtype = COVEY_F16};
+ *   covey_gemm(context, &options, &problem, 1, stream);
+ *
+ * Every function may be called from any thread. None prints or aborts.
+ *
+ * How this interface grows: functions and enumerators are added, never changed. An options struct
+ * begins with its size and gains fields at its end, where zero means the default; so start from a
+ * zeroed struct. The problem record keeps its size and layout, and gives meaning to its reserved
+ * words. */
+#ifndef COVEY_H
+#define COVEY_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define COVEY_VERSION_MAJOR 0
+#define COVEY_VERSION_MINOR 1
+#define COVEY_VERSION_PATCH 0
+
+#define COVEY_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Errors ---------------------------------------------------------------------------------- */
+
+typedef enum covey_status {
+  COVEY_OK = 0,
+  COVEY_INVALID_ARGUMENT = 1, /* The call is wrong. Nothing was launched or written. */
+  COVEY_UNSUPPORTED = 2,      /* The call makes sense but passes a limit. Nothing was written. */
+  COVEY_OUT_OF_MEMORY = 3,    /* Nothing was written, and the context stays usable. */
+  COVEY_NO_DEVICE = 4,        /* No usable GPU or driver, or a build without GPU code. */
+  COVEY_DRIVER_ERROR = 5      /* The CUDA driver failed. Part of the call may have been queued. */
+} covey_status;
+
+/* The enumerator's name, such as "COVEY_OK". Never null. */
+COVEY_API const char *covey_status_name(covey_status status);
+
+/* Why this thread's latest failed call failed: the problem's index, the argument and the values.
+ * Empty before any failure. Valid until the thread's next call into covey. */
+COVEY_API const char *covey_last_error(void);
+
+/* ---- Contexts -------------------------------------------------------------------------------- */
+
+typedef enum covey_backend { COVEY_BACKEND_CPU = 0, COVEY_BACKEND_CUDA = 1 } covey_backend;
+
+typedef struct covey_context_options {
+  size_t size; /* sizeof(covey_context_options) */
+  covey_backend backend;
+  int32_t device; /* CUDA's number for the GPU, whose primary context is used. 0 on the CPU. */
+} covey_context_options;
+
+/* The CPU or one GPU. Any number of threads and streams may use a context at once. */
+typedef struct covey_context covey_context;
+
+/* A cudaStream_t or CUstream of the context's GPU; null is the legacy default stream.
+ * The CPU ignores it. */
+typedef void *covey_stream;
+
+/* Null options mean the CPU. A GPU context loads the driver and the kernels, which takes
+ * milliseconds; it may be created during a stream capture. On failure *context is null. */
+COVEY_API covey_status covey_context_create(const covey_context_options *options,
+                                            covey_context **context);
+
+/* Does not wait: queued work and captured graphs stay valid. Null is allowed. */
+COVEY_API void covey_context_destroy(covey_context *context);
+
+/* One line that names the device, such as "NVIDIA H100 80GB HBM3, sm_90, 132 multiprocessors".
+ * It lives as long as the context. Empty for a null context. */
+COVEY_API const char *covey_context_description(const covey_context *context);
+
+/* ---- Grouped matrix products ----------------------------------------------------------------- */
+
+typedef enum covey_dtype {
+  COVEY_DTYPE_DEFAULT = 0,
+  COVEY_F16 = 1,  /* Accumulates in f32. */
+  COVEY_BF16 = 2, /* Accumulates in f32. */
+  COVEY_F32 = 3,  /* True f32, never TF32. */
+  COVEY_F64 = 4
+} covey_dtype;
+
+/* Element (i, j) is data[i * row_stride + j * col_stride]. Strides count elements and may be
+ * negative, or zero to broadcast. The address need only be a multiple of the element's size. */
+typedef struct covey_input {
+  const void *data;
+  int64_t row_stride, col_stride;
+} covey_input;
+
+/* Like covey_input, but a stride may be zero only along a side of length 1. */
+typedef struct covey_output {
+  void *data;
+  int64_t row_stride, col_stride;
+} covey_output;
+
+/* Larger problems are refused with COVEY_UNSUPPORTED. */
+#define COVEY_MAX_EXTENT (INT64_C(1) << 35)          /* each of m, n and k */
+#define COVEY_MAX_OUTPUT_ELEMENTS (INT64_C(1) << 38) /* m * n */
+
+/* D = alpha * A B + beta * C + bias, rounded once to D's dtype. 192 bytes.
+ *
+ * With m = 0 or n = 0 nothing is read or written. With k = 0 or alpha = 0, D = beta * C + bias and
+ * A and B are not read. With beta = 0, C is not read. What is not read may be null. */
+typedef struct covey_gemm_problem {
+  int64_t m, n, k;
+  covey_input a;       /* m by k */
+  covey_input b;       /* k by n */
+  covey_input c;       /* m by n; may be D itself, with D's strides */
+  covey_input bias;    /* m by n, or null for none; strides {0, 1} add one row to every row */
+  covey_output d;      /* m by n */
+  double alpha, beta;  /* Zero means zero. Rounded to f32 unless the dtype is f64. */
+  int64_t reserved[4]; /* Must be zero. */
+} covey_gemm_problem;
+
+typedef struct covey_gemm_options {
+  size_t size;            /* sizeof(covey_gemm_options) */
+  covey_dtype dtype;      /* Of A and B. It has no default. */
+  covey_dtype out_dtype;  /* Of C and D: dtype (the default), or f32 for 16-bit inputs. */
+  covey_dtype bias_dtype; /* out_dtype (the default) or dtype. */
+  int32_t reserved;       /* Must be zero. */
+  const char *kernel;     /* For tests and tuning: a name from covey_kernel_name. That kernel gets
+                             every problem that it can run. Null lets covey choose. */
+} covey_gemm_options;
+
+/* Computes `count` independent problems. The array is host memory, and is free for reuse on return;
+ * the matrices are memory that the context's device can address. With count = 0 it may be null.
+ *
+ * On the CPU the results are ready on return. On a GPU the work is queued on `stream`: the call
+ * copies nothing, allocates no device memory, does not wait, and may be captured in a graph.
+ * The same version, device, layouts and list give the same bits.
+ *
+ * All problems are checked before any runs. An output is refused if it starts where another output
+ * or any input starts, except for its own C or bias under the same strides. Outputs may interleave,
+ * as blocks of one matrix do; any other overlap with an output gives undefined results. */
+COVEY_API covey_status covey_gemm(covey_context *context, const covey_gemm_options *options,
+                                  const covey_gemm_problem *problems, int64_t count,
+                                  covey_stream stream);
+
+/* ---- Seeing what runs ------------------------------------------------------------------------ */
+
+/* Checks the list as covey_gemm does, runs nothing, and sets kernels[i] to the name of the kernel
+ * that problem i would get, or to "none" if its output is empty. The names are static strings. */
+COVEY_API covey_status covey_gemm_explain(const covey_context *context,
+                                          const covey_gemm_options *options,
+                                          const covey_gemm_problem *problems, int64_t count,
+                                          const char **kernels);
+
+/* The index-th kernel that this context has for products of `dtype`, or null past the last.
+ * The set differs between devices and versions: ask for names, do not store them. */
+COVEY_API const char *covey_kernel_name(const covey_context *context, covey_dtype dtype,
+                                        int32_t index);
+
+/* The loaded library's version, as "major.minor.patch". */
+COVEY_API const char *covey_version(void);
+
+/* The GPU code in this build, such as "sm_80 sm_90a compute_80"; empty if it was left out. */
+COVEY_API const char *covey_gpu_targets(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* COVEY_H */
