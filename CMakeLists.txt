@@ -1,0 +1,69 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS include/covey.h version_lines REGEX "^#define COVEY_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version "${version_lines}")
+list(JOIN version "." version)
+project(covey VERSION ${version} LANGUAGES C)
+
+set(COVEY_CUDA AUTO CACHE STRING "GPU code: ON, OFF, or AUTO for wherever nvcc is found")
+option(COVEY_WERROR "Treat warnings as errors" OFF)
+option(COVEY_BUILD_PYTHON "Build the Python package" OFF)
+option(COVEY_BUILD_TESTS "Build the C tests and examples" OFF)
+option(COVEY_BUILD_BENCH "Build the benchmark's peers" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+find_package(Threads REQUIRED)
+
+add_library(covey_warnings INTERFACE)
+set(warnings -Wall -Wextra -Wpedantic -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla)
+if(COVEY_WERROR)
+  list(APPEND warnings -Werror)
+endif()
+target_compile_options(covey_warnings INTERFACE "$<$<COMPILE_LANGUAGE:C>:${warnings}>")
+
+add_library(covey_objects OBJECT
+  src/api/context.c
+  src/api/gemm.c
+  src/api/gemm_check.c
+  src/api/gemm_overlap.c
+  src/api/options.c
+  src/api/version.c
+  src/base/error.c
+  src/cpu/context.c
+  src/cpu/portable.c
+  src/cpu/tile.c)
+set_target_properties(covey_objects PROPERTIES
+  POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
+target_include_directories(covey_objects PRIVATE include src)
+target_link_libraries(covey_objects PRIVATE covey_warnings)
+
+include(cmake/find_cuda.cmake)
+target_sources(covey_objects PRIVATE src/cuda/left_out.c)
+set_source_files_properties(src/api/version.c PROPERTIES COMPILE_DEFINITIONS
+  "COVEY_VERSION_TEXT=\"${PROJECT_VERSION}\";COVEY_GPU_TARGETS=\"${COVEY_GPU_TARGETS}\"")
+
+add_library(covey SHARED $<TARGET_OBJECTS:covey_objects>)
+add_library(covey_static STATIC $<TARGET_OBJECTS:covey_objects>)
+set_target_properties(covey_static PROPERTIES OUTPUT_NAME covey)
+foreach(library covey covey_static)
+  target_include_directories(${library} PUBLIC include)
+  target_link_libraries(${library} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+endforeach()
+
+if(COVEY_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
+if(COVEY_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(examples)
+  add_subdirectory(tests)
+endif()
+if(COVEY_BUILD_BENCH)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,21 @@
+# Decides whether the GPU code is built, sets COVEY_HAS_CUDA, and says so when it is not.
+set(COVEY_HAS_CUDA OFF)
+set(oldest_cuda 13.0)
+
+if(COVEY_CUDA)
+  find_package(CUDAToolkit ${oldest_cuda} QUIET)
+  if(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
+    set(COVEY_HAS_CUDA ON)
+  endif()
+  set(reason "no nvcc of CUDA ${oldest_cuda} or later was found on the PATH or under CUDAToolkit_ROOT")
+else()
+  set(reason "COVEY_CUDA is OFF")
+endif()
+
+if(COVEY_HAS_CUDA)
+  message(STATUS "covey: building the GPU code with CUDA ${CUDAToolkit_VERSION}")
+elseif(COVEY_CUDA AND NOT COVEY_CUDA STREQUAL "AUTO")
+  message(FATAL_ERROR "covey: COVEY_CUDA is ON, but ${reason}.")
+else()
+  message(NOTICE "covey: LEAVING THE GPU OUT, because ${reason}. This build runs on the CPU only.")
+endif()

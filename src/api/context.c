@@ -1,0 +1,46 @@
+#include "cpu/context.h"
+#include "api/options.h"
+#include "base/backend.h"
+#include "base/dtype.h"
+#include "base/error.h"
+#include "cuda/open.h"
+
+enum { FIRST_CONTEXT_OPTIONS_SIZE = 16 };
+
+covey_status covey_context_create(const covey_context_options *options, covey_context **context) {
+  if (!context) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "context is null");
+  *context = NULL;
+  covey_context_options where = {0};
+  if (options) {
+    COVEY_TRY(covey_read_options(options, &where, sizeof where, FIRST_CONTEXT_OPTIONS_SIZE,
+                                 "covey_context_options"));
+  }
+  if (where.device < 0) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.device is negative: %d", where.device);
+  }
+  if (where.backend == COVEY_BACKEND_CUDA) return covey_cuda_open(where.device, context);
+  if (where.backend != COVEY_BACKEND_CPU) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.backend is %d, which is no covey_backend",
+                      (int)where.backend);
+  }
+  if (where.device != 0) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                      "options.device is %d but options.backend is the CPU; "
+                      "for a GPU set it to COVEY_BACKEND_CUDA",
+                      where.device);
+  }
+  return covey_cpu_context_create(context);
+}
+
+void covey_context_destroy(covey_context *context) {
+  if (context) context->backend->destroy(context);
+}
+
+const char *covey_context_description(const covey_context *context) {
+  return context ? context->description : "";
+}
+
+const char *covey_kernel_name(const covey_context *context, covey_dtype dtype, int32_t index) {
+  if (!context || !covey_dtype_is_known(dtype) || index < 0) return NULL;
+  return context->backend->kernel_name(context, dtype, index);
+}

@@ -1,0 +1,76 @@
+/* Reading and writing one element of any dtype, in portable C. */
+#ifndef COVEY_CPU_ELEMENT_H
+#define COVEY_CPU_ELEMENT_H
+
+#include <string.h>
+
+#include "covey.h"
+
+static inline float covey_float_of_bits(uint32_t bits) {
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+static inline uint32_t covey_bits_of_float(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+/* Drops the low `shift` bits, rounding to nearest with ties to even. */
+static inline uint32_t covey_round_shift(uint32_t bits, int shift) {
+  return (bits + (UINT32_C(1) << (shift - 1)) - 1 + ((bits >> shift) & 1)) >> shift;
+}
+
+/* f32's exponent bias less f16's, in f32's exponent field. */
+#define COVEY_F16_REBIAS ((UINT32_C(127) - 15) << 23)
+
+static inline float covey_float_of_f16(uint16_t half) {
+  const uint32_t sign = (half & 0x8000U) << 16;
+  const uint32_t magnitude = half & 0x7FFFU;
+  uint32_t bits = (magnitude << 13) + COVEY_F16_REBIAS;
+  if (magnitude >= 0x7C00) bits |= 0x7F800000; /* infinity or NaN */
+  if (magnitude < 0x0400) bits = covey_bits_of_float((float)magnitude * 0x1p-24F); /* subnormal */
+  return covey_float_of_bits(sign | bits);
+}
+
+static inline uint16_t covey_f16_of_float(float value) {
+  const uint32_t bits = covey_bits_of_float(value);
+  const uint32_t sign = (bits >> 16) & 0x8000;
+  const uint32_t magnitude = bits & 0x7FFFFFFF;
+  const int exponent = (int)(magnitude >> 23) - 127;
+  if (magnitude > 0x7F800000) return 0x7FFF; /* NaN */
+  if (exponent > 15) return (uint16_t)(sign | 0x7C00);
+  if (exponent >= -14)
+    return (uint16_t)(sign | covey_round_shift(magnitude - COVEY_F16_REBIAS, 13));
+  if (exponent < -25) return (uint16_t)sign;
+  return (uint16_t)(sign | covey_round_shift((magnitude & 0x7FFFFF) | 0x800000, -1 - exponent));
+}
+
+static inline uint16_t covey_bf16_of_float(float value) {
+  const uint32_t bits = covey_bits_of_float(value);
+  if ((bits & 0x7FFFFFFF) > 0x7F800000) return 0x7FFF; /* NaN */
+  return (uint16_t)covey_round_shift(bits, 16);
+}
+
+static inline double covey_load_element(const void *data, int64_t at, covey_dtype dtype) {
+  switch (dtype) {
+  case COVEY_F16: return covey_float_of_f16(((const uint16_t *)data)[at]);
+  case COVEY_BF16: return covey_float_of_bits((uint32_t)((const uint16_t *)data)[at] << 16);
+  case COVEY_F32: return ((const float *)data)[at];
+  default: return ((const double *)data)[at];
+  }
+}
+
+/* Unless the dtype is f64, `value` is an f32 already, so it is rounded once. */
+static inline void covey_store_element(void *data, int64_t at, covey_dtype dtype, double value) {
+  switch (dtype) {
+  case COVEY_F16: ((uint16_t *)data)[at] = covey_f16_of_float((float)value); break;
+  case COVEY_BF16: ((uint16_t *)data)[at] = covey_bf16_of_float((float)value); break;
+  case COVEY_F32: ((float *)data)[at] = (float)value; break;
+  default: ((double *)data)[at] = value; break;
+  }
+}
+
+#endif
