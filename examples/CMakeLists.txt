@@ -1,0 +1,8 @@
+add_executable(demo demo.c)
+target_compile_definitions(demo PRIVATE _POSIX_C_SOURCE=200809L)
+target_link_libraries(demo PRIVATE covey covey_warnings)
+if(COVEY_HAS_CUDA)
+  target_compile_definitions(demo PRIVATE COVEY_HAS_CUDA)
+  target_link_libraries(demo PRIVATE CUDA::cudart_static)
+endif()
+add_test(NAME demo COMMAND demo)

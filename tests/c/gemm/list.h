@@ -1,0 +1,45 @@
+/* A list of products whose matrices lie in an arena. */
+#ifndef TESTS_GEMM_LIST_H
+#define TESTS_GEMM_LIST_H
+
+#include "support/matrix.h"
+
+typedef struct product {
+  int64_t m, n, k;
+  matrix a, b, c, bias, d;
+  double alpha, beta;
+  bool exact; /* No sum rounds, so only one result is right. */
+} product;
+
+typedef struct gemm_list {
+  arena *memory;
+  covey_gemm_options options;
+  int64_t count;
+  product *products;
+  covey_gemm_problem *problems; /* Set by gemm_list_commit. */
+  const char **kernels;         /* Set by gemm_list_explain. */
+} gemm_list;
+
+/* Clears the arena. The products are zeroed, for the caller to set. */
+gemm_list gemm_list_create(arena *memory, covey_dtype dtype, int64_t count);
+void gemm_list_free(gemm_list *list);
+
+/* Allocates the arena and writes the problem records. */
+void gemm_list_commit(gemm_list *list);
+void gemm_list_fill(const gemm_list *list);
+
+/* Prints the message if the list is refused. */
+bool gemm_list_explain(gemm_list *list);
+
+/* How many problems the named kernel gets. */
+int64_t gemm_list_share(const gemm_list *list, const char *kernel);
+
+void gemm_list_print(const gemm_list *list, int64_t index);
+
+/* Calls body(argument, i) for each product. Small ones run side by side; a large one runs alone,
+ * so that the loops inside `body` get the threads. */
+void gemm_list_each(const gemm_list *list, void (*body)(void *, int64_t), void *argument);
+
+static inline bool product_multiplies(const product *p) { return p->k > 0 && p->alpha != 0; }
+
+#endif

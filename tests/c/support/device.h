@@ -1,0 +1,38 @@
+/* A back end under test: its context, stream and memory. */
+#ifndef TESTS_DEVICE_H
+#define TESTS_DEVICE_H
+
+#include <stddef.h>
+
+#include "covey.h"
+
+typedef struct device device;
+
+typedef struct device_memory {
+  void *(*allocate)(size_t bytes); /* Aligned to 256 bytes. */
+  void (*release)(void *memory);
+  /* In either direction, after the work on the stream; finished on return. */
+  void (*copy)(const device *on, void *to, const void *from, size_t bytes);
+  /* Null once the stream is idle, else why it never will be. */
+  const char *(*wait)(const device *on);
+} device_memory;
+
+struct device {
+  covey_backend backend;
+  covey_context *context;
+  covey_stream stream;
+  const device_memory *memory;
+};
+
+/* "cpu" or "cuda". Skips the test if there is no such device. */
+device device_open(const char *backend);
+
+/* For a test whose only arguments are `--backend NAME`. */
+device device_from_arguments(int argc, char **argv);
+
+void device_close(device *on);
+
+/* Gives the device a non-blocking stream and the CUDA runtime's memory. */
+void device_attach_cuda(device *on);
+
+#endif

@@ -1,0 +1,111 @@
+#include "support/matrix.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "support/parallel.h"
+
+enum { LINES_PER_TASK = 32 };
+
+int64_t matrix_draw_strides(matrix *x, rng *r, layout_style style, bool is_output) {
+  bool row_major = rng_percent(r, 50);
+  int64_t length = row_major ? x->cols : x->rows;
+  int64_t lines = row_major ? x->rows : x->cols;
+  if (length == 0) length = 1;
+  int64_t step = 1, pitch = length, skew = 0;
+  int64_t aligned_pitch = (length + 7) / 8 * 8;
+  switch (style) {
+  case LAYOUT_ALIGNED:
+    pitch = aligned_pitch + (rng_percent(r, 40) ? 8 * rng_between(r, 1, 4) : 0);
+    if (!is_output && rng_percent(r, 2)) pitch = 8; /* Overlapping windows. */
+    skew = rng_percent(r, 50) ? 8 * rng_between(r, 1, 7) : 0;
+    break;
+  case LAYOUT_PACKED: break;
+  case LAYOUT_ODD:
+    pitch = rng_percent(r, 30) ? aligned_pitch : length + rng_between(r, 0, 9);
+    skew = rng_percent(r, 70) ? rng_between(r, 1, 7) : 0;
+    break;
+  case LAYOUT_GENERAL:
+    step = rng_between(r, 1, 3);
+    /* Half keep a fast path's alignment, so that only a sign or a zero rules it out. */
+    skew = rng_percent(r, 50) ? rng_between(r, 1, 7) : 0;
+    pitch = step * (skew ? length + rng_between(r, 0, 3) : aligned_pitch);
+    if (rng_percent(r, 30)) step = -step;
+    if (rng_percent(r, 40)) pitch = -pitch;
+    if ((!is_output || length == 1) && rng_percent(r, 20)) step = 0;
+    if ((!is_output || lines == 1) && rng_percent(r, 20)) pitch = 0;
+    break;
+  }
+  x->row_stride = row_major ? pitch : step;
+  x->col_stride = row_major ? step : pitch;
+  return skew;
+}
+
+void matrix_reserve(matrix *x, arena *memory, int64_t skew, const char *role, int64_t owner) {
+  int64_t down = x->rows ? (x->rows - 1) * x->row_stride : 0;
+  int64_t across = x->cols ? (x->cols - 1) * x->col_stride : 0;
+  int64_t below = (down < 0 ? -down : 0) + (across < 0 ? -across : 0);
+  int64_t span = llabs(down) + llabs(across) + 1;
+  int64_t size = facts_of(x->dtype)->size;
+  x->buffer = arena_reserve(memory, (skew + span) * size, role, owner);
+  x->origin = (skew + below) * size;
+}
+
+/* A function of the address, so that elements that overlap agree. */
+static double value_at(const matrix *x, int64_t offset) {
+  if (x->values == VALUES_CONSTANT) return x->constant;
+  uint64_t bits = rng_at(x->seed, (uint64_t)offset);
+  if (x->nan_period && (uint32_t)bits % x->nan_period == 0) return (double)NAN;
+  if (x->values == VALUES_INTEGERS) return (double)((int64_t)((bits >> 32) * 17 >> 32) - 8);
+  return (double)(int64_t)(bits >> 11) * 0x1p-52 - 1;
+}
+
+typedef struct filling {
+  matrix x;
+  const arena *memory;
+} filling;
+
+static void fill_rows(void *argument, int64_t task) {
+  const filling *job = argument;
+  const matrix x = job->x;
+  char *image = job->memory->before;
+  int64_t step = x.col_stride * facts_of(x.dtype)->size;
+  for (int64_t i = task * LINES_PER_TASK; i < x.rows && i < (task + 1) * LINES_PER_TASK; i++) {
+    int64_t offset = matrix_offset(&x, job->memory, i, 0);
+    for (int64_t j = 0; j < x.cols; j++, offset += step)
+      element_store(x.dtype, image + offset, value_at(&x, offset));
+  }
+}
+
+void matrix_fill(const matrix *x, const arena *memory) {
+  if (!matrix_exists(x) || x->values == VALUES_PADDING) return;
+  filling job = {*x, memory};
+  if (llabs(x->row_stride) < llabs(x->col_stride)) { /* Walk along memory. */
+    job.x.rows = x->cols;
+    job.x.cols = x->rows;
+    job.x.row_stride = x->col_stride;
+    job.x.col_stride = x->row_stride;
+  }
+  if (job.x.col_stride == 0 && job.x.cols > 1) job.x.cols = 1;
+  parallel_for((job.x.rows + LINES_PER_TASK - 1) / LINES_PER_TASK, fill_rows, &job);
+}
+
+void matrix_print(const matrix *x, const char *role) {
+  if (!matrix_exists(x)) return;
+  static const char *const values[] = {"NaN", "integers", "reals", "a constant"};
+  printf("    %-4s %s, strides (%" PRId64 ", %" PRId64 "), byte %" PRId64 " of buffer %" PRId64
+         ", holds %s%s\n",
+         role, facts_of(x->dtype)->name, x->row_stride, x->col_stride, x->origin, x->buffer,
+         values[x->values], x->nan_period ? " and some NaN" : "");
+}
+
+covey_output matrix_output(const matrix *x, const arena *memory) {
+  char *data = matrix_exists(x) ? memory->buffers[x->buffer].on_device + x->origin : NULL;
+  return (covey_output){data, x->row_stride, x->col_stride};
+}
+
+covey_input matrix_input(const matrix *x, const arena *memory) {
+  covey_output view = matrix_output(x, memory);
+  return (covey_input){view.data, view.row_stride, view.col_stride};
+}

@@ -1,0 +1,168 @@
+/* The seeded random tester: every kernel of a back end, on every kind of list, against f64.
+ * An operation joins by adding its rows to `suites`. */
+#include <getopt.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "gemm/draw.h"
+#include "gemm/verify.h"
+#include "support/check.h"
+#include "support/supervise.h"
+
+static const char usage[] =
+    "usage: test_random --backend cpu|cuda [--seed N] [--rounds N] [--kernel NAME|auto]\n"
+    "                   [--dtype f16|bf16|f32|f64] [--list NAME] [--memcheck]";
+
+/* The name under which covey chooses the kernels. */
+static const char unforced[] = "auto";
+
+typedef enum scale { SCALE_CPU, SCALE_GPU, SCALE_MEMCHECK } scale;
+
+typedef struct settings {
+  const char *backend, *kernel, *dtype, *list;
+  uint64_t seed;
+  int64_t rounds;
+  bool memcheck;
+} settings;
+
+/* Draws a list and checks it. Adds to `taken` the problems that `kernel` got. */
+typedef bool trial(arena *memory, rng *r, const list_shape *shape, covey_dtype dtype,
+                   const char *kernel, int64_t *taken);
+
+static bool try_gemm(arena *memory, rng *r, const list_shape *shape, covey_dtype dtype,
+                     const char *kernel, int64_t *taken) {
+  gemm_list list = gemm_list_draw(memory, r, shape, dtype, kernel);
+  bool right = gemm_list_run_and_verify(&list);
+  *taken += kernel ? gemm_list_share(&list, kernel) : list.count - gemm_list_share(&list, "none");
+  gemm_list_free(&list);
+  return right;
+}
+
+/* Simple lists come first: a kernel's first failure is the one reported. The longer ones fill each
+ * size of kernel parameters, then several launches; "tiles" gives each block many tiles. */
+static const struct suite {
+  scale scale;
+  trial *run;
+  int64_t lists;
+  list_shape shape;
+} suites[] = {
+    {SCALE_GPU, try_gemm, 4, {"one", 1, 1, 300, 300, 0, 0, 0, 0}},
+    {SCALE_GPU, try_gemm, 3, {"few", 2, 8, 300, 520, 0, 0, 0, 0}},
+    {SCALE_GPU, try_gemm, 1, {"deep", 2, 4, 700, 1500, 0, 0, 0, 0}},
+    {SCALE_GPU, try_gemm, 1, {"mixed", 12, 40, 200, 260, 2, 700, 600, 560}},
+    {SCALE_GPU, try_gemm, 1, {"hundred", 70, 130, 150, 200, 0, 0, 0, 0}},
+    {SCALE_GPU, try_gemm, 1, {"swarm", 1100, 1500, 40, 72, 0, 0, 0, 0}},
+    {SCALE_GPU, try_gemm, 1, {"tiles", 1, 4, 260, 130, 1, 3400, 2900, 88}},
+
+    {SCALE_CPU, try_gemm, 8, {"one", 1, 1, 150, 300, 0, 0, 0, 0}},
+    {SCALE_CPU, try_gemm, 4, {"few", 2, 8, 150, 300, 0, 0, 0, 0}},
+    {SCALE_CPU, try_gemm, 2, {"deep", 2, 4, 70, 1500, 0, 0, 0, 0}},
+    {SCALE_CPU, try_gemm, 1, {"mixed", 12, 40, 70, 70, 1, 400, 300, 200}},
+    {SCALE_CPU, try_gemm, 1, {"hundred", 70, 130, 70, 70, 0, 0, 0, 0}},
+    {SCALE_CPU, try_gemm, 1, {"swarm", 1100, 1500, 20, 20, 0, 0, 0, 0}},
+
+    {SCALE_MEMCHECK, try_gemm, 1, {"few", 4, 6, 270, 140, 0, 0, 0, 0}},
+    {SCALE_MEMCHECK, try_gemm, 1, {"dozens", 20, 30, 70, 70, 0, 0, 0, 0}},
+};
+
+static bool selects(const char *filter, const char *name) {
+  return !filter || strcmp(filter, name) == 0;
+}
+
+/* From names, not positions, so that filters do not change the lists that remain. */
+static uint64_t mix_name(uint64_t seed, const char *name) {
+  for (; *name; name++) seed = rng_at(seed, (unsigned char)*name);
+  return seed;
+}
+
+static bool test_kernel(const settings *asked, arena *memory, covey_dtype dtype, const char *name,
+                        progress *state) {
+  scale size = memory->device->backend == COVEY_BACKEND_CUDA ? SCALE_GPU : SCALE_CPU;
+  if (asked->memcheck) size = SCALE_MEMCHECK;
+  const char *dtype_name = facts_of(dtype)->name;
+  int64_t taken = 0;
+  for (int64_t round = 0; round < asked->rounds; round++) {
+    for (const struct suite *suite = suites; suite < suites + COUNT_OF(suites); suite++) {
+      if (suite->scale != size || !selects(asked->list, suite->shape.name)) continue;
+      snprintf(state->doing, sizeof state->doing,
+               "--seed %" PRIu64 " --rounds %" PRId64 " --kernel %s --dtype %s --list %s",
+               asked->seed, round + 1, name, dtype_name, suite->shape.name);
+      uint64_t seed = rng_at(asked->seed, (uint64_t)round);
+      rng r = {mix_name(mix_name(mix_name(seed, name), dtype_name), suite->shape.name)};
+      for (int64_t i = 0; i < suite->lists; i++) {
+        if (suite->run(memory, &r, &suite->shape, dtype, name == unforced ? NULL : name, &taken))
+          continue;
+        printf("FAIL the above, from: %s\n", state->doing);
+        return false;
+      }
+    }
+  }
+  printf("%s %-4s %-24s ran %" PRId64 " problems\n", taken ? "ok  " : "FAIL", dtype_name, name,
+         taken);
+  return taken > 0;
+}
+
+static void test_all_kernels(const void *argument, progress *state) {
+  const settings *asked = argument;
+  device on = device_open(asked->backend);
+  arena memory = {.device = &on, .separate = asked->memcheck};
+  int64_t job = 0;
+  for (int64_t d = 0; d < COUNT_OF(all_dtypes); d++) {
+    covey_dtype dtype = all_dtypes[d];
+    const char *name = "";
+    for (int32_t index = 0; name != unforced; index++) {
+      name = covey_kernel_name(on.context, dtype, index);
+      if (!name && index == 0) give_up("no kernel is listed for %s", facts_of(dtype)->name);
+      if (!name) name = unforced;
+      if (!selects(asked->dtype, facts_of(dtype)->name) || !selects(asked->kernel, name)) continue;
+      if (job++ < state->next_job) continue;
+      state->next_job = job;
+      state->failures += !test_kernel(asked, &memory, dtype, name, state);
+      state->doing[0] = '\0';
+    }
+  }
+  if (job == 0) give_up("no kernel and dtype match the arguments");
+  printf("%" PRId64 " of %" PRId64 " runs failed\n", state->failures, job);
+  arena_free(&memory);
+  device_close(&on);
+}
+
+static int64_t parse_number(const char *text) {
+  char *end = NULL;
+  int64_t number = strtoll(text, &end, 0);
+  if (end == text || *end || number < 0) give_up("'%s' is not a number from 0 up", text);
+  return number;
+}
+
+static settings parse_arguments(int argc, char **argv) {
+  static const struct option options[] = {
+      {"backend", required_argument, NULL, 'b'}, {"seed", required_argument, NULL, 's'},
+      {"rounds", required_argument, NULL, 'r'},  {"kernel", required_argument, NULL, 'k'},
+      {"dtype", required_argument, NULL, 'd'},   {"list", required_argument, NULL, 'l'},
+      {"memcheck", no_argument, NULL, 'm'},      {NULL, 0, NULL, 0}};
+  settings asked = {.seed = 1, .rounds = 1};
+  for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
+    switch (option) {
+    case 'b': asked.backend = optarg; break;
+    case 's': asked.seed = (uint64_t)parse_number(optarg); break;
+    case 'r': asked.rounds = parse_number(optarg); break;
+    case 'k': asked.kernel = optarg; break;
+    case 'd': asked.dtype = optarg; break;
+    case 'l': asked.list = optarg; break;
+    case 'm': asked.memcheck = true; break;
+    default: give_up("%s", usage);
+    }
+  }
+  if (!asked.backend || optind < argc) give_up("%s", usage);
+  return asked;
+}
+
+int main(int argc, char **argv) {
+  setvbuf(stdout, NULL, _IOLBF, 0);
+  settings asked = parse_arguments(argc, argv);
+  if (!asked.memcheck) return supervise(test_all_kernels, &asked);
+  progress state = {0}; /* A memory checker wants the one process that it started. */
+  test_all_kernels(&asked, &state);
+  return state.failures ? EXIT_FAILURE : EXIT_SUCCESS;
+}
