@@ -1,0 +1,39 @@
+# The Python package, assembled in <build>/python/covey so that it imports from there.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
+set(package_dir ${CMAKE_CURRENT_BINARY_DIR}/covey)
+set(library_name $<TARGET_SONAME_FILE_NAME:covey>)
+
+add_library(covey_python MODULE
+  native/arguments.c
+  native/contexts.c
+  native/gemm.c
+  native/module.c
+  native/outputs.c
+  native/problems.c
+  native/tensors.c
+  native/torch_direct.c
+  native/torch_public.c)
+target_compile_definitions(covey_python PRIVATE Py_LIMITED_API=0x030B0000)
+target_link_libraries(covey_python PRIVATE covey covey_warnings Python::Module ${CMAKE_DL_LIBS})
+set_target_properties(covey_python PROPERTIES
+  PREFIX ""
+  OUTPUT_NAME _native
+  SUFFIX .abi3.so
+  C_VISIBILITY_PRESET hidden
+  LIBRARY_OUTPUT_DIRECTORY ${package_dir}
+  BUILD_WITH_INSTALL_RPATH ON
+  INSTALL_RPATH $ORIGIN)
+
+file(GLOB package_files CONFIGURE_DEPENDS covey/*.py covey/*.pyi covey/py.typed)
+add_custom_target(covey_python_package ALL
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${package_files} ${package_dir}
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:covey> ${package_dir}/${library_name}
+  COMMENT "Assembling the Python package"
+  VERBATIM)
+add_dependencies(covey_python_package covey_python)
+
+if(SKBUILD)
+  install(TARGETS covey_python LIBRARY DESTINATION covey COMPONENT python)
+  install(PROGRAMS $<TARGET_FILE:covey> DESTINATION covey RENAME ${library_name} COMPONENT python)
+endif()

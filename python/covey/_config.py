@@ -1,0 +1,44 @@
+"""What this installation has, and what it runs on."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from typing import TYPE_CHECKING
+
+from covey import _native
+
+if TYPE_CHECKING:
+    import torch
+
+
+def kernels(device: torch.device | str, dtype: torch.dtype) -> list[str]:
+    """Name the kernels that `device` has for products of `dtype`.
+
+    The set differs between devices and versions: ask for names, do not store them.
+    """
+    from covey import _torch
+
+    return _native.kernels(_torch.gpu_index(device), dtype)
+
+
+def show_config() -> None:
+    """Print the version, the GPU code in this build, and the devices and torch that it finds."""
+    gpu, torch_line = 0, "not installed"
+    if importlib.util.find_spec("torch") is not None:
+        import torch
+
+        route = "direct" if _native.direct_route() else "public (slower: unknown torch internals)"
+        torch_line = f"{torch.__version__}, tensor access {route}"
+        if torch.cuda.is_available():
+            gpu = torch.cuda.current_device()
+    try:
+        gpu_line = _native.describe(gpu)
+    except RuntimeError as error:
+        gpu_line = f"none ({error})"
+
+    print(f"covey     {_native.VERSION}, in {os.path.dirname(__file__)}")
+    print(f"GPU code  {_native.GPU_TARGETS or 'left out of this build'}")
+    print(f"GPU       {gpu_line}")
+    print(f"CPU       {_native.describe(None)}")
+    print(f"torch     {torch_line}")

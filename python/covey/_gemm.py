@@ -1,0 +1,62 @@
+"""Grouped products over lists. Every check and all the work happen in the extension."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from covey import _native
+
+if TYPE_CHECKING:
+    import torch
+
+
+def gemm(
+    A: Sequence[torch.Tensor],
+    B: Sequence[torch.Tensor],
+    C: Sequence[torch.Tensor | None] | None = None,
+    alpha: float | Sequence[float] = 1.0,
+    beta: float | Sequence[float] | None = None,
+    *,
+    bias: Sequence[torch.Tensor | None] | None = None,
+    out: Sequence[torch.Tensor] | None = None,
+    out_dtype: torch.dtype | None = None,
+    kernel: str | None = None,
+) -> list[torch.Tensor]:
+    """Return D, where D[i] = alpha * A[i] @ B[i] + beta * C[i] + bias[i].
+
+    Args:
+        A, B: Lists or tuples of 2-D tensors of one dtype on one device, with any strides.
+        C: Tensors of the output's dtype that broadcast to [m, n]. A None entry adds nothing.
+        alpha, beta: One number, or one per problem. beta defaults to 1 where C is given.
+        bias: Like C, in the output's dtype or in A's.
+        out: Tensors to write and return. out[i] may be C[i].
+        out_dtype: A's dtype, or float32 for 16-bit inputs. Defaults to out's, else A's.
+        kernel: For tests and tuning, a name from `kernels`. It gets every problem it can run.
+
+    New outputs share allocations of up to 8 MiB: clone one to keep it without its neighbours.
+
+    Raises:
+        ValueError: A size, device or value is wrong, or a tensor needs a gradient.
+        TypeError: A dtype or a kind of object is wrong.
+    """
+    return _native.gemm(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
+
+
+def explain(
+    A: Sequence[torch.Tensor],
+    B: Sequence[torch.Tensor],
+    C: Sequence[torch.Tensor | None] | None = None,
+    alpha: float | Sequence[float] = 1.0,
+    beta: float | Sequence[float] | None = None,
+    *,
+    bias: Sequence[torch.Tensor | None] | None = None,
+    out: Sequence[torch.Tensor] | None = None,
+    out_dtype: torch.dtype | None = None,
+    kernel: str | None = None,
+) -> list[str]:
+    """Name the kernel that `gemm` would give each problem, or "none" for an empty output.
+
+    The arguments are checked as `gemm` checks them. Nothing is computed or written.
+    """
+    return _native.explain(A, B, C, alpha, beta, bias, out, out_dtype, kernel)

@@ -1,0 +1,133 @@
+#include "arguments.h"
+
+#include <string.h>
+
+enum { A, B, C, ALPHA, BETA, BIAS, OUT, OUT_DTYPE, KERNEL, VALUE_COUNT };
+
+static bool is_list(PyObject *value) { return PyList_Check(value) || PyTuple_Check(value); }
+
+/* A negative index means the argument as a whole. */
+static bool refuse_type(const char *name, Py_ssize_t index, const char *wanted, PyObject *value) {
+  PyObject *type_name = PyType_GetName(Py_TYPE(value));
+  if (!type_name) return false;
+  if (index < 0)
+    PyErr_Format(PyExc_TypeError, "%s must be %s, not %U", name, wanted, type_name);
+  else
+    PyErr_Format(PyExc_TypeError, "%s[%zd] must be %s, not %U", name, index, wanted, type_name);
+  Py_DECREF(type_name);
+  return false;
+}
+
+/* A negative count allows any length. */
+static bool snapshot(PyObject *value, const char *name, Py_ssize_t count, PyObject **tuple) {
+  if (!is_list(value)) return refuse_type(name, -1, "a list or tuple of tensors", value);
+  *tuple = PySequence_Tuple(value);
+  if (!*tuple) return false;
+  const Py_ssize_t length = PyTuple_Size(*tuple);
+  if (count < 0 || length == count) return true;
+  PyErr_Format(PyExc_ValueError, "%s has length %zd, but A has length %zd", name, length, count);
+  return false;
+}
+
+static bool snapshot_if_given(PyObject *value, const char *name, Py_ssize_t count,
+                              PyObject **tuple) {
+  return value == Py_None || snapshot(value, name, count, tuple);
+}
+
+/* numbers.Real takes in NumPy's scalars and leaves out tensors, whose conversion would wait for
+ * the GPU and drop a gradient. */
+static bool check_real(PyObject *value, const char *name, Py_ssize_t index) {
+  if (PyFloat_Check(value) || PyLong_Check(value)) return true;
+  PyObject *numbers = PyImport_ImportModule("numbers");
+  PyObject *real = numbers ? PyObject_GetAttrString(numbers, "Real") : NULL;
+  const int is_real = real ? PyObject_IsInstance(value, real) : -1;
+  Py_XDECREF(real);
+  Py_XDECREF(numbers);
+  if (is_real != 0) return is_real == 1;
+  return refuse_type(name, index, index < 0 ? "a real number or a list of them" : "a real number",
+                     value);
+}
+
+static bool parse_number(PyObject *value, const char *name, Py_ssize_t index, double *number) {
+  if (!check_real(value, name, index)) return false;
+  *number = PyFloat_AsDouble(value);
+  if (*number != -1.0 || !PyErr_Occurred()) return true;
+  if (PyErr_ExceptionMatches(PyExc_OverflowError)) {
+    if (index < 0)
+      PyErr_Format(PyExc_ValueError, "%s is too large for a float", name);
+    else
+      PyErr_Format(PyExc_ValueError, "%s[%zd] is too large for a float", name, index);
+  }
+  return false;
+}
+
+static bool parse_factor(PyObject *value, const char *name, Py_ssize_t count, factor *result) {
+  if (!is_list(value)) return parse_number(value, name, -1, &result->shared);
+  result->each = PyMem_Malloc((size_t)count * sizeof *result->each);
+  if (!result->each) {
+    PyErr_NoMemory();
+    return false;
+  }
+  PyObject *tuple = NULL;
+  bool ok = snapshot(value, name, count, &tuple);
+  for (Py_ssize_t i = 0; ok && i < count; i++)
+    ok = parse_number(PyTuple_GetItem(tuple, i), name, i, &result->each[i]);
+  Py_XDECREF(tuple);
+  return ok;
+}
+
+static bool parse_beta(PyObject *value, gemm_arguments *arguments) {
+  if (value == Py_None) {
+    arguments->beta.shared = 1;
+    return true;
+  }
+  if (!parse_factor(value, "beta", arguments->count, &arguments->beta)) return false;
+  /* Such a caller most likely expects `out` to be added to. */
+  for (Py_ssize_t i = 0; !arguments->c && i < arguments->count; i++) {
+    if (factor_at(&arguments->beta, i) != 0) {
+      PyErr_Format(PyExc_ValueError, "beta is %R, but there is no C; to accumulate, pass C=out",
+                   value);
+      return false;
+    }
+  }
+  return true;
+}
+
+static bool parse_kernel(PyObject *value, const char **kernel) {
+  if (value == Py_None) return true;
+  if (!PyUnicode_Check(value)) return refuse_type("kernel", -1, "a str or None", value);
+  Py_ssize_t length = 0;
+  *kernel = PyUnicode_AsUTF8AndSize(value, &length);
+  if (!*kernel) return false;
+  if (strlen(*kernel) == (size_t)length) return true;
+  PyErr_Format(PyExc_ValueError, "kernel %R holds a null character", value);
+  return false;
+}
+
+bool arguments_parse(PyObject *const *values, Py_ssize_t value_count, gemm_arguments *arguments) {
+  *arguments = (gemm_arguments){0};
+  if (value_count != VALUE_COUNT) {
+    PyErr_Format(PyExc_TypeError, "expected %d arguments, got %zd", VALUE_COUNT, value_count);
+    return false;
+  }
+  if (!snapshot(values[A], "A", -1, &arguments->a)) return false;
+  const Py_ssize_t count = arguments->count = PyTuple_Size(arguments->a);
+  return snapshot(values[B], "B", count, &arguments->b) &&
+         snapshot_if_given(values[C], "C", count, &arguments->c) &&
+         snapshot_if_given(values[BIAS], "bias", count, &arguments->bias) &&
+         snapshot_if_given(values[OUT], "out", count, &arguments->out) &&
+         parse_factor(values[ALPHA], "alpha", count, &arguments->alpha) &&
+         parse_beta(values[BETA], arguments) && parse_kernel(values[KERNEL], &arguments->kernel) &&
+         (values[OUT_DTYPE] == Py_None ||
+          torch_parse_dtype(values[OUT_DTYPE], "out_dtype", &arguments->out_dtype));
+}
+
+void arguments_release(gemm_arguments *arguments) {
+  Py_XDECREF(arguments->a);
+  Py_XDECREF(arguments->b);
+  Py_XDECREF(arguments->c);
+  Py_XDECREF(arguments->bias);
+  Py_XDECREF(arguments->out);
+  PyMem_Free(arguments->alpha.each);
+  PyMem_Free(arguments->beta.each);
+}

@@ -1,0 +1,15 @@
+/* The C library's contexts and statuses, as Python sees them. */
+#ifndef COVEY_PYTHON_CONTEXTS_H
+#define COVEY_PYTHON_CONTEXTS_H
+
+#include <Python.h>
+#include <covey.h>
+#include <stdbool.h>
+
+/* The process's one context for a GPU, or for the CPU if `gpu` is -1. Made on first use. */
+covey_context *context_for(int gpu);
+
+/* Raises the exception that matches a failure, with the library's message. */
+bool check_status(covey_status status);
+
+#endif

@@ -1,0 +1,69 @@
+/* covey._native: the table of functions, and the small ones. _native.pyi has their signatures. */
+#include "contexts.h"
+#include "gemm.h"
+#include "torch_direct.h"
+#include "torch_public.h"
+
+/* `gpu` is CUDA's number for a GPU, or None for the CPU. */
+static covey_context *context_named(PyObject *gpu) {
+  int index = -1;
+  return gpu == Py_None || PyArg_Parse(gpu, "i", &index) ? context_for(index) : NULL;
+}
+
+static PyObject *kernels(PyObject *module, PyObject *values) {
+  (void)module;
+  PyObject *gpu = NULL, *dtype_object = NULL;
+  covey_dtype dtype = COVEY_DTYPE_DEFAULT;
+  if (!PyArg_ParseTuple(values, "OO", &gpu, &dtype_object) || !torch_load() ||
+      !torch_parse_dtype(dtype_object, "dtype", &dtype))
+    return NULL;
+  const covey_context *context = context_named(gpu);
+  PyObject *list = context ? PyList_New(0) : NULL;
+  for (int32_t i = 0; list && covey_kernel_name(context, dtype, i); i++) {
+    PyObject *name = PyUnicode_FromString(covey_kernel_name(context, dtype, i));
+    if (!name || PyList_Append(list, name) != 0) Py_CLEAR(list);
+    Py_XDECREF(name);
+  }
+  return list;
+}
+
+static PyObject *describe(PyObject *module, PyObject *gpu) {
+  (void)module;
+  const covey_context *context = context_named(gpu);
+  return context ? PyUnicode_FromString(covey_context_description(context)) : NULL;
+}
+
+static PyObject *direct_route(PyObject *module, PyObject *values) {
+  (void)module;
+  int wanted = -1;
+  if (!PyArg_ParseTuple(values, "|p", &wanted) || !torch_load()) return NULL;
+  if (wanted >= 0) direct_allow(wanted);
+  return PyBool_FromLong(direct_is_open());
+}
+
+#define FASTCALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
+
+static PyMethodDef functions[] = {
+    {"gemm", FASTCALL(python_gemm), "covey.gemm, with every argument given by position."},
+    {"explain", FASTCALL(python_explain), "covey.explain, with every argument given by position."},
+    {"kernels", kernels, METH_VARARGS, "The names of a device's kernels for a dtype."},
+    {"describe", describe, METH_O, "One line that names a device."},
+    {"direct_route", direct_route, METH_VARARGS,
+     "Whether torch's libraries are called directly. Tests pass False to stop that."},
+    {0},
+};
+
+static PyModuleDef definition = {.m_base = PyModuleDef_HEAD_INIT,
+                                 .m_name = "covey._native",
+                                 .m_size = -1,
+                                 .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__native(void);
+
+PyMODINIT_FUNC PyInit__native(void) {
+  PyObject *module = PyModule_Create(&definition);
+  if (module && (PyModule_AddStringConstant(module, "VERSION", covey_version()) != 0 ||
+                 PyModule_AddStringConstant(module, "GPU_TARGETS", covey_gpu_targets()) != 0))
+    Py_CLEAR(module);
+  return module;
+}

@@ -1,0 +1,97 @@
+#include "outputs.h"
+
+#include "tensors.h"
+#include "torch_direct.h"
+
+enum {
+  /* Neighbouring outputs share an allocation up to this size, which is thus the most that a small
+   * survivor can pin. An allocation costs the host about as long as a GPU needs to fill it. */
+  SHARED_BYTES = 8 << 20,
+  /* Starts are aligned as torch's own are, unless the padding would be over a sixteenth. */
+  ALIGNMENT = 256,
+  TINY_BYTES = 16 * ALIGNMENT,
+  TINY_ALIGNMENT = 16,
+};
+
+typedef struct making {
+  covey_gemm_problem *problems;
+  PyObject *list;
+  covey_dtype dtype;
+  int gpu;
+} making;
+
+typedef struct byte_range {
+  int64_t start, end;
+} byte_range;
+
+/* Where an output lies in a block that is taken up to `used`. */
+static byte_range place(const making *job, Py_ssize_t index, int64_t used) {
+  const int64_t bytes = job->problems[index].m * job->problems[index].n * dtype_size(job->dtype);
+  const int64_t alignment = bytes < TINY_BYTES ? TINY_ALIGNMENT : ALIGNMENT;
+  const int64_t start = (used + alignment - 1) & -alignment;
+  return (byte_range){start, start + bytes};
+}
+
+/* Takes over the reference to `tensor`. */
+static void record(const making *job, Py_ssize_t index, PyObject *tensor, void *data) {
+  job->problems[index].d = (covey_output){data, job->problems[index].n, 1};
+  PyList_SetItem(job->list, index, tensor);
+}
+
+static bool allocate_each(const making *job, Py_ssize_t first, Py_ssize_t end) {
+  for (Py_ssize_t i = first; i < end; i++) {
+    PyObject *tensor =
+        PyObject_CallFunction(torch.empty, "LLii", (long long)job->problems[i].m,
+                              (long long)job->problems[i].n, (int)job->dtype, job->gpu);
+    dlpack_tensor view;
+    if (!tensor || torch.exchange->view(tensor, &view) != 0) {
+      Py_XDECREF(tensor);
+      return false;
+    }
+    record(job, i, tensor, (char *)view.data + view.byte_offset);
+  }
+  return true;
+}
+
+static bool allocate_together(const making *job, Py_ssize_t first, Py_ssize_t end, int64_t bytes) {
+  const int size_shift = __builtin_ctzll((unsigned long long)dtype_size(job->dtype));
+  void *data = NULL;
+  direct_block *block = direct_block_create(bytes >> size_shift, job->dtype, job->gpu, &data);
+  /* The direct route loses torch's exception; this raises it, if memory is still short. */
+  if (!block) return allocate_each(job, first, end);
+
+  bool ok = true;
+  byte_range range = {0, 0};
+  for (Py_ssize_t i = first; ok && i < end; i++) {
+    range = place(job, i, range.end);
+    PyObject *tensor =
+        direct_block_cut(block, range.start >> size_shift, job->problems[i].m, job->problems[i].n);
+    ok = tensor != NULL;
+    if (ok) record(job, i, tensor, (char *)data + range.start);
+  }
+  direct_block_release(block);
+  return ok;
+}
+
+static bool allocate_in_blocks(const making *job, Py_ssize_t count) {
+  for (Py_ssize_t first = 0, end = 0; first < count; first = end) {
+    int64_t bytes = place(job, first, 0).end;
+    for (end = first + 1; end < count; end++) {
+      const int64_t with_next = place(job, end, bytes).end;
+      if (with_next > SHARED_BYTES) break;
+      bytes = with_next;
+    }
+    if (!allocate_together(job, first, end, bytes)) return false;
+  }
+  return true;
+}
+
+PyObject *outputs_create(covey_gemm_problem *problems, Py_ssize_t count, covey_dtype dtype,
+                         int gpu) {
+  const making job = {problems, PyList_New(count), dtype, gpu};
+  if (!job.list) return NULL;
+  if (direct_is_open() ? allocate_in_blocks(&job, count) : allocate_each(&job, 0, count))
+    return job.list;
+  Py_DECREF(job.list);
+  return NULL;
+}

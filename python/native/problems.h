@@ -1,0 +1,12 @@
+/* The rule for shapes and dtypes: turns gemm's arguments into the C library's records. */
+#ifndef COVEY_PYTHON_PROBLEMS_H
+#define COVEY_PYTHON_PROBLEMS_H
+
+#include "arguments.h"
+#include "tensors.h"
+
+/* Fills the options and arguments->count problems. Without `out`, each d is left null. */
+bool problems_fill(const gemm_arguments *arguments, tensor_reader *reader,
+                   covey_gemm_options *options, covey_gemm_problem *problems);
+
+#endif

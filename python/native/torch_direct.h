@@ -1,0 +1,40 @@
+/* The direct route: calls into torch's libraries that skip Python's argument parsing.
+ *
+ * All that covey knows of torch's internals is in torch_direct.c. It is checked when torch is
+ * loaded; if a check fails the route stays closed, and covey/_torch.py does the same jobs slowly.
+ */
+#ifndef COVEY_PYTHON_TORCH_DIRECT_H
+#define COVEY_PYTHON_TORCH_DIRECT_H
+
+#include "dlpack.h"
+
+#include <covey.h>
+#include <stdbool.h>
+
+/* `probe` is any tensor. Finding the route closed is no failure. */
+bool direct_load(PyObject *library_path, PyObject *probe);
+
+bool direct_is_open(void);
+
+/* Lets tests close the route and open it again. */
+void direct_allow(bool allowed);
+
+/* What follows needs an open route, and tensors that are instances of torch.Tensor. */
+
+bool direct_requires_grad(PyObject *tensor);
+bool direct_is_negated(PyObject *tensor);
+int64_t direct_storage_offset(PyObject *tensor);
+
+/* One allocation from torch's allocator: a 1-D tensor with no Python object. */
+typedef struct direct_block direct_block;
+
+/* Null, with no exception set, if torch has no memory. A negative `gpu` means the CPU. */
+direct_block *direct_block_create(int64_t elements, covey_dtype dtype, int gpu, void **data);
+
+/* A contiguous matrix `offset` elements into the block, which it keeps alive. It has its own
+ * version counter and is no autograd view. */
+PyObject *direct_block_cut(direct_block *block, int64_t offset, int64_t rows, int64_t columns);
+
+void direct_block_release(direct_block *block);
+
+#endif

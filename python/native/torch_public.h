@@ -1,0 +1,37 @@
+/* torch as Python code and DLPack offer it. Call torch_load before using anything else here. */
+#ifndef COVEY_PYTHON_TORCH_PUBLIC_H
+#define COVEY_PYTHON_TORCH_PUBLIC_H
+
+#include "dlpack.h"
+
+#include <covey.h>
+#include <stdbool.h>
+
+/* The Python objects are those of covey/_torch.py, and are held for the life of the process. */
+typedef struct torch_public {
+  const dlpack_exchange_table *exchange;
+  PyObject *tensor_type, *parameter_type;
+  PyObject *dtypes, *blind_modes;
+  PyObject *in_memory, *empty, *is_grad_enabled, *increment_version;
+  PyObject *forward_ad, *dual_level_name;
+} torch_public;
+
+extern torch_public torch;
+
+/* Throughout the extension, a function that returns false or null has set a Python exception,
+ * unless its name is a question. */
+
+/* Imports torch, the first time. */
+bool torch_load(void);
+
+/* The torch.dtype, borrowed. */
+PyObject *torch_dtype_object(covey_dtype dtype);
+
+bool torch_parse_dtype(PyObject *object, const char *argument, covey_dtype *dtype);
+
+bool torch_autograd_state(bool *grad_enabled, bool *in_dual_level);
+
+/* Refuses to go on under a tracer or transform that would not see covey's work. */
+bool torch_check_modes(void);
+
+#endif
