@@ -47,7 +47,7 @@ def gpu_index(device: torch.device | str) -> int | None:
 
 
 def in_memory(tensor: object, argument: str, index: int) -> torch.Tensor:
-    """Return `tensor`, or a copy if its memory does not hold its values, or say why it is refused."""
+    """Return `tensor`, or a copy if its memory differs from its values; or refuse it."""
     name = f"{argument}[{index}]"
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
@@ -70,9 +70,8 @@ def _refuse_other_kinds(tensor: torch.Tensor, name: str) -> None:
         raise TypeError(
             f"{name} is a {type(tensor).__name__}, whose __torch_dispatch__ covey would bypass"
         )
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(
-        tensor
-    ):
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    if is_wrapped or torch._is_functional_tensor(tensor):
         raise TypeError(
             f"{name} is wrapped by a torch.func transform, which covey does not support"
         )

@@ -1,0 +1,59 @@
+"""Importing covey, and asking it about itself."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import covey
+from covey import _native
+
+
+def test_import_loads_neither_torch_nor_cuda():
+    script = (
+        "import sys, covey\n"
+        "assert 'torch' not in sys.modules\n"
+        "assert 'libcuda' not in open('/proc/self/maps').read()\n"
+        "sys.modules['torch'] = None\n"
+        "covey.show_config()\n"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert re.search("torch +not installed", result.stdout)
+
+
+def test_this_torch_gets_the_direct_route():
+    assert _native.direct_route(), (
+        f"calls are slow: torch {torch.__version__} changed its internals"
+    )
+
+
+def test_show_config(capsys):
+    covey.show_config()
+    shown = capsys.readouterr().out
+    assert re.fullmatch(r"\d+\.\d+\.\d+", covey.__version__)
+    assert covey.__version__ in shown
+    assert torch.__version__ in shown
+    assert (_native.GPU_TARGETS or "left out") in shown
+
+
+def test_kernels_takes_a_device_or_its_name(device):
+    names = covey.kernels(device, torch.float16)
+    assert len(set(names)) == len(names) > 0
+    assert covey.kernels(torch.empty(0, device=device).device, torch.float16) == names
+
+
+@pytest.mark.parametrize(
+    ("where", "dtype", "kind", "message"),
+    [
+        ("meta", torch.float16, ValueError, "device is meta"),
+        ("gpu", torch.float16, ValueError, "device is 'gpu'"),
+        ("cpu", torch.int8, TypeError, "not torch.int8"),
+        ("cuda:100", torch.float16, RuntimeError, "GPU"),
+    ],
+)
+def test_kernels_refuses(where, dtype, kind, message):
+    with pytest.raises(kind, match=message):
+        covey.kernels(where, dtype)
