@@ -1,0 +1,1 @@
+"""covey's benchmark. docs/benchmarks.md describes the commands and the method."""

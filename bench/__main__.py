@@ -1,0 +1,111 @@
+"""Checks covey and its peers against f64, then times them."""
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+
+from bench import list_cases, tables, targets, timing
+from bench.results import VARIANTS, CaseResult, Environment, Results
+from bench.supervisor import BenchmarkError, Supervisor
+from bench.worker import Activity, Settings
+
+BUILD_FOLDER = Path(__file__).parent.parent / "build" / "bench"
+CASES = list_cases.load_cases()
+DEFAULT_CASES = {"cuda": list(CASES), "cpu": ["f32-128", "f64-512"]}
+DEFAULT_VARIANTS = {"cuda": list(VARIANTS), "cpu": ["covey", "torch"]}
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    option = parser.add_argument
+    option("--cases", nargs="+", choices=CASES, metavar="NAME", help="of: %(choices)s")
+    option("--variants", nargs="+", choices=VARIANTS, metavar="NAME", help="of: %(choices)s")
+    option("--device", choices=DEFAULT_CASES, default="cuda")
+    option("--rounds", type=int, default=7, help="turns that each variant takes (default: 7)")
+    option("--seed", type=int, help="redraw the shapes from the same distributions")
+    option("--out", type=Path, default=BUILD_FOLDER, metavar="FOLDER", help="for results.json")
+    option(
+        "--peers",
+        type=Path,
+        default=BUILD_FOLDER / "libcovey_bench_peers.so",
+        metavar="FILE",
+        help="the library of compiled peers",
+    )
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error(f"--rounds is {arguments.rounds}, but must be at least 1")
+    return arguments
+
+
+class Recorder:
+    """Shows progress, and saves the results after every case."""
+
+    def __init__(self, path: Path, case_count: int, rounds: int, seed: int | None) -> None:
+        self._path = path
+        self._case_count = case_count
+        self._redrawn = seed is not None
+        self._started = time.monotonic()
+        self.results: Results = {
+            "environment": {"device": "", "versions": {}},
+            "method": {
+                "data": "random normal, row-major; checked element by element against f64",
+                "statistic": "median over rounds of the time per call, back to back",
+                "rounds": rounds,
+                "round_us": timing.ROUND_US,
+                "heavy_floor_us": timing.HEAVY_FLOOR_US,
+                "heavy_split": timing.HEAVY_SPLIT,
+                "seed": seed,
+            },
+            "cases": [],
+        }
+
+    def _say(self, text: str) -> None:
+        print(f"[{time.monotonic() - self._started:5.1f} s] {text}", file=sys.stderr, flush=True)
+
+    def environment(self, environment: Environment) -> None:
+        self.results["environment"] = environment
+        self._say(f"running on {environment['device']}")
+
+    def failure(self, activity: Activity, reason: str) -> None:
+        self._say(f"{activity.variant} failed on {activity.case} ({activity.measure}): {reason}")
+
+    def case(self, case: CaseResult) -> None:
+        device = self.results["environment"]["device"]
+        if "gpu" in case["measures"]:
+            case["targets"] = targets.judge(case, device, redrawn=self._redrawn)
+        self.results["cases"].append(case)
+        self._path.write_text(json.dumps(self.results, indent=1) + "\n")
+        place = f"{len(self.results['cases'])}/{self._case_count}"
+        for measure, entries in case["measures"].items():
+            times = ", ".join(f"{name} {tables.entry_text(e)}" for name, e in entries.items())
+            self._say(f"{place} {case['name']}, {measure} in µs: {times}")
+
+
+def main() -> None:
+    arguments = _parse_arguments()
+    names = dict.fromkeys(arguments.cases or DEFAULT_CASES[arguments.device])
+    cases = [CASES[name] for name in names]
+    if arguments.seed is not None:
+        cases = [case.redrawn(arguments.seed) for case in cases]
+    variants = list(dict.fromkeys(arguments.variants or DEFAULT_VARIANTS[arguments.device]))
+    settings = Settings(arguments.device, variants, arguments.rounds, arguments.peers)
+
+    path = arguments.out / "results.json"
+    recorder = Recorder(path, len(cases), arguments.rounds, arguments.seed)
+    try:
+        arguments.out.mkdir(parents=True, exist_ok=True)
+        Supervisor(settings, recorder.environment, recorder.case, recorder.failure).run(cases)
+    except (BenchmarkError, OSError) as error:
+        sys.exit(f"bench: {error}")
+    print(tables.markdown(recorder.results))
+    print(f"\nSaved in {path}", file=sys.stderr)
+
+    measures = [e for case in recorder.results["cases"] for e in case["measures"].values()]
+    if any("absent" in entries.get("covey", {}) for entries in measures):
+        sys.exit("bench: covey did not pass every case")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Results as Markdown, padded so that it reads in a terminal too."""
+
+from bench.results import (
+    LAUNCH_BOUND_US,
+    MEASURES,
+    VARIANTS,
+    CaseResult,
+    Entry,
+    Results,
+    Verdict,
+    speedup_over_best_peer,
+    variants_under,
+)
+
+
+def _number(value: float) -> str:
+    """At least three significant digits, and no exponent."""
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
+
+
+def _ratio(value: float | None) -> str:
+    return "-" if value is None else f"{_number(value)}x"
+
+
+def entry_text(entry: Entry) -> str:
+    return _number(entry["us"]) if "us" in entry else entry.get("absent", "-")
+
+
+def _floor_cells(floor_us: float | None, covey_us: float | None) -> list[str]:
+    if floor_us is None:
+        return ["-", "-"]
+    if floor_us < LAUNCH_BOUND_US:
+        return ["launch", "-"]
+    return [_number(floor_us), _ratio(covey_us / floor_us if covey_us else None)]
+
+
+def _target_cells(verdict: Verdict | None) -> list[str]:
+    if verdict is None:
+        return ["-", "-"]
+    unit = "x" if verdict["unit"] == "x" else ""
+    marks = {True: " met", False: " missed", None: ""}
+    return [
+        f"{verdict['bar']:g}{unit}{marks[verdict.get('bar_met')]}",
+        f"{verdict['goal']:g}{unit}{marks[verdict.get('goal_met')]}",
+    ]
+
+
+def _row(case: CaseResult, measure: str, variants: list[str]) -> dict[str, str]:
+    entries = case["measures"][measure]
+    covey_us = entries.get("covey", {}).get("us")
+    torch_us = entries.get("torch", {}).get("us")
+    row = {"case": case["name"], "dtype": case["dtype"]}
+    row |= {VARIANTS[name]: entry_text(entries.get(name, {})) for name in variants}
+    row["vs best peer"] = _ratio(speedup_over_best_peer(entries))
+    if measure == "call":
+        row["vs loop"] = _ratio(torch_us / covey_us if torch_us and covey_us else None)
+    else:
+        row["floor"], row["over floor"] = _floor_cells(case["floor_us"], covey_us)
+    row["bar"], row["goal"] = _target_cells(case["targets"].get(measure))
+    return row
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    columns: list[list[str]] = []
+    for title in rows[0]:
+        cells = [row[title] for row in rows]
+        if set(cells) == {"-"}:
+            continue
+        width = max(map(len, [title, *cells]))
+        if columns:
+            columns.append([cell.rjust(width) for cell in [title, "-" * (width - 1) + ":", *cells]])
+        else:
+            columns.append([cell.ljust(width) for cell in [title, "-" * width, *cells]])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+
+
+def _absences(results: Results) -> str:
+    """One line for each variant and reason, with the cases that it applies to."""
+    cases: dict[str, dict[str, None]] = {}
+    for case in results["cases"]:
+        for entries in case["measures"].values():
+            for variant, entry in entries.items():
+                if "absent" in entry:
+                    what = f"{VARIANTS[variant]} ({entry['absent']}): {entry['reason']}"
+                    cases.setdefault(what, {})[case["name"]] = None
+    return "\n".join(f"- {what} ({', '.join(names)})" for what, names in cases.items())
+
+
+def caption(results: Results) -> str:
+    environment = results["environment"]
+    versions = ", ".join(f"{name} {version}" for name, version in environment["versions"].items())
+    seed = results["method"]["seed"]
+    shapes = "" if seed is None else f"; shapes redrawn with seed {seed}"
+    return f"{environment['device']}; {versions}{shapes}."
+
+
+def markdown(results: Results) -> str:
+    parts = [caption(results)]
+    for measure, title in MEASURES.items():
+        if variants := variants_under(results, measure):
+            rows = [_row(case, measure, variants) for case in results["cases"]]
+            parts += [f"### {title} (µs)", _table(rows)]
+    return "\n\n".join(filter(None, [*parts, _absences(results)]))

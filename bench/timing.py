@@ -1,0 +1,103 @@
+"""Times jobs in turn. It knows nothing of what they compute."""
+
+import functools
+import gc
+import random
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+ROUND_US = 20_000
+# Long, dense work hits the power limit and the clock wanders, so it takes more, shorter turns.
+HEAVY_FLOOR_US = 500
+HEAVY_SPLIT = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    run: Callable[[], object]
+    device: torch.device
+    calls_per_run: int = 1
+    keeps_alive: object = None
+
+    def time_us(self, runs: int) -> float:
+        """The time per call, back to back. An untimed run first refills the caches and queue."""
+        run = self.run
+        gc.disable()
+        try:
+            run()
+            stop = _start_clock(self.device)
+            for _ in range(runs):
+                run()
+            return stop() / (runs * self.calls_per_run)
+        finally:
+            gc.enable()
+
+    def runs_within(self, budget_us: float, call_us: float) -> int:
+        return max(1, round(budget_us / (call_us * self.calls_per_run)))
+
+    def estimate_us(self) -> float:
+        """A quick figure, good enough to size a round or to choose between tile shapes."""
+        runs = self.runs_within(ROUND_US / 10, self.time_us(1))
+        return min(self.time_us(runs) for _ in range(2))
+
+
+def _start_clock(device: torch.device) -> Callable[[], float]:
+    """Returns a function that waits for the device and gives the microseconds since now."""
+    if device.type == "cpu":
+        started = time.perf_counter()
+        return lambda: (time.perf_counter() - started) * 1e6
+
+    # Events count the GPU's idle time too, so a call that is limited by the host shows its cost.
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    stream = torch.cuda.current_stream()
+    start.record(stream)
+
+    def stop() -> float:
+        end.record(stream)
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3
+
+    return stop
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+
+def replayed(call: Callable[[], object], calls: int) -> Job:
+    """A job that replays a CUDA graph of back-to-back calls."""
+    # What a library sets up on its first use of a stream must stay out of the graph.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=_capture_stream()):
+        for _ in range(calls):
+            call()
+    # The graph holds bare addresses of the tensors that the call owns.
+    return Job(graph.replay, torch.device("cuda"), calls, keeps_alive=call)
+
+
+def take_turns(
+    jobs: Mapping[str, Job], rounds: int, floor_us: float, announce: Callable[[str], None]
+) -> dict[str, list[float]]:
+    """Each job's time per call in each round. `announce` hears a job's name before it runs."""
+    estimates = {}
+    for name, job in jobs.items():
+        announce(name)
+        estimates[name] = job.estimate_us()
+    split = HEAVY_SPLIT if floor_us > HEAVY_FLOOR_US else 1
+
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    shuffled = random.Random(0).sample
+    for _ in range(rounds * split):
+        # A new order each round, so that no job always inherits the same rival's heat.
+        for name in shuffled(list(jobs), len(jobs)):
+            announce(name)
+            runs = jobs[name].runs_within(ROUND_US / split, estimates[name])
+            times[name].append(jobs[name].time_us(runs))
+    return times

@@ -1,0 +1,100 @@
+"""The process that uses the device. It sends what it is doing, and each result, down a pipe."""
+
+import faulthandler
+import platform
+import sys
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+
+import covey
+from bench.list_cases import ListCase
+from bench.list_operands import Operands
+from bench.list_suite import run_measure
+from bench.peer_library import PeerLibrary
+from bench.results import CaseResult, Entry, Environment
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    variants: list[str]
+    rounds: int
+    peer_library: Path
+
+
+@dataclass(frozen=True)
+class Activity:
+    case: str
+    measure: str
+    variant: str
+
+
+def _environment(device: str, library: PeerLibrary) -> Environment:
+    versions = {
+        "covey": covey.__version__,
+        "Python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
+    if device == "cpu":
+        return {"device": f"CPU, {torch.get_num_threads()} threads", "versions": versions}
+    versions |= {"CUDA": str(torch.version.cuda), **library.versions}
+    return {"device": torch.cuda.get_device_name(), "versions": versions}
+
+
+def _run_case(
+    case: ListCase,
+    settings: Settings,
+    library: PeerLibrary,
+    failures: dict[Activity, str],
+    pipe: Connection,
+) -> CaseResult:
+    def announce(measure: str, variant: str) -> None:
+        pipe.send(("running", Activity(case.name, measure, variant)))
+
+    on_gpu = settings.device == "cuda"
+    variants = {"call": settings.variants}
+    if on_gpu:
+        # With the table resident, the two host paths of the Ampere kernel are one.
+        variants["gpu"] = [name for name in settings.variants if not name.endswith("-copy")]
+
+    operands = Operands(case, torch.device(settings.device))
+    measures = {}
+    for measure, names in variants.items():
+        failed = {
+            name: Entry(absent="failed", reason=reason)
+            for name in names
+            if (reason := failures.get(Activity(case.name, measure, name)))
+        }
+        healthy = [name for name in names if name not in failed]
+        measures[measure] = failed | run_measure(
+            measure, healthy, operands, library, settings.rounds, partial(announce, measure)
+        )
+        pipe.send(("running", None))
+    return {
+        "name": case.name,
+        "dtype": case.dtype,
+        "floor_us": case.floor_us if on_gpu else None,
+        "measures": measures,
+        "targets": {},
+    }
+
+
+def work(
+    cases: list[ListCase], settings: Settings, failures: dict[Activity, str], pipe: Connection
+) -> None:
+    faulthandler.enable()
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        pipe.send(("error", "torch finds no GPU; `--device cpu` times covey and torch on the CPU"))
+        sys.exit(1)
+    try:
+        library = PeerLibrary(settings.peer_library)
+        pipe.send(("environment", _environment(settings.device, library)))
+        for case in cases:
+            pipe.send(("case", _run_case(case, settings, library, failures, pipe)))
+    except Exception as error:
+        pipe.send(("error", f"{type(error).__name__}: {error}".splitlines()[0]))
+        raise

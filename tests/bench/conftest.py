@@ -1,0 +1,6 @@
+"""The benchmark is not installed: it is imported from the repository's root."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
