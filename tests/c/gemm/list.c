@@ -97,3 +97,18 @@ void gemm_list_each(const gemm_list *list, void (*body)(void *, int64_t), void *
   for (int64_t i = 0; i < list->count; i++)
     if (is_large(&list->products[i])) body(argument, i);
 }
+
+void for_each_gemm_kernel(arena *memory, void (*test)(arena *, covey_dtype, const char *)) {
+  for (int64_t d = 0; d < COUNT_OF(all_dtypes); d++) {
+    const char *kernel = NULL;
+    int32_t next = 0;
+    do {
+      int failures = check_failure_count();
+      test(memory, all_dtypes[d], kernel);
+      if (check_failure_count() > failures)
+        printf("FAIL the above: %s, kernel %s\n", facts_of(all_dtypes[d])->name,
+               kernel ? kernel : "auto");
+      kernel = covey_kernel_name(memory->device->context, all_dtypes[d], next++);
+    } while (kernel);
+  }
+}

@@ -40,6 +40,10 @@ void gemm_list_print(const gemm_list *list, int64_t index);
  * so that the loops inside `body` get the threads. */
 void gemm_list_each(const gemm_list *list, void (*body)(void *, int64_t), void *argument);
 
+/* Calls `test` with no kernel forced (null), then with each listed one, for each dtype. */
+void for_each_gemm_kernel(arena *memory,
+                          void (*test)(arena *memory, covey_dtype dtype, const char *kernel));
+
 static inline bool product_multiplies(const product *p) { return p->k > 0 && p->alpha != 0; }
 
 #endif

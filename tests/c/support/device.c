@@ -43,9 +43,15 @@ device device_open(const char *backend) {
 }
 
 device device_from_arguments(int argc, char **argv) {
+  setvbuf(stdout, NULL, _IOLBF, 0);
   if (argc != 3 || strcmp(argv[1], "--backend") != 0)
     give_up("usage: %s --backend cpu|cuda", argv[0]);
   return device_open(argv[2]);
+}
+
+void device_finish(const device *on) {
+  const char *fault = on->memory->wait(on);
+  if (fault) give_up("the device is lost: %s", fault);
 }
 
 void device_close(device *on) {

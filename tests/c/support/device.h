@@ -30,6 +30,9 @@ device device_open(const char *backend);
 /* For a test whose only arguments are `--backend NAME`. */
 device device_from_arguments(int argc, char **argv);
 
+/* Waits for the stream, and gives up if the device is lost. */
+void device_finish(const device *on);
+
 void device_close(device *on);
 
 /* Gives the device a non-blocking stream and the CUDA runtime's memory. */

@@ -52,6 +52,14 @@ void matrix_reserve(matrix *x, arena *memory, int64_t skew, const char *role, in
   x->origin = (skew + below) * size;
 }
 
+matrix matrix_of(arena *memory, covey_dtype dtype, int64_t rows, int64_t cols, int64_t row_stride,
+                 int64_t col_stride, double value) {
+  matrix x = {dtype, rows, cols, row_stride, col_stride, .constant = value};
+  x.values = isnan(value) ? VALUES_PADDING : VALUES_CONSTANT;
+  matrix_reserve(&x, memory, 0, "operand", 0);
+  return x;
+}
+
 /* A function of the address, so that elements that overlap agree. */
 static double value_at(const matrix *x, int64_t offset) {
   if (x->values == VALUES_CONSTANT) return x->constant;

@@ -37,6 +37,10 @@ int64_t matrix_draw_strides(matrix *x, rng *r, layout_style style, bool is_outpu
 /* Reserves a buffer that ends with the matrix's highest element. */
 void matrix_reserve(matrix *x, arena *memory, int64_t skew, const char *role, int64_t owner);
 
+/* Reserves a matrix that is full of one value. NAN leaves it as padding. */
+matrix matrix_of(arena *memory, covey_dtype dtype, int64_t rows, int64_t cols, int64_t row_stride,
+                 int64_t col_stride, double value);
+
 void matrix_fill(const matrix *x, const arena *memory);
 void matrix_print(const matrix *x, const char *role);
 covey_input matrix_input(const matrix *x, const arena *memory);

@@ -1,0 +1,162 @@
+/* Strides, offsets and extents that do not fit in 32 bits. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "gemm/verify.h"
+#include "support/check.h"
+
+#define FAR_BYTES ((INT64_C(1) << 33) + (1 << 20))
+#define POOL_BYTES (FAR_BYTES + (1 << 20))
+#define LONG_SIDE ((INT64_C(1) << 31) + 1000)
+
+enum { SLOT_BYTES = 4096, WINDOW = 4096, PERIOD = 61 };
+
+/* On the CPU this is only address space, but for the pages that get touched. */
+static char *pool;
+
+static char *allocate_pool(const device *on) {
+  if (on->backend == COVEY_BACKEND_CUDA) return on->memory->allocate(POOL_BYTES);
+  void *space = mmap(NULL, POOL_BYTES, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (space == MAP_FAILED) skip_test("the system grants no 8 GiB of address space");
+  madvise(space, POOL_BYTES, MADV_NOHUGEPAGE);
+  return space;
+}
+
+typedef enum far_layout { ROWS_APART, COLUMNS_APART, ROWS_BACKWARDS, FAR_LAYOUTS } far_layout;
+
+/* Spreads the lines of a packed square matrix over the whole pool, each in the given slot. */
+static covey_output spread(const matrix *x, const arena *memory, far_layout layout, int64_t slot) {
+  int64_t size = facts_of(x->dtype)->size;
+  int64_t pitch = FAR_BYTES / size / (x->rows - 1) / 8 * 8;
+  char *first = pool + slot * SLOT_BYTES;
+  if (layout == ROWS_BACKWARDS) {
+    first += (x->rows - 1) * pitch * size;
+    pitch = -pitch;
+  }
+  const device *on = memory->device;
+  const char *packed = memory->before + matrix_offset(x, memory, 0, 0);
+  for (int64_t line = 0; line < x->rows; line++)
+    on->memory->copy(on, first + line * pitch * size, packed + line * x->rows * size,
+                     (size_t)(x->rows * size));
+  return layout == COLUMNS_APART ? (covey_output){first, 1, pitch}
+                                 : (covey_output){first, pitch, 1};
+}
+
+static void gather(const matrix *x, const arena *memory, covey_output from) {
+  int64_t size = facts_of(x->dtype)->size, pitch = from.row_stride * from.col_stride;
+  const device *on = memory->device;
+  char *packed = memory->after + matrix_offset(x, memory, 0, 0);
+  for (int64_t line = 0; line < x->rows; line++)
+    on->memory->copy(on, packed + line * x->rows * size, (char *)from.data + line * pitch * size,
+                     (size_t)(x->rows * size));
+}
+
+static void check_far_lines(arena *memory, covey_dtype dtype, const char *kernel, int64_t side,
+                            far_layout layout) {
+  gemm_list list = gemm_list_create(memory, dtype, 1);
+  list.options.kernel = kernel;
+  product *p = list.products;
+  *p = (product){.m = side, .n = side, .k = side, .alpha = 1, .beta = 2, .exact = true};
+  matrix *operands[] = {&p->a, &p->b, &p->c, &p->bias, &p->d};
+  bool by_column = layout == COLUMNS_APART;
+  for (int i = 0; i < 5; i++) {
+    *operands[i] = matrix_of(memory, dtype, side, side, by_column ? 1 : side, by_column ? side : 1,
+                             (double)NAN);
+    if (operands[i] != &p->d) operands[i]->values = VALUES_INTEGERS;
+  }
+  gemm_list_commit(&list);
+  gemm_list_fill(&list);
+  covey_gemm_problem *far = list.problems;
+  covey_input *inputs[] = {&far->a, &far->b, &far->c, &far->bias};
+  for (int i = 0; i < 4; i++) {
+    covey_output view = spread(operands[i], memory, layout, i);
+    *inputs[i] = (covey_input){view.data, view.row_stride, view.col_stride};
+  }
+  far->d = spread(&p->d, memory, layout, 4);
+
+  const device *on = memory->device;
+  CHECK(gemm_list_explain(&list));
+  CHECK_THAT(covey_gemm(on->context, &list.options, far, 1, on->stream) == COVEY_OK, "%s",
+             covey_last_error());
+  const char *fault = on->memory->wait(on);
+  if (fault) give_up("%s, side %" PRId64 ", layout %d: %s", list.kernels[0], side, layout, fault);
+  memcpy(memory->after, memory->before, (size_t)memory->bytes);
+  gather(&p->d, memory, far->d);
+  CHECK_THAT(gemm_list_verify(&list), "the above, with strides (%" PRId64 ", %" PRId64 ")",
+             far->d.row_stride, far->d.col_stride);
+  gemm_list_free(&list);
+}
+
+/* With two lines the stride itself is huge; with many, only its multiples are. */
+static void far_lines(arena *memory, covey_dtype dtype, const char *kernel) {
+  for (int layout = 0; layout < FAR_LAYOUTS; layout++) {
+    check_far_lines(memory, dtype, kernel, 2, (far_layout)layout);
+    check_far_lines(memory, dtype, kernel, 40, (far_layout)layout);
+  }
+}
+
+/* Copies the first `filled` elements over the rest. */
+static void repeat(const device *on, uint16_t *vector, int64_t filled) {
+  for (; filled < LONG_SIDE; filled *= 2) {
+    int64_t count = filled < LONG_SIDE - filled ? filled : LONG_SIDE - filled;
+    on->memory->copy(on, vector + filled, vector, (size_t)count * sizeof *vector);
+  }
+}
+
+static bool window_is_doubled(const device *on, const uint16_t *output, int64_t first) {
+  uint16_t window[WINDOW];
+  on->memory->copy(on, window, output + first, sizeof window);
+  for (int64_t i = 0; i < WINDOW; i++) {
+    double got = element_load(COVEY_F16, &window[i]);
+    if (!CHECK_THAT(got == (double)(2 * ((first + i) % PERIOD)), "element %" PRId64 " is %g",
+                    first + i, got))
+      return false;
+  }
+  return true;
+}
+
+/* Doubles a column, or a row, of more than 2^31 elements. */
+static void long_side(const device *on, const char *kernel, bool is_column) {
+  uint16_t *two = (uint16_t *)pool, *input = two + 8, *output = input + LONG_SIDE;
+  uint16_t values[PERIOD];
+  for (int i = 0; i < PERIOD; i++) element_store(COVEY_F16, &values[i], i);
+  on->memory->copy(on, two, &values[2], sizeof *two);
+  on->memory->copy(on, input, values, sizeof values);
+  repeat(on, input, PERIOD);
+  memset(values, 0xff, sizeof values);
+  on->memory->copy(on, output, values, sizeof values);
+  repeat(on, output, PERIOD);
+
+  covey_gemm_problem p = {.m = 1, .n = 1, .k = 1, .d = {output, 1, 1}, .alpha = 1};
+  *(is_column ? &p.m : &p.n) = LONG_SIDE;
+  p.a = is_column ? (covey_input){input, 1, LONG_SIDE} : (covey_input){two, 8, 1};
+  p.b = is_column ? (covey_input){two, 8, 1} : (covey_input){input, LONG_SIDE, 1};
+  covey_gemm_options options = {.size = sizeof options, .dtype = COVEY_F16, .kernel = kernel};
+  printf("a long %s, kernel %s\n", is_column ? "column" : "row", kernel ? kernel : "auto");
+  CHECK_THAT(covey_gemm(on->context, &options, &p, 1, on->stream) == COVEY_OK, "%s",
+             covey_last_error());
+  device_finish(on);
+  /* The windows straddle each multiple of 2^25, and the last one 2^31. */
+  bool right =
+      window_is_doubled(on, output, 0) && window_is_doubled(on, output, LONG_SIDE - WINDOW);
+  for (int64_t at = 1 << 25; right && at + WINDOW < LONG_SIDE; at += 1 << 25)
+    right = window_is_doubled(on, output, at - WINDOW / 2);
+}
+
+int main(int argc, char **argv) {
+  device on = device_from_arguments(argc, argv);
+  arena memory = {.device = &on};
+  pool = allocate_pool(&on);
+  for_each_gemm_kernel(&memory, far_lines);
+  if (on.backend == COVEY_BACKEND_CUDA) { /* The CPU would need 8 GiB and minutes. */
+    long_side(&on, NULL, true);
+    long_side(&on, NULL, false);
+    long_side(&on, covey_kernel_name(on.context, COVEY_F16, 0), true);
+  }
+  arena_free(&memory);
+  device_close(&on);
+  return check_summary();
+}
