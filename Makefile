@@ -1,0 +1,68 @@
+# Needs Linux, a C compiler, make and Python 3.11 or later; every other tool goes into .venv.
+# With CUDA's nvcc on the PATH, the GPU code is built too. docs/testing.md has the details.
+
+BUILD ?= build
+VENV ?= .venv
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+
+tools := $(abspath $(VENV))/bin
+python = $(if $(wildcard $(tools)/python),$(tools)/python,$(PYTHON))
+configure = $(tools)/cmake -S . -B $(BUILD) -G Ninja -DCMAKE_MAKE_PROGRAM=$(tools)/ninja \
+  -DCOVEY_BUILD_TESTS=ON $(CMAKE_ARGS)
+for_development = -DCOVEY_WERROR=ON -DCOVEY_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(tools)/python
+compile = $(tools)/cmake --build $(BUILD) --parallel $(JOBS)
+c_sources = $(shell find include src python tests examples bench -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
+
+.PHONY: demo test test-gpu build lint format bench-build bench clean
+.NOTPARALLEL:
+
+demo: $(VENV)/build.installed
+	$(configure)
+	$(compile) --target demo
+	$(BUILD)/examples/demo
+
+test: lint
+	$(tools)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	PYTHONPATH=$(abspath $(BUILD))/python $(tools)/python -m pytest -q
+
+# This and `bench` use a built tree as it is: no network, no CMake, and .venv only if it is there.
+test-gpu:
+	tests/run_on_gpu.sh $(BUILD) $(python)
+
+bench:
+	PYTHONPATH=$(BUILD)/python $(python) -m bench $(ARGS)
+
+build: $(VENV)/dev.installed
+	$(configure) $(for_development)
+	$(compile)
+
+bench-build: $(VENV)/dev.installed $(VENV)/bench.installed
+	$(configure) $(for_development) -DCOVEY_BUILD_BENCH=ON
+	$(compile)
+
+lint: build
+	$(tools)/clang-format --dry-run --Werror $(c_sources)
+	$(tools)/ruff check
+	$(tools)/ruff format --check
+	$(tools)/mypy
+	tests/run_clang_tidy.sh $(BUILD) $(tools) $(JOBS)
+
+format: $(VENV)/dev.installed
+	$(tools)/clang-format -i $(c_sources)
+	$(tools)/ruff format
+
+clean:
+	rm -rf $(BUILD)
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+	  "covey needs Python 3.11 or later: name one with PYTHON=...")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+$(VENV)/%.installed: requirements/%.txt | $(VENV)/pyvenv.cfg
+	$(tools)/python -m pip install --quiet --disable-pip-version-check $(pip_flags) -r $<
+	touch $@
+
+$(VENV)/dev.installed: $(VENV)/build.installed
+$(VENV)/bench.installed: pip_flags = --no-deps
