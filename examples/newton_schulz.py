@@ -67,7 +67,7 @@ def linear_weights(model: str) -> dict[str, torch.Tensor]:
 def starting_point(weight: torch.Tensor, device: str) -> torch.Tensor:
     """Scaled so that no singular value passes 1, and wide so that its Gram matrix is small."""
     x = weight.to(device, torch.float32)
-    x = (x / x.norm().clamp_min(1e-7)).bfloat16()
+    x = x.div(x.norm().clamp_min(1e-7)).bfloat16()
     return x.T if x.shape[0] > x.shape[1] else x
 
 
@@ -82,16 +82,17 @@ def allowed_difference(from_torch: torch.Tensor, exact: torch.Tensor) -> float:
     return float(2 * (from_torch.double() - exact).norm() + last_roundings)
 
 
-def median_seconds(work: Callable[[], object], device: str) -> float:
+def timed(work: Callable[[], Matrices], device: str) -> tuple[Matrices, float]:
+    """The result, and the median time in seconds. One CPU run is long enough to stand alone."""
     wait = torch.cuda.synchronize if device == "cuda" else torch.cpu.synchronize
     times = []
     for _ in range(21 if device == "cuda" else 1):
         wait()
         start = time.perf_counter()
-        work()
+        result = work()
         wait()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return result, statistics.median(times)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -116,7 +117,8 @@ def main(argv: list[str] | None = None) -> int:
     X = [starting_point(weight, device) for weight in weights.values()]
     print(f"{len(X)} matrices, {steps} steps in bfloat16 on {device}", flush=True)
 
-    from_covey, from_torch = covey_steps(X, steps), torch_steps(X, steps)
+    from_torch, torch_time = timed(lambda: torch_steps(X, steps), device)
+    from_covey, covey_time = timed(lambda: covey_steps(X, steps), device)
     from_float64 = torch_steps([x.double() for x in X], steps)
     worst = 0.0
     for name, ours, theirs, exact in zip(
@@ -130,8 +132,6 @@ def main(argv: list[str] | None = None) -> int:
         worst = max(worst, difference / allowed if allowed else 0.0)
     print(f"agrees with the torch loop: the worst matrix uses {worst:.0%} of its tolerance")
 
-    torch_time = median_seconds(lambda: torch_steps(X, steps), device)
-    covey_time = median_seconds(lambda: covey_steps(X, steps), device)
     print(f"torch loop {torch_time * 1e3:10.3f} ms")
     print(f"covey      {covey_time * 1e3:10.3f} ms, {torch_time / covey_time:.2f} times as fast")
     return 0

@@ -92,5 +92,5 @@ def _refuse_gradients(tensor: torch.Tensor, name: str) -> None:
             f"{name} requires a gradient, which covey does not compute; "
             "detach it or call under torch.no_grad()"
         )
-    if forward_ad.unpack_dual(tensor).tangent is not None:
+    if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
         raise ValueError(f"{name} has a forward-mode tangent, which covey does not propagate")
