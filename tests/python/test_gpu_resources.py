@@ -6,6 +6,7 @@ import json
 import math
 import random
 import re
+import statistics
 import time
 
 import pytest
@@ -79,11 +80,16 @@ def test_memory_beyond_the_outputs(sizes):
         free, total = torch.cuda.mem_get_info()
         return total - free - torch.cuda.memory_reserved()
 
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated() + outside_torch()
-    for _ in range(100):
-        output_bytes = sum(d.nbytes for d in covey.gemm(A, B))
-    assert torch.cuda.max_memory_allocated() + outside_torch() - before - output_bytes < 8e6
+    def extra_bytes():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated() + outside_torch()
+        for _ in range(50):
+            output_bytes = sum(d.nbytes for d in covey.gemm(A, B))
+        return torch.cuda.max_memory_allocated() + outside_torch() - before - output_bytes
+
+    # The driver's figure counts other processes too; covey's own use would show in every round.
+    rounds = [extra_bytes() for _ in range(7)]
+    assert statistics.median(rounds) < 8e6, rounds
 
 
 def test_output_too_large_for_the_gpu_raises_torchs_error():

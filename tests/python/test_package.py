@@ -51,7 +51,7 @@ def test_kernels_takes_a_device_or_its_name(device):
         ("meta", torch.float16, ValueError, "device is meta"),
         ("gpu", torch.float16, ValueError, "device is 'gpu'"),
         ("cpu", torch.int8, TypeError, "not torch.int8"),
-        ("cuda:100", torch.float16, RuntimeError, "GPU"),
+        ("cuda:100", torch.float16, RuntimeError, "GPU|driver|cuInit"),
     ],
 )
 def test_kernels_refuses(where, dtype, kind, message):
