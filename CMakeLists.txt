@@ -37,14 +37,23 @@ add_library(covey_objects OBJECT
   src/base/error.c
   src/cpu/context.c
   src/cpu/portable.c
-  src/cpu/tile.c)
+  src/cpu/tile.c
+  src/schedule/balance.c
+  src/schedule/pack.c
+  src/schedule/schedule.c)
 set_target_properties(covey_objects PROPERTIES
   POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
 target_include_directories(covey_objects PRIVATE include src)
 target_link_libraries(covey_objects PRIVATE covey_warnings)
+# Tables are laid out in byte buffers and read through their parts' types.
+target_compile_options(covey_objects PRIVATE -fno-strict-aliasing)
 
 include(cmake/find_cuda.cmake)
-target_sources(covey_objects PRIVATE src/cuda/left_out.c)
+if(COVEY_HAS_CUDA)
+  include(cmake/kernels.cmake)
+else()
+  target_sources(covey_objects PRIVATE src/cuda/left_out.c)
+endif()
 set_source_files_properties(src/api/version.c PROPERTIES COMPILE_DEFINITIONS
   "COVEY_VERSION_TEXT=\"${PROJECT_VERSION}\";COVEY_GPU_TARGETS=\"${COVEY_GPU_TARGETS}\"")
 

@@ -1,0 +1,40 @@
+# Compiles each kernel file to a compressed fatbin and adds the GPU back end to covey_objects.
+set(COVEY_GPU_TARGETS "sm_80 sm_90a compute_80")
+set(fatbin_folder ${PROJECT_BINARY_DIR}/kernels)
+file(MAKE_DIRECTORY ${fatbin_folder})
+
+set(hopper -gencode=arch=compute_90a,code=sm_90a)
+set(everywhere ${hopper} -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
+
+function(covey_add_kernel name)
+  set(source ${PROJECT_SOURCE_DIR}/src/kernels/${name}.cu)
+  set(fatbin ${fatbin_folder}/${name}.fatbin)
+  set(command ${CUDAToolkit_NVCC_EXECUTABLE} --fatbin -std=c++17 -O3 ${ARGN}
+    -Xfatbin=-compress-all -Xptxas=-v -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
+    -MD -MF ${fatbin}.d -o ${fatbin} ${source})
+  if(COVEY_WERROR)
+    list(APPEND command -Werror=all-warnings)
+  endif()
+  set(script ${PROJECT_SOURCE_DIR}/cmake/compile_kernel.cmake)
+  add_custom_command(OUTPUT ${fatbin}
+    COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${command}" -DFATBIN=${fatbin} -DSTRICT=${COVEY_WERROR}
+            -P ${script}
+    DEPENDS ${source} ${script} DEPFILE ${fatbin}.d
+    COMMENT "Compiling kernels: ${name}.cu" VERBATIM)
+  target_sources(covey_objects PRIVATE ${fatbin})
+  set_property(SOURCE src/cuda/embed.c APPEND PROPERTY OBJECT_DEPENDS ${fatbin})
+endfunction()
+
+covey_add_kernel(wide ${hopper})
+covey_add_kernel(general_mma ${everywhere})
+covey_add_kernel(general_fma ${everywhere})
+
+target_sources(covey_objects PRIVATE
+  src/cuda/context.c
+  src/cuda/driver.c
+  src/cuda/embed.c
+  src/cuda/gemm.c
+  src/cuda/kernels.c)
+set_property(SOURCE src/cuda/embed.c PROPERTY COMPILE_DEFINITIONS
+  "COVEY_FATBIN_FOLDER=\"${fatbin_folder}\"")
+target_include_directories(covey_objects SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})

@@ -1,0 +1,23 @@
+/* A context for one GPU. Nothing in it changes after creation, so calls take no lock. */
+#ifndef COVEY_CUDA_CONTEXT_H
+#define COVEY_CUDA_CONTEXT_H
+
+#include "base/backend.h"
+#include "cuda/driver.h"
+#include "cuda/kernels.h"
+#include "schedule/choose.h"
+
+typedef struct covey_cuda_context {
+  covey_context base;
+  covey_driver *driver;
+  CUdevice device;
+  CUcontext primary;
+  covey_gpu_facts gpu;
+  covey_kernels kernels;
+} covey_cuda_context;
+
+/* The driver must outlive the context. */
+covey_status covey_cuda_context_create(covey_driver *driver, int32_t device,
+                                       covey_context **context);
+
+#endif

@@ -1,0 +1,13 @@
+/* Puts the compiled kernels into the library. The build names their folder. */
+#define EMBED(name)                                                                                \
+  __asm__(".pushsection .rodata\n"                                                                 \
+          ".balign 16\n"                                                                           \
+          ".global covey_fatbin_" #name "\n"                                                       \
+          ".hidden covey_fatbin_" #name "\n"                                                       \
+          "covey_fatbin_" #name ":\n"                                                              \
+          ".incbin \"" COVEY_FATBIN_FOLDER "/" #name ".fatbin\"\n"                                 \
+          ".popsection")
+
+EMBED(wide);
+EMBED(general_mma);
+EMBED(general_fma);

@@ -1,0 +1,224 @@
+/* From a warp's sums to D, for both kernel families.
+ *
+ * Sums come in blocks of 16 rows, in the layout that mma.sync and wgmma share: sums 4j to 4j + 3 of
+ * lane l are columns 8j + 2 (l % 4) and the next, of row l / 4 and of row l / 4 + 8. A block passes
+ * through the warp's own piece of shared memory, so that D, C and bias are accessed along rows. */
+#pragma once
+
+#include "kernels/ptx.cuh"
+#include "kernels/tile.cuh"
+
+constexpr int BLOCK_ROWS = 16;
+constexpr int STAGING_PITCH = 64;
+
+template <class Element>
+constexpr int STAGING_BYTES = static_cast<int>(sizeof(Real<Element>)) * BLOCK_ROWS * STAGING_PITCH;
+
+template <class T, int COUNT>
+struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Run {
+  T values[COUNT];
+};
+
+/* Runs of 8 elements swap places by row, which spreads a column over all banks. */
+template <class T>
+DEVICE T *staged(void *staging, int row, int col) {
+  return static_cast<T *>(staging) + (row * STAGING_PITCH + (col ^ (row % 8 * 8)));
+}
+
+template <class T, class Matrix>
+DEVICE T *element_at(const Matrix &matrix, const covey_extent &extent, int row, int col) {
+  return static_cast<T *>(matrix.data) + (extent.row + row) * matrix.row_stride +
+         (extent.col + col) * matrix.col_stride;
+}
+
+template <class Matrix>
+DEVICE bool has_aligned_rows(const Matrix &matrix, bool narrow) {
+  const auto low_bits = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(matrix.data)) |
+                        static_cast<uint32_t>(matrix.row_stride) * (narrow ? 2 : 4);
+  return !matrix.data || (matrix.col_stride == 1 && low_bits % 16 == 0);
+}
+
+DEVICE bool is_narrow(covey_dtype dtype) { return dtype == COVEY_F16 || dtype == COVEY_BF16; }
+
+/* Whether all matrices can be accessed 8 elements at a time. */
+DEVICE bool has_whole_runs(const TileOutput &out) {
+  return out.extent.cols % 8 == 0 && has_aligned_rows(out.d, is_narrow(out.out_dtype)) &&
+         has_aligned_rows(out.addends.c, is_narrow(out.out_dtype)) &&
+         has_aligned_rows(out.addends.bias, is_narrow(out.bias_dtype));
+}
+
+/* A lane's share of a block: RUN columns of each of ROWS rows that lie STEP apart. All of a
+ * matrix's loads are issued before any is used, so that their latencies overlap. */
+template <class Sum, int RUN, int ROWS, int STEP>
+struct Share {
+  Run<Sum, RUN> totals[ROWS];
+  int row, col;
+
+  DEVICE bool has(const covey_extent &extent, int at) const {
+    return row + at * STEP < extent.rows;
+  }
+
+  template <class T>
+  DEVICE void add(const covey_input &matrix, const covey_extent &extent, Sum factor) {
+    const T *first = element_at<const T>(matrix, extent, row, col);
+    /* As whole words: the compiler would give each 16-bit element a register of its own. */
+    using Word = cuda::std::conditional_t<RUN == 1, T, uint32_t>;
+    using Words = Run<Word, sizeof(T) * RUN / sizeof(Word)>;
+    Words loaded[ROWS] = {};
+#pragma unroll
+    for (int at = 0; at < ROWS; ++at) {
+      const auto *from = reinterpret_cast<const Words *>(first + matrix.row_stride * STEP * at);
+      if (has(extent, at)) loaded[at] = *in_global_memory(from);
+    }
+#pragma unroll
+    for (int at = 0; at < ROWS; ++at) {
+      Run<T, RUN> run;
+      memcpy(&run, &loaded[at], sizeof run);
+#pragma unroll
+      for (int i = 0; i < RUN; ++i) totals[at].values[i] += factor * Sum(run.values[i]);
+    }
+  }
+
+  template <class T>
+  DEVICE void store(const covey_output &matrix, const covey_extent &extent) const {
+    T *first = element_at<T>(matrix, extent, row, col);
+#pragma unroll
+    for (int at = 0; at < ROWS; ++at) {
+      Run<T, RUN> run;
+#pragma unroll
+      for (int i = 0; i < RUN; ++i) run.values[i] = T(totals[at].values[i]);
+      auto *to = reinterpret_cast<Run<T, RUN> *>(first + matrix.row_stride * STEP * at);
+      if (has(extent, at)) *in_global_memory(to) = run;
+    }
+  }
+};
+
+/* Scales the staged block at (top, left) of the tile, adds the addends, rounds and stores it. */
+template <class Element, int COLS, int RUN>
+DEVICE void finish_block(const TileOutput &out, void *staging, int top, int left) {
+  using Sum = Real<Element>;
+  constexpr bool MAY_BE_NARROW = sizeof(Element) == 2;
+  constexpr int LANES = COLS / RUN < 32 ? COLS / RUN : 32; /* Along a row. */
+  constexpr int STEP = 32 / LANES;
+  constexpr int ROWS = BLOCK_ROWS / STEP < 8 ? BLOCK_ROWS / STEP : 8;
+  const covey_extent &extent = out.extent;
+  const auto alpha = static_cast<Sum>(out.alpha);
+
+#pragma unroll 1
+  for (int col = lane_index() % LANES * RUN; col < COLS && left + col < extent.cols;
+       col += 32 * RUN) {
+#pragma unroll 1
+    for (int row = lane_index() / LANES; row < BLOCK_ROWS; row += ROWS * STEP) {
+      Share<Sum, RUN, ROWS, STEP> share;
+      share.row = top + row;
+      share.col = left + col;
+#pragma unroll
+      for (int at = 0; at < ROWS; ++at) {
+        share.totals[at] =
+            *reinterpret_cast<Run<Sum, RUN> *>(staged<Sum>(staging, row + at * STEP, col));
+#pragma unroll
+        for (Sum &total : share.totals[at].values) total *= alpha;
+      }
+#pragma unroll 1
+      for (int pass = 0; pass < 2; ++pass) {
+        const covey_input addend = pass == 0 ? out.addends.c : out.addends.bias;
+        if (!addend.data) continue;
+        const Sum factor = pass == 0 ? Sum(out.addends.beta) : Sum(1);
+        if (MAY_BE_NARROW && is_narrow(pass == 0 ? out.out_dtype : out.bias_dtype)) {
+          share.template add<Element>(addend, extent, factor);
+        } else {
+          share.template add<Sum>(addend, extent, factor);
+        }
+      }
+      if (MAY_BE_NARROW && is_narrow(out.out_dtype)) {
+        share.template store<Element>(out.d, extent);
+      } else {
+        share.template store<Sum>(out.d, extent);
+      }
+    }
+  }
+}
+
+/* A warp's BLOCKS blocks of COLS columns, one below the other if STACKED and else side by side. */
+template <class Element, int BLOCKS, int COLS, bool STACKED>
+struct Epilogue {
+  using Sum = Real<Element>;
+  static constexpr int BLOCK_SUMS = BLOCK_ROWS * COLS / 32;
+  static constexpr int DOWN = STACKED ? BLOCK_ROWS : 0, ACROSS = STACKED ? 0 : COLS;
+  static_assert(COLS <= STAGING_PITCH);
+
+  /* The warp's first sum is element (top, left) of the tile. */
+  static DEVICE void run(const TileOutput &out, const Sum *sums, void *staging, int top, int left) {
+    const bool whole_runs = has_whole_runs(out);
+    if constexpr (sizeof(Element) == 2) {
+      if (whole_runs && is_narrow(out.out_dtype) && !out.addends.c.data && !out.addends.bias.data) {
+        store_plain(out, sums, staging, top, left);
+        return;
+      }
+    }
+    /* A real loop, so that there is one copy of finish_block. Registers take only fixed indices. */
+#pragma unroll 1
+    for (int block = 0; block < BLOCKS; ++block, top += DOWN, left += ACROSS) {
+      if (top >= out.extent.rows || left >= out.extent.cols) break;
+#pragma unroll
+      for (int fixed = 0; fixed < BLOCKS; ++fixed) {
+        if (fixed == block) stage<Run<Sum, 2>>(sums + fixed * BLOCK_SUMS, 1, staging);
+      }
+      __syncwarp(); /* Other lanes read what this one staged. */
+      if (whole_runs) {
+        finish_block<Element, COLS, 8>(out, staging, top, left);
+      } else {
+        finish_block<Element, COLS, 1>(out, staging, top, left);
+      }
+      __syncwarp(); /* The next block overwrites this one. */
+    }
+  }
+
+private:
+  /* A Pair is two sums, or a register of two rounded elements. */
+  template <class Pair>
+  static DEVICE void stage(const Sum *sums, Sum scale, void *staging) {
+    const int row = lane_index() / 4, col = lane_index() % 4 * 2;
+#pragma unroll
+    for (int at = 0; at < BLOCK_SUMS; at += 2) {
+      const Sum low = scale * sums[at], high = scale * sums[at + 1];
+      const int down = at % 4 * 4, across = at / 4 * 8;
+      if constexpr (sizeof(Pair) == 4) {
+        Element *to = staged<Element>(staging, row, col + across) + down * STAGING_PITCH;
+        *reinterpret_cast<Pair *>(to) = round_pair<Element>(low, high);
+      } else {
+        Sum *to = staged<Sum>(staging, row, col + across) + down * STAGING_PITCH;
+        *reinterpret_cast<Pair *>(to) = {low, high};
+      }
+    }
+  }
+
+  /* With nothing to add, sums are rounded before staging, which halves its traffic. */
+  static DEVICE void store_plain(const TileOutput &out, const Sum *sums, void *staging, int top,
+                                 int left) {
+    constexpr int LANES = COLS / 8, STEP = 32 / LANES;
+    const int row = lane_index() / LANES, col = lane_index() % LANES * 8;
+    const int rows = out.extent.rows - top, cols = out.extent.cols - left;
+    const int64_t pitch = out.d.row_stride;
+    const auto alpha = static_cast<Sum>(out.alpha);
+    Element *first = element_at<Element>(out.d, out.extent, top + row, left + col);
+#pragma unroll
+    for (int block = 0; block < BLOCKS; ++block) {
+      if (block * DOWN >= rows || block * ACROSS >= cols) break;
+      stage<uint32_t>(sums + block * BLOCK_SUMS, alpha, staging);
+      __syncwarp(); /* Other lanes read what this one staged. */
+      uint4 runs[BLOCK_ROWS / STEP];
+#pragma unroll
+      for (int at = 0; at < BLOCK_ROWS / STEP; ++at) {
+        runs[at] = *reinterpret_cast<uint4 *>(staged<Element>(staging, row + at * STEP, col));
+      }
+      __syncwarp(); /* The next block overwrites this one. */
+#pragma unroll
+      for (int at = 0; at < BLOCK_ROWS / STEP; ++at) {
+        const int down = block * DOWN + at * STEP, across = block * ACROSS;
+        auto *to = reinterpret_cast<uint4 *>(first + down * pitch + across);
+        if (row + down < rows && col + across < cols) *in_global_memory(to) = runs[at];
+      }
+    }
+  }
+};

@@ -1,0 +1,114 @@
+/* The private packed record of a product. Shared by host and device.
+ *
+ * Kernel parameters hold 32 KB, so a record's size decides how many problems one launch takes.
+ * Most need 64 bytes. Up to two optional parts follow: covey_addends, then covey_large_fields. */
+#ifndef COVEY_SCHEDULE_RECORD_H
+#define COVEY_SCHEDULE_RECORD_H
+
+#include "schedule/product.h"
+#include "schedule/shape.h"
+
+typedef struct covey_record {
+  uint32_t job_end; /* One past this product's last job in the launch. */
+  uint32_t tag;     /* The shape, the flags below, and the record's place in the table. */
+  uint32_t m, n, k;
+  int32_t a_pitch, b_pitch, d_pitch;
+  const void *a, *b;
+  void *d;
+  double alpha;
+} covey_record;
+
+/* Replaces the 32-bit fields when one overflows or a matrix has no unit stride. */
+typedef struct covey_large_fields {
+  int64_t m, n, k;
+  int64_t a_pitch, a_step, b_pitch, b_step, d_pitch, d_step;
+} covey_large_fields;
+
+static_assert(sizeof(covey_record) == 64, "500 plain records must fit one launch");
+static_assert(sizeof(covey_addends) == 56, "256 records with addends must fit one launch");
+static_assert(sizeof(covey_large_fields) == 72, "64 wide records of any kind must fit one launch");
+
+enum {
+  COVEY_TAG_SHAPE = 0x0F,
+  COVEY_TAG_A_K_MAJOR = 0x10,
+  COVEY_TAG_B_K_MAJOR = 0x20,
+  COVEY_TAG_ADDENDS = 0x40,
+  COVEY_TAG_LARGE = 0x80,
+  COVEY_TAG_PLACE_SHIFT = 8
+};
+
+COVEY_INLINE covey_shape covey_record_shape(const covey_record *record) {
+  return (covey_shape)(record->tag & COVEY_TAG_SHAPE);
+}
+
+COVEY_INLINE uint32_t covey_large_fields_at(uint32_t tag) {
+  return sizeof(covey_record) + (tag & COVEY_TAG_ADDENDS ? sizeof(covey_addends) : 0);
+}
+
+COVEY_INLINE uint32_t covey_record_size(uint32_t tag) {
+  return covey_large_fields_at(tag) + (tag & COVEY_TAG_LARGE ? sizeof(covey_large_fields) : 0);
+}
+
+COVEY_INLINE const covey_record *covey_next_record(const covey_record *record) {
+  return (const covey_record *)((const char *)record + covey_record_size(record->tag));
+}
+
+COVEY_INLINE bool covey_needs_large_fields(const covey_product *p) {
+  const uint64_t bias = UINT64_C(1) << 31; /* Maps int32_t's range onto uint32_t's. */
+  const uint64_t fields = (uint64_t)(p->m | p->n | p->k) | ((uint64_t)p->a.pitch + bias) |
+                          ((uint64_t)p->b.pitch + bias) | ((uint64_t)p->d.row_stride + bias);
+  return fields > UINT32_MAX || p->a.step != 1 || p->b.step != 1 || p->d.col_stride != 1;
+}
+
+COVEY_INLINE uint32_t covey_tag_of(const covey_product *p, covey_shape shape, uint32_t place) {
+  return (uint32_t)shape | (p->a.k_major ? COVEY_TAG_A_K_MAJOR : 0) |
+         (p->b.k_major ? COVEY_TAG_B_K_MAJOR : 0) |
+         (p->addends.c.data || p->addends.bias.data ? COVEY_TAG_ADDENDS : 0) |
+         (covey_needs_large_fields(p) ? COVEY_TAG_LARGE : 0) | place << COVEY_TAG_PLACE_SHIFT;
+}
+
+/* Writes covey_record_size(tag) bytes. */
+COVEY_INLINE void covey_pack_record(covey_record *record, const covey_product *p, uint32_t tag,
+                                    uint32_t job_end) {
+  record->job_end = job_end;
+  record->tag = tag;
+  record->m = (uint32_t)p->m;
+  record->n = (uint32_t)p->n;
+  record->k = (uint32_t)p->k;
+  record->a_pitch = (int32_t)p->a.pitch;
+  record->b_pitch = (int32_t)p->b.pitch;
+  record->d_pitch = (int32_t)p->d.row_stride;
+  record->a = p->a.data;
+  record->b = p->b.data;
+  record->d = p->d.data;
+  record->alpha = p->alpha;
+  if (tag & COVEY_TAG_ADDENDS) *(covey_addends *)(record + 1) = p->addends;
+  if (tag & COVEY_TAG_LARGE) {
+    const covey_large_fields large = {p->m,           p->n,       p->k,      p->a.pitch,
+                                      p->a.step,      p->b.pitch, p->b.step, p->d.row_stride,
+                                      p->d.col_stride};
+    *(covey_large_fields *)((char *)record + covey_large_fields_at(tag)) = large;
+  }
+}
+
+COVEY_INLINE covey_product covey_unpack_record(const covey_record *record) {
+  const uint32_t tag = record->tag;
+  covey_large_fields fields = {
+      record->m, record->n, record->k, record->a_pitch, 1, record->b_pitch, 1, record->d_pitch, 1};
+  if (tag & COVEY_TAG_LARGE) {
+    fields = *(const covey_large_fields *)((const char *)record + covey_large_fields_at(tag));
+  }
+  covey_product product = {
+      fields.m,
+      fields.n,
+      fields.k,
+      {record->a, fields.a_pitch, fields.a_step, (tag & COVEY_TAG_A_K_MAJOR) != 0},
+      {record->b, fields.b_pitch, fields.b_step, (tag & COVEY_TAG_B_K_MAJOR) != 0},
+      {record->d, fields.d_pitch, fields.d_step},
+      record->alpha,
+      {{NULL, 0, 1}, {NULL, 0, 1}, 0}};
+  if (tag & COVEY_TAG_ADDENDS) product.addends = *(const covey_addends *)(record + 1);
+  return product;
+}
+
+#endif

@@ -1,0 +1,89 @@
+/* The tile shapes, and how tiles of one shape cover an output. Shared by host and device. */
+#ifndef COVEY_SCHEDULE_SHAPE_H
+#define COVEY_SCHEDULE_SHAPE_H
+
+#include "base/inline.h"
+
+/* In the order of launch. */
+typedef enum covey_shape {
+  COVEY_WIDE_128X256,
+  COVEY_WIDE_128X192,
+  COVEY_WIDE_128X128,
+  COVEY_WIDE_128X64,
+  COVEY_GENERAL_64X128,
+  COVEY_GENERAL_64X64,
+  COVEY_GENERAL_32X32, /* A warp's own tile. */
+  COVEY_SHAPE_COUNT
+} covey_shape;
+
+enum {
+  COVEY_WIDE_BOX = 64, /* The wide kernel loads squares of this side, and steps through K by it. */
+  COVEY_WIDE_CLUSTER = 2,
+  COVEY_WIDE_THREADS = 384,
+  COVEY_WIDE_SHARED_BYTES = 226 * 1024,
+  COVEY_GENERAL_WARPS = 4,
+  COVEY_GENERAL_BLOCKS_PER_SM = 4,
+  COVEY_GENERAL_SHARED_BYTES = 54 * 1024,
+  /* Tiles go down a band of this many tile rows before they move right. A taller band rereads B
+   * less often; a shorter one keeps less of A in L2. Even, so that no pair spans two bands. */
+  COVEY_BAND = 16
+};
+
+COVEY_INLINE bool covey_is_wide(covey_shape shape) { return shape <= COVEY_WIDE_128X64; }
+
+COVEY_INLINE int covey_shape_rows(covey_shape shape) {
+  return covey_is_wide(shape) ? 128 : shape == COVEY_GENERAL_32X32 ? 32 : 64;
+}
+
+COVEY_INLINE int covey_shape_cols(covey_shape shape) {
+  return covey_is_wide(shape) ? 256 - 64 * (int)shape : 32 << (COVEY_GENERAL_32X32 - shape);
+}
+
+/* Within the public limits, down * across stays below 2^31. */
+typedef struct covey_grid {
+  uint32_t down, across;
+} covey_grid;
+
+/* Divides by 32 first, so that the division by the tile's side takes 32 bits. */
+COVEY_INLINE uint32_t covey_tiles_along(int64_t extent, int side) {
+  return (uint32_t)((uint64_t)(extent - 1) / 32) / ((uint32_t)side / 32) + 1;
+}
+
+COVEY_INLINE covey_grid covey_grid_of(covey_shape shape, int64_t m, int64_t n) {
+  const covey_grid grid = {covey_tiles_along(m, covey_shape_rows(shape)),
+                           covey_tiles_along(n, covey_shape_cols(shape))};
+  return grid;
+}
+
+/* A job is what one worker takes at a time: a tile, or for a wide cluster a pair of tiles. */
+COVEY_INLINE uint32_t covey_job_count(covey_shape shape, covey_grid grid) {
+  const uint32_t tiles = grid.down * grid.across;
+  return covey_is_wide(shape) ? (tiles + 1) / COVEY_WIDE_CLUSTER : tiles;
+}
+
+/* The part of an output that a tile covers. */
+typedef struct covey_extent {
+  int64_t row, col;
+  int rows, cols;
+} covey_extent;
+
+/* Tiles snake down and up each band, so tiles 2i and 2i + 1 always share their rows or their
+ * columns, and a cluster can share one operand's loads. */
+COVEY_INLINE covey_extent covey_tile_extent(covey_shape shape, int64_t m, int64_t n,
+                                            covey_grid grid, uint32_t tile) {
+  const uint32_t top = grid.down > COVEY_BAND ? tile / (COVEY_BAND * grid.across) * COVEY_BAND : 0;
+  const uint32_t height = grid.down - top < COVEY_BAND ? grid.down - top : (uint32_t)COVEY_BAND;
+  const uint32_t in_band = tile - top * grid.across;
+  const uint32_t across = in_band / height;
+  const uint32_t along = in_band - across * height;
+  const uint32_t down = top + (across % 2 ? height - 1 - along : along);
+
+  covey_extent extent;
+  extent.row = (int64_t)down * covey_shape_rows(shape);
+  extent.col = (int64_t)across * covey_shape_cols(shape);
+  extent.rows = (int)covey_min(m - extent.row, covey_shape_rows(shape));
+  extent.cols = (int)covey_min(n - extent.col, covey_shape_cols(shape));
+  return extent;
+}
+
+#endif

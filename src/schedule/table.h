@@ -1,0 +1,87 @@
+/* All that one launch is told, and how a worker finds its tiles there. Shared by host and device.
+ *
+ *   header | records | index | chain | tensor maps
+ *
+ * The parts refer to each other by byte offset, so a table may lie anywhere. The last two are the
+ * wide kernel's. */
+#ifndef COVEY_SCHEDULE_TABLE_H
+#define COVEY_SCHEDULE_TABLE_H
+
+#include "schedule/record.h"
+
+/* A launch costs by the declared size of its parameters, so each kernel comes in two sizes. Both
+ * leave room for the alignment of tensor maps, under 4 KB and under CUDA's limit of 32,764 bytes.
+ */
+#define COVEY_SMALL_TABLE 4032
+#define COVEY_LARGE_TABLE 32704
+
+enum { COVEY_TABLE_ALIGNMENT = 64, COVEY_TENSOR_MAP_BYTES = 128 };
+
+typedef struct covey_table {
+  uint32_t jobs;
+  uint32_t block_jobs; /* General: jobs before this take a block each, the rest a warp each. */
+  uint32_t index_at;   /* uint32_t[]: entry i is the offset of job (i << index_shift)'s record. */
+  uint32_t index_shift;
+  uint32_t chain_at; /* uint16_t[]: see covey_next_job. */
+  uint32_t chain_from;
+  uint32_t maps_at; /* A's and B's tensor map for each record, in order. */
+  uint32_t record_count;
+  covey_dtype out_dtype, bias_dtype;
+  uint32_t follows; /* Nonzero if an earlier launch belongs to the same call. */
+  uint32_t unused[5];
+} covey_table;
+
+static_assert(sizeof(covey_table) == COVEY_TABLE_ALIGNMENT, "plain records fill whole cache lines");
+
+COVEY_INLINE const void *covey_table_at(const covey_table *table, uint32_t offset) {
+  return (const char *)table + offset;
+}
+
+COVEY_INLINE const covey_record *covey_first_record(const covey_table *table) {
+  return (const covey_record *)(table + 1);
+}
+
+/* For job < table->jobs. */
+COVEY_INLINE const covey_record *covey_find_record(const covey_table *table, uint32_t job) {
+  const uint32_t *index = (const uint32_t *)covey_table_at(table, table->index_at);
+  const covey_record *record =
+      (const covey_record *)covey_table_at(table, index[job >> table->index_shift]);
+  while (job >= record->job_end) record = covey_next_record(record);
+  return record;
+}
+
+/* The offset of A's tensor map. B's comes next. */
+COVEY_INLINE uint32_t covey_maps_at(const covey_table *table, const covey_record *record) {
+  return table->maps_at + (record->tag >> COVEY_TAG_PLACE_SHIFT) * 2 * COVEY_TENSOR_MAP_BYTES;
+}
+
+/* The job of a warp of the general kernel. There is none if it is not below table->jobs. */
+COVEY_INLINE uint32_t covey_general_job(const covey_table *table, uint32_t block, uint32_t warp) {
+  if (block < table->block_jobs) return block;
+  return table->block_jobs + (block - table->block_jobs) * COVEY_GENERAL_WARPS + warp;
+}
+
+/* Wide cluster w starts at job w and goes on by this rule while its job is below table->jobs.
+ * Early jobs are dealt in turn. From chain_from on, the chain holds the distance to the next job,
+ * so the host can give the last ones to whoever is free first. */
+COVEY_INLINE uint32_t covey_next_job(const covey_table *table, uint32_t job, uint32_t clusters) {
+  if (job < table->chain_from) return job + clusters;
+  return job + ((const uint16_t *)covey_table_at(table, table->chain_at))[job - table->chain_from];
+}
+
+/* Tile `member` of a job, which has two if it is wide and otherwise one. The second tile of a
+ * product's last pair may not exist: then the extent is empty. */
+COVEY_INLINE covey_extent covey_job_extent(const covey_record *record, covey_shape shape,
+                                           uint32_t job, uint32_t member) {
+  const covey_product product = covey_unpack_record(record);
+  const covey_grid grid = covey_grid_of(shape, product.m, product.n);
+  uint32_t tile = job - (record->job_end - covey_job_count(shape, grid));
+  if (covey_is_wide(shape)) {
+    const covey_extent none = {-1, -1, 0, 0};
+    tile = tile * COVEY_WIDE_CLUSTER + member;
+    if (tile == grid.down * grid.across) return none;
+  }
+  return covey_tile_extent(shape, product.m, product.n, grid, tile);
+}
+
+#endif
