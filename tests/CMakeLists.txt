@@ -1,26 +1,23 @@
-# Needs no GPU and no CUDA library.
-add_library(test_base STATIC c/support/check.c)
-target_include_directories(test_base PUBLIC c ../include)
-target_compile_definitions(test_base PUBLIC _GNU_SOURCE)
-target_link_libraries(test_base PUBLIC covey_warnings Threads::Threads m)
-
-# For tests that go through the public header, on any back end.
 add_library(test_support STATIC
   c/gemm/draw.c
   c/gemm/list.c
   c/gemm/verify.c
   c/support/arena.c
+  c/support/check.c
   c/support/device.c
   c/support/matrix.c
   c/support/parallel.c
   c/support/supervise.c)
-target_link_libraries(test_support PUBLIC test_base covey)
+target_include_directories(test_support PUBLIC c ../include)
+target_compile_definitions(test_support PUBLIC _GNU_SOURCE)
+target_link_libraries(test_support PUBLIC covey_warnings Threads::Threads m)
 if(COVEY_HAS_CUDA)
   target_sources(test_support PRIVATE c/support/device_cuda.c)
   target_compile_definitions(test_support PUBLIC COVEY_HAS_CUDA)
   target_link_libraries(test_support PUBLIC CUDA::cudart_static)
 endif()
 
+# Through the public header, on each back end.
 set(backend_tests cases refusals rounding huge random)
 set(cuda_tests ${backend_tests})
 if(COVEY_HAS_CUDA)
@@ -28,7 +25,7 @@ if(COVEY_HAS_CUDA)
 endif()
 foreach(name IN LISTS cuda_tests)
   add_executable(test_${name} c/test_${name}.c)
-  target_link_libraries(test_${name} PRIVATE test_support)
+  target_link_libraries(test_${name} PRIVATE test_support covey)
   add_test(NAME ${name}_cuda COMMAND test_${name} --backend cuda)
   set_tests_properties(${name}_cuda PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
@@ -40,8 +37,25 @@ endforeach()
 list(JOIN cuda_tests " " names)
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/cuda_tests.txt "${names}\n")
 
+# The GPU back end's host code, from the inside and without a GPU.
+add_library(test_without_gpu STATIC c/without_gpu/coverage.c c/without_gpu/paper_list.c)
+target_include_directories(test_without_gpu PUBLIC ../src)
+target_compile_options(test_without_gpu PUBLIC -fno-strict-aliasing) # As for the library's tables.
+target_link_libraries(test_without_gpu PUBLIC test_support covey_static)
+set(host_tests schedule)
+if(COVEY_HAS_CUDA)
+  target_sources(test_without_gpu PRIVATE c/without_gpu/fake_driver.c)
+  list(APPEND host_tests launches driver_use)
+endif()
+foreach(name IN LISTS host_tests)
+  add_executable(test_${name} c/test_${name}.c)
+  target_link_libraries(test_${name} PRIVATE test_without_gpu)
+  add_test(NAME ${name} COMMAND test_${name})
+endforeach()
+
+# The header and the library, as a user's build meets them.
 add_executable(test_interface c/test_interface.c)
-target_link_libraries(test_interface PRIVATE test_support)
+target_link_libraries(test_interface PRIVATE test_support covey)
 add_test(NAME interface COMMAND test_interface)
 
 set(header ${PROJECT_SOURCE_DIR}/include/covey.h)

@@ -40,7 +40,8 @@ static bool try_gemm(arena *memory, rng *r, const list_shape *shape, covey_dtype
 }
 
 /* Simple lists come first: a kernel's first failure is the one reported. The longer ones fill each
- * size of kernel parameters, then several launches; "tiles" gives each block many tiles. */
+ * size of kernel parameters, then several launches; "tiles" and "tall" give each block many tiles.
+ */
 static const struct suite {
   scale scale;
   trial *run;
@@ -54,6 +55,7 @@ static const struct suite {
     {SCALE_GPU, try_gemm, 1, {"hundred", 70, 130, 150, 200, 0, 0, 0, 0}},
     {SCALE_GPU, try_gemm, 1, {"swarm", 1100, 1500, 40, 72, 0, 0, 0, 0}},
     {SCALE_GPU, try_gemm, 1, {"tiles", 1, 4, 260, 130, 1, 3400, 2900, 88}},
+    {SCALE_GPU, try_gemm, 1, {"tall", 1, 4, 260, 130, 1, 190000, 24, 32}},
 
     {SCALE_CPU, try_gemm, 8, {"one", 1, 1, 150, 300, 0, 0, 0, 0}},
     {SCALE_CPU, try_gemm, 4, {"few", 2, 8, 150, 300, 0, 0, 0, 0}},

@@ -101,7 +101,7 @@ static void draw_inputs(const drawing *how, product *p, bool is_large, int64_t i
   p->alpha = how->plain ? 1 : draw_scale(r, p->exact, is_large ? 0 : 6);
   p->beta = how->plain ? 0 : draw_scale(r, p->exact, 50);
   value_kind values = p->exact ? VALUES_INTEGERS : VALUES_REALS;
-  bool aligned = rng_percent(r, how->aligned_percent);
+  bool aligned = (is_large && index == 0) || rng_percent(r, how->aligned_percent);
   bool is_read = p->m > 0 && p->n > 0 && product_multiplies(p);
   p->a = shaped(how, how->dtype, p->m, p->k, values);
   p->b = shaped(how, how->dtype, p->k, p->n, values);

@@ -1,0 +1,162 @@
+/* The CUDA host code leaves the driver as it found it, whichever call fails. */
+#include <string.h>
+
+#include "cuda/context.h"
+#include "support/check.h"
+#include "without_gpu/fake_driver.h"
+#include "without_gpu/paper_list.h"
+
+static covey_context *open_gpu(void) {
+  covey_context *context = NULL;
+  if (covey_cuda_context_create(&fake.table, 0, &context) != COVEY_OK)
+    give_up("%s", covey_last_error());
+  return context;
+}
+
+/* It takes a wide launch and several general ones. */
+static paper_list mixed_list(void) {
+  paper_list list = paper_list_of(COVEY_BF16, 1200, 8, 8, 8);
+  paper_list_resize(&list, 5, 2048, 2048, 2048);
+  paper_list_resize(&list, 9, 1024, 2048, 512);
+  return list;
+}
+
+static covey_status run(covey_context *context, const paper_list *list) {
+  return covey_gemm(context, &list->options, list->problems, list->count, NULL);
+}
+
+static void expect_balance(int retains) {
+  CHECK_THAT(fake.retains == retains && fake.depth == 0 &&
+                 fake.capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL,
+             "%d retains, %d contexts, capture mode %d; what failed: %s", fake.retains, fake.depth,
+             fake.capture_mode, fake.failed ? fake.failed : "nothing");
+}
+
+static void expect_failure(covey_status status) {
+  covey_status wanted = strcmp(fake.failed, "cuInit") == 0 ? COVEY_NO_DEVICE : COVEY_DRIVER_ERROR;
+  CHECK_THAT(status == wanted && strstr(covey_last_error(), fake.failed) &&
+                 strstr(covey_last_error(), "a planned failure"),
+             "%s failed, which gave %s: %s", fake.failed, covey_status_name(status),
+             covey_last_error());
+}
+
+static void unusable_devices_are_refused(void) {
+  covey_context *context = NULL;
+  fake_reset(75, 40);
+  CHECK(covey_cuda_context_create(&fake.table, 0, &context) == COVEY_NO_DEVICE);
+  CHECK(strstr(covey_last_error(), "sm_75") && strstr(covey_last_error(), "Ampere"));
+  CHECK(!context && fake.libraries_loaded == 0);
+  expect_balance(0);
+
+  fake_reset(90, 132);
+  CHECK(covey_cuda_context_create(&fake.table, FAKE_DEVICE_COUNT, &context) == COVEY_NO_DEVICE);
+  CHECK(!context && strstr(covey_last_error(), "GPU 2"));
+  expect_balance(0);
+}
+
+static void contexts_share_the_loaded_code(void) {
+  fake_reset(90, 132);
+  covey_context *first = open_gpu();
+  CHECK(strcmp(covey_context_description(first), "Fake GPU 0, sm_90, 132 multiprocessors") == 0);
+  int loaded = fake.libraries_loaded;
+  covey_context *second = open_gpu();
+  CHECK(loaded > 0 && fake.libraries_loaded == loaded);
+  expect_balance(2);
+  covey_context_destroy(first);
+  covey_context_destroy(second);
+  expect_balance(0);
+}
+
+/* The fake checks that GPU 0's context is current at each launch. */
+static void the_thread_keeps_its_context(const paper_list *list, CUcontext own) {
+  fake_reset(90, 132);
+  fake.stack[0] = own;
+  fake.depth = own != NULL;
+  covey_context *context = open_gpu();
+  CHECK(run(context, list) == COVEY_OK && fake.launches > 2);
+  covey_context_destroy(context);
+  CHECK(fake.retains == 0 && fake.depth == (own != NULL) && (!own || fake.stack[0] == own));
+  if (own == fake_primary_context(0)) CHECK(fake.pushes == 0);
+}
+
+static void each_call_of_creation_fails(const paper_list *list) {
+  for (int call = 1;; call++) {
+    fake_reset(90, 132);
+    fake.failing_call = call;
+    covey_context *context = NULL;
+    covey_status status = covey_cuda_context_create(&fake.table, 0, &context);
+    if (!fake.failed) {
+      CHECK(status == COVEY_OK && call > fake.kernel_count);
+      covey_context_destroy(context);
+      return;
+    }
+    expect_failure(status);
+    CHECK(context == NULL);
+    expect_balance(0);
+
+    fake.failed = NULL; /* Nothing half loaded spoils the next try. */
+    context = open_gpu();
+    CHECK(run(context, list) == COVEY_OK);
+    covey_context_destroy(context);
+  }
+}
+
+static void each_call_of_a_product_fails(const paper_list *list) {
+  fake_reset(90, 132);
+  covey_context *context = open_gpu();
+  for (int call = 1;; call++) {
+    fake.failed = NULL;
+    fake.failing_call = fake.calls + call;
+    covey_status status = run(context, list);
+    expect_balance(1);
+    if (!fake.failed) {
+      CHECK(status == COVEY_OK && call > 8);
+      break;
+    }
+    expect_failure(status);
+  }
+  covey_context_destroy(context); /* Its release is the call that fails now. */
+  expect_balance(0);
+}
+
+static void a_refusal_reaches_no_driver(paper_list *list) {
+  fake_reset(90, 132);
+  covey_context *context = open_gpu();
+  int calls = fake.calls;
+  covey_gemm_problem *last = &list->problems[list->count - 1];
+  const covey_gemm_problem valid = *last;
+  last->k = -1;
+  CHECK(run(context, list) == COVEY_INVALID_ARGUMENT);
+  last->k = COVEY_MAX_EXTENT + 1;
+  CHECK(run(context, list) == COVEY_UNSUPPORTED);
+  *last = valid;
+  last->d = list->problems[0].d;
+  CHECK(run(context, list) == COVEY_INVALID_ARGUMENT);
+  *last = valid;
+  CHECK(fake.calls == calls);
+  covey_context_destroy(context);
+}
+
+static void ampere_refuses_a_hopper_kernel(paper_list list) {
+  fake_reset(80, 108);
+  covey_context *context = open_gpu();
+  list.options.kernel = covey_shape_name(COVEY_WIDE_128X256);
+  CHECK(run(context, &list) == COVEY_INVALID_ARGUMENT && fake.launches == 0);
+  CHECK(strstr(covey_last_error(), list.options.kernel) && strstr(covey_last_error(), "sm_80"));
+  covey_context_destroy(context);
+}
+
+int main(void) {
+  paper_list list = mixed_list();
+  unusable_devices_are_refused();
+  contexts_share_the_loaded_code();
+  the_thread_keeps_its_context(&list, NULL);
+  the_thread_keeps_its_context(&list, fake_primary_context(0));
+  the_thread_keeps_its_context(&list, fake_primary_context(1));
+  each_call_of_creation_fails(&list);
+  each_call_of_a_product_fails(&list);
+  a_refusal_reaches_no_driver(&list);
+  ampere_refuses_a_hopper_kernel(list);
+  paper_list_free(&list);
+  return check_summary();
+}

@@ -1,0 +1,162 @@
+#include "without_gpu/coverage.h"
+
+#include <inttypes.h>
+
+#include "support/check.h"
+
+/* Element (i, j) weighs (f(i + 1) - f(i)) (g(j + 1) - g(j)) for random f and g. A rectangle's
+ * weight then takes four look-ups, however large it is, and a gap or an overlap changes the total
+ * except by a chance near 2^-60. */
+static uint64_t weight_of(int64_t row, int64_t rows, int64_t col, int64_t cols) {
+  return (rng_at(1, (uint64_t)(row + rows)) - rng_at(1, (uint64_t)row)) *
+         (rng_at(2, (uint64_t)(col + cols)) - rng_at(2, (uint64_t)col));
+}
+
+static bool same_elements(covey_input x, covey_input y, int64_t rows, int64_t cols) {
+  return x.data == y.data && (rows == 1 || x.row_stride == y.row_stride) &&
+         (cols == 1 || x.col_stride == y.col_stride);
+}
+
+static covey_input transposed(covey_input x) {
+  return (covey_input){x.data, x.col_stride, x.row_stride};
+}
+
+/* With K along its rows. */
+static covey_input as_matrix(covey_operand x) {
+  covey_input lines = {x.data, x.pitch, x.step};
+  return x.k_major ? lines : transposed(lines);
+}
+
+static covey_input as_input(covey_output x) {
+  return (covey_input){x.data, x.row_stride, x.col_stride};
+}
+
+static covey_gemm_problem transposed_problem(covey_gemm_problem p) {
+  covey_gemm_problem t = p;
+  t.m = p.n;
+  t.n = p.m;
+  t.a = transposed(p.b);
+  t.b = transposed(p.a);
+  t.c = transposed(p.c);
+  t.bias = transposed(p.bias);
+  t.d = (covey_output){p.d.data, p.d.col_stride, p.d.row_stride};
+  return t;
+}
+
+static bool same_addend(covey_input x, covey_input wanted, bool is_read, int64_t m, int64_t n) {
+  return is_read ? same_elements(x, wanted, m, n) : x.data == NULL;
+}
+
+static bool computes(const covey_product *x, covey_gemm_problem p) {
+  bool multiplies = p.k > 0 && p.alpha != 0;
+  bool same_product = multiplies ? x->k == p.k && x->alpha == p.alpha &&
+                                       same_elements(as_matrix(x->a), p.a, p.m, p.k) &&
+                                       same_elements(as_matrix(x->b), transposed(p.b), p.n, p.k)
+                                 : x->k == 0;
+  return x->m == p.m && x->n == p.n && same_product &&
+         same_elements(as_input(x->d), as_input(p.d), p.m, p.n) &&
+         same_addend(x->addends.c, p.c, p.beta != 0, p.m, p.n) &&
+         same_addend(x->addends.bias, p.bias, p.bias.data != NULL, p.m, p.n) &&
+         (p.beta == 0 || x->addends.beta == p.beta);
+}
+
+static void add_records(coverage *sum, const covey_table *table, covey_launch launch) {
+  const covey_record *record = covey_first_record(table);
+  for (uint32_t place = 0; place < table->record_count; place++) {
+    covey_product x = covey_unpack_record(record);
+    int64_t index = paper_list_owner(x.d.data);
+    if (index >= sum->list->count) give_up("record %" PRIu32 " names no output", place);
+    covey_gemm_problem p = sum->list->problems[index];
+    CHECK_THAT(computes(&x, p) || computes(&x, transposed_problem(p)),
+               "problem %" PRId64 " and its record differ", index);
+    covered_output *output = &sum->outputs[index];
+    output->records++;
+    output->shape = covey_record_shape(record);
+    output->m = x.m;
+    output->n = x.n;
+    CHECK(covey_is_wide(output->shape) == launch.wide);
+    record = covey_next_record(record);
+  }
+}
+
+static covey_extent add_tile(coverage *sum, const covey_table *table, uint32_t job,
+                             uint32_t member) {
+  const covey_record *record = covey_find_record(table, job);
+  covey_shape shape = covey_record_shape(record);
+  covey_extent tile = covey_job_extent(record, shape, job, member);
+  if (member > 0 && tile.rows == 0) return tile;
+  covered_output *output = &sum->outputs[paper_list_owner(record->d)];
+  CHECK_THAT(tile.row >= 0 && tile.rows > 0 && tile.rows <= covey_shape_rows(shape) &&
+                 tile.col >= 0 && tile.cols > 0 && tile.cols <= covey_shape_cols(shape) &&
+                 tile.row + tile.rows <= output->m && tile.col + tile.cols <= output->n,
+             "a %s tile of %d by %d at (%" PRId64 ", %" PRId64 ") in %" PRId64 " by %" PRId64,
+             covey_shape_name(shape), tile.rows, tile.cols, tile.row, tile.col, output->m,
+             output->n);
+  output->area += (int64_t)tile.rows * tile.cols;
+  output->weight += weight_of(tile.row, tile.rows, tile.col, tile.cols);
+  return tile;
+}
+
+static void walk_wide(coverage *sum, const covey_table *table, uint32_t blocks) {
+  uint32_t clusters = blocks / COVEY_WIDE_CLUSTER;
+  CHECK(blocks % COVEY_WIDE_CLUSTER == 0 && clusters <= table->jobs);
+  for (uint32_t cluster = 0; cluster < clusters; cluster++) {
+    for (uint32_t job = cluster, next; job < table->jobs; job = next) {
+      covey_extent first = add_tile(sum, table, job, 0), second = add_tile(sum, table, job, 1);
+      /* The pair shares the loads of one operand. */
+      CHECK(second.rows == 0 || first.row == second.row || first.col == second.col);
+      next = covey_next_job(table, job, clusters);
+      if (!CHECK(next > job)) break;
+    }
+  }
+}
+
+static void walk_general(coverage *sum, const covey_table *table, uint32_t blocks) {
+  for (uint32_t block = 0; block < blocks; block++) {
+    uint32_t first = covey_general_job(table, block, 0);
+    if (!CHECK(first < table->jobs)) return;
+    for (uint32_t warp = 0; warp < COVEY_GENERAL_WARPS; warp++) {
+      uint32_t job = covey_general_job(table, block, warp);
+      bool warp_owns = block >= table->block_jobs;
+      /* Warps that meet at a block's barriers must all have that block's job. */
+      if (!warp_owns) CHECK(job == first);
+      if (job >= table->jobs || (!warp_owns && warp > 0)) continue;
+      CHECK(warp_owns ==
+            (covey_record_shape(covey_find_record(table, job)) == COVEY_GENERAL_32X32));
+      add_tile(sum, table, job, 0);
+    }
+  }
+}
+
+coverage coverage_begin(const paper_list *list) {
+  return (coverage){list, must_allocate((size_t)list->count, sizeof(covered_output)), 0};
+}
+
+void coverage_add(coverage *sum, const covey_table *table, covey_launch launch) {
+  if (!CHECK(launch.bytes <= COVEY_LARGE_TABLE && launch.blocks > 0 && launch.blocks <= INT32_MAX))
+    return;
+  covey_table *copy = must_resize(NULL, COVEY_LARGE_TABLE);
+  memset(copy, 0xa5, COVEY_LARGE_TABLE);
+  memcpy(copy, table, launch.bytes);
+  CHECK(copy->out_dtype == sum->list->options.out_dtype);
+  CHECK(copy->bias_dtype == sum->list->options.bias_dtype);
+  CHECK((copy->follows != 0) == (sum->launches > 0));
+  sum->launches++;
+  add_records(sum, copy, launch);
+  (launch.wide ? walk_wide : walk_general)(sum, copy, launch.blocks);
+  free(copy);
+}
+
+void coverage_check(const coverage *sum) {
+  for (int64_t i = 0; i < sum->list->count; i++) {
+    const covey_gemm_problem *p = &sum->list->problems[i];
+    const covered_output *output = &sum->outputs[i];
+    CHECK_THAT(output->records == (p->m > 0 && p->n > 0) && output->area == p->m * p->n &&
+                   output->weight == weight_of(0, output->m, 0, output->n),
+               "problem %" PRId64 ", %" PRId64 " by %" PRId64
+               ", is not covered once: %d records, %s tiles of area %" PRId64,
+               i, p->m, p->n, output->records, covey_shape_name(output->shape), output->area);
+  }
+}
+
+void coverage_free(coverage *sum) { free(sum->outputs); }

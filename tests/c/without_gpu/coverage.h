@@ -1,0 +1,32 @@
+/* Walks launches' tables as the kernels do, and checks that together they compute the list. */
+#ifndef TESTS_COVERAGE_H
+#define TESTS_COVERAGE_H
+
+#include "schedule/schedule.h"
+#include "without_gpu/paper_list.h"
+
+typedef struct covered_output {
+  int records;       /* That name it. */
+  covey_shape shape; /* Of its tiles. */
+  int64_t m, n;      /* As the record has them, which may be transposed. */
+  int64_t area;
+  uint64_t weight;
+} covered_output;
+
+typedef struct coverage {
+  const paper_list *list;
+  covered_output *outputs; /* One for each problem. */
+  int launches;
+} coverage;
+
+coverage coverage_begin(const paper_list *list);
+
+/* Nothing past launch.bytes is taken from the table. */
+void coverage_add(coverage *sum, const covey_table *table, covey_launch launch);
+
+/* Checks that each element of each output lay in exactly one tile. */
+void coverage_check(const coverage *sum);
+
+void coverage_free(coverage *sum);
+
+#endif
