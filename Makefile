@@ -41,7 +41,7 @@ bench-build: $(VENV)/dev.installed $(VENV)/bench.installed
 	$(configure) $(for_development) -DCOVEY_BUILD_BENCH=ON
 	$(compile)
 
-lint: build
+lint: build $(VENV)/bench.installed
 	$(tools)/clang-format --dry-run --Werror $(c_sources)
 	$(tools)/ruff check
 	$(tools)/ruff format --check

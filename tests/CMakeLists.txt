@@ -69,3 +69,9 @@ if(NOT CMAKE_CXX_COMPILER)
 endif()
 add_test(NAME linkage COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/c/check_linkage.sh
   ${header} $<TARGET_FILE:covey> $<TARGET_FILE:covey_static>)
+
+# For run_clang_tidy.sh. It is empty in a build without GPU code.
+if(COVEY_HAS_CUDA)
+  cmake_path(GET CUDAToolkit_BIN_DIR PARENT_PATH cuda_root)
+endif()
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/cuda_root.txt "${cuda_root}")

@@ -26,6 +26,7 @@ echo "== demo"
 echo "== pytest"
 wait $pytest || failed="$failed pytest"
 cat "$log"
+if tail -n 1 "$log" | grep -q skipped; then failed="$failed (pytest skipped a test)"; fi
 
 if [ -n "$failed" ]; then
   echo "FAILED:$failed"
