@@ -6,14 +6,26 @@ import sys
 import time
 from pathlib import Path
 
-from bench import list_cases, tables, targets, timing
-from bench.results import VARIANTS, CaseResult, Environment, Results
+from bench import host_cases, host_program, list_cases, tables, targets, timing
+from bench.results import (
+    COVEY_C_CALLS,
+    RESIDENT_SOURCES,
+    SOURCES,
+    VARIANTS,
+    CaseResult,
+    Entry,
+    Environment,
+    Results,
+    all_cases,
+)
 from bench.supervisor import BenchmarkError, Supervisor
 from bench.worker import Activity, Settings
 
 BUILD_FOLDER = Path(__file__).parent.parent / "build" / "bench"
-CASES = list_cases.load_cases()
-DEFAULT_CASES = {"cuda": list(CASES), "cpu": ["f32-128", "f64-512"]}
+LIST_CASES = list_cases.load_cases()
+HOST_CASES = host_cases.derive(LIST_CASES)
+CASES = [*LIST_CASES, *HOST_CASES]
+DEFAULT_CASES = {"cuda": CASES, "cpu": ["f32-128", "f64-512"]}
 DEFAULT_VARIANTS = {"cuda": list(VARIANTS), "cpu": ["covey", "torch"]}
 
 
@@ -33,7 +45,17 @@ def _parse_arguments() -> argparse.Namespace:
         metavar="FILE",
         help="the library of compiled peers",
     )
+    option(
+        "--host-program",
+        type=Path,
+        default=BUILD_FOLDER / "covey_bench_host",
+        metavar="FILE",
+        help="the program that times calls from C",
+    )
     arguments = parser.parse_args()
+    for name in [*(arguments.cases or []), *(arguments.variants or [])]:
+        if arguments.device == "cpu" and name in (*HOST_CASES, *RESIDENT_SOURCES):
+            parser.error(f"{name} is measured on a GPU only")
     if arguments.rounds < 1:
         parser.error(f"--rounds is {arguments.rounds}, but must be at least 1")
     return arguments
@@ -56,9 +78,12 @@ class Recorder:
                 "round_us": timing.ROUND_US,
                 "heavy_floor_us": timing.HEAVY_FLOOR_US,
                 "heavy_split": timing.HEAVY_SPLIT,
+                "burst_calls": timing.BURST_CALLS,
+                "bursts": rounds * timing.BURSTS_PER_ROUND,
                 "seed": seed,
             },
             "cases": [],
+            "host_cases": [],
         }
 
     def _say(self, text: str) -> None:
@@ -71,24 +96,44 @@ class Recorder:
     def failure(self, activity: Activity, reason: str) -> None:
         self._say(f"{activity.variant} failed on {activity.case} ({activity.measure}): {reason}")
 
-    def case(self, case: CaseResult) -> None:
+    def _save(self, case: CaseResult) -> None:
         device = self.results["environment"]["device"]
-        if "gpu" in case["measures"]:
-            case["targets"] = targets.judge(case, device, redrawn=self._redrawn)
-        self.results["cases"].append(case)
+        case["targets"] = targets.judge(case, device, redrawn=self._redrawn)
         self._path.write_text(json.dumps(self.results, indent=1) + "\n")
-        place = f"{len(self.results['cases'])}/{self._case_count}"
+
+    def case(self, case: CaseResult) -> None:
+        self.results["host_cases" if case["name"] in HOST_CASES else "cases"].append(case)
+        self._save(case)
+        place = f"{len(all_cases(self.results))}/{self._case_count}"
         for measure, entries in case["measures"].items():
-            times = ", ".join(f"{name} {tables.entry_text(e)}" for name, e in entries.items())
-            self._say(f"{place} {case['name']}, {measure} in µs: {times}")
+            if times := ", ".join(f"{name} {tables.entry_text(e)}" for name, e in entries.items()):
+                self._say(f"{place} {case['name']}, {measure} in µs: {times}")
+
+    def times_from_c(self, entries_by_case: dict[str, dict[str, Entry]]) -> None:
+        for case in self.results["host_cases"]:
+            case["measures"]["c"] = entries_by_case[case["name"]]
+            self._save(case)
+        self._say("the C program has ended")
+
+
+def _covey_failed(results: Results) -> bool:
+    return any(
+        entry.get("absent", "missing") != "missing"
+        for case in all_cases(results)
+        for entries in case["measures"].values()
+        for name, entry in entries.items()
+        if name in (*SOURCES, *COVEY_C_CALLS)
+    )
 
 
 def main() -> None:
     arguments = _parse_arguments()
-    names = dict.fromkeys(arguments.cases or DEFAULT_CASES[arguments.device])
-    cases = [CASES[name] for name in names]
+    listed = LIST_CASES
     if arguments.seed is not None:
-        cases = [case.redrawn(arguments.seed) for case in cases]
+        listed = {name: case.redrawn(arguments.seed) for name, case in listed.items()}
+    known = listed | host_cases.derive(listed)
+    names = dict.fromkeys(arguments.cases or DEFAULT_CASES[arguments.device])
+    cases = [known[name] for name in names]
     variants = list(dict.fromkeys(arguments.variants or DEFAULT_VARIANTS[arguments.device]))
     settings = Settings(arguments.device, variants, arguments.rounds, arguments.peers)
 
@@ -97,13 +142,15 @@ def main() -> None:
     try:
         arguments.out.mkdir(parents=True, exist_ok=True)
         Supervisor(settings, recorder.environment, recorder.case, recorder.failure).run(cases)
+        if for_c := [case for case in cases if case.host_only]:
+            bursts = arguments.rounds * timing.BURSTS_PER_ROUND
+            recorder.times_from_c(host_program.measure(arguments.host_program, for_c, bursts))
     except (BenchmarkError, OSError) as error:
         sys.exit(f"bench: {error}")
     print(tables.markdown(recorder.results))
     print(f"\nSaved in {path}", file=sys.stderr)
 
-    measures = [e for case in recorder.results["cases"] for e in case["measures"].values()]
-    if any("absent" in entries.get("covey", {}) for entries in measures):
+    if _covey_failed(recorder.results):
         sys.exit("bench: covey did not pass every case")
 
 

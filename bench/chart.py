@@ -21,6 +21,8 @@ from bench.tables import caption
 # Colour, marker and height within the row. The heights keep close times from hiding each other.
 STYLES = {
     "covey": ("#d55e00", "o", 0.0),
+    "plan": ("#e69f00", "X", 0.26),
+    "table": ("#8c2d04", "*", -0.26),
     "torch": ("#555555", "s", 0.0),
     "cublas": ("#009e73", "D", 0.26),
     "ampere-copy": ("#56b4e9", "v", -0.26),
@@ -89,7 +91,7 @@ def draw(results: Results, path: Path) -> None:
         _draw_panel(axes, results, measure)
         handles, labels = axes.get_legend_handles_labels()
         legend |= dict(zip(labels, handles, strict=True))
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=7, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=5, frameon=False)
     figure.supxlabel(caption(results), fontsize=8.5, color="#555555")
     # A fixed salt and no date make the same results give the same file.
     with mpl.rc_context({"svg.hashsalt": "covey"}):

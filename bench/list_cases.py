@@ -30,6 +30,7 @@ class ListCase:
     name: str
     dtype: str
     sizes: list[tuple[int, int, int]]
+    host_only: bool = False  # Only host times are measured, and no peer runs.
 
     @property
     def floor_us(self) -> float:

@@ -1,6 +1,5 @@
 """Checks, then times, each variant on one list case."""
 
-import statistics
 from collections.abc import Callable
 from functools import partial
 
@@ -9,7 +8,7 @@ from torch import Tensor
 from bench import list_variants
 from bench.list_operands import Operands, poison
 from bench.peer_library import MissingPeerError, PeerLibrary
-from bench.results import Entry
+from bench.results import Entry, timed_entry
 from bench.timing import Job, take_turns
 
 
@@ -76,6 +75,5 @@ def run_measure(
         del outputs
 
     for variant, times in take_turns(jobs, rounds, operands.case.floor_us, announce).items():
-        entries[variant]["us"] = statistics.median(times)
-        entries[variant]["rounds_us"] = [round(time, 2) for time in times]
+        entries[variant] |= timed_entry(times)
     return entries

@@ -49,6 +49,20 @@ def _torch_loop(a: list[Tensor], b: list[Tensor], out: list[Tensor]) -> None:
         torch.mm(left, right, out=product)
 
 
+def table_of(a: list[Tensor], b: list[Tensor], out: list[Tensor]) -> Tensor:
+    """The records of the products, in the list's order, on the operands' device."""
+    table = covey.new_table(len(a), device="cpu")
+    fields = covey.table_fields(table)
+    fields.m[:], fields.k[:] = torch.tensor([left.shape for left in a]).T
+    fields.n[:] = torch.tensor([right.shape[1] for right in b])
+    for name, matrices in {"a": a, "b": b, "d": out}.items():
+        columns = torch.tensor([(matrix.data_ptr(), *matrix.stride()) for matrix in matrices]).T
+        for suffix, column in zip(("", "_row_stride", "_col_stride"), columns, strict=True):
+            getattr(fields, name + suffix).copy_(column)
+    fields.alpha.fill_(1)
+    return table.to(a[0].device)
+
+
 def resident_jobs(
     variant: str, operands: Operands, library: PeerLibrary, out: list[Tensor]
 ) -> dict[str, Job]:
@@ -57,6 +71,11 @@ def resident_jobs(
     calls = _calls_per_graph(operands)
     if variant == "covey":
         return {"covey.gemm": replayed(partial(covey.gemm, a, b, out=out), calls)}
+    if variant == "plan":
+        return {"plan.run": replayed(covey.plan(a, b, out=out).run, calls)}
+    if variant == "table":
+        call = partial(covey.gemm_table, table_of(a, b, out), dtype=operands.dtype)
+        return {"covey.gemm_table": replayed(call, calls)}
     if variant == "torch":
         return {"torch.mm": replayed(partial(_torch_loop, a, b, out), calls)}
 

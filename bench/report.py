@@ -18,6 +18,8 @@ def main() -> None:
         parser.error(f"cannot read {arguments.results}: {error}")
     print(tables.markdown(results))
     if arguments.chart:
+        if not results["cases"]:
+            parser.error("the chart shows list cases, and this run has none")
         chart.draw(results, arguments.chart)
 
 

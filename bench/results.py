@@ -1,15 +1,36 @@
 """The shape of results.json, and the names that it uses."""
 
+import statistics
+from collections.abc import Iterable
 from typing import NotRequired, TypedDict
 
 MEASURES = {"call": "Time per call from Python", "gpu": "Time on the GPU"}
 VARIANTS = {
     "covey": "covey",
+    "plan": "covey plan",
+    "table": "covey table",
     "torch": "torch.mm loop",
     "cublas": "cuBLAS",
     "ampere-copy": "CUTLASS Ampere, copy",
     "ampere": "CUTLASS Ampere",
     "hopper": "CUTLASS Hopper",
+}
+# covey's own variants: a list, and the two sources that stay on the GPU.
+RESIDENT_SOURCES = ("plan", "table")
+SOURCES = ("covey", *RESIDENT_SOURCES)
+# The entries under the measure "c", which is host time from C. The measure "host" has one entry,
+# "plan": the host time of plan.run() from Python.
+COVEY_C_CALLS = {
+    "list": "list call",
+    "create": "make a plan",
+    "rebind": "rebind",
+    "run": "run a plan",
+    "table-call": "table call",
+}
+C_CALLS = COVEY_C_CALLS | {
+    "launch": "empty launch",
+    "eight-copies": "8 copies + launch",
+    "packed-copy": "1 packed copy + launch",
 }
 # Under this floor a launch costs more than the work, so the distance from it says nothing.
 LAUNCH_BOUND_US = 1.0
@@ -21,6 +42,7 @@ class Entry(TypedDict, total=False):
     us: float
     rounds_us: list[float]
     kernel: str
+    families: int  # How many kernel families the call launches.
     absent: str  # "missing", "refused", "wrong" or "failed"
     reason: str
 
@@ -28,7 +50,7 @@ class Entry(TypedDict, total=False):
 class Verdict(TypedDict):
     unit: str  # "x" for a speed-up over torch, "us" for a time
     bar: float
-    goal: float
+    goal: NotRequired[float]
     value: float
     bar_met: NotRequired[bool]
     goal_met: NotRequired[bool]
@@ -37,6 +59,7 @@ class Verdict(TypedDict):
 class CaseResult(TypedDict):
     name: str
     dtype: str
+    problems: int
     floor_us: float | None
     measures: dict[str, dict[str, Entry]]
     targets: dict[str, Verdict]
@@ -51,12 +74,28 @@ class Results(TypedDict):
     environment: Environment
     method: dict[str, float | str | None]
     cases: list[CaseResult]
+    host_cases: NotRequired[list[CaseResult]]
+
+
+def all_cases(results: Results) -> list[CaseResult]:
+    return results["cases"] + results.get("host_cases", [])
+
+
+def timed_entry(rounds_us: list[float]) -> Entry:
+    return {"us": statistics.median(rounds_us), "rounds_us": [round(us, 2) for us in rounds_us]}
+
+
+def family_count(kernels: Iterable[str]) -> int:
+    """A kernel's name starts with its family's, as in wide_128x256."""
+    return len({name.partition("_")[0] for name in kernels})
 
 
 def speedup_over_best_peer(entries: dict[str, Entry]) -> float | None:
-    times = {variant: entry["us"] for variant, entry in entries.items() if "us" in entry}
-    covey_us = times.pop("covey", None)
-    return min(times.values()) / covey_us if covey_us and times else None
+    peers = [
+        entry["us"] for name, entry in entries.items() if "us" in entry and name not in SOURCES
+    ]
+    covey_us = entries.get("covey", {}).get("us")
+    return min(peers) / covey_us if covey_us and peers else None
 
 
 def variants_under(results: Results, measure: str) -> list[str]:

@@ -1,16 +1,21 @@
 """Results as Markdown, padded so that it reads in a terminal too."""
 
 from bench.results import (
+    C_CALLS,
     LAUNCH_BOUND_US,
     MEASURES,
+    RESIDENT_SOURCES,
     VARIANTS,
     CaseResult,
     Entry,
     Results,
     Verdict,
+    all_cases,
     speedup_over_best_peer,
     variants_under,
 )
+
+MARKS = {True: " met", False: " missed", None: ""}
 
 
 def _number(value: float) -> str:
@@ -38,11 +43,18 @@ def _target_cells(verdict: Verdict | None) -> list[str]:
     if verdict is None:
         return ["-", "-"]
     unit = "x" if verdict["unit"] == "x" else ""
-    marks = {True: " met", False: " missed", None: ""}
     return [
-        f"{verdict['bar']:g}{unit}{marks[verdict.get('bar_met')]}",
-        f"{verdict['goal']:g}{unit}{marks[verdict.get('goal_met')]}",
+        f"{verdict['bar']:g}{unit}{MARKS[verdict.get('bar_met')]}",
+        f"{verdict['goal']:g}{unit}{MARKS[verdict.get('goal_met')]}",
     ]
+
+
+def _judged(case: CaseResult, measure: str, name: str) -> str:
+    """A time, and after it any bar, as in "4.20 (5 met)"."""
+    text = entry_text(case["measures"].get(measure, {}).get(name, {}))
+    if verdict := case["targets"].get(f"{measure} {name}"):
+        text += f" ({float(_number(verdict['bar'])):g}{MARKS[verdict.get('bar_met')]})"
+    return text
 
 
 def _row(case: CaseResult, measure: str, variants: list[str]) -> dict[str, str]:
@@ -58,6 +70,24 @@ def _row(case: CaseResult, measure: str, variants: list[str]) -> dict[str, str]:
         row["floor"], row["over floor"] = _floor_cells(case["floor_us"], covey_us)
     row["bar"], row["goal"] = _target_cells(case["targets"].get(measure))
     return row
+
+
+def _sources_row(case: CaseResult) -> dict[str, str]:
+    return {
+        "case": case["name"],
+        "list on the GPU": _judged(case, "gpu", "covey"),
+        "plan on the GPU": _judged(case, "gpu", "plan"),
+        "plan's goal": _target_cells(case["targets"].get("gpu plan"))[1],
+        "table on the GPU": _judged(case, "gpu", "table"),
+        "plan.run() on the host": _judged(case, "host", "plan"),
+    }
+
+
+def _host_row(case: CaseResult) -> dict[str, str]:
+    families = case["measures"].get("c", {}).get("run", {}).get("families", "-")
+    row = {"case": case["name"], "families": str(families)}
+    row |= {title: _judged(case, "c", name) for name, title in C_CALLS.items()}
+    return row | {"plan.run() from Python": _judged(case, "host", "plan")}
 
 
 def _table(rows: list[dict[str, str]]) -> str:
@@ -77,11 +107,12 @@ def _table(rows: list[dict[str, str]]) -> str:
 def _absences(results: Results) -> str:
     """One line for each variant and reason, with the cases that it applies to."""
     cases: dict[str, dict[str, None]] = {}
-    for case in results["cases"]:
+    titles = VARIANTS | C_CALLS
+    for case in all_cases(results):
         for entries in case["measures"].values():
             for variant, entry in entries.items():
                 if "absent" in entry:
-                    what = f"{VARIANTS[variant]} ({entry['absent']}): {entry['reason']}"
+                    what = f"{titles[variant]} ({entry['absent']}): {entry['reason']}"
                     cases.setdefault(what, {})[case["name"]] = None
     return "\n".join(f"- {what} ({', '.join(names)})" for what, names in cases.items())
 
@@ -97,7 +128,12 @@ def caption(results: Results) -> str:
 def markdown(results: Results) -> str:
     parts = [caption(results)]
     for measure, title in MEASURES.items():
-        if variants := variants_under(results, measure):
+        if variants := [v for v in variants_under(results, measure) if v not in RESIDENT_SOURCES]:
             rows = [_row(case, measure, variants) for case in results["cases"]]
             parts += [f"### {title} (µs)", _table(rows)]
+    if set(RESIDENT_SOURCES) & set(variants_under(results, "gpu")):
+        rows = [_sources_row(case) for case in results["cases"]]
+        parts += ["### Lists, plans and device tables (µs; bars in brackets)", _table(rows)]
+    if rows := [_host_row(case) for case in results.get("host_cases", [])]:
+        parts += ["### Host time from C (µs; bars in brackets)", _table(rows)]
     return "\n\n".join(filter(None, [*parts, _absences(results)]))

@@ -1,6 +1,7 @@
 """covey's speed targets: a bar that it should reach, and a goal that it is heading for."""
 
 import json
+import operator
 from pathlib import Path
 
 from bench.results import CaseResult, Verdict
@@ -8,23 +9,51 @@ from bench.results import CaseResult, Verdict
 TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())
 
 
-def judge(case: CaseResult, device: str, *, redrawn: bool) -> dict[str, Verdict]:
-    """Compares covey's times with its targets, for each measure that has the times it needs."""
-    verdicts = {}
-    for measure, entries in case["measures"].items():
+def _list_verdicts(case: CaseResult) -> dict[str, Verdict]:
+    """The speed-up of a call over the torch loop, and each source's time on the GPU."""
+    call, gpu = (
+        {name: entry["us"] for name, entry in case["measures"][measure].items() if "us" in entry}
+        for measure in ("call", "gpu")
+    )
+
+    def against(measure: str, value: float) -> Verdict:
         target = TARGETS[measure][case["name"]]
-        is_speedup = target["unit"] == "x"
-        covey_us = entries.get("covey", {}).get("us")
-        torch_us = entries.get("torch", {}).get("us")
-        value = covey_us
-        if is_speedup:
-            value = torch_us / covey_us if torch_us and covey_us else None
-        if value is None:
+        return Verdict(unit=target["unit"], bar=target["bar"], goal=target["goal"], value=value)
+
+    verdicts = {}
+    if "covey" in call and "torch" in call:
+        verdicts["call"] = against("call", call["torch"] / call["covey"])
+    if "covey" in gpu and not TARGETS["gpu"][case["name"]].get("plan_only"):
+        verdicts["gpu"] = against("gpu", gpu["covey"])
+    if "plan" in gpu:
+        verdicts["gpu plan"] = against("gpu", gpu["plan"])
+    if "plan" in gpu and "table" in gpu:
+        bar = TARGETS["table"]["times_plan"] * gpu["plan"] + TARGETS["table"]["plus_us"]
+        verdicts["gpu table"] = Verdict(unit="us", bar=bar, value=gpu["table"])
+    return verdicts
+
+
+def _host_verdicts(case: CaseResult) -> dict[str, Verdict]:
+    verdicts = {}
+    for measure in ("host", "c"):
+        for name, target in TARGETS[measure].items():
+            entry = case["measures"].get(measure, {}).get(name, {})
+            if "us" in entry:
+                bar = target["us"] + target["problem_us"] * case["problems"]
+                bar += target["second_family_us"] * (entry.get("families", 1) - 1)
+                verdicts[f"{measure} {name}"] = Verdict(unit="us", bar=bar, value=entry["us"])
+    return verdicts
+
+
+def judge(case: CaseResult, device: str, *, redrawn: bool) -> dict[str, Verdict]:
+    """Compares covey's times with its targets, wherever the case has the times that one needs."""
+    verdicts = (_list_verdicts(case) if "gpu" in case["measures"] else {}) | _host_verdicts(case)
+    for name, verdict in verdicts.items():
+        # The targets are an H100's, and a case's GPU time holds only for the listed amount of work.
+        if "H100" not in device or (redrawn and name in ("gpu", "gpu plan")):
             continue
-        verdict = Verdict(unit=target["unit"], bar=target["bar"], goal=target["goal"], value=value)
-        # The targets are an H100's, and a target time holds only for the listed amount of work.
-        if "H100" in device and (is_speedup or not redrawn):
-            verdict["bar_met"] = value >= target["bar"] if is_speedup else value <= target["bar"]
-            verdict["goal_met"] = value >= target["goal"] if is_speedup else value <= target["goal"]
-        verdicts[measure] = verdict
+        reaches = operator.ge if verdict["unit"] == "x" else operator.le
+        verdict["bar_met"] = reaches(verdict["value"], verdict["bar"])
+        if "goal" in verdict:
+            verdict["goal_met"] = reaches(verdict["value"], verdict["goal"])
     return verdicts

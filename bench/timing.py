@@ -13,6 +13,10 @@ ROUND_US = 20_000
 # Long, dense work hits the power limit and the clock wanders, so it takes more, shorter turns.
 HEAVY_FLOOR_US = 500
 HEAVY_SPLIT = 4
+# Few enough calls that the launch queue never fills, enough to hide the clock. As in host/.
+BURST_CALLS = 16
+BURSTS_PER_ROUND = 3
+WARM_UP_BURSTS = 2
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,18 @@ def replayed(call: Callable[[], object], calls: int) -> Job:
             call()
     # The graph holds bare addresses of the tensors that the call owns.
     return Job(graph.replay, torch.device("cuda"), calls, keeps_alive=call)
+
+
+def host_times_us(call: Callable[[], object], device: torch.device, bursts: int) -> list[float]:
+    """How long the call takes to return, in each of some short bursts on an idle device."""
+    times = []
+    for _ in range(WARM_UP_BURSTS + bursts):
+        started = time.perf_counter()
+        for _ in range(BURST_CALLS):
+            call()
+        times.append((time.perf_counter() - started) * 1e6 / BURST_CALLS)
+        torch.get_device_module(device).synchronize()
+    return times[WARM_UP_BURSTS:]
 
 
 def take_turns(

@@ -11,11 +11,13 @@ from pathlib import Path
 import torch
 
 import covey
+from bench.host_suite import time_plan_run
 from bench.list_cases import ListCase
 from bench.list_operands import Operands
 from bench.list_suite import run_measure
 from bench.peer_library import PeerLibrary
-from bench.results import CaseResult, Entry, Environment
+from bench.results import RESIDENT_SOURCES, CaseResult, Entry, Environment
+from bench.timing import BURSTS_PER_ROUND
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,17 @@ def _environment(device: str, library: PeerLibrary) -> Environment:
     return {"device": torch.cuda.get_device_name(), "versions": versions}
 
 
+def _variants_by_measure(case: ListCase, settings: Settings) -> dict[str, list[str]]:
+    chosen = settings.variants
+    host = {"host": [name for name in chosen if name == "plan"]}
+    call = {"call": [name for name in chosen if name not in RESIDENT_SOURCES]}
+    # With the table resident, the two host paths of the Ampere kernel are one.
+    gpu = {"gpu": [name for name in chosen if not name.endswith("-copy")]}
+    if case.host_only:
+        return host
+    return call | gpu | host if settings.device == "cuda" else call
+
+
 def _run_case(
     case: ListCase,
     settings: Settings,
@@ -55,29 +68,30 @@ def _run_case(
     def announce(measure: str, variant: str) -> None:
         pipe.send(("running", Activity(case.name, measure, variant)))
 
-    on_gpu = settings.device == "cuda"
-    variants = {"call": settings.variants}
-    if on_gpu:
-        # With the table resident, the two host paths of the Ampere kernel are one.
-        variants["gpu"] = [name for name in settings.variants if not name.endswith("-copy")]
-
-    operands = Operands(case, torch.device(settings.device))
+    device = torch.device(settings.device)
+    operands = None if case.host_only else Operands(case, device)
     measures = {}
-    for measure, names in variants.items():
-        failed = {
+    for measure, names in _variants_by_measure(case, settings).items():
+        entries = {
             name: Entry(absent="failed", reason=reason)
             for name in names
             if (reason := failures.get(Activity(case.name, measure, name)))
         }
-        healthy = [name for name in names if name not in failed]
-        measures[measure] = failed | run_measure(
-            measure, healthy, operands, library, settings.rounds, partial(announce, measure)
-        )
+        healthy = [name for name in names if name not in entries]
+        if operands and measure != "host":
+            entries |= run_measure(
+                measure, healthy, operands, library, settings.rounds, partial(announce, measure)
+            )
+        elif healthy:
+            announce(measure, "plan")
+            entries["plan"] = time_plan_run(case, device, settings.rounds * BURSTS_PER_ROUND)
+        measures[measure] = entries
         pipe.send(("running", None))
     return {
         "name": case.name,
         "dtype": case.dtype,
-        "floor_us": case.floor_us if on_gpu else None,
+        "problems": len(case.sizes),
+        "floor_us": case.floor_us if "gpu" in measures else None,
         "measures": measures,
         "targets": {},
     }

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bench import host_cases
 from bench.list_cases import SIDES, ListCase, load_cases
 from bench.targets import TARGETS, judge
 
@@ -53,3 +54,37 @@ def test_targets_are_judged_only_where_they_apply():
 
     assert judged("NVIDIA H200", redrawn=False) == []
     assert judged(H100, redrawn=True) == ["call"]
+
+
+def on_the_gpu(name, **times):
+    measures = {"call": {}, "gpu": {source: {"us": us} for source, us in times.items()}}
+    verdicts = judge({"name": name, "measures": measures}, H100, redrawn=False)
+    return {target: (verdict["bar"], verdict["bar_met"]) for target, verdict in verdicts.items()}
+
+
+def test_a_plan_has_the_lists_bar_and_a_table_follows_the_plan():
+    assert on_the_gpu("pow2-20", covey=22, plan=20, table=30.5) == {
+        "gpu": (21, False),
+        "gpu plan": (21, True),
+        "gpu table": (30, False),
+    }
+    assert on_the_gpu("pow2-20", table=1) == {}
+
+
+def test_the_swarms_bar_is_for_the_plan_alone():
+    assert on_the_gpu("swarm-4096", covey=40, plan=24) == {"gpu plan": (25, True)}
+
+
+@pytest.mark.parametrize(("families", "bars"), [(1, [7, 66, 220, 5]), (2, [11.5, 72, 220, 9.5])])
+def test_host_bars_grow_with_problems_and_families(families, bars):
+    entry = {"us": 9.5, "families": families}
+    measures = {"host": {"plan": entry}, "c": dict.fromkeys(["list", "create", "run"], entry)}
+    verdicts = judge({"problems": 1000, "measures": measures}, H100, redrawn=True)
+    assert list(verdicts) == ["host plan", "c list", "c create", "c run"]
+    assert [verdict["bar"] for verdict in verdicts.values()] == pytest.approx(bars)
+    assert [verdict["bar_met"] for verdict in verdicts.values()] == [bar >= 9.5 for bar in bars]
+
+
+def test_host_cases_are_as_long_as_their_names_say():
+    for name, case in host_cases.derive(CASES).items():
+        assert len(case.sizes) == int(name.rpartition("-")[2])

@@ -85,3 +85,10 @@ def test_no_gpu_is_said_plainly(tmp_path):
     run = python("-m", "bench", "--out", tmp_path)
     assert run.returncode == 1
     assert run.stderr.splitlines()[-1].startswith("bench: torch finds no GPU")
+
+
+@pytest.mark.parametrize("choice", [["--cases", "host-8"], ["--variants", "table"]])
+def test_gpu_only_choices_are_refused_on_the_cpu(choice):
+    run = python("-m", "bench", "--device", "cpu", *choice)
+    assert run.returncode == 2
+    assert f"{choice[1]} is measured on a GPU only" in run.stderr

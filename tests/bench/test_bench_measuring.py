@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import list_variants, timing
+from bench import host_suite, list_variants, timing
 from bench.list_cases import ListCase
-from bench.list_operands import DTYPES, Operands
+from bench.list_operands import DTYPES, Operands, poison
 from bench.list_suite import run_measure
 from bench.peer_library import Kernel, PeerLibrary
 
@@ -74,3 +74,32 @@ def test_peers_get_the_widest_alignment_that_a_case_allows():
     assert library.suitable("ampere", odd) == [narrow]
     with pytest.raises(NotImplementedError, match="multiples of 8"):
         library.suitable("hopper", odd)
+
+
+@pytest.mark.parametrize("source", ["plan", "table"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_resident_sources_compute_the_case(monkeypatch, source, dtype):
+    monkeypatch.setattr(list_variants, "replayed", lambda call, _: timing.Job(call, CPU))
+    operands, _ = operands_and_products(dtype)
+    out = operands.new_outputs()
+    poison(out)
+    (job,) = list_variants.resident_jobs(source, operands, None, out).values()
+    job.run()
+    assert operands.fault_in(out) is None
+
+
+def test_host_time_leaves_out_the_wait_between_bursts(monkeypatch):
+    clock = [0.0]
+
+    def spend(seconds):
+        clock[0] += seconds
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda: spend(1))
+    assert timing.host_times_us(lambda: spend(3e-6), CPU, 4) == pytest.approx([3] * 4)
+    assert int(clock[0]) == timing.WARM_UP_BURSTS + 4
+
+
+def test_a_plans_host_time_comes_with_its_families():
+    entry = host_suite.time_plan_run(ListCase("twice", "f16", SIZES * 2), CPU, 3)
+    assert (len(entry["rounds_us"]), entry["families"]) == (3, 1)

@@ -8,6 +8,7 @@ def results():
     case = {
         "name": "f64-512",
         "dtype": "f64",
+        "problems": 512,
         "floor_us": 10.0,
         "measures": {
             "call": {"covey": {"us": 100}, "torch": {"us": 2000}, "ampere": {"us": 250}},
@@ -35,3 +36,25 @@ def test_chart_shows_both_measures_and_only_timed_variants(tmp_path):
     for text in ["Time per call from Python", "Time on the GPU", "2.50x", "0.50x", "floor"]:
         assert text in svg
     assert "CUTLASS Hopper" not in svg
+
+
+def test_sources_have_tables_of_their_own_and_are_no_peers():
+    run = results()
+    case = run["cases"][0]
+    case["measures"]["gpu"] |= {"plan": {"us": 16}, "table": {"us": 26}}
+    case["measures"]["host"] = {"plan": {"us": 6, "families": 1}}
+    from_c = {
+        "list": {"us": 7, "families": 1},
+        "rebind": {"absent": "failed", "reason": "no memory"},
+        "run": {"us": 9, "families": 2},
+        "launch": {"us": 4},
+    }
+    run["host_cases"] = [{"name": "host-8", "problems": 8, "measures": {"c": from_c}}]
+    for each in case, *run["host_cases"]:
+        each["targets"] = targets.judge(each, "H100", redrawn=False)
+
+    text = " ".join(tables.markdown(run).split())
+    assert "| 40.0 | 20.0 | refused | 0.50x |" in text
+    assert "| f64-512 | 40.0 | 16.0 (34 met) | 22 met | 26.0 (25 missed) | 6.00 (7 met) |" in text
+    assert "| host-8 | 2 | 7.00 (6.48 missed) | failed | 9.00 (9.5 met) | 4.00 |" in text
+    assert text.endswith("- rebind (failed): no memory (host-8)")
