@@ -2,15 +2,21 @@
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
 set(package_dir ${CMAKE_CURRENT_BINARY_DIR}/covey)
+set(header ${PROJECT_SOURCE_DIR}/include/covey.h)
 set(library_name $<TARGET_SONAME_FILE_NAME:covey>)
 
 add_library(covey_python MODULE
   native/arguments.c
+  native/binding.c
+  native/call.c
   native/contexts.c
   native/gemm.c
   native/module.c
   native/outputs.c
+  native/plan.c
   native/problems.c
+  native/scratch.c
+  native/table.c
   native/tensors.c
   native/torch_direct.c
   native/torch_public.c)
@@ -29,6 +35,7 @@ file(GLOB package_files CONFIGURE_DEPENDS covey/*.py covey/*.pyi covey/py.typed)
 add_custom_target(covey_python_package ALL
   COMMAND ${CMAKE_COMMAND} -E copy_if_different ${package_files} ${package_dir}
   COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:covey> ${package_dir}/${library_name}
+  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${header} ${package_dir}/include/covey.h
   COMMENT "Assembling the Python package"
   VERBATIM)
 add_dependencies(covey_python_package covey_python)
@@ -36,4 +43,5 @@ add_dependencies(covey_python_package covey_python)
 if(SKBUILD)
   install(TARGETS covey_python LIBRARY DESTINATION covey COMPONENT python)
   install(PROGRAMS $<TARGET_FILE:covey> DESTINATION covey RENAME ${library_name} COMPONENT python)
+  install(FILES ${header} DESTINATION covey/include COMPONENT python)
 endif()

@@ -4,8 +4,28 @@ Importing covey neither imports torch nor touches CUDA: the first call does.
 """
 
 from covey import _native, compat
-from covey._config import kernels, show_config
-from covey._gemm import explain, gemm
+from covey._config import get_include, get_library_dir, kernels, show_config
+from covey._gemm import explain, gemm, plan
+from covey._native import Plan
+from covey._record import RECORD_OFFSETS, RECORD_WORDS
+from covey._table import check_errors, gemm_table, new_table, table_fields
 
 __version__: str = _native.VERSION
-__all__ = ["__version__", "compat", "explain", "gemm", "kernels", "show_config"]
+__all__ = [
+    "RECORD_OFFSETS",
+    "RECORD_WORDS",
+    "Plan",
+    "__version__",
+    "check_errors",
+    "compat",
+    "explain",
+    "gemm",
+    "gemm_table",
+    "get_include",
+    "get_library_dir",
+    "kernels",
+    "new_table",
+    "plan",
+    "show_config",
+    "table_fields",
+]

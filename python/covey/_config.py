@@ -22,6 +22,16 @@ def kernels(device: torch.device | str, dtype: torch.dtype) -> list[str]:
     return _native.kernels(_torch.gpu_index(device), dtype)
 
 
+def get_include() -> str:
+    """The folder that holds covey.h, for a compiler's -I."""
+    return os.path.join(get_library_dir(), "include")
+
+
+def get_library_dir() -> str:
+    """The folder that holds libcovey.so, for a linker's -L and -rpath."""
+    return os.path.dirname(os.path.abspath(__file__))
+
+
 def show_config() -> None:
     """Print the version, the GPU code in this build, and the devices and torch that it finds."""
     gpu, torch_line = 0, "not installed"
@@ -37,7 +47,7 @@ def show_config() -> None:
     except RuntimeError as error:
         gpu_line = f"none ({error})"
 
-    print(f"covey     {_native.VERSION}, in {os.path.dirname(__file__)}")
+    print(f"covey     {_native.VERSION}, in {get_library_dir()}")
     print(f"GPU code  {_native.GPU_TARGETS or 'left out of this build'}")
     print(f"GPU       {gpu_line}")
     print(f"CPU       {_native.describe(None)}")

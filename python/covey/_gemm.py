@@ -60,3 +60,24 @@ def explain(
     The arguments are checked as `gemm` checks them. Nothing is computed or written.
     """
     return _native.explain(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
+
+
+def plan(
+    A: Sequence[torch.Tensor],
+    B: Sequence[torch.Tensor],
+    C: Sequence[torch.Tensor | None] | None = None,
+    alpha: float | Sequence[float] = 1.0,
+    beta: float | Sequence[float] | None = None,
+    *,
+    bias: Sequence[torch.Tensor | None] | None = None,
+    out: Sequence[torch.Tensor] | None = None,
+    out_dtype: torch.dtype | None = None,
+    kernel: str | None = None,
+) -> _native.Plan:
+    """Check, schedule and upload `gemm`'s problems once, so that `run()` is a bare launch.
+
+    Nothing is computed yet. The plan keeps its tensors alive and stands outside autograd: it
+    computes no gradients and bumps no version counters. While a tensor is bound, its storage must
+    not be resized.
+    """
+    return _native.plan(A, B, C, alpha, beta, bias, out, out_dtype, kernel)

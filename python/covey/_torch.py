@@ -3,7 +3,10 @@
 The extension imports this module on its first call and looks these names up.
 """
 
+from collections.abc import Callable
+
 import torch
+from torch._C import DisableTorchFunction, _DisableTorchDispatch
 from torch.autograd import forward_ad
 
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
@@ -23,6 +26,8 @@ BLIND_MODES = (
 
 is_grad_enabled = torch.is_grad_enabled
 increment_version = torch.autograd.graph.increment_version
+stream_object = torch.cuda.current_stream
+_unpack_dual: Callable[[torch.Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual
 
 
 def empty(rows: int, columns: int, dtype: int, gpu: int) -> torch.Tensor:
@@ -46,26 +51,53 @@ def gpu_index(device: torch.device | str) -> int | None:
     return device.index or 0
 
 
-def in_memory(tensor: object, argument: str, index: int) -> torch.Tensor:
+def record_streams(
+    tensors: tuple[torch.Tensor | None, ...], streams: dict[int, torch.cuda.Stream]
+) -> None:
+    """Keep the allocator from reusing the tensors' memory while the streams have work queued.
+
+    The garbage collector may call this at any time. It makes no CUDA call, which could end a
+    capture, and it hides from whatever mode is tracing.
+    """
+    with DisableTorchFunction(), _DisableTorchDispatch():
+        for stream in tuple(streams.values()):
+            for tensor in tensors:
+                if tensor is not None:
+                    tensor.record_stream(stream)
+
+
+def in_memory(tensor: object, argument: str, index: int, in_plan: bool) -> torch.Tensor:
     """Return `tensor`, or a copy if its memory differs from its values; or refuse it."""
     name = f"{argument}[{index}]"
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
-    _refuse_other_kinds(tensor, name)
-    _refuse_gradients(tensor, name)
+    tensor = dense(tensor, name)
+    if tensor.dtype not in DTYPES:
+        raise TypeError(
+            f"{name} has dtype {tensor.dtype}; covey takes float16, bfloat16, float32 and float64"
+        )
+    if not in_plan:
+        _refuse_gradients(tensor, name)
 
     is_zero = tensor._is_zerotensor()
     if is_zero or tensor.is_neg():
+        kind = "an immutable zero tensor" if is_zero else "a negated view"
         if argument == "out":
-            kind = "an immutable zero tensor" if is_zero else "a negated view"
             raise ValueError(f"{name} is {kind}, which covey cannot write")
+        if in_plan:
+            raise ValueError(f"{name} is {kind}, which a plan cannot read in place; clone it")
         return tensor.new_zeros(tensor.shape) if is_zero else tensor.resolve_neg()
-    if tensor.numel() > 0 and tensor.untyped_storage().data_ptr() == 0:
-        raise ValueError(f"{name} has shape {list(tensor.shape)} but its storage holds no memory")
+    refuse_freed(tensor, name)
     return tensor
 
 
-def _refuse_other_kinds(tensor: torch.Tensor, name: str) -> None:
+def refuse_freed(tensor: torch.Tensor, name: str) -> None:
+    if tensor.numel() > 0 and tensor.untyped_storage().data_ptr() == 0:
+        raise ValueError(f"{name} has shape {list(tensor.shape)} but its storage holds no memory")
+
+
+def dense(tensor: object, name: str) -> torch.Tensor:
+    """Return `tensor` if it is a real, strided tensor on a device that covey runs on."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(
             f"{name} is a {type(tensor).__name__}, whose __torch_dispatch__ covey would bypass"
@@ -78,12 +110,9 @@ def _refuse_other_kinds(tensor: torch.Tensor, name: str) -> None:
     if tensor.is_nested or tensor.layout != torch.strided:
         kind = "is nested" if tensor.is_nested else f"has layout {tensor.layout}"
         raise TypeError(f"{name} {kind}; covey takes dense tensors")
-    if tensor.dtype not in DTYPES:
-        raise TypeError(
-            f"{name} has dtype {tensor.dtype}; covey takes float16, bfloat16, float32 and float64"
-        )
-    if tensor.device.type not in ("cpu", "cuda"):
+    if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"{name} is on {tensor.device}; covey runs on cpu and cuda")
+    return tensor
 
 
 def _refuse_gradients(tensor: torch.Tensor, name: str) -> None:
@@ -92,5 +121,5 @@ def _refuse_gradients(tensor: torch.Tensor, name: str) -> None:
             f"{name} requires a gradient, which covey does not compute; "
             "detach it or call under torch.no_grad()"
         )
-    if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+    if _unpack_dual(tensor).tangent is not None:
         raise ValueError(f"{name} has a forward-mode tangent, which covey does not propagate")

@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-enum { A, B, C, ALPHA, BETA, BIAS, OUT, OUT_DTYPE, KERNEL, VALUE_COUNT };
-
 static bool is_list(PyObject *value) { return PyList_Check(value) || PyTuple_Check(value); }
 
 /* A negative index means the argument as a whole. */
@@ -93,7 +91,7 @@ static bool parse_beta(PyObject *value, gemm_arguments *arguments) {
   return true;
 }
 
-static bool parse_kernel(PyObject *value, const char **kernel) {
+bool arguments_parse_kernel(PyObject *value, const char **kernel) {
   if (value == Py_None) return true;
   if (!PyUnicode_Check(value)) return refuse_type("kernel", -1, "a str or None", value);
   Py_ssize_t length = 0;
@@ -110,16 +108,17 @@ bool arguments_parse(PyObject *const *values, Py_ssize_t value_count, gemm_argum
     PyErr_Format(PyExc_TypeError, "expected %d arguments, got %zd", VALUE_COUNT, value_count);
     return false;
   }
-  if (!snapshot(values[A], "A", -1, &arguments->a)) return false;
+  if (!snapshot(values[VALUE_A], "A", -1, &arguments->a)) return false;
   const Py_ssize_t count = arguments->count = PyTuple_Size(arguments->a);
-  return snapshot(values[B], "B", count, &arguments->b) &&
-         snapshot_if_given(values[C], "C", count, &arguments->c) &&
-         snapshot_if_given(values[BIAS], "bias", count, &arguments->bias) &&
-         snapshot_if_given(values[OUT], "out", count, &arguments->out) &&
-         parse_factor(values[ALPHA], "alpha", count, &arguments->alpha) &&
-         parse_beta(values[BETA], arguments) && parse_kernel(values[KERNEL], &arguments->kernel) &&
-         (values[OUT_DTYPE] == Py_None ||
-          torch_parse_dtype(values[OUT_DTYPE], "out_dtype", &arguments->out_dtype));
+  return snapshot(values[VALUE_B], "B", count, &arguments->b) &&
+         snapshot_if_given(values[VALUE_C], "C", count, &arguments->c) &&
+         snapshot_if_given(values[VALUE_BIAS], "bias", count, &arguments->bias) &&
+         snapshot_if_given(values[VALUE_OUT], "out", count, &arguments->out) &&
+         parse_factor(values[VALUE_ALPHA], "alpha", count, &arguments->alpha) &&
+         parse_beta(values[VALUE_BETA], arguments) &&
+         arguments_parse_kernel(values[VALUE_KERNEL], &arguments->kernel) &&
+         (values[VALUE_OUT_DTYPE] == Py_None ||
+          torch_parse_dtype(values[VALUE_OUT_DTYPE], "out_dtype", &arguments->out_dtype));
 }
 
 void arguments_release(gemm_arguments *arguments) {

@@ -1,8 +1,22 @@
-/* The arguments of gemm and explain, checked for their kind and length. */
+/* The arguments of gemm, explain and plan, checked for their kind and length. */
 #ifndef COVEY_PYTHON_ARGUMENTS_H
 #define COVEY_PYTHON_ARGUMENTS_H
 
 #include "torch_public.h"
+
+/* The order in which Python passes them. */
+enum {
+  VALUE_A,
+  VALUE_B,
+  VALUE_C,
+  VALUE_ALPHA,
+  VALUE_BETA,
+  VALUE_BIAS,
+  VALUE_OUT,
+  VALUE_OUT_DTYPE,
+  VALUE_KERNEL,
+  VALUE_COUNT
+};
 
 /* alpha or beta. */
 typedef struct factor {
@@ -20,10 +34,12 @@ typedef struct gemm_arguments {
   const char *kernel;
 } gemm_arguments;
 
-/* `values` are A, B, C, alpha, beta, bias, out, out_dtype and kernel. Release after a failure too.
- */
+/* Release after a failure too. */
 bool arguments_parse(PyObject *const *values, Py_ssize_t value_count, gemm_arguments *arguments);
 void arguments_release(gemm_arguments *arguments);
+
+/* Leaves *kernel alone for None. The string lives as long as `value`. */
+bool arguments_parse_kernel(PyObject *value, const char **kernel);
 
 static inline double factor_at(const factor *given, Py_ssize_t index) {
   return given->each ? given->each[index] : given->shared;

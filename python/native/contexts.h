@@ -9,6 +9,9 @@
 /* The process's one context for a GPU, or for the CPU if `gpu` is -1. Made on first use. */
 covey_context *context_for(int gpu);
 
+/* covey_check_errors for each context made so far, on its device's current stream. */
+bool contexts_check_errors(void);
+
 /* Raises the exception that matches a failure, with the library's message. */
 bool check_status(covey_status status);
 

@@ -1,6 +1,8 @@
 /* covey._native: the table of functions, and the small ones. _native.pyi has their signatures. */
 #include "contexts.h"
 #include "gemm.h"
+#include "plan.h"
+#include "table.h"
 #include "torch_direct.h"
 #include "torch_public.h"
 
@@ -41,11 +43,27 @@ static PyObject *direct_route(PyObject *module, PyObject *values) {
   return PyBool_FromLong(direct_is_open());
 }
 
+static PyObject *check_errors(PyObject *module, PyObject *unused) {
+  (void)module;
+  (void)unused;
+  return contexts_check_errors() ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *check_modes(PyObject *module, PyObject *unused) {
+  (void)module;
+  (void)unused;
+  return torch_load() && torch_check_modes() ? Py_NewRef(Py_None) : NULL;
+}
+
 #define FASTCALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 
 static PyMethodDef functions[] = {
     {"gemm", FASTCALL(python_gemm), "covey.gemm, with every argument given by position."},
     {"explain", FASTCALL(python_explain), "covey.explain, with every argument given by position."},
+    {"plan", FASTCALL(python_plan), "covey.plan, with every argument given by position."},
+    {"gemm_table", python_gemm_table, METH_VARARGS, "covey.gemm_table, on checked addresses."},
+    {"check_errors", check_errors, METH_NOARGS, "covey.check_errors."},
+    {"check_modes", check_modes, METH_NOARGS, "Refuses tracers that would not see covey's work."},
     {"kernels", kernels, METH_VARARGS, "The names of a device's kernels for a dtype."},
     {"describe", describe, METH_O, "One line that names a device."},
     {"direct_route", direct_route, METH_VARARGS,
@@ -62,8 +80,10 @@ PyMODINIT_FUNC PyInit__native(void);
 
 PyMODINIT_FUNC PyInit__native(void) {
   PyObject *module = PyModule_Create(&definition);
-  if (module && (PyModule_AddStringConstant(module, "VERSION", covey_version()) != 0 ||
-                 PyModule_AddStringConstant(module, "GPU_TARGETS", covey_gpu_targets()) != 0))
+  if (module &&
+      (PyModule_AddStringConstant(module, "VERSION", covey_version()) != 0 ||
+       PyModule_AddStringConstant(module, "GPU_TARGETS", covey_gpu_targets()) != 0 ||
+       PyModule_AddObjectRef(module, "Plan", plan_type()) != 0 || !table_add_layout(module)))
     Py_CLEAR(module);
   return module;
 }

@@ -56,14 +56,17 @@ static bool fill_product(const filling *at, covey_gemm_problem *problem) {
   return true;
 }
 
-static bool settle_out_dtype(const filling *at, const char *source, covey_dtype out_dtype) {
-  const covey_dtype dtype = at->options->dtype;
-  at->options->out_dtype = out_dtype;
+bool check_out_dtype(const char *source, covey_dtype out_dtype, covey_dtype dtype) {
   if (out_dtype == dtype || (out_dtype == COVEY_F32 && dtype_size(dtype) == 2)) return true;
   PyErr_Format(PyExc_TypeError, "%s is %S, but inputs of %S give that dtype%s", source,
                torch_dtype_object(out_dtype), torch_dtype_object(dtype),
                dtype_size(dtype) == 2 ? " or torch.float32" : " only");
   return false;
+}
+
+static bool settle_out_dtype(const filling *at, const char *source, covey_dtype out_dtype) {
+  at->options->out_dtype = out_dtype;
+  return check_out_dtype(source, out_dtype, at->options->dtype);
 }
 
 static bool fill_output(const filling *at, covey_gemm_problem *problem) {

@@ -2,10 +2,10 @@
 
 #include "torch_direct.h"
 
-bool tensor_reader_open(tensor_reader *reader) {
+bool tensor_reader_open(tensor_reader *reader, tensor_use use) {
   bool in_dual_level = false;
-  *reader = (tensor_reader){0};
-  if (!torch_autograd_state(&reader->grad_enabled, &in_dual_level)) return false;
+  *reader = (tensor_reader){.use = use};
+  if (use == USE_ONCE && !torch_autograd_state(&reader->grad_enabled, &in_dual_level)) return false;
   reader->inspect_all = in_dual_level || !direct_is_open();
   return true;
 }
@@ -66,7 +66,8 @@ static bool keep_copy(tensor_reader *reader, PyObject *copy) {
 /* The slow path: Python code explains a refusal, or finds a stand-in. */
 static bool inspect(tensor_reader *reader, PyObject *tensor, const char *argument, Py_ssize_t index,
                     dlpack_tensor *view, matrix *result) {
-  PyObject *usable = PyObject_CallFunction(torch.in_memory, "Osn", tensor, argument, index);
+  PyObject *usable = PyObject_CallFunction(torch.in_memory, "OsnO", tensor, argument, index,
+                                           reader->use == USE_IN_PLAN ? Py_True : Py_False);
   if (!usable) return false;
   const bool ok =
       (usable == tensor || keep_copy(reader, usable)) && torch.exchange->view(usable, view) == 0;

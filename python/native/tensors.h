@@ -12,14 +12,18 @@ typedef struct matrix {
   covey_dtype dtype;
 } matrix;
 
+/* A plan stands outside autograd, and takes no stand-ins: they would go stale. */
+typedef enum tensor_use { USE_ONCE, USE_IN_PLAN } tensor_use;
+
 typedef struct tensor_reader {
+  tensor_use use;
   bool grad_enabled;
   bool inspect_all;               /* Every tensor takes the slow path. */
   int32_t device_type, device_id; /* Of the first tensor read, which is A[0]. Zero before. */
   PyObject *copies;               /* Null, or a list of stand-ins that must outlive the launch. */
 } tensor_reader;
 
-bool tensor_reader_open(tensor_reader *reader);
+bool tensor_reader_open(tensor_reader *reader, tensor_use use);
 void tensor_reader_close(tensor_reader *reader);
 
 /* CUDA's number for the call's GPU, or -1 for the CPU. */

@@ -95,6 +95,19 @@ int64_t direct_storage_offset(PyObject *tensor) {
   return offset;
 }
 
+static PyObject *reinterpret(at_tensor *base, int64_t ndim, const int64_t *sizes,
+                             const int64_t *strides, int64_t offset) {
+  at_tensor *made = NULL;
+  if (call.reinterpret(base, ndim, sizes, strides, offset, &made)) return PyErr_NoMemory();
+  PyObject *tensor = call.wrap(made);
+  call.release(made);
+  return tensor;
+}
+
+PyObject *direct_alias(PyObject *tensor, const dlpack_tensor *view) {
+  return reinterpret(unwrap(tensor), view->ndim, view->shape, view->strides, 0);
+}
+
 direct_block *direct_block_create(int64_t elements, covey_dtype dtype, int gpu, void **data) {
   const int64_t stride = 1;
   const int32_t device_type = gpu < 0 ? call.cpu() : call.cuda();
@@ -108,11 +121,7 @@ direct_block *direct_block_create(int64_t elements, covey_dtype dtype, int gpu, 
 
 PyObject *direct_block_cut(direct_block *block, int64_t offset, int64_t rows, int64_t columns) {
   const int64_t sizes[] = {rows, columns}, strides[] = {columns ? columns : 1, 1};
-  at_tensor *matrix = NULL;
-  if (call.reinterpret(block, 2, sizes, strides, offset, &matrix)) return PyErr_NoMemory();
-  PyObject *tensor = call.wrap(matrix);
-  call.release(matrix);
-  return tensor;
+  return reinterpret(block, 2, sizes, strides, offset);
 }
 
 void direct_block_release(direct_block *block) { call.release(block); }

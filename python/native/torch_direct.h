@@ -25,6 +25,9 @@ bool direct_requires_grad(PyObject *tensor);
 bool direct_is_negated(PyObject *tensor);
 int64_t direct_storage_offset(PyObject *tensor);
 
+/* A plain tensor with the storage and layout of `tensor`, whose DLPack view is given. */
+PyObject *direct_alias(PyObject *tensor, const dlpack_tensor *view);
+
 /* One allocation from torch's allocator: a 1-D tensor with no Python object. */
 typedef struct direct_block direct_block;
 

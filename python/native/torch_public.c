@@ -37,6 +37,8 @@ bool torch_load(void) {
       {"empty", &found.empty},
       {"is_grad_enabled", &found.is_grad_enabled},
       {"increment_version", &found.increment_version},
+      {"stream_object", &found.stream_object},
+      {"record_streams", &found.record_streams},
       {"forward_ad", &found.forward_ad},
   };
   bool ok = true;
@@ -67,6 +69,11 @@ bool torch_parse_dtype(PyObject *object, const char *argument, covey_dtype *dtyp
   PyErr_Format(PyExc_TypeError, "%s must be torch.float16, bfloat16, float32 or float64, not %R",
                argument, object);
   return false;
+}
+
+bool torch_current_stream(int gpu, covey_stream *stream) {
+  *stream = NULL;
+  return gpu < 0 || torch.exchange->current_stream(DLPACK_CUDA, gpu, stream) == 0;
 }
 
 static bool ask(PyObject *function, bool *answer) {

@@ -13,6 +13,7 @@ typedef struct torch_public {
   PyObject *tensor_type, *parameter_type;
   PyObject *dtypes, *blind_modes;
   PyObject *in_memory, *empty, *is_grad_enabled, *increment_version;
+  PyObject *stream_object, *record_streams;
   PyObject *forward_ad, *dual_level_name;
 } torch_public;
 
@@ -21,6 +22,21 @@ extern torch_public torch;
 /* Throughout the extension, a function that returns false or null has set a Python exception,
  * unless its name is a question. */
 
+/* Sets an exception aside while cleaning up. Restoring it drops any that was raised meanwhile. */
+typedef struct saved_error {
+  PyObject *type, *value, *traceback;
+} saved_error;
+
+static inline saved_error error_save(void) {
+  saved_error saved;
+  PyErr_Fetch(&saved.type, &saved.value, &saved.traceback);
+  return saved;
+}
+
+static inline void error_restore(saved_error saved) {
+  PyErr_Restore(saved.type, saved.value, saved.traceback);
+}
+
 /* Imports torch, the first time. */
 bool torch_load(void);
 
@@ -28,6 +44,9 @@ bool torch_load(void);
 PyObject *torch_dtype_object(covey_dtype dtype);
 
 bool torch_parse_dtype(PyObject *object, const char *argument, covey_dtype *dtype);
+
+/* Null for the CPU, which is a negative `gpu`. */
+bool torch_current_stream(int gpu, covey_stream *stream);
 
 bool torch_autograd_state(bool *grad_enabled, bool *in_dual_level);
 

@@ -1,8 +1,10 @@
 """Importing covey, and asking it about itself."""
 
+import ctypes
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,3 +59,11 @@ def test_kernels_takes_a_device_or_its_name(device):
 def test_kernels_refuses(where, dtype, kind, message):
     with pytest.raises(kind, match=message):
         covey.kernels(where, dtype)
+
+
+def test_header_and_library_are_in_the_package():
+    header = Path(__file__).parents[2] / "include" / "covey.h"
+    assert (Path(covey.get_include()) / "covey.h").read_text() == header.read_text()
+    library = ctypes.CDLL(str(Path(covey.get_library_dir()) / "libcovey.so"))
+    library.covey_version.restype = ctypes.c_char_p
+    assert library.covey_version().decode() == covey.__version__

@@ -1,0 +1,136 @@
+"""What a plan keeps alive, for how long, and under threads."""
+
+import contextlib
+import gc
+import sys
+import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+
+import pytest
+import torch
+
+import covey
+from gemm_checks import assert_exact_products, assert_full, operands
+from table_checks import blank_outputs
+
+
+def ones(device, count=1):
+    return operands([(4, 4, 4)] * count, device=device, fill=torch.ones)
+
+
+def test_tensors_live_until_a_rebind_or_the_plans_end(device, route):
+    A, B = ones(device)
+    plan = covey.plan(A, B)
+    watched = [weakref.ref(x) for t in (*A, *B, *plan.out) for x in (t, t.untyped_storage())]
+
+    def alive():
+        return [reference() is not None for reference in watched]
+
+    del A, B
+    assert_full(plan.run()[0], 4)
+    assert alive() == [True] * 6
+    plan.run(A=ones(device)[0])
+    assert alive() == [False] * 2 + [True] * 4
+    del plan
+    assert alive() == [False] * 6
+
+
+def test_plan_in_a_cycle_is_collected(device):
+    A, B = ones(device)
+    A[0].plan = covey.plan(A, B)
+    A[0].plan.run().append(A[0].plan)
+    storage = weakref.ref(B[0].untyped_storage())
+    del A, B
+    gc.collect()
+    assert storage() is None
+
+
+@pytest.mark.parametrize(
+    "meddle",
+    [
+        lambda x: x.set_(),
+        lambda x: x.resize_(2, 3),
+        lambda x: setattr(x, "data", torch.zeros_like(x)),
+    ],
+    ids=["set_", "shrink", "data"],
+)
+def test_plan_keeps_the_memory_and_layout_that_it_was_given(device, route, meddle):
+    A, B = ones(device)
+    plan = covey.plan(A, B)
+    storage = weakref.ref(A[0].untyped_storage())
+    meddle(A[0])
+    assert storage() is not None
+    assert_full(plan.run()[0], 4)
+    assert_full(plan.run(alpha=2)[0], 8)
+
+
+def test_changing_the_lists_changes_no_binding(device):
+    (A, B), alpha = ones(device, 2), [2, 2]
+    plan = covey.plan(A, B, alpha=alpha)
+    last = plan.out[1]
+    dropped = weakref.ref(plan.out[0].untyped_storage())
+    for changed in (A, alpha, plan.out):
+        changed.clear()
+    plan.run(B=B)
+    assert dropped() is not None
+    assert_full(last, 8)
+
+
+def test_run_from_within_a_run_is_refused():
+    plan = covey.plan(*ones("cpu"))
+
+    class Meddling(Fraction):
+        def __float__(self):
+            return float(len(plan.run()))
+
+    with pytest.raises(RuntimeError, match="within its own run"):
+        plan.run(alpha=Meddling())
+    assert_full(plan.run()[0], 4)
+
+
+def test_threads_share_a_plan(device):
+    sizes = [(40, 56, 72), (3, 2, 5)]
+    lists = [operands(sizes, device=device) for _ in range(4)]
+    plan = covey.plan(*lists[0])
+
+    def repeat(pair):
+        A, B = pair
+        return [plan.run(A=A, B=B, out=blank_outputs(A, B)) for _ in range(20)]
+
+    with ThreadPoolExecutor(4) as pool:
+        for (A, B), results in zip(lists, pool.map(repeat, lists), strict=True):
+            for D in results:
+                assert_exact_products(D, A, B)
+
+
+def test_rounds_of_create_run_rebind_and_destroy_leak_nothing(device, route):
+    (A, B), wrong = ones(device, 3), torch.ones(5, 5, device=device)
+
+    def run_all(rounds):
+        for _ in range(rounds):
+            plan = covey.plan(A, B, A, [2.0] * 3, bias=B)
+            plan.run()
+            plan.run(A=B, beta=[1.0] * 3, out=covey.gemm(A, B))
+            with contextlib.suppress(ValueError):
+                plan.run(B=[*B[1:], wrong])
+            with contextlib.suppress(ValueError):
+                plan.run(out=A)
+            with contextlib.suppress(ValueError):
+                covey.plan(A, B, out=A)
+        del plan
+        sys._clear_type_cache()
+        gc.collect()
+        return [sys.getrefcount(watched) for watched in (*A, *B, wrong, covey.Plan)]
+
+    references, rounds = run_all(5), 100
+    tracemalloc.start()
+    try:
+        run_all(rounds)
+        before = tracemalloc.get_traced_memory()[0]
+        assert run_all(rounds) == references
+        growth = tracemalloc.get_traced_memory()[0] - before
+    finally:
+        tracemalloc.stop()
+    assert growth < rounds * sys.getsizeof([])
