@@ -1,6 +1,8 @@
 add_library(test_support STATIC
   c/gemm/draw.c
   c/gemm/list.c
+  c/gemm/run.c
+  c/gemm/table.c
   c/gemm/verify.c
   c/support/arena.c
   c/support/check.c

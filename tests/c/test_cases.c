@@ -2,7 +2,7 @@
 #include <pthread.h>
 #include <stdio.h>
 
-#include "gemm/verify.h"
+#include "gemm/run.h"
 #include "support/check.h"
 
 #define NOT_A_NUMBER ((double)NAN)

@@ -6,41 +6,56 @@
 #include <stdlib.h>
 
 #include "gemm/draw.h"
-#include "gemm/verify.h"
+#include "gemm/run.h"
 #include "support/check.h"
 #include "support/supervise.h"
 
 static const char usage[] =
     "usage: test_random --backend cpu|cuda [--seed N] [--rounds N] [--kernel NAME|auto]\n"
-    "                   [--dtype f16|bf16|f32|f64] [--list NAME] [--memcheck]";
+    "                   [--dtype f16|bf16|f32|tf32|f64] [--source list|plan|table]\n"
+    "                   [--list NAME] [--memcheck]";
 
 /* The name under which covey chooses the kernels. */
 static const char unforced[] = "auto";
 
 typedef enum scale { SCALE_CPU, SCALE_GPU, SCALE_MEMCHECK } scale;
 
+typedef struct precision {
+  const char *name;
+  covey_dtype dtype;
+  bool allow_tf32;
+} precision;
+
+static const precision precisions[] = {{"f16", COVEY_F16, false},
+                                       {"bf16", COVEY_BF16, false},
+                                       {"f32", COVEY_F32, false},
+                                       {"tf32", COVEY_F32, true},
+                                       {"f64", COVEY_F64, false}};
+
 typedef struct settings {
-  const char *backend, *kernel, *dtype, *list;
+  const char *backend, *kernel, *dtype, *list, *source;
   uint64_t seed;
   int64_t rounds;
   bool memcheck;
 } settings;
 
 /* Draws a list and checks it. Adds to `taken` the problems that `kernel` got. */
-typedef bool trial(arena *memory, rng *r, const list_shape *shape, covey_dtype dtype,
-                   const char *kernel, int64_t *taken);
+typedef bool trial(arena *memory, rng *r, const list_shape *shape, const precision *sums,
+                   const char *kernel, const char *source_name, int64_t *taken);
 
-static bool try_gemm(arena *memory, rng *r, const list_shape *shape, covey_dtype dtype,
-                     const char *kernel, int64_t *taken) {
-  gemm_list list = gemm_list_draw(memory, r, shape, dtype, kernel);
-  bool right = gemm_list_run_and_verify(&list);
+static bool try_gemm(arena *memory, rng *r, const list_shape *shape, const precision *sums,
+                     const char *kernel, const char *source_name, int64_t *taken) {
+  gemm_list list = gemm_list_draw(memory, r, shape, sums->dtype, kernel);
+  list.options.allow_tf32 = sums->allow_tf32;
+  bool right = gemm_list_try_source(&list, source_name);
   *taken += kernel ? gemm_list_share(&list, kernel) : list.count - gemm_list_share(&list, "none");
   gemm_list_free(&list);
   return right;
 }
 
-/* Simple lists come first: a kernel's first failure is the one reported. The longer ones fill each
- * size of kernel parameters, then several launches; "tiles" and "tall" give each block many tiles.
+/* Simple lists come first: a kernel's first failure is the one reported. The middle size of kernel
+ * parameters is for "score" on a wide kernel and "dozens" on a general one. "segment" fills a
+ * table's first segment, "swarm" several launches; "tiles" and "tall" give each block many tiles.
  */
 static const struct suite {
   scale scale;
@@ -51,8 +66,11 @@ static const struct suite {
     {SCALE_GPU, try_gemm, 4, {"one", 1, 1, 300, 300, 0, 0, 0, 0}},
     {SCALE_GPU, try_gemm, 3, {"few", 2, 8, 300, 520, 0, 0, 0, 0}},
     {SCALE_GPU, try_gemm, 1, {"deep", 2, 4, 700, 1500, 0, 0, 0, 0}},
+    {SCALE_GPU, try_gemm, 1, {"score", 19, 24, 140, 140, 0, 0, 0, 0}},
+    {SCALE_GPU, try_gemm, 1, {"dozens", 60, 70, 70, 70, 0, 0, 0, 0}},
     {SCALE_GPU, try_gemm, 1, {"mixed", 12, 40, 200, 260, 2, 700, 600, 560}},
     {SCALE_GPU, try_gemm, 1, {"hundred", 70, 130, 150, 200, 0, 0, 0, 0}},
+    {SCALE_GPU, try_gemm, 1, {"segment", 255, 257, 40, 72, 0, 0, 0, 0}},
     {SCALE_GPU, try_gemm, 1, {"swarm", 1100, 1500, 40, 72, 0, 0, 0, 0}},
     {SCALE_GPU, try_gemm, 1, {"tiles", 1, 4, 260, 130, 1, 3400, 2900, 88}},
     {SCALE_GPU, try_gemm, 1, {"tall", 1, 4, 260, 130, 1, 190000, 24, 32}},
@@ -65,7 +83,7 @@ static const struct suite {
     {SCALE_CPU, try_gemm, 1, {"swarm", 1100, 1500, 20, 20, 0, 0, 0, 0}},
 
     {SCALE_MEMCHECK, try_gemm, 1, {"few", 4, 6, 270, 140, 0, 0, 0, 0}},
-    {SCALE_MEMCHECK, try_gemm, 1, {"dozens", 20, 30, 70, 70, 0, 0, 0, 0}},
+    {SCALE_MEMCHECK, try_gemm, 1, {"score", 20, 30, 70, 70, 0, 0, 0, 0}},
 };
 
 static bool selects(const char *filter, const char *name) {
@@ -78,11 +96,11 @@ static uint64_t mix_name(uint64_t seed, const char *name) {
   return seed;
 }
 
-static bool test_kernel(const settings *asked, arena *memory, covey_dtype dtype, const char *name,
-                        progress *state) {
+static bool test_kernel(const settings *asked, arena *memory, const precision *sums,
+                        const char *name, progress *state) {
   scale size = memory->device->backend == COVEY_BACKEND_CUDA ? SCALE_GPU : SCALE_CPU;
   if (asked->memcheck) size = SCALE_MEMCHECK;
-  const char *dtype_name = facts_of(dtype)->name;
+  const char *dtype_name = sums->name;
   int64_t taken = 0;
   for (int64_t round = 0; round < asked->rounds; round++) {
     for (const struct suite *suite = suites; suite < suites + COUNT_OF(suites); suite++) {
@@ -93,7 +111,8 @@ static bool test_kernel(const settings *asked, arena *memory, covey_dtype dtype,
       uint64_t seed = rng_at(asked->seed, (uint64_t)round);
       rng r = {mix_name(mix_name(mix_name(seed, name), dtype_name), suite->shape.name)};
       for (int64_t i = 0; i < suite->lists; i++) {
-        if (suite->run(memory, &r, &suite->shape, dtype, name == unforced ? NULL : name, &taken))
+        if (suite->run(memory, &r, &suite->shape, sums, name == unforced ? NULL : name,
+                       asked->source, &taken))
           continue;
         printf("FAIL the above, from: %s\n", state->doing);
         return false;
@@ -110,17 +129,16 @@ static void test_all_kernels(const void *argument, progress *state) {
   device on = device_open(asked->backend);
   arena memory = {.device = &on, .separate = asked->memcheck};
   int64_t job = 0;
-  for (int64_t d = 0; d < COUNT_OF(all_dtypes); d++) {
-    covey_dtype dtype = all_dtypes[d];
+  for (const precision *sums = precisions; sums < precisions + COUNT_OF(precisions); sums++) {
     const char *name = "";
     for (int32_t index = 0; name != unforced; index++) {
-      name = covey_kernel_name(on.context, dtype, index);
-      if (!name && index == 0) give_up("no kernel is listed for %s", facts_of(dtype)->name);
+      name = covey_kernel_name(on.context, sums->dtype, index);
+      if (!name && index == 0) give_up("no kernel is listed for %s", sums->name);
       if (!name) name = unforced;
-      if (!selects(asked->dtype, facts_of(dtype)->name) || !selects(asked->kernel, name)) continue;
+      if (!selects(asked->dtype, sums->name) || !selects(asked->kernel, name)) continue;
       if (job++ < state->next_job) continue;
       state->next_job = job;
-      state->failures += !test_kernel(asked, &memory, dtype, name, state);
+      state->failures += !test_kernel(asked, &memory, sums, name, state);
       state->doing[0] = '\0';
     }
   }
@@ -138,11 +156,15 @@ static int64_t parse_number(const char *text) {
 }
 
 static settings parse_arguments(int argc, char **argv) {
-  static const struct option options[] = {
-      {"backend", required_argument, NULL, 'b'}, {"seed", required_argument, NULL, 's'},
-      {"rounds", required_argument, NULL, 'r'},  {"kernel", required_argument, NULL, 'k'},
-      {"dtype", required_argument, NULL, 'd'},   {"list", required_argument, NULL, 'l'},
-      {"memcheck", no_argument, NULL, 'm'},      {NULL, 0, NULL, 0}};
+  static const struct option options[] = {{"backend", required_argument, NULL, 'b'},
+                                          {"seed", required_argument, NULL, 's'},
+                                          {"rounds", required_argument, NULL, 'r'},
+                                          {"kernel", required_argument, NULL, 'k'},
+                                          {"dtype", required_argument, NULL, 'd'},
+                                          {"list", required_argument, NULL, 'l'},
+                                          {"memcheck", no_argument, NULL, 'm'},
+                                          {"source", required_argument, NULL, 'f'},
+                                          {NULL, 0, NULL, 0}};
   settings asked = {.seed = 1, .rounds = 1};
   for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
     switch (option) {
@@ -152,11 +174,15 @@ static settings parse_arguments(int argc, char **argv) {
     case 'k': asked.kernel = optarg; break;
     case 'd': asked.dtype = optarg; break;
     case 'l': asked.list = optarg; break;
+    case 'f': asked.source = optarg; break;
     case 'm': asked.memcheck = true; break;
     default: give_up("%s", usage);
     }
   }
-  if (!asked.backend || optind < argc) give_up("%s", usage);
+  bool has_source = false;
+  for (int from = 0; from < SOURCE_COUNT; from++)
+    has_source |= selects(asked.source, source_names[from]);
+  if (!asked.backend || !has_source || optind < argc) give_up("%s", usage);
   return asked;
 }
 

@@ -1,7 +1,7 @@
 /* Each bad argument gets its status and a message that names it, and nothing is written. */
 #include <pthread.h>
 
-#include "gemm/verify.h"
+#include "gemm/run.h"
 #include "support/check.h"
 
 enum { COUNT = 3, M = 5, N = 6, K = 7 };
@@ -61,7 +61,7 @@ static void bad_options(const call *valid) {
   INVALID(c.options.size = 0, "size", "0");
   INVALID(c.options.size = 31, "size", "31");
   INVALID(c.options.size = SIZE_MAX, "size");
-  INVALID(c.options.reserved = 9, "reserved", "9");
+  INVALID(c.options.allow_tf32 = 9, "allow_tf32", "9");
   INVALID(c.options.dtype = COVEY_DTYPE_DEFAULT, "options.dtype");
   INVALID(memset(&c.options.dtype, 1, sizeof(covey_dtype)), "options.dtype", "16843009");
   INVALID(memset(&c.options.out_dtype, 0xff, sizeof(covey_dtype)), "out_dtype", "-1");

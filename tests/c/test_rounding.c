@@ -1,5 +1,5 @@
 /* Every 16-bit pattern goes through each operand: ties, subnormals, overflow, infinities, NaN. */
-#include "gemm/verify.h"
+#include "gemm/run.h"
 #include "support/check.h"
 
 enum { PATTERNS = 1 << 16, SIDE = 1 << 8 };
@@ -102,6 +102,7 @@ static void keeps_the_last_bit(arena *memory, covey_dtype dtype, const char *ker
   double above_one = 1 + 2 * facts_of(dtype)->roundoff;
   gemm_list list = gemm_list_create(memory, dtype, 3);
   list.options.kernel = kernel;
+  list.options.allow_tf32 = dtype == COVEY_F64; /* It concerns f32 alone. */
   for (int i = 0; i < 3; i++) {
     product *p = &list.products[i];
     *p = (product){.m = 40, .n = 40, .k = 1, .alpha = i == 2 ? above_one : 1, .exact = true};
@@ -114,6 +115,34 @@ static void keeps_the_last_bit(arena *memory, covey_dtype dtype, const char *ker
   gemm_list_free(&list);
 }
 
+/* A GPU rounds A and B to the nearest TF32, and nothing else. The CPU rounds nothing. */
+static void tf32_keeps_11_bits(arena *memory, covey_dtype dtype, const char *kernel) {
+  if (dtype != COVEY_F32) return;
+  double fine = 1 + 0x1p-11 + 0x1p-20;
+  gemm_list list = gemm_list_create(memory, dtype, 3);
+  list.options.kernel = kernel;
+  list.options.allow_tf32 = 1;
+  for (int i = 0; i < 3; i++) {
+    product *p = &list.products[i];
+    *p = (product){.m = 40, .n = 140, .k = 1, .alpha = i == 2 ? fine : 1};
+    p->a = matrix_of(memory, dtype, 40, 1, 1, 1, i == 0 ? fine : 1);
+    p->b = matrix_of(memory, dtype, 1, 140, 140, 1, i == 1 ? fine : 1);
+    p->d = matrix_of(memory, dtype, 40, 140, 140, 1, (double)NAN);
+  }
+  gemm_list_commit(&list);
+  for (int from = 0; from < SOURCE_COUNT; from++) {
+    CHECK(gemm_list_try_source(&list, source_names[from]));
+    for (int i = 0; i < 3; i++) {
+      bool rounds = i < 2 && memory->device->backend == COVEY_BACKEND_CUDA;
+      double got =
+          element_load(dtype, memory->repeat + matrix_offset(&list.products[i].d, memory, 39, 139));
+      CHECK_THAT(got == (rounds ? 1 + 0x1p-10 : fine), "problem %d of a %s gave %a", i,
+                 source_names[from], got);
+    }
+  }
+  gemm_list_free(&list);
+}
+
 int main(int argc, char **argv) {
   device on = device_from_arguments(argc, argv);
   arena memory = {.device = &on};
@@ -121,6 +150,7 @@ int main(int argc, char **argv) {
   for_each_gemm_kernel(&memory, widens_exactly);
   for_each_gemm_kernel(&memory, narrows_to_nearest_even);
   for_each_gemm_kernel(&memory, keeps_the_last_bit);
+  for_each_gemm_kernel(&memory, tf32_keeps_11_bits);
   arena_free(&memory);
   device_close(&on);
   return check_summary();

@@ -158,6 +158,7 @@ gemm_list gemm_list_draw(arena *memory, rng *r, const list_shape *shape, covey_d
     }
     draw_inputs(&how, p, is_large, i);
   }
+  list.seed = rng_next(r);
   gemm_list_commit(&list);
   return list;
 }

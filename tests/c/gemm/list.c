@@ -12,6 +12,7 @@ gemm_list gemm_list_create(arena *memory, covey_dtype dtype, int64_t count) {
   return (gemm_list){.memory = memory,
                      .options = {.size = sizeof(covey_gemm_options), .dtype = dtype},
                      .count = count,
+                     .seed = (uint64_t)(count * COUNT_OF(all_dtypes) + dtype),
                      .products = must_allocate((size_t)count, sizeof(product)),
                      .problems = must_allocate((size_t)count, sizeof(covey_gemm_problem)),
                      .kernels = (const char **)must_allocate((size_t)count, sizeof(char *))};

@@ -15,6 +15,7 @@ typedef struct gemm_list {
   arena *memory;
   covey_gemm_options options;
   int64_t count;
+  uint64_t seed; /* For its form as a table. */
   product *products;
   covey_gemm_problem *problems; /* Set by gemm_list_commit. */
   const char **kernels;         /* Set by gemm_list_explain. */

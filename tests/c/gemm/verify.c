@@ -46,11 +46,14 @@ static void merge(findings *found, const findings *later) {
 typedef struct reference {
   const arena *memory;
   const product *p;
+  const gemm_result *results;
+  int result_count;
   bool in_f64;
-  int64_t k;      /* 0 if A and B are not read. */
-  double *b;      /* [panels][k][PANEL] */
-  double *b_norm; /* [n] */
-  findings *bands;
+  double input_error; /* Relative, in a product of two inputs. */
+  int64_t k;          /* 0 if A and B are not read. */
+  double *b;          /* [panels][k][PANEL] */
+  double *b_norm;     /* [n] */
+  findings (*bands)[ARENA_RESULTS];
 } reference;
 
 static void unpack_panel(void *argument, int64_t panel) {
@@ -93,15 +96,20 @@ static void check_element(const reference *job, findings *found, int64_t i, int6
      * reference rounds too. Then the result is rounded once. */
     double last_place = job->in_f64 ? 0x1p-52 : 0x1p-23;
     double drift = (double)(job->k + 3) * last_place * (fabs(alpha) * size + fabs(c) + fabs(bias));
+    drift += job->input_error * (fabs(alpha) * size + drift);
     tolerance = drift + out->roundoff * (fabs(expected) + drift + out->smallest_normal);
   }
 
   int64_t offset = matrix_offset(&p->d, memory, i, j);
-  double got = element_load(p->d.dtype, memory->after + offset);
-  bool right = isnan(expected) ? isnan(got) : got == expected || fabs(got - expected) <= tolerance;
-  if (!right) note(found, (wrong_element){i, j, got, expected, tolerance});
-  for (int64_t byte = 0; byte < out->size; byte += 2)
-    memcpy(memory->after + offset + byte, memory->before + offset + byte, 2);
+  for (int r = 0; r < job->result_count; r++) {
+    char *element = job->results[r].image + offset;
+    double got = element_load(p->d.dtype, element);
+    bool right =
+        isnan(expected) ? isnan(got) : got == expected || fabs(got - expected) <= tolerance;
+    if (!right) note(&found[r], (wrong_element){i, j, got, expected, tolerance});
+    for (int64_t byte = 0; byte < out->size; byte += 2)
+      memcpy(element + byte, memory->before + offset + byte, 2);
+  }
 }
 
 static void check_band(void *argument, int64_t band) {
@@ -123,7 +131,7 @@ static void check_band(void *argument, int64_t band) {
     multiply(sums, a, job->b + left * job->k, job->k);
     for (int64_t i = 0; i < rows; i++)
       for (int64_t j = left; j < p->n && j < left + PANEL; j++)
-        check_element(job, &job->bands[band], top + i, j, sums[i][j - left],
+        check_element(job, job->bands[band], top + i, j, sums[i][j - left],
                       a_norm[i] * job->b_norm[j]);
   }
   free(a);
@@ -131,8 +139,17 @@ static void check_band(void *argument, int64_t band) {
 
 typedef struct verification {
   const gemm_list *list;
-  findings *found; /* One for each product. */
+  const gemm_result *results;
+  int result_count;
+  findings (*found)[ARENA_RESULTS]; /* For each product. */
 } verification;
+
+/* Rounding to 11 significant bits moves each factor by at most 2^-11 of itself. */
+static double input_error_of(const gemm_list *list) {
+  bool rounds = list->options.allow_tf32 && list->options.dtype == COVEY_F32 &&
+                list->memory->device->backend == COVEY_BACKEND_CUDA;
+  return rounds ? 0x1p-10 + 0x1p-22 : 0;
+}
 
 static void check_product(void *argument, int64_t index) {
   const verification *whole = argument;
@@ -141,6 +158,9 @@ static void check_product(void *argument, int64_t index) {
   int64_t panels = (p->n + PANEL - 1) / PANEL, bands = (p->m + BAND - 1) / BAND;
   reference job = {.memory = whole->list->memory,
                    .p = p,
+                   .results = whole->results,
+                   .result_count = whole->result_count,
+                   .input_error = input_error_of(whole->list),
                    .in_f64 = whole->list->options.dtype == COVEY_F64,
                    .k = product_multiplies(p) ? p->k : 0};
   job.b = must_allocate((size_t)(panels * job.k * PANEL), sizeof *job.b);
@@ -148,7 +168,8 @@ static void check_product(void *argument, int64_t index) {
   job.bands = must_allocate((size_t)bands, sizeof *job.bands);
   parallel_for(panels, unpack_panel, &job);
   parallel_for(bands, check_band, &job);
-  for (int64_t band = 0; band < bands; band++) merge(&whole->found[index], &job.bands[band]);
+  for (int64_t band = 0; band < bands; band++)
+    for (int r = 0; r < job.result_count; r++) merge(&whole->found[index][r], &job.bands[band][r]);
   free(job.b);
   free(job.b_norm);
   free(job.bands);
@@ -166,51 +187,41 @@ static void print_findings(const findings *found) {
   }
 }
 
-static bool images_agree(const gemm_list *list, const char *left, const char *right,
-                         const char *complaint) {
+bool gemm_list_images_agree(const gemm_list *list, const char *left, const char *right,
+                            const char *complaint) {
   const arena_buffer *first = arena_compare(list->memory, left, right, complaint);
   if (first) gemm_list_print(list, first->owner);
   return !first;
 }
 
-bool gemm_list_verify(const gemm_list *list) {
-  verification whole = {list, must_allocate((size_t)list->count, sizeof(findings))};
-  gemm_list_each(list, check_product, &whole);
+static bool report(const verification *whole, int r) {
+  const gemm_list *list = whole->list;
   int64_t wrong = 0;
   for (int64_t i = 0; i < list->count; i++) {
-    if (whole.found[i].count == 0 || wrong++ >= MOST_PROBLEMS_SHOWN) continue;
+    if (whole->found[i][r].count == 0 || wrong++ >= MOST_PROBLEMS_SHOWN) continue;
     gemm_list_print(list, i);
-    print_findings(&whole.found[i]);
+    print_findings(&whole->found[i][r]);
   }
-  if (wrong) printf("  %" PRId64 " of %" PRId64 " problems are wrong\n", wrong, list->count);
+  const gemm_result *result = &whole->results[r];
+  if (gemm_list_images_agree(list, list->memory->before, result->image,
+                             "written outside the outputs") &&
+      wrong == 0)
+    return true;
+  printf("  the above is the %s's result, where %" PRId64 " of %" PRId64 " problems are wrong\n",
+         result->source, wrong, list->count);
+  return false;
+}
+
+bool gemm_list_verify_each(const gemm_list *list, const gemm_result *results, int count) {
+  verification whole = {list, results, count,
+                        must_allocate((size_t)list->count, sizeof *whole.found)};
+  gemm_list_each(list, check_product, &whole);
+  bool right = true;
+  for (int r = 0; r < count; r++) right &= report(&whole, r);
   free(whole.found);
-  const arena *memory = list->memory;
-  return images_agree(list, memory->before, memory->after, "written outside the outputs") &&
-         wrong == 0;
+  return right;
 }
 
-static void print_first_problems(const gemm_list *list) {
-  for (int64_t i = 0; i < list->count && i < MOST_PROBLEMS_SHOWN; i++) gemm_list_print(list, i);
-}
-
-static bool run(const gemm_list *list, char *image) {
-  const device *on = list->memory->device;
-  arena_upload(list->memory);
-  covey_status status =
-      covey_gemm(on->context, &list->options, list->problems, list->count, on->stream);
-  if (status != COVEY_OK) printf("  %s: %s\n", covey_status_name(status), covey_last_error());
-  const char *fault = on->memory->wait(on);
-  if (status != COVEY_OK || fault) print_first_problems(list);
-  if (fault) give_up("the device is lost: %s", fault);
-  arena_download(list->memory, image);
-  return status == COVEY_OK;
-}
-
-bool gemm_list_run_and_verify(gemm_list *list) {
-  const arena *memory = list->memory;
-  gemm_list_fill(list);
-  if (!gemm_list_explain(list) || !run(list, memory->after) || !run(list, memory->repeat))
-    return false;
-  bool repeats = images_agree(list, memory->after, memory->repeat, "a second run differs");
-  return gemm_list_verify(list) && repeats;
+bool gemm_list_verify(const gemm_list *list) {
+  return gemm_list_verify_each(list, &(gemm_result){list->memory->after, "call"}, 1);
 }

@@ -8,7 +8,16 @@
  * Prints what is wrong. It turns the outputs in `after` back into their old bytes as it goes. */
 bool gemm_list_verify(const gemm_list *list);
 
-/* Fills the list and runs it twice. Both runs must give the same bits, and right ones. */
-bool gemm_list_run_and_verify(gemm_list *list);
+typedef struct gemm_result {
+  char *image;
+  const char *source;
+} gemm_result;
+
+/* The same for up to ARENA_RESULTS images, with the reference computed once. */
+bool gemm_list_verify_each(const gemm_list *list, const gemm_result *results, int count);
+
+/* If they differ, prints the complaint and the problem nearest to the first difference. */
+bool gemm_list_images_agree(const gemm_list *list, const char *left, const char *right,
+                            const char *complaint);
 
 #endif

@@ -43,12 +43,15 @@ static void poison_chunk(void *argument, int64_t chunk) {
   size_t size = chunk_size(memory, chunk);
   memcpy(memory->after + chunk * CHUNK_BYTES, words, size);
   memcpy(memory->repeat + chunk * CHUNK_BYTES, words, size);
+  for (int i = 0; i < ARENA_RESULTS - 1; i++)
+    memcpy(memory->others[i] + chunk * CHUNK_BYTES, words, size);
 }
 
 static void free_images(arena *memory) {
   free(memory->before);
   free(memory->after);
   free(memory->repeat);
+  for (int i = 0; i < ARENA_RESULTS - 1; i++) free(memory->others[i]);
   if (memory->block) memory->device->memory->release(memory->block);
 }
 
@@ -60,6 +63,8 @@ void arena_commit(arena *memory) {
     memory->before = must_allocate((size_t)memory->capacity, 1);
     memory->after = must_allocate((size_t)memory->capacity, 1);
     memory->repeat = must_allocate((size_t)memory->capacity, 1);
+    for (int i = 0; i < ARENA_RESULTS - 1; i++)
+      memory->others[i] = must_allocate((size_t)memory->capacity, 1);
     memory->block = memory->separate ? NULL : calls->allocate((size_t)memory->capacity);
   }
   for (int64_t i = 0; i < memory->buffer_count; i++) {
@@ -107,11 +112,15 @@ static void compare_chunk(void *argument, int64_t chunk) {
     job->differs = true;
 }
 
-const arena_buffer *arena_compare(const arena *memory, const char *left, const char *right,
-                                  const char *complaint) {
+bool arena_equal(const arena *memory, const char *left, const char *right) {
   comparison job = {memory, left, right, false};
   parallel_for(chunk_count(memory), compare_chunk, &job);
-  if (!job.differs) return NULL;
+  return !job.differs;
+}
+
+const arena_buffer *arena_compare(const arena *memory, const char *left, const char *right,
+                                  const char *complaint) {
+  if (arena_equal(memory, left, right)) return NULL;
 
   const arena_buffer *culprit = NULL;
   int shown = 0;

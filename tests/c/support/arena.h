@@ -9,6 +9,8 @@
 
 #include "support/device.h"
 
+enum { ARENA_RESULTS = 3 };
+
 typedef struct arena_buffer {
   int64_t start, bytes; /* In the images. Guard bytes lie on both sides. */
   const char *role;     /* With `owner`, names the buffer in reports. */
@@ -23,6 +25,7 @@ typedef struct arena {
   int64_t buffer_count, buffer_capacity;
   int64_t bytes, capacity;
   char *before, *after, *repeat;
+  char *others[ARENA_RESULTS - 1]; /* Like `after`, for results that may differ from it. */
   char *block;
 } arena;
 
@@ -34,6 +37,8 @@ void arena_commit(arena *memory);
 
 void arena_upload(const arena *memory);
 void arena_download(const arena *memory, char *image);
+
+bool arena_equal(const arena *memory, const char *left, const char *right);
 
 /* Null if the images are equal. Else prints the complaint and where they differ, and returns the
  * first buffer in or beside which they do. */
