@@ -14,7 +14,7 @@ for_development = -DCOVEY_WERROR=ON -DCOVEY_BUILD_PYTHON=ON -DPython_EXECUTABLE=
 compile = $(tools)/cmake --build $(BUILD) --parallel $(JOBS)
 c_sources = $(shell find include src python tests examples bench -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
 
-.PHONY: demo test test-gpu build lint format bench-build bench clean
+.PHONY: demo test test-gpu test-gpu-ptx build lint format bench-build bench clean
 .NOTPARALLEL:
 
 demo: $(VENV)/build.installed
@@ -24,11 +24,16 @@ demo: $(VENV)/build.installed
 
 test: lint
 	$(tools)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	PYTHONPATH=$(abspath $(BUILD))/python $(tools)/python -m pytest -q
+	COVEY_BUILD_DIR=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/python \
+	  $(tools)/python -m pytest -q
 
-# This and `bench` use a built tree as it is: no network, no CMake, and .venv only if it is there.
+# The next three use a built tree as it is: no network, no CMake, and .venv only if it is there.
 test-gpu:
 	tests/run_on_gpu.sh $(BUILD) $(python)
+
+# Ampere's code on any GPU: the driver compiles the PTX, which takes a while.
+test-gpu-ptx:
+	COVEY_REQUIRE_GPU=1 CUDA_FORCE_PTX_JIT=1 $(BUILD)/tests/test_random --backend cuda $(ARGS)
 
 bench:
 	PYTHONPATH=$(BUILD)/python $(python) -m bench $(ARGS)

@@ -1,8 +1,10 @@
 add_library(test_support STATIC
+  c/gemm/chain.c
   c/gemm/draw.c
   c/gemm/list.c
   c/gemm/run.c
   c/gemm/table.c
+  c/gemm/tally.c
   c/gemm/verify.c
   c/support/arena.c
   c/support/check.c
@@ -14,16 +16,16 @@ target_include_directories(test_support PUBLIC c ../include)
 target_compile_definitions(test_support PUBLIC _GNU_SOURCE)
 target_link_libraries(test_support PUBLIC covey_warnings Threads::Threads m)
 if(COVEY_HAS_CUDA)
-  target_sources(test_support PRIVATE c/support/device_cuda.c)
+  target_sources(test_support PRIVATE c/support/cuda.c c/support/device_cuda.c)
   target_compile_definitions(test_support PUBLIC COVEY_HAS_CUDA)
   target_link_libraries(test_support PUBLIC CUDA::cudart_static)
 endif()
 
 # Through the public header, on each back end.
-set(backend_tests cases refusals rounding huge random)
+set(backend_tests cases refusals rounding huge random sources)
 set(cuda_tests ${backend_tests})
 if(COVEY_HAS_CUDA)
-  list(APPEND cuda_tests graphs)
+  list(APPEND cuda_tests graphs streams)
 endif()
 foreach(name IN LISTS cuda_tests)
   add_executable(test_${name} c/test_${name}.c)
@@ -35,6 +37,15 @@ foreach(name IN LISTS backend_tests)
   add_test(NAME ${name}_cpu COMMAND test_${name} --backend cpu)
 endforeach()
 
+# It counts the library's calls to the driver, from the inside.
+if(COVEY_HAS_CUDA)
+  add_executable(test_endurance c/test_endurance.c)
+  target_include_directories(test_endurance PRIVATE ../src)
+  target_link_libraries(test_endurance PRIVATE test_support covey_static)
+  add_test(NAME endurance_cuda COMMAND test_endurance --backend cuda)
+  set_tests_properties(endurance_cuda PROPERTIES SKIP_RETURN_CODE 77 RUN_SERIAL ON)
+endif()
+
 # `make test-gpu` reads this list, because CTest's own files hold absolute paths.
 list(JOIN cuda_tests " " names)
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/cuda_tests.txt "${names}\n")
@@ -44,10 +55,14 @@ add_library(test_without_gpu STATIC c/without_gpu/coverage.c c/without_gpu/paper
 target_include_directories(test_without_gpu PUBLIC ../src)
 target_compile_options(test_without_gpu PUBLIC -fno-strict-aliasing) # As for the library's tables.
 target_link_libraries(test_without_gpu PUBLIC test_support covey_static)
-set(host_tests schedule)
+set(host_tests schedule short_cuts)
 if(COVEY_HAS_CUDA)
-  target_sources(test_without_gpu PRIVATE c/without_gpu/fake_driver.c)
-  list(APPEND host_tests launches driver_use)
+  target_sources(test_without_gpu PRIVATE
+    c/without_gpu/fake_driver.c
+    c/without_gpu/fake_memory.c
+    c/without_gpu/fake_streams.c
+    c/without_gpu/watch.c)
+  list(APPEND host_tests launches driver_use plan_blocks table_scratch)
 endif()
 foreach(name IN LISTS host_tests)
   add_executable(test_${name} c/test_${name}.c)

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Usage: run_clang_tidy.sh BUILD_FOLDER TOOLS_FOLDER JOBS
-# Lints every C file of the build and, given CUDA's headers, the kernels and the benchmark's peers.
+# Lints every C file of the build and, given CUDA's headers, the CUDA and C++ files.
 set -u
 build=$1 tools=$2 jobs=$3
 failed=0
@@ -19,6 +19,7 @@ print(*(s.submodule_search_locations if s else ()))"
 
 built=$(sed -n 's/^ *"file": "\(.*\.c\)",\{0,1\}$/\1/p' "$build/compile_commands.json")
 tidy "$built src/cuda/left_out.c" -p "$build" --extra-arg=-fno-caret-diagnostics
+tidy tests/install/consumer/main.c -- -std=c11 -Iinclude -fno-caret-diagnostics
 
 cuda=$(cat "$build/tests/cuda_root.txt")
 if [ -z "$cuda" ]; then
@@ -31,10 +32,14 @@ cu="$cxx -xcuda --cuda-gpu-arch=sm_90a --cuda-path=$cuda -nocudalib -isystem $cu
 
 # That check takes any two asm statements for the same.
 tidy "src/kernels/*.cu" --checks=-bugprone-branch-clone -- $cu --cuda-device-only
-tidy "bench/peers/*.cpp" -- $cxx -isystem "$(package_folder torch)/include"
+torch="$cxx -isystem $(package_folder torch)/include"
+tidy "bench/peers/*.cpp" -- $torch
+tidy "examples/extension/*.cpp" -- $torch -DUSE_CUDA
 
-# The peers' own code runs on the host. CUTLASS asks for nvcc's version, and clang for the SDK's.
+# Clang asks for the SDK's version, and CUTLASS for nvcc's.
+host="$cu --cuda-host-only -Xclang -target-sdk-version=12.9"
+tidy "examples/*.cu bench/host/*.cu" -- $host
 cutlass=$(package_folder cutlass_library)
-tidy "bench/peers/*.cu" -- $cu --cuda-host-only -isystem "$cutlass/source/include" \
-  -D__CUDACC_VER_MAJOR__=13 -D__CUDACC_VER_MINOR__=0 -Xclang -target-sdk-version=12.9
+tidy "bench/peers/*.cu" -- $host -isystem "$cutlass/source/include" \
+  -D__CUDACC_VER_MAJOR__=13 -D__CUDACC_VER_MINOR__=0
 exit $failed

@@ -8,12 +8,8 @@
 #define NOT_A_NUMBER ((double)NAN)
 
 static void expect_full_of(const gemm_list *list, const char *image, int64_t index, double value) {
-  const matrix *d = &list->products[index].d;
-  int64_t wrong = 0;
-  for (int64_t i = 0; i < d->rows; i++)
-    for (int64_t j = 0; j < d->cols; j++)
-      wrong += element_load(d->dtype, image + matrix_offset(d, list->memory, i, j)) != value;
-  CHECK_THAT(wrong == 0, "%d elements of output %d are not %g", (int)wrong, (int)index, value);
+  CHECK_THAT(matrix_is_full_of(&list->products[index].d, list->memory, image, value),
+             "the above, in output %d", (int)index);
 }
 
 static void run_and_expect(gemm_list *list, const char *kernel, const double *values,

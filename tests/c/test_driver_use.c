@@ -1,25 +1,10 @@
 /* The CUDA host code leaves the driver as it found it, whichever call fails. */
 #include <string.h>
 
+#include "base/error.h"
 #include "cuda/context.h"
 #include "support/check.h"
-#include "without_gpu/fake_driver.h"
-#include "without_gpu/paper_list.h"
-
-static covey_context *open_gpu(void) {
-  covey_context *context = NULL;
-  if (covey_cuda_context_create(&fake.table, 0, &context) != COVEY_OK)
-    give_up("%s", covey_last_error());
-  return context;
-}
-
-/* It takes a wide launch and several general ones. */
-static paper_list mixed_list(void) {
-  paper_list list = paper_list_of(COVEY_BF16, 1200, 8, 8, 8);
-  paper_list_resize(&list, 5, 2048, 2048, 2048);
-  paper_list_resize(&list, 9, 1024, 2048, 512);
-  return list;
-}
+#include "without_gpu/watch.h"
 
 static covey_status run(covey_context *context, const paper_list *list) {
   return covey_gemm(context, &list->options, list->problems, list->count, NULL);
@@ -34,6 +19,7 @@ static void expect_balance(int retains) {
 
 static void expect_failure(covey_status status) {
   covey_status wanted = strcmp(fake.failed, "cuInit") == 0 ? COVEY_NO_DEVICE : COVEY_DRIVER_ERROR;
+  if (fake.failure == CUDA_ERROR_OUT_OF_MEMORY) wanted = COVEY_OUT_OF_MEMORY;
   CHECK_THAT(status == wanted && strstr(covey_last_error(), fake.failed) &&
                  strstr(covey_last_error(), "a planned failure"),
              "%s failed, which gave %s: %s", fake.failed, covey_status_name(status),
@@ -56,10 +42,10 @@ static void unusable_devices_are_refused(void) {
 
 static void contexts_share_the_loaded_code(void) {
   fake_reset(90, 132);
-  covey_context *first = open_gpu();
+  covey_context *first = open_fake_gpu();
   CHECK(strcmp(covey_context_description(first), "Fake GPU 0, sm_90, 132 multiprocessors") == 0);
   int loaded = fake.libraries_loaded;
-  covey_context *second = open_gpu();
+  covey_context *second = open_fake_gpu();
   CHECK(loaded > 0 && fake.libraries_loaded == loaded);
   expect_balance(2);
   covey_context_destroy(first);
@@ -72,7 +58,7 @@ static void the_thread_keeps_its_context(const paper_list *list, CUcontext own) 
   fake_reset(90, 132);
   fake.stack[0] = own;
   fake.depth = own != NULL;
-  covey_context *context = open_gpu();
+  covey_context *context = open_fake_gpu();
   CHECK(run(context, list) == COVEY_OK && fake.launches > 2);
   covey_context_destroy(context);
   CHECK(fake.retains == 0 && fake.depth == (own != NULL) && (!own || fake.stack[0] == own));
@@ -95,7 +81,7 @@ static void each_call_of_creation_fails(const paper_list *list) {
     expect_balance(0);
 
     fake.failed = NULL; /* Nothing half loaded spoils the next try. */
-    context = open_gpu();
+    context = open_fake_gpu();
     CHECK(run(context, list) == COVEY_OK);
     covey_context_destroy(context);
   }
@@ -103,7 +89,7 @@ static void each_call_of_creation_fails(const paper_list *list) {
 
 static void each_call_of_a_product_fails(const paper_list *list) {
   fake_reset(90, 132);
-  covey_context *context = open_gpu();
+  covey_context *context = open_fake_gpu();
   for (int call = 1;; call++) {
     fake.failed = NULL;
     fake.failing_call = fake.calls + call;
@@ -119,9 +105,65 @@ static void each_call_of_a_product_fails(const paper_list *list) {
   expect_balance(0);
 }
 
+/* Stops at the first failure. Nothing has been uploaded when the last plan first runs. */
+static covey_status use_plans_and_tables(covey_context *context, const paper_list *list,
+                                         covey_plan **plan) {
+  CUstream slow = fake_stream(1), other = fake_stream(2);
+  fake_hold(slow, true);
+  COVEY_TRY(covey_plan_create(context, &list->options, list->problems, list->count, slow, plan));
+  COVEY_TRY(covey_plan_run(*plan, other));
+  COVEY_TRY(covey_plan_rebind(*plan, list->problems, list->count, slow));
+  fake_queue *graph = fake_begin_capture(other);
+  covey_status status = covey_plan_run(*plan, other);
+  if (!status) status = covey_plan_rebind(*plan, list->problems, list->count, other);
+  if (!status) status = covey_plan_run(*plan, other);
+  fake_end_capture(other);
+  fake_destroy_graph(graph);
+  COVEY_TRY(status);
+  COVEY_TRY(covey_plan_run(*plan, other));
+  COVEY_TRY(covey_gemm_table(context, &list->options, list->problems, list->count, NULL,
+                             COVEY_INT32, other));
+  return covey_check_errors(context, slow);
+}
+
+/* Whatever failed, a plan that exists still computes its list, and all can be tried again. */
+static void each_call_of_plans_and_tables_fails(const paper_list *list, CUresult failure) {
+  for (int call = 1;; call++) {
+    fake_reset(90, 132);
+    covey_context *context = open_fake_gpu();
+    fake.failing_call = fake.calls + call;
+    fake.failure = failure;
+    covey_plan *plan = NULL;
+    covey_status status = use_plans_and_tables(context, list, &plan);
+    const char *failed = fake.failed;
+    if (failed)
+      expect_failure(status);
+    else
+      CHECK(status == COVEY_OK && call > 50);
+    expect_balance(1);
+    CHECK_THAT(fake.user_objects == 0 && fake.scratch_in_use == 0, "after %s failed", failed);
+    if (!plan && fake.events == 0)
+      CHECK_THAT(fake.device_allocations == 0, "after %s failed", failed);
+
+    fake.failed = NULL;
+    fake.failing_call = 0;
+    fake_hold(fake_stream(1), false);
+    covey_plan *again = NULL;
+    CHECK(use_plans_and_tables(context, list, &again) == COVEY_OK);
+    watch_begin(list, NULL);
+    CHECK(covey_plan_run(plan ? plan : again, NULL) == COVEY_OK);
+    watch_end(NULL);
+    covey_plan_destroy(plan);
+    covey_plan_destroy(again);
+    covey_context_destroy(context);
+    expect_balance(0);
+    if (!failed) return;
+  }
+}
+
 static void a_refusal_reaches_no_driver(paper_list *list) {
   fake_reset(90, 132);
-  covey_context *context = open_gpu();
+  covey_context *context = open_fake_gpu();
   int calls = fake.calls;
   covey_gemm_problem *last = &list->problems[list->count - 1];
   const covey_gemm_problem valid = *last;
@@ -139,7 +181,7 @@ static void a_refusal_reaches_no_driver(paper_list *list) {
 
 static void ampere_refuses_a_hopper_kernel(paper_list list) {
   fake_reset(80, 108);
-  covey_context *context = open_gpu();
+  covey_context *context = open_fake_gpu();
   list.options.kernel = covey_shape_name(COVEY_WIDE_128X256);
   CHECK(run(context, &list) == COVEY_INVALID_ARGUMENT && fake.launches == 0);
   CHECK(strstr(covey_last_error(), list.options.kernel) && strstr(covey_last_error(), "sm_80"));
@@ -147,7 +189,7 @@ static void ampere_refuses_a_hopper_kernel(paper_list list) {
 }
 
 int main(void) {
-  paper_list list = mixed_list();
+  paper_list list = paper_list_mixed(1200);
   unusable_devices_are_refused();
   contexts_share_the_loaded_code();
   the_thread_keeps_its_context(&list, NULL);
@@ -155,6 +197,8 @@ int main(void) {
   the_thread_keeps_its_context(&list, fake_primary_context(1));
   each_call_of_creation_fails(&list);
   each_call_of_a_product_fails(&list);
+  each_call_of_plans_and_tables_fails(&list, CUDA_ERROR_UNKNOWN);
+  each_call_of_plans_and_tables_fails(&list, CUDA_ERROR_OUT_OF_MEMORY);
   a_refusal_reaches_no_driver(&list);
   ampere_refuses_a_hopper_kernel(list);
   paper_list_free(&list);

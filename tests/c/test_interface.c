@@ -17,11 +17,14 @@ _Static_assert(offsetof(covey_gemm_problem, k) == 16 && offsetof(covey_gemm_prob
 _Static_assert(offsetof(covey_gemm_options, dtype) == 8 &&
                    offsetof(covey_gemm_options, out_dtype) == 12 &&
                    offsetof(covey_gemm_options, bias_dtype) == 16 &&
+                   offsetof(covey_gemm_options, allow_tf32) == 20 &&
                    offsetof(covey_gemm_options, kernel) == 24 &&
                    offsetof(covey_context_options, backend) == 8 &&
-                   offsetof(covey_context_options, device) == 12,
+                   offsetof(covey_context_options, device) == 12 &&
+                   offsetof(covey_context_options, allocator) == 16,
                "options grow only at their end");
-_Static_assert(COVEY_F16 == 1 && COVEY_BF16 == 2 && COVEY_F32 == 3 && COVEY_F64 == 4,
+_Static_assert(COVEY_F16 == 1 && COVEY_BF16 == 2 && COVEY_F32 == 3 && COVEY_F64 == 4 &&
+                   COVEY_INT32 == 0 && COVEY_INT64 == 1,
                "enumerators keep their values");
 
 static void statuses_have_their_names(void) {

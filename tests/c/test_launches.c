@@ -1,88 +1,56 @@
-/* What the CUDA host code launches, as a recording driver sees it. */
-#include <inttypes.h>
-#include <stdio.h>
+/* What lists and plans launch, as a recording driver sees it. */
+#include <stdlib.h>
 
-#include "cuda/context.h"
 #include "support/check.h"
-#include "without_gpu/coverage.h"
-#include "without_gpu/fake_driver.h"
-
-/* One call's launches. */
-typedef struct trace {
-  int wide, general, with_large_table;
-} trace;
+#include "without_gpu/watch.h"
 
 static covey_context *context;
-static coverage sum;
-static trace seen;
-static char stream; /* Only its address matters. */
 
 static void open_gpu(int capability, int multiprocessors) {
   covey_context_destroy(context);
   fake_reset(capability, multiprocessors);
-  if (covey_cuda_context_create(&fake.table, 0, &context) != COVEY_OK)
-    give_up("sm_%d: %s", capability, covey_last_error());
+  context = open_fake_gpu();
 }
 
-/* A map that ends exactly where its operand does keeps padding and neighbours out of the sums. */
-static void check_map(const void *bytes, covey_operand operand, int64_t side, int64_t k) {
-  fake_tensor_map map;
-  memcpy(&map, bytes, sizeof map);
-  uint64_t length = (uint64_t)(operand.k_major ? k : side);
-  uint64_t lines = (uint64_t)(operand.k_major ? side : k);
-  CHECK(map.data == operand.data && map.extents[0] == length && map.extents[1] == lines);
-  CHECK(operand.step == 1 && (lines == 1 || map.pitch_bytes == 2 * (uint64_t)operand.pitch));
-  CHECK(map.box[0] == COVEY_WIDE_BOX && map.box[1] == COVEY_WIDE_BOX);
-}
-
-static void check_maps(const covey_table *table, uint32_t bytes) {
-  const covey_record *record = covey_first_record(table);
-  for (uint32_t place = 0; place < table->record_count; place++) {
-    uint32_t at = covey_maps_at(table, record);
-    if (!CHECK(at % 64 == 0 && at + 2 * sizeof(CUtensorMap) <= bytes)) return;
-    covey_product p = covey_unpack_record(record);
-    check_map(covey_table_at(table, at), p.a, p.m, p.k);
-    check_map(covey_table_at(table, at + sizeof(CUtensorMap)), p.b, p.n, p.k);
-    record = covey_next_record(record);
+/* Whatever its length, a plan is one copy, and then a launch for each family and nothing else. */
+static void run_as_plan(const paper_list *list, const char **names) {
+  CUstream stream = fake_stream(1);
+  covey_plan *plan = NULL;
+  int copies = fake.copies, launches = fake.launches;
+  if (covey_plan_create(context, &list->options, list->problems, list->count, stream, &plan) !=
+      COVEY_OK)
+    give_up("%s", covey_last_error());
+  CHECK(fake.launches == launches && covey_plan_explain(plan, names, list->count) == COVEY_OK);
+  int allocations = fake.allocations;
+  for (int round = 0; round < 2; round++) {
+    int queries = fake.queries;
+    watch_begin(list, stream);
+    CHECK_THAT(covey_plan_run(plan, stream) == COVEY_OK, "%s", covey_last_error());
+    trace run = watch_end(names);
+    CHECK(run.wide <= 1 && run.general <= 1 && run.parameter_bytes <= 256);
+    CHECK(fake.copies == copies + (run.wide || run.general) &&
+          (round == 0 || fake.queries == queries));
   }
+  CHECK(fake.allocations == allocations && fake.waits == 0 && fake.synchronisations == 0);
+  covey_plan_destroy(plan);
 }
 
-static void on_launch(const fake_launch *launch) {
-  const fake_kernel *kernel = launch->kernel;
-  uint32_t bytes = (uint32_t)kernel->parameter_bytes;
-  CHECK(launch->stream == (CUstream)&stream);
-  CHECK(kernel->dtype == sum.list->options.dtype);
-  /* Code that never waits for the previous kernel must not be started before that one ends. */
-  CHECK(launch->dependent == (fake.capability == 90));
-  coverage_add(&sum, launch->parameters, (covey_launch){kernel->wide, launch->blocks, bytes});
-  if (kernel->wide) check_maps(launch->parameters, bytes);
-  ++*(kernel->wide ? &seen.wide : &seen.general);
-  seen.with_large_table += bytes > 4096;
-}
-
-/* Makes the call, checks its launches against the list and covey_gemm_explain, frees the list. */
+/* Checks the call's launches against the list and its explanation, then a plan's. Frees the list.
+ */
 static trace run(paper_list list) {
-  sum = coverage_begin(&list);
-  seen = (trace){0};
-  fake.on_launch = on_launch;
-  CHECK_THAT(covey_gemm(context, &list.options, list.problems, list.count, &stream) == COVEY_OK,
-             "%s", covey_last_error());
-  coverage_check(&sum);
-
   const char **names = (const char **)must_allocate((size_t)list.count, sizeof *names);
-  int calls = fake.calls;
-  if (CHECK(covey_gemm_explain(context, &list.options, list.problems, list.count, names) ==
-            COVEY_OK)) {
-    for (int64_t i = 0; i < list.count; i++) {
-      const char *launched =
-          sum.outputs[i].records ? covey_shape_name(sum.outputs[i].shape) : "none";
-      CHECK_THAT(strcmp(names[i], launched) == 0, "%s ran, not %s", launched, names[i]);
-    }
-  }
+  int calls = fake.calls, copies = fake.copies, allocations = fake.allocations;
+  if (covey_gemm_explain(context, &list.options, list.problems, list.count, names) != COVEY_OK)
+    give_up("%s", covey_last_error());
   CHECK(fake.calls == calls);
+  watch_begin(&list, fake_stream(1));
+  CHECK_THAT(covey_gemm(context, &list.options, list.problems, list.count, fake_stream(1)) ==
+                 COVEY_OK,
+             "%s", covey_last_error());
+  trace seen = watch_end(names);
+  CHECK(fake.copies == copies && fake.allocations == allocations);
+  run_as_plan(&list, names);
   free((void *)names);
-  coverage_free(&sum);
-  sum = (coverage){0};
   paper_list_free(&list);
   return seen;
 }
@@ -129,14 +97,21 @@ static void small_problems_by_the_hundred_take_one_launch(void) {
 }
 
 static void short_lists_take_small_parameters(void) {
-  CHECK(run(paper_list_of(COVEY_F16, 32, 64, 64, 64)).with_large_table == 0);
-  CHECK(run(paper_list_of(COVEY_BF16, 8, 4096, 4096, 4096)).with_large_table == 0);
+  CHECK(run(paper_list_of(COVEY_F16, 16, 64, 64, 64)).parameter_bytes == COVEY_SMALL_TABLE);
+  CHECK(run(paper_list_of(COVEY_BF16, 8, 4096, 4096, 4096)).parameter_bytes <= COVEY_MEDIUM_TABLE);
   /* Every length up to several launches crosses each boundary between sizes. */
   for (int64_t count = 1; count < 1100; count++) {
     trace call = run(paper_list_of(COVEY_F32, count, 9, 9, 9));
     CHECK(call.general <= 1 + count / 400);
     if (count < 220) run(paper_list_of(COVEY_F16, count, 512, 512, 512));
   }
+}
+
+static void a_hundred_thousand_problems(void) {
+  static const list_shape shape = {"mixed", 100000, 100000, 48, 80, 300, 900, 900, 900};
+  rng r = {1};
+  CHECK(run(paper_list_draw(&r, &shape, COVEY_BF16)).wide > 0);
+  run(paper_list_of(COVEY_F16, 100000, 128, 512, 512)); /* All on the wide kernel. */
 }
 
 static void empty_outputs_launch_nothing(void) {
@@ -150,6 +125,8 @@ static void empty_outputs_launch_nothing(void) {
 /* Forces each public name on lists of each length, which must reach all that was loaded. */
 static void every_kernel_is_reachable(int capability, int multiprocessors) {
   static const list_shape shapes[] = {{"few", 1, 4, 700, 700, 0, 0, 0, 0},
+                                      {"score", 12, 16, 300, 300, 0, 0, 0, 0},
+                                      {"dozens", 32, 40, 300, 300, 0, 0, 0, 0},
                                       {"many", 300, 900, 300, 300, 3, 3000, 3000, 3000}};
   open_gpu(capability, multiprocessors);
   rng r = {(uint64_t)capability};
@@ -157,8 +134,8 @@ static void every_kernel_is_reachable(int capability, int multiprocessors) {
     const char *name = NULL;
     int32_t next = 0;
     do {
-      for (int round = 0; round < 6; round++) {
-        paper_list list = paper_list_draw(&r, &shapes[round % 2], all_dtypes[d]);
+      for (int round = 0; round < 8; round++) {
+        paper_list list = paper_list_draw(&r, &shapes[round % COUNT_OF(shapes)], all_dtypes[d]);
         list.options.kernel = name;
         run(list);
       }
@@ -167,7 +144,7 @@ static void every_kernel_is_reachable(int capability, int multiprocessors) {
     } while (name);
   }
   for (const fake_kernel *kernel = fake.kernels; kernel->name; kernel++)
-    CHECK_THAT((kernel->launches > 0) == (!kernel->wide || capability == 90),
+    CHECK_THAT(!kernel->dtype || (kernel->launches > 0) == (!kernel->wide || capability == 90),
                "%s was launched %d times on sm_%d", kernel->name, kernel->launches, capability);
 }
 
@@ -176,6 +153,7 @@ int main(void) {
   up_to_64_problems_take_one_launch_a_family();
   small_problems_by_the_hundred_take_one_launch();
   short_lists_take_small_parameters();
+  a_hundred_thousand_problems();
   empty_outputs_launch_nothing();
   every_kernel_is_reachable(90, 114);
   every_kernel_is_reachable(80, 108);

@@ -2,6 +2,7 @@
  * An operation joins by adding its rows to `suites`. */
 #include <getopt.h>
 #include <inttypes.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -18,7 +19,14 @@ static const char usage[] =
 /* The name under which covey chooses the kernels. */
 static const char unforced[] = "auto";
 
-typedef enum scale { SCALE_CPU, SCALE_GPU, SCALE_MEMCHECK } scale;
+/* Lists with long chains of jobs are slow to check, so a forced general kernel gets them only if
+ * they are asked for by name. */
+typedef enum scale {
+  SCALE_CPU = 1,
+  SCALE_GPU = 2,
+  SCALE_LONG_CHAINS = 4,
+  SCALE_MEMCHECK = 8
+} scale;
 
 typedef struct precision {
   const char *name;
@@ -54,7 +62,7 @@ static bool try_gemm(arena *memory, rng *r, const list_shape *shape, const preci
 }
 
 /* Simple lists come first: a kernel's first failure is the one reported. The middle size of kernel
- * parameters is for "score" on a wide kernel and "dozens" on a general one. "segment" fills a
+ * parameters is for "dozen" on a wide kernel and "dozens" on a general one. "segment" fills a
  * table's first segment, "swarm" several launches; "tiles" and "tall" give each block many tiles.
  */
 static const struct suite {
@@ -66,14 +74,14 @@ static const struct suite {
     {SCALE_GPU, try_gemm, 4, {"one", 1, 1, 300, 300, 0, 0, 0, 0}},
     {SCALE_GPU, try_gemm, 3, {"few", 2, 8, 300, 520, 0, 0, 0, 0}},
     {SCALE_GPU, try_gemm, 1, {"deep", 2, 4, 700, 1500, 0, 0, 0, 0}},
-    {SCALE_GPU, try_gemm, 1, {"score", 19, 24, 140, 140, 0, 0, 0, 0}},
-    {SCALE_GPU, try_gemm, 1, {"dozens", 60, 70, 70, 70, 0, 0, 0, 0}},
+    {SCALE_GPU, try_gemm, 1, {"dozen", 12, 16, 140, 140, 0, 0, 0, 0}},
+    {SCALE_GPU, try_gemm, 1, {"dozens", 32, 40, 70, 70, 0, 0, 0, 0}},
     {SCALE_GPU, try_gemm, 1, {"mixed", 12, 40, 200, 260, 2, 700, 600, 560}},
     {SCALE_GPU, try_gemm, 1, {"hundred", 70, 130, 150, 200, 0, 0, 0, 0}},
     {SCALE_GPU, try_gemm, 1, {"segment", 255, 257, 40, 72, 0, 0, 0, 0}},
     {SCALE_GPU, try_gemm, 1, {"swarm", 1100, 1500, 40, 72, 0, 0, 0, 0}},
     {SCALE_GPU, try_gemm, 1, {"tiles", 1, 4, 260, 130, 1, 3400, 2900, 88}},
-    {SCALE_GPU, try_gemm, 1, {"tall", 1, 4, 260, 130, 1, 190000, 24, 32}},
+    {SCALE_LONG_CHAINS, try_gemm, 1, {"tall", 1, 4, 260, 130, 1, 190000, 24, 32}},
 
     {SCALE_CPU, try_gemm, 8, {"one", 1, 1, 150, 300, 0, 0, 0, 0}},
     {SCALE_CPU, try_gemm, 4, {"few", 2, 8, 150, 300, 0, 0, 0, 0}},
@@ -83,7 +91,7 @@ static const struct suite {
     {SCALE_CPU, try_gemm, 1, {"swarm", 1100, 1500, 20, 20, 0, 0, 0, 0}},
 
     {SCALE_MEMCHECK, try_gemm, 1, {"few", 4, 6, 270, 140, 0, 0, 0, 0}},
-    {SCALE_MEMCHECK, try_gemm, 1, {"score", 20, 30, 70, 70, 0, 0, 0, 0}},
+    {SCALE_MEMCHECK, try_gemm, 1, {"dozens", 20, 30, 70, 70, 0, 0, 0, 0}},
 };
 
 static bool selects(const char *filter, const char *name) {
@@ -98,13 +106,15 @@ static uint64_t mix_name(uint64_t seed, const char *name) {
 
 static bool test_kernel(const settings *asked, arena *memory, const precision *sums,
                         const char *name, progress *state) {
-  scale size = memory->device->backend == COVEY_BACKEND_CUDA ? SCALE_GPU : SCALE_CPU;
-  if (asked->memcheck) size = SCALE_MEMCHECK;
+  unsigned scales = memory->device->backend == COVEY_BACKEND_CUDA ? SCALE_GPU : SCALE_CPU;
+  if (scales == SCALE_GPU && (asked->list || strncmp(name, "general_", 8) != 0))
+    scales |= SCALE_LONG_CHAINS;
+  if (asked->memcheck) scales = SCALE_MEMCHECK;
   const char *dtype_name = sums->name;
   int64_t taken = 0;
   for (int64_t round = 0; round < asked->rounds; round++) {
     for (const struct suite *suite = suites; suite < suites + COUNT_OF(suites); suite++) {
-      if (suite->scale != size || !selects(asked->list, suite->shape.name)) continue;
+      if (!(suite->scale & scales) || !selects(asked->list, suite->shape.name)) continue;
       snprintf(state->doing, sizeof state->doing,
                "--seed %" PRIu64 " --rounds %" PRId64 " --kernel %s --dtype %s --list %s",
                asked->seed, round + 1, name, dtype_name, suite->shape.name);
@@ -188,6 +198,9 @@ static settings parse_arguments(int argc, char **argv) {
 
 int main(int argc, char **argv) {
   setvbuf(stdout, NULL, _IOLBF, 0);
+  /* Giving memory back after each check would stall every thread, and fault it in again. */
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
   settings asked = parse_arguments(argc, argv);
   if (!asked.memcheck) return supervise(test_all_kernels, &asked);
   progress state = {0}; /* A memory checker wants the one process that it started. */

@@ -13,6 +13,7 @@ typedef struct call {
   covey_gemm_options options;
   covey_gemm_problem problems[COUNT];
   int64_t count;
+  covey_plan *plan; /* Of the valid call. */
 } call;
 
 static void expect_message(int line, covey_status got, covey_status status,
@@ -32,6 +33,12 @@ static void expect_refusal(int line, const call *c, covey_status status, const c
   expect_message(line,
                  covey_gemm(c->context, &c->options, c->problems, c->count, memory->device->stream),
                  status, words);
+  covey_stream stream = memory->device->stream;
+  covey_plan *plan = c->plan;
+  expect_message(line,
+                 covey_plan_create(c->context, &c->options, c->problems, c->count, stream, &plan),
+                 status, words);
+  CHECK(plan == NULL);
   device_finish(memory->device);
   arena_download(memory, memory->after);
   CHECK_THAT(!arena_compare(memory, memory->before, memory->after, "written"),
@@ -136,6 +143,78 @@ static void overlaps(const call *valid) {
   INVALID(LAST.bias.data = LAST.d.data, "problem 2", "bias", "strides");
 }
 
+static void bad_plans(const call *valid) {
+  const covey_status invalid = COVEY_INVALID_ARGUMENT;
+  covey_plan *plan = valid->plan, *made = NULL;
+  const char *kernels[COUNT];
+  call c = *valid;
+  FAILS(covey_plan_create(c.context, &c.options, c.problems, COUNT, NULL, NULL), invalid, "plan");
+  FAILS(covey_plan_create(c.context, NULL, c.problems, COUNT, NULL, &made), invalid, "options");
+  FAILS(covey_plan_create(c.context, &c.options, NULL, COUNT, NULL, &made), invalid, "problems");
+  FAILS(covey_plan_create(c.context, &c.options, c.problems, COVEY_MAX_RESIDENT_PROBLEMS + 1, NULL,
+                          &made),
+        COVEY_UNSUPPORTED, "4194305", "4194304");
+  FAILS(covey_plan_run(NULL, NULL), invalid, "plan");
+  FAILS(covey_plan_explain(NULL, kernels, COUNT), invalid, "plan");
+  FAILS(covey_plan_explain(plan, NULL, COUNT), invalid, "kernels");
+  FAILS(covey_plan_explain(plan, kernels, 2), invalid, "count is 2", "3");
+  FAILS(covey_plan_rebind(NULL, c.problems, COUNT, NULL), invalid, "plan");
+  FAILS(covey_plan_rebind(plan, NULL, COUNT, NULL), invalid, "problems");
+  FAILS(covey_plan_rebind(plan, c.problems, 2, NULL), invalid, "count is 2", "3");
+}
+
+/* The first problem changes too, so a rebind that half took effect would show in the next run. */
+#define NO_REBIND(change, ...)                                                                     \
+  do {                                                                                             \
+    call c = *valid;                                                                               \
+    c.problems[0].alpha = 9;                                                                       \
+    (change);                                                                                      \
+    FAILS(covey_plan_rebind(c.plan, c.problems, COUNT, NULL), COVEY_INVALID_ARGUMENT,              \
+          __VA_ARGS__);                                                                            \
+  } while (0)
+
+static void bad_rebinds(const call *valid) {
+  NO_REBIND(LAST.m = 4, "problem 2", "(4, 6, 7)", "(5, 6, 7)");
+  NO_REBIND(LAST.n = 0, "problem 2", "(5, 0, 7)");
+  NO_REBIND(LAST.k = 8, "problem 2", "(5, 6, 8)");
+  NO_REBIND(LAST.b.data = NULL, "problem 2", "B is null");
+  NO_REBIND(LAST.reserved[3] = 1, "problem 2", "reserved");
+  NO_REBIND(LAST.d = c.problems[0].d, "problem 2", "D of problem 0");
+}
+
+static void bad_tables(const call *valid) {
+  const covey_status invalid = COVEY_INVALID_ARGUMENT;
+  const device *on = valid->memory->device;
+  covey_context *context = valid->context;
+  covey_gemm_options options = valid->options;
+  char *bytes = device_copy_of(on, valid->problems, sizeof valid->problems);
+  const covey_gemm_problem *table = (void *)bytes, *shifted = (void *)(bytes + 4);
+  covey_index_type type = COVEY_INT32;
+  FAILS(covey_gemm_table(NULL, &options, table, COUNT, NULL, type, NULL), invalid, "context");
+  FAILS(covey_gemm_table(context, NULL, table, COUNT, NULL, type, NULL), invalid, "options");
+  FAILS(covey_gemm_table(context, &options, NULL, COUNT, NULL, type, NULL), invalid, "table", "3");
+  FAILS(covey_gemm_table(context, &options, table, -6, NULL, type, NULL), invalid, "capacity",
+        "-6");
+  FAILS(
+      covey_gemm_table(context, &options, table, COVEY_MAX_RESIDENT_PROBLEMS + 1, NULL, type, NULL),
+      COVEY_UNSUPPORTED, "capacity", "4194304");
+  FAILS(covey_gemm_table(context, &options, shifted, 1, NULL, type, NULL), invalid, "table",
+        "8 bytes");
+  FAILS(covey_gemm_table(context, &options, table, 1, bytes + 2, type, NULL), invalid, "count",
+        "4 bytes");
+  FAILS(covey_gemm_table(context, &options, table, 1, bytes + 4, COVEY_INT64, NULL), invalid,
+        "count", "8 bytes");
+  options.kernel = "no_such_kernel";
+  FAILS(covey_gemm_table(context, &options, table, 1, NULL, type, NULL), invalid, "no_such_kernel");
+  options.kernel = NULL;
+  memset(&type, 0xff, sizeof type);
+  FAILS(covey_gemm_table(context, &options, table, 1, bytes, type, NULL), invalid, "count_type",
+        "-1");
+  FAILS(covey_check_errors(NULL, NULL), invalid, "context");
+  CHECK(covey_check_errors(context, NULL) == COVEY_OK); /* A refusal is not reported again. */
+  on->memory->release(bytes);
+}
+
 static void bad_contexts(covey_backend backend) {
   covey_context *context = (covey_context *)&context;
   covey_context_options where = {.size = sizeof where, .backend = backend};
@@ -188,6 +267,12 @@ int main(int argc, char **argv) {
   call valid = {&memory, on.context, list.options, .count = COUNT};
   memcpy(valid.problems, list.problems, sizeof valid.problems);
 
+  REQUIRE_OK(
+      covey_plan_create(on.context, &list.options, list.problems, COUNT, on.stream, &valid.plan));
+
+  bad_plans(&valid);
+  bad_rebinds(&valid);
+  bad_tables(&valid);
   bad_options(&valid);
   later_options(&valid);
   bad_sizes(&valid);
@@ -195,6 +280,10 @@ int main(int argc, char **argv) {
   overlaps(&valid);
   bad_contexts(on.backend);
   each_thread_has_its_own_message(&valid);
+  REQUIRE_OK(covey_plan_run(valid.plan, on.stream));
+  covey_plan_destroy(valid.plan);
+  arena_download(&memory, memory.after);
+  CHECK(gemm_list_verify(&list));
   CHECK(gemm_list_run_and_verify(&list)); /* The unbroken call was valid, and still runs. */
 
   gemm_list_free(&list);

@@ -134,10 +134,9 @@ static void tf32_keeps_11_bits(arena *memory, covey_dtype dtype, const char *ker
     CHECK(gemm_list_try_source(&list, source_names[from]));
     for (int i = 0; i < 3; i++) {
       bool rounds = i < 2 && memory->device->backend == COVEY_BACKEND_CUDA;
-      double got =
-          element_load(dtype, memory->repeat + matrix_offset(&list.products[i].d, memory, 39, 139));
-      CHECK_THAT(got == (rounds ? 1 + 0x1p-10 : fine), "problem %d of a %s gave %a", i,
-                 source_names[from], got);
+      CHECK_THAT(matrix_is_full_of(&list.products[i].d, memory, memory->repeat,
+                                   rounds ? 1 + 0x1p-10 : fine),
+                 "the above, in problem %d of a %s", i, source_names[from]);
     }
   }
   gemm_list_free(&list);

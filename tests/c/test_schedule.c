@@ -1,6 +1,7 @@
 /* Each schedule computes its list, and covers every output element exactly once. */
 #include <stdio.h>
 
+#include "schedule/resident.h"
 #include "support/check.h"
 #include "without_gpu/coverage.h"
 
@@ -14,9 +15,8 @@ static covey_table *const table = (covey_table *)&room;
 
 static covey_gemm_call call_of(const paper_list *list) {
   const covey_gemm_options *options = &list->options;
-  return (covey_gemm_call){.dtype = options->dtype,
-                           .out_dtype = options->out_dtype,
-                           .bias_dtype = options->bias_dtype,
+  return (covey_gemm_call){.dtypes = {options->dtype, options->out_dtype, options->bias_dtype},
+                           .allow_tf32 = options->allow_tf32,
                            .kernel = options->kernel,
                            .problems = list->problems,
                            .count = list->count};
@@ -33,8 +33,10 @@ static void check_schedule(const paper_list *list, covey_gpu_facts gpu) {
     int64_t before = schedule.packed;
     memset(&room, 0x5a, sizeof room);
     uint64_t guard = room.guard;
-    covey_launch launch = covey_pack_launch(&schedule, table);
-    if (!CHECK(schedule.packed > before && room.guard == guard)) break;
+    covey_launch launch = covey_pack_launch(&schedule, table, sizeof room.bytes);
+    if (!CHECK(schedule.packed > before && room.guard == guard &&
+               launch.bytes <= sizeof room.bytes))
+      break;
     /* A persistent block that had to wait for a multiprocessor would double the time. */
     if (launch.wide) CHECK(gpu.has_wide && launch.blocks <= (uint32_t)gpu.multiprocessors);
     coverage_add(&sum, table, launch);
@@ -42,7 +44,7 @@ static void check_schedule(const paper_list *list, covey_gpu_facts gpu) {
   coverage_check(&sum);
   for (int64_t i = 0; i < list->count; i++) {
     if (!sum.outputs[i].records) continue;
-    CHECK(covey_has_shape(gpu, call.dtype, sum.outputs[i].shape));
+    CHECK(covey_has_shape(gpu, call.dtypes.in, sum.outputs[i].shape));
     outputs_by_shape[sum.outputs[i].shape] += !call.kernel;
   }
   coverage_free(&sum);
@@ -114,7 +116,7 @@ static void largest_outputs(covey_shape shape, int64_t m, int64_t n) {
   covey_schedule schedule;
   if (covey_schedule_list(&schedule, &call, h100) != COVEY_OK) give_up("%s", covey_last_error());
   for (int launches = 0; schedule.packed < schedule.count && CHECK(launches < 5); launches++) {
-    covey_launch launch = covey_pack_launch(&schedule, table);
+    covey_launch launch = covey_pack_launch(&schedule, table, sizeof room.bytes);
     const covey_record *last = covey_find_record(table, table->jobs - 1);
     covey_shape used = covey_record_shape(last);
     int64_t rows = covey_shape_rows(used), cols = covey_shape_cols(used);
@@ -129,7 +131,59 @@ static void largest_outputs(covey_shape shape, int64_t m, int64_t n) {
   paper_list_free(&list);
 }
 
+/* Each turn of each segment goes to one worker, and no worker gets two more than another. */
+static void segments_are_dealt_once(uint64_t seed) {
+  enum { MOST_SEGMENTS = 40, MOST_TURNS = 700 };
+  rng r = {seed};
+  uint32_t turns[MOST_SEGMENTS], total = 0;
+  covey_resident resident = {.turns = turns,
+                             .segments = (uint32_t)rng_between(&r, 1, MOST_SEGMENTS)};
+  int empty_percent = (int)rng_between(&r, 0, 100);
+  for (uint32_t s = 0; s < resident.segments; s++)
+    total += turns[s] = rng_percent(&r, empty_percent) ? 0 : (uint32_t)rng_extent(&r, MOST_TURNS);
+  uint32_t workers = (uint32_t)rng_between(&r, 1, rng_percent(&r, 50) ? 8 : 600), dealt = 0;
+  bool taken[MOST_SEGMENTS][MOST_TURNS] = {{false}};
+  for (uint32_t worker = 0; worker < workers; worker++) {
+    covey_cursor cursor = {0, 0, 0};
+    uint32_t share = 0;
+    for (; covey_next_turn(&resident, &cursor, worker, workers); share++) {
+      uint32_t turn = cursor.turn;
+      if (!CHECK(cursor.segment < resident.segments && turn < turns[cursor.segment] &&
+                 !taken[cursor.segment][turn]))
+        return;
+      taken[cursor.segment][turn] = true;
+    }
+    CHECK(share == total / workers || share == total / workers + 1);
+    dealt += share;
+  }
+  CHECK_THAT(dealt == total, "seed %d: %u of %u turns", (int)seed, dealt, total);
+}
+
+static void turns_add_up_past_32_bits(void) {
+  const uint32_t turns[] = {INT32_MAX, INT32_MAX, INT32_MAX}, workers = 1U << 29;
+  covey_resident resident = {.turns = turns, .segments = 3};
+  covey_cursor cursor = {0, 0, 0};
+  uint32_t turn = 0, share = 0;
+  for (; share < 13 && covey_next_turn(&resident, &cursor, 5, workers); share++) turn = cursor.turn;
+  CHECK(share == 12 && turn == INT32_MAX - 3);
+}
+
+static void blocks_are_distinct_workers(void) {
+  enum { MOST_BLOCKS = 1200 };
+  for (uint32_t blocks = 1; blocks <= MOST_BLOCKS; blocks++) {
+    bool taken[MOST_BLOCKS] = {false};
+    for (uint32_t block = 0; block < blocks; block++) {
+      uint32_t worker = covey_general_worker(block, blocks);
+      if (!CHECK_THAT(worker < blocks && !taken[worker], "block %u of %u", block, blocks)) return;
+      taken[worker] = true;
+    }
+  }
+}
+
 int main(void) {
+  blocks_are_distinct_workers();
+  for (uint64_t seed = 0; seed < 2000; seed++) segments_are_dealt_once(seed);
+  turns_add_up_past_32_bits();
   random_lists();
   small_grids();
   sides_past_31_bits();

@@ -162,3 +162,21 @@ gemm_list gemm_list_draw(arena *memory, rng *r, const list_shape *shape, covey_d
   gemm_list_commit(&list);
   return list;
 }
+
+gemm_list gemm_list_draw_like(arena *memory, rng *r, const gemm_list *model) {
+  const covey_gemm_options *options = &model->options;
+  drawing how = {.r = r, .memory = memory, .dtype = options->dtype};
+  how.out_dtype = options->out_dtype ? options->out_dtype : how.dtype;
+  how.bias_dtype = options->bias_dtype ? options->bias_dtype : how.out_dtype;
+  how.aligned_percent = (int)rng_between(r, 0, 100);
+  gemm_list list = gemm_list_create(memory, how.dtype, model->count);
+  list.options = *options;
+  for (int64_t i = 0; i < list.count; i++) {
+    product *p = &list.products[i];
+    *p = (product){.m = model->products[i].m, .n = model->products[i].n, .k = model->products[i].k};
+    p->d = draw_output(&how, p->m, p->n, i);
+    draw_inputs(&how, p, false, i);
+  }
+  gemm_list_commit(&list);
+  return list;
+}

@@ -16,4 +16,7 @@ typedef struct list_shape {
 gemm_list gemm_list_draw(arena *memory, rng *r, const list_shape *shape, covey_dtype dtype,
                          const char *kernel);
 
+/* Keeps the options and sizes, and draws all else anew. */
+gemm_list gemm_list_draw_like(arena *memory, rng *r, const gemm_list *model);
+
 #endif

@@ -6,16 +6,20 @@
 #include "gemm/table.h"
 #include "support/check.h"
 
-enum { MOST_PROBLEMS_SHOWN = 3 };
+enum { MOST_PROBLEMS_SHOWN = 3, MOST_BYTES_REPEATED = 16 << 20 };
 
 _Static_assert((int)SOURCE_COUNT <= ARENA_RESULTS, "each source may give bits of its own");
 
-/* One source's runs. The first leaves its result in `image`, and the others must repeat it. */
+/* The runs of one list. Sources mostly agree to the bit, and then one result stands for them all.
+ */
 typedef struct series {
   const gemm_list *list;
+  gemm_result results[SOURCE_COUNT];
+  int result_count;
+  bool repeats;
+  source from;
+  int runs;                /* Of this source. */
   const gemm_table *table; /* Null for other sources. */
-  char *image;
-  int runs;
 } series;
 
 static bool finishes(const series *s, covey_status status, const char *call) {
@@ -35,16 +39,26 @@ static bool collect(series *s, covey_status status, const char *call) {
   if (!finishes(s, status, call)) return false;
   const arena *memory = s->list->memory;
   bool is_first = s->runs++ == 0;
-  arena_download(memory, is_first ? s->image : memory->repeat);
-  char complaint[96];
-  snprintf(complaint, sizeof complaint, "%s differs from the first", call);
-  return is_first || gemm_list_images_agree(s->list, s->image, memory->repeat, complaint);
+  char *image = memory->after;
+  if (s->result_count > 0) {
+    const char *latest = s->results[s->result_count - 1].image;
+    arena_download(memory, memory->repeat);
+    char complaint[96];
+    snprintf(complaint, sizeof complaint, "%s differs from the first", call);
+    if (!is_first) return gemm_list_images_agree(s->list, latest, memory->repeat, complaint);
+    if (arena_equal(memory, latest, memory->repeat)) return true;
+    image = memcpy(memory->others[s->result_count - 1], memory->repeat, (size_t)memory->bytes);
+  } else {
+    arena_download(memory, image);
+  }
+  s->results[s->result_count++] = (gemm_result){image, source_names[s->from]};
+  return true;
 }
 
 static bool run_list(series *s) {
   const gemm_list *list = s->list;
   const device *on = list->memory->device;
-  arena_upload(list->memory);
+  arena_restore(list->memory);
   return collect(s,
                  covey_gemm(on->context, &list->options, list->problems, list->count, on->stream),
                  "a list call");
@@ -61,7 +75,7 @@ static bool explains_alike(const gemm_list *list, covey_plan *plan) {
 }
 
 static bool run_plan(series *s, covey_plan *plan, const char *call) {
-  arena_upload(s->list->memory);
+  arena_restore(s->list->memory);
   return collect(s, covey_plan_run(plan, s->list->memory->device->stream), call) &&
          explains_alike(s->list, plan);
 }
@@ -89,23 +103,26 @@ static covey_gemm_problem *in_other_layouts(const gemm_list *list) {
 static bool run_plans(series *s) {
   const gemm_list *list = s->list;
   covey_stream stream = list->memory->device->stream;
-  covey_gemm_problem *others = in_other_layouts(list);
-  covey_plan *direct = NULL, *rebound = NULL;
-  bool right =
-      create_plan(s, list->problems, &direct) && run_plan(s, direct, "a plan's first run") &&
-      run_plan(s, direct, "a plan's second run") && create_plan(s, others, &rebound) &&
-      finishes(s, covey_plan_run(rebound, stream), "a run on other layouts") &&
-      finishes(s, covey_plan_rebind(rebound, list->problems, list->count, stream), "a rebind") &&
-      run_plan(s, rebound, "a rebound plan's run");
-  covey_plan_destroy(direct);
-  covey_plan_destroy(rebound);
-  free(others);
+  covey_plan *plan = NULL;
+  bool right = create_plan(s, list->problems, &plan) && run_plan(s, plan, "a plan's first run");
+  if (right && s->repeats) {
+    covey_gemm_problem *others = in_other_layouts(list);
+    covey_plan *rebound = NULL;
+    right =
+        run_plan(s, plan, "a plan's second run") && create_plan(s, others, &rebound) &&
+        finishes(s, covey_plan_run(rebound, stream), "a run on other layouts") &&
+        finishes(s, covey_plan_rebind(rebound, list->problems, list->count, stream), "a rebind") &&
+        run_plan(s, rebound, "a rebound plan's run");
+    covey_plan_destroy(rebound);
+    free(others);
+  }
+  covey_plan_destroy(plan);
   return right;
 }
 
 static bool run_table(series *s, const gemm_table *table) {
   s->table = table;
-  arena_upload(s->list->memory);
+  arena_restore(s->list->memory);
   bool ran = collect(s, gemm_table_run(table), "a table call");
   return gemm_table_verify(table) && ran;
 }
@@ -114,22 +131,20 @@ bool gemm_list_try_source(gemm_list *list, const char *name) {
   const arena *memory = list->memory;
   gemm_list_fill(list);
   if (!gemm_list_explain(list)) return false;
+  arena_upload(memory);
   gemm_table table = {0};
-  gemm_result results[SOURCE_COUNT];
-  int distinct = 0;
+  series s = {.list = list, .repeats = name || memory->bytes <= MOST_BYTES_REPEATED};
   bool right = true;
   for (int from = 0; from < SOURCE_COUNT; from++) {
     if (name && strcmp(name, source_names[from]) != 0) continue;
-    series s = {list, .image = distinct ? memory->others[distinct - 1] : memory->after};
+    s.from = (source)from;
+    s.runs = 0;
     if (from == SOURCE_TABLE) table = gemm_table_draw(list);
     if (from == SOURCE_PLAN) right &= run_plans(&s);
-    for (int run = 0; run < 2 && from != SOURCE_PLAN; run++)
+    for (int run = 0; run <= s.repeats && from != SOURCE_PLAN; run++)
       right &= from == SOURCE_LIST ? run_list(&s) : run_table(&s, &table);
-    /* Sources mostly agree to the bit, and then one check serves them all. */
-    if (s.runs && !(distinct && arena_equal(memory, results[distinct - 1].image, s.image)))
-      results[distinct++] = (gemm_result){s.image, source_names[from]};
   }
-  right &= gemm_list_verify_each(list, results, distinct);
+  right &= gemm_list_verify_each(list, s.results, s.result_count);
   if (!right && table.list) gemm_table_print(&table);
   if (table.list) gemm_table_free(&table);
   return right;

@@ -76,8 +76,7 @@ static void draw_sizes(gemm_table *table, rng *r, int64_t least_length) {
   int32_t narrow = (int32_t)table->stated_length;
   bool is_narrow = table->count_type == COVEY_INT32;
   size_t bytes = is_narrow ? sizeof narrow : sizeof table->stated_length;
-  table->count = on->memory->allocate(bytes);
-  on->memory->copy(on, table->count, is_narrow ? (void *)&narrow : &table->stated_length, bytes);
+  table->count = device_copy_of(on, is_narrow ? (void *)&narrow : &table->stated_length, bytes);
 }
 
 static void draw_records(gemm_table *table, rng *r, int64_t invalid_left,
@@ -106,18 +105,15 @@ static void draw_records(gemm_table *table, rng *r, int64_t invalid_left,
 gemm_table gemm_table_draw(const gemm_list *list) {
   const device *on = list->memory->device;
   rng r = {list->seed};
-  gemm_table table = {.list = list, .bystander = on->memory->allocate(BYSTANDER_BYTES)};
   char fill[BYSTANDER_BYTES];
   memset(fill, BYSTANDER_FILL, sizeof fill);
-  on->memory->copy(on, table.bystander, fill, sizeof fill);
+  gemm_table table = {.list = list, .bystander = device_copy_of(on, fill, sizeof fill)};
 
   int64_t invalid = rng_percent(&r, 50) ? rng_between(&r, 1, MOST_INVALID_RECORDS) : 0;
   draw_sizes(&table, &r, list->count + invalid);
   covey_gemm_problem *records = must_allocate((size_t)table.capacity, sizeof *records);
   draw_records(&table, &r, invalid, records);
-  size_t bytes = (size_t)table.capacity * sizeof *records;
-  table.records = on->memory->allocate(bytes);
-  on->memory->copy(on, table.records, records, bytes);
+  table.records = device_copy_of(on, records, (size_t)table.capacity * sizeof *records);
   free(records);
   return table;
 }

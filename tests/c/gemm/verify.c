@@ -190,7 +190,7 @@ static void print_findings(const findings *found) {
 bool gemm_list_images_agree(const gemm_list *list, const char *left, const char *right,
                             const char *complaint) {
   const arena_buffer *first = arena_compare(list->memory, left, right, complaint);
-  if (first) gemm_list_print(list, first->owner);
+  if (first && first->owner < list->count) gemm_list_print(list, first->owner);
   return !first;
 }
 

@@ -39,12 +39,14 @@ static void poison_chunk(void *argument, int64_t chunk) {
   size_t count = chunk_size(memory, chunk) / sizeof *words;
   for (size_t i = 0; i < count; i++)
     words[i] = UINT64_C(0xfff1fff1fff1fff1) + i % 13 * UINT64_C(0x0001000100010001);
-  /* Touching the other images here spreads their page faults over the threads. */
-  size_t size = chunk_size(memory, chunk);
-  memcpy(memory->after + chunk * CHUNK_BYTES, words, size);
-  memcpy(memory->repeat + chunk * CHUNK_BYTES, words, size);
-  for (int i = 0; i < ARENA_RESULTS - 1; i++)
-    memcpy(memory->others[i] + chunk * CHUNK_BYTES, words, size);
+}
+
+/* Guard bytes never come back from separate buffers, and new pages fault faster on many threads. */
+static void copy_chunk(void *argument, int64_t chunk) {
+  const arena *memory = argument;
+  int64_t start = chunk * CHUNK_BYTES;
+  memcpy(memory->after + start, memory->before + start, chunk_size(memory, chunk));
+  memcpy(memory->repeat + start, memory->before + start, chunk_size(memory, chunk));
 }
 
 static void free_images(arena *memory) {
@@ -65,7 +67,8 @@ void arena_commit(arena *memory) {
     memory->repeat = must_allocate((size_t)memory->capacity, 1);
     for (int i = 0; i < ARENA_RESULTS - 1; i++)
       memory->others[i] = must_allocate((size_t)memory->capacity, 1);
-    memory->block = memory->separate ? NULL : calls->allocate((size_t)memory->capacity);
+    memory->block = memory->separate ? NULL : calls->allocate(2 * (size_t)memory->capacity);
+    memory->touched = 0;
   }
   for (int64_t i = 0; i < memory->buffer_count; i++) {
     arena_buffer *buffer = &memory->buffers[i];
@@ -73,18 +76,30 @@ void arena_commit(arena *memory) {
         memory->separate ? calls->allocate((size_t)buffer->bytes) : memory->block + buffer->start;
   }
   parallel_for(chunk_count(memory), poison_chunk, memory);
+  if (memory->separate || memory->bytes > memory->touched)
+    parallel_for(chunk_count(memory), copy_chunk, memory);
+  if (memory->bytes > memory->touched) memory->touched = memory->bytes;
 }
 
 void arena_upload(const arena *memory) {
   const device *on = memory->device;
   if (!memory->separate) {
     on->memory->copy(on, memory->block, memory->before, (size_t)memory->bytes);
+    on->memory->copy(on, memory->block + memory->capacity, memory->block, (size_t)memory->bytes);
     return;
   }
   for (int64_t i = 0; i < memory->buffer_count; i++) {
     const arena_buffer *buffer = &memory->buffers[i];
     on->memory->copy(on, buffer->on_device, memory->before + buffer->start, (size_t)buffer->bytes);
   }
+}
+
+void arena_restore(const arena *memory) {
+  const device *on = memory->device;
+  if (memory->separate)
+    arena_upload(memory);
+  else
+    on->memory->copy(on, memory->block, memory->block + memory->capacity, (size_t)memory->bytes);
 }
 
 void arena_download(const arena *memory, char *image) {

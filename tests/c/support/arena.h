@@ -23,10 +23,10 @@ typedef struct arena {
   bool separate; /* An exact allocation for each buffer, for tools that check bounds. */
   arena_buffer *buffers;
   int64_t buffer_count, buffer_capacity;
-  int64_t bytes, capacity;
+  int64_t bytes, capacity, touched;
   char *before, *after, *repeat;
   char *others[ARENA_RESULTS - 1]; /* Like `after`, for results that may differ from it. */
-  char *block;
+  char *block;                     /* On the device. Its second half keeps the last upload. */
 } arena;
 
 /* Returns the buffer's index. It starts at a multiple of 256 bytes. */
@@ -36,6 +36,10 @@ int64_t arena_reserve(arena *memory, int64_t bytes, const char *role, int64_t ow
 void arena_commit(arena *memory);
 
 void arena_upload(const arena *memory);
+
+/* Repeats the last upload, but faster. */
+void arena_restore(const arena *memory);
+
 void arena_download(const arena *memory, char *image);
 
 bool arena_equal(const arena *memory, const char *left, const char *right);

@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "covey.h"
+
 /* Evaluates to the condition, so that a caller can skip what depends on it. */
 #define CHECK(condition) CHECK_THAT(condition, "%s", #condition)
 #define CHECK_THAT(condition, ...)                                                                 \
@@ -20,6 +22,13 @@ int check_summary(void);
 
 /* For a test that cannot go on. */
 __attribute__((format(printf, 1, 2))) _Noreturn void give_up(const char *format, ...);
+
+#define REQUIRE_OK(call) require_ok(call, __FILE__, __LINE__)
+
+static inline void require_ok(covey_status status, const char *file, int line) {
+  if (status != COVEY_OK)
+    give_up("%s:%d: %s: %s", file, line, covey_status_name(status), covey_last_error());
+}
 
 /* Exits with CTest's code for a skip; with a failure if COVEY_REQUIRE_GPU=1. */
 _Noreturn void skip_test(const char *reason);

@@ -49,6 +49,19 @@ device device_from_arguments(int argc, char **argv) {
   return device_open(argv[2]);
 }
 
+covey_context *device_new_context(const device *on) {
+  covey_context_options options = {.size = sizeof options, .backend = on->backend};
+  covey_context *context = NULL;
+  REQUIRE_OK(covey_context_create(&options, &context));
+  return context;
+}
+
+void *device_copy_of(const device *on, const void *from, size_t bytes) {
+  void *copy = on->memory->allocate(bytes);
+  on->memory->copy(on, copy, from, bytes);
+  return copy;
+}
+
 void device_finish(const device *on) {
   const char *fault = on->memory->wait(on);
   if (fault) give_up("the device is lost: %s", fault);

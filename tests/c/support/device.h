@@ -30,6 +30,12 @@ device device_open(const char *backend);
 /* For a test whose only arguments are `--backend NAME`. */
 device device_from_arguments(int argc, char **argv);
 
+/* Another context of the same back end. */
+covey_context *device_new_context(const device *on);
+
+/* New memory of the device's, with these bytes in it. */
+void *device_copy_of(const device *on, const void *from, size_t bytes);
+
 /* Waits for the stream, and gives up if the device is lost. */
 void device_finish(const device *on);
 

@@ -1,30 +1,25 @@
-#include <cuda_runtime_api.h>
 #include <sched.h>
 #include <time.h>
 
 #include "support/check.h"
-#include "support/device.h"
+#include "support/cuda.h"
 
 /* A test's kernels take milliseconds, even under a sanitizer; a deadlocked one never ends. */
 enum { HANG_SECONDS = 10 };
-
-static void require(cudaError_t error, const char *call) {
-  if (error != cudaSuccess) give_up("%s: %s", call, cudaGetErrorString(error));
-}
 
 static void *cuda_allocate(size_t bytes) {
   void *memory = NULL;
   cudaError_t error = cudaMalloc(&memory, bytes);
   if (error == cudaErrorMemoryAllocation) skip_test("the GPU has too little free memory");
-  require(error, "cudaMalloc");
+  require_cuda(error, "cudaMalloc");
   return memory;
 }
 
-static void cuda_release(void *memory) { require(cudaFree(memory), "cudaFree"); }
+static void cuda_release(void *memory) { require_cuda(cudaFree(memory), "cudaFree"); }
 
 static void cuda_copy(const device *on, void *to, const void *from, size_t bytes) {
-  require(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, on->stream), "cudaMemcpyAsync");
-  require(cudaStreamSynchronize(on->stream), "cudaStreamSynchronize");
+  require_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, on->stream), "cudaMemcpyAsync");
+  require_cuda(cudaStreamSynchronize(on->stream), "cudaStreamSynchronize");
 }
 
 static const char *cuda_wait(const device *on) {
@@ -41,7 +36,8 @@ static const char *cuda_wait(const device *on) {
 void device_attach_cuda(device *on) {
   static const device_memory memory = {cuda_allocate, cuda_release, cuda_copy, cuda_wait};
   cudaStream_t stream = NULL;
-  require(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+  require_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking),
+               "cudaStreamCreateWithFlags");
   on->stream = stream;
   on->memory = &memory;
 }

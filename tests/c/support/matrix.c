@@ -108,6 +108,19 @@ void matrix_print(const matrix *x, const char *role) {
          values[x->values], x->nan_period ? " and some NaN" : "");
 }
 
+bool matrix_is_full_of(const matrix *x, const arena *memory, const char *image, double value) {
+  for (int64_t i = 0; i < x->rows; i++) {
+    for (int64_t j = 0; j < x->cols; j++) {
+      double got = element_load(x->dtype, image + matrix_offset(x, memory, i, j));
+      if (got == value) continue;
+      printf("  (%" PRId64 ", %" PRId64 ") of %" PRId64 " by %" PRId64 " is %.9g, not %.9g\n", i, j,
+             x->rows, x->cols, got, value);
+      return false;
+    }
+  }
+  return true;
+}
+
 covey_output matrix_output(const matrix *x, const arena *memory) {
   char *data = matrix_exists(x) ? memory->buffers[x->buffer].on_device + x->origin : NULL;
   return (covey_output){data, x->row_stride, x->col_stride};

@@ -43,6 +43,10 @@ matrix matrix_of(arena *memory, covey_dtype dtype, int64_t rows, int64_t cols, i
 
 void matrix_fill(const matrix *x, const arena *memory);
 void matrix_print(const matrix *x, const char *role);
+
+/* Prints the first element in `image` that differs. */
+bool matrix_is_full_of(const matrix *x, const arena *memory, const char *image, double value);
+
 covey_input matrix_input(const matrix *x, const arena *memory);
 covey_output matrix_output(const matrix *x, const arena *memory);
 

@@ -21,7 +21,10 @@ static _Thread_local bool inside_body;
 
 static void work(void) {
   inside_body = true;
-  for (int64_t i = pool.next++; i < pool.count; i = pool.next++) pool.body(pool.argument, i);
+  /* Neighbouring tasks often write to the same cache lines, so a thread takes several in a row. */
+  int64_t run = pool.count / (4 * (pool.helpers + 1)) + 1;
+  for (int64_t first; (first = atomic_fetch_add(&pool.next, run)) < pool.count;)
+    for (int64_t i = first; i < first + run && i < pool.count; i++) pool.body(pool.argument, i);
   inside_body = false;
 }
 

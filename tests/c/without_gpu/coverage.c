@@ -100,6 +100,8 @@ static covey_extent add_tile(coverage *sum, const covey_table *table, uint32_t j
 static void walk_wide(coverage *sum, const covey_table *table, uint32_t blocks) {
   uint32_t clusters = blocks / COVEY_WIDE_CLUSTER;
   CHECK(blocks % COVEY_WIDE_CLUSTER == 0 && clusters <= table->jobs);
+  CHECK(table->jobs <= table->chain_from ||
+        table->chain_at + (table->jobs - table->chain_from) * sizeof(uint16_t) <= table->maps_at);
   for (uint32_t cluster = 0; cluster < clusters; cluster++) {
     for (uint32_t job = cluster, next; job < table->jobs; job = next) {
       covey_extent first = add_tile(sum, table, job, 0), second = add_tile(sum, table, job, 1);
@@ -113,11 +115,12 @@ static void walk_wide(coverage *sum, const covey_table *table, uint32_t blocks) 
 
 static void walk_general(coverage *sum, const covey_table *table, uint32_t blocks) {
   for (uint32_t block = 0; block < blocks; block++) {
-    uint32_t first = covey_general_job(table, block, 0);
+    uint32_t turn = covey_general_worker(block, blocks);
+    uint32_t first = covey_general_job(table, turn, 0);
     if (!CHECK(first < table->jobs)) return;
     for (uint32_t warp = 0; warp < COVEY_GENERAL_WARPS; warp++) {
-      uint32_t job = covey_general_job(table, block, warp);
-      bool warp_owns = block >= table->block_jobs;
+      uint32_t job = covey_general_job(table, turn, warp);
+      bool warp_owns = turn >= table->block_jobs;
       /* Warps that meet at a block's barriers must all have that block's job. */
       if (!warp_owns) CHECK(job == first);
       if (job >= table->jobs || (!warp_owns && warp > 0)) continue;
@@ -133,18 +136,18 @@ coverage coverage_begin(const paper_list *list) {
 }
 
 void coverage_add(coverage *sum, const covey_table *table, covey_launch launch) {
-  if (!CHECK(launch.bytes <= COVEY_LARGE_TABLE && launch.blocks > 0 && launch.blocks <= INT32_MAX))
-    return;
-  covey_table *copy = must_resize(NULL, COVEY_LARGE_TABLE);
-  memset(copy, 0xa5, COVEY_LARGE_TABLE);
-  memcpy(copy, table, launch.bytes);
-  CHECK(copy->out_dtype == sum->list->options.out_dtype);
-  CHECK(copy->bias_dtype == sum->list->options.bias_dtype);
-  CHECK((copy->follows != 0) == (sum->launches > 0));
+  if (!CHECK(launch.blocks > 0 && launch.blocks <= INT32_MAX)) return;
+  uint32_t index_end = table->index_at + (((table->jobs - 1) >> table->index_shift) + 1) * 4;
+  uint32_t maps_end = table->maps_at + table->record_count * COVEY_MAPS_BYTES;
+  if (!CHECK(index_end <= launch.bytes && (!launch.wide || maps_end <= launch.bytes))) return;
+  if (launch.wide) CHECK(index_end <= table->chain_at && table->chain_at <= table->maps_at);
+  const covey_gemm_options *options = &sum->list->options;
+  CHECK(table->out_dtype == options->out_dtype && table->bias_dtype == options->bias_dtype);
+  CHECK(table->allow_tf32 == (uint32_t)options->allow_tf32);
+  CHECK((table->follows != 0) == (sum->launches > 0));
   sum->launches++;
-  add_records(sum, copy, launch);
-  (launch.wide ? walk_wide : walk_general)(sum, copy, launch.blocks);
-  free(copy);
+  add_records(sum, table, launch);
+  (launch.wide ? walk_wide : walk_general)(sum, table, launch.blocks);
 }
 
 void coverage_check(const coverage *sum) {

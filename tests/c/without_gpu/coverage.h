@@ -21,7 +21,7 @@ typedef struct coverage {
 
 coverage coverage_begin(const paper_list *list);
 
-/* Nothing past launch.bytes is taken from the table. */
+/* The table must end within launch.bytes. */
 void coverage_add(coverage *sum, const covey_table *table, covey_launch launch);
 
 /* Checks that each element of each output lay in exactly one tile. */

@@ -1,24 +1,22 @@
-#include "without_gpu/fake_driver.h"
-
+/* The fake driver's devices, contexts and kernels. */
 #include <stdio.h>
 #include <string.h>
 
 #include "kernels/list.h"
-#include "schedule/table.h"
+#include "schedule/resident.h"
 #include "support/check.h"
+#include "support/rng.h"
+#include "without_gpu/fake_calls.h"
 
 fake_state fake;
 
 enum { DEFAULT_SHARED_BYTES = 48 * 1024, MOST_PARAMETER_BYTES = 32764 };
 
-static bool fails(const char *function) {
+bool fake_fails(const char *function) {
   if (++fake.calls != fake.failing_call) return false;
   fake.failed = function + strlen("fake_");
   return true;
 }
-
-#define MAY_FAIL()                                                                                 \
-  if (fails(__func__)) return CUDA_ERROR_UNKNOWN
 
 CUcontext fake_primary_context(int device) {
   static char contexts[FAKE_DEVICE_COUNT];
@@ -28,43 +26,45 @@ CUcontext fake_primary_context(int device) {
 static CUcontext current(void) { return fake.depth ? fake.stack[fake.depth - 1] : NULL; }
 
 /* Tests use GPU 0. */
-static void require_context(void) {
-  CHECK(fake.retains > 0 && current() == fake_primary_context(0));
+void fake_require_context(void) { CHECK(fake.retains > 0 && current() == fake_primary_context(0)); }
+
+void fake_require_relaxed_mode(void) {
+  fake_require_context();
+  CHECK(fake.capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED);
 }
 
-static CUresult fake_cuInit(unsigned flags) {
+CUresult fake_cuInit(unsigned flags) {
   MAY_FAIL();
   CHECK(flags == 0);
   return CUDA_SUCCESS;
 }
 
-static CUresult fake_cuGetErrorString(CUresult error, const char **text) {
-  CHECK(error == CUDA_ERROR_UNKNOWN);
+CUresult fake_cuGetErrorString(CUresult error, const char **text) {
+  CHECK(error == fake.failure);
   *text = "a planned failure";
   return CUDA_SUCCESS;
 }
 
-static CUresult fake_cuDeviceGetCount(int *count) {
+CUresult fake_cuDeviceGetCount(int *count) {
   MAY_FAIL();
   *count = FAKE_DEVICE_COUNT;
   return CUDA_SUCCESS;
 }
 
-static CUresult fake_cuDeviceGet(CUdevice *device, int ordinal) {
+CUresult fake_cuDeviceGet(CUdevice *device, int ordinal) {
   MAY_FAIL();
   CHECK(ordinal >= 0 && ordinal < FAKE_DEVICE_COUNT);
   *device = ordinal;
   return CUDA_SUCCESS;
 }
 
-static CUresult fake_cuDeviceGetName(char *name, int room, CUdevice device) {
+CUresult fake_cuDeviceGetName(char *name, int room, CUdevice device) {
   MAY_FAIL();
   snprintf(name, (size_t)room, "Fake GPU %d", device);
   return CUDA_SUCCESS;
 }
 
-static CUresult fake_cuDeviceGetAttribute(int *value, CUdevice_attribute attribute,
-                                          CUdevice device) {
+CUresult fake_cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
   MAY_FAIL();
   (void)device;
   switch (attribute) {
@@ -76,7 +76,7 @@ static CUresult fake_cuDeviceGetAttribute(int *value, CUdevice_attribute attribu
   return CUDA_SUCCESS;
 }
 
-static CUresult fake_cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+CUresult fake_cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
   MAY_FAIL();
   fake.retains++;
   *context = fake_primary_context(device);
@@ -84,20 +84,27 @@ static CUresult fake_cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice devic
 }
 
 /* A call that undoes another takes effect even as it fails, so that balances can be checked. */
-static CUresult fake_cuDevicePrimaryCtxRelease(CUdevice device) {
+CUresult fake_cuDevicePrimaryCtxRelease(CUdevice device) {
   CHECK(device == 0 && fake.retains > 0);
   fake.retains--;
   MAY_FAIL();
   return CUDA_SUCCESS;
 }
 
-static CUresult fake_cuCtxGetCurrent(CUcontext *context) {
+CUresult fake_cuCtxGetCurrent(CUcontext *context) {
   MAY_FAIL();
   *context = current();
   return CUDA_SUCCESS;
 }
 
-static CUresult fake_cuCtxPushCurrent(CUcontext context) {
+CUresult fake_cuCtxGetId(CUcontext context, unsigned long long *id) {
+  MAY_FAIL();
+  CHECK(context == fake_primary_context(0));
+  *id = fake.context_id;
+  return CUDA_SUCCESS;
+}
+
+CUresult fake_cuCtxPushCurrent(CUcontext context) {
   MAY_FAIL();
   if (fake.depth == FAKE_MOST_CONTEXTS) give_up("contexts are pushed and never popped");
   fake.stack[fake.depth++] = context;
@@ -105,14 +112,14 @@ static CUresult fake_cuCtxPushCurrent(CUcontext context) {
   return CUDA_SUCCESS;
 }
 
-static CUresult fake_cuCtxPopCurrent(CUcontext *context) {
+CUresult fake_cuCtxPopCurrent(CUcontext *context) {
   if (fake.depth == 0) give_up("a context is popped that was never pushed");
   *context = fake.stack[--fake.depth];
   MAY_FAIL();
   return CUDA_SUCCESS;
 }
 
-static CUresult fake_cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+CUresult fake_cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
   bool restores = fake.capture_mode != CU_STREAM_CAPTURE_MODE_GLOBAL;
   if (!restores) MAY_FAIL();
   CUstreamCaptureMode previous = fake.capture_mode;
@@ -121,10 +128,9 @@ static CUresult fake_cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode
   return CUDA_SUCCESS;
 }
 
-static CUresult fake_cuLibraryLoadData(CUlibrary *library, const void *code, CUjit_option *options,
-                                       void **values, unsigned count,
-                                       CUlibraryOption *library_options, void **library_values,
-                                       unsigned library_count) {
+CUresult fake_cuLibraryLoadData(CUlibrary *library, const void *code, CUjit_option *options,
+                                void **values, unsigned count, CUlibraryOption *library_options,
+                                void **library_values, unsigned library_count) {
   MAY_FAIL();
   CHECK((count == 0 || (options && values)) &&
         (library_count == 0 || (library_options && library_values)));
@@ -136,7 +142,7 @@ static CUresult fake_cuLibraryLoadData(CUlibrary *library, const void *code, CUj
   return CUDA_SUCCESS;
 }
 
-static CUresult fake_cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name) {
+CUresult fake_cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name) {
   MAY_FAIL();
   CHECK(library != NULL);
   for (fake_kernel *known = fake.kernels; known < fake.kernels + fake.kernel_count; known++) {
@@ -148,26 +154,24 @@ static CUresult fake_cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, con
   give_up("there is no kernel %s", name);
 }
 
-static CUresult fake_cuKernelGetFunction(CUfunction *function, CUkernel kernel) {
+CUresult fake_cuKernelGetFunction(CUfunction *function, CUkernel kernel) {
   MAY_FAIL();
-  require_context();
+  fake_require_context();
   *function = (CUfunction)kernel;
   ((fake_kernel *)kernel)->allowed_shared_bytes = DEFAULT_SHARED_BYTES;
   return CUDA_SUCCESS;
 }
 
-static CUresult fake_cuFuncGetAttribute(int *value, CUfunction_attribute attribute,
-                                        CUfunction function) {
+CUresult fake_cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
   MAY_FAIL();
   CHECK(function && attribute == CU_FUNC_ATTRIBUTE_PTX_VERSION);
   *value = fake.capability == 90 ? 90 : 80; /* Any other GPU runs Ampere's code. */
   return CUDA_SUCCESS;
 }
 
-static CUresult fake_cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
-                                        int value) {
+CUresult fake_cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   MAY_FAIL();
-  require_context();
+  fake_require_context();
   if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_SUCCESS;
   CHECK(value <= 1024 * (fake.capability == 90 ? 227 : 99)); /* sm_86, sm_89 and sm_120 have 99. */
   ((fake_kernel *)function)->allowed_shared_bytes = value;
@@ -175,14 +179,14 @@ static CUresult fake_cuFuncSetAttribute(CUfunction function, CUfunction_attribut
 }
 
 /* The rules are those of cuda.h, for the one kind of map in use: 2-D, 16-bit, swizzled. */
-static CUresult
-fake_cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *data,
-                            const cuuint64_t *extents, const cuuint64_t *pitches,
-                            const cuuint32_t *box, const cuuint32_t *steps,
-                            CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
-                            CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+CUresult fake_cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
+                                     void *data, const cuuint64_t *extents,
+                                     const cuuint64_t *pitches, const cuuint32_t *box,
+                                     const cuuint32_t *steps, CUtensorMapInterleave interleave,
+                                     CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion,
+                                     CUtensorMapFloatOOBfill fill) {
   MAY_FAIL();
-  require_context();
+  fake_require_context();
   (void)promotion;
   if (rank != 2 || interleave != CU_TENSOR_MAP_INTERLEAVE_NONE ||
       swizzle != CU_TENSOR_MAP_SWIZZLE_128B || type != CU_TENSOR_MAP_DATA_TYPE_UINT16)
@@ -202,41 +206,57 @@ fake_cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32
   return CUDA_SUCCESS;
 }
 
-static CUresult fake_cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function,
-                                      void **parameters, void **extra) {
+CUresult fake_cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters,
+                               void **extra) {
   CHECK_THAT(!fake.failed, "a launch after %s failed", fake.failed);
   MAY_FAIL();
-  require_context();
+  fake_require_context();
   fake_kernel *kernel = (fake_kernel *)function;
   if (!kernel) give_up("a kernel is launched that was never loaded");
   CHECK(!extra && kernel->parameter_bytes <= MOST_PARAMETER_BYTES);
-  CHECK(config->gridDimY == 1 && config->gridDimZ == 1);
-  CHECK(config->blockDimX * config->blockDimY * config->blockDimZ ==
-        (kernel->wide ? COVEY_WIDE_THREADS : 32 * COVEY_GENERAL_WARPS));
+  CHECK(config->gridDimX > 0 && config->gridDimY == 1 && config->gridDimZ == 1);
+  CHECK(config->blockDimX * config->blockDimY * config->blockDimZ == (!kernel->dtype ? COVEY_SEGMENT
+                                                                      : kernel->wide
+                                                                          ? COVEY_WIDE_THREADS
+                                                                          : COVEY_GENERAL_THREADS));
   CHECK(config->sharedMemBytes <= (unsigned)kernel->allowed_shared_bytes);
 
-  fake_launch launch = {kernel, config->gridDimX, config->hStream, false, parameters[0]};
+  bool dependent = false;
   for (const CUlaunchAttribute *a = config->attrs; a < config->attrs + config->numAttrs; a++)
     if (a->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
-      launch.dependent = a->value.programmaticStreamSerializationAllowed;
+      dependent = a->value.programmaticStreamSerializationAllowed;
+  /* Code that never waits for the previous kernel must not be started before that one ends. */
+  CHECK(dependent == (fake.capability == 90));
   kernel->launches++;
   fake.launches++;
-  if (fake.on_launch) fake.on_launch(&launch);
+  fake_queue_launch((fake_launch){kernel, config->gridDimX, config->hStream, false, parameters[0]});
   return CUDA_SUCCESS;
 }
 
 #define FAKE_FUNCTION(name) .name = fake_##name,
-#define KERNEL(family, element, type, size)                                                        \
-  {.name = "covey_" #family "_" #element "_" #size,                                                \
-   .dtype = (type),                                                                                \
-   .parameter_bytes = COVEY_##size##_TABLE},
+#define KERNEL(family, element, kind) "covey_" #family "_" #element "_" #kind,
+#define IMAGE(family, element, dtype) {dtype, {COVEY_TABLE_KINDS(KERNEL, family, element)}},
 
 void fake_reset(int capability, int multiprocessors) {
+  static const int parameter_bytes[] = {COVEY_SMALL_TABLE, COVEY_MEDIUM_TABLE, COVEY_LARGE_TABLE,
+                                        sizeof(covey_resident)};
+  static const struct {
+    covey_dtype dtype;
+    const char *names[sizeof parameter_bytes / sizeof *parameter_bytes];
+  } images[] = {COVEY_PRODUCT_IMAGES(IMAGE)};
+  fake_free_all();
   fake = (fake_state){.table = {COVEY_DRIVER_FUNCTIONS(FAKE_FUNCTION)},
                       .capability = capability,
                       .multiprocessors = multiprocessors,
-                      .kernels = {COVEY_WIDE_KERNELS(KERNEL) COVEY_GENERAL_MMA_KERNELS(KERNEL)
-                                      COVEY_GENERAL_FMA_KERNELS(KERNEL)}};
-  for (fake_kernel *kernel = fake.kernels; kernel->name; kernel++, fake.kernel_count++)
-    kernel->wide = strstr(kernel->name, "_wide_") != NULL;
+                      .failure = CUDA_ERROR_UNKNOWN,
+                      .kernel_count = 1,
+                      .kernels = {{"covey_prepare", .parameter_bytes = sizeof(covey_preparation)}}};
+  for (int64_t image = 0; image < COUNT_OF(images); image++) {
+    for (int64_t kind = 0; kind < COUNT_OF(parameter_bytes); kind++) {
+      const char *name = images[image].names[kind];
+      fake.kernels[fake.kernel_count++] = (fake_kernel){
+          name, images[image].dtype, parameter_bytes[kind], .wide = strstr(name, "_wide_") != NULL,
+          .resident = strstr(name, "_RESIDENT") != NULL};
+    }
+  }
 }

@@ -8,12 +8,13 @@
 #include "cuda/driver.h"
 
 enum { FAKE_MOST_KERNELS = 64, FAKE_MOST_CONTEXTS = 4, FAKE_DEVICE_COUNT = 2 };
+enum { FAKE_STREAMS = 3, FAKE_MOST_WORK = 256, FAKE_MOST_OBJECTS = 4 };
 
 typedef struct fake_kernel {
   const char *name;
-  covey_dtype dtype;
+  covey_dtype dtype; /* COVEY_DTYPE_DEFAULT for the preparing kernel. */
   int parameter_bytes;
-  bool wide;
+  bool wide, resident;
   int allowed_shared_bytes; /* 0 until it is loaded. */
   int launches;
 } fake_kernel;
@@ -29,20 +30,39 @@ typedef struct fake_launch {
   const fake_kernel *kernel;
   uint32_t blocks;
   CUstream stream;
-  bool dependent;
+  bool captured;
   const void *parameters; /* Valid only during on_launch. */
 } fake_launch;
+
+/* A stream, or a graph. */
+typedef struct fake_queue {
+  struct fake_work *work;
+  int done, count;
+  bool held, invalidated;
+  struct fake_queue *capture;
+  int object_count;
+  CUuserObject objects[FAKE_MOST_OBJECTS];
+} fake_queue;
+
+typedef enum fake_memory_kind { FAKE_DEVICE, FAKE_PINNED, FAKE_HANDLE } fake_memory_kind;
 
 typedef struct fake_state {
   covey_driver table;
   int capability, multiprocessors;
-  void (*on_launch)(const fake_launch *launch);
+  void (*on_launch)(const fake_launch *launch); /* When its turn comes. */
+  unsigned long long context_id;
 
-  int calls;          /* Of any function but cuGetErrorString. */
+  int calls;          /* Of functions that can be made to fail. */
   int failing_call;   /* The value of `calls` that fails; 0 for none. */
   const char *failed; /* The function that did. */
+  CUresult failure;
 
   int launches, libraries_loaded, retains, pushes;
+  int copies, queries, waits, synchronisations;
+  int allocations; /* Ever made, of memory, events and pools. */
+  int device_allocations, events, user_objects, scratch_in_use; /* Not yet given back. */
+  CUstream scratch_stream;
+  fake_queue streams[FAKE_STREAMS];
   int depth;
   CUcontext stack[FAKE_MOST_CONTEXTS];
   CUstreamCaptureMode capture_mode;
@@ -56,5 +76,20 @@ extern fake_state fake;
 void fake_reset(int capability, int multiprocessors);
 
 CUcontext fake_primary_context(int device);
+
+/* Stream 0 is also the null stream. Work runs at once unless its stream is held, or waits. */
+CUstream fake_stream(int index);
+void fake_hold(CUstream stream, bool held);
+
+fake_queue *fake_begin_capture(CUstream stream);
+void fake_end_capture(CUstream stream);
+void fake_replay(const fake_queue *graph, CUstream stream);
+void fake_destroy_graph(fake_queue *graph);
+
+/* It lasts until the next reset. Only a handle's is zeroed. */
+void *fake_allocate(size_t bytes, fake_memory_kind kind);
+
+/* The bytes from `address` to the end of its allocation; 0 if it is in none of that kind. */
+size_t fake_room_at(const void *address, fake_memory_kind kind);
 
 #endif

@@ -77,12 +77,21 @@ static void draw_problem(paper_list *list, rng *r, const list_shape *shape, int 
   p->d = (covey_output){(void *)d.data, d.row_stride, d.col_stride};
 }
 
+paper_list paper_list_mixed(int64_t count) {
+  paper_list list = paper_list_of(COVEY_BF16, count, 8, 8, 7);
+  for (int64_t i = 0; i < count; i++) list.problems[i].a.row_stride = 7;
+  paper_list_resize(&list, 0, 2048, 2048, 2048);
+  paper_list_resize(&list, count - 1, 1024, 2048, 512);
+  return list;
+}
+
 paper_list paper_list_draw(rng *r, const list_shape *shape, covey_dtype dtype) {
   static const int aligned_percents[] = {30, 80, 100};
   paper_list list =
       paper_list_of(dtype, rng_between(r, shape->least_count, shape->most_count), 0, 0, 0);
   if (facts_of(dtype)->size == 2 && rng_percent(r, 30)) list.options.out_dtype = COVEY_F32;
   if (rng_percent(r, 50)) list.options.bias_dtype = list.options.out_dtype;
+  list.options.allow_tf32 = rng_percent(r, 30);
   int aligned = RNG_PICK(r, aligned_percents);
   for (int64_t i = 0; i < list.count; i++) draw_problem(&list, r, shape, aligned, i);
   return list;

@@ -19,6 +19,9 @@ void paper_list_resize(paper_list *list, int64_t index, int64_t m, int64_t n, in
 /* Adds C and a bias row to one problem. */
 void paper_list_add_addends(paper_list *list, int64_t index);
 
+/* From 3 problems up, it needs both kernel families. */
+paper_list paper_list_mixed(int64_t count);
+
 paper_list paper_list_draw(rng *r, const list_shape *shape, covey_dtype dtype);
 void paper_list_free(paper_list *list);
 
