@@ -7,6 +7,7 @@ set(library_name $<TARGET_SONAME_FILE_NAME:covey>)
 
 add_library(covey_python MODULE
   native/arguments.c
+  native/arrays.c
   native/binding.c
   native/call.c
   native/contexts.c

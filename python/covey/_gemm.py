@@ -1,32 +1,37 @@
-"""Grouped products over lists. Every check and all the work happen in the extension."""
+"""Grouped products over lists. A plain call goes straight to the extension."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from covey import _native
 
 if TYPE_CHECKING:
     import torch
+    from numpy.typing import DTypeLike, NDArray
+
+Matrix = TypeVar("Matrix", "torch.Tensor", "NDArray[Any]")
 
 
 def gemm(
-    A: Sequence[torch.Tensor],
-    B: Sequence[torch.Tensor],
-    C: Sequence[torch.Tensor | None] | None = None,
+    A: Sequence[Matrix],
+    B: Sequence[Matrix],
+    C: Sequence[Matrix | None] | None = None,
     alpha: float | Sequence[float] = 1.0,
     beta: float | Sequence[float] | None = None,
     *,
-    bias: Sequence[torch.Tensor | None] | None = None,
-    out: Sequence[torch.Tensor] | None = None,
-    out_dtype: torch.dtype | None = None,
+    bias: Sequence[Matrix | None] | None = None,
+    out: Sequence[Matrix] | None = None,
+    out_dtype: torch.dtype | DTypeLike | None = None,
     kernel: str | None = None,
-) -> list[torch.Tensor]:
+) -> list[Matrix]:
     """Return D, where D[i] = alpha * A[i] @ B[i] + beta * C[i] + bias[i].
 
     Args:
-        A, B: Lists or tuples of 2-D tensors of one dtype on one device, with any strides.
+        A, B: Lists or tuples of 2-D tensors of one dtype on one device, with any strides;
+            or of NumPy arrays, and then so are the other lists and the result.
         C: Tensors of the output's dtype that broadcast to [m, n]. A None entry adds nothing.
         alpha, beta: One number, or one per problem. beta defaults to 1 where C is given.
         bias: Like C, in the output's dtype or in A's.
@@ -34,31 +39,44 @@ def gemm(
         out_dtype: A's dtype, or float32 for 16-bit inputs. Defaults to out's, else A's.
         kernel: For tests and tuning, a name from `kernels`. It gets every problem it can run.
 
+    It takes part in autograd, autocast, torch.compile and torch.export.
     New outputs share allocations of up to 8 MiB: clone one to keep it without its neighbours.
 
     Raises:
-        ValueError: A size, device or value is wrong, or a tensor needs a gradient.
+        ValueError: A size, device or value is wrong.
         TypeError: A dtype or a kind of object is wrong.
+        RuntimeError: `out` is given, and a tensor needs a gradient.
     """
-    return _native.gemm(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
+    loaded_torch = sys.modules.get("torch")
+    if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
+        D = _native.gemm(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
+        if D is not None:
+            return D
+    from covey import _dispatch
+
+    return _dispatch.gemm(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
 
 
 def explain(
-    A: Sequence[torch.Tensor],
-    B: Sequence[torch.Tensor],
-    C: Sequence[torch.Tensor | None] | None = None,
+    A: Sequence[Matrix],
+    B: Sequence[Matrix],
+    C: Sequence[Matrix | None] | None = None,
     alpha: float | Sequence[float] = 1.0,
     beta: float | Sequence[float] | None = None,
     *,
-    bias: Sequence[torch.Tensor | None] | None = None,
-    out: Sequence[torch.Tensor] | None = None,
-    out_dtype: torch.dtype | None = None,
+    bias: Sequence[Matrix | None] | None = None,
+    out: Sequence[Matrix] | None = None,
+    out_dtype: torch.dtype | DTypeLike | None = None,
     kernel: str | None = None,
 ) -> list[str]:
     """Name the kernel that `gemm` would give each problem, or "none" for an empty output.
 
     The arguments are checked as `gemm` checks them. Nothing is computed or written.
     """
+    if sys.modules.get("torch") is not None and out is None:
+        from covey import _autocast
+
+        A, B, C, bias = _autocast.operands(A, B, C, bias, out_dtype)
     return _native.explain(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
 
 
@@ -78,6 +96,6 @@ def plan(
 
     Nothing is computed yet. The plan keeps its tensors alive and stands outside autograd: it
     computes no gradients and bumps no version counters. While a tensor is bound, its storage must
-    not be resized.
+    not be resized. It keeps the TF32 setting that torch has now.
     """
     return _native.plan(A, B, C, alpha, beta, bias, out, out_dtype, kernel)

@@ -1,10 +1,14 @@
 from collections.abc import Sequence
-from typing import final
+from typing import Any, final
 
 import torch
 
 VERSION: str
 GPU_TARGETS: str
+FLAG_TRANSPOSE_A: int
+FLAG_TRANSPOSE_B: int
+FLAG_SEPARATE_OUTPUTS: int
+FLAG_TRUE_F32: int
 RECORD_WORDS: int
 RECORD_OFFSETS: dict[str, int]
 
@@ -25,30 +29,12 @@ class Plan:
     ) -> list[torch.Tensor]: ...
     def explain(self) -> list[str]: ...
 
-def gemm(
-    A: Sequence[torch.Tensor],
-    B: Sequence[torch.Tensor],
-    C: Sequence[torch.Tensor | None] | None,
-    alpha: float | Sequence[float],
-    beta: float | Sequence[float] | None,
-    bias: Sequence[torch.Tensor | None] | None,
-    out: Sequence[torch.Tensor] | None,
-    out_dtype: torch.dtype | None,
-    kernel: str | None,
-    /,
-) -> list[torch.Tensor]: ...
-def explain(
-    A: Sequence[torch.Tensor],
-    B: Sequence[torch.Tensor],
-    C: Sequence[torch.Tensor | None] | None,
-    alpha: float | Sequence[float],
-    beta: float | Sequence[float] | None,
-    bias: Sequence[torch.Tensor | None] | None,
-    out: Sequence[torch.Tensor] | None,
-    out_dtype: torch.dtype | None,
-    kernel: str | None,
-    /,
-) -> list[str]: ...
+# These four take gemm's nine arguments by position, whatever their kind, and check them.
+# compute may get two more: flags, and None or a bool for each output that makes it column-major.
+def gemm(*values: object) -> list[Any] | None: ...
+def compute(*values: object) -> list[torch.Tensor]: ...
+def check(*values: object) -> torch.dtype: ...
+def explain(*values: object) -> list[str]: ...
 def plan(
     A: Sequence[torch.Tensor],
     B: Sequence[torch.Tensor],
@@ -75,6 +61,7 @@ def gemm_table(
 ) -> None: ...
 def check_errors() -> None: ...
 def check_modes() -> None: ...
+def is_watched() -> bool: ...
 def kernels(gpu: int | None, dtype: torch.dtype, /) -> list[str]: ...
 def describe(gpu: int | None, /) -> str: ...
 def direct_route(wanted: bool = ..., /) -> bool: ...

@@ -4,9 +4,10 @@ The extension imports this module on its first call and looks these names up.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
-from torch._C import DisableTorchFunction, _DisableTorchDispatch
+from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet, _DisableTorchDispatch
 from torch.autograd import forward_ad
 
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
@@ -17,23 +18,48 @@ LIBRARY_PATH = torch._C.__file__
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)  # by covey_dtype
 
-# These watch torch's operators. They would see empty outputs being made and miss the products.
-BLIND_MODES = (
-    (torch._C._len_torch_dispatch_stack, "a torch dispatch mode, such as make_fx's or export's"),
+
+def _bits(*keys: DispatchKey) -> int:
+    return sum(DispatchKeySet(key).raw_repr() for key in keys)
+
+
+# These watch torch's operators. They would see empty outputs being made and miss the products,
+# unless those go through covey.ops; and that cannot serve the last two.
+_MODE = "a torch dispatch mode, such as make_fx's or export's"
+UNSUPPORTED_MODES = (
     (torch._C._are_functorch_transforms_active, "a torch.func transform"),
     (torch._C._is_tracing, "torch.jit.trace"),
 )
+BLIND_MODES = (
+    (torch._C._len_torch_dispatch_stack, _MODE),
+    (partial(torch._C._dispatch_tls_is_dispatch_key_included, DispatchKey.PreDispatch), _MODE),
+    *UNSUPPORTED_MODES,
+)
+# Each of them switches one of these keys on for its thread, which is quicker to ask.
+WATCHING_KEYS = _bits(
+    DispatchKey.Python,
+    DispatchKey.PreDispatch,
+    DispatchKey.FuncTorchDynamicLayerFrontMode,
+    torch._C._dispatch_key_parse("Tracer"),
+)
+AUTOCAST_KEYS = _bits(DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA)
 
+is_autocasting = torch._C._is_any_autocast_enabled
 is_grad_enabled = torch.is_grad_enabled
 increment_version = torch.autograd.graph.increment_version
 stream_object = torch.cuda.current_stream
 _unpack_dual: Callable[[torch.Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual
 
 
-def empty(rows: int, columns: int, dtype: int, gpu: int) -> torch.Tensor:
+def allows_tf32() -> bool:
+    """What torch.backends.cuda.matmul.fp32_precision reads. The older switches set it too."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
+def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: int, gpu: int) -> torch.Tensor:
     """An output with an allocation of its own. A negative `gpu` means the CPU."""
     device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
-    return torch.empty(rows, columns, dtype=DTYPES[dtype], device=device)
+    return torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=device)
 
 
 def gpu_index(device: torch.device | str) -> int | None:
@@ -66,16 +92,20 @@ def record_streams(
                     tensor.record_stream(stream)
 
 
-def in_memory(tensor: object, argument: str, index: int, in_plan: bool) -> torch.Tensor:
-    """Return `tensor`, or a copy if its memory differs from its values; or refuse it."""
+def in_memory(
+    tensor: object, argument: str, index: int, in_plan: bool, may_hand_over: bool
+) -> torch.Tensor | None:
+    """Return `tensor`, or a copy if its memory differs from its values; or refuse it.
+
+    None hands the call over to covey._dispatch.
+    """
+    if may_hand_over and isinstance(tensor, torch.Tensor) and _needs_dispatch(tensor):
+        return None
     name = f"{argument}[{index}]"
     tensor = dense(tensor, name)
-    if tensor.dtype not in DTYPES:
-        raise TypeError(
-            f"{name} has dtype {tensor.dtype}; covey takes float16, bfloat16, float32 and float64"
-        )
+    check_dtype(tensor, name)
     if not in_plan:
-        _refuse_gradients(tensor, name)
+        refuse_tangent(tensor, name)
 
     is_zero = tensor._is_zerotensor()
     if is_zero or tensor.is_neg():
@@ -94,32 +124,45 @@ def refuse_freed(tensor: torch.Tensor, name: str) -> None:
         raise ValueError(f"{name} has shape {list(tensor.shape)} but its storage holds no memory")
 
 
-def dense(tensor: object, name: str) -> torch.Tensor:
-    """Return `tensor` if it is a real, strided tensor on a device that covey runs on."""
+def _needs_dispatch(tensor: torch.Tensor) -> bool:
+    needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
+    return needs_gradient or type(tensor) not in PLAIN_TYPES or tensor.is_meta
+
+
+def strided(tensor: object, name: str) -> torch.Tensor:
+    """Return `tensor` if it is a tensor with a shape and strides."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        kind = "is nested" if tensor.is_nested else f"has layout {tensor.layout}"
+        raise TypeError(f"{name} {kind}; covey takes dense tensors")
+    return tensor
+
+
+def dense(tensor: object, name: str) -> torch.Tensor:
+    """Return `tensor` if it is a real, strided tensor on a device that covey runs on."""
+    tensor = strided(tensor, name)
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(
-            f"{name} is a {type(tensor).__name__}, whose __torch_dispatch__ covey would bypass"
+            f"{name} is a {type(tensor).__name__}, whose __torch_dispatch__ this call would bypass"
         )
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     if is_wrapped or torch._is_functional_tensor(tensor):
         raise TypeError(
             f"{name} is wrapped by a torch.func transform, which covey does not support"
         )
-    if tensor.is_nested or tensor.layout != torch.strided:
-        kind = "is nested" if tensor.is_nested else f"has layout {tensor.layout}"
-        raise TypeError(f"{name} {kind}; covey takes dense tensors")
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"{name} is on {tensor.device}; covey runs on cpu and cuda")
     return tensor
 
 
-def _refuse_gradients(tensor: torch.Tensor, name: str) -> None:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"{name} requires a gradient, which covey does not compute; "
-            "detach it or call under torch.no_grad()"
+def check_dtype(tensor: torch.Tensor, name: str) -> None:
+    if tensor.dtype not in DTYPES:
+        raise TypeError(
+            f"{name} has dtype {tensor.dtype}; covey takes float16, bfloat16, float32 and float64"
         )
+
+
+def refuse_tangent(tensor: torch.Tensor, name: str) -> None:
     if _unpack_dual(tensor).tangent is not None:
         raise ValueError(f"{name} has a forward-mode tangent, which covey does not propagate")

@@ -10,7 +10,19 @@ from covey._gemm import gemm
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["run"]
+__all__ = ["grouped_matmul", "run"]
+
+
+def grouped_matmul(
+    inputs: Sequence[torch.Tensor],
+    others: Sequence[torch.Tensor],
+    biases: Sequence[torch.Tensor] | None = None,
+) -> list[torch.Tensor]:
+    """pyg_lib.ops.grouped_matmul: inputs[i] @ others[i] + biases[i], with gradients.
+
+    Errors call the three lists A, B and bias.
+    """
+    return gemm(inputs, others, bias=biases)
 
 
 def run(

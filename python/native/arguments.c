@@ -4,8 +4,7 @@
 
 static bool is_list(PyObject *value) { return PyList_Check(value) || PyTuple_Check(value); }
 
-/* A negative index means the argument as a whole. */
-static bool refuse_type(const char *name, Py_ssize_t index, const char *wanted, PyObject *value) {
+bool refuse_type(const char *name, Py_ssize_t index, const char *wanted, PyObject *value) {
   PyObject *type_name = PyType_GetName(Py_TYPE(value));
   if (!type_name) return false;
   if (index < 0)
@@ -102,14 +101,21 @@ bool arguments_parse_kernel(PyObject *value, const char **kernel) {
   return false;
 }
 
+static bool parse_flags(PyObject *const *values, gemm_arguments *arguments) {
+  arguments->flags = PyLong_AsLong(values[VALUE_FLAGS]);
+  return !PyErr_Occurred() && snapshot_if_given(values[VALUE_BY_COLUMNS], "by_columns",
+                                                arguments->count, &arguments->by_columns);
+}
+
 bool arguments_parse(PyObject *const *values, Py_ssize_t value_count, gemm_arguments *arguments) {
   *arguments = (gemm_arguments){0};
-  if (value_count != VALUE_COUNT) {
+  if (value_count != VALUE_COUNT && value_count != VALUE_COUNT_WITH_FLAGS) {
     PyErr_Format(PyExc_TypeError, "expected %d arguments, got %zd", VALUE_COUNT, value_count);
     return false;
   }
   if (!snapshot(values[VALUE_A], "A", -1, &arguments->a)) return false;
   const Py_ssize_t count = arguments->count = PyTuple_Size(arguments->a);
+  if (values[VALUE_OUT_DTYPE] != Py_None) arguments->out_dtype = values[VALUE_OUT_DTYPE];
   return snapshot(values[VALUE_B], "B", count, &arguments->b) &&
          snapshot_if_given(values[VALUE_C], "C", count, &arguments->c) &&
          snapshot_if_given(values[VALUE_BIAS], "bias", count, &arguments->bias) &&
@@ -117,8 +123,7 @@ bool arguments_parse(PyObject *const *values, Py_ssize_t value_count, gemm_argum
          parse_factor(values[VALUE_ALPHA], "alpha", count, &arguments->alpha) &&
          parse_beta(values[VALUE_BETA], arguments) &&
          arguments_parse_kernel(values[VALUE_KERNEL], &arguments->kernel) &&
-         (values[VALUE_OUT_DTYPE] == Py_None ||
-          torch_parse_dtype(values[VALUE_OUT_DTYPE], "out_dtype", &arguments->out_dtype));
+         (value_count == VALUE_COUNT || parse_flags(values, arguments));
 }
 
 void arguments_release(gemm_arguments *arguments) {
@@ -127,6 +132,7 @@ void arguments_release(gemm_arguments *arguments) {
   Py_XDECREF(arguments->c);
   Py_XDECREF(arguments->bias);
   Py_XDECREF(arguments->out);
+  Py_XDECREF(arguments->by_columns);
   PyMem_Free(arguments->alpha.each);
   PyMem_Free(arguments->beta.each);
 }

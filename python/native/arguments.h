@@ -15,7 +15,18 @@ enum {
   VALUE_OUT,
   VALUE_OUT_DTYPE,
   VALUE_KERNEL,
-  VALUE_COUNT
+  VALUE_COUNT,
+  /* covey's own Python code may add these two. */
+  VALUE_FLAGS = VALUE_COUNT,
+  VALUE_BY_COLUMNS,
+  VALUE_COUNT_WITH_FLAGS
+};
+
+enum {
+  FLAG_TRANSPOSE_A = 1,
+  FLAG_TRANSPOSE_B = 2,
+  FLAG_SEPARATE_OUTPUTS = 4, /* No two share an allocation. */
+  FLAG_TRUE_F32 = 8,         /* Whatever torch's setting. */
 };
 
 /* alpha or beta. */
@@ -30,13 +41,18 @@ typedef struct gemm_arguments {
    * Null where the argument was None. */
   PyObject *a, *b, *c, *bias, *out;
   factor alpha, beta;
-  covey_dtype out_dtype; /* Zero if not given. */
+  PyObject *out_dtype; /* Borrowed, and not yet checked. Null if not given. */
   const char *kernel;
+  long flags;
+  PyObject *by_columns; /* Null, or a tuple that is True where a new output is column-major. */
 } gemm_arguments;
 
 /* Release after a failure too. */
 bool arguments_parse(PyObject *const *values, Py_ssize_t value_count, gemm_arguments *arguments);
 void arguments_release(gemm_arguments *arguments);
+
+/* Raises TypeError. A negative index means the argument as a whole. */
+bool refuse_type(const char *name, Py_ssize_t index, const char *wanted, PyObject *value);
 
 /* Leaves *kernel alone for None. The string lives as long as `value`. */
 bool arguments_parse_kernel(PyObject *value, const char **kernel);

@@ -1,33 +1,46 @@
 #include "call.h"
 
+#include "arrays.h"
 #include "contexts.h"
 #include "outputs.h"
 #include "problems.h"
 
-static bool read_problems(gemm_call *call, tensor_use use) {
+bool call_check(PyObject *const *values, Py_ssize_t value_count, tensor_use use, gemm_call *call) {
+  *call = (gemm_call){.gpu = -1};
+  if (!arguments_parse(values, value_count, &call->arguments)) return false;
+  if (call->arguments.count == 0) return true;
   call->problems = PyMem_Malloc((size_t)call->arguments.count * sizeof *call->problems);
   if (!call->problems) {
     PyErr_NoMemory();
     return false;
   }
-  if (!tensor_reader_open(&call->reader, use) ||
-      !problems_fill(&call->arguments, &call->reader, &call->options, call->problems) ||
-      !torch_check_modes())
-    return false;
+  return tensor_reader_open(&call->reader, use, PyTuple_GetItem(call->arguments.a, 0)) &&
+         problems_fill(&call->arguments, &call->reader, &call->options, call->problems);
+}
+
+static bool find_context(gemm_call *call) {
   call->gpu = tensor_reader_gpu(&call->reader);
   call->context = context_for(call->gpu);
-  return call->context != NULL;
+  return call->context &&
+         ((call->arguments.flags & FLAG_TRUE_F32) || torch_follow_tf32(call->gpu, &call->options));
+}
+
+static PyObject *find_outputs(const gemm_call *call) {
+  const gemm_arguments *given = &call->arguments;
+  if (given->count == 0) return PyList_New(0);
+  if (given->out) return PySequence_List(given->out);
+  if (call->reader.reads_arrays)
+    return arrays_create(call->problems, given->count, call->options.out_dtype);
+  const output_form form = {call->options.out_dtype, call->gpu,
+                            (given->flags & FLAG_SEPARATE_OUTPUTS) != 0, given->by_columns};
+  return outputs_create(call->problems, given->count, form);
 }
 
 bool call_prepare(PyObject *const *values, Py_ssize_t value_count, tensor_use use,
                   gemm_call *call) {
-  *call = (gemm_call){.gpu = -1};
-  if (!torch_load() || !arguments_parse(values, value_count, &call->arguments)) return false;
-  const Py_ssize_t count = call->arguments.count;
-  if (count > 0 && !read_problems(call, use)) return false;
-  call->outputs = call->arguments.out
-                      ? PySequence_List(call->arguments.out)
-                      : outputs_create(call->problems, count, call->options.out_dtype, call->gpu);
+  if (!call_check(values, value_count, use, call)) return false;
+  if (call->arguments.count > 0 && !find_context(call)) return false;
+  call->outputs = find_outputs(call);
   return call->outputs != NULL;
 }
 

@@ -15,9 +15,14 @@ typedef struct gemm_call {
   PyObject *outputs; /* A new list, of `out` or of new tensors. */
 } gemm_call;
 
-/* Everything up to the call into the library. `values` are those of arguments_parse. Release after
- * a failure too. */
+/* Both take the values of arguments_parse. Release after a failure too. */
+
+/* Applies the rule for shapes and dtypes. */
+bool call_check(PyObject *const *values, Py_ssize_t value_count, tensor_use use, gemm_call *call);
+
+/* That, and all else up to the call into the library. */
 bool call_prepare(PyObject *const *values, Py_ssize_t value_count, tensor_use use, gemm_call *call);
+
 void call_release(gemm_call *call);
 
 /* A new list of str. */

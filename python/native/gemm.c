@@ -14,7 +14,7 @@ static PyObject *run(const gemm_call *call) {
   PyEval_RestoreThread(thread);
   if (!check_status(status)) return NULL;
 
-  if (call->arguments.out) {
+  if (call->arguments.out && !call->reader.reads_arrays) {
     PyObject *none = PyObject_CallFunctionObjArgs(torch.increment_version, call->outputs, NULL);
     if (!none) return NULL;
     Py_DECREF(none);
@@ -23,6 +23,7 @@ static PyObject *run(const gemm_call *call) {
 }
 
 static PyObject *name_kernels(const gemm_call *call) {
+  if (!call->reader.reads_arrays && !torch_check_modes()) return NULL;
   const Py_ssize_t count = call->arguments.count;
   const char **names = (const char **)PyMem_Malloc((size_t)count * sizeof *names);
   if (!names) return PyErr_NoMemory();
@@ -33,22 +34,38 @@ static PyObject *name_kernels(const gemm_call *call) {
   return list;
 }
 
-static PyObject *with_call(PyObject *const *values, Py_ssize_t value_count,
+static PyObject *with_call(PyObject *const *values, Py_ssize_t value_count, tensor_use use,
                            PyObject *(*finish)(const gemm_call *)) {
   gemm_call call;
   PyObject *result = NULL;
-  if (call_prepare(values, value_count, USE_ONCE, &call))
+  if (call_prepare(values, value_count, use, &call))
     result = call.arguments.count == 0 ? PyList_New(0) : finish(&call);
+  else if (call.reader.hands_over)
+    result = Py_NewRef(Py_None);
   call_release(&call);
   return result;
 }
 
 PyObject *python_gemm(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {
   (void)module;
-  return with_call(values, value_count, run);
+  return with_call(values, value_count, USE_OR_HAND_OVER, run);
+}
+
+PyObject *python_compute(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {
+  (void)module;
+  return with_call(values, value_count, USE_DIRECTLY, run);
+}
+
+PyObject *python_check(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {
+  (void)module;
+  gemm_call call;
+  const bool ok = call_check(values, value_count, USE_SHAPES, &call) && torch_load();
+  PyObject *dtype = ok ? Py_NewRef(torch_dtype_object(call.options.out_dtype)) : NULL;
+  call_release(&call);
+  return dtype;
 }
 
 PyObject *python_explain(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {
   (void)module;
-  return with_call(values, value_count, name_kernels);
+  return with_call(values, value_count, USE_DIRECTLY, name_kernels);
 }

@@ -1,4 +1,5 @@
 /* covey._native: the table of functions, and the small ones. _native.pyi has their signatures. */
+#include "arguments.h"
 #include "contexts.h"
 #include "gemm.h"
 #include "plan.h"
@@ -55,15 +56,25 @@ static PyObject *check_modes(PyObject *module, PyObject *unused) {
   return torch_load() && torch_check_modes() ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *is_watched(PyObject *module, PyObject *unused) {
+  (void)module;
+  (void)unused;
+  PyObject *watcher = NULL;
+  return torch_load() && torch_find_watcher(&watcher) ? PyBool_FromLong(watcher != NULL) : NULL;
+}
+
 #define FASTCALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 
 static PyMethodDef functions[] = {
-    {"gemm", FASTCALL(python_gemm), "covey.gemm, with every argument given by position."},
+    {"gemm", FASTCALL(python_gemm), "covey.gemm by position, or None if torch must take part."},
+    {"compute", FASTCALL(python_compute), "gemm below autograd, autocast and modes."},
+    {"check", FASTCALL(python_check), "Checks descriptions as gemm would, and gives the dtype."},
     {"explain", FASTCALL(python_explain), "covey.explain, with every argument given by position."},
     {"plan", FASTCALL(python_plan), "covey.plan, with every argument given by position."},
     {"gemm_table", python_gemm_table, METH_VARARGS, "covey.gemm_table, on checked addresses."},
     {"check_errors", check_errors, METH_NOARGS, "covey.check_errors."},
     {"check_modes", check_modes, METH_NOARGS, "Refuses tracers that would not see covey's work."},
+    {"is_watched", is_watched, METH_NOARGS, "Whether check_modes would refuse."},
     {"kernels", kernels, METH_VARARGS, "The names of a device's kernels for a dtype."},
     {"describe", describe, METH_O, "One line that names a device."},
     {"direct_route", direct_route, METH_VARARGS,
@@ -83,6 +94,10 @@ PyMODINIT_FUNC PyInit__native(void) {
   if (module &&
       (PyModule_AddStringConstant(module, "VERSION", covey_version()) != 0 ||
        PyModule_AddStringConstant(module, "GPU_TARGETS", covey_gpu_targets()) != 0 ||
+       PyModule_AddIntMacro(module, FLAG_TRANSPOSE_A) != 0 ||
+       PyModule_AddIntMacro(module, FLAG_TRANSPOSE_B) != 0 ||
+       PyModule_AddIntMacro(module, FLAG_SEPARATE_OUTPUTS) != 0 ||
+       PyModule_AddIntMacro(module, FLAG_TRUE_F32) != 0 ||
        PyModule_AddObjectRef(module, "Plan", plan_type()) != 0 || !table_add_layout(module)))
     Py_CLEAR(module);
   return module;

@@ -1,6 +1,6 @@
 #include "outputs.h"
 
-#include "tensors.h"
+#include "matrix.h"
 #include "torch_direct.h"
 
 enum {
@@ -16,8 +16,7 @@ enum {
 typedef struct making {
   covey_gemm_problem *problems;
   PyObject *list;
-  covey_dtype dtype;
-  int gpu;
+  output_form form;
 } making;
 
 typedef struct byte_range {
@@ -26,37 +25,48 @@ typedef struct byte_range {
 
 /* Where an output lies in a block that is taken up to `used`. */
 static byte_range place(const making *job, Py_ssize_t index, int64_t used) {
-  const int64_t bytes = job->problems[index].m * job->problems[index].n * dtype_size(job->dtype);
+  const int64_t bytes =
+      job->problems[index].m * job->problems[index].n * dtype_size(job->form.dtype);
   const int64_t alignment = bytes < TINY_BYTES ? TINY_ALIGNMENT : ALIGNMENT;
   const int64_t start = (used + alignment - 1) & -alignment;
   return (byte_range){start, start + bytes};
 }
 
+static matrix layout_of(const making *job, Py_ssize_t index) {
+  const int64_t m = job->problems[index].m, n = job->problems[index].n;
+  if (job->form.by_columns && PyTuple_GetItem(job->form.by_columns, index) == Py_True)
+    return (matrix){.rows = m, .columns = n, .row_stride = 1, .col_stride = m ? m : 1};
+  return (matrix){.rows = m, .columns = n, .row_stride = n ? n : 1, .col_stride = 1};
+}
+
 /* Takes over the reference to `tensor`. */
-static void record(const making *job, Py_ssize_t index, PyObject *tensor, void *data) {
-  job->problems[index].d = (covey_output){data, job->problems[index].n, 1};
+static void record(const making *job, Py_ssize_t index, const matrix *d, PyObject *tensor,
+                   void *data) {
+  job->problems[index].d = (covey_output){data, d->row_stride, d->col_stride};
   PyList_SetItem(job->list, index, tensor);
 }
 
 static bool allocate_each(const making *job, Py_ssize_t first, Py_ssize_t end) {
   for (Py_ssize_t i = first; i < end; i++) {
-    PyObject *tensor =
-        PyObject_CallFunction(torch.empty, "LLii", (long long)job->problems[i].m,
-                              (long long)job->problems[i].n, (int)job->dtype, job->gpu);
+    const matrix d = layout_of(job, i);
+    PyObject *tensor = PyObject_CallFunction(
+        torch.empty, "(LL)(LL)ii", (long long)d.rows, (long long)d.columns, (long long)d.row_stride,
+        (long long)d.col_stride, (int)job->form.dtype, job->form.gpu);
     dlpack_tensor view;
     if (!tensor || torch.exchange->view(tensor, &view) != 0) {
       Py_XDECREF(tensor);
       return false;
     }
-    record(job, i, tensor, (char *)view.data + view.byte_offset);
+    record(job, i, &d, tensor, (char *)view.data + view.byte_offset);
   }
   return true;
 }
 
 static bool allocate_together(const making *job, Py_ssize_t first, Py_ssize_t end, int64_t bytes) {
-  const int size_shift = __builtin_ctzll((unsigned long long)dtype_size(job->dtype));
+  const int size_shift = __builtin_ctzll((unsigned long long)dtype_size(job->form.dtype));
   void *data = NULL;
-  direct_block *block = direct_block_create(bytes >> size_shift, job->dtype, job->gpu, &data);
+  direct_block *block =
+      direct_block_create(bytes >> size_shift, job->form.dtype, job->form.gpu, &data);
   /* The direct route loses torch's exception; this raises it, if memory is still short. */
   if (!block) return allocate_each(job, first, end);
 
@@ -64,10 +74,10 @@ static bool allocate_together(const making *job, Py_ssize_t first, Py_ssize_t en
   byte_range range = {0, 0};
   for (Py_ssize_t i = first; ok && i < end; i++) {
     range = place(job, i, range.end);
-    PyObject *tensor =
-        direct_block_cut(block, range.start >> size_shift, job->problems[i].m, job->problems[i].n);
+    const matrix d = layout_of(job, i);
+    PyObject *tensor = direct_block_cut(block, range.start >> size_shift, &d);
     ok = tensor != NULL;
-    if (ok) record(job, i, tensor, (char *)data + range.start);
+    if (ok) record(job, i, &d, tensor, (char *)data + range.start);
   }
   direct_block_release(block);
   return ok;
@@ -78,7 +88,7 @@ static bool allocate_in_blocks(const making *job, Py_ssize_t count) {
     int64_t bytes = place(job, first, 0).end;
     for (end = first + 1; end < count; end++) {
       const int64_t with_next = place(job, end, bytes).end;
-      if (with_next > SHARED_BYTES) break;
+      if (with_next > SHARED_BYTES || job->form.separate) break;
       bytes = with_next;
     }
     if (!allocate_together(job, first, end, bytes)) return false;
@@ -86,9 +96,8 @@ static bool allocate_in_blocks(const making *job, Py_ssize_t count) {
   return true;
 }
 
-PyObject *outputs_create(covey_gemm_problem *problems, Py_ssize_t count, covey_dtype dtype,
-                         int gpu) {
-  const making job = {problems, PyList_New(count), dtype, gpu};
+PyObject *outputs_create(covey_gemm_problem *problems, Py_ssize_t count, output_form form) {
+  const making job = {problems, PyList_New(count), form};
   if (!job.list) return NULL;
   if (direct_is_open() ? allocate_in_blocks(&job, count) : allocate_each(&job, 0, count))
     return job.list;

@@ -4,9 +4,14 @@
 
 #include "torch_public.h"
 
-/* Returns a new list of uninitialised m by n tensors, and points each problem's d at its own.
- * A negative `gpu` means the CPU. */
-PyObject *outputs_create(covey_gemm_problem *problems, Py_ssize_t count, covey_dtype dtype,
-                         int gpu);
+typedef struct output_form {
+  covey_dtype dtype;
+  int gpu;              /* Negative for the CPU. */
+  bool separate;        /* No two outputs share an allocation. */
+  PyObject *by_columns; /* Null, or a tuple that is True where an output is column-major. */
+} output_form;
+
+/* Returns a new list of uninitialised m by n tensors, and points each problem's d at its own. */
+PyObject *outputs_create(covey_gemm_problem *problems, Py_ssize_t count, output_form form);
 
 #endif

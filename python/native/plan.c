@@ -270,7 +270,7 @@ PyObject *python_plan(PyObject *module, PyObject *const *values, Py_ssize_t valu
   (void)module;
   gemm_call call;
   PyObject *plan = NULL;
-  if (call_prepare(values, value_count, USE_IN_PLAN, &call))
+  if (call_prepare(values, value_count, USE_IN_PLAN, &call) && torch_load() && torch_check_modes())
     plan = PyType_GenericAlloc((PyTypeObject *)plan_type(), 0);
   if (plan && !create((plan_object *)plan, &call, values)) Py_CLEAR(plan);
   call_release(&call);

@@ -1,17 +1,25 @@
 #include "problems.h"
 
+#include "arrays.h"
+
 typedef struct filling {
   const gemm_arguments *arguments;
   tensor_reader *reader;
   covey_gemm_options *options; /* Each dtype is zero until a tensor has settled it. */
+  covey_dtype asked_out_dtype; /* Zero if not given. */
   Py_ssize_t index;
 } filling;
+
+static bool sides_differ(int64_t one, int64_t other) {
+  return one != other && one != UNKNOWN_SIDE && other != UNKNOWN_SIDE;
+}
 
 static bool check_dtype(const filling *at, const char *name, covey_dtype dtype, const char *model,
                         covey_dtype wanted) {
   if (dtype == wanted) return true;
   PyErr_Format(PyExc_TypeError, "%s[%zd] has dtype %S, but %s has %S", name, at->index,
-               torch_dtype_object(dtype), model, torch_dtype_object(wanted));
+               PyTuple_GetItem(at->reader->dtypes, dtype), model,
+               PyTuple_GetItem(at->reader->dtypes, wanted));
   return false;
 }
 
@@ -27,13 +35,15 @@ static bool fill_product(const filling *at, covey_gemm_problem *problem) {
   matrix a, b;
   if (!read_matrix(at, at->arguments->a, "A", &a) || !read_matrix(at, at->arguments->b, "B", &b))
     return false;
+  if (at->arguments->flags & FLAG_TRANSPOSE_A) a = matrix_transposed(a);
+  if (at->arguments->flags & FLAG_TRANSPOSE_B) b = matrix_transposed(b);
   if (at->index == 0) at->options->dtype = a.dtype;
   if (!check_dtype(at, "A", a.dtype, "A[0]", at->options->dtype) ||
       !check_dtype(at, "B", b.dtype, "A[0]", at->options->dtype))
     return false;
 
   const long long m = a.rows, n = b.columns, k = a.columns;
-  if (k != b.rows) {
+  if (sides_differ(k, b.rows)) {
     PyErr_Format(PyExc_ValueError,
                  "inner sizes differ: A[%zd] has shape [%lld, %lld] and B[%zd] has [%lld, %lld]",
                  at->index, m, k, at->index, (long long)b.rows, n);
@@ -56,21 +66,22 @@ static bool fill_product(const filling *at, covey_gemm_problem *problem) {
   return true;
 }
 
-bool check_out_dtype(const char *source, covey_dtype out_dtype, covey_dtype dtype) {
+bool check_out_dtype(PyObject *dtypes, const char *source, covey_dtype out_dtype,
+                     covey_dtype dtype) {
   if (out_dtype == dtype || (out_dtype == COVEY_F32 && dtype_size(dtype) == 2)) return true;
   PyErr_Format(PyExc_TypeError, "%s is %S, but inputs of %S give that dtype%s", source,
-               torch_dtype_object(out_dtype), torch_dtype_object(dtype),
-               dtype_size(dtype) == 2 ? " or torch.float32" : " only");
+               PyTuple_GetItem(dtypes, out_dtype), PyTuple_GetItem(dtypes, dtype),
+               dtype_size(dtype) == 2 ? " or float32" : " only");
   return false;
 }
 
 static bool settle_out_dtype(const filling *at, const char *source, covey_dtype out_dtype) {
   at->options->out_dtype = out_dtype;
-  return check_out_dtype(source, out_dtype, at->options->dtype);
+  return check_out_dtype(at->reader->dtypes, source, out_dtype, at->options->dtype);
 }
 
 static bool fill_output(const filling *at, covey_gemm_problem *problem) {
-  const covey_dtype asked = at->arguments->out_dtype;
+  const covey_dtype asked = at->asked_out_dtype;
   if (!at->arguments->out)
     return at->index > 0 || settle_out_dtype(at, "out_dtype", asked ? asked : at->options->dtype);
 
@@ -81,7 +92,7 @@ static bool fill_output(const filling *at, covey_gemm_problem *problem) {
     return false;
   if (!check_dtype(at, "out", d.dtype, asked ? "out_dtype" : "out[0]", at->options->out_dtype))
     return false;
-  if (d.rows != problem->m || d.columns != problem->n) {
+  if (sides_differ(d.rows, problem->m) || sides_differ(d.columns, problem->n)) {
     PyErr_Format(PyExc_ValueError,
                  "out[%zd] has shape [%lld, %lld], but the product has [%lld, %lld]", at->index,
                  (long long)d.rows, (long long)d.columns, (long long)problem->m,
@@ -97,7 +108,8 @@ static bool read_addend(const filling *at, PyObject *tensor, const char *name,
                         const covey_gemm_problem *problem, covey_input *input, covey_dtype *dtype) {
   matrix x;
   if (!tensor_read(at->reader, tensor, name, at->index, &x)) return false;
-  const bool all_rows = x.rows == problem->m, all_columns = x.columns == problem->n;
+  const bool all_rows = !sides_differ(x.rows, problem->m);
+  const bool all_columns = !sides_differ(x.columns, problem->n);
   if (x.ndim <= 2 && (all_rows || x.rows == 1) && (all_columns || x.columns == 1)) {
     *input = (covey_input){x.data, all_rows ? x.row_stride : 0, all_columns ? x.col_stride : 0};
     *dtype = x.dtype;
@@ -139,10 +151,19 @@ static bool fill_bias(const filling *at, covey_gemm_problem *problem) {
          check_dtype(at, "bias", dtype, "the output", options->out_dtype);
 }
 
+static bool parse_out_dtype(filling *at) {
+  PyObject *given = at->arguments->out_dtype;
+  if (!given) return true;
+  return at->reader->reads_arrays ? numpy_parse_dtype(given, &at->asked_out_dtype)
+                                  : torch_parse_dtype(given, "out_dtype", &at->asked_out_dtype);
+}
+
 bool problems_fill(const gemm_arguments *arguments, tensor_reader *reader,
                    covey_gemm_options *options, covey_gemm_problem *problems) {
   *options = (covey_gemm_options){.size = sizeof *options, .kernel = arguments->kernel};
-  for (filling at = {arguments, reader, options, 0}; at.index < arguments->count; at.index++) {
+  filling at = {.arguments = arguments, .reader = reader, .options = options};
+  if (!parse_out_dtype(&at)) return false;
+  for (; at.index < arguments->count; at.index++) {
     covey_gemm_problem *problem = &problems[at.index];
     if (!fill_product(&at, problem) || !fill_output(&at, problem) || !fill_c(&at, problem) ||
         !fill_bias(&at, problem))

@@ -9,7 +9,9 @@
 bool problems_fill(const gemm_arguments *arguments, tensor_reader *reader,
                    covey_gemm_options *options, covey_gemm_problem *problems);
 
-/* Checks that inputs of `dtype` can give `out_dtype`, which errors call `source`. */
-bool check_out_dtype(const char *source, covey_dtype out_dtype, covey_dtype dtype);
+/* Checks that inputs of `dtype` can give `out_dtype`, which errors call `source`. `dtypes` has the
+ * objects that they show. */
+bool check_out_dtype(PyObject *dtypes, const char *source, covey_dtype out_dtype,
+                     covey_dtype dtype);
 
 #endif

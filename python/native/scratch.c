@@ -10,7 +10,7 @@ static void *allocate_with_gil(int gpu, size_t bytes) {
   if (!owners) owners = PyDict_New();
   if (!owners) return NULL;
   covey_gemm_problem row = {.m = 1, .n = (int64_t)((bytes + sizeof(double) - 1) / sizeof(double))};
-  PyObject *owner = outputs_create(&row, 1, COVEY_F64, gpu);
+  PyObject *owner = outputs_create(&row, 1, (output_form){.dtype = COVEY_F64, .gpu = gpu});
   PyObject *address = owner ? PyLong_FromVoidPtr(row.d.data) : NULL;
   const bool kept = address && PyDict_SetItem(owners, address, owner) == 0;
   Py_XDECREF(address);

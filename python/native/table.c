@@ -63,7 +63,7 @@ static bool parse_options(PyObject *dtype, PyObject *out_dtype, PyObject *bias_d
   if (!torch_parse_dtype(dtype, "dtype", &options->dtype)) return false;
   options->out_dtype = options->dtype;
   if (!parse_dtype_if_given(out_dtype, "out_dtype", &options->out_dtype) ||
-      !check_out_dtype("out_dtype", options->out_dtype, options->dtype))
+      !check_out_dtype(torch.dtypes, "out_dtype", options->out_dtype, options->dtype))
     return false;
   options->bias_dtype = options->out_dtype;
   if (!parse_dtype_if_given(bias_dtype, "bias_dtype", &options->bias_dtype)) return false;
@@ -88,7 +88,8 @@ PyObject *python_gemm_table(PyObject *module, PyObject *values) {
       !torch_load() || !parse_options(dtype, out_dtype, bias_dtype, kernel, &options))
     return NULL;
   covey_context *context = context_for(gpu);
-  if (!context || !torch_current_stream(gpu, &stream)) return NULL;
+  if (!context || !torch_follow_tf32(gpu, &options) || !torch_current_stream(gpu, &stream))
+    return NULL;
 
   PyThreadState *thread = PyEval_SaveThread();
   const covey_status status = covey_gemm_table(context, &options, table, capacity, count,

@@ -1,13 +1,48 @@
 #include "tensors.h"
 
+#include <string.h>
+
+#include "arguments.h"
+#include "arrays.h"
 #include "torch_direct.h"
 
-bool tensor_reader_open(tensor_reader *reader, tensor_use use) {
-  bool in_dual_level = false;
-  *reader = (tensor_reader){.use = use};
-  if (use == USE_ONCE && !torch_autograd_state(&reader->grad_enabled, &in_dual_level)) return false;
-  reader->inspect_all = in_dual_level || !direct_is_open();
+static bool hand_over(tensor_reader *reader) {
+  reader->hands_over = true;
+  return false;
+}
+
+static bool open_for_arrays(tensor_reader *reader) {
+  if (!numpy_load()) return false;
+  reader->reads_arrays = true;
+  reader->dtypes = numpy.dtypes;
   return true;
+}
+
+static bool open_for_tensors(tensor_reader *reader) {
+  bool in_dual_level = false;
+  if (!torch_load() || !torch_in_dual_level(&in_dual_level)) return false;
+  reader->dtypes = torch.dtypes;
+  reader->inspect_all = in_dual_level || !direct_is_open();
+  if (reader->use != USE_OR_HAND_OVER) return true;
+
+  PyObject *watcher = NULL;
+  bool autocasting = false;
+  if (!torch_find_watcher(&watcher) || !torch_autocasting(&autocasting)) return false;
+  return watcher || autocasting ? hand_over(reader) : torch_grad_enabled(&reader->grad_enabled);
+}
+
+static bool is_torch_imported(void) {
+  if (torch.exchange) return true;
+  PyObject *module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+  return module && module != Py_None;
+}
+
+bool tensor_reader_open(tensor_reader *reader, tensor_use use, PyObject *first) {
+  *reader = (tensor_reader){.use = use};
+  if (use == USE_IN_PLAN || use == USE_SHAPES) return open_for_tensors(reader);
+  if (PyObject_CheckBuffer(first)) return open_for_arrays(reader);
+  if (is_torch_imported()) return open_for_tensors(reader);
+  return refuse_type("A", 0, "a torch.Tensor or a numpy.ndarray", first);
 }
 
 void tensor_reader_close(tensor_reader *reader) { Py_CLEAR(reader->copies); }
@@ -28,14 +63,8 @@ static covey_dtype dtype_of(const dlpack_tensor *view) {
 }
 
 static matrix matrix_of(const dlpack_tensor *view) {
-  const int ndim = view->ndim;
-  return (matrix){.data = (char *)view->data + view->byte_offset,
-                  .rows = ndim >= 2 ? view->shape[ndim - 2] : 1,
-                  .columns = ndim >= 1 ? view->shape[ndim - 1] : 1,
-                  .row_stride = ndim >= 2 ? view->strides[ndim - 2] : 0,
-                  .col_stride = ndim >= 1 ? view->strides[ndim - 1] : 0,
-                  .ndim = ndim,
-                  .dtype = dtype_of(view)};
+  return matrix_from((char *)view->data + view->byte_offset, view->ndim, view->shape, view->strides,
+                     dtype_of(view));
 }
 
 /* The fast path: fills `view` and `result` if the tensor is ordinary in every way. */
@@ -63,12 +92,17 @@ static bool keep_copy(tensor_reader *reader, PyObject *copy) {
   return reader->copies && PyList_Append(reader->copies, copy) == 0;
 }
 
-/* The slow path: Python code explains a refusal, or finds a stand-in. */
+/* The slow path: Python code explains a refusal, finds a stand-in, or takes the call over. */
 static bool inspect(tensor_reader *reader, PyObject *tensor, const char *argument, Py_ssize_t index,
                     dlpack_tensor *view, matrix *result) {
-  PyObject *usable = PyObject_CallFunction(torch.in_memory, "OsnO", tensor, argument, index,
-                                           reader->use == USE_IN_PLAN ? Py_True : Py_False);
+  PyObject *usable = PyObject_CallFunction(torch.in_memory, "OsnOO", tensor, argument, index,
+                                           reader->use == USE_IN_PLAN ? Py_True : Py_False,
+                                           reader->use == USE_OR_HAND_OVER ? Py_True : Py_False);
   if (!usable) return false;
+  if (usable == Py_None) {
+    Py_DECREF(usable);
+    return hand_over(reader);
+  }
   const bool ok =
       (usable == tensor || keep_copy(reader, usable)) && torch.exchange->view(usable, view) == 0;
   if (ok) *result = matrix_of(view);
@@ -92,8 +126,31 @@ static bool refuse_device(const tensor_reader *reader, PyObject *tensor, const c
   return false;
 }
 
+static bool read_array(tensor_reader *reader, PyObject *array, const char *argument,
+                       Py_ssize_t index, matrix *result) {
+  const bool is_written = strcmp(argument, "out") == 0;
+  if (array_is_ordinary(array, is_written, result)) return true;
+  PyObject *usable = PyObject_CallFunction(numpy.in_memory, "Osn", array, argument, index);
+  const bool kept = usable && keep_copy(reader, usable);
+  Py_XDECREF(usable);
+  if (!kept) return false;
+  return array_is_ordinary(usable, is_written, result) ||
+         refuse_type(argument, index, "an array that offers its buffer", array);
+}
+
+static bool read_description(PyObject *description, matrix *result) {
+  long long rows = 0, columns = 0;
+  int ndim = 0, dtype = 0;
+  PyObject *shape = NULL;
+  if (!PyArg_ParseTuple(description, "LLiiO", &rows, &columns, &ndim, &dtype, &shape)) return false;
+  *result = (matrix){.rows = rows, .columns = columns, .ndim = ndim, .dtype = (covey_dtype)dtype};
+  return true;
+}
+
 bool tensor_read(tensor_reader *reader, PyObject *tensor, const char *argument, Py_ssize_t index,
                  matrix *result) {
+  if (reader->reads_arrays) return read_array(reader, tensor, argument, index, result);
+  if (reader->use == USE_SHAPES) return read_description(tensor, result);
   dlpack_tensor view;
   if (!is_ordinary(reader, tensor, &view, result) &&
       !inspect(reader, tensor, argument, index, &view, result))

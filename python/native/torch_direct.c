@@ -26,6 +26,7 @@ static struct {
   PyObject *(*wrap)(at_tensor *moved);
   bool (*is_neg)(const at_tensor *tensor);
   bool (*requires_grad)(const void *impl);
+  bool (*grad_enabled)(void);
 } call;
 
 static const struct {
@@ -46,16 +47,20 @@ static const struct {
     {"_Z16THPVariable_WrapON2at10TensorBaseE", (void *)&call.wrap},
     {"_ZN2at6native6is_negERKNS_6TensorE", (void *)&call.is_neg},
     {"_ZNK3c1010TensorImpl13requires_gradEv", (void *)&call.requires_grad},
+    {"_ZN3c108GradMode10is_enabledEv", (void *)&call.grad_enabled},
 };
 
+static const char thread_keys_symbol[] = "_ZN3c104impl26raw_local_dispatch_key_setE";
+
+static void *library;
 static bool found, allowed_by_tests = true;
 
 static at_tensor *unwrap(PyObject *tensor) { return (at_tensor *)(tensor + 1); }
 
 static bool has_symbols(const char *path) {
   /* The search covers the module's dependencies. The handle stays open, as the pointers stay. */
-  void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
-  if (!library) return false;
+  library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
+  if (!library || !dlsym(library, thread_keys_symbol)) return false;
   for (size_t i = 0; i < sizeof symbols / sizeof symbols[0]; i++) {
     void *address = dlsym(library, symbols[i].name);
     if (!address) return false;
@@ -84,6 +89,15 @@ bool direct_load(PyObject *library_path, PyObject *probe) {
 bool direct_is_open(void) { return found && allowed_by_tests; }
 
 void direct_allow(bool allowed) { allowed_by_tests = allowed; }
+
+direct_key_changes direct_thread_keys(void) {
+  /* The variable is thread-local, and dlsym finds the calling thread's. */
+  static _Thread_local const direct_key_changes *keys;
+  if (!keys) keys = dlsym(library, thread_keys_symbol);
+  return *keys;
+}
+
+bool direct_grad_enabled(void) { return call.grad_enabled(); }
 
 bool direct_requires_grad(PyObject *tensor) { return call.requires_grad(unwrap(tensor)->impl); }
 
@@ -119,8 +133,9 @@ direct_block *direct_block_create(int64_t elements, covey_dtype dtype, int gpu, 
   return NULL;
 }
 
-PyObject *direct_block_cut(direct_block *block, int64_t offset, int64_t rows, int64_t columns) {
-  const int64_t sizes[] = {rows, columns}, strides[] = {columns ? columns : 1, 1};
+PyObject *direct_block_cut(direct_block *block, int64_t offset, const matrix *layout) {
+  const int64_t sizes[] = {layout->rows, layout->columns};
+  const int64_t strides[] = {layout->row_stride, layout->col_stride};
   return reinterpret(block, 2, sizes, strides, offset);
 }
 

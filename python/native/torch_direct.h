@@ -7,8 +7,8 @@
 #define COVEY_PYTHON_TORCH_DIRECT_H
 
 #include "dlpack.h"
+#include "matrix.h"
 
-#include <covey.h>
 #include <stdbool.h>
 
 /* `probe` is any tensor. Finding the route closed is no failure. */
@@ -20,6 +20,14 @@ bool direct_is_open(void);
 void direct_allow(bool allowed);
 
 /* What follows needs an open route, and tensors that are instances of torch.Tensor. */
+
+/* How this thread's dispatch keys differ from the default, as the bits of a DispatchKeySet. */
+typedef struct direct_key_changes {
+  uint64_t included, excluded;
+} direct_key_changes;
+
+direct_key_changes direct_thread_keys(void);
+bool direct_grad_enabled(void);
 
 bool direct_requires_grad(PyObject *tensor);
 bool direct_is_negated(PyObject *tensor);
@@ -34,9 +42,9 @@ typedef struct direct_block direct_block;
 /* Null, with no exception set, if torch has no memory. A negative `gpu` means the CPU. */
 direct_block *direct_block_create(int64_t elements, covey_dtype dtype, int gpu, void **data);
 
-/* A contiguous matrix `offset` elements into the block, which it keeps alive. It has its own
- * version counter and is no autograd view. */
-PyObject *direct_block_cut(direct_block *block, int64_t offset, int64_t rows, int64_t columns);
+/* A matrix laid out as `layout`, `offset` elements into the block, which it keeps alive. It has its
+ * own version counter and is no autograd view. */
+PyObject *direct_block_cut(direct_block *block, int64_t offset, const matrix *layout);
 
 void direct_block_release(direct_block *block);
 

@@ -1,5 +1,6 @@
 #include "torch_public.h"
 
+#include "imports.h"
 #include "torch_direct.h"
 
 torch_public torch;
@@ -18,16 +19,10 @@ static bool find_exchange_table(PyObject *capsule, torch_public *found) {
 
 bool torch_load(void) {
   if (torch.exchange) return true;
-  PyObject *module = PyImport_ImportModule("covey._torch");
-  if (!module) return false;
-
-  /* Other threads may run meanwhile, so nothing is published before all of it is there. */
   torch_public found = {0};
   PyObject *capsule = NULL, *plain_types = NULL, *library_path = NULL;
-  const struct {
-    const char *name;
-    PyObject **slot;
-  } wanted[] = {
+  PyObject *watching_keys = NULL, *autocast_keys = NULL;
+  const wanted_name wanted[] = {
       {"EXCHANGE_TABLE", &capsule},
       {"PLAIN_TYPES", &plain_types},
       {"LIBRARY_PATH", &library_path},
@@ -40,22 +35,23 @@ bool torch_load(void) {
       {"stream_object", &found.stream_object},
       {"record_streams", &found.record_streams},
       {"forward_ad", &found.forward_ad},
+      {"is_autocasting", &found.is_autocasting},
+      {"allows_tf32", &found.allows_tf32},
+      {"WATCHING_KEYS", &watching_keys},
+      {"AUTOCAST_KEYS", &autocast_keys},
+      {0},
   };
-  bool ok = true;
-  for (size_t i = 0; ok && i < sizeof wanted / sizeof wanted[0]; i++) {
-    *wanted[i].slot = PyObject_GetAttrString(module, wanted[i].name);
-    ok = *wanted[i].slot != NULL;
-  }
-  Py_DECREF(module);
-  if (!ok || !find_exchange_table(capsule, &found)) return false;
+  if (!import_names("covey._torch", wanted) || !find_exchange_table(capsule, &found)) return false;
+  found.watching_keys = PyLong_AsUnsignedLongLongMask(watching_keys);
+  found.autocast_keys = PyLong_AsUnsignedLongLongMask(autocast_keys);
   if (!PyArg_UnpackTuple(plain_types, "PLAIN_TYPES", 2, 2, &found.tensor_type,
                          &found.parameter_type))
     return false;
   found.dual_level_name = PyUnicode_InternFromString("_current_level");
   if (!found.dual_level_name) return false;
 
-  PyObject *probe = PyObject_CallFunction(found.empty, "iiii", 1, 1, (int)COVEY_F32, -1);
-  ok = probe && direct_load(library_path, probe);
+  PyObject *probe = PyObject_CallFunction(found.empty, "()()ii", (int)COVEY_F32, -1);
+  const bool ok = probe && direct_load(library_path, probe);
   Py_XDECREF(probe);
   if (ok) torch = found;
   return ok;
@@ -84,25 +80,50 @@ static bool ask(PyObject *function, bool *answer) {
   return true;
 }
 
-bool torch_autograd_state(bool *grad_enabled, bool *in_dual_level) {
-  PyObject *level = PyObject_GetAttr(torch.forward_ad, torch.dual_level_name);
-  if (!level) return false;
-  *in_dual_level = PyLong_AsLong(level) >= 0;
-  Py_DECREF(level);
-  return ask(torch.is_grad_enabled, grad_enabled);
+bool torch_grad_enabled(bool *enabled) {
+  if (!direct_is_open()) return ask(torch.is_grad_enabled, enabled);
+  *enabled = direct_grad_enabled();
+  return true;
 }
 
-bool torch_check_modes(void) {
-  const Py_ssize_t count = PyTuple_Size(torch.blind_modes);
-  for (Py_ssize_t i = 0; i < count; i++) {
+bool torch_in_dual_level(bool *inside) {
+  PyObject *level = PyObject_GetAttr(torch.forward_ad, torch.dual_level_name);
+  if (!level) return false;
+  *inside = PyLong_AsLong(level) >= 0;
+  Py_DECREF(level);
+  return true;
+}
+
+bool torch_autocasting(bool *enabled) {
+  if (!direct_is_open()) return ask(torch.is_autocasting, enabled);
+  *enabled = (direct_thread_keys().excluded & torch.autocast_keys) != 0;
+  return true;
+}
+
+bool torch_follow_tf32(int gpu, covey_gemm_options *options) {
+  bool allowed = false;
+  if (gpu >= 0 && options->dtype == COVEY_F32 && !ask(torch.allows_tf32, &allowed)) return false;
+  options->allow_tf32 = allowed;
+  return true;
+}
+
+bool torch_find_watcher(PyObject **watcher) {
+  *watcher = NULL;
+  if (direct_is_open() && !(direct_thread_keys().included & torch.watching_keys)) return true;
+  for (Py_ssize_t i = 0; !*watcher && i < PyTuple_Size(torch.blind_modes); i++) {
     PyObject *mode = PyTuple_GetItem(torch.blind_modes, i);
     bool active = false;
     if (!ask(PyTuple_GetItem(mode, 0), &active)) return false;
-    if (active) {
-      PyErr_Format(PyExc_RuntimeError, "covey cannot run under %U, which would not see its work",
-                   PyTuple_GetItem(mode, 1));
-      return false;
-    }
+    if (active) *watcher = PyTuple_GetItem(mode, 1);
   }
   return true;
+}
+
+bool torch_check_modes(void) {
+  PyObject *watcher = NULL;
+  if (!torch_find_watcher(&watcher)) return false;
+  if (watcher)
+    PyErr_Format(PyExc_RuntimeError, "this call cannot run under %U, which would not see its work",
+                 watcher);
+  return !watcher;
 }

@@ -15,6 +15,8 @@ typedef struct torch_public {
   PyObject *in_memory, *empty, *is_grad_enabled, *increment_version;
   PyObject *stream_object, *record_streams;
   PyObject *forward_ad, *dual_level_name;
+  PyObject *is_autocasting, *allows_tf32;
+  uint64_t watching_keys, autocast_keys;
 } torch_public;
 
 extern torch_public torch;
@@ -48,7 +50,15 @@ bool torch_parse_dtype(PyObject *object, const char *argument, covey_dtype *dtyp
 /* Null for the CPU, which is a negative `gpu`. */
 bool torch_current_stream(int gpu, covey_stream *stream);
 
-bool torch_autograd_state(bool *grad_enabled, bool *in_dual_level);
+bool torch_grad_enabled(bool *enabled);
+bool torch_in_dual_level(bool *inside);
+bool torch_autocasting(bool *enabled);
+
+/* Sets allow_tf32 from torch's setting, where that matters: for f32 on a GPU. */
+bool torch_follow_tf32(int gpu, covey_gemm_options *options);
+
+/* Sets *watcher to the borrowed name of a mode, tracer or transform that is active, or to null. */
+bool torch_find_watcher(PyObject **watcher);
 
 /* Refuses to go on under a tracer or transform that would not see covey's work. */
 bool torch_check_modes(void);

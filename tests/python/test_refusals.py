@@ -21,9 +21,9 @@ class Call:
     def ones(self, *shape, dtype=torch.float16):
         return torch.ones(shape, dtype=dtype, device=self.device)
 
-    def assert_refused(self, kind, message):
+    def assert_refused(self, kind, message, functions=(covey.gemm, covey.explain)):
         versions = [d._version for d in self.outputs]
-        for function in (covey.gemm, covey.explain):
+        for function in functions:
             with pytest.raises(kind, match=".*".join(map(re.escape, message.split("...")))):
                 function(**self.arguments)
         assert [d._version for d in self.outputs] == versions
@@ -72,9 +72,9 @@ class TestEachList:
         call.arguments[name].pop()
         call.assert_refused(ValueError, f"{name} has length 2")
 
-    def test_needs_gradient(self, call, name, route):
+    def test_needs_gradient_with_out(self, call, name, route):
         call.arguments[name][1] = call.arguments[name][1].clone().requires_grad_()
-        call.assert_refused(ValueError, f"{name}[1] requires a gradient")
+        call.assert_refused(RuntimeError, f"{name}[1] requires a gradient", [covey.gemm])
 
     @pytest.mark.gpu
     def test_mixed_devices(self, name):

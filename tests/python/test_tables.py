@@ -168,7 +168,7 @@ def test_new_table_refuses(capacity, kind):
     "trace",
     [
         lambda f, x: make_fx(f)(x),
-        lambda f, x: torch.jit.trace(f, x),
+        lambda f, x: torch.jit._get_trace_graph(f, x),  # torch 2.16 has no torch.jit.trace
         lambda f, x: torch.compile(f, backend="eager")(x),
         lambda f, x: torch.compile(f, backend="eager", fullgraph=True)(x),
     ],

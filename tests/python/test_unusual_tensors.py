@@ -2,14 +2,17 @@
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
 
 import covey
 from gemm_checks import assert_exact_products, assert_full, integers, operands
 
 pytestmark = pytest.mark.usefixtures("route")
+
+
+class Tagged(torch.Tensor):
+    pass
 
 
 def square(x):
@@ -25,6 +28,13 @@ def test_negated_views(device):
     assert all(torch.equal(d.cpu(), -(b.cpu() @ a.cpu()) - 2 * a.cpu()) for d in D)
     with pytest.raises(ValueError, match=r"out\[0\] is a negated view"):
         covey.gemm([b], [b], out=negated[:1])
+
+
+def test_gradients_through_negated_views(device):
+    a, b = (integers(8, 8, device=device).requires_grad_() for _ in range(2))
+    grad = integers(8, 8, device=device)
+    covey.gemm([torch._neg_view(a)], [b])[0].backward(torch._neg_view(grad))
+    assert_exact_products([a.grad, b.grad], [grad, a.T], [b.T, grad])
 
 
 def test_zero_tensors(device):
@@ -49,14 +59,20 @@ def test_freed_storage(device):
     assert messages == ["B[0] has shape [4, 4] but its storage holds no memory"] * 2
 
 
-def test_plain_subclasses_and_parameters(device):
-    class Tagged(torch.Tensor):
-        pass
-
+def test_subclasses_see_the_call_and_shape_its_result(device):
     A, B = operands([(3, 4, 5)], device=device)
     D = covey.gemm([A[0].as_subclass(Tagged)], [torch.nn.Parameter(B[0], requires_grad=False)])
-    assert type(D[0]) is torch.Tensor
+    assert type(D[0]) is Tagged
     assert_exact_products(D, A, B)
+
+
+def test_wrapper_subclasses_and_their_gradients(device):
+    A, B = operands([(3, 4, 5)] * 2, device=device)
+    a = TwoTensor(*A).requires_grad_()
+    (d,) = covey.gemm([a], [TwoTensor(*B)])
+    assert_exact_products([d.a, d.b], A, B)
+    d.backward(d.detach())
+    assert_exact_products([a.grad.a, a.grad.b], [d.a, d.b], [b.T for b in B])
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -74,14 +90,19 @@ def test_plain_subclasses_and_parameters(device):
         (lambda x: x.to(torch.float8_e4m3fn), TypeError, "has dtype torch.float8_e4m3fn"),
         (lambda x: x.cfloat().conj(), TypeError, "has dtype torch.complex64"),
         (lambda x: torch.nested.nested_tensor(list(x)), TypeError, "is nested"),
-        (lambda x: FakeTensorMode().from_tensor(x), TypeError, "is a FakeTensor"),
+        (lambda x: x.long(), TypeError, "has dtype torch.int64"),
         (lambda x: x.numpy(), TypeError, "must be a torch.Tensor, not ndarray"),
     ],
 )
-def test_other_kinds_are_refused(convert, kind, message):
+@pytest.mark.parametrize("first", ["plain", "parameter", "subclass", "autocast"])
+def test_other_kinds_are_refused(convert, kind, message, first):
     x = torch.ones(4, 4)
-    with pytest.raises(kind, match=rf"B\[1\] {message}"):
-        covey.gemm([x, x], [x, convert(x)])
+    a = {"parameter": torch.nn.Parameter(x), "subclass": x.as_subclass(Tagged)}.get(first, x)
+    with (
+        torch.autocast("cpu", enabled=first == "autocast"),
+        pytest.raises(kind, match=rf"B\[1\] {message}"),
+    ):
+        covey.gemm([a, x], [x, convert(x)])
 
 
 @pytest.mark.parametrize(
@@ -94,7 +115,7 @@ def test_other_kinds_are_refused(convert, kind, message):
     ids=["vmap", "grad", "functionalize"],
 )
 def test_wrapped_tensors_are_refused(transform):
-    with pytest.raises(TypeError, match=r"A\[0\] is wrapped by a torch.func transform"):
+    with pytest.raises(RuntimeError, match=r"torch\.func transform"):
         transform(torch.ones(2, 4, 4))
 
 
@@ -110,17 +131,7 @@ def test_forward_mode_duals_are_refused():
 @pytest.mark.filterwarnings("ignore")
 def test_tracers_that_would_miss_the_product_are_refused():
     x = torch.ones(4, 4)
-    with pytest.raises(RuntimeError, match="dispatch mode"):
-        make_fx(square)(x)
     with pytest.raises(RuntimeError, match=r"torch\.jit\.trace"):
-        torch.jit.trace(square, x)
+        torch.jit._get_trace_graph(square, x)  # torch 2.16 has no torch.jit.trace
     with pytest.raises(RuntimeError, match=r"torch\.func transform"):
         torch.func.grad(lambda y: (y * square(x)).sum())(x.clone())
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_compiled_function_breaks_its_graph():
-    torch.compiler.reset()
-    compiled = torch.compile(lambda x: square(x + 1) * 2, backend="eager")
-    for value in (1.0, 2.0):
-        assert_full(compiled(torch.full((4, 4), value)), 8 * (value + 1) ** 2)

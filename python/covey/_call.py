@@ -1,0 +1,59 @@
+"""A call on torch tensors, in the form that the operators and the gradients share."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from covey import _native, _torch
+
+_PLAIN_TYPES = {*_torch.PLAIN_TYPES, type(None)}
+
+
+class Call(NamedTuple):
+    """Each list has an entry for each problem, in the order of the operators' arguments."""
+
+    A: Sequence[Tensor]
+    B: Sequence[Tensor]
+    C: Sequence[Tensor | None]
+    bias: Sequence[Tensor | None]
+    alpha: Sequence[float]
+    beta: Sequence[float]
+    out_dtype: torch.dtype | None
+    kernel: str | None
+
+
+def tensors_of(call: Call) -> list[Tensor | None]:
+    return [*call.A, *call.B, *call.C, *call.bias]
+
+
+def named_tensors(call: Call, out: Sequence[Tensor] | None) -> list[tuple[str, Any]]:
+    """Only absent addends are left out: a None elsewhere is a mistake to be named."""
+    lists = {"A": call.A, "B": call.B, "C": call.C, "bias": call.bias, "out": out or ()}
+    return [
+        (f"{argument}[{i}]", tensor)
+        for argument, tensors in lists.items()
+        for i, tensor in enumerate(tensors)
+        if tensor is not None or argument not in ("C", "bias")
+    ]
+
+
+def compute(call: Call, out: Sequence[Tensor] | None = None, flags: int = 0) -> list[Tensor]:
+    """Run the products, unseen by torch."""
+    A, B, C, bias, alpha, beta, out_dtype, kernel = call
+    return _native.compute(A, B, C, alpha, beta, bias, out, out_dtype, kernel, flags, None)
+
+
+def is_eager(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether nothing needs to see an operator: no tracer, mode, subclass or meta device."""
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and _PLAIN_TYPES.issuperset(map(type, tensors))
+        and not _native.is_watched()
+        and not _starts_on_meta(tensors)
+    )
+
+
+def _starts_on_meta(tensors: Iterable[Tensor | None]) -> bool:
+    return next((tensor.is_meta for tensor in tensors if tensor is not None), False)

@@ -1,0 +1,103 @@
+"""`covey.gemm` when autograd, autocast, a tracer, a mode or a tensor subclass has a say.
+
+torch.compile traces this module. Otherwise the extension has already checked the lists' lengths
+and the numbers, but not yet the tensors.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import covey.ops  # noqa: F401
+from covey import _autocast, _native, _rule, _torch
+from covey._autograd import differentiable
+from covey._call import Call, compute, is_eager, named_tensors, tensors_of
+
+
+def gemm(
+    A: Any, B: Any, C: Any, alpha: Any, beta: Any, bias: Any, out: Any, out_dtype: Any, kernel: Any
+) -> list[Any]:
+    compiling = torch.compiler.is_dynamo_compiling()
+    if compiling and not _suits_the_operators(A, B, C, alpha, beta, bias, out):
+        return _uncompiled(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
+    if len(A) == 0:
+        return []
+    if out is None:
+        A, B, C, bias = _autocast.operands(A, B, C, bias, out_dtype)
+    absent = [None] * len(A)
+    call = Call(
+        list(A),
+        list(B),
+        absent if C is None else list(C),
+        absent if bias is None else list(bias),
+        _for_each(alpha, len(A)),
+        _for_each(1.0 if beta is None else beta, len(A)),
+        out_dtype,
+        kernel,
+    )
+
+    eager = is_eager([*tensors_of(call), *(out or ())])
+    if not eager and not compiling:
+        _refuse_transforms()
+        _rule.check(call, out)
+    if out is None:
+        return differentiable(call, compute) if eager else torch.ops.covey.gemm.default(*call)
+    _refuse_gradients(call, out)
+    if eager:
+        return compute(call, out)
+    torch.ops.covey.gemm_into.default(list(out), *call)
+    return list(out)
+
+
+def _for_each(factor: Any, count: int) -> list[float]:
+    if isinstance(factor, (list, tuple)):
+        return [float(number) for number in factor]
+    return [float(factor)] * count
+
+
+def _refuse_transforms() -> None:
+    for is_active, name in _torch.UNSUPPORTED_MODES:
+        if is_active():
+            raise RuntimeError(f"covey cannot run under {name}")
+
+
+def _refuse_gradients(call: Call, out: Sequence[Tensor]) -> None:
+    if not torch.is_grad_enabled():
+        return
+    for name, tensor in named_tensors(call, out):
+        if tensor is not None and tensor.requires_grad:
+            raise RuntimeError(
+                f"{name} requires a gradient, but a call with out= cannot be differentiated; "
+                "leave out= out, or call under torch.no_grad()"
+            )
+
+
+def _is_list_of(value: Any, kinds: tuple[type, ...]) -> bool:
+    return isinstance(value, (list, tuple)) and all(isinstance(x, kinds) for x in value)
+
+
+def _suits_the_operators(
+    A: Any, B: Any, C: Any, alpha: Any, beta: Any, bias: Any, out: Any
+) -> bool:
+    """Whether the arguments are of the kinds that the schemas name. The operators do the rest."""
+    tensors, numbers = (Tensor,), (int, float)
+    factors = [_as_list(factor) for factor in (alpha, 0 if beta is None else beta)]
+    return (
+        all(_is_list_of(x, tensors) for x in (A, B, () if out is None else out))
+        and all(x is None or _is_list_of(x, (Tensor, type(None))) for x in (C, bias))
+        and all(_is_list_of(x, numbers) for x in factors)
+        and (len(A) > 0 or not (B or C or bias or out))
+        and (C is not None or all(number == 0 for number in factors[1]))
+    )
+
+
+def _as_list(factor: Any) -> Any:
+    return factor if isinstance(factor, (list, tuple)) else [factor]
+
+
+def _uncompiled(*values: Any) -> list[Any]:
+    """Breaks the graph, so that arrays are computed, and mistakes named, as in an eager call."""
+    D = _native.gemm(*values)
+    return torch.compiler.disable(gemm)(*values) if D is None else D  # type: ignore[no-untyped-call]

@@ -1,0 +1,175 @@
+"""The backward formula of D = alpha A B + beta C + bias, for eager and traced calls alike.
+
+dA = alpha dD Bᵀ        dB = alpha Aᵀ dD        dC = beta sum(dD)        dbias = sum(dD)
+
+Each is grouped over the problems that need it. The sums undo broadcasting.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from covey import _native
+from covey._call import Call, is_eager
+from covey._cast import cast
+
+T = TypeVar("T")
+Multiply = Callable[[Call], Sequence[Tensor]]
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """What the backward pass keeps besides A and B."""
+
+    dtype: torch.dtype
+    widens: bool  # D's dtype is not that of A and B.
+    alpha: Sequence[float]
+    beta: Sequence[float]
+    # torch copies a gradient that is not laid out as its leaf is.
+    a_by_columns: list[bool]
+    b_by_columns: list[bool]
+    addend_shapes: dict[int, torch.Size]  # By place among C and bias, where a gradient is needed.
+
+
+def remember(call: Call, needs: Sequence[bool], eager: bool) -> tuple[Record, list[Tensor | None]]:
+    """`needs` covers A, B, C and bias. The list has each factor's partner, if it will be used."""
+    count, dtype = len(call.A), call.A[0].dtype
+    addends: list[Any] = [*call.C, *call.bias]
+    record = Record(
+        dtype,
+        call.out_dtype not in (None, dtype),
+        call.alpha,
+        call.beta,
+        _by_columns(call.A, eager),
+        _by_columns(call.B, eager),
+        {i: addends[i].shape for i in compress(range(2 * count), needs[2 * count :])},
+    )
+    partners = zip([*call.B, *call.A], needs, strict=False)
+    return record, [partner if need else None for partner, need in partners]
+
+
+def _by_columns(tensors: Sequence[Tensor], eager: bool) -> list[bool]:
+    # A look at a traced tensor's strides would add guards.
+    return [eager and not x.is_contiguous() and x.stride(0) == 1 for x in tensors]
+
+
+def gradients(
+    record: Record,
+    partners: Sequence[Tensor | None],
+    dD: Sequence[Tensor | None],
+    multiply: Multiply,
+) -> list[Tensor | None]:
+    """Of A, B, C and bias in turn. `multiply` is a gemm that torch can differentiate and trace."""
+    count = len(dD)
+    dD = [x.to_dense() if x is not None and x.is_sparse else x for x in dD]  # from an embedding
+    unseen = not torch.is_grad_enabled() and is_eager([*dD, *partners])
+    seen_by = None if unseen else multiply
+    must_narrow = record.widens and any(x is not None for x in partners)
+    narrow = _in_dtype(dD, record.dtype) if must_narrow else dD
+    dA = _products(record, narrow, partners[:count], _native.FLAG_TRANSPOSE_B, seen_by)
+    dB = _products(record, partners[count:], narrow, _native.FLAG_TRANSPOSE_A, seen_by)
+    return [*dA, *dB, *_addend_gradients(record, dD, unseen)]
+
+
+def _picked(values: Sequence[T], indices: Sequence[int]) -> list[T]:
+    """The indices rise, so there are as many as values only if they name all."""
+    return list(values) if len(indices) == len(values) else [values[i] for i in indices]
+
+
+def _put(values: list[T], indices: Sequence[int], new: Sequence[T]) -> list[T]:
+    if len(indices) == len(values):
+        return list(new)
+    for i, value in zip(indices, new, strict=True):
+        values[i] = value
+    return values
+
+
+def _in_dtype(grads: Sequence[Tensor | None], dtype: torch.dtype) -> Sequence[Tensor | None]:
+    wide = {i: x for i, x in enumerate(grads) if x is not None}
+    return _put(list(grads), list(wide), cast(list(wide.values()), [dtype] * len(wide)))
+
+
+def _products(
+    record: Record,
+    lefts: Sequence[Any],
+    rights: Sequence[Any],
+    transpose: int,
+    multiply: Multiply | None,
+) -> list[Tensor | None]:
+    """alpha times left times right, with one side transposed, wherever neither is None.
+
+    `multiply` is None if nothing needs to see the products.
+    """
+    results: list[Tensor | None] = [None] * len(lefts)
+    live = [i for i, x in enumerate(lefts) if x is not None and rights[i] is not None]
+    if not live:
+        return results
+    A, B, alpha = _picked(lefts, live), _picked(rights, live), _picked(record.alpha, live)
+    is_dB = transpose == _native.FLAG_TRANSPOSE_A
+    if multiply is None:
+        by_columns = _picked(record.b_by_columns if is_dB else record.a_by_columns, live)
+        return _put(results, live, _compute(A, B, alpha, transpose, by_columns))
+    A, B = ([x.t() for x in A], B) if is_dB else (A, [x.t() for x in B])
+    absent = [None] * len(live)
+    return _put(
+        results, live, multiply(Call(A, B, absent, absent, alpha, [0.0] * len(live), None, None))
+    )
+
+
+def _compute(
+    A: list[Tensor],
+    B: list[Tensor],
+    alpha: float | list[float],
+    flags: int,
+    by_columns: list[bool] | None = None,
+) -> list[Tensor]:
+    return _native.compute(A, B, None, alpha, None, None, None, None, None, flags, by_columns)
+
+
+def _addend_gradients(record: Record, dD: Sequence[Any], unseen: bool) -> list[Tensor | None]:
+    count = len(dD)
+    live = [i for i in record.addend_shapes if dD[i % count] is not None]
+    grads = [dD[i % count] for i in live]
+    shapes = [record.addend_shapes[i] for i in live]
+    factors = [record.beta[i] if i < count else 1.0 for i in live]
+    if unseen:
+        sums = _scaled(_grouped_sums(grads, shapes), factors)
+    else:
+        sums = [grad.sum_to_size(shape) for grad, shape in zip(grads, shapes, strict=True)]
+        sums = [x if factor == 1 else x * factor for x, factor in zip(sums, factors, strict=True)]
+    results: list[Tensor | None] = [None] * (2 * count)
+    return _put(results, live, sums)
+
+
+def _scaled(tensors: list[Tensor], factors: list[float]) -> list[Tensor]:
+    chosen = [i for i, factor in enumerate(factors) if factor != 1]
+    if not chosen:
+        return tensors
+    products = torch._foreach_mul(_picked(tensors, chosen), _picked(factors, chosen))
+    return _put(tensors, chosen, products)
+
+
+def _grouped_sums(grads: list[Tensor], shapes: list[torch.Size]) -> list[Tensor]:
+    """sum_to_size for each, as products with vectors of ones: down the rows, then across."""
+    sums = list(grads)
+    for side in (-2, -1):
+        lengths = {
+            i: length
+            for i, shape in enumerate(shapes)
+            if (1, 1, *shape)[side] == 1 and (length := sums[i].shape[side]) != 1
+        }
+        if not lengths:
+            continue
+        longest = grads[0].new_ones(1, max(lengths.values()))
+        rows = {length: longest.narrow(1, 0, length) for length in set(lengths.values())}
+        ones, terms = [rows[length] for length in lengths.values()], [sums[i] for i in lengths]
+        if side == -2:
+            summed = _compute(ones, terms, 1.0, _native.FLAG_TRUE_F32)
+        else:
+            summed = _compute(terms, ones, 1.0, _native.FLAG_TRUE_F32 | _native.FLAG_TRANSPOSE_B)
+        sums = _put(sums, list(lengths), summed)
+    return [x if len(shape) == 2 else x.view(shape) for x, shape in zip(sums, shapes, strict=True)]

@@ -1,0 +1,42 @@
+"""What the extension needs from NumPy, and its slow path for unusual arrays."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+ARRAY_TYPE = np.ndarray
+_CODES = {np.float16: 1, np.float32: 3, np.float64: 4}
+DTYPES = (None, np.dtype(np.float16), None, np.dtype(np.float32), np.dtype(np.float64))
+
+empty = np.empty
+
+
+def dtype_code(out_dtype: Any) -> int:
+    """The covey_dtype of anything that names one of NumPy's."""
+    try:
+        return _CODES[np.dtype(out_dtype).type]
+    except (TypeError, KeyError):
+        raise TypeError(
+            f"out_dtype must be NumPy's float16, float32 or float64, not {out_dtype!r}"
+        ) from None
+
+
+def in_memory(array: object, argument: str, index: int) -> NDArray[Any]:
+    """Return a plain view of `array`, or a copy if the library cannot read it; or refuse it."""
+    name = f"{argument}[{index}]"
+    if not isinstance(array, np.ndarray):
+        why = "a torch.Tensor or a numpy.ndarray" if name == "A[0]" else "a numpy.ndarray like A[0]"
+        raise TypeError(f"{name} must be {why}, not {type(array).__name__}")
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask covey would ignore")
+    if array.dtype.type not in _CODES:
+        raise TypeError(f"{name} has dtype {array.dtype}; covey takes float16, float32 and float64")
+    if argument == "out":
+        if not array.flags.writeable:
+            raise ValueError(f"{name} is read-only")
+        if not (array.flags.aligned and array.dtype.isnative):
+            raise ValueError(f"{name} is misaligned or byte-swapped, which covey cannot write")
+    # The view drops a byte order that is spelled out but native.
+    native = np.dtype(array.dtype.type)
+    return np.asarray(np.require(array, native, ["ALIGNED"]).view(native))

@@ -1,0 +1,15 @@
+#!/bin/sh
+# Runs the Python tests on an extension that is already built, with another release of torch.
+# Usage: tests/python/run_with_torch.sh BUILD VENV [REQUIREMENT]
+# VENV is made if need be. REQUIREMENT is pip's, such as torch==2.16.0; the default is the newest.
+set -eu
+build=$(cd "${1:?name the build folder}" && pwd)
+venv=${2:?name a folder for the virtual environment}
+tests=$(dirname "$0")
+
+[ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
+"$venv/bin/python" -m pip install --quiet --disable-pip-version-check --upgrade \
+  "${3:-torch}" huggingface_hub hypothesis numpy pytest safetensors
+export PYTHONPATH="$build/python"
+"$venv/bin/python" -c 'import covey; covey.show_config()'
+exec "$venv/bin/python" -m pytest -q "$tests"
