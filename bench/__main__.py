@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from bench import host_cases, host_program, list_cases, tables, targets, timing
+from bench import host_cases, host_program, list_cases, tables, targets, timing, training_cases
 from bench.results import (
     COVEY_C_CALLS,
     RESIDENT_SOURCES,
@@ -24,7 +24,8 @@ from bench.worker import Activity, Settings
 BUILD_FOLDER = Path(__file__).parent.parent / "build" / "bench"
 LIST_CASES = list_cases.load_cases()
 HOST_CASES = host_cases.derive(LIST_CASES)
-CASES = [*LIST_CASES, *HOST_CASES]
+TRAINING_CASES = training_cases.derive(LIST_CASES)
+CASES = [*LIST_CASES, *TRAINING_CASES, *HOST_CASES]
 DEFAULT_CASES = {"cuda": CASES, "cpu": ["f32-128", "f64-512"]}
 DEFAULT_VARIANTS = {"cuda": list(VARIANTS), "cpu": ["covey", "torch"]}
 
@@ -54,7 +55,11 @@ def _parse_arguments() -> argparse.Namespace:
     )
     arguments = parser.parse_args()
     for name in [*(arguments.cases or []), *(arguments.variants or [])]:
-        if arguments.device == "cpu" and name in (*HOST_CASES, *RESIDENT_SOURCES):
+        if arguments.device == "cpu" and name in (
+            *HOST_CASES,
+            training_cases.TF32_CASE,
+            *RESIDENT_SOURCES,
+        ):
             parser.error(f"{name} is measured on a GPU only")
     if arguments.rounds < 1:
         parser.error(f"--rounds is {arguments.rounds}, but must be at least 1")
@@ -84,6 +89,7 @@ class Recorder:
             },
             "cases": [],
             "host_cases": [],
+            "training_cases": [],
         }
 
     def _say(self, text: str) -> None:
@@ -102,7 +108,10 @@ class Recorder:
         self._path.write_text(json.dumps(self.results, indent=1) + "\n")
 
     def case(self, case: CaseResult) -> None:
-        self.results["host_cases" if case["name"] in HOST_CASES else "cases"].append(case)
+        if case["name"] in TRAINING_CASES:
+            self.results["training_cases"].append(case)
+        else:
+            self.results["host_cases" if case["name"] in HOST_CASES else "cases"].append(case)
         self._save(case)
         place = f"{len(all_cases(self.results))}/{self._case_count}"
         for measure, entries in case["measures"].items():
@@ -122,7 +131,7 @@ def _covey_failed(results: Results) -> bool:
         for case in all_cases(results)
         for entries in case["measures"].values()
         for name, entry in entries.items()
-        if name in (*SOURCES, *COVEY_C_CALLS)
+        if name in (*SOURCES, *COVEY_C_CALLS, "covey-tf32")
     )
 
 
@@ -131,7 +140,7 @@ def main() -> None:
     listed = LIST_CASES
     if arguments.seed is not None:
         listed = {name: case.redrawn(arguments.seed) for name, case in listed.items()}
-    known = listed | host_cases.derive(listed)
+    known = listed | host_cases.derive(listed) | training_cases.derive(listed)
     names = dict.fromkeys(arguments.cases or DEFAULT_CASES[arguments.device])
     cases = [known[name] for name in names]
     variants = list(dict.fromkeys(arguments.variants or DEFAULT_VARIANTS[arguments.device]))
@@ -142,7 +151,7 @@ def main() -> None:
     try:
         arguments.out.mkdir(parents=True, exist_ok=True)
         Supervisor(settings, recorder.environment, recorder.case, recorder.failure).run(cases)
-        if for_c := [case for case in cases if case.host_only]:
+        if for_c := [case for case in cases if case.only == "host"]:
             bursts = arguments.rounds * timing.BURSTS_PER_ROUND
             recorder.times_from_c(host_program.measure(arguments.host_program, for_c, bursts))
     except (BenchmarkError, OSError) as error:

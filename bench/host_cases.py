@@ -12,4 +12,4 @@ def derive(listed: dict[str, ListCase]) -> dict[str, ListCase]:
     sizes["host-pow2-20"] = aligned
     # The C program lays matrices end to end, so the odd ones go last to leave the rest aligned.
     sizes["host-mixed-32"] = aligned + odd[:12]
-    return {name: ListCase(name, "f16", shapes, host_only=True) for name, shapes in sizes.items()}
+    return {name: ListCase(name, "f16", shapes, only="host") for name, shapes in sizes.items()}

@@ -30,7 +30,7 @@ class ListCase:
     name: str
     dtype: str
     sizes: list[tuple[int, int, int]]
-    host_only: bool = False  # Only host times are measured, and no peer runs.
+    only: str | None = None  # The one measure of a derived case: "host", "train" or "tf32".
 
     @property
     def floor_us(self) -> float:

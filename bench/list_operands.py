@@ -8,6 +8,7 @@ from torch import Tensor
 from bench.list_cases import ListCase
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
+TF32_EPS = 2**-10
 
 
 def _joined(matrices: Sequence[Tensor]) -> Tensor:
@@ -20,15 +21,22 @@ def poison(outputs: Sequence[Tensor]) -> None:
 
 
 class Operands:
-    """Contiguous row-major A and B, each matrix in an allocation of its own."""
+    """Contiguous row-major A and B, each matrix in an allocation of its own; or `given`."""
 
-    def __init__(self, case: ListCase, device: torch.device) -> None:
+    def __init__(
+        self,
+        case: ListCase,
+        device: torch.device,
+        given: tuple[list[Tensor], list[Tensor]] | None = None,
+    ) -> None:
         self.case = case
         self.device = device
         self.dtype = DTYPES[case.dtype]
         torch.manual_seed(0)
-        self.a = [torch.randn(m, k, dtype=self.dtype, device=device) for m, _, k in case.sizes]
-        self.b = [torch.randn(k, n, dtype=self.dtype, device=device) for _, n, k in case.sizes]
+        self.a, self.b = given or (
+            [torch.randn(m, k, dtype=self.dtype, device=device) for m, _, k in case.sizes],
+            [torch.randn(k, n, dtype=self.dtype, device=device) for _, n, k in case.sizes],
+        )
 
         pairs = [(a.double(), b.double()) for a, b in zip(self.a, self.b, strict=True)]
         self._expected = _joined([a @ b for a, b in pairs])
@@ -43,7 +51,7 @@ class Operands:
             torch.empty(m, n, dtype=self.dtype, device=self.device) for m, n, _ in self.case.sizes
         ]
 
-    def _tolerance(self, *, rounds_partial_sums: bool) -> Tensor:
+    def _tolerance(self, *, rounds_partial_sums: bool, tf32: bool) -> Tensor:
         """One rounding of the result, plus the worst case of k roundings of the running sum."""
         output = torch.finfo(self.dtype)
         sum_eps = min(output.eps, torch.finfo(torch.float32).eps)
@@ -52,17 +60,19 @@ class Operands:
         if rounds_partial_sums:
             # A partial sum of normal data is about the root of the sum of its terms' magnitudes.
             tolerance += 8 * output.eps * self._magnitude.sqrt()
+        if tf32:
+            tolerance += 2 * TF32_EPS * self._magnitude  # Either factor may be truncated.
         return tolerance
 
     def fault_in(
-        self, outputs: Sequence[Tensor], *, rounds_partial_sums: bool = False
+        self, outputs: Sequence[Tensor], *, rounds_partial_sums: bool = False, tf32: bool = False
     ) -> str | None:
         """Says where the outputs differ from the f64 products, or gives None if they do not."""
         wanted = [((m, n), self.dtype) for m, n, _ in self.case.sizes]
         if [(output.shape, output.dtype) for output in outputs] != wanted:
             return "the outputs have the wrong number, shapes or dtype"
         got = _joined(outputs)
-        tolerance = self._tolerance(rounds_partial_sums=rounds_partial_sums)
+        tolerance = self._tolerance(rounds_partial_sums=rounds_partial_sums, tf32=tf32)
         wrong = ~((got - self._expected).abs() <= tolerance)  # so that NaN is wrong
         if not wrong.any():
             return None

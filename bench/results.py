@@ -32,6 +32,13 @@ C_CALLS = COVEY_C_CALLS | {
     "eight-copies": "8 copies + launch",
     "packed-copy": "1 packed copy + launch",
 }
+# The entries under the measures "train", which is forward plus backward, and "tf32".
+TRAINING_VARIANTS = {
+    "covey": VARIANTS["covey"],
+    "covey-tf32": "covey, TF32",
+    "torch": VARIANTS["torch"],
+    "torch-tf32": "torch.mm loop, TF32",
+}
 # Under this floor a launch costs more than the work, so the distance from it says nothing.
 LAUNCH_BOUND_US = 1.0
 
@@ -75,10 +82,11 @@ class Results(TypedDict):
     method: dict[str, float | str | None]
     cases: list[CaseResult]
     host_cases: NotRequired[list[CaseResult]]
+    training_cases: NotRequired[list[CaseResult]]
 
 
 def all_cases(results: Results) -> list[CaseResult]:
-    return results["cases"] + results.get("host_cases", [])
+    return results["cases"] + results.get("host_cases", []) + results.get("training_cases", [])
 
 
 def timed_entry(rounds_us: list[float]) -> Entry:

@@ -5,6 +5,7 @@ from bench.results import (
     LAUNCH_BOUND_US,
     MEASURES,
     RESIDENT_SOURCES,
+    TRAINING_VARIANTS,
     VARIANTS,
     CaseResult,
     Entry,
@@ -15,6 +16,7 @@ from bench.results import (
     variants_under,
 )
 
+TRAINING_TITLES = {"train": "Forward plus backward", "tf32": "True f32 and TF32"}
 MARKS = {True: " met", False: " missed", None: ""}
 
 
@@ -90,6 +92,15 @@ def _host_row(case: CaseResult) -> dict[str, str]:
     return row | {"plan.run() from Python": _judged(case, "host", "plan")}
 
 
+def _training_row(case: CaseResult, measure: str) -> dict[str, str]:
+    entries, verdict = case["measures"][measure], case["targets"].get(measure)
+    row = {"case": case["name"]}
+    row |= {title: entry_text(entries.get(name, {})) for name, title in TRAINING_VARIANTS.items()}
+    row["speed-up"] = _ratio(verdict["value"] if verdict else None)
+    row["bar"] = f"{verdict['bar']:g}x{MARKS[verdict.get('bar_met')]}" if verdict else "-"
+    return row
+
+
 def _table(rows: list[dict[str, str]]) -> str:
     columns: list[list[str]] = []
     for title in rows[0]:
@@ -107,7 +118,7 @@ def _table(rows: list[dict[str, str]]) -> str:
 def _absences(results: Results) -> str:
     """One line for each variant and reason, with the cases that it applies to."""
     cases: dict[str, dict[str, None]] = {}
-    titles = VARIANTS | C_CALLS
+    titles = VARIANTS | C_CALLS | TRAINING_VARIANTS
     for case in all_cases(results):
         for entries in case["measures"].values():
             for variant, entry in entries.items():
@@ -134,6 +145,10 @@ def markdown(results: Results) -> str:
     if set(RESIDENT_SOURCES) & set(variants_under(results, "gpu")):
         rows = [_sources_row(case) for case in results["cases"]]
         parts += ["### Lists, plans and device tables (µs; bars in brackets)", _table(rows)]
+    for measure, title in TRAINING_TITLES.items():
+        cases = [case for case in results.get("training_cases", []) if measure in case["measures"]]
+        if cases:
+            parts += [f"### {title} (µs)", _table([_training_row(case, measure) for case in cases])]
     if rows := [_host_row(case) for case in results.get("host_cases", [])]:
         parts += ["### Host time from C (µs; bars in brackets)", _table(rows)]
     return "\n\n".join(filter(None, [*parts, _absences(results)]))

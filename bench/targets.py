@@ -45,9 +45,20 @@ def _host_verdicts(case: CaseResult) -> dict[str, Verdict]:
     return verdicts
 
 
+def _training_verdicts(case: CaseResult) -> dict[str, Verdict]:
+    verdicts = {}
+    for measure, target in TARGETS["training"].items():
+        entries = case["measures"].get(measure, {})
+        slow, fast = (entries.get(target[role], {}).get("us") for role in ("slow", "fast"))
+        if slow and fast:
+            verdicts[measure] = Verdict(unit="x", bar=target["bar"], value=slow / fast)
+    return verdicts
+
+
 def judge(case: CaseResult, device: str, *, redrawn: bool) -> dict[str, Verdict]:
     """Compares covey's times with its targets, wherever the case has the times that one needs."""
     verdicts = (_list_verdicts(case) if "gpu" in case["measures"] else {}) | _host_verdicts(case)
+    verdicts |= _training_verdicts(case)
     for name, verdict in verdicts.items():
         # The targets are an H100's, and a case's GPU time holds only for the listed amount of work.
         if "H100" not in device or (redrawn and name in ("gpu", "gpu plan")):

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 import covey
+from bench import training_suite
 from bench.host_suite import time_plan_run
 from bench.list_cases import ListCase
 from bench.list_operands import Operands
@@ -53,8 +54,10 @@ def _variants_by_measure(case: ListCase, settings: Settings) -> dict[str, list[s
     call = {"call": [name for name in chosen if name not in RESIDENT_SOURCES]}
     # With the table resident, the two host paths of the Ampere kernel are one.
     gpu = {"gpu": [name for name in chosen if not name.endswith("-copy")]}
-    if case.host_only:
+    if case.only == "host":
         return host
+    if case.only:
+        return {case.only: training_suite.variants_of(case.only, chosen)}
     return call | gpu | host if settings.device == "cuda" else call
 
 
@@ -69,7 +72,7 @@ def _run_case(
         pipe.send(("running", Activity(case.name, measure, variant)))
 
     device = torch.device(settings.device)
-    operands = None if case.host_only else Operands(case, device)
+    operands = None if case.only == "host" else Operands(case, device)
     measures = {}
     for measure, names in _variants_by_measure(case, settings).items():
         entries = {
@@ -78,7 +81,11 @@ def _run_case(
             if (reason := failures.get(Activity(case.name, measure, name)))
         }
         healthy = [name for name in names if name not in entries]
-        if operands and measure != "host":
+        if operands and case.only:
+            entries |= training_suite.run_measure(
+                measure, healthy, operands, settings.rounds, partial(announce, measure)
+            )
+        elif operands and measure != "host":
             entries |= run_measure(
                 measure, healthy, operands, library, settings.rounds, partial(announce, measure)
             )
