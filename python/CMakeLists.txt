@@ -28,6 +28,7 @@ set_target_properties(covey_python PROPERTIES
   OUTPUT_NAME _native
   SUFFIX .abi3.so
   C_VISIBILITY_PRESET hidden
+  INTERPROCEDURAL_OPTIMIZATION ON # Reading one tensor takes several small calls across files.
   LIBRARY_OUTPUT_DIRECTORY ${package_dir}
   BUILD_WITH_INSTALL_RPATH ON
   INSTALL_RPATH $ORIGIN)
