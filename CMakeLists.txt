@@ -31,8 +31,10 @@ add_library(covey_objects OBJECT
   src/api/context.c
   src/api/gemm.c
   src/api/gemm_check.c
+  src/api/gemm_options.c
   src/api/gemm_overlap.c
   src/api/options.c
+  src/api/plan.c
   src/api/version.c
   src/base/error.c
   src/cpu/context.c
@@ -61,10 +63,13 @@ add_library(covey SHARED $<TARGET_OBJECTS:covey_objects>)
 add_library(covey_static STATIC $<TARGET_OBJECTS:covey_objects>)
 set_target_properties(covey_static PROPERTIES OUTPUT_NAME covey)
 foreach(library covey covey_static)
-  target_include_directories(${library} PUBLIC include)
+  target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_link_libraries(${library} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 endforeach()
 
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()
 if(COVEY_BUILD_PYTHON)
   add_subdirectory(python)
 endif()
@@ -72,6 +77,7 @@ if(COVEY_BUILD_TESTS)
   enable_testing()
   add_subdirectory(examples)
   add_subdirectory(tests)
+  add_subdirectory(bench/host)
 endif()
 if(COVEY_BUILD_BENCH)
   add_subdirectory(bench)

@@ -25,16 +25,30 @@ function(covey_add_kernel name)
   set_property(SOURCE src/cuda/embed.c APPEND PROPERTY OBJECT_DEPENDS ${fatbin})
 endfunction()
 
-covey_add_kernel(wide ${hopper})
-covey_add_kernel(general_mma ${everywhere})
-covey_add_kernel(general_fma ${everywhere})
+set(list ${PROJECT_SOURCE_DIR}/src/kernels/list.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${list})
+file(READ ${list} images)
+string(REGEX MATCHALL "X\\([a-z]+, [a-z0-9]+, COVEY_" images "${images}")
+foreach(image IN LISTS images)
+  string(REGEX MATCH "([a-z]+), ([a-z0-9]+)," image "${image}")
+  if(CMAKE_MATCH_1 STREQUAL "wide")
+    covey_add_kernel(wide_${CMAKE_MATCH_2} ${hopper})
+  else()
+    covey_add_kernel(${CMAKE_MATCH_1}_${CMAKE_MATCH_2} ${everywhere})
+  endif()
+endforeach()
+covey_add_kernel(prepare ${everywhere})
 
 target_sources(covey_objects PRIVATE
   src/cuda/context.c
+  src/cuda/device_table.c
   src/cuda/driver.c
   src/cuda/embed.c
-  src/cuda/gemm.c
-  src/cuda/kernels.c)
+  src/cuda/kernels.c
+  src/cuda/list.c
+  src/cuda/plan.c
+  src/cuda/pool.c
+  src/cuda/tensor_map.c)
 set_property(SOURCE src/cuda/embed.c PROPERTY COMPILE_DEFINITIONS
   "COVEY_FATBIN_FOLDER=\"${fatbin_folder}\"")
 target_include_directories(covey_objects SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})

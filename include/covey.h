@@ -53,25 +53,36 @@ COVEY_API const char *covey_last_error(void);
 
 typedef enum covey_backend { COVEY_BACKEND_CPU = 0, COVEY_BACKEND_CUDA = 1 } covey_backend;
 
+/* A cudaStream_t or CUstream of the context's GPU; null is the legacy default stream.
+ * The CPU ignores it. */
+typedef void *covey_stream;
+
+/* Where a GPU context gets scratch memory. Both functions are called on the thread that called
+ * covey, before that call returns, and possibly while `stream` is being captured. */
+typedef struct covey_allocator {
+  /* Device memory, aligned to 256 bytes, for work queued on `stream` from now on; or null. */
+  void *(*allocate)(void *user, size_t bytes, covey_stream stream);
+  /* The memory is free once the work queued on `stream` so far has finished. */
+  void (*release)(void *user, void *memory, covey_stream stream);
+  void *user;
+} covey_allocator;
+
 typedef struct covey_context_options {
   size_t size; /* sizeof(covey_context_options) */
   covey_backend backend;
   int32_t device; /* CUDA's number for the GPU, whose primary context is used. 0 on the CPU. */
+  covey_allocator allocator; /* Both functions or neither. The default is a CUDA memory pool. */
 } covey_context_options;
 
 /* The CPU or one GPU. Any number of threads and streams may use a context at once. */
 typedef struct covey_context covey_context;
-
-/* A cudaStream_t or CUstream of the context's GPU; null is the legacy default stream.
- * The CPU ignores it. */
-typedef void *covey_stream;
 
 /* Null options mean the CPU. A GPU context loads the driver and the kernels, which takes
  * milliseconds; it may be created during a stream capture. On failure *context is null. */
 COVEY_API covey_status covey_context_create(const covey_context_options *options,
                                             covey_context **context);
 
-/* Does not wait: queued work and captured graphs stay valid. Null is allowed. */
+/* Does not wait: queued work, captured graphs and plans stay valid. Null is allowed. */
 COVEY_API void covey_context_destroy(covey_context *context);
 
 /* One line that names the device, such as "NVIDIA H100 80GB HBM3, sm_90, 132 multiprocessors".
@@ -84,7 +95,7 @@ typedef enum covey_dtype {
   COVEY_DTYPE_DEFAULT = 0,
   COVEY_F16 = 1,  /* Accumulates in f32. */
   COVEY_BF16 = 2, /* Accumulates in f32. */
-  COVEY_F32 = 3,  /* True f32, never TF32. */
+  COVEY_F32 = 3,  /* True f32 unless allow_tf32 is set. */
   COVEY_F64 = 4
 } covey_dtype;
 
@@ -125,7 +136,7 @@ typedef struct covey_gemm_options {
   covey_dtype dtype;      /* Of A and B. It has no default. */
   covey_dtype out_dtype;  /* Of C and D: dtype (the default), or f32 for 16-bit inputs. */
   covey_dtype bias_dtype; /* out_dtype (the default) or dtype. */
-  int32_t reserved;       /* Must be zero. */
+  int32_t allow_tf32;     /* 1 lets a GPU round f32 A and B to TF32's 11 significant bits. */
   const char *kernel;     /* For tests and tuning: a name from covey_kernel_name. That kernel gets
                              every problem that it can run. Null lets covey choose. */
 } covey_gemm_options;
@@ -144,6 +155,58 @@ COVEY_API covey_status covey_gemm(covey_context *context, const covey_gemm_optio
                                   const covey_gemm_problem *problems, int64_t count,
                                   covey_stream stream);
 
+/* ---- Plans: a list that is checked, scheduled and uploaded once ------------------------------ */
+
+/* Any number of threads and streams may run and rebind a plan at once. */
+typedef struct covey_plan covey_plan;
+
+/* A longer plan or table is refused with COVEY_UNSUPPORTED, as is a plan of over 2^31 tiles (more
+ * than a GPU's memory holds). A list has neither limit. */
+#define COVEY_MAX_RESIDENT_PROBLEMS (INT64_C(1) << 22)
+
+/* Takes and checks covey_gemm's arguments, and computes nothing. On a GPU it queues one copy on
+ * `stream`, which runs on any stream wait for. During a capture it queues nothing: then the first
+ * run outside a capture makes the copy, and each run captured before that carries one of its own.
+ * The matrices must live as long as runs use them. On failure *plan is null. */
+COVEY_API covey_status covey_plan_create(covey_context *context, const covey_gemm_options *options,
+                                         const covey_gemm_problem *problems, int64_t count,
+                                         covey_stream stream, covey_plan **plan);
+
+/* Computes the plan's problems, in one launch for each kernel family whatever their number.
+ * A graph that captures a run keeps that run's problems, even after a rebind or destroy. */
+COVEY_API covey_status covey_plan_run(covey_plan *plan, covey_stream stream);
+
+/* Replaces the problems for later runs. The count and each m, n and k must stay; pointers, strides,
+ * alpha and beta may all change. It costs as much as creation, and does not wait for earlier runs,
+ * which keep their problems. On failure the plan is unchanged. */
+COVEY_API covey_status covey_plan_rebind(covey_plan *plan, const covey_gemm_problem *problems,
+                                         int64_t count, covey_stream stream);
+
+/* Does not wait, and is safe during any capture. Null is allowed. */
+COVEY_API void covey_plan_destroy(covey_plan *plan);
+
+/* ---- Tables: a list that earlier work on the device writes ----------------------------------- */
+
+typedef enum covey_index_type { COVEY_INT32 = 0, COVEY_INT64 = 1 } covey_index_type;
+
+/* Computes the first *count of the `capacity` records at `table`, or all if count is null. Both lie
+ * in the device's memory, and are read in stream order and never by the host; a graph reads them at
+ * each replay. On a GPU the call takes 0.5 KB of scratch for each record of the capacity, which
+ * above 256 is rounded up to a multiple of that.
+ *
+ * A record that covey_gemm would refuse by itself is skipped, and a count outside 0 to capacity is
+ * clamped; covey_check_errors reports both. Overlaps are not looked for. The same records and count
+ * give the same bits, though not always those of a list or a plan. */
+COVEY_API covey_status covey_gemm_table(covey_context *context, const covey_gemm_options *options,
+                                        const covey_gemm_problem *table, int64_t capacity,
+                                        const void *count, covey_index_type count_type,
+                                        covey_stream stream);
+
+/* Waits for `stream`. If any of this context's finished work has met bad arguments since the last
+ * check, returns COVEY_INVALID_ARGUMENT with a message about one of them, and forgets them all.
+ * During a capture of `stream` it returns COVEY_UNSUPPORTED and leaves the capture intact. */
+COVEY_API covey_status covey_check_errors(covey_context *context, covey_stream stream);
+
 /* ---- Seeing what runs ------------------------------------------------------------------------ */
 
 /* Checks the list as covey_gemm does, runs nothing, and sets kernels[i] to the name of the kernel
@@ -152,6 +215,9 @@ COVEY_API covey_status covey_gemm_explain(const covey_context *context,
                                           const covey_gemm_options *options,
                                           const covey_gemm_problem *problems, int64_t count,
                                           const char **kernels);
+
+/* The same for a plan as it is bound now. `count` must be its number of problems. */
+COVEY_API covey_status covey_plan_explain(covey_plan *plan, const char **kernels, int64_t count);
 
 /* The index-th kernel that this context has for products of `dtype`, or null past the last.
  * The set differs between devices and versions: ask for names, do not store them. */

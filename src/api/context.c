@@ -5,7 +5,25 @@
 #include "base/error.h"
 #include "cuda/open.h"
 
-enum { FIRST_CONTEXT_OPTIONS_SIZE = 16 };
+enum { FIRST_CONTEXT_OPTIONS_SIZE = 40 };
+
+static covey_status open_device(const covey_context_options *where, covey_context **context) {
+  if (where->device < 0) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.device is negative: %d", where->device);
+  }
+  if (where->backend == COVEY_BACKEND_CUDA) return covey_cuda_open(where->device, context);
+  if (where->backend != COVEY_BACKEND_CPU) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.backend is %d, which is no covey_backend",
+                      (int)where->backend);
+  }
+  if (where->device != 0) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                      "options.device is %d but options.backend is the CPU; "
+                      "for a GPU set it to COVEY_BACKEND_CUDA",
+                      where->device);
+  }
+  return covey_cpu_context_create(context);
+}
 
 covey_status covey_context_create(const covey_context_options *options, covey_context **context) {
   if (!context) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "context is null");
@@ -15,25 +33,16 @@ covey_status covey_context_create(const covey_context_options *options, covey_co
     COVEY_TRY(covey_read_options(options, &where, sizeof where, FIRST_CONTEXT_OPTIONS_SIZE,
                                  "covey_context_options"));
   }
-  if (where.device < 0) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.device is negative: %d", where.device);
+  if (!where.allocator.allocate != !where.allocator.release) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.allocator needs both allocate and release");
   }
-  if (where.backend == COVEY_BACKEND_CUDA) return covey_cuda_open(where.device, context);
-  if (where.backend != COVEY_BACKEND_CPU) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.backend is %d, which is no covey_backend",
-                      (int)where.backend);
-  }
-  if (where.device != 0) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      "options.device is %d but options.backend is the CPU; "
-                      "for a GPU set it to COVEY_BACKEND_CUDA",
-                      where.device);
-  }
-  return covey_cpu_context_create(context);
+  COVEY_TRY(open_device(&where, context));
+  (*context)->allocator = where.allocator;
+  return COVEY_OK;
 }
 
 void covey_context_destroy(covey_context *context) {
-  if (context) context->backend->destroy(context);
+  if (context && atomic_fetch_sub(&context->references, 1) == 1) context->backend->destroy(context);
 }
 
 const char *covey_context_description(const covey_context *context) {

@@ -1,83 +1,21 @@
-/* The list call: settles the options, has the problems checked, and hands over to the back end. */
-#include <inttypes.h>
-#include <string.h>
-
+/* The calls on lists and tables: check what the host can see, and hand over to the back end. */
 #include "api/gemm_check.h"
-#include "api/options.h"
+#include "api/gemm_options.h"
 #include "base/backend.h"
-#include "base/dtype.h"
 #include "base/error.h"
 
-enum { FIRST_GEMM_OPTIONS_SIZE = 32 };
-
-static covey_status check_known(const char *field, covey_dtype dtype) {
-  if (covey_dtype_is_known(dtype)) return COVEY_OK;
-  return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                    "options.%s is %d; it must be COVEY_F16, COVEY_BF16, COVEY_F32 or COVEY_F64",
-                    field, (int)dtype);
-}
-
-static covey_status check_dtypes(const covey_gemm_call *call) {
-  COVEY_TRY(check_known("dtype", call->dtype));
-  COVEY_TRY(check_known("out_dtype", call->out_dtype));
-  COVEY_TRY(check_known("bias_dtype", call->bias_dtype));
-  const bool widens = covey_dtype_size(call->dtype) == 2 && call->out_dtype == COVEY_F32;
-  if (call->out_dtype != call->dtype && !widens) {
-    return COVEY_FAIL(COVEY_UNSUPPORTED,
-                      "out_dtype is %s for %s inputs; it must be theirs, or f32 for 16-bit inputs",
-                      covey_dtype_name(call->out_dtype), covey_dtype_name(call->dtype));
-  }
-  if (call->bias_dtype != call->dtype && call->bias_dtype != call->out_dtype) {
-    return COVEY_FAIL(COVEY_UNSUPPORTED,
-                      "bias_dtype is %s; it must be the inputs' (%s) or the output's (%s)",
-                      covey_dtype_name(call->bias_dtype), covey_dtype_name(call->dtype),
-                      covey_dtype_name(call->out_dtype));
-  }
-  return COVEY_OK;
-}
-
-static covey_status check_kernel(const covey_context *context, const covey_gemm_call *call) {
-  if (!call->kernel) return COVEY_OK;
-  const char *name = NULL;
-  for (int32_t index = 0; (name = covey_kernel_name(context, call->dtype, index)); ++index) {
-    if (strcmp(name, call->kernel) == 0) return COVEY_OK;
-  }
-  return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                    "there is no kernel \"%.64s\" for %s on this device (%s)", call->kernel,
-                    covey_dtype_name(call->dtype), context->description);
-}
-
-static covey_status make_call(const covey_context *context, const covey_gemm_options *given,
+static covey_status read_list(const covey_context *context, const covey_gemm_options *options,
                               const covey_gemm_problem *problems, int64_t count,
                               covey_gemm_call *call) {
-  if (!context) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "context is null");
-  covey_gemm_options options;
-  COVEY_TRY(covey_read_options(given, &options, sizeof options, FIRST_GEMM_OPTIONS_SIZE,
-                               "covey_gemm_options"));
-  if (options.reserved != 0) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.reserved is %d; it must be zero",
-                      options.reserved);
-  }
-  if (count < 0) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "count is negative: %" PRId64, count);
-  if (count > 0 && !problems) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "problems is null but count is %" PRId64, count);
-  }
-  call->dtype = options.dtype;
-  call->out_dtype = options.out_dtype ? options.out_dtype : call->dtype;
-  call->bias_dtype = options.bias_dtype ? options.bias_dtype : call->out_dtype;
-  call->kernel = options.kernel;
-  call->problems = problems;
-  call->count = count;
-  COVEY_TRY(check_dtypes(call));
-  COVEY_TRY(check_kernel(context, call));
-  COVEY_TRY(covey_check_problems(call));
-  return covey_check_overlaps(call);
+  COVEY_TRY(covey_read_gemm_options(context, options, call));
+  COVEY_TRY(covey_set_problems(call, problems, "problems", count, "count"));
+  return covey_check_list(call);
 }
 
 covey_status covey_gemm(covey_context *context, const covey_gemm_options *options,
                         const covey_gemm_problem *problems, int64_t count, covey_stream stream) {
   covey_gemm_call call;
-  COVEY_TRY(make_call(context, options, problems, count, &call));
+  COVEY_TRY(read_list(context, options, problems, count, &call));
   return context->backend->gemm(context, &call, stream);
 }
 
@@ -85,8 +23,35 @@ covey_status covey_gemm_explain(const covey_context *context, const covey_gemm_o
                                 const covey_gemm_problem *problems, int64_t count,
                                 const char **kernels) {
   covey_gemm_call call;
-  COVEY_TRY(make_call(context, options, problems, count, &call));
+  COVEY_TRY(read_list(context, options, problems, count, &call));
   if (count > 0 && !kernels) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "kernels is null");
-  for (int64_t index = 0; index < count; ++index) kernels[index] = "none";
   return context->backend->explain(context, &call, kernels);
+}
+
+static covey_status check_aligned(const char *name, const void *address, size_t bytes) {
+  if ((uintptr_t)address % bytes == 0) return COVEY_OK;
+  return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s's address %p is not aligned to %zu bytes", name,
+                    address, bytes);
+}
+
+covey_status covey_gemm_table(covey_context *context, const covey_gemm_options *options,
+                              const covey_gemm_problem *table, int64_t capacity, const void *count,
+                              covey_index_type count_type, covey_stream stream) {
+  covey_gemm_call call;
+  COVEY_TRY(covey_read_gemm_options(context, options, &call));
+  COVEY_TRY(covey_set_problems(&call, table, "table", capacity, "capacity"));
+  COVEY_TRY(covey_check_resident_count(capacity, "capacity"));
+  if (count_type != COVEY_INT32 && count_type != COVEY_INT64) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                      "count_type is %d; it must be COVEY_INT32 or COVEY_INT64", (int)count_type);
+  }
+  COVEY_TRY(check_aligned("table", table, _Alignof(covey_gemm_problem)));
+  COVEY_TRY(check_aligned("count", count, count_type == COVEY_INT64 ? 8 : 4));
+  return context->backend->gemm_table(context, &call, count, count_type, stream);
+}
+
+covey_status covey_check_errors(covey_context *context, covey_stream stream) {
+  if (!context) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "context is null");
+  COVEY_TRY(context->backend->wait(context, stream));
+  return covey_status_of_report(atomic_exchange(context->error_flag, 0));
 }

@@ -1,81 +1,122 @@
+/* Puts faults into words. */
 #include "api/gemm_check.h"
 
 #include <inttypes.h>
 
-#include "base/dtype.h"
 #include "base/error.h"
+#include "base/fault.h"
 
 #define PROBLEM "problem %" PRId64 ": "
 #define SIZES "m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64
 #define LAYOUT "%" PRId64 " by %" PRId64 " with strides (%" PRId64 ", %" PRId64 ")"
 
-/* Keeps every byte offset, and the sum of a row's and a column's, inside int64_t. */
-static inline bool reach_fits(int64_t length, int64_t stride) {
-  const int64_t limit = INT64_C(1) << 58;
-  int64_t reach = 0;
-  return !__builtin_mul_overflow(length - 1, stride, &reach) && reach < limit && reach > -limit;
+static const char *matrix_name(int fault) {
+  static const char *const names[] = {"", "A", "B", "C", "bias", "D"};
+  return names[(fault & COVEY_FAULT_MATRIX) / COVEY_IN_A];
 }
 
-static inline covey_status check_matrix(int64_t index, const char *name, covey_input matrix,
-                                        int64_t rows, int64_t cols, covey_dtype dtype) {
-  if (!matrix.data) {
+static covey_status refuse_matrix(int64_t index, int fault, covey_input matrix, int64_t rows,
+                                  int64_t cols, covey_dtype dtype) {
+  const char *name = matrix_name(fault);
+  switch (fault & COVEY_FAULT_KIND) {
+  case COVEY_FAULT_NULL:
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, PROBLEM "%s is null but is %" PRId64 " by %" PRId64,
                       index, name, rows, cols);
-  }
-  if ((uintptr_t)matrix.data & (uintptr_t)(covey_dtype_size(dtype) - 1)) {
+  case COVEY_FAULT_MISALIGNED:
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
                       PROBLEM "%s's address %p is not aligned to its %d-byte %s elements", index,
                       name, matrix.data, covey_dtype_size(dtype), covey_dtype_name(dtype));
-  }
-  if (!reach_fits(rows, matrix.row_stride) || !reach_fits(cols, matrix.col_stride)) {
+  case COVEY_FAULT_OVERFLOW:
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
                       PROBLEM "%s is " LAYOUT ", which overflows the address space", index, name,
                       rows, cols, matrix.row_stride, matrix.col_stride);
+  default:
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                      PROBLEM "the output D is " LAYOUT
+                              "; a zero stride would write many results to one element",
+                      index, rows, cols, matrix.row_stride, matrix.col_stride);
   }
-  return COVEY_OK;
 }
 
-static inline covey_status check_sizes(int64_t index, const covey_gemm_problem *p) {
-  if (p->m < 0 || p->n < 0 || p->k < 0) {
+static covey_status refuse(const covey_gemm_call *call, int64_t index, int fault) {
+  const covey_gemm_problem *p = &call->problems[index];
+  const covey_dtypes dtypes = call->dtypes;
+  const covey_input d = {p->d.data, p->d.row_stride, p->d.col_stride};
+  switch (fault & COVEY_FAULT_MATRIX) {
+  case COVEY_IN_A: return refuse_matrix(index, fault, p->a, p->m, p->k, dtypes.in);
+  case COVEY_IN_B: return refuse_matrix(index, fault, p->b, p->k, p->n, dtypes.in);
+  case COVEY_IN_C: return refuse_matrix(index, fault, p->c, p->m, p->n, dtypes.out);
+  case COVEY_IN_BIAS: return refuse_matrix(index, fault, p->bias, p->m, p->n, dtypes.bias);
+  case COVEY_IN_D: return refuse_matrix(index, fault, d, p->m, p->n, dtypes.out);
+  default: break;
+  }
+  if (fault == COVEY_FAULT_NEGATIVE_SIZE) {
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, PROBLEM "a size is negative: " SIZES, index, p->m,
                       p->n, p->k);
   }
-  int64_t elements = 0;
-  if (p->m > COVEY_MAX_EXTENT || p->n > COVEY_MAX_EXTENT || p->k > COVEY_MAX_EXTENT ||
-      __builtin_mul_overflow(p->m, p->n, &elements) || elements > COVEY_MAX_OUTPUT_ELEMENTS) {
+  if (fault == COVEY_FAULT_TOO_LARGE) {
     return COVEY_FAIL(COVEY_UNSUPPORTED,
                       PROBLEM SIZES " passes the limit of 2^35 for a size or 2^38 for m * n", index,
                       p->m, p->n, p->k);
   }
-  return COVEY_OK;
+  return COVEY_FAIL(COVEY_INVALID_ARGUMENT, PROBLEM "reserved must be zero", index);
 }
 
-static inline covey_status check_problem(const covey_gemm_call *call, int64_t index) {
-  const covey_gemm_problem *p = &call->problems[index];
-  COVEY_TRY(check_sizes(index, p));
-  if (p->reserved[0] | p->reserved[1] | p->reserved[2] | p->reserved[3]) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, PROBLEM "reserved must be zero", index);
-  }
-  if (!covey_has_output(p)) return COVEY_OK;
+/* Lists are often cut from blocks, outputs in order from one and inputs from others. Seeing that in
+ * passing spares two more passes over a long list. */
+typedef struct address_ranges {
+  uintptr_t first_output, last_output, lowest_input, highest_input;
+  bool outputs_rise;
+} address_ranges;
 
-  if (covey_has_product(p)) {
-    COVEY_TRY(check_matrix(index, "A", p->a, p->m, p->k, call->dtype));
-    COVEY_TRY(check_matrix(index, "B", p->b, p->k, p->n, call->dtype));
-  }
-  if (p->beta != 0) COVEY_TRY(check_matrix(index, "C", p->c, p->m, p->n, call->out_dtype));
-  if (p->bias.data) COVEY_TRY(check_matrix(index, "bias", p->bias, p->m, p->n, call->bias_dtype));
-  const covey_input d = {p->d.data, p->d.row_stride, p->d.col_stride};
-  COVEY_TRY(check_matrix(index, "D", d, p->m, p->n, call->out_dtype));
-  if ((p->m > 1 && d.row_stride == 0) || (p->n > 1 && d.col_stride == 0)) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      PROBLEM "the output D is " LAYOUT
-                              "; a zero stride would write many results to one element",
-                      index, p->m, p->n, d.row_stride, d.col_stride);
-  }
-  return COVEY_OK;
+static inline void add_input(address_ranges *ranges, const void *input) {
+  const uintptr_t address = (uintptr_t)input;
+  ranges->lowest_input = address < ranges->lowest_input ? address : ranges->lowest_input;
+  ranges->highest_input = address > ranges->highest_input ? address : ranges->highest_input;
 }
 
-covey_status covey_check_problems(const covey_gemm_call *call) {
-  for (int64_t index = 0; index < call->count; ++index) COVEY_TRY(check_problem(call, index));
-  return COVEY_OK;
+static inline void add_problem(address_ranges *ranges, const covey_gemm_problem *p) {
+  ranges->outputs_rise &= (uintptr_t)p->d.data > ranges->last_output;
+  ranges->last_output = (uintptr_t)p->d.data;
+  add_input(ranges, p->a.data);
+  add_input(ranges, p->b.data);
+  if (p->c.data) add_input(ranges, p->c.data);
+  if (p->bias.data) add_input(ranges, p->bias.data);
+}
+
+covey_status covey_check_list(const covey_gemm_call *call) {
+  if (call->count == 0) return COVEY_OK;
+  const covey_dtypes dtypes = call->dtypes;
+  address_ranges ranges = {(uintptr_t)call->problems[0].d.data, 0, UINTPTR_MAX, 0, true};
+  for (int64_t index = 0; index < call->count; ++index) {
+    covey_prefetch_problem(call, index);
+    const int fault = covey_problem_fault(&call->problems[index], dtypes);
+    if (fault) return refuse(call, index, fault);
+    add_problem(&ranges, &call->problems[index]);
+  }
+  const bool apart =
+      ranges.highest_input < ranges.first_output || ranges.lowest_input > ranges.last_output;
+  return ranges.outputs_rise && apart ? COVEY_OK : covey_check_overlaps(call);
+}
+
+covey_status covey_status_of_report(uint64_t report) {
+  static const char *const reasons[] = {
+      [COVEY_FAULT_NEGATIVE_SIZE] = "a size is negative",
+      [COVEY_FAULT_TOO_LARGE] = "it passes the limit of 2^35 for a size or 2^38 for m * n",
+      [COVEY_FAULT_RESERVED] = "reserved must be zero",
+      [COVEY_FAULT_TOO_MANY] = "with its neighbours it passes the limit of 2^31 tiles",
+      [COVEY_FAULT_NULL] = " is null",
+      [COVEY_FAULT_MISALIGNED] = "'s address is not aligned to its elements",
+      [COVEY_FAULT_OVERFLOW] = "'s strides overflow the address space",
+      [COVEY_FAULT_ZERO_STRIDE] = " has a zero stride along a side longer than 1"};
+  if (report == 0) return COVEY_OK;
+  const int fault = (int)(report % (1U << COVEY_FAULT_BITS));
+  const int64_t index = (int64_t)(report >> COVEY_FAULT_BITS);
+  if (fault == COVEY_FAULT_COUNT) {
+    return COVEY_FAIL(
+        COVEY_INVALID_ARGUMENT,
+        "a table's count was outside 0 to its capacity of %" PRId64 ", and was clamped", index);
+  }
+  return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "problem %" PRId64 " of a table was skipped: %s%s",
+                    index, matrix_name(fault), reasons[fault & COVEY_FAULT_KIND]);
 }

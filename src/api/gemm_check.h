@@ -1,13 +1,16 @@
-/* Checks on a list's problems. Both run before any work starts. */
+/* Checks on problems. */
 #ifndef COVEY_API_GEMM_CHECK_H
 #define COVEY_API_GEMM_CHECK_H
 
 #include "base/gemm_call.h"
 
-/* Each problem by itself: sizes, limits, pointers and strides. */
-covey_status covey_check_problems(const covey_gemm_call *call);
+/* All checks on a host list, before any work starts. */
+covey_status covey_check_list(const covey_gemm_call *call);
 
-/* Outputs that start where another matrix of the list does. The problems must be sound. */
+/* Outputs that start where another matrix of the list does. Each problem must be sound. */
 covey_status covey_check_overlaps(const covey_gemm_call *call);
+
+/* The status and message for what an error flag held. */
+covey_status covey_status_of_report(uint64_t report);
 
 #endif

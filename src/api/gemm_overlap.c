@@ -57,7 +57,7 @@ static inline covey_status check_input(const covey_gemm_call *call, const output
   const bool same_strides = (p->m == 1 || input->row_stride == p->d.row_stride) &&
                             (p->n == 1 || input->col_stride == p->d.col_stride);
   if (!same_strides) return refuse(call, p, p, name, ", with different strides");
-  if (input == &p->bias && call->bias_dtype != call->out_dtype) {
+  if (input == &p->bias && call->dtypes.bias != call->dtypes.out) {
     return refuse(call, p, p, name, ", with different dtypes");
   }
   return COVEY_OK;

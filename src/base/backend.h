@@ -1,20 +1,42 @@
-/* What a back end supplies. Its context begins with struct covey_context. */
+/* What a back end supplies. Its context and its bindings begin with the structs here. */
 #ifndef COVEY_BASE_BACKEND_H
 #define COVEY_BASE_BACKEND_H
 
+#include <stdatomic.h>
+
 #include "base/gemm_call.h"
+
+/* One set of a plan's problems, ready to run. */
+typedef struct covey_binding {
+  atomic_long references; /* The plan's, and one for each call that is using it. */
+  const char **kernels;   /* As covey_gemm_explain names them. */
+} covey_binding;
 
 typedef struct covey_backend_functions {
   covey_status (*gemm)(covey_context *context, const covey_gemm_call *call, covey_stream stream);
-  /* Names the kernel of each problem that has an output. */
   covey_status (*explain)(const covey_context *context, const covey_gemm_call *call,
                           const char **kernels);
   const char *(*kernel_name)(const covey_context *context, covey_dtype dtype, int32_t index);
+
+  covey_status (*bind)(covey_context *context, const covey_gemm_call *call, covey_stream stream,
+                       covey_binding **binding);
+  covey_status (*run)(covey_context *context, covey_binding *binding, covey_stream stream);
+  /* Runs may still be queued or captured. It may not call the driver. */
+  void (*unbind)(covey_binding *binding);
+
+  /* The call's problems are unchecked and in the device's memory; its count is their capacity. */
+  covey_status (*gemm_table)(covey_context *context, const covey_gemm_call *call, const void *count,
+                             covey_index_type count_type, covey_stream stream);
+  covey_status (*wait)(covey_context *context, covey_stream stream);
+
   void (*destroy)(covey_context *context);
 } covey_backend_functions;
 
 struct covey_context {
   const covey_backend_functions *backend;
+  atomic_long references;       /* The user's, and one for each plan. */
+  _Atomic uint64_t *error_flag; /* 0, or a covey_fault_report. The device can write it. */
+  covey_allocator allocator;    /* Zero for the default. */
   char description[192];
 };
 

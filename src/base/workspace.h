@@ -8,7 +8,7 @@
 
 typedef struct covey_workspace {
   void *data;
-  _Alignas(16) unsigned char small[8192];
+  _Alignas(16) unsigned char small[16384];
 } covey_workspace;
 
 /* Points workspace->data at `count` uninitialised items. Release it only after success. */

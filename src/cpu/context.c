@@ -1,38 +1,69 @@
 #include "cpu/context.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "base/backend.h"
 #include "base/error.h"
+#include "base/fault.h"
 #include "cpu/tile.h"
 
 static const char portable_kernel[] = "cpu_portable";
 
-static covey_status gemm(covey_context *context, const covey_gemm_call *call, covey_stream stream) {
-  (void)context;
+typedef struct cpu_context {
+  covey_context base;
+  _Atomic uint64_t error_flag;
+} cpu_context;
+
+typedef struct cpu_binding {
+  covey_binding base;
+  covey_gemm_call call;
+  covey_gemm_problem problems[]; /* The kernels' names follow. */
+} cpu_binding;
+
+static void multiply(const covey_gemm_call *call, const covey_gemm_problem *problem,
+                     covey_cpu_scratch *scratch) {
+  if (!covey_has_output(problem)) return;
+  for (int64_t row = 0; row < problem->m; row += COVEY_CPU_TILE) {
+    for (int64_t col = 0; col < problem->n; col += COVEY_CPU_TILE) {
+      covey_cpu_tile_product(call, problem, row, col, scratch);
+    }
+  }
+}
+
+/* A checked list is a table that has no faults. */
+static covey_status gemm_table(covey_context *context, const covey_gemm_call *call,
+                               const void *count, covey_index_type count_type,
+                               covey_stream stream) {
   (void)stream;
   covey_cpu_scratch *scratch = malloc(sizeof *scratch);
   if (!scratch) {
     return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for %zu bytes of scratch", sizeof *scratch);
   }
-  for (int64_t index = 0; index < call->count; ++index) {
-    const covey_gemm_problem *problem = &call->problems[index];
-    if (!covey_has_output(problem)) continue;
-    for (int64_t row = 0; row < problem->m; row += COVEY_CPU_TILE) {
-      for (int64_t col = 0; col < problem->n; col += COVEY_CPU_TILE) {
-        covey_cpu_tile_product(call, problem, row, col, scratch);
-      }
+  uint64_t report = 0;
+  const int64_t length = covey_table_length(call, count, count_type, &report);
+  for (int64_t index = 0; index < length; ++index) {
+    const int fault = covey_problem_fault(&call->problems[index], call->dtypes);
+    if (!fault) {
+      multiply(call, &call->problems[index], scratch);
+    } else if (!report) {
+      report = covey_fault_report(index, fault);
     }
   }
+  if (report) *context->error_flag = report;
   free(scratch);
   return COVEY_OK;
+}
+
+static covey_status gemm(covey_context *context, const covey_gemm_call *call, covey_stream stream) {
+  return gemm_table(context, call, NULL, COVEY_INT32, stream);
 }
 
 static covey_status explain(const covey_context *context, const covey_gemm_call *call,
                             const char **kernels) {
   (void)context;
   for (int64_t index = 0; index < call->count; ++index) {
-    if (covey_has_output(&call->problems[index])) kernels[index] = portable_kernel;
+    kernels[index] = covey_has_output(&call->problems[index]) ? portable_kernel : COVEY_NO_KERNEL;
   }
   return COVEY_OK;
 }
@@ -43,12 +74,46 @@ static const char *kernel_name(const covey_context *context, covey_dtype dtype, 
   return index == 0 ? portable_kernel : NULL;
 }
 
+static covey_status bind(covey_context *context, const covey_gemm_call *call, covey_stream stream,
+                         covey_binding **binding) {
+  (void)stream;
+  cpu_binding *copy =
+      malloc(sizeof *copy + (size_t)call->count * (sizeof(covey_gemm_problem) + sizeof(char *)));
+  if (!copy)
+    return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory to keep %" PRId64 " problems", call->count);
+  for (int64_t index = 0; index < call->count; ++index)
+    copy->problems[index] = call->problems[index];
+  copy->call = *call;
+  copy->call.problems = copy->problems;
+  copy->base.kernels = (const char **)(copy->problems + call->count);
+  *binding = &copy->base;
+  return explain(context, call, copy->base.kernels);
+}
+
+static covey_status run(covey_context *context, covey_binding *binding, covey_stream stream) {
+  return gemm(context, &((cpu_binding *)binding)->call, stream);
+}
+
+static void unbind(covey_binding *binding) { free(binding); }
+
+/* Each call has finished before it returned. */
+static covey_status wait(covey_context *context, covey_stream stream) {
+  (void)context;
+  (void)stream;
+  return COVEY_OK;
+}
+
 static void destroy(covey_context *context) { free(context); }
 
 covey_status covey_cpu_context_create(covey_context **context) {
-  static const covey_backend_functions functions = {gemm, explain, kernel_name, destroy};
-  *context = malloc(sizeof **context);
-  if (!*context) return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for a context");
-  **context = (covey_context){.backend = &functions, .description = "CPU, portable, one thread"};
+  static const covey_backend_functions functions = {gemm,   explain,    kernel_name, bind,   run,
+                                                    unbind, gemm_table, wait,        destroy};
+  cpu_context *created = malloc(sizeof *created);
+  if (!created) return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for a context");
+  *created = (cpu_context){.base = {.backend = &functions,
+                                    .references = 1,
+                                    .error_flag = &created->error_flag,
+                                    .description = "CPU, portable, one thread"}};
+  *context = &created->base;
   return COVEY_OK;
 }

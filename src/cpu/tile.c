@@ -25,7 +25,7 @@ static void pack(const tile *t, covey_input source, int64_t first, int length, i
         double value = 0;
         if (at < length) {
           const int64_t from = (first + at) * source.row_stride + (k + step) * source.col_stride;
-          value = covey_load_element(source.data, from, t->call->dtype);
+          value = covey_load_element(source.data, from, t->call->dtypes.in);
         }
         covey_store_element(strips, to++, t->kernel->dtype, value);
       }
@@ -65,10 +65,10 @@ static double load(covey_input matrix, int64_t row, int64_t col, covey_dtype dty
 
 static void finish_element(const tile *t, int64_t row, int64_t col, double sum) {
   const covey_gemm_problem *p = t->problem;
-  const covey_dtype out_dtype = t->call->out_dtype;
+  const covey_dtype out_dtype = t->call->dtypes.out;
   double total = covey_has_product(p) ? add_scaled(t, 0, p->alpha, sum) : 0;
   if (p->beta != 0) total = add_scaled(t, total, p->beta, load(p->c, row, col, out_dtype));
-  if (p->bias.data) total = add_scaled(t, total, 1, load(p->bias, row, col, t->call->bias_dtype));
+  if (p->bias.data) total = add_scaled(t, total, 1, load(p->bias, row, col, t->call->dtypes.bias));
   covey_store_element(p->d.data, row * p->d.row_stride + col * p->d.col_stride, out_dtype, total);
 }
 
@@ -91,7 +91,7 @@ static void finish(const tile *t, const covey_cpu_scratch *scratch) {
 void covey_cpu_tile_product(const covey_gemm_call *call, const covey_gemm_problem *problem,
                             int64_t row, int64_t col, covey_cpu_scratch *scratch) {
   tile t = {.call = call, .problem = problem, .row = row, .col = col};
-  t.kernel = call->dtype == COVEY_F64 ? &covey_portable_f64 : &covey_portable_f32;
+  t.kernel = call->dtypes.in == COVEY_F64 ? &covey_portable_f64 : &covey_portable_f32;
   t.rows = (int)covey_min(COVEY_CPU_TILE, problem->m - row);
   t.cols = (int)covey_min(COVEY_CPU_TILE, problem->n - col);
   t.row_strips = (int)covey_ceil_div(t.rows, t.kernel->rows);

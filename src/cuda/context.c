@@ -4,32 +4,36 @@
 #include <stdlib.h>
 
 #include "base/error.h"
-#include "cuda/gemm.h"
+#include "cuda/calls.h"
 #include "cuda/open.h"
+#include "cuda/scope.h"
+#include "cuda/tensor_map.h"
 
-enum { AMPERE = 80, HOPPER = 90 };
+enum { AMPERE = 80 };
 
-/* The calling thread may have no current context, or another GPU's. It gets back what it had. */
-static covey_status enter(const covey_cuda_context *context, bool *pushed) {
-  CUcontext current = NULL;
-  COVEY_TRY(COVEY_CU(context->driver, cuCtxGetCurrent, &current));
-  *pushed = current != context->primary;
-  return *pushed ? COVEY_CU(context->driver, cuCtxPushCurrent, context->primary) : COVEY_OK;
+static const char *kernel_name(const covey_context *base, covey_dtype dtype, int32_t index) {
+  const covey_gpu_facts gpu = ((const covey_cuda_context *)base)->gpu;
+  for (covey_shape shape = 0; shape < COVEY_SHAPE_COUNT; ++shape) {
+    if (covey_has_shape(gpu, dtype, shape) && index-- == 0) return covey_shape_name(shape);
+  }
+  return NULL;
 }
 
-/* Passes `status` on. An earlier failure's message is the one to keep. */
-static covey_status leave(const covey_cuda_context *context, bool pushed, covey_status status) {
-  if (!pushed) return status;
-  CUcontext popped = NULL;
-  const CUresult result = context->driver->cuCtxPopCurrent(&popped);
-  return status ? status : covey_driver_status(context->driver, "cuCtxPopCurrent", result);
+static covey_status synchronize(const covey_driver *driver, CUstream stream) {
+  CUgraph graph = NULL;
+  COVEY_TRY(covey_capturing_graph(driver, stream, &graph));
+  if (graph)
+    return COVEY_FAIL(
+        COVEY_UNSUPPORTED,
+        "errors cannot be checked during a graph capture, since that waits for the stream");
+  return COVEY_CU(driver, cuStreamSynchronize, stream);
 }
 
-static covey_status gemm(covey_context *base, const covey_gemm_call *call, covey_stream stream) {
+static covey_status wait(covey_context *base, covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
-  bool pushed = false;
-  COVEY_TRY(enter(context, &pushed));
-  return leave(context, pushed, covey_cuda_gemm(context, call, stream));
+  covey_scope scope;
+  COVEY_TRY(covey_enter_relaxed(context, &scope));
+  return covey_leave(&scope, synchronize(context->driver, stream));
 }
 
 static void destroy(covey_context *base) {
@@ -65,17 +69,28 @@ static covey_status describe_device(covey_cuda_context *context) {
     return COVEY_FAIL(COVEY_NO_DEVICE, "%s is sm_%d; covey needs Ampere (sm_%d) or newer", name,
                       capability, AMPERE);
   }
-  context->gpu.has_wide = capability == HOPPER;
   (void)snprintf(context->base.description, sizeof context->base.description,
                  "%s, sm_%d, %d multiprocessors", name, capability, context->gpu.multiprocessors);
   return COVEY_OK;
 }
 
-static covey_status load_kernels(covey_cuda_context *context) {
-  bool pushed = false;
-  COVEY_TRY(enter(context, &pushed));
-  return leave(context, pushed,
-               covey_load_kernels(context->driver, context->gpu.has_wide, &context->kernels));
+/* It describes a tiny matrix, so that nothing the driver derives from the size is too generous. */
+static covey_status make_blank_map(covey_cuda_context *context) {
+  CUtensorMap map;
+  const covey_map_layout tiny = {.length = 8, .lines = 1, .pitch = 8};
+  const char *flag =
+      (const char *)context->base.error_flag; /* Any aligned address of the device's. */
+  COVEY_TRY(covey_encode_map(context->driver, flag - (uintptr_t)flag % 16, tiny, &map));
+  memcpy(context->blank_map, &map, sizeof map);
+  return COVEY_OK;
+}
+
+static covey_status equip(covey_cuda_context *context) {
+  COVEY_TRY(covey_load_kernels(context->driver, &context->kernels));
+  context->gpu.has_wide = context->kernels.has_wide;
+  COVEY_TRY(covey_pool_of(context->driver, context->primary, &context->pool));
+  COVEY_TRY(covey_pool_take_flag(context->pool, &context->base.error_flag));
+  return context->gpu.has_wide ? make_blank_map(context) : COVEY_OK;
 }
 
 static covey_status set_up(covey_cuda_context *context, int32_t ordinal) {
@@ -83,24 +98,22 @@ static covey_status set_up(covey_cuda_context *context, int32_t ordinal) {
   COVEY_TRY(describe_device(context));
   COVEY_TRY(
       COVEY_CU(context->driver, cuDevicePrimaryCtxRetain, &context->primary, context->device));
-  /* A first call may come during a graph capture, which must not take loading for queued work. */
-  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  covey_status status = COVEY_CU(context->driver, cuThreadExchangeStreamCaptureMode, &mode);
-  if (status == COVEY_OK) {
-    status = load_kernels(context);
-    (void)context->driver->cuThreadExchangeStreamCaptureMode(&mode);
-  }
+  covey_scope scope;
+  covey_status status = covey_enter_relaxed(context, &scope);
+  if (status == COVEY_OK) status = covey_leave(&scope, equip(context));
   if (status != COVEY_OK) (void)context->driver->cuDevicePrimaryCtxRelease(context->device);
   return status;
 }
 
 covey_status covey_cuda_context_create(covey_driver *driver, int32_t device,
                                        covey_context **context) {
-  static const covey_backend_functions functions = {gemm, covey_cuda_explain,
-                                                    covey_cuda_kernel_name, destroy};
+  static const covey_backend_functions functions = {
+      covey_cuda_gemm,   covey_cuda_explain,    kernel_name, covey_cuda_bind, covey_cuda_run,
+      covey_cuda_unbind, covey_cuda_gemm_table, wait,        destroy};
   covey_cuda_context *created = calloc(1, sizeof *created);
   if (!created) return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for a context");
   created->base.backend = &functions;
+  created->base.references = 1;
   created->driver = driver;
   const covey_status status = set_up(created, device);
   if (status != COVEY_OK) {

@@ -1,11 +1,13 @@
-/* A context for one GPU. Nothing in it changes after creation, so calls take no lock. */
+/* A context for one GPU. Nothing in it changes after creation. */
 #ifndef COVEY_CUDA_CONTEXT_H
 #define COVEY_CUDA_CONTEXT_H
 
 #include "base/backend.h"
 #include "cuda/driver.h"
 #include "cuda/kernels.h"
+#include "cuda/pool.h"
 #include "schedule/choose.h"
+#include "schedule/table.h"
 
 typedef struct covey_cuda_context {
   covey_context base;
@@ -14,6 +16,8 @@ typedef struct covey_cuda_context {
   CUcontext primary;
   covey_gpu_facts gpu;
   covey_kernels kernels;
+  covey_pool *pool;
+  unsigned char blank_map[COVEY_TENSOR_MAP_BYTES]; /* For the preparing kernel to edit. */
 } covey_cuda_context;
 
 /* The driver must outlive the context. */

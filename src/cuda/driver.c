@@ -47,3 +47,15 @@ void covey_set_driver_error(const covey_driver *driver, const char *call, CUresu
   if (driver->cuGetErrorString(result, &text) != CUDA_SUCCESS) text = "unknown error";
   covey_set_error("%s failed with CUDA error %d: %s", call, (int)result, text);
 }
+
+covey_status covey_capturing_graph(const covey_driver *driver, CUstream stream, CUgraph *graph) {
+  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  COVEY_TRY(
+      COVEY_CU(driver, cuStreamGetCaptureInfo, stream, &capture, NULL, graph, NULL, NULL, NULL));
+  if (capture == CU_STREAM_CAPTURE_STATUS_INVALIDATED) {
+    return COVEY_FAIL(COVEY_DRIVER_ERROR,
+                      "the stream's capture has failed, and must be ended first");
+  }
+  if (capture == CU_STREAM_CAPTURE_STATUS_NONE) *graph = NULL;
+  return COVEY_OK;
+}

@@ -25,22 +25,37 @@
   X(cuFuncGetAttribute)                                                                            \
   X(cuFuncSetAttribute)                                                                            \
   X(cuTensorMapEncodeTiled)                                                                        \
-  X(cuLaunchKernelEx)
+  X(cuLaunchKernelEx)                                                                              \
+  X(cuCtxGetId)                                                                                    \
+  X(cuMemAlloc)                                                                                    \
+  X(cuMemFree)                                                                                     \
+  X(cuMemHostAlloc)                                                                                \
+  X(cuMemcpyHtoDAsync)                                                                             \
+  X(cuMemPoolCreate)                                                                               \
+  X(cuMemPoolDestroy)                                                                              \
+  X(cuMemPoolSetAttribute)                                                                         \
+  X(cuMemAllocFromPoolAsync)                                                                       \
+  X(cuMemFreeAsync)                                                                                \
+  X(cuEventCreate)                                                                                 \
+  X(cuEventDestroy)                                                                                \
+  X(cuEventRecord)                                                                                 \
+  X(cuEventQuery)                                                                                  \
+  X(cuStreamWaitEvent)                                                                             \
+  X(cuStreamSynchronize)                                                                           \
+  X(cuStreamGetCaptureInfo)                                                                        \
+  X(cuUserObjectCreate)                                                                            \
+  X(cuUserObjectRelease)                                                                           \
+  X(cuGraphRetainUserObject)
 
-/* One compiled file of kernels. */
-typedef enum covey_image {
-  COVEY_IMAGE_WIDE,
-  COVEY_IMAGE_GENERAL_MMA,
-  COVEY_IMAGE_GENERAL_FMA,
-  COVEY_IMAGE_COUNT
-} covey_image;
+enum { COVEY_MOST_LIBRARIES = 16 };
 
 typedef struct covey_driver {
 #define COVEY_DRIVER_FIELD(name) __typeof__(name) *(name);
   COVEY_DRIVER_FUNCTIONS(COVEY_DRIVER_FIELD)
 #undef COVEY_DRIVER_FIELD
   /* Null until first needed. Never unloaded, since queued work and graphs outlive contexts. */
-  CUlibrary libraries[COVEY_IMAGE_COUNT];
+  CUlibrary libraries[COVEY_MOST_LIBRARIES];
+  struct covey_pool *pools;
 } covey_driver;
 
 /* Opens the system's driver, once for the process. */
@@ -54,11 +69,18 @@ static inline covey_status covey_driver_status(const covey_driver *driver, const
                                                CUresult result) {
   if (result == CUDA_SUCCESS) return COVEY_OK;
   covey_set_driver_error(driver, call, result);
-  return COVEY_DRIVER_ERROR;
+  return result == CUDA_ERROR_OUT_OF_MEMORY ? COVEY_OUT_OF_MEMORY : COVEY_DRIVER_ERROR;
 }
 
 /* Calls a function of the table, and yields a covey_status. */
 #define COVEY_CU(driver, function, ...)                                                            \
   covey_driver_status(driver, #function, (driver)->function(__VA_ARGS__))
+
+/* The graph that `stream` is being captured into, or null. */
+covey_status covey_capturing_graph(const covey_driver *driver, CUstream stream, CUgraph *graph);
+
+static inline char *covey_pointer_of(CUdeviceptr address) {
+  return (char *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr): the driver's type */
+}
 
 #endif

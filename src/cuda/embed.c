@@ -1,4 +1,6 @@
 /* Puts the compiled kernels into the library. The build names their folder. */
+#include "kernels/list.h"
+
 #define EMBED(name)                                                                                \
   __asm__(".pushsection .rodata\n"                                                                 \
           ".balign 16\n"                                                                           \
@@ -8,6 +10,7 @@
           ".incbin \"" COVEY_FATBIN_FOLDER "/" #name ".fatbin\"\n"                                 \
           ".popsection")
 
-EMBED(wide);
-EMBED(general_mma);
-EMBED(general_fma);
+#define EMBED_PRODUCT(family, element, dtype) EMBED(family##_##element);
+
+COVEY_PRODUCT_IMAGES(EMBED_PRODUCT)
+EMBED(prepare);

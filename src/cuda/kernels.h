@@ -2,20 +2,33 @@
 #ifndef COVEY_CUDA_KERNELS_H
 #define COVEY_CUDA_KERNELS_H
 
+#include <stdbool.h>
+
 #include "cuda/driver.h"
-#include "schedule/schedule.h"
+#include "kernels/list.h"
+
+#define COVEY_KIND_ENUMERATOR(family, element, kind) COVEY_KIND_##kind,
+typedef enum covey_table_kind {
+  COVEY_TABLE_KINDS(COVEY_KIND_ENUMERATOR, , ) COVEY_KIND_COUNT
+} covey_table_kind;
+
+typedef struct covey_kernel {
+  CUfunction function;
+  unsigned threads, shared_bytes;
+  bool starts_early; /* Whether its code waits for the stream's previous kernel by itself. */
+} covey_kernel;
 
 typedef struct covey_kernels {
-  CUfunction functions[2][COVEY_F64 + 1][2]; /* [wide][dtype][large table] */
-  bool dependent_launch;                     /* Whether their code waits for the previous kernel. */
+  covey_kernel products[2][COVEY_F64 + 1][COVEY_KIND_COUNT]; /* [wide][dtype][kind] */
+  covey_kernel prepare;
+  bool has_wide;
 } covey_kernels;
 
 /* The GPU's context must be current, for both functions. */
-covey_status covey_load_kernels(covey_driver *driver, bool with_wide, covey_kernels *kernels);
+covey_status covey_load_kernels(covey_driver *driver, covey_kernels *kernels);
 
-/* COVEY_LARGE_TABLE bytes must be readable at `table`. The driver copies them before it returns. */
-covey_status covey_launch_kernel(const covey_driver *driver, const covey_kernels *kernels,
-                                 covey_dtype dtype, covey_launch launch, covey_table *table,
-                                 CUstream stream);
+/* Each kernel has one parameter. All the bytes that it declares must be readable. */
+covey_status covey_launch_kernel(const covey_driver *driver, const covey_kernel *kernel,
+                                 uint32_t blocks, void *parameter, CUstream stream);
 
 #endif

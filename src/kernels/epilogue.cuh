@@ -19,10 +19,16 @@ struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Run {
   T values[COUNT];
 };
 
+/* A warp's STAGING_BYTES of shared memory, and the thread's lane in that warp. */
+struct Staging {
+  void *memory;
+  int lane;
+};
+
 /* Runs of 8 elements swap places by row, which spreads a column over all banks. */
 template <class T>
-DEVICE T *staged(void *staging, int row, int col) {
-  return static_cast<T *>(staging) + (row * STAGING_PITCH + (col ^ (row % 8 * 8)));
+DEVICE T *staged(Staging staging, int row, int col) {
+  return static_cast<T *>(staging.memory) + (row * STAGING_PITCH + (col ^ (row % 8 * 8)));
 }
 
 template <class T, class Matrix>
@@ -94,21 +100,22 @@ struct Share {
 };
 
 /* Scales the staged block at (top, left) of the tile, adds the addends, rounds and stores it. */
-template <class Element, int COLS, int RUN>
-DEVICE void finish_block(const TileOutput &out, void *staging, int top, int left) {
+template <class Element, int COLS, int RUN, int AT_ONCE>
+DEVICE void finish_block(const TileOutput &out, Staging staging, int top, int left) {
   using Sum = Real<Element>;
   constexpr bool MAY_BE_NARROW = sizeof(Element) == 2;
   constexpr int LANES = COLS / RUN < 32 ? COLS / RUN : 32; /* Along a row. */
   constexpr int STEP = 32 / LANES;
-  constexpr int ROWS = BLOCK_ROWS / STEP < 8 ? BLOCK_ROWS / STEP : 8;
+  constexpr int ROWS = RUN == 1 ? 8 : AT_ONCE / RUN;
+  static_assert(BLOCK_ROWS % (ROWS * STEP) == 0);
   const covey_extent &extent = out.extent;
   const auto alpha = static_cast<Sum>(out.alpha);
 
 #pragma unroll 1
-  for (int col = lane_index() % LANES * RUN; col < COLS && left + col < extent.cols;
+  for (int col = staging.lane % LANES * RUN; col < COLS && left + col < extent.cols;
        col += 32 * RUN) {
 #pragma unroll 1
-    for (int row = lane_index() / LANES; row < BLOCK_ROWS; row += ROWS * STEP) {
+    for (int row = staging.lane / LANES; row < BLOCK_ROWS; row += ROWS * STEP) {
       Share<Sum, RUN, ROWS, STEP> share;
       share.row = top + row;
       share.col = left + col;
@@ -145,80 +152,119 @@ struct Epilogue {
   using Sum = Real<Element>;
   static constexpr int BLOCK_SUMS = BLOCK_ROWS * COLS / 32;
   static constexpr int DOWN = STACKED ? BLOCK_ROWS : 0, ACROSS = STACKED ? 0 : COLS;
+  /* Elements that a lane finishes at a time: more hide more latency, in registers that only the
+   * wide kernel has. */
+  static constexpr int AT_ONCE = BLOCKS > 2 ? 32 : 16;
   static_assert(COLS <= STAGING_PITCH);
 
   /* The warp's first sum is element (top, left) of the tile. */
-  static DEVICE void run(const TileOutput &out, const Sum *sums, void *staging, int top, int left) {
-    const bool whole_runs = has_whole_runs(out);
+  static DEVICE void run(const TileOutput &out, const Sum *sums, Staging staging, int top,
+                         int left) {
     if constexpr (sizeof(Element) == 2) {
-      if (whole_runs && is_narrow(out.out_dtype) && !out.addends.c.data && !out.addends.bias.data) {
-        store_plain(out, sums, staging, top, left);
+      if (!out.addends.c.data && !out.addends.bias.data && is_narrow(out.out_dtype) &&
+          out.d.col_stride == 1) {
+        if (out.extent.cols % 8 == 0 && has_aligned_rows(out.d, true)) {
+          store_plain<8>(out, sums, staging, top, left);
+        } else {
+          store_plain<1>(out, sums, staging, top, left);
+        }
         return;
       }
     }
+    const bool whole_runs = has_whole_runs(out);
     /* A real loop, so that there is one copy of finish_block. Registers take only fixed indices. */
 #pragma unroll 1
     for (int block = 0; block < BLOCKS; ++block, top += DOWN, left += ACROSS) {
       if (top >= out.extent.rows || left >= out.extent.cols) break;
 #pragma unroll
       for (int fixed = 0; fixed < BLOCKS; ++fixed) {
-        if (fixed == block) stage<Run<Sum, 2>>(sums + fixed * BLOCK_SUMS, 1, staging);
+        if (fixed == block) stage_sums(sums + fixed * BLOCK_SUMS, staging);
       }
       __syncwarp(); /* Other lanes read what this one staged. */
       if (whole_runs) {
-        finish_block<Element, COLS, 8>(out, staging, top, left);
+        finish_block<Element, COLS, 8, AT_ONCE>(out, staging, top, left);
       } else {
-        finish_block<Element, COLS, 1>(out, staging, top, left);
+        finish_block<Element, COLS, 1, AT_ONCE>(out, staging, top, left);
       }
       __syncwarp(); /* The next block overwrites this one. */
     }
   }
 
 private:
-  /* A Pair is two sums, or a register of two rounded elements. */
-  template <class Pair>
-  static DEVICE void stage(const Sum *sums, Sum scale, void *staging) {
-    const int row = lane_index() / 4, col = lane_index() % 4 * 2;
+  /* Where sums `at` and `at` + 1 of this lane go. */
+  template <class T>
+  static DEVICE T *staged_pair(Staging staging, int at) {
+    return staged<T>(staging, staging.lane / 4, staging.lane % 4 * 2 + at / 4 * 8) +
+           at % 4 * 4 * STAGING_PITCH;
+  }
+
+  static DEVICE void stage_sums(const Sum *sums, Staging staging) {
 #pragma unroll
     for (int at = 0; at < BLOCK_SUMS; at += 2) {
-      const Sum low = scale * sums[at], high = scale * sums[at + 1];
-      const int down = at % 4 * 4, across = at / 4 * 8;
-      if constexpr (sizeof(Pair) == 4) {
-        Element *to = staged<Element>(staging, row, col + across) + down * STAGING_PITCH;
-        *reinterpret_cast<Pair *>(to) = round_pair<Element>(low, high);
-      } else {
-        Sum *to = staged<Sum>(staging, row, col + across) + down * STAGING_PITCH;
-        *reinterpret_cast<Pair *>(to) = {low, high};
-      }
+      *reinterpret_cast<Run<Sum, 2> *>(staged_pair<Sum>(staging, at)) = {sums[at], sums[at + 1]};
     }
   }
 
-  /* With nothing to add, sums are rounded before staging, which halves its traffic. */
-  static DEVICE void store_plain(const TileOutput &out, const Sum *sums, void *staging, int top,
+  static DEVICE void stage_rounded(const Sum *sums, Sum alpha, Staging staging) {
+#pragma unroll
+    for (int square = 0; square < BLOCK_SUMS; square += 8) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int pair = 0, at = square; pair < 4; ++pair, at += 2) {
+        pairs[pair] = round_pair<Element>(alpha * sums[at], alpha * sums[at + 1]);
+#if __CUDA_ARCH__ < 900
+        *reinterpret_cast<uint32_t *>(staged_pair<Element>(staging, at)) = pairs[pair];
+#endif
+      }
+#if __CUDA_ARCH__ >= 900
+      store_matrices(shared_address(staged<Element>(staging, staging.lane % 16,
+                                                    2 * square + staging.lane / 16 * 8)),
+                     pairs);
+#endif
+    }
+  }
+
+  /* With nothing to add, sums are rounded before staging, which halves its traffic. A lane stores
+   * RUN elements at a time. */
+  template <int RUN>
+  static DEVICE void store_plain(const TileOutput &out, const Sum *sums, Staging staging, int top,
                                  int left) {
-    constexpr int LANES = COLS / 8, STEP = 32 / LANES;
-    const int row = lane_index() / LANES, col = lane_index() % LANES * 8;
+    using Bits = cuda::std::conditional_t<RUN == 8, uint4, uint16_t>;
+    constexpr int LANES = RUN == 8 ? COLS / 8 : 32, STEP = 32 / LANES;
+    constexpr int PER_ROW = COLS / (LANES * RUN), BATCH = RUN == 8 ? BLOCK_ROWS : BLOCK_ROWS / 2;
+    const int row = staging.lane / LANES, col = staging.lane % LANES * RUN;
     const int rows = out.extent.rows - top, cols = out.extent.cols - left;
     const int64_t pitch = out.d.row_stride;
     const auto alpha = static_cast<Sum>(out.alpha);
     Element *first = element_at<Element>(out.d, out.extent, top + row, left + col);
 #pragma unroll
-    for (int block = 0; block < BLOCKS; ++block) {
+    for (int block = 0; block < BLOCKS; ++block, first += DOWN * pitch + ACROSS) {
       if (block * DOWN >= rows || block * ACROSS >= cols) break;
-      stage<uint32_t>(sums + block * BLOCK_SUMS, alpha, staging);
+      stage_rounded(sums + block * BLOCK_SUMS, alpha, staging);
       __syncwarp(); /* Other lanes read what this one staged. */
-      uint4 runs[BLOCK_ROWS / STEP];
+      Element *to = first;
+#pragma unroll 1
+      for (int batch = 0; batch < BLOCK_ROWS; batch += BATCH) {
+        Bits runs[BATCH / STEP][PER_ROW];
 #pragma unroll
-      for (int at = 0; at < BLOCK_ROWS / STEP; ++at) {
-        runs[at] = *reinterpret_cast<uint4 *>(staged<Element>(staging, row + at * STEP, col));
+        for (int at = 0; at < BATCH / STEP * PER_ROW; ++at) {
+          const Element *from =
+              staged<Element>(staging, row + at / PER_ROW * STEP, col + at % PER_ROW * 32);
+          runs[at / PER_ROW][at % PER_ROW] =
+              *reinterpret_cast<const Bits *>(from + batch * STAGING_PITCH);
+        }
+#pragma unroll
+        for (int down = 0; down < BATCH; down += STEP, to += STEP * pitch) {
+#pragma unroll
+          for (int part = 0; part < PER_ROW; ++part) {
+            const bool inside =
+                block * DOWN + batch + down + row < rows && block * ACROSS + 32 * part + col < cols;
+            if (inside)
+              *in_global_memory(reinterpret_cast<Bits *>(to + 32 * part)) = runs[down / STEP][part];
+          }
+        }
       }
       __syncwarp(); /* The next block overwrites this one. */
-#pragma unroll
-      for (int at = 0; at < BLOCK_ROWS / STEP; ++at) {
-        const int down = block * DOWN + at * STEP, across = block * ACROSS;
-        auto *to = reinterpret_cast<uint4 *>(first + down * pitch + across);
-        if (row + down < rows && col + across < cols) *in_global_memory(to) = runs[at];
-      }
     }
   }
 };

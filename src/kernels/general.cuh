@@ -1,117 +1,165 @@
-/* The general kernel: Ampere and later, any strides and alignment.
+/* The general kernel: Ampere and later, any dtype, strides and alignment.
  *
- * Each block takes one tile, or four small ones of a warp each. Tiles come longest first and
- * several blocks share a multiprocessor, so the hardware balances the load and hides one tile's
- * start behind another's work. A Loop supplies the loads and the arithmetic of one dtype and shape.
- */
+ * In a turn a block takes one tile, or four small ones of a warp each. Tiles come longest first,
+ * and several blocks share a multiprocessor, which hides one tile's start behind another's work. */
 #pragma once
 
-#include "kernels/epilogue.cuh"
 #include "kernels/list.h"
+#include "kernels/loop_f32_f64.cuh"
+#include "kernels/loop_mma.cuh"
 #include "kernels/table_source.cuh"
+#include "kernels/team.cuh"
 
-constexpr int GENERAL_THREADS = 32 * COVEY_GENERAL_WARPS;
-constexpr int WARP_ROWS = 32;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "kernels/loop_wgmma.cuh"
+template <class Element, class Threads>
+using NarrowLoop = cuda::std::conditional_t<Threads::IS_WARP, MmaLoop<Element, Threads>,
+                                            WgmmaLoop<Element, Threads>>;
+constexpr int GENERAL_BLOCKS = COVEY_GENERAL_BLOCKS_PER_SM;
+#else
+template <class Element, class Threads>
+using NarrowLoop = MmaLoop<Element, Threads>;
+constexpr int GENERAL_BLOCKS = 2; /* Shared memory allows no more, so registers need not either. */
+#endif
 
-/* The threads that work on a tile: a block of 2 by 2 warps, or one warp. */
-template <covey_shape SHAPE>
-struct Team {
-  static constexpr bool IS_WARP = SHAPE == COVEY_GENERAL_32X32;
-  static constexpr int THREADS = IS_WARP ? 32 : GENERAL_THREADS;
-  static constexpr int ROWS = IS_WARP ? 32 : 64;
-  static constexpr int WARP_COLS = SHAPE == COVEY_GENERAL_64X128 ? 64 : 32;
-  static constexpr int COLS = IS_WARP ? WARP_COLS : 2 * WARP_COLS;
-  static constexpr int SHARED_BYTES = COVEY_GENERAL_SHARED_BYTES / (GENERAL_THREADS / THREADS);
+template <class Element, class Threads>
+using LoopFor = cuda::std::conditional_t<sizeof(Element) == 2, NarrowLoop<Element, Threads>,
+                                         FloatLoop<Element, Threads>>;
 
-  static DEVICE int thread() { return static_cast<int>(threadIdx.x % THREADS); }
+/* Parameters can be read again for nothing. What a warp got from device memory waits here, since
+ * the main loop has no registers to spare. */
+__shared__ struct {
+  TileOutput output;
+  covey_cursor cursor;
+} parked[COVEY_GENERAL_WARPS];
 
-  static DEVICE void sync() {
-    if constexpr (IS_WARP) {
-      __syncwarp();
-    } else {
-      __syncthreads();
-    }
+template <class T>
+DEVICE void park(T &place, const T &value) {
+  __syncwarp(); /* Every lane has read the previous value, and below, will see this one. */
+  if (lane_index() == 0) place = value;
+  __syncwarp();
+}
+
+template <class Loop, class Sum>
+DEVICE void multiply_stage(const GeneralInput &input, Sum *sums, uint32_t stage, int warp,
+                           int depth) {
+  if (input.a.k_major && input.b.k_major) {
+    Loop::template multiply<true, true>(sums, stage, warp, depth, input.allow_tf32);
+  } else if (input.a.k_major) {
+    Loop::template multiply<true, false>(sums, stage, warp, depth, input.allow_tf32);
+  } else if (input.b.k_major) {
+    Loop::template multiply<false, true>(sums, stage, warp, depth, input.allow_tf32);
+  } else {
+    Loop::template multiply<false, false>(sums, stage, warp, depth, input.allow_tf32);
   }
-};
+}
 
-template <class Element, covey_shape SHAPE, template <class, class> class Loop, class Source,
-          class Tile>
-DEVICE void run_general_tile(const Source &source, const Tile &tile, int warp, char *shared) {
+template <class Element, covey_shape SHAPE, class Source, class Job>
+DEVICE void run_general_tile(const Source &source, const Job &job, const covey_extent &extent,
+                             int warp, char *shared) {
   using Threads = Team<SHAPE>;
-  using TileLoop = Loop<Element, Threads>;
-  constexpr int DEPTH = TileLoop::DEPTH, STAGE_BYTES = TileLoop::STAGE_BYTES;
-  constexpr int STAGES = Threads::SHARED_BYTES / STAGE_BYTES;
+  using Loop = LoopFor<Element, Threads>;
+  using Count = cuda::std::conditional_t<Threads::IS_STRIDED, int64_t, int>;
+  constexpr int DEPTH = Loop::DEPTH, STAGES = Threads::SHARED_BYTES / Loop::STAGE_BYTES;
   static_assert(STAGES >= 2 &&
                 STAGING_BYTES<Element> * (Threads::THREADS / 32) <= Threads::SHARED_BYTES);
 
-  char *stages = shared + (Threads::IS_WARP ? warp * Threads::SHARED_BYTES : 0);
-  const int top = Threads::IS_WARP ? 0 : warp % 2 * WARP_ROWS;
-  const int left = Threads::IS_WARP ? 0 : warp / 2 * Threads::WARP_COLS;
-  const bool has_sums = top < tile.extent.rows && left < tile.extent.cols;
-  const GeneralInput input = tile.general_input();
-  TileLoop loop(input, tile.extent, top, left);
-  Real<Element> sums[WARP_ROWS * Threads::WARP_COLS / 32] = {};
+  if constexpr (Threads::IS_WARP) shared += warp * Threads::SHARED_BYTES;
+  const bool has_sums = Loop::top(warp) < extent.rows && Loop::left(warp) < extent.cols;
+  const GeneralInput input = job.general_input(SHAPE);
+  const uint32_t thread = Threads::thread();
+  typename Loop::LoaderA a(thread, input.a, extent.row, extent.rows);
+  typename Loop::LoaderB b(thread, input.b, extent.col, extent.cols);
+  Real<Element> sums[Loop::SUMS] = {};
+  if constexpr (Source::IN_DEVICE_MEMORY) park(parked[warp].output, job.output(SHAPE, extent));
   source.begin();
 
   /* Loads run STAGES steps ahead, so the first rounds only load. A round commits a group even if it
    * loads nothing, so that the wait always counts back to the right one. */
+  const uint32_t first_stage = shared_address(shared);
+  uint32_t stage = first_stage;
   bool filled = false;
-  int stage = 0;
 #pragma unroll 1
-  for (int64_t unloaded = input.k; unloaded + STAGES * DEPTH > 0; unloaded -= DEPTH) {
-    char *current = stages + stage * STAGE_BYTES;
-    const int ahead = static_cast<int>(covey_min(unloaded, DEPTH));
+  for (auto unloaded = static_cast<Count>(input.k); unloaded + STAGES * DEPTH > 0;
+       unloaded -= DEPTH) {
+    const int ahead = static_cast<int>(min(unloaded, Count{DEPTH}));
     if (filled) {
       wait_for_copies<STAGES - 1>();
-      loop.settle(current);
+      a.settle(stage);
+      b.settle(stage + Loop::B_AT);
+      Loop::publish_stage();
       Threads::sync(); /* Every thread's loads have landed. */
-      if (has_sums) loop.multiply(sums, current, min(ahead + STAGES * DEPTH, DEPTH));
+      if (has_sums || Loop::NEEDS_ALL_WARPS)
+        multiply_stage<Loop>(input, sums, stage, warp, min(ahead + STAGES * DEPTH, DEPTH));
       Threads::sync(); /* The next loads, or the epilogue, overwrite the stage. */
     }
-    if (ahead > 0) loop.load(current, ahead);
+    if (ahead > 0) {
+      a.load(stage, ahead);
+      b.load(stage + Loop::B_AT, ahead);
+    }
     commit_copies();
-    if (++stage == STAGES) {
-      stage = 0;
+    stage += Loop::STAGE_BYTES;
+    if (stage == first_stage + STAGES * Loop::STAGE_BYTES) {
+      stage = first_stage;
       filled = true;
     }
   }
 
   if (!has_sums) return;
-  char *staging = stages + (Threads::IS_WARP ? 0 : warp * STAGING_BYTES<Element>);
-  Epilogue<Element, WARP_ROWS / BLOCK_ROWS, Threads::WARP_COLS, true>::run(tile.output(), sums,
-                                                                           staging, top, left);
-}
-
-template <class Element, template <class, class> class Loop, class Source>
-DEVICE void run_general(const Source &source) {
-  extern __shared__ __align__(128) char general_shared[];
-  const int warp = warp_index();
-  const uint32_t job = source.general_job(warp);
-  if (!source.has(job)) return;
-  const auto tile = source.general_tile(job);
-  if (tile.shape() == COVEY_GENERAL_32X32) {
-    run_general_tile<Element, COVEY_GENERAL_32X32, Loop>(source, tile, warp, general_shared);
-  } else if (tile.extent.cols <= 64) { /* The last tile of a row of wider ones too. */
-    run_general_tile<Element, COVEY_GENERAL_64X64, Loop>(source, tile, warp, general_shared);
-  } else if constexpr (sizeof(Element) == 2) {
-    run_general_tile<Element, COVEY_GENERAL_64X128, Loop>(source, tile, warp, general_shared);
+  char *staging = shared + (Threads::IS_WARP ? 0 : warp * STAGING_BYTES<Element>);
+  const auto finish = [&](const TileOutput &output) {
+    Loop::Finish::run(output, sums, {staging, lane_index()}, Loop::top(warp), Loop::left(warp));
+  };
+  if constexpr (Source::IN_DEVICE_MEMORY) {
+    finish(parked[warp].output);
+  } else {
+    finish(job.output(SHAPE, extent));
   }
-  source.end();
 }
 
-/* Blocks on a multiprocessor, which caps their registers. Only Hopper has the shared memory for
- * four, and f64 sums need twice the registers. */
-#if __CUDA_ARCH__ == 900
-template <class Element>
-constexpr int GENERAL_BLOCKS = sizeof(Element) == 8 ? 2 : COVEY_GENERAL_BLOCKS_PER_SM;
-#else
-template <class Element>
-constexpr int GENERAL_BLOCKS = 2;
-#endif
+template <class Element, class Source, class Job>
+DEVICE void run_general_job(const Source &source, const Job &job, int warp, char *shared) {
+  const covey_shape shape = job.shape();
+  if (shape == COVEY_GENERAL_32X32) {
+    run_general_tile<Element, COVEY_GENERAL_32X32>(source, job, job.extent(COVEY_GENERAL_32X32),
+                                                   warp, shared);
+  } else if (shape == COVEY_GENERAL_STRIDED) {
+    run_general_tile<Element, COVEY_GENERAL_STRIDED>(source, job, job.extent(COVEY_GENERAL_STRIDED),
+                                                     warp, shared);
+  } else {
+    const covey_extent extent =
+        job.extent(shape == COVEY_GENERAL_64X64 ? COVEY_GENERAL_64X64 : COVEY_GENERAL_64X128);
+    if (extent.cols <= 64) { /* The last of a row of wider tiles too. */
+      run_general_tile<Element, COVEY_GENERAL_64X64>(source, job, extent, warp, shared);
+    } else if constexpr (sizeof(Element) < 8) {
+      run_general_tile<Element, COVEY_GENERAL_64X128>(source, job, extent, warp, shared);
+    }
+  }
+}
 
-#define COVEY_DEFINE_GENERAL_KERNEL(Loop, family, element, size)                                   \
-  extern "C" __global__ void __launch_bounds__(GENERAL_THREADS, GENERAL_BLOCKS<element>)           \
-      covey_##family##_##element##_##size(                                                         \
-          const __grid_constant__ TableParameter<COVEY_##size##_TABLE> table) {                    \
-    run_general<element, Loop>(TableSource{&table.header});                                        \
+template <class Element, class Source>
+DEVICE void run_general(Source source) {
+  extern __shared__ __align__(1024) char general_shared[];
+  /* Small tiles leave later warps idle. Each warp has its own arithmetic units, so blocks differ in
+   * which one counts as first. wgmma fixes the order, and keeps all four busy. */
+  const uint32_t rotation = sizeof(Element) == 2 ? 0 : blockIdx.x + (blockIdx.x >> 7);
+  const int warp = static_cast<int>((warp_index() + rotation) % COVEY_GENERAL_WARPS);
+  source.open();
+  while (source.next_turn()) {
+    if constexpr (Source::IN_DEVICE_MEMORY) park(parked[warp].cursor, source.cursor);
+    if (source.has_job(warp))
+      run_general_job<Element>(source, source.job(warp), warp, general_shared);
+    if constexpr (Source::IN_DEVICE_MEMORY) {
+      /* The next turn reuses shared memory, and the end reports that the table has been read. */
+      __syncthreads();
+      source.cursor = parked[warp].cursor;
+    }
+  }
+  source.end(threadIdx.x == 0);
+}
+
+#define COVEY_DEFINE_GENERAL_KERNEL(family, element, kind)                                         \
+  extern "C" __global__ void __launch_bounds__(COVEY_GENERAL_THREADS, GENERAL_BLOCKS)              \
+      covey_##family##_##element##_##kind(const __grid_constant__ Parameter_##kind parameter) {    \
+    run_general<element>(source_of<false>(parameter));                                             \
   }

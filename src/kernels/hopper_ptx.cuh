@@ -100,3 +100,21 @@ DEVICE void wgmma(f32 *sums, uint64_t a, uint64_t b, bool keep_sums) {
                 COVEY_SUMS_32(96))
   }
 }
+
+/* Starts sums (64 by N) = a (64 by 64) b (64 by N) + (keep_sums ? sums : 0) as one group. Operands
+ * are swizzled panels of 64 by 64 in shared memory; B's follow each other. */
+template <class Element, int N, bool A_K_MAJOR, bool B_K_MAJOR>
+DEVICE void wgmma_panels(f32 *sums, uint32_t a_address, uint32_t b_address, bool keep_sums) {
+  constexpr uint32_t PANEL_BYTES = 64 * 128;
+  /* 16 of K is 32 bytes along a K-major line, or else 16 lines. Descriptors count 16 bytes. */
+  constexpr uint64_t A_ADVANCE = A_K_MAJOR ? 2 : 128, B_ADVANCE = B_K_MAJOR ? 2 : 128;
+  const uint64_t a = wgmma_descriptor(a_address, PANEL_BYTES),
+                 b = wgmma_descriptor(b_address, PANEL_BYTES);
+  wgmma_fence();
+#pragma unroll
+  for (int slice = 0; slice < 4; ++slice) {
+    wgmma<Element, N, A_K_MAJOR, B_K_MAJOR>(sums, a + slice * A_ADVANCE, b + slice * B_ADVANCE,
+                                            keep_sums || slice > 0);
+  }
+  wgmma_commit();
+}

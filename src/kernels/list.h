@@ -1,19 +1,21 @@
-/* Every kernel instantiation. The kernel files define them from these lists, and the host loads
- * them from the same. X takes the family, the element, its covey_dtype and the table's size class.
- */
+/* Every kernel instantiation: each product image holds one kernel for each kind of table, named
+ * covey_FAMILY_ELEMENT_KIND. The build compiles FAMILY_ELEMENT.cu for each line, and the host
+ * embeds and loads them from the same lines. covey_prepare, in prepare.cu, is the only other
+ * kernel. */
 #ifndef COVEY_KERNELS_LIST_H
 #define COVEY_KERNELS_LIST_H
 
-#define COVEY_BOTH_SIZES(X, family, element, dtype)                                                \
-  X(family, element, dtype, SMALL) X(family, element, dtype, LARGE)
+#define COVEY_PRODUCT_IMAGES(X)                                                                    \
+  X(wide, f16, COVEY_F16)                                                                          \
+  X(wide, bf16, COVEY_BF16)                                                                        \
+  X(general, f16, COVEY_F16)                                                                       \
+  X(general, bf16, COVEY_BF16)                                                                     \
+  X(general, f32, COVEY_F32)                                                                       \
+  X(general, f64, COVEY_F64)
 
-#define COVEY_WIDE_KERNELS(X)                                                                      \
-  COVEY_BOTH_SIZES(X, wide, f16, COVEY_F16) COVEY_BOTH_SIZES(X, wide, bf16, COVEY_BF16)
-
-#define COVEY_GENERAL_MMA_KERNELS(X)                                                               \
-  COVEY_BOTH_SIZES(X, general, f16, COVEY_F16) COVEY_BOTH_SIZES(X, general, bf16, COVEY_BF16)
-
-#define COVEY_GENERAL_FMA_KERNELS(X)                                                               \
-  COVEY_BOTH_SIZES(X, general, f32, COVEY_F32) COVEY_BOTH_SIZES(X, general, f64, COVEY_F64)
+/* In the kernel's parameters, in three sizes, or in device memory. */
+#define COVEY_TABLE_KINDS(X, family, element)                                                      \
+  X(family, element, SMALL)                                                                        \
+  X(family, element, MEDIUM) X(family, element, LARGE) X(family, element, RESIDENT)
 
 #endif

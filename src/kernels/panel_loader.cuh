@@ -1,121 +1,161 @@
-/* Brings 16-bit operands of any layout into shared memory, as square panels that ldmatrix can read.
+/* Brings an operand of any layout into panels. A thread owns the same chunk of every few lines, and
+ * a line's chunks all belong to one warp.
  *
- * A panel keeps the operand's major: its lines are the operand's lines. A thread owns one 16-byte
- * chunk in each of four lines, and a line's chunks all belong to one warp.
- *
- * cp.async needs aligned chunks. A misaligned line is therefore copied from the 16-byte boundary
- * before its start, spills into its padding, and is shifted into place once it has landed. The
- * bytes before its start are dropped, and lie in the same page; no byte past its end is read. */
+ * cp.async moves 4, 8 or 16 aligned bytes. So a misaligned line of 16-bit elements is copied from
+ * the 16-byte boundary before its start, spills into a spare chunk, and is shifted into place once
+ * it has landed. The bytes before its start are dropped, and lie in the same page; no byte past its
+ * end is read. */
 #pragma once
 
-#include "kernels/ptx.cuh"
+#include "kernels/panel.cuh"
 #include "kernels/tile.cuh"
 
-/* An operand's part of a tile is PANELS panels, each SIDE along its own side and along K. */
-template <int SIDE, int PANELS, class Threads>
+/* LENGTH is the tile's side along this operand. */
+template <class Element, int LENGTH, class Threads>
 struct PanelLoader {
-  static constexpr int LINE_BYTES = 2 * SIDE + 16; /* The padding also staggers the banks. */
-  static constexpr int PANEL_BYTES = SIDE * LINE_BYTES;
-  static constexpr int CHUNKS = SIDE / 8;
-  static constexpr int PASS_LINES = Threads::THREADS / CHUNKS;
-  static constexpr int PASSES = SIDE / PASS_LINES;
-  static_assert(PASS_LINES % 8 == 0, "all of a thread's lines must be misaligned alike");
-  static_assert(PASSES <= CHUNKS, "a line's threads also fetch one spilled chunk for each pass");
+  using Layout = Panel<Element, Threads::LINE_BYTES>;
+  using Stride = cuda::std::conditional_t<Threads::IS_STRIDED, int64_t, int32_t>;
+  static constexpr int SIZE = Layout::SIZE, SIDE = Layout::SIDE, CHUNKS = Layout::CHUNKS;
+  static constexpr int PANELS = LENGTH / SIDE;
+  static constexpr bool SHIFTS = SIZE == 2;
+  static constexpr int SPARES_AT = PANELS * Layout::BYTES;
+  static constexpr int BYTES = SPARES_AT + (SHIFTS ? LENGTH * 16 : 0);
+  static constexpr int PASS_LINES = Threads::THREADS / CHUNKS, PASSES = SIDE / PASS_LINES;
+  static constexpr int PASS_BYTES = PASS_LINES * Layout::LINE_BYTES;
+  static_assert(PASS_LINES % 8 == 0, "a thread's lines must be swizzled and misaligned alike");
+  static_assert(PASSES <= CHUNKS, "a line's threads also fetch one spare chunk for each pass");
 
-  const char *next;    /* This thread's first chunk of the next step. */
-  int64_t pitch, step; /* In bytes. */
-  int length;          /* Along the operand's own side. */
-  int shift;           /* Bytes from a copied chunk's start to its first wanted element. */
+  uint32_t thread;
+  const char *next;   /* This thread's first chunk of the next step. */
+  Stride pitch, step; /* In elements. */
+  int length;         /* Of the tile's valid part. */
+  int shift;          /* Bytes from a copied chunk's start to its first wanted element. */
   bool k_major, misaligned;
 
-  static DEVICE int chunk() { return Threads::thread() % CHUNKS; }
-  static DEVICE int line() { return Threads::thread() / CHUNKS; }
-  static DEVICE char *own_chunk(char *panels) {
-    return panels + (line() * LINE_BYTES + chunk() * 16);
-  }
-
-  DEVICE PanelLoader(const covey_operand &operand, int64_t first, int side_length)
-      : pitch(operand.pitch * 2), step(operand.step * 2), length(side_length),
-        k_major(operand.k_major) {
-    const char *origin = static_cast<const char *>(operand.data) + first * (k_major ? pitch : step);
-    next = origin + line() * pitch + step * 8 * chunk();
-    misaligned = step == 2 && (reinterpret_cast<uintptr_t>(origin) | pitch) % 16 != 0;
-    shift = misaligned ? static_cast<int>(reinterpret_cast<uintptr_t>(next) % 16) : 0;
+  DEVICE PanelLoader(uint32_t team_thread, const covey_operand &operand, int64_t first,
+                     int valid_length)
+      : thread(team_thread), pitch(static_cast<Stride>(operand.pitch)),
+        step(static_cast<Stride>(operand.step)), length(valid_length), k_major(operand.k_major) {
+    const char *origin = static_cast<const char *>(operand.data) + first * SIZE * side_stride();
+    next = stepped(stepped(origin, pitch, SIZE * line()), step, SIZE * first_element());
+    misaligned =
+        step == 1 &&
+        (reinterpret_cast<uintptr_t>(origin) | static_cast<uint32_t>(pitch) * SIZE) % 16 != 0;
+    shift = SHIFTS && misaligned ? static_cast<int>(reinterpret_cast<uintptr_t>(next) % 16) : 0;
     next -= shift;
   }
 
   /* Starts loading the next `depth` of K. Zeros fill the rest of the panels. */
-  DEVICE void load(char *panels, int depth) {
-    const int64_t panel_stride = (k_major ? pitch : step) * SIDE;
-    const auto each_panel = [&](auto load_panel) {
-#pragma unroll
-      for (int panel = 0; panel < PANELS; ++panel) {
-        const int side = length - panel * SIDE;
-        load_panel(own_chunk(panels) + panel * PANEL_BYTES, next + panel_stride * panel,
-                   (k_major ? side : depth) - line(), k_major ? depth : min(side, SIDE));
-      }
-    };
-    if (__builtin_expect(step != 2, false)) {
-      each_panel([&](auto... where) { gather(where...); });
-    } else if (misaligned || (k_major ? depth : length) % 8 != 0) {
-      each_panel([&](auto... where) { copy_bytes(where...); });
+  DEVICE void load(uint32_t panels, int depth) {
+    if (step != 1 || (!SHIFTS && misaligned)) {
+      each_panel(panels, depth, [&](auto... where) { copy_elements(where...); });
+    } else if (misaligned || (k_major ? depth : length) % (16 / SIZE) != 0) {
+      each_panel(panels, depth, [&](auto... where) { copy_bytes(where...); });
     } else {
-      each_panel([&](auto... where) { copy_chunks(where...); });
+      each_panel(panels, depth, [&](auto... where) { copy_chunks(where...); });
     }
-    next += (k_major ? step : pitch) * SIDE;
+    next = stepped(next, k_major ? step : pitch, SIZE * SIDE);
   }
 
   /* Once this thread's copies have landed, and before the team's barrier. */
-  DEVICE void settle(char *panels) const {
-    if (!misaligned) return;
+  DEVICE void settle(uint32_t panels) const {
+    if (!SHIFTS || !misaligned) return;
+    constexpr int AT_ONCE = 2; /* More would hide more latency, and spill registers. */
+    const bool is_last = chunk() == CHUNKS - 1;
+    uint32_t own = panels + Layout::offset(line(), 16 * chunk());
+    uint32_t neighbour =
+        panels + (is_last ? SPARES_AT + 16 * line() : Layout::offset(line(), 16 * chunk() + 16));
     __syncwarp(); /* Each chunk needs its neighbour, which another lane copied. */
-#pragma unroll 2
-    for (int pass = 0; pass < PANELS * PASSES; ++pass) {
-      auto *chunks = reinterpret_cast<uint4 *>(own_chunk(panels) + pass * PASS_LINES * LINE_BYTES);
-      const uint4 shifted = shift_down(chunks[0], chunks[1]);
+#pragma unroll 1
+    for (int done = 0; done < PANELS * PASSES; done += AT_ONCE, own += AT_ONCE * PASS_BYTES) {
+      uint4 shifted[AT_ONCE];
+#pragma unroll
+      for (int pass = 0; pass < AT_ONCE;
+           ++pass, neighbour += is_last ? 16 * PASS_LINES : PASS_BYTES) {
+        shifted[pass] =
+            shift_down(load_shared<uint4>(own + pass * PASS_BYTES), load_shared<uint4>(neighbour));
+      }
       __syncwarp(); /* The neighbour has read what is now overwritten. */
-      chunks[0] = shifted;
+#pragma unroll
+      for (int pass = 0; pass < AT_ONCE; ++pass)
+        store_shared(own + pass * PASS_BYTES, shifted[pass]);
     }
   }
 
 private:
-  /* In all three, `lines` counts the valid lines from this thread's first on. */
-  DEVICE void copy_chunks(char *to, const char *from, int lines, int line_length) const {
-    if (8 * chunk() >= line_length) lines = 0;
+  /* One panel's share of a thread. `lines` counts the valid lines from this thread's first on. */
+  struct Share {
+    uint32_t to, spares;
+    const char *from;
+    int lines, line_length;
+  };
+
+  DEVICE Stride side_stride() const { return k_major ? pitch : step; }
+  DEVICE int chunk() const { return static_cast<int>(thread % CHUNKS); }
+  DEVICE int line() const { return static_cast<int>(thread / CHUNKS); }
+  DEVICE int first_element() const { return 16 / SIZE * chunk(); }
+
+  template <class Copy>
+  DEVICE void each_panel(uint32_t panels, int depth, Copy copy) const {
+    const char *from = next;
 #pragma unroll
-    for (int down = 0; down < SIDE; down += PASS_LINES, from += PASS_LINES * pitch) {
-      copy_async_if(down < lines, shared_address(to + down * LINE_BYTES), from);
+    for (int panel = 0; panel < PANELS; ++panel, from = stepped(from, side_stride(), SIZE * SIDE)) {
+      const int side = length - panel * SIDE;
+      copy(Share{panels + panel * Layout::BYTES + Layout::offset(line(), 16 * chunk()),
+                 panels + SPARES_AT + 16 * (panel * SIDE + line()), from,
+                 (k_major ? side : depth) - line(), k_major ? depth : min(side, SIDE)});
     }
   }
 
-  DEVICE void copy_bytes(char *to, const char *from, int lines, int line_length) const {
-    const int wanted = shift + 2 * line_length;
-    if (misaligned && chunk() < PASSES) {
+  DEVICE void copy_chunks(Share share) const {
+    if (first_element() >= share.line_length) share.lines = 0;
+#pragma unroll
+    for (int pass = 0; pass < PASSES;
+         ++pass, share.from = stepped(share.from, pitch, SIZE * PASS_LINES)) {
+      copy_async_if<16>(pass * PASS_LINES < share.lines, share.to + pass * PASS_BYTES, share.from);
+    }
+  }
+
+  DEVICE void copy_bytes(Share share) const {
+    const int wanted = shift + SIZE * share.line_length;
+    if (SHIFTS && misaligned && chunk() < PASSES) {
       const int down = chunk() * PASS_LINES, across = 16 * (CHUNKS - chunk());
-      copy_async<16>(shared_address(to + down * LINE_BYTES + across), from + down * pitch + across,
-                     down < lines ? max(wanted - 16 * CHUNKS, 0) : 0);
+      copy_async(share.spares + 16 * down, stepped(share.from, pitch, SIZE * down) + across,
+                 down < share.lines ? max(wanted - 16 * CHUNKS, 0) : 0);
     }
     const int valid = max(min(wanted - 16 * chunk(), 16), 0);
 #pragma unroll
-    for (int down = 0; down < SIDE; down += PASS_LINES, from += PASS_LINES * pitch) {
-      copy_async<16>(shared_address(to + down * LINE_BYTES), from, down < lines ? valid : 0);
+    for (int pass = 0; pass < PASSES;
+         ++pass, share.from = stepped(share.from, pitch, SIZE * PASS_LINES)) {
+      copy_async(share.to + pass * PASS_BYTES, share.from,
+                 pass * PASS_LINES < share.lines ? valid : 0);
     }
   }
 
-  /* For an operand with no unit stride. */
-  DEVICE void gather(char *to, const char *from, int lines, int line_length) const {
-#pragma unroll 1
-    for (int down = 0; down < SIDE; down += PASS_LINES) {
-      const int valid = down < lines ? line_length - 8 * chunk() : 0;
-      const char *source = from + down * pitch;
-      uint32_t words[4] = {};
+  DEVICE void copy_elements(Share share) const {
+#pragma unroll(SIZE == 2 ? 1 : PASSES)
+    for (int pass = 0; pass < PASSES;
+         ++pass, share.from = stepped(share.from, pitch, SIZE * PASS_LINES)) {
+      const int valid = pass * PASS_LINES < share.lines ? share.line_length - first_element() : 0;
+      const uint32_t to = share.to + pass * PASS_BYTES;
+      if constexpr (SIZE == 2) {
+        store_shared(to, gather(share.from, valid));
+      } else {
 #pragma unroll
-      for (int at = 0; at < 8; ++at, source += step) {
-        const auto *element = in_global_memory(reinterpret_cast<const uint16_t *>(source));
-        if (at < valid) words[at / 2] |= static_cast<uint32_t>(*element) << (at % 2 * 16);
+        for (int at = 0; at < 16 / SIZE; ++at)
+          copy_async_if<SIZE>(at < valid, to + at * SIZE, share.from + step * SIZE * at);
       }
-      *reinterpret_cast<uint4 *>(to + down * LINE_BYTES) = {words[0], words[1], words[2], words[3]};
     }
+  }
+
+  DEVICE uint4 gather(const char *from, int valid) const {
+    uint32_t words[4] = {};
+#pragma unroll
+    for (int at = 0; at < 8; ++at, from += step * SIZE) {
+      const auto *element = in_global_memory(reinterpret_cast<const uint16_t *>(from));
+      if (at < valid) words[at / 2] |= static_cast<uint32_t>(*element) << (at % 2 * 16);
+    }
+    return {words[0], words[1], words[2], words[3]};
   }
 
   /* The 16 bytes that start `shift` bytes into `low`. */

@@ -1,92 +1,178 @@
-/* The source of tiles for a table that the host has packed. */
+/* The sources of tiles that read packed tables: from kernel parameters, or from device memory.
+ *
+ * A worker is a general block or a wide cluster. It calls open, then next_turn until that is false,
+ * with begin before it first touches a matrix, and at last end. */
 #pragma once
 
 #include "kernels/ptx.cuh"
 #include "kernels/tile.cuh"
-#include "schedule/table.h"
+#include "schedule/resident.h"
+
+/* It holds little and reads the record when asked, so the output's fields take no registers during
+ * the main loop. Callers pass shapes as constants where they can: divisions then become shifts. */
+struct TableJob {
+  const covey_table *table;
+  const covey_record *record;
+  uint32_t job;
+
+  DEVICE TableJob(const covey_table *in, uint32_t number)
+      : table(in), record(covey_find_record(in, number)), job(number) {}
+
+  DEVICE covey_shape shape() const { return covey_record_shape(record); }
+
+  DEVICE covey_extent extent(covey_shape as, uint32_t member = 0) const {
+    return covey_job_extent(record, as, job, member);
+  }
+
+  DEVICE GeneralInput general_input(covey_shape as) const {
+    const covey_product p = covey_unpack_as(record, as);
+    return {p.a, p.b, p.k, table->allow_tf32 != 0};
+  }
+
+  DEVICE WideInput wide_input(const covey_extent &own, const covey_extent &other) const {
+    const covey_product p = covey_unpack_as(record, COVEY_WIDE_128X256);
+    const uint32_t maps_at = covey_maps_at(table, record);
+    return {{covey_table_at(table, maps_at), static_cast<int>(own.row), own.rows, p.a.k_major,
+             other.row == own.row},
+            {covey_table_at(table, maps_at + COVEY_TENSOR_MAP_BYTES), static_cast<int>(own.col),
+             own.cols, p.b.k_major, other.col == own.col},
+            static_cast<int>(p.k)};
+  }
+
+  DEVICE TileOutput output(covey_shape as, const covey_extent &extent) const {
+    const covey_product p = covey_unpack_as(record, as);
+    return {p.d, p.addends, p.alpha, extent, table->out_dtype, table->bias_dtype};
+  }
+};
+
+template <bool WIDE>
+struct TableSource {
+  const covey_table *table = nullptr;
+  uint32_t turn = 0;
+  bool follows = false;
+
+  static DEVICE uint32_t worker() {
+    return WIDE ? blockIdx.x / COVEY_WIDE_CLUSTER : covey_general_worker(blockIdx.x, gridDim.x);
+  }
+  static DEVICE uint32_t workers() { return gridDim.x / (WIDE ? COVEY_WIDE_CLUSTER : 1); }
+
+  /* A turn's last warps may have none. */
+  DEVICE bool has_job(int warp) const { return covey_general_job(table, turn, warp) < table->jobs; }
+
+  DEVICE TableJob job(int warp = 0) const {
+    return {table, WIDE ? turn : covey_general_job(table, turn, warp)};
+  }
+
+  /* A call's first kernel waits for the stream, and only then lets the next start. So the call's
+   * later kernels, whose problems are independent of it, need not wait. */
+  DEVICE void begin() const {
+    if (follows) {
+      see_finished_kernels();
+    } else {
+      wait_for_previous_kernel();
+    }
+    let_next_kernel_start();
+  }
+
+protected:
+  /* Whatever comes after the call waits for its last kernel alone, which therefore must not end
+   * before the earlier ones. One block is enough to hold it; more would take up multiprocessors. */
+  DEVICE void outlast_earlier_kernels() const {
+    if (follows && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
+  }
+
+  /* For a table that the host packed, which has a first job for every worker. */
+  DEVICE bool follow_chain(bool first) {
+    turn = first ? worker() : covey_next_job(table, turn, workers());
+    return turn < table->jobs;
+  }
+};
 
 /* A table passed by value. */
 template <int BYTES>
 struct alignas(COVEY_TABLE_ALIGNMENT) TableParameter {
   covey_table header;
   unsigned char rest[BYTES - sizeof(covey_table)];
+  static_assert(BYTES % COVEY_TABLE_ALIGNMENT == 0);
 };
 
-static_assert(sizeof(TableParameter<COVEY_SMALL_TABLE>) == COVEY_SMALL_TABLE);
-static_assert(sizeof(TableParameter<COVEY_LARGE_TABLE>) == COVEY_LARGE_TABLE);
+template <bool WIDE>
+struct ParameterSource : TableSource<WIDE> {
+  static constexpr bool IN_DEVICE_MEMORY = false;
+  bool first = true;
 
-/* It holds little and reads the record when asked, so the output's fields take no registers
- * during the main loop. */
-struct TableTile {
-  const covey_table *table;
-  const covey_record *record;
-  uint32_t job;
-  covey_extent extent;
-
-  DEVICE covey_shape shape() const { return covey_record_shape(record); }
-
-  DEVICE GeneralInput general_input() const {
-    const covey_product p = covey_unpack_record(record);
-    return {p.a, p.b, p.k};
+  DEVICE explicit ParameterSource(const covey_table &header) {
+    this->table = &header;
+    this->follows = header.follows != 0;
   }
 
-  DEVICE WideInput wide_input(uint32_t member) const {
-    const covey_product p = covey_unpack_record(record);
-    const covey_extent other = covey_job_extent(record, shape(), job, member ^ 1);
-    const uint32_t maps_at = covey_maps_at(table, record);
-    return {{covey_table_at(table, maps_at), static_cast<int>(extent.row), extent.rows, p.a.k_major,
-             other.row == extent.row},
-            {covey_table_at(table, maps_at + COVEY_TENSOR_MAP_BYTES), static_cast<int>(extent.col),
-             extent.cols, p.b.k_major, other.col == extent.col},
-            static_cast<int>(p.k)};
+  DEVICE void open() const {}
+
+  /* The general kernel has a block for each turn. */
+  DEVICE bool next_turn() {
+    const bool was_first = first;
+    first = false;
+    if constexpr (WIDE) return this->follow_chain(was_first);
+    this->turn = this->worker();
+    return was_first;
   }
 
-  DEVICE TileOutput output() const {
-    const covey_product p = covey_unpack_record(record);
-    return {p.d, p.addends, p.alpha, extent, table->out_dtype, table->bias_dtype};
-  }
+  DEVICE void end(bool /* leader */) const { this->outlast_earlier_kernels(); }
 };
 
-struct TableSource {
-  const covey_table *table;
+template <bool WIDE>
+struct ResidentSource : TableSource<WIDE> {
+  static constexpr bool IN_DEVICE_MEMORY = true;
+  const covey_resident &resident;
+  covey_cursor cursor = {0, 0, 0};
 
-  DEVICE bool has(uint32_t job) const { return job < table->jobs; }
-
-  DEVICE uint32_t general_job(int warp) const { return covey_general_job(table, blockIdx.x, warp); }
-
-  DEVICE uint32_t next_wide_job(uint32_t job) const {
-    return covey_next_job(table, job, gridDim.x / COVEY_WIDE_CLUSTER);
+  DEVICE explicit ResidentSource(const covey_resident &parameter) : resident(parameter) {
+    this->follows = resident.follows != 0;
   }
 
-  DEVICE TableTile wide_tile(uint32_t job, uint32_t member) const {
-    const covey_record *record = covey_find_record(table, job);
-    return {table, record, job, covey_job_extent(record, covey_record_shape(record), job, member)};
+  /* A plan's table never changes, so it may be read while the previous kernel runs. */
+  DEVICE void open() const {
+    if (resident.prepared) TableSource<WIDE>::begin();
   }
 
-  /* Every short-lived warp runs this. With the shape a constant, its divisions become shifts. */
-  DEVICE TableTile general_tile(uint32_t job) const {
-    const covey_record *record = covey_find_record(table, job);
-    covey_extent extent;
-    if (covey_record_shape(record) == COVEY_GENERAL_32X32) {
-      extent = covey_job_extent(record, COVEY_GENERAL_32X32, job, 0);
-    } else if (covey_record_shape(record) == COVEY_GENERAL_64X64) {
-      extent = covey_job_extent(record, COVEY_GENERAL_64X64, job, 0);
-    } else {
-      extent = covey_job_extent(record, COVEY_GENERAL_64X128, job, 0);
-    }
-    return {table, record, job, extent};
-  }
-
-  /* Comes before any access to a matrix. A call's first kernel waits for the stream, and only then
-   * lets the next start; so the call's later kernels, whose problems are independent, need not. */
   DEVICE void begin() const {
-    if (!table->follows) wait_for_previous_kernel();
-    let_next_kernel_start();
+    if (!resident.prepared) TableSource<WIDE>::begin();
   }
 
-  /* Whatever comes after the call waits for its last kernel alone, which therefore must not end
-   * before the earlier ones. One block is enough to hold it; more would take up multiprocessors. */
-  DEVICE void end() const {
-    if (table->follows && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
+  DEVICE bool next_turn() {
+    const bool chained = WIDE && !resident.prepared;
+    if (!chained) {
+      if (!covey_next_turn(&resident, &cursor, this->worker(), this->workers())) return false;
+      this->turn = cursor.turn;
+    }
+    this->table = in_global_memory(reinterpret_cast<const covey_table *>(
+        resident.tables + size_t{resident.stride} * cursor.segment));
+    return !chained || this->follow_chain(cursor.round++ == 0);
+  }
+
+  /* One thread of each block is its leader, and calls this when the whole block has read its last
+   * record and tensor map. Wrapping leaves the count ready for the next run. */
+  DEVICE void end(bool leader) const {
+    const uint32_t last = gridDim.x - 1;
+    if (leader && resident.readers && atomicInc(resident.readers, last) == last) {
+      atomicAdd_system(reinterpret_cast<unsigned long long *>(resident.finished), 1);
+    }
+    this->outlast_earlier_kernels();
   }
 };
+
+/* The parameter of a kernel for each kind of table, and the source that reads it. */
+using Parameter_SMALL = TableParameter<COVEY_SMALL_TABLE>;
+using Parameter_MEDIUM = TableParameter<COVEY_MEDIUM_TABLE>;
+using Parameter_LARGE = TableParameter<COVEY_LARGE_TABLE>;
+using Parameter_RESIDENT = covey_resident;
+
+template <bool WIDE, int BYTES>
+DEVICE ParameterSource<WIDE> source_of(const TableParameter<BYTES> &parameter) {
+  return ParameterSource<WIDE>(parameter.header);
+}
+
+template <bool WIDE>
+DEVICE ResidentSource<WIDE> source_of(const covey_resident &parameter) {
+  return ResidentSource<WIDE>(parameter);
+}

@@ -17,6 +17,7 @@ struct TileOutput {
 struct GeneralInput {
   covey_operand a, b;
   int64_t k;
+  bool allow_tf32;
 };
 
 /* The wide kernel multiplies `length` lines or elements of each map, from `first` on. */

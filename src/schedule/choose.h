@@ -3,23 +3,36 @@
 #ifndef COVEY_SCHEDULE_CHOOSE_H
 #define COVEY_SCHEDULE_CHOOSE_H
 
+#include <string.h>
+
 #include "base/dtype.h"
-#include "schedule/product.h"
-#include "schedule/shape.h"
+#include "schedule/record.h"
 
 typedef struct covey_gpu_facts {
   int multiprocessors;
   bool has_wide;
 } covey_gpu_facts;
 
-/* What all choices of one call share. Zero the totals, then add every product. */
+/* What the choice knows of a product. */
+typedef struct covey_traits {
+  int64_t m, n, k;
+  bool may_go_wide; /* It can, and is heavy, a rider or forced. */
+  bool has_large_fields;
+} covey_traits;
+
+/* Sums over a list's products. */
+typedef struct covey_totals {
+  float heavy_cycles; /* The time on one cluster of those that are worth the wide kernel. */
+  float light_tiles;  /* 64 by 64 tiles of all the others. */
+} covey_totals;
+
+/* What all choices of one call share. */
 typedef struct covey_survey {
   covey_gpu_facts gpu;
   covey_dtype dtype;
   covey_shape forced; /* COVEY_SHAPE_COUNT for none. */
-  int64_t fitting;    /* Products that the wide kernel can run. */
-  float heavy_cycles; /* The time of those that are worth it, on one cluster. */
-  float light_tiles;  /* 64 by 64 tiles of all the others. */
+  int64_t count;      /* Of problems. */
+  covey_totals totals;
 } covey_survey;
 
 enum {
@@ -30,59 +43,79 @@ enum {
 };
 
 COVEY_INLINE bool covey_has_shape(covey_gpu_facts gpu, covey_dtype dtype, covey_shape shape) {
-  if (covey_dtype_size(dtype) != 2) return shape >= COVEY_GENERAL_64X64;
-  return gpu.has_wide || !covey_is_wide(shape);
+  if (covey_is_wide(shape)) return gpu.has_wide && covey_dtype_size(dtype) == 2;
+  return shape != COVEY_GENERAL_64X128 || dtype != COVEY_F64; /* Its sums would not fit. */
+}
+
+/* An operand as a tensor map describes it, in elements. */
+typedef struct covey_map_layout {
+  int64_t length, lines, pitch;
+} covey_map_layout;
+
+COVEY_INLINE covey_map_layout covey_map_layout_of(covey_operand operand, int64_t side, int64_t k) {
+  covey_map_layout layout = {operand.k_major ? k : side, operand.k_major ? side : k, operand.pitch};
+  if (layout.lines == 1) layout.pitch = (layout.length + 7) & -8;
+  return layout;
 }
 
 /* TMA's rules, for 16-bit elements. */
 COVEY_INLINE bool covey_has_tensor_map(covey_operand operand, int64_t side, int64_t k) {
-  const int64_t lines = operand.k_major ? side : k, length = operand.k_major ? k : side;
-  return operand.step == 1 && (uintptr_t)operand.data % 16 == 0 && operand.pitch % 8 == 0 &&
-         (lines == 1 || operand.pitch >= length) && operand.pitch < INT64_C(1) << 39;
+  const covey_map_layout layout = covey_map_layout_of(operand, side, k);
+  return operand.step == 1 && (uintptr_t)operand.data % 16 == 0 && layout.pitch % 8 == 0 &&
+         layout.pitch >= layout.length && layout.pitch < INT64_C(1) << 39;
 }
 
-COVEY_INLINE bool covey_fits_wide(const covey_survey *survey, const covey_product *p) {
-  const int64_t coordinate_limit = INT64_C(1)
-                                   << 30; /* TMA's are 32 bits, tile overhang included. */
-  return covey_has_shape(survey->gpu, survey->dtype, COVEY_WIDE_128X256) && p->k > 0 &&
-         (p->m | p->n | p->k) < coordinate_limit && covey_has_tensor_map(p->a, p->m, p->k) &&
-         covey_has_tensor_map(p->b, p->n, p->k);
+COVEY_INLINE bool covey_fits_wide(const covey_product *p) {
+  const int64_t coordinate_limit = INT64_C(1) << 30; /* TMA's have 32 bits, overhang included. */
+  return p->k > 0 && (p->m | p->n | p->k) < coordinate_limit &&
+         covey_has_tensor_map(p->a, p->m, p->k) && covey_has_tensor_map(p->b, p->n, p->k);
 }
 
 /* A thin side costs a kernel as much as one of 64. */
-COVEY_INLINE bool covey_is_heavy(const covey_product *p) {
+COVEY_INLINE bool covey_is_heavy(const covey_traits *p) {
+  if ((p->m | p->n | p->k) < 256) return false; /* A short cut for the longest lists. */
   const float m = (float)(p->m < 64 ? 64 : p->m), n = (float)(p->n < 64 ? 64 : p->n);
   return m * n * (float)p->k >= (float)COVEY_HEAVY_VOLUME;
+}
+
+COVEY_INLINE covey_traits covey_traits_of(const covey_survey *survey, const covey_product *p,
+                                          uint32_t flags) {
+  covey_traits traits = {p->m, p->n, p->k, false, (flags & COVEY_TAG_LARGE) != 0};
+  const bool wanted = survey->forced == COVEY_SHAPE_COUNT
+                          ? survey->count <= COVEY_RIDERS || covey_is_heavy(&traits)
+                          : covey_is_wide(survey->forced);
+  traits.may_go_wide = wanted && covey_has_shape(survey->gpu, survey->dtype, COVEY_WIDE_128X256) &&
+                       covey_fits_wide(p);
+  return traits;
 }
 
 /* Roughly the clock cycles of a tile that has `cols` columns. Only ratios matter: they order and
  * share out the work. A narrow tile saves less than its width, since it still loads all of A. */
 COVEY_INLINE int64_t covey_tile_cycles(int64_t cols, int64_t k) {
-  const int64_t boxes = covey_ceil_div(cols, COVEY_WIDE_BOX);
-  return covey_ceil_div(k, COVEY_WIDE_BOX) * (320 + 176 * boxes) + 500 + 400 * boxes;
+  const uint64_t boxes = (uint64_t)(cols + COVEY_WIDE_BOX - 1) / COVEY_WIDE_BOX;
+  const uint64_t steps = (uint64_t)(k + COVEY_WIDE_BOX - 1) / COVEY_WIDE_BOX;
+  return (int64_t)(steps * (320 + 176 * boxes) + 500 + 400 * boxes);
 }
 
-COVEY_INLINE int64_t covey_longest_tile_cycles(const covey_product *p, covey_shape shape) {
+COVEY_INLINE int64_t covey_longest_tile_cycles(const covey_traits *p, covey_shape shape) {
   return covey_tile_cycles(covey_min(p->n, covey_shape_cols(shape)), p->k);
 }
 
-COVEY_INLINE void covey_survey_add(covey_survey *survey, const covey_product *p) {
-  const bool fits = covey_fits_wide(survey, p);
-  survey->fitting += fits;
-  if (fits && covey_is_heavy(p)) {
+COVEY_INLINE void covey_add_to_totals(covey_totals *totals, const covey_traits *p) {
+  if (p->may_go_wide && covey_is_heavy(p)) {
     const covey_shape shape = COVEY_WIDE_128X256;
-    survey->heavy_cycles += (float)covey_job_count(shape, covey_grid_of(shape, p->m, p->n)) *
+    totals->heavy_cycles += (float)covey_job_count(shape, covey_grid_of(shape, p->m, p->n)) *
                             (float)covey_longest_tile_cycles(p, shape);
   } else {
     const covey_grid grid = covey_grid_of(COVEY_GENERAL_64X64, p->m, p->n);
-    survey->light_tiles += (float)(grid.down * grid.across);
+    totals->light_tiles += (float)(grid.down * grid.across);
   }
 }
 
 /* The widest tile loads least. A narrower one pays only while clusters would otherwise be idle. */
-COVEY_INLINE covey_shape covey_choose_wide(const covey_survey *survey, const covey_product *p) {
+COVEY_INLINE covey_shape covey_choose_wide(const covey_survey *survey, const covey_traits *p) {
   const float widest_across = (float)covey_tiles_along(p->n, covey_shape_cols(COVEY_WIDE_128X256));
-  const float busy_multiprocessors = COVEY_WIDE_CLUSTER * survey->heavy_cycles /
+  const float busy_multiprocessors = COVEY_WIDE_CLUSTER * survey->totals.heavy_cycles /
                                      (float)covey_longest_tile_cycles(p, COVEY_WIDE_128X256);
   covey_shape shape = COVEY_WIDE_128X64;
   for (; shape != COVEY_WIDE_128X256; shape = (covey_shape)(shape - 1)) {
@@ -95,22 +128,47 @@ COVEY_INLINE covey_shape covey_choose_wide(const covey_survey *survey, const cov
 /* While every block is resident at once, only a tile's latency counts, and four warps on 64 by 64
  * have the least. Beyond that, small products waste less as warps' tiles, and others load less as
  * 64 by 128. */
-COVEY_INLINE covey_shape covey_choose_general(const covey_survey *survey, const covey_product *p) {
+COVEY_INLINE covey_shape covey_choose_general(const covey_survey *survey, const covey_traits *p) {
   const int resident = survey->gpu.multiprocessors * COVEY_GENERAL_BLOCKS_PER_SM;
-  if (survey->light_tiles <= (float)resident) return COVEY_GENERAL_64X64;
-  if (p->k <= 64 && (p->m <= 32 || p->n <= 32)) return COVEY_GENERAL_32X32;
-  const bool has_128 = covey_has_shape(survey->gpu, survey->dtype, COVEY_GENERAL_64X128);
-  return has_128 && p->n > 64 ? COVEY_GENERAL_64X128 : COVEY_GENERAL_64X64;
+  if (survey->totals.light_tiles <= (float)resident) return COVEY_GENERAL_64X64;
+  /* An f32 tile takes so much longer that wide ones even out only over many waves. */
+  const bool has_128 =
+      covey_has_shape(survey->gpu, survey->dtype, COVEY_GENERAL_64X128) &&
+      (survey->dtype != COVEY_F32 || survey->totals.light_tiles > 8 * (float)resident);
+  const covey_shape of_block = has_128 && p->n > 64 ? COVEY_GENERAL_64X128 : COVEY_GENERAL_64X64;
+  /* No branches here: on mixed sizes the host would guess them wrong. */
+  const int is_small = (p->k <= 64) & (covey_min(p->m, p->n) <= 32);
+  return (covey_shape)(of_block + is_small * (COVEY_GENERAL_32X32 - of_block));
 }
 
-COVEY_INLINE covey_shape covey_choose_shape(const covey_survey *survey, const covey_product *p) {
-  if (survey->forced != COVEY_SHAPE_COUNT) {
-    if (!covey_is_wide(survey->forced) || covey_fits_wide(survey, p)) return survey->forced;
-  } else if (survey->heavy_cycles > 0 && covey_fits_wide(survey, p) &&
-             (survey->fitting <= COVEY_RIDERS || covey_is_heavy(p))) {
-    return covey_choose_wide(survey, p);
-  }
+COVEY_INLINE covey_shape covey_choose_shape(const covey_survey *survey, const covey_traits *p) {
+  const covey_shape forced = survey->forced;
+  if (p->may_go_wide && forced != COVEY_SHAPE_COUNT) return forced;
+  if (p->may_go_wide && survey->totals.heavy_cycles > 0) return covey_choose_wide(survey, p);
+  if (p->has_large_fields) return COVEY_GENERAL_STRIDED;
+  if (forced != COVEY_SHAPE_COUNT && !covey_is_wide(forced)) return forced;
   return covey_choose_general(survey, p);
+}
+
+/* Products run in rising rank: wide ones, then blocks' tiles, then warps' tiles; in each group the
+ * longest tiles first. Levels an eighth of an octave apart are close enough to balance by, and few
+ * enough to sort by counting. */
+enum {
+  COVEY_SHORTEST_OCTAVE = 9, /* No tile takes under 2^9 cycles. */
+  COVEY_LEVEL_BITS = 3,
+  COVEY_LEVELS = 10 << COVEY_LEVEL_BITS,
+  COVEY_RANKS = 3 * COVEY_LEVELS
+};
+
+COVEY_INLINE int covey_rank_of(const covey_traits *p, covey_shape shape) {
+  /* A float's exponent and leading bits are its logarithm, near enough. */
+  const float cycles = (float)covey_longest_tile_cycles(p, shape);
+  uint32_t bits;
+  memcpy(&bits, &cycles, sizeof bits);
+  const int level =
+      (int)((bits - ((127U + COVEY_SHORTEST_OCTAVE) << 23)) >> (23 - COVEY_LEVEL_BITS));
+  const int group = !covey_is_wide(shape) + (shape == COVEY_GENERAL_32X32);
+  return group * COVEY_LEVELS + (level < COVEY_LEVELS ? COVEY_LEVELS - 1 - level : 0);
 }
 
 #endif

@@ -54,6 +54,21 @@ COVEY_INLINE covey_input covey_oriented(covey_input matrix, int64_t m, int64_t n
   return oriented;
 }
 
+/* covey_product_of, for a problem that covey_is_usual. */
+COVEY_INLINE covey_product covey_usual_product(const covey_gemm_problem *p) {
+  const bool b_k_major = p->b.row_stride == 1;
+  const covey_product product = {
+      p->m,
+      p->n,
+      p->k,
+      {p->a.data, p->a.row_stride, 1, true},
+      {p->b.data, b_k_major ? p->b.col_stride : p->b.row_stride, 1, b_k_major},
+      {p->d.data, p->d.row_stride, 1},
+      p->alpha,
+      {{NULL, 0, 1}, {NULL, 0, 1}, 0}};
+  return product;
+}
+
 /* For a problem that has an output. Kernels write along rows, so a column-major D is computed as
  * D^T = B^T A^T. */
 COVEY_INLINE covey_product covey_product_of(const covey_gemm_problem *p) {
@@ -74,9 +89,9 @@ COVEY_INLINE covey_product covey_product_of(const covey_gemm_problem *p) {
   product.d.row_stride = d.row_stride;
   product.d.col_stride = d.col_stride;
   product.alpha = k > 0 ? p->alpha : 0; /* An infinite alpha must not meet the empty sum. */
-  product.addends.c = covey_oriented(p->c, p->m, p->n, transpose);
-  if (p->beta == 0) product.addends.c.data = NULL;
-  product.addends.bias = covey_oriented(p->bias, p->m, p->n, transpose);
+  const covey_input none = {NULL, 0, 1};
+  product.addends.c = p->beta != 0 ? covey_oriented(p->c, p->m, p->n, transpose) : none;
+  product.addends.bias = p->bias.data ? covey_oriented(p->bias, p->m, p->n, transpose) : none;
   product.addends.beta = p->beta;
   return product;
 }

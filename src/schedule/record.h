@@ -11,7 +11,7 @@
 typedef struct covey_record {
   uint32_t job_end; /* One past this product's last job in the launch. */
   uint32_t tag;     /* The shape, the flags below, and the record's place in the table. */
-  uint32_t m, n, k;
+  int32_t m, n, k;
   int32_t a_pitch, b_pitch, d_pitch;
   const void *a, *b;
   void *d;
@@ -34,7 +34,8 @@ enum {
   COVEY_TAG_B_K_MAJOR = 0x20,
   COVEY_TAG_ADDENDS = 0x40,
   COVEY_TAG_LARGE = 0x80,
-  COVEY_TAG_PLACE_SHIFT = 8
+  COVEY_TAG_PLACE_SHIFT = 8,
+  COVEY_LONGEST_RECORD = sizeof(covey_record) + sizeof(covey_addends) + sizeof(covey_large_fields)
 };
 
 COVEY_INLINE covey_shape covey_record_shape(const covey_record *record) {
@@ -53,28 +54,38 @@ COVEY_INLINE const covey_record *covey_next_record(const covey_record *record) {
   return (const covey_record *)((const char *)record + covey_record_size(record->tag));
 }
 
+/* Sizes keep a spare bit, so that a tile's overhang fits 32 bits too. */
 COVEY_INLINE bool covey_needs_large_fields(const covey_product *p) {
   const uint64_t bias = UINT64_C(1) << 31; /* Maps int32_t's range onto uint32_t's. */
-  const uint64_t fields = (uint64_t)(p->m | p->n | p->k) | ((uint64_t)p->a.pitch + bias) |
+  const uint64_t fields = (uint64_t)(p->m | p->n | p->k) << 2 | ((uint64_t)p->a.pitch + bias) |
                           ((uint64_t)p->b.pitch + bias) | ((uint64_t)p->d.row_stride + bias);
   return fields > UINT32_MAX || p->a.step != 1 || p->b.step != 1 || p->d.col_stride != 1;
 }
 
-COVEY_INLINE uint32_t covey_tag_of(const covey_product *p, covey_shape shape, uint32_t place) {
-  return (uint32_t)shape | (p->a.k_major ? COVEY_TAG_A_K_MAJOR : 0) |
-         (p->b.k_major ? COVEY_TAG_B_K_MAJOR : 0) |
-         (p->addends.c.data || p->addends.bias.data ? COVEY_TAG_ADDENDS : 0) |
-         (covey_needs_large_fields(p) ? COVEY_TAG_LARGE : 0) | place << COVEY_TAG_PLACE_SHIFT;
+COVEY_INLINE uint32_t covey_major_flags(const covey_product *p) {
+  return (p->a.k_major ? COVEY_TAG_A_K_MAJOR : 0) | (p->b.k_major ? COVEY_TAG_B_K_MAJOR : 0);
 }
 
-/* Writes covey_record_size(tag) bytes. */
-COVEY_INLINE void covey_pack_record(covey_record *record, const covey_product *p, uint32_t tag,
-                                    uint32_t job_end) {
+/* The flags of a tag. A usual product has only its majors'. */
+COVEY_INLINE uint32_t covey_flags_of(const covey_product *p) {
+  return covey_major_flags(p) |
+         (p->addends.c.data || p->addends.bias.data ? COVEY_TAG_ADDENDS : 0) |
+         (covey_needs_large_fields(p) ? COVEY_TAG_LARGE : 0);
+}
+
+COVEY_INLINE void covey_place_record(covey_record *record, covey_shape shape, uint32_t place,
+                                     uint32_t job_end) {
+  record->tag |= (uint32_t)shape | place << COVEY_TAG_PLACE_SHIFT;
   record->job_end = job_end;
+}
+
+/* Writes covey_record_size(tag) bytes, given the product's flags. covey_place_record does the rest.
+ */
+COVEY_INLINE void covey_pack_record(covey_record *record, const covey_product *p, uint32_t tag) {
   record->tag = tag;
-  record->m = (uint32_t)p->m;
-  record->n = (uint32_t)p->n;
-  record->k = (uint32_t)p->k;
+  record->m = (int32_t)p->m;
+  record->n = (int32_t)p->n;
+  record->k = (int32_t)p->k;
   record->a_pitch = (int32_t)p->a.pitch;
   record->b_pitch = (int32_t)p->b.pitch;
   record->d_pitch = (int32_t)p->d.row_stride;
@@ -91,11 +102,12 @@ COVEY_INLINE void covey_pack_record(covey_record *record, const covey_product *p
   }
 }
 
-COVEY_INLINE covey_product covey_unpack_record(const covey_record *record) {
+/* A kernel passes its shape as a constant, which removes the large fields where there are none. */
+COVEY_INLINE covey_product covey_unpack_as(const covey_record *record, covey_shape shape) {
   const uint32_t tag = record->tag;
   covey_large_fields fields = {
       record->m, record->n, record->k, record->a_pitch, 1, record->b_pitch, 1, record->d_pitch, 1};
-  if (tag & COVEY_TAG_LARGE) {
+  if ((covey_is_wide(shape) || shape == COVEY_GENERAL_STRIDED) && tag & COVEY_TAG_LARGE) {
     fields = *(const covey_large_fields *)((const char *)record + covey_large_fields_at(tag));
   }
   covey_product product = {
@@ -109,6 +121,10 @@ COVEY_INLINE covey_product covey_unpack_record(const covey_record *record) {
       {{NULL, 0, 1}, {NULL, 0, 1}, 0}};
   if (tag & COVEY_TAG_ADDENDS) product.addends = *(const covey_addends *)(record + 1);
   return product;
+}
+
+COVEY_INLINE covey_product covey_unpack_record(const covey_record *record) {
+  return covey_unpack_as(record, covey_record_shape(record));
 }
 
 #endif

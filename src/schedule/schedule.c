@@ -4,74 +4,102 @@
 #include <string.h>
 
 static const char *const shape_names[COVEY_SHAPE_COUNT] = {
-    [COVEY_WIDE_128X256] = "wide_128x256",     [COVEY_WIDE_128X192] = "wide_128x192",
-    [COVEY_WIDE_128X128] = "wide_128x128",     [COVEY_WIDE_128X64] = "wide_128x64",
-    [COVEY_GENERAL_64X128] = "general_64x128", [COVEY_GENERAL_64X64] = "general_64x64",
-    [COVEY_GENERAL_32X32] = "general_32x32"};
+    [COVEY_WIDE_128X256] = "wide_128x256",       [COVEY_WIDE_128X192] = "wide_128x192",
+    [COVEY_WIDE_128X128] = "wide_128x128",       [COVEY_WIDE_128X64] = "wide_128x64",
+    [COVEY_GENERAL_64X128] = "general_64x128",   [COVEY_GENERAL_64X64] = "general_64x64",
+    [COVEY_GENERAL_STRIDED] = "general_strided", [COVEY_GENERAL_32X32] = "general_32x32"};
 
 const char *covey_shape_name(covey_shape shape) { return shape_names[shape]; }
 
-static covey_shape shape_named(const char *name) {
+covey_shape covey_shape_named(const char *name) {
   for (covey_shape shape = 0; name && shape < COVEY_SHAPE_COUNT; ++shape) {
     if (strcmp(name, shape_names[shape]) == 0) return shape;
   }
   return COVEY_SHAPE_COUNT;
 }
 
-/* Tile times fall into levels an eighth of an octave apart: close enough to balance by, and few
- * enough to sort by counting. */
-enum { LEVEL_BITS = 3, SHORTEST_OCTAVE = 9, LEVELS = 12 << LEVEL_BITS, RANKS = 3 * LEVELS };
+typedef struct packer {
+  covey_survey survey;
+  covey_entry *entry; /* The next of each. */
+  char *record;
+} packer;
 
-static int rank_of(const covey_product *product, covey_shape shape) {
-  const uint64_t cycles = (uint64_t)covey_longest_tile_cycles(product, shape);
-  const int octave = 63 - __builtin_clzll(cycles);
-  const int leading_bits = (int)(cycles >> (octave - LEVEL_BITS)) - (1 << LEVEL_BITS);
-  const int level = ((octave - SHORTEST_OCTAVE) << LEVEL_BITS) + leading_bits;
-  const int group = covey_is_wide(shape) ? 0 : shape == COVEY_GENERAL_32X32 ? 2 : 1;
-  return group * LEVELS + (level < LEVELS ? LEVELS - 1 - level : 0);
+/* Inlined into both its callers, so that a usual product's constants fold away. */
+static inline __attribute__((always_inline)) void
+add_product(packer *to, int64_t index, const covey_product *product, uint32_t flags) {
+  const covey_traits traits = covey_traits_of(&to->survey, product, flags);
+  covey_add_to_totals(&to->survey.totals, &traits);
+  covey_record *record = (covey_record *)to->record;
+  covey_pack_record(record, product, flags);
+  const uint32_t size = covey_record_size(flags);
+  *to->entry++ = (covey_entry){
+      .index = index, .record = record, .size = (uint8_t)size, .may_go_wide = traits.may_go_wide};
+  to->record += size;
 }
 
-static covey_survey survey_list(const covey_gemm_call *call, covey_gpu_facts gpu) {
-  covey_survey survey = {.gpu = gpu, .dtype = call->dtype, .forced = shape_named(call->kernel)};
-  for (int64_t index = 0; index < call->count; ++index) {
-    if (!covey_has_output(&call->problems[index])) continue;
-    const covey_product product = covey_product_of(&call->problems[index]);
-    covey_survey_add(&survey, &product);
+/* The one pass over the caller's long records; later ones read the packed ones. */
+static packer pack_and_survey(const covey_gemm_call *call, packer to) {
+  const covey_gemm_problem *problem = call->problems;
+  for (int64_t index = 0, count = call->count; index < count; ++index, ++problem) {
+    covey_prefetch_problem(call, index);
+    if (covey_is_usual(problem)) {
+      const covey_product product = covey_usual_product(problem);
+      add_product(&to, index, &product, covey_major_flags(&product));
+    } else if (covey_has_output(problem)) {
+      const covey_product product = covey_product_of(problem);
+      add_product(&to, index, &product, covey_flags_of(&product));
+    }
   }
-  return survey;
+  return to;
+}
+
+static void decide(const covey_survey *survey, covey_entry *entry) {
+  const covey_product p = covey_unpack_as(entry->record, COVEY_GENERAL_STRIDED);
+  const covey_traits traits = {p.m, p.n, p.k, entry->may_go_wide,
+                               entry->record->tag & COVEY_TAG_LARGE};
+  const covey_shape shape = covey_choose_shape(survey, &traits);
+  entry->shape = (uint8_t)shape;
+  entry->rank = (uint8_t)covey_rank_of(&traits, shape);
+  entry->jobs = covey_job_count(shape, covey_grid_of(shape, p.m, p.n));
 }
 
 static void sort_by_rank(const covey_entry *entries, int64_t count, covey_entry *sorted) {
-  int64_t starts[RANKS + 1] = {0};
+  int64_t starts[COVEY_RANKS + 1] = {0};
   for (int64_t at = 0; at < count; ++at) ++starts[entries[at].rank + 1];
-  for (int rank = 0; rank < RANKS; ++rank) starts[rank + 1] += starts[rank];
+  for (int rank = 0; rank < COVEY_RANKS; ++rank) starts[rank + 1] += starts[rank];
   for (int64_t at = 0; at < count; ++at) sorted[starts[entries[at].rank]++] = entries[at];
 }
 
 covey_status covey_schedule_list(covey_schedule *schedule, const covey_gemm_call *call,
                                  covey_gpu_facts gpu) {
-  COVEY_TRY(
-      covey_workspace_acquire(&schedule->workspace, (size_t)call->count, 2 * sizeof(covey_entry)));
+  COVEY_TRY(covey_workspace_acquire(&schedule->workspace, (size_t)call->count,
+                                    2 * sizeof(covey_entry) + COVEY_LONGEST_RECORD));
   schedule->call = call;
   schedule->gpu = gpu;
   schedule->entries = schedule->workspace.data;
   schedule->packed = 0;
 
-  const covey_survey survey = survey_list(call, gpu);
+  const covey_survey survey = {.gpu = gpu,
+                               .dtype = call->dtypes.in,
+                               .forced = covey_shape_named(call->kernel),
+                               .count = call->count};
   covey_entry *unsorted = schedule->entries + call->count;
-  int64_t count = 0;
-  for (int64_t index = 0; index < call->count; ++index) {
-    const covey_gemm_problem *problem = &call->problems[index];
-    if (!covey_has_output(problem)) continue;
-    const covey_product product = covey_product_of(problem);
-    const covey_shape shape = covey_choose_shape(&survey, &product);
-    unsorted[count++] = (covey_entry){problem, shape, rank_of(&product, shape)};
-  }
-  sort_by_rank(unsorted, count, schedule->entries);
-  schedule->count = count;
+  char *records = (char *)(unsorted + call->count);
+  const packer packed = pack_and_survey(call, (packer){survey, unsorted, records});
+  schedule->count = packed.entry - unsorted;
+  schedule->record_bytes = (size_t)(packed.record - records);
+  for (covey_entry *entry = unsorted; entry < packed.entry; ++entry) decide(&packed.survey, entry);
+  sort_by_rank(unsorted, schedule->count, schedule->entries);
   return COVEY_OK;
 }
 
 void covey_schedule_release(covey_schedule *schedule) {
   covey_workspace_release(&schedule->workspace);
+}
+
+void covey_name_kernels(const covey_schedule *schedule, const char **kernels) {
+  for (int64_t index = 0; index < schedule->call->count; ++index) kernels[index] = COVEY_NO_KERNEL;
+  for (int64_t at = 0; at < schedule->count; ++at) {
+    kernels[schedule->entries[at].index] = shape_names[schedule->entries[at].shape];
+  }
 }

@@ -12,7 +12,8 @@ typedef enum covey_shape {
   COVEY_WIDE_128X64,
   COVEY_GENERAL_64X128,
   COVEY_GENERAL_64X64,
-  COVEY_GENERAL_32X32, /* A warp's own tile. */
+  COVEY_GENERAL_STRIDED, /* 64 by 64. It alone reads large fields, so the others can be lean. */
+  COVEY_GENERAL_32X32,   /* A warp's own tile. */
   COVEY_SHAPE_COUNT
 } covey_shape;
 
@@ -22,6 +23,7 @@ enum {
   COVEY_WIDE_THREADS = 384,
   COVEY_WIDE_SHARED_BYTES = 226 * 1024,
   COVEY_GENERAL_WARPS = 4,
+  COVEY_GENERAL_THREADS = 32 * COVEY_GENERAL_WARPS,
   COVEY_GENERAL_BLOCKS_PER_SM = 4,
   COVEY_GENERAL_SHARED_BYTES = 54 * 1024,
   /* Tiles go down a band of this many tile rows before they move right. A taller band rereads B
@@ -31,13 +33,15 @@ enum {
 
 COVEY_INLINE bool covey_is_wide(covey_shape shape) { return shape <= COVEY_WIDE_128X64; }
 
-COVEY_INLINE int covey_shape_rows(covey_shape shape) {
-  return covey_is_wide(shape) ? 128 : shape == COVEY_GENERAL_32X32 ? 32 : 64;
+/* Each shape's side in 32s, one hexadecimal digit each from the right: a look-up with no branch and
+ * no memory. */
+COVEY_INLINE int covey_side_of(uint32_t digits, covey_shape shape) {
+  return 32 * (int)(digits >> 4 * shape & 0xF);
 }
 
-COVEY_INLINE int covey_shape_cols(covey_shape shape) {
-  return covey_is_wide(shape) ? 256 - 64 * (int)shape : 32 << (COVEY_GENERAL_32X32 - shape);
-}
+COVEY_INLINE int covey_shape_rows(covey_shape shape) { return covey_side_of(0x12224444, shape); }
+
+COVEY_INLINE int covey_shape_cols(covey_shape shape) { return covey_side_of(0x12242468, shape); }
 
 /* Within the public limits, down * across stays below 2^31. */
 typedef struct covey_grid {

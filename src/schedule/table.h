@@ -7,19 +7,27 @@
 #ifndef COVEY_SCHEDULE_TABLE_H
 #define COVEY_SCHEDULE_TABLE_H
 
+#include <string.h>
+
 #include "schedule/record.h"
 
-/* A launch costs by the declared size of its parameters, so each kernel comes in two sizes. Both
- * leave room for the alignment of tensor maps, under 4 KB and under CUDA's limit of 32,764 bytes.
- */
-#define COVEY_SMALL_TABLE 4032
+/* A launch costs by the declared size of its parameters, so each kernel comes in three sizes. The
+ * last is CUDA's limit, less what aligning the tensor maps takes. */
+#define COVEY_SMALL_TABLE 2048
+#define COVEY_MEDIUM_TABLE 8192
 #define COVEY_LARGE_TABLE 32704
 
-enum { COVEY_TABLE_ALIGNMENT = 64, COVEY_TENSOR_MAP_BYTES = 128 };
+enum {
+  COVEY_TABLE_ALIGNMENT = 64,
+  COVEY_TENSOR_MAP_BYTES = 128,
+  COVEY_MAPS_BYTES = 2 * COVEY_TENSOR_MAP_BYTES,
+  /* More entries would cost their writer more than they shorten the walk to a record. */
+  COVEY_INDEX_ENTRIES_PER_RECORD = 4
+};
 
 typedef struct covey_table {
   uint32_t jobs;
-  uint32_t block_jobs; /* General: jobs before this take a block each, the rest a warp each. */
+  uint32_t block_jobs; /* Jobs before this take a turn each, the rest a general warp each. */
   uint32_t index_at;   /* uint32_t[]: entry i is the offset of job (i << index_shift)'s record. */
   uint32_t index_shift;
   uint32_t chain_at; /* uint16_t[]: see covey_next_job. */
@@ -28,10 +36,27 @@ typedef struct covey_table {
   uint32_t record_count;
   covey_dtype out_dtype, bias_dtype;
   uint32_t follows; /* Nonzero if an earlier launch belongs to the same call. */
-  uint32_t unused[5];
+  uint32_t allow_tf32;
+  uint32_t
+      turns; /* What workers take one at a time: wide jobs, or general blocks' worth of jobs. */
+  uint32_t unused[3];
 } covey_table;
 
 static_assert(sizeof(covey_table) == COVEY_TABLE_ALIGNMENT, "plain records fill whole cache lines");
+
+/* A header that has what the whole call shares, and no jobs. */
+COVEY_INLINE covey_table covey_table_for(const covey_gemm_call *call) {
+  covey_table table;
+  memset(&table, 0, sizeof table);
+  table.out_dtype = call->dtypes.out;
+  table.bias_dtype = call->dtypes.bias;
+  table.allow_tf32 = call->allow_tf32;
+  return table;
+}
+
+COVEY_INLINE uint32_t covey_table_aligned(uint32_t offset) {
+  return (offset + COVEY_TABLE_ALIGNMENT - 1) / COVEY_TABLE_ALIGNMENT * COVEY_TABLE_ALIGNMENT;
+}
 
 COVEY_INLINE const void *covey_table_at(const covey_table *table, uint32_t offset) {
   return (const char *)table + offset;
@@ -39,6 +64,27 @@ COVEY_INLINE const void *covey_table_at(const covey_table *table, uint32_t offse
 
 COVEY_INLINE const covey_record *covey_first_record(const covey_table *table) {
   return (const covey_record *)(table + 1);
+}
+
+COVEY_INLINE uint32_t covey_turn_count(const covey_table *table) {
+  return table->block_jobs +
+         (table->jobs - table->block_jobs + COVEY_GENERAL_WARPS - 1) / COVEY_GENERAL_WARPS;
+}
+
+/* The finest index of at most `entries` entries, for jobs > 0. */
+COVEY_INLINE uint32_t covey_index_shift(uint32_t jobs, uint32_t entries) {
+  uint32_t shift = 0;
+  while ((jobs - 1) >> shift >= entries) ++shift;
+  return shift;
+}
+
+/* Points the entries of jobs `first` to `end` at the record at `offset`. */
+COVEY_INLINE void covey_index_record(uint32_t *index, uint32_t shift, uint32_t first, uint32_t end,
+                                     uint32_t offset) {
+  for (uint32_t entry = (first + (1U << shift) - 1) >> shift; entry <= (end - 1) >> shift;
+       ++entry) {
+    index[entry] = offset;
+  }
 }
 
 /* For job < table->jobs. */
@@ -52,13 +98,23 @@ COVEY_INLINE const covey_record *covey_find_record(const covey_table *table, uin
 
 /* The offset of A's tensor map. B's comes next. */
 COVEY_INLINE uint32_t covey_maps_at(const covey_table *table, const covey_record *record) {
-  return table->maps_at + (record->tag >> COVEY_TAG_PLACE_SHIFT) * 2 * COVEY_TENSOR_MAP_BYTES;
+  return table->maps_at + (record->tag >> COVEY_TAG_PLACE_SHIFT) * COVEY_MAPS_BYTES;
+}
+
+/* Blocks that start together may share a multiprocessor: neighbours if it alone is free, or every
+ * 132nd or so if all are. This gives either kind one turn from each quarter of the first wave, so
+ * that none gets four of the longest. */
+COVEY_INLINE uint32_t covey_general_worker(uint32_t block, uint32_t blocks) {
+  const uint32_t quarter = (blocks < 512 ? blocks : 512) / 4, group = block / 4;
+  if (group >= quarter) return block;
+  const uint32_t which = (block ^ block >> 7) % 4;
+  return which * quarter + (which % 2 ? quarter - 1 - group : group);
 }
 
 /* The job of a warp of the general kernel. There is none if it is not below table->jobs. */
-COVEY_INLINE uint32_t covey_general_job(const covey_table *table, uint32_t block, uint32_t warp) {
-  if (block < table->block_jobs) return block;
-  return table->block_jobs + (block - table->block_jobs) * COVEY_GENERAL_WARPS + warp;
+COVEY_INLINE uint32_t covey_general_job(const covey_table *table, uint32_t turn, uint32_t warp) {
+  if (turn < table->block_jobs) return turn;
+  return table->block_jobs + (turn - table->block_jobs) * COVEY_GENERAL_WARPS + warp;
 }
 
 /* Wide cluster w starts at job w and goes on by this rule while its job is below table->jobs.
@@ -73,7 +129,7 @@ COVEY_INLINE uint32_t covey_next_job(const covey_table *table, uint32_t job, uin
  * product's last pair may not exist: then the extent is empty. */
 COVEY_INLINE covey_extent covey_job_extent(const covey_record *record, covey_shape shape,
                                            uint32_t job, uint32_t member) {
-  const covey_product product = covey_unpack_record(record);
+  const covey_product product = covey_unpack_as(record, shape);
   const covey_grid grid = covey_grid_of(shape, product.m, product.n);
   uint32_t tile = job - (record->job_end - covey_job_count(shape, grid));
   if (covey_is_wide(shape)) {

@@ -79,6 +79,11 @@ CUresult fake_cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *where) {
   return CUDA_SUCCESS;
 }
 
+CUresult fake_cuMemPoolDestroy(CUmemoryPool pool) {
+  release(pool, FAKE_HANDLE);
+  return CUDA_SUCCESS;
+}
+
 CUresult fake_cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
   MAY_FAIL();
   if (attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) memcpy(pool, value, sizeof(cuuint64_t));

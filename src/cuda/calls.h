@@ -1,0 +1,20 @@
+/* The GPU back end's covey_backend_functions, for lists, plans and tables. */
+#ifndef COVEY_CUDA_CALLS_H
+#define COVEY_CUDA_CALLS_H
+
+#include "base/backend.h"
+
+covey_status covey_cuda_gemm(covey_context *base, const covey_gemm_call *call, covey_stream stream);
+covey_status covey_cuda_explain(const covey_context *base, const covey_gemm_call *call,
+                                const char **kernels);
+
+covey_status covey_cuda_bind(covey_context *base, const covey_gemm_call *call, covey_stream stream,
+                             covey_binding **bound);
+covey_status covey_cuda_run(covey_context *base, covey_binding *bound, covey_stream stream);
+void covey_cuda_unbind(covey_binding *bound);
+
+covey_status covey_cuda_gemm_table(covey_context *base, const covey_gemm_call *call,
+                                   const void *count, covey_index_type count_type,
+                                   covey_stream stream);
+
+#endif

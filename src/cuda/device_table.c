@@ -1,0 +1,96 @@
+/* The call on a table in device memory: the preparing kernel, then each family that the dtype has.
+ */
+#include "cuda/calls.h"
+#include "cuda/scope.h"
+#include "schedule/resident.h"
+#include "schedule/schedule.h"
+
+static covey_status allocate_scratch(const covey_cuda_context *context, size_t bytes,
+                                     CUstream stream, char **scratch) {
+  const covey_allocator *lent = &context->base.allocator;
+  if (lent->allocate) {
+    *scratch = lent->allocate(lent->user, bytes, stream);
+    return *scratch ? COVEY_OK
+                    : COVEY_FAIL(COVEY_OUT_OF_MEMORY, "the allocator has no %zu bytes of scratch",
+                                 bytes);
+  }
+  CUmemoryPool pool = NULL;
+  CUdeviceptr memory = 0;
+  COVEY_TRY(covey_pool_scratch(context->pool, context->device, &pool));
+  COVEY_TRY(COVEY_CU(context->driver, cuMemAllocFromPoolAsync, &memory, bytes, pool, stream));
+  *scratch = covey_pointer_of(memory);
+  return COVEY_OK;
+}
+
+/* Passes `status` on. */
+static covey_status release_scratch(const covey_cuda_context *context, char *scratch,
+                                    CUstream stream, covey_status status) {
+  const covey_allocator *lent = &context->base.allocator;
+  if (lent->release) {
+    lent->release(lent->user, scratch, stream);
+    return status;
+  }
+  const CUresult result = context->driver->cuMemFreeAsync((uintptr_t)scratch, stream);
+  return status ? status : covey_driver_status(context->driver, "cuMemFreeAsync", result);
+}
+
+/* The host cannot know how many tiles there are, so each family gets as many blocks as can run. */
+static covey_status launch_all(const covey_cuda_context *context, covey_preparation *preparation,
+                               uint32_t segments, bool with_wide, CUstream stream) {
+  const covey_kernels *kernels = &context->kernels;
+  COVEY_TRY(covey_launch_kernel(context->driver, &kernels->prepare, segments, preparation, stream));
+  const uint32_t multiprocessors = (uint32_t)context->gpu.multiprocessors;
+  covey_resident resident = {.tables = preparation->segments,
+                             .turns = preparation->turns,
+                             .segments = segments,
+                             .stride = preparation->layout.bytes,
+                             .prepared = true};
+  const covey_dtype dtype = preparation->call.dtypes.in;
+  if (with_wide) {
+    COVEY_TRY(covey_launch_kernel(
+        context->driver, &kernels->products[true][dtype][COVEY_KIND_RESIDENT],
+        multiprocessors / COVEY_WIDE_CLUSTER * COVEY_WIDE_CLUSTER, &resident, stream));
+  }
+  resident.tables += sizeof(covey_table);
+  resident.turns += segments;
+  resident.follows = with_wide;
+  return covey_launch_kernel(context->driver, &kernels->products[false][dtype][COVEY_KIND_RESIDENT],
+                             multiprocessors * COVEY_GENERAL_BLOCKS_PER_SM, &resident, stream);
+}
+
+static covey_status run(const covey_cuda_context *context, covey_preparation *preparation,
+                        CUstream stream) {
+  const covey_survey *survey = &preparation->survey;
+  const bool with_wide = covey_has_shape(survey->gpu, survey->dtype, COVEY_WIDE_128X256);
+  const int64_t capacity = preparation->call.count;
+  /* One even with no capacity, since the count may still be wrong. */
+  const uint32_t segments = capacity ? (uint32_t)covey_ceil_div(capacity, COVEY_SEGMENT) : 1;
+  const size_t turns_bytes = covey_table_aligned(2 * segments * (uint32_t)sizeof(uint32_t));
+  preparation->layout = covey_segment_layout_of(capacity, with_wide);
+
+  char *scratch = NULL;
+  COVEY_TRY(allocate_scratch(context, turns_bytes + (size_t)segments * preparation->layout.bytes,
+                             stream, &scratch));
+  preparation->turns = (uint32_t *)scratch;
+  preparation->segments = scratch + turns_bytes;
+  return release_scratch(context, scratch, stream,
+                         launch_all(context, preparation, segments, with_wide, stream));
+}
+
+covey_status covey_cuda_gemm_table(covey_context *base, const covey_gemm_call *call,
+                                   const void *count, covey_index_type count_type,
+                                   covey_stream stream) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  if (call->count == 0 && !count) return COVEY_OK;
+  covey_preparation preparation = {.call = *call,
+                                   .count = count,
+                                   .count_type = count_type,
+                                   .survey = {.gpu = context->gpu,
+                                              .dtype = call->dtypes.in,
+                                              .forced = covey_shape_named(call->kernel)},
+                                   .error_flag = (uint64_t *)base->error_flag};
+  memcpy(preparation.blank_map, context->blank_map, sizeof preparation.blank_map);
+  covey_scope scope;
+  COVEY_TRY(covey_enter_relaxed(context, &scope));
+  return covey_leave(&scope, run(context, &preparation, stream));
+}

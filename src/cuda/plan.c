@@ -1,0 +1,174 @@
+/* A plan's binding on a GPU: a table for each family in one pooled block, which never changes. */
+#include <inttypes.h>
+#include <stddef.h>
+
+#include "cuda/calls.h"
+#include "cuda/scope.h"
+#include "cuda/tensor_map.h"
+#include "schedule/resident.h"
+
+enum { FAMILIES = 2 };
+
+typedef struct binding {
+  covey_binding base;
+  covey_block *block; /* Null if no problem has an output. */
+  uint32_t bytes;     /* Of the block that are in use, its head included. */
+  int launch_count;
+  struct {
+    const covey_kernel *kernel;
+    uint32_t blocks;
+    uint32_t table_at;
+  } launches[FAMILIES];
+  const char *kernels[];
+} binding;
+
+static covey_status pack_tables(const covey_cuda_context *context, covey_schedule *schedule,
+                                binding *b) {
+  const size_t room = covey_resident_bytes(schedule);
+  COVEY_TRY(covey_pool_take_block(context->pool, room, &b->block));
+  b->bytes = sizeof(covey_block_head);
+  while (schedule->packed < schedule->count) {
+    const bool wide = covey_is_wide(schedule->entries[schedule->packed].shape);
+    if (b->launch_count > 0 &&
+        (wide || !covey_is_wide(schedule->entries[schedule->packed - 1].shape))) {
+      return COVEY_FAIL(COVEY_UNSUPPORTED, "the plan passes the limit of 2^31 tiles");
+    }
+    covey_launch launch;
+    COVEY_TRY(covey_pack_with_maps(
+        context->driver, schedule, (covey_table *)((char *)b->block->host + b->bytes),
+        (uint32_t)(sizeof(covey_block_head) + room - b->bytes), &launch));
+    b->launches[b->launch_count].kernel =
+        &context->kernels.products[wide][schedule->call->dtypes.in][COVEY_KIND_RESIDENT];
+    b->launches[b->launch_count].blocks = launch.blocks;
+    b->launches[b->launch_count++].table_at = b->bytes;
+    b->bytes += launch.bytes;
+  }
+  return COVEY_OK;
+}
+
+static covey_status copy_from(const covey_driver *driver, const binding *b, size_t offset,
+                              CUstream stream) {
+  return COVEY_CU(driver, cuMemcpyHtoDAsync, b->block->device + offset,
+                  (char *)b->block->host + offset, b->bytes - offset, stream);
+}
+
+/* The one copy outside graphs. It also zeroes the counts of readers, which nothing has used yet. */
+static covey_status upload(const covey_driver *driver, const binding *b, CUstream stream) {
+  COVEY_TRY(copy_from(driver, b, offsetof(covey_block_head, readers), stream));
+  const covey_status status = COVEY_CU(driver, cuEventRecord, b->block->upload, stream);
+  if (status == COVEY_OK) {
+    b->block->state = COVEY_UPLOADING;
+  } else {
+    ++b->block
+          ->holders; /* Nothing will tell when the copy is over, so the block is never reused. */
+  }
+  return status;
+}
+
+/* Makes sure that work on `stream` finds the tables in place. */
+static covey_status await_upload(const covey_driver *driver, const binding *b, bool capturing,
+                                 CUstream stream) {
+  covey_block *block = b->block;
+  if (block->state == COVEY_UPLOADED) return COVEY_OK;
+  if (block->state == COVEY_NOT_UPLOADED) {
+    /* A captured copy may never run, so it cannot stand for the upload. */
+    if (capturing) return copy_from(driver, b, sizeof(covey_block_head), stream);
+    (void)pthread_mutex_lock(&block->pool->lock);
+    const covey_status status =
+        block->state == COVEY_NOT_UPLOADED ? upload(driver, b, stream) : COVEY_OK;
+    (void)pthread_mutex_unlock(&block->pool->lock);
+    COVEY_TRY(status);
+  }
+  if (driver->cuEventQuery(block->upload) == CUDA_SUCCESS) {
+    block->state = COVEY_UPLOADED;
+    return COVEY_OK;
+  }
+  return COVEY_CU(driver, cuStreamWaitEvent, stream, block->upload,
+                  capturing ? CU_EVENT_WAIT_EXTERNAL : CU_EVENT_WAIT_DEFAULT);
+}
+
+static covey_status fill_binding(const covey_cuda_context *context, covey_schedule *schedule,
+                                 binding *b, CUstream stream) {
+  covey_name_kernels(schedule, b->kernels);
+  if (schedule->count == 0) return COVEY_OK;
+  CUgraph graph = NULL;
+  COVEY_TRY(covey_capturing_graph(context->driver, stream, &graph));
+  COVEY_TRY(pack_tables(context, schedule, b));
+  return graph ? COVEY_OK : upload(context->driver, b, stream);
+}
+
+covey_status covey_cuda_bind(covey_context *base, const covey_gemm_call *call, covey_stream stream,
+                             covey_binding **bound) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  binding *b = malloc(sizeof *b + (size_t)call->count * sizeof *b->kernels);
+  if (!b)
+    return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory to bind %" PRId64 " problems", call->count);
+  *b = (binding){.base.kernels = b->kernels};
+
+  covey_schedule schedule;
+  covey_status status = covey_schedule_list(&schedule, call, context->gpu);
+  if (status == COVEY_OK) {
+    covey_scope scope;
+    status = covey_enter_relaxed(context, &scope);
+    if (status == COVEY_OK)
+      status = covey_leave(&scope, fill_binding(context, &schedule, b, stream));
+    covey_schedule_release(&schedule);
+  }
+  if (status == COVEY_OK) {
+    *bound = &b->base;
+  } else {
+    covey_cuda_unbind(&b->base);
+  }
+  return status;
+}
+
+/* The driver lets go when the graph, its executables and their launches are all gone. */
+static covey_status lend_to_graph(const covey_driver *driver, covey_block *block, CUgraph graph) {
+  CUuserObject holder = NULL;
+  COVEY_TRY(COVEY_CU(driver, cuUserObjectCreate, &holder, block, covey_block_drop, 1,
+                     CU_USER_OBJECT_NO_DESTRUCTOR_SYNC));
+  ++block->holders;
+  const covey_status status =
+      COVEY_CU(driver, cuGraphRetainUserObject, graph, holder, 1, CU_GRAPH_USER_OBJECT_MOVE);
+  if (status != COVEY_OK) (void)driver->cuUserObjectRelease(holder, 1);
+  return status;
+}
+
+static covey_status run(const covey_driver *driver, const binding *b, CUstream stream) {
+  covey_block *block = b->block;
+  CUgraph graph = NULL;
+  COVEY_TRY(covey_capturing_graph(driver, stream, &graph));
+  if (graph) COVEY_TRY(lend_to_graph(driver, block, graph));
+  COVEY_TRY(await_upload(driver, b, graph != NULL, stream));
+
+  char *device = covey_pointer_of(block->device);
+  for (int at = 0; at < b->launch_count; ++at) {
+    const covey_table *table = (const covey_table *)(device + b->launches[at].table_at);
+    covey_resident parameter = {
+        .tables = (const char *)table, .turns = &table->turns, .segments = 1, .follows = at > 0};
+    if (!graph) { /* Replays come unannounced, and the graph holds the block instead. */
+      parameter.readers = &((covey_block_head *)device)->readers[at];
+      parameter.finished = (uint64_t *)&block->host->finished;
+    }
+    COVEY_TRY(covey_launch_kernel(driver, b->launches[at].kernel, b->launches[at].blocks,
+                                  &parameter, stream));
+    if (!graph) ++block->launched;
+  }
+  return COVEY_OK;
+}
+
+covey_status covey_cuda_run(covey_context *base, covey_binding *bound, covey_stream stream) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  const binding *b = (binding *)bound;
+  if (!b->block) return COVEY_OK;
+  covey_scope scope;
+  COVEY_TRY(b->block->state == COVEY_UPLOADED ? covey_enter(context, &scope)
+                                              : covey_enter_relaxed(context, &scope));
+  return covey_leave(&scope, run(context->driver, b, stream));
+}
+
+void covey_cuda_unbind(covey_binding *bound) {
+  binding *b = (binding *)bound;
+  if (b->block) covey_block_drop(b->block);
+  free(b);
+}

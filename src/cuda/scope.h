@@ -1,0 +1,43 @@
+/* The thread's driver state during a call, which the caller gets back as it was. */
+#ifndef COVEY_CUDA_SCOPE_H
+#define COVEY_CUDA_SCOPE_H
+
+#include "base/error.h"
+#include "cuda/context.h"
+
+typedef struct covey_scope {
+  const covey_driver *driver;
+  bool pushed, relaxed;
+  CUstreamCaptureMode mode;
+} covey_scope;
+
+/* Passes `status` on. An earlier failure's message is the one to keep. */
+static inline covey_status covey_leave(covey_scope *scope, covey_status status) {
+  if (scope->relaxed) (void)scope->driver->cuThreadExchangeStreamCaptureMode(&scope->mode);
+  if (!scope->pushed) return status;
+  CUcontext popped = NULL;
+  const CUresult result = scope->driver->cuCtxPopCurrent(&popped);
+  return status ? status : covey_driver_status(scope->driver, "cuCtxPopCurrent", result);
+}
+
+/* The thread may have no current context, or another GPU's. */
+static inline covey_status covey_enter(const covey_cuda_context *context, covey_scope *scope) {
+  *scope = (covey_scope){.driver = context->driver, .mode = CU_STREAM_CAPTURE_MODE_RELAXED};
+  CUcontext current = NULL;
+  COVEY_TRY(COVEY_CU(context->driver, cuCtxGetCurrent, &current));
+  scope->pushed = current != context->primary;
+  return scope->pushed ? COVEY_CU(context->driver, cuCtxPushCurrent, context->primary) : COVEY_OK;
+}
+
+/* For more than launches. Any thread may be capturing a graph, which by default forbids loading
+ * kernels, allocating and querying events; covey's uses of them are safe. */
+static inline covey_status covey_enter_relaxed(const covey_cuda_context *context,
+                                               covey_scope *scope) {
+  COVEY_TRY(covey_enter(context, scope));
+  const covey_status status =
+      COVEY_CU(context->driver, cuThreadExchangeStreamCaptureMode, &scope->mode);
+  scope->relaxed = status == COVEY_OK;
+  return scope->relaxed ? COVEY_OK : covey_leave(scope, status);
+}
+
+#endif

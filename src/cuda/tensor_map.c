@@ -1,0 +1,31 @@
+#include "cuda/tensor_map.h"
+
+static_assert(sizeof(CUtensorMap) == COVEY_TENSOR_MAP_BYTES, "tables make room for this size");
+
+/* One box shape serves every tile shape and both majors. TMA fills what is out of bounds with
+ * zeros, which ends K cleanly in both operands. */
+covey_status covey_encode_map(const covey_driver *driver, const void *data, covey_map_layout layout,
+                              void *map) {
+  const cuuint64_t extents[] = {(cuuint64_t)layout.length, (cuuint64_t)layout.lines};
+  const cuuint64_t pitch_bytes[] = {(cuuint64_t)layout.pitch * 2};
+  const cuuint32_t box[] = {COVEY_WIDE_BOX, COVEY_WIDE_BOX}, steps[] = {1, 1};
+  return COVEY_CU(driver, cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
+                  (void *)data, extents, pitch_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                  CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+covey_status covey_pack_with_maps(const covey_driver *driver, covey_schedule *schedule,
+                                  covey_table *table, uint32_t room, covey_launch *launch) {
+  *launch = covey_pack_launch(schedule, table, room);
+  const covey_record *record = covey_first_record(table);
+  for (uint32_t place = 0; launch->wide && place < table->record_count; ++place) {
+    const covey_product p = covey_unpack_record(record);
+    char *maps = (char *)table + covey_maps_at(table, record);
+    COVEY_TRY(covey_encode_map(driver, p.a.data, covey_map_layout_of(p.a, p.m, p.k), maps));
+    COVEY_TRY(covey_encode_map(driver, p.b.data, covey_map_layout_of(p.b, p.n, p.k),
+                               maps + COVEY_TENSOR_MAP_BYTES));
+    record = covey_next_record(record);
+  }
+  return COVEY_OK;
+}

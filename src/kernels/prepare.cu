@@ -1,0 +1,271 @@
+/* Turns the caller's records in device memory into the tables that the host makes of a list: the
+ * same checks, choices and packing, with a thread for each record and a block for each segment. */
+#include <cub/block/block_reduce.cuh>
+#include <cub/block/block_scan.cuh>
+#include <cuda/ptx>
+
+#include "base/fault.h"
+#include "kernels/ptx.cuh"
+#include "schedule/resident.h"
+
+namespace ptx = cuda::ptx;
+
+constexpr int RECORD_WORDS = sizeof(covey_gemm_problem) / sizeof(uint64_t);
+static_assert(COVEY_RANKS < COVEY_SEGMENT, "each rank, and the end of the last, has a thread");
+
+/* A record's jobs above its bytes, so that one scan sums both. */
+constexpr int BYTE_BITS = 16;
+static_assert(COVEY_SEGMENT * COVEY_LONGEST_RECORD < 1 << BYTE_BITS);
+
+using Reduce = cub::BlockReduce<covey_totals, COVEY_SEGMENT>;
+template <class T>
+using Scan = cub::BlockScan<T, COVEY_SEGMENT, cub::BLOCK_SCAN_WARP_SCANS>;
+
+/* A thread's slot holds the caller's record, then the packed one. At last maps are edited here. */
+union Staging {
+  uint64_t records[COVEY_SEGMENT][RECORD_WORDS + 1]; /* The odd pitch staggers the banks. */
+  uint4 maps[COVEY_SEGMENT][COVEY_TENSOR_MAP_BYTES / 16];
+};
+static_assert(COVEY_LONGEST_RECORD <= sizeof(covey_gemm_problem));
+static_assert(sizeof(Staging) <= COVEY_PREPARE_SHARED_BYTES);
+
+static_assert(COVEY_SEGMENT <= 256 && COVEY_INDEX_ENTRIES_PER_RECORD == 4, "owners and index");
+
+struct Order {
+  covey_totals totals;
+  uint32_t rank_starts[COVEY_SEGMENT];
+  uint64_t starts[COVEY_SEGMENT + 1]; /* By place: the jobs and bytes of the records before it. */
+  uint8_t owners[COVEY_SEGMENT];      /* By place: the thread whose record it is. */
+  uint4 index[COVEY_SEGMENT];         /* Both families' entries. */
+  Reduce::TempStorage reduce;
+  Scan<uint32_t>::TempStorage rank_scan;
+  Scan<uint64_t>::TempStorage size_scan;
+
+  DEVICE uint64_t jobs_before(uint32_t place) const { return starts[place] >> BYTE_BITS; }
+  DEVICE uint32_t bytes_before(uint32_t place) const { return starts[place] % (1U << BYTE_BITS); }
+};
+
+/* Through shared memory, since a thread that read its own record would touch 32 lines a load. */
+DEVICE void start_loading(const covey_gemm_call &call, int64_t first, Staging &staging) {
+  const int words = static_cast<int>(covey_min(call.count - first, COVEY_SEGMENT)) * RECORD_WORDS;
+  const auto *from = reinterpret_cast<const uint64_t *>(call.problems + first);
+  for (int word = static_cast<int>(threadIdx.x); word < words; word += COVEY_SEGMENT) {
+    copy_async_if<8>(true,
+                     shared_address(&staging.records[word / RECORD_WORDS][word % RECORD_WORDS]),
+                     from + word);
+  }
+  commit_copies();
+}
+
+/* A segment sees only its own records, and takes the others to be like them. */
+DEVICE covey_totals survey_segment(Order &order, const covey_totals &own, float scale) {
+  const covey_totals sum = Reduce(order.reduce).Reduce(own, [](covey_totals x, covey_totals y) {
+    return covey_totals{x.heavy_cycles + y.heavy_cycles, x.light_tiles + y.light_tiles};
+  });
+  if (threadIdx.x == 0) order.totals = {sum.heavy_cycles * scale, sum.light_tiles * scale};
+  __syncthreads();
+  return order.totals;
+}
+
+/* Sorts by counting and returns this thread's place. Within a rank the order is a matter of chance,
+ * which changes no result. `size` is 0 for a thread without work. */
+DEVICE uint32_t take_place(Order &order, int rank, uint64_t size) {
+  uint32_t place = size ? atomicAdd(&order.rank_starts[rank], 1) : 0;
+  __syncthreads();
+  uint32_t &rank_start = order.rank_starts[threadIdx.x];
+  Scan<uint32_t>(order.rank_scan).ExclusiveSum(rank_start, rank_start);
+  __syncthreads();
+  place += order.rank_starts[rank];
+  if (size) {
+    order.starts[place + 1] = size;
+    order.owners[place] = static_cast<uint8_t>(threadIdx.x);
+  }
+  __syncthreads();
+  uint64_t &end = order.starts[threadIdx.x + 1];
+  Scan<uint64_t>(order.size_scan).InclusiveSum(end, end);
+  __syncthreads();
+  return place;
+}
+
+DEVICE uint32_t header_at(bool wide) { return wide ? 0 : sizeof(covey_table); }
+
+/* The header of a family's table, which has the places from `begin` to `end`. */
+DEVICE covey_table header_of(const covey_preparation &p, const Order &order, bool wide) {
+  const uint32_t generals = order.rank_starts[COVEY_LEVELS],
+                 warps = order.rank_starts[2 * COVEY_LEVELS];
+  const uint32_t begin = wide ? 0 : generals,
+                 end = wide ? generals : order.rank_starts[COVEY_RANKS];
+  covey_table table = covey_table_for(&p.call);
+  table.record_count = end - begin;
+  table.jobs = static_cast<uint32_t>(order.jobs_before(end) - order.jobs_before(begin));
+  table.block_jobs =
+      static_cast<uint32_t>(order.jobs_before(min(end, warps)) - order.jobs_before(begin));
+  table.turns = covey_turn_count(&table);
+  table.index_at = p.layout.index_at - header_at(wide) +
+                   begin * COVEY_INDEX_ENTRIES_PER_RECORD * sizeof(uint32_t);
+  table.index_shift =
+      table.jobs
+          ? covey_index_shift(table.jobs, table.record_count * COVEY_INDEX_ENTRIES_PER_RECORD)
+          : 0;
+  table.maps_at = p.layout.maps_at - header_at(wide);
+  return table;
+}
+
+/* A map can be edited in shared memory without a trip to global memory for each field. */
+DEVICE void write_map(const covey_preparation &p, covey_operand operand, int64_t side, int64_t k,
+                      uint4 *edited, uint4 *to) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr int PIECES = COVEY_TENSOR_MAP_BYTES / 16;
+  const covey_map_layout layout = covey_map_layout_of(operand, side, k);
+  /* Lanes start at different pieces, or all would meet in the same banks. */
+#pragma unroll
+  for (int at = 0; at < PIECES; ++at) {
+    const int piece = (at + lane_index()) % PIECES;
+    const uint64_t low = p.blank_map[2 * piece], high = p.blank_map[2 * piece + 1];
+    *reinterpret_cast<ulonglong2 *>(edited + piece) = {low, high};
+  }
+  ptx::tensormap_replace_global_address(ptx::space_shared, edited, operand.data);
+  ptx::tensormap_replace_global_dim(ptx::space_shared, edited, ptx::n32_t<0>{},
+                                    static_cast<uint32_t>(layout.length));
+  ptx::tensormap_replace_global_dim(ptx::space_shared, edited, ptx::n32_t<1>{},
+                                    static_cast<uint32_t>(layout.lines));
+  ptx::tensormap_replace_global_stride(ptx::space_shared, edited, ptx::n32_t<0>{},
+                                       2 * layout.pitch);
+#pragma unroll
+  for (int at = 0; at < PIECES; ++at)
+    to[(at + lane_index()) % PIECES] = edited[(at + lane_index()) % PIECES];
+#endif
+}
+
+DEVICE void write_maps(const covey_preparation &p, const covey_product &product, Staging &staging,
+                       char *to) {
+  uint4 *edited = staging.maps[threadIdx.x];
+  write_map(p, product.a, product.m, product.k, edited, reinterpret_cast<uint4 *>(to));
+  write_map(p, product.b, product.n, product.k, edited,
+            reinterpret_cast<uint4 *>(to + COVEY_TENSOR_MAP_BYTES));
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  /* TMA reads maps through a proxy of its own. The wide kernel has the matching acquire. */
+  ptx::fence_proxy_tensormap_generic(ptx::sem_release, ptx::scope_gpu);
+#endif
+}
+
+/* Packs the record in its own slot. The product is a copy, so the slot may be overwritten. */
+DEVICE covey_traits pack(const covey_survey &survey, const covey_product product, uint32_t flags,
+                         covey_record *slot) {
+  asm volatile("" ::: "memory"); /* The two records' types differ, so their order needs saying. */
+  covey_pack_record(slot, &product, flags);
+  return covey_traits_of(&survey, &product, flags);
+}
+
+DEVICE covey_traits pack_problem(const covey_survey &survey, void *slot) {
+  const auto *problem = static_cast<const covey_gemm_problem *>(slot);
+  if (__builtin_expect(covey_is_usual(problem), true)) {
+    const covey_product product = covey_usual_product(problem);
+    return pack(survey, product, covey_major_flags(&product), static_cast<covey_record *>(slot));
+  }
+  const covey_product product = covey_product_of(problem);
+  return pack(survey, product, covey_flags_of(&product), static_cast<covey_record *>(slot));
+}
+
+/* Gives the record its jobs in its family's table, and enters it in that table's index. */
+DEVICE void place_record(const covey_preparation &p, Order &order, covey_record *record,
+                         covey_shape shape, uint32_t place) {
+  const bool wide = covey_is_wide(shape);
+  const uint32_t begin = wide ? 0 : order.rank_starts[COVEY_LEVELS];
+  const auto first_job = static_cast<uint32_t>(order.jobs_before(place) - order.jobs_before(begin));
+  const auto job_end =
+      static_cast<uint32_t>(order.jobs_before(place + 1) - order.jobs_before(begin));
+  covey_place_record(record, shape, place, job_end);
+  covey_index_record(reinterpret_cast<uint32_t *>(order.index + begin),
+                     header_of(p, order, wide).index_shift, first_job, job_end,
+                     p.layout.records_at + order.bytes_before(place) - header_at(wide));
+}
+
+/* Eight threads to a record and in the order of places, so that a warp's stores are contiguous. */
+DEVICE void store_records(const covey_preparation &p, const Order &order, const Staging &staging,
+                          char *segment) {
+  constexpr uint32_t LANES = sizeof(covey_record) / sizeof(uint64_t);
+  const uint32_t count = order.rank_starts[COVEY_RANKS];
+  if (threadIdx.x < count)
+    reinterpret_cast<uint4 *>(segment + p.layout.index_at)[threadIdx.x] = order.index[threadIdx.x];
+  auto *words = reinterpret_cast<uint64_t *>(segment + p.layout.records_at);
+#pragma unroll 2
+  for (uint32_t place = threadIdx.x / LANES; place < count; place += COVEY_SEGMENT / LANES) {
+    const uint32_t first = order.bytes_before(place) / 8, end = order.bytes_before(place + 1) / 8;
+    const uint64_t *from = staging.records[order.owners[place]];
+#pragma unroll 1
+    for (uint32_t word = threadIdx.x % LANES; first + word < end; word += LANES)
+      words[first + word] = from[word];
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(COVEY_SEGMENT, 1)
+    covey_prepare(const __grid_constant__ covey_preparation p) {
+  extern __shared__ __align__(COVEY_TENSOR_MAP_BYTES) char prepare_shared[];
+  Staging &staging = *reinterpret_cast<Staging *>(prepare_shared);
+  __shared__ Order order;
+  order.rank_starts[threadIdx.x] = 0;
+  order.starts[threadIdx.x + 1] = 0;
+  order.index[threadIdx.x] = {};
+  if (threadIdx.x == 0) order.starts[0] = 0;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  const int64_t first = int64_t{blockIdx.x} * COVEY_SEGMENT, index = first + threadIdx.x;
+  start_loading(p.call, first, staging);
+  uint64_t report = 0;
+  covey_survey survey = p.survey;
+  survey.count = covey_table_length(&p.call, p.count, p.count_type, &report);
+  const auto in_segment =
+      static_cast<float>(covey_min(max(survey.count - first, int64_t{1}), COVEY_SEGMENT));
+  const float scale = __fdividef(static_cast<float>(survey.count), in_segment);
+  wait_for_copies<0>();
+  __syncthreads(); /* Other threads loaded this one's record. */
+
+  void *slot = staging.records[threadIdx.x];
+  const auto *problem = static_cast<const covey_gemm_problem *>(slot);
+  auto *record = static_cast<covey_record *>(slot);
+  const int fault = index < survey.count ? covey_problem_fault(problem, p.call.dtypes) : 0;
+  if (fault) report = covey_fault_report(index, fault);
+  bool has_work = index < survey.count && !fault && covey_has_output(problem);
+  covey_traits traits = {};
+  covey_totals own = {};
+  if (has_work) {
+    traits = pack_problem(survey, slot);
+    covey_add_to_totals(&own, &traits);
+  }
+  survey.totals = survey_segment(order, own, scale);
+
+  covey_shape shape = COVEY_SHAPE_COUNT;
+  int rank = 0;
+  uint64_t size = 0;
+  if (has_work) {
+    shape = covey_choose_shape(&survey, &traits);
+    rank = covey_rank_of(&traits, shape);
+    size = uint64_t{covey_job_count(shape, covey_grid_of(shape, traits.m, traits.n))} << BYTE_BITS |
+           covey_record_size(record->tag);
+  }
+  const uint32_t place = take_place(order, rank, size);
+  const bool too_many = order.jobs_before(COVEY_SEGMENT) > INT32_MAX;
+  if (too_many && has_work) report = covey_fault_report(index, COVEY_FAULT_TOO_MANY);
+  if (report && (fault || too_many || index == 0)) *p.error_flag = report;
+  has_work &= !too_many;
+
+  char *segment = p.segments + size_t{p.layout.bytes} * blockIdx.x;
+  if (has_work) place_record(p, order, record, shape, place);
+  if (threadIdx.x >= COVEY_SEGMENT - 2) { /* In a short table these two have nothing else to do. */
+    const uint32_t family = threadIdx.x % 2;
+    const covey_table table = header_of(p, order, family == 0);
+    reinterpret_cast<covey_table *>(segment)[family] = table;
+    p.turns[family * gridDim.x + blockIdx.x] = too_many ? 0 : table.turns;
+  }
+  __syncthreads(); /* Other threads store this one's record. */
+  store_records(p, order, staging, segment);
+
+  if (order.rank_starts[COVEY_LEVELS] == 0) return;
+  const bool wide = has_work && covey_is_wide(shape);
+  const covey_product product =
+      wide ? covey_unpack_as(record, COVEY_WIDE_128X256) : covey_product{};
+  __syncthreads(); /* Maps overwrite the records. */
+  if (wide) write_maps(p, product, staging, segment + p.layout.maps_at + place * COVEY_MAPS_BYTES);
+}

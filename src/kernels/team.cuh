@@ -1,0 +1,28 @@
+/* The threads of the general kernel that work on one tile: a block, or one warp. */
+#pragma once
+
+#include "kernels/ptx.cuh"
+#include "schedule/shape.h"
+
+template <covey_shape SHAPE>
+struct Team {
+  static constexpr bool IS_WARP = SHAPE == COVEY_GENERAL_32X32;
+  static constexpr bool IS_STRIDED = SHAPE == COVEY_GENERAL_STRIDED;
+  static constexpr int THREADS = IS_WARP ? 32 : COVEY_GENERAL_THREADS;
+  static constexpr int ROWS = IS_WARP ? 32 : 64;
+  static constexpr int COLS = SHAPE == COVEY_GENERAL_64X128 ? 128 : ROWS;
+  static constexpr int SHARED_BYTES =
+      COVEY_GENERAL_SHARED_BYTES / (COVEY_GENERAL_THREADS / THREADS);
+  /* Long lines load best; short ones leave a warp room for more than one stage. */
+  static constexpr int LINE_BYTES = IS_WARP ? 64 : 128;
+
+  static DEVICE uint32_t thread() { return thread_index() % THREADS; }
+
+  static DEVICE void sync() {
+    if constexpr (IS_WARP) {
+      __syncwarp();
+    } else {
+      __syncthreads();
+    }
+  }
+};

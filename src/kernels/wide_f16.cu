@@ -1,0 +1,3 @@
+#include "kernels/wide.cuh"
+
+COVEY_TABLE_KINDS(COVEY_DEFINE_WIDE_KERNEL, wide, f16)
