@@ -153,14 +153,22 @@ def _scaled(tensors: list[Tensor], factors: list[float]) -> list[Tensor]:
     return _put(tensors, chosen, products)
 
 
+def _needs_sum(grad: Tensor, shape: torch.Size, side: int) -> bool:
+    # Even a single row is summed: torch would keep a mere view of dD as the leaf's .grad, and
+    # accumulate into memory that others share.
+    if side == -2 and len(shape) < 2:
+        return True
+    return (1, *shape)[side] == 1 and grad.shape[side] != 1
+
+
 def _grouped_sums(grads: list[Tensor], shapes: list[torch.Size]) -> list[Tensor]:
     """sum_to_size for each, as products with vectors of ones: down the rows, then across."""
     sums = list(grads)
     for side in (-2, -1):
         lengths = {
-            i: length
+            i: sums[i].shape[side]
             for i, shape in enumerate(shapes)
-            if (1, 1, *shape)[side] == 1 and (length := sums[i].shape[side]) != 1
+            if _needs_sum(sums[i], shape, side)
         }
         if not lengths:
             continue

@@ -102,6 +102,15 @@ def test_broadcast_gradients(device, strides):
         assert_full(x.grad, value)
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)], ids=str)
+def test_addends_of_a_single_row_get_gradients_of_their_own(device, shape):
+    x, dD = torch.ones(1, 1, device=device), torch.ones(1, 1, device=device)
+    c, bias = (torch.ones(shape, device=device, requires_grad=True) for _ in range(2))
+    for _ in range(2):
+        covey.gemm([x], [x], [c], bias=[bias])[0].backward(dD)
+    assert [c.grad.item(), bias.grad.item(), dD.item()] == [2, 2, 1]
+
+
 def test_sparse_gradients(device):
     a, b = (torch.ones(4, 4, device=device, requires_grad=True) for _ in range(2))
     rows = torch.tensor([1, 1, 3], device=device)
