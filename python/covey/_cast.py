@@ -1,6 +1,7 @@
 """Changes the dtypes of many tensors in a few launches, in the backward pass too."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -22,7 +23,11 @@ class _Cast(torch.autograd.Function):
         ctx.dtypes = [tensor.dtype for tensor in tensors]
         ctx.set_materialize_grads(False)
         copies = [torch.empty_like(x, dtype=to) for x, to in zip(tensors, dtypes, strict=True)]
-        torch._foreach_copy_(copies, tensors)
+        # With several dtypes in a list, torch copies one by one, or in some releases wrongly.
+        kinds = list(zip(ctx.dtypes, dtypes, strict=True))
+        for kind in set(kinds):
+            alike = [each == kind for each in kinds]
+            torch._foreach_copy_(list(compress(copies, alike)), list(compress(tensors, alike)))
         needs = ctx.needs_input_grad[1:]
         ctx.mark_non_differentiable(*(x for x, need in zip(copies, needs, strict=True) if not need))
         return tuple(copies)

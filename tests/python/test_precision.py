@@ -35,6 +35,7 @@ def test_autocast_lowers_inputs_and_gradients_keep_their_dtypes(device, route, d
         return torch_loop(**{k: [x if x is None else x.to(dtype) for x in lists[k]] for k in lists})
 
     lists = leaves(SIZES, device=device) | {"B": leaves(SIZES, torch.bfloat16, device)["B"]}
+    lists["A"][1::2] = leaves(SIZES, torch.float16, device)["A"][1::2]
     lists["A"][2].requires_grad_(False)
     assert_trains_like(under_autocast, by_hand, lists)
 
