@@ -25,7 +25,7 @@ bool contexts_check_errors(void) {
     covey_context *context = contexts[1 + gpu];
     if (!context) continue;
     covey_stream stream = NULL;
-    if (!torch_load() || !torch_current_stream(gpu, &stream)) return false;
+    if ((gpu >= 0 && !torch_load()) || !torch_current_stream(gpu, &stream)) return false;
     PyThreadState *thread = PyEval_SaveThread();
     const covey_status status = covey_check_errors(context, stream);
     PyEval_RestoreThread(thread);

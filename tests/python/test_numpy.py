@@ -60,6 +60,7 @@ def test_torch_need_not_be_installed():
         "(d,) = covey.gemm([x], [x], bias=[x[0]], out_dtype='float32')\n"
         "assert d.dtype == 'float32' and (d == 3).all()\n"
         "assert covey.gemm([], []) == [] and len(covey.explain([x], [x])) == 1\n"
+        "covey.check_errors()\n"
         "with pytest.raises(TypeError, match='or a numpy.ndarray, not list'):\n"
         "    covey.gemm([[[1.0]]], [x])\n"
     )
