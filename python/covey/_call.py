@@ -1,4 +1,4 @@
-"""A call on torch tensors, in the form that the operators and the gradients share."""
+"""A call on torch tensors, in the form that the operator and the gradients share."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ _PLAIN_TYPES = {*_torch.PLAIN_TYPES, type(None)}
 
 
 class Call(NamedTuple):
-    """Each list has an entry for each problem, in the order of the operators' arguments."""
+    """Each list has an entry for each problem, in the order of the operator's arguments."""
 
     A: Sequence[Tensor]
     B: Sequence[Tensor]

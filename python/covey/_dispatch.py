@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 import covey.ops  # noqa: F401
 from covey import _autocast, _native, _rule, _torch
@@ -20,7 +21,7 @@ def gemm(
     A: Any, B: Any, C: Any, alpha: Any, beta: Any, bias: Any, out: Any, out_dtype: Any, kernel: Any
 ) -> list[Any]:
     compiling = torch.compiler.is_dynamo_compiling()
-    if compiling and not _suits_the_operators(A, B, C, alpha, beta, bias, out):
+    if compiling and not _suits_the_operator(A, B, C, alpha, beta, bias, out):
         return _uncompiled(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
     if len(A) == 0:
         return []
@@ -40,14 +41,21 @@ def gemm(
 
     eager = is_eager([*tensors_of(call), *(out or ())])
     if not eager and not compiling:
-        _refuse_transforms()
+        _torch.refuse_transforms()
         _rule.check(call, out)
     if out is None:
         return differentiable(call, compute) if eager else torch.ops.covey.gemm.default(*call)
     _refuse_gradients(call, out)
     if eager:
         return compute(call, out)
-    torch.ops.covey.gemm_into.default(list(out), *call)
+
+    # No operator writes in place: Inductor would drop the clone in `out = [a.clone()]`, and have
+    # it overwrite its own input.
+    D = torch.ops.covey.gemm.default(*call[:-2], out_dtype or out[0].dtype, kernel)
+    if not all(_fits(target, D[i]) for i, target in enumerate(out)):
+        return _uncompiled(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
+    for i, target in enumerate(out):
+        target.copy_(D[i])
     return list(out)
 
 
@@ -57,10 +65,15 @@ def _for_each(factor: Any, count: int) -> list[float]:
     return [float(factor)] * count
 
 
-def _refuse_transforms() -> None:
-    for is_active, name in _torch.UNSUPPORTED_MODES:
-        if is_active():
-            raise RuntimeError(f"covey cannot run under {name}")
+def _fits(target: Tensor, result: Tensor) -> bool:
+    """Whether copy_ would neither broadcast nor convert."""
+    if (target.ndim, target.dtype, target.device) != (2, result.dtype, result.device):
+        return False
+    for side in (0, 1):
+        if guard_or_false(target.shape[side] != result.shape[side]):
+            return False
+        torch._check(target.shape[side] == result.shape[side])  # type: ignore[no-untyped-call]
+    return True
 
 
 def _refuse_gradients(call: Call, out: Sequence[Tensor]) -> None:
@@ -78,17 +91,15 @@ def _is_list_of(value: Any, kinds: tuple[type, ...]) -> bool:
     return isinstance(value, (list, tuple)) and all(isinstance(x, kinds) for x in value)
 
 
-def _suits_the_operators(
-    A: Any, B: Any, C: Any, alpha: Any, beta: Any, bias: Any, out: Any
-) -> bool:
-    """Whether the arguments are of the kinds that the schemas name. The operators do the rest."""
+def _suits_the_operator(A: Any, B: Any, C: Any, alpha: Any, beta: Any, bias: Any, out: Any) -> bool:
+    """Whether the arguments are of the kinds that the schema names. The operator does the rest."""
     tensors, numbers = (Tensor,), (int, float)
     factors = [_as_list(factor) for factor in (alpha, 0 if beta is None else beta)]
     return (
         all(_is_list_of(x, tensors) for x in (A, B, () if out is None else out))
         and all(x is None or _is_list_of(x, (Tensor, type(None))) for x in (C, bias))
         and all(_is_list_of(x, numbers) for x in factors)
-        and (len(A) > 0 or not (B or C or bias or out))
+        and all(x is None or len(x) == len(A) for x in (B, C, bias, out))
         and (C is not None or all(number == 0 for number in factors[1]))
     )
 

@@ -38,7 +38,6 @@ def check(call: Call, out: Sequence[Tensor] | None = None) -> torch.dtype:
     """Refuse what an eager call would refuse before it looks at addresses, or give D's dtype."""
     for name, tensor in named_tensors(call, out):
         _torch.check_dtype(_torch.strided(tensor, name), name)
-        _torch.refuse_tangent(tensor, name)
         if tensor.device != call.A[0].device:
             raise ValueError(f"{name} is on {tensor.device}, but A[0] is on {call.A[0].device}")
     A, B, C, bias, D = (

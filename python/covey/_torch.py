@@ -26,14 +26,14 @@ def _bits(*keys: DispatchKey) -> int:
 # These watch torch's operators. They would see empty outputs being made and miss the products,
 # unless those go through covey.ops; and that cannot serve the last two.
 _MODE = "a torch dispatch mode, such as make_fx's or export's"
-UNSUPPORTED_MODES = (
+_UNSUPPORTED_MODES = (
     (torch._C._are_functorch_transforms_active, "a torch.func transform"),
     (torch._C._is_tracing, "torch.jit.trace"),
 )
 BLIND_MODES = (
     (torch._C._len_torch_dispatch_stack, _MODE),
     (partial(torch._C._dispatch_tls_is_dispatch_key_included, DispatchKey.PreDispatch), _MODE),
-    *UNSUPPORTED_MODES,
+    *_UNSUPPORTED_MODES,
 )
 # Each of them switches one of these keys on for its thread, which is quicker to ask.
 WATCHING_KEYS = _bits(
@@ -161,6 +161,12 @@ def check_dtype(tensor: torch.Tensor, name: str) -> None:
         raise TypeError(
             f"{name} has dtype {tensor.dtype}; covey takes float16, bfloat16, float32 and float64"
         )
+
+
+def refuse_transforms() -> None:
+    for is_active, name in _UNSUPPORTED_MODES:
+        if is_active():
+            raise RuntimeError(f"covey cannot run under {name}")
 
 
 def refuse_tangent(tensor: torch.Tensor, name: str) -> None:

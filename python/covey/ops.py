@@ -1,6 +1,6 @@
-"""The torch operators that tracers, modes and tensor subclasses see in place of `covey.gemm`.
+"""The torch operator that tracers, modes and tensor subclasses see in place of `covey.gemm`.
 
-Importing this module registers them, which loading an exported program needs.
+Importing this module registers it, which loading an exported program needs.
 """
 
 from collections.abc import Sequence
@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from covey import _native, _rule
+from covey import _native, _rule, _torch
 from covey._autograd import differentiable
-from covey._call import Call, compute
+from covey._call import Call, compute, named_tensors
 
 __all__: list[str] = []
 
-_ARGUMENTS = (
-    "Tensor[] A, Tensor[] B, Tensor?[] C, Tensor?[] bias, float[] alpha, float[] beta, "
-    "ScalarType? out_dtype, str? kernel"
+_SCHEMA = (
+    "(Tensor[] A, Tensor[] B, Tensor?[] C, Tensor?[] bias, float[] alpha, float[] beta, "
+    "ScalarType? out_dtype, str? kernel) -> Tensor[]"
 )
 _TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
 
@@ -44,25 +45,16 @@ def _gemm_below_autograd(call: Call) -> Sequence[Tensor]:
 
 # torch.library.register_autograd would not see the tensors of a list that holds a None.
 def _gemm_with_autograd(*arguments: Any) -> list[Tensor]:
-    return differentiable(Call(*arguments), _gemm_below_autograd)
+    call = Call(*arguments)
+    # Traced programs arrive here directly, and torch would take a missing tangent for zero.
+    _torch.refuse_transforms()
+    if forward_ad._current_level >= 0:
+        for name, tensor in named_tensors(call, None):
+            _torch.refuse_tangent(tensor, name)
+    return differentiable(call, _gemm_below_autograd)
 
 
-torch.library.define("covey::gemm", f"({_ARGUMENTS}) -> Tensor[]", tags=_TAGS)
+torch.library.define("covey::gemm", _SCHEMA, tags=_TAGS)
 torch.library.impl("covey::gemm", "default", _gemm)
 torch.library.impl("covey::gemm", "Autograd", _gemm_with_autograd)
 torch.library.register_fake("covey::gemm", _gemm_shapes)
-
-
-@torch.library.custom_op(
-    "covey::gemm_into",
-    mutates_args=["out"],
-    schema=f"(Tensor(a!)[] out, {_ARGUMENTS}) -> ()",
-    tags=_TAGS,
-)
-def _gemm_into(out: Sequence[Tensor], *arguments: Any) -> None:
-    compute(Call(*arguments), out)
-
-
-@_gemm_into.register_fake
-def _gemm_into_shapes(out: Sequence[Tensor], *arguments: Any) -> None:
-    _rule.check(Call(*arguments), out)

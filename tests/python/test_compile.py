@@ -85,6 +85,34 @@ def test_accumulating_into_blocks_of_a_matrix(backend):
     assert_same(matrix, expected)
 
 
+def test_out_may_be_a_clone_of_an_input():
+    def update(x, b):
+        a = x + 1
+        out = [a.clone(), a.clone()]
+        return covey.gemm([a[:, 1:], a], [b[1:], b], out, out=out)
+
+    x, b = integers(300, 300), integers(300, 300)
+    assert_same(whole(update, backend="inductor")(x, b), update(x, b))
+
+
+def test_out_with_rows_that_depend_on_data():
+    def chosen(x, b):
+        a = x[x[:, 0] > 0]
+        return covey.gemm([a], [b], out=[a.new_empty(a.shape[0], 3, dtype=torch.float32)])
+
+    x, b = integers(9, 4, dtype=torch.float16), integers(4, 3, dtype=torch.float16)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_same(whole(chosen)(x, b), chosen(x, b))
+
+
+def test_tangents_are_refused_not_zero():
+    def tangent(x):
+        return torch.func.jvp(lambda a: covey.gemm([a], [a])[0], (x,), (x,))[1]
+
+    with pytest.raises(RuntimeError, match=r"cannot run under a torch\.func transform"):
+        whole(tangent)(torch.ones(4, 4))
+
+
 def test_autocast():
     def lowered(**lists):
         with torch.autocast("cpu", torch.bfloat16):
@@ -107,6 +135,10 @@ def test_inference_mode_and_empty_lists():
         ({"B": [torch.ones(3, 4)]}, r"A\[0\] has shape \[4, 4\] and B\[0\] has \[3, 4\]"),
         ({"B": []}, "B has length 0, but A has length 1"),
         ({"B": [1.0]}, r"B\[0\] must be a torch.Tensor"),
+        ({"out": []}, "out has length 0, but A has length 1"),
+        ({"A": [torch.ones(1, 4)], "out": [torch.ones(4, 4)]}, r"out\[0\] has shape \[4, 4\]"),
+        ({"out": [torch.ones(1, 4, 4)]}, r"out\[0\] must be 2-D"),
+        ({"out": [torch.ones(4, 4).half()], "out_dtype": torch.float32}, r"out\[0\] has dtype"),
         ({"beta": 2}, "there is no C"),
         ({"out": [torch.ones(4, 4, requires_grad=True)]}, r"out\[0\] requires a gradient"),
     ],

@@ -1,4 +1,4 @@
-"""The operators: fake and meta tensors, opcheck, make_fx and torch.export."""
+"""The operator: fake and meta tensors, opcheck, make_fx and torch.export."""
 
 import subprocess
 import sys
@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -87,9 +88,6 @@ def test_opcheck(device):
     lists = leaves(SIZES[:4], device=device)
     rest = ([2.0] * 4, [0.5] * 4, None, None)
     torch.library.opcheck(torch.ops.covey.gemm.default, (*lists.values(), *rest))
-    constants = [[x if x is None else x.detach() for x in members] for members in lists.values()]
-    out = [torch.zeros(m, n, device=device) for m, n, _ in SIZES[:4]]
-    torch.library.opcheck(torch.ops.covey.gemm_into.default, (out, *constants, *rest))
 
 
 @pytest.mark.parametrize(
@@ -99,6 +97,24 @@ def test_make_fx_records_the_products(route, options):
     graph = make_fx(lambda A, B: covey.gemm(A, B), **options)(*operands(SIZES))
     A, B = operands(SIZES)
     assert_exact_products(graph(A, B), A, B)
+
+
+def test_a_traced_out_is_written_and_never_silently_detached():
+    a, b, d = integers(3, 4), integers(4, 2), torch.zeros(3, 2)
+    graph = make_fx(lambda a, b, d: covey.gemm([a], [b], out=[d]))(a, b, d.clone())
+    graph(a.requires_grad_(), b, d)
+    assert_same(d, a @ b)
+    assert_same(torch.autograd.grad(d.sum(), a), torch.autograd.grad((a @ b).sum(), a))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_traced_program_refuses_tangents():
+    a, b = integers(3, 4), integers(4, 2)
+    graph = make_fx(lambda a, b: covey.gemm([a], [b])[0])(a, b)
+    with pytest.raises(RuntimeError, match=r"cannot run under a torch\.func transform"):
+        torch.func.jvp(graph, (a, b), (a, b))
+    with forward_ad.dual_level(), pytest.raises(ValueError, match=r"B\[0\] has a forward-mode"):
+        graph(a, forward_ad.make_dual(b, b))
 
 
 def test_second_derivatives_through_the_operator():
