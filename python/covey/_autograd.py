@@ -51,4 +51,6 @@ _apply_outside_transforms: Any = super(torch.autograd.Function, Gemm).apply
 def _constant(D: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor]:
     """The outputs of the problems in which nothing needs a gradient."""
     count = len(D)
+    if all(needs[:count]) or all(needs[count : 2 * count]):
+        return []
     return [d for i, d in enumerate(D) if not (needs[i] or any(needs[i::count]))]

@@ -12,7 +12,7 @@ _PLAIN_TYPES = {*_torch.PLAIN_TYPES, type(None)}
 
 
 class Call(NamedTuple):
-    """Each list has an entry for each problem, in the order of the operator's arguments."""
+    """The operator's arguments. A list has an entry for each problem, or is empty if not given."""
 
     A: Sequence[Tensor]
     B: Sequence[Tensor]
@@ -42,7 +42,9 @@ def named_tensors(call: Call, out: Sequence[Tensor] | None) -> list[tuple[str, A
 def compute(call: Call, out: Sequence[Tensor] | None = None, flags: int = 0) -> list[Tensor]:
     """Run the products, unseen by torch."""
     A, B, C, bias, alpha, beta, out_dtype, kernel = call
-    return _native.compute(A, B, C, alpha, beta, bias, out, out_dtype, kernel, flags, None)
+    return _native.compute(
+        A, B, C or None, alpha, beta or None, bias or None, out, out_dtype, kernel, flags, None
+    )
 
 
 def is_eager(tensors: Sequence[Tensor | None]) -> bool:

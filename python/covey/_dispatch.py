@@ -25,16 +25,15 @@ def gemm(
         return _uncompiled(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
     if len(A) == 0:
         return []
-    if out is None:
+    if out is None and (compiling or _torch.is_autocasting()):
         A, B, C, bias = _autocast.operands(A, B, C, bias, out_dtype)
-    absent = [None] * len(A)
     call = Call(
         list(A),
         list(B),
-        absent if C is None else list(C),
-        absent if bias is None else list(bias),
+        list(C or ()),
+        list(bias or ()),
         _for_each(alpha, len(A)),
-        _for_each(1.0 if beta is None else beta, len(A)),
+        _for_each(1.0 if beta is None else beta, len(A)) if C else [],
         out_dtype,
         kernel,
     )
@@ -99,7 +98,9 @@ def _suits_the_operator(A: Any, B: Any, C: Any, alpha: Any, beta: Any, bias: Any
         all(_is_list_of(x, tensors) for x in (A, B, () if out is None else out))
         and all(x is None or _is_list_of(x, (Tensor, type(None))) for x in (C, bias))
         and all(_is_list_of(x, numbers) for x in factors)
-        and all(x is None or len(x) == len(A) for x in (B, C, bias, out))
+        and all(
+            len(x) == len(A) for x in (B, C, alpha, beta, bias, out) if isinstance(x, (list, tuple))
+        )
         and (C is not None or all(number == 0 for number in factors[1]))
     )
 

@@ -2,13 +2,13 @@
 
 dA = alpha dD Bᵀ        dB = alpha Aᵀ dD        dC = beta sum(dD)        dbias = sum(dD)
 
-Each is grouped over the problems that need it. The sums undo broadcasting.
+Each is grouped over the problems that need it. The sums undo broadcasting. Host time rules here,
+so the usual case, in which every problem needs the same, runs no Python code for each tensor.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,40 +21,50 @@ T = TypeVar("T")
 Multiply = Callable[[Call], Sequence[Tensor]]
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
+class Record(NamedTuple):
     """What the backward pass keeps besides A and B."""
 
     dtype: torch.dtype
     widens: bool  # D's dtype is not that of A and B.
     alpha: Sequence[float]
-    beta: Sequence[float]
+    beta: Sequence[float]  # One for each member of C.
     # torch copies a gradient that is not laid out as its leaf is.
-    a_by_columns: list[bool]
-    b_by_columns: list[bool]
+    a_by_columns: list[bool] | None
+    b_by_columns: list[bool] | None
+    addend_count: int
     addend_shapes: dict[int, torch.Size]  # By place among C and bias, where a gradient is needed.
 
 
 def remember(call: Call, needs: Sequence[bool], eager: bool) -> tuple[Record, list[Tensor | None]]:
     """`needs` covers A, B, C and bias. The list has each factor's partner, if it will be used."""
     count, dtype = len(call.A), call.A[0].dtype
+    a_needs, b_needs, addend_needs = needs[:count], needs[count : 2 * count], needs[2 * count :]
     addends: list[Any] = [*call.C, *call.bias]
     record = Record(
         dtype,
         call.out_dtype not in (None, dtype),
         call.alpha,
-        call.beta,
-        _by_columns(call.A, eager),
-        _by_columns(call.B, eager),
-        {i: addends[i].shape for i in compress(range(2 * count), needs[2 * count :])},
+        call.beta[: len(call.C)],
+        # A look at a traced tensor's strides would add guards.
+        _by_columns(call.A) if eager and any(a_needs) else None,
+        _by_columns(call.B) if eager and any(b_needs) else None,
+        len(addends),
+        {i: x.shape for i, x in compress(enumerate(addends), addend_needs)},
     )
-    partners = zip([*call.B, *call.A], needs, strict=False)
-    return record, [partner if need else None for partner, need in partners]
+    return record, [*_where(a_needs, call.B), *_where(b_needs, call.A)]
 
 
-def _by_columns(tensors: Sequence[Tensor], eager: bool) -> list[bool]:
-    # A look at a traced tensor's strides would add guards.
-    return [eager and not x.is_contiguous() and x.stride(0) == 1 for x in tensors]
+def _where(needs: Sequence[bool], tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    if all(needs):
+        return tensors
+    return [x if need else None for x, need in zip(tensors, needs, strict=True)]
+
+
+def _by_columns(tensors: Sequence[Tensor]) -> list[bool] | None:
+    """None if no tensor is column-major."""
+    if all(map(Tensor.is_contiguous, tensors)):
+        return None
+    return [not x.is_contiguous() and x.stride(0) == 1 for x in tensors]
 
 
 def gradients(
@@ -65,14 +75,21 @@ def gradients(
 ) -> list[Tensor | None]:
     """Of A, B, C and bias in turn. `multiply` is a gemm that torch can differentiate and trace."""
     count = len(dD)
-    dD = [x.to_dense() if x is not None and x.is_sparse else x for x in dD]  # from an embedding
-    unseen = not torch.is_grad_enabled() and is_eager([*dD, *partners])
-    seen_by = None if unseen else multiply
     must_narrow = record.widens and any(x is not None for x in partners)
-    narrow = _in_dtype(dD, record.dtype) if must_narrow else dD
-    dA = _products(record, narrow, partners[:count], _native.FLAG_TRANSPOSE_B, seen_by)
-    dB = _products(record, partners[count:], narrow, _native.FLAG_TRANSPOSE_A, seen_by)
-    return [*dA, *dB, *_addend_gradients(record, dD, unseen)]
+    narrow = _in_dtype(_dense(dD), record.dtype) if must_narrow else dD
+    dA = _products(record, narrow, partners[:count], _native.FLAG_TRANSPOSE_B, multiply)
+    dB = _products(record, partners[count:], narrow, _native.FLAG_TRANSPOSE_A, multiply)
+    return [*dA, *dB, *_addend_gradients(record, dD)]
+
+
+def _dense(tensors: Sequence[Any]) -> list[Any]:
+    """An embedding's gradient may be sparse."""
+    return [x.to_dense() if x is not None and x.is_sparse else x for x in tensors]
+
+
+def _is_unseen(tensors: Sequence[Tensor]) -> bool:
+    """Whether neither autograd nor anything else needs to see work on these."""
+    return not torch.is_grad_enabled() and is_eager(tensors)
 
 
 def _picked(values: Sequence[T], indices: Sequence[int]) -> list[T]:
@@ -98,50 +115,54 @@ def _products(
     lefts: Sequence[Any],
     rights: Sequence[Any],
     transpose: int,
-    multiply: Multiply | None,
+    multiply: Multiply,
 ) -> list[Tensor | None]:
-    """alpha times left times right, with one side transposed, wherever neither is None.
+    """alpha times left times right, with one side transposed, wherever neither is None."""
+    is_dB = transpose == _native.FLAG_TRANSPOSE_A
+    by_columns = record.b_by_columns if is_dB else record.a_by_columns
+    if not torch.compiler.is_dynamo_compiling():
+        usual = _native.gemm(*_values(lefts, rights, record.alpha, transpose, by_columns))
+        if usual is not None:
+            return usual
 
-    `multiply` is None if nothing needs to see the products.
-    """
     results: list[Tensor | None] = [None] * len(lefts)
     live = [i for i, x in enumerate(lefts) if x is not None and rights[i] is not None]
     if not live:
         return results
-    A, B, alpha = _picked(lefts, live), _picked(rights, live), _picked(record.alpha, live)
-    is_dB = transpose == _native.FLAG_TRANSPOSE_A
-    if multiply is None:
-        by_columns = _picked(record.b_by_columns if is_dB else record.a_by_columns, live)
-        return _put(results, live, _compute(A, B, alpha, transpose, by_columns))
+    A, B = _dense(_picked(lefts, live)), _dense(_picked(rights, live))
+    alpha = _picked(record.alpha, live)
+    if _is_unseen(A + B):
+        values = _values(A, B, alpha, transpose, by_columns and _picked(by_columns, live))
+        return _put(results, live, _native.compute(*values))
     A, B = ([x.t() for x in A], B) if is_dB else (A, [x.t() for x in B])
-    absent = [None] * len(live)
-    return _put(
-        results, live, multiply(Call(A, B, absent, absent, alpha, [0.0] * len(live), None, None))
-    )
+    return _put(results, live, multiply(Call(A, B, [], [], alpha, [], None, None)))
 
 
-def _compute(
-    A: list[Tensor],
-    B: list[Tensor],
-    alpha: float | list[float],
+def _values(
+    A: Sequence[Any],
+    B: Sequence[Any],
+    alpha: float | Sequence[float],
     flags: int,
     by_columns: list[bool] | None = None,
-) -> list[Tensor]:
-    return _native.compute(A, B, None, alpha, None, None, None, None, None, flags, by_columns)
+) -> tuple[object, ...]:
+    """The extension's arguments for bare products."""
+    return A, B, None, alpha, None, None, None, None, None, flags, by_columns
 
 
-def _addend_gradients(record: Record, dD: Sequence[Any], unseen: bool) -> list[Tensor | None]:
+def _addend_gradients(record: Record, dD: Sequence[Any]) -> list[Tensor | None]:
     count = len(dD)
+    results: list[Tensor | None] = [None] * record.addend_count
     live = [i for i in record.addend_shapes if dD[i % count] is not None]
-    grads = [dD[i % count] for i in live]
+    if not live:
+        return results
+    grads = _dense([dD[i % count] for i in live])
     shapes = [record.addend_shapes[i] for i in live]
-    factors = [record.beta[i] if i < count else 1.0 for i in live]
-    if unseen:
+    factors = [record.beta[i] if i < len(record.beta) else 1.0 for i in live]
+    if _is_unseen(grads):
         sums = _scaled(_grouped_sums(grads, shapes), factors)
     else:
         sums = [grad.sum_to_size(shape) for grad, shape in zip(grads, shapes, strict=True)]
         sums = [x if factor == 1 else x * factor for x, factor in zip(sums, factors, strict=True)]
-    results: list[Tensor | None] = [None] * (2 * count)
     return _put(results, live, sums)
 
 
@@ -176,8 +197,8 @@ def _grouped_sums(grads: list[Tensor], shapes: list[torch.Size]) -> list[Tensor]
         rows = {length: longest.narrow(1, 0, length) for length in set(lengths.values())}
         ones, terms = [rows[length] for length in lengths.values()], [sums[i] for i in lengths]
         if side == -2:
-            summed = _compute(ones, terms, 1.0, _native.FLAG_TRUE_F32)
+            values = _values(ones, terms, 1.0, _native.FLAG_TRUE_F32)
         else:
-            summed = _compute(terms, ones, 1.0, _native.FLAG_TRUE_F32 | _native.FLAG_TRANSPOSE_B)
-        sums = _put(sums, list(lengths), summed)
+            values = _values(terms, ones, 1.0, _native.FLAG_TRUE_F32 | _native.FLAG_TRANSPOSE_B)
+        sums = _put(sums, list(lengths), _native.compute(*values))
     return [x if len(shape) == 2 else x.view(shape) for x, shape in zip(sums, shapes, strict=True)]

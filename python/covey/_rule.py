@@ -41,7 +41,8 @@ def check(call: Call, out: Sequence[Tensor] | None = None) -> torch.dtype:
         if tensor.device != call.A[0].device:
             raise ValueError(f"{name} is on {tensor.device}, but A[0] is on {call.A[0].device}")
     A, B, C, bias, D = (
-        None if tensors is None else [None if x is None else _describe(x) for x in tensors]
+        [None if x is None else _describe(x) for x in tensors] if tensors else None
         for tensors in (call.A, call.B, call.C, call.bias, out)
     )
-    return _native.check(A, B, C, call.alpha, call.beta, bias, D, call.out_dtype, call.kernel)
+    beta = call.beta or None
+    return _native.check(A, B, C, call.alpha, beta, bias, D, call.out_dtype, call.kernel)

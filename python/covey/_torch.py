@@ -5,6 +5,7 @@ The extension imports this module on its first call and looks these names up.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet, _DisableTorchDispatch
@@ -97,9 +98,9 @@ def in_memory(
 ) -> torch.Tensor | None:
     """Return `tensor`, or a copy if its memory differs from its values; or refuse it.
 
-    None hands the call over to covey._dispatch.
+    None hands the call over to Python, which may know what to do with it.
     """
-    if may_hand_over and isinstance(tensor, torch.Tensor) and _needs_dispatch(tensor):
+    if may_hand_over and _needs_python(tensor):
         return None
     name = f"{argument}[{index}]"
     tensor = dense(tensor, name)
@@ -124,9 +125,13 @@ def refuse_freed(tensor: torch.Tensor, name: str) -> None:
         raise ValueError(f"{name} has shape {list(tensor.shape)} but its storage holds no memory")
 
 
-def _needs_dispatch(tensor: torch.Tensor) -> bool:
-    needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
-    return needs_gradient or type(tensor) not in PLAIN_TYPES or tensor.is_meta
+def _needs_python(tensor: Any) -> bool:
+    return (
+        type(tensor) not in PLAIN_TYPES
+        or (tensor.requires_grad and torch.is_grad_enabled())
+        or tensor.is_meta
+        or tensor.is_sparse
+    )
 
 
 def strided(tensor: object, name: str) -> torch.Tensor:

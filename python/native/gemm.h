@@ -4,7 +4,7 @@
 
 #include <Python.h>
 
-/* None, with nothing done, if the call must go through covey/_dispatch.py. */
+/* None, with nothing done, if the call needs Python's help, as in covey/_dispatch.py. */
 PyObject *python_gemm(PyObject *module, PyObject *const *values, Py_ssize_t value_count);
 
 /* The same below autograd, autocast and modes, which it ignores. */

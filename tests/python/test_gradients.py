@@ -27,13 +27,16 @@ scaled_gemm, scaled_loop = partial(covey.gemm, **FACTORS), partial(torch_loop, *
 @pytest.fixture
 def launches(monkeypatch):
     """The length of each list that autograd sends to the library."""
-    lengths, compute = [], _native.compute
+    lengths = []
 
-    def counting(*values):
-        lengths.append(len(values[0]))
-        return compute(*values)
+    def counting(function, *values):
+        D = function(*values)
+        if D is not None:
+            lengths.append(len(D))
+        return D
 
-    monkeypatch.setattr(_native, "compute", counting)
+    for name in ("gemm", "compute"):
+        monkeypatch.setattr(_native, name, partial(counting, getattr(_native, name)))
     return lengths
 
 
@@ -76,6 +79,14 @@ def test_only_what_needs_a_gradient_is_computed(device, name, launches):
         x.requires_grad_(x is lists[name][0])
     assert_trains_like(scaled_gemm, scaled_loop, lists)
     assert launches == ([6] if name == "C" else [6, 1])
+
+
+@pytest.mark.parametrize("absent", ["C", "bias"])
+def test_either_addend_alone(device, absent):
+    lists = leaves(SIZES, device=device)
+    del lists[absent]
+    factors = {"alpha": 2} if absent == "C" else FACTORS
+    assert_trains_like(partial(covey.gemm, **factors), partial(torch_loop, **factors), lists)
 
 
 def test_backward_is_grouped(device, launches):
