@@ -1,9 +1,6 @@
 """References, threads, and lists that change under the call."""
 
 import contextlib
-import gc
-import sys
-import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -12,14 +9,16 @@ import torch
 
 import covey
 from gemm_checks import assert_exact_products, assert_full, operands
+from leak_checks import assert_no_leak
 
 
 def test_nothing_leaks_on_success_or_failure(route):
     x, wrong = torch.ones(4, 4), torch.ones(5, 5)
-    many, negated = [x] * 20, torch._neg_view(x)
+    many, negated, leaf = [x] * 20, torch._neg_view(x), x.clone().requires_grad_()
     calls = [
         lambda: covey.gemm(many, many, many, [2.0] * 20, bias=many),
         lambda: covey.explain(many, many),
+        lambda: covey.gemm([leaf, x], [leaf.T, x], bias=[leaf[0], None])[0].backward(x),
         lambda: covey.gemm([negated, x], [x, wrong]),
         lambda: covey.gemm(many, many, alpha=[1.0] * 19 + [x]),
         lambda: covey.gemm(many, many, bias=[*many[1:], wrong]),
@@ -27,25 +26,12 @@ def test_nothing_leaks_on_success_or_failure(route):
         lambda: covey.gemm(many, many, kernel="refused after the outputs are made"),
     ]
 
-    def run_all(rounds):
-        for call in calls * rounds:
+    def one_round():
+        for call in calls:
             with contextlib.suppress(TypeError, ValueError):
                 call()
-        # Looked-up names and free lists grow for a while without being leaks.
-        sys._clear_type_cache()
-        gc.collect()
-        return [sys.getrefcount(watched) for watched in (x, wrong, negated, many)]
 
-    references, rounds = run_all(5), 100
-    tracemalloc.start()
-    try:
-        run_all(rounds)
-        before = tracemalloc.get_traced_memory()[0]
-        assert run_all(rounds) == references
-        growth = tracemalloc.get_traced_memory()[0] - before
-    finally:
-        tracemalloc.stop()
-    assert growth < rounds * sys.getsizeof([])
+    assert_no_leak(one_round, [x, leaf, wrong, negated, many])
 
 
 def test_outputs_and_their_storage_are_freed(device, route):

@@ -2,8 +2,6 @@
 
 import contextlib
 import gc
-import sys
-import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -13,6 +11,7 @@ import torch
 
 import covey
 from gemm_checks import assert_exact_products, assert_full, operands
+from leak_checks import assert_no_leak
 from table_checks import blank_outputs
 
 
@@ -108,29 +107,15 @@ def test_threads_share_a_plan(device):
 def test_rounds_of_create_run_rebind_and_destroy_leak_nothing(device, route):
     (A, B), wrong = ones(device, 3), torch.ones(5, 5, device=device)
 
-    def run_all(rounds):
-        for _ in range(rounds):
-            plan = covey.plan(A, B, A, [2.0] * 3, bias=B)
-            plan.run()
-            plan.run(A=B, beta=[1.0] * 3, out=covey.gemm(A, B))
-            with contextlib.suppress(ValueError):
-                plan.run(B=[*B[1:], wrong])
-            with contextlib.suppress(ValueError):
-                plan.run(out=A)
-            with contextlib.suppress(ValueError):
-                covey.plan(A, B, out=A)
-        del plan
-        sys._clear_type_cache()
-        gc.collect()
-        return [sys.getrefcount(watched) for watched in (*A, *B, wrong, covey.Plan)]
+    def one_round():
+        plan = covey.plan(A, B, A, [2.0] * 3, bias=B)
+        plan.run()
+        plan.run(A=B, beta=[1.0] * 3, out=covey.gemm(A, B))
+        with contextlib.suppress(ValueError):
+            plan.run(B=[*B[1:], wrong])
+        with contextlib.suppress(ValueError):
+            plan.run(out=A)
+        with contextlib.suppress(ValueError):
+            covey.plan(A, B, out=A)
 
-    references, rounds = run_all(5), 100
-    tracemalloc.start()
-    try:
-        run_all(rounds)
-        before = tracemalloc.get_traced_memory()[0]
-        assert run_all(rounds) == references
-        growth = tracemalloc.get_traced_memory()[0] - before
-    finally:
-        tracemalloc.stop()
-    assert growth < rounds * sys.getsizeof([])
+    assert_no_leak(one_round, [*A, *B, wrong, covey.Plan])
