@@ -61,6 +61,8 @@ set_source_files_properties(src/api/version.c PROPERTIES COMPILE_DEFINITIONS
 
 add_library(covey SHARED $<TARGET_OBJECTS:covey_objects>)
 add_library(covey_static STATIC $<TARGET_OBJECTS:covey_objects>)
+# Graphs call back into the library when they are destroyed, so dlclose must not unload it.
+target_link_options(covey PRIVATE LINKER:-z,nodelete)
 set_target_properties(covey_static PROPERTIES OUTPUT_NAME covey)
 foreach(library covey covey_static)
   target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

@@ -14,7 +14,7 @@ for_development = -DCOVEY_WERROR=ON -DCOVEY_BUILD_PYTHON=ON -DPython_EXECUTABLE=
 compile = $(tools)/cmake --build $(BUILD) --parallel $(JOBS)
 c_sources = $(shell find include src python tests examples bench -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
 
-.PHONY: demo test test-gpu test-gpu-ptx build lint format bench-build bench clean
+.PHONY: demo test test-newest-torch test-gpu test-gpu-ptx build lint format bench-build bench clean
 .NOTPARALLEL:
 
 demo: $(VENV)/build.installed
@@ -26,6 +26,11 @@ test: lint
 	$(tools)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	COVEY_BUILD_DIR=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/python \
 	  $(tools)/python -m pytest -q
+
+# The same built extension under another torch, in a virtual environment of its own.
+NEWEST_TORCH ?= torch==2.16.0
+test-newest-torch: build
+	PYTHON=$(PYTHON) tests/python/run_with_torch.sh $(BUILD) $(VENV)/newest-torch $(NEWEST_TORCH)
 
 # The next three use a built tree as it is: no network, no CMake, and .venv only if it is there.
 test-gpu:

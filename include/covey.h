@@ -62,7 +62,8 @@ typedef void *covey_stream;
 typedef struct covey_allocator {
   /* Device memory, aligned to 256 bytes, for work queued on `stream` from now on; or null. */
   void *(*allocate)(void *user, size_t bytes, covey_stream stream);
-  /* The memory is free once the work queued on `stream` so far has finished. */
+  /* The memory is free once the work queued on `stream` so far has finished. During a capture that
+   * work is every replay: the memory must then stay with the graph. */
   void (*release)(void *user, void *memory, covey_stream stream);
   void *user;
 } covey_allocator;
@@ -127,7 +128,7 @@ typedef struct covey_gemm_problem {
   covey_input c;       /* m by n; may be D itself, with D's strides */
   covey_input bias;    /* m by n, or null for none; strides {0, 1} add one row to every row */
   covey_output d;      /* m by n */
-  double alpha, beta;  /* Zero means zero. Rounded to f32 unless the dtype is f64. */
+  double alpha, beta;  /* Zero means zero. Others are rounded to f32 unless the dtype is f64. */
   int64_t reserved[4]; /* Must be zero. */
 } covey_gemm_problem;
 
@@ -167,7 +168,9 @@ typedef struct covey_plan covey_plan;
 /* Takes and checks covey_gemm's arguments, and computes nothing. On a GPU it queues one copy on
  * `stream`, which runs on any stream wait for. During a capture it queues nothing: then the first
  * run outside a capture makes the copy, and each run captured before that carries one of its own.
- * The matrices must live as long as runs use them. On failure *plan is null. */
+ * Tables come from a pool that
+ * grows while earlier ones are in use, and never shrinks. The matrices must live as long as runs
+ * use them. On failure *plan is null. */
 COVEY_API covey_status covey_plan_create(covey_context *context, const covey_gemm_options *options,
                                          const covey_gemm_problem *problems, int64_t count,
                                          covey_stream stream, covey_plan **plan);
@@ -194,8 +197,9 @@ typedef enum covey_index_type { COVEY_INT32 = 0, COVEY_INT64 = 1 } covey_index_t
  * each replay. On a GPU the call takes 0.5 KB of scratch for each record of the capacity, which
  * above 256 is rounded up to a multiple of that.
  *
- * A record that covey_gemm would refuse by itself is skipped, and a count outside 0 to capacity is
- * clamped; covey_check_errors reports both. Overlaps are not looked for. The same records and count
+ * A record that covey_gemm would refuse by itself is skipped, as are 256 neighbours with over 2^31
+ * tiles between them, and a count outside 0 to capacity is
+ * clamped; covey_check_errors reports each. Overlaps are not looked for. The same records and count
  * give the same bits, though not always those of a list or a plan. */
 COVEY_API covey_status covey_gemm_table(covey_context *context, const covey_gemm_options *options,
                                         const covey_gemm_problem *table, int64_t capacity,

@@ -7,7 +7,8 @@
 /* All checks on a host list, before any work starts. */
 covey_status covey_check_list(const covey_gemm_call *call);
 
-/* Outputs that start where another matrix of the list does. Each problem must be sound. */
+/* Outputs that start where another matrix of the list does. There is at least one problem, and each
+ * is sound. */
 covey_status covey_check_overlaps(const covey_gemm_call *call);
 
 /* The status and message for what an error flag held. */

@@ -67,7 +67,7 @@ static covey_status check_inputs(const covey_gemm_call *call, const output_set *
   for (int64_t index = 0; index < call->count; ++index) {
     const covey_gemm_problem *p = &call->problems[index];
     if (!covey_has_output(p)) continue;
-    if (p->k > 0) {
+    if (p->k > 0) { /* Even with alpha = 0: it is a mistake whatever the scalars are today. */
       COVEY_TRY(check_input(call, set, p, &p->a, "A"));
       COVEY_TRY(check_input(call, set, p, &p->b, "B"));
     }
@@ -78,7 +78,6 @@ static covey_status check_inputs(const covey_gemm_call *call, const output_set *
 }
 
 covey_status covey_check_overlaps(const covey_gemm_call *call) {
-  if (call->count == 0) return COVEY_OK;
   /* Under half full, so that probes stay short. */
   output_set set = {.bits = 65 - __builtin_clzll((uint64_t)call->count), .lowest = UINTPTR_MAX};
   const size_t slot_count = (size_t)1 << set.bits;

@@ -1,5 +1,5 @@
-/* What can be wrong with one problem. Shared by host and device, so that a list refuses exactly
- * what a table skips. */
+/* What can be wrong with one problem taken alone. Shared by host and device, so that lists and
+ * tables judge alike. */
 #ifndef COVEY_BASE_FAULT_H
 #define COVEY_BASE_FAULT_H
 

@@ -8,8 +8,10 @@
 
 #ifdef __CUDACC__
 #define COVEY_INLINE static __host__ __device__ __forceinline__
+#define COVEY_CONSTANT COVEY_INLINE constexpr /* Fit for template arguments. */
 #else
 #define COVEY_INLINE static inline
+#define COVEY_CONSTANT COVEY_INLINE
 #endif
 
 COVEY_INLINE int64_t covey_min(int64_t a, int64_t b) { return a < b ? a : b; }

@@ -88,7 +88,7 @@ static covey_status make_blank_map(covey_cuda_context *context) {
 static covey_status equip(covey_cuda_context *context) {
   COVEY_TRY(covey_load_kernels(context->driver, &context->kernels));
   context->gpu.has_wide = context->kernels.has_wide;
-  COVEY_TRY(covey_pool_of(context->driver, context->primary, &context->pool));
+  COVEY_TRY(covey_pool_of(context->driver, context->device, context->primary, &context->pool));
   COVEY_TRY(covey_pool_take_flag(context->pool, &context->base.error_flag));
   return context->gpu.has_wide ? make_blank_map(context) : COVEY_OK;
 }

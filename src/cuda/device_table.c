@@ -17,7 +17,8 @@ static covey_status allocate_scratch(const covey_cuda_context *context, size_t b
   CUmemoryPool pool = NULL;
   CUdeviceptr memory = 0;
   COVEY_TRY(covey_pool_scratch(context->pool, context->device, &pool));
-  COVEY_TRY(COVEY_CU(context->driver, cuMemAllocFromPoolAsync, &memory, bytes, pool, stream));
+  COVEY_TRY(
+      COVEY_CU_ALLOCATE(context->driver, cuMemAllocFromPoolAsync, &memory, bytes, pool, stream));
   *scratch = covey_pointer_of(memory);
   return COVEY_OK;
 }
@@ -34,28 +35,36 @@ static covey_status release_scratch(const covey_cuda_context *context, char *scr
   return status ? status : covey_driver_status(context->driver, "cuMemFreeAsync", result);
 }
 
-/* The host cannot know how many tiles there are, so each family gets as many blocks as can run. */
-static covey_status launch_all(const covey_cuda_context *context, covey_preparation *preparation,
-                               uint32_t segments, bool with_wide, CUstream stream) {
-  const covey_kernels *kernels = &context->kernels;
-  COVEY_TRY(covey_launch_kernel(context->driver, &kernels->prepare, segments, preparation, stream));
-  const uint32_t multiprocessors = (uint32_t)context->gpu.multiprocessors;
-  covey_resident resident = {.tables = preparation->segments,
-                             .turns = preparation->turns,
+/* The host cannot know how many tiles there are, so a family gets as many blocks as can run. */
+static covey_status launch_family(const covey_cuda_context *context,
+                                  const covey_preparation *preparation, uint32_t segments,
+                                  bool wide, bool follows, CUstream stream) {
+  covey_resident resident = {.tables = preparation->segments + (wide ? 0 : sizeof(covey_table)),
+                             .turns = preparation->turns + (wide ? 0 : segments),
                              .segments = segments,
                              .stride = preparation->layout.bytes,
+                             .follows = follows,
                              .prepared = true};
-  const covey_dtype dtype = preparation->call.dtypes.in;
-  if (with_wide) {
-    COVEY_TRY(covey_launch_kernel(
-        context->driver, &kernels->products[true][dtype][COVEY_KIND_RESIDENT],
-        multiprocessors / COVEY_WIDE_CLUSTER * COVEY_WIDE_CLUSTER, &resident, stream));
-  }
-  resident.tables += sizeof(covey_table);
-  resident.turns += segments;
-  resident.follows = with_wide;
-  return covey_launch_kernel(context->driver, &kernels->products[false][dtype][COVEY_KIND_RESIDENT],
-                             multiprocessors * COVEY_GENERAL_BLOCKS_PER_SM, &resident, stream);
+  const uint32_t multiprocessors = (uint32_t)context->gpu.multiprocessors;
+  const uint32_t blocks = wide ? multiprocessors / COVEY_WIDE_CLUSTER * COVEY_WIDE_CLUSTER
+                               : multiprocessors * COVEY_GENERAL_BLOCKS_PER_SM;
+  return covey_launch_kernel(
+      context->driver,
+      &context->kernels.products[wide][preparation->call.dtypes.in][COVEY_KIND_RESIDENT], blocks,
+      &resident, stream);
+}
+
+static covey_status launch_all(const covey_cuda_context *context, covey_preparation *preparation,
+                               uint32_t segments, bool with_wide, CUstream stream) {
+  COVEY_TRY(covey_launch_kernel(context->driver, &context->kernels.prepare, segments, preparation,
+                                stream));
+  /* The families cannot share a multiprocessor, so an idle one delays the other less if it comes
+   * second. In a short table light products ride with the wide ones; a long one is mostly light, or
+   * else so much work that the order hardly matters. */
+  const bool wide_first = with_wide && preparation->call.count <= COVEY_RIDERS;
+  COVEY_TRY(launch_family(context, preparation, segments, wide_first, false, stream));
+  return with_wide ? launch_family(context, preparation, segments, !wide_first, true, stream)
+                   : COVEY_OK;
 }
 
 static covey_status run(const covey_cuda_context *context, covey_preparation *preparation,

@@ -69,12 +69,22 @@ static inline covey_status covey_driver_status(const covey_driver *driver, const
                                                CUresult result) {
   if (result == CUDA_SUCCESS) return COVEY_OK;
   covey_set_driver_error(driver, call, result);
-  return result == CUDA_ERROR_OUT_OF_MEMORY ? COVEY_OUT_OF_MEMORY : COVEY_DRIVER_ERROR;
+  return COVEY_DRIVER_ERROR;
+}
+
+/* For allocations alone: COVEY_OUT_OF_MEMORY promises that nothing was launched. */
+static inline covey_status covey_allocation_status(const covey_driver *driver, const char *call,
+                                                   CUresult result) {
+  const covey_status status = covey_driver_status(driver, call, result);
+  return result == CUDA_ERROR_OUT_OF_MEMORY ? COVEY_OUT_OF_MEMORY : status;
 }
 
 /* Calls a function of the table, and yields a covey_status. */
 #define COVEY_CU(driver, function, ...)                                                            \
   covey_driver_status(driver, #function, (driver)->function(__VA_ARGS__))
+
+#define COVEY_CU_ALLOCATE(driver, function, ...)                                                   \
+  covey_allocation_status(driver, #function, (driver)->function(__VA_ARGS__))
 
 /* The graph that `stream` is being captured into, or null. */
 covey_status covey_capturing_graph(const covey_driver *driver, CUstream stream, CUgraph *graph);

@@ -24,23 +24,49 @@ static covey_status launch_all(const covey_cuda_context *context, covey_schedule
   return COVEY_OK;
 }
 
-covey_status covey_cuda_gemm(covey_context *base, const covey_gemm_call *call,
-                             covey_stream stream) {
-  const covey_cuda_context *context = (covey_cuda_context *)base;
+/* A list is scheduled this many problems at a time. Longer pieces are ordered better; shorter ones
+ * stay in the host's cache, and let the GPU start sooner. */
+enum { PIECE = 4096 };
+
+static covey_gemm_call piece_of(const covey_gemm_call *call, int64_t first) {
+  covey_gemm_call piece = *call;
+  piece.problems += first;
+  piece.count = covey_min(call->count - first, PIECE);
+  return piece;
+}
+
+/* Launches the whole list; or, given `kernels`, only names them. */
+static covey_status walk_list(const covey_cuda_context *context, const covey_gemm_call *call,
+                              CUstream stream, const char **kernels) {
+  if (call->count == 0) return COVEY_OK;
+  covey_gemm_call piece = piece_of(call, 0);
   covey_schedule schedule;
-  COVEY_TRY(covey_schedule_list(&schedule, call, context->gpu));
-  covey_scope scope;
-  covey_status status = covey_enter(context, &scope);
-  if (status == COVEY_OK) status = covey_leave(&scope, launch_all(context, &schedule, stream));
+  COVEY_TRY(covey_schedule_list(&schedule, &piece, context->gpu));
+  covey_status status = COVEY_OK;
+  for (int64_t first = 0; first < call->count && status == COVEY_OK; first += PIECE) {
+    if (first > 0) {
+      piece = piece_of(call, first);
+      covey_schedule_more(&schedule, &piece);
+    }
+    if (kernels) {
+      covey_name_kernels(&schedule, kernels + first);
+    } else {
+      status = launch_all(context, &schedule, stream);
+    }
+  }
   covey_schedule_release(&schedule);
   return status;
 }
 
+covey_status covey_cuda_gemm(covey_context *base, const covey_gemm_call *call,
+                             covey_stream stream) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  covey_scope scope;
+  COVEY_TRY(covey_enter(context, &scope));
+  return covey_leave(&scope, walk_list(context, call, stream, NULL));
+}
+
 covey_status covey_cuda_explain(const covey_context *base, const covey_gemm_call *call,
                                 const char **kernels) {
-  covey_schedule schedule;
-  COVEY_TRY(covey_schedule_list(&schedule, call, ((const covey_cuda_context *)base)->gpu));
-  covey_name_kernels(&schedule, kernels);
-  covey_schedule_release(&schedule);
-  return COVEY_OK;
+  return walk_list((const covey_cuda_context *)base, call, NULL, kernels);
 }

@@ -8,32 +8,40 @@
 /* Small blocks are cut from slabs, since pinning memory takes about a millisecond a call. */
 enum { SMALLEST_CLASS = 11, SLAB_BYTES = 2 << 20, FLAG_PAGE_BYTES = 4096 };
 
-static covey_status find_or_add_pool(covey_driver *driver, unsigned long long id,
+static covey_status find_or_add_pool(covey_driver *driver, CUdevice device, unsigned long long id,
                                      covey_pool **pool) {
   for (*pool = driver->pools; *pool; *pool = (*pool)->next) {
     if ((*pool)->context_id == id) return COVEY_OK;
   }
   *pool = malloc(sizeof **pool);
   if (!*pool) return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for a GPU's pool");
+  /* For good: the last release would reset the GPU's context under queued work and graphs. */
+  CUcontext primary = NULL;
+  const covey_status status = COVEY_CU(driver, cuDevicePrimaryCtxRetain, &primary, device);
+  if (status != COVEY_OK) {
+    free(*pool);
+    return status;
+  }
   **pool = (covey_pool){
       .next = driver->pools, .driver = driver, .context_id = id, .lock = PTHREAD_MUTEX_INITIALIZER};
   driver->pools = *pool;
   return COVEY_OK;
 }
 
-covey_status covey_pool_of(covey_driver *driver, CUcontext context, covey_pool **pool) {
+covey_status covey_pool_of(covey_driver *driver, CUdevice device, CUcontext context,
+                           covey_pool **pool) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   unsigned long long id = 0;
   COVEY_TRY(COVEY_CU(driver, cuCtxGetId, context, &id));
   (void)pthread_mutex_lock(&lock);
-  const covey_status status = find_or_add_pool(driver, id, pool);
+  const covey_status status = find_or_add_pool(driver, device, id, pool);
   (void)pthread_mutex_unlock(&lock);
   return status;
 }
 
 /* Under unified addressing the device uses the same address. */
 static covey_status allocate_pinned(const covey_pool *pool, size_t bytes, void **memory) {
-  return COVEY_CU(pool->driver, cuMemHostAlloc, memory, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
+  return COVEY_CU_ALLOCATE(pool->driver, cuMemHostAlloc, memory, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
 }
 
 static covey_status take_flag(covey_pool *pool, _Atomic uint64_t **flag) {
@@ -58,7 +66,7 @@ static covey_status allocate_both(const covey_pool *pool, size_t bytes, char **h
                                   CUdeviceptr *device) {
   CUdeviceptr on_device = 0;
   void *on_host = NULL;
-  COVEY_TRY(COVEY_CU(pool->driver, cuMemAlloc, &on_device, bytes));
+  COVEY_TRY(COVEY_CU_ALLOCATE(pool->driver, cuMemAlloc, &on_device, bytes));
   const covey_status status = allocate_pinned(pool, bytes, &on_host);
   if (status != COVEY_OK) {
     (void)pool->driver->cuMemFree(on_device);
@@ -121,15 +129,21 @@ static void collect_dropped(covey_pool *pool) {
   }
 }
 
-static bool is_idle(const covey_block *block) {
-  return block->host->finished == block->launched &&
-         (block->state != COVEY_UPLOADING ||
-          block->pool->driver->cuEventQuery(block->upload) == CUDA_SUCCESS);
+/* Only the driver knows whether a block that never ran has been uploaded. Asking about the 1st,
+ * 2nd, 4th and so on of those keeps a backlog cheap, and a stalled stream from hiding all others.
+ */
+static bool is_idle(const covey_block *block, uint32_t *unknown) {
+  if (block->host->finished != block->launched) return false;
+  if (block->state != COVEY_UPLOADING || block->launched != block->launched_before) return true;
+  ++*unknown;
+  return (*unknown & (*unknown - 1)) == 0 &&
+         block->pool->driver->cuEventQuery(block->upload) == CUDA_SUCCESS;
 }
 
 static covey_block *take_idle(covey_pool *pool, int size_class) {
+  uint32_t unknown = 0;
   covey_block *previous = NULL, *block = pool->spare[size_class].first;
-  for (; block && !is_idle(block); block = block->next) previous = block;
+  for (; block && !is_idle(block, &unknown); block = block->next) previous = block;
   if (!block) return NULL;
   *(previous ? &previous->next : &pool->spare[size_class].first) = block->next;
   if (!block->next) pool->spare[size_class].last = previous;
@@ -146,6 +160,7 @@ covey_status covey_pool_take_block(covey_pool *pool, size_t bytes, covey_block *
   (void)pthread_mutex_unlock(&pool->lock);
   if (status != COVEY_OK) return status;
   (*block)->holders = 1;
+  (*block)->launched_before = (*block)->launched;
   (*block)->state = COVEY_NOT_UPLOADED;
   return COVEY_OK;
 }

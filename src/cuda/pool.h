@@ -24,6 +24,7 @@ typedef struct covey_block {
   CUdeviceptr device;
   atomic_long holders;       /* A binding, and the graphs that captured its runs. */
   _Atomic uint64_t launched; /* No kernel reads the block once host->finished has caught up. */
+  uint64_t launched_before;  /* For earlier bindings. */
   CUevent upload;
   _Atomic enum { COVEY_NOT_UPLOADED, COVEY_UPLOADING, COVEY_UPLOADED } state;
 } covey_block;
@@ -51,7 +52,8 @@ typedef struct covey_pool {
 } covey_pool;
 
 /* For all but covey_block_drop, the GPU's context must be current and the capture mode relaxed. */
-covey_status covey_pool_of(covey_driver *driver, CUcontext context, covey_pool **pool);
+covey_status covey_pool_of(covey_driver *driver, CUdevice device, CUcontext context,
+                           covey_pool **pool);
 
 /* A zeroed word that both host and device can write. It is never given back. */
 covey_status covey_pool_take_flag(covey_pool *pool, _Atomic uint64_t **flag);

@@ -23,6 +23,7 @@ struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Run {
 struct Staging {
   void *memory;
   int lane;
+  bool quads; /* Of every 16 columns the lane has four neighbours, not two pairs. */
 };
 
 /* Runs of 8 elements swap places by row, which spreads a column over all banks. */
@@ -194,8 +195,10 @@ private:
   /* Where sums `at` and `at` + 1 of this lane go. */
   template <class T>
   static DEVICE T *staged_pair(Staging staging, int at) {
-    return staged<T>(staging, staging.lane / 4, staging.lane % 4 * 2 + at / 4 * 8) +
-           at % 4 * 4 * STAGING_PITCH;
+    const int pair = at / 4, in_row = staging.lane % 4;
+    const int col =
+        pair / 2 * 16 + (staging.quads ? 4 * in_row + pair % 2 * 2 : 2 * in_row + pair % 2 * 8);
+    return staged<T>(staging, staging.lane / 4, col) + at % 4 * 4 * STAGING_PITCH;
   }
 
   static DEVICE void stage_sums(const Sum *sums, Staging staging) {

@@ -19,7 +19,7 @@ constexpr int GENERAL_BLOCKS = COVEY_GENERAL_BLOCKS_PER_SM;
 #else
 template <class Element, class Threads>
 using NarrowLoop = MmaLoop<Element, Threads>;
-constexpr int GENERAL_BLOCKS = 2; /* Shared memory allows no more, so registers need not either. */
+constexpr int GENERAL_BLOCKS = 2; /* What an A100's shared memory allows. */
 #endif
 
 template <class Element, class Threads>
@@ -74,41 +74,54 @@ DEVICE void run_general_tile(const Source &source, const Job &job, const covey_e
   if constexpr (Source::IN_DEVICE_MEMORY) park(parked[warp].output, job.output(SHAPE, extent));
   source.begin();
 
-  /* Loads run STAGES steps ahead, so the first rounds only load. A round commits a group even if it
-   * loads nothing, so that the wait always counts back to the right one. */
+  /* Loads run AHEAD steps ahead, so the first rounds only load. A round commits a group even if it
+   * loads nothing, so that the wait always counts back to the right one. A loop that is bound by
+   * arithmetic refills the stage of the round before, which costs depth and saves a barrier. */
+  constexpr bool REFILLS_LATE = sizeof(Element) == 4 && STAGES > 2;
+  constexpr int AHEAD = STAGES - REFILLS_LATE;
   const uint32_t first_stage = shared_address(shared);
-  uint32_t stage = first_stage;
+  uint32_t to_fill = first_stage;
   bool filled = false;
 #pragma unroll 1
-  for (auto unloaded = static_cast<Count>(input.k); unloaded + STAGES * DEPTH > 0;
+  for (auto unloaded = static_cast<Count>(input.k); unloaded + AHEAD * DEPTH > 0;
        unloaded -= DEPTH) {
     const int ahead = static_cast<int>(min(unloaded, Count{DEPTH}));
+    const bool wraps = to_fill == first_stage + (STAGES - 1) * Loop::STAGE_BYTES;
+    const uint32_t next = wraps ? first_stage : to_fill + Loop::STAGE_BYTES;
+    const uint32_t current = REFILLS_LATE ? next : to_fill;
+    const auto load = [&] {
+      if (ahead > 0) {
+        a.load(to_fill, ahead);
+        b.load(to_fill + Loop::B_AT, ahead);
+      }
+      commit_copies();
+    };
+    if (REFILLS_LATE) filled |= wraps;
     if (filled) {
-      wait_for_copies<STAGES - 1>();
-      a.settle(stage);
-      b.settle(stage + Loop::B_AT);
+      wait_for_copies<AHEAD - 1>();
+      a.settle(current);
+      b.settle(current + Loop::B_AT);
       Loop::publish_stage();
-      Threads::sync(); /* Every thread's loads have landed. */
-      if (has_sums || Loop::NEEDS_ALL_WARPS)
-        multiply_stage<Loop>(input, sums, stage, warp, min(ahead + STAGES * DEPTH, DEPTH));
-      Threads::sync(); /* The next loads, or the epilogue, overwrite the stage. */
+      Threads::sync(); /* Every thread's loads have landed, and all are done with the last round. */
     }
-    if (ahead > 0) {
-      a.load(stage, ahead);
-      b.load(stage + Loop::B_AT, ahead);
+    if constexpr (REFILLS_LATE) load();
+    if (filled && (has_sums || Loop::NEEDS_ALL_WARPS)) {
+      multiply_stage<Loop>(input, sums, current, warp, min(ahead + AHEAD * DEPTH, DEPTH));
     }
-    commit_copies();
-    stage += Loop::STAGE_BYTES;
-    if (stage == first_stage + STAGES * Loop::STAGE_BYTES) {
-      stage = first_stage;
-      filled = true;
+    if constexpr (!REFILLS_LATE) {
+      if (filled) Threads::sync(); /* The next loads, or the epilogue, overwrite the stage. */
+      load();
+      filled |= wraps;
     }
+    to_fill = next;
   }
+  if constexpr (REFILLS_LATE) Threads::sync(); /* The epilogue overwrites the stages. */
 
   if (!has_sums) return;
   char *staging = shared + (Threads::IS_WARP ? 0 : warp * STAGING_BYTES<Element>);
   const auto finish = [&](const TileOutput &output) {
-    Loop::Finish::run(output, sums, {staging, lane_index()}, Loop::top(warp), Loop::left(warp));
+    Loop::Finish::run(output, sums, {staging, lane_index(), Loop::has_quads(input)},
+                      Loop::top(warp), Loop::left(warp));
   };
   if constexpr (Source::IN_DEVICE_MEMORY) {
     finish(parked[warp].output);
@@ -140,10 +153,7 @@ DEVICE void run_general_job(const Source &source, const Job &job, int warp, char
 template <class Element, class Source>
 DEVICE void run_general(Source source) {
   extern __shared__ __align__(1024) char general_shared[];
-  /* Small tiles leave later warps idle. Each warp has its own arithmetic units, so blocks differ in
-   * which one counts as first. wgmma fixes the order, and keeps all four busy. */
-  const uint32_t rotation = sizeof(Element) == 2 ? 0 : blockIdx.x + (blockIdx.x >> 7);
-  const int warp = static_cast<int>((warp_index() + rotation) % COVEY_GENERAL_WARPS);
+  const int warp = warp_index();
   source.open();
   while (source.next_turn()) {
     if constexpr (Source::IN_DEVICE_MEMORY) park(parked[warp].cursor, source.cursor);

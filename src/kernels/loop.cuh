@@ -12,6 +12,10 @@ struct StageLayout {
   using Layout = typename LoaderA::Layout;
   static constexpr int DEPTH = Layout::SIDE;
   static constexpr int B_AT = LoaderA::BYTES, STAGE_BYTES = B_AT + LoaderB::BYTES;
+
+  static DEVICE bool has_quads(const GeneralInput & /* input */) {
+    return false;
+  } /* See Staging. */
 };
 
 /* For loops in which each warp has 32 rows of its own, and a block is 2 by 2 warps. */

@@ -21,6 +21,11 @@ struct FloatLoop : WarpLoop<Element, Threads> {
     multiply_by_mma<A_K_MAJOR, B_K_MAJOR>(sums, stage, warp, depth);
   }
 
+  /* Where B's columns are neighbours, fused multiply-adds load them four at a time. */
+  static DEVICE bool has_quads(const GeneralInput &input) {
+    return sizeof(Element) == 4 && !input.allow_tf32 && !input.b.k_major;
+  }
+
 private:
   /* As Layout::moved, for a k that is no constant, so that the loop over K can stay a loop. */
   template <bool K_MAJOR>
@@ -73,28 +78,31 @@ private:
     }
   }
 
-  /* Each lane computes the sums that mma.sync would give it, so the epilogue is the same. */
+  /* A lane has the rows that mma.sync would give it, and but for quads the columns too. */
   template <bool A_K_MAJOR, bool B_K_MAJOR>
   static DEVICE void multiply_by_fma(f32 *sums, uint32_t stage, int warp, int depth) {
+    constexpr int SIDES = B_K_MAJOR ? 2 : 4; /* Neighbouring columns of a lane. */
     const int lane = lane_index();
     const uint32_t a_first = stage + Layout::offset(A_K_MAJOR, Base::top(warp) + lane / 4, 0);
     const uint32_t b_first =
-        stage + Base::B_AT + Layout::offset(B_K_MAJOR, Base::left(warp) + lane % 4 * 2, 0);
-#pragma unroll 1
+        stage + Base::B_AT + Layout::offset(B_K_MAJOR, Base::left(warp) + lane % 4 * SIDES, 0);
+#pragma unroll(Base::COLS == 32 ? 2 : 1) /* Narrow warps have registers to load ahead. */
     for (int k = 0; k < depth; k += 4) {
       const uint32_t a = at_depth<A_K_MAJOR>(a_first, k), b = at_depth<B_K_MAJOR>(b_first, k);
       f32 rows[2 * DOWN][1][4];
 #pragma unroll
       for (int i = 0; i < 2 * DOWN; ++i) load_patch<A_K_MAJOR>(rows[i], a, 8 * i);
 #pragma unroll
-      for (int j = 0; j < ACROSS; ++j) {
-        f32 cols[2][4];
+      for (int j = 0; j < ACROSS; j += SIDES / 2) {
+        f32 cols[SIDES][4];
         load_patch<B_K_MAJOR>(cols, b, 8 * j);
 #pragma unroll
         for (int step = 0; step < 4; ++step) {
 #pragma unroll
-          for (int at = 0; at < 4 * DOWN; ++at) {
-            Base::fragment(sums, at / 4, j)[at % 4] += rows[at / 2][0][step] * cols[at % 2][step];
+          for (int at = 0; at < 2 * DOWN * SIDES; ++at) {
+            const int row = at / SIDES, col = at % SIDES;
+            Base::fragment(sums, row / 2, j + col / 2)[row % 2 * 2 + col % 2] +=
+                rows[row][0][step] * cols[col][step];
           }
         }
       }

@@ -8,9 +8,8 @@
 #include "kernels/ptx.cuh"
 #include "schedule/resident.h"
 
-namespace ptx = cuda::ptx;
-
 constexpr int RECORD_WORDS = sizeof(covey_gemm_problem) / sizeof(uint64_t);
+constexpr int MAP_PIECES = COVEY_TENSOR_MAP_BYTES / sizeof(uint4);
 static_assert(COVEY_RANKS < COVEY_SEGMENT, "each rank, and the end of the last, has a thread");
 
 /* A record's jobs above its bytes, so that one scan sums both. */
@@ -24,7 +23,7 @@ using Scan = cub::BlockScan<T, COVEY_SEGMENT, cub::BLOCK_SCAN_WARP_SCANS>;
 /* A thread's slot holds the caller's record, then the packed one. At last maps are edited here. */
 union Staging {
   uint64_t records[COVEY_SEGMENT][RECORD_WORDS + 1]; /* The odd pitch staggers the banks. */
-  uint4 maps[COVEY_SEGMENT][COVEY_TENSOR_MAP_BYTES / 16];
+  uint4 maps[COVEY_SEGMENT][MAP_PIECES];
 };
 static_assert(COVEY_LONGEST_RECORD <= sizeof(covey_gemm_problem));
 static_assert(sizeof(Staging) <= COVEY_PREPARE_SHARED_BYTES);
@@ -37,6 +36,7 @@ struct Order {
   uint64_t starts[COVEY_SEGMENT + 1]; /* By place: the jobs and bytes of the records before it. */
   uint8_t owners[COVEY_SEGMENT];      /* By place: the thread whose record it is. */
   uint4 index[COVEY_SEGMENT];         /* Both families' entries. */
+  uint4 blank_map[MAP_PIECES];
   Reduce::TempStorage reduce;
   Scan<uint32_t>::TempStorage rank_scan;
   Scan<uint64_t>::TempStorage size_scan;
@@ -47,12 +47,15 @@ struct Order {
 
 /* Through shared memory, since a thread that read its own record would touch 32 lines a load. */
 DEVICE void start_loading(const covey_gemm_call &call, int64_t first, Staging &staging) {
-  const int words = static_cast<int>(covey_min(call.count - first, COVEY_SEGMENT)) * RECORD_WORDS;
-  const auto *from = reinterpret_cast<const uint64_t *>(call.problems + first);
-  for (int word = static_cast<int>(threadIdx.x); word < words; word += COVEY_SEGMENT) {
-    copy_async_if<8>(true,
-                     shared_address(&staging.records[word / RECORD_WORDS][word % RECORD_WORDS]),
-                     from + word);
+  constexpr int AT_ONCE = COVEY_SEGMENT / RECORD_WORDS;
+  const int records = threadIdx.x < AT_ONCE * RECORD_WORDS
+                          ? static_cast<int>(covey_min(call.count - first, COVEY_SEGMENT))
+                          : 0;
+  const auto *from = reinterpret_cast<const uint64_t *>(call.problems + first) + threadIdx.x;
+  for (int record = static_cast<int>(threadIdx.x / RECORD_WORDS); record < records;
+       record += AT_ONCE, from += AT_ONCE * RECORD_WORDS) {
+    copy_async_if<8>(true, shared_address(&staging.records[record][threadIdx.x % RECORD_WORDS]),
+                     from);
   }
   commit_copies();
 }
@@ -111,43 +114,39 @@ DEVICE covey_table header_of(const covey_preparation &p, const Order &order, boo
   return table;
 }
 
-/* A map can be edited in shared memory without a trip to global memory for each field. */
-DEVICE void write_map(const covey_preparation &p, covey_operand operand, int64_t side, int64_t k,
-                      uint4 *edited, uint4 *to) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  constexpr int PIECES = COVEY_TENSOR_MAP_BYTES / 16;
-  const covey_map_layout layout = covey_map_layout_of(operand, side, k);
-  /* Lanes start at different pieces, or all would meet in the same banks. */
+namespace ptx = cuda::ptx;
+
+/* Lanes start at different pieces, or all would meet in the same banks. */
+DEVICE void copy_map(uint4 *to, const uint4 *from) {
+  uint4 pieces[MAP_PIECES];
 #pragma unroll
-  for (int at = 0; at < PIECES; ++at) {
-    const int piece = (at + lane_index()) % PIECES;
-    const uint64_t low = p.blank_map[2 * piece], high = p.blank_map[2 * piece + 1];
-    *reinterpret_cast<ulonglong2 *>(edited + piece) = {low, high};
-  }
-  ptx::tensormap_replace_global_address(ptx::space_shared, edited, operand.data);
-  ptx::tensormap_replace_global_dim(ptx::space_shared, edited, ptx::n32_t<0>{},
-                                    static_cast<uint32_t>(layout.length));
-  ptx::tensormap_replace_global_dim(ptx::space_shared, edited, ptx::n32_t<1>{},
-                                    static_cast<uint32_t>(layout.lines));
-  ptx::tensormap_replace_global_stride(ptx::space_shared, edited, ptx::n32_t<0>{},
-                                       2 * layout.pitch);
+  for (int at = 0; at < MAP_PIECES; ++at) pieces[at] = from[(at + threadIdx.x) % MAP_PIECES];
 #pragma unroll
-  for (int at = 0; at < PIECES; ++at)
-    to[(at + lane_index()) % PIECES] = edited[(at + lane_index()) % PIECES];
-#endif
+  for (int at = 0; at < MAP_PIECES; ++at) to[(at + threadIdx.x) % MAP_PIECES] = pieces[at];
 }
 
-DEVICE void write_maps(const covey_preparation &p, const covey_product &product, Staging &staging,
-                       char *to) {
-  uint4 *edited = staging.maps[threadIdx.x];
-  write_map(p, product.a, product.m, product.k, edited, reinterpret_cast<uint4 *>(to));
-  write_map(p, product.b, product.n, product.k, edited,
-            reinterpret_cast<uint4 *>(to + COVEY_TENSOR_MAP_BYTES));
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+DEVICE void edit_map(uint4 *map, covey_operand operand, int64_t side, int64_t k) {
+  const covey_map_layout layout = covey_map_layout_of(operand, side, k);
+  ptx::tensormap_replace_global_address(ptx::space_shared, map, operand.data);
+  ptx::tensormap_replace_global_dim(ptx::space_shared, map, ptx::n32_t<0>{},
+                                    static_cast<uint32_t>(layout.length));
+  ptx::tensormap_replace_global_dim(ptx::space_shared, map, ptx::n32_t<1>{},
+                                    static_cast<uint32_t>(layout.lines));
+  ptx::tensormap_replace_global_stride(ptx::space_shared, map, ptx::n32_t<0>{}, 2 * layout.pitch);
+}
+
+/* Editing in shared memory spares a trip to global memory for each field. */
+DEVICE void write_maps(const covey_product &product, const uint4 *blank, uint4 *edited, uint4 *to) {
+  copy_map(edited, blank);
+  edit_map(edited, product.a, product.m, product.k);
+  copy_map(to, edited);
+  edit_map(edited, product.b, product.n, product.k);
+  copy_map(to + MAP_PIECES, edited);
   /* TMA reads maps through a proxy of its own. The wide kernel has the matching acquire. */
   ptx::fence_proxy_tensormap_generic(ptx::sem_release, ptx::scope_gpu);
-#endif
 }
+#endif
 
 /* Packs the record in its own slot. The product is a copy, so the slot may be overwritten. */
 DEVICE covey_traits pack(const covey_survey &survey, const covey_product product, uint32_t flags,
@@ -167,17 +166,28 @@ DEVICE covey_traits pack_problem(const covey_survey &survey, void *slot) {
   return pack(survey, product, covey_flags_of(&product), static_cast<covey_record *>(slot));
 }
 
-/* Gives the record its jobs in its family's table, and enters it in that table's index. */
+DEVICE uint32_t &turns_of(const covey_preparation &p, bool wide) {
+  return p.turns[(wide ? 0 : gridDim.x) + blockIdx.x];
+}
+
+/* Gives the record its jobs in its family's table, and enters it in that table's index. The
+ * family's first record brings the header. */
 DEVICE void place_record(const covey_preparation &p, Order &order, covey_record *record,
-                         covey_shape shape, uint32_t place) {
+                         covey_shape shape, uint32_t place, char *segment) {
   const bool wide = covey_is_wide(shape);
+  const covey_table table = header_of(p, order, wide);
   const uint32_t begin = wide ? 0 : order.rank_starts[COVEY_LEVELS];
+  if (place == begin) {
+    *reinterpret_cast<covey_table *>(
+        __builtin_assume_aligned(segment + header_at(wide), COVEY_TABLE_ALIGNMENT)) = table;
+    turns_of(p, wide) = table.turns;
+  }
   const auto first_job = static_cast<uint32_t>(order.jobs_before(place) - order.jobs_before(begin));
   const auto job_end =
       static_cast<uint32_t>(order.jobs_before(place + 1) - order.jobs_before(begin));
   covey_place_record(record, shape, place, job_end);
-  covey_index_record(reinterpret_cast<uint32_t *>(order.index + begin),
-                     header_of(p, order, wide).index_shift, first_job, job_end,
+  covey_index_record(reinterpret_cast<uint32_t *>(order.index + begin), table.index_shift,
+                     first_job, job_end,
                      p.layout.records_at + order.bytes_before(place) - header_at(wide));
 }
 
@@ -189,13 +199,20 @@ DEVICE void store_records(const covey_preparation &p, const Order &order, const 
   if (threadIdx.x < count)
     reinterpret_cast<uint4 *>(segment + p.layout.index_at)[threadIdx.x] = order.index[threadIdx.x];
   auto *words = reinterpret_cast<uint64_t *>(segment + p.layout.records_at);
-#pragma unroll 2
-  for (uint32_t place = threadIdx.x / LANES; place < count; place += COVEY_SEGMENT / LANES) {
-    const uint32_t first = order.bytes_before(place) / 8, end = order.bytes_before(place + 1) / 8;
-    const uint64_t *from = staging.records[order.owners[place]];
+  const auto store = [&](uint32_t place, uint32_t word) {
+    words[order.bytes_before(place) / 8 + word] = staging.records[order.owners[place]][word];
+  };
+  /* Apart from the optional parts, so that this has no inner loop and its loads overlap. */
+#pragma unroll
+  for (uint32_t pass = 0; pass < LANES; ++pass) {
+    const uint32_t place = threadIdx.x / LANES + pass * (COVEY_SEGMENT / LANES);
+    if (place < count) store(place, threadIdx.x % LANES);
+  }
+  if (order.bytes_before(count) == count * sizeof(covey_record)) return;
 #pragma unroll 1
-    for (uint32_t word = threadIdx.x % LANES; first + word < end; word += LANES)
-      words[first + word] = from[word];
+  for (uint32_t place = threadIdx.x / LANES; place < count; place += COVEY_SEGMENT / LANES) {
+    const uint32_t end = (order.bytes_before(place + 1) - order.bytes_before(place)) / 8;
+    for (uint32_t word = LANES + threadIdx.x % LANES; word < end; word += LANES) store(place, word);
   }
 }
 
@@ -208,11 +225,14 @@ extern "C" __global__ void __launch_bounds__(COVEY_SEGMENT, 1)
   order.starts[threadIdx.x + 1] = 0;
   order.index[threadIdx.x] = {};
   if (threadIdx.x == 0) order.starts[0] = 0;
+  if (threadIdx.x < 2 * MAP_PIECES)
+    reinterpret_cast<uint64_t *>(order.blank_map)[threadIdx.x] = p.blank_map[threadIdx.x];
   wait_for_previous_kernel();
   let_next_kernel_start();
 
   const int64_t first = int64_t{blockIdx.x} * COVEY_SEGMENT, index = first + threadIdx.x;
   start_loading(p.call, first, staging);
+  if (threadIdx.x < 2) turns_of(p, threadIdx.x == 0) = 0; /* Unless a record says otherwise. */
   uint64_t report = 0;
   covey_survey survey = p.survey;
   survey.count = covey_table_length(&p.call, p.count, p.count_type, &report);
@@ -252,20 +272,18 @@ extern "C" __global__ void __launch_bounds__(COVEY_SEGMENT, 1)
   has_work &= !too_many;
 
   char *segment = p.segments + size_t{p.layout.bytes} * blockIdx.x;
-  if (has_work) place_record(p, order, record, shape, place);
-  if (threadIdx.x >= COVEY_SEGMENT - 2) { /* In a short table these two have nothing else to do. */
-    const uint32_t family = threadIdx.x % 2;
-    const covey_table table = header_of(p, order, family == 0);
-    reinterpret_cast<covey_table *>(segment)[family] = table;
-    p.turns[family * gridDim.x + blockIdx.x] = too_many ? 0 : table.turns;
-  }
+  if (has_work) place_record(p, order, record, shape, place, segment);
   __syncthreads(); /* Other threads store this one's record. */
   store_records(p, order, staging, segment);
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if (order.rank_starts[COVEY_LEVELS] == 0) return;
   const bool wide = has_work && covey_is_wide(shape);
   const covey_product product =
       wide ? covey_unpack_as(record, COVEY_WIDE_128X256) : covey_product{};
   __syncthreads(); /* Maps overwrite the records. */
-  if (wide) write_maps(p, product, staging, segment + p.layout.maps_at + place * COVEY_MAPS_BYTES);
+  auto *maps =
+      reinterpret_cast<uint4 *>(segment + p.layout.maps_at) + size_t{place} * 2 * MAP_PIECES;
+  if (wide) write_maps(product, order.blank_map, staging.maps[threadIdx.x], maps);
+#endif
 }

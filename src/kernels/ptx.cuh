@@ -156,7 +156,7 @@ DEVICE void mma_16x8(f64 *sums, const f64 (&a)[2], const f64 (&b)[1]) {
 
 /* For a kernel that starts early but knows that its inputs are complete: drops what its
  * multiprocessor may have cached of them before. */
-DEVICE void see_finished_kernels() {
+DEVICE void drop_cached_data() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.acquire.gpu;" ::: "memory");
 #endif

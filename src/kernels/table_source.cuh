@@ -67,7 +67,7 @@ struct TableSource {
    * later kernels, whose problems are independent of it, need not wait. */
   DEVICE void begin() const {
     if (follows) {
-      see_finished_kernels();
+      drop_cached_data();
     } else {
       wait_for_previous_kernel();
     }
@@ -130,9 +130,13 @@ struct ResidentSource : TableSource<WIDE> {
     this->follows = resident.follows != 0;
   }
 
-  /* A plan's table never changes, so it may be read while the previous kernel runs. */
   DEVICE void open() const {
-    if (resident.prepared) TableSource<WIDE>::begin();
+    if (resident.prepared) {
+      TableSource<WIDE>::begin();
+    } else {
+      /* A plan's table may be read while the previous kernel runs, but another plan's lay here. */
+      drop_cached_data();
+    }
   }
 
   DEVICE void begin() const {
@@ -140,7 +144,10 @@ struct ResidentSource : TableSource<WIDE> {
   }
 
   DEVICE bool next_turn() {
+    /* A plan has a general block for each turn, which must not look at the table again. */
+    if (!WIDE && !resident.prepared && cursor.round > 0) return false;
     const bool chained = WIDE && !resident.prepared;
+    if (WIDE && resident.prepared && cursor.round == 0 && !has_turns()) return false;
     if (!chained) {
       if (!covey_next_turn(&resident, &cursor, this->worker(), this->workers())) return false;
       this->turn = cursor.turn;
@@ -148,6 +155,16 @@ struct ResidentSource : TableSource<WIDE> {
     this->table = in_global_memory(reinterpret_cast<const covey_table *>(
         resident.tables + size_t{resident.stride} * cursor.segment));
     return !chained || this->follow_chain(cursor.round++ == 0);
+  }
+
+  /* An idle wide kernel should leave at once. These loads overlap, where the
+   * cursor's would each wait for the last. */
+  DEVICE bool has_turns() const {
+    uint32_t any = 0;
+#pragma unroll 8
+    for (uint32_t segment = 0; segment < resident.segments; ++segment)
+      any |= resident.turns[segment];
+    return any != 0;
   }
 
   /* One thread of each block is its leader, and calls this when the whole block has read its last

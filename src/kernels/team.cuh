@@ -9,8 +9,7 @@ struct Team {
   static constexpr bool IS_WARP = SHAPE == COVEY_GENERAL_32X32;
   static constexpr bool IS_STRIDED = SHAPE == COVEY_GENERAL_STRIDED;
   static constexpr int THREADS = IS_WARP ? 32 : COVEY_GENERAL_THREADS;
-  static constexpr int ROWS = IS_WARP ? 32 : 64;
-  static constexpr int COLS = SHAPE == COVEY_GENERAL_64X128 ? 128 : ROWS;
+  static constexpr int ROWS = covey_shape_rows(SHAPE), COLS = covey_shape_cols(SHAPE);
   static constexpr int SHARED_BYTES =
       COVEY_GENERAL_SHARED_BYTES / (COVEY_GENERAL_THREADS / THREADS);
   /* Long lines load best; short ones leave a warp room for more than one stage. */

@@ -69,9 +69,10 @@ DEVICE uint32_t cluster_member() { return blockIdx.x % COVEY_WIDE_CLUSTER; }
 
 template <bool IN_DEVICE_MEMORY>
 DEVICE void fetch_map(const void *map) {
-  /* Another map may have lain at this address, and TMA's cache would not notice the change. */
+  /* Another map may have lain at this address, and TMA's cache would not notice the change.
+   * A plan's come from the host, hence the scope. */
   if constexpr (IN_DEVICE_MEMORY) {
-    ptx::fence_proxy_tensormap_generic(ptx::sem_acquire, ptx::scope_gpu, map,
+    ptx::fence_proxy_tensormap_generic(ptx::sem_acquire, ptx::scope_sys, map,
                                        ptx::n32_t<COVEY_TENSOR_MAP_BYTES>{});
   }
   prefetch_tensor_map(map);
@@ -233,7 +234,7 @@ DEVICE void consume(Shared &shared, int warp) {
     default: skip(shared, ring, steps); continue;
     }
     Epilogue<Element, B_BOXES, BOX, false>::run(
-        notice.output, sums, {shared.staging[warp], lane_index()}, warp * BLOCK_ROWS, 0);
+        notice.output, sums, {shared.staging[warp], lane_index(), false}, warp * BLOCK_ROWS, 0);
   }
 }
 

@@ -94,7 +94,7 @@ COVEY_INLINE covey_traits covey_traits_of(const covey_survey *survey, const cove
 COVEY_INLINE int64_t covey_tile_cycles(int64_t cols, int64_t k) {
   const uint64_t boxes = (uint64_t)(cols + COVEY_WIDE_BOX - 1) / COVEY_WIDE_BOX;
   const uint64_t steps = (uint64_t)(k + COVEY_WIDE_BOX - 1) / COVEY_WIDE_BOX;
-  return (int64_t)(steps * (320 + 176 * boxes) + 500 + 400 * boxes);
+  return (int64_t)(steps * (600 + 130 * boxes) + 800 + 600 * boxes);
 }
 
 COVEY_INLINE int64_t covey_longest_tile_cycles(const covey_traits *p, covey_shape shape) {
@@ -154,7 +154,7 @@ COVEY_INLINE covey_shape covey_choose_shape(const covey_survey *survey, const co
  * longest tiles first. Levels an eighth of an octave apart are close enough to balance by, and few
  * enough to sort by counting. */
 enum {
-  COVEY_SHORTEST_OCTAVE = 9, /* No tile takes under 2^9 cycles. */
+  COVEY_SHORTEST_OCTAVE = 10, /* No tile takes under 2^10 cycles. */
   COVEY_LEVEL_BITS = 3,
   COVEY_LEVELS = 10 << COVEY_LEVEL_BITS,
   COVEY_RANKS = 3 * COVEY_LEVELS

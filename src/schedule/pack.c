@@ -72,7 +72,8 @@ static covey_launch finish_wide(covey_table *table, covey_gpu_facts gpu, uint32_
 
 covey_launch covey_pack_launch(covey_schedule *schedule, covey_table *table, uint32_t room) {
   *table = covey_table_for(schedule->call);
-  table->follows = schedule->packed > 0;
+  table->follows = schedule->has_launch;
+  schedule->has_launch = true;
   const covey_entry *first = &schedule->entries[schedule->packed];
   const bool wide = covey_is_wide(first->shape);
   const uint32_t spare =

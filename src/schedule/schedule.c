@@ -74,12 +74,18 @@ covey_status covey_schedule_list(covey_schedule *schedule, const covey_gemm_call
                                  covey_gpu_facts gpu) {
   COVEY_TRY(covey_workspace_acquire(&schedule->workspace, (size_t)call->count,
                                     2 * sizeof(covey_entry) + COVEY_LONGEST_RECORD));
-  schedule->call = call;
   schedule->gpu = gpu;
+  schedule->has_launch = false;
+  covey_schedule_more(schedule, call);
+  return COVEY_OK;
+}
+
+void covey_schedule_more(covey_schedule *schedule, const covey_gemm_call *call) {
+  schedule->call = call;
   schedule->entries = schedule->workspace.data;
   schedule->packed = 0;
 
-  const covey_survey survey = {.gpu = gpu,
+  const covey_survey survey = {.gpu = schedule->gpu,
                                .dtype = call->dtypes.in,
                                .forced = covey_shape_named(call->kernel),
                                .count = call->count};
@@ -90,7 +96,6 @@ covey_status covey_schedule_list(covey_schedule *schedule, const covey_gemm_call
   schedule->record_bytes = (size_t)(packed.record - records);
   for (covey_entry *entry = unsorted; entry < packed.entry; ++entry) decide(&packed.survey, entry);
   sort_by_rank(unsorted, schedule->count, schedule->entries);
-  return COVEY_OK;
 }
 
 void covey_schedule_release(covey_schedule *schedule) {

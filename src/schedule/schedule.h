@@ -25,6 +25,7 @@ typedef struct covey_schedule {
   int64_t count;
   int64_t packed;      /* Entries that are in a launch already. */
   size_t record_bytes; /* Of all entries. */
+  bool has_launch;
   covey_workspace workspace;
 } covey_schedule;
 
@@ -42,6 +43,9 @@ covey_shape covey_shape_named(const char *name);
 /* Chooses shapes and the order. After success, call covey_schedule_release. */
 covey_status covey_schedule_list(covey_schedule *schedule, const covey_gemm_call *call,
                                  covey_gpu_facts gpu);
+
+/* Goes on with more problems of the same call, no more than at first, in place of the entries. */
+void covey_schedule_more(covey_schedule *schedule, const covey_gemm_call *call);
 
 void covey_schedule_release(covey_schedule *schedule);
 

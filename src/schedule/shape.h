@@ -35,13 +35,13 @@ COVEY_INLINE bool covey_is_wide(covey_shape shape) { return shape <= COVEY_WIDE_
 
 /* Each shape's side in 32s, one hexadecimal digit each from the right: a look-up with no branch and
  * no memory. */
-COVEY_INLINE int covey_side_of(uint32_t digits, covey_shape shape) {
+COVEY_CONSTANT int covey_side_of(uint32_t digits, covey_shape shape) {
   return 32 * (int)(digits >> 4 * shape & 0xF);
 }
 
-COVEY_INLINE int covey_shape_rows(covey_shape shape) { return covey_side_of(0x12224444, shape); }
+COVEY_CONSTANT int covey_shape_rows(covey_shape shape) { return covey_side_of(0x12224444, shape); }
 
-COVEY_INLINE int covey_shape_cols(covey_shape shape) { return covey_side_of(0x12242468, shape); }
+COVEY_CONSTANT int covey_shape_cols(covey_shape shape) { return covey_side_of(0x12242468, shape); }
 
 /* Within the public limits, down * across stays below 2^31. */
 typedef struct covey_grid {

@@ -10,8 +10,9 @@ static covey_status run(covey_context *context, const paper_list *list) {
   return covey_gemm(context, &list->options, list->problems, list->count, NULL);
 }
 
-static void expect_balance(int retains) {
-  CHECK_THAT(fake.retains == retains && fake.depth == 0 &&
+/* The pool keeps the primary context for good, since queued work and graphs outlive contexts. */
+static void expect_balance(int contexts) {
+  CHECK_THAT(fake.retains == contexts + (fake.table.pools != NULL) && fake.depth == 0 &&
                  fake.capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL,
              "%d retains, %d contexts, capture mode %d; what failed: %s", fake.retains, fake.depth,
              fake.capture_mode, fake.failed ? fake.failed : "nothing");
@@ -19,7 +20,9 @@ static void expect_balance(int retains) {
 
 static void expect_failure(covey_status status) {
   covey_status wanted = strcmp(fake.failed, "cuInit") == 0 ? COVEY_NO_DEVICE : COVEY_DRIVER_ERROR;
-  if (fake.failure == CUDA_ERROR_OUT_OF_MEMORY) wanted = COVEY_OUT_OF_MEMORY;
+  /* That status invites a retry, so it must not follow a launch. */
+  if (fake.failure == CUDA_ERROR_OUT_OF_MEMORY && strstr(fake.failed, "Alloc"))
+    wanted = COVEY_OUT_OF_MEMORY;
   CHECK_THAT(status == wanted && strstr(covey_last_error(), fake.failed) &&
                  strstr(covey_last_error(), "a planned failure"),
              "%s failed, which gave %s: %s", fake.failed, covey_status_name(status),
@@ -61,7 +64,7 @@ static void the_thread_keeps_its_context(const paper_list *list, CUcontext own) 
   covey_context *context = open_fake_gpu();
   CHECK(run(context, list) == COVEY_OK && fake.launches > 2);
   covey_context_destroy(context);
-  CHECK(fake.retains == 0 && fake.depth == (own != NULL) && (!own || fake.stack[0] == own));
+  CHECK(fake.retains == 1 && fake.depth == (own != NULL) && (!own || fake.stack[0] == own));
   if (own == fake_primary_context(0)) CHECK(fake.pushes == 0);
 }
 

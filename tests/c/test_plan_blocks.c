@@ -1,4 +1,5 @@
 /* When a plan's memory is copied, waited for and reused, as the fake driver's streams see it. */
+#include "cuda/pool.h"
 #include "support/check.h"
 #include "without_gpu/watch.h"
 
@@ -188,11 +189,26 @@ static void too_many_tiles_are_refused(bool rebinds) {
   paper_list_free(&large);
 }
 
+/* A backlog is not searched block by block, and does not hide the blocks of other streams. */
+static void a_backlog_stays_cheap(bool rebinds_elsewhere) {
+  enum { BACKLOG = 64, LOG_OF_BACKLOG = 6 };
+  fake_hold(SLOW, true);
+  covey_plan *plan = plan_of(&list, SLOW);
+  for (int i = 0; i < BACKLOG; i++) REQUIRE_OK(covey_plan_rebind(plan, list.problems, COUNT, SLOW));
+  CHECK(fake.queries <= BACKLOG * LOG_OF_BACKLOG);
+  for (int i = 0; rebinds_elsewhere && i < 10 * BACKLOG; i++)
+    REQUIRE_OK(covey_plan_rebind(plan, list.problems, COUNT, OTHER));
+  CHECK(fake.events <= 2 * BACKLOG + 2);
+  covey_plan_destroy(plan);
+  fake_hold(SLOW, false);
+}
+
 int main(void) {
   static void (*const tests[])(bool) = {
       a_queued_run_keeps_its_block,  a_queued_copy_keeps_its_block, a_graph_keeps_its_block,
       created_in_a_capture,          rounds_allocate_nothing,       a_failed_capture_is_refused,
-      later_contexts_share_the_pool, a_plan_outlives_its_context,   too_many_tiles_are_refused};
+      later_contexts_share_the_pool, a_plan_outlives_its_context,   too_many_tiles_are_refused,
+      a_backlog_stays_cheap};
   list = paper_list_mixed(COUNT);
   rival = paper_list_mixed(COUNT);
   for (int i = 0; i < COUNT; i++) rival.problems[i].alpha = 2;
@@ -202,7 +218,9 @@ int main(void) {
     context = open_fake_gpu();
     tests[i / 2](i % 2);
     covey_context_destroy(context);
-    CHECK(fake.synchronisations == 0 && fake.retains == 0 && fake.user_objects == 0);
+    int pools = 0; /* Each keeps the primary context. */
+    for (const covey_pool *pool = fake.table.pools; pool; pool = pool->next) pools++;
+    CHECK(fake.synchronisations == 0 && fake.retains == pools && fake.user_objects == 0);
     CHECK_THAT(check_failure_count() == failures, "the above: test %d, %s", (int)(i / 2),
                i % 2 ? "true" : "false");
   }
