@@ -52,9 +52,9 @@ static covey_status copy_from(const covey_driver *driver, const binding *b, size
                   (char *)b->block->host + offset, b->bytes - offset, stream);
 }
 
-/* The one copy outside graphs. It also zeroes the counts of readers, which nothing has used yet. */
+/* The one copy outside graphs. It also sets the counts of the head, which nothing has used yet. */
 static covey_status upload(const covey_driver *driver, const binding *b, CUstream stream) {
-  COVEY_TRY(copy_from(driver, b, offsetof(covey_block_head, readers), stream));
+  COVEY_TRY(copy_from(driver, b, offsetof(covey_block_head, launches), stream));
   const covey_status status = COVEY_CU(driver, cuEventRecord, b->block->upload, stream);
   if (status == COVEY_OK) {
     b->block->state = COVEY_UPLOADING;
@@ -148,7 +148,8 @@ static covey_status run(const covey_driver *driver, const binding *b, CUstream s
         .tables = (const char *)table, .turns = &table->turns, .segments = 1, .follows = at > 0};
     if (!graph) { /* Replays come unannounced, and the graph holds the block instead. */
       parameter.readers = &((covey_block_head *)device)->readers[at];
-      parameter.finished = (uint64_t *)&block->host->finished;
+      parameter.launches = &((covey_block_head *)device)->launches;
+      parameter.finished = (uint64_t *)block->host->finished;
     }
     COVEY_TRY(covey_launch_kernel(driver, b->launches[at].kernel, b->launches[at].blocks,
                                   &parameter, stream));

@@ -133,8 +133,9 @@ static void collect_dropped(covey_pool *pool) {
  * 2nd, 4th and so on of those keeps a backlog cheap, and a stalled stream from hiding all others.
  */
 static bool is_idle(const covey_block *block, uint32_t *unknown) {
-  if (block->host->finished != block->launched) return false;
-  if (block->state != COVEY_UPLOADING || block->launched != block->launched_before) return true;
+  const uint64_t launched = block->launched;
+  if (block->host->finished[launched % COVEY_FINISHED_SLOTS] != launched) return false;
+  if (block->state != COVEY_UPLOADING || launched != block->host->launches) return true;
   ++*unknown;
   return (*unknown & (*unknown - 1)) == 0 &&
          block->pool->driver->cuEventQuery(block->upload) == CUDA_SUCCESS;
@@ -160,7 +161,7 @@ covey_status covey_pool_take_block(covey_pool *pool, size_t bytes, covey_block *
   (void)pthread_mutex_unlock(&pool->lock);
   if (status != COVEY_OK) return status;
   (*block)->holders = 1;
-  (*block)->launched_before = (*block)->launched;
+  (*block)->host->launches = (*block)->launched;
   (*block)->state = COVEY_NOT_UPLOADED;
   return COVEY_OK;
 }

@@ -8,11 +8,14 @@
 #include <stdbool.h>
 
 #include "cuda/driver.h"
+#include "schedule/resident.h"
 
-/* How a block's host and device memory both begin. */
+/* How a block's host and device memory both begin: see covey_resident. */
 typedef struct covey_block_head {
-  _Alignas(64) _Atomic uint64_t finished; /* Used on the host's side: see covey_resident. */
-  _Alignas(64) uint32_t readers[2];       /* Used on the device's side, one for each family. */
+  _Alignas(64) _Atomic uint64_t finished[COVEY_FINISHED_SLOTS]; /* Used on the host's side. */
+  /* The device counts these on from what was uploaded. */
+  _Alignas(64) uint64_t launches; /* On the host's side, those of earlier bindings. */
+  uint32_t readers[2];            /* One for each family. */
 } covey_block_head;
 
 /* A piece of device memory, and pinned memory of the same size to fill it from. */
@@ -24,7 +27,6 @@ typedef struct covey_block {
   CUdeviceptr device;
   atomic_long holders;       /* A binding, and the graphs that captured its runs. */
   _Atomic uint64_t launched; /* No kernel reads the block once host->finished has caught up. */
-  uint64_t launched_before;  /* For earlier bindings. */
   CUevent upload;
   _Atomic enum { COVEY_NOT_UPLOADED, COVEY_UPLOADING, COVEY_UPLOADED } state;
 } covey_block;

@@ -172,7 +172,9 @@ struct ResidentSource : TableSource<WIDE> {
   DEVICE void end(bool leader) const {
     const uint32_t last = gridDim.x - 1;
     if (leader && resident.readers && atomicInc(resident.readers, last) == last) {
-      atomicAdd_system(reinterpret_cast<unsigned long long *>(resident.finished), 1);
+      const uint64_t count =
+          atomicAdd(reinterpret_cast<unsigned long long *>(resident.launches), 1) + 1;
+      static_cast<volatile uint64_t *>(resident.finished)[count % COVEY_FINISHED_SLOTS] = count;
     }
     this->outlast_earlier_kernels();
   }

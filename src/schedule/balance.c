@@ -32,7 +32,7 @@ static void deal_in_turn(balancer *b, uint32_t jobs, uint64_t load) {
   for (uint32_t at = 0; rounds > 0 && at < b->count; ++at) b->clusters[at] += rounds * load;
   uint32_t at = b->job % b->count;
   for (uint32_t left = jobs % b->count; left > 0; --left) {
-    b->clusters[at] += load;
+    b->clusters[b->count - 1 - at] += load;
     if (++at == b->count) at = 0;
   }
   b->job += jobs;
@@ -65,9 +65,10 @@ static void give_product(balancer *b, const covey_record *record) {
   for (uint32_t top = 0; top < grid.down; top += COVEY_BAND) {
     const uint32_t height = (uint32_t)covey_min(grid.down - top, COVEY_BAND);
     const uint32_t all = covey_job_count(shape, (covey_grid){height, grid.across});
-    const uint32_t full = covey_job_count(shape, (covey_grid){height, grid.across - 1});
-    give(b, full, covey_tile_cycles(cols, p.k));
-    give(b, all - full, covey_tile_cycles(last_cols, p.k));
+    const uint32_t full =
+        last_cols == cols ? all : covey_job_count(shape, (covey_grid){height, grid.across - 1});
+    if (full > 0) give(b, full, covey_tile_cycles(cols, p.k));
+    if (all > full) give(b, all - full, covey_tile_cycles(last_cols, p.k));
   }
 }
 
@@ -84,7 +85,8 @@ uint32_t covey_write_chain(covey_table *table, uint32_t clusters) {
                 .chain_from = table->chain_from,
                 .chain = (uint16_t *)((char *)table + table->chain_at)};
   memset(b.chain, 0xFF, bytes); /* A step past every job ends a cluster's work. */
-  for (uint32_t at = 0; at < clusters; ++at) b.clusters[at] = at;
+  /* Backwards: the first jobs are the longest, so the clusters come out nearly a heap already. */
+  for (uint32_t at = 0; at < clusters; ++at) b.clusters[at] = clusters - 1 - at;
   b.clusters[clusters] = UINT64_MAX; /* The missing sibling of the heap's last child. */
 
   const covey_record *record = covey_first_record(table);

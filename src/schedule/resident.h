@@ -9,6 +9,8 @@
 #include "schedule/choose.h"
 #include "schedule/table.h"
 
+enum { COVEY_FINISHED_SLOTS = 8 };
+
 /* The parameter of a kernel that reads resident tables. */
 typedef struct covey_resident {
   const char *tables;    /* Segment s has its table `stride` * s bytes on. */
@@ -16,10 +18,12 @@ typedef struct covey_resident {
   uint32_t segments, stride;
   uint32_t follows;  /* Nonzero if the other family's launch came first. */
   uint32_t prepared; /* Nonzero if the previous kernel writes the tables; they have no chain. */
-  /* If not null: blocks count themselves in *readers when done with the table, and the last adds
-   * one to *finished, in host memory. So the host learns that a table is free without any event. */
+  /* If not null: blocks count themselves in *readers when done with the table. The last adds one to
+   * *launches and stores that number, n, in finished[n % COVEY_FINISHED_SLOTS], in host memory. So
+   * the host learns without any event that a table is free. Host memory takes no atomics; the slots
+   * keep an earlier number that arrives late from hiding the last. */
   uint32_t *readers;
-  uint64_t *finished;
+  uint64_t *launches, *finished;
 } covey_resident;
 
 /* A worker's way through the segments. Start with all zero. */

@@ -65,8 +65,14 @@ static void decide(const covey_survey *survey, covey_entry *entry) {
 
 static void sort_by_rank(const covey_entry *entries, int64_t count, covey_entry *sorted) {
   int64_t starts[COVEY_RANKS + 1] = {0};
-  for (int64_t at = 0; at < count; ++at) ++starts[entries[at].rank + 1];
-  for (int rank = 0; rank < COVEY_RANKS; ++rank) starts[rank + 1] += starts[rank];
+  int lowest = COVEY_RANKS, highest = 0; /* A short list uses few ranks. */
+  for (int64_t at = 0; at < count; ++at) {
+    const int rank = entries[at].rank;
+    ++starts[rank + 1];
+    lowest = rank < lowest ? rank : lowest;
+    highest = rank > highest ? rank : highest;
+  }
+  for (int rank = lowest; rank < highest; ++rank) starts[rank + 1] += starts[rank];
   for (int64_t at = 0; at < count; ++at) sorted[starts[entries[at].rank]++] = entries[at];
 }
 

@@ -38,8 +38,11 @@ static void run_kernel(const fake_launch *launch) {
   const covey_resident *resident = launch->parameters;
   if (!launch->kernel->resident || !resident->readers) return;
   if (CHECK(fake_room_at(resident->readers, FAKE_DEVICE) && *resident->readers == 0 &&
-            fake_room_at(resident->finished, FAKE_PINNED)))
-    ++*resident->finished;
+            fake_room_at(resident->launches, FAKE_DEVICE) &&
+            fake_room_at(resident->finished, FAKE_PINNED))) {
+    uint64_t count = ++*resident->launches;
+    resident->finished[count % COVEY_FINISHED_SLOTS] = count;
+  }
 }
 
 static bool perform(const work *w) {
