@@ -29,8 +29,9 @@ static covey_status pack_tables(const covey_cuda_context *context, covey_schedul
   b->bytes = sizeof(covey_block_head);
   while (schedule->packed < schedule->count) {
     const bool wide = covey_is_wide(schedule->entries[schedule->packed].shape);
-    if (b->launch_count > 0 &&
-        (wide || !covey_is_wide(schedule->entries[schedule->packed - 1].shape))) {
+    if (b->launch_count == FAMILIES ||
+        (b->launch_count > 0 &&
+         (wide || !covey_is_wide(schedule->entries[schedule->packed - 1].shape)))) {
       return COVEY_FAIL(COVEY_UNSUPPORTED, "the plan passes the limit of 2^31 tiles");
     }
     covey_launch launch;

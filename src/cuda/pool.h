@@ -64,7 +64,7 @@ covey_status covey_pool_take_flag(covey_pool *pool, _Atomic uint64_t **flag);
 covey_status covey_pool_take_block(covey_pool *pool, size_t bytes, covey_block **block);
 
 /* Removes a holder. It never blocks and calls no driver function. */
-void covey_block_drop(void *block);
+void covey_block_drop(void *dropped);
 
 covey_status covey_pool_scratch(covey_pool *pool, CUdevice device, CUmemoryPool *scratch);
 

@@ -91,8 +91,9 @@ DEVICE void run_general_tile(const Source &source, const Job &job, const covey_e
     const uint32_t current = REFILLS_LATE ? next : to_fill;
     const auto load = [&] {
       if (ahead > 0) {
-        a.load(to_fill, ahead);
-        b.load(to_fill + Loop::B_AT, ahead);
+        const bool near_end = unloaded < DEPTH + 8;
+        a.load(to_fill, ahead, near_end);
+        b.load(to_fill + Loop::B_AT, ahead, near_end);
       }
       commit_copies();
     };

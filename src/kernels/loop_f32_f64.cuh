@@ -86,7 +86,9 @@ private:
     const uint32_t a_first = stage + Layout::offset(A_K_MAJOR, Base::top(warp) + lane / 4, 0);
     const uint32_t b_first =
         stage + Base::B_AT + Layout::offset(B_K_MAJOR, Base::left(warp) + lane % 4 * SIDES, 0);
-#pragma unroll(Base::COLS == 32 ? 2 : 1) /* Narrow warps have registers to load ahead. */
+    constexpr int UNROLLED =
+        Base::COLS == 32 ? 2 : 1; /* Narrow warps have registers to load ahead. */
+#pragma unroll UNROLLED
     for (int k = 0; k < depth; k += 4) {
       const uint32_t a = at_depth<A_K_MAJOR>(a_first, k), b = at_depth<B_K_MAJOR>(b_first, k);
       f32 rows[2 * DOWN][1][4];

@@ -4,7 +4,10 @@
  * cp.async moves 4, 8 or 16 aligned bytes. So a misaligned line of 16-bit elements is copied from
  * the 16-byte boundary before its start, spills into a spare chunk, and is shifted into place once
  * it has landed. The bytes before its start are dropped, and lie in the same page; no byte past its
- * end is read. */
+ * end counts.
+ *
+ * cp.async fetches a whole chunk even when told to keep only its start. So a partial chunk that may
+ * pass the end of the matrix is read element by element instead. */
 #pragma once
 
 #include "kernels/panel.cuh"
@@ -45,11 +48,15 @@ struct PanelLoader {
     next -= shift;
   }
 
-  /* Starts loading the next `depth` of K. Zeros fill the rest of the panels. */
-  DEVICE void load(uint32_t panels, int depth) {
-    if (step != 1 || (!SHIFTS && misaligned)) {
+  /* Starts loading the next `depth` of K. Zeros fill the rest of the panels. `near_end` says that
+   * under 8 of K come after this step. */
+  DEVICE void load(uint32_t panels, int depth, bool near_end) {
+    const bool partial = misaligned || (k_major ? depth : length) % (16 / SIZE) != 0;
+    if (step != 1 || (!SHIFTS && partial)) {
       each_panel(panels, depth, [&](auto... where) { copy_elements(where...); });
-    } else if (misaligned || (k_major ? depth : length) % (16 / SIZE) != 0) {
+    } else if (partial && (near_end || pitch <= 0)) {
+      each_panel(panels, depth, [&](auto... where) { copy_last_bytes(where...); });
+    } else if (partial) {
       each_panel(panels, depth, [&](auto... where) { copy_bytes(where...); });
     } else {
       each_panel(panels, depth, [&](auto... where) { copy_chunks(where...); });
@@ -95,6 +102,8 @@ private:
   DEVICE int line() const { return static_cast<int>(thread / CHUNKS); }
   DEVICE int first_element() const { return 16 / SIZE * chunk(); }
 
+  DEVICE bool has_spare() const { return misaligned && chunk() < PASSES; }
+
   template <class Copy>
   DEVICE void each_panel(uint32_t panels, int depth, Copy copy) const {
     const char *from = next;
@@ -118,7 +127,7 @@ private:
 
   DEVICE void copy_bytes(Share share) const {
     const int wanted = shift + SIZE * share.line_length;
-    if (SHIFTS && misaligned && chunk() < PASSES) {
+    if (has_spare()) {
       const int down = chunk() * PASS_LINES, across = 16 * (CHUNKS - chunk());
       copy_async(share.spares + 16 * down, stepped(share.from, pitch, SIZE * down) + across,
                  down < share.lines ? max(wanted - 16 * CHUNKS, 0) : 0);
@@ -132,8 +141,28 @@ private:
     }
   }
 
+  /* As copy_bytes, where a line may have no later one to cover the rest of its last chunk. */
+  DEVICE void copy_last_bytes(const Share &share) const {
+#pragma unroll 1
+    for (int pass = 0; pass < PASSES + has_spare(); ++pass) {
+      const bool spare = pass == PASSES;
+      const int down = (spare ? chunk() : pass) * PASS_LINES, at = spare ? CHUNKS : chunk();
+      const uint32_t to = spare ? share.spares + 16 * down : share.to + pass * PASS_BYTES;
+      const char *from = stepped(share.from, pitch, SIZE * down) + 16 * (at - chunk());
+      const int later_lines = share.lines - 1 - down;
+      const int valid =
+          later_lines < 0 ? 0 : max(min(shift + SIZE * share.line_length - 16 * at, 16), 0);
+      if (valid % 16 != 0 && int64_t{later_lines} * pitch < 8) {
+        store_shared(to, gather(from, valid / 2));
+      } else {
+        copy_async(to, from, valid);
+      }
+    }
+  }
+
   DEVICE void copy_elements(Share share) const {
-#pragma unroll(SIZE == 2 ? 1 : PASSES)
+    constexpr int UNROLLED = SIZE == 2 ? 1 : PASSES;
+#pragma unroll UNROLLED
     for (int pass = 0; pass < PASSES;
          ++pass, share.from = stepped(share.from, pitch, SIZE * PASS_LINES)) {
       const int valid = pass * PASS_LINES < share.lines ? share.line_length - first_element() : 0;

@@ -50,7 +50,7 @@ DEVICE void store_shared(uint32_t address, const T &value) {
   *static_cast<T *>(__cvta_shared_to_generic(address)) = value;
 }
 
-/* Writes 16 bytes to shared memory: `valid` bytes from `from`, then zeros. It reads no more. */
+/* Writes 16 bytes to shared memory: `valid` bytes from `from`, then zeros. */
 DEVICE void copy_async(uint32_t to, const void *from, int valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid)
                : "memory");
