@@ -153,9 +153,10 @@ struct Epilogue {
   using Sum = Real<Element>;
   static constexpr int BLOCK_SUMS = BLOCK_ROWS * COLS / 32;
   static constexpr int DOWN = STACKED ? BLOCK_ROWS : 0, ACROSS = STACKED ? 0 : COLS;
+  static constexpr bool IS_WIDE = BLOCKS > 2;
   /* Elements that a lane finishes at a time: more hide more latency, in registers that only the
    * wide kernel has. */
-  static constexpr int AT_ONCE = BLOCKS > 2 ? 32 : 16;
+  static constexpr int AT_ONCE = IS_WIDE ? 32 : 16;
   static_assert(COLS <= STAGING_PITCH);
 
   /* The warp's first sum is element (top, left) of the tile. */
@@ -227,6 +228,17 @@ private:
     }
   }
 
+  /* The wide kernel's lists often outgrow L2, and there D should give way to A and B, which other
+   * tiles will read again. */
+  template <class Bits>
+  static DEVICE void store_bits(Bits *to, Bits bits) {
+    if constexpr (IS_WIDE) {
+      __stcs(to, bits);
+    } else {
+      *in_global_memory(to) = bits;
+    }
+  }
+
   /* With nothing to add, sums are rounded before staging, which halves its traffic. A lane stores
    * RUN elements at a time. */
   template <int RUN>
@@ -263,7 +275,7 @@ private:
             const bool inside =
                 block * DOWN + batch + down + row < rows && block * ACROSS + 32 * part + col < cols;
             if (inside)
-              *in_global_memory(reinterpret_cast<Bits *>(to + 32 * part)) = runs[down / STEP][part];
+              store_bits(reinterpret_cast<Bits *>(to + 32 * part), runs[down / STEP][part]);
           }
         }
       }
