@@ -3,8 +3,7 @@
  *
  * cp.async moves 4, 8 or 16 aligned bytes. So a misaligned line of 16-bit elements is copied from
  * the 16-byte boundary before its start, spills into a spare chunk, and is shifted into place once
- * it has landed. The bytes before its start are dropped, and lie in the same page; no byte past its
- * end counts.
+ * it has landed. The bytes before its start are dropped, and lie in the same page.
  *
  * cp.async fetches a whole chunk even when told to keep only its start. So a partial chunk that may
  * pass the end of the matrix is read element by element instead. */
