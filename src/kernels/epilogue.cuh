@@ -233,7 +233,7 @@ private:
   template <class Bits>
   static DEVICE void store_bits(Bits *to, Bits bits) {
     if constexpr (IS_WIDE) {
-      __stcs(to, bits);
+      store_streaming(to, bits);
     } else {
       *in_global_memory(to) = bits;
     }

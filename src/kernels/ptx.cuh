@@ -162,6 +162,17 @@ DEVICE void drop_cached_data() {
 #endif
 }
 
+/* Stores that caches evict first. */
+DEVICE void store_streaming(uint4 *to, uint4 bits) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(bits.x), "r"(bits.y),
+               "r"(bits.z), "r"(bits.w)
+               : "memory");
+}
+
+DEVICE void store_streaming(uint16_t *to, uint16_t bits) {
+  asm volatile("st.global.cs.u16 [%0], %1;" ::"l"(to), "h"(bits) : "memory");
+}
+
 DEVICE void prefetch_to_l2(const void *address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
