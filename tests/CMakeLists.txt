@@ -6,6 +6,8 @@ add_library(test_support STATIC
   c/gemm/table.c
   c/gemm/tally.c
   c/gemm/verify.c
+  c/ragged/call.c
+  c/ragged/draw.c
   c/support/arena.c
   c/support/check.c
   c/support/device.c
@@ -22,7 +24,7 @@ if(COVEY_HAS_CUDA)
 endif()
 
 # Through the public header, on each back end.
-set(backend_tests cases refusals rounding huge random sources)
+set(backend_tests cases refusals rounding huge random sources ragged_random)
 set(cuda_tests ${backend_tests})
 if(COVEY_HAS_CUDA)
   list(APPEND cuda_tests graphs streams)

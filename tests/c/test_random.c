@@ -1,8 +1,6 @@
-/* The seeded random tester: every kernel of a back end, on every kind of list, against f64.
- * An operation joins by adding its rows to `suites`. */
+/* The seeded random tester: every kernel of a back end, on every kind of list, against f64. */
 #include <getopt.h>
 #include <inttypes.h>
-#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -10,14 +8,12 @@
 #include "gemm/run.h"
 #include "support/check.h"
 #include "support/supervise.h"
+#include "support/tester.h"
 
 static const char usage[] =
     "usage: test_random --backend cpu|cuda [--seed N] [--rounds N] [--kernel NAME|auto]\n"
     "                   [--dtype f16|bf16|f32|tf32|f64] [--source list|plan|table]\n"
     "                   [--list NAME] [--memcheck]";
-
-/* The name under which covey chooses the kernels. */
-static const char unforced[] = "auto";
 
 /* Lists with long chains of jobs are slow to check, so a forced general kernel gets them only if
  * they are asked for by name. */
@@ -27,18 +23,6 @@ typedef enum scale {
   SCALE_LONG_CHAINS = 4,
   SCALE_MEMCHECK = 8
 } scale;
-
-typedef struct precision {
-  const char *name;
-  covey_dtype dtype;
-  bool allow_tf32;
-} precision;
-
-static const precision precisions[] = {{"f16", COVEY_F16, false},
-                                       {"bf16", COVEY_BF16, false},
-                                       {"f32", COVEY_F32, false},
-                                       {"tf32", COVEY_F32, true},
-                                       {"f64", COVEY_F64, false}};
 
 typedef struct settings {
   const char *backend, *kernel, *dtype, *list, *source;
@@ -94,16 +78,6 @@ static const struct suite {
     {SCALE_MEMCHECK, try_gemm, 1, {"dozens", 20, 30, 70, 70, 0, 0, 0, 0}},
 };
 
-static bool selects(const char *filter, const char *name) {
-  return !filter || strcmp(filter, name) == 0;
-}
-
-/* From names, not positions, so that filters do not change the lists that remain. */
-static uint64_t mix_name(uint64_t seed, const char *name) {
-  for (; *name; name++) seed = rng_at(seed, (unsigned char)*name);
-  return seed;
-}
-
 static bool test_kernel(const settings *asked, arena *memory, const precision *sums,
                         const char *name, progress *state) {
   unsigned scales = memory->device->backend == COVEY_BACKEND_CUDA ? SCALE_GPU : SCALE_CPU;
@@ -158,13 +132,6 @@ static void test_all_kernels(const void *argument, progress *state) {
   device_close(&on);
 }
 
-static int64_t parse_number(const char *text) {
-  char *end = NULL;
-  int64_t number = strtoll(text, &end, 0);
-  if (end == text || *end || number < 0) give_up("'%s' is not a number from 0 up", text);
-  return number;
-}
-
 static settings parse_arguments(int argc, char **argv) {
   static const struct option options[] = {{"backend", required_argument, NULL, 'b'},
                                           {"seed", required_argument, NULL, 's'},
@@ -197,10 +164,7 @@ static settings parse_arguments(int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
-  setvbuf(stdout, NULL, _IOLBF, 0);
-  /* Giving memory back after each check would stall every thread, and fault it in again. */
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  start_tester();
   settings asked = parse_arguments(argc, argv);
   if (!asked.memcheck) return supervise(test_all_kernels, &asked);
   progress state = {0}; /* A memory checker wants the one process that it started. */

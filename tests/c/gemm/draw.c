@@ -9,7 +9,7 @@ typedef struct drawing {
   bool plain; /* D = A B throughout: the commonest call, which may be packed its own way. */
 } drawing;
 
-static layout_style draw_style(rng *r) {
+layout_style draw_style(rng *r) {
   static const layout_style styles[] = {LAYOUT_ALIGNED, LAYOUT_ALIGNED, LAYOUT_ALIGNED,
                                         LAYOUT_PACKED,  LAYOUT_ODD,     LAYOUT_GENERAL};
   return RNG_PICK(r, styles);
@@ -55,7 +55,7 @@ static void interleave_outputs(const drawing *how, product *left, product *right
   if (alternate) left->d.col_stride = right->d.col_stride = 2 * whole.col_stride;
 }
 
-static double draw_scale(rng *r, bool exact, int zero_percent) {
+double draw_scale(rng *r, bool exact, int zero_percent) {
   static const double dyadic[] = {-1, 2, 0.5, -0.25, 3};
   if (rng_percent(r, zero_percent)) return 0;
   if (rng_percent(r, 50)) return 1;

@@ -12,6 +12,11 @@ typedef struct list_shape {
   int64_t large_count, large_m, large_n, large_k;
 } list_shape;
 
+layout_style draw_style(rng *r);
+
+/* An alpha or a beta. An exact one has few bits. */
+double draw_scale(rng *r, bool exact, int zero_percent);
+
 /* `kernel` is the one to force, or null. The list is committed but not filled. */
 gemm_list gemm_list_draw(arena *memory, rng *r, const list_shape *shape, covey_dtype dtype,
                          const char *kernel);

@@ -24,21 +24,23 @@ void gemm_list_free(gemm_list *list) {
   free((void *)list->kernels);
 }
 
+covey_gemm_problem product_record(const product *p, const arena *memory) {
+  return (covey_gemm_problem){.m = p->m,
+                              .n = p->n,
+                              .k = p->k,
+                              .a = matrix_input(&p->a, memory),
+                              .b = matrix_input(&p->b, memory),
+                              .c = matrix_input(&p->c, memory),
+                              .bias = matrix_input(&p->bias, memory),
+                              .d = matrix_output(&p->d, memory),
+                              .alpha = p->alpha,
+                              .beta = p->beta};
+}
+
 void gemm_list_commit(gemm_list *list) {
   arena_commit(list->memory);
-  for (int64_t i = 0; i < list->count; i++) {
-    const product *p = &list->products[i];
-    list->problems[i] = (covey_gemm_problem){.m = p->m,
-                                             .n = p->n,
-                                             .k = p->k,
-                                             .a = matrix_input(&p->a, list->memory),
-                                             .b = matrix_input(&p->b, list->memory),
-                                             .c = matrix_input(&p->c, list->memory),
-                                             .bias = matrix_input(&p->bias, list->memory),
-                                             .d = matrix_output(&p->d, list->memory),
-                                             .alpha = p->alpha,
-                                             .beta = p->beta};
-  }
+  for (int64_t i = 0; i < list->count; i++)
+    list->problems[i] = product_record(&list->products[i], list->memory);
 }
 
 static void fill_product(void *argument, int64_t index) {

@@ -11,6 +11,9 @@ typedef struct product {
   bool exact; /* No sum rounds, so only one result is right. */
 } product;
 
+/* In a committed arena. */
+covey_gemm_problem product_record(const product *p, const arena *memory);
+
 typedef struct gemm_list {
   arena *memory;
   covey_gemm_options options;

@@ -225,3 +225,28 @@ bool gemm_list_verify_each(const gemm_list *list, const gemm_result *results, in
 bool gemm_list_verify(const gemm_list *list) {
   return gemm_list_verify_each(list, &(gemm_result){list->memory->after, "call"}, 1);
 }
+
+bool gemm_list_verify_briefly(const gemm_list *list, const char *noun, char *summary, size_t size) {
+  const arena *memory = list->memory;
+  verification whole = {list, &(gemm_result){memory->after, "call"}, 1,
+                        must_allocate((size_t)list->count, sizeof *whole.found)};
+  gemm_list_each(list, check_product, &whole);
+  int64_t wrong = 0, first = 0;
+  for (int64_t i = 0; i < list->count; i++)
+    if (whole.found[i][0].count > 0 && wrong++ == 0) first = i;
+  bool contained = !arena_compare(memory, memory->before, memory->after, "stray writes");
+  snprintf(summary, size, "%s", contained ? "" : "written outside the outputs");
+  if (wrong > 0) {
+    const findings *found = whole.found[first];
+    const product *p = &list->products[first];
+    snprintf(summary, size,
+             "%" PRId64 " wrong, first %s %" PRId64 " (%" PRId64 "x%" PRId64 "x%" PRId64
+             "): %" PRId64 " elements (%" PRId64 " NaN) in rows %" PRId64 "..%" PRId64
+             ", columns %" PRId64 "..%" PRId64 "; its (%" PRId64 ", %" PRId64 ") is %.9g, not %.9g",
+             wrong, noun, first, p->m, p->n, p->k, found->count, found->nans, found->first_row,
+             found->last_row, found->first_col, found->last_col, found->first->row,
+             found->first->col, found->first->got, found->first->expected);
+  }
+  free(whole.found);
+  return contained && wrong == 0;
+}

@@ -8,6 +8,10 @@
  * Prints what is wrong. It turns the outputs in `after` back into their old bytes as it goes. */
 bool gemm_list_verify(const gemm_list *list);
 
+/* The same, but it sums up the wrong elements in one line of `summary`, where it calls a problem a
+ * `noun`. */
+bool gemm_list_verify_briefly(const gemm_list *list, const char *noun, char *summary, size_t size);
+
 typedef struct gemm_result {
   char *image;
   const char *source;

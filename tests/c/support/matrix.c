@@ -42,14 +42,24 @@ int64_t matrix_draw_strides(matrix *x, rng *r, layout_style style, bool is_outpu
   return skew;
 }
 
-void matrix_reserve(matrix *x, arena *memory, int64_t skew, const char *role, int64_t owner) {
-  int64_t down = x->rows ? (x->rows - 1) * x->row_stride : 0;
-  int64_t across = x->cols ? (x->cols - 1) * x->col_stride : 0;
-  int64_t below = (down < 0 ? -down : 0) + (across < 0 ? -across : 0);
-  int64_t span = llabs(down) + llabs(across) + 1;
-  int64_t size = facts_of(x->dtype)->size;
-  x->buffer = arena_reserve(memory, (skew + span) * size, role, owner);
+static int64_t reach(int64_t count, int64_t stride) { return count ? (count - 1) * stride : 0; }
+
+int64_t matrix_span(const matrix *x) {
+  return llabs(reach(x->rows, x->row_stride)) + llabs(reach(x->cols, x->col_stride)) + 1;
+}
+
+void matrix_reserve_stack(matrix *x, arena *memory, int64_t skew, int64_t count, int64_t stride,
+                          const char *role) {
+  int64_t down = reach(x->rows, x->row_stride), across = reach(x->cols, x->col_stride);
+  int64_t deep = reach(count, stride), size = facts_of(x->dtype)->size;
+  int64_t below = (down < 0 ? -down : 0) + (across < 0 ? -across : 0) + (deep < 0 ? -deep : 0);
+  x->buffer = arena_reserve(memory, (skew + matrix_span(x) + llabs(deep)) * size, role, 0);
   x->origin = (skew + below) * size;
+}
+
+void matrix_reserve(matrix *x, arena *memory, int64_t skew, const char *role, int64_t owner) {
+  matrix_reserve_stack(x, memory, skew, 1, 0, role);
+  memory->buffers[x->buffer].owner = owner;
 }
 
 matrix matrix_of(arena *memory, covey_dtype dtype, int64_t rows, int64_t cols, int64_t row_stride,

@@ -37,6 +37,13 @@ int64_t matrix_draw_strides(matrix *x, rng *r, layout_style style, bool is_outpu
 /* Reserves a buffer that ends with the matrix's highest element. */
 void matrix_reserve(matrix *x, arena *memory, int64_t skew, const char *role, int64_t owner);
 
+/* The same for `count` such matrices, each `stride` elements after the one before. */
+void matrix_reserve_stack(matrix *x, arena *memory, int64_t skew, int64_t count, int64_t stride,
+                          const char *role);
+
+/* Elements from the lowest to the highest, both included. */
+int64_t matrix_span(const matrix *x);
+
 /* Reserves a matrix that is full of one value. NAN leaves it as padding. */
 matrix matrix_of(arena *memory, covey_dtype dtype, int64_t rows, int64_t cols, int64_t row_stride,
                  int64_t col_stride, double value);

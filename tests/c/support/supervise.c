@@ -31,5 +31,6 @@ int supervise(void (*worker)(const void *, progress *), const void *argument) {
     state->doing[0] = '\0';
     state->failures++;
   }
-  give_up("stopped after %d deaths", MOST_DEATHS);
+  printf("FAIL stopped after %d deaths\n", MOST_DEATHS);
+  return EXIT_FAILURE;
 }

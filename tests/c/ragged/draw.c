@@ -1,0 +1,184 @@
+#include "ragged/draw.h"
+
+#include <stdlib.h>
+
+#include "gemm/draw.h"
+
+/* A stack of inputs with more elements than this is mostly shared by all groups. */
+enum { LARGE_STACK = 12 << 20 };
+
+static int64_t draw_extent(rng *r, range within) {
+  if (within.least == 0) return rng_extent(r, within.most);
+  int64_t extent = rng_between(r, within.least, within.most);
+  return rng_percent(r, 40) && extent / 8 * 8 >= within.least ? extent / 8 * 8 : extent;
+}
+
+/* Returns the length of the cut side. */
+static int64_t draw_offsets(ragged_call *call, rng *r, range lengths, bool is_large) {
+  static const int idle_percents[] = {0, 0, 10, 10, 30, 85};
+  int idle = is_large ? 3 : RNG_PICK(r, idle_percents);
+  int tiny = is_large ? 5 : rng_percent(r, 15) ? 90 : 20;
+  int64_t multiple = rng_percent(r, 12) ? INT64_C(8) << rng_between(r, 0, 4) : 1, end = 0;
+  if (multiple > lengths.most) multiple = 1;
+  for (int64_t g = 0; g < call->groups; g++) {
+    int64_t length = draw_extent(r, lengths);
+    if (rng_percent(r, tiny)) length = rng_between(r, 1, 16);
+    if (rng_percent(r, idle)) length = 0;
+    call->offsets[g] = end += (length + multiple - 1) / multiple * multiple;
+  }
+  if (call->groups > 0 && rng_percent(r, 55)) return end;
+  return end + rng_between(r, 1, rng_percent(r, 50) ? 20 : 600);
+}
+
+static void spoil_offsets(ragged_call *call, rng *r, int64_t length) {
+  bool is_long = call->offset_type == COVEY_INT64;
+  for (int64_t left = rng_between(r, 1, 3); left > 0; left--) {
+    int64_t g = rng_between(r, 0, call->groups - 1);
+    /* Some 64-bit ones have a low half that would do. */
+    const int64_t spoiled[] = {-1,
+                               rng_between(r, 0, length) / 4,
+                               rng_between(r, 0, length),
+                               length + 1,
+                               length + rng_between(r, 1, 1000),
+                               is_long ? INT64_MAX : INT32_MAX,
+                               is_long ? INT64_MIN : INT32_MIN,
+                               is_long ? (INT64_C(1) << 32) + length / 2 : -length,
+                               is_long ? length - (INT64_C(1) << 32) : 0};
+    call->offsets[g] = RNG_PICK(r, spoiled);
+  }
+}
+
+static void draw_extents(ragged_call *call, rng *r, const ragged_shape *shape) {
+  product *p = &call->whole;
+  bool swapped = call->cut == COVEY_CUT_N || (call->cut != COVEY_CUT_M && rng_percent(r, 50));
+  int64_t *length = swapped ? &p->n : &p->m, *side = swapped ? &p->m : &p->n;
+  *length = draw_extent(r, shape->length);
+  *side = draw_extent(r, shape->side);
+  p->k = draw_extent(r, shape->depth);
+  call->offset_type = rng_percent(r, 50) ? COVEY_INT32 : COVEY_INT64;
+  if (call->cut == COVEY_CUT_NONE) return;
+  bool along_k = call->cut == COVEY_CUT_K;
+  int64_t total = draw_offsets(call, r, along_k ? shape->depth : shape->length, shape->is_large);
+  *(along_k ? &p->k : length) = total;
+  bool clamps = call->pieces.memory->device->backend == COVEY_BACKEND_CUDA;
+  if (clamps && call->groups > 0 && !shape->is_large && rng_percent(r, 10))
+    spoil_offsets(call, r, total);
+}
+
+static int64_t round_up_to_8(int64_t x) { return (x + 7) / 8 * 8; }
+
+/* Lays out one matrix for each group, and returns their stride. */
+static int64_t draw_stack(matrix *x, int64_t *skew, rng *r, int64_t groups, layout_style style,
+                          bool is_output) {
+  int64_t stride = 0;
+  if (groups > 0 && rng_percent(r, 20)) { /* Blocks of one matrix, which may interleave. */
+    matrix all = *x;
+    bool side_by_side = rng_percent(r, 50);
+    int64_t *side = side_by_side ? &all.cols : &all.rows;
+    int64_t block = style == LAYOUT_ALIGNED ? round_up_to_8(*side) : *side;
+    *side = block * groups;
+    *skew = matrix_draw_strides(&all, r, style, is_output);
+    x->row_stride = all.row_stride;
+    x->col_stride = all.col_stride;
+    stride = block * (side_by_side ? all.col_stride : all.row_stride);
+  } else {
+    *skew = matrix_draw_strides(x, r, style, is_output);
+    stride = matrix_span(x);
+    /* A few aligned ones are ruled out of a fast path by their group stride alone. */
+    if (style == LAYOUT_ALIGNED)
+      stride = round_up_to_8(stride) + (rng_percent(r, 4) ? 4 : 8 * rng_between(r, 0, 2));
+  }
+  bool is_large = groups * x->rows * x->cols > LARGE_STACK;
+  if (!is_output && rng_percent(r, is_large ? 100 : 7)) return 0;
+  return rng_percent(r, 7) ? -stride : stride;
+}
+
+/* Returns the group stride. */
+static int64_t place(ragged_call *call, rng *r, matrix *x, bool is_cut, layout_style style,
+                     const char *role) {
+  bool is_output = x == &call->whole.d;
+  int64_t skew = 0, stride = 0;
+  x->seed = rng_next(r);
+  if (is_cut)
+    skew = matrix_draw_strides(x, r, style, is_output);
+  else
+    stride = draw_stack(x, &skew, r, call->groups, style, is_output);
+  matrix_reserve_stack(x, call->pieces.memory, skew, call->groups, stride, role);
+  return stride;
+}
+
+static void draw_bias(ragged_call *call, rng *r, matrix like, bool is_cut, bool is_plain) {
+  matrix *bias = &call->whole.bias;
+  *bias = like;
+  if (!is_plain && rng_percent(r, 40)) {
+    call->strides.bias = place(call, r, bias, is_cut, draw_style(r), "bias");
+    return;
+  }
+  /* A row for each group; less often a column, or one number. */
+  int64_t kind = rng_between(r, 0, is_plain ? 5 : 9);
+  bias->row_stride = kind == 7 || kind == 8;
+  bias->col_stride = kind < 7;
+  bias->seed = rng_next(r);
+  bool is_aligned = rng_percent(r, 70);
+  int64_t stride = is_aligned ? round_up_to_8(matrix_span(bias)) : matrix_span(bias);
+  call->strides.bias = rng_percent(r, 15) ? 0 : rng_percent(r, 10) ? -stride : stride;
+  matrix_reserve_stack(bias, call->pieces.memory, is_aligned ? 0 : rng_between(r, 0, 7),
+                       call->groups, call->strides.bias, "bias");
+}
+
+/* A plain call has an aligned D of its inputs' dtype, no C, and at most a row of bias. */
+static void draw_output(ragged_call *call, rng *r, value_kind values, bool is_plain) {
+  product *p = &call->whole;
+  covey_gemm_options *options = &call->pieces.options;
+  covey_dtype dtype = options->dtype;
+  bool is_cut = call->cut == COVEY_CUT_M || call->cut == COVEY_CUT_N;
+  bool widens = !is_plain && facts_of(dtype)->size == 2 && rng_percent(r, 35);
+  options->out_dtype = widens ? COVEY_F32 : dtype;
+  options->bias_dtype = rng_percent(r, 50) ? dtype : options->out_dtype;
+  p->d = (matrix){.dtype = options->out_dtype, .rows = p->m, .cols = p->n};
+  call->strides.d = place(call, r, &p->d, is_cut, is_plain ? LAYOUT_ALIGNED : draw_style(r), "D");
+
+  bool accumulates = !is_plain && rng_percent(r, 30);
+  p->beta = is_plain ? 0 : accumulates ? 1 : draw_scale(r, p->exact, 45);
+  if (accumulates || (!is_plain && rng_percent(r, 20))) {
+    p->c = p->d;
+    call->strides.c = call->strides.d;
+  } else if (p->beta != 0 || (!is_plain && rng_percent(r, 30))) {
+    p->c = (matrix){.dtype = options->out_dtype, .rows = p->m, .cols = p->n};
+    call->strides.c = place(call, r, &p->c, is_cut, draw_style(r), "C");
+  }
+  p->c.values = p->beta != 0 ? values : VALUES_PADDING;
+  matrix bias = {.dtype = options->bias_dtype, .rows = p->m, .cols = p->n, .values = values};
+  if (rng_percent(r, 35)) draw_bias(call, r, bias, is_cut, is_plain);
+}
+
+ragged_call ragged_draw(arena *memory, rng *r, const ragged_shape *shape, covey_cut cut,
+                        covey_dtype dtype, const char *kernel) {
+  int64_t groups = rng_between(r, shape->groups.least, shape->groups.most);
+  ragged_call call = ragged_create(memory, dtype, cut, groups);
+  call.pieces.options.kernel = kernel;
+  draw_extents(&call, r, shape);
+
+  product *p = &call.whole;
+  bool is_plain = rng_percent(r, 45);
+  p->exact = rng_percent(r, 60);
+  p->alpha = is_plain && rng_percent(r, 70) ? 1 : draw_scale(r, p->exact, shape->is_large ? 0 : 5);
+  value_kind values = p->exact ? VALUES_INTEGERS : VALUES_REALS;
+  int aligned_percent = !kernel ? 70 : strncmp(kernel, "wide_", 5) == 0 ? 97 : 35;
+  bool aligned = shape->is_large || rng_percent(r, aligned_percent);
+  p->a = (matrix){.dtype = dtype, .rows = p->m, .cols = p->k};
+  p->b = (matrix){.dtype = dtype, .rows = p->k, .cols = p->n};
+  if (product_multiplies(p)) p->a.values = p->b.values = values;
+  if (product_multiplies(p) || rng_percent(r, 50)) {
+    call.strides.a = place(&call, r, &p->a, cut == COVEY_CUT_M || cut == COVEY_CUT_K,
+                           aligned ? LAYOUT_ALIGNED : draw_style(r), "A");
+    call.strides.b = place(&call, r, &p->b, cut == COVEY_CUT_N || cut == COVEY_CUT_K,
+                           aligned ? LAYOUT_ALIGNED : draw_style(r), "B");
+  } else {
+    p->a = p->b = (matrix){0};
+  }
+  draw_output(&call, r, values, is_plain);
+  if (groups > 1 && rng_percent(r, 30)) call.nan_group = rng_between(r, 0, groups - 1);
+  ragged_commit(&call);
+  return call;
+}
