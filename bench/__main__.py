@@ -6,9 +6,19 @@ import sys
 import time
 from pathlib import Path
 
-from bench import host_cases, host_program, list_cases, tables, targets, timing, training_cases
+from bench import (
+    host_cases,
+    host_program,
+    list_cases,
+    ragged_cases,
+    tables,
+    targets,
+    timing,
+    training_cases,
+)
 from bench.results import (
     COVEY_C_CALLS,
+    RAGGED_VARIANTS,
     RESIDENT_SOURCES,
     SOURCES,
     VARIANTS,
@@ -19,22 +29,27 @@ from bench.results import (
     all_cases,
 )
 from bench.supervisor import BenchmarkError, Supervisor
-from bench.worker import Activity, Settings
+from bench.worker import Activity, Case, Settings
 
 BUILD_FOLDER = Path(__file__).parent.parent / "build" / "bench"
 LIST_CASES = list_cases.load_cases()
 HOST_CASES = host_cases.derive(LIST_CASES)
 TRAINING_CASES = training_cases.derive(LIST_CASES)
-CASES = [*LIST_CASES, *TRAINING_CASES, *HOST_CASES]
-DEFAULT_CASES = {"cuda": CASES, "cpu": ["f32-128", "f64-512"]}
-DEFAULT_VARIANTS = {"cuda": list(VARIANTS), "cpu": ["covey", "torch"]}
+RAGGED_CASES = ragged_cases.load_cases()
+SUITES = {"lists": [*LIST_CASES, *TRAINING_CASES, *HOST_CASES], "ragged": list(RAGGED_CASES)}
+CASES = [name for suite in SUITES.values() for name in suite]
+ALL_VARIANTS = list(VARIANTS | RAGGED_VARIANTS)
+DEFAULT_CASES = {"cuda": CASES, "cpu": ["f32-128", "f64-512", "lora-shrink", "lora-decode"]}
+DEFAULT_VARIANTS = {"cuda": ALL_VARIANTS, "cpu": ["covey", "torch"]}
 
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     option = parser.add_argument
-    option("--cases", nargs="+", choices=CASES, metavar="NAME", help="of: %(choices)s")
-    option("--variants", nargs="+", choices=VARIANTS, metavar="NAME", help="of: %(choices)s")
+    choice = parser.add_mutually_exclusive_group().add_argument
+    choice("--suite", choices=SUITES, help="run only this suite's cases")
+    choice("--cases", nargs="+", choices=CASES, metavar="NAME", help="of: %(choices)s")
+    option("--variants", nargs="+", choices=ALL_VARIANTS, metavar="NAME", help="of: %(choices)s")
     option("--device", choices=DEFAULT_CASES, default="cuda")
     option("--rounds", type=int, default=7, help="turns that each variant takes (default: 7)")
     option("--seed", type=int, help="redraw the shapes from the same distributions")
@@ -59,6 +74,7 @@ def _parse_arguments() -> argparse.Namespace:
             *HOST_CASES,
             training_cases.TF32_CASE,
             *RESIDENT_SOURCES,
+            "deepgemm",
         ):
             parser.error(f"{name} is measured on a GPU only")
     if arguments.rounds < 1:
@@ -77,7 +93,7 @@ class Recorder:
         self.results: Results = {
             "environment": {"device": "", "versions": {}},
             "method": {
-                "data": "random normal, row-major; checked element by element against f64",
+                "data": "random normal; checked against f64, large ragged groups on a sample",
                 "statistic": "median over rounds of the time per call, back to back",
                 "rounds": rounds,
                 "round_us": timing.ROUND_US,
@@ -90,6 +106,7 @@ class Recorder:
             "cases": [],
             "host_cases": [],
             "training_cases": [],
+            "ragged_cases": [],
         }
 
     def _say(self, text: str) -> None:
@@ -108,7 +125,9 @@ class Recorder:
         self._path.write_text(json.dumps(self.results, indent=1) + "\n")
 
     def case(self, case: CaseResult) -> None:
-        if case["name"] in TRAINING_CASES:
+        if case["name"] in RAGGED_CASES:
+            self.results["ragged_cases"].append(case)
+        elif case["name"] in TRAINING_CASES:
             self.results["training_cases"].append(case)
         else:
             self.results["host_cases" if case["name"] in HOST_CASES else "cases"].append(case)
@@ -140,9 +159,11 @@ def main() -> None:
     listed = LIST_CASES
     if arguments.seed is not None:
         listed = {name: case.redrawn(arguments.seed) for name, case in listed.items()}
-    known = listed | host_cases.derive(listed) | training_cases.derive(listed)
+    host = host_cases.derive(listed)
+    known: dict[str, Case] = {**listed, **host, **training_cases.derive(listed)}
+    known |= ragged_cases.load_cases(arguments.seed)
     names = dict.fromkeys(arguments.cases or DEFAULT_CASES[arguments.device])
-    cases = [known[name] for name in names]
+    cases = [known[name] for name in names if name in SUITES.get(arguments.suite, CASES)]
     variants = list(dict.fromkeys(arguments.variants or DEFAULT_VARIANTS[arguments.device]))
     settings = Settings(arguments.device, variants, arguments.rounds, arguments.peers)
 
@@ -151,7 +172,7 @@ def main() -> None:
     try:
         arguments.out.mkdir(parents=True, exist_ok=True)
         Supervisor(settings, recorder.environment, recorder.case, recorder.failure).run(cases)
-        if for_c := [case for case in cases if case.only == "host"]:
+        if for_c := [host[case.name] for case in cases if case.name in host]:
             bursts = arguments.rounds * timing.BURSTS_PER_ROUND
             recorder.times_from_c(host_program.measure(arguments.host_program, for_c, bursts))
     except (BenchmarkError, OSError) as error:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from bench.list_cases import ListCase
+from bench.tolerance import tolerance_for
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
-TF32_EPS = 2**-10
 
 
 def _joined(matrices: Sequence[Tensor]) -> Tensor:
@@ -51,19 +51,6 @@ class Operands:
             torch.empty(m, n, dtype=self.dtype, device=self.device) for m, n, _ in self.case.sizes
         ]
 
-    def _tolerance(self, *, rounds_partial_sums: bool, tf32: bool) -> Tensor:
-        """One rounding of the result, plus the worst case of k roundings of the running sum."""
-        output = torch.finfo(self.dtype)
-        sum_eps = min(output.eps, torch.finfo(torch.float32).eps)
-        tolerance = output.eps * (self._expected.abs() + output.tiny)
-        tolerance += sum_eps * self._magnitude * self._depth
-        if rounds_partial_sums:
-            # A partial sum of normal data is about the root of the sum of its terms' magnitudes.
-            tolerance += 8 * output.eps * self._magnitude.sqrt()
-        if tf32:
-            tolerance += 2 * TF32_EPS * self._magnitude  # Either factor may be truncated.
-        return tolerance
-
     def fault_in(
         self, outputs: Sequence[Tensor], *, rounds_partial_sums: bool = False, tf32: bool = False
     ) -> str | None:
@@ -72,7 +59,14 @@ class Operands:
         if [(output.shape, output.dtype) for output in outputs] != wanted:
             return "the outputs have the wrong number, shapes or dtype"
         got = _joined(outputs)
-        tolerance = self._tolerance(rounds_partial_sums=rounds_partial_sums, tf32=tf32)
+        tolerance = tolerance_for(
+            self.dtype,
+            self._expected,
+            self._magnitude,
+            self._depth,
+            rounds_partial_sums=rounds_partial_sums,
+            tf32=tf32,
+        )
         wrong = ~((got - self._expected).abs() <= tolerance)  # so that NaN is wrong
         if not wrong.any():
             return None

@@ -39,6 +39,8 @@ TRAINING_VARIANTS = {
     "torch": VARIANTS["torch"],
     "torch-tf32": "torch.mm loop, TF32",
 }
+# The entries under the measures "ragged" and "ragged-host". Each entry's kernel names its call.
+RAGGED_VARIANTS = {"covey": "covey", "torch": "torch", "deepgemm": "DeepGEMM"}
 # Under this floor a launch costs more than the work, so the distance from it says nothing.
 LAUNCH_BOUND_US = 1.0
 
@@ -50,12 +52,13 @@ class Entry(TypedDict, total=False):
     rounds_us: list[float]
     kernel: str
     families: int  # How many kernel families the call launches.
+    scratch_bytes: int  # Peak device memory of a call, beyond its output.
     absent: str  # "missing", "refused", "wrong" or "failed"
     reason: str
 
 
 class Verdict(TypedDict):
-    unit: str  # "x" for a speed-up over torch, "us" for a time
+    unit: str  # "x" for a speed-up over torch, "us" for a time, "MB" for memory
     bar: float
     goal: NotRequired[float]
     value: float
@@ -83,10 +86,12 @@ class Results(TypedDict):
     cases: list[CaseResult]
     host_cases: NotRequired[list[CaseResult]]
     training_cases: NotRequired[list[CaseResult]]
+    ragged_cases: NotRequired[list[CaseResult]]
 
 
 def all_cases(results: Results) -> list[CaseResult]:
-    return results["cases"] + results.get("host_cases", []) + results.get("training_cases", [])
+    lists = results["cases"] + results.get("host_cases", []) + results.get("training_cases", [])
+    return lists + results.get("ragged_cases", [])
 
 
 def timed_entry(rounds_us: list[float]) -> Entry:

@@ -7,9 +7,8 @@ process must not touch CUDA, or the children that it forks could not.
 import multiprocessing
 from collections.abc import Callable
 
-from bench.list_cases import ListCase
 from bench.results import CaseResult, Environment
-from bench.worker import Activity, Settings, work
+from bench.worker import Activity, Case, Settings, work
 
 GPU_HANG_SECONDS = 30
 FAILURES_BEFORE_GIVING_UP = 2
@@ -33,7 +32,7 @@ class Supervisor:
         self._on_failure = on_failure
         self._failures: dict[Activity, str] = {}
 
-    def run(self, cases: list[ListCase]) -> None:
+    def run(self, cases: list[Case]) -> None:
         remaining = list(cases)
         while remaining:
             culprit, reason = self._run_child(remaining)
@@ -43,7 +42,7 @@ class Supervisor:
             elif remaining:
                 raise BenchmarkError(reason)
 
-    def _bar(self, culprit: Activity, reason: str, remaining: list[ListCase]) -> None:
+    def _bar(self, culprit: Activity, reason: str, remaining: list[Case]) -> None:
         self._failures[culprit] = reason
         alike = [Activity(case.name, culprit.measure, culprit.variant) for case in remaining]
         count = sum(
@@ -54,7 +53,7 @@ class Supervisor:
             for activity in alike:
                 self._failures.setdefault(activity, f"not tried after {count} failures")
 
-    def _run_child(self, remaining: list[ListCase]) -> tuple[Activity | None, str]:
+    def _run_child(self, remaining: list[Case]) -> tuple[Activity | None, str]:
         """Drops finished cases from `remaining`. Returns what ran last, and why it ended."""
         fork = multiprocessing.get_context("fork")
         pipe, child_end = fork.Pipe(duplex=False)

@@ -4,6 +4,7 @@ from bench.results import (
     C_CALLS,
     LAUNCH_BOUND_US,
     MEASURES,
+    RAGGED_VARIANTS,
     RESIDENT_SOURCES,
     TRAINING_VARIANTS,
     VARIANTS,
@@ -15,6 +16,7 @@ from bench.results import (
     speedup_over_best_peer,
     variants_under,
 )
+from bench.targets import TARGETS
 
 TRAINING_TITLES = {"train": "Forward plus backward", "tf32": "True f32 and TF32"}
 MARKS = {True: " met", False: " missed", None: ""}
@@ -47,7 +49,7 @@ def _target_cells(verdict: Verdict | None) -> list[str]:
     unit = "x" if verdict["unit"] == "x" else ""
     return [
         f"{verdict['bar']:g}{unit}{MARKS[verdict.get('bar_met')]}",
-        f"{verdict['goal']:g}{unit}{MARKS[verdict.get('goal_met')]}",
+        f"{verdict['goal']:g}{unit}{MARKS[verdict.get('goal_met')]}" if "goal" in verdict else "-",
     ]
 
 
@@ -97,8 +99,56 @@ def _training_row(case: CaseResult, measure: str) -> dict[str, str]:
     row = {"case": case["name"]}
     row |= {title: entry_text(entries.get(name, {})) for name, title in TRAINING_VARIANTS.items()}
     row["speed-up"] = _ratio(verdict["value"] if verdict else None)
-    row["bar"] = f"{verdict['bar']:g}x{MARKS[verdict.get('bar_met')]}" if verdict else "-"
+    row["bar"] = _target_cells(verdict)[0]
     return row
+
+
+def _ragged_row(case: CaseResult) -> dict[str, str]:
+    entries = case["measures"]["ragged"]
+    covey_us = entries.get("covey", {}).get("us")
+    row = {"case": case["name"]}
+    row |= {title: entry_text(entries.get(name, {})) for name, title in RAGGED_VARIANTS.items()}
+    for peer in ("torch", "deepgemm"):
+        peer_us = entries.get(peer, {}).get("us")
+        speedup = peer_us / covey_us if peer_us and covey_us else None
+        row[f"vs {RAGGED_VARIANTS[peer]}"] = _ratio(speedup)
+    row["floor"], row["over floor"] = _floor_cells(case["floor_us"], covey_us)
+    row["bar"], row["goal"] = _target_cells(case["targets"].get("ragged"))
+    return row
+
+
+def _ragged_host_row(case: CaseResult) -> dict[str, str]:
+    entries = case["measures"]["ragged-host"]
+    row = {"cost": "host time from Python (µs)"}
+    row |= {title: entry_text(entries.get(name, {})) for name, title in RAGGED_VARIANTS.items()}
+    return row | {"bar": _target_cells(case["targets"].get("ragged-host"))[0]}
+
+
+def _scratch_row(cases: list[CaseResult], verdicts: list[Verdict]) -> dict[str, str]:
+    row = {"cost": "peak extra device memory, worst case (MB)"}
+    for name, title in RAGGED_VARIANTS.items():
+        entries = [case["measures"]["ragged"].get(name, {}) for case in cases]
+        sizes = [entry["scratch_bytes"] for entry in entries if "scratch_bytes" in entry]
+        row[title] = _number(max(sizes) / 1e6) if sizes else "-"
+    return row | {"bar": _target_cells(max(verdicts, key=lambda verdict: verdict["value"]))[0]}
+
+
+def _ragged_parts(cases: list[CaseResult]) -> list[str]:
+    parts = []
+    timed = [case for case in cases if "ragged" in case["measures"]]
+    if rows := [_ragged_row(case) for case in timed if case["name"] in TARGETS["ragged"]]:
+        parts += ["### Ragged products (µs)", _table(rows)]
+    if rows := [
+        _ragged_row(case)
+        | {"torch's call": case["measures"]["ragged"].get("torch", {}).get("kernel", "-")}
+        for case in timed
+        if case["name"] not in TARGETS["ragged"]
+    ]:
+        parts += ["### Other ragged products (µs)", _table(rows)]
+    rows = [_ragged_host_row(case) for case in cases if "ragged-host" in case["measures"]]
+    if verdicts := [case["targets"]["scratch"] for case in timed if "scratch" in case["targets"]]:
+        rows.append(_scratch_row(timed, verdicts))
+    return [*parts, "### Costs of a ragged call", _table(rows)] if rows else parts
 
 
 def _table(rows: list[dict[str, str]]) -> str:
@@ -118,9 +168,10 @@ def _table(rows: list[dict[str, str]]) -> str:
 def _absences(results: Results) -> str:
     """One line for each variant and reason, with the cases that it applies to."""
     cases: dict[str, dict[str, None]] = {}
-    titles = VARIANTS | C_CALLS | TRAINING_VARIANTS
+    list_titles = VARIANTS | C_CALLS | TRAINING_VARIANTS
     for case in all_cases(results):
-        for entries in case["measures"].values():
+        for measure, entries in case["measures"].items():
+            titles = RAGGED_VARIANTS if measure.startswith("ragged") else list_titles
             for variant, entry in entries.items():
                 if "absent" in entry:
                     what = f"{titles[variant]} ({entry['absent']}): {entry['reason']}"
@@ -151,4 +202,5 @@ def markdown(results: Results) -> str:
             parts += [f"### {title} (µs)", _table([_training_row(case, measure) for case in cases])]
     if rows := [_host_row(case) for case in results.get("host_cases", [])]:
         parts += ["### Host time from C (µs; bars in brackets)", _table(rows)]
+    parts += _ragged_parts(results.get("ragged_cases", []))
     return "\n\n".join(filter(None, [*parts, _absences(results)]))

@@ -55,10 +55,29 @@ def _training_verdicts(case: CaseResult) -> dict[str, Verdict]:
     return verdicts
 
 
+def _ragged_verdicts(case: CaseResult) -> dict[str, Verdict]:
+    """The speed-up over torch, where the case has a bar; the host's time; and scratch memory."""
+    verdicts = {}
+    entries = case["measures"].get("ragged", {})
+    ours, torch_us = entries.get("covey", {}), entries.get("torch", {}).get("us")
+    if "us" in ours and torch_us and (target := TARGETS["ragged"].get(case["name"])):
+        speedup = torch_us / ours["us"]
+        verdicts["ragged"] = Verdict(
+            unit="x", bar=target["bar"], goal=target["goal"], value=speedup
+        )
+    limits = TARGETS["ragged_call"]
+    if "scratch_bytes" in ours:
+        megabytes = ours["scratch_bytes"] / 1e6
+        verdicts["scratch"] = Verdict(unit="MB", bar=limits["scratch_mb"], value=megabytes)
+    if host_us := case["measures"].get("ragged-host", {}).get("covey", {}).get("us"):
+        verdicts["ragged-host"] = Verdict(unit="us", bar=limits["host_us"], value=host_us)
+    return verdicts
+
+
 def judge(case: CaseResult, device: str, *, redrawn: bool) -> dict[str, Verdict]:
     """Compares covey's times with its targets, wherever the case has the times that one needs."""
     verdicts = (_list_verdicts(case) if "gpu" in case["measures"] else {}) | _host_verdicts(case)
-    verdicts |= _training_verdicts(case)
+    verdicts |= _training_verdicts(case) | _ragged_verdicts(case)
     for name, verdict in verdicts.items():
         # The targets are an H100's, and a case's GPU time holds only for the listed amount of work.
         if "H100" not in device or (redrawn and name in ("gpu", "gpu plan")):

@@ -99,14 +99,22 @@ def host_times_us(call: Callable[[], object], device: torch.device, bursts: int)
 
 
 def take_turns(
-    jobs: Mapping[str, Job], rounds: int, floor_us: float, announce: Callable[[str], None]
+    jobs: Mapping[str, Job],
+    rounds: int,
+    floor_us: float,
+    announce: Callable[[str], None],
+    *,
+    short: bool = False,
 ) -> dict[str, list[float]]:
-    """Each job's time per call in each round. `announce` hears a job's name before it runs."""
+    """Each job's time per call in each round. `announce` hears a job's name before it runs.
+
+    `short` asks for a heavy case's many short rounds, whatever the floor.
+    """
     estimates = {}
     for name, job in jobs.items():
         announce(name)
         estimates[name] = job.estimate_us()
-    split = HEAVY_SPLIT if floor_us > HEAVY_FLOOR_US else 1
+    split = HEAVY_SPLIT if short or floor_us > HEAVY_FLOOR_US else 1
 
     times: dict[str, list[float]] = {name: [] for name in jobs}
     shuffled = random.Random(0).sample

@@ -11,14 +11,17 @@ from pathlib import Path
 import torch
 
 import covey
-from bench import training_suite
+from bench import ragged_suite, ragged_variants, training_suite
 from bench.host_suite import time_plan_run
 from bench.list_cases import ListCase
 from bench.list_operands import Operands
 from bench.list_suite import run_measure
 from bench.peer_library import PeerLibrary
-from bench.results import RESIDENT_SOURCES, CaseResult, Entry, Environment
+from bench.ragged_cases import RaggedCase
+from bench.results import RESIDENT_SOURCES, VARIANTS, CaseResult, Entry, Environment
 from bench.timing import BURSTS_PER_ROUND
+
+Case = ListCase | RaggedCase
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,10 @@ def _environment(device: str, library: PeerLibrary) -> Environment:
     return {"device": torch.cuda.get_device_name(), "versions": versions}
 
 
-def _variants_by_measure(case: ListCase, settings: Settings) -> dict[str, list[str]]:
-    chosen = settings.variants
+def _variants_by_measure(case: Case, settings: Settings) -> dict[str, list[str]]:
+    if isinstance(case, RaggedCase):
+        return {case.measure: ragged_variants.variants_of(case, settings.variants)}
+    chosen = [name for name in settings.variants if name in VARIANTS]
     host = {"host": [name for name in chosen if name == "plan"]}
     call = {"call": [name for name in chosen if name not in RESIDENT_SOURCES]}
     # With the table resident, the two host paths of the Ampere kernel are one.
@@ -62,7 +67,7 @@ def _variants_by_measure(case: ListCase, settings: Settings) -> dict[str, list[s
 
 
 def _run_case(
-    case: ListCase,
+    case: Case,
     settings: Settings,
     library: PeerLibrary,
     failures: dict[Activity, str],
@@ -72,7 +77,9 @@ def _run_case(
         pipe.send(("running", Activity(case.name, measure, variant)))
 
     device = torch.device(settings.device)
-    operands = None if case.only == "host" else Operands(case, device)
+    operands = (
+        None if isinstance(case, RaggedCase) or case.only == "host" else Operands(case, device)
+    )
     measures = {}
     for measure, names in _variants_by_measure(case, settings).items():
         entries = {
@@ -81,7 +88,11 @@ def _run_case(
             if (reason := failures.get(Activity(case.name, measure, name)))
         }
         healthy = [name for name in names if name not in entries]
-        if operands and case.only:
+        if isinstance(case, RaggedCase):
+            entries |= ragged_suite.run_measure(
+                case, healthy, device, settings.rounds, partial(announce, measure)
+            )
+        elif operands and case.only:
             entries |= training_suite.run_measure(
                 measure, healthy, operands, settings.rounds, partial(announce, measure)
             )
@@ -94,18 +105,19 @@ def _run_case(
             entries["plan"] = time_plan_run(case, device, settings.rounds * BURSTS_PER_ROUND)
         measures[measure] = entries
         pipe.send(("running", None))
+    has_floor = settings.device == "cuda" and measures.keys() & {"gpu", "ragged"}
     return {
         "name": case.name,
         "dtype": case.dtype,
-        "problems": len(case.sizes),
-        "floor_us": case.floor_us if "gpu" in measures else None,
+        "problems": len(case.rows if isinstance(case, RaggedCase) else case.sizes),
+        "floor_us": case.floor_us if has_floor else None,
         "measures": measures,
         "targets": {},
     }
 
 
 def work(
-    cases: list[ListCase], settings: Settings, failures: dict[Activity, str], pipe: Connection
+    cases: list[Case], settings: Settings, failures: dict[Activity, str], pipe: Connection
 ) -> None:
     faulthandler.enable()
     if settings.device == "cuda" and not torch.cuda.is_available():

@@ -64,6 +64,18 @@ def test_run_then_report(tmp_path):
     assert "tiny-8" in (tmp_path / "c.svg").read_text()
 
 
+def test_ragged_run_then_report(tmp_path):
+    cases = ["--cases", "lora-decode", "ragged-host"]
+    run = python("-m", "bench", "--device", "cpu", "--rounds", "1", *cases, "--out", tmp_path)
+    assert run.returncode == 0, run.stderr
+    assert "| lora-decode |" in run.stdout
+    assert "| host time from Python" in run.stdout
+    saved = json.loads((tmp_path / "results.json").read_text())["ragged_cases"]
+    entries = [entry for case in saved for of in case["measures"].values() for entry in of.values()]
+    assert [entry["us"] > 0 for entry in entries] == [True] * 4
+    assert python("-m", "bench.report", tmp_path / "results.json").stdout == run.stdout
+
+
 def test_a_crashing_peer_loses_only_its_own_result(tmp_path):
     run = python("-c", WITH_A_CRASHING_PEER, *QUICK, "f32-128", "--out", tmp_path)
     assert run.returncode == 0, run.stderr
