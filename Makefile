@@ -14,7 +14,8 @@ for_development = -DCOVEY_WERROR=ON -DCOVEY_BUILD_PYTHON=ON -DPython_EXECUTABLE=
 compile = $(tools)/cmake --build $(BUILD) --parallel $(JOBS)
 c_sources = $(shell find include src python tests examples bench -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
 
-.PHONY: demo test test-newest-torch test-gpu test-gpu-ptx build lint format bench-build bench clean
+.PHONY: demo test test-newest-torch test-gpu test-gpu-ptx test-gpu-memcheck
+.PHONY: build lint format bench-build bench clean
 .NOTPARALLEL:
 
 demo: $(VENV)/build.installed
@@ -32,13 +33,19 @@ NEWEST_TORCH ?= torch==2.16.0
 test-newest-torch: build
 	PYTHON=$(PYTHON) tests/python/run_with_torch.sh $(BUILD) $(VENV)/newest-torch $(NEWEST_TORCH)
 
-# The next three use a built tree as it is: no network, no CMake, and .venv only if it is there.
+# The next four use a built tree as it is: no network, no CMake, and .venv only if it is there.
 test-gpu:
 	tests/run_on_gpu.sh $(BUILD) $(python)
 
 # Ampere's code on any GPU: the driver compiles the PTX, which takes a while.
 test-gpu-ptx:
 	COVEY_REQUIRE_GPU=1 CUDA_FORCE_PTX_JIT=1 $(BUILD)/tests/test_random --backend cuda $(ARGS)
+	COVEY_REQUIRE_GPU=1 CUDA_FORCE_PTX_JIT=1 $(BUILD)/tests/test_ragged_random --backend cuda $(ARGS)
+
+memcheck = COVEY_REQUIRE_GPU=1 compute-sanitizer --error-exitcode 1
+test-gpu-memcheck:
+	$(memcheck) $(BUILD)/tests/test_random --backend cuda --memcheck $(ARGS)
+	$(memcheck) $(BUILD)/tests/test_ragged_random --backend cuda --memcheck $(ARGS)
 
 bench:
 	PYTHONPATH=$(BUILD)/python $(python) -m bench $(ARGS)

@@ -8,6 +8,7 @@ add_library(test_support STATIC
   c/gemm/verify.c
   c/ragged/call.c
   c/ragged/draw.c
+  c/ragged/layer.c
   c/support/arena.c
   c/support/check.c
   c/support/device.c
@@ -24,10 +25,11 @@ if(COVEY_HAS_CUDA)
 endif()
 
 # Through the public header, on each back end.
-set(backend_tests cases refusals rounding huge random sources ragged_random)
+set(backend_tests cases refusals rounding huge random sources
+  ragged_cases ragged_refusals ragged_random)
 set(cuda_tests ${backend_tests})
 if(COVEY_HAS_CUDA)
-  list(APPEND cuda_tests graphs streams)
+  list(APPEND cuda_tests graphs streams ragged_streams)
 endif()
 foreach(name IN LISTS cuda_tests)
   add_executable(test_${name} c/test_${name}.c)

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "gemm/verify.h"
+#include "ragged/layer.h"
 #include "support/check.h"
 
 #define FAR_BYTES ((INT64_C(1) << 33) + (1 << 20))
@@ -27,29 +27,30 @@ static char *allocate_pool(const device *on) {
 
 typedef enum far_layout { ROWS_APART, COLUMNS_APART, ROWS_BACKWARDS, FAR_LAYOUTS } far_layout;
 
-/* Spreads the lines of a packed square matrix over the whole pool, each in the given slot. */
-static covey_output spread(const matrix *x, const arena *memory, far_layout layout, int64_t slot) {
+/* Spreads the lines of packed square matrices over the whole pool, each in the given slot. */
+static covey_output spread(const matrix *x, int64_t lines, const arena *memory, far_layout layout,
+                           int64_t slot) {
   int64_t size = facts_of(x->dtype)->size;
-  int64_t pitch = FAR_BYTES / size / (x->rows - 1) / 8 * 8;
+  int64_t pitch = FAR_BYTES / size / (lines - 1) / 8 * 8;
   char *first = pool + slot * SLOT_BYTES;
   if (layout == ROWS_BACKWARDS) {
-    first += (x->rows - 1) * pitch * size;
+    first += (lines - 1) * pitch * size;
     pitch = -pitch;
   }
   const device *on = memory->device;
   const char *packed = memory->before + matrix_offset(x, memory, 0, 0);
-  for (int64_t line = 0; line < x->rows; line++)
+  for (int64_t line = 0; line < lines; line++)
     on->memory->copy(on, first + line * pitch * size, packed + line * x->rows * size,
                      (size_t)(x->rows * size));
   return layout == COLUMNS_APART ? (covey_output){first, 1, pitch}
                                  : (covey_output){first, pitch, 1};
 }
 
-static void gather(const matrix *x, const arena *memory, covey_output from) {
+static void gather(const matrix *x, int64_t lines, const arena *memory, covey_output from) {
   int64_t size = facts_of(x->dtype)->size, pitch = from.row_stride * from.col_stride;
   const device *on = memory->device;
   char *packed = memory->after + matrix_offset(x, memory, 0, 0);
-  for (int64_t line = 0; line < x->rows; line++)
+  for (int64_t line = 0; line < lines; line++)
     on->memory->copy(on, packed + line * x->rows * size, (char *)from.data + line * pitch * size,
                      (size_t)(x->rows * size));
 }
@@ -72,10 +73,10 @@ static void check_far_lines(arena *memory, covey_dtype dtype, const char *kernel
   covey_gemm_problem *far = list.problems;
   covey_input *inputs[] = {&far->a, &far->b, &far->c, &far->bias};
   for (int i = 0; i < 4; i++) {
-    covey_output view = spread(operands[i], memory, layout, i);
+    covey_output view = spread(operands[i], side, memory, layout, i);
     *inputs[i] = (covey_input){view.data, view.row_stride, view.col_stride};
   }
-  far->d = spread(&p->d, memory, layout, 4);
+  far->d = spread(&p->d, side, memory, layout, 4);
 
   const device *on = memory->device;
   CHECK(gemm_list_explain(&list));
@@ -84,10 +85,47 @@ static void check_far_lines(arena *memory, covey_dtype dtype, const char *kernel
   const char *fault = on->memory->wait(on);
   if (fault) give_up("%s, side %" PRId64 ", layout %d: %s", list.kernels[0], side, layout, fault);
   memcpy(memory->after, memory->before, (size_t)memory->bytes);
-  gather(&p->d, memory, far->d);
+  gather(&p->d, side, memory, far->d);
   CHECK_THAT(gemm_list_verify(&list), "the above, with strides (%" PRId64 ", %" PRId64 ")",
              far->d.row_stride, far->d.col_stride);
   gemm_list_free(&list);
+}
+
+/* Both the offsets and the group strides carry addresses past 2^32. */
+static void check_far_groups(setting in, covey_cut cut, far_layout layout) {
+  enum { SIDE = 24, GROUPS = 3 };
+  ragged_call call = layer_of_ones(in, cut, SIDE, SIDE, SIDE, ENDS(13, 17, 23));
+  product *p = &call.whole;
+  p->a.values = p->b.values = VALUES_INTEGERS;
+  p->c = p->a;
+  p->beta = 2;
+  matrix *operands[] = {&p->a, &p->b, &p->c, &p->d};
+  for (int i = 0; i < 4 && layout == COLUMNS_APART; i++) {
+    operands[i]->row_stride = 1;
+    operands[i]->col_stride = SIDE;
+  }
+  layer_place(&call, 0);
+  gemm_list_fill(&call.pieces);
+  arena_upload(in.memory);
+  covey_gemm_problem *far = &call.problem.whole;
+  covey_group_strides *by = &call.problem.group_strides;
+  covey_input *inputs[] = {&far->a, &far->b, &far->c};
+  int64_t *strides[] = {&by->a, &by->b, &by->c, &by->d};
+  for (int i = 0; i < 4; i++) {
+    far->d = spread(operands[i], *strides[i] ? GROUPS * SIDE : SIDE, in.memory, layout, i);
+    if (i < 3) *inputs[i] = (covey_input){far->d.data, far->d.row_stride, far->d.col_stride};
+    if (*strides[i]) *strides[i] = SIDE * far->d.row_stride * far->d.col_stride;
+  }
+
+  CHECK_THAT(ragged_launch(&call) == COVEY_OK, "%s", covey_last_error());
+  const char *fault = in.memory->device->memory->wait(in.memory->device);
+  if (fault) give_up("cut %s, layout %d: %s", cut_names[cut], layout, fault);
+  memcpy(in.memory->after, in.memory->before, (size_t)in.memory->bytes);
+  gather(&p->d, by->d ? GROUPS * SIDE : SIDE, in.memory, far->d);
+  char verdict[VERDICT_BYTES];
+  CHECK_THAT(gemm_list_verify_briefly(&call.pieces, "group", verdict, sizeof verdict),
+             "cut %s, layout %d: %s", cut_names[cut], layout, verdict);
+  ragged_free(&call);
 }
 
 /* With two lines the stride itself is huge; with many, only its multiples are. */
@@ -95,6 +133,8 @@ static void far_lines(arena *memory, covey_dtype dtype, const char *kernel) {
   for (int layout = 0; layout < FAR_LAYOUTS; layout++) {
     check_far_lines(memory, dtype, kernel, 2, (far_layout)layout);
     check_far_lines(memory, dtype, kernel, 40, (far_layout)layout);
+    for (int cut = 0; cut < CUT_COUNT; cut++)
+      check_far_groups((setting){memory, dtype, kernel}, (covey_cut)cut, (far_layout)layout);
   }
 }
 
@@ -119,7 +159,7 @@ static bool window_is_doubled(const device *on, const uint16_t *output, int64_t 
 }
 
 /* Doubles a column, or a row, of more than 2^31 elements. */
-static void long_side(const device *on, const char *kernel, bool is_column) {
+static void long_side(const device *on, const char *kernel, bool is_column, bool is_ragged) {
   uint16_t *two = (uint16_t *)pool, *input = two + 8, *output = input + LONG_SIDE;
   uint16_t values[PERIOD];
   for (int i = 0; i < PERIOD; i++) element_store(COVEY_F16, &values[i], i);
@@ -135,10 +175,22 @@ static void long_side(const device *on, const char *kernel, bool is_column) {
   p.a = is_column ? (covey_input){input, 1, LONG_SIDE} : (covey_input){two, 8, 1};
   p.b = is_column ? (covey_input){two, 8, 1} : (covey_input){input, LONG_SIDE, 1};
   covey_gemm_options options = {.size = sizeof options, .dtype = COVEY_F16, .kernel = kernel};
-  printf("a long %s, kernel %s\n", is_column ? "column" : "row", kernel ? kernel : "auto");
-  CHECK_THAT(covey_gemm(on->context, &options, &p, 1, on->stream) == COVEY_OK, "%s",
-             covey_last_error());
+  printf("a long %s%s, kernel %s\n", is_ragged ? "ragged " : "", is_column ? "column" : "row",
+         kernel ? kernel : "auto");
+  const int64_t ends[] = {77, (INT64_C(1) << 31) + 333, LONG_SIDE};
+  void *offsets = device_copy_of(on, ends, sizeof ends);
+  covey_ragged_problem ragged = {.size = sizeof ragged,
+                                 .whole = p,
+                                 .groups = COUNT_OF(ends),
+                                 .offsets = offsets,
+                                 .offset_type = COVEY_INT64,
+                                 .cut = is_column ? COVEY_CUT_M : COVEY_CUT_N};
+  covey_status status = is_ragged ? covey_gemm_ragged(on->context, &options, &ragged, on->stream)
+                                  : covey_gemm(on->context, &options, &p, 1, on->stream);
+  CHECK_THAT(status == COVEY_OK, "%s", covey_last_error());
   device_finish(on);
+  CHECK_THAT(covey_check_errors(on->context, on->stream) == COVEY_OK, "%s", covey_last_error());
+  on->memory->release(offsets);
   /* The windows straddle each multiple of 2^25, and the last one 2^31. */
   bool right =
       window_is_doubled(on, output, 0) && window_is_doubled(on, output, LONG_SIDE - WINDOW);
@@ -152,9 +204,10 @@ int main(int argc, char **argv) {
   pool = allocate_pool(&on);
   for_each_gemm_kernel(&memory, far_lines);
   if (on.backend == COVEY_BACKEND_CUDA) { /* The CPU would need 8 GiB and minutes. */
-    long_side(&on, NULL, true);
-    long_side(&on, NULL, false);
-    long_side(&on, covey_kernel_name(on.context, COVEY_F16, 0), true);
+    long_side(&on, NULL, true, false);
+    long_side(&on, NULL, false, false);
+    long_side(&on, NULL, true, true);
+    long_side(&on, covey_kernel_name(on.context, COVEY_F16, 0), true, false);
   }
   arena_free(&memory);
   device_close(&on);

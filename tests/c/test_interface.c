@@ -23,8 +23,21 @@ _Static_assert(offsetof(covey_gemm_options, dtype) == 8 &&
                    offsetof(covey_context_options, device) == 12 &&
                    offsetof(covey_context_options, allocator) == 16,
                "options grow only at their end");
+_Static_assert(sizeof(covey_group_strides) == 40 && offsetof(covey_group_strides, b) == 8 &&
+                   offsetof(covey_group_strides, c) == 16 &&
+                   offsetof(covey_group_strides, bias) == 24 &&
+                   offsetof(covey_group_strides, d) == 32,
+               "group strides lie inside another struct, and so never grow");
+_Static_assert(offsetof(covey_ragged_problem, whole) == 8 &&
+                   offsetof(covey_ragged_problem, group_strides) == 200 &&
+                   offsetof(covey_ragged_problem, groups) == 240 &&
+                   offsetof(covey_ragged_problem, offsets) == 248 &&
+                   offsetof(covey_ragged_problem, offset_type) == 256 &&
+                   offsetof(covey_ragged_problem, cut) == 260,
+               "a ragged problem grows only at its end");
 _Static_assert(COVEY_F16 == 1 && COVEY_BF16 == 2 && COVEY_F32 == 3 && COVEY_F64 == 4 &&
-                   COVEY_INT32 == 0 && COVEY_INT64 == 1,
+                   COVEY_INT32 == 0 && COVEY_INT64 == 1 && COVEY_CUT_NONE == 0 &&
+                   COVEY_CUT_M == 1 && COVEY_CUT_N == 2 && COVEY_CUT_K == 3,
                "enumerators keep their values");
 
 static void statuses_have_their_names(void) {
@@ -63,10 +76,33 @@ static void null_means_what_the_header_says(void) {
   covey_context_destroy(NULL);
 }
 
+/* The first size works for ever, and a later one until it sets a field that this library lacks. */
+static void ragged_problems_may_grow(void) {
+  covey_context *context = NULL;
+  REQUIRE_OK(covey_context_create(NULL, &context));
+  covey_gemm_options options = {.size = sizeof options, .dtype = COVEY_F32};
+  float a = 2, b = 3, d = 0;
+  struct {
+    covey_ragged_problem known;
+    int64_t later;
+  } p = {{.size = 264, .groups = 1}, 1};
+  p.known.whole =
+      (covey_gemm_problem){1, 1, 1, {&a, 1, 1}, {&b, 1, 1}, .d = {&d, 1, 1}, .alpha = 1};
+  CHECK(covey_gemm_ragged(context, &options, &p.known, NULL) == COVEY_OK && d == 6);
+  a = 5;
+  p.known.size = sizeof p;
+  CHECK(covey_gemm_ragged(context, &options, &p.known, NULL) == COVEY_UNSUPPORTED && d == 6);
+  CHECK(strstr(covey_last_error(), "covey_ragged_problem"));
+  p.later = 0;
+  CHECK(covey_gemm_ragged(context, &options, &p.known, NULL) == COVEY_OK && d == 15);
+  covey_context_destroy(context);
+}
+
 int main(void) {
   CHECK(covey_last_error()[0] == '\0');
   statuses_have_their_names();
   versions_agree();
   null_means_what_the_header_says();
+  ragged_problems_may_grow();
   return check_summary();
 }

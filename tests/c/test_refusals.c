@@ -2,7 +2,7 @@
 #include <pthread.h>
 
 #include "gemm/run.h"
-#include "support/check.h"
+#include "support/refusal.h"
 
 enum { COUNT = 3, M = 5, N = 6, K = 7 };
 
@@ -15,15 +15,6 @@ typedef struct call {
   int64_t count;
   covey_plan *plan; /* Of the valid call. */
 } call;
-
-static void expect_message(int line, covey_status got, covey_status status,
-                           const char *const *words) {
-  CHECK_THAT(got == status, "line %d: %s, not %s", line, covey_status_name(got),
-             covey_status_name(status));
-  for (; got != COVEY_OK && *words; words++)
-    CHECK_THAT(strstr(covey_last_error(), *words), "line %d: no \"%s\" in: %s", line, *words,
-               covey_last_error());
-}
 
 static void expect_refusal(int line, const call *c, covey_status status, const char *const *words) {
   const arena *memory = c->memory;
@@ -44,20 +35,6 @@ static void expect_refusal(int line, const call *c, covey_status status, const c
   CHECK_THAT(!arena_compare(memory, memory->before, memory->after, "written"),
              "line %d: a refused call wrote", line);
 }
-
-#define WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
-#define FAILS(expression, status, ...)                                                             \
-  expect_message(__LINE__, expression, status, WORDS(__VA_ARGS__))
-
-/* `change` edits `c`, a copy of *valid. */
-#define REFUSED(change, status, ...)                                                               \
-  do {                                                                                             \
-    call c = *valid;                                                                               \
-    (change);                                                                                      \
-    expect_refusal(__LINE__, &c, status, WORDS(__VA_ARGS__));                                      \
-  } while (0)
-#define INVALID(change, ...) REFUSED(change, COVEY_INVALID_ARGUMENT, __VA_ARGS__)
-#define UNSUPPORTED(change, ...) REFUSED(change, COVEY_UNSUPPORTED, __VA_ARGS__)
 
 /* The last problem is the bad one, so a call that checked as it went would have written. */
 #define LAST c.problems[2]
