@@ -16,6 +16,8 @@ add_library(covey_python MODULE
   native/outputs.c
   native/plan.c
   native/problems.c
+  native/ragged.c
+  native/ragged_problem.c
   native/scratch.c
   native/table.c
   native/tensors.c

@@ -6,6 +6,7 @@ Importing covey neither imports torch nor touches CUDA: the first call does.
 from covey import _native, compat
 from covey._config import get_include, get_library_dir, kernels, show_config
 from covey._gemm import explain, gemm, plan
+from covey._grouped_mm import grouped_mm
 from covey._native import Plan
 from covey._record import RECORD_OFFSETS, RECORD_WORDS
 from covey._table import check_errors, gemm_table, new_table, table_fields
@@ -23,6 +24,7 @@ __all__ = [
     "gemm_table",
     "get_include",
     "get_library_dir",
+    "grouped_mm",
     "kernels",
     "new_table",
     "plan",

@@ -57,5 +57,10 @@ def is_eager(tensors: Sequence[Tensor | None]) -> bool:
     )
 
 
+def is_unseen(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether neither autograd nor anything else needs to see work on these."""
+    return not torch.is_grad_enabled() and is_eager(tensors)
+
+
 def _starts_on_meta(tensors: Iterable[Tensor | None]) -> bool:
     return next((tensor.is_meta for tensor in tensors if tensor is not None), False)

@@ -4,15 +4,13 @@ torch.compile traces this module. Otherwise the extension has already checked th
 and the numbers, but not yet the tensors.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 import covey.ops  # noqa: F401
-from covey import _autocast, _native, _rule, _torch
+from covey import _autocast, _native, _out, _rule, _torch
 from covey._autograd import differentiable
 from covey._call import Call, compute, is_eager, named_tensors, tensors_of
 
@@ -44,14 +42,14 @@ def gemm(
         _rule.check(call, out)
     if out is None:
         return differentiable(call, compute) if eager else torch.ops.covey.gemm.default(*call)
-    _refuse_gradients(call, out)
+    _out.refuse_gradients(named_tensors(call, out))
     if eager:
         return compute(call, out)
 
     # No operator writes in place: Inductor would drop the clone in `out = [a.clone()]`, and have
     # it overwrite its own input.
     D = torch.ops.covey.gemm.default(*call[:-2], out_dtype or out[0].dtype, kernel)
-    if not all(_fits(target, D[i]) for i, target in enumerate(out)):
+    if not all(_out.fits(target, D[i]) for i, target in enumerate(out)):
         return _uncompiled(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
     for i, target in enumerate(out):
         target.copy_(D[i])
@@ -62,28 +60,6 @@ def _for_each(factor: Any, count: int) -> list[float]:
     if isinstance(factor, (list, tuple)):
         return [float(number) for number in factor]
     return [float(factor)] * count
-
-
-def _fits(target: Tensor, result: Tensor) -> bool:
-    """Whether copy_ would neither broadcast nor convert."""
-    if (target.ndim, target.dtype, target.device) != (2, result.dtype, result.device):
-        return False
-    for side in (0, 1):
-        if guard_or_false(target.shape[side] != result.shape[side]):
-            return False
-        torch._check(target.shape[side] == result.shape[side])  # type: ignore[no-untyped-call]
-    return True
-
-
-def _refuse_gradients(call: Call, out: Sequence[Tensor]) -> None:
-    if not torch.is_grad_enabled():
-        return
-    for name, tensor in named_tensors(call, out):
-        if tensor is not None and tensor.requires_grad:
-            raise RuntimeError(
-                f"{name} requires a gradient, but a call with out= cannot be differentiated; "
-                "leave out= out, or call under torch.no_grad()"
-            )
 
 
 def _is_list_of(value: Any, kinds: tuple[type, ...]) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from covey import _native
-from covey._call import Call, is_eager
+from covey._call import Call, is_unseen
 from covey._cast import cast
 
 T = TypeVar("T")
@@ -87,11 +87,6 @@ def _dense(tensors: Sequence[Any]) -> list[Any]:
     return [x.to_dense() if x is not None and x.is_sparse else x for x in tensors]
 
 
-def _is_unseen(tensors: Sequence[Tensor]) -> bool:
-    """Whether neither autograd nor anything else needs to see work on these."""
-    return not torch.is_grad_enabled() and is_eager(tensors)
-
-
 def _picked(values: Sequence[T], indices: Sequence[int]) -> list[T]:
     """The indices rise, so there are as many as values only if they name all."""
     return list(values) if len(indices) == len(values) else [values[i] for i in indices]
@@ -131,7 +126,7 @@ def _products(
         return results
     A, B = _dense(_picked(lefts, live)), _dense(_picked(rights, live))
     alpha = _picked(record.alpha, live)
-    if _is_unseen(A + B):
+    if is_unseen(A + B):
         values = _values(A, B, alpha, transpose, by_columns and _picked(by_columns, live))
         return _put(results, live, _native.compute(*values))
     A, B = ([x.t() for x in A], B) if is_dB else (A, [x.t() for x in B])
@@ -158,7 +153,7 @@ def _addend_gradients(record: Record, dD: Sequence[Any]) -> list[Tensor | None]:
     grads = _dense([dD[i % count] for i in live])
     shapes = [record.addend_shapes[i] for i in live]
     factors = [record.beta[i] if i < len(record.beta) else 1.0 for i in live]
-    if _is_unseen(grads):
+    if is_unseen(grads):
         sums = _scaled(_grouped_sums(grads, shapes), factors)
     else:
         sums = [grad.sum_to_size(shape) for grad, shape in zip(grads, shapes, strict=True)]

@@ -22,14 +22,30 @@ def dtype_code(out_dtype: Any) -> int:
         ) from None
 
 
-def in_memory(array: object, argument: str, index: int) -> NDArray[Any]:
-    """Return a plain view of `array`, or a copy if the library cannot read it; or refuse it."""
-    name = f"{argument}[{index}]"
+def _unmasked(array: object, name: str, first: str) -> NDArray[Any]:
     if not isinstance(array, np.ndarray):
-        why = "a torch.Tensor or a numpy.ndarray" if name == "A[0]" else "a numpy.ndarray like A[0]"
+        why = f"a numpy.ndarray like {first}"
+        why = "a torch.Tensor or a numpy.ndarray" if name == first else why
         raise TypeError(f"{name} must be {why}, not {type(array).__name__}")
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask covey would ignore")
+    return array
+
+
+def offsets_in_memory(offs: object) -> NDArray[Any]:
+    """Return `offs`, or a copy if it is not contiguous, aligned and native; or refuse it."""
+    offs = _unmasked(offs, "offs", "a")
+    if offs.dtype.kind != "i" or offs.itemsize not in (4, 8):
+        raise TypeError(f"offs has dtype {offs.dtype}; it must be int32 or int64")
+    if offs.ndim != 1:
+        raise ValueError(f"offs must be 1-D, not {offs.ndim}-D")
+    return np.require(offs, offs.dtype.type, ["C_CONTIGUOUS", "ALIGNED"])
+
+
+def in_memory(array: object, argument: str, index: int) -> NDArray[Any]:
+    """Return a plain view of `array`, or a copy if the library cannot read it; or refuse it."""
+    name, first = (argument, "a") if index < 0 else (f"{argument}[{index}]", "A[0]")
+    array = _unmasked(array, name, first)
     if array.dtype.type not in _CODES:
         raise TypeError(f"{name} has dtype {array.dtype}; covey takes float16, float32 and float64")
     if argument == "out":

@@ -1,13 +1,14 @@
 """Applies the extension's rule for shapes and dtypes to tensors that may have no memory."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from covey import _native, _torch
 from covey._call import Call, named_tensors
+from covey._ragged_call import RaggedCall, named_operands
 
 _UNKNOWN_SIDE = -1
 
@@ -15,6 +16,7 @@ _UNKNOWN_SIDE = -1
 class Description(NamedTuple):
     """The extension reads these in order."""
 
+    groups: int
     rows: int
     columns: int
     ndim: int
@@ -30,19 +32,34 @@ def _example_of(side: int | torch.SymInt) -> int:
 
 def _describe(tensor: Tensor) -> Description:
     shape = [_example_of(side) for side in tensor.shape]
-    rows, columns = [1, 1, *shape][-2:]
-    return Description(rows, columns, len(shape), _torch.DTYPES.index(tensor.dtype), shape)
+    groups, rows, columns = [1, 1, 1, *shape][-3:]
+    return Description(groups, rows, columns, len(shape), _torch.DTYPES.index(tensor.dtype), shape)
+
+
+def _check_each(named: Sequence[tuple[str, Any]]) -> None:
+    for name, tensor in named:
+        _torch.check_kind(_torch.strided(tensor, name), name)
+        first_name, first = named[0]
+        if tensor.device != first.device:
+            raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")
 
 
 def check(call: Call, out: Sequence[Tensor] | None = None) -> torch.dtype:
     """Refuse what an eager call would refuse before it looks at addresses, or give D's dtype."""
-    for name, tensor in named_tensors(call, out):
-        _torch.check_dtype(_torch.strided(tensor, name), name)
-        if tensor.device != call.A[0].device:
-            raise ValueError(f"{name} is on {tensor.device}, but A[0] is on {call.A[0].device}")
+    _check_each(named_tensors(call, out))
     A, B, C, bias, D = (
         [None if x is None else _describe(x) for x in tensors] if tensors else None
         for tensors in (call.A, call.B, call.C, call.bias, out)
     )
     beta = call.beta or None
     return _native.check(A, B, C, call.alpha, beta, bias, D, call.out_dtype, call.kernel)
+
+
+def check_ragged(call: RaggedCall, out: Tensor | None = None) -> torch.dtype:
+    """The same for a ragged product."""
+    _check_each(named_operands(call, out))
+    a, b, bias, c, d = (
+        None if x is None else _describe(x) for x in (call.a, call.b, call.bias, call.c, out)
+    )
+    groups = None if call.offs is None else _example_of(call.offs.shape[0])
+    return _native.check_ragged(a, b, groups, bias, call.out_dtype, d, False, c, call.true_f32)

@@ -83,11 +83,11 @@ def gemm_table(
 
 
 def check_errors() -> None:
-    """Wait for the current stream of each device that covey has used, and report bad records.
+    """Wait for the current stream of each device that covey has used, and report bad input.
 
     Raises:
-        ValueError: Since the last check, a record was skipped or a count was clamped. The message
-            tells of one such fault, and the device's others are forgotten.
+        ValueError: Since the last check, a record was skipped, or a count or an offset was
+            clamped. The message tells of one such fault, and the device's others are forgotten.
     """
     _native.check_errors()
 

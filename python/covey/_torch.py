@@ -98,13 +98,14 @@ def in_memory(
 ) -> torch.Tensor | None:
     """Return `tensor`, or a copy if its memory differs from its values; or refuse it.
 
-    None hands the call over to Python, which may know what to do with it.
+    None hands the call over to Python, which may know what to do with it. A tensor that is in no
+    list has a negative index.
     """
     if may_hand_over and _needs_python(tensor):
         return None
-    name = f"{argument}[{index}]"
+    name = argument if index < 0 else f"{argument}[{index}]"
     tensor = dense(tensor, name)
-    check_dtype(tensor, name)
+    check_kind(tensor, name)
     if not in_plan:
         refuse_tangent(tensor, name)
 
@@ -115,9 +116,9 @@ def in_memory(
             raise ValueError(f"{name} is {kind}, which covey cannot write")
         if in_plan:
             raise ValueError(f"{name} is {kind}, which a plan cannot read in place; clone it")
-        return tensor.new_zeros(tensor.shape) if is_zero else tensor.resolve_neg()
+        tensor = tensor.new_zeros(tensor.shape) if is_zero else tensor.resolve_neg()
     refuse_freed(tensor, name)
-    return tensor
+    return tensor.contiguous() if name == "offs" else tensor
 
 
 def refuse_freed(tensor: torch.Tensor, name: str) -> None:
@@ -161,8 +162,14 @@ def dense(tensor: object, name: str) -> torch.Tensor:
     return tensor
 
 
-def check_dtype(tensor: torch.Tensor, name: str) -> None:
-    if tensor.dtype not in DTYPES:
+def check_kind(tensor: torch.Tensor, name: str) -> None:
+    """offs is a vector of integers. All else is floating point."""
+    if name == "offs":
+        if tensor.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"offs has dtype {tensor.dtype}; it must be torch.int32 or torch.int64")
+        if tensor.ndim != 1:
+            raise ValueError(f"offs must be 1-D, not {tensor.ndim}-D")
+    elif tensor.dtype not in DTYPES:
         raise TypeError(
             f"{name} has dtype {tensor.dtype}; covey takes float16, bfloat16, float32 and float64"
         )

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from covey._gemm import gemm
+from covey._grouped_mm import grouped_mm
 
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["grouped_matmul", "run"]
+__all__ = ["grouped_matmul", "run", "segment_matmul"]
 
 
 def grouped_matmul(
@@ -37,3 +38,15 @@ def run(
     Unlike in `covey.gemm`, beta defaults to 0, so C counts only when beta is given too.
     """
     return gemm(A, B, C, alpha, beta)
+
+
+def segment_matmul(
+    inputs: torch.Tensor, ptr: torch.Tensor, other: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """pyg_lib.ops.segment_matmul: rows ptr[g] to ptr[g + 1] of inputs, times other[g], + bias[g].
+
+    `ptr` begins with 0 and may be on either device. Errors call ptr[1:] offs.
+    """
+    from covey._segments import offsets_for
+
+    return grouped_mm(inputs, other, offsets_for(inputs, ptr, other), bias)

@@ -8,8 +8,13 @@ bool numpy_load(void) {
   if (numpy.array_type) return true;
   numpy_public found = {0};
   const wanted_name wanted[] = {
-      {"ARRAY_TYPE", &found.array_type}, {"DTYPES", &found.dtypes},         {"empty", &found.empty},
-      {"in_memory", &found.in_memory},   {"dtype_code", &found.dtype_code}, {0},
+      {"ARRAY_TYPE", &found.array_type},
+      {"DTYPES", &found.dtypes},
+      {"empty", &found.empty},
+      {"in_memory", &found.in_memory},
+      {"offsets_in_memory", &found.offsets_in_memory},
+      {"dtype_code", &found.dtype_code},
+      {0},
   };
   if (!import_names("covey._numpy", wanted)) return false;
   numpy = found;
@@ -43,21 +48,31 @@ bool array_is_ordinary(PyObject *array, bool is_written, matrix *result) {
   }
   *result = matrix_from(view.buf, view.ndim, view.shape, view.strides, dtype_of(view.format));
   PyBuffer_Release(&view); /* The memory stays for as long as the call holds the array. */
+  result->group_stride /= dtype_size(result->dtype);
   result->row_stride /= dtype_size(result->dtype);
   result->col_stride /= dtype_size(result->dtype);
   return result->dtype != COVEY_DTYPE_DEFAULT;
 }
 
-static PyObject *array_create(covey_gemm_problem *problem, covey_dtype dtype) {
+bool array_read_offsets(PyObject *array, offset_list *result) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array, &view, PyBUF_ND) != 0) return false;
+  *result = (offset_list){view.buf, view.shape[0], view.itemsize == 8 ? COVEY_INT64 : COVEY_INT32};
+  PyBuffer_Release(&view);
+  return true;
+}
+
+PyObject *array_create(matrix *d) {
+  const dimensions wanted = matrix_dimensions(d);
   PyObject *array =
-      PyObject_CallFunction(numpy.empty, "(LL)O", (long long)problem->m, (long long)problem->n,
-                            PyTuple_GetItem(numpy.dtypes, dtype));
+      PyObject_CallFunction(numpy.empty, "NO", dimensions_tuple(wanted.shape, d->ndim),
+                            PyTuple_GetItem(numpy.dtypes, d->dtype));
   Py_buffer view;
   if (!array || PyObject_GetBuffer(array, &view, PyBUF_WRITABLE) != 0) {
     Py_XDECREF(array);
     return NULL;
   }
-  problem->d = (covey_output){view.buf, problem->n, 1};
+  d->data = view.buf;
   PyBuffer_Release(&view);
   return array;
 }
@@ -65,7 +80,9 @@ static PyObject *array_create(covey_gemm_problem *problem, covey_dtype dtype) {
 PyObject *arrays_create(covey_gemm_problem *problems, Py_ssize_t count, covey_dtype dtype) {
   PyObject *list = PyList_New(count);
   for (Py_ssize_t i = 0; list && i < count; i++) {
-    PyObject *array = array_create(&problems[i], dtype);
+    matrix d = {.rows = problems[i].m, .columns = problems[i].n, .ndim = 2, .dtype = dtype};
+    PyObject *array = array_create(&d);
+    problems[i].d = (covey_output){d.data, d.columns, 1};
     if (!array || PyList_SetItem(list, i, array) != 0) Py_CLEAR(list);
   }
   return list;

@@ -9,7 +9,7 @@
 
 /* The objects of covey/_numpy.py, held for the life of the process. */
 typedef struct numpy_public {
-  PyObject *array_type, *dtypes, *empty, *in_memory, *dtype_code;
+  PyObject *array_type, *dtypes, *empty, *in_memory, *offsets_in_memory, *dtype_code;
 } numpy_public;
 
 extern numpy_public numpy;
@@ -21,6 +21,12 @@ bool numpy_parse_dtype(PyObject *object, covey_dtype *dtype);
 
 /* Fills `result` if this is a plain array that the library can use where it lies. */
 bool array_is_ordinary(PyObject *array, bool is_written, matrix *result);
+
+/* For an array from offsets_in_memory. */
+bool array_read_offsets(PyObject *array, offset_list *result);
+
+/* As output_create. */
+PyObject *array_create(matrix *d);
 
 /* As outputs_create. */
 PyObject *arrays_create(covey_gemm_problem *problems, Py_ssize_t count, covey_dtype dtype);

@@ -14,7 +14,7 @@ bool call_check(PyObject *const *values, Py_ssize_t value_count, tensor_use use,
     PyErr_NoMemory();
     return false;
   }
-  return tensor_reader_open(&call->reader, use, PyTuple_GetItem(call->arguments.a, 0)) &&
+  return tensor_reader_open(&call->reader, use, PyTuple_GetItem(call->arguments.a, 0), "A[0]") &&
          problems_fill(&call->arguments, &call->reader, &call->options, call->problems);
 }
 

@@ -7,7 +7,7 @@
 
 enum { DLPACK_MAJOR = 1 };
 enum { DLPACK_CPU = 1, DLPACK_CUDA = 2 };
-enum { DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4 };
+enum { DLPACK_INT = 0, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4 };
 
 typedef struct dlpack_tensor {
   void *data;
@@ -18,6 +18,10 @@ typedef struct dlpack_tensor {
   const int64_t *shape, *strides; /* Borrowed: stale once Python code has run. */
   uint64_t byte_offset;
 } dlpack_tensor;
+
+static inline void *dlpack_data(const dlpack_tensor *view) {
+  return (char *)view->data + view->byte_offset;
+}
 
 /* Its functions return 0, or -1 with a Python exception set. */
 typedef struct dlpack_exchange_table {

@@ -14,11 +14,8 @@ static PyObject *run(const gemm_call *call) {
   PyEval_RestoreThread(thread);
   if (!check_status(status)) return NULL;
 
-  if (call->arguments.out && !call->reader.reads_arrays) {
-    PyObject *none = PyObject_CallFunctionObjArgs(torch.increment_version, call->outputs, NULL);
-    if (!none) return NULL;
-    Py_DECREF(none);
-  }
+  if (call->arguments.out && !call->reader.reads_arrays && !torch_increment_version(call->outputs))
+    return NULL;
   return Py_NewRef(call->outputs);
 }
 

@@ -2,24 +2,32 @@
 #ifndef COVEY_PYTHON_MATRIX_H
 #define COVEY_PYTHON_MATRIX_H
 
+#include <Python.h>
 #include <covey.h>
+#include <stdbool.h>
 
 /* A side of a traced tensor that only the run will know. */
 enum { UNKNOWN_SIDE = -1 };
 
-/* Up to two dimensions, padded on the left with sides of 1 as broadcasting does. */
+static inline bool sides_differ(int64_t one, int64_t other) {
+  return one != other && one != UNKNOWN_SIDE && other != UNKNOWN_SIDE;
+}
+
+/* Up to three dimensions, padded on the left with sides of 1 as broadcasting does. */
 typedef struct matrix {
   void *data;
-  int64_t rows, columns, row_stride, col_stride;
-  int ndim; /* The tensor's own. Above 2, the sides and strides are those of its last two. */
+  int64_t groups, rows, columns, group_stride, row_stride, col_stride;
+  int ndim; /* The tensor's own. Above 3, the sides and strides are those of its last three. */
   covey_dtype dtype;
 } matrix;
 
 static inline matrix matrix_from(void *data, int ndim, const int64_t *shape, const int64_t *strides,
                                  covey_dtype dtype) {
   return (matrix){.data = data,
+                  .groups = ndim >= 3 ? shape[ndim - 3] : 1,
                   .rows = ndim >= 2 ? shape[ndim - 2] : 1,
                   .columns = ndim >= 1 ? shape[ndim - 1] : 1,
+                  .group_stride = ndim >= 3 ? strides[ndim - 3] : 0,
                   .row_stride = ndim >= 2 ? strides[ndim - 2] : 0,
                   .col_stride = ndim >= 1 ? strides[ndim - 1] : 0,
                   .ndim = ndim,
@@ -27,8 +35,33 @@ static inline matrix matrix_from(void *data, int ndim, const int64_t *shape, con
 }
 
 static inline matrix matrix_transposed(matrix x) {
-  return (matrix){x.data, x.columns, x.rows, x.col_stride, x.row_stride, x.ndim, x.dtype};
+  return (matrix){x.data,       x.groups,     x.columns, x.rows, x.group_stride,
+                  x.col_stride, x.row_stride, x.ndim,    x.dtype};
 }
+
+/* The shape and the strides, padded to three. The last ndim of each are the matrix's own. */
+typedef struct dimensions {
+  int64_t shape[3], strides[3];
+} dimensions;
+
+static inline dimensions matrix_dimensions(const matrix *x) {
+  return (dimensions){{x->groups, x->rows, x->columns},
+                      {x->group_stride, x->row_stride, x->col_stride}};
+}
+
+/* A new tuple of the last two or three. */
+static inline PyObject *dimensions_tuple(const int64_t padded[3], int ndim) {
+  const long long groups = padded[0], rows = padded[1], columns = padded[2];
+  return ndim == 3 ? Py_BuildValue("LLL", groups, rows, columns)
+                   : Py_BuildValue("LL", rows, columns);
+}
+
+/* A contiguous 1-D tensor or array of integers. */
+typedef struct offset_list {
+  const void *data;
+  int64_t length;
+  covey_index_type type;
+} offset_list;
 
 static inline int64_t dtype_size(covey_dtype dtype) {
   if (dtype == COVEY_F64) return 8;

@@ -3,6 +3,7 @@
 #include "contexts.h"
 #include "gemm.h"
 #include "plan.h"
+#include "ragged.h"
 #include "table.h"
 #include "torch_direct.h"
 #include "torch_public.h"
@@ -71,6 +72,9 @@ static PyMethodDef functions[] = {
     {"check", FASTCALL(python_check), "Checks descriptions as gemm would, and gives the dtype."},
     {"explain", FASTCALL(python_explain), "covey.explain, with every argument given by position."},
     {"plan", FASTCALL(python_plan), "covey.plan, with every argument given by position."},
+    {"grouped_mm", FASTCALL(python_grouped_mm), "As gemm, for covey.grouped_mm."},
+    {"compute_ragged", FASTCALL(python_compute_ragged), "As compute, for covey.grouped_mm."},
+    {"check_ragged", FASTCALL(python_check_ragged), "As check, for covey.grouped_mm."},
     {"gemm_table", python_gemm_table, METH_VARARGS, "covey.gemm_table, on checked addresses."},
     {"check_errors", check_errors, METH_NOARGS, "covey.check_errors."},
     {"check_modes", check_modes, METH_NOARGS, "Refuses tracers that would not see covey's work."},

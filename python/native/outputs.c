@@ -1,6 +1,5 @@
 #include "outputs.h"
 
-#include "matrix.h"
 #include "torch_direct.h"
 
 enum {
@@ -46,18 +45,28 @@ static void record(const making *job, Py_ssize_t index, const matrix *d, PyObjec
   PyList_SetItem(job->list, index, tensor);
 }
 
+static PyObject *create_through_python(matrix *d, int gpu) {
+  const dimensions wanted = matrix_dimensions(d);
+  PyObject *tensor =
+      PyObject_CallFunction(torch.empty, "NNii", dimensions_tuple(wanted.shape, d->ndim),
+                            dimensions_tuple(wanted.strides, d->ndim), (int)d->dtype, gpu);
+  dlpack_tensor view;
+  if (!tensor || torch.exchange->view(tensor, &view) != 0) {
+    Py_XDECREF(tensor);
+    return NULL;
+  }
+  d->data = dlpack_data(&view);
+  return tensor;
+}
+
 static bool allocate_each(const making *job, Py_ssize_t first, Py_ssize_t end) {
   for (Py_ssize_t i = first; i < end; i++) {
-    const matrix d = layout_of(job, i);
-    PyObject *tensor = PyObject_CallFunction(
-        torch.empty, "(LL)(LL)ii", (long long)d.rows, (long long)d.columns, (long long)d.row_stride,
-        (long long)d.col_stride, (int)job->form.dtype, job->form.gpu);
-    dlpack_tensor view;
-    if (!tensor || torch.exchange->view(tensor, &view) != 0) {
-      Py_XDECREF(tensor);
-      return false;
-    }
-    record(job, i, &d, tensor, (char *)view.data + view.byte_offset);
+    matrix d = layout_of(job, i);
+    d.ndim = 2;
+    d.dtype = job->form.dtype;
+    PyObject *tensor = create_through_python(&d, job->form.gpu);
+    if (!tensor) return false;
+    record(job, i, &d, tensor, d.data);
   }
   return true;
 }
@@ -103,4 +112,9 @@ PyObject *outputs_create(covey_gemm_problem *problems, Py_ssize_t count, output_
     return job.list;
   Py_DECREF(job.list);
   return NULL;
+}
+
+PyObject *output_create(matrix *d, int gpu) {
+  direct_block *block = direct_is_open() ? direct_block_create_as(d, gpu) : NULL;
+  return block ? direct_block_wrap(block) : create_through_python(d, gpu);
 }

@@ -2,6 +2,7 @@
 #ifndef COVEY_PYTHON_OUTPUTS_H
 #define COVEY_PYTHON_OUTPUTS_H
 
+#include "matrix.h"
 #include "torch_public.h"
 
 typedef struct output_form {
@@ -13,5 +14,8 @@ typedef struct output_form {
 
 /* Returns a new list of uninitialised m by n tensors, and points each problem's d at its own. */
 PyObject *outputs_create(covey_gemm_problem *problems, Py_ssize_t count, output_form form);
+
+/* Returns one uninitialised tensor, 2-D or 3-D, as `d` describes it, and sets d->data. */
+PyObject *output_create(matrix *d, int gpu);
 
 #endif

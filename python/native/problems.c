@@ -1,7 +1,5 @@
 #include "problems.h"
 
-#include "arrays.h"
-
 typedef struct filling {
   const gemm_arguments *arguments;
   tensor_reader *reader;
@@ -9,10 +7,6 @@ typedef struct filling {
   covey_dtype asked_out_dtype; /* Zero if not given. */
   Py_ssize_t index;
 } filling;
-
-static bool sides_differ(int64_t one, int64_t other) {
-  return one != other && one != UNKNOWN_SIDE && other != UNKNOWN_SIDE;
-}
 
 static bool check_dtype(const filling *at, const char *name, covey_dtype dtype, const char *model,
                         covey_dtype wanted) {
@@ -153,9 +147,7 @@ static bool fill_bias(const filling *at, covey_gemm_problem *problem) {
 
 static bool parse_out_dtype(filling *at) {
   PyObject *given = at->arguments->out_dtype;
-  if (!given) return true;
-  return at->reader->reads_arrays ? numpy_parse_dtype(given, &at->asked_out_dtype)
-                                  : torch_parse_dtype(given, "out_dtype", &at->asked_out_dtype);
+  return !given || tensor_parse_out_dtype(at->reader, given, &at->asked_out_dtype);
 }
 
 bool problems_fill(const gemm_arguments *arguments, tensor_reader *reader,

@@ -37,12 +37,13 @@ static bool is_torch_imported(void) {
   return module && module != Py_None;
 }
 
-bool tensor_reader_open(tensor_reader *reader, tensor_use use, PyObject *first) {
-  *reader = (tensor_reader){.use = use};
+bool tensor_reader_open(tensor_reader *reader, tensor_use use, PyObject *first,
+                        const char *first_name) {
+  *reader = (tensor_reader){.use = use, .first_name = first_name};
   if (use == USE_IN_PLAN || use == USE_SHAPES) return open_for_tensors(reader);
   if (PyObject_CheckBuffer(first)) return open_for_arrays(reader);
   if (is_torch_imported()) return open_for_tensors(reader);
-  return refuse_type("A", 0, "a torch.Tensor or a numpy.ndarray", first);
+  return refuse_type(first_name, NOT_IN_A_LIST, "a torch.Tensor or a numpy.ndarray", first);
 }
 
 void tensor_reader_close(tensor_reader *reader) { Py_CLEAR(reader->copies); }
@@ -63,28 +64,42 @@ static covey_dtype dtype_of(const dlpack_tensor *view) {
 }
 
 static matrix matrix_of(const dlpack_tensor *view) {
-  return matrix_from((char *)view->data + view->byte_offset, view->ndim, view->shape, view->strides,
-                     dtype_of(view));
+  return matrix_from(dlpack_data(view), view->ndim, view->shape, view->strides, dtype_of(view));
 }
 
-/* The fast path: fills `view` and `result` if the tensor is ordinary in every way. */
-static bool is_ordinary(const tensor_reader *reader, PyObject *tensor, dlpack_tensor *view,
-                        matrix *result) {
+/* Fills `view` if nothing about the tensor needs Python's attention. */
+static bool is_plain(const tensor_reader *reader, PyObject *tensor, dlpack_tensor *view) {
   PyObject *type = (PyObject *)Py_TYPE(tensor);
   if (reader->inspect_all || (type != torch.tensor_type && type != torch.parameter_type))
     return false;
   /* DLPack drops a negated view's sign. */
   if (direct_is_negated(tensor) || (reader->grad_enabled && direct_requires_grad(tensor)))
     return false;
-  if (torch.exchange->view(tensor, view) != 0) {
-    PyErr_Clear();
-    return false;
-  }
+  if (torch.exchange->view(tensor, view) == 0) return true;
+  PyErr_Clear();
+  return false;
+}
+
+/* A tensor with no memory has an address all the same: null plus its offset. */
+static bool has_memory(PyObject *tensor, const dlpack_tensor *view) {
+  return (intptr_t)dlpack_data(view) != direct_storage_offset(tensor) * (view->type_bits / 8);
+}
+
+/* The fast path: fills `view` and `result` if the tensor is ordinary in every way. */
+static bool is_ordinary(const tensor_reader *reader, PyObject *tensor, dlpack_tensor *view,
+                        matrix *result) {
+  if (!is_plain(reader, tensor, view)) return false;
   *result = matrix_of(view);
   if (result->dtype == COVEY_DTYPE_DEFAULT) return false;
-  if (result->rows == 0 || result->columns == 0) return true;
-  /* A tensor with no memory has an address all the same: null plus its offset. */
-  return (intptr_t)result->data != direct_storage_offset(tensor) * dtype_size(result->dtype);
+  return result->groups == 0 || result->rows == 0 || result->columns == 0 ||
+         has_memory(tensor, view);
+}
+
+static bool are_ordinary_offsets(const tensor_reader *reader, PyObject *tensor,
+                                 dlpack_tensor *view) {
+  return is_plain(reader, tensor, view) && view->type_code == DLPACK_INT &&
+         (view->type_bits == 32 || view->type_bits == 64) && view->ndim == 1 &&
+         view->strides[0] == 1 && has_memory(tensor, view);
 }
 
 static bool keep_copy(tensor_reader *reader, PyObject *copy) {
@@ -94,7 +109,7 @@ static bool keep_copy(tensor_reader *reader, PyObject *copy) {
 
 /* The slow path: Python code explains a refusal, finds a stand-in, or takes the call over. */
 static bool inspect(tensor_reader *reader, PyObject *tensor, const char *argument, Py_ssize_t index,
-                    dlpack_tensor *view, matrix *result) {
+                    dlpack_tensor *view) {
   PyObject *usable = PyObject_CallFunction(torch.in_memory, "OsnOO", tensor, argument, index,
                                            reader->use == USE_IN_PLAN ? Py_True : Py_False,
                                            reader->use == USE_OR_HAND_OVER ? Py_True : Py_False);
@@ -105,7 +120,6 @@ static bool inspect(tensor_reader *reader, PyObject *tensor, const char *argumen
   }
   const bool ok =
       (usable == tensor || keep_copy(reader, usable)) && torch.exchange->view(usable, view) == 0;
-  if (ok) *result = matrix_of(view);
   Py_DECREF(usable);
   return ok;
 }
@@ -114,16 +128,29 @@ static bool refuse_device(const tensor_reader *reader, PyObject *tensor, const c
                           Py_ssize_t index) {
   PyObject *device = PyObject_GetAttrString(tensor, "device");
   if (!device) return false;
+  char name[32];
+  PyOS_snprintf(name, sizeof name, index == NOT_IN_A_LIST ? "%s" : "%s[%zd]", argument, index);
   if (reader->device_type == DLPACK_CPU)
-    PyErr_Format(PyExc_ValueError, "%s[%zd] is on %S, but A[0] is on cpu", argument, index, device);
+    PyErr_Format(PyExc_ValueError, "%s is on %S, but %s is on cpu", name, device,
+                 reader->first_name);
   else if (reader->device_type == DLPACK_CUDA)
-    PyErr_Format(PyExc_ValueError, "%s[%zd] is on %S, but A[0] is on cuda:%d", argument, index,
-                 device, reader->device_id);
+    PyErr_Format(PyExc_ValueError, "%s is on %S, but %s is on cuda:%d", name, device,
+                 reader->first_name, reader->device_id);
   else
-    PyErr_Format(PyExc_ValueError, "%s[%zd] is on %S; covey runs on the CPU and on NVIDIA GPUs",
-                 argument, index, device);
+    PyErr_Format(PyExc_ValueError, "%s is on %S; covey runs on the CPU and on NVIDIA GPUs", name,
+                 device);
   Py_DECREF(device);
   return false;
+}
+
+/* The first tensor settles the call's device. */
+static bool is_on_the_device(tensor_reader *reader, const dlpack_tensor *view) {
+  if (!reader->device_type &&
+      (view->device_type == DLPACK_CPU || view->device_type == DLPACK_CUDA)) {
+    reader->device_type = view->device_type;
+    reader->device_id = view->device_id;
+  }
+  return view->device_type == reader->device_type && view->device_id == reader->device_id;
 }
 
 static bool read_array(tensor_reader *reader, PyObject *array, const char *argument,
@@ -139,11 +166,16 @@ static bool read_array(tensor_reader *reader, PyObject *array, const char *argum
 }
 
 static bool read_description(PyObject *description, matrix *result) {
-  long long rows = 0, columns = 0;
+  long long groups = 0, rows = 0, columns = 0;
   int ndim = 0, dtype = 0;
   PyObject *shape = NULL;
-  if (!PyArg_ParseTuple(description, "LLiiO", &rows, &columns, &ndim, &dtype, &shape)) return false;
-  *result = (matrix){.rows = rows, .columns = columns, .ndim = ndim, .dtype = (covey_dtype)dtype};
+  if (!PyArg_ParseTuple(description, "LLLiiO", &groups, &rows, &columns, &ndim, &dtype, &shape))
+    return false;
+  *result = (matrix){.groups = groups,
+                     .rows = rows,
+                     .columns = columns,
+                     .ndim = ndim,
+                     .dtype = (covey_dtype)dtype};
   return true;
 }
 
@@ -152,13 +184,36 @@ bool tensor_read(tensor_reader *reader, PyObject *tensor, const char *argument, 
   if (reader->reads_arrays) return read_array(reader, tensor, argument, index, result);
   if (reader->use == USE_SHAPES) return read_description(tensor, result);
   dlpack_tensor view;
-  if (!is_ordinary(reader, tensor, &view, result) &&
-      !inspect(reader, tensor, argument, index, &view, result))
-    return false;
-  if (!reader->device_type && (view.device_type == DLPACK_CPU || view.device_type == DLPACK_CUDA)) {
-    reader->device_type = view.device_type;
-    reader->device_id = view.device_id;
+  if (!is_ordinary(reader, tensor, &view, result)) {
+    if (!inspect(reader, tensor, argument, index, &view)) return false;
+    *result = matrix_of(&view);
   }
-  if (view.device_type == reader->device_type && view.device_id == reader->device_id) return true;
-  return refuse_device(reader, tensor, argument, index);
+  return is_on_the_device(reader, &view) || refuse_device(reader, tensor, argument, index);
+}
+
+static bool read_offset_array(tensor_reader *reader, PyObject *array, offset_list *result) {
+  PyObject *usable = PyObject_CallFunctionObjArgs(numpy.offsets_in_memory, array, NULL);
+  const bool ok = usable && keep_copy(reader, usable) && array_read_offsets(usable, result);
+  Py_XDECREF(usable);
+  return ok;
+}
+
+bool tensor_read_offsets(tensor_reader *reader, PyObject *tensor, offset_list *result) {
+  if (reader->reads_arrays) return read_offset_array(reader, tensor, result);
+  if (reader->use == USE_SHAPES) {
+    *result = (offset_list){.length = PyLong_AsLongLong(tensor)};
+    return !PyErr_Occurred();
+  }
+  dlpack_tensor view;
+  if (!are_ordinary_offsets(reader, tensor, &view) &&
+      !inspect(reader, tensor, "offs", NOT_IN_A_LIST, &view))
+    return false;
+  *result = (offset_list){dlpack_data(&view), view.shape[0],
+                          view.type_bits == 64 ? COVEY_INT64 : COVEY_INT32};
+  return is_on_the_device(reader, &view) || refuse_device(reader, tensor, "offs", NOT_IN_A_LIST);
+}
+
+bool tensor_parse_out_dtype(const tensor_reader *reader, PyObject *given, covey_dtype *dtype) {
+  return reader->reads_arrays ? numpy_parse_dtype(given, dtype)
+                              : torch_parse_dtype(given, "out_dtype", dtype);
 }

@@ -6,7 +6,8 @@
 #include "torch_public.h"
 
 typedef enum tensor_use {
-  /* covey.gemm. It hands over to Python if autograd, autocast, a mode or a subclass has a say. */
+  /* A public call. It hands over to Python if autograd, autocast, a mode or a subclass has a say.
+   */
   USE_OR_HAND_OVER,
   USE_DIRECTLY, /* They have had their say. */
   USE_IN_PLAN,  /* It takes no stand-ins: they would go stale. */
@@ -19,20 +20,29 @@ typedef struct tensor_reader {
   bool grad_enabled;              /* Asked only where it can cause a hand-over. */
   bool inspect_all;               /* Every tensor takes the slow path. */
   bool hands_over;                /* Why a function failed, if it set no exception. */
-  int32_t device_type, device_id; /* Of the first tensor read, which is A[0]. Zero before. */
+  int32_t device_type, device_id; /* Of the first tensor read. Zero before. */
+  const char *first_name;         /* What errors call that tensor. */
   PyObject *dtypes;               /* torch's or NumPy's, by covey_dtype. Borrowed. */
   PyObject *copies;               /* Null, or a list of stand-ins that must outlive the launch. */
 } tensor_reader;
 
-/* `first` is A[0], which tells NumPy's calls from torch's. */
-bool tensor_reader_open(tensor_reader *reader, tensor_use use, PyObject *first);
+/* `first` is the tensor to be read first, which tells NumPy's calls from torch's. */
+bool tensor_reader_open(tensor_reader *reader, tensor_use use, PyObject *first,
+                        const char *first_name);
 void tensor_reader_close(tensor_reader *reader);
 
 /* CUDA's number for the call's GPU, or -1 for the CPU. */
 int tensor_reader_gpu(const tensor_reader *reader);
 
-/* Errors call the tensor argument[index]. */
+enum { NOT_IN_A_LIST = -1 };
+
+/* Errors call the tensor argument[index], or just argument if it is NOT_IN_A_LIST. */
 bool tensor_read(tensor_reader *reader, PyObject *tensor, const char *argument, Py_ssize_t index,
                  matrix *result);
+
+/* Errors call it offs. Under USE_SHAPES it is just the length. */
+bool tensor_read_offsets(tensor_reader *reader, PyObject *tensor, offset_list *result);
+
+bool tensor_parse_out_dtype(const tensor_reader *reader, PyObject *given, covey_dtype *dtype);
 
 #endif

@@ -109,28 +109,44 @@ int64_t direct_storage_offset(PyObject *tensor) {
   return offset;
 }
 
+PyObject *direct_block_wrap(direct_block *block) {
+  PyObject *tensor = call.wrap(block);
+  call.release(block);
+  return tensor;
+}
+
 static PyObject *reinterpret(at_tensor *base, int64_t ndim, const int64_t *sizes,
                              const int64_t *strides, int64_t offset) {
   at_tensor *made = NULL;
   if (call.reinterpret(base, ndim, sizes, strides, offset, &made)) return PyErr_NoMemory();
-  PyObject *tensor = call.wrap(made);
-  call.release(made);
-  return tensor;
+  return direct_block_wrap(made);
 }
 
 PyObject *direct_alias(PyObject *tensor, const dlpack_tensor *view) {
   return reinterpret(unwrap(tensor), view->ndim, view->shape, view->strides, 0);
 }
 
-direct_block *direct_block_create(int64_t elements, covey_dtype dtype, int gpu, void **data) {
-  const int64_t stride = 1;
+static at_tensor *allocate(int64_t ndim, const int64_t *sizes, const int64_t *strides,
+                           covey_dtype dtype, int gpu, void **data) {
   const int32_t device_type = gpu < 0 ? call.cpu() : call.cuda();
   at_tensor *block = NULL;
-  if (call.empty_strided(1, &elements, &stride, call.dtype[dtype](), device_type, gpu, &block))
+  if (call.empty_strided(ndim, sizes, strides, call.dtype[dtype](), device_type, gpu, &block))
     return NULL;
   if (call.data_ptr(block, data) == 0) return block;
   call.release(block);
   return NULL;
+}
+
+direct_block *direct_block_create(int64_t elements, covey_dtype dtype, int gpu, void **data) {
+  const int64_t stride = 1;
+  return allocate(1, &elements, &stride, dtype, gpu, data);
+}
+
+direct_block *direct_block_create_as(matrix *d, int gpu) {
+  const dimensions wanted = matrix_dimensions(d);
+  const int padding = 3 - d->ndim;
+  return allocate(d->ndim, wanted.shape + padding, wanted.strides + padding, d->dtype, gpu,
+                  &d->data);
 }
 
 PyObject *direct_block_cut(direct_block *block, int64_t offset, const matrix *layout) {

@@ -36,11 +36,17 @@ int64_t direct_storage_offset(PyObject *tensor);
 /* A plain tensor with the storage and layout of `tensor`, whose DLPack view is given. */
 PyObject *direct_alias(PyObject *tensor, const dlpack_tensor *view);
 
-/* One allocation from torch's allocator: a 1-D tensor with no Python object. */
+/* One allocation from torch's allocator: a tensor with no Python object. */
 typedef struct direct_block direct_block;
 
 /* Null, with no exception set, if torch has no memory. A negative `gpu` means the CPU. */
 direct_block *direct_block_create(int64_t elements, covey_dtype dtype, int gpu, void **data);
+
+/* The same with the shape, strides and dtype of `d`, whose data it sets. */
+direct_block *direct_block_create_as(matrix *d, int gpu);
+
+/* Releases the block into a Python tensor. */
+PyObject *direct_block_wrap(direct_block *block);
 
 /* A matrix laid out as `layout`, `offset` elements into the block, which it keeps alive. It has its
  * own version counter and is no autograd view. */

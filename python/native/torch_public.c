@@ -72,6 +72,12 @@ bool torch_current_stream(int gpu, covey_stream *stream) {
   return gpu < 0 || torch.exchange->current_stream(DLPACK_CUDA, gpu, stream) == 0;
 }
 
+bool torch_increment_version(PyObject *written) {
+  PyObject *none = PyObject_CallFunctionObjArgs(torch.increment_version, written, NULL);
+  Py_XDECREF(none);
+  return none != NULL;
+}
+
 static bool ask(PyObject *function, bool *answer) {
   PyObject *result = PyObject_CallNoArgs(function);
   if (!result) return false;

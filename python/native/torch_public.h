@@ -50,6 +50,9 @@ bool torch_parse_dtype(PyObject *object, const char *argument, covey_dtype *dtyp
 /* Null for the CPU, which is a negative `gpu`. */
 bool torch_current_stream(int gpu, covey_stream *stream);
 
+/* Of a tensor, or of each in a list. */
+bool torch_increment_version(PyObject *written);
+
 bool torch_grad_enabled(bool *enabled);
 bool torch_in_dual_level(bool *inside);
 bool torch_autocasting(bool *enabled);

@@ -52,3 +52,15 @@ def route(request):
     _native.direct_route(request.param == "direct")
     yield request.param
     _native.direct_route(True)
+
+
+@pytest.fixture
+def _compile_afresh():
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    # A cache would outlive a change to the backward formula.
+    with (
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
+    ):
+        yield

@@ -4,6 +4,7 @@ import torch
 
 import covey
 from gemm_checks import assert_exact_products, mixed_sizes, operands
+from ragged_checks import assert_ragged, ragged_operands
 from table_checks import blank_outputs, table_of
 
 
@@ -15,14 +16,18 @@ if __name__ == "__main__":
     A, B = operands(mixed_sizes(8), torch.bfloat16, "cuda")
     results = {"table": blank_outputs(A, B)}
     table = table_of(A, B, results["table"])
+    x, w, offs = ragged_operands("m", [100, 0, 156], 64, dtype=torch.bfloat16, device="cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
+        y = covey.grouped_mm(x, w, offs)
         results["list"] = covey.gemm(A, B)
         results["plan"] = covey.plan(A, B).run()
         covey.gemm_table(table, dtype=torch.bfloat16)
     for a in A:
         a.neg_()
+    offs[0] = 7
     graph.replay()
     covey.check_errors()
+    assert_ragged(y.cpu(), *on_cpu([x, w, offs]))
     for source, D in results.items():
         assert_exact_products(on_cpu(D), on_cpu(A), on_cpu(B), f"From the {source}.")

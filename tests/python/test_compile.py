@@ -13,20 +13,11 @@ import covey
 from gemm_checks import assert_exact_products, integers, operands
 from training_checks import FACTORS, SIZES, assert_same, assert_trains_like, leaves, torch_loop
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+    pytest.mark.usefixtures("_compile_afresh"),
+]
 whole = partial(torch.compile, fullgraph=True, backend="aot_eager")
-
-
-@pytest.fixture(autouse=True)
-def _compile_afresh():
-    torch.compiler.reset()
-    counters.clear()
-    # A cache would outlive a change to the backward formula.
-    with (
-        torch._functorch.config.patch(enable_autograd_cache=False),
-        torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
-    ):
-        yield
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])

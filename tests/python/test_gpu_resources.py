@@ -1,25 +1,20 @@
 """What a call asks of the GPU: launches, memory and address bits."""
 
-import collections
 import itertools
-import json
 import math
 import random
-import re
 import statistics
-import time
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
 
 import covey
 from gemm_checks import assert_exact_products, assert_product, mixed_sizes, operands
+from launch_checks import kernels_of_warm_calls
 
 pytestmark = pytest.mark.gpu
 
 FAMILIES = ("covey_wide_", "covey_general_")
-FORBIDDEN_CALLS = re.compile("memcpy|memset|alloc|free|memcreate|memmap|synchronize", re.IGNORECASE)
 
 
 def small_sizes(count):
@@ -36,37 +31,10 @@ each_list = pytest.mark.parametrize(
 def test_warm_call_is_one_launch_a_family_and_nothing_else(sizes, tmp_path):
     A, B = operands(sizes, torch.float16, "cuda")
     calls = 4
-    for _ in range(calls):
-        covey.gemm(A, B)
-    torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
-        # torch and the driver stamp events with different clocks: keep the span clear of others.
-        time.sleep(0.01)
-        with record_function("warm calls"):
-            for _ in range(calls):
-                covey.gemm(A, B)
-        time.sleep(0.01)
-        torch.cuda.synchronize()
-    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    summary = str(collections.Counter((e.get("cat"), e.get("name")) for e in events))
-
-    def of_kind(*kinds):
-        return [event for event in events if event.get("cat") in kinds]
-
-    kernels = [event["name"] for event in of_kind("kernel")]
+    kernels = kernels_of_warm_calls(lambda: covey.gemm(A, B), calls, tmp_path)
     launches = [sum(name.startswith(family) for name in kernels) for family in FAMILIES]
-    assert 0 < sum(launches) == len(kernels), summary
-    assert max(launches) <= calls, summary
-    assert not of_kind("gpu_memcpy", "gpu_memset"), summary
-
-    (span,) = [event for event in of_kind("user_annotation") if event["name"] == "warm calls"]
-    during = [
-        event["name"]
-        for event in of_kind("cuda_runtime", "cuda_driver")
-        if span["ts"] <= event["ts"] and event["ts"] + event["dur"] <= span["ts"] + span["dur"]
-    ]
-    assert not list(filter(FORBIDDEN_CALLS.search, during)), summary
+    assert 0 < sum(launches) == len(kernels), kernels
+    assert max(launches) <= calls, kernels
     assert_exact_products(covey.gemm(A, B), A, B)
 
 

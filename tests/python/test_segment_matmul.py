@@ -1,0 +1,68 @@
+"""pyg-lib's signature for a product that is cut along its rows."""
+
+import pytest
+import torch
+
+import covey
+from covey.compat import segment_matmul
+from ragged_checks import (
+    assert_ragged,
+    assert_trains_like_the_loop,
+    ragged_operands,
+    trainable_operands,
+)
+
+
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64], ids=str)
+def test_ptr_and_inputs_on_either_device(device, index_type):
+    for inputs_device, ptr_device in {(device, device), (device, "cpu"), ("cpu", device)}:
+        ptr = torch.tensor([0, 3, 3, 7], dtype=index_type, device=ptr_device)
+        assert_trains_like_the_loop(
+            lambda x, w, _, bias, ptr=ptr: segment_matmul(x, ptr, w, bias),
+            *trainable_operands("m", (3, 0, 4), device=inputs_device),
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "message"),
+    [
+        ({"ptr": torch.tensor([1, 3, 7])}, ValueError, "ptr must begin with 0, not 1"),
+        ({"ptr": torch.tensor([3, 7])}, ValueError, "ptr has length 2, but needs one more"),
+        ({"ptr": torch.tensor([0.0, 3, 7])}, TypeError, "ptr has dtype torch.float32"),
+        ({"ptr": [0, 3, 7]}, TypeError, "ptr must be a torch.Tensor, not list"),
+        ({"other": torch.ones(5, 3)}, ValueError, "other must be 3-D, not 2-D"),
+    ],
+)
+def test_refusals(device, change, kind, message):
+    x, w, _ = ragged_operands("m", [3, 4], device=device)
+    with pytest.raises(kind, match=message):
+        segment_matmul(**{"inputs": x, "ptr": torch.tensor([0, 3, 7]), "other": w} | change)
+
+
+@pytest.mark.gpu
+def test_wrong_start_on_a_gpu_is_reported():
+    x, w, _ = ragged_operands("m", [3, 4], device="cuda")
+    y = segment_matmul(x, torch.tensor([1, 3, 7], device="cuda"), w)
+    with pytest.raises(ValueError, match="offset"):
+        covey.check_errors()
+    assert not y.any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ptr_device", ["cpu", "cuda"])
+def test_neither_waits_nor_breaks_a_capture(ptr_device):
+    x, w, offs = ragged_operands("m", [3, 4], device="cuda")
+    ptr = torch.tensor([0, 3, 7], device=ptr_device)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = segment_matmul(x, ptr, w)
+    graph.replay()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        torch.cuda._sleep(10_000_000)
+        queued = segment_matmul(x, ptr, w)
+        ptr.zero_()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_ragged(replayed, x, w, offs)
+    assert_ragged(queued, x, w, offs)
