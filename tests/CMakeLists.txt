@@ -59,14 +59,14 @@ add_library(test_without_gpu STATIC c/without_gpu/coverage.c c/without_gpu/paper
 target_include_directories(test_without_gpu PUBLIC ../src)
 target_compile_options(test_without_gpu PUBLIC -fno-strict-aliasing) # As for the library's tables.
 target_link_libraries(test_without_gpu PUBLIC test_support covey_static)
-set(host_tests schedule short_cuts)
+set(host_tests schedule short_cuts ragged_schedule)
 if(COVEY_HAS_CUDA)
   target_sources(test_without_gpu PRIVATE
     c/without_gpu/fake_driver.c
     c/without_gpu/fake_memory.c
     c/without_gpu/fake_streams.c
     c/without_gpu/watch.c)
-  list(APPEND host_tests launches driver_use plan_blocks table_scratch)
+  list(APPEND host_tests launches driver_use plan_blocks table_scratch ragged_launches)
 endif()
 foreach(name IN LISTS host_tests)
   add_executable(test_${name} c/test_${name}.c)

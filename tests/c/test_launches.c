@@ -144,7 +144,8 @@ static void every_kernel_is_reachable(int capability, int multiprocessors) {
     } while (name);
   }
   for (const fake_kernel *kernel = fake.kernels; kernel->name; kernel++)
-    CHECK_THAT(!kernel->dtype || (kernel->launches > 0) == (!kernel->wide || capability == 90),
+    CHECK_THAT(!kernel->dtype || kernel->ragged ||
+                   (kernel->launches > 0) == (!kernel->wide || capability == 90),
                "%s was launched %d times on sm_%d", kernel->name, kernel->launches, capability);
 }
 

@@ -36,9 +36,10 @@ static const struct suite {
     {SCALE_GPU, 2, {"deep", {1, 4}, {0, 100}, {1, 200}, {500, 5000}, false}},
     {SCALE_GPU, 1, {"hundred", {20, 110}, {0, 70}, {0, 140}, {0, 140}, false}},
     {SCALE_GPU, 1, {"swarm", {900, 4000}, {0, 8}, {1, 24}, {0, 24}, false}},
-    {SCALE_WIDE, 5, {"widths", {2, 12}, {0, 300}, {1, 400}, {0, 200}, false}},
-    {SCALE_WIDE, 3, {"shared", {1, 8}, {0, 300}, {1, 300}, {500, 1500}, false}},
-    {SCALE_WIDE, 1, {"broad", {1, 4}, {0, 400}, {2100, 2600}, {0, 100}, false}},
+    {SCALE_WIDE, 6, {"widths", {2, 12}, {0, 300}, {1, 400}, {0, 200}, false}},
+    {SCALE_WIDE, 2, {"shared", {1, 4}, {0, 300}, {1, 300}, {1024, 2500}, false}},
+    {SCALE_WIDE, 2, {"eighths", {1, 3}, {1, 130}, {1, 130}, {4100, 6000}, true}},
+    {SCALE_WIDE, 1, {"broad", {1, 12}, {0, 400}, {2100, 2600}, {0, 100}, false}},
     {SCALE_WIDE, 1, {"crowd", {640, 760}, {1, 24}, {1, 24}, {512, 600}, true}},
     {SCALE_WIDE, 1, {"tiles", {36, 40}, {1, 40}, {2100, 2400}, {512, 560}, true}},
 

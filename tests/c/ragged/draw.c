@@ -93,16 +93,20 @@ static int64_t draw_stack(matrix *x, int64_t *skew, rng *r, int64_t groups, layo
   return rng_percent(r, 7) ? -stride : stride;
 }
 
-/* Returns the group stride. */
+typedef enum major { ANY_MAJOR, ROW_MAJOR, COLUMN_MAJOR } major;
+
+/* Returns the group stride. Only an aligned matrix can be given a major. */
 static int64_t place(ragged_call *call, rng *r, matrix *x, bool is_cut, layout_style style,
-                     const char *role) {
+                     major wanted, const char *role) {
   bool is_output = x == &call->whole.d;
   int64_t skew = 0, stride = 0;
   x->seed = rng_next(r);
-  if (is_cut)
-    skew = matrix_draw_strides(x, r, style, is_output);
-  else
-    stride = draw_stack(x, &skew, r, call->groups, style, is_output);
+  do {
+    if (is_cut)
+      skew = matrix_draw_strides(x, r, style, is_output);
+    else
+      stride = draw_stack(x, &skew, r, call->groups, style, is_output);
+  } while (wanted != ANY_MAJOR && (wanted == ROW_MAJOR ? x->col_stride : x->row_stride) != 1);
   matrix_reserve_stack(x, call->pieces.memory, skew, call->groups, stride, role);
   return stride;
 }
@@ -111,13 +115,14 @@ static void draw_bias(ragged_call *call, rng *r, matrix like, bool is_cut, bool 
   matrix *bias = &call->whole.bias;
   *bias = like;
   if (!is_plain && rng_percent(r, 40)) {
-    call->strides.bias = place(call, r, bias, is_cut, draw_style(r), "bias");
+    call->strides.bias = place(call, r, bias, is_cut, draw_style(r), ANY_MAJOR, "bias");
     return;
   }
   /* A row for each group; less often a column, or one number. */
   int64_t kind = rng_between(r, 0, is_plain ? 5 : 9);
-  bias->row_stride = kind == 7 || kind == 8;
-  bias->col_stride = kind < 7;
+  bool by_column = is_plain && call->whole.d.col_stride != 1 && rng_percent(r, 80);
+  bias->row_stride = by_column || kind == 7 || kind == 8;
+  bias->col_stride = !by_column && kind < 7;
   bias->seed = rng_next(r);
   bool is_aligned = rng_percent(r, 70);
   int64_t stride = is_aligned ? round_up_to_8(matrix_span(bias)) : matrix_span(bias);
@@ -127,7 +132,8 @@ static void draw_bias(ragged_call *call, rng *r, matrix like, bool is_cut, bool 
 }
 
 /* A plain call has an aligned D of its inputs' dtype, no C, and at most a row of bias. */
-static void draw_output(ragged_call *call, rng *r, value_kind values, bool is_plain) {
+static void draw_output(ragged_call *call, rng *r, value_kind values, bool is_plain,
+                        bool is_usual) {
   product *p = &call->whole;
   covey_gemm_options *options = &call->pieces.options;
   covey_dtype dtype = options->dtype;
@@ -136,7 +142,9 @@ static void draw_output(ragged_call *call, rng *r, value_kind values, bool is_pl
   options->out_dtype = widens ? COVEY_F32 : dtype;
   options->bias_dtype = rng_percent(r, 50) ? dtype : options->out_dtype;
   p->d = (matrix){.dtype = options->out_dtype, .rows = p->m, .cols = p->n};
-  call->strides.d = place(call, r, &p->d, is_cut, is_plain ? LAYOUT_ALIGNED : draw_style(r), "D");
+  major whole_lines = call->cut == COVEY_CUT_N ? COLUMN_MAJOR : ROW_MAJOR;
+  call->strides.d = place(call, r, &p->d, is_cut, is_plain ? LAYOUT_ALIGNED : draw_style(r),
+                          is_plain && is_usual ? whole_lines : ANY_MAJOR, "D");
 
   bool accumulates = !is_plain && rng_percent(r, 30);
   p->beta = is_plain ? 0 : accumulates ? 1 : draw_scale(r, p->exact, 45);
@@ -145,11 +153,12 @@ static void draw_output(ragged_call *call, rng *r, value_kind values, bool is_pl
     call->strides.c = call->strides.d;
   } else if (p->beta != 0 || (!is_plain && rng_percent(r, 30))) {
     p->c = (matrix){.dtype = options->out_dtype, .rows = p->m, .cols = p->n};
-    call->strides.c = place(call, r, &p->c, is_cut, draw_style(r), "C");
+    call->strides.c = place(call, r, &p->c, is_cut, draw_style(r), ANY_MAJOR, "C");
   }
   p->c.values = p->beta != 0 ? values : VALUES_PADDING;
   matrix bias = {.dtype = options->bias_dtype, .rows = p->m, .cols = p->n, .values = values};
-  if (rng_percent(r, 35)) draw_bias(call, r, bias, is_cut, is_plain);
+  if (rng_percent(r, is_plain && call->cut == COVEY_CUT_K ? 15 : 35))
+    draw_bias(call, r, bias, is_cut, is_plain);
 }
 
 ragged_call ragged_draw(arena *memory, rng *r, const ragged_shape *shape, covey_cut cut,
@@ -160,24 +169,32 @@ ragged_call ragged_draw(arena *memory, rng *r, const ragged_shape *shape, covey_
   draw_extents(&call, r, shape);
 
   product *p = &call.whole;
-  bool is_plain = rng_percent(r, 45);
+  bool is_plain = rng_percent(r, 50);
   p->exact = rng_percent(r, 60);
   p->alpha = is_plain && rng_percent(r, 70) ? 1 : draw_scale(r, p->exact, shape->is_large ? 0 : 5);
   value_kind values = p->exact ? VALUES_INTEGERS : VALUES_REALS;
   int aligned_percent = !kernel ? 70 : strncmp(kernel, "wide_", 5) == 0 ? 97 : 35;
   bool aligned = shape->is_large || rng_percent(r, aligned_percent);
+  /* As in an expert layer, groups share out whole lines, and D's lines end at 16-byte bounds. */
+  bool is_usual = aligned && rng_percent(r, is_plain ? 75 : 50);
+  int64_t *line = cut == COVEY_CUT_N ? &p->m : &p->n;
+  if (is_usual && is_plain) *line = round_up_to_8(*line);
+  static const major of_a[CUT_COUNT] = {[COVEY_CUT_M] = ROW_MAJOR, [COVEY_CUT_K] = COLUMN_MAJOR};
+  static const major of_b[CUT_COUNT] = {[COVEY_CUT_N] = COLUMN_MAJOR, [COVEY_CUT_K] = ROW_MAJOR};
   p->a = (matrix){.dtype = dtype, .rows = p->m, .cols = p->k};
   p->b = (matrix){.dtype = dtype, .rows = p->k, .cols = p->n};
   if (product_multiplies(p)) p->a.values = p->b.values = values;
   if (product_multiplies(p) || rng_percent(r, 50)) {
-    call.strides.a = place(&call, r, &p->a, cut == COVEY_CUT_M || cut == COVEY_CUT_K,
-                           aligned ? LAYOUT_ALIGNED : draw_style(r), "A");
-    call.strides.b = place(&call, r, &p->b, cut == COVEY_CUT_N || cut == COVEY_CUT_K,
-                           aligned ? LAYOUT_ALIGNED : draw_style(r), "B");
+    call.strides.a =
+        place(&call, r, &p->a, cut == COVEY_CUT_M || cut == COVEY_CUT_K,
+              aligned ? LAYOUT_ALIGNED : draw_style(r), is_usual ? of_a[cut] : ANY_MAJOR, "A");
+    call.strides.b =
+        place(&call, r, &p->b, cut == COVEY_CUT_N || cut == COVEY_CUT_K,
+              aligned ? LAYOUT_ALIGNED : draw_style(r), is_usual ? of_b[cut] : ANY_MAJOR, "B");
   } else {
     p->a = p->b = (matrix){0};
   }
-  draw_output(&call, r, values, is_plain);
+  draw_output(&call, r, values, is_plain, is_usual);
   if (groups > 1 && rng_percent(r, 30)) call.nan_group = rng_between(r, 0, groups - 1);
   ragged_commit(&call);
   return call;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "kernels/list.h"
+#include "schedule/ragged.h"
 #include "schedule/resident.h"
 #include "support/check.h"
 #include "support/rng.h"
@@ -10,7 +11,7 @@
 
 fake_state fake;
 
-enum { DEFAULT_SHARED_BYTES = 48 * 1024, MOST_PARAMETER_BYTES = 32764 };
+enum { DEFAULT_SHARED_BYTES = 48 * 1024, MOST_PARAMETER_BYTES = 32764, MOST_CLUSTER_BLOCKS = 8 };
 
 bool fake_fails(const char *function) {
   if (++fake.calls != fake.failing_call) return false;
@@ -178,7 +179,7 @@ CUresult fake_cuFuncSetAttribute(CUfunction function, CUfunction_attribute attri
   return CUDA_SUCCESS;
 }
 
-/* The rules are those of cuda.h, for the one kind of map in use: 2-D, 16-bit, swizzled. */
+/* The rules are those of cuda.h, for the maps in use: 16-bit, swizzled, with 2-D boxes. */
 CUresult fake_cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
                                      void *data, const cuuint64_t *extents,
                                      const cuuint64_t *pitches, const cuuint32_t *box,
@@ -188,19 +189,23 @@ CUresult fake_cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type,
   MAY_FAIL();
   fake_require_context();
   (void)promotion;
-  if (rank != 2 || interleave != CU_TENSOR_MAP_INTERLEAVE_NONE ||
+  if (rank < 2 || rank > 4 || interleave != CU_TENSOR_MAP_INTERLEAVE_NONE ||
       swizzle != CU_TENSOR_MAP_SWIZZLE_128B || type != CU_TENSOR_MAP_DATA_TYPE_UINT16)
     give_up("the fake driver lacks this kind of tensor map");
   CHECK(fake.capability >= 90 && (uintptr_t)map % 64 == 0);
   CHECK(data && (uintptr_t)data % 16 == 0);
-  for (int side = 0; side < 2; side++) {
+  fake_tensor_map made = {.data = data, .rank = rank, .box = {box[0], box[1]}};
+  for (cuuint32_t side = 0; side < rank; side++) {
     CHECK(extents[side] > 0 && extents[side] <= UINT64_C(1) << 32);
-    CHECK(box[side] > 0 && box[side] <= 256 && steps[side] == 1);
+    CHECK(box[side] > 0 && box[side] <= (side < 2 ? 256 : 1) && steps[side] == 1);
+    made.extents[side] = extents[side];
+    if (side == 0) continue;
+    CHECK(pitches[side - 1] % 16 == 0 && pitches[side - 1] < UINT64_C(1) << 40);
+    made.pitch_bytes[side - 1] = pitches[side - 1];
   }
-  CHECK(pitches[0] % 16 == 0 && pitches[0] < UINT64_C(1) << 40 && pitches[0] >= 2 * extents[0]);
+  CHECK(pitches[0] >= 2 * extents[0]);
   CHECK(2 * box[0] % 16 == 0 && 2 * box[0] <= 128);
   CHECK(fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE); /* The other fills with NaN. */
-  fake_tensor_map made = {data, {extents[0], extents[1]}, pitches[0], {box[0], box[1]}};
   memset(map, 0, sizeof *map);
   memcpy(map, &made, sizeof made);
   return CUDA_SUCCESS;
@@ -222,14 +227,21 @@ CUresult fake_cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function
   CHECK(config->sharedMemBytes <= (unsigned)kernel->allowed_shared_bytes);
 
   bool dependent = false;
-  for (const CUlaunchAttribute *a = config->attrs; a < config->attrs + config->numAttrs; a++)
+  uint32_t cluster = 1;
+  for (const CUlaunchAttribute *a = config->attrs; a < config->attrs + config->numAttrs; a++) {
     if (a->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
       dependent = a->value.programmaticStreamSerializationAllowed;
+    if (a->id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) continue;
+    cluster = a->value.clusterDim.x;
+    CHECK(fake.capability == 90 && a->value.clusterDim.y == 1 && a->value.clusterDim.z == 1);
+    CHECK(cluster > 0 && cluster <= MOST_CLUSTER_BLOCKS && config->gridDimX % cluster == 0);
+  }
   /* Code that never waits for the previous kernel must not be started before that one ends. */
   CHECK(dependent == (fake.capability == 90));
   kernel->launches++;
   fake.launches++;
-  fake_queue_launch((fake_launch){kernel, config->gridDimX, config->hStream, false, parameters[0]});
+  fake_queue_launch(
+      (fake_launch){kernel, config->gridDimX, config->hStream, false, parameters[0], cluster});
   return CUDA_SUCCESS;
 }
 
@@ -239,7 +251,7 @@ CUresult fake_cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function
 
 void fake_reset(int capability, int multiprocessors) {
   static const int parameter_bytes[] = {COVEY_SMALL_TABLE, COVEY_MEDIUM_TABLE, COVEY_LARGE_TABLE,
-                                        sizeof(covey_resident)};
+                                        sizeof(covey_resident), sizeof(covey_ragged_launch)};
   static const struct {
     covey_dtype dtype;
     const char *names[sizeof parameter_bytes / sizeof *parameter_bytes];
@@ -254,9 +266,13 @@ void fake_reset(int capability, int multiprocessors) {
   for (int64_t image = 0; image < COUNT_OF(images); image++) {
     for (int64_t kind = 0; kind < COUNT_OF(parameter_bytes); kind++) {
       const char *name = images[image].names[kind];
-      fake.kernels[fake.kernel_count++] = (fake_kernel){
-          name, images[image].dtype, parameter_bytes[kind], .wide = strstr(name, "_wide_") != NULL,
-          .resident = strstr(name, "_RESIDENT") != NULL};
+      fake.kernels[fake.kernel_count++] =
+          (fake_kernel){name,
+                        images[image].dtype,
+                        parameter_bytes[kind],
+                        .wide = strstr(name, "_wide_") != NULL,
+                        .resident = strstr(name, "_RESIDENT") != NULL,
+                        .ragged = strstr(name, "_RAGGED") != NULL};
     }
   }
 }

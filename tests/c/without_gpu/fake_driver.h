@@ -14,7 +14,7 @@ typedef struct fake_kernel {
   const char *name;
   covey_dtype dtype; /* COVEY_DTYPE_DEFAULT for the preparing kernel. */
   int parameter_bytes;
-  bool wide, resident;
+  bool wide, resident, ragged;
   int allowed_shared_bytes; /* 0 until it is loaded. */
   int launches;
 } fake_kernel;
@@ -22,8 +22,8 @@ typedef struct fake_kernel {
 /* What the fake writes into a CUtensorMap. */
 typedef struct fake_tensor_map {
   const void *data;
-  uint64_t extents[2], pitch_bytes;
-  uint32_t box[2];
+  uint64_t extents[4], pitch_bytes[3];
+  uint32_t rank, box[2];
 } fake_tensor_map;
 
 typedef struct fake_launch {
@@ -31,7 +31,8 @@ typedef struct fake_launch {
   uint32_t blocks;
   CUstream stream;
   bool captured;
-  const void *parameters; /* Valid only during on_launch. */
+  const void *parameters;  /* Valid only during on_launch. */
+  uint32_t cluster_blocks; /* As the launch gives it: 1 for a kernel that declares its own. */
 } fake_launch;
 
 /* A stream, or a graph. */

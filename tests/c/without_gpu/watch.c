@@ -15,8 +15,8 @@ static void check_map(const void *bytes, covey_operand operand, int64_t side, in
   uint64_t length = (uint64_t)(operand.k_major ? k : side);
   uint64_t lines = (uint64_t)(operand.k_major ? side : k);
   CHECK(map.data == operand.data && map.extents[0] == length && map.extents[1] == lines);
-  CHECK(operand.step == 1 && (lines == 1 || map.pitch_bytes == 2 * (uint64_t)operand.pitch));
-  CHECK(map.box[0] == COVEY_WIDE_BOX && map.box[1] == COVEY_WIDE_BOX);
+  CHECK(operand.step == 1 && (lines == 1 || map.pitch_bytes[0] == 2 * (uint64_t)operand.pitch));
+  CHECK(map.rank == 2 && map.box[0] == COVEY_WIDE_BOX && map.box[1] == COVEY_WIDE_BOX);
 }
 
 static void check_maps(const covey_table *table, uint32_t bytes) {
