@@ -35,13 +35,16 @@ add_library(covey_objects OBJECT
   src/api/gemm_overlap.c
   src/api/options.c
   src/api/plan.c
+  src/api/ragged.c
   src/api/version.c
   src/base/error.c
   src/cpu/context.c
   src/cpu/portable.c
+  src/cpu/ragged.c
   src/cpu/tile.c
   src/schedule/balance.c
   src/schedule/pack.c
+  src/schedule/ragged_choice.c
   src/schedule/schedule.c)
 set_target_properties(covey_objects PROPERTIES
   POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)

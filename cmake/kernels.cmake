@@ -48,6 +48,7 @@ target_sources(covey_objects PRIVATE
   src/cuda/list.c
   src/cuda/plan.c
   src/cuda/pool.c
+  src/cuda/ragged.c
   src/cuda/tensor_map.c)
 set_property(SOURCE src/cuda/embed.c PROPERTY COMPILE_DEFINITIONS
   "COVEY_FATBIN_FOLDER=\"${fatbin_folder}\"")

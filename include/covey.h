@@ -206,6 +206,48 @@ COVEY_API covey_status covey_gemm_table(covey_context *context, const covey_gemm
                                         const void *count, covey_index_type count_type,
                                         covey_stream stream);
 
+/* ---- Ragged products: one product, cut into groups by offsets on the device ------------------ */
+
+typedef enum covey_cut {
+  COVEY_CUT_NONE = 0, /* Equal groups: a batched product. */
+  COVEY_CUT_M = 1,    /* Groups of rows of A and D, each with its own B: an expert layer. */
+  COVEY_CUT_N = 2,    /* Groups of columns of B and D, each with its own A. */
+  COVEY_CUT_K = 3     /* Groups of A's columns and B's rows, each with its own D: a gradient. */
+} covey_cut;
+
+/* Elements from one group's matrix to the next group's. They may be negative, or zero to share an
+ * input. Those of A, B, C and D must be zero if the matrix has the side that is cut. */
+typedef struct covey_group_strides {
+  int64_t a, b, c, bias, d;
+} covey_group_strides;
+
+/* Group g computes `whole`, with each matrix moved on by g group strides, over the part of the cut
+ * side from offsets[g - 1] (0 for the first group) up to offsets[g].
+ *
+ * What lies past the last offset belongs to no group: there A, B and bias are ignored, and
+ * D = beta * C. An empty group of a cut along K gets D = beta * C + bias. In both places, if that
+ * comes to D = D (C is D, beta is 1, and no bias applies), D is not touched. */
+typedef struct covey_ragged_problem {
+  size_t size; /* sizeof(covey_ragged_problem) */
+  covey_gemm_problem whole;
+  covey_group_strides group_strides;
+  int64_t groups; /* Up to COVEY_MAX_EXTENT. All groups' D count as one output for its limit. */
+  const void *offsets; /* `groups` ends, in the device's memory. Null if there is no cut. */
+  covey_index_type offset_type;
+  covey_cut cut;
+} covey_ragged_problem;
+
+/* On a GPU this is one launch, with no scratch memory. The offsets are read in stream order and
+ * never by the host; a graph reads them at each replay. An offset that is negative, falls or passes
+ * the end of the cut side is clamped to the running maximum and to that end, and covey_check_errors
+ * reports it. The CPU refuses such offsets at once. A call with an empty output reads no offsets.
+ *
+ * The same version, device, layouts and offsets give the same bits. */
+COVEY_API covey_status covey_gemm_ragged(covey_context *context, const covey_gemm_options *options,
+                                         const covey_ragged_problem *problem, covey_stream stream);
+
+/* ---- Errors that only the device can see ----------------------------------------------------- */
+
 /* Waits for `stream`. If any of this context's finished work has met bad arguments since the last
  * check, returns COVEY_INVALID_ARGUMENT with a message about one of them, and forgets them all.
  * During a capture of `stream` it returns COVEY_UNSUPPORTED and leaves the capture intact. */
@@ -222,6 +264,13 @@ COVEY_API covey_status covey_gemm_explain(const covey_context *context,
 
 /* The same for a plan as it is bound now. `count` must be its number of problems. */
 COVEY_API covey_status covey_plan_explain(covey_plan *plan, const char **kernels, int64_t count);
+
+/* The same for a ragged product, which has one kernel. Its offsets are not read. *k_parts becomes
+ * the number of blocks that share each tile's K: 1, or more where tiles are few and K is long. */
+COVEY_API covey_status covey_gemm_ragged_explain(const covey_context *context,
+                                                 const covey_gemm_options *options,
+                                                 const covey_ragged_problem *problem,
+                                                 const char **kernel, int32_t *k_parts);
 
 /* The index-th kernel that this context has for products of `dtype`, or null past the last.
  * The set differs between devices and versions: ask for names, do not store them. */

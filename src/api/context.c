@@ -30,8 +30,8 @@ covey_status covey_context_create(const covey_context_options *options, covey_co
   *context = NULL;
   covey_context_options where = {0};
   if (options) {
-    COVEY_TRY(covey_read_options(options, &where, sizeof where, FIRST_CONTEXT_OPTIONS_SIZE,
-                                 "covey_context_options"));
+    COVEY_TRY(covey_read_sized(options, &where, sizeof where, FIRST_CONTEXT_OPTIONS_SIZE, "options",
+                               "covey_context_options"));
   }
   if (!where.allocator.allocate != !where.allocator.release) {
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.allocator needs both allocate and release");

@@ -1,6 +1,7 @@
 /* The calls on lists and tables: check what the host can see, and hand over to the back end. */
 #include "api/gemm_check.h"
 #include "api/gemm_options.h"
+#include "api/options.h"
 #include "base/backend.h"
 #include "base/error.h"
 
@@ -28,12 +29,6 @@ covey_status covey_gemm_explain(const covey_context *context, const covey_gemm_o
   return context->backend->explain(context, &call, kernels);
 }
 
-static covey_status check_aligned(const char *name, const void *address, size_t bytes) {
-  if ((uintptr_t)address % bytes == 0) return COVEY_OK;
-  return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s's address %p is not aligned to %zu bytes", name,
-                    address, bytes);
-}
-
 covey_status covey_gemm_table(covey_context *context, const covey_gemm_options *options,
                               const covey_gemm_problem *table, int64_t capacity, const void *count,
                               covey_index_type count_type, covey_stream stream) {
@@ -41,12 +36,8 @@ covey_status covey_gemm_table(covey_context *context, const covey_gemm_options *
   COVEY_TRY(covey_read_gemm_options(context, options, &call));
   COVEY_TRY(covey_set_problems(&call, table, "table", capacity, "capacity"));
   COVEY_TRY(covey_check_resident_count(capacity, "capacity"));
-  if (count_type != COVEY_INT32 && count_type != COVEY_INT64) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      "count_type is %d; it must be COVEY_INT32 or COVEY_INT64", (int)count_type);
-  }
-  COVEY_TRY(check_aligned("table", table, _Alignof(covey_gemm_problem)));
-  COVEY_TRY(check_aligned("count", count, count_type == COVEY_INT64 ? 8 : 4));
+  COVEY_TRY(covey_check_indices("count", count, "count_type", count_type));
+  COVEY_TRY(covey_check_aligned("table", table, _Alignof(covey_gemm_problem)));
   return context->backend->gemm_table(context, &call, count, count_type, stream);
 }
 

@@ -117,6 +117,12 @@ covey_status covey_status_of_report(uint64_t report) {
         COVEY_INVALID_ARGUMENT,
         "a table's count was outside 0 to its capacity of %" PRId64 ", and was clamped", index);
   }
+  if (fault == COVEY_FAULT_OFFSET) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                      "offsets[%" PRId64
+                      "] of a ragged product was negative, fell or passed the end, and was clamped",
+                      index);
+  }
   return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "problem %" PRId64 " of a table was skipped: %s%s",
                     index, matrix_name(fault), reasons[fault & COVEY_FAULT_KIND]);
 }

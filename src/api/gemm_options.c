@@ -53,8 +53,8 @@ covey_status covey_read_gemm_options(const covey_context *context, const covey_g
                                      covey_gemm_call *call) {
   if (!context) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "context is null");
   covey_gemm_options options;
-  COVEY_TRY(covey_read_options(given, &options, sizeof options, FIRST_GEMM_OPTIONS_SIZE,
-                               "covey_gemm_options"));
+  COVEY_TRY(covey_read_sized(given, &options, sizeof options, FIRST_GEMM_OPTIONS_SIZE, "options",
+                             "covey_gemm_options"));
   if (options.allow_tf32 != 0 && options.allow_tf32 != 1) {
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.allow_tf32 is %d; it must be 0 or 1",
                       options.allow_tf32);

@@ -3,16 +3,17 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/offsets.h"
 
 /* A larger size is garbage, and following it would read far past the struct. */
 enum { LARGEST_OPTIONS = 1024 };
 
-covey_status covey_read_options(const void *given, void *ours, size_t our_size, size_t first_size,
-                                const char *type_name) {
-  if (!given) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options is null");
+covey_status covey_read_sized(const void *given, void *ours, size_t our_size, size_t first_size,
+                              const char *name, const char *type_name) {
+  if (!given) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is null", name);
   const size_t size = *(const size_t *)given;
   if (size < first_size || size > LARGEST_OPTIONS) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.size is %zu; set it to sizeof(%s)", size,
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s.size is %zu; set it to sizeof(%s)", name, size,
                       type_name);
   }
   for (size_t at = our_size; at < size; ++at) {
@@ -24,4 +25,19 @@ covey_status covey_read_options(const void *given, void *ours, size_t our_size, 
   memset(ours, 0, our_size);
   memcpy(ours, given, size < our_size ? size : our_size);
   return COVEY_OK;
+}
+
+covey_status covey_check_aligned(const char *name, const void *address, size_t bytes) {
+  if ((uintptr_t)address % bytes == 0) return COVEY_OK;
+  return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s's address %p is not aligned to %zu bytes", name,
+                    address, bytes);
+}
+
+covey_status covey_check_indices(const char *name, const void *address, const char *type_name,
+                                 covey_index_type type) {
+  if (type != COVEY_INT32 && type != COVEY_INT64) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is %d; it must be COVEY_INT32 or COVEY_INT64",
+                      type_name, (int)type);
+  }
+  return covey_check_aligned(name, address, (size_t)covey_index_size(type));
 }

@@ -4,7 +4,7 @@
 
 #include <stdatomic.h>
 
-#include "base/gemm_call.h"
+#include "base/ragged_call.h"
 
 /* One set of a plan's problems, ready to run. */
 typedef struct covey_binding {
@@ -27,6 +27,13 @@ typedef struct covey_backend_functions {
   /* The call's problems are unchecked and in the device's memory; its count is their capacity. */
   covey_status (*gemm_table)(covey_context *context, const covey_gemm_call *call, const void *count,
                              covey_index_type count_type, covey_stream stream);
+
+  /* Both for a call that has an output. *k_parts starts at 1. */
+  covey_status (*gemm_ragged)(covey_context *context, const covey_ragged_call *call,
+                              covey_stream stream);
+  const char *(*explain_ragged)(const covey_context *context, const covey_ragged_call *call,
+                                int32_t *k_parts);
+
   covey_status (*wait)(covey_context *context, covey_stream stream);
 
   void (*destroy)(covey_context *context);

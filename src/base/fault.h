@@ -5,6 +5,7 @@
 
 #include "base/dtype.h"
 #include "base/gemm_call.h"
+#include "base/offsets.h"
 
 /* A fault is 0 for none, or a kind, or a kind plus the matrix that has it. */
 enum {
@@ -17,6 +18,7 @@ enum {
   COVEY_FAULT_MISALIGNED,
   COVEY_FAULT_OVERFLOW,
   COVEY_FAULT_ZERO_STRIDE,
+  COVEY_FAULT_OFFSET, /* Of a ragged product. */
   COVEY_FAULT_KIND = 0x0F,
 
   COVEY_IN_A = 0x10,
@@ -90,7 +92,7 @@ COVEY_INLINE uint64_t covey_fault_report(int64_t index, int fault) {
 COVEY_INLINE int64_t covey_table_length(const covey_gemm_call *call, const void *count,
                                         covey_index_type type, uint64_t *report) {
   if (!count) return call->count;
-  const int64_t given = type == COVEY_INT64 ? *(const int64_t *)count : *(const int32_t *)count;
+  const int64_t given = covey_index_at(count, type, 0);
   if (given >= 0 && given <= call->count) return given;
   *report = covey_fault_report(call->count, COVEY_FAULT_COUNT);
   return given < 0 ? 0 : call->count;

@@ -6,6 +6,7 @@
 #include "base/backend.h"
 #include "base/error.h"
 #include "base/fault.h"
+#include "cpu/ragged.h"
 #include "cpu/tile.h"
 
 static const char portable_kernel[] = "cpu_portable";
@@ -21,31 +22,19 @@ typedef struct cpu_binding {
   covey_gemm_problem problems[]; /* The kernels' names follow. */
 } cpu_binding;
 
-static void multiply(const covey_gemm_call *call, const covey_gemm_problem *problem,
-                     covey_cpu_scratch *scratch) {
-  if (!covey_has_output(problem)) return;
-  for (int64_t row = 0; row < problem->m; row += COVEY_CPU_TILE) {
-    for (int64_t col = 0; col < problem->n; col += COVEY_CPU_TILE) {
-      covey_cpu_tile_product(call, problem, row, col, scratch);
-    }
-  }
-}
-
 /* A checked list is a table that has no faults. */
 static covey_status gemm_table(covey_context *context, const covey_gemm_call *call,
                                const void *count, covey_index_type count_type,
                                covey_stream stream) {
   (void)stream;
-  covey_cpu_scratch *scratch = malloc(sizeof *scratch);
-  if (!scratch) {
-    return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for %zu bytes of scratch", sizeof *scratch);
-  }
+  covey_cpu_scratch *scratch = NULL;
+  COVEY_TRY(covey_cpu_new_scratch(&scratch));
   uint64_t report = 0;
   const int64_t length = covey_table_length(call, count, count_type, &report);
   for (int64_t index = 0; index < length; ++index) {
     const int fault = covey_problem_fault(&call->problems[index], call->dtypes);
     if (!fault) {
-      multiply(call, &call->problems[index], scratch);
+      covey_cpu_product(call, &call->problems[index], scratch);
     } else if (!report) {
       report = covey_fault_report(index, fault);
     }
@@ -66,6 +55,15 @@ static covey_status explain(const covey_context *context, const covey_gemm_call 
     kernels[index] = covey_has_output(&call->problems[index]) ? portable_kernel : COVEY_NO_KERNEL;
   }
   return COVEY_OK;
+}
+
+/* NOLINTNEXTLINE(readability-non-const-parameter): the GPU's sets it */
+static const char *explain_ragged(const covey_context *context, const covey_ragged_call *call,
+                                  int32_t *k_parts) {
+  (void)context;
+  (void)call;
+  (void)k_parts;
+  return portable_kernel;
 }
 
 static const char *kernel_name(const covey_context *context, covey_dtype dtype, int32_t index) {
@@ -106,8 +104,17 @@ static covey_status wait(covey_context *context, covey_stream stream) {
 static void destroy(covey_context *context) { free(context); }
 
 covey_status covey_cpu_context_create(covey_context **context) {
-  static const covey_backend_functions functions = {gemm,   explain,    kernel_name, bind,   run,
-                                                    unbind, gemm_table, wait,        destroy};
+  static const covey_backend_functions functions = {.gemm = gemm,
+                                                    .explain = explain,
+                                                    .kernel_name = kernel_name,
+                                                    .bind = bind,
+                                                    .run = run,
+                                                    .unbind = unbind,
+                                                    .gemm_table = gemm_table,
+                                                    .gemm_ragged = covey_cpu_gemm_ragged,
+                                                    .explain_ragged = explain_ragged,
+                                                    .wait = wait,
+                                                    .destroy = destroy};
   cpu_context *created = malloc(sizeof *created);
   if (!created) return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for a context");
   *created = (cpu_context){.base = {.backend = &functions,

@@ -1,7 +1,10 @@
 /* The loop nest: pack slices of A and B into strips, multiply strip by strip, then finish D. */
 #include "cpu/tile.h"
 
+#include <stdlib.h>
+
 #include "base/dtype.h"
+#include "base/error.h"
 #include "cpu/block_kernel.h"
 #include "cpu/element.h"
 
@@ -100,4 +103,20 @@ void covey_cpu_tile_product(const covey_gemm_call *call, const covey_gemm_proble
   memset(scratch->sums, 0, (size_t)sums * (size_t)covey_dtype_size(t.kernel->dtype));
   if (covey_has_product(problem)) accumulate(&t, scratch);
   finish(&t, scratch);
+}
+
+void covey_cpu_product(const covey_gemm_call *call, const covey_gemm_problem *problem,
+                       covey_cpu_scratch *scratch) {
+  if (!covey_has_output(problem)) return;
+  for (int64_t row = 0; row < problem->m; row += COVEY_CPU_TILE) {
+    for (int64_t col = 0; col < problem->n; col += COVEY_CPU_TILE) {
+      covey_cpu_tile_product(call, problem, row, col, scratch);
+    }
+  }
+}
+
+covey_status covey_cpu_new_scratch(covey_cpu_scratch **scratch) {
+  *scratch = malloc(sizeof **scratch);
+  if (*scratch) return COVEY_OK;
+  return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for %zu bytes of scratch", sizeof **scratch);
 }

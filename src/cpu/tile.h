@@ -18,4 +18,11 @@ typedef struct covey_cpu_scratch {
 void covey_cpu_tile_product(const covey_gemm_call *call, const covey_gemm_problem *problem,
                             int64_t row, int64_t col, covey_cpu_scratch *scratch);
 
+/* Writes all of D, which may be empty. */
+void covey_cpu_product(const covey_gemm_call *call, const covey_gemm_problem *problem,
+                       covey_cpu_scratch *scratch);
+
+/* The caller frees it. */
+covey_status covey_cpu_new_scratch(covey_cpu_scratch **scratch);
+
 #endif

@@ -1,4 +1,4 @@
-/* The GPU back end's covey_backend_functions, for lists, plans and tables. */
+/* The GPU back end's covey_backend_functions. */
 #ifndef COVEY_CUDA_CALLS_H
 #define COVEY_CUDA_CALLS_H
 
@@ -16,5 +16,10 @@ void covey_cuda_unbind(covey_binding *bound);
 covey_status covey_cuda_gemm_table(covey_context *base, const covey_gemm_call *call,
                                    const void *count, covey_index_type count_type,
                                    covey_stream stream);
+
+covey_status covey_cuda_gemm_ragged(covey_context *base, const covey_ragged_call *call,
+                                    covey_stream stream);
+const char *covey_cuda_explain_ragged(const covey_context *base, const covey_ragged_call *call,
+                                      int32_t *k_parts);
 
 #endif

@@ -87,7 +87,7 @@ static covey_status make_blank_map(covey_cuda_context *context) {
 
 static covey_status equip(covey_cuda_context *context) {
   COVEY_TRY(covey_load_kernels(context->driver, &context->kernels));
-  context->gpu.has_wide = context->kernels.has_wide;
+  context->gpu.has_wide = covey_runs_hopper_code(&context->kernels);
   COVEY_TRY(covey_pool_of(context->driver, context->device, context->primary, &context->pool));
   COVEY_TRY(covey_pool_take_flag(context->pool, &context->base.error_flag));
   return context->gpu.has_wide ? make_blank_map(context) : COVEY_OK;
@@ -107,9 +107,17 @@ static covey_status set_up(covey_cuda_context *context, int32_t ordinal) {
 
 covey_status covey_cuda_context_create(covey_driver *driver, int32_t device,
                                        covey_context **context) {
-  static const covey_backend_functions functions = {
-      covey_cuda_gemm,   covey_cuda_explain,    kernel_name, covey_cuda_bind, covey_cuda_run,
-      covey_cuda_unbind, covey_cuda_gemm_table, wait,        destroy};
+  static const covey_backend_functions functions = {.gemm = covey_cuda_gemm,
+                                                    .explain = covey_cuda_explain,
+                                                    .kernel_name = kernel_name,
+                                                    .bind = covey_cuda_bind,
+                                                    .run = covey_cuda_run,
+                                                    .unbind = covey_cuda_unbind,
+                                                    .gemm_table = covey_cuda_gemm_table,
+                                                    .gemm_ragged = covey_cuda_gemm_ragged,
+                                                    .explain_ragged = covey_cuda_explain_ragged,
+                                                    .wait = wait,
+                                                    .destroy = destroy};
   covey_cuda_context *created = calloc(1, sizeof *created);
   if (!created) return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for a context");
   created->base.backend = &functions;

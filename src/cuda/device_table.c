@@ -48,10 +48,10 @@ static covey_status launch_family(const covey_cuda_context *context,
   const uint32_t multiprocessors = (uint32_t)context->gpu.multiprocessors;
   const uint32_t blocks = wide ? multiprocessors / COVEY_WIDE_CLUSTER * COVEY_WIDE_CLUSTER
                                : multiprocessors * COVEY_GENERAL_BLOCKS_PER_SM;
-  return covey_launch_kernel(
-      context->driver,
-      &context->kernels.products[wide][preparation->call.dtypes.in][COVEY_KIND_RESIDENT], blocks,
-      &resident, stream);
+  return covey_launch_kernel(context->driver,
+                             covey_product_kernel(&context->kernels, wide,
+                                                  preparation->call.dtypes.in, COVEY_KIND_RESIDENT),
+                             blocks, &resident, stream);
 }
 
 static covey_status launch_all(const covey_cuda_context *context, covey_preparation *preparation,

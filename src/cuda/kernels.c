@@ -65,11 +65,9 @@ static covey_status load_kernel(covey_driver *driver, int image, const char *nam
 covey_status covey_load_kernels(covey_driver *driver, covey_kernels *kernels) {
   COVEY_TRY(load_kernel(driver, PREPARE_IMAGE, "covey_prepare", COVEY_SEGMENT,
                         COVEY_PREPARE_SHARED_BYTES, &kernels->prepare));
-  /* The code that the driver picked decides, not the GPU: all but Hopper run Ampere's. */
-  kernels->has_wide = kernels->prepare.starts_early;
   for (int at = 0; at < PRODUCT_IMAGES; ++at) {
     const product_image *image = &images[at];
-    if (image->wide && !kernels->has_wide) continue;
+    if (image->wide && !covey_runs_hopper_code(kernels)) continue;
     for (int kind = 0; kind < COVEY_KIND_COUNT; ++kind) {
       COVEY_TRY(load_kernel(driver, at, image->names[kind],
                             image->wide ? COVEY_WIDE_THREADS : COVEY_GENERAL_THREADS,
@@ -80,10 +78,14 @@ covey_status covey_load_kernels(covey_driver *driver, covey_kernels *kernels) {
   return COVEY_OK;
 }
 
-covey_status covey_launch_kernel(const covey_driver *driver, const covey_kernel *kernel,
-                                 uint32_t blocks, void *parameter, CUstream stream) {
-  CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                               .value.programmaticStreamSerializationAllowed = 1};
+covey_status covey_launch_clusters(const covey_driver *driver, const covey_kernel *kernel,
+                                   uint32_t blocks, uint32_t cluster_blocks, void *parameter,
+                                   CUstream stream) {
+  /* Only Hopper's code has clusters, and it always starts early. */
+  CUlaunchAttribute attributes[] = {
+      {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+       .value.programmaticStreamSerializationAllowed = 1},
+      {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, .value.clusterDim = {cluster_blocks, 1, 1}}};
   const CUlaunchConfig config = {.gridDimX = blocks,
                                  .gridDimY = 1,
                                  .gridDimZ = 1,
@@ -92,7 +94,7 @@ covey_status covey_launch_kernel(const covey_driver *driver, const covey_kernel 
                                  .blockDimZ = 1,
                                  .sharedMemBytes = kernel->shared_bytes,
                                  .hStream = stream,
-                                 .attrs = &overlap,
-                                 .numAttrs = kernel->starts_early};
+                                 .attrs = attributes,
+                                 .numAttrs = kernel->starts_early + (cluster_blocks > 1U)};
   return COVEY_CU(driver, cuLaunchKernelEx, &config, kernel->function, &parameter, NULL);
 }

@@ -21,14 +21,31 @@ typedef struct covey_kernel {
 typedef struct covey_kernels {
   covey_kernel products[2][COVEY_F64 + 1][COVEY_KIND_COUNT]; /* [wide][dtype][kind] */
   covey_kernel prepare;
-  bool has_wide;
 } covey_kernels;
 
-/* The GPU's context must be current, for both functions. */
+static inline const covey_kernel *covey_product_kernel(const covey_kernels *kernels, bool wide,
+                                                       covey_dtype dtype, covey_table_kind kind) {
+  return &kernels->products[wide][dtype][kind];
+}
+
+/* The code that the driver picked decides, not the GPU: all but Hopper run Ampere's. */
+static inline bool covey_runs_hopper_code(const covey_kernels *kernels) {
+  return kernels->prepare.starts_early;
+}
+
+/* The GPU's context must be current, from here on. */
 covey_status covey_load_kernels(covey_driver *driver, covey_kernels *kernels);
 
 /* Each kernel has one parameter. All the bytes that it declares must be readable. */
-covey_status covey_launch_kernel(const covey_driver *driver, const covey_kernel *kernel,
-                                 uint32_t blocks, void *parameter, CUstream stream);
+covey_status covey_launch_clusters(const covey_driver *driver, const covey_kernel *kernel,
+                                   uint32_t blocks, uint32_t cluster_blocks, void *parameter,
+                                   CUstream stream);
+
+/* For a kernel that has no clusters, or declares their size. */
+static inline covey_status covey_launch_kernel(const covey_driver *driver,
+                                               const covey_kernel *kernel, uint32_t blocks,
+                                               void *parameter, CUstream stream) {
+  return covey_launch_clusters(driver, kernel, blocks, 1, parameter, stream);
+}
 
 #endif

@@ -16,9 +16,8 @@ static covey_status launch_all(const covey_cuda_context *context, covey_schedule
     covey_launch launch;
     COVEY_TRY(covey_pack_with_maps(context->driver, schedule, (covey_table *)parameter,
                                    sizeof parameter, &launch));
-    const covey_kernel *kernel =
-        &context->kernels
-             .products[launch.wide][schedule->call->dtypes.in][smallest_kind(launch.bytes)];
+    const covey_kernel *kernel = covey_product_kernel(
+        &context->kernels, launch.wide, schedule->call->dtypes.in, smallest_kind(launch.bytes));
     COVEY_TRY(covey_launch_kernel(context->driver, kernel, launch.blocks, parameter, stream));
   }
   return COVEY_OK;

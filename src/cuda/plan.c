@@ -27,19 +27,19 @@ static covey_status pack_tables(const covey_cuda_context *context, covey_schedul
   const size_t room = covey_resident_bytes(schedule);
   COVEY_TRY(covey_pool_take_block(context->pool, room, &b->block));
   b->bytes = sizeof(covey_block_head);
+  bool has_launch[FAMILIES] = {false, false};
   while (schedule->packed < schedule->count) {
     const bool wide = covey_is_wide(schedule->entries[schedule->packed].shape);
-    if (b->launch_count == FAMILIES ||
-        (b->launch_count > 0 &&
-         (wide || !covey_is_wide(schedule->entries[schedule->packed - 1].shape)))) {
+    if (has_launch[wide]) {
       return COVEY_FAIL(COVEY_UNSUPPORTED, "the plan passes the limit of 2^31 tiles");
     }
+    has_launch[wide] = true;
     covey_launch launch;
     COVEY_TRY(covey_pack_with_maps(
         context->driver, schedule, (covey_table *)((char *)b->block->host + b->bytes),
         (uint32_t)(sizeof(covey_block_head) + room - b->bytes), &launch));
-    b->launches[b->launch_count].kernel =
-        &context->kernels.products[wide][schedule->call->dtypes.in][COVEY_KIND_RESIDENT];
+    b->launches[b->launch_count].kernel = covey_product_kernel(
+        &context->kernels, wide, schedule->call->dtypes.in, COVEY_KIND_RESIDENT);
     b->launches[b->launch_count].blocks = launch.blocks;
     b->launches[b->launch_count++].table_at = b->bytes;
     b->bytes += launch.bytes;

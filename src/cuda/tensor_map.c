@@ -1,18 +1,45 @@
 #include "cuda/tensor_map.h"
 
+#include "schedule/ragged.h"
+
 static_assert(sizeof(CUtensorMap) == COVEY_TENSOR_MAP_BYTES, "tables make room for this size");
 
 /* One box shape serves every tile shape and both majors. TMA fills what is out of bounds with
  * zeros, which ends K cleanly in both operands. */
+static covey_status encode(const covey_driver *driver, const void *data, cuuint32_t rank,
+                           const cuuint64_t *extents, const cuuint64_t *pitch_bytes, void *map) {
+  const cuuint32_t box[] = {COVEY_WIDE_BOX, COVEY_WIDE_BOX, 1, 1}, steps[] = {1, 1, 1, 1};
+  return COVEY_CU(driver, cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
+                  (void *)data, extents, pitch_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                  CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
 covey_status covey_encode_map(const covey_driver *driver, const void *data, covey_map_layout layout,
                               void *map) {
   const cuuint64_t extents[] = {(cuuint64_t)layout.length, (cuuint64_t)layout.lines};
   const cuuint64_t pitch_bytes[] = {(cuuint64_t)layout.pitch * 2};
-  const cuuint32_t box[] = {COVEY_WIDE_BOX, COVEY_WIDE_BOX}, steps[] = {1, 1};
-  return COVEY_CU(driver, cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
-                  (void *)data, extents, pitch_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return encode(driver, data, 2, extents, pitch_bytes, map);
+}
+
+covey_status covey_encode_stack_map(const covey_driver *driver, const void *data,
+                                    covey_map_layout layout, int64_t count, int64_t stride_bytes,
+                                    void *map) {
+  const cuuint64_t pitch = (cuuint64_t)layout.pitch * 2;
+  const cuuint64_t extents[] = {(cuuint64_t)layout.length, (cuuint64_t)layout.lines, 1,
+                                stride_bytes ? (cuuint64_t)count : 1};
+  const cuuint64_t pitch_bytes[] = {pitch, pitch, stride_bytes ? (cuuint64_t)stride_bytes : pitch};
+  return encode(driver, data, 4, extents, pitch_bytes, map);
+}
+
+/* The third coordinate moves by 2^64 bytes, which is nowhere, less COVEY_CLIP lines. */
+covey_status covey_encode_clipping_map(const covey_driver *driver, const void *data,
+                                       covey_map_layout layout, void *map) {
+  const cuuint64_t pitch = (cuuint64_t)layout.pitch * 2;
+  const cuuint64_t extents[] = {(cuuint64_t)layout.length, COVEY_CLIP, COVEY_CLIP + 1,
+                                COVEY_CLIP + 1};
+  const cuuint64_t pitch_bytes[] = {pitch, (UINT64_C(1) << 34) - pitch, pitch};
+  return encode(driver, data, 4, extents, pitch_bytes, map);
 }
 
 covey_status covey_pack_with_maps(const covey_driver *driver, covey_schedule *schedule,

@@ -1,4 +1,4 @@
-/* Encodes the tensor maps through which the wide kernel loads A and B. */
+/* Encodes the tensor maps through which TMA loads and stores. */
 #ifndef COVEY_CUDA_TENSOR_MAP_H
 #define COVEY_CUDA_TENSOR_MAP_H
 
@@ -8,6 +8,17 @@
 /* `map` is aligned to 64 bytes. */
 covey_status covey_encode_map(const covey_driver *driver, const void *data, covey_map_layout layout,
                               void *map);
+
+/* `count` matrices, of which the last of four coordinates picks one. With a stride of 0 there is
+ * one. */
+covey_status covey_encode_stack_map(const covey_driver *driver, const void *data,
+                                    covey_map_layout layout, int64_t count, int64_t stride_bytes,
+                                    void *map);
+
+/* One map that can end its lines anywhere (an idea of Triton's): with lines up to `end`, line l is
+ * at {element, COVEY_CLIP - end + l, COVEY_CLIP, end}. The pitch must be under 2^34 bytes. */
+covey_status covey_encode_clipping_map(const covey_driver *driver, const void *data,
+                                       covey_map_layout layout, void *map);
 
 /* covey_pack_launch, maps included. */
 covey_status covey_pack_with_maps(const covey_driver *driver, covey_schedule *schedule,

@@ -62,7 +62,7 @@ struct Share {
   int row, col;
 
   DEVICE bool has(const covey_extent &extent, int at) const {
-    return row + at * STEP < extent.rows;
+    return static_cast<uint32_t>(row + at * STEP) < static_cast<uint32_t>(extent.rows);
   }
 
   template <class T>
@@ -100,7 +100,8 @@ struct Share {
   }
 };
 
-/* Scales the staged block at (top, left) of the tile, adds the addends, rounds and stores it. */
+/* Scales the staged block at (top, left) of the tile, adds the addends, rounds and stores it. Only
+ * `top` may be negative if RUN is above 1. */
 template <class Element, int COLS, int RUN, int AT_ONCE>
 DEVICE void finish_block(const TileOutput &out, Staging staging, int top, int left) {
   using Sum = Real<Element>;
@@ -115,6 +116,7 @@ DEVICE void finish_block(const TileOutput &out, Staging staging, int top, int le
 #pragma unroll 1
   for (int col = staging.lane % LANES * RUN; col < COLS && left + col < extent.cols;
        col += 32 * RUN) {
+    if (RUN == 1 && left + col < 0) continue;
 #pragma unroll 1
     for (int row = staging.lane / LANES; row < BLOCK_ROWS; row += ROWS * STEP) {
       Share<Sum, RUN, ROWS, STEP> share;
@@ -164,7 +166,7 @@ struct Epilogue {
                          int left) {
     if constexpr (sizeof(Element) == 2) {
       if (!out.addends.c.data && !out.addends.bias.data && is_narrow(out.out_dtype) &&
-          out.d.col_stride == 1) {
+          out.d.col_stride == 1 && (!IS_WIDE || left >= 0)) {
         if (out.extent.cols % 8 == 0 && has_aligned_rows(out.d, true)) {
           store_plain<8>(out, sums, staging, top, left);
         } else {
@@ -173,7 +175,7 @@ struct Epilogue {
         return;
       }
     }
-    const bool whole_runs = has_whole_runs(out);
+    const bool whole_runs = has_whole_runs(out) && (!IS_WIDE || left >= 0);
     /* A real loop, so that there is one copy of finish_block. Registers take only fixed indices. */
 #pragma unroll 1
     for (int block = 0; block < BLOCKS; ++block, top += DOWN, left += ACROSS) {
@@ -221,9 +223,9 @@ private:
 #endif
       }
 #if __CUDA_ARCH__ >= 900
-      store_matrices(shared_address(staged<Element>(staging, staging.lane % 16,
-                                                    2 * square + staging.lane / 16 * 8)),
-                     pairs);
+      store_matrices<false>(shared_address(staged<Element>(staging, staging.lane % 16,
+                                                           2 * square + staging.lane / 16 * 8)),
+                            pairs);
 #endif
     }
   }

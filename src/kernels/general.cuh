@@ -4,9 +4,11 @@
  * and several blocks share a multiprocessor, which hides one tile's start behind another's work. */
 #pragma once
 
+#include "kernels/k_parts.cuh"
 #include "kernels/list.h"
 #include "kernels/loop_f32_f64.cuh"
 #include "kernels/loop_mma.cuh"
+#include "kernels/ragged_source.cuh"
 #include "kernels/table_source.cuh"
 #include "kernels/team.cuh"
 
@@ -28,10 +30,11 @@ using LoopFor = cuda::std::conditional_t<sizeof(Element) == 2, NarrowLoop<Elemen
 
 /* Parameters can be read again for nothing. What a warp got from device memory waits here, since
  * the main loop has no registers to spare. */
-__shared__ struct {
-  TileOutput output;
-  covey_cursor cursor;
-} parked[COVEY_GENERAL_WARPS];
+template <class T>
+DEVICE T &parked(int warp) {
+  __shared__ T places[COVEY_GENERAL_WARPS];
+  return places[warp];
+}
 
 template <class T>
 DEVICE void park(T &place, const T &value) {
@@ -71,7 +74,7 @@ DEVICE void run_general_tile(const Source &source, const Job &job, const covey_e
   typename Loop::LoaderA a(thread, input.a, extent.row, extent.rows);
   typename Loop::LoaderB b(thread, input.b, extent.col, extent.cols);
   Real<Element> sums[Loop::SUMS] = {};
-  if constexpr (Source::IN_DEVICE_MEMORY) park(parked[warp].output, job.output(SHAPE, extent));
+  if constexpr (Source::IN_DEVICE_MEMORY) park(parked<TileOutput>(warp), job.output(SHAPE, extent));
   source.begin();
 
   /* Loads run AHEAD steps ahead, so the first rounds only load. A round commits a group even if it
@@ -118,6 +121,12 @@ DEVICE void run_general_tile(const Source &source, const Job &job, const covey_e
   }
   if constexpr (REFILLS_LATE) Threads::sync(); /* The epilogue overwrites the stages. */
 
+  if (!Threads::IS_WARP && source.k_parts() > 1) {
+    if (!add_k_parts<Loop::SUMS, Threads::THREADS>(sums, Loop::SUMS, source.k_parts(), shared,
+                                                   Threads::thread()))
+      return;
+    Threads::sync(); /* The epilogue overwrites what was added. */
+  }
   if (!has_sums) return;
   char *staging = shared + (Threads::IS_WARP ? 0 : warp * STAGING_BYTES<Element>);
   const auto finish = [&](const TileOutput &output) {
@@ -125,7 +134,7 @@ DEVICE void run_general_tile(const Source &source, const Job &job, const covey_e
                       Loop::top(warp), Loop::left(warp));
   };
   if constexpr (Source::IN_DEVICE_MEMORY) {
-    finish(parked[warp].output);
+    finish(parked<TileOutput>(warp));
   } else {
     finish(job.output(SHAPE, extent));
   }
@@ -157,13 +166,14 @@ DEVICE void run_general(Source source) {
   const int warp = warp_index();
   source.open();
   while (source.next_turn()) {
-    if constexpr (Source::IN_DEVICE_MEMORY) park(parked[warp].cursor, source.cursor);
+    if constexpr (Source::IN_DEVICE_MEMORY)
+      park(parked<typename Source::Cursor>(warp), source.cursor);
     if (source.has_job(warp))
       run_general_job<Element>(source, source.job(warp), warp, general_shared);
     if constexpr (Source::IN_DEVICE_MEMORY) {
       /* The next turn reuses shared memory, and the end reports that the table has been read. */
       __syncthreads();
-      source.cursor = parked[warp].cursor;
+      source.cursor = parked<typename Source::Cursor>(warp);
     }
   }
   source.end(threadIdx.x == 0);
@@ -172,5 +182,5 @@ DEVICE void run_general(Source source) {
 #define COVEY_DEFINE_GENERAL_KERNEL(family, element, kind)                                         \
   extern "C" __global__ void __launch_bounds__(COVEY_GENERAL_THREADS, GENERAL_BLOCKS)              \
       covey_##family##_##element##_##kind(const __grid_constant__ Parameter_##kind parameter) {    \
-    run_general<element>(source_of<false>(parameter));                                             \
+    run_general<element>(source_of<false, element>(parameter));                                    \
   }

@@ -4,8 +4,8 @@
 
 #include <cuda/ptx>
 
-#include "kernels/hopper_ptx.cuh"
 #include "kernels/loop.cuh"
+#include "kernels/wgmma.cuh"
 
 template <class Element, class Threads>
 struct WgmmaLoop : StageLayout<Element, Threads> {

@@ -96,11 +96,23 @@ DEVICE void load_matrices(uint32_t (&to)[4], uint32_t from) {
   }
 }
 
-/* The reverse of load_matrices<false>, from the lane's pair of each matrix. Hopper only. */
+/* The reverse of load_matrices, from the lane's pair of each matrix. Hopper only. */
+template <bool TRANSPOSE>
 DEVICE void store_matrices(uint32_t to, const uint32_t (&from)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(to),
-               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
-               : "memory");
+  if constexpr (TRANSPOSE) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(to),
+                 "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(to),
+                 "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+                 : "memory");
+  }
+}
+
+/* Of the cluster's threads that have not exited. Hopper only. */
+DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 /* sums (16 by 8) += a (16 by 16) b (16 by 8) */

@@ -29,14 +29,26 @@ struct TableJob {
     return {p.a, p.b, p.k, table->allow_tf32 != 0};
   }
 
-  DEVICE WideInput wide_input(const covey_extent &own, const covey_extent &other) const {
+  DEVICE void describe(WideTile &tile, uint32_t member) const {
+    const covey_extent own = extent(shape(), member), other = extent(shape(), member ^ 1);
     const covey_product p = covey_unpack_as(record, COVEY_WIDE_128X256);
     const uint32_t maps_at = covey_maps_at(table, record);
-    return {{covey_table_at(table, maps_at), static_cast<int>(own.row), own.rows, p.a.k_major,
-             other.row == own.row},
-            {covey_table_at(table, maps_at + COVEY_TENSOR_MAP_BYTES), static_cast<int>(own.col),
-             own.cols, p.b.k_major, other.col == own.col},
-            static_cast<int>(p.k)};
+    tile.input.a = {covey_table_at(table, maps_at),
+                    static_cast<int>(own.row),
+                    own.rows,
+                    p.a.k_major,
+                    other.row == own.row,
+                    0,
+                    {}};
+    tile.input.b = {covey_table_at(table, maps_at + COVEY_TENSOR_MAP_BYTES),
+                    static_cast<int>(own.col),
+                    own.cols,
+                    p.b.k_major,
+                    other.col == own.col,
+                    0,
+                    {}};
+    tile.input.k = static_cast<int>(p.k);
+    tile.output = output(COVEY_WIDE_128X256, own);
   }
 
   DEVICE TileOutput output(covey_shape as, const covey_extent &extent) const {
@@ -47,6 +59,8 @@ struct TableJob {
 
 template <bool WIDE>
 struct TableSource {
+  static constexpr bool IS_RAGGED = false;
+  using Cursor = covey_cursor;
   const covey_table *table = nullptr;
   uint32_t turn = 0;
   bool follows = false;
@@ -55,6 +69,9 @@ struct TableSource {
     return WIDE ? blockIdx.x / COVEY_WIDE_CLUSTER : covey_general_worker(blockIdx.x, gridDim.x);
   }
   static DEVICE uint32_t workers() { return gridDim.x / (WIDE ? COVEY_WIDE_CLUSTER : 1); }
+
+  static DEVICE uint32_t k_parts() { return 1; }
+  static DEVICE bool trims_k() { return false; }
 
   /* A turn's last warps may have none. */
   DEVICE bool has_job(int warp) const { return covey_general_job(table, turn, warp) < table->jobs; }
@@ -186,12 +203,12 @@ using Parameter_MEDIUM = TableParameter<COVEY_MEDIUM_TABLE>;
 using Parameter_LARGE = TableParameter<COVEY_LARGE_TABLE>;
 using Parameter_RESIDENT = covey_resident;
 
-template <bool WIDE, int BYTES>
+template <bool WIDE, class Element, int BYTES>
 DEVICE ParameterSource<WIDE> source_of(const TableParameter<BYTES> &parameter) {
   return ParameterSource<WIDE>(parameter.header);
 }
 
-template <bool WIDE>
+template <bool WIDE, class Element>
 DEVICE ResidentSource<WIDE> source_of(const covey_resident &parameter) {
   return ResidentSource<WIDE>(parameter);
 }

@@ -1,6 +1,7 @@
 /* What a source of problems hands to a main loop, which knows nothing else. */
 #pragma once
 
+#include "kernels/ptx.cuh"
 #include "schedule/product.h"
 #include "schedule/shape.h"
 
@@ -25,10 +26,47 @@ struct WideOperand {
   const void *map;
   int first, length;
   bool k_major;
-  bool shared; /* The cluster's other block needs the same ones. */
+  bool shared;           /* The pair's other block needs the same ones. */
+  int first_k, outer[2]; /* For a ragged product's maps, which have four dimensions. */
+};
+
+constexpr int A_BOXES = 2, B_BOXES = 4, STAGE_BOXES = A_BOXES + B_BOXES;
+
+DEVICE int box_count(int length) { return (length + COVEY_WIDE_BOX - 1) / COVEY_WIDE_BOX; }
+
+/* How steps through K lie in a stage. A thin tile has several in each, to keep enough in flight. */
+struct Packing {
+  int steps, step_boxes, a_boxes;
+
+  static DEVICE Packing single() { return {1, STAGE_BOXES, A_BOXES}; }
+
+  static DEVICE Packing for_sides(int rows, int cols) {
+    const int boxes = box_count(rows) + box_count(cols);
+    return {boxes > 3 ? 1 : 5 - boxes, boxes, box_count(rows)};
+  }
+
+  DEVICE Packing uniform() const {
+    return {warp_uniform(steps), warp_uniform(step_boxes), warp_uniform(a_boxes)};
+  }
 };
 
 struct WideInput {
   WideOperand a, b;
-  int k; /* The maps give zeros beyond it. */
+  int k;      /* The maps give zeros beyond it, unless the source trims K. */
+  int k_head; /* How much of it is another group's. */
+  Packing packing;
+};
+
+/* What a ragged product adds to a wide tile's output. */
+struct WideFinish {
+  const void *map; /* D's, or null; and the tile's first element in it. */
+  int corner[4];
+  int head;        /* Columns of sums that come before the output's extent. */
+  bool transposed; /* The sums' columns are the output's rows. */
+};
+
+struct WideTile {
+  WideInput input;
+  TileOutput output;
+  WideFinish finish;
 };

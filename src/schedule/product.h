@@ -69,10 +69,14 @@ COVEY_INLINE covey_product covey_usual_product(const covey_gemm_problem *p) {
   return product;
 }
 
-/* For a problem that has an output. Kernels write along rows, so a column-major D is computed as
- * D^T = B^T A^T. */
+/* Kernels write along rows, so a column-major D is computed as D^T = B^T A^T. */
+COVEY_INLINE bool covey_is_computed_transposed(const covey_gemm_problem *p) {
+  return p->m > 1 && p->d.row_stride == 1 && (p->n == 1 || p->d.col_stride != 1);
+}
+
+/* For a problem that has an output. */
 COVEY_INLINE covey_product covey_product_of(const covey_gemm_problem *p) {
-  const bool transpose = p->m > 1 && p->d.row_stride == 1 && (p->n == 1 || p->d.col_stride != 1);
+  const bool transpose = covey_is_computed_transposed(p);
   const int64_t k = covey_has_product(p) ? p->k : 0;
   const covey_operand a = covey_operand_of(p->a.data, p->m, p->a.row_stride, k, p->a.col_stride);
   const covey_operand b = covey_operand_of(p->b.data, p->n, p->b.col_stride, k, p->b.row_stride);

@@ -21,7 +21,7 @@ enum {
   COVEY_WIDE_BOX = 64, /* The wide kernel loads squares of this side, and steps through K by it. */
   COVEY_WIDE_CLUSTER = 2,
   COVEY_WIDE_THREADS = 384,
-  COVEY_WIDE_SHARED_BYTES = 226 * 1024,
+  COVEY_WIDE_SHARED_BYTES = 227 * 1024,
   COVEY_GENERAL_WARPS = 4,
   COVEY_GENERAL_THREADS = 32 * COVEY_GENERAL_WARPS,
   COVEY_GENERAL_BLOCKS_PER_SM = 4,
@@ -71,23 +71,36 @@ typedef struct covey_extent {
   int rows, cols;
 } covey_extent;
 
+/* Counted in tiles. */
+typedef struct covey_place {
+  uint32_t down, across;
+} covey_place;
+
 /* Tiles snake down and up each band, so tiles 2i and 2i + 1 always share their rows or their
  * columns, and a cluster can share one operand's loads. */
-COVEY_INLINE covey_extent covey_tile_extent(covey_shape shape, int64_t m, int64_t n,
-                                            covey_grid grid, uint32_t tile) {
+COVEY_INLINE covey_place covey_tile_place(covey_grid grid, uint32_t tile) {
   const uint32_t top = grid.down > COVEY_BAND ? tile / (COVEY_BAND * grid.across) * COVEY_BAND : 0;
   const uint32_t height = grid.down - top < COVEY_BAND ? grid.down - top : (uint32_t)COVEY_BAND;
   const uint32_t in_band = tile - top * grid.across;
   const uint32_t across = in_band / height;
   const uint32_t along = in_band - across * height;
-  const uint32_t down = top + (across % 2 ? height - 1 - along : along);
+  const covey_place place = {top + (across % 2 ? height - 1 - along : along), across};
+  return place;
+}
 
+COVEY_INLINE covey_extent covey_extent_at(covey_shape shape, int64_t m, int64_t n,
+                                          covey_place place) {
   covey_extent extent;
-  extent.row = (int64_t)down * covey_shape_rows(shape);
-  extent.col = (int64_t)across * covey_shape_cols(shape);
+  extent.row = (int64_t)place.down * covey_shape_rows(shape);
+  extent.col = (int64_t)place.across * covey_shape_cols(shape);
   extent.rows = (int)covey_min(m - extent.row, covey_shape_rows(shape));
   extent.cols = (int)covey_min(n - extent.col, covey_shape_cols(shape));
   return extent;
+}
+
+COVEY_INLINE covey_extent covey_tile_extent(covey_shape shape, int64_t m, int64_t n,
+                                            covey_grid grid, uint32_t tile) {
+  return covey_extent_at(shape, m, n, covey_tile_place(grid, tile));
 }
 
 #endif

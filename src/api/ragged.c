@@ -1,0 +1,150 @@
+/* The ragged product: check what the host can see, and hand over to the back end. */
+#include <inttypes.h>
+
+#include "api/gemm_check.h"
+#include "api/gemm_options.h"
+#include "api/options.h"
+#include "base/backend.h"
+#include "base/error.h"
+#include "base/fault.h"
+
+enum { FIRST_RAGGED_PROBLEM_SIZE = 264 };
+
+static covey_status read_cut(const covey_ragged_problem *p, covey_ragged_call *call) {
+  if ((unsigned)p->cut > COVEY_CUT_K) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "cut is %d; it must be COVEY_CUT_NONE, _M, _N or _K",
+                      (int)p->cut);
+  }
+  if (p->groups < 0)
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "groups is negative: %" PRId64, p->groups);
+  if (p->groups > COVEY_MAX_EXTENT)
+    return COVEY_FAIL(COVEY_UNSUPPORTED, "groups is %" PRId64 "; the limit is 2^35", p->groups);
+  COVEY_TRY(covey_check_indices("offsets", p->offsets, "offset_type", p->offset_type));
+  if (p->cut == COVEY_CUT_NONE && p->offsets)
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "offsets is given but cut is COVEY_CUT_NONE");
+  if (p->cut != COVEY_CUT_NONE && p->groups > 0 && !p->offsets) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "offsets is null but groups is %" PRId64, p->groups);
+  }
+  const int64_t sides[] = {0, p->whole.m, p->whole.n, p->whole.k};
+  call->cut = p->cut;
+  call->offsets = (covey_offsets){p->offsets, p->groups, sides[p->cut], p->offset_type};
+  return COVEY_OK;
+}
+
+/* With no groups, only a cut D is left to write, and only C to read. */
+static covey_status read_whole(const covey_ragged_problem *p, covey_ragged_call *call) {
+  covey_gemm_problem *whole = &call->whole;
+  *whole = p->whole;
+  if (p->groups == 0 && !covey_size_fault(whole)) {
+    if (!covey_cuts_output(p->cut)) whole->m = 0;
+    whole->k = 0;
+    whole->bias.data = NULL;
+  }
+  covey_gemm_call list = call->options;
+  list.problems = whole;
+  list.count = 1;
+  COVEY_TRY(covey_check_list(&list));
+  const double elements = (double)whole->m * (double)whole->n * (double)p->groups;
+  if (!covey_cuts_output(p->cut) && elements > (double)COVEY_MAX_OUTPUT_ELEMENTS) {
+    return COVEY_FAIL(COVEY_UNSUPPORTED,
+                      "%" PRId64 " groups of %" PRId64 " by %" PRId64
+                      " pass the limit of 2^38 output elements",
+                      p->groups, whole->m, whole->n);
+  }
+  return COVEY_OK;
+}
+
+static covey_status read_stride(const char *name, int64_t stride, bool is_cut, int64_t groups,
+                                covey_dtype dtype, int64_t *bytes) {
+  if (is_cut && stride != 0) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                      "group_strides.%s is %" PRId64 "; it must be 0, since that matrix is cut",
+                      name, stride);
+  }
+  if (groups < 2) return COVEY_OK;
+  if (!covey_reach_fits(groups, stride)) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                      "group_strides.%s is %" PRId64 ", which over %" PRId64
+                      " groups overflows the address space",
+                      name, stride, groups);
+  }
+  *bytes = stride * covey_dtype_size(dtype);
+  return COVEY_OK;
+}
+
+static covey_status read_strides(const covey_ragged_problem *p, covey_ragged_call *call) {
+  const covey_group_strides given = p->group_strides;
+  const covey_dtypes dtypes = call->options.dtypes;
+  const bool m = p->cut == COVEY_CUT_M, n = p->cut == COVEY_CUT_N, k = p->cut == COVEY_CUT_K;
+  covey_group_strides *bytes = &call->strides;
+  if (covey_has_product(&call->whole)) {
+    COVEY_TRY(read_stride("a", given.a, m || k, p->groups, dtypes.in, &bytes->a));
+    COVEY_TRY(read_stride("b", given.b, n || k, p->groups, dtypes.in, &bytes->b));
+  }
+  if (call->whole.beta != 0)
+    COVEY_TRY(read_stride("c", given.c, m || n, p->groups, dtypes.out, &bytes->c));
+  if (call->whole.bias.data)
+    COVEY_TRY(read_stride("bias", given.bias, false, p->groups, dtypes.bias, &bytes->bias));
+  return read_stride("d", given.d, m || n, p->groups, dtypes.out, &bytes->d);
+}
+
+/* The list's checks have compared the first group's matrices. */
+static covey_status check_group_overlaps(const covey_ragged_call *call) {
+  const covey_gemm_problem *whole = &call->whole;
+  const covey_group_strides strides = call->strides;
+  if (!covey_cuts_output(call->cut) && call->offsets.count > 1 && strides.d == 0) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                      "group_strides.d is 0, so all %" PRId64 " groups would write to one output",
+                      call->offsets.count);
+  }
+  const bool c_differs =
+      whole->beta != 0 && whole->c.data == whole->d.data && strides.c != strides.d;
+  if (c_differs || (whole->bias.data == whole->d.data && strides.bias != strides.d)) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                      "the output D overlaps %s: both start at %p, with different group strides",
+                      c_differs ? "C" : "bias", whole->d.data);
+  }
+  if (call->offsets.ends == whole->d.data) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "the output D overlaps offsets: both start at %p",
+                      whole->d.data);
+  }
+  return COVEY_OK;
+}
+
+static covey_status read_call(const covey_context *context, const covey_gemm_options *options,
+                              const covey_ragged_problem *given, covey_ragged_call *call) {
+  *call = (covey_ragged_call){0};
+  covey_ragged_problem problem;
+  COVEY_TRY(covey_read_gemm_options(context, options, &call->options));
+  COVEY_TRY(covey_read_sized(given, &problem, sizeof problem, FIRST_RAGGED_PROBLEM_SIZE, "problem",
+                             "covey_ragged_problem"));
+  COVEY_TRY(read_cut(&problem, call));
+  COVEY_TRY(read_whole(&problem, call));
+  if (!covey_has_output(&call->whole)) return COVEY_OK;
+  COVEY_TRY(read_strides(&problem, call));
+  call->accumulates = call->whole.beta == 1 && call->whole.c.data == call->whole.d.data;
+  return check_group_overlaps(call);
+}
+
+covey_status covey_gemm_ragged(covey_context *context, const covey_gemm_options *options,
+                               const covey_ragged_problem *problem, covey_stream stream) {
+  covey_ragged_call call;
+  COVEY_TRY(read_call(context, options, problem, &call));
+  if (!covey_has_output(&call.whole)) return COVEY_OK;
+  return context->backend->gemm_ragged(context, &call, stream);
+}
+
+covey_status covey_gemm_ragged_explain(const covey_context *context,
+                                       const covey_gemm_options *options,
+                                       const covey_ragged_problem *problem, const char **kernel,
+                                       int32_t *k_parts) {
+  covey_ragged_call call;
+  COVEY_TRY(read_call(context, options, problem, &call));
+  if (!kernel || !k_parts)
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is null", kernel ? "k_parts" : "kernel");
+  *k_parts = 1;
+  *kernel = covey_has_output(&call.whole)
+                ? context->backend->explain_ragged(context, &call, k_parts)
+                : COVEY_NO_KERNEL;
+  return COVEY_OK;
+}

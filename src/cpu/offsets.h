@@ -1,0 +1,25 @@
+/* The CPU can read offsets at once, so it refuses what a GPU would clamp. */
+#ifndef COVEY_CPU_OFFSETS_H
+#define COVEY_CPU_OFFSETS_H
+
+#include <inttypes.h>
+
+#include "base/error.h"
+#include "base/offsets.h"
+
+static inline covey_status covey_cpu_check_offsets(const char *name, const covey_offsets *offsets) {
+  for (int64_t at = 0, reached = 0; at < offsets->count; ++at) {
+    const int64_t end = covey_index_at(offsets->ends, offsets->type, at);
+    if (end < reached || end > offsets->limit) {
+      return COVEY_FAIL(
+          COVEY_INVALID_ARGUMENT,
+          "%s[%" PRId64 "] is %" PRId64 ", which %s; it must be from %" PRId64 " to %" PRId64, name,
+          at, end, end < 0 ? "is negative" : (end < reached ? "falls" : "passes the end"), reached,
+          offsets->limit);
+    }
+    reached = end;
+  }
+  return COVEY_OK;
+}
+
+#endif

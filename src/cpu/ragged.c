@@ -1,0 +1,58 @@
+#include "cpu/ragged.h"
+
+#include <stdlib.h>
+
+#include "base/dtype.h"
+#include "cpu/offsets.h"
+#include "cpu/tile.h"
+
+static covey_input part_of(covey_input matrix, covey_dtype dtype, int64_t group_bytes, int64_t row,
+                           int64_t col) {
+  const int64_t elements = row * matrix.row_stride + col * matrix.col_stride;
+  matrix.data = covey_moved(matrix.data, group_bytes + elements * covey_dtype_size(dtype));
+  return matrix;
+}
+
+static covey_gemm_problem problem_of(const covey_ragged_call *call, covey_group group) {
+  const covey_dtypes dtypes = call->options.dtypes;
+  const covey_group_strides strides = call->strides;
+  const int64_t g = group.index, length = group.end - group.start;
+  int64_t row = 0, col = 0, k = 0;
+  covey_gemm_problem p = call->whole;
+  if (call->cut == COVEY_CUT_M) row = group.start, p.m = length;
+  if (call->cut == COVEY_CUT_N) col = group.start, p.n = length;
+  if (call->cut == COVEY_CUT_K) k = group.start, p.k = length;
+  if (g == call->offsets.count) p.k = 0, p.bias.data = NULL;
+  if (call->accumulates && !covey_has_product(&p) && !p.bias.data) p.m = 0;
+  if (!covey_has_output(&p)) return p;
+
+  if (covey_has_product(&p)) {
+    p.a = part_of(p.a, dtypes.in, g * strides.a, row, k);
+    p.b = part_of(p.b, dtypes.in, g * strides.b, k, col);
+  }
+  if (p.beta != 0) p.c = part_of(p.c, dtypes.out, g * strides.c, row, col);
+  if (p.bias.data) p.bias = part_of(p.bias, dtypes.bias, g * strides.bias, row, col);
+  const covey_input d = {p.d.data, p.d.row_stride, p.d.col_stride};
+  p.d.data = (void *)part_of(d, dtypes.out, g * strides.d, row, col).data;
+  return p;
+}
+
+covey_status covey_cpu_gemm_ragged(covey_context *context, const covey_ragged_call *call,
+                                   covey_stream stream) {
+  (void)context;
+  (void)stream;
+  const covey_offsets *offsets = &call->offsets;
+  if (offsets->ends) COVEY_TRY(covey_cpu_check_offsets("offsets", offsets));
+  covey_cpu_scratch *scratch = NULL;
+  COVEY_TRY(covey_cpu_new_scratch(&scratch));
+  const int64_t groups = offsets->count + covey_cuts_output(call->cut);
+  for (covey_group group = {0}; group.index < groups; ++group.index, group.start = group.end) {
+    group.end = offsets->ends && group.index < offsets->count
+                    ? covey_index_at(offsets->ends, offsets->type, group.index)
+                    : offsets->limit;
+    const covey_gemm_problem problem = problem_of(call, group);
+    covey_cpu_product(&call->options, &problem, scratch);
+  }
+  free(scratch);
+  return COVEY_OK;
+}

@@ -1,0 +1,54 @@
+/* How a warp reads offsets, 32 groups at a time. */
+#pragma once
+
+#include "base/fault.h"
+#include "kernels/ptx.cuh"
+
+constexpr uint32_t ALL_LANES = ~0U;
+
+template <class T>
+DEVICE T from_lane(T value, int lane) {
+  return __shfl_sync(ALL_LANES, value, lane);
+}
+
+/* Over this lane and those before it. */
+template <class T>
+DEVICE T running_sum(T value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T before = __shfl_up_sync(ALL_LANES, value, distance);
+    if (lane_index() >= distance) value += before;
+  }
+  return value;
+}
+
+/* L2 is coherent, so this may come before the previous kernel has finished. */
+DEVICE void prefetch_offsets(const covey_offsets &offsets, int64_t index) {
+  if (!offsets.ends || index >= offsets.count) return;
+  prefetch_to_l2(static_cast<const char *>(offsets.ends) + index * covey_index_size(offsets.type));
+}
+
+/* Lane l's group is `first` + l, where group `first` starts at `reached`. Those after the last end
+ * at the limit. Ends are clamped to their running maximum and the limit, and one that needed it is
+ * reported, if there is a flag. */
+DEVICE covey_group read_groups(const covey_offsets &offsets, int64_t first, int64_t reached,
+                               uint64_t *error_flag, int fault) {
+  const int64_t index = first + lane_index();
+  const int64_t given = index < offsets.count
+                            ? covey_index_at(in_global_memory(offsets.ends), offsets.type, index)
+                            : offsets.limit;
+  prefetch_offsets(offsets, index + 128);
+  int64_t end = min(max(given, reached), offsets.limit);
+  if (__any_sync(ALL_LANES, __shfl_up_sync(ALL_LANES, end, 1) > end)) {
+#pragma unroll 1
+    for (int distance = 1; distance < 32; distance *= 2)
+      end = max(end, __shfl_up_sync(ALL_LANES, end, distance));
+  }
+  const uint32_t clamped = __ballot_sync(ALL_LANES, end != given);
+  if (clamped && error_flag) {
+    *static_cast<volatile uint64_t *>(error_flag) =
+        covey_fault_report(first + __ffs(static_cast<int>(clamped)) - 1, fault);
+  }
+  const int64_t before = __shfl_up_sync(ALL_LANES, end, 1);
+  return {index, lane_index() == 0 ? reached : before, end};
+}

@@ -1,0 +1,213 @@
+/* The source of a ragged product's tiles, which it works out from the offsets. table_source.cuh
+ * describes what a source does; here whole warps walk it. */
+#pragma once
+
+#include "kernels/group_walk.cuh"
+#include "kernels/tile.cuh"
+
+template <int ELEMENT_BYTES>
+struct RaggedJob {
+  const covey_ragged_launch &launch;
+  covey_group group;
+  uint32_t job; /* Among the group's. */
+
+  DEVICE covey_shape shape() const { return launch.product.shape; }
+
+  DEVICE covey_extent extent(covey_shape as) const {
+    const covey_sides sides = covey_group_sides(&launch.product, group);
+    return covey_tile_extent(as, sides.m, sides.n, covey_grid_of(as, sides.m, sides.n), job);
+  }
+
+  DEVICE GeneralInput general_input(covey_shape /* as */) const {
+    const covey_ragged &r = launch.product;
+    const covey_product p = covey_group_product(&r, group, ELEMENT_BYTES);
+    if (r.k_parts == 1) return {p.a, p.b, p.k, r.allow_tf32};
+    const int64_t each = covey_k_of_part(&r, p.k), first = min(each * k_part(), p.k);
+    return {covey_operand_from(p.a, ELEMENT_BYTES, 0, 0, first),
+            covey_operand_from(p.b, ELEMENT_BYTES, 0, 0, first), min(each, p.k - first),
+            r.allow_tf32};
+  }
+
+  DEVICE TileOutput output(covey_shape /* as */, const covey_extent &extent) const {
+    return output_of(group, extent);
+  }
+
+  DEVICE void describe(WideTile &tile, uint32_t member) const {
+    const covey_ragged &r = launch.product;
+    const covey_extent own = covey_wide_group_extent(&r, group, job, member);
+    const covey_extent other = covey_wide_group_extent(&r, group, job, member ^ 1);
+    describe_input(tile.input, own, other);
+    describe_output(tile, own);
+  }
+
+private:
+  DEVICE uint32_t k_part() const { return blockIdx.x & (launch.product.k_parts - 1); }
+
+  DEVICE TileOutput output_of(covey_group part, const covey_extent &extent) const {
+    const covey_ragged &r = launch.product;
+    const covey_product p = covey_group_product(&r, part, ELEMENT_BYTES);
+    return {p.d, p.addends, p.alpha, extent, r.out_dtype, r.bias_dtype};
+  }
+
+  /* Moves `line` and `outer` to a clipping map's coordinates that have no lines from `end` on. */
+  static DEVICE void clip(int &line, int *outer, int64_t end) {
+    line += COVEY_CLIP - static_cast<int>(end);
+    outer[0] = COVEY_CLIP;
+    outer[1] = static_cast<int>(end);
+  }
+
+  /* A tile that has no product takes one step outside the maps, which gives zeros. */
+  DEVICE WideOperand operand(bool is_a, bool is_cut, int64_t first, int length, bool shared,
+                             int first_k) const {
+    const covey_ragged &r = launch.product;
+    const bool is_stacked = (is_a ? r.strides.a : r.strides.b) != 0;
+    WideOperand operand = {is_a ? launch.a_map : launch.b_map,
+                           static_cast<int>(first),
+                           length,
+                           is_a ? r.whole.a.k_major : r.whole.b.k_major,
+                           shared && r.k_parts == 1,
+                           first_k,
+                           {0, is_stacked ? static_cast<int>(group.index) : 0}};
+    if (operand.k_major && is_cut) clip(operand.first, operand.outer, first + length);
+    if (!operand.k_major && r.cut == COVEY_CUT_K) clip(operand.first_k, operand.outer, group.end);
+    if (covey_group_k(&r, group) == 0) operand.outer[1] = -1;
+    return operand;
+  }
+
+  DEVICE void describe_input(WideInput &input, const covey_extent &own,
+                             const covey_extent &other) const {
+    const covey_ragged &r = launch.product;
+    const bool cuts_k = r.cut == COVEY_CUT_K, transposed = covey_is_transposed(&r);
+    input.k_head = cuts_k ? covey_group_head(&r, group) : 0;
+    input.k = max(static_cast<int>(covey_group_k(&r, group)) + input.k_head, 1);
+    int first_k = cuts_k ? static_cast<int>(group.start) - input.k_head : 0;
+    if (r.k_parts > 1) {
+      input.k = static_cast<int>(covey_k_of_part(&r, input.k));
+      first_k += input.k * static_cast<int>(k_part());
+    }
+    input.a = operand(!transposed, false, own.row, own.rows, other.row == own.row, first_k);
+    input.b = operand(transposed, covey_cuts_output(r.cut), own.col, own.cols, other.col == own.col,
+                      first_k);
+    input.packing = cuts_k && r.cuts_lines
+                        ? Packing::single()
+                        : Packing::for_sides(max(own.rows, other.rows), max(own.cols, other.cols));
+  }
+
+  DEVICE void describe_output(WideTile &tile, const covey_extent &own) const {
+    const covey_ragged &r = launch.product;
+    WideFinish finish = {r.stores_by_map ? launch.d_map : nullptr,
+                         {static_cast<int>(own.col), static_cast<int>(own.row), 0,
+                          r.strides.d ? static_cast<int>(group.index) : 0},
+                         0,
+                         covey_is_transposed(&r)};
+    covey_group part = group;
+    covey_extent extent = own;
+    if (covey_cuts_output(r.cut)) {
+      part = {group.index, max(group.start, own.col), own.col + own.cols};
+      finish.head = static_cast<int>(part.start - own.col);
+      extent = {own.row, 0, own.rows, own.cols - finish.head};
+    }
+    if (finish.transposed) {
+      extent = {0, own.row, extent.cols, own.rows};
+      finish.corner[0] = static_cast<int>(own.row);
+      finish.corner[1] = static_cast<int>(own.col);
+      clip(finish.corner[1], &finish.corner[2], part.end);
+    }
+    tile.output = output_of(part, extent);
+    tile.finish = finish;
+  }
+};
+
+template <bool WIDE, int ELEMENT_BYTES>
+struct RaggedSource {
+  static constexpr bool IS_RAGGED = true, IN_DEVICE_MEMORY = !WIDE;
+  struct Cursor {
+    GroupCursor window;
+    int64_t next_job;
+  };
+
+  const covey_ragged_launch &launch;
+  Cursor cursor = {{0, 0, 0}, 0};
+  GroupWalk walk; /* This and the dealer are the wide kernel's. */
+  Dealer dealer;
+  GroupJobs found;
+  int64_t current = 0;
+  bool is_found = false;
+
+  DEVICE explicit RaggedSource(const covey_ragged_launch &parameter)
+      : launch(parameter), walk{parameter, {0, 0, 0}, {}} {}
+
+  DEVICE uint32_t k_parts() const { return launch.product.k_parts; }
+
+  /* Whether the wide kernel must zero what it loaded of other groups' K. */
+  DEVICE bool trims_k() const {
+    return launch.product.cut == COVEY_CUT_K && launch.product.cuts_lines;
+  }
+
+  DEVICE void open() {
+    prefetch_offsets(launch.product.offsets, 16 * lane_index());
+    cursor.next_job = jobs_of_turn() * worker() + (jobs_of_turn() > 1 ? warp_index() : 0);
+    if constexpr (WIDE) {
+      if (launch.product.deals_by_cost) cursor.next_job = 0;
+      dealer.start(workers());
+    }
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    if constexpr (WIDE) walk.read_window();
+  }
+
+  /* Whoever gets a tile from `open`'s caller comes after the previous kernel too. */
+  DEVICE void begin() const {}
+
+  /* The general kernel keeps only the cursor between turns. Block 0 walks to the end, to report bad
+   * offsets. */
+  DEVICE bool next_turn() {
+    found = {}; /* Or the last turn's would stay in registers. */
+    current = cursor.next_job;
+    cursor.next_job += int64_t{jobs_of_turn()} * workers();
+    if constexpr (WIDE) {
+      if (launch.product.deals_by_cost) {
+        current = dealer.next_job(walk, current, worker());
+        cursor.next_job = current + 1;
+      }
+      return walk.find(current, found);
+    } else {
+      is_found = false;
+      if (current < launch.product.most_jobs || blockIdx.x == 0) {
+        /* The index is 0. Not knowing that, the compiler keeps nothing of the walk in registers
+         * through the main loop. */
+        GroupWalk fresh = {(&launch)[current < 0], cursor.window, {}};
+        fresh.read_window();
+        is_found = fresh.find(current, found);
+        cursor.window = fresh.cursor;
+      }
+      return jobs_of_turn() > 1 ? __syncthreads_or(is_found) : is_found;
+    }
+  }
+
+  DEVICE bool has_job(int /* warp */) const { return is_found; }
+
+  DEVICE RaggedJob<ELEMENT_BYTES> job(int /* warp */ = 0) const {
+    return {launch, found.group, static_cast<uint32_t>(current - found.first)};
+  }
+
+  DEVICE void end(bool /* leader */) const {}
+
+private:
+  DEVICE uint32_t worker_shift() const {
+    return WIDE && k_parts() == 1 ? 1 : __ffs(static_cast<int>(k_parts())) - 1;
+  }
+  DEVICE uint32_t worker() const { return blockIdx.x >> worker_shift(); }
+  DEVICE uint32_t workers() const { return gridDim.x >> worker_shift(); }
+
+  DEVICE uint32_t jobs_of_turn() const {
+    return !WIDE && launch.product.shape == COVEY_GENERAL_32X32 ? COVEY_GENERAL_WARPS : 1;
+  }
+};
+
+using Parameter_RAGGED = covey_ragged_launch;
+
+template <bool WIDE, class Element>
+DEVICE RaggedSource<WIDE, sizeof(Element)> source_of(const covey_ragged_launch &parameter) {
+  return RaggedSource<WIDE, sizeof(Element)>(parameter);
+}

@@ -1,0 +1,53 @@
+/* The wide kernel's shared memory: a ring of stages, and the notices that say what they hold. */
+#pragma once
+
+#include <cuda/ptx>
+
+#include "kernels/epilogue.cuh"
+#include "kernels/hopper_ptx.cuh"
+
+namespace ptx = cuda::ptx;
+
+constexpr int BOX = COVEY_WIDE_BOX, BOX_BYTES = BOX * BOX * 2;
+constexpr int STAGES = 4;
+constexpr int CONSUMER_WARPS = 4 * A_BOXES;
+/* The scheduler writes a notice at most STAGES + 3 tiles after one that a consumer still reads. */
+constexpr int NOTICES = 2 * STAGES;
+
+using Box = char[BOX_BYTES];
+
+struct Shared {
+  Box stages[STAGES]
+            [STAGE_BOXES]; /* The swizzle repeats every 1024 bytes, so boxes are aligned to that. */
+  char staging[CONSUMER_WARPS][STAGING_BYTES<f16>];
+  /* Consumers may read one once its tile's first stage is full. k is 0 after the last tile. */
+  WideTile notices[NOTICES];
+  uint64_t posted, taken;     /* The scheduler has written a notice; the producer has read it. */
+  uint64_t full[STAGES];      /* The producer has arrived and all boxes have landed. */
+  uint64_t untrimmed[STAGES]; /* The same, where the trimmer comes before the consumers. */
+  uint64_t empty[STAGES]; /* The consumer warps of both blocks are done: a load writes to both. */
+};
+
+static_assert(sizeof(Shared) <= COVEY_WIDE_SHARED_BYTES);
+static_assert(COVEY_WIDE_THREADS == 32 * (4 + CONSUMER_WARPS));
+
+/* Counts the stages, over all tiles. */
+struct Ring {
+  uint32_t count = 0;
+  DEVICE uint32_t stage() const { return count % STAGES; }
+  DEVICE uint32_t phase() const { return count / STAGES % 2; }
+};
+
+/* A fresh barrier counts as having completed phase 1, so a first wait for free space passes. */
+DEVICE void wait(uint64_t *barrier, uint32_t phase) {
+  while (!ptx::mbarrier_try_wait_parity(barrier, phase)) {
+  }
+}
+
+DEVICE uint32_t pair_member() { return blockIdx.x % COVEY_WIDE_CLUSTER; }
+
+/* A constant for tables, whose lists seldom have long thin tiles. */
+template <class Source>
+DEVICE Packing packing_of(const WideInput &input) {
+  return Source::IS_RAGGED ? input.packing : Packing::single();
+}

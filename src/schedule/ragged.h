@@ -1,0 +1,172 @@
+/* A ragged product as the GPU kernels know it, and how tiles cover its groups. Shared by host and
+ * device.
+ *
+ * The wide kernel always has the cut side of an output as wgmma's N, which can be any multiple of
+ * 16; so it computes a cut along M transposed. */
+#ifndef COVEY_SCHEDULE_RAGGED_H
+#define COVEY_SCHEDULE_RAGGED_H
+
+#include "base/dtype.h"
+#include "base/ragged_call.h"
+#include "schedule/product.h"
+#include "schedule/table.h"
+
+enum {
+  COVEY_CUT_STEP = 16,    /* Wide tiles along a cut are multiples of this. */
+  COVEY_TMA_STEP = 8,     /* TMA enters a line only at multiples of this. */
+  COVEY_MOST_K_PARTS = 8, /* The largest cluster that every Hopper GPU runs. */
+  COVEY_MOST_DEALT = 96,  /* Clusters that the dealer can follow. */
+  /* The number of lines in a map that can end them anywhere: see covey_encode_clipping_map. */
+  COVEY_CLIP = 1 << 30
+};
+
+typedef struct covey_ragged {
+  covey_product whole;
+  covey_group_strides strides; /* In bytes. */
+  covey_offsets offsets;
+  covey_cut cut; /* Of `whole`, which may be the caller's problem transposed. */
+  covey_shape shape;
+  covey_dtype out_dtype, bias_dtype;
+  int64_t most_jobs; /* Whatever the offsets are. */
+  uint32_t blocks;
+  uint32_t k_parts; /* Above 1, a cluster of that many blocks has one job: one tile. */
+  bool allow_tf32, accumulates;
+  /* For the wide kernel alone: */
+  bool cuts_lines;    /* Groups may start inside a line of A or B. */
+  bool stores_by_map; /* D has a tensor map. */
+  bool deals_by_cost; /* Jobs go to the cluster that should be free first, not in turn. */
+} covey_ragged;
+
+/* The kernels' parameter. */
+typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_ragged_launch {
+  unsigned char a_map[COVEY_TENSOR_MAP_BYTES], b_map[COVEY_TENSOR_MAP_BYTES];
+  unsigned char d_map[COVEY_TENSOR_MAP_BYTES];
+  covey_ragged product;
+  uint64_t *error_flag;
+} covey_ragged_launch;
+
+/* The rest of a cut output counts as a group. */
+COVEY_INLINE int64_t covey_group_count(const covey_ragged *r) {
+  return r->offsets.count + covey_cuts_output(r->cut);
+}
+
+COVEY_INLINE int64_t covey_group_k(const covey_ragged *r, covey_group group) {
+  if (group.index == r->offsets.count || r->whole.k == 0) return 0;
+  return r->cut == COVEY_CUT_K ? group.end - group.start : r->whole.k;
+}
+
+COVEY_INLINE bool covey_group_has_bias(const covey_ragged *r, covey_group group) {
+  return r->whole.addends.bias.data && group.index < r->offsets.count;
+}
+
+COVEY_INLINE covey_operand covey_operand_from(covey_operand operand, int size, int64_t group_bytes,
+                                              int64_t side, int64_t k) {
+  const int64_t line = operand.k_major ? side : k, element = operand.k_major ? k : side;
+  operand.data = (const char *)operand.data + group_bytes +
+                 size * (line * operand.pitch + element * operand.step);
+  return operand;
+}
+
+COVEY_INLINE const void *covey_element_of(covey_input matrix, covey_dtype dtype,
+                                          int64_t group_bytes, int64_t row, int64_t col) {
+  const int64_t elements = row * matrix.row_stride + col * matrix.col_stride;
+  return covey_moved(matrix.data, group_bytes + covey_dtype_size(dtype) * elements);
+}
+
+/* A group as a product of its own. `size` is that of A's and B's elements. */
+COVEY_INLINE covey_product covey_group_product(const covey_ragged *r, covey_group group, int size) {
+  const int64_t g = group.index, length = group.end - group.start;
+  const int64_t row = r->cut == COVEY_CUT_M ? group.start : 0;
+  const int64_t col = r->cut == COVEY_CUT_N ? group.start : 0;
+  const int64_t k = r->cut == COVEY_CUT_K ? group.start : 0;
+  covey_product p = r->whole;
+  if (r->cut == COVEY_CUT_M) p.m = length;
+  if (r->cut == COVEY_CUT_N) p.n = length;
+  p.k = covey_group_k(r, group);
+  if (p.k == 0) p.alpha = 0;
+  p.a = covey_operand_from(p.a, size, g * r->strides.a, row, k);
+  p.b = covey_operand_from(p.b, size, g * r->strides.b, col, k);
+  const covey_input d = {p.d.data, p.d.row_stride, p.d.col_stride};
+  p.d.data = (void *)covey_element_of(d, r->out_dtype, g * r->strides.d, row, col);
+  p.addends.c.data = covey_element_of(p.addends.c, r->out_dtype, g * r->strides.c, row, col);
+  p.addends.bias.data =
+      covey_group_has_bias(r, group)
+          ? covey_element_of(p.addends.bias, r->bias_dtype, g * r->strides.bias, row, col)
+          : NULL;
+  return p;
+}
+
+COVEY_INLINE bool covey_is_transposed(const covey_ragged *r) {
+  return r->cut == COVEY_CUT_M && covey_is_wide(r->shape);
+}
+
+/* Elements before the group's start that TMA loads with it. */
+COVEY_INLINE int covey_group_head(const covey_ragged *r, covey_group group) {
+  return r->cuts_lines ? (int)(group.start & (COVEY_TMA_STEP - 1)) : 0;
+}
+
+/* What a group's tiles cover, in the kernel's orientation and with the head. */
+typedef struct covey_sides {
+  int64_t m, n;
+} covey_sides;
+
+COVEY_INLINE covey_sides covey_group_sides(const covey_ragged *r, covey_group group) {
+  const int64_t length = group.end - group.start + covey_group_head(r, group);
+  covey_sides sides = {covey_is_transposed(r) ? r->whole.n : r->whole.m, r->whole.n};
+  if (r->cut == COVEY_CUT_N || covey_is_transposed(r)) {
+    sides.n = length;
+  } else if (r->cut == COVEY_CUT_M) {
+    sides.m = length;
+  }
+  return sides;
+}
+
+COVEY_INLINE uint32_t covey_group_jobs(const covey_ragged *r, covey_group group) {
+  if (covey_cuts_output(r->cut) && group.start == group.end) return 0;
+  if (r->accumulates && covey_group_k(r, group) == 0 && !covey_group_has_bias(r, group)) return 0;
+  const covey_sides sides = covey_group_sides(r, group);
+  const covey_grid grid = covey_grid_of(r->shape, sides.m, sides.n);
+  return r->k_parts > 1 ? grid.down * grid.across : covey_job_count(r->shape, grid);
+}
+
+/* The wide kernel's tile `member` of a group's job, in that kernel's orientation. Along a cut it
+ * counts from the start of the whole, and may begin with the group's head. There a group's tiles
+ * are equally wide, since a narrow last one would wait for its loads. */
+COVEY_INLINE covey_extent covey_wide_group_extent(const covey_ragged *r, covey_group group,
+                                                  uint32_t job, uint32_t member) {
+  const covey_sides sides = covey_group_sides(r, group);
+  const covey_grid grid = covey_grid_of(r->shape, sides.m, sides.n);
+  const uint32_t tile = r->k_parts > 1 ? job : job * COVEY_WIDE_CLUSTER + member;
+  const covey_extent none = {-1, -1, 0, 0};
+  if (tile == grid.down * grid.across) return none;
+  const covey_place place = covey_tile_place(grid, tile);
+  covey_extent extent = covey_extent_at(r->shape, sides.m, sides.n, place);
+  if (!covey_cuts_output(r->cut)) return extent;
+
+  const uint32_t steps = (uint32_t)(sides.n + COVEY_CUT_STEP - 1) / COVEY_CUT_STEP;
+  const uint32_t each = steps / grid.across, wider = steps - each * grid.across;
+  const bool is_wider = place.across < wider;
+  const int64_t first =
+      COVEY_CUT_STEP * (int64_t)(place.across * each + (is_wider ? place.across : wider));
+  extent.cols = (int)covey_min(COVEY_CUT_STEP * (int64_t)(each + is_wider), sides.n - first);
+  extent.col = group.start - covey_group_head(r, group) + first;
+  return extent;
+}
+
+/* How much of `k` each part takes. Parts start on the kernels' steps. */
+COVEY_INLINE int64_t covey_k_of_part(const covey_ragged *r, int64_t k) {
+  const uint32_t steps = (uint32_t)((uint64_t)(k + COVEY_WIDE_BOX - 1) / COVEY_WIDE_BOX);
+  return (int64_t)((steps + r->k_parts - 1) / r->k_parts) * COVEY_WIDE_BOX;
+}
+
+/* Roughly the clock cycles of each of a group's wide jobs. A step through K takes as long as its
+ * multiplications, or as loading the operand that only this group reads from main memory. */
+COVEY_INLINE float covey_group_job_cycles(const covey_ragged *r, covey_group group) {
+  const float n = (float)covey_group_sides(r, group).n;
+  const float across = (float)covey_tiles_along((int64_t)n + (n == 0), covey_shape_cols(r->shape));
+  const float multiplying = 40 + 4 * n / across, loading = 900 / across;
+  const float steps = (float)covey_group_k(r, group) / COVEY_WIDE_BOX;
+  return steps * (multiplying > loading ? multiplying : loading) + 400 + 6 * n / across;
+}
+
+#endif

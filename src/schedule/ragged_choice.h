@@ -1,0 +1,11 @@
+/* How a ragged product runs: a pure function of what the host knows, which is not the offsets. */
+#ifndef COVEY_SCHEDULE_RAGGED_CHOICE_H
+#define COVEY_SCHEDULE_RAGGED_CHOICE_H
+
+#include "schedule/choose.h"
+#include "schedule/ragged.h"
+
+/* For a call that has an output. */
+covey_ragged covey_choose_ragged(const covey_ragged_call *call, covey_gpu_facts gpu);
+
+#endif
