@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/group_walk.cuh"
+#include "kernels/hopper_ptx.cuh"
 #include "kernels/tile.cuh"
 
 template <int ELEMENT_BYTES>
@@ -32,10 +33,14 @@ struct RaggedJob {
     return output_of(group, extent);
   }
 
+  /* A whole warp calls this, and its first lane writes. */
   DEVICE void describe(WideTile &tile, uint32_t member) const {
-    const covey_ragged &r = launch.product;
-    const covey_extent own = covey_wide_group_extent(&r, group, job, member);
-    const covey_extent other = covey_wide_group_extent(&r, group, job, member ^ 1);
+    const covey_extent own =
+        covey_wide_group_extent(&launch.product, group, job, member ^ lane_index() % 2);
+    const covey_extent other = {from_lane(static_cast<int>(own.row), 1),
+                                from_lane(static_cast<int>(own.col), 1), from_lane(own.rows, 1),
+                                from_lane(own.cols, 1)};
+    if (lane_index() > 0) return;
     describe_input(tile.input, own, other);
     describe_output(tile, own);
   }
@@ -88,9 +93,9 @@ private:
     input.a = operand(!transposed, false, own.row, own.rows, other.row == own.row, first_k);
     input.b = operand(transposed, covey_cuts_output(r.cut), own.col, own.cols, other.col == own.col,
                       first_k);
-    input.packing = cuts_k && r.cuts_lines
-                        ? Packing::single()
-                        : Packing::for_sides(max(own.rows, other.rows), max(own.cols, other.cols));
+    input.packing = r.packs_steps
+                        ? Packing::for_sides(max(own.rows, other.rows), max(own.cols, other.cols))
+                        : Packing::single();
   }
 
   DEVICE void describe_output(WideTile &tile, const covey_extent &own) const {
@@ -113,8 +118,13 @@ private:
       finish.corner[1] = static_cast<int>(own.col);
       clip(finish.corner[1], &finish.corner[2], part.end);
     }
-    tile.output = output_of(part, extent);
     tile.finish = finish;
+    if (r.stores_by_map && !r.whole.addends.bias.data) {
+      tile.output.addends.c.data = tile.output.addends.bias.data = nullptr;
+      tile.output.alpha = covey_group_k(&r, group) > 0 ? r.whole.alpha : 0;
+    } else {
+      tile.output = output_of(part, extent);
+    }
   }
 };
 
@@ -144,8 +154,17 @@ struct RaggedSource {
     return launch.product.cut == COVEY_CUT_K && launch.product.cuts_lines;
   }
 
-  DEVICE void open() {
+  /* A warp calls this first of all. */
+  DEVICE void prefetch() const {
     prefetch_offsets(launch.product.offsets, 16 * lane_index());
+#if __CUDA_ARCH__ >= 900
+    if (WIDE && lane_index() < 2 + launch.product.stores_by_map)
+      prefetch_tensor_map(launch.a_map + lane_index() * COVEY_TENSOR_MAP_BYTES);
+#endif
+  }
+
+  DEVICE void open() {
+    if constexpr (!WIDE) prefetch();
     cursor.next_job = jobs_of_turn() * worker() + (jobs_of_turn() > 1 ? warp_index() : 0);
     if constexpr (WIDE) {
       if (launch.product.deals_by_cost) cursor.next_job = 0;

@@ -171,6 +171,9 @@ template <class Element, class Source>
 DEVICE void run_wide(const Source &source) {
   extern __shared__ __align__(1024) char wide_shared[];
   Shared &shared = *reinterpret_cast<Shared *>(wide_shared);
+  if constexpr (Source::IS_RAGGED) {
+    if (threadIdx.x / 32 == 1) source.prefetch();
+  }
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < STAGES; ++stage) {
       ptx::mbarrier_init(&shared.full[stage], 1);

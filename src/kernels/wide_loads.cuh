@@ -25,15 +25,14 @@ DEVICE void schedule(Source source, Shared &shared) {
   source.open();
   for (uint32_t tiles = 0;; ++tiles) {
     const bool has_tile = source.next_turn();
+    WideTile &notice = shared.notices[tiles % NOTICES];
+    if (has_tile) source.job().describe(notice, pair_member());
+    if (has_tile && !Source::IS_RAGGED) {
+      fetch_map<Source::IN_DEVICE_MEMORY>(notice.input.a.map);
+      fetch_map<Source::IN_DEVICE_MEMORY>(notice.input.b.map);
+    }
     if (posts) {
-      WideTile &notice = shared.notices[tiles % NOTICES];
-      if (has_tile) {
-        source.job().describe(notice, pair_member());
-        fetch_map<Source::IN_DEVICE_MEMORY>(notice.input.a.map);
-        fetch_map<Source::IN_DEVICE_MEMORY>(notice.input.b.map);
-      } else {
-        notice.input.k = 0;
-      }
+      if (!has_tile) notice.input.k = 0;
       wait(&shared.taken, (tiles + 1) % 2);
       ptx::mbarrier_arrive(&shared.posted);
     }

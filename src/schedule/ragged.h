@@ -32,7 +32,9 @@ typedef struct covey_ragged {
   uint32_t k_parts; /* Above 1, a cluster of that many blocks has one job: one tile. */
   bool allow_tf32, accumulates;
   /* For the wide kernel alone: */
+  uint32_t band;      /* As COVEY_BAND. */
   bool cuts_lines;    /* Groups may start inside a line of A or B. */
+  bool packs_steps;   /* Thin tiles have several steps through K in a stage. */
   bool stores_by_map; /* D has a tensor map. */
   bool deals_by_cost; /* Jobs go to the cluster that should be free first, not in turn. */
 } covey_ragged;
@@ -121,11 +123,20 @@ COVEY_INLINE covey_sides covey_group_sides(const covey_ragged *r, covey_group gr
   return sides;
 }
 
+/* covey_grid_of. A scheduler has little time for each wide tile, so those take no division. */
+COVEY_INLINE covey_grid covey_group_grid(const covey_ragged *r, covey_sides sides) {
+  if (!covey_is_wide(r->shape)) return covey_grid_of(r->shape, sides.m, sides.n);
+  const uint32_t each = (uint32_t)covey_shape_cols(r->shape) / COVEY_WIDE_BOX;
+  const uint32_t boxes = ((uint32_t)sides.n - 1) / COVEY_WIDE_BOX + each;
+  const covey_grid grid = {covey_tiles_along(sides.m, covey_shape_rows(COVEY_WIDE_128X256)),
+                           each == 3 ? boxes / 3 : boxes >> each / 2};
+  return grid;
+}
+
 COVEY_INLINE uint32_t covey_group_jobs(const covey_ragged *r, covey_group group) {
   if (covey_cuts_output(r->cut) && group.start == group.end) return 0;
   if (r->accumulates && covey_group_k(r, group) == 0 && !covey_group_has_bias(r, group)) return 0;
-  const covey_sides sides = covey_group_sides(r, group);
-  const covey_grid grid = covey_grid_of(r->shape, sides.m, sides.n);
+  const covey_grid grid = covey_group_grid(r, covey_group_sides(r, group));
   return r->k_parts > 1 ? grid.down * grid.across : covey_job_count(r->shape, grid);
 }
 
@@ -135,11 +146,11 @@ COVEY_INLINE uint32_t covey_group_jobs(const covey_ragged *r, covey_group group)
 COVEY_INLINE covey_extent covey_wide_group_extent(const covey_ragged *r, covey_group group,
                                                   uint32_t job, uint32_t member) {
   const covey_sides sides = covey_group_sides(r, group);
-  const covey_grid grid = covey_grid_of(r->shape, sides.m, sides.n);
+  const covey_grid grid = covey_group_grid(r, sides);
   const uint32_t tile = r->k_parts > 1 ? job : job * COVEY_WIDE_CLUSTER + member;
   const covey_extent none = {-1, -1, 0, 0};
   if (tile == grid.down * grid.across) return none;
-  const covey_place place = covey_tile_place(grid, tile);
+  const covey_place place = covey_tile_place(grid, r->band, tile);
   covey_extent extent = covey_extent_at(r->shape, sides.m, sides.n, place);
   if (!covey_cuts_output(r->cut)) return extent;
 

@@ -108,12 +108,18 @@ static void choose_wide(covey_ragged *r, covey_gpu_facts gpu, covey_shape forced
   r->shape = forced == COVEY_SHAPE_COUNT ? COVEY_WIDE_128X64 : forced;
   while (r->shape != forced && r->shape != COVEY_WIDE_128X256 && most_jobs(r) > clusters)
     --r->shape;
-  if (!(r->cut == COVEY_CUT_K && r->cuts_lines)) split_k(r, gpu.multiprocessors);
+  const bool trims_k = r->cut == COVEY_CUT_K && r->cuts_lines;
+  if (!trims_k) split_k(r, gpu.multiprocessors);
   r->most_jobs = most_jobs(r);
   r->blocks = (uint32_t)(r->k_parts > 1 ? r->most_jobs * r->k_parts
                                         : covey_min(r->most_jobs, clusters) * COVEY_WIDE_CLUSTER);
+  /* Loads in flight queue up at main memory, so where there are also tiles that are not thin, the
+   * thin ones would keep those waiting. */
+  const covey_sides typical = covey_group_sides(r, typical_group(r));
+  r->packs_steps = !trims_k && (typical.m <= COVEY_WIDE_BOX || typical.n <= COVEY_WIDE_BOX / 2);
+  r->band = COVEY_BAND;
   r->stores_by_map = can_store_by_map(r);
-  r->deals_by_cost = r->cut != COVEY_CUT_NONE && clusters <= COVEY_MOST_DEALT &&
+  r->deals_by_cost = covey_cuts_output(r->cut) && clusters <= COVEY_MOST_DEALT &&
                      r->most_jobs > 4 * clusters && r->most_jobs > 4 * busy_groups(r) &&
                      covey_group_job_cycles(r, typical_group(r)) > DEALING_CYCLES;
 }

@@ -78,9 +78,9 @@ typedef struct covey_place {
 
 /* Tiles snake down and up each band, so tiles 2i and 2i + 1 always share their rows or their
  * columns, and a cluster can share one operand's loads. */
-COVEY_INLINE covey_place covey_tile_place(covey_grid grid, uint32_t tile) {
-  const uint32_t top = grid.down > COVEY_BAND ? tile / (COVEY_BAND * grid.across) * COVEY_BAND : 0;
-  const uint32_t height = grid.down - top < COVEY_BAND ? grid.down - top : (uint32_t)COVEY_BAND;
+COVEY_INLINE covey_place covey_tile_place(covey_grid grid, uint32_t band, uint32_t tile) {
+  const uint32_t top = grid.down > band ? tile / (band * grid.across) * band : 0;
+  const uint32_t height = grid.down - top < band ? grid.down - top : band;
   const uint32_t in_band = tile - top * grid.across;
   const uint32_t across = in_band / height;
   const uint32_t along = in_band - across * height;
@@ -100,7 +100,7 @@ COVEY_INLINE covey_extent covey_extent_at(covey_shape shape, int64_t m, int64_t 
 
 COVEY_INLINE covey_extent covey_tile_extent(covey_shape shape, int64_t m, int64_t n,
                                             covey_grid grid, uint32_t tile) {
-  return covey_extent_at(shape, m, n, covey_tile_place(grid, tile));
+  return covey_extent_at(shape, m, n, covey_tile_place(grid, COVEY_BAND, tile));
 }
 
 #endif
