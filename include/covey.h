@@ -1,4 +1,4 @@
-/* covey: many matrix products of different sizes in one GPU launch.
+/* covey: many matrix products, or many attentions, of different sizes in one GPU launch.
  *
  *   covey_context_options where = {.size = sizeof where, .backend = COVEY_BACKEND_CUDA};
  *   covey_context *context;
@@ -246,6 +246,92 @@ typedef struct covey_ragged_problem {
 COVEY_API covey_status covey_gemm_ragged(covey_context *context, const covey_gemm_options *options,
                                          const covey_ragged_problem *problem, covey_stream stream);
 
+/* ---- Attention ------------------------------------------------------------------------------- */
+
+/* Element d of head h of token t is data[t * token_stride + h * head_stride + d * dim_stride],
+ * under covey_input's rules. */
+typedef struct covey_heads_input {
+  const void *data;
+  int64_t token_stride, head_stride, dim_stride;
+} covey_heads_input;
+
+/* Like covey_heads_input, but a stride may be zero only along a side of length 1. */
+typedef struct covey_heads_output {
+  void *data;
+  int64_t token_stride, head_stride, dim_stride;
+} covey_heads_output;
+
+/* Larger attentions are refused with COVEY_UNSUPPORTED. */
+#define COVEY_MAX_TOKENS (INT64_C(1) << 29) /* each of queries, keys and packed sequences */
+#define COVEY_MAX_HEADS (INT64_C(1) << 16)
+#define COVEY_MAX_HEAD_DIM 256            /* each of dim and v_dim */
+#define COVEY_MAX_ROWS (INT64_C(1) << 35) /* queries * heads */
+
+/* For each query and head, with s = scale * q . k over the keys that the query sees:
+ * out = sum of softmax(s) * v, and lse = log(sum of exp(s)). 256 bytes.
+ *
+ * A query that sees no key gets out = 0 and lse = -infinity. What has no elements may be null. */
+typedef struct covey_attention_problem {
+  int64_t queries, keys;
+  int64_t heads, kv_heads; /* Head h uses KV head h / (heads / kv_heads), which must divide. */
+  int64_t dim, v_dim;
+  covey_heads_input q;    /* queries by heads by dim */
+  covey_heads_input k;    /* keys by kv_heads by dim */
+  covey_heads_input v;    /* keys by kv_heads by v_dim */
+  covey_heads_output out; /* queries by heads by v_dim */
+  covey_output lse;       /* heads by queries, f32 (f64 for f64); or null for none */
+  int64_t reserved[7];    /* Must be zero. */
+} covey_attention_problem;
+
+/* Where query i stands among the keys, for the causal mask and the window. */
+typedef enum covey_anchor {
+  COVEY_BOTTOM_RIGHT = 0, /* At key i + keys - queries: the last query at the last key. */
+  COVEY_TOP_LEFT = 1      /* At key i. */
+} covey_anchor;
+
+typedef struct covey_attention_options {
+  size_t size;       /* sizeof(covey_attention_options) */
+  covey_dtype dtype; /* Of q, k, v and out. It has no default. f32 is always true f32. */
+  int32_t causal;    /* 1 hides the keys after a query's place. */
+  covey_anchor anchor;
+  int32_t has_scale; /* 1 to use `scale`. With 0, scale must be 0, and 1 / sqrt(dim) is used. */
+  double scale;      /* Any finite number that the sums' type holds. */
+  double softcap;    /* If above 0, s becomes softcap * tanh(s / softcap). */
+  /* How many keys a query sees towards each side, counting the one at its own place. 0 for all. */
+  int64_t window_left, window_right;
+  const char *kernel; /* As in covey_gemm_options, but a name from covey_attention_kernel_name. */
+} covey_attention_options;
+
+/* Computes `count` independent attentions, and stores no matrix of scores. Memory, streams, graphs,
+ * repeatability and the checks on outputs (out and lse) are as for covey_gemm. */
+COVEY_API covey_status covey_attention(covey_context *context,
+                                       const covey_attention_options *options,
+                                       const covey_attention_problem *problems, int64_t count,
+                                       covey_stream stream);
+
+/* A dense array in the device's memory. */
+typedef struct covey_indices {
+  const void *data;
+  covey_index_type type;
+} covey_indices;
+
+/* Sequences that lie one after the other. Sequence s has the queries of `whole` from q_offsets[s]
+ * up to q_offsets[s + 1], and its keys likewise. A query in no sequence sees no key. */
+typedef struct covey_varlen_problem {
+  size_t size; /* sizeof(covey_varlen_problem) */
+  covey_attention_problem whole;
+  int64_t sequences;
+  covey_indices q_offsets, k_offsets; /* sequences + 1 each, usually from 0. */
+  covey_indices used_keys; /* Or null. Sequence s has only the first used_keys[s] of its keys. */
+} covey_varlen_problem;
+
+/* On a GPU this is one launch, with no scratch memory. Offsets are treated as covey_gemm_ragged
+ * treats them, and each of used_keys is clamped to 0 and the sequence's keys in the same way. */
+COVEY_API covey_status covey_varlen_attention(covey_context *context,
+                                              const covey_attention_options *options,
+                                              const covey_varlen_problem *problem,
+                                              covey_stream stream);
+
 /* ---- Errors that only the device can see ----------------------------------------------------- */
 
 /* Waits for `stream`. If any of this context's finished work has met bad arguments since the last
@@ -276,6 +362,19 @@ COVEY_API covey_status covey_gemm_ragged_explain(const covey_context *context,
  * The set differs between devices and versions: ask for names, do not store them. */
 COVEY_API const char *covey_kernel_name(const covey_context *context, covey_dtype dtype,
                                         int32_t index);
+
+/* As covey_gemm_explain, covey_gemm_ragged_explain and covey_kernel_name, for attention. Blocks
+ * that share a tile share out its keys. */
+COVEY_API covey_status covey_attention_explain(const covey_context *context,
+                                               const covey_attention_options *options,
+                                               const covey_attention_problem *problems,
+                                               int64_t count, const char **kernels);
+COVEY_API covey_status covey_varlen_attention_explain(const covey_context *context,
+                                                      const covey_attention_options *options,
+                                                      const covey_varlen_problem *problem,
+                                                      const char **kernel, int32_t *key_parts);
+COVEY_API const char *covey_attention_kernel_name(const covey_context *context, covey_dtype dtype,
+                                                  int32_t index);
 
 /* The loaded library's version, as "major.minor.patch". */
 COVEY_API const char *covey_version(void);

@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 
+#include "base/attention_call.h"
 #include "base/ragged_call.h"
 
 /* One set of a plan's problems, ready to run. */
@@ -33,6 +34,14 @@ typedef struct covey_backend_functions {
                               covey_stream stream);
   const char *(*explain_ragged)(const covey_context *context, const covey_ragged_call *call,
                                 int32_t *k_parts);
+
+  /* A packed call has an output; a list's problems need not. *key_parts starts at 1. */
+  covey_status (*attention)(covey_context *context, const covey_attention_call *call,
+                            covey_stream stream);
+  covey_status (*explain_attention)(const covey_context *context, const covey_attention_call *call,
+                                    const char **kernels, int32_t *key_parts);
+  const char *(*attention_kernel_name)(const covey_context *context, covey_dtype dtype,
+                                       int32_t index);
 
   covey_status (*wait)(covey_context *context, covey_stream stream);
 
