@@ -28,6 +28,11 @@ endif()
 target_compile_options(covey_warnings INTERFACE "$<$<COMPILE_LANGUAGE:C>:${warnings}>")
 
 add_library(covey_objects OBJECT
+  src/api/array.c
+  src/api/attention.c
+  src/api/attention_check.c
+  src/api/attention_options.c
+  src/api/attention_overlap.c
   src/api/context.c
   src/api/gemm.c
   src/api/gemm_check.c
@@ -38,7 +43,10 @@ add_library(covey_objects OBJECT
   src/api/ragged.c
   src/api/version.c
   src/base/error.c
+  src/cpu/attention.c
+  src/cpu/attention_tile.c
   src/cpu/context.c
+  src/cpu/multiply.c
   src/cpu/portable.c
   src/cpu/ragged.c
   src/cpu/tile.c
@@ -69,7 +77,7 @@ target_link_options(covey PRIVATE LINKER:-z,nodelete)
 set_target_properties(covey_static PROPERTIES OUTPUT_NAME covey)
 foreach(library covey covey_static)
   target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-  target_link_libraries(${library} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_libraries(${library} PRIVATE m Threads::Threads ${CMAKE_DL_LIBS})
 endforeach()
 
 if(NOT SKBUILD)

@@ -53,3 +53,9 @@ const char *covey_kernel_name(const covey_context *context, covey_dtype dtype, i
   if (!context || !covey_dtype_is_known(dtype) || index < 0) return NULL;
   return context->backend->kernel_name(context, dtype, index);
 }
+
+const char *covey_attention_kernel_name(const covey_context *context, covey_dtype dtype,
+                                        int32_t index) {
+  if (!context || !covey_dtype_is_known(dtype) || index < 0) return NULL;
+  return context->backend->attention_kernel_name(context, dtype, index);
+}

@@ -1,14 +1,11 @@
 /* Puts faults into words. */
 #include "api/gemm_check.h"
 
-#include <inttypes.h>
-
+#include "api/array.h"
 #include "base/error.h"
 #include "base/fault.h"
 
-#define PROBLEM "problem %" PRId64 ": "
 #define SIZES "m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64
-#define LAYOUT "%" PRId64 " by %" PRId64 " with strides (%" PRId64 ", %" PRId64 ")"
 
 static const char *matrix_name(int fault) {
   static const char *const names[] = {"", "A", "B", "C", "bias", "D"};
@@ -17,25 +14,13 @@ static const char *matrix_name(int fault) {
 
 static covey_status refuse_matrix(int64_t index, int fault, covey_input matrix, int64_t rows,
                                   int64_t cols, covey_dtype dtype) {
-  const char *name = matrix_name(fault);
-  switch (fault & COVEY_FAULT_KIND) {
-  case COVEY_FAULT_NULL:
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, PROBLEM "%s is null but is %" PRId64 " by %" PRId64,
-                      index, name, rows, cols);
-  case COVEY_FAULT_MISALIGNED:
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      PROBLEM "%s's address %p is not aligned to its %d-byte %s elements", index,
-                      name, matrix.data, covey_dtype_size(dtype), covey_dtype_name(dtype));
-  case COVEY_FAULT_OVERFLOW:
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      PROBLEM "%s is " LAYOUT ", which overflows the address space", index, name,
-                      rows, cols, matrix.row_stride, matrix.col_stride);
-  default:
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      PROBLEM "the output D is " LAYOUT
-                              "; a zero stride would write many results to one element",
-                      index, rows, cols, matrix.row_stride, matrix.col_stride);
-  }
+  const covey_array array = {.name = matrix_name(fault),
+                             .data = matrix.data,
+                             .dtype = dtype,
+                             .sides = 2,
+                             .lengths = {rows, cols},
+                             .strides = {matrix.row_stride, matrix.col_stride}};
+  return covey_refuse_array(index, fault & COVEY_FAULT_KIND, &array);
 }
 
 static covey_status refuse(const covey_gemm_call *call, int64_t index, int fault) {
@@ -51,15 +36,15 @@ static covey_status refuse(const covey_gemm_call *call, int64_t index, int fault
   default: break;
   }
   if (fault == COVEY_FAULT_NEGATIVE_SIZE) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, PROBLEM "a size is negative: " SIZES, index, p->m,
-                      p->n, p->k);
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, COVEY_PROBLEM "a size is negative: " SIZES, index,
+                      p->m, p->n, p->k);
   }
   if (fault == COVEY_FAULT_TOO_LARGE) {
     return COVEY_FAIL(COVEY_UNSUPPORTED,
-                      PROBLEM SIZES " passes the limit of 2^35 for a size or 2^38 for m * n", index,
-                      p->m, p->n, p->k);
+                      COVEY_PROBLEM SIZES " passes the limit of 2^35 for a size or 2^38 for m * n",
+                      index, p->m, p->n, p->k);
   }
-  return COVEY_FAIL(COVEY_INVALID_ARGUMENT, PROBLEM "reserved must be zero", index);
+  return COVEY_FAIL(COVEY_INVALID_ARGUMENT, COVEY_PROBLEM "reserved must be zero", index);
 }
 
 /* Lists are often cut from blocks, outputs in order from one and inputs from others. Seeing that in
@@ -99,6 +84,12 @@ covey_status covey_check_list(const covey_gemm_call *call) {
   return ranges.outputs_rise && apart ? COVEY_OK : covey_check_overlaps(call);
 }
 
+static covey_status refuse_offset(const char *name, int64_t index, const char *owner) {
+  return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                    "%s[%" PRId64 "] of %s was negative, fell or passed the end, and was clamped",
+                    name, index, owner);
+}
+
 covey_status covey_status_of_report(uint64_t report) {
   static const char *const reasons[] = {
       [COVEY_FAULT_NEGATIVE_SIZE] = "a size is negative",
@@ -117,11 +108,15 @@ covey_status covey_status_of_report(uint64_t report) {
         COVEY_INVALID_ARGUMENT,
         "a table's count was outside 0 to its capacity of %" PRId64 ", and was clamped", index);
   }
-  if (fault == COVEY_FAULT_OFFSET) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      "offsets[%" PRId64
-                      "] of a ragged product was negative, fell or passed the end, and was clamped",
-                      index);
+  if (fault == COVEY_FAULT_OFFSET) return refuse_offset("offsets", index, "a ragged product");
+  if (fault == COVEY_FAULT_Q_OFFSET) return refuse_offset("q_offsets", index, "a packed attention");
+  if (fault == COVEY_FAULT_K_OFFSET) return refuse_offset("k_offsets", index, "a packed attention");
+  if (fault == COVEY_FAULT_USED_KEYS) {
+    return COVEY_FAIL(
+        COVEY_INVALID_ARGUMENT,
+        "used_keys[%" PRId64
+        "] of a packed attention was negative or passed its sequence's keys, and was clamped",
+        index);
   }
   return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "problem %" PRId64 " of a table was skipped: %s%s",
                     index, matrix_name(fault), reasons[fault & COVEY_FAULT_KIND]);

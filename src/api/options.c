@@ -1,7 +1,10 @@
 #include "api/options.h"
 
+#include <inttypes.h>
 #include <string.h>
 
+#include "base/backend.h"
+#include "base/dtype.h"
 #include "base/error.h"
 #include "base/offsets.h"
 
@@ -40,4 +43,37 @@ covey_status covey_check_indices(const char *name, const void *address, const ch
                       type_name, (int)type);
   }
   return covey_check_aligned(name, address, (size_t)covey_index_size(type));
+}
+
+covey_status covey_check_counted(const char *name, const void *address, const char *count_name,
+                                 int64_t count) {
+  if (count < 0)
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is negative: %" PRId64, count_name, count);
+  if (count == 0 || address) return COVEY_OK;
+  return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is null but %s is %" PRId64, name, count_name,
+                    count);
+}
+
+covey_status covey_check_dtype(const char *field, covey_dtype dtype) {
+  if (covey_dtype_is_known(dtype)) return COVEY_OK;
+  return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                    "options.%s is %d; it must be COVEY_F16, COVEY_BF16, COVEY_F32 or COVEY_F64",
+                    field, (int)dtype);
+}
+
+covey_status covey_check_flag(const char *field, int32_t flag) {
+  if (flag == 0 || flag == 1) return COVEY_OK;
+  return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.%s is %d; it must be 0 or 1", field, flag);
+}
+
+covey_status covey_find_kernel(const covey_context *context, covey_kernel_lister *name_at,
+                               covey_dtype dtype, const char *wanted, const char **found) {
+  *found = NULL;
+  if (!wanted) return COVEY_OK;
+  for (int32_t at = 0; (*found = name_at(context, dtype, at)); ++at) {
+    if (strcmp(*found, wanted) == 0) return COVEY_OK;
+  }
+  return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                    "there is no kernel \"%.64s\" for %s on this device (%s)", wanted,
+                    covey_dtype_name(dtype), context->description);
 }

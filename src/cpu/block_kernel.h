@@ -7,8 +7,8 @@
 typedef struct covey_block_kernel {
   covey_dtype dtype; /* Of a, b and sums: f32 or f64. */
   int rows, cols;    /* Both divide COVEY_CPU_TILE. */
-  /* sums[rows][cols] += a[depth][rows]^T b[depth][cols], all dense. */
-  void (*accumulate)(int depth, const void *a, const void *b, void *sums);
+  /* sums[rows][cols] += a[depth][rows]^T b[depth][cols], with a and b dense. */
+  void (*accumulate)(int depth, const void *a, const void *b, void *sums, int sums_pitch);
 } covey_block_kernel;
 
 extern const covey_block_kernel covey_portable_f32, covey_portable_f64;

@@ -6,6 +6,7 @@
 #include "base/backend.h"
 #include "base/error.h"
 #include "base/fault.h"
+#include "cpu/attention.h"
 #include "cpu/ragged.h"
 #include "cpu/tile.h"
 
@@ -66,6 +67,19 @@ static const char *explain_ragged(const covey_context *context, const covey_ragg
   return portable_kernel;
 }
 
+/* NOLINTNEXTLINE(readability-non-const-parameter): the GPU's sets it */
+static covey_status explain_attention(const covey_context *context,
+                                      const covey_attention_call *call, const char **kernels,
+                                      int32_t *key_parts) {
+  (void)context;
+  (void)key_parts;
+  for (int64_t index = 0; index < call->count; ++index) {
+    const bool runs = covey_attention_has_output(&call->problems[index]);
+    kernels[index] = runs ? portable_kernel : COVEY_NO_KERNEL;
+  }
+  return COVEY_OK;
+}
+
 static const char *kernel_name(const covey_context *context, covey_dtype dtype, int32_t index) {
   (void)context;
   (void)dtype;
@@ -113,6 +127,9 @@ covey_status covey_cpu_context_create(covey_context **context) {
                                                     .gemm_table = gemm_table,
                                                     .gemm_ragged = covey_cpu_gemm_ragged,
                                                     .explain_ragged = explain_ragged,
+                                                    .attention = covey_cpu_attention,
+                                                    .explain_attention = explain_attention,
+                                                    .attention_kernel_name = kernel_name,
                                                     .wait = wait,
                                                     .destroy = destroy};
   cpu_context *created = malloc(sizeof *created);

@@ -1,0 +1,94 @@
+/* What can be wrong with one attention taken alone. */
+#include "api/attention_check.h"
+
+#include "api/array.h"
+#include "base/error.h"
+#include "base/fault.h"
+
+static inline covey_status check_size(int64_t index, const char *name, int64_t size,
+                                      int64_t limit) {
+  if (size < 0)
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, COVEY_PROBLEM "%s is negative: %" PRId64, index, name,
+                      size);
+  if (size <= limit) return COVEY_OK;
+  return COVEY_FAIL(COVEY_UNSUPPORTED, COVEY_PROBLEM "%s is %" PRId64 "; the limit is %" PRId64,
+                    index, name, size, limit);
+}
+
+static covey_status check_sizes(int64_t index, const covey_attention_problem *p) {
+  COVEY_TRY(check_size(index, "queries", p->queries, COVEY_MAX_TOKENS));
+  COVEY_TRY(check_size(index, "keys", p->keys, COVEY_MAX_TOKENS));
+  COVEY_TRY(check_size(index, "heads", p->heads, COVEY_MAX_HEADS));
+  COVEY_TRY(check_size(index, "kv_heads", p->kv_heads, COVEY_MAX_HEADS));
+  COVEY_TRY(check_size(index, "dim", p->dim, COVEY_MAX_HEAD_DIM));
+  COVEY_TRY(check_size(index, "v_dim", p->v_dim, COVEY_MAX_HEAD_DIM));
+  COVEY_TRY(check_size(index, "queries * heads", p->queries * p->heads, COVEY_MAX_ROWS));
+  if (p->heads == 0 || (p->kv_heads > 0 && p->heads % p->kv_heads == 0)) return COVEY_OK;
+  return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                    COVEY_PROBLEM "kv_heads is %" PRId64 ", which does not divide heads, %" PRId64,
+                    index, p->kv_heads, p->heads);
+}
+
+static int array_fault(const covey_array *array, bool is_output) {
+  int fault = 0;
+  for (int side = 0; side < array->sides; ++side) {
+    const int64_t length = array->lengths[side], stride = array->strides[side];
+    if (length == 0) return 0;
+    if (is_output && length > 1 && stride == 0) fault = COVEY_FAULT_ZERO_STRIDE;
+    if (!covey_reach_fits(length, stride)) fault = COVEY_FAULT_OVERFLOW;
+  }
+  if (!array->data) return COVEY_FAULT_NULL;
+  const bool is_aligned = ((uintptr_t)array->data & (covey_dtype_size(array->dtype) - 1)) == 0;
+  return is_aligned ? fault : COVEY_FAULT_MISALIGNED;
+}
+
+static covey_status check_array(int64_t index, covey_array array, bool is_output) {
+  const int fault = array_fault(&array, is_output);
+  return fault ? covey_refuse_array(index, fault, &array) : COVEY_OK;
+}
+
+static covey_array array_of(const char *name, covey_heads_input given, covey_dtype dtype,
+                            int64_t tokens, int64_t heads, int64_t dim) {
+  return (covey_array){.name = name,
+                       .data = given.data,
+                       .dtype = dtype,
+                       .sides = 3,
+                       .lengths = {tokens, heads, dim},
+                       .strides = {given.token_stride, given.head_stride, given.dim_stride}};
+}
+
+static covey_status check_arrays(int64_t index, const covey_attention_problem *p,
+                                 covey_dtype dtype) {
+  const covey_heads_input out = {p->out.data, p->out.token_stride, p->out.head_stride,
+                                 p->out.dim_stride};
+  COVEY_TRY(check_array(index, array_of("q", p->q, dtype, p->queries, p->heads, p->dim), false));
+  COVEY_TRY(check_array(index, array_of("k", p->k, dtype, p->keys, p->kv_heads, p->dim), false));
+  COVEY_TRY(check_array(index, array_of("v", p->v, dtype, p->keys, p->kv_heads, p->v_dim), false));
+  COVEY_TRY(check_array(index, array_of("out", out, dtype, p->queries, p->heads, p->v_dim), true));
+  if (!p->lse.data) return COVEY_OK;
+  const covey_array lse = {.name = "lse",
+                           .data = p->lse.data,
+                           .dtype = dtype == COVEY_F64 ? COVEY_F64 : COVEY_F32,
+                           .sides = 2,
+                           .lengths = {p->heads, p->queries},
+                           .strides = {p->lse.row_stride, p->lse.col_stride}};
+  return check_array(index, lse, true);
+}
+
+static covey_status check_reserved(int64_t index, const covey_attention_problem *p) {
+  int64_t all = 0;
+  for (size_t at = 0; at < sizeof p->reserved / sizeof *p->reserved; ++at) all |= p->reserved[at];
+  if (all == 0) return COVEY_OK;
+  return COVEY_FAIL(COVEY_INVALID_ARGUMENT, COVEY_PROBLEM "reserved must be zero", index);
+}
+
+covey_status covey_check_attentions(const covey_attention_call *call) {
+  if (call->count == 0) return COVEY_OK;
+  for (int64_t index = 0; index < call->count; ++index) {
+    const covey_attention_problem *p = &call->problems[index];
+    COVEY_TRY(check_sizes(index, p));
+    COVEY_TRY(check_reserved(index, p));
+    if (covey_attention_has_output(p)) COVEY_TRY(check_arrays(index, p, call->dtype));
+  }
+  return covey_check_attention_overlaps(call);
+}
