@@ -1,4 +1,10 @@
 add_library(test_support STATIC
+  c/attention/call.c
+  c/attention/describe.c
+  c/attention/draw.c
+  c/attention/heads.c
+  c/attention/reference.c
+  c/attention/verify.c
   c/gemm/chain.c
   c/gemm/draw.c
   c/gemm/list.c
@@ -14,6 +20,7 @@ add_library(test_support STATIC
   c/support/device.c
   c/support/matrix.c
   c/support/parallel.c
+  c/support/series.c
   c/support/supervise.c)
 target_include_directories(test_support PUBLIC c ../include)
 target_compile_definitions(test_support PUBLIC _GNU_SOURCE)
@@ -26,7 +33,8 @@ endif()
 
 # Through the public header, on each back end.
 set(backend_tests cases refusals rounding huge random sources
-  ragged_cases ragged_refusals ragged_random)
+  ragged_cases ragged_refusals ragged_random
+  attention_random)
 set(cuda_tests ${backend_tests})
 if(COVEY_HAS_CUDA)
   list(APPEND cuda_tests graphs streams ragged_streams)

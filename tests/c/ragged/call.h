@@ -4,8 +4,9 @@
 #define TESTS_RAGGED_CALL_H
 
 #include "gemm/verify.h"
+#include "support/series.h"
 
-enum { CUT_COUNT = 4, DESCRIPTION_BYTES = 900, VERDICT_BYTES = 400 };
+enum { CUT_COUNT = 4 };
 
 static const char *const cut_names[CUT_COUNT] = {"none", "m", "n", "k"};
 

@@ -34,17 +34,7 @@ static void spoil_offsets(ragged_call *call, rng *r, int64_t length) {
   bool is_long = call->offset_type == COVEY_INT64;
   for (int64_t left = rng_between(r, 1, 3); left > 0; left--) {
     int64_t g = rng_between(r, 0, call->groups - 1);
-    /* Some 64-bit ones have a low half that would do. */
-    const int64_t spoiled[] = {-1,
-                               rng_between(r, 0, length) / 4,
-                               rng_between(r, 0, length),
-                               length + 1,
-                               length + rng_between(r, 1, 1000),
-                               is_long ? INT64_MAX : INT32_MAX,
-                               is_long ? INT64_MIN : INT32_MIN,
-                               is_long ? (INT64_C(1) << 32) + length / 2 : -length,
-                               is_long ? length - (INT64_C(1) << 32) : 0};
-    call->offsets[g] = RNG_PICK(r, spoiled);
+    call->offsets[g] = rng_wild_index(r, length, is_long);
   }
 }
 

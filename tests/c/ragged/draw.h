@@ -4,10 +4,6 @@
 
 #include "ragged/call.h"
 
-typedef struct range {
-  int64_t least, most;
-} range;
-
 /* One group's product is `length` by `side`, or the other way round, and `depth` deep. A cut
  * along M or N draws a length for each group; one along K, a depth. */
 typedef struct ragged_shape {

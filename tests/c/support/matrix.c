@@ -1,12 +1,13 @@
 #include "support/matrix.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "support/parallel.h"
 
-enum { LINES_PER_TASK = 32 };
+enum { LINES_PER_TASK = 32, STOCK_SIZE = 2048 };
 
 int64_t matrix_draw_strides(matrix *x, rng *r, layout_style style, bool is_output) {
   bool row_major = rng_percent(r, 50);
@@ -70,13 +71,18 @@ matrix matrix_of(arena *memory, covey_dtype dtype, int64_t rows, int64_t cols, i
   return x;
 }
 
-/* A function of the address, so that elements that overlap agree. */
-static double value_at(const matrix *x, int64_t offset) {
-  if (x->values == VALUES_CONSTANT) return x->constant;
-  uint64_t bits = rng_at(x->seed, (uint64_t)offset);
-  if (x->nan_period && (uint32_t)bits % x->nan_period == 0) return (double)NAN;
-  if (x->values == VALUES_INTEGERS) return (double)((int64_t)((bits >> 32) * 17 >> 32) - 8);
-  return (double)(int64_t)(bits >> 11) * 0x1p-52 - 1;
+/* Values are picked from stocks that are already rounded, since rounding is what a fill would spend
+ * its time on. Each is in the low bytes of its word. */
+static uint64_t integers[COVEY_F64 + 1][STOCK_SIZE], reals[COVEY_F64 + 1][STOCK_SIZE];
+
+static void make_stocks(void) {
+  for (const covey_dtype *dtype = all_dtypes; dtype < all_dtypes + COUNT_OF(all_dtypes); dtype++) {
+    for (int i = 0; i < STOCK_SIZE; i++) {
+      element_store(*dtype, &integers[*dtype][i], i % 17 - 8);
+      element_store(*dtype, &reals[*dtype][i],
+                    (double)(int64_t)(rng_at(0, (uint64_t)i) >> 11) * 0x1p-52 - 1);
+    }
+  }
 }
 
 typedef struct filling {
@@ -88,16 +94,34 @@ static void fill_rows(void *argument, int64_t task) {
   const filling *job = argument;
   const matrix x = job->x;
   char *image = job->memory->before;
-  int64_t step = x.col_stride * facts_of(x.dtype)->size;
+  int64_t size = facts_of(x.dtype)->size, step = x.col_stride * size;
+  uint64_t constant = 0, nan = UINT64_MAX, last = STOCK_SIZE - 1;
+  const uint64_t *stock = x.values == VALUES_INTEGERS ? integers[x.dtype] : reals[x.dtype];
+  if (x.values == VALUES_CONSTANT) {
+    element_store(x.dtype, &constant, x.constant);
+    stock = &constant;
+    last = 0;
+  }
   for (int64_t i = task * LINES_PER_TASK; i < x.rows && i < (task + 1) * LINES_PER_TASK; i++) {
     int64_t offset = matrix_offset(&x, job->memory, i, 0);
-    for (int64_t j = 0; j < x.cols; j++, offset += step)
-      element_store(x.dtype, image + offset, value_at(&x, offset));
+    for (int64_t j = 0; j < x.cols; j++, offset += step) {
+      /* A function of the address, so that elements that overlap agree. */
+      uint64_t bits = rng_at(x.seed, (uint64_t)offset);
+      uint64_t value = stock[bits >> 32 & last];
+      if (x.nan_period && last && (uint32_t)bits % x.nan_period == 0) value = nan;
+      switch (size) { /* A constant size makes each copy one store. */
+      case 2: memcpy(image + offset, &value, 2); break;
+      case 4: memcpy(image + offset, &value, 4); break;
+      default: memcpy(image + offset, &value, 8);
+      }
+    }
   }
 }
 
 void matrix_fill(const matrix *x, const arena *memory) {
   if (!matrix_exists(x) || x->values == VALUES_PADDING) return;
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, make_stocks);
   filling job = {*x, memory};
   if (llabs(x->row_stride) < llabs(x->col_stride)) { /* Walk along memory. */
     job.x.rows = x->cols;
@@ -116,6 +140,36 @@ void matrix_print(const matrix *x, const char *role) {
          ", holds %s%s\n",
          role, facts_of(x->dtype)->name, x->row_stride, x->col_stride, x->origin, x->buffer,
          values[x->values], x->nan_period ? " and some NaN" : "");
+}
+
+static inline void load_line(covey_dtype dtype, const char *from, int64_t stride, int64_t count,
+                             double *values) {
+  int64_t size = facts_of(dtype)->size;
+  if (stride == 1)
+    for (int64_t j = 0; j < count; j++) values[j] = element_load(dtype, from + j * size);
+  else
+    for (int64_t j = 0; j < count; j++) values[j] = element_load(dtype, from + j * stride * size);
+}
+
+void matrix_load_row(const matrix *x, const arena *memory, const char *image, int64_t i,
+                     double *values) {
+  if (x->cols == 0) return;
+  const char *from = image + matrix_offset(x, memory, i, 0);
+  switch (x->dtype) { /* With the dtype a constant, each loop is vectorised. */
+  case COVEY_F16: load_line(COVEY_F16, from, x->col_stride, x->cols, values); break;
+  case COVEY_BF16: load_line(COVEY_BF16, from, x->col_stride, x->cols, values); break;
+  case COVEY_F32: load_line(COVEY_F32, from, x->col_stride, x->cols, values); break;
+  default: load_line(COVEY_F64, from, x->col_stride, x->cols, values);
+  }
+}
+
+void matrix_undo(const matrix *x, const arena *memory, int64_t i, int64_t j, int64_t count) {
+  int64_t run = x->col_stride == 1 ? count : 1;
+  for (int64_t done = 0; done < count; done += run) {
+    int64_t offset = matrix_offset(x, memory, i, j + done);
+    memcpy(memory->after + offset, memory->before + offset,
+           (size_t)(run * facts_of(x->dtype)->size));
+  }
 }
 
 bool matrix_is_full_of(const matrix *x, const arena *memory, const char *image, double value) {

@@ -51,6 +51,13 @@ matrix matrix_of(arena *memory, covey_dtype dtype, int64_t rows, int64_t cols, i
 void matrix_fill(const matrix *x, const arena *memory);
 void matrix_print(const matrix *x, const char *role);
 
+/* Row i in `image`. */
+void matrix_load_row(const matrix *x, const arena *memory, const char *image, int64_t i,
+                     double *values);
+
+/* Gives `count` elements of the arena's `after`, from (i, j) along the row, their earlier bits. */
+void matrix_undo(const matrix *x, const arena *memory, int64_t i, int64_t j, int64_t count);
+
 /* Prints the first element in `image` that differs. */
 bool matrix_is_full_of(const matrix *x, const arena *memory, const char *image, double value);
 

@@ -12,6 +12,11 @@ typedef struct rng {
   uint64_t state;
 } rng;
 
+/* Both ends are included. */
+typedef struct range {
+  int64_t least, most;
+} range;
+
 /* The index-th number of the sequence that `seed` starts. */
 static inline uint64_t rng_at(uint64_t seed, uint64_t index) {
   uint64_t x = seed + (index + 1) * UINT64_C(0x9e3779b97f4a7c15);
@@ -39,6 +44,21 @@ static inline int64_t rng_extent(rng *r, int64_t limit) {
   while (step > limit) step /= 2;
   int64_t multiple = step * rng_between(r, 1, limit / step);
   return kind < 72 ? multiple : multiple + rng_between(r, -1, multiple < limit);
+}
+
+/* An offset that is likely to be out of order, or outside 0 to `length`. */
+static inline int64_t rng_wild_index(rng *r, int64_t length, bool is_long) {
+  /* Some 64-bit ones have a low half that would do. */
+  const int64_t spoiled[] = {-1,
+                             rng_between(r, 0, length) / 4,
+                             rng_between(r, 0, length),
+                             length + 1,
+                             length + rng_between(r, 1, 1000),
+                             is_long ? INT64_MAX : INT32_MAX,
+                             is_long ? INT64_MIN : INT32_MIN,
+                             is_long ? (INT64_C(1) << 32) + length / 2 : -length,
+                             is_long ? length - (INT64_C(1) << 32) : 0};
+  return RNG_PICK(r, spoiled);
 }
 
 #endif

@@ -1,0 +1,183 @@
+#include "attention/call.h"
+
+#include <stdlib.h>
+
+#include "support/check.h"
+#include "support/parallel.h"
+
+void attention_shape_arrays(attention *a, covey_dtype dtype) {
+  a->q = heads_shaped(dtype, a->queries, a->heads, a->dim);
+  a->k = heads_shaped(dtype, a->keys, a->kv_heads, a->dim);
+  a->v = heads_shaped(dtype, a->keys, a->kv_heads, a->v_dim);
+  a->out = heads_shaped(dtype, a->queries, a->heads, a->v_dim);
+  a->lse = (matrix){.dtype = dtype == COVEY_F64 ? COVEY_F64 : COVEY_F32,
+                    .rows = a->heads,
+                    .cols = a->queries,
+                    .row_stride = a->queries ? a->queries : 1,
+                    .col_stride = 1};
+}
+
+attention_call attention_create(arena *memory, covey_dtype dtype, attention_form form,
+                                int64_t count) {
+  arena_clear(memory);
+  attention_call call = {.memory = memory,
+                         .form = form,
+                         .count = count,
+                         .options = {.size = sizeof call.options, .dtype = dtype},
+                         .nan_member = -1,
+                         .member_count = form == FORM_PACKED ? count + 2 : count,
+                         .key_parts = 1};
+  call.members = must_allocate((size_t)call.member_count, sizeof *call.members);
+  call.kernels = (const char **)must_allocate((size_t)call.member_count, sizeof *call.kernels);
+  if (form == FORM_LIST) {
+    call.problems = must_allocate((size_t)count, sizeof *call.problems);
+  } else {
+    call.q_offsets.values = must_allocate((size_t)count + 1, sizeof(int64_t));
+    call.k_offsets.values = must_allocate((size_t)count + 1, sizeof(int64_t));
+  }
+  return call;
+}
+
+void attention_free(attention_call *call) {
+  free(call->members);
+  free((void *)call->kernels);
+  free(call->problems);
+  free(call->q_offsets.values);
+  free(call->k_offsets.values);
+  free(call->used_keys.values);
+}
+
+static covey_attention_problem record_of(const attention *a, const arena *memory) {
+  return (covey_attention_problem){.queries = a->queries,
+                                   .keys = a->keys,
+                                   .heads = a->heads,
+                                   .kv_heads = a->kv_heads,
+                                   .dim = a->dim,
+                                   .v_dim = a->v_dim,
+                                   .q = heads_input(&a->q, memory),
+                                   .k = heads_input(&a->k, memory),
+                                   .v = heads_input(&a->v, memory),
+                                   .out = heads_output(&a->out, memory),
+                                   .lse = matrix_output(&a->lse, memory)};
+}
+
+static int64_t width_of(const index_array *x) { return x->type == COVEY_INT64 ? 8 : 4; }
+
+/* Indices start one element in, so that they are aligned no better than they must be. */
+static void reserve_indices(index_array *x, arena *memory, int64_t count, const char *role) {
+  if (x->values) x->buffer = arena_reserve(memory, (count + 1) * width_of(x), role, 0);
+}
+
+static covey_indices write_indices(const index_array *x, const arena *memory, int64_t count) {
+  if (!x->values) return (covey_indices){0};
+  const arena_buffer *buffer = &memory->buffers[x->buffer];
+  int64_t width = width_of(x);
+  for (int64_t i = 0; i < count; i++) /* The low half of a number comes first. */
+    memcpy(memory->before + buffer->start + (i + 1) * width, &x->values[i], (size_t)width);
+  return (covey_indices){buffer->on_device + width, x->type};
+}
+
+static attention part_of(attention a, int64_t first_query, int64_t queries, int64_t first_key,
+                         int64_t keys) {
+  a.queries = queries;
+  a.keys = keys;
+  a.q = heads_slice(a.q, first_query, first_query + queries);
+  a.out = heads_slice(a.out, first_query, first_query + queries);
+  a.k = heads_slice(a.k, first_key, first_key + keys);
+  a.v = heads_slice(a.v, first_key, first_key + keys);
+  a.lse.origin += first_query * a.lse.col_stride * facts_of(a.lse.dtype)->size;
+  a.lse.cols = queries;
+  return a;
+}
+
+static int64_t clamped(attention_call *call, int64_t stated, int64_t least, int64_t most) {
+  call->has_bad_indices |= stated < least || stated > most;
+  return stated < least ? least : stated > most ? most : stated;
+}
+
+void attention_cut(attention_call *call) {
+  const attention *whole = &call->whole;
+  call->batch = (covey_varlen_problem){
+      .size = sizeof call->batch,
+      .whole = record_of(whole, call->memory),
+      .sequences = call->count,
+      .q_offsets = write_indices(&call->q_offsets, call->memory, call->count + 1),
+      .k_offsets = write_indices(&call->k_offsets, call->memory, call->count + 1),
+      .used_keys = write_indices(&call->used_keys, call->memory, call->count)};
+  call->has_bad_indices = false;
+  int64_t query = clamped(call, call->q_offsets.values[0], 0, whole->queries);
+  int64_t key = clamped(call, call->k_offsets.values[0], 0, whole->keys);
+  attention *outside = &call->members[call->count];
+  outside[0] = part_of(*whole, 0, query, 0, 0);
+  for (int64_t s = 0; s < call->count; s++) {
+    int64_t queries = clamped(call, call->q_offsets.values[s + 1], query, whole->queries) - query;
+    int64_t keys = clamped(call, call->k_offsets.values[s + 1], key, whole->keys) - key;
+    const int64_t *used = call->used_keys.values;
+    call->members[s] =
+        part_of(*whole, query, queries, key, used ? clamped(call, used[s], 0, keys) : keys);
+    query += queries;
+    key += keys;
+  }
+  outside[1] = part_of(*whole, query, whole->queries - query, 0, 0);
+}
+
+void attention_commit(attention_call *call) {
+  reserve_indices(&call->q_offsets, call->memory, call->count + 1, "q_offsets");
+  reserve_indices(&call->k_offsets, call->memory, call->count + 1, "k_offsets");
+  reserve_indices(&call->used_keys, call->memory, call->count, "used_keys");
+  arena_commit(call->memory);
+  if (call->form == FORM_PACKED) attention_cut(call);
+  for (int64_t i = 0; call->form == FORM_LIST && i < call->count; i++)
+    call->problems[i] = record_of(&call->members[i], call->memory);
+}
+
+typedef struct filling {
+  const attention_call *call;
+  int64_t shares; /* Tasks for each member, so that a few long ones keep all cores busy. */
+} filling;
+
+static void fill_share(void *argument, int64_t task) {
+  const filling *job = argument;
+  int64_t member = task / job->shares, share = task % job->shares;
+  if (member == job->call->nan_member) return;
+  const attention *a = &job->call->members[member];
+  const heads_array *inputs[] = {&a->q, &a->k, &a->v};
+  for (int64_t i = 0; i < COUNT_OF(inputs); i++) {
+    int64_t tokens = inputs[i]->first.rows;
+    heads_array part =
+        heads_slice(*inputs[i], tokens * share / job->shares, tokens * (share + 1) / job->shares);
+    for (int64_t head = 0; head < part.heads; head++) {
+      matrix one = heads_at(&part, head);
+      matrix_fill(&one, job->call->memory);
+    }
+  }
+}
+
+void attention_fill(const attention_call *call) {
+  filling job = {call, call->count < 16 && call->memory->bytes > 1 << 18 ? 8 : 1};
+  parallel_for(call->count * job.shares, fill_share, &job);
+}
+
+const char *attention_explain(attention_call *call) {
+  const covey_context *context = call->memory->device->context;
+  covey_status status = call->form == FORM_LIST
+                            ? covey_attention_explain(context, &call->options, call->problems,
+                                                      call->count, call->kernels)
+                            : covey_varlen_attention_explain(context, &call->options, &call->batch,
+                                                             call->kernels, &call->key_parts);
+  if (status != COVEY_OK) return "refused";
+  const char *chief = "none", *forced = call->options.kernel;
+  for (int64_t i = 0; i < call->member_count; i++) {
+    if (call->form == FORM_PACKED) call->kernels[i] = call->kernels[0];
+    if (strcmp(chief, "none") == 0 || (forced && strcmp(call->kernels[i], forced) == 0))
+      chief = call->kernels[i];
+  }
+  return chief;
+}
+
+covey_status attention_launch(const attention_call *call) {
+  const device *on = call->memory->device;
+  if (call->form == FORM_PACKED)
+    return covey_varlen_attention(on->context, &call->options, &call->batch, on->stream);
+  return covey_attention(on->context, &call->options, call->problems, call->count, on->stream);
+}

@@ -1,0 +1,34 @@
+/* Attention in f64, one query at a time, with bounds on the library's rounding errors. */
+#ifndef TESTS_ATTENTION_REFERENCE_H
+#define TESTS_ATTENTION_REFERENCE_H
+
+#include "attention/call.h"
+
+/* The keys from `first` up to `end`. */
+typedef struct key_range {
+  int64_t first, end;
+} key_range;
+
+key_range keys_seen(const covey_attention_options *options, const attention *a, int64_t query);
+
+/* One KV head of one member, unpacked. */
+typedef struct kv_reference {
+  const attention_call *call;
+  const attention *a;
+  double *k, *v;   /* [keys][dim] and [keys][v_dim] */
+  double *weights; /* [keys]: the latest row's exp(s - greatest s), where it sees them. */
+  double longest_key;
+} kv_reference;
+
+kv_reference reference_open(const attention_call *call, const attention *a, int64_t kv_head);
+void reference_close(kv_reference *kv);
+
+typedef struct expected_row {
+  double out[COVEY_MAX_HEAD_DIM], out_tolerance[COVEY_MAX_HEAD_DIM];
+  double lse, lse_tolerance;
+} expected_row;
+
+/* For a query that sees at least one key. */
+void reference_row(const kv_reference *kv, int64_t query, int64_t head, expected_row *row);
+
+#endif

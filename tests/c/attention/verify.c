@@ -1,0 +1,218 @@
+#include "attention/verify.h"
+
+#include <inttypes.h>
+
+#include "attention/describe.h"
+#include "attention/reference.h"
+#include "support/parallel.h"
+
+enum {
+  REFERENCE_WORK = 24 << 20, /* Keys times dims, over the rows of one call that are compared. */
+  WORK_PER_KEY = 40,         /* An exponential, in dims. */
+  ROWS_PER_TASK = 48,
+  TASKS_WANTED = 16,
+  MOST_BYTES_REPEATED = 4 << 20
+};
+
+typedef struct findings {
+  int64_t rows, nans, first_query, last_query, first_head, last_head, first_dim, last_dim;
+  int64_t query, head, dim; /* Of the first wrong element. The dim of lse is -1. */
+  double got, expected, tolerance;
+} findings;
+
+/* Some rows of one KV head. Rows count through a query's heads, then through the queries. */
+typedef struct task {
+  int64_t member, kv_head, first_row, end_row;
+  findings found;
+} task;
+
+typedef struct verification {
+  const attention_call *call;
+  task *tasks;
+  int64_t task_count;
+} verification;
+
+static int64_t least(int64_t x, int64_t y) { return x < y ? x : y; }
+static int64_t most(int64_t x, int64_t y) { return x > y ? x : y; }
+
+static void merge(findings *found, const findings *more) {
+  if (more->rows == 0) return;
+  if (found->rows == 0) {
+    *found = *more;
+    return;
+  }
+  found->rows += more->rows;
+  found->nans += more->nans;
+  found->first_query = least(found->first_query, more->first_query);
+  found->last_query = most(found->last_query, more->last_query);
+  found->first_head = least(found->first_head, more->first_head);
+  found->last_head = most(found->last_head, more->last_head);
+  found->first_dim = least(found->first_dim, more->first_dim);
+  found->last_dim = most(found->last_dim, more->last_dim);
+}
+
+static void judge(findings *row, int64_t dim, double got, double expected, double tolerance) {
+  if (fabs(got - expected) <= tolerance || got == expected) return;
+  if (row->rows == 0) {
+    row->rows = 1;
+    row->dim = row->first_dim = row->last_dim = dim;
+    row->got = got;
+    row->expected = expected;
+    row->tolerance = tolerance;
+  }
+  row->nans |= isnan(got) != 0;
+  row->first_dim = least(row->first_dim, dim);
+  row->last_dim = most(row->last_dim, dim);
+}
+
+static findings check_row(const attention_call *call, const attention *a, int64_t query,
+                          int64_t head, const expected_row *expected) {
+  const arena *memory = call->memory;
+  findings row = {.first_query = query, .last_query = query, .query = query};
+  row.first_head = row.last_head = row.head = head;
+  double got[COVEY_MAX_HEAD_DIM];
+  matrix out = heads_at(&a->out, head);
+  matrix_load_row(&out, memory, memory->after, query, got);
+  for (int64_t d = 0; d < a->v_dim; d++)
+    judge(&row, d, got[d], expected->out[d], expected->out_tolerance[d]);
+  if (!matrix_exists(&a->lse)) return row;
+  const char *lse = memory->after + matrix_offset(&a->lse, memory, head, query);
+  judge(&row, -1, element_load(a->lse.dtype, lse), expected->lse, expected->lse_tolerance);
+  return row;
+}
+
+/* So that any byte that still differs afterwards is a stray write. */
+static void undo_row(const arena *memory, const attention *a, int64_t query, int64_t head) {
+  matrix out = heads_at(&a->out, head);
+  matrix_undo(&out, memory, query, 0, a->v_dim);
+  if (matrix_exists(&a->lse)) matrix_undo(&a->lse, memory, head, query, 1);
+}
+
+static void check_task(void *argument, int64_t index) {
+  const verification *whole = argument;
+  const attention_call *call = whole->call;
+  task *t = &whole->tasks[index];
+  const attention *a = &call->members[t->member];
+  int64_t group = a->heads / a->kv_heads;
+  int64_t work = (t->end_row - t->first_row) * a->keys * (a->dim + a->v_dim + WORK_PER_KEY);
+  uint64_t period = (uint64_t)(work / (REFERENCE_WORK / whole->task_count + 1) + 1);
+
+  expected_row computed, blind, finite;
+  blind.lse = -(double)INFINITY;
+  blind.lse_tolerance = finite.lse = 0;
+  finite.lse_tolerance = 1e6;
+  for (int64_t d = 0; d < a->v_dim; d++) {
+    blind.out[d] = blind.out_tolerance[d] = finite.out[d] = 0;
+    finite.out_tolerance[d] = 1.02; /* A mean of V's elements, with its rounding. */
+  }
+  kv_reference kv = reference_open(call, a, t->kv_head);
+  for (int64_t row = t->first_row; row < t->end_row; row++) {
+    int64_t query = row / group, head = t->kv_head * group + row % group;
+    if (t->member != call->nan_member) {
+      key_range seen = keys_seen(&call->options, a, query);
+      const expected_row *expected = seen.first < seen.end ? &finite : &blind;
+      bool is_sampled = row == t->first_row || row == t->end_row - 1 ||
+                        rng_at((uint64_t)index, (uint64_t)row) % period == 0;
+      if (expected == &finite && is_sampled) {
+        reference_row(&kv, query, head, &computed);
+        expected = &computed;
+      }
+      findings found = check_row(call, a, query, head, expected);
+      merge(&t->found, &found);
+    }
+    undo_row(call->memory, a, query, head);
+  }
+  reference_close(&kv);
+}
+
+static verification plan_tasks(const attention_call *call) {
+  int64_t kv_heads = 0;
+  for (int64_t m = 0; m < call->member_count; m++)
+    if (call->members[m].queries > 0) kv_heads += call->members[m].kv_heads;
+  int64_t most_bands = TASKS_WANTED / (kv_heads + 1) + 1;
+  verification whole = {call, must_allocate((size_t)(kv_heads * most_bands), sizeof(task)), 0};
+  for (int64_t m = 0; m < call->member_count; m++) {
+    const attention *a = &call->members[m];
+    if (a->queries * a->heads == 0) continue;
+    int64_t rows = a->queries * (a->heads / a->kv_heads);
+    int64_t bands = least(most_bands, rows / ROWS_PER_TASK + 1);
+    for (int64_t kv_head = 0; kv_head < a->kv_heads; kv_head++)
+      for (int64_t band = 0; band < bands; band++)
+        whole.tasks[whole.task_count++] =
+            (task){m, kv_head, rows * band / bands, rows * (band + 1) / bands, {0}};
+  }
+  return whole;
+}
+
+static void report(FILE *line, const attention_call *call, int64_t member, const findings *found) {
+  fprintf(line, "first member %" PRId64 " (", member);
+  attention_describe_member(line, call, member);
+  key_range seen = keys_seen(&call->options, &call->members[member], found->query);
+  fprintf(line,
+          "): %" PRId64 " rows (%" PRId64 " with NaN or unwritten) in queries %" PRId64 "..%" PRId64
+          ", heads %" PRId64 "..%" PRId64 ", dims %" PRId64 "..%" PRId64
+          " (-1 is lse); query %" PRId64 " (keys %" PRId64 " up to %" PRId64 ") head %" PRId64
+          " dim %" PRId64 " is %.9g, not %.9g within %.2g",
+          found->rows, found->nans, found->first_query, found->last_query, found->first_head,
+          found->last_head, found->first_dim, found->last_dim, found->query, seen.first, seen.end,
+          found->head, found->dim, found->got, found->expected, found->tolerance);
+}
+
+bool attention_verify(const attention_call *call, char verdict[VERDICT_BYTES]) {
+  verification whole = plan_tasks(call);
+  parallel_for(whole.task_count, check_task, &whole);
+  findings found = {0};
+  int64_t wrong = 0, first = -1, last = -1;
+  for (const task *t = whole.tasks; t < whole.tasks + whole.task_count; t++) {
+    if (t->found.rows == 0) continue;
+    if (first < 0) first = t->member;
+    if (t->member == first) merge(&found, &t->found);
+    wrong += t->member != last;
+    last = t->member;
+  }
+  free(whole.tasks);
+  const arena *memory = call->memory;
+  bool contained = !arena_compare(memory, memory->before, memory->after, "stray writes");
+  if (contained && wrong == 0) return true;
+  FILE *line = fmemopen(verdict, VERDICT_BYTES, "w");
+  if (!line) give_up("fmemopen failed");
+  if (!contained) fprintf(line, "written outside the outputs; ");
+  fprintf(line, "%" PRId64 " members wrong", wrong);
+  if (wrong > 0) {
+    fprintf(line, ", last %" PRId64 ", ", last);
+    report(line, call, first, &found);
+  }
+  fclose(line);
+  return false;
+}
+
+/* Null, or what went wrong. */
+static const char *run_into(const attention_call *call, char *image) {
+  const device *on = call->memory->device;
+  if (attention_launch(call) != COVEY_OK) return covey_last_error();
+  device_finish(on);
+  arena_download(call->memory, image);
+  covey_status status = covey_check_errors(on->context, on->stream);
+  if (!call->has_bad_indices) return status == COVEY_OK ? NULL : covey_last_error();
+  return status == COVEY_INVALID_ARGUMENT ? NULL : "bad indices were not reported";
+}
+
+bool attention_try(const attention_call *call, char verdict[VERDICT_BYTES]) {
+  const arena *memory = call->memory;
+  attention_fill(call);
+  arena_upload(memory);
+  const char *complaint = run_into(call, memory->after);
+  if (!complaint && memory->bytes <= MOST_BYTES_REPEATED) {
+    arena_restore(memory);
+    complaint = run_into(call, memory->repeat);
+    if (!complaint && !arena_equal(memory, memory->after, memory->repeat))
+      complaint = "a second run gave other bits";
+  }
+  if (complaint) snprintf(verdict, VERDICT_BYTES, "%s", complaint);
+  char wrong[VERDICT_BYTES];
+  if (attention_verify(call, wrong)) return !complaint;
+  size_t used = complaint ? strlen(verdict) : 0;
+  snprintf(verdict + used, VERDICT_BYTES - used, "%s%.*s", complaint ? "; " : "", VERDICT_BYTES - 3,
+           wrong);
+  return false;
+}

@@ -1,0 +1,17 @@
+/* Running an attention call and judging what it wrote. */
+#ifndef TESTS_ATTENTION_VERIFY_H
+#define TESTS_ATTENTION_VERIFY_H
+
+#include "attention/call.h"
+#include "support/series.h"
+
+/* Judges the arena's `after`, and spoils it. Every element must be written and finite, or 0 and
+ * -infinity where no key is seen, and no other byte changed. All rows of a small call, and a sample
+ * of each KV head's rows in a large one, are compared with f64. */
+bool attention_verify(const attention_call *call, char verdict[VERDICT_BYTES]);
+
+/* Fills the inputs and runs the call, twice unless it is large. False, with the reason in
+ * `verdict`, unless the runs agree to the bit, are right, and report just the bad indices. */
+bool attention_try(const attention_call *call, char verdict[VERDICT_BYTES]);
+
+#endif

@@ -1,0 +1,80 @@
+/* The seeded random tester of attention: every kernel and both forms, against f64. */
+#include "attention/describe.h"
+#include "attention/draw.h"
+#include "attention/verify.h"
+
+static const char usage[] =
+    "usage: test_attention_random --backend cpu|cuda [--seed N] [--rounds N] [--kernel NAME|auto]\n"
+    "                             [--dtype f16|bf16|f32|f64] [--form list|packed]\n"
+    "                             [--shape NAME] [--case N] [--memcheck]";
+
+/* On a GPU, 16-bit calls that are not forced onto a general kernel have the most paths, and get the
+ * cases of SCALE_FAST too. */
+enum { SCALE_CPU = 1, SCALE_GPU = 2, SCALE_FAST = 4, SCALE_MEMCHECK = 8 };
+enum { THOUSAND = 1000, MILLION = 1000000 };
+
+/* Each row gives `cases` cases of each form. "decode" and "split" have so few tiles that blocks
+ * share keys; "swarm" has more members than one launch's parameters hold; "many" gives each block
+ * several long tiles; "skewed" has over 1,500 tiles whose lengths differ a hundredfold. */
+static const struct suite {
+  unsigned scales;
+  int64_t cases;
+  attention_shape shape;
+} suites[] = {
+    {SCALE_GPU | SCALE_CPU, 3, {"small", {0, 4}, {0, 70}, {0, 70}, 10, 200 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 3, {"few", {1, 4}, {0, 300}, {0, 300}, 5, 400 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"long", {1, 2}, {200, 1200}, {0, 1200}, 0, 600 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"decode", {1, 4}, {1, 4}, {0, 3000}, 5, 500 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"dozens", {20, 70}, {0, 40}, {0, 70}, 40, 400 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"swarm", {410, 3000}, {0, 20}, {0, 20}, 97, 400 * THOUSAND, 1}},
+
+    {SCALE_FAST, 5, {"few", {1, 6}, {0, 400}, {0, 530}, 10, 800 * THOUSAND, 0}},
+    {SCALE_FAST, 1, {"long", {1, 3}, {0, 1200}, {500, 1200}, 0, 2 * MILLION, 0}},
+    {SCALE_FAST, 2, {"decode", {2, 12}, {1, 4}, {0, 1500}, 10, MILLION, 0}},
+    {SCALE_FAST, 2, {"split", {1, 2}, {1, 4}, {500, 5000}, 0, MILLION, 0}},
+    {SCALE_FAST, 1, {"many", {40, 70}, {0, 300}, {0, 400}, 20, 4 * MILLION, 4}},
+    {SCALE_FAST, 1, {"skewed", {250, 380}, {100, 500}, {100, 900}, 97, 2 * MILLION, 8}},
+
+    {SCALE_CPU, 10, {"small", {0, 6}, {0, 40}, {0, 140}, 20, 100 * THOUSAND, 0}},
+    {SCALE_CPU, 4, {"few", {1, 4}, {0, 300}, {0, 530}, 5, 400 * THOUSAND, 0}},
+    {SCALE_CPU, 1, {"skewed", {100, 200}, {100, 300}, {100, 600}, 97, 300 * THOUSAND, 2}},
+
+    {SCALE_MEMCHECK, 3, {"few", {0, 4}, {0, 200}, {0, 270}, 10, 150 * THOUSAND, 0}},
+    {SCALE_MEMCHECK, 1, {"split", {1, 2}, {1, 4}, {500, 2500}, 0, 100 * THOUSAND, 0}},
+    {SCALE_MEMCHECK, 1, {"dozens", {30, 60}, {0, 20}, {0, 20}, 70, 100 * THOUSAND, 4}},
+};
+
+static unsigned scales_of(const series *s, const kernel_reach *reach) {
+  if (s->asked->memcheck) return SCALE_MEMCHECK;
+  if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
+  bool is_fast = facts_of(reach->dtype)->size == 2 && (!reach->kernel || reach->needs_alignment);
+  return is_fast ? SCALE_GPU | SCALE_FAST : SCALE_GPU;
+}
+
+static void run_case(series *s, attention_call *call) {
+  char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES];
+  const char *kernel = attention_explain(call);
+  attention_describe(call, description);
+  if (series_begin(s, kernel, form_names[call->form], call->key_parts, description))
+    series_end(s, attention_try(call, verdict) ? NULL : verdict);
+}
+
+static void run_round(series *s) {
+  kernel_reach reach = attention_reach(s->memory, s->sums->dtype, s->kernel);
+  for (const struct suite *suite = suites; suite < suites + COUNT_OF(suites); suite++) {
+    if (!(suite->scales & scales_of(s, &reach))) continue;
+    for (int64_t i = 0; i < suite->cases * FORM_COUNT; i++) {
+      attention_form form = (attention_form)(i % FORM_COUNT);
+      rng r;
+      if (!series_next(s, form_names[form], suite->shape.name, &r)) continue;
+      attention_call call = attention_draw(s->memory, &r, &suite->shape, form, &reach);
+      run_case(s, &call);
+      attention_free(&call);
+    }
+  }
+}
+
+int main(int argc, char **argv) {
+  const series_tester tester = {usage, "form", false, covey_attention_kernel_name, run_round};
+  return series_main(&tester, argc, argv);
+}
