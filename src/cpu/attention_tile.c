@@ -65,13 +65,14 @@ static void raise_greatest(tile *t, int row, double greatest) {
  * never the greatest, but its weight makes the total NaN. */
 static void weigh(tile *t, int row, int32_t key, const covey_cpu_sums *block) {
   const covey_key_range seen = keys_seen(t, row);
-  const int first = covey_clamped(seen.first - key, block->cols);
-  const int end = covey_clamped(seen.end - key, block->cols);
+  const int keys = block->cols;
   const double softcap = t->call->softcap;
   softmax *state = &t->softmax[row];
 
   double scores[COVEY_CPU_TILE], greatest = -INFINITY;
-  for (int at = first; at < end; ++at) {
+  for (int at = 0; at < keys; ++at) {
+    scores[at] = -INFINITY;
+    if (key + at < seen.first || key + at >= seen.end) continue;
     const double scaled = t->scale * covey_cpu_sum_at(block, row, at);
     scores[at] = softcap > 0 ? softcap * tanh(scaled) : scaled;
     if (scores[at] > greatest) greatest = scores[at];
@@ -79,8 +80,8 @@ static void weigh(tile *t, int row, int32_t key, const covey_cpu_sums *block) {
   if (greatest > state->greatest) raise_greatest(t, row, greatest);
 
   const double origin = origin_of(state);
-  for (int at = 0; at < block->cols; ++at) {
-    covey_cpu_set_sum(block, row, at, at >= first && at < end ? exp(scores[at] - origin) : 0);
+  for (int at = 0; at < keys; ++at) {
+    covey_cpu_set_sum(block, row, at, exp(scores[at] - origin));
     state->total += covey_cpu_sum_at(block, row, at);
   }
 }
