@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from bench import (
+    attention_cases,
     host_cases,
     host_program,
     list_cases,
@@ -17,6 +18,7 @@ from bench import (
     training_cases,
 )
 from bench.results import (
+    ATTENTION_VARIANTS,
     COVEY_C_CALLS,
     RAGGED_VARIANTS,
     RESIDENT_SOURCES,
@@ -36,11 +38,19 @@ LIST_CASES = list_cases.load_cases()
 HOST_CASES = host_cases.derive(LIST_CASES)
 TRAINING_CASES = training_cases.derive(LIST_CASES)
 RAGGED_CASES = ragged_cases.load_cases()
-SUITES = {"lists": [*LIST_CASES, *TRAINING_CASES, *HOST_CASES], "ragged": list(RAGGED_CASES)}
+ATTENTION_CASES = attention_cases.load_cases()
+SUITES = {
+    "lists": [*LIST_CASES, *TRAINING_CASES, *HOST_CASES],
+    "ragged": list(RAGGED_CASES),
+    "attention": list(ATTENTION_CASES),
+}
 CASES = [name for suite in SUITES.values() for name in suite]
-ALL_VARIANTS = list(VARIANTS | RAGGED_VARIANTS)
-DEFAULT_CASES = {"cuda": CASES, "cpu": ["f32-128", "f64-512", "lora-shrink", "lora-decode"]}
-DEFAULT_VARIANTS = {"cuda": ALL_VARIANTS, "cpu": ["covey", "torch"]}
+ALL_VARIANTS = list(VARIANTS | RAGGED_VARIANTS | ATTENTION_VARIANTS)
+DEFAULT_CASES = {
+    "cuda": CASES,
+    "cpu": ["f32-128", "f64-512", "lora-shrink", "lora-decode", "tiny-16"],
+}
+DEFAULT_VARIANTS = {"cuda": ALL_VARIANTS, "cpu": ["covey", "covey-list", "torch"]}
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -75,6 +85,8 @@ def _parse_arguments() -> argparse.Namespace:
             training_cases.TF32_CASE,
             *RESIDENT_SOURCES,
             "deepgemm",
+            "cudnn",
+            "flash3",
         ):
             parser.error(f"{name} is measured on a GPU only")
     if arguments.rounds < 1:
@@ -93,7 +105,7 @@ class Recorder:
         self.results: Results = {
             "environment": {"device": "", "versions": {}},
             "method": {
-                "data": "random normal; checked against f64, large ragged groups on a sample",
+                "data": "random normal; checked against f64, large results on a sample",
                 "statistic": "median over rounds of the time per call, back to back",
                 "rounds": rounds,
                 "round_us": timing.ROUND_US,
@@ -107,6 +119,7 @@ class Recorder:
             "host_cases": [],
             "training_cases": [],
             "ragged_cases": [],
+            "attention_cases": [],
         }
 
     def _say(self, text: str) -> None:
@@ -127,6 +140,8 @@ class Recorder:
     def case(self, case: CaseResult) -> None:
         if case["name"] in RAGGED_CASES:
             self.results["ragged_cases"].append(case)
+        elif case["name"] in ATTENTION_CASES:
+            self.results["attention_cases"].append(case)
         elif case["name"] in TRAINING_CASES:
             self.results["training_cases"].append(case)
         else:
@@ -145,12 +160,14 @@ class Recorder:
 
 
 def _covey_failed(results: Results) -> bool:
+    """covey has no backward pass of attention, so it may refuse those cases."""
     return any(
         entry.get("absent", "missing") != "missing"
+        and (measure, entry["absent"]) != ("attention-bwd", "refused")
         for case in all_cases(results)
-        for entries in case["measures"].values()
+        for measure, entries in case["measures"].items()
         for name, entry in entries.items()
-        if name in (*SOURCES, *COVEY_C_CALLS, "covey-tf32")
+        if name in (*SOURCES, *COVEY_C_CALLS, "covey-tf32", "covey-list")
     )
 
 
@@ -162,6 +179,7 @@ def main() -> None:
     host = host_cases.derive(listed)
     known: dict[str, Case] = {**listed, **host, **training_cases.derive(listed)}
     known |= ragged_cases.load_cases(arguments.seed)
+    known |= attention_cases.load_cases(arguments.seed)
     names = dict.fromkeys(arguments.cases or DEFAULT_CASES[arguments.device])
     cases = [known[name] for name in names if name in SUITES.get(arguments.suite, CASES)]
     variants = list(dict.fromkeys(arguments.variants or DEFAULT_VARIANTS[arguments.device]))

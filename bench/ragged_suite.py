@@ -12,7 +12,7 @@ from bench.ragged_cases import RaggedCase
 from bench.ragged_operands import RaggedOperands
 from bench.ragged_variants import CALLS, Call
 from bench.results import Entry, timed_entry
-from bench.timing import BURSTS_PER_ROUND, Job, host_times_us, replayed, take_turns
+from bench.timing import BURSTS_PER_ROUND, Job, host_times_us, replayed, scratch_bytes, take_turns
 
 # L2 does not always evict its oldest line, so a rotation touches several times its size.
 L2_FILLS_PER_ROTATION = 4
@@ -52,13 +52,6 @@ def checked_job(calls: list[Call], first: RaggedOperands) -> tuple[Job, str | No
     return job, first.fault_in(result, rounds_partial_sums=calls[0].rounds_partial_sums)
 
 
-def _scratch_bytes(call: Call) -> int:
-    """The most that a warm call holds from torch's allocator, beyond its output."""
-    torch.cuda.reset_peak_memory_stats()
-    _output = call.run()
-    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-
-
 def run_measure(
     case: RaggedCase,
     variants: list[str],
@@ -84,7 +77,7 @@ def run_measure(
             entry |= {"absent": "wrong", "reason": fault}
             continue
         if device.type == "cuda":
-            entry["scratch_bytes"] = _scratch_bytes(calls[0])
+            entry["scratch_bytes"] = scratch_bytes(calls[0].run)
         if case.measure == "ragged-host":
             entry |= timed_entry(host_times_us(calls[0].run, device, rounds * BURSTS_PER_ROUND))
         else:

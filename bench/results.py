@@ -41,6 +41,15 @@ TRAINING_VARIANTS = {
 }
 # The entries under the measures "ragged" and "ragged-host". Each entry's kernel names its call.
 RAGGED_VARIANTS = {"covey": "covey", "torch": "torch", "deepgemm": "DeepGEMM"}
+ATTENTION_MEASURES = {"attention": "forward", "attention-bwd": "backward"}
+# The entries under those measures. Each entry's kernel names its call.
+ATTENTION_VARIANTS = {
+    "covey": "covey",
+    "covey-list": "covey, list",
+    "torch": "torch",
+    "cudnn": "cuDNN",
+    "flash3": "FlashAttention-3",
+}
 # Under this floor a launch costs more than the work, so the distance from it says nothing.
 LAUNCH_BOUND_US = 1.0
 
@@ -87,11 +96,12 @@ class Results(TypedDict):
     host_cases: NotRequired[list[CaseResult]]
     training_cases: NotRequired[list[CaseResult]]
     ragged_cases: NotRequired[list[CaseResult]]
+    attention_cases: NotRequired[list[CaseResult]]
 
 
 def all_cases(results: Results) -> list[CaseResult]:
     lists = results["cases"] + results.get("host_cases", []) + results.get("training_cases", [])
-    return lists + results.get("ragged_cases", [])
+    return lists + results.get("ragged_cases", []) + results.get("attention_cases", [])
 
 
 def timed_entry(rounds_us: list[float]) -> Entry:

@@ -1,6 +1,8 @@
 """Results as Markdown, padded so that it reads in a terminal too."""
 
 from bench.results import (
+    ATTENTION_MEASURES,
+    ATTENTION_VARIANTS,
     C_CALLS,
     LAUNCH_BOUND_US,
     MEASURES,
@@ -124,13 +126,16 @@ def _ragged_host_row(case: CaseResult) -> dict[str, str]:
     return row | {"bar": _target_cells(case["targets"].get("ragged-host"))[0]}
 
 
-def _scratch_row(cases: list[CaseResult], verdicts: list[Verdict]) -> dict[str, str]:
-    row = {"cost": "peak extra device memory, worst case (MB)"}
-    for name, title in RAGGED_VARIANTS.items():
-        entries = [case["measures"]["ragged"].get(name, {}) for case in cases]
+def _scratch_cells(cases: list[CaseResult], measure: str, titles: dict[str, str]) -> dict[str, str]:
+    """Each variant's worst case in MB, and any bar."""
+    row = {}
+    for name, title in titles.items():
+        entries = [case["measures"][measure].get(name, {}) for case in cases]
         sizes = [entry["scratch_bytes"] for entry in entries if "scratch_bytes" in entry]
         row[title] = _number(max(sizes) / 1e6) if sizes else "-"
-    return row | {"bar": _target_cells(max(verdicts, key=lambda verdict: verdict["value"]))[0]}
+    verdicts = [case["targets"]["scratch"] for case in cases if "scratch" in case["targets"]]
+    worst = max(verdicts, key=lambda verdict: verdict["value"], default=None)
+    return row | {"bar": _target_cells(worst)[0]}
 
 
 def _ragged_parts(cases: list[CaseResult]) -> list[str]:
@@ -146,9 +151,39 @@ def _ragged_parts(cases: list[CaseResult]) -> list[str]:
     ]:
         parts += ["### Other ragged products (µs)", _table(rows)]
     rows = [_ragged_host_row(case) for case in cases if "ragged-host" in case["measures"]]
-    if verdicts := [case["targets"]["scratch"] for case in timed if "scratch" in case["targets"]]:
-        rows.append(_scratch_row(timed, verdicts))
+    if any("scratch" in case["targets"] for case in timed):
+        cells = _scratch_cells(timed, "ragged", RAGGED_VARIANTS)
+        rows.append({"cost": "peak extra device memory, worst case (MB)"} | cells)
     return [*parts, "### Costs of a ragged call", _table(rows)] if rows else parts
+
+
+def _attention_row(case: CaseResult, measure: str) -> dict[str, str]:
+    entries = case["measures"][measure]
+    covey_us, torch_us = (entries.get(name, {}).get("us") for name in ("covey", "torch"))
+    row = {"case": case["name"]}
+    row |= {title: _judged(case, measure, name) for name, title in ATTENTION_VARIANTS.items()}
+    row["vs torch"] = _ratio(torch_us / covey_us if torch_us and covey_us else None)
+    row["floor"], row["over floor"] = _floor_cells(case["floor_us"], covey_us)
+    row["bar"], row["goal"] = _target_cells(case["targets"].get(measure))
+    if case["name"] not in TARGETS["attention"]:
+        row["torch's call"] = entries.get("torch", {}).get("kernel", "-")
+    return row
+
+
+def _attention_parts(cases: list[CaseResult]) -> list[str]:
+    rows_by_title: dict[str, list[dict[str, str]]] = {}
+    scratch_rows = []
+    for measure, direction in ATTENTION_MEASURES.items():
+        timed = [case for case in cases if measure in case["measures"]]
+        for case in timed:
+            kind = "Attention" if case["name"] in TARGETS["attention"] else "Other attention"
+            rows = rows_by_title.setdefault(f"### {kind}, {direction} (µs)", [])
+            rows.append(_attention_row(case, measure))
+        if set((cells := _scratch_cells(timed, measure, ATTENTION_VARIANTS)).values()) != {"-"}:
+            scratch_rows.append({"pass": direction} | cells)
+    if scratch_rows:
+        rows_by_title["### Attention's peak extra device memory, worst case (MB)"] = scratch_rows
+    return [part for title, rows in rows_by_title.items() for part in (title, _table(rows))]
 
 
 def _table(rows: list[dict[str, str]]) -> str:
@@ -169,9 +204,10 @@ def _absences(results: Results) -> str:
     """One line for each variant and reason, with the cases that it applies to."""
     cases: dict[str, dict[str, None]] = {}
     list_titles = VARIANTS | C_CALLS | TRAINING_VARIANTS
+    suite_titles = {"ragged": RAGGED_VARIANTS, "attention": ATTENTION_VARIANTS}
     for case in all_cases(results):
         for measure, entries in case["measures"].items():
-            titles = RAGGED_VARIANTS if measure.startswith("ragged") else list_titles
+            titles = suite_titles.get(measure.partition("-")[0], list_titles)
             for variant, entry in entries.items():
                 if "absent" in entry:
                     what = f"{titles[variant]} ({entry['absent']}): {entry['reason']}"
@@ -203,4 +239,5 @@ def markdown(results: Results) -> str:
     if rows := [_host_row(case) for case in results.get("host_cases", [])]:
         parts += ["### Host time from C (µs; bars in brackets)", _table(rows)]
     parts += _ragged_parts(results.get("ragged_cases", []))
+    parts += _attention_parts(results.get("attention_cases", []))
     return "\n\n".join(filter(None, [*parts, _absences(results)]))

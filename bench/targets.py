@@ -4,7 +4,7 @@ import json
 import operator
 from pathlib import Path
 
-from bench.results import CaseResult, Verdict
+from bench.results import ATTENTION_MEASURES, CaseResult, Verdict
 
 TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())
 
@@ -74,13 +74,48 @@ def _ragged_verdicts(case: CaseResult) -> dict[str, Verdict]:
     return verdicts
 
 
+def _attention_verdicts(case: CaseResult, measure: str) -> dict[str, Verdict]:
+    """The packed call's time or speed-up over torch, the list's time, and scratch memory."""
+    verdicts = {}
+    entries = case["measures"][measure]
+    ours = [entries.get(name, {}) for name in ("covey", "covey-list")]
+    sizes = [entry["scratch_bytes"] for entry in ours if "scratch_bytes" in entry]
+    if sizes and measure == "attention":
+        bar = TARGETS["attention_call"]["scratch_mb"]
+        verdicts["scratch"] = Verdict(unit="MB", bar=bar, value=max(sizes) / 1e6)
+
+    packed_us, list_us = (entry.get("us") for entry in ours)
+    target = TARGETS["attention"].get(case["name"], {})
+    if target.get("unit") == "us":
+        bar_us = target["bar"]
+        if packed_us:
+            verdicts[measure] = Verdict(unit="us", bar=bar_us, goal=target["goal"], value=packed_us)
+    elif target and (torch_us := entries.get("torch", {}).get("us")):
+        bar_us = torch_us / target["bar"]
+        if packed_us:
+            verdicts[measure] = Verdict(unit="x", bar=target["bar"], value=torch_us / packed_us)
+    else:
+        return verdicts
+    if list_us:
+        rule = TARGETS["attention_list"]
+        host_us = rule["us"] + rule["sequence_us"] * case["problems"]
+        bar = max(rule["times_packed"] * bar_us, host_us)
+        verdicts[f"{measure} covey-list"] = Verdict(unit="us", bar=bar, value=list_us)
+    return verdicts
+
+
 def judge(case: CaseResult, device: str, *, redrawn: bool) -> dict[str, Verdict]:
     """Compares covey's times with its targets, wherever the case has the times that one needs."""
     verdicts = (_list_verdicts(case) if "gpu" in case["measures"] else {}) | _host_verdicts(case)
     verdicts |= _training_verdicts(case) | _ragged_verdicts(case)
+    for_listed_work = ["gpu", "gpu plan"]
+    for measure in ATTENTION_MEASURES.keys() & case["measures"]:
+        verdicts |= _attention_verdicts(case, measure)
+        if TARGETS["attention"].get(case["name"], {}).get("unit") == "us":
+            for_listed_work += [measure, f"{measure} covey-list"]
     for name, verdict in verdicts.items():
         # The targets are an H100's, and a case's GPU time holds only for the listed amount of work.
-        if "H100" not in device or (redrawn and name in ("gpu", "gpu plan")):
+        if "H100" not in device or (redrawn and name in for_listed_work):
             continue
         reaches = operator.ge if verdict["unit"] == "x" else operator.le
         verdict["bar_met"] = reaches(verdict["value"], verdict["bar"])

@@ -1,4 +1,4 @@
-"""Times jobs in turn. It knows nothing of what they compute."""
+"""Times jobs in turn, and finds their peak memory. It knows nothing of what they compute."""
 
 import functools
 import gc
@@ -96,6 +96,13 @@ def host_times_us(call: Callable[[], object], device: torch.device, bursts: int)
         times.append((time.perf_counter() - started) * 1e6 / BURST_CALLS)
         torch.get_device_module(device).synchronize()
     return times[WARM_UP_BURSTS:]
+
+
+def scratch_bytes(call: Callable[[], object]) -> int:
+    """The most that a warm call holds from torch's allocator, beyond what it returns."""
+    torch.cuda.reset_peak_memory_stats()
+    _result = call()
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
 
 def take_turns(

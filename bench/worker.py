@@ -11,17 +11,25 @@ from pathlib import Path
 import torch
 
 import covey
-from bench import ragged_suite, ragged_variants, training_suite
+from bench import attention_suite, attention_variants, ragged_suite, ragged_variants, training_suite
+from bench.attention_cases import AttentionCase
 from bench.host_suite import time_plan_run
 from bench.list_cases import ListCase
 from bench.list_operands import Operands
 from bench.list_suite import run_measure
 from bench.peer_library import PeerLibrary
 from bench.ragged_cases import RaggedCase
-from bench.results import RESIDENT_SOURCES, VARIANTS, CaseResult, Entry, Environment
+from bench.results import (
+    ATTENTION_MEASURES,
+    RESIDENT_SOURCES,
+    VARIANTS,
+    CaseResult,
+    Entry,
+    Environment,
+)
 from bench.timing import BURSTS_PER_ROUND
 
-Case = ListCase | RaggedCase
+Case = ListCase | RaggedCase | AttentionCase
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,8 @@ def _environment(device: str, library: PeerLibrary) -> Environment:
 def _variants_by_measure(case: Case, settings: Settings) -> dict[str, list[str]]:
     if isinstance(case, RaggedCase):
         return {case.measure: ragged_variants.variants_of(case, settings.variants)}
+    if isinstance(case, AttentionCase):
+        return {case.measure: attention_variants.variants_of(case, settings.variants)}
     chosen = [name for name in settings.variants if name in VARIANTS]
     host = {"host": [name for name in chosen if name == "plan"]}
     call = {"call": [name for name in chosen if name not in RESIDENT_SOURCES]}
@@ -64,6 +74,12 @@ def _variants_by_measure(case: Case, settings: Settings) -> dict[str, list[str]]
     if case.only:
         return {case.only: training_suite.variants_of(case.only, chosen)}
     return call | gpu | host if settings.device == "cuda" else call
+
+
+def _problem_count(case: Case) -> int:
+    if isinstance(case, AttentionCase):
+        return len(case.q_lengths)
+    return len(case.rows if isinstance(case, RaggedCase) else case.sizes)
 
 
 def _run_case(
@@ -78,7 +94,7 @@ def _run_case(
 
     device = torch.device(settings.device)
     operands = (
-        None if isinstance(case, RaggedCase) or case.only == "host" else Operands(case, device)
+        Operands(case, device) if isinstance(case, ListCase) and case.only != "host" else None
     )
     measures = {}
     for measure, names in _variants_by_measure(case, settings).items():
@@ -90,6 +106,10 @@ def _run_case(
         healthy = [name for name in names if name not in entries]
         if isinstance(case, RaggedCase):
             entries |= ragged_suite.run_measure(
+                case, healthy, device, settings.rounds, partial(announce, measure)
+            )
+        elif isinstance(case, AttentionCase):
+            entries |= attention_suite.run_measure(
                 case, healthy, device, settings.rounds, partial(announce, measure)
             )
         elif operands and case.only:
@@ -105,11 +125,15 @@ def _run_case(
             entries["plan"] = time_plan_run(case, device, settings.rounds * BURSTS_PER_ROUND)
         measures[measure] = entries
         pipe.send(("running", None))
-    has_floor = settings.device == "cuda" and measures.keys() & {"gpu", "ragged"}
+    has_floor = settings.device == "cuda" and measures.keys() & {
+        "gpu",
+        "ragged",
+        *ATTENTION_MEASURES,
+    }
     return {
         "name": case.name,
         "dtype": case.dtype,
-        "problems": len(case.rows if isinstance(case, RaggedCase) else case.sizes),
+        "problems": _problem_count(case),
         "floor_us": case.floor_us if has_floor else None,
         "measures": measures,
         "targets": {},

@@ -76,6 +76,16 @@ def test_ragged_run_then_report(tmp_path):
     assert python("-m", "bench.report", tmp_path / "results.json").stdout == run.stdout
 
 
+def test_attention_run_then_report(tmp_path):
+    cases = ["--cases", "tiny-16", "tiny-16:bwd"]
+    run = python("-m", "bench", "--device", "cpu", "--rounds", "1", *cases, "--out", tmp_path)
+    assert run.returncode == 0, run.stderr
+    assert "| tiny-16:bwd | refused |" in run.stdout
+    forward = json.loads((tmp_path / "results.json").read_text())["attention_cases"][0]
+    assert [entry["us"] > 0 for entry in forward["measures"]["attention"].values()] == [True] * 3
+    assert python("-m", "bench.report", tmp_path / "results.json").stdout == run.stdout
+
+
 def test_a_crashing_peer_loses_only_its_own_result(tmp_path):
     run = python("-c", WITH_A_CRASHING_PEER, *QUICK, "f32-128", "--out", tmp_path)
     assert run.returncode == 0, run.stderr
