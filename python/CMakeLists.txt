@@ -8,6 +8,10 @@ set(library_name $<TARGET_SONAME_FILE_NAME:covey>)
 add_library(covey_python MODULE
   native/arguments.c
   native/arrays.c
+  native/attention_arguments.c
+  native/attention_list.c
+  native/attention_packed.c
+  native/attention_problem.c
   native/binding.c
   native/call.c
   native/contexts.c

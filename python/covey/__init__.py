@@ -1,9 +1,10 @@
-"""Many matrix products of different sizes in one GPU launch.
+"""Many matrix products, or many attentions, of different sizes in one GPU launch.
 
 Importing covey neither imports torch nor touches CUDA: the first call does.
 """
 
 from covey import _native, compat
+from covey._attention import attention, varlen_attention
 from covey._config import get_include, get_library_dir, kernels, show_config
 from covey._gemm import explain, gemm, plan
 from covey._grouped_mm import grouped_mm
@@ -17,6 +18,7 @@ __all__ = [
     "RECORD_WORDS",
     "Plan",
     "__version__",
+    "attention",
     "check_errors",
     "compat",
     "explain",
@@ -30,4 +32,5 @@ __all__ = [
     "plan",
     "show_config",
     "table_fields",
+    "varlen_attention",
 ]

@@ -32,19 +32,19 @@ def _unmasked(array: object, name: str, first: str) -> NDArray[Any]:
     return array
 
 
-def offsets_in_memory(offs: object) -> NDArray[Any]:
+def offsets_in_memory(offs: object, name: str, first: str) -> NDArray[Any]:
     """Return `offs`, or a copy if it is not contiguous, aligned and native; or refuse it."""
-    offs = _unmasked(offs, "offs", "a")
+    offs = _unmasked(offs, name, first)
     if offs.dtype.kind != "i" or offs.itemsize not in (4, 8):
-        raise TypeError(f"offs has dtype {offs.dtype}; it must be int32 or int64")
+        raise TypeError(f"{name} has dtype {offs.dtype}; it must be int32 or int64")
     if offs.ndim != 1:
-        raise ValueError(f"offs must be 1-D, not {offs.ndim}-D")
+        raise ValueError(f"{name} must be 1-D, not {offs.ndim}-D")
     return np.require(offs, offs.dtype.type, ["C_CONTIGUOUS", "ALIGNED"])
 
 
-def in_memory(array: object, argument: str, index: int) -> NDArray[Any]:
+def in_memory(array: object, argument: str, index: int, first: str) -> NDArray[Any]:
     """Return a plain view of `array`, or a copy if the library cannot read it; or refuse it."""
-    name, first = (argument, "a") if index < 0 else (f"{argument}[{index}]", "A[0]")
+    name = argument if index < 0 else f"{argument}[{index}]"
     array = _unmasked(array, name, first)
     if array.dtype.type not in _CODES:
         raise TypeError(f"{name} has dtype {array.dtype}; covey takes float16, float32 and float64")

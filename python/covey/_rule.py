@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from covey import _native, _torch
+from covey._attention_call import Options, leading_values, named_members, named_packed
 from covey._call import Call, named_tensors
 from covey._ragged_call import RaggedCall, named_operands
 
@@ -63,3 +64,23 @@ def check_ragged(call: RaggedCall, out: Tensor | None = None) -> torch.dtype:
     )
     groups = None if call.offs is None else _example_of(call.offs.shape[0])
     return _native.check_ragged(a, b, groups, bias, call.out_dtype, d, False, c, call.true_f32)
+
+
+def _with_example_window(options: Options) -> Options:
+    left, right = _example_of(options.window_left), _example_of(options.window_right)
+    return options._replace(window_left=left, window_right=right)
+
+
+def check_attention(lists: Sequence[Any], options: Options, out: Any = None) -> None:
+    """The same for a list of attentions."""
+    _check_each(named_members(lists, out))
+    Q, K, V, D = (None if xs is None else [_describe(x) for x in xs] for xs in (*lists, out))
+    _native.check_attention(*leading_values(_with_example_window(options), True, D), Q, K, V, True)
+
+
+def check_varlen(operands: Sequence[Any], options: Options, out: Any = None) -> None:
+    """The same for packed attention."""
+    _check_each(named_packed(operands, out))
+    q, k, v, d = (None if x is None else _describe(x) for x in (*operands[:3], out))
+    lengths = (None if x is None else _example_of(x.shape[0]) for x in operands[3:])
+    _native.check_varlen(*leading_values(_with_example_window(options), True, d), q, k, v, *lengths)

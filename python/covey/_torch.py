@@ -18,6 +18,7 @@ EXCHANGE_TABLE = torch.Tensor.__dlpack_c_exchange_api__
 LIBRARY_PATH = torch._C.__file__
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)  # by covey_dtype
+_OFFSET_NAMES = ("offs", "cu_q", "cu_k", "seqused_k")
 
 
 def _bits(*keys: DispatchKey) -> int:
@@ -118,7 +119,7 @@ def in_memory(
             raise ValueError(f"{name} is {kind}, which a plan cannot read in place; clone it")
         tensor = tensor.new_zeros(tensor.shape) if is_zero else tensor.resolve_neg()
     refuse_freed(tensor, name)
-    return tensor.contiguous() if name == "offs" else tensor
+    return tensor.contiguous() if name in _OFFSET_NAMES else tensor
 
 
 def refuse_freed(tensor: torch.Tensor, name: str) -> None:
@@ -163,12 +164,14 @@ def dense(tensor: object, name: str) -> torch.Tensor:
 
 
 def check_kind(tensor: torch.Tensor, name: str) -> None:
-    """offs is a vector of integers. All else is floating point."""
-    if name == "offs":
+    """Offsets are vectors of integers. All else is floating point."""
+    if name in _OFFSET_NAMES:
         if tensor.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"offs has dtype {tensor.dtype}; it must be torch.int32 or torch.int64")
+            raise TypeError(
+                f"{name} has dtype {tensor.dtype}; it must be torch.int32 or torch.int64"
+            )
         if tensor.ndim != 1:
-            raise ValueError(f"offs must be 1-D, not {tensor.ndim}-D")
+            raise ValueError(f"{name} must be 1-D, not {tensor.ndim}-D")
     elif tensor.dtype not in DTYPES:
         raise TypeError(
             f"{name} has dtype {tensor.dtype}; covey takes float16, bfloat16, float32 and float64"

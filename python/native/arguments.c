@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-static bool is_list(PyObject *value) { return PyList_Check(value) || PyTuple_Check(value); }
-
 bool refuse_type(const char *name, Py_ssize_t index, const char *wanted, PyObject *value) {
   PyObject *type_name = PyType_GetName(Py_TYPE(value));
   if (!type_name) return false;
@@ -15,15 +13,20 @@ bool refuse_type(const char *name, Py_ssize_t index, const char *wanted, PyObjec
   return false;
 }
 
-/* A negative count allows any length. */
-static bool snapshot(PyObject *value, const char *name, Py_ssize_t count, PyObject **tuple) {
+bool arguments_snapshot(PyObject *value, const char *name, const char *first_name, Py_ssize_t count,
+                        PyObject **tuple) {
   if (!is_list(value)) return refuse_type(name, -1, "a list or tuple of tensors", value);
   *tuple = PySequence_Tuple(value);
   if (!*tuple) return false;
   const Py_ssize_t length = PyTuple_Size(*tuple);
   if (count < 0 || length == count) return true;
-  PyErr_Format(PyExc_ValueError, "%s has length %zd, but A has length %zd", name, length, count);
+  PyErr_Format(PyExc_ValueError, "%s has length %zd, but %s has length %zd", name, length,
+               first_name, count);
   return false;
+}
+
+static bool snapshot(PyObject *value, const char *name, Py_ssize_t count, PyObject **tuple) {
+  return arguments_snapshot(value, name, "A", count, tuple);
 }
 
 static bool snapshot_if_given(PyObject *value, const char *name, Py_ssize_t count,
@@ -31,22 +34,23 @@ static bool snapshot_if_given(PyObject *value, const char *name, Py_ssize_t coun
   return value == Py_None || snapshot(value, name, count, tuple);
 }
 
-/* numbers.Real takes in NumPy's scalars and leaves out tensors, whose conversion would wait for
- * the GPU and drop a gradient. */
-static bool check_real(PyObject *value, const char *name, Py_ssize_t index) {
-  if (PyFloat_Check(value) || PyLong_Check(value)) return true;
+/* The classes of the numbers module take in NumPy's scalars and leave out tensors, whose conversion
+ * would wait for the GPU and drop a gradient. */
+bool arguments_check_number(PyObject *value, const char *class_name, const char *name,
+                            Py_ssize_t index, const char *wanted) {
+  if (PyLong_Check(value)) return true;
   PyObject *numbers = PyImport_ImportModule("numbers");
-  PyObject *real = numbers ? PyObject_GetAttrString(numbers, "Real") : NULL;
-  const int is_real = real ? PyObject_IsInstance(value, real) : -1;
-  Py_XDECREF(real);
+  PyObject *kind = numbers ? PyObject_GetAttrString(numbers, class_name) : NULL;
+  const int is_of_kind = kind ? PyObject_IsInstance(value, kind) : -1;
+  Py_XDECREF(kind);
   Py_XDECREF(numbers);
-  if (is_real != 0) return is_real == 1;
-  return refuse_type(name, index, index < 0 ? "a real number or a list of them" : "a real number",
-                     value);
+  return is_of_kind == 0 ? refuse_type(name, index, wanted, value) : is_of_kind == 1;
 }
 
-static bool parse_number(PyObject *value, const char *name, Py_ssize_t index, double *number) {
-  if (!check_real(value, name, index)) return false;
+bool arguments_parse_real(PyObject *value, const char *name, Py_ssize_t index, const char *wanted,
+                          double *number) {
+  if (!PyFloat_Check(value) && !arguments_check_number(value, "Real", name, index, wanted))
+    return false;
   *number = PyFloat_AsDouble(value);
   if (*number != -1.0 || !PyErr_Occurred()) return true;
   if (PyErr_ExceptionMatches(PyExc_OverflowError)) {
@@ -59,7 +63,9 @@ static bool parse_number(PyObject *value, const char *name, Py_ssize_t index, do
 }
 
 static bool parse_factor(PyObject *value, const char *name, Py_ssize_t count, factor *result) {
-  if (!is_list(value)) return parse_number(value, name, -1, &result->shared);
+  if (!is_list(value))
+    return arguments_parse_real(value, name, -1, "a real number or a list of them",
+                                &result->shared);
   result->each = PyMem_Malloc((size_t)count * sizeof *result->each);
   if (!result->each) {
     PyErr_NoMemory();
@@ -68,7 +74,8 @@ static bool parse_factor(PyObject *value, const char *name, Py_ssize_t count, fa
   PyObject *tuple = NULL;
   bool ok = snapshot(value, name, count, &tuple);
   for (Py_ssize_t i = 0; ok && i < count; i++)
-    ok = parse_number(PyTuple_GetItem(tuple, i), name, i, &result->each[i]);
+    ok =
+        arguments_parse_real(PyTuple_GetItem(tuple, i), name, i, "a real number", &result->each[i]);
   Py_XDECREF(tuple);
   return ok;
 }

@@ -54,6 +54,19 @@ void arguments_release(gemm_arguments *arguments);
 /* Raises TypeError. A negative index means the argument as a whole. */
 bool refuse_type(const char *name, Py_ssize_t index, const char *wanted, PyObject *value);
 
+static inline bool is_list(PyObject *value) { return PyList_Check(value) || PyTuple_Check(value); }
+
+/* A new tuple of a list that is as long as the first one; a negative count allows any length.
+ * Release it after a failure too. */
+bool arguments_snapshot(PyObject *value, const char *name, const char *first_name, Py_ssize_t count,
+                        PyObject **tuple);
+
+/* `class_name` is "Integral" or "Real". `wanted` is for refuse_type. */
+bool arguments_check_number(PyObject *value, const char *class_name, const char *name,
+                            Py_ssize_t index, const char *wanted);
+bool arguments_parse_real(PyObject *value, const char *name, Py_ssize_t index, const char *wanted,
+                          double *number);
+
 /* Leaves *kernel alone for None. The string lives as long as `value`. */
 bool arguments_parse_kernel(PyObject *value, const char **kernel);
 

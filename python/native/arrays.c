@@ -87,3 +87,12 @@ PyObject *arrays_create(covey_gemm_problem *problems, Py_ssize_t count, covey_dt
   }
   return list;
 }
+
+PyObject *arrays_create_as(matrix *layouts, Py_ssize_t count) {
+  PyObject *list = PyList_New(count);
+  for (Py_ssize_t i = 0; list && i < count; i++) {
+    PyObject *array = array_create(&layouts[i]);
+    if (!array || PyList_SetItem(list, i, array) != 0) Py_CLEAR(list);
+  }
+  return list;
+}

@@ -31,4 +31,7 @@ PyObject *array_create(matrix *d);
 /* As outputs_create. */
 PyObject *arrays_create(covey_gemm_problem *problems, Py_ssize_t count, covey_dtype dtype);
 
+/* As outputs_create_as. */
+PyObject *arrays_create_as(matrix *layouts, Py_ssize_t count);
+
 #endif

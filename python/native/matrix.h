@@ -56,6 +56,30 @@ static inline PyObject *dimensions_tuple(const int64_t padded[3], int ndim) {
                    : Py_BuildValue("LL", rows, columns);
 }
 
+typedef struct shape_text {
+  char text[72];
+} shape_text;
+
+/* For one to three dimensions. */
+static inline shape_text shape_of(const matrix *x) {
+  const long long groups = x->groups, rows = x->rows, columns = x->columns;
+  shape_text shape;
+  if (x->ndim == 3)
+    PyOS_snprintf(shape.text, sizeof shape.text, "[%lld, %lld, %lld]", groups, rows, columns);
+  else if (x->ndim == 2)
+    PyOS_snprintf(shape.text, sizeof shape.text, "[%lld, %lld]", rows, columns);
+  else
+    PyOS_snprintf(shape.text, sizeof shape.text, "[%lld]", columns);
+  return shape;
+}
+
+/* The layout of a new row-major tensor, with torch's strides. `groups` is 1 unless ndim is 3. */
+static inline matrix matrix_contiguous(int ndim, int64_t groups, int64_t rows, int64_t columns,
+                                       covey_dtype dtype) {
+  const int64_t pitch = columns ? columns : 1;
+  return (matrix){NULL, groups, rows, columns, (rows ? rows : 1) * pitch, pitch, 1, ndim, dtype};
+}
+
 /* A contiguous 1-D tensor or array of integers. */
 typedef struct offset_list {
   const void *data;

@@ -1,5 +1,6 @@
 /* covey._native: the table of functions, and the small ones. _native.pyi has their signatures. */
 #include "arguments.h"
+#include "attention.h"
 #include "contexts.h"
 #include "gemm.h"
 #include "plan.h"
@@ -75,6 +76,12 @@ static PyMethodDef functions[] = {
     {"grouped_mm", FASTCALL(python_grouped_mm), "As gemm, for covey.grouped_mm."},
     {"compute_ragged", FASTCALL(python_compute_ragged), "As compute, for covey.grouped_mm."},
     {"check_ragged", FASTCALL(python_check_ragged), "As check, for covey.grouped_mm."},
+    {"attention", FASTCALL(python_attention), "As gemm, for covey.attention."},
+    {"compute_attention", FASTCALL(python_compute_attention), "As compute, for covey.attention."},
+    {"check_attention", FASTCALL(python_check_attention), "As check, for covey.attention."},
+    {"varlen_attention", FASTCALL(python_varlen_attention), "As gemm, for packed attention."},
+    {"compute_varlen", FASTCALL(python_compute_varlen), "As compute, for packed attention."},
+    {"check_varlen", FASTCALL(python_check_varlen), "As check, for packed attention."},
     {"gemm_table", python_gemm_table, METH_VARARGS, "covey.gemm_table, on checked addresses."},
     {"check_errors", check_errors, METH_NOARGS, "covey.check_errors."},
     {"check_modes", check_modes, METH_NOARGS, "Refuses tracers that would not see covey's work."},

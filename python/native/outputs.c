@@ -13,7 +13,8 @@ enum {
 };
 
 typedef struct making {
-  covey_gemm_problem *problems;
+  covey_gemm_problem *problems; /* One of these two describes the outputs. */
+  matrix *layouts;
   PyObject *list;
   output_form form;
 } making;
@@ -22,26 +23,34 @@ typedef struct byte_range {
   int64_t start, end;
 } byte_range;
 
+static int64_t elements_of(const making *job, Py_ssize_t index) {
+  if (job->problems) return job->problems[index].m * job->problems[index].n;
+  return job->layouts[index].groups * job->layouts[index].rows * job->layouts[index].columns;
+}
+
 /* Where an output lies in a block that is taken up to `used`. */
 static byte_range place(const making *job, Py_ssize_t index, int64_t used) {
-  const int64_t bytes =
-      job->problems[index].m * job->problems[index].n * dtype_size(job->form.dtype);
+  const int64_t bytes = elements_of(job, index) * dtype_size(job->form.dtype);
   const int64_t alignment = bytes < TINY_BYTES ? TINY_ALIGNMENT : ALIGNMENT;
   const int64_t start = (used + alignment - 1) & -alignment;
   return (byte_range){start, start + bytes};
 }
 
 static matrix layout_of(const making *job, Py_ssize_t index) {
+  if (!job->problems) return job->layouts[index];
   const int64_t m = job->problems[index].m, n = job->problems[index].n;
   if (job->form.by_columns && PyTuple_GetItem(job->form.by_columns, index) == Py_True)
-    return (matrix){.rows = m, .columns = n, .row_stride = 1, .col_stride = m ? m : 1};
-  return (matrix){.rows = m, .columns = n, .row_stride = n ? n : 1, .col_stride = 1};
+    return matrix_transposed(matrix_contiguous(2, 1, n, m, job->form.dtype));
+  return matrix_contiguous(2, 1, m, n, job->form.dtype);
 }
 
 /* Takes over the reference to `tensor`. */
 static void record(const making *job, Py_ssize_t index, const matrix *d, PyObject *tensor,
                    void *data) {
-  job->problems[index].d = (covey_output){data, d->row_stride, d->col_stride};
+  if (job->problems)
+    job->problems[index].d = (covey_output){data, d->row_stride, d->col_stride};
+  else
+    job->layouts[index].data = data;
   PyList_SetItem(job->list, index, tensor);
 }
 
@@ -62,8 +71,6 @@ static PyObject *create_through_python(matrix *d, int gpu) {
 static bool allocate_each(const making *job, Py_ssize_t first, Py_ssize_t end) {
   for (Py_ssize_t i = first; i < end; i++) {
     matrix d = layout_of(job, i);
-    d.ndim = 2;
-    d.dtype = job->form.dtype;
     PyObject *tensor = create_through_python(&d, job->form.gpu);
     if (!tensor) return false;
     record(job, i, &d, tensor, d.data);
@@ -105,13 +112,21 @@ static bool allocate_in_blocks(const making *job, Py_ssize_t count) {
   return true;
 }
 
-PyObject *outputs_create(covey_gemm_problem *problems, Py_ssize_t count, output_form form) {
-  const making job = {problems, PyList_New(count), form};
+static PyObject *create_all(making job, Py_ssize_t count) {
+  job.list = PyList_New(count);
   if (!job.list) return NULL;
   if (direct_is_open() ? allocate_in_blocks(&job, count) : allocate_each(&job, 0, count))
     return job.list;
   Py_DECREF(job.list);
   return NULL;
+}
+
+PyObject *outputs_create(covey_gemm_problem *problems, Py_ssize_t count, output_form form) {
+  return create_all((making){.problems = problems, .form = form}, count);
+}
+
+PyObject *outputs_create_as(matrix *layouts, Py_ssize_t count, output_form form) {
+  return create_all((making){.layouts = layouts, .form = form}, count);
 }
 
 PyObject *output_create(matrix *d, int gpu) {

@@ -15,6 +15,9 @@ typedef struct output_form {
 /* Returns a new list of uninitialised m by n tensors, and points each problem's d at its own. */
 PyObject *outputs_create(covey_gemm_problem *problems, Py_ssize_t count, output_form form);
 
+/* The same for contiguous layouts of the form's dtype, whose data it sets. */
+PyObject *outputs_create_as(matrix *layouts, Py_ssize_t count, output_form form);
+
 /* Returns one uninitialised tensor, 2-D or 3-D, as `d` describes it, and sets d->data. */
 PyObject *output_create(matrix *d, int gpu);
 

@@ -11,23 +11,6 @@ static bool check_dtype(const ragged_call *call, const char *name, covey_dtype d
   return false;
 }
 
-typedef struct shape_text {
-  char text[72];
-} shape_text;
-
-/* For one to three dimensions. */
-static shape_text shape_of(const matrix *x) {
-  const long long groups = x->groups, rows = x->rows, columns = x->columns;
-  shape_text shape;
-  if (x->ndim == 3)
-    PyOS_snprintf(shape.text, sizeof shape.text, "[%lld, %lld, %lld]", groups, rows, columns);
-  else if (x->ndim == 2)
-    PyOS_snprintf(shape.text, sizeof shape.text, "[%lld, %lld]", rows, columns);
-  else
-    PyOS_snprintf(shape.text, sizeof shape.text, "[%lld]", columns);
-  return shape;
-}
-
 /* `format` has a %s for each shape. */
 static bool refuse_shapes(const char *format, const matrix *one, const matrix *other) {
   PyErr_Format(PyExc_ValueError, format, shape_of(one).text, shape_of(other).text);
@@ -65,7 +48,7 @@ static bool fill_offsets(ragged_call *call, const matrix *a, const matrix *b) {
   if (!call->given.offs)
     return refuse_shapes("offs is needed if a or b is 2-D: a has shape %s and b has %s", a, b);
   offset_list offs;
-  if (!tensor_read_offsets(&call->reader, call->given.offs, &offs)) return false;
+  if (!tensor_read_offsets(&call->reader, call->given.offs, "offs", &offs)) return false;
   call->problem.groups = offs.length;
   call->problem.offsets = offs.data;
   call->problem.offset_type = offs.type;

@@ -157,7 +157,8 @@ static bool read_array(tensor_reader *reader, PyObject *array, const char *argum
                        Py_ssize_t index, matrix *result) {
   const bool is_written = strcmp(argument, "out") == 0;
   if (array_is_ordinary(array, is_written, result)) return true;
-  PyObject *usable = PyObject_CallFunction(numpy.in_memory, "Osn", array, argument, index);
+  PyObject *usable =
+      PyObject_CallFunction(numpy.in_memory, "Osns", array, argument, index, reader->first_name);
   const bool kept = usable && keep_copy(reader, usable);
   Py_XDECREF(usable);
   if (!kept) return false;
@@ -191,26 +192,29 @@ bool tensor_read(tensor_reader *reader, PyObject *tensor, const char *argument, 
   return is_on_the_device(reader, &view) || refuse_device(reader, tensor, argument, index);
 }
 
-static bool read_offset_array(tensor_reader *reader, PyObject *array, offset_list *result) {
-  PyObject *usable = PyObject_CallFunctionObjArgs(numpy.offsets_in_memory, array, NULL);
+static bool read_offset_array(tensor_reader *reader, PyObject *array, const char *name,
+                              offset_list *result) {
+  PyObject *usable =
+      PyObject_CallFunction(numpy.offsets_in_memory, "Oss", array, name, reader->first_name);
   const bool ok = usable && keep_copy(reader, usable) && array_read_offsets(usable, result);
   Py_XDECREF(usable);
   return ok;
 }
 
-bool tensor_read_offsets(tensor_reader *reader, PyObject *tensor, offset_list *result) {
-  if (reader->reads_arrays) return read_offset_array(reader, tensor, result);
+bool tensor_read_offsets(tensor_reader *reader, PyObject *tensor, const char *name,
+                         offset_list *result) {
+  if (reader->reads_arrays) return read_offset_array(reader, tensor, name, result);
   if (reader->use == USE_SHAPES) {
     *result = (offset_list){.length = PyLong_AsLongLong(tensor)};
     return !PyErr_Occurred();
   }
   dlpack_tensor view;
   if (!are_ordinary_offsets(reader, tensor, &view) &&
-      !inspect(reader, tensor, "offs", NOT_IN_A_LIST, &view))
+      !inspect(reader, tensor, name, NOT_IN_A_LIST, &view))
     return false;
   *result = (offset_list){dlpack_data(&view), view.shape[0],
                           view.type_bits == 64 ? COVEY_INT64 : COVEY_INT32};
-  return is_on_the_device(reader, &view) || refuse_device(reader, tensor, "offs", NOT_IN_A_LIST);
+  return is_on_the_device(reader, &view) || refuse_device(reader, tensor, name, NOT_IN_A_LIST);
 }
 
 bool tensor_parse_out_dtype(const tensor_reader *reader, PyObject *given, covey_dtype *dtype) {

@@ -40,8 +40,9 @@ enum { NOT_IN_A_LIST = -1 };
 bool tensor_read(tensor_reader *reader, PyObject *tensor, const char *argument, Py_ssize_t index,
                  matrix *result);
 
-/* Errors call it offs. Under USE_SHAPES it is just the length. */
-bool tensor_read_offsets(tensor_reader *reader, PyObject *tensor, offset_list *result);
+/* Under USE_SHAPES it is just the length. */
+bool tensor_read_offsets(tensor_reader *reader, PyObject *tensor, const char *name,
+                         offset_list *result);
 
 bool tensor_parse_out_dtype(const tensor_reader *reader, PyObject *given, covey_dtype *dtype);
 

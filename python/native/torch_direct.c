@@ -150,9 +150,9 @@ direct_block *direct_block_create_as(matrix *d, int gpu) {
 }
 
 PyObject *direct_block_cut(direct_block *block, int64_t offset, const matrix *layout) {
-  const int64_t sizes[] = {layout->rows, layout->columns};
-  const int64_t strides[] = {layout->row_stride, layout->col_stride};
-  return reinterpret(block, 2, sizes, strides, offset);
+  const dimensions wanted = matrix_dimensions(layout);
+  const int padding = 3 - layout->ndim;
+  return reinterpret(block, layout->ndim, wanted.shape + padding, wanted.strides + padding, offset);
 }
 
 void direct_block_release(direct_block *block) { call.release(block); }

@@ -48,7 +48,7 @@ direct_block *direct_block_create_as(matrix *d, int gpu);
 /* Releases the block into a Python tensor. */
 PyObject *direct_block_wrap(direct_block *block);
 
-/* A matrix laid out as `layout`, `offset` elements into the block, which it keeps alive. It has its
+/* A tensor laid out as `layout`, `offset` elements into the block, which it keeps alive. It has its
  * own version counter and is no autograd view. */
 PyObject *direct_block_cut(direct_block *block, int64_t offset, const matrix *layout);
 

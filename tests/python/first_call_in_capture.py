@@ -3,6 +3,7 @@
 import torch
 
 import covey
+from attention_checks import as_lists, assert_attention, assert_packed, packed_operands
 from gemm_checks import assert_exact_products, mixed_sizes, operands
 from ragged_checks import assert_ragged, ragged_operands
 from table_checks import blank_outputs, table_of
@@ -17,8 +18,12 @@ if __name__ == "__main__":
     results = {"table": blank_outputs(A, B)}
     table = table_of(A, B, results["table"])
     x, w, offs = ragged_operands("m", [100, 0, 156], 64, dtype=torch.bfloat16, device="cuda")
+    packed = packed_operands([70, 9], dims=(64, 64), dtype=torch.float16, device="cuda")
+    lists = as_lists(*packed_operands([20, 3], device="cuda"))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
+        attended = covey.varlen_attention(*packed, return_lse=True)
+        listed = covey.attention(*lists, return_lse=True)
         y = covey.grouped_mm(x, w, offs)
         results["list"] = covey.gemm(A, B)
         results["plan"] = covey.plan(A, B).run()
@@ -26,8 +31,11 @@ if __name__ == "__main__":
     for a in A:
         a.neg_()
     offs[0] = 7
+    packed[3][1] = 7
     graph.replay()
     covey.check_errors()
+    assert_packed(on_cpu(attended), *on_cpu(packed))
+    assert_attention(*map(on_cpu, (*listed, *lists)))
     assert_ragged(y.cpu(), *on_cpu([x, w, offs]))
     for source, D in results.items():
         assert_exact_products(on_cpu(D), on_cpu(A), on_cpu(B), f"From the {source}.")

@@ -1,0 +1,190 @@
+"""Attention over sequences of different lengths. A plain call goes straight to the extension."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+from covey import _native
+from covey._gemm import Matrix
+
+Causal = bool | Literal["bottom_right", "top_left"]
+
+
+@overload
+def attention(
+    Q: Sequence[Matrix],
+    K: Sequence[Matrix],
+    V: Sequence[Matrix],
+    *,
+    causal: Causal = ...,
+    scale: float | None = ...,
+    window: Sequence[int] = ...,
+    softcap: float = ...,
+    return_lse: Literal[False] = ...,
+    deterministic: bool = ...,
+    out: Sequence[Matrix] | None = ...,
+) -> list[Matrix]: ...
+@overload
+def attention(
+    Q: Sequence[Matrix],
+    K: Sequence[Matrix],
+    V: Sequence[Matrix],
+    *,
+    causal: Causal = ...,
+    scale: float | None = ...,
+    window: Sequence[int] = ...,
+    softcap: float = ...,
+    return_lse: Literal[True],
+    deterministic: bool = ...,
+    out: Sequence[Matrix] | None = ...,
+) -> tuple[list[Matrix], list[Matrix]]: ...
+@overload
+def attention(
+    Q: Sequence[Matrix],
+    K: Sequence[Matrix],
+    V: Sequence[Matrix],
+    *,
+    causal: Causal = ...,
+    scale: float | None = ...,
+    window: Sequence[int] = ...,
+    softcap: float = ...,
+    return_lse: bool,
+    deterministic: bool = ...,
+    out: Sequence[Matrix] | None = ...,
+) -> list[Matrix] | tuple[list[Matrix], list[Matrix]]: ...
+def attention(
+    Q: Sequence[Matrix],
+    K: Sequence[Matrix],
+    V: Sequence[Matrix],
+    *,
+    causal: Causal = False,
+    scale: float | None = None,
+    window: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    out: Sequence[Matrix] | None = None,
+) -> Any:
+    """Return softmax(scale * q @ k.T) @ v for each head of each member of the lists.
+
+    Args:
+        Q, K, V: Lists or tuples of [queries, heads, dim], [keys, kv_heads, dim] and
+            [keys, kv_heads, v_dim] tensors of one dtype on one device, with any strides; or of
+            NumPy arrays. kv_heads divides heads, and dims are at most 256.
+        causal: Hide the keys after a query's place. True, or "bottom_right", puts the last query
+            at the last key; "top_left" puts the first at the first.
+        scale: Defaults to 1 / sqrt(dim).
+        window: How many keys a query sees before and after its place; -1 for all.
+        softcap: If above 0, a scaled score s becomes softcap * tanh(s / softcap).
+        return_lse: Return (out, lse), where lse[i] is the scores' log-sum-exp, [heads, queries].
+        deterministic: The forward pass is repeatable either way.
+        out: [queries, heads, v_dim] tensors to write and return.
+
+    A query that sees no key gets zeros, and an lse of -inf.
+    It takes part in autocast, torch.compile and torch.export, but has no backward pass.
+    New outputs share allocations of up to 8 MiB: clone one to keep it without its neighbours.
+
+    Raises:
+        ValueError: A size, device or value is wrong.
+        TypeError: A dtype or a kind of object is wrong.
+        RuntimeError: A tensor needs a gradient.
+    """
+    leading = causal, scale, window, softcap, return_lse, deterministic, out
+    loaded_torch = sys.modules.get("torch")
+    if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
+        result = _native.attention(*leading, Q, K, V, False)
+        if result is not None:
+            return result
+    from covey import _attention_dispatch
+
+    return _attention_dispatch.attention(leading, Q, K, V)
+
+
+@overload
+def varlen_attention(
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    cu_q: Matrix,
+    cu_k: Matrix,
+    *,
+    seqused_k: Matrix | None = ...,
+    causal: Causal = ...,
+    scale: float | None = ...,
+    window: Sequence[int] = ...,
+    softcap: float = ...,
+    return_lse: Literal[False] = ...,
+    deterministic: bool = ...,
+    out: Matrix | None = ...,
+) -> Matrix: ...
+@overload
+def varlen_attention(
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    cu_q: Matrix,
+    cu_k: Matrix,
+    *,
+    seqused_k: Matrix | None = ...,
+    causal: Causal = ...,
+    scale: float | None = ...,
+    window: Sequence[int] = ...,
+    softcap: float = ...,
+    return_lse: Literal[True],
+    deterministic: bool = ...,
+    out: Matrix | None = ...,
+) -> tuple[Matrix, Matrix]: ...
+@overload
+def varlen_attention(
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    cu_q: Matrix,
+    cu_k: Matrix,
+    *,
+    seqused_k: Matrix | None = ...,
+    causal: Causal = ...,
+    scale: float | None = ...,
+    window: Sequence[int] = ...,
+    softcap: float = ...,
+    return_lse: bool,
+    deterministic: bool = ...,
+    out: Matrix | None = ...,
+) -> Matrix | tuple[Matrix, Matrix]: ...
+def varlen_attention(
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    cu_q: Matrix,
+    cu_k: Matrix,
+    *,
+    seqused_k: Matrix | None = None,
+    causal: Causal = False,
+    scale: float | None = None,
+    window: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    out: Matrix | None = None,
+) -> Any:
+    """`attention`, with its options and errors, on sequences that lie one after the other.
+
+    Args:
+        q, k, v, out: One tensor each, [tokens, heads, dim].
+        cu_q, cu_k: Sequence s has the tokens from cu[s] up to cu[s + 1]. Each is int32 or int64, on
+            q's device. A GPU clamps bad offsets, and `check_errors` reports them.
+        seqused_k: Sequence s has only the first seqused_k[s] of its keys.
+
+    A query in no sequence sees no key. lse is [heads, tokens].
+    """
+    leading = causal, scale, window, softcap, return_lse, deterministic, out
+    loaded_torch = sys.modules.get("torch")
+    if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
+        result = _native.varlen_attention(*leading, q, k, v, cu_q, cu_k, seqused_k)
+        if result is not None:
+            return result
+    from covey import _attention_dispatch
+
+    return _attention_dispatch.varlen_attention(leading, q, k, v, cu_q, cu_k, seqused_k)

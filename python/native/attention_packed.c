@@ -1,0 +1,118 @@
+/* covey.varlen_attention. */
+#include "attention.h"
+
+#include "arrays.h"
+#include "attention_problem.h"
+#include "contexts.h"
+#include "outputs.h"
+
+enum { PACKED_CU_Q = ATTENTION_SHARED_COUNT, PACKED_CU_K, PACKED_SEQUSED_K, PACKED_VALUE_COUNT };
+
+typedef struct packed_call {
+  attention_call shared;
+  PyObject *given_out; /* Borrowed, or null. */
+  covey_varlen_problem problem;
+  matrix out, lse;
+} packed_call;
+
+/* Reads a vector with an entry for each sequence, and `extra` more. */
+static bool read_indices(packed_call *call, PyObject *tensor, const char *name, int64_t extra,
+                         covey_indices *indices) {
+  offset_list list;
+  if (!tensor_read_offsets(&call->shared.reader, tensor, name, &list)) return false;
+  *indices = (covey_indices){list.data, list.type};
+  const long long sequences = call->problem.sequences;
+  if (sequences == UNKNOWN_SIDE || !sides_differ(list.length, sequences + extra)) return true;
+  PyErr_Format(PyExc_ValueError, "%s has length %lld, but cu_q's %lld sequences need %lld", name,
+               (long long)list.length, sequences, sequences + extra);
+  return false;
+}
+
+static bool fill_offsets(packed_call *call, PyObject *const *values) {
+  covey_varlen_problem *problem = &call->problem;
+  offset_list cu_q;
+  if (!tensor_read_offsets(&call->shared.reader, values[PACKED_CU_Q], "cu_q", &cu_q)) return false;
+  if (cu_q.length == 0) {
+    PyErr_SetString(PyExc_ValueError,
+                    "cu_q is empty; it needs one entry more than there are sequences");
+    return false;
+  }
+  problem->sequences = cu_q.length == UNKNOWN_SIDE ? UNKNOWN_SIDE : cu_q.length - 1;
+  problem->q_offsets = (covey_indices){cu_q.data, cu_q.type};
+  return read_indices(call, values[PACKED_CU_K], "cu_k", 1, &problem->k_offsets) &&
+         (values[PACKED_SEQUSED_K] == Py_None ||
+          read_indices(call, values[PACKED_SEQUSED_K], "seqused_k", 0, &problem->used_keys));
+}
+
+static bool fill_problem(packed_call *call, PyObject *const *values, tensor_use use) {
+  call->given_out = values[ATTENTION_OUT] == Py_None ? NULL : values[ATTENTION_OUT];
+  call->problem.size = sizeof call->problem;
+  const attention_operands given = {values[ATTENTION_Q], values[ATTENTION_K], values[ATTENTION_V],
+                                    call->given_out, NOT_IN_A_LIST};
+  if (!tensor_reader_open(&call->shared.reader, use, given.q, "q") ||
+      !attention_problem_fill(&call->shared, given, &call->problem.whole, &call->out))
+    return false;
+  call->lse = attention_lse_layout(&call->shared, &call->problem.whole);
+  return fill_offsets(call, values);
+}
+
+static PyObject *create(const tensor_reader *reader, matrix *layout) {
+  return reader->reads_arrays ? array_create(layout)
+                              : output_create(layout, tensor_reader_gpu(reader));
+}
+
+static bool launch(packed_call *call) {
+  const tensor_reader *reader = &call->shared.reader;
+  const int gpu = tensor_reader_gpu(reader);
+  covey_context *context = context_for(gpu);
+  covey_stream stream = NULL;
+  if (!context || !torch_current_stream(gpu, &stream)) return false;
+  attention_set_outputs(&call->problem.whole, &call->out, &call->lse);
+
+  PyThreadState *thread = PyEval_SaveThread();
+  const covey_status status =
+      covey_varlen_attention(context, &call->shared.options, &call->problem, stream);
+  PyEval_RestoreThread(thread);
+  return check_status(status) &&
+         (!call->given_out || reader->reads_arrays || torch_increment_version(call->given_out));
+}
+
+static PyObject *run(packed_call *call) {
+  const tensor_reader *reader = &call->shared.reader;
+  PyObject *out = call->given_out ? Py_NewRef(call->given_out) : create(reader, &call->out);
+  if (!out) return NULL;
+  PyObject *lse = call->shared.returns_lse ? create(reader, &call->lse) : NULL;
+  const bool ok = (lse || !call->shared.returns_lse) && launch(call);
+  PyObject *result = ok ? attention_result(out, lse) : NULL;
+  Py_DECREF(out);
+  Py_XDECREF(lse);
+  return result;
+}
+
+static PyObject *with_call(PyObject *const *values, Py_ssize_t value_count, tensor_use use) {
+  packed_call call = {0};
+  PyObject *result = NULL;
+  if (attention_parse(values, value_count, PACKED_VALUE_COUNT, &call.shared) &&
+      fill_problem(&call, values, use))
+    result = use == USE_SHAPES ? Py_NewRef(Py_True) : run(&call);
+  else if (call.shared.reader.hands_over)
+    result = Py_NewRef(Py_None);
+  tensor_reader_close(&call.shared.reader);
+  return result;
+}
+
+PyObject *python_varlen_attention(PyObject *module, PyObject *const *values,
+                                  Py_ssize_t value_count) {
+  (void)module;
+  return with_call(values, value_count, USE_OR_HAND_OVER);
+}
+
+PyObject *python_compute_varlen(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {
+  (void)module;
+  return with_call(values, value_count, USE_DIRECTLY);
+}
+
+PyObject *python_check_varlen(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {
+  (void)module;
+  return with_call(values, value_count, USE_SHAPES);
+}

@@ -1,0 +1,169 @@
+"""Bad arguments and bad offsets: each is named, and alike with and without memory."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import covey
+from attention_checks import as_lists, assert_packed, packed_operands, varlen_on_dirty_memory
+from ragged_checks import ends
+
+NAMES = "q", "k", "v", "cu_q", "cu_k"
+eager_and_traced = pytest.mark.parametrize("where", ["cpu", "meta"])
+
+
+def refused(kind, message):
+    return pytest.raises(kind, match=re.escape(message))
+
+
+def sound_call(device="cpu"):
+    """q is [5, 4, 16]; k and v are [5, 2, 16]."""
+    return dict(zip(NAMES, packed_operands([2, 3], device=device), strict=True))
+
+
+def moved(arguments, where):
+    return {key: x.to(where) if torch.is_tensor(x) else x for key, x in arguments.items()}
+
+
+def kv(*shape):
+    return {"k": torch.ones(shape), "v": torch.ones(shape)}
+
+
+@eager_and_traced
+@pytest.mark.parametrize(
+    ("change", "kind", "message"),
+    [
+        ({"q": None}, TypeError, "q must be a torch.Tensor"),
+        ({"v": np.ones((5, 2, 16))}, TypeError, "v must be a torch.Tensor, not ndarray"),
+        (
+            {"q": torch.ones(1, 5, 4, 16)},
+            ValueError,
+            "q must be 3-D, [tokens, heads, dim], not 4-D",
+        ),
+        ({"k": torch.ones(5, 2, 16).half()}, TypeError, "k has dtype torch.float16, but q has"),
+        ({"v": torch.ones(5, 2, 16).int()}, TypeError, "v has dtype torch.int32"),
+        (kv(5, 2, 8), ValueError, "dims differ: q has shape [5, 4, 16] and k has [5, 2, 8]"),
+        ({"v": torch.ones(6, 2, 16)}, ValueError, "lengths differ: k has shape [5, 2, 16] and v"),
+        ({"v": torch.ones(5, 1, 16)}, ValueError, "numbers of heads differ"),
+        (kv(5, 3, 16), ValueError, "the KV heads must divide the query heads"),
+        (kv(5, 0, 16), ValueError, "the KV heads must divide the query heads"),
+        ({"v": torch.ones(5, 2, 257)}, ValueError, "[5, 2, 257], over the limit of 256"),
+        ({"q": torch.ones(1).expand(2**30, 4, 16)}, ValueError, "limit of 536870912 tokens"),
+        ({"q": torch.ones(1).expand(5, 2**17, 16)}, ValueError, "limit of 65536 heads"),
+        ({"q": torch.ones(1).expand(2**29, 128, 16)}, ValueError, "for tokens times heads"),
+        ({"out": torch.ones(5, 2, 16)}, ValueError, "out has shape [5, 2, 16], but the result has"),
+        ({"out": torch.ones(5, 4, 16).double()}, TypeError, "out has dtype torch.float64"),
+        ({"cu_q": [0, 2, 5]}, TypeError, "cu_q must be a torch.Tensor, not list"),
+        ({"cu_k": None}, TypeError, "cu_k must be a torch.Tensor, not NoneType"),
+        ({"cu_k": torch.ones(3)}, TypeError, "cu_k has dtype torch.float32; it must be"),
+        ({"cu_q": torch.ones(1, 3).int()}, ValueError, "cu_q must be 1-D, not 2-D"),
+        ({"cu_q": torch.ones(0).int()}, ValueError, "cu_q is empty"),
+        ({"cu_k": torch.tensor([0, 5])}, ValueError, "length 2, but cu_q's 2 sequences need 3"),
+        ({"seqused_k": torch.tensor([1, 1, 1])}, ValueError, "seqused_k has length 3"),
+        ({"causal": 1}, TypeError, "causal must be False, True, 'bottom_right' or 'top_left'"),
+        ({"causal": "left"}, ValueError, "not 'left'"),
+        ({"scale": torch.tensor(1.0)}, TypeError, "scale must be a real number or None"),
+        ({"softcap": None}, TypeError, "softcap must be a real number"),
+        ({"window": 4}, TypeError, "window must be a pair"),
+        ({"window": (1, 2, 3)}, ValueError, "window must be a pair"),
+        ({"window": (1.0, 2)}, TypeError, "window[0] must be an int, not float"),
+        ({"window": (1, -2)}, ValueError, "window[1] is -2"),
+        ({"return_lse": 1}, TypeError, "return_lse must be a bool"),
+        ({"deterministic": None}, TypeError, "deterministic must be a bool"),
+    ],
+)
+def test_packed_mistakes(where, change, kind, message):
+    with refused(kind, message):
+        covey.varlen_attention(**moved(sound_call() | change, where))
+
+
+@eager_and_traced
+def test_list_mistakes(where):
+    Q, K, V = ([x.to(where) for x in xs] for xs in as_lists(**sound_call()))
+    with refused(TypeError, "Q must be a list or tuple of tensors, not Tensor"):
+        covey.attention(Q[0], K, V)
+    with refused(ValueError, "V has length 1, but Q has length 2"):
+        covey.attention(Q, K, V[:1])
+    with refused(ValueError, "out has length 0, but Q has length 2"):
+        covey.attention(Q, K, V, out=[])
+    with refused(TypeError, "K[1] must be a torch.Tensor, not NoneType"):
+        covey.attention(Q, [K[0], None], V)
+    with refused(TypeError, "Q[1] has dtype torch.float16, but Q[0] has torch.float32"):
+        covey.attention([Q[0], Q[1].half()], K, V)
+    with refused(ValueError, "must divide the query heads: Q[1] has shape [3, 3, 16] and K[1]"):
+        covey.attention([Q[0], Q[1][:, :3]], K, V)
+
+
+@pytest.mark.parametrize(
+    "options", [{"scale": math.nan}, {"scale": 1e300}, {"softcap": -1}, {"softcap": math.inf}]
+)
+def test_bad_numbers_change_nothing(device, options):
+    call = sound_call(device)
+    out = torch.zeros_like(call["q"])
+    with refused(ValueError, *options):
+        covey.varlen_attention(**call, **options, out=out)
+    assert (out._version, out.count_nonzero()) == (0, 0)
+
+
+def test_overlapping_outputs(device):
+    Q, K, V = as_lists(**sound_call(device))
+    with pytest.raises(ValueError, match="problem 1"):
+        covey.attention(Q, K, V, out=[torch.empty_like(Q[0]), Q[1]])
+    with pytest.raises(ValueError, match="stride"):
+        covey.varlen_attention(**sound_call(device), out=Q[0].new_empty(16).expand(5, 4, 16))
+
+
+@eager_and_traced
+def test_gradients_are_refused_in_grad_mode(where):
+    call = moved(sound_call(), where)
+    call["v"].requires_grad_()
+    with refused(RuntimeError, "v requires a gradient"):
+        covey.varlen_attention(**call)
+    with refused(RuntimeError, "V[0] requires a gradient"):
+        covey.attention(*([call[name]] for name in "qkv"))
+    with torch.no_grad():
+        assert not covey.varlen_attention(**call).requires_grad
+
+
+def test_arrays_and_tensors_do_not_mix():
+    call = sound_call()
+    with refused(TypeError, "cu_k must be a numpy.ndarray like q, not Tensor"):
+        covey.varlen_attention(**call | {name: call[name].numpy() for name in NAMES[:4]})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES[1:])
+def test_mixed_devices(name):
+    with refused(ValueError, f"{name} is on cpu, but q is on cuda:0"):
+        covey.varlen_attention(**sound_call("cuda") | {name: sound_call()[name]})
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("name", "bad", "clamped"),
+    [
+        ("cu_q", (-3, 4, 8, 12), (0, 4, 8, 12)),
+        ("cu_q", (0, 9, 2, 12), (0, 9, 9, 12)),
+        ("cu_k", (0, 4, 2**31 - 1, 12), (0, 4, 12, 12)),
+        ("cu_k", (0, 4, 8, 13), (0, 4, 8, 12)),
+        ("seqused_k", (2, 5, 1), (2, 4, 1)),
+        ("seqused_k", (2, -1, 1), (2, 0, 1)),
+    ],
+)
+def test_bad_offsets(device, dtype, name, bad, clamped):
+    operands = packed_operands([4, 4, 4], dims=(64, 64), dtype=dtype, device=device)
+    call = dict(zip(NAMES, operands, strict=True)) | {name: ends(*bad, device=device)}
+    if device == "cpu":
+        out = torch.zeros_like(call["q"])
+        with pytest.raises(ValueError, match=r"offset|used_keys"):
+            covey.varlen_attention(**call, out=out)
+        assert not out.any()
+    else:
+        results = varlen_on_dirty_memory(**call)
+        with pytest.raises(ValueError, match=r"offset|used_keys"):
+            covey.check_errors()
+        assert_packed(results, **call | {name: ends(*clamped, device=device)})
+    covey.check_errors()
