@@ -41,11 +41,13 @@ test-gpu:
 test-gpu-ptx:
 	COVEY_REQUIRE_GPU=1 CUDA_FORCE_PTX_JIT=1 $(BUILD)/tests/test_random --backend cuda $(ARGS)
 	COVEY_REQUIRE_GPU=1 CUDA_FORCE_PTX_JIT=1 $(BUILD)/tests/test_ragged_random --backend cuda $(ARGS)
+	COVEY_REQUIRE_GPU=1 CUDA_FORCE_PTX_JIT=1 $(BUILD)/tests/test_attention_random --backend cuda $(ARGS)
 
 memcheck = COVEY_REQUIRE_GPU=1 compute-sanitizer --error-exitcode 1
 test-gpu-memcheck:
 	$(memcheck) $(BUILD)/tests/test_random --backend cuda --memcheck $(ARGS)
 	$(memcheck) $(BUILD)/tests/test_ragged_random --backend cuda --memcheck $(ARGS)
+	$(memcheck) $(BUILD)/tests/test_attention_random --backend cuda --memcheck $(ARGS)
 
 bench:
 	PYTHONPATH=$(BUILD)/python $(python) -m bench $(ARGS)

@@ -34,7 +34,7 @@ endif()
 # Through the public header, on each back end.
 set(backend_tests cases refusals rounding huge random sources
   ragged_cases ragged_refusals ragged_random
-  attention_random)
+  attention_cases attention_refusals attention_random)
 set(cuda_tests ${backend_tests})
 if(COVEY_HAS_CUDA)
   list(APPEND cuda_tests graphs streams ragged_streams)

@@ -4,8 +4,9 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "attention/verify.h"
 #include "ragged/layer.h"
-#include "support/check.h"
+#include "support/each_kernel.h"
 
 #define FAR_BYTES ((INT64_C(1) << 33) + (1 << 20))
 #define POOL_BYTES (FAR_BYTES + (1 << 20))
@@ -138,6 +139,63 @@ static void far_lines(arena *memory, covey_dtype dtype, const char *kernel) {
   }
 }
 
+/* The token stride, or if the arrays are head-major the head stride, carries addresses past 2^32.
+ */
+static void check_far_heads(setting in, attention_form form, bool head_major, far_layout layout) {
+  enum { SIDE = 40, HEADS = 2, LINES = SIDE * HEADS };
+  attention_call call = attention_create(in.memory, in.dtype, form, form == FORM_LIST ? 1 : 2);
+  call.options.kernel = in.kernel;
+  attention *a = form == FORM_LIST ? call.members : &call.whole;
+  *a = (attention){SIDE, SIDE, HEADS, HEADS, .dim = SIDE, .v_dim = SIDE};
+  attention_shape_arrays(a, in.dtype);
+  heads_array *arrays[] = {&a->q, &a->k, &a->v, &a->out};
+  for (int i = 0; i < 4 && head_major; i++) {
+    arrays[i]->first.row_stride = SIDE;
+    arrays[i]->head_stride = (int64_t)SIDE * SIDE;
+  }
+  attention_reserve_arrays(a, in.memory, VALUES_REALS, 0);
+  for (int s = 1; s <= 2 && form == FORM_PACKED; s++)
+    call.q_offsets.values[s] = call.k_offsets.values[s] = s == 1 ? 23 : SIDE - 2;
+  attention_commit(&call);
+  attention_fill(&call);
+  arena_upload(in.memory);
+
+  covey_attention_problem *far = form == FORM_LIST ? call.problems : &call.batch.whole;
+  covey_heads_input *inputs[] = {&far->q, &far->k, &far->v};
+  covey_output lines = {0};
+  for (int i = 0; i < 4; i++) {
+    lines = spread(&arrays[i]->first, LINES, in.memory, layout, i);
+    int64_t token = lines.row_stride * (head_major ? 1 : HEADS);
+    int64_t head = lines.row_stride * (head_major ? SIDE : 1);
+    if (i < 3) *inputs[i] = (covey_heads_input){lines.data, token, head, 1};
+    far->out = (covey_heads_output){lines.data, token, head, 1};
+  }
+  matrix lse_lines = a->lse;
+  lse_lines.rows = SIDE;
+  far->lse = spread(&lse_lines, HEADS, in.memory, layout, 4);
+
+  const char *kernel = attention_explain(&call);
+  CHECK_THAT(attention_launch(&call) == COVEY_OK, "%s", covey_last_error());
+  const char *fault = in.memory->device->memory->wait(in.memory->device);
+  if (fault) give_up("%s, %s, layout %d: %s", kernel, form_names[form], layout, fault);
+  memcpy(in.memory->after, in.memory->before, (size_t)in.memory->bytes);
+  gather(&a->out.first, LINES, in.memory, lines);
+  gather(&lse_lines, HEADS, in.memory, far->lse);
+  char verdict[VERDICT_BYTES];
+  CHECK_THAT(attention_verify(&call, verdict), "%s, %s, layout %d, head-major %d: %s", kernel,
+             form_names[form], layout, head_major, verdict);
+  attention_free(&call);
+}
+
+static void far_heads(arena *memory, covey_dtype dtype, const char *kernel) {
+  setting in = {memory, dtype, kernel};
+  for (attention_form form = FORM_LIST; form < FORM_COUNT; form++) {
+    check_far_heads(in, form, false, ROWS_APART);
+    check_far_heads(in, form, true, ROWS_APART);
+    check_far_heads(in, form, form == FORM_LIST, ROWS_BACKWARDS);
+  }
+}
+
 /* Copies the first `filled` elements over the rest. */
 static void repeat(const device *on, uint16_t *vector, int64_t filled) {
   for (; filled < LONG_SIDE; filled *= 2) {
@@ -203,6 +261,7 @@ int main(int argc, char **argv) {
   arena memory = {.device = &on};
   pool = allocate_pool(&on);
   for_each_gemm_kernel(&memory, far_lines);
+  for_each_kernel(&memory, covey_attention_kernel_name, far_heads);
   if (on.backend == COVEY_BACKEND_CUDA) { /* The CPU would need 8 GiB and minutes. */
     long_side(&on, NULL, true, false);
     long_side(&on, NULL, false, false);

@@ -35,9 +35,45 @@ _Static_assert(offsetof(covey_ragged_problem, whole) == 8 &&
                    offsetof(covey_ragged_problem, offset_type) == 256 &&
                    offsetof(covey_ragged_problem, cut) == 260,
                "a ragged problem grows only at its end");
+_Static_assert(sizeof(covey_heads_input) == 32 && sizeof(covey_heads_output) == 32 &&
+                   offsetof(covey_heads_input, token_stride) == 8 &&
+                   offsetof(covey_heads_input, head_stride) == 16 &&
+                   offsetof(covey_heads_output, token_stride) == 8 &&
+                   offsetof(covey_heads_output, head_stride) == 16 && sizeof(covey_indices) == 16 &&
+                   offsetof(covey_indices, type) == 8,
+               "arrays lie inside other structs, and so never grow");
+_Static_assert(sizeof(covey_attention_problem) == 256 &&
+                   offsetof(covey_attention_problem, keys) == 8 &&
+                   offsetof(covey_attention_problem, heads) == 16 &&
+                   offsetof(covey_attention_problem, kv_heads) == 24 &&
+                   offsetof(covey_attention_problem, dim) == 32 &&
+                   offsetof(covey_attention_problem, v_dim) == 40 &&
+                   offsetof(covey_attention_problem, q) == 48 &&
+                   offsetof(covey_attention_problem, k) == 80 &&
+                   offsetof(covey_attention_problem, v) == 112 &&
+                   offsetof(covey_attention_problem, out) == 144 &&
+                   offsetof(covey_attention_problem, lse) == 176,
+               "attention's record keeps its size and layout");
+_Static_assert(offsetof(covey_attention_options, dtype) == 8 &&
+                   offsetof(covey_attention_options, causal) == 12 &&
+                   offsetof(covey_attention_options, anchor) == 16 &&
+                   offsetof(covey_attention_options, has_scale) == 20 &&
+                   offsetof(covey_attention_options, scale) == 24 &&
+                   offsetof(covey_attention_options, softcap) == 32 &&
+                   offsetof(covey_attention_options, window_left) == 40 &&
+                   offsetof(covey_attention_options, window_right) == 48 &&
+                   offsetof(covey_attention_options, kernel) == 56,
+               "attention's options grow only at their end");
+_Static_assert(offsetof(covey_varlen_problem, whole) == 8 &&
+                   offsetof(covey_varlen_problem, sequences) == 264 &&
+                   offsetof(covey_varlen_problem, q_offsets) == 272 &&
+                   offsetof(covey_varlen_problem, k_offsets) == 288 &&
+                   offsetof(covey_varlen_problem, used_keys) == 304,
+               "a packed batch grows only at its end");
 _Static_assert(COVEY_F16 == 1 && COVEY_BF16 == 2 && COVEY_F32 == 3 && COVEY_F64 == 4 &&
                    COVEY_INT32 == 0 && COVEY_INT64 == 1 && COVEY_CUT_NONE == 0 &&
-                   COVEY_CUT_M == 1 && COVEY_CUT_N == 2 && COVEY_CUT_K == 3,
+                   COVEY_CUT_M == 1 && COVEY_CUT_N == 2 && COVEY_CUT_K == 3 &&
+                   COVEY_BOTTOM_RIGHT == 0 && COVEY_TOP_LEFT == 1,
                "enumerators keep their values");
 
 static void statuses_have_their_names(void) {
@@ -70,7 +106,11 @@ static void null_means_what_the_header_says(void) {
   CHECK(covey_kernel_name(context, COVEY_F32, -1) == NULL);
   CHECK(covey_kernel_name(context, COVEY_F32, INT32_MAX) == NULL);
   CHECK(covey_kernel_name(context, COVEY_DTYPE_DEFAULT, 0) == NULL);
+  CHECK(covey_attention_kernel_name(context, COVEY_F32, 0) != NULL);
+  CHECK(covey_attention_kernel_name(context, COVEY_F32, -1) == NULL);
+  CHECK(covey_attention_kernel_name(context, COVEY_DTYPE_DEFAULT, 0) == NULL);
   covey_context_destroy(context);
+  CHECK(covey_attention_kernel_name(NULL, COVEY_F32, 0) == NULL);
   CHECK(covey_kernel_name(NULL, COVEY_F32, 0) == NULL);
   CHECK(covey_context_description(NULL)[0] == '\0');
   covey_context_destroy(NULL);
@@ -98,11 +138,41 @@ static void ragged_problems_may_grow(void) {
   covey_context_destroy(context);
 }
 
+static void attention_structs_may_grow(void) {
+  covey_context *context = NULL;
+  REQUIRE_OK(covey_context_create(NULL, &context));
+  float zero = 0, v = 2, out = 0;
+  const int32_t offsets[] = {0, 1};
+  struct {
+    covey_attention_options known;
+    int64_t later;
+  } options = {{.size = 64, .dtype = COVEY_F32}, 1};
+  struct {
+    covey_varlen_problem known;
+    int64_t later;
+  } p = {{.size = 320, .sequences = 1, .q_offsets.data = offsets, .k_offsets.data = offsets}, 1};
+  p.known.whole = (covey_attention_problem){
+      1, 1, 1, 1, 1, 1, .q.data = &zero, .k.data = &zero, .v.data = &v, .out.data = &out};
+  CHECK(covey_varlen_attention(context, &options.known, &p.known, NULL) == COVEY_OK && out == 2);
+  v = 5;
+  options.known.size = sizeof options;
+  p.known.size = sizeof p;
+  CHECK(covey_attention(context, &options.known, &p.known.whole, 1, NULL) == COVEY_UNSUPPORTED);
+  CHECK(strstr(covey_last_error(), "covey_attention_options"));
+  options.later = 0;
+  CHECK(covey_varlen_attention(context, &options.known, &p.known, NULL) == COVEY_UNSUPPORTED);
+  CHECK(strstr(covey_last_error(), "covey_varlen_problem") && out == 2);
+  p.later = 0;
+  CHECK(covey_varlen_attention(context, &options.known, &p.known, NULL) == COVEY_OK && out == 5);
+  covey_context_destroy(context);
+}
+
 int main(void) {
   CHECK(covey_last_error()[0] == '\0');
   statuses_have_their_names();
   versions_agree();
   null_means_what_the_header_says();
   ragged_problems_may_grow();
+  attention_structs_may_grow();
   return check_summary();
 }

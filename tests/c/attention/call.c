@@ -17,6 +17,15 @@ void attention_shape_arrays(attention *a, covey_dtype dtype) {
                     .col_stride = 1};
 }
 
+void attention_reserve_arrays(attention *a, arena *memory, value_kind inputs, int64_t owner) {
+  a->q.first.values = a->k.first.values = a->v.first.values = inputs;
+  heads_reserve(&a->q, memory, 0, "q", owner);
+  heads_reserve(&a->k, memory, 0, "k", owner);
+  heads_reserve(&a->v, memory, 0, "v", owner);
+  heads_reserve(&a->out, memory, 0, "out", owner);
+  matrix_reserve(&a->lse, memory, 0, "lse", owner);
+}
+
 attention_call attention_create(arena *memory, covey_dtype dtype, attention_form form,
                                 int64_t count) {
   arena_clear(memory);
@@ -47,7 +56,7 @@ void attention_free(attention_call *call) {
   free(call->used_keys.values);
 }
 
-static covey_attention_problem record_of(const attention *a, const arena *memory) {
+covey_attention_problem attention_record(const attention *a, const arena *memory) {
   return (covey_attention_problem){.queries = a->queries,
                                    .keys = a->keys,
                                    .heads = a->heads,
@@ -99,7 +108,7 @@ void attention_cut(attention_call *call) {
   const attention *whole = &call->whole;
   call->batch = (covey_varlen_problem){
       .size = sizeof call->batch,
-      .whole = record_of(whole, call->memory),
+      .whole = attention_record(whole, call->memory),
       .sequences = call->count,
       .q_offsets = write_indices(&call->q_offsets, call->memory, call->count + 1),
       .k_offsets = write_indices(&call->k_offsets, call->memory, call->count + 1),
@@ -128,7 +137,7 @@ void attention_commit(attention_call *call) {
   arena_commit(call->memory);
   if (call->form == FORM_PACKED) attention_cut(call);
   for (int64_t i = 0; call->form == FORM_LIST && i < call->count; i++)
-    call->problems[i] = record_of(&call->members[i], call->memory);
+    call->problems[i] = attention_record(&call->members[i], call->memory);
 }
 
 typedef struct filling {

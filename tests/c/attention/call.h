@@ -44,6 +44,9 @@ typedef struct attention_call {
 /* Gives an attention whose extents are set its dense arrays, with no memory yet. */
 void attention_shape_arrays(attention *a, covey_dtype dtype);
 
+void attention_reserve_arrays(attention *a, arena *memory, value_kind inputs, int64_t owner);
+covey_attention_problem attention_record(const attention *a, const arena *memory);
+
 /* Clears the arena. A batch gets zeroed offsets and no used_keys. */
 attention_call attention_create(arena *memory, covey_dtype dtype, attention_form form,
                                 int64_t count);

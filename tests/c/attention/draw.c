@@ -9,10 +9,8 @@ static bool takes(arena *memory, const kernel_reach *reach, int64_t dim, int64_t
   attention *a = call.members;
   *a = (attention){.queries = 2, .keys = 2, .heads = 1, .kv_heads = 1, .dim = dim, .v_dim = dim};
   attention_shape_arrays(a, reach->dtype);
-  a->lse = (matrix){0};
-  heads_reserve(&a->q, memory, skew, "q", 0);
-  heads_reserve(&a->out, memory, 0, "out", 0);
-  a->k = a->v = a->q;
+  attention_reserve_arrays(a, memory, VALUES_PADDING, 0);
+  a->q.first.origin += skew * facts_of(reach->dtype)->size;
   attention_commit(&call);
   bool is_taken = strcmp(attention_explain(&call), reach->kernel) == 0;
   attention_free(&call);

@@ -103,7 +103,7 @@ void reference_row(const kv_reference *kv, int64_t query, int64_t head, expected
   row->lse_tolerance = sum_error + 4 * may.step * (fabs(greatest) + log(total));
   const dtype_facts *out = facts_of(kv->call->options.dtype);
   for (int64_t d = 0; d < v_dim; d++) {
-    /* V's elements are at most 1. */
+    /* Where weights can be tiny, V's elements are at most 1. */
     double drift = ((2 * sum_error + may.weight) * sizes[d] + keys * may.tiny_weight) / total;
     row->out[d] = sums[d] / total;
     row->out_tolerance[d] =

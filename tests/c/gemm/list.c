@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "support/check.h"
+#include "support/each_kernel.h"
 #include "support/parallel.h"
 
 gemm_list gemm_list_create(arena *memory, covey_dtype dtype, int64_t count) {
@@ -102,16 +103,5 @@ void gemm_list_each(const gemm_list *list, void (*body)(void *, int64_t), void *
 }
 
 void for_each_gemm_kernel(arena *memory, void (*test)(arena *, covey_dtype, const char *)) {
-  for (int64_t d = 0; d < COUNT_OF(all_dtypes); d++) {
-    const char *kernel = NULL;
-    int32_t next = 0;
-    do {
-      int failures = check_failure_count();
-      test(memory, all_dtypes[d], kernel);
-      if (check_failure_count() > failures)
-        printf("FAIL the above: %s, kernel %s\n", facts_of(all_dtypes[d])->name,
-               kernel ? kernel : "auto");
-      kernel = covey_kernel_name(memory->device->context, all_dtypes[d], next++);
-    } while (kernel);
-  }
+  for_each_kernel(memory, covey_kernel_name, test);
 }

@@ -3,10 +3,6 @@
 #include <getopt.h>
 #include <inttypes.h>
 #include <sys/mman.h>
-#include <unistd.h>
-
-/* A kernel that hangs would otherwise hide its case and all later ones. */
-enum { PATIENCE_SECONDS = 20 };
 
 /* The cases that took one path through the library. */
 typedef struct path {
@@ -74,12 +70,10 @@ bool series_begin(series *s, const char *kernel, const char *variant, int32_t pa
            description);
   if (asked->only_case >= 0) printf("%s\n", s->state->doing);
   s->path->started++;
-  if (s->memory->device->backend == COVEY_BACKEND_CUDA && !asked->memcheck) alarm(PATIENCE_SECONDS);
   return true;
 }
 
 void series_end(series *s, const char *verdict) {
-  alarm(0);
   if (verdict) {
     printf("FAIL %s => %s\n", s->state->doing, verdict);
     s->path->failed++;
