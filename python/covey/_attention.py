@@ -89,7 +89,7 @@ def attention(
     Raises:
         ValueError: A size, device or value is wrong.
         TypeError: A dtype or a kind of object is wrong.
-        RuntimeError: A tensor needs a gradient.
+        NotImplementedError: A tensor needs a gradient.
     """
     leading = causal, scale, window, softcap, return_lse, deterministic, out
     loaded_torch = sys.modules.get("torch")

@@ -41,7 +41,7 @@ def refuse_gradients(named: Sequence[tuple[str, Any]]) -> None:
         return
     for name, tensor in named:
         if tensor is not None and tensor.requires_grad:
-            raise RuntimeError(
+            raise NotImplementedError(
                 f"{name} requires a gradient, but covey's attention has no backward pass; "
                 "detach it, or call under torch.no_grad()"
             )

@@ -120,9 +120,9 @@ def test_overlapping_outputs(device):
 def test_gradients_are_refused_in_grad_mode(where):
     call = moved(sound_call(), where)
     call["v"].requires_grad_()
-    with refused(RuntimeError, "v requires a gradient"):
+    with refused(NotImplementedError, "v requires a gradient"):
         covey.varlen_attention(**call)
-    with refused(RuntimeError, "V[0] requires a gradient"):
+    with refused(NotImplementedError, "V[0] requires a gradient"):
         covey.attention(*([call[name]] for name in "qkv"))
     with torch.no_grad():
         assert not covey.varlen_attention(**call).requires_grad
