@@ -58,23 +58,43 @@ typedef struct reference {
 
 static void unpack_panel(void *argument, int64_t panel) {
   const reference *job = argument;
-  for (int64_t j = panel * PANEL; j < job->p->n && j < (panel + 1) * PANEL; j++) {
-    double squares = 0;
-    for (int64_t l = 0; l < job->k; l++) {
-      double value = matrix_at(&job->p->b, job->memory, l, j);
-      job->b[(panel * job->k + l) * PANEL + j % PANEL] = value;
-      squares += value * value;
-    }
-    job->b_norm[j] = sqrt(squares);
+  int64_t left = panel * PANEL;
+  matrix part = job->p->b;
+  part.origin += left * part.col_stride * facts_of(part.dtype)->size;
+  part.cols = job->p->n - left < PANEL ? job->p->n - left : PANEL;
+  double squares[PANEL] = {0};
+  for (int64_t l = 0; l < job->k; l++) {
+    double *line = job->b + (panel * job->k + l) * PANEL;
+    matrix_load_row(&part, job->memory, job->memory->before, l, line);
+    for (int64_t j = 0; j < part.cols; j++) squares[j] += line[j] * line[j];
   }
+  for (int64_t j = 0; j < part.cols; j++) job->b_norm[left + j] = sqrt(squares[j]);
 }
 
-/* sums[BAND][PANEL] += a[k][BAND]' b[k][PANEL] */
-static void multiply(double sums[restrict BAND][PANEL], const double *restrict a,
-                     const double *restrict b, int64_t k) {
-  for (int64_t l = 0; l < k; l++)
-    for (int i = 0; i < BAND; i++)
-      for (int j = 0; j < PANEL; j++) sums[i][j] += a[l * BAND + i] * b[l * PANEL + j];
+#ifdef __x86_64__
+#define WITH_WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
+#else
+#define WITH_WIDEST_VECTORS
+#endif
+
+typedef double lanes __attribute__((vector_size(32), aligned(8), may_alias));
+
+/* sums[BAND][PANEL] = a[BAND][k] b[k][PANEL], over the first rows and columns. The tests spend
+ * most of their time here, so it goes by blocks that stay in registers. */
+WITH_WIDEST_VECTORS static void multiply(double sums[BAND][PANEL], const double *a, const double *b,
+                                         int64_t k, int64_t rows, int64_t cols) {
+  for (int64_t j = 0; j < cols; j += 8) {
+    for (int64_t i = 0; i < rows; i += 4) {
+      lanes block[4][2] = {{{0}}};
+      for (int64_t l = 0; l < k; l++) {
+        const lanes *line = (const lanes *)&b[l * PANEL + j];
+        for (int r = 0; r < 4; r++)
+          for (int half = 0; half < 2; half++) block[r][half] += a[(i + r) * k + l] * line[half];
+      }
+      for (int r = 0; r < 4; r++)
+        for (int half = 0; half < 2; half++) ((lanes *)&sums[i + r][j])[half] = block[r][half];
+    }
+  }
 }
 
 /* `size` bounds the sum of the magnitudes of the k products. */
@@ -119,16 +139,16 @@ static void check_band(void *argument, int64_t band) {
   int64_t rows = p->m - top < BAND ? p->m - top : BAND;
   double *a = must_allocate((size_t)job->k * BAND, sizeof *a);
   double a_norm[BAND] = {0};
-  for (int64_t i = 0; i < rows; i++) {
-    for (int64_t l = 0; l < job->k; l++) {
-      double value = a[l * BAND + i] = matrix_at(&p->a, job->memory, top + i, l);
-      a_norm[i] += value * value;
-    }
+  for (int64_t i = 0; i < rows && job->k > 0; i++) {
+    double *line = a + i * job->k;
+    matrix_load_row(&p->a, job->memory, job->memory->before, top + i, line);
+    for (int64_t l = 0; l < job->k && !p->exact; l++) a_norm[i] += line[l] * line[l];
     a_norm[i] = sqrt(a_norm[i]);
   }
   for (int64_t left = 0; left < p->n; left += PANEL) {
-    double sums[BAND][PANEL] = {{0}};
-    multiply(sums, a, job->b + left * job->k, job->k);
+    double sums[BAND][PANEL];
+    multiply(sums, a, job->b + left * job->k, job->k, rows,
+             p->n - left < PANEL ? p->n - left : PANEL);
     for (int64_t i = 0; i < rows; i++)
       for (int64_t j = left; j < p->n && j < left + PANEL; j++)
         check_element(job, job->bands[band], top + i, j, sums[i][j - left],
