@@ -13,7 +13,7 @@ static const char usage[] =
 enum { SCALE_CPU = 1, SCALE_GPU = 2, SCALE_FAST = 4, SCALE_MEMCHECK = 8 };
 enum { THOUSAND = 1000, MILLION = 1000000 };
 
-/* Each row gives `cases` cases of each form. "decode" and "split" have so few tiles that blocks
+/* Each row gives `cases` cases of each form. "split" and "eighths" have so few tiles that blocks
  * share keys; "swarm" has more members than one launch's parameters hold; "many" gives each block
  * several long tiles; "skewed" has over 1,500 tiles whose lengths differ a hundredfold. */
 static const struct suite {
@@ -28,11 +28,16 @@ static const struct suite {
     {SCALE_GPU | SCALE_CPU, 1, {"dozens", {20, 70}, {0, 40}, {0, 70}, 40, 400 * THOUSAND, 0}},
     {SCALE_GPU | SCALE_CPU, 1, {"swarm", {410, 3000}, {0, 20}, {0, 20}, 97, 400 * THOUSAND, 1}},
 
-    {SCALE_FAST, 5, {"few", {1, 6}, {0, 400}, {0, 530}, 10, 800 * THOUSAND, 0}},
+    {SCALE_GPU, 4, {"few", {1, 4}, {0, 200}, {0, 300}, 5, 300 * THOUSAND, 0}},
+    {SCALE_GPU, 1, {"swarm", {170, 500}, {0, 100}, {0, 100}, 90, 400 * THOUSAND, 2}},
+
+    {SCALE_FAST, 6, {"few", {1, 6}, {0, 400}, {0, 530}, 10, 800 * THOUSAND, 0}},
     {SCALE_FAST, 1, {"long", {1, 3}, {0, 1200}, {500, 1200}, 0, 2 * MILLION, 0}},
     {SCALE_FAST, 2, {"decode", {2, 12}, {1, 4}, {0, 1500}, 10, MILLION, 0}},
-    {SCALE_FAST, 2, {"split", {1, 2}, {1, 4}, {500, 5000}, 0, MILLION, 0}},
-    {SCALE_FAST, 1, {"many", {40, 70}, {0, 300}, {0, 400}, 20, 4 * MILLION, 4}},
+    {SCALE_FAST, 2, {"split", {1, 2}, {1, 200}, {1024, 3000}, 0, MILLION, 0}},
+    {SCALE_FAST, 2, {"eighths", {1, 2}, {1, 4}, {4100, 5000}, 0, MILLION, 0}},
+    {SCALE_FAST, 2, {"many", {40, 70}, {0, 300}, {0, 400}, 20, 4 * MILLION, 4}},
+    {SCALE_FAST, 1, {"skewed", {110, 160}, {100, 500}, {100, 900}, 95, 2 * MILLION, 14}},
     {SCALE_FAST, 1, {"skewed", {250, 380}, {100, 500}, {100, 900}, 97, 2 * MILLION, 8}},
 
     {SCALE_CPU, 10, {"small", {0, 6}, {0, 40}, {0, 140}, 20, 100 * THOUSAND, 0}},

@@ -143,8 +143,8 @@ static void every_kernel_is_reachable(int capability, int multiprocessors) {
       if (name && capability != 90) CHECK(strncmp(name, "general_", 8) == 0);
     } while (name);
   }
-  for (const fake_kernel *kernel = fake.kernels; kernel->name; kernel++)
-    CHECK_THAT(!kernel->dtype || kernel->ragged ||
+  for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
+    CHECK_THAT(!kernel->dtype || kernel->ragged || kernel->attention ||
                    (kernel->launches > 0) == (!kernel->wide || capability == 90),
                "%s was launched %d times on sm_%d", kernel->name, kernel->launches, capability);
 }

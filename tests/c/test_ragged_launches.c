@@ -111,7 +111,7 @@ static void each_call_is_one_launch(int capability) {
   }
   CHECK(fake.allocations == allocations && fake.scratch_in_use == 0 && !fake.scratch_stream);
   CHECK(fake.copies == 0 && fake.synchronisations == 0 && fake.waits == 0 && fake.depth == 0);
-  for (const fake_kernel *kernel = fake.kernels; kernel->name; kernel++)
+  for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
     CHECK_THAT((kernel->launches > 0) == (kernel->ragged && (!kernel->wide || capability == 90)),
                "%s was launched %d times on sm_%d", kernel->name, kernel->launches, capability);
   covey_context_destroy(context);

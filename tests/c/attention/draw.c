@@ -32,7 +32,8 @@ typedef struct drawing {
   rng *r;
   const attention_shape *shape;
   const kernel_reach *reach;
-  bool is_tidy; /* Aligned, with dims in eights and a positive scale, as a fast kernel needs. */
+  bool is_tidy;  /* Aligned, with dims in eights and a positive scale, as a fast kernel needs. */
+  bool is_dense; /* So a list's members share tensor maps, and many fit in one launch. */
 } drawing;
 
 static int64_t least(int64_t x, int64_t y) { return x < y ? x : y; }
@@ -65,6 +66,7 @@ static int64_t draw_heads(const drawing *d, attention *a) {
 }
 
 static int64_t draw_length(rng *r, range within) {
+  if (within.most <= within.least) return within.most;
   return within.least ? rng_between(r, within.least, within.most) : rng_extent(r, within.most);
 }
 
@@ -90,7 +92,8 @@ static void place(const drawing *d, heads_array *x, bool is_output, const char *
   layout_style style = d->is_tidy ? LAYOUT_ALIGNED : draw_style(d->r);
   x->first.seed = rng_next(d->r);
   x->first.values = is_output ? VALUES_PADDING : VALUES_REALS;
-  heads_reserve(x, d->call->memory, heads_draw_strides(x, d->r, style, is_output), role, owner);
+  int64_t skew = d->is_dense ? 0 : heads_draw_strides(x, d->r, style, is_output);
+  heads_reserve(x, d->call->memory, skew, role, owner);
 }
 
 static void draw_arrays(const drawing *d, attention *a, int64_t owner) {
@@ -109,7 +112,7 @@ static void draw_arrays(const drawing *d, attention *a, int64_t owner) {
 }
 
 static void draw_list(const drawing *d) {
-  bool is_mixed = rng_percent(d->r, 50);
+  bool is_mixed = !d->is_dense && rng_percent(d->r, 60);
   attention like = {0};
   int64_t most_queries = 0;
   for (int64_t i = 0; i < d->call->count; i++) {
@@ -161,7 +164,7 @@ static void draw_batch(const drawing *d) {
 
   bool clamps = call->memory->device->backend == COVEY_BACKEND_CUDA;
   bool is_read = count > 0 && whole->queries > 0 && whole->v_dim > 0;
-  if (clamps && is_read && !d->shape->kv_heads && rng_percent(r, 15)) {
+  if (clamps && is_read && rng_percent(r, 15)) {
     int64_t which = rng_between(r, 0, call->used_keys.values ? 4 : 2);
     if (which == 0 || which == 2) spoil(r, &call->q_offsets, count + 1, whole->queries);
     if (which == 1 || which == 2) spoil(r, &call->k_offsets, count + 1, whole->keys);
@@ -199,7 +202,8 @@ attention_call attention_draw(arena *memory, rng *r, const attention_shape *shap
   attention_call call = attention_create(memory, reach->dtype, form, count);
   call.options.kernel = reach->kernel;
   int tidy_percent = reach->needs_alignment ? 97 : reach->kernel ? 30 : 70;
-  drawing d = {&call, r, shape, reach, rng_percent(r, tidy_percent)};
+  drawing d = {&call, r, shape, reach, rng_percent(r, tidy_percent), false};
+  d.is_dense = rng_percent(r, form == FORM_LIST && count > 16 ? 65 : 20);
   if (form == FORM_LIST)
     draw_list(&d);
   else

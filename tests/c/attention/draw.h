@@ -3,6 +3,7 @@
 #define TESTS_ATTENTION_DRAW_H
 
 #include "attention/call.h"
+#include "support/range.h"
 
 typedef struct attention_shape {
   const char *name;

@@ -3,6 +3,7 @@
 #define TESTS_RAGGED_DRAW_H
 
 #include "ragged/call.h"
+#include "support/range.h"
 
 /* One group's product is `length` by `side`, or the other way round, and `depth` deep. A cut
  * along M or N draws a length for each group; one along K, a depth. */

@@ -22,7 +22,7 @@ static const char *host_wait(const device *on) {
   return NULL;
 }
 
-static const device_memory host_memory = {host_allocate, free, host_copy, host_wait};
+const device_memory host_memory = {host_allocate, free, host_copy, host_wait};
 
 device device_open(const char *backend) {
   device on = {.backend = COVEY_BACKEND_CPU, .memory = &host_memory};

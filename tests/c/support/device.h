@@ -17,6 +17,8 @@ typedef struct device_memory {
   const char *(*wait)(const device *on);
 } device_memory;
 
+extern const device_memory host_memory;
+
 struct device {
   covey_backend backend;
   covey_context *context;

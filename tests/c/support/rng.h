@@ -12,11 +12,6 @@ typedef struct rng {
   uint64_t state;
 } rng;
 
-/* Both ends are included. */
-typedef struct range {
-  int64_t least, most;
-} range;
-
 /* The index-th number of the sequence that `seed` starts. */
 static inline uint64_t rng_at(uint64_t seed, uint64_t index) {
   uint64_t x = seed + (index + 1) * UINT64_C(0x9e3779b97f4a7c15);

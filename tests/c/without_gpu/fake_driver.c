@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "kernels/list.h"
+#include "schedule/attention_choice.h"
 #include "schedule/ragged.h"
 #include "schedule/resident.h"
 #include "support/check.h"
@@ -179,7 +180,7 @@ CUresult fake_cuFuncSetAttribute(CUfunction function, CUfunction_attribute attri
   return CUDA_SUCCESS;
 }
 
-/* The rules are those of cuda.h, for the maps in use: 16-bit, swizzled, with 2-D boxes. */
+/* The rules are those of cuda.h, for the maps in use: 16-bit, swizzled, flat boxes or of heads. */
 CUresult fake_cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
                                      void *data, const cuuint64_t *extents,
                                      const cuuint64_t *pitches, const cuuint32_t *box,
@@ -189,15 +190,16 @@ CUresult fake_cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type,
   MAY_FAIL();
   fake_require_context();
   (void)promotion;
-  if (rank < 2 || rank > 4 || interleave != CU_TENSOR_MAP_INTERLEAVE_NONE ||
+  if (rank < 2 || rank > 5 || interleave != CU_TENSOR_MAP_INTERLEAVE_NONE ||
       swizzle != CU_TENSOR_MAP_SWIZZLE_128B || type != CU_TENSOR_MAP_DATA_TYPE_UINT16)
     give_up("the fake driver lacks this kind of tensor map");
   CHECK(fake.capability >= 90 && (uintptr_t)map % 64 == 0);
   CHECK(data && (uintptr_t)data % 16 == 0);
-  fake_tensor_map made = {.data = data, .rank = rank, .box = {box[0], box[1]}};
+  fake_tensor_map made = {
+      .data = data, .rank = rank, .box = {box[0], box[1], rank == 5 ? box[2] : 1}};
   for (cuuint32_t side = 0; side < rank; side++) {
     CHECK(extents[side] > 0 && extents[side] <= UINT64_C(1) << 32);
-    CHECK(box[side] > 0 && box[side] <= (side < 2 ? 256 : 1) && steps[side] == 1);
+    CHECK(box[side] > 0 && box[side] <= (side < (rank == 5 ? 3 : 2) ? 256 : 1) && steps[side] == 1);
     made.extents[side] = extents[side];
     if (side == 0) continue;
     CHECK(pitches[side - 1] % 16 == 0 && pitches[side - 1] < UINT64_C(1) << 40);
@@ -220,10 +222,7 @@ CUresult fake_cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function
   if (!kernel) give_up("a kernel is launched that was never loaded");
   CHECK(!extra && kernel->parameter_bytes <= MOST_PARAMETER_BYTES);
   CHECK(config->gridDimX > 0 && config->gridDimY == 1 && config->gridDimZ == 1);
-  CHECK(config->blockDimX * config->blockDimY * config->blockDimZ == (!kernel->dtype ? COVEY_SEGMENT
-                                                                      : kernel->wide
-                                                                          ? COVEY_WIDE_THREADS
-                                                                          : COVEY_GENERAL_THREADS));
+  CHECK(config->blockDimX * config->blockDimY * config->blockDimZ == (unsigned)kernel->threads);
   CHECK(config->sharedMemBytes <= (unsigned)kernel->allowed_shared_bytes);
 
   bool dependent = false;
@@ -246,33 +245,61 @@ CUresult fake_cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function
 }
 
 #define FAKE_FUNCTION(name) .name = fake_##name,
-#define KERNEL(family, element, kind) "covey_" #family "_" #element "_" #kind,
-#define IMAGE(family, element, dtype) {dtype, {COVEY_TABLE_KINDS(KERNEL, family, element)}},
+#define KIND(family, element, kind) #kind,
+#define IMAGE(family, element, dtype) {#family, #element, dtype},
 
-void fake_reset(int capability, int multiprocessors) {
+typedef struct image {
+  const char *family, *element;
+  covey_dtype dtype;
+} image;
+
+static void add_products(const image *from) {
+  static const char *const kinds[] = {COVEY_TABLE_KINDS(KIND, , )};
   static const int parameter_bytes[] = {COVEY_SMALL_TABLE, COVEY_MEDIUM_TABLE, COVEY_LARGE_TABLE,
                                         sizeof(covey_resident), sizeof(covey_ragged_launch)};
-  static const struct {
-    covey_dtype dtype;
-    const char *names[sizeof parameter_bytes / sizeof *parameter_bytes];
-  } images[] = {COVEY_PRODUCT_IMAGES(IMAGE)};
+  bool wide = strcmp(from->family, "wide") == 0;
+  for (int64_t kind = 0; kind < COUNT_OF(kinds); kind++) {
+    fake_kernel *kernel = &fake.kernels[fake.kernel_count++];
+    *kernel = (fake_kernel){.dtype = from->dtype,
+                            .parameter_bytes = parameter_bytes[kind],
+                            .threads = wide ? COVEY_WIDE_THREADS : COVEY_GENERAL_THREADS,
+                            .wide = wide,
+                            .resident = strcmp(kinds[kind], "RESIDENT") == 0,
+                            .ragged = strcmp(kinds[kind], "RAGGED") == 0};
+    snprintf(kernel->name, sizeof kernel->name, "covey_%s_%s_%s", from->family, from->element,
+             kinds[kind]);
+  }
+}
+
+static void add_attentions(const image *from) {
+  bool on_hopper = strcmp(from->family, "attention_hopper") == 0;
+  for (covey_attention_kernel which = 0; which < COVEY_ATTENTION_KERNEL_COUNT; which++) {
+    if (on_hopper == (which == COVEY_GENERAL_ATTENTION)) continue;
+    for (int large = 0; large < 2; large++) {
+      fake_kernel *kernel = &fake.kernels[fake.kernel_count++];
+      *kernel =
+          (fake_kernel){.dtype = from->dtype,
+                        .parameter_bytes = large ? COVEY_LARGE_TABLE : COVEY_SMALL_ATTENTION_TABLE,
+                        .threads = covey_attention_shape_of(which).threads,
+                        .wide = on_hopper,
+                        .attention = true};
+      snprintf(kernel->name, sizeof kernel->name, "covey_attention_%s_%s_%s",
+               covey_attention_name(which), from->element, large ? "LARGE" : "SMALL");
+    }
+  }
+}
+
+void fake_reset(int capability, int multiprocessors) {
+  static const image products[] = {COVEY_PRODUCT_IMAGES(IMAGE)};
+  static const image attentions[] = {COVEY_ATTENTION_IMAGES(IMAGE)};
   fake_free_all();
   fake = (fake_state){.table = {COVEY_DRIVER_FUNCTIONS(FAKE_FUNCTION)},
                       .capability = capability,
                       .multiprocessors = multiprocessors,
                       .failure = CUDA_ERROR_UNKNOWN,
                       .kernel_count = 1,
-                      .kernels = {{"covey_prepare", .parameter_bytes = sizeof(covey_preparation)}}};
-  for (int64_t image = 0; image < COUNT_OF(images); image++) {
-    for (int64_t kind = 0; kind < COUNT_OF(parameter_bytes); kind++) {
-      const char *name = images[image].names[kind];
-      fake.kernels[fake.kernel_count++] =
-          (fake_kernel){name,
-                        images[image].dtype,
-                        parameter_bytes[kind],
-                        .wide = strstr(name, "_wide_") != NULL,
-                        .resident = strstr(name, "_RESIDENT") != NULL,
-                        .ragged = strstr(name, "_RAGGED") != NULL};
-    }
-  }
+                      .kernels = {{"covey_prepare", .parameter_bytes = sizeof(covey_preparation),
+                                   .threads = COVEY_SEGMENT}}};
+  for (int64_t i = 0; i < COUNT_OF(products); i++) add_products(&products[i]);
+  for (int64_t i = 0; i < COUNT_OF(attentions); i++) add_attentions(&attentions[i]);
 }

@@ -7,14 +7,15 @@
 
 #include "cuda/driver.h"
 
-enum { FAKE_MOST_KERNELS = 64, FAKE_MOST_CONTEXTS = 4, FAKE_DEVICE_COUNT = 2 };
+enum { FAKE_MOST_KERNELS = 128, FAKE_MOST_CONTEXTS = 4, FAKE_DEVICE_COUNT = 2 };
 enum { FAKE_STREAMS = 3, FAKE_MOST_WORK = 256, FAKE_MOST_OBJECTS = 4 };
 
 typedef struct fake_kernel {
-  const char *name;
+  char name[64];     /* Empty past the last kernel. */
   covey_dtype dtype; /* COVEY_DTYPE_DEFAULT for the preparing kernel. */
-  int parameter_bytes;
-  bool wide, resident, ragged;
+  int parameter_bytes, threads;
+  bool wide; /* It has code for Hopper alone. */
+  bool resident, ragged, attention;
   int allowed_shared_bytes; /* 0 until it is loaded. */
   int launches;
 } fake_kernel;
@@ -22,8 +23,8 @@ typedef struct fake_kernel {
 /* What the fake writes into a CUtensorMap. */
 typedef struct fake_tensor_map {
   const void *data;
-  uint64_t extents[4], pitch_bytes[3];
-  uint32_t rank, box[2];
+  uint64_t extents[5], pitch_bytes[4];
+  uint32_t rank, box[3];
 } fake_tensor_map;
 
 typedef struct fake_launch {

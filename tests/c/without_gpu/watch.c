@@ -1,6 +1,5 @@
 #include "without_gpu/watch.h"
 
-#include "cuda/context.h"
 #include "schedule/resident.h"
 #include "support/check.h"
 

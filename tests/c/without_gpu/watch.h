@@ -2,6 +2,7 @@
 #ifndef TESTS_WATCH_H
 #define TESTS_WATCH_H
 
+#include "cuda/context.h"
 #include "without_gpu/coverage.h"
 #include "without_gpu/fake_driver.h"
 
