@@ -50,6 +50,7 @@ add_library(covey_objects OBJECT
   src/cpu/portable.c
   src/cpu/ragged.c
   src/cpu/tile.c
+  src/schedule/attention_choice.c
   src/schedule/balance.c
   src/schedule/pack.c
   src/schedule/ragged_choice.c

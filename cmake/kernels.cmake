@@ -28,18 +28,20 @@ endfunction()
 set(list ${PROJECT_SOURCE_DIR}/src/kernels/list.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${list})
 file(READ ${list} images)
-string(REGEX MATCHALL "X\\([a-z]+, [a-z0-9]+, COVEY_" images "${images}")
+string(REGEX MATCHALL "X\\([a-z_]+, [a-z0-9]+, COVEY_" images "${images}")
 foreach(image IN LISTS images)
-  string(REGEX MATCH "([a-z]+), ([a-z0-9]+)," image "${image}")
-  if(CMAKE_MATCH_1 STREQUAL "wide")
-    covey_add_kernel(wide_${CMAKE_MATCH_2} ${hopper})
+  string(REGEX MATCH "([a-z_]+), ([a-z0-9]+)," image "${image}")
+  set(name ${CMAKE_MATCH_1}_${CMAKE_MATCH_2})
+  if(name MATCHES "wide|hopper")
+    covey_add_kernel(${name} ${hopper})
   else()
-    covey_add_kernel(${CMAKE_MATCH_1}_${CMAKE_MATCH_2} ${everywhere})
+    covey_add_kernel(${name} ${everywhere})
   endif()
 endforeach()
 covey_add_kernel(prepare ${everywhere})
 
 target_sources(covey_objects PRIVATE
+  src/cuda/attention.c
   src/cuda/context.c
   src/cuda/device_table.c
   src/cuda/driver.c

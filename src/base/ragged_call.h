@@ -2,6 +2,7 @@
 #ifndef COVEY_BASE_RAGGED_CALL_H
 #define COVEY_BASE_RAGGED_CALL_H
 
+#include "base/dtype.h"
 #include "base/gemm_call.h"
 #include "base/offsets.h"
 
@@ -19,8 +20,12 @@ COVEY_INLINE bool covey_cuts_output(covey_cut cut) {
   return cut == COVEY_CUT_M || cut == COVEY_CUT_N;
 }
 
-COVEY_INLINE const void *covey_moved(const void *data, int64_t bytes) {
-  return data ? (const char *)data + bytes : data;
+/* Element (row, col) of the group that lies `group_bytes` on. Null stays null. */
+COVEY_INLINE const void *covey_element_of(covey_input matrix, covey_dtype dtype,
+                                          int64_t group_bytes, int64_t row, int64_t col) {
+  const int64_t elements = row * matrix.row_stride + col * matrix.col_stride;
+  return matrix.data ? (const char *)matrix.data + group_bytes + covey_dtype_size(dtype) * elements
+                     : NULL;
 }
 
 #endif

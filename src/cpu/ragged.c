@@ -2,16 +2,8 @@
 
 #include <stdlib.h>
 
-#include "base/dtype.h"
 #include "cpu/offsets.h"
 #include "cpu/tile.h"
-
-static covey_input part_of(covey_input matrix, covey_dtype dtype, int64_t group_bytes, int64_t row,
-                           int64_t col) {
-  const int64_t elements = row * matrix.row_stride + col * matrix.col_stride;
-  matrix.data = covey_moved(matrix.data, group_bytes + elements * covey_dtype_size(dtype));
-  return matrix;
-}
 
 static covey_gemm_problem problem_of(const covey_ragged_call *call, covey_group group) {
   const covey_dtypes dtypes = call->options.dtypes;
@@ -27,13 +19,13 @@ static covey_gemm_problem problem_of(const covey_ragged_call *call, covey_group 
   if (!covey_has_output(&p)) return p;
 
   if (covey_has_product(&p)) {
-    p.a = part_of(p.a, dtypes.in, g * strides.a, row, k);
-    p.b = part_of(p.b, dtypes.in, g * strides.b, k, col);
+    p.a.data = covey_element_of(p.a, dtypes.in, g * strides.a, row, k);
+    p.b.data = covey_element_of(p.b, dtypes.in, g * strides.b, k, col);
   }
-  if (p.beta != 0) p.c = part_of(p.c, dtypes.out, g * strides.c, row, col);
-  if (p.bias.data) p.bias = part_of(p.bias, dtypes.bias, g * strides.bias, row, col);
+  if (p.beta != 0) p.c.data = covey_element_of(p.c, dtypes.out, g * strides.c, row, col);
+  if (p.bias.data) p.bias.data = covey_element_of(p.bias, dtypes.bias, g * strides.bias, row, col);
   const covey_input d = {p.d.data, p.d.row_stride, p.d.col_stride};
-  p.d.data = (void *)part_of(d, dtypes.out, g * strides.d, row, col).data;
+  p.d.data = (void *)covey_element_of(d, dtypes.out, g * strides.d, row, col);
   return p;
 }
 

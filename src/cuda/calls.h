@@ -22,4 +22,12 @@ covey_status covey_cuda_gemm_ragged(covey_context *base, const covey_ragged_call
 const char *covey_cuda_explain_ragged(const covey_context *base, const covey_ragged_call *call,
                                       int32_t *k_parts);
 
+covey_status covey_cuda_attention(covey_context *base, const covey_attention_call *call,
+                                  covey_stream stream);
+covey_status covey_cuda_explain_attention(const covey_context *base,
+                                          const covey_attention_call *call, const char **kernels,
+                                          int32_t *key_parts);
+const char *covey_cuda_attention_kernel_name(const covey_context *base, covey_dtype dtype,
+                                             int32_t index);
+
 #endif

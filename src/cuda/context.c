@@ -107,17 +107,21 @@ static covey_status set_up(covey_cuda_context *context, int32_t ordinal) {
 
 covey_status covey_cuda_context_create(covey_driver *driver, int32_t device,
                                        covey_context **context) {
-  static const covey_backend_functions functions = {.gemm = covey_cuda_gemm,
-                                                    .explain = covey_cuda_explain,
-                                                    .kernel_name = kernel_name,
-                                                    .bind = covey_cuda_bind,
-                                                    .run = covey_cuda_run,
-                                                    .unbind = covey_cuda_unbind,
-                                                    .gemm_table = covey_cuda_gemm_table,
-                                                    .gemm_ragged = covey_cuda_gemm_ragged,
-                                                    .explain_ragged = covey_cuda_explain_ragged,
-                                                    .wait = wait,
-                                                    .destroy = destroy};
+  static const covey_backend_functions functions = {
+      .gemm = covey_cuda_gemm,
+      .explain = covey_cuda_explain,
+      .kernel_name = kernel_name,
+      .bind = covey_cuda_bind,
+      .run = covey_cuda_run,
+      .unbind = covey_cuda_unbind,
+      .gemm_table = covey_cuda_gemm_table,
+      .gemm_ragged = covey_cuda_gemm_ragged,
+      .explain_ragged = covey_cuda_explain_ragged,
+      .attention = covey_cuda_attention,
+      .explain_attention = covey_cuda_explain_attention,
+      .attention_kernel_name = covey_cuda_attention_kernel_name,
+      .wait = wait,
+      .destroy = destroy};
   covey_cuda_context *created = calloc(1, sizeof *created);
   if (!created) return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for a context");
   created->base.backend = &functions;

@@ -10,7 +10,8 @@
           ".incbin \"" COVEY_FATBIN_FOLDER "/" #name ".fatbin\"\n"                                 \
           ".popsection")
 
-#define EMBED_PRODUCT(family, element, dtype) EMBED(family##_##element);
+#define EMBED_IMAGE(family, element, dtype) EMBED(family##_##element);
 
-COVEY_PRODUCT_IMAGES(EMBED_PRODUCT)
+COVEY_PRODUCT_IMAGES(EMBED_IMAGE)
+COVEY_ATTENTION_IMAGES(EMBED_IMAGE)
 EMBED(prepare);

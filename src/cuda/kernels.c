@@ -1,39 +1,41 @@
 #include "cuda/kernels.h"
 
 #include <pthread.h>
+#include <stdio.h>
 
 #include "base/error.h"
+#include "schedule/attention_choice.h"
 #include "schedule/resident.h"
 
 /* The build embeds one fatbin for each kernel file. */
 #define DECLARE_FATBIN(family, element, dtype)                                                     \
   extern const unsigned char covey_fatbin_##family##_##element[];
 COVEY_PRODUCT_IMAGES(DECLARE_FATBIN)
+COVEY_ATTENTION_IMAGES(DECLARE_FATBIN)
 extern const unsigned char covey_fatbin_prepare[];
 
-typedef struct product_image {
+typedef enum kernel_family {
+  FAMILY_prepare,
+  FAMILY_wide,
+  FAMILY_general,
+  FAMILY_attention_hopper,
+  FAMILY_attention_general
+} kernel_family;
+
+#define IMAGE(family, element, dtype) {covey_fatbin_##family##_##element, FAMILY_##family, dtype},
+static const struct {
   const void *fatbin;
-  bool wide;
+  kernel_family family;
   covey_dtype dtype;
-  const char *names[COVEY_KIND_COUNT];
-} product_image;
+} images[] = {{covey_fatbin_prepare, FAMILY_prepare, COVEY_DTYPE_DEFAULT},
+              COVEY_PRODUCT_IMAGES(IMAGE) COVEY_ATTENTION_IMAGES(IMAGE)};
 
-enum { IS_WIDE_general, IS_WIDE_wide };
-#define KERNEL_NAME(family, element, kind) "covey_" #family "_" #element "_" #kind,
-#define IMAGE(family, element, dtype)                                                              \
-  {covey_fatbin_##family##_##element,                                                              \
-   IS_WIDE_##family,                                                                               \
-   dtype,                                                                                          \
-   {COVEY_TABLE_KINDS(KERNEL_NAME, family, element)}},
-static const product_image images[] = {COVEY_PRODUCT_IMAGES(IMAGE)};
-
-enum { PRODUCT_IMAGES = sizeof images / sizeof *images, PREPARE_IMAGE = PRODUCT_IMAGES };
-static_assert(PRODUCT_IMAGES + 1 <= COVEY_MOST_LIBRARIES,
-              "the driver table keeps each image's library");
+enum { IMAGES = sizeof images / sizeof *images, LONGEST_NAME = 64 };
+static_assert((int)IMAGES <= COVEY_MOST_LIBRARIES, "the driver table keeps each image's library");
 
 static covey_status load_library(covey_driver *driver, int image, CUlibrary *library) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-  const void *fatbin = image == PREPARE_IMAGE ? covey_fatbin_prepare : images[image].fatbin;
+  const void *fatbin = images[image].fatbin;
   (void)pthread_mutex_lock(&lock);
   covey_status status = COVEY_OK;
   *library = driver->libraries[image];
@@ -62,19 +64,59 @@ static covey_status load_kernel(covey_driver *driver, int image, const char *nam
   return COVEY_OK;
 }
 
-covey_status covey_load_kernels(covey_driver *driver, covey_kernels *kernels) {
-  COVEY_TRY(load_kernel(driver, PREPARE_IMAGE, "covey_prepare", COVEY_SEGMENT,
-                        COVEY_PREPARE_SHARED_BYTES, &kernels->prepare));
-  for (int at = 0; at < PRODUCT_IMAGES; ++at) {
-    const product_image *image = &images[at];
-    if (image->wide && !covey_runs_hopper_code(kernels)) continue;
-    for (int kind = 0; kind < COVEY_KIND_COUNT; ++kind) {
-      COVEY_TRY(load_kernel(driver, at, image->names[kind],
-                            image->wide ? COVEY_WIDE_THREADS : COVEY_GENERAL_THREADS,
-                            image->wide ? COVEY_WIDE_SHARED_BYTES : COVEY_GENERAL_SHARED_BYTES,
-                            &kernels->products[image->wide][image->dtype][kind]));
+#define KIND_NAME(family, element, kind) #kind,
+
+static covey_status load_products(covey_driver *driver, int image, bool wide,
+                                  covey_kernels *kernels) {
+  static const char *const kinds[] = {COVEY_TABLE_KINDS(KIND_NAME, , )};
+  const covey_dtype dtype = images[image].dtype;
+  for (int kind = 0; kind < COVEY_KIND_COUNT; ++kind) {
+    char name[LONGEST_NAME];
+    (void)snprintf(name, sizeof name, "covey_%s_%s_%s", wide ? "wide" : "general",
+                   covey_dtype_name(dtype), kinds[kind]);
+    COVEY_TRY(load_kernel(driver, image, name, wide ? COVEY_WIDE_THREADS : COVEY_GENERAL_THREADS,
+                          wide ? COVEY_WIDE_SHARED_BYTES : COVEY_GENERAL_SHARED_BYTES,
+                          &kernels->products[wide][dtype][kind]));
+  }
+  return COVEY_OK;
+}
+
+static covey_status load_attention(covey_driver *driver, int image, covey_attention_kernel first,
+                                   covey_attention_kernel last, covey_kernels *kernels) {
+  const covey_dtype dtype = images[image].dtype;
+  for (covey_attention_kernel kernel = first; kernel <= last; ++kernel) {
+    const covey_attention_shape shape = covey_attention_shape_of(kernel);
+    for (int large = 0; large < 2; ++large) {
+      char name[LONGEST_NAME];
+      (void)snprintf(name, sizeof name, "covey_attention_%s_%s_%s", covey_attention_name(kernel),
+                     covey_dtype_name(dtype), large ? "LARGE" : "SMALL");
+      COVEY_TRY(load_kernel(driver, image, name, (unsigned)shape.threads,
+                            (unsigned)shape.shared_bytes,
+                            &kernels->attention[kernel][dtype][large]));
     }
   }
+  return COVEY_OK;
+}
+
+/* The first image tells whether Hopper's own can be loaded. */
+static covey_status load_image(covey_driver *driver, int image, covey_kernels *kernels) {
+  const bool on_hopper = covey_runs_hopper_code(kernels);
+  switch (images[image].family) {
+  case FAMILY_prepare:
+    return load_kernel(driver, image, "covey_prepare", COVEY_SEGMENT, COVEY_PREPARE_SHARED_BYTES,
+                       &kernels->prepare);
+  case FAMILY_wide: return on_hopper ? load_products(driver, image, true, kernels) : COVEY_OK;
+  case FAMILY_general: return load_products(driver, image, false, kernels);
+  case FAMILY_attention_hopper:
+    return on_hopper ? load_attention(driver, image, COVEY_HOPPER_256, COVEY_HOPPER_64, kernels)
+                     : COVEY_OK;
+  default:
+    return load_attention(driver, image, COVEY_GENERAL_ATTENTION, COVEY_GENERAL_ATTENTION, kernels);
+  }
+}
+
+covey_status covey_load_kernels(covey_driver *driver, covey_kernels *kernels) {
+  for (int image = 0; image < IMAGES; ++image) COVEY_TRY(load_image(driver, image, kernels));
   return COVEY_OK;
 }
 

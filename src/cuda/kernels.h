@@ -6,6 +6,7 @@
 
 #include "cuda/driver.h"
 #include "kernels/list.h"
+#include "schedule/attention.h"
 
 #define COVEY_KIND_ENUMERATOR(family, element, kind) COVEY_KIND_##kind,
 typedef enum covey_table_kind {
@@ -20,6 +21,8 @@ typedef struct covey_kernel {
 
 typedef struct covey_kernels {
   covey_kernel products[2][COVEY_F64 + 1][COVEY_KIND_COUNT]; /* [wide][dtype][kind] */
+  covey_kernel attention[COVEY_ATTENTION_KERNEL_COUNT][COVEY_F64 + 1]
+                        [2]; /* [kernel][dtype][large] */
   covey_kernel prepare;
 } covey_kernels;
 

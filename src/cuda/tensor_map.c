@@ -1,14 +1,15 @@
 #include "cuda/tensor_map.h"
 
-#include "schedule/ragged.h"
-
 static_assert(sizeof(CUtensorMap) == COVEY_TENSOR_MAP_BYTES, "tables make room for this size");
 
-/* One box shape serves every tile shape and both majors. TMA fills what is out of bounds with
- * zeros, which ends K cleanly in both operands. */
+/* One box shape serves every tile shape and both majors of a product. */
+static const cuuint32_t square[] = {COVEY_WIDE_BOX, COVEY_WIDE_BOX, 1, 1};
+
+/* TMA fills what is out of bounds with zeros, which ends K cleanly in both operands. */
 static covey_status encode(const covey_driver *driver, const void *data, cuuint32_t rank,
-                           const cuuint64_t *extents, const cuuint64_t *pitch_bytes, void *map) {
-  const cuuint32_t box[] = {COVEY_WIDE_BOX, COVEY_WIDE_BOX, 1, 1}, steps[] = {1, 1, 1, 1};
+                           const cuuint64_t *extents, const cuuint64_t *pitch_bytes,
+                           const cuuint32_t *box, void *map) {
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   return COVEY_CU(driver, cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
                   (void *)data, extents, pitch_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                   CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -19,7 +20,7 @@ covey_status covey_encode_map(const covey_driver *driver, const void *data, cove
                               void *map) {
   const cuuint64_t extents[] = {(cuuint64_t)layout.length, (cuuint64_t)layout.lines};
   const cuuint64_t pitch_bytes[] = {(cuuint64_t)layout.pitch * 2};
-  return encode(driver, data, 2, extents, pitch_bytes, map);
+  return encode(driver, data, 2, extents, pitch_bytes, square, map);
 }
 
 covey_status covey_encode_stack_map(const covey_driver *driver, const void *data,
@@ -29,7 +30,7 @@ covey_status covey_encode_stack_map(const covey_driver *driver, const void *data
   const cuuint64_t extents[] = {(cuuint64_t)layout.length, (cuuint64_t)layout.lines, 1,
                                 stride_bytes ? (cuuint64_t)count : 1};
   const cuuint64_t pitch_bytes[] = {pitch, pitch, stride_bytes ? (cuuint64_t)stride_bytes : pitch};
-  return encode(driver, data, 4, extents, pitch_bytes, map);
+  return encode(driver, data, 4, extents, pitch_bytes, square, map);
 }
 
 /* The third coordinate moves by 2^64 bytes, which is nowhere, less COVEY_CLIP lines. */
@@ -39,7 +40,22 @@ covey_status covey_encode_clipping_map(const covey_driver *driver, const void *d
   const cuuint64_t extents[] = {(cuuint64_t)layout.length, COVEY_CLIP, COVEY_CLIP + 1,
                                 COVEY_CLIP + 1};
   const cuuint64_t pitch_bytes[] = {pitch, (UINT64_C(1) << 34) - pitch, pitch};
-  return encode(driver, data, 4, extents, pitch_bytes, map);
+  return encode(driver, data, 4, extents, pitch_bytes, square, map);
+}
+
+covey_status covey_encode_heads_map(const covey_driver *driver, const void *base,
+                                    covey_heads_layout layout, void *map) {
+  const cuuint64_t dim = (cuuint64_t)layout.dim, token_bytes = (cuuint64_t)layout.token_stride * 2;
+  const cuuint64_t fine = 16, coarse = fine * COVEY_CLIP;
+  const cuuint32_t tokens = (cuuint32_t)layout.box_tokens, heads = (cuuint32_t)layout.box_heads;
+  if (heads == 0) {
+    return encode(driver, base, 4, (cuuint64_t[]){dim, COVEY_CLIP, COVEY_CLIP, COVEY_CLIP},
+                  (cuuint64_t[]){token_bytes, fine, coarse},
+                  (cuuint32_t[]){COVEY_WIDE_BOX, tokens, 1, 1}, map);
+  }
+  return encode(driver, base, 5, (cuuint64_t[]){dim, heads, COVEY_CLIP, COVEY_CLIP, COVEY_CLIP},
+                (cuuint64_t[]){(cuuint64_t)layout.head_stride * 2, token_bytes, fine, coarse},
+                (cuuint32_t[]){COVEY_WIDE_BOX, heads, tokens, 1, 1}, map);
 }
 
 covey_status covey_pack_with_maps(const covey_driver *driver, covey_schedule *schedule,

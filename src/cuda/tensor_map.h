@@ -20,6 +20,17 @@ covey_status covey_encode_stack_map(const covey_driver *driver, const void *data
 covey_status covey_encode_clipping_map(const covey_driver *driver, const void *data,
                                        covey_map_layout layout, void *map);
 
+/* In elements. With no box_heads, a map has no dimension for heads. */
+typedef struct covey_heads_layout {
+  int64_t dim, token_stride, box_tokens, head_stride, box_heads;
+} covey_heads_layout;
+
+/* One map for all tokens of a layout, wherever they lie. Its coordinates are the element, the head
+ * if any, one of COVEY_CLIP tokens, and two digits to the base COVEY_CLIP that move by 16 bytes
+ * from `base`, round all of memory. So any token can be made the map's last. */
+covey_status covey_encode_heads_map(const covey_driver *driver, const void *base,
+                                    covey_heads_layout layout, void *map);
+
 /* covey_pack_launch, maps included. */
 covey_status covey_pack_with_maps(const covey_driver *driver, covey_schedule *schedule,
                                   covey_table *table, uint32_t room, covey_launch *launch);

@@ -25,8 +25,9 @@ struct GroupWalk {
   DEVICE void read_window() {
     const covey_ragged &r = launch.product;
     if (r.cut == COVEY_CUT_NONE) return;
-    own.group = read_groups(r.offsets, cursor.group, cursor.reached,
-                            blockIdx.x == 0 ? launch.error_flag : nullptr, COVEY_FAULT_OFFSET);
+    own.group = clamp_groups(given_end(r.offsets, cursor.group + lane_index()), r.offsets.limit,
+                             cursor.group, cursor.reached,
+                             blockIdx.x == 0 ? launch.error_flag : nullptr, COVEY_FAULT_OFFSET);
     const int64_t jobs =
         own.group.index < covey_group_count(&r) ? covey_group_jobs(&r, own.group) : 0;
     own.end = cursor.job + running_sum(jobs);

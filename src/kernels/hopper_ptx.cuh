@@ -47,6 +47,30 @@ DEVICE void sync_threads(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
 }
 
+/* Counts as one of the THREADS, and does not wait. */
+template <int THREADS>
+DEVICE void arrive_threads(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
+}
+
+/* Right to about 11 bits. */
+DEVICE f32 rough_tanh(f32 value) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+/* Puts a warp's rounded sums, 16 by 64, into its warpgroup's swizzled box of 64 by 64. */
+template <bool TRANSPOSED>
+DEVICE void stage_pairs(const uint32_t (&pairs)[4][4], uint32_t box, int warp) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int square = 0; square < 4; ++square) {
+    const int line = TRANSPOSED ? 16 * square + lane / 16 * 8 + lane % 8 : 16 * warp + lane % 16;
+    const int chunk = TRANSPOSED ? 2 * warp + lane / 8 % 2 : 2 * square + lane / 16;
+    store_matrices<TRANSPOSED>(box + line * 128 + (chunk ^ lane % 8) * 16, pairs[square]);
+  }
+}
+
 /* Starts writing a box to a map of four dimensions, as a group of its own. Caches evict it first.
  */
 DEVICE void store_box(const void *map, const int (&corner)[4], uint32_t box) {

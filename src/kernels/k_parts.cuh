@@ -3,6 +3,9 @@
 
 #include "kernels/ptx.cuh"
 
+/* How often add_k_parts calls sync_cluster. */
+DEVICE int barriers_to_add(uint32_t parts) { return 2 * (__ffs(static_cast<int>(parts)) - 1); }
+
 /* Pairs of blocks add up, then pairs of pairs: a fixed order, through shared memory alone. All live
  * threads of the cluster call this. `memory` has room for COUNT sums of each of THREADS threads,
  * of which this one is `thread` and has `used`. True in the block that ends up with the total. */

@@ -1,7 +1,6 @@
-/* Every kernel instantiation: each product image holds one kernel for each kind of source, named
- * covey_FAMILY_ELEMENT_KIND. The build compiles FAMILY_ELEMENT.cu for each line, and the host
- * embeds and loads them from the same lines. covey_prepare, in prepare.cu, is the only other
- * kernel. */
+/* Every kernel instantiation. The build compiles an image, FAMILY_ELEMENT.cu, for each line of the
+ * lists of images, and the host embeds and loads them from the same lines. covey_prepare, in
+ * prepare.cu, is the only other kernel. */
 #ifndef COVEY_KERNELS_LIST_H
 #define COVEY_KERNELS_LIST_H
 
@@ -13,10 +12,25 @@
   X(general, f32, COVEY_F32)                                                                       \
   X(general, f64, COVEY_F64)
 
-/* A table in the kernel's parameters, in three sizes; one in device memory; or offsets. */
+/* A product's kernels are named covey_FAMILY_ELEMENT_KIND. The kinds of source are a table in the
+ * kernel's parameters, in three sizes; one in device memory; or offsets. */
 #define COVEY_TABLE_KINDS(X, family, element)                                                      \
   X(family, element, SMALL)                                                                        \
   X(family, element, MEDIUM)                                                                       \
   X(family, element, LARGE) X(family, element, RESIDENT) X(family, element, RAGGED)
+
+#define COVEY_ATTENTION_IMAGES(X)                                                                  \
+  X(attention_hopper, f16, COVEY_F16)                                                              \
+  X(attention_hopper, bf16, COVEY_BF16)                                                            \
+  X(attention_general, f16, COVEY_F16)                                                             \
+  X(attention_general, bf16, COVEY_BF16)                                                           \
+  X(attention_general, f32, COVEY_F32)                                                             \
+  X(attention_general, f64, COVEY_F64)
+
+/* Attention's are named covey_attention_KERNEL_ELEMENT_SIZE, by their parameter's size. */
+#define COVEY_ATTENTION_SIZES(X, ...) X(__VA_ARGS__, SMALL) X(__VA_ARGS__, LARGE)
+#define COVEY_HOPPER_ATTENTIONS(X, element)                                                        \
+  COVEY_ATTENTION_SIZES(X, element, 64)                                                            \
+  COVEY_ATTENTION_SIZES(X, element, 128) COVEY_ATTENTION_SIZES(X, element, 256)
 
 #endif

@@ -28,27 +28,32 @@ DEVICE void prefetch_offsets(const covey_offsets &offsets, int64_t index) {
   prefetch_to_l2(static_cast<const char *>(offsets.ends) + index * covey_index_size(offsets.type));
 }
 
-/* Lane l's group is `first` + l, where group `first` starts at `reached`. Those after the last end
- * at the limit. Ends are clamped to their running maximum and the limit, and one that needed it is
- * reported, if there is a flag. */
-DEVICE covey_group read_groups(const covey_offsets &offsets, int64_t first, int64_t reached,
-                               uint64_t *error_flag, int fault) {
-  const int64_t index = first + lane_index();
-  const int64_t given = index < offsets.count
-                            ? covey_index_at(in_global_memory(offsets.ends), offsets.type, index)
-                            : offsets.limit;
+/* Groups after the last end at the limit. */
+DEVICE int64_t given_end(const covey_offsets &offsets, int64_t index) {
   prefetch_offsets(offsets, index + 128);
-  int64_t end = min(max(given, reached), offsets.limit);
+  return index < offsets.count ? covey_index_at(in_global_memory(offsets.ends), offsets.type, index)
+                               : offsets.limit;
+}
+
+/* Reports the first lane that is at fault, where lane 0 has index `first`; if there is a flag. */
+DEVICE void report_first(bool at_fault, uint64_t *error_flag, int64_t first, int fault) {
+  const uint32_t lanes = __ballot_sync(ALL_LANES, at_fault);
+  if (!lanes || !error_flag) return;
+  *static_cast<volatile uint64_t *>(error_flag) =
+      covey_fault_report(first + __ffs(static_cast<int>(lanes)) - 1, fault);
+}
+
+/* Lane l's group is `first` + l, where group `first` starts at `reached`. Ends are clamped to their
+ * running maximum and the limit, and one that needed it is reported. */
+DEVICE covey_group clamp_groups(int64_t given, int64_t limit, int64_t first, int64_t reached,
+                                uint64_t *error_flag, int fault) {
+  int64_t end = min(max(given, reached), limit);
   if (__any_sync(ALL_LANES, __shfl_up_sync(ALL_LANES, end, 1) > end)) {
 #pragma unroll 1
     for (int distance = 1; distance < 32; distance *= 2)
       end = max(end, __shfl_up_sync(ALL_LANES, end, distance));
   }
-  const uint32_t clamped = __ballot_sync(ALL_LANES, end != given);
-  if (clamped && error_flag) {
-    *static_cast<volatile uint64_t *>(error_flag) =
-        covey_fault_report(first + __ffs(static_cast<int>(clamped)) - 1, fault);
-  }
+  report_first(end != given, error_flag, first, fault);
   const int64_t before = __shfl_up_sync(ALL_LANES, end, 1);
-  return {index, lane_index() == 0 ? reached : before, end};
+  return {first + lane_index(), lane_index() == 0 ? reached : before, end};
 }

@@ -4,6 +4,7 @@
 
 #include "kernels/group_walk.cuh"
 #include "kernels/hopper_ptx.cuh"
+#include "kernels/launch_order.cuh"
 #include "kernels/tile.cuh"
 
 template <int ELEMENT_BYTES>
@@ -170,8 +171,7 @@ struct RaggedSource {
       if (launch.product.deals_by_cost) cursor.next_job = 0;
       dealer.start(workers());
     }
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    begin_launch(false);
     if constexpr (WIDE) walk.read_window();
   }
 

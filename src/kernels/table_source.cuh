@@ -4,7 +4,7 @@
  * with begin before it first touches a matrix, and at last end. */
 #pragma once
 
-#include "kernels/ptx.cuh"
+#include "kernels/launch_order.cuh"
 #include "kernels/tile.cuh"
 #include "schedule/resident.h"
 
@@ -80,24 +80,9 @@ struct TableSource {
     return {table, WIDE ? turn : covey_general_job(table, turn, warp)};
   }
 
-  /* A call's first kernel waits for the stream, and only then lets the next start. So the call's
-   * later kernels, whose problems are independent of it, need not wait. */
-  DEVICE void begin() const {
-    if (follows) {
-      drop_cached_data();
-    } else {
-      wait_for_previous_kernel();
-    }
-    let_next_kernel_start();
-  }
+  DEVICE void begin() const { begin_launch(follows); }
 
 protected:
-  /* Whatever comes after the call waits for its last kernel alone, which therefore must not end
-   * before the earlier ones. One block is enough to hold it; more would take up multiprocessors. */
-  DEVICE void outlast_earlier_kernels() const {
-    if (follows && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
-  }
-
   /* For a table that the host packed, which has a first job for every worker. */
   DEVICE bool follow_chain(bool first) {
     turn = first ? worker() : covey_next_job(table, turn, workers());
@@ -134,7 +119,7 @@ struct ParameterSource : TableSource<WIDE> {
     return was_first;
   }
 
-  DEVICE void end(bool /* leader */) const { this->outlast_earlier_kernels(); }
+  DEVICE void end(bool /* leader */) const { end_launch(this->follows); }
 };
 
 template <bool WIDE>
@@ -193,7 +178,7 @@ struct ResidentSource : TableSource<WIDE> {
           atomicAdd(reinterpret_cast<unsigned long long *>(resident.launches), 1) + 1;
       static_cast<volatile uint64_t *>(resident.finished)[count % COVEY_FINISHED_SLOTS] = count;
     }
-    this->outlast_earlier_kernels();
+    end_launch(this->follows);
   }
 };
 

@@ -26,7 +26,7 @@ constexpr int TILE_SUMS = B_BOXES * BOX_SUMS;
 /* A warpgroup's way through the ring for one tile. */
 struct Pass {
   Shared &shared;
-  Ring &ring;
+  StageRing &ring;
   Packing packing;
   int k, group;
   uint32_t empty; /* For a warp's first lanes: the barriers of that member of the pair. */
@@ -43,7 +43,7 @@ DEVICE void multiply(f32 *sums, const Pass &pass) {
   /* Narrow tiles wait for memory, so they give a stage back as soon as they can. */
   constexpr bool IS_THIN = Source::IS_RAGGED && N <= 2 * BOX;
   Shared &shared = pass.shared;
-  Ring &ring = pass.ring;
+  StageRing &ring = pass.ring;
   int k = 0;
 #pragma unroll 1
   do {
@@ -118,7 +118,7 @@ DEVICE void consume(const Source &source, Shared &shared, int warp) {
   const Warpgroup group = {warp / 4, warp % 4, shared.staging[warp / 4 * 4]};
   const uint32_t pair = IS_RAGGED ? __clusterRelativeBlockRank() & ~1U : 0;
   const uint32_t empty = address_in_block(shared.empty, pair + threadIdx.x % COVEY_WIDE_CLUSTER);
-  Ring ring;
+  StageRing ring;
   uint32_t stored = 0;
   for (uint32_t tiles = 0;; ++tiles) {
     wait(&shared.full[ring.stage()], ring.phase());

@@ -31,20 +31,14 @@ struct RowBias {
 
 template <class Element, bool TRANSPOSED>
 DEVICE void stage_box(const f32 *sums, f32 alpha, const RowBias &bias, uint32_t box, int warp) {
-  const int lane = lane_index();
+  uint32_t pairs[4][4];
 #pragma unroll
-  for (int square = 0; square < 4; ++square, sums += 8) {
-    uint32_t pairs[4];
-#pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      const f32 addend = bias.values[pair % 2];
-      pairs[pair] = round_pair<Element>(fmaf(alpha, sums[2 * pair], addend),
-                                        fmaf(alpha, sums[2 * pair + 1], addend));
-    }
-    const int line = TRANSPOSED ? 16 * square + lane / 16 * 8 + lane % 8 : 16 * warp + lane % 16;
-    const int chunk = TRANSPOSED ? 2 * warp + lane / 8 % 2 : 2 * square + lane / 16;
-    store_matrices<TRANSPOSED>(box + line * 128 + (chunk ^ lane % 8) * 16, pairs);
+  for (int at = 0; at < BOX_SUMS; at += 2) {
+    const f32 addend = bias.values[at / 2 % 2];
+    pairs[at / 8][at / 2 % 4] =
+        round_pair<Element>(fmaf(alpha, sums[at], addend), fmaf(alpha, sums[at + 1], addend));
   }
+  stage_pairs<TRANSPOSED>(pairs, box, warp);
 }
 
 /* The staging memory holds two boxes, so a tile's last two leave while the next tile is multiplied.

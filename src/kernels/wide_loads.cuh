@@ -62,7 +62,7 @@ DEVICE void load_boxes(Box *boxes, const WideOperand &operand, int k, uint64_t *
   }
 }
 
-DEVICE void wait_until_empty(Shared &shared, Ring ring) {
+DEVICE void wait_until_empty(Shared &shared, StageRing ring) {
   wait(&shared.empty[ring.stage()], ring.phase() ^ 1);
 }
 
@@ -70,7 +70,7 @@ template <class Source>
 DEVICE void produce(const Source &source, Shared &shared) {
   constexpr int RANK = Source::IS_RAGGED ? 4 : 2;
   uint64_t *const landings = source.trims_k() ? shared.untrimmed : shared.full;
-  Ring ring;
+  StageRing ring;
   for (uint32_t tiles = 0;; ++tiles) {
     wait(&shared.posted, tiles % 2);
     const WideInput input = shared.notices[tiles % NOTICES].input;
@@ -86,8 +86,7 @@ DEVICE void produce(const Source &source, Shared &shared) {
       Box *boxes = shared.stages[ring.stage()];
       uint64_t *landed = &landings[ring.stage()];
       wait_until_empty(shared, ring);
-      ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, landed,
-                                     steps * bytes);
+      expect_bytes(landed, steps * bytes);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, k += BOX, boxes += packing.step_boxes) {
         load_boxes<RANK, A_BOXES>(boxes, input.a, k, landed);
@@ -99,7 +98,8 @@ DEVICE void produce(const Source &source, Shared &shared) {
   wait_until_empty(shared, ring);
   ptx::mbarrier_arrive(&landings[ring.stage()]);
   /* This block must live until the other's consumers have made their last arrivals in it. */
-  for (int stage = 1; stage < STAGES; ++stage) wait_until_empty(shared, Ring{ring.count + stage});
+  for (int stage = 1; stage < STAGES; ++stage)
+    wait_until_empty(shared, StageRing{ring.count + stage});
   source.end(true);
 }
 
@@ -120,7 +120,7 @@ DEVICE void zero_k(Box *stage, const WideInput &input, int first, int end) {
 /* TMA cannot start or stop at will inside a line. So where groups cut K-major lines, a tile's first
  * and last stages hold some of its neighbours' K, which a warp zeroes before it passes them on. */
 DEVICE void trim(Shared &shared) {
-  Ring ring;
+  StageRing ring;
   for (uint32_t tiles = 0;; ++tiles) {
     wait(&shared.untrimmed[ring.stage()], ring.phase());
     const WideInput &input = shared.notices[tiles % NOTICES].input;

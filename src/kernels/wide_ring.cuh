@@ -1,12 +1,9 @@
 /* The wide kernel's shared memory: a ring of stages, and the notices that say what they hold. */
 #pragma once
 
-#include <cuda/ptx>
-
+#include "kernels/barrier.cuh"
 #include "kernels/epilogue.cuh"
 #include "kernels/hopper_ptx.cuh"
-
-namespace ptx = cuda::ptx;
 
 constexpr int BOX = COVEY_WIDE_BOX, BOX_BYTES = BOX * BOX * 2;
 constexpr int STAGES = 4;
@@ -31,18 +28,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= COVEY_WIDE_SHARED_BYTES);
 static_assert(COVEY_WIDE_THREADS == 32 * (4 + CONSUMER_WARPS));
 
-/* Counts the stages, over all tiles. */
-struct Ring {
-  uint32_t count = 0;
-  DEVICE uint32_t stage() const { return count % STAGES; }
-  DEVICE uint32_t phase() const { return count / STAGES % 2; }
-};
-
-/* A fresh barrier counts as having completed phase 1, so a first wait for free space passes. */
-DEVICE void wait(uint64_t *barrier, uint32_t phase) {
-  while (!ptx::mbarrier_try_wait_parity(barrier, phase)) {
-  }
-}
+using StageRing = Ring<STAGES>;
 
 DEVICE uint32_t pair_member() { return blockIdx.x % COVEY_WIDE_CLUSTER; }
 

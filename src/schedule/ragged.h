@@ -6,18 +6,14 @@
 #ifndef COVEY_SCHEDULE_RAGGED_H
 #define COVEY_SCHEDULE_RAGGED_H
 
-#include "base/dtype.h"
 #include "base/ragged_call.h"
 #include "schedule/product.h"
 #include "schedule/table.h"
 
 enum {
-  COVEY_CUT_STEP = 16,    /* Wide tiles along a cut are multiples of this. */
-  COVEY_TMA_STEP = 8,     /* TMA enters a line only at multiples of this. */
-  COVEY_MOST_K_PARTS = 8, /* The largest cluster that every Hopper GPU runs. */
-  COVEY_MOST_DEALT = 96,  /* Clusters that the dealer can follow. */
-  /* The number of lines in a map that can end them anywhere: see covey_encode_clipping_map. */
-  COVEY_CLIP = 1 << 30
+  COVEY_CUT_STEP = 16,  /* Wide tiles along a cut are multiples of this. */
+  COVEY_TMA_STEP = 8,   /* TMA enters a line only at multiples of this. */
+  COVEY_MOST_DEALT = 96 /* Clusters that the dealer can follow. */
 };
 
 typedef struct covey_ragged {
@@ -67,12 +63,6 @@ COVEY_INLINE covey_operand covey_operand_from(covey_operand operand, int size, i
   operand.data = (const char *)operand.data + group_bytes +
                  size * (line * operand.pitch + element * operand.step);
   return operand;
-}
-
-COVEY_INLINE const void *covey_element_of(covey_input matrix, covey_dtype dtype,
-                                          int64_t group_bytes, int64_t row, int64_t col) {
-  const int64_t elements = row * matrix.row_stride + col * matrix.col_stride;
-  return covey_moved(matrix.data, group_bytes + covey_dtype_size(dtype) * elements);
 }
 
 /* A group as a product of its own. `size` is that of A's and B's elements. */

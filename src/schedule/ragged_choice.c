@@ -1,5 +1,6 @@
 #include "schedule/ragged_choice.h"
 
+#include "schedule/cluster.h"
 #include "schedule/schedule.h"
 
 enum {
@@ -64,13 +65,10 @@ static int64_t most_jobs(const covey_ragged *r) {
   return (tiles + (may_be_odd ? groups : 0)) / COVEY_WIDE_CLUSTER;
 }
 
-/* A cluster needs its blocks' places side by side, so large ones leave some of `places` unused. */
 static void split_k(covey_ragged *r, int64_t places) {
-  const int64_t k = covey_group_k(r, typical_group(r));
-  for (r->k_parts = COVEY_MOST_K_PARTS; r->k_parts > 1; r->k_parts /= 2) {
-    const int64_t usable = r->k_parts > 2 ? places * 7 / 8 : places;
-    if (k / r->k_parts >= LEAST_K_OF_PART && most_jobs(r) * r->k_parts <= usable) break;
-  }
+  r->k_parts = 2; /* Any number above 1 makes each tile a job. */
+  r->k_parts =
+      covey_parts_for(most_jobs(r), places, covey_group_k(r, typical_group(r)) / LEAST_K_OF_PART);
 }
 
 static bool has_map(covey_operand operand, int64_t side, int64_t k, int64_t group_bytes) {

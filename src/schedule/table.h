@@ -20,6 +20,8 @@
 enum {
   COVEY_TABLE_ALIGNMENT = 64,
   COVEY_TENSOR_MAP_BYTES = 128,
+  /* The number of lines in a map that can end them anywhere: see covey_encode_clipping_map. */
+  COVEY_CLIP = 1 << 30,
   COVEY_MAPS_BYTES = 2 * COVEY_TENSOR_MAP_BYTES,
   /* More entries would cost their writer more than they shorten the walk to a record. */
   COVEY_INDEX_ENTRIES_PER_RECORD = 4

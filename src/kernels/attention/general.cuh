@@ -1,0 +1,109 @@
+/* The general attention kernel: Ampere and later, any dtype, dims, strides and alignment.
+ *
+ * A block takes one band, and each warp 16 of its rows. Long rows go in pieces: those of Q and K
+ * add up to the scores, and each of V's takes a pass of its own over the keys. */
+#pragma once
+
+#include "kernels/attention/general_tile.cuh"
+#include "kernels/attention/sequence_walk.cuh"
+#include "kernels/launch_order.cuh"
+#include "kernels/list.h"
+
+/* Writes the output's elements from `v_first` on, as many as a piece has. */
+template <class Element>
+DEVICE void attend(const covey_attention_table &table, const covey_attention_tile &tile,
+                   int v_first, uint32_t shared) {
+  using Sum = Real<Element>;
+  using Operand = Rows<Element>;
+  constexpr int KEYS = Operand::KEYS, PIECE = Operand::PIECE;
+  static_assert((COVEY_BAND_ROWS + 2 * KEYS) * Operand::PITCH <=
+                covey_attention_shape_of(COVEY_GENERAL_ATTENTION).shared_bytes);
+  const Operand q = {shared}, k = {q.address + COVEY_BAND_ROWS * Operand::PITCH},
+                v = {k.address + KEYS * Operand::PITCH};
+  const covey_attention_record &record = record_of(table, tile.sequence);
+  const int top = 16 * warp_index(), v_length = min(record.v_dim - v_first, PIECE);
+  const bool has_rows = row_of(record, tile, 0, top).exists;
+  const RowMasks masks(table.mask, record, tile, 0, top);
+  Softmax<Sum> softmax;
+  Sum sums[PIECE / 2] = {};
+
+#pragma unroll 1
+  for (int key = tile.keys.first; key < tile.keys.end; key += KEYS) {
+    const auto load_keys = [&](Operand to, const covey_heads_input &from, int first, int length) {
+      to.load(KEYS, first, length, from.dim_stride, [&](int row) {
+        return key + row < tile.keys.end
+                   ? row_start<const Element>(from, tile.sequence.first_key + key + row,
+                                              tile.kv_head)
+                   : nullptr;
+      });
+    };
+    Sum scores[KEYS / 2] = {};
+#pragma unroll 1
+    for (int first = 0; first == 0 || first < record.dim; first += PIECE) {
+      const int length = min(record.dim - first, PIECE);
+      __syncthreads(); /* All warps have finished with what the loads overwrite. */
+      if (key == tile.keys.first || record.dim > PIECE) {
+        q.load(COVEY_BAND_ROWS, first, length, record.q.dim_stride, [&](int at) {
+          const Row row = row_of(record, tile, 0, at);
+          return row.exists ? row_start<const Element>(
+                                  record.q, tile.sequence.first_query + row.token, row.head)
+                            : nullptr;
+        });
+      }
+      load_keys(k, record.k, first, length);
+      commit_copies();
+      if (first == 0) load_keys(v, record.v, v_first, v_length);
+      commit_copies();
+      wait_for_copies<1>();
+      __syncthreads();
+      if (has_rows) add_scores(scores, q, top, k, length);
+    }
+    if (has_rows) {
+      scale_scores<KEYS / 2>(scores, record.scale, table.softcap);
+      masks.hide<KEYS / 2>(scores, key);
+      softmax.template weigh<KEYS / 2, false>(scores, Sum(COVEY_LOG2_E));
+      softmax.template shrink_sums<PIECE / 2>(sums);
+    }
+    wait_for_copies<0>();
+    __syncthreads();
+    if (has_rows) add_weighted(sums, scores, v, v_length);
+  }
+
+  softmax.template normalise<PIECE / 2>(sums);
+  if (v_first == 0) softmax.store_lse(record, tile, 0, top, 1);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Row row = row_of(record, tile, 0, top + lane_index() / 4 + 8 * half);
+    if (!row.exists) continue;
+    store_row(sums, half,
+              row_start<Element>(record.out, tile.sequence.first_query + row.token, row.head),
+              v_first, v_length, record.out.dim_stride);
+  }
+}
+
+template <class Element>
+DEVICE void run_general_attention(const covey_attention_table &table) {
+  extern __shared__ __align__(1024) char attention_shared[];
+  using Walk = SequenceWalk<QueryTiles<COVEY_GENERAL_ATTENTION>>;
+  Walk walk = {table};
+  begin_launch(table.follows);
+  Walk::Found found;
+  for (int64_t job = blockIdx.x;
+       (job < table.most_jobs || blockIdx.x == 0) && walk.find(job, found); job += gridDim.x) {
+    const covey_attention_record &record = record_of(table, found.sequence);
+    const uint32_t last = covey_query_tiles(&record, 1, found.sequence.queries) - 1;
+    const covey_attention_tile tile =
+        covey_attention_tile_at(&table, 1, found.sequence, found.set, last - found.at);
+#pragma unroll 1
+    for (int first = 0; first == 0 || first < record.v_dim; first += Rows<Element>::PIECE)
+      attend<Element>(table, tile, first, shared_address(attention_shared));
+  }
+  end_launch(table.follows);
+}
+
+#define COVEY_DEFINE_GENERAL_ATTENTION(element, size)                                              \
+  extern "C" __global__ void __launch_bounds__(GENERAL_THREADS, 2)                                 \
+      covey_attention_general_##element##_##size(                                                  \
+          const __grid_constant__ AttentionParameter_##size parameter) {                           \
+    run_general_attention<element>(parameter.table);                                               \
+  }

@@ -1,0 +1,164 @@
+/* The general attention kernel's operands in shared memory, and its two products. */
+#pragma once
+
+#include "kernels/attention/softmax.cuh"
+
+constexpr int GENERAL_THREADS = covey_attention_shape_of(COVEY_GENERAL_ATTENTION).threads;
+
+/* Rows of up to PIECE elements. Their 16-byte chunks swap places by row, to spread over the banks.
+ */
+template <class Element>
+struct Rows {
+  static constexpr int SIZE = sizeof(Element), CHUNK = 16 / SIZE;
+  static constexpr int PIECE = SIZE == 8 ? 64 : 128, PITCH = PIECE * SIZE;
+  static constexpr int KEYS = SIZE == 2 ? 64 : 32;
+  uint32_t address;
+
+  DEVICE uint32_t at(int row, int element) const {
+    return address + row * PITCH + (element * SIZE ^ row % 8 * 16);
+  }
+
+  /* Starts loading `length` elements of each row from `first` on, and zeros up to a multiple of 16.
+   * `start_of` gives a row's first element, or null for a row of zeros. */
+  template <class Start>
+  DEVICE void load(int rows, int first, int length, int64_t stride, Start start_of) const {
+    constexpr int LANES = 8;
+    for (int row = static_cast<int>(threadIdx.x) / LANES; row < rows;
+         row += GENERAL_THREADS / LANES) {
+      const Element *start = start_of(row);
+      const int valid = start ? length : 0;
+      const bool is_dense = stride == 1 && reinterpret_cast<uintptr_t>(start) % 16 == 0;
+      for (int element = static_cast<int>(threadIdx.x) % LANES * CHUNK;
+           element < (length + 15) / 16 * 16; element += LANES * CHUNK) {
+        const Element *from = in_global_memory(start + (first + element) * stride);
+        if (is_dense && element + CHUNK <= valid) {
+          copy_async_if<16>(true, at(row, element), from);
+          continue;
+        }
+        struct alignas(16) {
+          Element values[CHUNK];
+        } chunk;
+#pragma unroll
+        for (int i = 0; i < CHUNK; ++i)
+          chunk.values[i] = element + i < valid ? from[i * stride] : Element(0);
+        store_shared(at(row, element), chunk);
+      }
+    }
+  }
+};
+
+/* scores += the warp's 16 rows of q, from `top`, times k^T; over `length` elements. */
+template <class Element>
+DEVICE void add_scores(Real<Element> *scores, Rows<Element> q, int top, Rows<Element> k,
+                       int length) {
+  constexpr int KEYS = Rows<Element>::KEYS, CHUNK = Rows<Element>::CHUNK;
+  const int lane = lane_index();
+  if constexpr (sizeof(Element) == 2) {
+#pragma unroll 2
+    for (int element = 0; element < length; element += 16) {
+      uint32_t a[4], b[4];
+      load_matrices<false>(a, q.at(top + lane % 16, element + lane / 16 * 8));
+#pragma unroll
+      for (int key = 0; key < KEYS; key += 16) {
+        load_matrices<false>(b, k.at(key + lane / 16 * 8 + lane % 8, element + lane / 8 % 2 * 8));
+        mma_16x8x16<Element>(scores + key / 2, a, b[0], b[1]);
+        mma_16x8x16<Element>(scores + key / 2 + 4, a, b[2], b[3]);
+      }
+    }
+  } else {
+    struct alignas(16) Chunk {
+      Element values[CHUNK];
+    };
+#pragma unroll 2
+    for (int element = 0; element < length; element += CHUNK) {
+      const Chunk a[2] = {load_shared<Chunk>(q.at(top + lane / 4, element)),
+                          load_shared<Chunk>(q.at(top + lane / 4 + 8, element))};
+#pragma unroll
+      for (int at = 0; at < KEYS / 2; ++at) {
+        const auto b = load_shared<Chunk>(k.at(lane % 4 * 2 + column_of(at), element));
+#pragma unroll
+        for (int i = 0; i < CHUNK; ++i)
+          scores[at] = fma(a[half_of(at)].values[i], b.values[i], scores[at]);
+      }
+    }
+  }
+}
+
+/* sums += weights times v, whose rows have `length` elements. */
+template <class Element>
+DEVICE void add_weighted(Real<Element> *sums, const Real<Element> *weights, Rows<Element> v,
+                         int length) {
+  constexpr int KEYS = Rows<Element>::KEYS, PIECE = Rows<Element>::PIECE;
+  const int lane = lane_index();
+  if constexpr (sizeof(Element) == 2) {
+    uint32_t a[KEYS / 16][4], b[4];
+    round_weights<Element, KEYS / 2>(weights, a);
+#pragma unroll
+    for (int element = 0; element < PIECE; element += 16) {
+      if (element >= length) break;
+#pragma unroll
+      for (int key = 0; key < KEYS; key += 16) {
+        load_matrices<true>(b, v.at(key + lane % 16, element + lane / 16 * 8));
+        mma_16x8x16<Element>(sums + element / 2, a[key / 16], b[0], b[1]);
+        mma_16x8x16<Element>(sums + element / 2 + 4, a[key / 16], b[2], b[3]);
+      }
+    }
+  } else {
+    struct alignas(2 * sizeof(Element)) Pair {
+      Element values[2];
+    };
+    /* Each lane of a quad in turn shares its weights. */
+#pragma unroll 1
+    for (int owner = 0; owner < 4; ++owner) {
+      Element shared[KEYS / 2];
+#pragma unroll
+      for (int at = 0; at < KEYS / 2; ++at)
+        shared[at] = __shfl_sync(ALL_LANES, weights[at], owner, 4);
+#pragma unroll
+      for (int element = 0; element < PIECE; element += 16) {
+        if (element >= length) break;
+#pragma unroll
+        for (int at = 0; at < KEYS / 2; ++at) {
+#pragma unroll
+          for (int eight = element; eight < element + 16; eight += 8) {
+            const auto b = load_shared<Pair>(v.at(2 * owner + column_of(at), eight + lane % 4 * 2));
+            Element *to = sums + eight / 2 + 2 * half_of(at);
+            to[0] = fma(shared[at], b.values[0], to[0]);
+            to[1] = fma(shared[at], b.values[1], to[1]);
+          }
+        }
+      }
+    }
+  }
+}
+
+/* Row `token` of one head. */
+template <class Element, class Heads>
+DEVICE Element *row_start(const Heads &heads, int token, int head) {
+  return static_cast<Element *>(heads.data) + token * heads.token_stride + head * heads.head_stride;
+}
+
+/* Writes a lane's part of one of its two rows of sums: `length` elements from `first` on. */
+template <class Element>
+DEVICE void store_row(const Real<Element> *sums, int half, Element *start, int first, int length,
+                      int64_t stride) {
+#pragma unroll
+  for (int at = 0; at < Rows<Element>::PIECE / 2; ++at) {
+    const int element = lane_index() % 4 * 2 + column_of(at);
+    if (half_of(at) == half && element < length)
+      in_global_memory(start)[(first + element) * stride] = Element(sums[at]);
+  }
+}
+
+/* What the softmax takes of raw scores, with a factor of 1. */
+template <int COUNT, class Sum>
+DEVICE void scale_scores(Sum *scores, double scale, double softcap) {
+  if (softcap > 0) {
+    const auto inner = static_cast<Sum>(scale / softcap), outer = static_cast<Sum>(softcap);
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at) scores[at] = outer * tanh(inner * scores[at]);
+  } else {
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at) scores[at] *= static_cast<Sum>(scale);
+  }
+}

@@ -1,0 +1,190 @@
+/* How a warp finds attention's jobs, in a list or a packed batch. They are numbered through all
+ * passes and sequences, and a lane looks at one sequence of a window of 32. */
+#pragma once
+
+#include "kernels/offsets.cuh"
+#include "schedule/attention.h"
+
+/* A table passed by value. */
+template <int BYTES>
+struct AttentionParameter {
+  covey_attention_table table;
+  unsigned char rest[BYTES - sizeof(covey_attention_table)];
+};
+
+using AttentionParameter_SMALL = AttentionParameter<COVEY_SMALL_ATTENTION_TABLE>;
+using AttentionParameter_LARGE = AttentionParameter<COVEY_LARGE_TABLE>;
+
+DEVICE const covey_attention_record &record_of(const covey_attention_table &table,
+                                               const covey_sequence &sequence) {
+  return covey_attention_records(&table)[sequence.record];
+}
+
+DEVICE void prefetch_packing(const covey_packing &packing) {
+  prefetch_offsets(packing.queries, 16 * lane_index());
+  prefetch_offsets(packing.keys, 16 * lane_index());
+  prefetch_offsets({packing.used_keys.data, packing.keys.count - 1, 0, packing.used_keys.type},
+                   16 * lane_index());
+}
+
+/* Where a window of sequences starts. */
+struct SequenceCursor {
+  int32_t sequence, query, key;
+};
+
+/* Lane l's is sequence l of the window. `next` becomes the window after it. Block 0 reports what
+ * had to be clamped. */
+DEVICE covey_sequence read_sequences(const covey_attention_table &table, SequenceCursor window,
+                                     SequenceCursor &next) {
+  const int32_t index = window.sequence + lane_index();
+  const covey_packing &packing = table.packing;
+  next = {window.sequence + 32, 0, 0};
+  if (!packing.queries.ends) {
+    if (index >= table.sequences) return {0, 0, 0, 0, 0};
+    const covey_attention_record &record = covey_attention_records(&table)[index];
+    return {index, 0, record.queries, 0, record.keys};
+  }
+  uint64_t *flag = blockIdx.x == 0 ? table.error_flag : nullptr;
+  const bool is_sequence = index > 0 && index < packing.queries.count;
+  const bool has_used = is_sequence && packing.used_keys.data;
+  /* All three loads start before any is waited for. */
+  const int64_t used = has_used ? covey_index_at(in_global_memory(packing.used_keys.data),
+                                                 packing.used_keys.type, index - 1)
+                                : 0;
+  const int64_t q_end = given_end(packing.queries, index), k_end = given_end(packing.keys, index);
+  const covey_group q = clamp_groups(q_end, packing.queries.limit, window.sequence, window.query,
+                                     flag, COVEY_FAULT_Q_OFFSET);
+  const covey_group k = clamp_groups(k_end, packing.keys.limit, window.sequence, window.key, flag,
+                                     COVEY_FAULT_K_OFFSET);
+  int64_t keys = is_sequence ? k.end - k.start : 0;
+  if (has_used) keys = min(max(used, int64_t{0}), keys);
+  report_first(has_used && keys != used, flag, window.sequence - 1, COVEY_FAULT_USED_KEYS);
+  next.query = from_lane(static_cast<int32_t>(q.end), 31);
+  next.key = from_lane(static_cast<int32_t>(k.end), 31);
+  return {0, static_cast<int32_t>(q.start), static_cast<int32_t>(q.end - q.start),
+          static_cast<int32_t>(k.start), static_cast<int32_t>(keys)};
+}
+
+DEVICE covey_sequence from_lane(const covey_sequence &s, int lane) {
+  return {from_lane(s.record, lane), from_lane(s.first_query, lane), from_lane(s.queries, lane),
+          from_lane(s.first_key, lane), from_lane(s.keys, lane)};
+}
+
+/* A sequence's jobs: the same number for each of its sets of heads. */
+struct SequenceJobs {
+  uint32_t each, sets;
+  uint32_t cost; /* Of one, in any unit, from 1 to 2^30. */
+};
+
+/* `Work` has jobs_of(table, sequence), which gives a SequenceJobs. */
+template <class Work>
+struct SequenceWalk {
+  const covey_attention_table &table;
+  SequenceCursor next = {0, 0, 0};
+  int pass = 0;
+  /* This lane's: */
+  covey_sequence sequence = {};
+  SequenceJobs jobs = {};
+  int64_t end = 0; /* The number after its last job's. */
+
+  /* Moves the window on to `job`, and returns its sequence's lane; or -1 past the last job. */
+  DEVICE int seek(int64_t job) {
+    for (;;) {
+      const uint32_t lanes = __ballot_sync(ALL_LANES, job < end);
+      if (lanes) return __ffs(static_cast<int>(lanes)) - 1;
+      if (next.sequence >= table.sequences) {
+        if (table.pass_keys == 0 || pass == COVEY_PASSES - 1) return -1;
+        ++pass;
+        next = {0, 0, 0};
+      }
+      sequence = read_sequences(table, next, next);
+      jobs = Work::jobs_of(table, sequence);
+      if (table.pass_keys > 0 && covey_pass_of(&table, sequence.keys) != pass) jobs.each = 0;
+      end = from_lane(end, 31) + running_sum(int64_t{jobs.each} * jobs.sets);
+    }
+  }
+
+  /* Job `at` of the set of heads `set`. */
+  struct Found {
+    covey_sequence sequence;
+    uint32_t set, at;
+  };
+
+  DEVICE bool find(int64_t job, Found &found) {
+    const int lane = seek(job);
+    if (lane < 0) return false;
+    const uint32_t each = from_lane(jobs.each, lane);
+    /* The limit on rows keeps a sequence's jobs under 2^32. */
+    const auto number =
+        static_cast<uint32_t>(job - from_lane(end - int64_t{jobs.each} * jobs.sets, lane));
+    found = {from_lane(sequence, lane), number / each, number % each};
+    return true;
+  }
+};
+
+/* Gives a sequence's jobs to the blocks that should be free first. Every block plays through the
+ * same model for all blocks, so they agree without a counter in memory. */
+template <int MOST_WORKERS>
+struct SequenceDealer {
+  static constexpr int PER_LANE = MOST_WORKERS / 32;
+  static constexpr uint32_t NEVER = UINT32_MAX;
+  uint32_t clocks[PER_LANE]; /* When each block is free, from the earliest. */
+  int64_t dealt = 0;
+
+  DEVICE SequenceDealer() {
+#pragma unroll
+    for (int at = 0; at < PER_LANE; ++at)
+      clocks[at] = 32U * at + lane_index() < gridDim.x ? 0 : NEVER;
+  }
+
+  /* This block's next job, or a number past the last. In a round, each block that is free before
+   * any could finish a job gets one. */
+  template <class Walk>
+  DEVICE int64_t next_job(Walk &walk) {
+    for (int lane; (lane = walk.seek(dealt)) >= 0;) {
+      const uint32_t cost = from_lane(walk.jobs.cost, lane);
+      const auto left = static_cast<uint32_t>(from_lane(walk.end, lane) - dealt);
+      uint32_t earliest = NEVER, given = 0, own = NEVER;
+#pragma unroll
+      for (const uint32_t clock : clocks) earliest = min(earliest, clock);
+      earliest = __reduce_min_sync(ALL_LANES, earliest);
+#pragma unroll
+      for (int at = 0; at < PER_LANE; ++at) {
+        if (clocks[at] != NEVER) clocks[at] -= earliest;
+        const uint32_t free = __ballot_sync(ALL_LANES, clocks[at] < cost);
+        const uint32_t rank = given + __popc(free & ((1U << lane_index()) - 1));
+        if (clocks[at] < cost && rank < left) {
+          clocks[at] += cost;
+          if (32U * at + lane_index() == blockIdx.x) own = rank;
+        }
+        given += __popc(free);
+      }
+      own = from_lane(own, static_cast<int>(blockIdx.x % 32));
+      const int64_t first = dealt;
+      dealt += min(given, left);
+      if (own != NEVER) return first + own;
+    }
+    return dealt;
+  }
+};
+
+/* The forward pass's jobs: tiles of queries, the last first. */
+template <covey_attention_kernel KERNEL>
+struct QueryTiles {
+  static constexpr int BANDS = covey_attention_shape_of(KERNEL).bands;
+  static constexpr int KEYS = covey_attention_shape_of(KERNEL).keys;
+
+  /* A tile costs the keys that an average one sees, and a little more for its start and end. */
+  static DEVICE SequenceJobs jobs_of(const covey_attention_table &table, const covey_sequence &s) {
+    const covey_attention_record &record = record_of(table, s);
+    const uint32_t tiles = covey_query_tiles(&record, BANDS, s.queries);
+    const uint32_t jobs = covey_jobs_of_tiles(&table, tiles);
+    const int tokens = BANDS * record.band_tokens;
+    const covey_key_range keys =
+        covey_keys_of_tokens(table.mask, s, max(s.queries - tokens, 0) / 2, tokens);
+    const float steps = static_cast<float>(keys.end - keys.first) / KEYS + 0.4F + 128.F / KEYS;
+    const float cost =
+        16 * steps * __fdividef(static_cast<float>(tiles), static_cast<float>(max(jobs, 1U)));
+    return {jobs, static_cast<uint32_t>(record.head_sets), static_cast<uint32_t>(cost) + 1};
+  }
+};

@@ -1,0 +1,153 @@
+/* The online softmax, on scores in the layout that epilogue.cuh describes: a lane has parts of two
+ * rows, and the four lanes of a quad share them. */
+#pragma once
+
+#include <cuda/std/limits>
+
+#include "kernels/offsets.cuh"
+#include "schedule/attention.h"
+
+template <class Sum>
+constexpr Sum MINUS_INFINITY = -cuda::std::numeric_limits<Sum>::infinity();
+
+DEVICE f32 power_of_two(f32 exponent) {
+  f32 power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
+DEVICE f64 power_of_two(f64 exponent) { return exp2(exponent); }
+
+/* Division proper would call a function, and a call keeps products from overlapping. */
+DEVICE f32 reciprocal(f32 value) { return __fdividef(1, value); }
+DEVICE f64 reciprocal(f64 value) { return 1 / value; }
+
+/* Which of its two rows a lane's sum `at` belongs to, and its column less the lane's first. */
+DEVICE constexpr int half_of(int at) { return at / 2 % 2; }
+DEVICE constexpr int column_of(int at) { return at / 4 * 8 + at % 2; }
+
+/* A row of a band. Its token counts from the sequence's first, and may be past its last. */
+struct Row {
+  int token, head;
+  bool exists;
+};
+
+DEVICE Row row_of(const covey_attention_record &record, const covey_attention_tile &tile, int band,
+                  int row) {
+  const int in_band = covey_token_of_row(&record, row);
+  const int token = tile.token + band * record.band_tokens + in_band;
+  return {token, tile.head + row - in_band * record.pack,
+          in_band < record.band_tokens && token < tile.sequence.queries};
+}
+
+/* The keys that a lane's two rows see. */
+struct RowMasks {
+  covey_key_range seen[2];
+
+  /* `top` is the warp's first row in the band. */
+  DEVICE RowMasks(covey_mask mask, const covey_attention_record &record,
+                  const covey_attention_tile &tile, int band, int top) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Row row = row_of(record, tile, band, top + lane_index() / 4 + 8 * half);
+      seen[half] = covey_keys_seen(mask, tile.sequence.queries, tile.sequence.keys, row.token);
+      seen[half].end = max(min(seen[half].end, tile.keys.end), seen[half].first);
+    }
+  }
+
+  /* The scores are those of COUNT * 2 keys from `key` on. */
+  template <int COUNT, class Sum>
+  DEVICE void hide(Sum *scores, int key) const {
+    if (__all_sync(ALL_LANES, key >= seen[1].first && key + 2 * COUNT <= seen[0].end)) return;
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at) {
+      const covey_key_range range = seen[half_of(at)];
+      const int past_first = key + lane_index() % 4 * 2 - range.first + column_of(at);
+      if (static_cast<uint32_t>(past_first) >= static_cast<uint32_t>(range.end - range.first))
+        scores[at] = MINUS_INFINITY<Sum>;
+    }
+  }
+};
+
+/* Of exp(factor * score), where factor > 0. */
+template <class Sum>
+struct Softmax {
+  Sum largest[2] = {MINUS_INFINITY<Sum>, MINUS_INFINITY<Sum>};
+  Sum total[2] = {};  /* Of this lane's weights. */
+  Sum shrink[2] = {}; /* What the latest step multiplied all earlier weights by. */
+
+  DEVICE void raise_largest(int half, Sum to, Sum log2_factor) {
+    shrink[half] = to == largest[half] ? 1 : power_of_two((largest[half] - to) * log2_factor);
+    largest[half] = to;
+    total[half] *= shrink[half];
+  }
+
+  /* Turns scores into weights, of which a row's largest is 1. FUSED saves a subtraction for each
+   * score, and costs the rounding of log2_factor * largest while that is small. */
+  template <int COUNT, bool FUSED>
+  DEVICE void weigh(Sum *scores, Sum log2_factor) {
+    Sum peaks[2] = {largest[0], largest[1]}, offsets[2];
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at) peaks[half_of(at)] = fmax(peaks[half_of(at)], scores[at]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Sum &peak = peaks[half];
+      peak = fmax(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
+      peak = fmax(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
+      raise_largest(half, peak, log2_factor);
+      if (peak == MINUS_INFINITY<Sum>) peak = 0; /* No key so far: the weights become 0, not NaN. */
+      offsets[half] = peak * log2_factor;
+    }
+    if (!FUSED || __any_sync(ALL_LANES, fmax(fabs(offsets[0]), fabs(offsets[1])) > 1024)) {
+#pragma unroll
+      for (int at = 0; at < COUNT; ++at) scores[at] -= peaks[half_of(at)];
+      offsets[0] = offsets[1] = 0;
+    }
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at) {
+      scores[at] = power_of_two(fma(scores[at], log2_factor, -offsets[half_of(at)]));
+      total[half_of(at)] += scores[at];
+    }
+  }
+
+  template <int COUNT>
+  DEVICE void shrink_sums(Sum *sums) const {
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at) sums[at] *= shrink[half_of(at)];
+  }
+
+  /* A row that has seen no key becomes 0, even if a hidden value was NaN. */
+  template <int COUNT>
+  DEVICE void normalise(Sum *sums) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      total[half] += __shfl_xor_sync(ALL_LANES, total[half], 1);
+      total[half] += __shfl_xor_sync(ALL_LANES, total[half], 2);
+      shrink[half] = reciprocal(total[half]);
+    }
+    shrink_sums<COUNT>(sums);
+    if (!__any_sync(ALL_LANES, total[0] == 0 || total[1] == 0)) return;
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at) sums[at] = total[half_of(at)] == 0 ? 0 : sums[at];
+  }
+
+  /* After normalise. Two lanes of a quad write a row each. */
+  DEVICE void store_lse(const covey_attention_record &record, const covey_attention_tile &tile,
+                        int band, int top, Sum factor) const {
+    const int half = lane_index() % 4;
+    if (!record.lse.data || half > 1) return;
+    const Row row = row_of(record, tile, band, top + lane_index() / 4 + 8 * half);
+    const int64_t at = row.head * record.lse.row_stride +
+                       (tile.sequence.first_query + row.token) * record.lse.col_stride;
+    const Sum lse = (half ? largest[1] : largest[0]) * factor + log(half ? total[1] : total[0]);
+    if (row.exists) in_global_memory(static_cast<Sum *>(record.lse.data))[at] = lse;
+  }
+};
+
+/* Weights as the A operand of the next product: a warp's sums have its layout already. */
+template <class Element, int COUNT>
+DEVICE void round_weights(const f32 *weights, uint32_t (&operand)[COUNT / 8][4]) {
+#pragma unroll
+  for (int at = 0; at < COUNT; at += 2)
+    operand[at / 8][at / 2 % 4] = round_pair<Element>(weights[at], weights[at + 1]);
+}

@@ -1,0 +1,3 @@
+#include "kernels/attention/general.cuh"
+
+COVEY_ATTENTION_SIZES(COVEY_DEFINE_GENERAL_ATTENTION, bf16)

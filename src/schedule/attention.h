@@ -1,0 +1,167 @@
+/* All that one launch of attention is told, and how tiles cover a sequence. Shared by host and
+ * device.
+ *
+ *   header | records | tensor maps
+ *
+ * A tile's rows are tokens times some of the query heads that share a KV head, with the heads
+ * varying fastest. So a single query still fills several rows, and reads its keys once. */
+#ifndef COVEY_SCHEDULE_ATTENTION_H
+#define COVEY_SCHEDULE_ATTENTION_H
+
+#include "base/attention_call.h"
+#include "schedule/table.h"
+
+/* In the order of launch. */
+typedef enum covey_attention_kernel {
+  COVEY_HOPPER_256,
+  COVEY_HOPPER_128,
+  COVEY_HOPPER_64,
+  COVEY_GENERAL_ATTENTION,
+  COVEY_ATTENTION_KERNEL_COUNT
+} covey_attention_kernel;
+
+/* The smaller of the parameter's two sizes. The other is COVEY_LARGE_TABLE. */
+#define COVEY_SMALL_ATTENTION_TABLE 4096
+
+#define COVEY_LOG2_E 1.4426950408889634
+
+enum {
+  COVEY_BAND_ROWS = 64, /* A warpgroup's share of a tile. */
+  COVEY_MOST_ATTENTION_WORKERS =
+      160, /* For each block of a multiprocessor, that a dealer follows. */
+  /* Sequences are taken in this many passes, longest first, so that short jobs even out the end. */
+  COVEY_PASSES = 5
+};
+
+/* How a kernel cuts up its work, and what it needs for that. */
+typedef struct covey_attention_shape {
+  int dim;   /* The most that it takes. */
+  int bands; /* Of a tile. */
+  int keys;  /* Of a step. */
+  int threads, shared_bytes;
+  int blocks_per_multiprocessor;
+} covey_attention_shape;
+
+/* At dim 64 the exponentials take as long as the products. Four warpgroups on a multiprocessor
+ * overlap the two, and hide each other's starts and ends on short sequences. */
+COVEY_CONSTANT covey_attention_shape covey_attention_shape_of(covey_attention_kernel kernel) {
+  const covey_attention_shape shapes[] = {{256, 2, 64, 384, 195 * 1024, 1},
+                                          {128, 2, 128, 384, 195 * 1024, 1},
+                                          {64, 2, 64, 320, 99 * 1024, 2},
+                                          {256, 1, 64, 128, 64 * 1024, 2}};
+  return shapes[kernel];
+}
+
+enum { COVEY_MAP_Q, COVEY_MAP_K, COVEY_MAP_V, COVEY_MAP_OUT, COVEY_ATTENTION_MAPS };
+
+/* A stride along a side of length 1 or 0 is replaced by a harmless one. */
+typedef struct covey_attention_record {
+  covey_heads_input q, k, v;
+  covey_heads_output out;
+  covey_output lse;
+  union {
+    double scale; /* For the general kernel. */
+    /* For Hopper's: weights are 2^(log2_factor * s), where s is q . k; or, if cap_scale is not 0,
+     * tanh(cap_scale * q . k). */
+    struct {
+      float log2_factor, cap_scale;
+    };
+  };
+  int32_t queries, keys;
+  int32_t head_sets;    /* The heads, in sets of `pack`. */
+  int32_t sets_per_kv;  /* Those that share a KV head. */
+  int32_t pack_inverse; /* See covey_token_of_row. */
+  int16_t dim, v_dim;
+  uint8_t pack, band_tokens;
+  uint8_t maps[COVEY_ATTENTION_MAPS]; /* Their places in the table. */
+} covey_attention_record;
+
+typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_attention_table {
+  covey_packing packing; /* Null offsets for a list. */
+  covey_mask mask;
+  int32_t
+      sequences; /* A list's records; or a packed batch's sequences, and the rows around them. */
+  int64_t most_jobs; /* Whatever the offsets are. */
+  double softcap;
+  uint64_t *error_flag;
+  const void *map_base; /* What all maps count from. */
+  uint32_t maps_at;
+  uint32_t key_parts; /* Above 1, a cluster of that many blocks has one job: one tile. */
+  int32_t pass_keys;  /* The average sequence's keys, or 0 for a single pass. */
+  bool pairs_tiles;   /* A job is a late tile and an early one, which evens out a causal mask. */
+  bool deals_by_cost; /* Jobs go to the blocks that should be free first, not in turn. */
+  bool follows;       /* An earlier launch belongs to the same call. */
+} covey_attention_table;
+
+static_assert(sizeof(covey_attention_record) % COVEY_TABLE_ALIGNMENT == 0, "maps follow records");
+
+COVEY_INLINE const covey_attention_record *covey_attention_records(const covey_attention_table *t) {
+  return (const covey_attention_record *)(t + 1);
+}
+
+/* row / pack, for a row of a band. */
+COVEY_INLINE int covey_token_of_row(const covey_attention_record *record, int row) {
+  return row * record->pack_inverse >> 16;
+}
+
+/* A part of a record's tokens. */
+typedef struct covey_sequence {
+  int32_t record;
+  int32_t first_query, queries, first_key, keys;
+} covey_sequence;
+
+/* `token` and `keys` count from the sequence's first. */
+typedef struct covey_attention_tile {
+  covey_sequence sequence;
+  int32_t token, head, kv_head;
+  covey_key_range keys; /* All that any of its rows sees. `end` is not below `first`. */
+} covey_attention_tile;
+
+/* For each set of heads. */
+COVEY_INLINE uint32_t covey_query_tiles(const covey_attention_record *record, int bands,
+                                        int32_t queries) {
+  const uint32_t tokens = (uint32_t)bands * record->band_tokens;
+  return ((uint32_t)queries + tokens - 1) / tokens;
+}
+
+COVEY_INLINE uint32_t covey_jobs_of_tiles(const covey_attention_table *table, uint32_t tiles) {
+  return table->pairs_tiles ? (tiles + 1) / 2 : tiles;
+}
+
+COVEY_INLINE int covey_pass_of(const covey_attention_table *table, int32_t keys) {
+  const float own = (float)keys, mean = (float)table->pass_keys;
+  return (own < 2 * mean) + (own < 1.3F * mean) + (own < 0.7F * mean) + (own < 0.35F * mean);
+}
+
+/* What tokens from `first` on see together, `count` of them or as many as there are. */
+COVEY_INLINE covey_key_range covey_keys_of_tokens(covey_mask mask, covey_sequence s, int32_t first,
+                                                  int32_t count) {
+  const int32_t last = (first + count < s.queries ? first + count : s.queries) - 1;
+  covey_key_range range = {covey_keys_seen(mask, s.queries, s.keys, first).first,
+                           covey_keys_seen(mask, s.queries, s.keys, last).end};
+  if (range.end < range.first) range.end = range.first;
+  return range;
+}
+
+COVEY_INLINE covey_attention_tile covey_attention_tile_at(const covey_attention_table *table,
+                                                          int bands, covey_sequence sequence,
+                                                          uint32_t head_set, uint32_t tile) {
+  const covey_attention_record *record = covey_attention_records(table) + sequence.record;
+  const int32_t tokens = bands * record->band_tokens, token = (int32_t)tile * tokens;
+  const covey_attention_tile found = {sequence, token, (int32_t)head_set * record->pack,
+                                      (int32_t)(head_set / (uint32_t)record->sets_per_kv),
+                                      covey_keys_of_tokens(table->mask, sequence, token, tokens)};
+  return found;
+}
+
+/* One of `parts` shares of a tile's keys, in whole steps. */
+COVEY_INLINE covey_key_range covey_part_of_keys(covey_key_range keys, int step, uint32_t part,
+                                                uint32_t parts) {
+  const uint32_t steps = (uint32_t)(keys.end - keys.first + step - 1) / (uint32_t)step;
+  const covey_key_range share = {
+      keys.first + step * (int32_t)(steps * part / parts),
+      covey_clamped(keys.first + step * (int32_t)(steps * (part + 1) / parts), keys.end)};
+  return share;
+}
+
+#endif
