@@ -300,6 +300,9 @@ typedef struct covey_attention_options {
   /* How many keys a query sees towards each side, counting the one at its own place. 0 for all. */
   int64_t window_left, window_right;
   const char *kernel; /* As in covey_gemm_options, but a name from covey_attention_kernel_name. */
+  /* 1 makes the backward pass give the same bits each time, which may take longer. The forward pass
+   * always does. */
+  int64_t deterministic;
 } covey_attention_options;
 
 /* Computes `count` independent attentions, and stores no matrix of scores. Memory, streams, graphs,
@@ -331,6 +334,33 @@ COVEY_API covey_status covey_varlen_attention(covey_context *context,
                                               const covey_attention_options *options,
                                               const covey_varlen_problem *problem,
                                               covey_stream stream);
+
+/* The gradients of one attention's arrays, each of that array's shape and dtype. 192 bytes. */
+typedef struct covey_attention_gradients {
+  covey_heads_input d_out;
+  covey_input d_lse; /* Or null for zeros. */
+  covey_heads_output d_q, d_k, d_v;
+  int64_t reserved[5]; /* Must be zero. */
+} covey_attention_gradients;
+
+/* The backward pass. Options and problems are the forward pass's, whose out and lse are only read
+ * and must both be there. Every element of d_q, d_k and d_v is written: 0 for a query that sees no
+ * key and for a key that no query sees.
+ *
+ * On a GPU a call takes a few launches, and scratch memory: at most 4 (dim + 8) bytes for each head
+ * of each query, and none for a problem of up to 128 keys. */
+COVEY_API covey_status covey_attention_backward(covey_context *context,
+                                                const covey_attention_options *options,
+                                                const covey_attention_problem *problems,
+                                                const covey_attention_gradients *gradients,
+                                                int64_t count, covey_stream stream);
+
+/* The same for a packed batch, whose scratch follows from `whole`. */
+COVEY_API covey_status covey_varlen_attention_backward(covey_context *context,
+                                                       const covey_attention_options *options,
+                                                       const covey_varlen_problem *problem,
+                                                       const covey_attention_gradients *gradients,
+                                                       covey_stream stream);
 
 /* ---- Errors that only the device can see ----------------------------------------------------- */
 
@@ -364,7 +394,8 @@ COVEY_API const char *covey_kernel_name(const covey_context *context, covey_dtyp
                                         int32_t index);
 
 /* As covey_gemm_explain, covey_gemm_ragged_explain and covey_kernel_name, for attention. Blocks
- * that share a tile share out its keys. */
+ * that share a tile share out its keys. A packed batch's backward pass gets the kernel that its
+ * `whole` gets. */
 COVEY_API covey_status covey_attention_explain(const covey_context *context,
                                                const covey_attention_options *options,
                                                const covey_attention_problem *problems,
@@ -373,6 +404,11 @@ COVEY_API covey_status covey_varlen_attention_explain(const covey_context *conte
                                                       const covey_attention_options *options,
                                                       const covey_varlen_problem *problem,
                                                       const char **kernel, int32_t *key_parts);
+COVEY_API covey_status covey_attention_backward_explain(const covey_context *context,
+                                                        const covey_attention_options *options,
+                                                        const covey_attention_problem *problems,
+                                                        const covey_attention_gradients *gradients,
+                                                        int64_t count, const char **kernels);
 COVEY_API const char *covey_attention_kernel_name(const covey_context *context, covey_dtype dtype,
                                                   int32_t index);
 

@@ -9,6 +9,8 @@
 
 static_assert(sizeof(covey_attention_problem) == 256, "the public record's size is fixed");
 
+static_assert(sizeof(covey_attention_gradients) == 192, "and so is that of its gradients");
+
 /* Beyond any key, yet small enough that sums with token numbers fit 32 bits. */
 enum { COVEY_ALL_KEYS = 1 << 30 };
 
@@ -46,16 +48,25 @@ typedef struct covey_packing {
 typedef struct covey_attention_call {
   covey_dtype dtype;
   covey_mask mask;
-  bool has_scale;
+  bool has_scale, deterministic;
   double scale, softcap;
   const char *kernel; /* One of the context's own static names, or null. */
   const covey_attention_problem *problems;
+  const covey_attention_gradients *gradients; /* One for each problem; null for the forward pass. */
   int64_t count;
   const covey_packing *packing; /* Null for a list. Otherwise there is one problem, the whole. */
 } covey_attention_call;
 
 COVEY_INLINE bool covey_attention_has_output(const covey_attention_problem *p) {
   return p->queries > 0 && p->heads > 0 && (p->v_dim > 0 || p->lse.data);
+}
+
+COVEY_INLINE bool covey_has_query_gradient(const covey_attention_problem *p) {
+  return p->queries > 0 && p->heads > 0 && p->dim > 0;
+}
+
+COVEY_INLINE bool covey_has_key_gradients(const covey_attention_problem *p) {
+  return p->keys > 0 && p->kv_heads > 0 && p->dim + p->v_dim > 0;
 }
 
 static inline double covey_scale_of(const covey_attention_call *call, int64_t dim) {

@@ -35,7 +35,8 @@ typedef struct covey_backend_functions {
   const char *(*explain_ragged)(const covey_context *context, const covey_ragged_call *call,
                                 int32_t *k_parts);
 
-  /* A packed call has an output; a list's problems need not. *key_parts starts at 1. */
+  /* Both passes. A packed call has an output; a list's problems need not. *key_parts starts at 1.
+   */
   covey_status (*attention)(covey_context *context, const covey_attention_call *call,
                             covey_stream stream);
   covey_status (*explain_attention)(const covey_context *context, const covey_attention_call *call,

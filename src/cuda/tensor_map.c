@@ -10,10 +10,12 @@ static covey_status encode(const covey_driver *driver, const void *data, cuuint3
                            const cuuint64_t *extents, const cuuint64_t *pitch_bytes,
                            const cuuint32_t *box, void *map) {
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  /* Fetching ahead helps operands that stream from main memory, which a list's seldom do. */
+  const CUtensorMapL2promotion promotion =
+      rank > 2 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   return COVEY_CU(driver, cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
                   (void *)data, extents, pitch_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                  CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 covey_status covey_encode_map(const covey_driver *driver, const void *data, covey_map_layout layout,

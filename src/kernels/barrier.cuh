@@ -7,12 +7,22 @@
 
 namespace ptx = cuda::ptx;
 
-/* Counts the stages, over all tiles. */
+/* A place in a ring of stages. */
 template <int STAGES>
 struct Ring {
-  uint32_t count = 0;
-  DEVICE uint32_t stage() const { return count % STAGES; }
-  DEVICE uint32_t phase() const { return count / STAGES % 2; }
+  static constexpr bool WRAPS_FREELY = (STAGES & (STAGES - 1)) == 0;
+  uint32_t count =
+      0; /* Of stages so far; or, where dividing would cost, the stage and 2^31 a lap. */
+
+  DEVICE uint32_t stage() const { return WRAPS_FREELY ? count % STAGES : count % 256; }
+  DEVICE uint32_t phase() const { return WRAPS_FREELY ? count / STAGES % 2 : count >> 31; }
+
+  /* Moves on, and returns the place before. */
+  DEVICE Ring take() {
+    const Ring before = *this;
+    count += WRAPS_FREELY || stage() < STAGES - 1 ? 1 : (1U << 31) - (STAGES - 1);
+    return before;
+  }
 };
 
 /* A fresh barrier counts as having completed phase 1, so a first wait for free space passes. */

@@ -45,6 +45,13 @@ struct GroupWalk {
     }
   }
 
+  /* The widest wide tile of the window's jobs from `first` up to `end`. */
+  DEVICE int widest_tile(int64_t first, int64_t end) const {
+    const bool has_any = max(own.first, first) < min(own.end, end);
+    return __reduce_max_sync(
+        ALL_LANES, has_any ? covey_wide_group_extent(&launch.product, own.group, 0, 0).cols : 0);
+  }
+
   DEVICE bool find(int64_t job, GroupJobs &found) {
     const covey_ragged &r = launch.product;
     if (r.cut == COVEY_CUT_NONE) {
@@ -61,51 +68,5 @@ struct GroupWalk {
         from_lane(own.first, lane),
         from_lane(own.end, lane)};
     return true;
-  }
-};
-
-/* Gives each job to the cluster that should be free first. Every cluster's scheduler plays through
- * the same model for all clusters, so they agree without a counter in memory. Neighbouring jobs
- * then also start together, and find each other's operands in L2. */
-struct Dealer {
-  static constexpr int PER_LANE = COVEY_MOST_DEALT / 32, CLUSTER_BITS = 7;
-  static constexpr uint32_t CLUSTER_MASK = (1U << CLUSTER_BITS) - 1, NEVER = UINT32_MAX;
-  /* A cluster's number, under when it is free, in 64s of cycles since this one's last job began. */
-  uint32_t clocks[PER_LANE];
-  uint32_t cost;  /* Of a job of this lane's group. */
-  int64_t costed; /* The window that `cost` belongs to. */
-
-  DEVICE void start(uint32_t clusters) {
-#pragma unroll
-    for (int at = 0; at < PER_LANE; ++at) {
-      const uint32_t cluster = 32 * at + lane_index();
-      clocks[at] = cluster < clusters ? cluster : NEVER;
-    }
-    costed = -1;
-  }
-
-  /* The first job from `job` on that goes to `cluster`, or a number past the last job. */
-  DEVICE int64_t next_job(GroupWalk &walk, int64_t job, uint32_t cluster) {
-    for (int lane; (lane = walk.seek(job)) >= 0;) {
-      if (costed != walk.cursor.group) {
-        const float cycles = covey_group_job_cycles(&walk.launch.product, walk.own.group);
-        cost = static_cast<uint32_t>(min(cycles / 64, 0x1p22F)) << CLUSTER_BITS;
-        costed = walk.cursor.group;
-      }
-      const uint32_t each = from_lane(cost, lane);
-      const auto left = static_cast<uint32_t>(from_lane(walk.own.end, lane) - job);
-      for (uint32_t at = 0; at < left; ++at) {
-        const uint32_t first =
-            __reduce_min_sync(ALL_LANES, min(min(clocks[0], clocks[1]), clocks[2]));
-#pragma unroll
-        for (uint32_t &clock : clocks) clock += clock == first ? each : 0;
-        if ((first & CLUSTER_MASK) != cluster) continue;
-#pragma unroll
-        for (uint32_t &clock : clocks) clock -= clock == NEVER ? 0 : first - cluster;
-        return job + at;
-      }
-      job += left;
-    }
-    return job;
   }
 };

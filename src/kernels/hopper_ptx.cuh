@@ -47,12 +47,6 @@ DEVICE void sync_threads(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
 }
 
-/* Counts as one of the THREADS, and does not wait. */
-template <int THREADS>
-DEVICE void arrive_threads(int id) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
-}
-
 /* Right to about 11 bits. */
 DEVICE f32 rough_tanh(f32 value) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(value));

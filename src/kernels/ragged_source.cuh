@@ -12,6 +12,7 @@ struct RaggedJob {
   const covey_ragged_launch &launch;
   covey_group group;
   uint32_t job; /* Among the group's. */
+  int least_width;
 
   DEVICE covey_shape shape() const { return launch.product.shape; }
 
@@ -84,6 +85,7 @@ private:
                              const covey_extent &other) const {
     const covey_ragged &r = launch.product;
     const bool cuts_k = r.cut == COVEY_CUT_K, transposed = covey_is_transposed(&r);
+    input.width = max(own.cols, least_width);
     input.k_head = cuts_k ? covey_group_head(&r, group) : 0;
     input.k = max(static_cast<int>(covey_group_k(&r, group)) + input.k_head, 1);
     int first_k = cuts_k ? static_cast<int>(group.start) - input.k_head : 0;
@@ -139,10 +141,10 @@ struct RaggedSource {
 
   const covey_ragged_launch &launch;
   Cursor cursor = {{0, 0, 0}, 0};
-  GroupWalk walk; /* This and the dealer are the wide kernel's. */
-  Dealer dealer;
+  GroupWalk walk; /* The wide kernel's. */
   GroupJobs found;
   int64_t current = 0;
+  int pace = 0;
   bool is_found = false;
 
   DEVICE explicit RaggedSource(const covey_ragged_launch &parameter)
@@ -167,10 +169,6 @@ struct RaggedSource {
   DEVICE void open() {
     if constexpr (!WIDE) prefetch();
     cursor.next_job = jobs_of_turn() * worker() + (jobs_of_turn() > 1 ? warp_index() : 0);
-    if constexpr (WIDE) {
-      if (launch.product.deals_by_cost) cursor.next_job = 0;
-      dealer.start(workers());
-    }
     begin_launch(false);
     if constexpr (WIDE) walk.read_window();
   }
@@ -185,11 +183,10 @@ struct RaggedSource {
     current = cursor.next_job;
     cursor.next_job += int64_t{jobs_of_turn()} * workers();
     if constexpr (WIDE) {
-      if (launch.product.deals_by_cost) {
-        current = dealer.next_job(walk, current, worker());
-        cursor.next_job = current + 1;
-      }
-      return walk.find(current, found);
+      if (!walk.find(current, found)) return false;
+      if (launch.product.keeps_pace)
+        pace = walk.widest_tile(current - worker(), cursor.next_job - worker());
+      return true;
     } else {
       is_found = false;
       if (current < launch.product.most_jobs || blockIdx.x == 0) {
@@ -207,7 +204,7 @@ struct RaggedSource {
   DEVICE bool has_job(int /* warp */) const { return is_found; }
 
   DEVICE RaggedJob<ELEMENT_BYTES> job(int /* warp */ = 0) const {
-    return {launch, found.group, static_cast<uint32_t>(current - found.first)};
+    return {launch, found.group, static_cast<uint32_t>(current - found.first), pace};
   }
 
   DEVICE void end(bool /* leader */) const {}

@@ -54,6 +54,7 @@ struct WideInput {
   WideOperand a, b;
   int k;      /* The maps give zeros beyond it, unless the source trims K. */
   int k_head; /* How much of it is another group's. */
+  int width;  /* The columns to multiply, which may be more than B's. */
   Packing packing;
 };
 

@@ -97,22 +97,24 @@ DEVICE void wgmma(f32 *sums, uint64_t a, uint64_t b, bool keep_sums) {
   COVEY_WGMMA(256, 128, 129, 130, 131, 132);
 }
 
-#define COVEY_WGMMA_FROM_REGISTERS_OF(type, n, a_names, b_at)                                      \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                     \
-               " {" COVEY_NAMES_##n "}, {" a_names "}, %" #b_at ", 1, 1, 1, 1;"                    \
+#define COVEY_WGMMA_FROM_REGISTERS_OF(type, n, a_names, b_at, keep_at, b_major_at)                 \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #keep_at ", 0;"                                  \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                     \
+               " {" COVEY_NAMES_##n "}, {" a_names "}, %" #b_at ", p, 1, 1, %" #b_major_at "; }"   \
                : COVEY_SUMS_OF_##n                                                                 \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),                               \
+                 "r"(static_cast<int>(keep_sums)), "n"(B_K_MAJOR ? 0 : 1))
 #define COVEY_WGMMA_FROM_REGISTERS(n, ...)                                                         \
   if constexpr (N == (n) && is_f16<Element>) COVEY_WGMMA_FROM_REGISTERS_OF("f16", n, __VA_ARGS__); \
   if constexpr (N == (n) && !is_f16<Element>) COVEY_WGMMA_FROM_REGISTERS_OF("bf16", n, __VA_ARGS__)
 
-/* sums (64 by N) += a (64 by 16) b (16 by N), where a has mma.sync's layout and b is N-major. */
-template <class Element, int N>
-DEVICE void wgmma_from_registers(f32 *sums, const uint32_t (&a)[4], uint64_t b) {
+/* The same, where a is in registers, in mma.sync's layout. */
+template <class Element, int N, bool B_K_MAJOR>
+DEVICE void wgmma_from_registers(f32 *sums, const uint32_t (&a)[4], uint64_t b, bool keep_sums) {
   static_assert(N == 64 || N == 128 || N == 256);
-  COVEY_WGMMA_FROM_REGISTERS(64, "%32, %33, %34, %35", 36);
-  COVEY_WGMMA_FROM_REGISTERS(128, "%64, %65, %66, %67", 68);
-  COVEY_WGMMA_FROM_REGISTERS(256, "%128, %129, %130, %131", 132);
+  COVEY_WGMMA_FROM_REGISTERS(64, "%32, %33, %34, %35", 36, 37, 38);
+  COVEY_WGMMA_FROM_REGISTERS(128, "%64, %65, %66, %67", 68, 69, 70);
+  COVEY_WGMMA_FROM_REGISTERS(256, "%128, %129, %130, %131", 132, 133, 134);
 }
 
 /* Starts sums (64 by N) = a (64 by 64) b (64 by N) + (keep_sums ? sums : 0) as one group. Operands

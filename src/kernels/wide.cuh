@@ -139,8 +139,8 @@ DEVICE void consume(const Source &source, Shared &shared, int warp) {
     prefetch_c(tile.output, warp);
     f32 sums[TILE_SUMS];
     if (cols > 0) {
-      multiply<Element, Source, IS_RAGGED ? COVEY_CUT_STEP : BOX, B_BOXES * BOX>(sums, pass, cols,
-                                                                                 majors);
+      multiply<Element, Source, IS_RAGGED ? COVEY_CUT_STEP : BOX, B_BOXES * BOX>(
+          sums, pass, IS_RAGGED ? warp_uniform(input.width) : cols, majors);
     } else {
       skip(pass);
     }

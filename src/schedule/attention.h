@@ -45,8 +45,8 @@ typedef struct covey_attention_shape {
 /* At dim 64 the exponentials take as long as the products. Four warpgroups on a multiprocessor
  * overlap the two, and hide each other's starts and ends on short sequences. */
 COVEY_CONSTANT covey_attention_shape covey_attention_shape_of(covey_attention_kernel kernel) {
-  const covey_attention_shape shapes[] = {{256, 2, 64, 384, 195 * 1024, 1},
-                                          {128, 2, 128, 384, 195 * 1024, 1},
+  const covey_attention_shape shapes[] = {{256, 2, 64, 384, 227 * 1024, 1},
+                                          {128, 2, 128, 384, 227 * 1024, 1},
                                           {64, 2, 64, 320, 99 * 1024, 2},
                                           {256, 1, 64, 128, 64 * 1024, 2}};
   return shapes[kernel];

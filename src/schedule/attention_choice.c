@@ -9,8 +9,10 @@ enum {
   LEAST_KEYS_OF_PART = 512,
   /* Up to here, a block passes over all sequences quickly. Beyond, their order hardly matters. */
   FEW_SEQUENCES = 160,
-  /* The dealer takes a step for each sequence, so each must bring this many jobs. */
-  LEAST_JOBS_TO_DEAL = 8,
+  /* Ordering and dealing take a block about a microsecond for each window and each sequence. That
+   * pays only if sequences have this many keys and jobs. */
+  LEAST_KEYS_TO_BALANCE = 768,
+  LEAST_JOBS_TO_DEAL = 4,
   MOST_BLOCKS = 1 << 20
 };
 
@@ -133,7 +135,8 @@ uint32_t covey_plan_attention(const covey_attention_call *call, covey_gpu_facts 
   const int64_t sequences = records * sequences_of(call->packing);
   const int64_t places = (int64_t)gpu.multiprocessors * shape.blocks_per_multiprocessor;
   const bool is_few = sequences <= FEW_SEQUENCES;
-  if (is_few && sequences > 1 && tiles > places) table->pass_keys = (int32_t)(keys / sequences);
+  const bool balances = tiles > places && keys >= LEAST_KEYS_TO_BALANCE * sequences;
+  if (balances && is_few && sequences > 1) table->pass_keys = (int32_t)(keys / sequences);
   if (kernel == COVEY_GENERAL_ATTENTION)
     return (uint32_t)covey_min(tiles, is_few ? MOST_BLOCKS : places);
 
@@ -142,7 +145,7 @@ uint32_t covey_plan_attention(const covey_attention_call *call, covey_gpu_facts 
       covey_parts_for(tiles, places, covey_min(keys / sequences, reach) / LEAST_KEYS_OF_PART);
   table->pairs_tiles = tiles > 2 * places &&
                        (call->mask.left < COVEY_ALL_KEYS) != (call->mask.right < COVEY_ALL_KEYS);
-  table->deals_by_cost = tiles > places && tiles >= LEAST_JOBS_TO_DEAL * sequences &&
+  table->deals_by_cost = balances && tiles >= LEAST_JOBS_TO_DEAL * sequences &&
                          gpu.multiprocessors <= COVEY_MOST_ATTENTION_WORKERS;
   return (uint32_t)covey_min(tiles, places) * table->key_parts;
 }

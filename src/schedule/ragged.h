@@ -11,9 +11,8 @@
 #include "schedule/table.h"
 
 enum {
-  COVEY_CUT_STEP = 16,  /* Wide tiles along a cut are multiples of this. */
-  COVEY_TMA_STEP = 8,   /* TMA enters a line only at multiples of this. */
-  COVEY_MOST_DEALT = 96 /* Clusters that the dealer can follow. */
+  COVEY_CUT_STEP = 16, /* Wide tiles along a cut are multiples of this. */
+  COVEY_TMA_STEP = 8   /* TMA enters a line only at multiples of this. */
 };
 
 typedef struct covey_ragged {
@@ -32,7 +31,7 @@ typedef struct covey_ragged {
   bool cuts_lines;    /* Groups may start inside a line of A or B. */
   bool packs_steps;   /* Thin tiles have several steps through K in a stage. */
   bool stores_by_map; /* D has a tensor map. */
-  bool deals_by_cost; /* Jobs go to the cluster that should be free first, not in turn. */
+  bool keeps_pace;    /* All tiles of a round are multiplied as wide as its widest. */
 } covey_ragged;
 
 /* The kernels' parameter. */
@@ -158,16 +157,6 @@ COVEY_INLINE covey_extent covey_wide_group_extent(const covey_ragged *r, covey_g
 COVEY_INLINE int64_t covey_k_of_part(const covey_ragged *r, int64_t k) {
   const uint32_t steps = (uint32_t)((uint64_t)(k + COVEY_WIDE_BOX - 1) / COVEY_WIDE_BOX);
   return (int64_t)((steps + r->k_parts - 1) / r->k_parts) * COVEY_WIDE_BOX;
-}
-
-/* Roughly the clock cycles of each of a group's wide jobs. A step through K takes as long as its
- * multiplications, or as loading the operand that only this group reads from main memory. */
-COVEY_INLINE float covey_group_job_cycles(const covey_ragged *r, covey_group group) {
-  const float n = (float)covey_group_sides(r, group).n;
-  const float across = (float)covey_tiles_along((int64_t)n + (n == 0), covey_shape_cols(r->shape));
-  const float multiplying = 40 + 4 * n / across, loading = 900 / across;
-  const float steps = (float)covey_group_k(r, group) / COVEY_WIDE_BOX;
-  return steps * (multiplying > loading ? multiplying : loading) + 400 + 6 * n / across;
 }
 
 #endif

@@ -8,9 +8,9 @@ enum {
   WIDE_VOLUME = 1 << 22,
   /* A part of K must be long enough to pay for adding up the parts. */
   LEAST_K_OF_PART = 512,
-  /* Dealing by cost takes a scheduler this long for each of its own jobs, so they must be longer.
-   */
-  DEALING_CYCLES = 6000,
+  /* From here on, tiles of different widths drift so far apart that what one has loaded leaves L2
+   * before its neighbours want it. */
+  DRIFTING_K = 6000,
   /* With few groups a general block finds its tile quickly, so each can have just one and the
    * hardware can balance them. */
   FEW_GROUPS = 256,
@@ -111,15 +111,16 @@ static void choose_wide(covey_ragged *r, covey_gpu_facts gpu, covey_shape forced
   r->most_jobs = most_jobs(r);
   r->blocks = (uint32_t)(r->k_parts > 1 ? r->most_jobs * r->k_parts
                                         : covey_min(r->most_jobs, clusters) * COVEY_WIDE_CLUSTER);
-  /* Loads in flight queue up at main memory, so where there are also tiles that are not thin, the
-   * thin ones would keep those waiting. */
-  const covey_sides typical = covey_group_sides(r, typical_group(r));
-  r->packs_steps = !trims_k && (typical.m <= COVEY_WIDE_BOX || typical.n <= COVEY_WIDE_BOX / 2);
-  r->band = COVEY_BAND;
   r->stores_by_map = can_store_by_map(r);
-  r->deals_by_cost = covey_cuts_output(r->cut) && clusters <= COVEY_MOST_DEALT &&
-                     r->most_jobs > 4 * clusters && r->most_jobs > 4 * busy_groups(r) &&
-                     covey_group_job_cycles(r, typical_group(r)) > DEALING_CYCLES;
+  /* With two boxes of A, four stages keep main memory busy, and more would only queue up there. */
+  const covey_sides typical = covey_group_sides(r, typical_group(r));
+  r->packs_steps = !trims_k && typical.m <= COVEY_WIDE_BOX;
+  r->keeps_pace = covey_cuts_output(r->cut) && !r->packs_steps && r->whole.k >= DRIFTING_K &&
+                  typical.n > 4 * (int64_t)COVEY_WIDE_BOX;
+  /* A small group's tiles that share weights should be neighbours; a large one's should cover a
+   * square. */
+  const bool is_small = covey_cuts_output(r->cut) && typical.n <= 12 * (int64_t)COVEY_WIDE_BOX;
+  r->band = is_small ? 4 : (r->keeps_pace ? 2 * COVEY_BAND : COVEY_BAND);
 }
 
 static void choose_general(covey_ragged *r, covey_survey *survey, const covey_traits *typical) {

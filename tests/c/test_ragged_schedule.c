@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "schedule/cluster.h"
 #include "schedule/ragged_choice.h"
 #include "schedule/schedule.h"
 #include "support/check.h"
@@ -16,7 +17,7 @@ static int64_t ends[MOST_GROUPS];
 
 /* What the draws have reached. */
 static struct {
-  int shapes[COVEY_SHAPE_COUNT], k_parts[2][COVEY_MOST_K_PARTS + 1], heads, tight_bounds;
+  int shapes[COVEY_SHAPE_COUNT], k_parts[2][COVEY_MOST_PARTS + 1], heads, tight_bounds;
 } seen;
 
 /* An address that is never followed. */
@@ -153,10 +154,9 @@ static void check_grid(const covey_ragged *r, covey_gpu_facts gpu, int64_t jobs)
   CHECK_THAT(jobs <= r->most_jobs, "%" PRId64 " jobs, not at most %" PRId64, jobs, r->most_jobs);
   CHECK(r->blocks > 0 && (gpu.has_wide || (!is_wide && r->k_parts == 1)));
   if (r->k_parts > 1)
-    CHECK(r->blocks == r->most_jobs * r->k_parts && !r->deals_by_cost && !r->stores_by_map);
+    CHECK(r->blocks == r->most_jobs * r->k_parts && !r->stores_by_map);
   else if (is_wide)
     CHECK(r->blocks % COVEY_WIDE_CLUSTER == 0 && r->blocks <= (uint32_t)gpu.multiprocessors);
-  CHECK(!r->deals_by_cost || r->blocks / COVEY_WIDE_CLUSTER <= COVEY_MOST_DEALT);
   seen.shapes[r->shape]++;
   seen.k_parts[is_wide][r->k_parts]++;
   seen.tight_bounds += covey_cuts_output(r->cut) && jobs == r->most_jobs;
@@ -195,7 +195,7 @@ int main(void) {
   for (uint64_t number = 0; number < CASES; number++) check_case(number);
   for (covey_shape shape = 0; shape < COVEY_SHAPE_COUNT; shape++)
     CHECK_THAT(seen.shapes[shape] > 0, "no case got %s", covey_shape_name(shape));
-  for (int parts = 1; parts <= COVEY_MOST_K_PARTS; parts *= 2)
+  for (int parts = 1; parts <= COVEY_MOST_PARTS; parts *= 2)
     CHECK(seen.k_parts[0][parts] > 0 && seen.k_parts[1][parts] > 0);
   CHECK(seen.heads > 0 && seen.tight_bounds > 0);
   return check_summary();

@@ -23,7 +23,7 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
   const covey_attention_record &record = record_of(table, tile.sequence);
   const int top = 16 * warp_index(), v_length = min(record.v_dim - v_first, PIECE);
   const bool has_rows = row_of(record, tile, 0, top).exists;
-  const RowMasks masks(table.mask, record, tile, 0, top);
+  const RowMasks masks = {table.mask, record, tile, 0, top};
   Softmax<Sum> softmax;
   Sum sums[PIECE / 2] = {};
 

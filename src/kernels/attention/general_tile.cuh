@@ -27,22 +27,32 @@ struct Rows {
          row += GENERAL_THREADS / LANES) {
       const Element *start = start_of(row);
       const int valid = start ? length : 0;
-      const bool is_dense = stride == 1 && reinterpret_cast<uintptr_t>(start) % 16 == 0;
       for (int element = static_cast<int>(threadIdx.x) % LANES * CHUNK;
            element < (length + 15) / 16 * 16; element += LANES * CHUNK) {
-        const Element *from = in_global_memory(start + (first + element) * stride);
-        if (is_dense && element + CHUNK <= valid) {
-          copy_async_if<16>(true, at(row, element), from);
-          continue;
-        }
-        struct alignas(16) {
-          Element values[CHUNK];
-        } chunk;
-#pragma unroll
-        for (int i = 0; i < CHUNK; ++i)
-          chunk.values[i] = element + i < valid ? from[i * stride] : Element(0);
-        store_shared(at(row, element), chunk);
+        load_chunk(at(row, element), in_global_memory(start + (first + element) * stride), stride,
+                   valid - element);
       }
+    }
+  }
+
+private:
+  /* cp.async moves 4, 8 or 16 aligned bytes. */
+  static DEVICE void load_chunk(uint32_t to, const Element *from, int64_t stride, int valid) {
+    constexpr int WORD = SIZE < 4 ? 4 : SIZE;
+    const auto bits = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(from));
+    if (stride == 1 && bits % 16 == 0 && valid >= CHUNK) {
+      copy_async_if<16>(true, to, from);
+    } else if (SIZE == WORD || (stride == 1 && (bits | min(valid, CHUNK) * SIZE) % WORD == 0)) {
+#pragma unroll
+      for (int i = 0; i < CHUNK; i += WORD / SIZE)
+        copy_async_if<WORD>(i < valid, to + i * SIZE, from + i * stride);
+    } else {
+      struct alignas(16) {
+        Element values[CHUNK];
+      } chunk;
+#pragma unroll
+      for (int i = 0; i < CHUNK; ++i) chunk.values[i] = i < valid ? from[i * stride] : Element(0);
+      store_shared(to, chunk);
     }
   }
 };

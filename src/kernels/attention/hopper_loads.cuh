@@ -12,22 +12,22 @@ struct HopperShared {
   static constexpr int DIM = SHAPE.dim, KEYS = SHAPE.keys, BANDS = SHAPE.bands;
   static constexpr int PANELS = DIM / PANEL_DIM, CONSUMER_WARPS = 4 * BANDS;
   /* As many as fit. With two buffers, a tile's Q arrives while the last tile runs. */
-  static constexpr int STAGES = DIM == 64 ? 4 : 2, BUFFERS = DIM == 256 ? 1 : 2;
+  static constexpr int STAGES = DIM == 64 ? 8 : 5, BUFFERS = DIM == 256 ? 1 : 2;
+  /* A block that has a multiprocessor to itself must overlap its own work, and has the registers
+   * to. */
+  static constexpr bool OVERLAPS = SHAPE.blocks_per_multiprocessor == 1;
   static constexpr int NOTICES = 2 * BUFFERS;
 
-  struct KeyRing {
-    uint64_t full[STAGES], empty[STAGES];
-  };
   using Step = char[PANELS][KEYS * LINE_BYTES];
 
-  Step k[STAGES], v[STAGES];
+  Step stages[STAGES]; /* Each holds K or V. */
   /* A band's Q, and then its output. */
   char bands[BUFFERS][BANDS][PANELS][COVEY_BAND_ROWS * LINE_BYTES];
   float2 largest[32 * CONSUMER_WARPS];   /* For the other blocks that share the tile. */
   covey_attention_tile notices[NOTICES]; /* No queries after the last tile. */
   uint64_t posted[NOTICES];
   uint64_t q_full[BUFFERS], out_full[BUFFERS];
-  KeyRing k_ring, v_ring;
+  uint64_t full[STAGES], empty[STAGES];
 
   DEVICE void init() {
     for (uint64_t &barrier : posted) ptx::mbarrier_init(&barrier, 1);
@@ -36,10 +36,8 @@ struct HopperShared {
       ptx::mbarrier_init(&out_full[buffer], int{CONSUMER_WARPS});
     }
     for (int stage = 0; stage < STAGES; ++stage) {
-      ptx::mbarrier_init(&k_ring.full[stage], 1);
-      ptx::mbarrier_init(&v_ring.full[stage], 1);
-      ptx::mbarrier_init(&k_ring.empty[stage], int{CONSUMER_WARPS});
-      ptx::mbarrier_init(&v_ring.empty[stage], int{CONSUMER_WARPS});
+      ptx::mbarrier_init(&full[stage], 1);
+      ptx::mbarrier_init(&empty[stage], int{CONSUMER_WARPS});
     }
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
@@ -169,21 +167,21 @@ DEVICE void schedule(const covey_attention_table &table, HopperShared<KERNEL> &s
 /* ---- The producer: loads K and V, from a tile's last keys to its first ---- */
 
 template <class Shared>
-DEVICE void load_step(const MappedTokens &keys, int step, typename Shared::Step *stages,
-                      typename Shared::KeyRing &barriers, Ring<Shared::STAGES> &ring) {
-  uint64_t *landed = &barriers.full[ring.stage()];
-  wait(&barriers.empty[ring.stage()], ring.phase() ^ 1);
+DEVICE void load_step(const MappedTokens &keys, int step, Shared &shared,
+                      Ring<Shared::STAGES> &ring) {
+  uint64_t *landed = &shared.full[ring.stage()];
+  wait(&shared.empty[ring.stage()], ring.phase() ^ 1);
   expect_bytes(landed, sizeof(typename Shared::Step));
 #pragma unroll
   for (int panel = 0; panel < Shared::PANELS; ++panel)
-    keys.load_keys(stages[ring.stage()][panel], panel, step * Shared::KEYS, landed);
-  ++ring.count;
+    keys.load_keys(shared.stages[ring.stage()][panel], panel, step * Shared::KEYS, landed);
+  ring.take();
 }
 
 /* The maps end at the tile's last key, so the zeros after it keep other rows' NaN out. */
 template <class Shared>
 DEVICE void produce(const covey_attention_table &table, Shared &shared) {
-  Ring<Shared::STAGES> k_ring, v_ring;
+  Ring<Shared::STAGES> ring;
   for (uint32_t index = 0;; ++index) {
     wait(&shared.posted[index % Shared::NOTICES], index / Shared::NOTICES % 2);
     const covey_attention_tile tile = shared.notices[index % Shared::NOTICES];
@@ -193,12 +191,13 @@ DEVICE void produce(const covey_attention_table &table, Shared &shared) {
               count = tile.keys.end - tile.keys.first;
     const MappedTokens k(table, record.maps[COVEY_MAP_K], record.k, tile.kv_head, first, count);
     const MappedTokens v(table, record.maps[COVEY_MAP_V], record.v, tile.kv_head, first, count);
-    /* K goes a step ahead, as it is needed sooner. */
-    const int steps = Shared::steps_of(tile);
+    /* In the order of use: overlapped steps want each K before the last step's V. */
+    int step = Shared::steps_of(tile) - 1;
+    if (Shared::OVERLAPS) load_step(k, step, shared, ring);
 #pragma unroll 1
-    for (int step = steps; step >= 0; --step) {
-      if (step > 0) load_step<Shared>(k, step - 1, shared.k, shared.k_ring, k_ring);
-      if (step < steps) load_step<Shared>(v, step, shared.v, shared.v_ring, v_ring);
+    for (; step >= 0; --step) {
+      if (step >= Shared::OVERLAPS) load_step(k, step - Shared::OVERLAPS, shared, ring);
+      load_step(v, step, shared, ring);
     }
   }
 }

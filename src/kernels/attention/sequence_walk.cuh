@@ -179,6 +179,7 @@ struct QueryTiles {
     const covey_attention_record &record = record_of(table, s);
     const uint32_t tiles = covey_query_tiles(&record, BANDS, s.queries);
     const uint32_t jobs = covey_jobs_of_tiles(&table, tiles);
+    if (!table.deals_by_cost) return {jobs, static_cast<uint32_t>(record.head_sets), 1};
     const int tokens = BANDS * record.band_tokens;
     const covey_key_range keys =
         covey_keys_of_tokens(table.mask, s, max(s.queries - tokens, 0) / 2, tokens);

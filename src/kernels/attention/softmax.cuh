@@ -40,31 +40,35 @@ DEVICE Row row_of(const covey_attention_record &record, const covey_attention_ti
           in_band < record.band_tokens && token < tile.sequence.queries};
 }
 
-/* The keys that a lane's two rows see. */
+/* Hides keys from a warp's rows. Few steps need it, so it holds little and works out the rest. */
 struct RowMasks {
-  covey_key_range seen[2];
+  const covey_mask &mask;
+  const covey_attention_record &record;
+  const covey_attention_tile &tile;
+  int band, top; /* `top` is the warp's first row in the band. */
+  covey_key_range common = {warp_uniform(seen_by(15).first), warp_uniform(seen_by(0).end)};
 
-  /* `top` is the warp's first row in the band. */
-  DEVICE RowMasks(covey_mask mask, const covey_attention_record &record,
-                  const covey_attention_tile &tile, int band, int top) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Row row = row_of(record, tile, band, top + lane_index() / 4 + 8 * half);
-      seen[half] = covey_keys_seen(mask, tile.sequence.queries, tile.sequence.keys, row.token);
-      seen[half].end = max(min(seen[half].end, tile.keys.end), seen[half].first);
-    }
+  DEVICE covey_key_range seen_by(int row) const {
+    const int token = row_of(record, tile, band, top + row).token;
+    const covey_key_range seen =
+        covey_keys_seen(mask, tile.sequence.queries, tile.sequence.keys, token);
+    return {seen.first, min(seen.end, tile.keys.end)};
   }
 
   /* The scores are those of COUNT * 2 keys from `key` on. */
   template <int COUNT, class Sum>
   DEVICE void hide(Sum *scores, int key) const {
-    if (__all_sync(ALL_LANES, key >= seen[1].first && key + 2 * COUNT <= seen[0].end)) return;
+    if (key >= common.first && key + 2 * COUNT <= common.end) return;
+    const int lane = lane_index(), own = key + lane % 4 * 2;
+    const covey_key_range seen[2] = {seen_by(lane / 4), seen_by(lane / 4 + 8)};
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) {
-      const covey_key_range range = seen[half_of(at)];
-      const int past_first = key + lane_index() % 4 * 2 - range.first + column_of(at);
-      if (static_cast<uint32_t>(past_first) >= static_cast<uint32_t>(range.end - range.first))
-        scores[at] = MINUS_INFINITY<Sum>;
+      if (column_of(at) >= seen[half_of(at)].end - own) scores[at] = MINUS_INFINITY<Sum>;
+    }
+    if (key >= common.first) return;
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at) {
+      if (column_of(at) < seen[half_of(at)].first - own) scores[at] = MINUS_INFINITY<Sum>;
     }
   }
 };
@@ -72,9 +76,16 @@ struct RowMasks {
 /* Of exp(factor * score), where factor > 0. */
 template <class Sum>
 struct Softmax {
+  /* What weights are relative to: a row's largest score, or one not far below it. */
   Sum largest[2] = {MINUS_INFINITY<Sum>, MINUS_INFINITY<Sum>};
   Sum total[2] = {};  /* Of this lane's weights. */
   Sum shrink[2] = {}; /* What the latest step multiplied all earlier weights by. */
+
+  static constexpr Sum MODEST = 1024; /* Up to here, an offset's rounding is too small to matter. */
+
+  static DEVICE bool are_modest(const Sum (&offsets)[2]) {
+    return fmax(fabs(offsets[0]), fabs(offsets[1])) <= MODEST;
+  }
 
   DEVICE void raise_largest(int half, Sum to, Sum log2_factor) {
     shrink[half] = to == largest[half] ? 1 : power_of_two((largest[half] - to) * log2_factor);
@@ -98,16 +109,49 @@ struct Softmax {
       if (peak == MINUS_INFINITY<Sum>) peak = 0; /* No key so far: the weights become 0, not NaN. */
       offsets[half] = peak * log2_factor;
     }
-    if (!FUSED || __any_sync(ALL_LANES, fmax(fabs(offsets[0]), fabs(offsets[1])) > 1024)) {
+    if (!FUSED || __any_sync(ALL_LANES, !are_modest(offsets))) {
+      /* Row by row, since a band's spare rows hold anything and must not sway the others' bits. */
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const bool fuses = FUSED && fabs(offsets[half]) <= MODEST;
+        peaks[half] = fuses ? 0 : peaks[half];
+        offsets[half] = fuses ? offsets[half] : 0;
+      }
 #pragma unroll
       for (int at = 0; at < COUNT; ++at) scores[at] -= peaks[half_of(at)];
-      offsets[0] = offsets[1] = 0;
     }
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) {
       scores[at] = power_of_two(fma(scores[at], log2_factor, -offsets[half_of(at)]));
       total[half_of(at)] += scores[at];
     }
+  }
+
+  /* The next two are a short cut for a softmax whose log2_factor is 1. The caller takes this from
+   * each score, and they weigh against earlier steps' largest, which saves finding this step's and
+   * shrinking the sums. */
+  DEVICE Sum lowering(int half) const { return are_modest(largest) ? largest[half] : 0; }
+
+  /* Returns false if any of the warp's weights grew too large, or a row has no modest largest score
+   * yet. Then nothing is counted, and the lowering is undone. */
+  template <class Element, int COUNT>
+  DEVICE bool weigh_lowered(f32 *scores, uint32_t (&weights)[COUNT / 8][4]) {
+    constexpr f32 MOST = 4096; /* Well within f16. */
+    f32 added[2] = {};
+#pragma unroll
+    for (int at = 0; at < COUNT; at += 2) {
+      const f32 low = power_of_two(scores[at]), high = power_of_two(scores[at + 1]);
+      added[half_of(at)] = at < 4 ? low + high : added[half_of(at)] + (low + high);
+      weights[at / 8][at / 2 % 4] = round_pair<Element>(low, high);
+    }
+    if (__all_sync(ALL_LANES, added[0] + added[1] <= MOST && are_modest(largest))) {
+      total[0] += added[0];
+      total[1] += added[1];
+      return true;
+    }
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at) scores[at] += lowering(half_of(at));
+    return false;
   }
 
   template <int COUNT>
