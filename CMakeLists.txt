@@ -44,6 +44,8 @@ add_library(covey_objects OBJECT
   src/api/version.c
   src/base/error.c
   src/cpu/attention.c
+  src/cpu/attention_backward.c
+  src/cpu/attention_forward.c
   src/cpu/attention_tile.c
   src/cpu/context.c
   src/cpu/multiply.c

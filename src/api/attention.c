@@ -16,7 +16,27 @@ static covey_status read_list(const covey_context *context, const covey_attentio
   COVEY_TRY(covey_check_counted("problems", problems, "count", count));
   call->problems = problems;
   call->count = count;
-  return covey_check_attentions(call);
+  return COVEY_OK;
+}
+
+static covey_status read_gradients(const covey_attention_gradients *gradients,
+                                   covey_attention_call *call) {
+  call->gradients = gradients;
+  return covey_check_counted("gradients", gradients, "count", call->count);
+}
+
+static covey_status run_list(covey_context *context, const covey_attention_call *call,
+                             covey_stream stream) {
+  COVEY_TRY(covey_check_attentions(call));
+  return context->backend->attention(context, call, stream);
+}
+
+static covey_status explain_list(const covey_context *context, const covey_attention_call *call,
+                                 const char **kernels) {
+  COVEY_TRY(covey_check_attentions(call));
+  if (call->count > 0 && !kernels) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "kernels is null");
+  int32_t key_parts = 1;
+  return context->backend->explain_attention(context, call, kernels, &key_parts);
 }
 
 covey_status covey_attention(covey_context *context, const covey_attention_options *options,
@@ -24,7 +44,18 @@ covey_status covey_attention(covey_context *context, const covey_attention_optio
                              covey_stream stream) {
   covey_attention_call call;
   COVEY_TRY(read_list(context, options, problems, count, &call));
-  return context->backend->attention(context, &call, stream);
+  return run_list(context, &call, stream);
+}
+
+covey_status covey_attention_backward(covey_context *context,
+                                      const covey_attention_options *options,
+                                      const covey_attention_problem *problems,
+                                      const covey_attention_gradients *gradients, int64_t count,
+                                      covey_stream stream) {
+  covey_attention_call call;
+  COVEY_TRY(read_list(context, options, problems, count, &call));
+  COVEY_TRY(read_gradients(gradients, &call));
+  return run_list(context, &call, stream);
 }
 
 covey_status covey_attention_explain(const covey_context *context,
@@ -33,9 +64,18 @@ covey_status covey_attention_explain(const covey_context *context,
                                      const char **kernels) {
   covey_attention_call call;
   COVEY_TRY(read_list(context, options, problems, count, &call));
-  if (count > 0 && !kernels) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "kernels is null");
-  int32_t key_parts = 1;
-  return context->backend->explain_attention(context, &call, kernels, &key_parts);
+  return explain_list(context, &call, kernels);
+}
+
+covey_status covey_attention_backward_explain(const covey_context *context,
+                                              const covey_attention_options *options,
+                                              const covey_attention_problem *problems,
+                                              const covey_attention_gradients *gradients,
+                                              int64_t count, const char **kernels) {
+  covey_attention_call call;
+  COVEY_TRY(read_list(context, options, problems, count, &call));
+  COVEY_TRY(read_gradients(gradients, &call));
+  return explain_list(context, &call, kernels);
 }
 
 /* A call, and what it points to. */
@@ -75,15 +115,33 @@ static covey_status read_packed(const covey_context *context,
   packed->call.problems = &packed->problem.whole;
   packed->call.count = 1;
   packed->call.packing = &packed->packing;
-  return covey_check_attentions(&packed->call);
+  return COVEY_OK;
+}
+
+static covey_status run_packed(covey_context *context, const covey_attention_call *call,
+                               covey_stream stream) {
+  COVEY_TRY(covey_check_attentions(call));
+  if (!covey_pass_writes(call, call->problems)) return COVEY_OK;
+  return context->backend->attention(context, call, stream);
 }
 
 covey_status covey_varlen_attention(covey_context *context, const covey_attention_options *options,
                                     const covey_varlen_problem *problem, covey_stream stream) {
   packed_call packed;
   COVEY_TRY(read_packed(context, options, problem, &packed));
-  if (!covey_attention_has_output(&packed.problem.whole)) return COVEY_OK;
-  return context->backend->attention(context, &packed.call, stream);
+  return run_packed(context, &packed.call, stream);
+}
+
+covey_status covey_varlen_attention_backward(covey_context *context,
+                                             const covey_attention_options *options,
+                                             const covey_varlen_problem *problem,
+                                             const covey_attention_gradients *gradients,
+                                             covey_stream stream) {
+  packed_call packed;
+  COVEY_TRY(read_packed(context, options, problem, &packed));
+  if (!gradients) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "gradients is null");
+  packed.call.gradients = gradients;
+  return run_packed(context, &packed.call, stream);
 }
 
 covey_status covey_varlen_attention_explain(const covey_context *context,
@@ -92,6 +150,7 @@ covey_status covey_varlen_attention_explain(const covey_context *context,
                                             const char **kernel, int32_t *key_parts) {
   packed_call packed;
   COVEY_TRY(read_packed(context, options, problem, &packed));
+  COVEY_TRY(covey_check_attentions(&packed.call));
   if (!kernel || !key_parts)
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is null", kernel ? "key_parts" : "kernel");
   *kernel = COVEY_NO_KERNEL;

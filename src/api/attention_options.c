@@ -6,7 +6,7 @@
 #include "api/options.h"
 #include "base/error.h"
 
-enum { FIRST_ATTENTION_OPTIONS_SIZE = 64 };
+enum { FIRST_ATTENTION_OPTIONS_SIZE = 72 };
 
 static covey_status read_window(const char *field, int64_t window, int32_t *beyond_place) {
   if (window < 0) {
@@ -71,8 +71,10 @@ covey_status covey_read_attention_options(const covey_context *context,
                              "options", "covey_attention_options"));
   COVEY_TRY(covey_check_dtype("dtype", options.dtype));
   COVEY_TRY(check_factors(&options));
+  COVEY_TRY(covey_check_flag("deterministic", options.deterministic));
   *call = (covey_attention_call){.dtype = options.dtype,
                                  .has_scale = options.has_scale,
+                                 .deterministic = options.deterministic,
                                  .scale = options.scale,
                                  .softcap = options.softcap};
   COVEY_TRY(read_mask(&options, &call->mask));

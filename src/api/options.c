@@ -61,9 +61,10 @@ covey_status covey_check_dtype(const char *field, covey_dtype dtype) {
                     field, (int)dtype);
 }
 
-covey_status covey_check_flag(const char *field, int32_t flag) {
+covey_status covey_check_flag(const char *field, int64_t flag) {
   if (flag == 0 || flag == 1) return COVEY_OK;
-  return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.%s is %d; it must be 0 or 1", field, flag);
+  return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.%s is %" PRId64 "; it must be 0 or 1", field,
+                    flag);
 }
 
 covey_status covey_find_kernel(const covey_context *context, covey_kernel_lister *name_at,

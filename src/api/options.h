@@ -22,7 +22,7 @@ covey_status covey_check_counted(const char *name, const void *address, const ch
 
 /* Both for a field of an options struct. A flag is 0 or 1. */
 covey_status covey_check_dtype(const char *field, covey_dtype dtype);
-covey_status covey_check_flag(const char *field, int32_t flag);
+covey_status covey_check_flag(const char *field, int64_t flag);
 
 typedef const char *covey_kernel_lister(const covey_context *context, covey_dtype dtype,
                                         int32_t index);

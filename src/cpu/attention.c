@@ -1,37 +1,32 @@
-/* Cuts a call into sequences, and each sequence into tiles. */
+/* Cuts a call into sequences. */
 #include "cpu/attention.h"
 
 #include <stdlib.h>
 
-#include "cpu/attention_tile.h"
+#include "cpu/attention_passes.h"
 #include "cpu/offsets.h"
 
-/* A tile packs its keys anew, so it takes its rows from whichever side has more: when decoding,
- * that is the heads of one KV head. */
-static void attend(const covey_attention_call *call, covey_cpu_sequence sequence,
-                   covey_cpu_scratch *scratch) {
-  const int32_t heads = (int32_t)sequence.problem->heads;
-  const int32_t group = heads / (int32_t)sequence.problem->kv_heads;
-  const bool across_heads = group > sequence.queries;
-  const int32_t head_step = across_heads ? COVEY_CPU_TILE : 1;
-  const int32_t query_step = across_heads ? 1 : COVEY_CPU_TILE;
-  for (int32_t first_head = 0; first_head < heads; first_head += group) {
-    for (int32_t member = 0; member < group; member += head_step) {
-      for (int32_t query = 0; query < sequence.queries; query += query_step) {
-        const int32_t left = across_heads ? group - member : sequence.queries - query;
-        const covey_cpu_rows rows = {query, first_head + member,
-                                     (int32_t)covey_min(COVEY_CPU_TILE, left), across_heads};
-        covey_cpu_attention_tile(call, &sequence, rows, scratch);
-      }
-    }
+static void attend(const covey_attention_call *call, int64_t index, covey_cpu_span queries,
+                   covey_cpu_span keys, covey_cpu_scratch *scratch) {
+  const covey_cpu_sequence sequence = {.call = call,
+                                       .problem = &call->problems[index],
+                                       .first_query = queries.first,
+                                       .queries = queries.end - queries.first,
+                                       .first_key = keys.first,
+                                       .keys = keys.end - keys.first};
+  if (call->gradients) {
+    covey_cpu_attention_backward(&sequence, &call->gradients[index], scratch);
+  } else {
+    covey_cpu_attention_forward(&sequence, scratch);
   }
 }
 
 static void attend_list(const covey_attention_call *call, covey_cpu_scratch *scratch) {
   for (int64_t index = 0; index < call->count; ++index) {
     const covey_attention_problem *p = &call->problems[index];
-    if (!covey_attention_has_output(p)) continue;
-    attend(call, (covey_cpu_sequence){p, 0, (int32_t)p->queries, 0, (int32_t)p->keys}, scratch);
+    if (!covey_cpu_attention_runs(call, p)) continue;
+    attend(call, index, (covey_cpu_span){0, (int32_t)p->queries},
+           (covey_cpu_span){0, (int32_t)p->keys}, scratch);
   }
 }
 
@@ -63,20 +58,25 @@ static covey_status check_packing(const covey_packing *packing) {
   return COVEY_OK;
 }
 
-/* The queries before the first sequence and after the last are two sequences with no keys. */
+/* Queries in no sequence make sequences with no keys; unused keys and those in no sequence make
+ * sequences with no queries. */
 static void attend_packed(const covey_attention_call *call, covey_cpu_scratch *scratch) {
-  const covey_attention_problem *whole = call->problems;
-  const covey_offsets *queries = &call->packing->queries, *keys = &call->packing->keys;
-  const int64_t sequences = queries->count - 1;
-  attend(call, (covey_cpu_sequence){whole, 0, offset_at(queries, 0), 0, 0}, scratch);
+  const covey_offsets *q_offsets = &call->packing->queries, *k_offsets = &call->packing->keys;
+  const int64_t sequences = q_offsets->count - 1;
+  const covey_cpu_span none = {0, 0};
+  covey_cpu_span keys = none;
+  attend(call, 0, (covey_cpu_span){0, offset_at(q_offsets, 0)}, none, scratch);
   for (int64_t at = 0; at < sequences; ++at) {
-    const covey_cpu_sequence sequence = {whole, offset_at(queries, at), length_at(queries, at),
-                                         offset_at(keys, at),
-                                         (int32_t)used_keys_at(call->packing, at)};
-    attend(call, sequence, scratch);
+    const covey_cpu_span queries = {offset_at(q_offsets, at), offset_at(q_offsets, at + 1)};
+    const int32_t first_key = offset_at(k_offsets, at);
+    attend(call, 0, none, (covey_cpu_span){keys.end, first_key}, scratch);
+    keys = (covey_cpu_span){first_key, first_key + (int32_t)used_keys_at(call->packing, at)};
+    attend(call, 0, queries, keys, scratch);
   }
-  const int32_t end = offset_at(queries, sequences);
-  attend(call, (covey_cpu_sequence){whole, end, (int32_t)whole->queries - end, 0, 0}, scratch);
+  const covey_attention_problem *whole = call->problems;
+  attend(call, 0, (covey_cpu_span){offset_at(q_offsets, sequences), (int32_t)whole->queries}, none,
+         scratch);
+  attend(call, 0, none, (covey_cpu_span){keys.end, (int32_t)whole->keys}, scratch);
 }
 
 covey_status covey_cpu_attention(covey_context *context, const covey_attention_call *call,

@@ -13,7 +13,9 @@ typedef struct covey_cpu_scratch {
   double a[COVEY_CPU_TILE * COVEY_CPU_DEPTH];
   double b[COVEY_CPU_TILE * COVEY_CPU_DEPTH];
   double tile[COVEY_CPU_TILE * COVEY_CPU_TILE];       /* A product's sums, or scores. */
-  double values[COVEY_CPU_TILE * COVEY_MAX_HEAD_DIM]; /* Attention's weighted sums. */
+  double values[COVEY_CPU_TILE * COVEY_MAX_HEAD_DIM]; /* Sums for out, or for d_v. */
+  double d_scores[COVEY_CPU_TILE * COVEY_CPU_TILE];
+  double gradients[COVEY_CPU_TILE * COVEY_MAX_HEAD_DIM]; /* Sums for d_q, or for d_k. */
 } covey_cpu_scratch;
 
 /* Step k of line i is data[first + i * line_stride + k * step_stride]. */
@@ -36,6 +38,15 @@ covey_cpu_sums covey_cpu_zero_sums(void *memory, covey_dtype dtype, int rows, in
 /* Adds to each sum (i, j) the dot product of a's line i and b's line j, each `steps` long. */
 void covey_cpu_multiply(const covey_cpu_operand *a, const covey_cpu_operand *b, int64_t steps,
                         const covey_cpu_sums *sums, covey_cpu_scratch *scratch);
+
+static inline covey_cpu_operand covey_cpu_transposed(covey_cpu_operand a) {
+  return (covey_cpu_operand){a.data, a.dtype, a.first, a.step_stride, a.line_stride};
+}
+
+/* Each row is a line. */
+static inline covey_cpu_operand covey_cpu_operand_of(const covey_cpu_sums *sums) {
+  return (covey_cpu_operand){sums->data, sums->kernel->dtype, 0, sums->pitch, 1};
+}
 
 static inline double covey_cpu_sum_at(const covey_cpu_sums *sums, int row, int col) {
   return covey_load_element(sums->data, row * sums->pitch + col, sums->kernel->dtype);
