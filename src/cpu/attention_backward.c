@@ -12,6 +12,15 @@ typedef struct block {
   covey_cpu_sums weights, d_scores;
 } block;
 
+/* -infinity if nothing weighs in the row. The stored lse of a row that sees no key is not read. */
+static double lse_of(const covey_cpu_rows *rows, int row, covey_dtype lse_dtype) {
+  const covey_cpu_span seen = covey_cpu_keys_seen(rows, row);
+  if (seen.first >= seen.end) return -INFINITY;
+  const covey_output lse = rows->sequence->problem->lse;
+  return covey_load_element(
+      lse.data, covey_cpu_row_start(rows, row, lse.col_stride, lse.row_stride), lse_dtype);
+}
+
 /* d_out . out - d_lse: what the softmax takes off each of the row's d_out . v. */
 static double baseline_of(const covey_cpu_rows *rows, int row, const covey_attention_gradients *g,
                           covey_dtype lse_dtype) {
@@ -38,8 +47,7 @@ static void differentiate(const covey_cpu_rows *rows, int row, int32_t key,
   const covey_attention_call *call = rows->sequence->call;
   const covey_attention_problem *p = rows->sequence->problem;
   const covey_dtype lse_dtype = b->weights.kernel->dtype;
-  const double lse = covey_load_element(
-      p->lse.data, covey_cpu_row_start(rows, row, p->lse.col_stride, p->lse.row_stride), lse_dtype);
+  const double lse = lse_of(rows, row, lse_dtype);
   const double baseline = baseline_of(rows, row, g, lse_dtype);
   const double scale = covey_scale_of(call, p->dim), softcap = call->softcap;
   const covey_cpu_span seen = covey_cpu_keys_seen(rows, row);
@@ -82,12 +90,12 @@ static void write_query_gradient(const covey_cpu_rows *rows, const covey_attenti
     covey_cpu_sum_over_keys(rows, &b.d_scores, p->k, key, &d_q, scratch);
   }
   for (int row = 0; row < rows->count; ++row) {
-    /* The sums of a row that sees no key may hold 0 times a NaN that its neighbours see. */
-    const covey_cpu_span seen = covey_cpu_keys_seen(rows, row);
+    /* The sums of a row in which nothing weighs may hold 0 times a NaN that its neighbours see. */
+    const bool has_weight = lse_of(rows, row, d_q.kernel->dtype) != -INFINITY;
     const int64_t start = covey_cpu_row_start(rows, row, g->d_q.token_stride, g->d_q.head_stride);
     for (int d = 0; d < d_q.cols; ++d) {
       covey_store_element(g->d_q.data, start + d * g->d_q.dim_stride, dtype,
-                          seen.first < seen.end ? covey_cpu_sum_at(&d_q, row, d) : 0);
+                          has_weight ? covey_cpu_sum_at(&d_q, row, d) : 0);
     }
   }
 }
