@@ -2,9 +2,12 @@ add_library(test_support STATIC
   c/attention/call.c
   c/attention/describe.c
   c/attention/draw.c
+  c/attention/findings.c
+  c/attention/gradient_reference.c
   c/attention/heads.c
   c/attention/reference.c
   c/attention/verify.c
+  c/attention/verify_gradients.c
   c/gemm/chain.c
   c/gemm/draw.c
   c/gemm/list.c

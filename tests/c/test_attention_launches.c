@@ -116,8 +116,8 @@ static void check_draws(arena *memory, covey_dtype dtype, const char *kernel) {
   kernel_reach reach = attention_reach(memory, dtype, kernel);
   rng r = {dtype};
   for (int i = 0; i < 32; i++) {
-    attention_call call =
-        attention_draw(memory, &r, shapes[i / 2 % 4], (attention_form)(i % 2), &reach);
+    attention_call call = attention_draw(memory, &r, shapes[i / 2 % 4], PASS_FORWARD,
+                                         (attention_form)(i % 2), &reach);
     check_call(&call);
     attention_free(&call);
   }

@@ -1,4 +1,4 @@
-/* The seeded random tester of attention: every kernel and both forms, against f64. */
+/* The seeded random tester of attention: every kernel, form and pass, against f64. */
 #include "attention/describe.h"
 #include "attention/draw.h"
 #include "attention/verify.h"
@@ -6,21 +6,23 @@
 static const char usage[] =
     "usage: test_attention_random --backend cpu|cuda [--seed N] [--rounds N] [--kernel NAME|auto]\n"
     "                             [--dtype f16|bf16|f32|f64] [--form list|packed]\n"
-    "                             [--shape NAME] [--case N] [--memcheck]";
+    "                             [--pass forward|backward] [--shape NAME] [--case N] [--memcheck]";
 
 /* On a GPU, 16-bit calls that are not forced onto a general kernel have the most paths, and get the
  * cases of SCALE_FAST too. */
 enum { SCALE_CPU = 1, SCALE_GPU = 2, SCALE_FAST = 4, SCALE_MEMCHECK = 8 };
 enum { THOUSAND = 1000, MILLION = 1000000 };
 
-/* Each row gives `cases` cases of each form. "split" and "eighths" have so few tiles that blocks
+typedef struct suite {
+  unsigned scales;
+  int64_t cases; /* Of each form. */
+  attention_shape shape;
+} suite;
+
+/* "split" and "eighths" have so few tiles that blocks
  * share keys; "swarm" has more members than one launch's parameters hold; "many" gives each block
  * several long tiles; "skewed" has over 1,500 tiles whose lengths differ a hundredfold. */
-static const struct suite {
-  unsigned scales;
-  int64_t cases;
-  attention_shape shape;
-} suites[] = {
+static const suite forward_suites[] = {
     {SCALE_GPU | SCALE_CPU, 3, {"small", {0, 4}, {0, 70}, {0, 70}, 10, 200 * THOUSAND, 0}},
     {SCALE_GPU | SCALE_CPU, 3, {"few", {1, 4}, {0, 300}, {0, 300}, 5, 400 * THOUSAND, 0}},
     {SCALE_GPU | SCALE_CPU, 1, {"long", {1, 2}, {200, 1200}, {0, 1200}, 0, 600 * THOUSAND, 0}},
@@ -49,6 +51,38 @@ static const struct suite {
     {SCALE_MEMCHECK, 1, {"dozens", {30, 60}, {0, 20}, {0, 20}, 70, 100 * THOUSAND, 4}},
 };
 
+/* A problem of up to 128 keys takes no scratch, as all of "short" do. "mixed" has both kinds, and
+ * more members than one launch holds. */
+static const suite backward_suites[] = {
+    {SCALE_GPU | SCALE_CPU, 3, {"small", {0, 4}, {0, 70}, {0, 70}, 10, 100 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 2, {"short", {1, 5}, {0, 300}, {0, 128}, 5, 200 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 4, {"few", {1, 4}, {0, 300}, {0, 300}, 5, 250 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"long", {1, 2}, {200, 900}, {0, 900}, 0, 300 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"decode", {1, 4}, {1, 4}, {0, 1500}, 5, 250 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"mixed", {61, 130}, {0, 70}, {0, 260}, 75, 400 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"swarm", {300, 1200}, {0, 20}, {0, 20}, 97, 200 * THOUSAND, 1}},
+
+    {SCALE_FAST, 3, {"short", {1, 12}, {0, 128}, {0, 128}, 10, 500 * THOUSAND, 0}},
+    {SCALE_FAST, 5, {"few", {1, 5}, {0, 400}, {0, 530}, 10, 600 * THOUSAND, 0}},
+    {SCALE_FAST, 1, {"long", {1, 3}, {0, 1200}, {500, 1200}, 0, MILLION, 0}},
+    {SCALE_FAST, 1, {"mixed", {61, 130}, {0, 200}, {0, 300}, 60, MILLION, 0}},
+    {SCALE_FAST, 1, {"many", {40, 70}, {0, 300}, {0, 400}, 20, 2 * MILLION, 3}},
+    {SCALE_FAST, 1, {"skewed", {110, 300}, {100, 500}, {100, 900}, 96, MILLION, 6}},
+
+    {SCALE_CPU, 8, {"small", {0, 6}, {0, 40}, {0, 140}, 20, 100 * THOUSAND, 0}},
+
+    {SCALE_MEMCHECK, 3, {"few", {0, 4}, {0, 200}, {0, 270}, 10, 100 * THOUSAND, 0}},
+    {SCALE_MEMCHECK, 1, {"dozens", {30, 70}, {0, 20}, {0, 140}, 85, 100 * THOUSAND, 2}},
+};
+
+/* Sequences of over 2,048 keys at these dims may add d_q up with atomics. */
+static const range atomic_dims = {72, 128};
+static const suite atomic_suites[] = {
+    {SCALE_FAST, 3, {"atomic", {1, 3}, {1, 400}, {2100, 2700}, 0, 2 * MILLION, 1}},
+    {SCALE_FAST, 1, {"atomic", {1, 2}, {2100, 2400}, {2100, 2400}, 0, 2 * MILLION, 2}},
+    {SCALE_MEMCHECK, 1, {"atomic", {1, 1}, {1, 70}, {2100, 2200}, 0, MILLION, 1}},
+};
+
 static unsigned scales_of(const series *s, const kernel_reach *reach) {
   if (s->asked->memcheck) return SCALE_MEMCHECK;
   if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
@@ -57,26 +91,38 @@ static unsigned scales_of(const series *s, const kernel_reach *reach) {
 }
 
 static void run_case(series *s, attention_call *call) {
+  static const char *const paths[PASS_COUNT][FORM_COUNT] = {{"list", "packed"},
+                                                            {"d_list", "d_packed"}};
   char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES];
   const char *kernel = attention_explain(call);
   attention_describe(call, description);
-  if (series_begin(s, kernel, form_names[call->form], call->key_parts, description))
+  if (series_begin(s, kernel, paths[call->pass][call->form], call->key_parts, description))
     series_end(s, attention_try(call, verdict) ? NULL : verdict);
 }
 
-static void run_round(series *s) {
-  kernel_reach reach = attention_reach(s->memory, s->sums->dtype, s->kernel);
-  for (const struct suite *suite = suites; suite < suites + COUNT_OF(suites); suite++) {
-    if (!(suite->scales & scales_of(s, &reach))) continue;
-    for (int64_t i = 0; i < suite->cases * FORM_COUNT; i++) {
+static void run_suites(series *s, const kernel_reach *reach, attention_pass pass,
+                       const suite *suites, int64_t count) {
+  s->pass = pass_names[pass];
+  for (const suite *row = suites; row < suites + count; row++) {
+    if (!(row->scales & scales_of(s, reach))) continue;
+    for (int64_t i = 0; i < row->cases * FORM_COUNT; i++) {
       attention_form form = (attention_form)(i % FORM_COUNT);
       rng r;
-      if (!series_next(s, form_names[form], suite->shape.name, &r)) continue;
-      attention_call call = attention_draw(s->memory, &r, &suite->shape, form, &reach);
+      if (!series_next(s, form_names[form], row->shape.name, &r)) continue;
+      attention_call call = attention_draw(s->memory, &r, &row->shape, pass, form, reach);
       run_case(s, &call);
       attention_free(&call);
     }
   }
+}
+
+static void run_round(series *s) {
+  kernel_reach reach = attention_reach(s->memory, s->sums->dtype, s->kernel);
+  run_suites(s, &reach, PASS_FORWARD, forward_suites, COUNT_OF(forward_suites));
+  run_suites(s, &reach, PASS_BACKWARD, backward_suites, COUNT_OF(backward_suites));
+  if (reach.dims.least > atomic_dims.least || reach.dims.most < atomic_dims.most) return;
+  reach.dims = atomic_dims;
+  run_suites(s, &reach, PASS_BACKWARD, atomic_suites, COUNT_OF(atomic_suites));
 }
 
 int main(int argc, char **argv) {

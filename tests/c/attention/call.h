@@ -9,10 +9,17 @@ typedef enum attention_form { FORM_LIST, FORM_PACKED, FORM_COUNT } attention_for
 
 static const char *const form_names[FORM_COUNT] = {"list", "packed"};
 
+typedef enum attention_pass { PASS_FORWARD, PASS_BACKWARD, PASS_COUNT } attention_pass;
+
+static const char *const pass_names[PASS_COUNT] = {"forward", "backward"};
+
 typedef struct attention {
   int64_t queries, keys, heads, kv_heads, dim, v_dim;
   heads_array q, k, v, out;
   matrix lse;
+  heads_array d_out, d_q, d_k, d_v;
+  matrix d_lse;
+  int64_t first_key; /* Of a part of a batch. */
 } attention;
 
 typedef struct index_array {
@@ -27,6 +34,7 @@ typedef struct attention_call {
   int64_t count; /* Problems, or sequences. */
 
   /* For the caller to set before attention_commit: `members` for a list, else `whole` and on. */
+  attention_pass pass;
   covey_attention_options options;
   int64_t nan_member; /* Its inputs stay NaN, and its results may be anything. -1 for none. */
   attention *members; /* A batch has two more: the queries before and after its sequences. */
@@ -34,7 +42,10 @@ typedef struct attention_call {
   index_array q_offsets, k_offsets, used_keys;
 
   int64_t member_count;
+  attention
+      *unused; /* A batch's keys that nothing sees: after each sequence, before and after all. */
   covey_attention_problem *problems;
+  covey_attention_gradients *gradients; /* One for a batch. */
   covey_varlen_problem batch;
   bool has_bad_indices;
   const char **kernels; /* For each member. Set by attention_explain, like the next. */
@@ -46,6 +57,11 @@ void attention_shape_arrays(attention *a, covey_dtype dtype);
 
 void attention_reserve_arrays(attention *a, arena *memory, value_kind inputs, int64_t owner);
 covey_attention_problem attention_record(const attention *a, const arena *memory);
+
+/* The same three for the gradients. d_lse is left out until it is given lse's shape. */
+void attention_shape_gradients(attention *a, covey_dtype dtype);
+void attention_reserve_gradients(attention *a, arena *memory, value_kind inputs, int64_t owner);
+covey_attention_gradients attention_gradient_record(const attention *a, const arena *memory);
 
 /* Clears the arena. A batch gets zeroed offsets and no used_keys. */
 attention_call attention_create(arena *memory, covey_dtype dtype, attention_form form,

@@ -20,6 +20,12 @@ static void describe_layout(FILE *line, const char *kernel, const attention *a) 
   describe_heads(line, "out", &a->out);
   if (matrix_exists(&a->lse))
     fprintf(line, " lse(%" PRId64 ",%" PRId64 ")", a->lse.row_stride, a->lse.col_stride);
+  describe_heads(line, "d_out", &a->d_out);
+  describe_heads(line, "d_q", &a->d_q);
+  describe_heads(line, "d_k", &a->d_k);
+  describe_heads(line, "d_v", &a->d_v);
+  if (matrix_exists(&a->d_lse))
+    fprintf(line, " d_lse(%" PRId64 ",%" PRId64 ")", a->d_lse.row_stride, a->d_lse.col_stride);
 }
 
 void attention_describe_member(FILE *line, const attention_call *call, int64_t member) {
@@ -44,7 +50,8 @@ void attention_describe(const attention_call *call, char text[DESCRIPTION_BYTES]
   const covey_attention_options *options = &call->options;
   FILE *line = fmemopen(text, DESCRIPTION_BYTES, "w");
   if (!line) give_up("fmemopen failed");
-  fprintf(line, "%s of %" PRId64, form_names[call->form], call->count);
+  fprintf(line, "%s, %s of %" PRId64, pass_names[call->pass], form_names[call->form], call->count);
+  if (options->deterministic) fprintf(line, ", deterministic");
   if (call->nan_member >= 0) fprintf(line, " (%" PRId64 " is NaN)", call->nan_member);
   if (options->causal) fprintf(line, ", causal");
   if (options->anchor == COVEY_TOP_LEFT) fprintf(line, ", top left");

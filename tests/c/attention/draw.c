@@ -38,11 +38,13 @@ typedef struct drawing {
 
 static int64_t least(int64_t x, int64_t y) { return x < y ? x : y; }
 
+static bool is_backward(const drawing *d) { return d->call->pass == PASS_BACKWARD; }
+
 static int64_t draw_dim(const drawing *d, int64_t limit) {
   range dims = d->reach->dims;
   int64_t top = limit < dims.least ? dims.least : least(limit, dims.most) / 8 * 8;
   if (!d->reach->kernel && rng_percent(d->r, 66))
-    top = least(top, rng_percent(d->r, 50) ? 64 : 128);
+    top = least(top, rng_percent(d->r, 50) && dims.least <= 64 ? 64 : 128);
   int64_t dim = rng_percent(d->r, 45) ? top : 8 * rng_between(d->r, dims.least / 8, top / 8);
   if (d->is_tidy || rng_percent(d->r, 40)) return dim;
   return rng_percent(d->r, 12) ? rng_between(d->r, 0, 3) : dim - rng_between(d->r, 1, 7);
@@ -62,7 +64,12 @@ static int64_t draw_heads(const drawing *d, attention *a) {
   int64_t width = (a->dim + a->v_dim) / 2 + 8;
   if (!shape->kv_heads && a->kv_heads * width * shape->keys.most > share) a->kv_heads = 1;
   a->heads = a->kv_heads * group;
-  return shape->kv_heads ? shape->queries.most : share / (a->heads * width) + 2;
+  int64_t most_queries = shape->kv_heads ? shape->queries.most : share / (a->heads * width) + 2;
+  if (is_backward(d) && !shape->kv_heads && rng_percent(d->r, 3)) {
+    a->heads = 0; /* The KV heads' gradients are still written. */
+    if (rng_percent(d->r, 30)) a->kv_heads = 0;
+  }
+  return most_queries;
 }
 
 static int64_t draw_length(rng *r, range within) {
@@ -96,23 +103,67 @@ static void place(const drawing *d, heads_array *x, bool is_output, const char *
   heads_reserve(x, d->call->memory, skew, role, owner);
 }
 
+static void place_per_query(const drawing *d, matrix *x, bool is_output, const char *role,
+                            int64_t owner) {
+  int64_t skew =
+      rng_percent(d->r, 50) ? 0 : matrix_draw_strides(x, d->r, draw_style(d->r), is_output);
+  matrix_reserve(x, d->call->memory, skew, role, owner);
+}
+
+/* As the gradient of one projection's output: d_q, d_k and d_v are runs of one array's heads. */
+static void interleave_gradients(const drawing *d, attention *a, int64_t owner) {
+  heads_array all = heads_shaped(d->reach->dtype, 1 + (a->queries > a->keys ? a->queries : a->keys),
+                                 a->heads + 2 * a->kv_heads, a->dim > a->v_dim ? a->dim : a->v_dim);
+  place(d, &all, true, "d_q, d_k and d_v", owner);
+  heads_array *parts[] = {&a->d_q, &a->d_k, &a->d_v};
+  for (int64_t i = 0, head = 0; i < COUNT_OF(parts); head += parts[i++]->heads) {
+    matrix first = heads_at(&all, head);
+    first.rows = parts[i]->first.rows;
+    first.cols = parts[i]->first.cols;
+    *parts[i] = (heads_array){first, parts[i]->heads, all.head_stride};
+  }
+}
+
+static void draw_gradients(const drawing *d, attention *a, matrix dense_lse, int64_t owner) {
+  attention_shape_gradients(a, d->reach->dtype);
+  /* Now and then one of these arrays alone rules a fast kernel out. */
+  drawing odd = *d;
+  odd.is_tidy = odd.is_dense = false;
+  int64_t which = rng_between(d->r, 0, 39);
+  if (which == 0) { /* The gradient of a sum. */
+    a->d_out.first.row_stride = a->d_out.first.col_stride = a->d_out.head_stride = 0;
+    odd.is_dense = true;
+  }
+  place(which <= 2 ? &odd : d, &a->d_out, false, "d_out", owner);
+  if (rng_percent(d->r, 25)) {
+    interleave_gradients(d, a, owner);
+  } else {
+    place(which == 3 ? &odd : d, &a->d_q, true, "d_q", owner);
+    place(which == 4 ? &odd : d, &a->d_k, true, "d_k", owner);
+    place(which == 5 ? &odd : d, &a->d_v, true, "d_v", owner);
+  }
+  if (rng_percent(d->r, 60)) return;
+  a->d_lse = dense_lse;
+  a->d_lse.values = VALUES_REALS;
+  a->d_lse.seed = rng_next(d->r);
+  place_per_query(d, &a->d_lse, false, "d_lse", owner);
+}
+
 static void draw_arrays(const drawing *d, attention *a, int64_t owner) {
   attention_shape_arrays(a, d->reach->dtype);
   place(d, &a->q, false, "q", owner);
   place(d, &a->k, false, "k", owner);
   place(d, &a->v, false, "v", owner);
   place(d, &a->out, true, "out", owner);
-  if (rng_percent(d->r, 25)) {
+  if (is_backward(d)) draw_gradients(d, a, a->lse, owner);
+  if (!is_backward(d) && rng_percent(d->r, 25))
     a->lse = (matrix){0};
-    return;
-  }
-  int64_t skew =
-      rng_percent(d->r, 50) ? 0 : matrix_draw_strides(&a->lse, d->r, draw_style(d->r), true);
-  matrix_reserve(&a->lse, d->call->memory, skew, "lse", owner);
+  else
+    place_per_query(d, &a->lse, true, "lse", owner);
 }
 
 static void draw_list(const drawing *d) {
-  bool is_mixed = !d->is_dense && rng_percent(d->r, 60);
+  bool is_mixed = !d->is_dense && rng_percent(d->r, is_backward(d) ? 75 : 60);
   attention like = {0};
   int64_t most_queries = 0;
   for (int64_t i = 0; i < d->call->count; i++) {
@@ -163,7 +214,8 @@ static void draw_batch(const drawing *d) {
     indices[i]->type = rng_percent(r, 60) ? COVEY_INT32 : COVEY_INT64;
 
   bool clamps = call->memory->device->backend == COVEY_BACKEND_CUDA;
-  bool is_read = count > 0 && whole->queries > 0 && whole->v_dim > 0;
+  bool is_read = count > 0 && whole->queries > 0 && whole->v_dim > 0 &&
+                 (!is_backward(d) || whole->heads * whole->dim > 0);
   if (clamps && is_read && rng_percent(r, 15)) {
     int64_t which = rng_between(r, 0, call->used_keys.values ? 4 : 2);
     if (which == 0 || which == 2) spoil(r, &call->q_offsets, count + 1, whole->queries);
@@ -197,19 +249,21 @@ static void draw_options(const drawing *d, int64_t dim) {
 }
 
 attention_call attention_draw(arena *memory, rng *r, const attention_shape *shape,
-                              attention_form form, const kernel_reach *reach) {
+                              attention_pass pass, attention_form form, const kernel_reach *reach) {
   int64_t count = rng_between(r, shape->members.least, shape->members.most);
   attention_call call = attention_create(memory, reach->dtype, form, count);
+  call.pass = pass;
   call.options.kernel = reach->kernel;
   int tidy_percent = reach->needs_alignment ? 97 : reach->kernel ? 30 : 70;
   drawing d = {&call, r, shape, reach, rng_percent(r, tidy_percent), false};
-  d.is_dense = rng_percent(r, form == FORM_LIST && count > 16 ? 65 : 20);
+  d.is_dense = rng_percent(r, form == FORM_LIST && count > 16 && pass == PASS_FORWARD ? 65 : 20);
   if (form == FORM_LIST)
     draw_list(&d);
   else
     draw_batch(&d);
   draw_options(&d, form == FORM_LIST && count > 0 ? call.members[0].dim : call.whole.dim);
   if (count > 1 && rng_percent(r, 30)) call.nan_member = rng_between(r, 0, count - 1);
+  if (pass == PASS_BACKWARD) call.options.deterministic = rng_percent(r, 45);
   attention_commit(&call);
   return call;
 }

@@ -27,6 +27,6 @@ kernel_reach attention_reach(arena *memory, covey_dtype dtype, const char *kerne
 
 /* A committed call, most of which is within the kernel's reach. */
 attention_call attention_draw(arena *memory, rng *r, const attention_shape *shape,
-                              attention_form form, const kernel_reach *reach);
+                              attention_pass pass, attention_form form, const kernel_reach *reach);
 
 #endif

@@ -29,4 +29,10 @@ static inline matrix heads_at(const heads_array *x, int64_t head) {
   return one;
 }
 
+static inline void heads_load_row(const heads_array *x, const arena *memory, const char *image,
+                                  int64_t token, int64_t head, double *values) {
+  matrix one = heads_at(x, head);
+  matrix_load_row(&one, memory, image, token, values);
+}
+
 #endif

@@ -11,7 +11,7 @@ key_range keys_seen(const covey_attention_options *options, const attention *a, 
                      right > 0 && right < a->keys - place ? place + right : a->keys};
 }
 
-static double dot(const double *x, const double *y, int64_t count) {
+double reference_dot(const double *x, const double *y, int64_t count) {
   enum { LANES = 8 }; /* Separate sums, so that the loop is vectorised. */
   double sums[LANES] = {0}, total = 0;
   int64_t i = 0;
@@ -22,31 +22,6 @@ static double dot(const double *x, const double *y, int64_t count) {
   return total;
 }
 
-kv_reference reference_open(const attention_call *call, const attention *a, int64_t kv_head) {
-  kv_reference kv = {.call = call, .a = a};
-  kv.k = must_resize(NULL, (size_t)(a->keys * (a->dim + a->v_dim + 1) + 1) * sizeof(double));
-  kv.v = kv.k + a->keys * a->dim;
-  kv.weights = kv.v + a->keys * a->v_dim;
-  matrix k = heads_at(&a->k, kv_head), v = heads_at(&a->v, kv_head);
-  for (int64_t j = 0; j < a->keys; j++) {
-    double *key = kv.k + j * a->dim;
-    matrix_load_row(&k, call->memory, call->memory->before, j, key);
-    matrix_load_row(&v, call->memory, call->memory->before, j, kv.v + j * a->v_dim);
-    kv.longest_key = fmax(kv.longest_key, sqrt(dot(key, key, a->dim)));
-  }
-  return kv;
-}
-
-void reference_close(kv_reference *kv) { free(kv->k); }
-
-/* Relative errors that a back end is allowed. */
-typedef struct allowance {
-  double step;        /* Of one operation: a whole last place, since tensor cores truncate. */
-  double tanh;        /* The GPU's fast tanh has 11 bits. */
-  double weight;      /* Tensor cores take the weights in the inputs' dtype... */
-  double tiny_weight; /* ...where those below the normal range have this absolute error. */
-} allowance;
-
 static allowance allowance_of(const attention_call *call) {
   const dtype_facts *facts = facts_of(call->options.dtype);
   double step = call->options.dtype == COVEY_F64 ? 0x1p-52 : 0x1p-23;
@@ -56,19 +31,36 @@ static allowance allowance_of(const attention_call *call) {
                      facts->roundoff * facts->smallest_normal + 0x1p-126};
 }
 
+kv_reference reference_open(const attention_call *call, const attention *a, int64_t kv_head) {
+  kv_reference kv = {.call = call, .a = a, .may = allowance_of(call)};
+  kv.scale = call->options.has_scale ? call->options.scale : a->dim ? 1 / sqrt((double)a->dim) : 0;
+  kv.k = must_resize(NULL, (size_t)(a->keys * (a->dim + a->v_dim + 1) + 1) * sizeof(double));
+  kv.v = kv.k + a->keys * a->dim;
+  kv.weights = kv.v + a->keys * a->v_dim;
+  matrix k = heads_at(&a->k, kv_head), v = heads_at(&a->v, kv_head);
+  for (int64_t j = 0; j < a->keys; j++) {
+    double *key = kv.k + j * a->dim, *value = kv.v + j * a->v_dim;
+    matrix_load_row(&k, call->memory, call->memory->before, j, key);
+    matrix_load_row(&v, call->memory, call->memory->before, j, value);
+    kv.longest_key = fmax(kv.longest_key, sqrt(reference_dot(key, key, a->dim)));
+    kv.longest_value = fmax(kv.longest_value, sqrt(reference_dot(value, value, a->v_dim)));
+  }
+  return kv;
+}
+
+void reference_close(kv_reference *kv) { free(kv->k); }
+
 /* Leaves the scores in kv->weights, and returns a bound on the error of each. */
 static double score_keys(const kv_reference *kv, const double *q, key_range seen) {
-  const covey_attention_options *options = &kv->call->options;
   int64_t dim = kv->a->dim;
-  double scale = options->has_scale ? options->scale : dim ? 1 / sqrt((double)dim) : 0;
-  double cap = options->softcap, largest = 0;
+  double scale = kv->scale, cap = kv->call->options.softcap, largest = 0;
   for (int64_t j = seen.first; j < seen.end; j++) {
-    double score = scale * dot(q, kv->k + j * dim, dim);
+    double score = scale * reference_dot(q, kv->k + j * dim, dim);
     kv->weights[j] = score = cap > 0 ? cap * tanh(score / cap) : score;
     if (fabs(score) > largest) largest = fabs(score);
   }
-  allowance may = allowance_of(kv->call);
-  double size = fabs(scale) * sqrt(dot(q, q, dim)) * kv->longest_key;
+  allowance may = kv->may;
+  double size = fabs(scale) * sqrt(reference_dot(q, q, dim)) * kv->longest_key;
   /* The sum's steps; then scaling, the change to base 2 and subtracting the greatest score. */
   return (double)(dim + 8) * may.step * size + (cap > 0 ? may.tanh * largest : 0);
 }
@@ -97,7 +89,7 @@ void reference_row(const kv_reference *kv, int64_t query, int64_t head, expected
   }
 
   /* A sum takes a step for each key, and a few for exponentials and for merging blocks. */
-  allowance may = allowance_of(kv->call);
+  allowance may = kv->may;
   double keys = (double)(seen.end - seen.first), sum_error = score_error + (keys + 16) * may.step;
   row->lse = greatest + log(total);
   row->lse_tolerance = sum_error + 4 * may.step * (fabs(greatest) + log(total));

@@ -11,13 +11,24 @@ typedef struct key_range {
 
 key_range keys_seen(const covey_attention_options *options, const attention *a, int64_t query);
 
+double reference_dot(const double *x, const double *y, int64_t count);
+
+/* Relative errors that a back end is allowed. */
+typedef struct allowance {
+  double step;        /* Of one operation: a whole last place, since tensor cores truncate. */
+  double tanh;        /* The GPU's fast tanh has 11 bits. */
+  double weight;      /* Tensor cores take the weights in the inputs' dtype... */
+  double tiny_weight; /* ...where those below the normal range have this absolute error. */
+} allowance;
+
 /* One KV head of one member, unpacked. */
 typedef struct kv_reference {
   const attention_call *call;
   const attention *a;
   double *k, *v;   /* [keys][dim] and [keys][v_dim] */
   double *weights; /* [keys]: the latest row's exp(s - greatest s), where it sees them. */
-  double longest_key;
+  double longest_key, longest_value, scale;
+  allowance may;
 } kv_reference;
 
 kv_reference reference_open(const attention_call *call, const attention *a, int64_t kv_head);

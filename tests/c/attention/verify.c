@@ -3,7 +3,9 @@
 #include <inttypes.h>
 
 #include "attention/describe.h"
+#include "attention/findings.h"
 #include "attention/reference.h"
+#include "attention/verify_gradients.h"
 #include "support/parallel.h"
 
 enum {
@@ -13,12 +15,6 @@ enum {
   TASKS_WANTED = 16,
   MOST_BYTES_REPEATED = 4 << 20
 };
-
-typedef struct findings {
-  int64_t rows, nans, first_query, last_query, first_head, last_head, first_dim, last_dim;
-  int64_t query, head, dim; /* Of the first wrong element. The dim of lse is -1. */
-  double got, expected, tolerance;
-} findings;
 
 /* Some rows of one KV head. Rows count through a query's heads, then through the queries. */
 typedef struct task {
@@ -33,51 +29,19 @@ typedef struct verification {
 } verification;
 
 static int64_t least(int64_t x, int64_t y) { return x < y ? x : y; }
-static int64_t most(int64_t x, int64_t y) { return x > y ? x : y; }
-
-static void merge(findings *found, const findings *more) {
-  if (more->rows == 0) return;
-  if (found->rows == 0) {
-    *found = *more;
-    return;
-  }
-  found->rows += more->rows;
-  found->nans += more->nans;
-  found->first_query = least(found->first_query, more->first_query);
-  found->last_query = most(found->last_query, more->last_query);
-  found->first_head = least(found->first_head, more->first_head);
-  found->last_head = most(found->last_head, more->last_head);
-  found->first_dim = least(found->first_dim, more->first_dim);
-  found->last_dim = most(found->last_dim, more->last_dim);
-}
-
-static void judge(findings *row, int64_t dim, double got, double expected, double tolerance) {
-  if (fabs(got - expected) <= tolerance || got == expected) return;
-  if (row->rows == 0) {
-    row->rows = 1;
-    row->dim = row->first_dim = row->last_dim = dim;
-    row->got = got;
-    row->expected = expected;
-    row->tolerance = tolerance;
-  }
-  row->nans |= isnan(got) != 0;
-  row->first_dim = least(row->first_dim, dim);
-  row->last_dim = most(row->last_dim, dim);
-}
 
 static findings check_row(const attention_call *call, const attention *a, int64_t query,
                           int64_t head, const expected_row *expected) {
   const arena *memory = call->memory;
-  findings row = {.first_query = query, .last_query = query, .query = query};
-  row.first_head = row.last_head = row.head = head;
+  findings row = findings_of_row(query, head);
   double got[COVEY_MAX_HEAD_DIM];
   matrix out = heads_at(&a->out, head);
   matrix_load_row(&out, memory, memory->after, query, got);
   for (int64_t d = 0; d < a->v_dim; d++)
-    judge(&row, d, got[d], expected->out[d], expected->out_tolerance[d]);
+    findings_judge(&row, d, got[d], expected->out[d], expected->out_tolerance[d]);
   if (!matrix_exists(&a->lse)) return row;
   const char *lse = memory->after + matrix_offset(&a->lse, memory, head, query);
-  judge(&row, -1, element_load(a->lse.dtype, lse), expected->lse, expected->lse_tolerance);
+  findings_judge(&row, -1, element_load(a->lse.dtype, lse), expected->lse, expected->lse_tolerance);
   return row;
 }
 
@@ -118,7 +82,7 @@ static void check_task(void *argument, int64_t index) {
         expected = &computed;
       }
       findings found = check_row(call, a, query, head, expected);
-      merge(&t->found, &found);
+      findings_merge(&t->found, &found);
     }
     undo_row(call->memory, a, query, head);
   }
@@ -147,18 +111,13 @@ static verification plan_tasks(const attention_call *call) {
 static void report(FILE *line, const attention_call *call, int64_t member, const findings *found) {
   fprintf(line, "first member %" PRId64 " (", member);
   attention_describe_member(line, call, member);
-  key_range seen = keys_seen(&call->options, &call->members[member], found->query);
-  fprintf(line,
-          "): %" PRId64 " rows (%" PRId64 " with NaN or unwritten) in queries %" PRId64 "..%" PRId64
-          ", heads %" PRId64 "..%" PRId64 ", dims %" PRId64 "..%" PRId64
-          " (-1 is lse); query %" PRId64 " (keys %" PRId64 " up to %" PRId64 ") head %" PRId64
-          " dim %" PRId64 " is %.9g, not %.9g within %.2g",
-          found->rows, found->nans, found->first_query, found->last_query, found->first_head,
-          found->last_head, found->first_dim, found->last_dim, found->query, seen.first, seen.end,
-          found->head, found->dim, found->got, found->expected, found->tolerance);
+  key_range seen = keys_seen(&call->options, &call->members[member], found->token);
+  fprintf(line, "): ");
+  findings_print(line, found, "query");
+  fprintf(line, " (dim -1 is lse); it sees keys %" PRId64 " up to %" PRId64, seen.first, seen.end);
 }
 
-bool attention_verify(const attention_call *call, char verdict[VERDICT_BYTES]) {
+static bool outputs_verify(const attention_call *call, FILE *line) {
   verification whole = plan_tasks(call);
   parallel_for(whole.task_count, check_task, &whole);
   findings found = {0};
@@ -166,24 +125,26 @@ bool attention_verify(const attention_call *call, char verdict[VERDICT_BYTES]) {
   for (const task *t = whole.tasks; t < whole.tasks + whole.task_count; t++) {
     if (t->found.rows == 0) continue;
     if (first < 0) first = t->member;
-    if (t->member == first) merge(&found, &t->found);
+    if (t->member == first) findings_merge(&found, &t->found);
     wrong += t->member != last;
     last = t->member;
   }
   free(whole.tasks);
-  const arena *memory = call->memory;
-  bool contained = !arena_compare(memory, memory->before, memory->after, "stray writes");
-  if (contained && wrong == 0) return true;
+  if (wrong == 0) return true;
+  fprintf(line, "%" PRId64 " members wrong, last %" PRId64 ", ", wrong, last);
+  report(line, call, first, &found);
+  return false;
+}
+
+bool attention_verify(const attention_call *call, char verdict[VERDICT_BYTES]) {
   FILE *line = fmemopen(verdict, VERDICT_BYTES, "w");
   if (!line) give_up("fmemopen failed");
-  if (!contained) fprintf(line, "written outside the outputs; ");
-  fprintf(line, "%" PRId64 " members wrong", wrong);
-  if (wrong > 0) {
-    fprintf(line, ", last %" PRId64 ", ", last);
-    report(line, call, first, &found);
-  }
+  bool is_right = (call->pass == PASS_FORWARD ? outputs_verify : gradients_verify)(call, line);
+  const arena *memory = call->memory;
+  bool contained = !arena_compare(memory, memory->before, memory->after, "stray writes");
+  if (!contained) fprintf(line, "%swritten outside the outputs", is_right ? "" : "; ");
   fclose(line);
-  return false;
+  return is_right && contained;
 }
 
 /* Null, or what went wrong. */
@@ -197,12 +158,45 @@ static const char *run_into(const attention_call *call, char *image) {
   return status == COVEY_INVALID_ARGUMENT ? NULL : "bad indices were not reported";
 }
 
+const char *attention_prepare_backward(const attention_call *call) {
+  const arena *memory = call->memory;
+  attention_call forward = *call;
+  forward.pass = PASS_FORWARD;
+  arena_upload(memory);
+  const char *complaint = run_into(&forward, memory->after);
+  if (complaint) return complaint;
+  for (int64_t m = call->count; m < call->member_count; m++) {
+    const attention *a = &call->members[m];
+    for (int64_t row = 0; row < a->queries * a->heads; row++) {
+      matrix out = heads_at(&a->out, row % a->heads);
+      matrix_undo(&out, memory, row / a->heads, 0, a->v_dim);
+    }
+  }
+  for (int64_t i = 0; i < (call->form == FORM_LIST ? call->count : 1); i++) {
+    const attention *a = call->form == FORM_LIST ? &call->members[i] : &call->whole;
+    const matrix *results[] = {&a->out.first, &a->lse};
+    for (int64_t r = 0; r < COUNT_OF(results); r++) {
+      if (!matrix_exists(results[r])) continue;
+      const arena_buffer *b = &memory->buffers[results[r]->buffer];
+      memcpy(memory->before + b->start, memory->after + b->start, (size_t)b->bytes);
+    }
+  }
+  return NULL;
+}
+
 bool attention_try(const attention_call *call, char verdict[VERDICT_BYTES]) {
   const arena *memory = call->memory;
   attention_fill(call);
+  bool is_backward = call->pass == PASS_BACKWARD;
+  const char *complaint = is_backward ? attention_prepare_backward(call) : NULL;
+  if (complaint) {
+    snprintf(verdict, VERDICT_BYTES, "in the forward pass: %s", complaint);
+    return false;
+  }
   arena_upload(memory);
-  const char *complaint = run_into(call, memory->after);
-  if (!complaint && memory->bytes <= MOST_BYTES_REPEATED) {
+  complaint = run_into(call, memory->after);
+  bool repeats = is_backward ? call->options.deterministic : memory->bytes <= MOST_BYTES_REPEATED;
+  if (!complaint && repeats) {
     arena_restore(memory);
     complaint = run_into(call, memory->repeat);
     if (!complaint && !arena_equal(memory, memory->after, memory->repeat))

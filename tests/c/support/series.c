@@ -50,7 +50,7 @@ bool series_next(series *s, const char *variant, const char *shape, rng *r) {
   const series_settings *asked = s->asked;
   s->number++;
   if (!selects(asked->variant, variant) || !selects(asked->shape, shape) ||
-      (asked->only_case >= 0 && s->number != asked->only_case))
+      !selects(asked->pass, s->pass) || (asked->only_case >= 0 && s->number != asked->only_case))
     return false;
   if (s->job++ < s->state->next_job) return false;
   s->state->next_job = s->job;
@@ -93,7 +93,7 @@ static void test_all_kernels(const void *argument, progress *state) {
   const series_settings *asked = &((const order *)argument)->asked;
   device on = device_open(asked->backend);
   arena memory = {.device = &on, .separate = asked->memcheck};
-  series s = {.asked = asked, .memory = &memory, .state = state};
+  series s = {.asked = asked, .memory = &memory, .state = state, .pass = "forward"};
   for (s.sums = precisions; s.sums < precisions + COUNT_OF(precisions); s.sums++) {
     if (!selects(asked->dtype, s.sums->name) || (s.sums->allow_tf32 && !tester->has_tf32)) continue;
     int32_t index = 0;
@@ -119,6 +119,7 @@ static series_settings parse_arguments(const series_tester *tester, int argc, ch
                                    {"dtype", required_argument, NULL, 'd'},
                                    {tester->variant_option, required_argument, NULL, 'v'},
                                    {"shape", required_argument, NULL, 'h'},
+                                   {"pass", required_argument, NULL, 'p'},
                                    {"case", required_argument, NULL, 'n'},
                                    {"memcheck", no_argument, NULL, 'm'},
                                    {NULL, 0, NULL, 0}};
@@ -132,6 +133,7 @@ static series_settings parse_arguments(const series_tester *tester, int argc, ch
     case 'd': asked.dtype = optarg; break;
     case 'v': asked.variant = optarg; break;
     case 'h': asked.shape = optarg; break;
+    case 'p': asked.pass = optarg; break;
     case 'n': asked.only_case = parse_number(optarg); break;
     case 'm': asked.memcheck = true; break;
     default: give_up("%s", tester->usage);

@@ -7,10 +7,10 @@
 #include "support/supervise.h"
 #include "support/tester.h"
 
-enum { DESCRIPTION_BYTES = 900, VERDICT_BYTES = 700 };
+enum { DESCRIPTION_BYTES = 900, VERDICT_BYTES = 1000 };
 
 typedef struct series_settings {
-  const char *backend, *kernel, *dtype, *variant, *shape;
+  const char *backend, *kernel, *dtype, *variant, *shape, *pass;
   uint64_t seed;
   int64_t rounds, only_case; /* -1 for all. */
   bool memcheck;
@@ -22,6 +22,7 @@ typedef struct series {
   progress *state;
   const precision *sums;
   const char *kernel; /* Null lets covey choose. */
+  const char *pass;   /* "forward", unless the tester says otherwise. */
   int64_t number;     /* Of the current case. It runs on from round to round, whatever filters. */
   int64_t job;        /* Counts the selected cases of all series. */
   struct path *path;
