@@ -9,6 +9,7 @@ add_library(covey_python MODULE
   native/arguments.c
   native/arrays.c
   native/attention_arguments.c
+  native/attention_gradients.c
   native/attention_list.c
   native/attention_packed.c
   native/attention_problem.c

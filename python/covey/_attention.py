@@ -79,17 +79,18 @@ def attention(
         window: How many keys a query sees before and after its place; -1 for all.
         softcap: If above 0, a scaled score s becomes softcap * tanh(s / softcap).
         return_lse: Return (out, lse), where lse[i] is the scores' log-sum-exp, [heads, queries].
-        deterministic: The forward pass is repeatable either way.
+        deterministic: Make the backward pass repeat its bits, as the forward pass always does.
+            torch.use_deterministic_algorithms does so too.
         out: [queries, heads, v_dim] tensors to write and return.
 
     A query that sees no key gets zeros, and an lse of -inf.
-    It takes part in autocast, torch.compile and torch.export, but has no backward pass.
+    It takes part in autograd (first derivatives), autocast, torch.compile and torch.export.
     New outputs share allocations of up to 8 MiB: clone one to keep it without its neighbours.
 
     Raises:
         ValueError: A size, device or value is wrong.
         TypeError: A dtype or a kind of object is wrong.
-        NotImplementedError: A tensor needs a gradient.
+        RuntimeError: out is given, and a tensor needs a gradient.
     """
     leading = causal, scale, window, softcap, return_lse, deterministic, out
     loaded_torch = sys.modules.get("torch")

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor
+
+from covey import _native
 
 
 class Options(NamedTuple):
@@ -17,7 +19,7 @@ class Options(NamedTuple):
     deterministic: bool
 
 
-def leading_values(options: Options, return_lse: bool, out: Any) -> tuple[Any, ...]:
+def leading_values(options: Sequence[Any], return_lse: bool, out: Any) -> tuple[Any, ...]:
     """What the extension takes before the operands."""
     causal, scale, left, right, softcap, deterministic = options
     mask = False if causal is None else causal
@@ -36,12 +38,22 @@ def named_packed(operands: Sequence[Any], out: Any) -> list[tuple[str, Any]]:
     return [("q", q), ("k", k), ("v", v), ("cu_q", cu_q), ("cu_k", cu_k), *optional]
 
 
-def refuse_gradients(named: Sequence[tuple[str, Any]]) -> None:
-    if not torch.is_grad_enabled():
-        return
-    for name, tensor in named:
-        if tensor is not None and tensor.requires_grad:
-            raise NotImplementedError(
-                f"{name} requires a gradient, but covey's attention has no backward pass; "
-                "detach it, or call under torch.no_grad()"
-            )
+# These four take their operators' arguments, and run unseen by torch.
+def compute_list(Q: Any, K: Any, V: Any, *options: Any, separate: bool = False) -> Any:
+    return _native.compute_attention(*leading_values(options, True, None), Q, K, V, separate)
+
+
+def compute_packed(*arguments: Any) -> Any:
+    return _native.compute_varlen(*leading_values(arguments[6:], True, None), *arguments[:6])
+
+
+def list_gradients(*arguments: Any, separate: bool = False) -> tuple[list[Tensor], ...]:
+    Q, K, V, out, lse, d_out, d_lse = arguments[:7]
+    leading = leading_values(arguments[7:], True, out)
+    return _native.attention_gradients(*leading, Q, K, V, separate, lse, d_out, d_lse)
+
+
+def packed_gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    out, lse, d_out, d_lse = arguments[6:10]
+    leading = leading_values(arguments[10:], True, out)
+    return _native.varlen_gradients(*leading, *arguments[:6], lse, d_out, d_lse)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 import covey.ops  # noqa: F401
 from covey import _autocast, _native, _out, _rule, _torch
-from covey._attention_call import Options, named_members, named_packed, refuse_gradients
+from covey._attention_autograd import differentiable_list, differentiable_packed, needs_gradients
+from covey._attention_call import Options, compute_list, compute_packed, named_members, named_packed
 from covey._call import is_eager
 
 
@@ -27,7 +28,11 @@ def attention(leading: tuple[Any, ...], Q: Any, K: Any, V: Any) -> Any:
     lists = list(Q), list(K), list(V)
 
     if is_eager([*Q, *K, *V, *(out or ())]):
-        refuse_gradients(named_members(lists, out))
+        if out is not None:
+            _out.refuse_gradients(named_members(lists, out))
+        elif needs_gradients([*Q, *K, *V]):
+            both = differentiable_list(compute_list, lists, _options(leading))
+            return both if return_lse else both[0]
         return _native.compute_attention(*leading, *lists, False)
     options = _options(leading)
     if not compiling:
@@ -55,7 +60,11 @@ def varlen_attention(leading: tuple[Any, ...], *operands: Any) -> Any:
         operands = (*lowered, *operands[3:])
 
     if is_eager((*operands, out)):
-        refuse_gradients(named_packed(operands, out))
+        if out is not None:
+            _out.refuse_gradients(named_packed(operands, out))
+        elif needs_gradients(operands):
+            both = differentiable_packed(compute_packed, operands, _options(leading))
+            return both if return_lse else both[0]
         return _native.compute_varlen(*leading, *operands)
     options = _options(leading)
     if not compiling:

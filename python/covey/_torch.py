@@ -48,6 +48,7 @@ AUTOCAST_KEYS = _bits(DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA)
 
 is_autocasting = torch._C._is_any_autocast_enabled
 is_grad_enabled = torch.is_grad_enabled
+is_deterministic = torch.are_deterministic_algorithms_enabled
 increment_version = torch.autograd.graph.increment_version
 stream_object = torch.cuda.current_stream
 _unpack_dual: Callable[[torch.Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual
@@ -62,6 +63,11 @@ def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: int, gpu: int
     """An output with an allocation of its own. A negative `gpu` means the CPU."""
     device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
     return torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=device)
+
+
+def contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike Tensor.contiguous, it also moves a tensor to an aligned address."""
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def gpu_index(device: torch.device | str) -> int | None:

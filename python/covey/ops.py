@@ -3,17 +3,17 @@
 Importing this module registers them, which loading an exported program needs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from covey import _attention_call, _native, _ragged_autograd, _ragged_call, _rule, _torch
-from covey._attention_call import Options, named_members, named_packed
+import covey._attention_ops  # noqa: F401
+from covey import _native, _ragged_autograd, _ragged_call, _rule
 from covey._autograd import differentiable
 from covey._call import Call, compute, named_tensors
+from covey._operator import refuse_tangents, register
 from covey._ragged_call import RaggedCall, named_operands
 
 __all__: list[str] = []
@@ -26,27 +26,6 @@ _GROUPED_MM_SCHEMA = (
     "(Tensor a, Tensor b, Tensor? offs, Tensor? bias, Tensor? c, ScalarType? out_dtype, "
     "bool true_f32) -> Tensor"
 )
-# Both always give the log-sum-exp, which a backward pass needs.
-_OPTIONS_SCHEMA = (
-    "str? causal, float? scale, SymInt window_left, SymInt window_right, float softcap, "
-    "bool deterministic"
-)
-_ATTENTION_SCHEMA = (
-    f"(Tensor[] Q, Tensor[] K, Tensor[] V, {_OPTIONS_SCHEMA}) -> (Tensor[] out, Tensor[] lse)"
-)
-_VARLEN_SCHEMA = (
-    "(Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor cu_k, Tensor? seqused_k, "
-    f"{_OPTIONS_SCHEMA}) -> (Tensor out, Tensor lse)"
-)
-_TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
-
-
-def _refuse_tangents(named: Callable[[Any, None], list[tuple[str, Any]]], call: Any) -> None:
-    """Traced programs come here directly, and torch would take a missing tangent for zero."""
-    _torch.refuse_transforms()
-    if forward_ad._current_level >= 0:
-        for name, tensor in named(call, None):
-            _torch.refuse_tangent(tensor, name)
 
 
 def _gemm(*arguments: Any) -> list[Tensor]:
@@ -72,7 +51,7 @@ def _gemm_below_autograd(call: Call) -> Sequence[Tensor]:
 # torch.library.register_autograd would not see the tensors of a list that holds a None.
 def _gemm_with_autograd(*arguments: Any) -> list[Tensor]:
     call = Call(*arguments)
-    _refuse_tangents(named_tensors, call)
+    refuse_tangents(named_tensors, call)
     return differentiable(call, _gemm_below_autograd)
 
 
@@ -96,70 +75,11 @@ def _grouped_mm_below_autograd(call: RaggedCall) -> Tensor:
 
 def _grouped_mm_with_autograd(*arguments: Any) -> Tensor:
     call = RaggedCall(*arguments)
-    _refuse_tangents(named_operands, call)
+    refuse_tangents(named_operands, call)
     return _ragged_autograd.differentiable(call, _grouped_mm_below_autograd)
 
 
-def _attention(*arguments: Any) -> Any:
-    leading = _attention_call.leading_values(Options(*arguments[3:]), True, None)
-    return _native.compute_attention(*leading, *arguments[:3], True)
-
-
-def _new_out(q: Tensor, v: Tensor) -> Tensor:
-    return q.new_empty((q.shape[0], q.shape[1], v.shape[2]))
-
-
-def _new_lse(q: Tensor) -> Tensor:
-    return q.new_empty((q.shape[1], q.shape[0]), dtype=torch.promote_types(q.dtype, torch.float32))
-
-
-def _attention_shapes(*arguments: Any) -> tuple[list[Tensor], list[Tensor]]:
-    Q, _, V = lists = arguments[:3]
-    _rule.check_attention(lists, Options(*arguments[3:]))
-    return [_new_out(q, v) for q, v in zip(Q, V, strict=True)], [_new_lse(q) for q in Q]
-
-
-def _attention_with_autograd(*arguments: Any) -> Any:
-    _refuse_tangents(named_members, arguments[:3])
-    _attention_call.refuse_gradients(named_members(arguments[:3], None))
-    with torch._C._AutoDispatchBelowAutograd():
-        return torch.ops.covey.attention.default(*arguments)
-
-
-def _varlen(*arguments: Any) -> Any:
-    leading = _attention_call.leading_values(Options(*arguments[6:]), True, None)
-    return _native.compute_varlen(*leading, *arguments[:6])
-
-
-def _varlen_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
-    _rule.check_varlen(arguments[:6], Options(*arguments[6:]))
-    q, _, v = arguments[:3]
-    return _new_out(q, v), _new_lse(q)
-
-
-def _varlen_with_autograd(*arguments: Any) -> Any:
-    _refuse_tangents(named_packed, arguments[:6])
-    _attention_call.refuse_gradients(named_packed(arguments[:6], None))
-    with torch._C._AutoDispatchBelowAutograd():
-        return torch.ops.covey.varlen_attention.default(*arguments)
-
-
-torch.library.define("covey::gemm", _GEMM_SCHEMA, tags=_TAGS)
-torch.library.impl("covey::gemm", "default", _gemm)
-torch.library.impl("covey::gemm", "Autograd", _gemm_with_autograd)
-torch.library.register_fake("covey::gemm", _gemm_shapes)
-
-torch.library.define("covey::grouped_mm", _GROUPED_MM_SCHEMA, tags=_TAGS)
-torch.library.impl("covey::grouped_mm", "default", _grouped_mm)
-torch.library.impl("covey::grouped_mm", "Autograd", _grouped_mm_with_autograd)
-torch.library.register_fake("covey::grouped_mm", _grouped_mm_shape)
-
-torch.library.define("covey::attention", _ATTENTION_SCHEMA, tags=_TAGS)
-torch.library.impl("covey::attention", "default", _attention)
-torch.library.impl("covey::attention", "Autograd", _attention_with_autograd)
-torch.library.register_fake("covey::attention", _attention_shapes)
-
-torch.library.define("covey::varlen_attention", _VARLEN_SCHEMA, tags=_TAGS)
-torch.library.impl("covey::varlen_attention", "default", _varlen)
-torch.library.impl("covey::varlen_attention", "Autograd", _varlen_with_autograd)
-torch.library.register_fake("covey::varlen_attention", _varlen_shapes)
+register("gemm", _GEMM_SCHEMA, _gemm, _gemm_with_autograd, _gemm_shapes)
+register(
+    "grouped_mm", _GROUPED_MM_SCHEMA, _grouped_mm, _grouped_mm_with_autograd, _grouped_mm_shape
+)

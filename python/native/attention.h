@@ -8,10 +8,14 @@ PyObject *python_attention(PyObject *module, PyObject *const *values, Py_ssize_t
 PyObject *python_compute_attention(PyObject *module, PyObject *const *values,
                                    Py_ssize_t value_count);
 PyObject *python_check_attention(PyObject *module, PyObject *const *values, Py_ssize_t value_count);
+PyObject *python_attention_gradients(PyObject *module, PyObject *const *values,
+                                     Py_ssize_t value_count);
 
 PyObject *python_varlen_attention(PyObject *module, PyObject *const *values,
                                   Py_ssize_t value_count);
 PyObject *python_compute_varlen(PyObject *module, PyObject *const *values, Py_ssize_t value_count);
 PyObject *python_check_varlen(PyObject *module, PyObject *const *values, Py_ssize_t value_count);
+PyObject *python_varlen_gradients(PyObject *module, PyObject *const *values,
+                                  Py_ssize_t value_count);
 
 #endif

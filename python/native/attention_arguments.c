@@ -59,12 +59,14 @@ bool attention_parse(PyObject *const *values, Py_ssize_t value_count, Py_ssize_t
   }
   covey_attention_options *options = &call->options;
   *options = (covey_attention_options){.size = sizeof *options};
-  bool is_deterministic = false; /* The forward pass is, either way. */
-  return parse_causal(values[ATTENTION_CAUSAL], options) &&
-         parse_scale(values[ATTENTION_SCALE], options) &&
-         parse_window(values[ATTENTION_WINDOW], options) &&
-         arguments_parse_real(values[ATTENTION_SOFTCAP], "softcap", NOT_IN_A_LIST, "a real number",
-                              &options->softcap) &&
-         parse_switch(values[ATTENTION_RETURN_LSE], "return_lse", &call->returns_lse) &&
-         parse_switch(values[ATTENTION_DETERMINISTIC], "deterministic", &is_deterministic);
+  bool is_deterministic = false;
+  const bool ok = parse_causal(values[ATTENTION_CAUSAL], options) &&
+                  parse_scale(values[ATTENTION_SCALE], options) &&
+                  parse_window(values[ATTENTION_WINDOW], options) &&
+                  arguments_parse_real(values[ATTENTION_SOFTCAP], "softcap", NOT_IN_A_LIST,
+                                       "a real number", &options->softcap) &&
+                  parse_switch(values[ATTENTION_RETURN_LSE], "return_lse", &call->returns_lse) &&
+                  parse_switch(values[ATTENTION_DETERMINISTIC], "deterministic", &is_deterministic);
+  options->deterministic = is_deterministic;
+  return ok;
 }

@@ -1,9 +1,9 @@
-/* covey.attention. */
+/* covey.attention, and its backward pass. */
 #include "attention.h"
 
 #include "arguments.h"
 #include "arrays.h"
-#include "attention_problem.h"
+#include "attention_gradients.h"
 #include "contexts.h"
 #include "outputs.h"
 
@@ -18,8 +18,9 @@ typedef struct list_call {
   matrix *outs, *lses;
 } list_call;
 
-static bool parse(PyObject *const *values, Py_ssize_t value_count, list_call *call) {
-  if (!attention_parse(values, value_count, LIST_VALUE_COUNT, &call->shared) ||
+static bool parse(PyObject *const *values, Py_ssize_t value_count, Py_ssize_t wanted_count,
+                  list_call *call) {
+  if (!attention_parse(values, value_count, wanted_count, &call->shared) ||
       !arguments_snapshot(values[ATTENTION_Q], "Q", "Q", -1, &call->q))
     return false;
   call->count = PyTuple_Size(call->q);
@@ -90,20 +91,24 @@ static PyObject *run(const list_call *call) {
   return result;
 }
 
+static void release(list_call *call) {
+  PyMem_Free(call->problems);
+  PyMem_Free(call->outs);
+  tensor_reader_close(&call->shared.reader);
+  Py_XDECREF(call->q);
+  Py_XDECREF(call->k);
+  Py_XDECREF(call->v);
+  Py_XDECREF(call->out);
+}
+
 static PyObject *with_call(PyObject *const *values, Py_ssize_t value_count, tensor_use use) {
   list_call call = {0};
   PyObject *result = NULL;
-  if (parse(values, value_count, &call) && fill_problems(&call, use))
+  if (parse(values, value_count, LIST_VALUE_COUNT, &call) && fill_problems(&call, use))
     result = use == USE_SHAPES ? Py_NewRef(Py_True) : run(&call);
   else if (call.shared.reader.hands_over)
     result = Py_NewRef(Py_None);
-  PyMem_Free(call.problems);
-  PyMem_Free(call.outs);
-  tensor_reader_close(&call.shared.reader);
-  Py_XDECREF(call.q);
-  Py_XDECREF(call.k);
-  Py_XDECREF(call.v);
-  Py_XDECREF(call.out);
+  release(&call);
   return result;
 }
 
@@ -122,4 +127,82 @@ PyObject *python_check_attention(PyObject *module, PyObject *const *values,
                                  Py_ssize_t value_count) {
   (void)module;
   return with_call(values, value_count, USE_SHAPES);
+}
+
+typedef struct backward_call {
+  list_call forward;
+  PyObject *given[BACKWARD_COUNT]; /* Tuples. */
+  covey_attention_gradients *gradients;
+  matrix *layouts; /* All of Q's gradients, then K's, then V's. */
+} backward_call;
+
+static bool fill_gradients(backward_call *call, PyObject *const *given) {
+  static const char *const names[BACKWARD_COUNT] = {"lse", "d_out", "d_lse"};
+  list_call *forward = &call->forward;
+  const Py_ssize_t count = forward->count;
+  for (int j = 0; j < BACKWARD_COUNT; j++)
+    if (!arguments_snapshot(given[j], names[j], "Q", count, &call->given[j])) return false;
+  call->gradients = PyMem_Malloc((size_t)count * sizeof *call->gradients);
+  call->layouts = PyMem_Malloc(GRADIENT_COUNT * (size_t)count * sizeof *call->layouts);
+  if (!call->gradients || !call->layouts) {
+    PyErr_NoMemory();
+    return false;
+  }
+  for (Py_ssize_t i = 0; i < count; i++) {
+    PyObject *own[BACKWARD_COUNT];
+    matrix layouts[GRADIENT_COUNT];
+    for (int j = 0; j < BACKWARD_COUNT; j++) own[j] = PyTuple_GetItem(call->given[j], i);
+    if (!attention_gradients_fill(&forward->shared, own, i, &forward->outs[i],
+                                  &forward->problems[i], &call->gradients[i], layouts))
+      return false;
+    for (int j = 0; j < GRADIENT_COUNT; j++) call->layouts[j * count + i] = layouts[j];
+  }
+  return true;
+}
+
+static bool launch_backward(const backward_call *call) {
+  const list_call *forward = &call->forward;
+  const Py_ssize_t count = forward->count;
+  if (count == 0) return true;
+  const int gpu = tensor_reader_gpu(&forward->shared.reader);
+  covey_context *context = context_for(gpu);
+  covey_stream stream = NULL;
+  if (!context || !torch_current_stream(gpu, &stream)) return false;
+  for (Py_ssize_t i = 0; i < count; i++) {
+    const matrix own[] = {call->layouts[i], call->layouts[count + i], call->layouts[2 * count + i]};
+    attention_set_gradients(&call->gradients[i], own);
+  }
+
+  PyThreadState *thread = PyEval_SaveThread();
+  const covey_status status = covey_attention_backward(
+      context, &forward->shared.options, forward->problems, call->gradients, count, stream);
+  PyEval_RestoreThread(thread);
+  return check_status(status);
+}
+
+static PyObject *run_backward(const backward_call *call) {
+  PyObject *result = PyTuple_New(GRADIENT_COUNT);
+  for (int j = 0; result && j < GRADIENT_COUNT; j++) {
+    PyObject *members = create(&call->forward, call->layouts + j * call->forward.count);
+    if (!members || PyTuple_SetItem(result, j, members) != 0) Py_CLEAR(result);
+  }
+  if (result && !launch_backward(call)) Py_CLEAR(result);
+  return result;
+}
+
+PyObject *python_attention_gradients(PyObject *module, PyObject *const *values,
+                                     Py_ssize_t value_count) {
+  (void)module;
+  backward_call call = {0};
+  PyObject *result = NULL;
+  if (parse(values, value_count, LIST_VALUE_COUNT + BACKWARD_COUNT, &call.forward) &&
+      torch_load() && torch_follow_determinism(&call.forward.shared.options) &&
+      fill_problems(&call.forward, USE_DIRECTLY) &&
+      fill_gradients(&call, values + LIST_VALUE_COUNT))
+    result = run_backward(&call);
+  for (int j = 0; j < BACKWARD_COUNT; j++) Py_XDECREF(call.given[j]);
+  PyMem_Free(call.gradients);
+  PyMem_Free(call.layouts);
+  release(&call.forward);
+  return result;
 }

@@ -1,8 +1,8 @@
-/* covey.varlen_attention. */
+/* covey.varlen_attention, and its backward pass. */
 #include "attention.h"
 
 #include "arrays.h"
-#include "attention_problem.h"
+#include "attention_gradients.h"
 #include "contexts.h"
 #include "outputs.h"
 
@@ -115,4 +115,46 @@ PyObject *python_compute_varlen(PyObject *module, PyObject *const *values, Py_ss
 PyObject *python_check_varlen(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {
   (void)module;
   return with_call(values, value_count, USE_SHAPES);
+}
+
+static bool launch_backward(const packed_call *call, const covey_attention_gradients *gradients) {
+  const int gpu = tensor_reader_gpu(&call->shared.reader);
+  covey_context *context = context_for(gpu);
+  covey_stream stream = NULL;
+  if (!context || !torch_current_stream(gpu, &stream)) return false;
+
+  PyThreadState *thread = PyEval_SaveThread();
+  const covey_status status = covey_varlen_attention_backward(context, &call->shared.options,
+                                                              &call->problem, gradients, stream);
+  PyEval_RestoreThread(thread);
+  return check_status(status);
+}
+
+static PyObject *run_backward(packed_call *call, PyObject *const *given) {
+  covey_attention_gradients gradients;
+  matrix layouts[GRADIENT_COUNT];
+  if (!attention_gradients_fill(&call->shared, given, NOT_IN_A_LIST, &call->out,
+                                &call->problem.whole, &gradients, layouts))
+    return NULL;
+  PyObject *result = PyTuple_New(GRADIENT_COUNT);
+  for (int i = 0; result && i < GRADIENT_COUNT; i++) {
+    PyObject *gradient = create(&call->shared.reader, &layouts[i]);
+    if (!gradient || PyTuple_SetItem(result, i, gradient) != 0) Py_CLEAR(result);
+  }
+  attention_set_gradients(&gradients, layouts);
+  if (result && !launch_backward(call, &gradients)) Py_CLEAR(result);
+  return result;
+}
+
+PyObject *python_varlen_gradients(PyObject *module, PyObject *const *values,
+                                  Py_ssize_t value_count) {
+  (void)module;
+  packed_call call = {0};
+  PyObject *result = NULL;
+  if (attention_parse(values, value_count, PACKED_VALUE_COUNT + BACKWARD_COUNT, &call.shared) &&
+      torch_load() && torch_follow_determinism(&call.shared.options) &&
+      fill_problem(&call, values, USE_DIRECTLY))
+    result = run_backward(&call, values + PACKED_VALUE_COUNT);
+  tensor_reader_close(&call.shared.reader);
+  return result;
 }

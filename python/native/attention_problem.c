@@ -7,16 +7,7 @@ typedef struct operand {
   Py_ssize_t index;
 } operand;
 
-typedef struct name_text {
-  char text[32];
-} name_text;
-
-static name_text name_of(const operand *each) {
-  name_text name;
-  PyOS_snprintf(name.text, sizeof name.text, each->index == NOT_IN_A_LIST ? "%s" : "%s[%zd]",
-                each->argument, each->index);
-  return name;
-}
+static name_text name_of(const operand *each) { return name_in_call(each->argument, each->index); }
 
 static bool read_operand(attention_call *call, PyObject *tensor, operand *each) {
   if (!tensor_read(&call->reader, tensor, each->argument, each->index, &each->x)) return false;
@@ -66,10 +57,6 @@ static bool check_limits(const operand *each) {
          check_limit(each, each->x.columns, COVEY_MAX_HEAD_DIM, "for a head's dim");
 }
 
-static covey_heads_input input_of(const matrix *x) {
-  return (covey_heads_input){x->data, x->group_stride, x->row_stride, x->col_stride};
-}
-
 /* Reads a tensor that must have the shape of *out, and puts it there. */
 static bool read_out(attention_call *call, attention_operands given, matrix *out) {
   operand d = {.argument = "out", .index = given.index};
@@ -101,9 +88,9 @@ bool attention_problem_fill(attention_call *call, attention_operands given,
                                        .kv_heads = k.x.rows,
                                        .dim = q.x.columns,
                                        .v_dim = v.x.columns,
-                                       .q = input_of(&q.x),
-                                       .k = input_of(&k.x),
-                                       .v = input_of(&v.x)};
+                                       .q = heads_input_of(&q.x),
+                                       .k = heads_input_of(&k.x),
+                                       .v = heads_input_of(&v.x)};
   *out = matrix_contiguous(3, problem->queries, problem->heads, problem->v_dim, q.x.dtype);
   return !given.out || read_out(call, given, out);
 }

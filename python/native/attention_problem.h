@@ -21,11 +21,18 @@ static inline matrix attention_lse_layout(const attention_call *call,
   return matrix_contiguous(2, 1, problem->heads, problem->queries, dtype);
 }
 
+static inline covey_heads_input heads_input_of(const matrix *x) {
+  return (covey_heads_input){x->data, x->group_stride, x->row_stride, x->col_stride};
+}
+
+static inline covey_heads_output heads_output_of(const matrix *x) {
+  return (covey_heads_output){x->data, x->group_stride, x->row_stride, x->col_stride};
+}
+
 /* An lse that is not wanted has no data. */
 static inline void attention_set_outputs(covey_attention_problem *problem, const matrix *out,
                                          const matrix *lse) {
-  problem->out =
-      (covey_heads_output){out->data, out->group_stride, out->row_stride, out->col_stride};
+  problem->out = heads_output_of(out);
   problem->lse = (covey_output){lse->data, lse->row_stride, lse->col_stride};
 }
 

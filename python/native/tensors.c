@@ -52,6 +52,13 @@ int tensor_reader_gpu(const tensor_reader *reader) {
   return reader->device_type == DLPACK_CUDA ? reader->device_id : -1;
 }
 
+name_text name_in_call(const char *argument, Py_ssize_t index) {
+  name_text name;
+  PyOS_snprintf(name.text, sizeof name.text, index == NOT_IN_A_LIST ? "%s" : "%s[%zd]", argument,
+                index);
+  return name;
+}
+
 static covey_dtype dtype_of(const dlpack_tensor *view) {
   if (view->type_code == DLPACK_BFLOAT && view->type_bits == 16) return COVEY_BF16;
   if (view->type_code != DLPACK_FLOAT) return COVEY_DTYPE_DEFAULT;
@@ -128,17 +135,16 @@ static bool refuse_device(const tensor_reader *reader, PyObject *tensor, const c
                           Py_ssize_t index) {
   PyObject *device = PyObject_GetAttrString(tensor, "device");
   if (!device) return false;
-  char name[32];
-  PyOS_snprintf(name, sizeof name, index == NOT_IN_A_LIST ? "%s" : "%s[%zd]", argument, index);
+  const name_text name = name_in_call(argument, index);
   if (reader->device_type == DLPACK_CPU)
-    PyErr_Format(PyExc_ValueError, "%s is on %S, but %s is on cpu", name, device,
+    PyErr_Format(PyExc_ValueError, "%s is on %S, but %s is on cpu", name.text, device,
                  reader->first_name);
   else if (reader->device_type == DLPACK_CUDA)
-    PyErr_Format(PyExc_ValueError, "%s is on %S, but %s is on cuda:%d", name, device,
+    PyErr_Format(PyExc_ValueError, "%s is on %S, but %s is on cuda:%d", name.text, device,
                  reader->first_name, reader->device_id);
   else
-    PyErr_Format(PyExc_ValueError, "%s is on %S; covey runs on the CPU and on NVIDIA GPUs", name,
-                 device);
+    PyErr_Format(PyExc_ValueError, "%s is on %S; covey runs on the CPU and on NVIDIA GPUs",
+                 name.text, device);
   Py_DECREF(device);
   return false;
 }
@@ -190,6 +196,15 @@ bool tensor_read(tensor_reader *reader, PyObject *tensor, const char *argument, 
     *result = matrix_of(&view);
   }
   return is_on_the_device(reader, &view) || refuse_device(reader, tensor, argument, index);
+}
+
+bool tensor_read_copy(tensor_reader *reader, PyObject *tensor, const char *argument,
+                      Py_ssize_t index, matrix *result) {
+  PyObject *copy = PyObject_CallFunctionObjArgs(torch.contiguous_copy, tensor, NULL);
+  const bool ok =
+      copy && keep_copy(reader, copy) && tensor_read(reader, copy, argument, index, result);
+  Py_XDECREF(copy);
+  return ok;
 }
 
 static bool read_offset_array(tensor_reader *reader, PyObject *array, const char *name,

@@ -36,9 +36,19 @@ int tensor_reader_gpu(const tensor_reader *reader);
 
 enum { NOT_IN_A_LIST = -1 };
 
-/* Errors call the tensor argument[index], or just argument if it is NOT_IN_A_LIST. */
+typedef struct name_text {
+  char text[32];
+} name_text;
+
+/* Errors call a tensor argument[index], or just argument if it is NOT_IN_A_LIST. */
+name_text name_in_call(const char *argument, Py_ssize_t index);
+
 bool tensor_read(tensor_reader *reader, PyObject *tensor, const char *argument, Py_ssize_t index,
                  matrix *result);
+
+/* Reads a new contiguous copy of a torch tensor, which lives until the reader is closed. */
+bool tensor_read_copy(tensor_reader *reader, PyObject *tensor, const char *argument,
+                      Py_ssize_t index, matrix *result);
 
 /* Under USE_SHAPES it is just the length. */
 bool tensor_read_offsets(tensor_reader *reader, PyObject *tensor, const char *name,

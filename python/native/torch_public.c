@@ -30,6 +30,7 @@ bool torch_load(void) {
       {"BLIND_MODES", &found.blind_modes},
       {"in_memory", &found.in_memory},
       {"empty", &found.empty},
+      {"contiguous_copy", &found.contiguous_copy},
       {"is_grad_enabled", &found.is_grad_enabled},
       {"increment_version", &found.increment_version},
       {"stream_object", &found.stream_object},
@@ -37,6 +38,7 @@ bool torch_load(void) {
       {"forward_ad", &found.forward_ad},
       {"is_autocasting", &found.is_autocasting},
       {"allows_tf32", &found.allows_tf32},
+      {"is_deterministic", &found.is_deterministic},
       {"WATCHING_KEYS", &watching_keys},
       {"AUTOCAST_KEYS", &autocast_keys},
       {0},
@@ -110,6 +112,13 @@ bool torch_follow_tf32(int gpu, covey_gemm_options *options) {
   bool allowed = false;
   if (gpu >= 0 && options->dtype == COVEY_F32 && !ask(torch.allows_tf32, &allowed)) return false;
   options->allow_tf32 = allowed;
+  return true;
+}
+
+bool torch_follow_determinism(covey_attention_options *options) {
+  bool wanted = false;
+  if (!ask(torch.is_deterministic, &wanted)) return false;
+  if (wanted) options->deterministic = 1;
   return true;
 }
 

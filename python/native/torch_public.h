@@ -12,10 +12,10 @@ typedef struct torch_public {
   const dlpack_exchange_table *exchange;
   PyObject *tensor_type, *parameter_type;
   PyObject *dtypes, *blind_modes;
-  PyObject *in_memory, *empty, *is_grad_enabled, *increment_version;
+  PyObject *in_memory, *empty, *contiguous_copy, *is_grad_enabled, *increment_version;
   PyObject *stream_object, *record_streams;
   PyObject *forward_ad, *dual_level_name;
-  PyObject *is_autocasting, *allows_tf32;
+  PyObject *is_autocasting, *allows_tf32, *is_deterministic;
   uint64_t watching_keys, autocast_keys;
 } torch_public;
 
@@ -59,6 +59,9 @@ bool torch_autocasting(bool *enabled);
 
 /* Sets allow_tf32 from torch's setting, where that matters: for f32 on a GPU. */
 bool torch_follow_tf32(int gpu, covey_gemm_options *options);
+
+/* Switches `deterministic` on if torch's setting asks for it. */
+bool torch_follow_determinism(covey_attention_options *options);
 
 /* Sets *watcher to the borrowed name of a mode, tracer or transform that is active, or to null. */
 bool torch_find_watcher(PyObject **watcher);

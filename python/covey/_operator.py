@@ -1,0 +1,29 @@
+"""What covey's torch operators share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from covey import _torch
+
+_TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
+
+Kernel = Callable[..., Any]
+
+
+def register(name: str, schema: str, run: Kernel, with_autograd: Kernel, shapes: Kernel) -> None:
+    qualified = f"covey::{name}"
+    torch.library.define(qualified, schema, tags=_TAGS)
+    torch.library.impl(qualified, "default", run)
+    torch.library.impl(qualified, "Autograd", with_autograd)
+    torch.library.register_fake(qualified, shapes)
+
+
+def refuse_tangents(named: Callable[[Any, None], list[tuple[str, Any]]], call: Any) -> None:
+    """Traced programs come here directly, and torch would take a missing tangent for zero."""
+    _torch.refuse_transforms()
+    if forward_ad._current_level >= 0:
+        for name, tensor in named(call, None):
+            _torch.refuse_tangent(tensor, name)
