@@ -5,13 +5,62 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from covey._attention import varlen_attention
 from covey._gemm import gemm
 from covey._grouped_mm import grouped_mm
 
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["grouped_matmul", "run", "segment_matmul"]
+__all__ = ["flash_attn_varlen_func", "grouped_matmul", "run", "segment_matmul"]
+
+
+def flash_attn_varlen_func(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """FlashAttention-2's function of this name, with gradients. The longest lengths are not used.
+
+    Raises:
+        NotImplementedError: dropout_p, alibi_slopes, return_attn_probs or block_table is set.
+    """
+    if dropout_p:
+        raise NotImplementedError(f"dropout_p is {dropout_p}, but covey's attention has no dropout")
+    if alibi_slopes is not None:
+        raise NotImplementedError("alibi_slopes is given, but covey's attention has no ALiBi")
+    if return_attn_probs:
+        raise NotImplementedError(
+            "return_attn_probs is set, but covey never forms the probabilities; "
+            "covey.varlen_attention has return_lse"
+        )
+    if block_table is not None:
+        raise NotImplementedError("block_table is given, but covey's attention has no paged keys")
+    return varlen_attention(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        causal=causal,
+        scale=softmax_scale,
+        window=window_size,
+        softcap=softcap,
+        deterministic=deterministic,
+    )
 
 
 def grouped_matmul(
