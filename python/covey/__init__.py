@@ -3,7 +3,7 @@
 Importing covey neither imports torch nor touches CUDA: the first call does.
 """
 
-from covey import _native, compat
+from covey import _native, compat, hf
 from covey._attention import attention, varlen_attention
 from covey._config import get_include, get_library_dir, kernels, show_config
 from covey._gemm import explain, gemm, plan
@@ -27,6 +27,7 @@ __all__ = [
     "get_include",
     "get_library_dir",
     "grouped_mm",
+    "hf",
     "kernels",
     "new_table",
     "plan",

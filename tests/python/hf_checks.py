@@ -1,0 +1,75 @@
+"""Small random transformers models, and comparisons with their eager attention."""
+
+import copy
+
+import torch
+import transformers
+
+import covey
+
+VOCABULARY = 97
+ENCODER = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.15,  # With the usual 0.02, attention is nearly uniform.
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+DECODER = ENCODER | {"num_key_value_heads": 2, "head_dim": 16}
+SETTINGS = {
+    "Llama": DECODER,
+    "Mistral": DECODER | {"sliding_window": 5},
+    # Its layers take turns at a window, and its scale is not the default.
+    "Gemma2": DECODER
+    | {"sliding_window": 5, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
+    "Bert": ENCODER,
+    "ModernBert": ENCODER | {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
+}
+PADDINGS = {
+    "left": ["111111111111", "000001111111", "000000000001"],
+    "right": ["111111111111", "111111100000", "100000000000"],
+    "both": ["001111111100", "000000000000", "011111111111"],
+    "gaps": ["110011110111", "011111100011", "101010101011"],
+}
+
+
+def build(family, device="cpu", attention="covey", **changes):
+    covey.hf.register()
+    settings = SETTINGS.get(family, DECODER) | changes
+    config = getattr(transformers, f"{family}Config")(**settings, attn_implementation=attention)
+    head = "ForMaskedLM" if "Bert" in family else "ForCausalLM"
+    return getattr(transformers, family + head)(config).to(device).eval()
+
+
+def eager_twin(model):
+    twin = copy.deepcopy(model)
+    twin.set_attn_implementation("eager")
+    return twin
+
+
+def batch(padding, device="cpu"):
+    inputs = {"input_ids": torch.randint(3, VOCABULARY, (3, 12), device=device)}
+    if padding:
+        rows = [list(map(int, row)) for row in PADDINGS[padding]]
+        inputs["attention_mask"] = torch.tensor(rows, device=device)
+    return inputs
+
+
+def outcome(model, real=None, **inputs):
+    """The real tokens' logits, a loss over them, and its gradients."""
+    logits = model(**inputs).logits
+    logits = logits.flatten(0, 1) if real is None else logits[real.bool()]
+    targets = torch.arange(len(logits), device=logits.device) % VOCABULARY
+    loss = torch.nn.functional.cross_entropy(logits.float(), targets)
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    gradients = torch.autograd.grad(loss, parameters)
+    return {"logits": logits, "loss": loss} | dict(zip(names, gradients, strict=True))
+
+
+def assert_same(ours, eager):
+    """Allows for float32's rounding through two layers."""
+    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=2e-5)

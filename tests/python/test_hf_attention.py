@@ -1,0 +1,167 @@
+"""attn_implementation="covey" against each model's eager attention."""
+
+import itertools
+
+import pytest
+import torch
+import transformers
+
+import covey
+from hf_checks import PADDINGS, VOCABULARY, assert_same, batch, build, eager_twin, outcome
+
+PACKED_ROWS = [[5, 1, 6], [12], [2, 10]]
+
+
+@pytest.mark.parametrize(
+    ("family", "padding"),
+    [
+        *itertools.product(["Llama", "Bert"], [None, *PADDINGS]),
+        *itertools.product(["Mistral", "Gemma2", "ModernBert"], [None, "left", "right"]),
+    ],
+)
+def test_loss_and_gradients(device, family, padding):
+    model, inputs = build(family, device), batch(padding, device)
+    real = inputs.get("attention_mask")
+    assert_same(outcome(model, real, **inputs), outcome(eager_twin(model), real, **inputs))
+
+
+def packed_positions(device):
+    return torch.stack([torch.cat([*map(torch.arange, row)]) for row in PACKED_ROWS]).to(device)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mistral"])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_packed_by_position_ids(device, family, use_cache):
+    model = build(family, device).train()
+    inputs = batch(None, device) | {"position_ids": packed_positions(device)}
+    eager = outcome(eager_twin(model), **inputs, use_cache=False)
+    assert_same(outcome(model, **inputs, use_cache=use_cache), eager)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Gemma2", "Bert"])
+def test_packed_by_offsets(device, family):
+    model = build(family, device)
+    sequences = [torch.randint(VOCABULARY, (n,)).tolist() for n in (7, 1, 12)]
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    inputs = collate([{"input_ids": sequence} for sequence in sequences])
+    inputs = {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
+    eager = eager_twin(model)
+    apart = [eager(torch.tensor([sequence], device=device)).logits for sequence in sequences]
+    assert_same(model(**inputs).logits, torch.cat(apart, 1))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize(
+    ("family", "padding"),
+    [("Llama", None), ("Llama", "left"), ("Llama", "gaps"), ("Mistral", None), ("Gemma2", "left")],
+)
+def test_greedy_generation(device, family, padding, cache):
+    model = build(family, device)
+    options = batch(padding, device) | {"max_new_tokens": 6, "cache_implementation": cache}
+    options |= {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    ours, eager = (each.generate(**options) for each in (model, eager_twin(model)))
+    assert ours.sequences.tolist() == eager.sequences.tolist()
+    assert_same(ours.logits, eager.logits)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("padding", [None, "left"])
+@torch.no_grad()
+def test_a_cache_filled_in_pieces(device, padding, static):
+    model, inputs = build("Gemma2", device), batch(padding, device)
+    cache = transformers.DynamicCache(config=model.config)
+    if static:
+        cache = transformers.StaticCache(model.config, max_cache_len=16)
+    real, pieces = inputs.get("attention_mask"), []
+    for start, end in itertools.pairwise([0, 2, 3, 7, 8, 12]):
+        seen = None if real is None else real[:, :end]
+        pieces.append(model(inputs["input_ids"][:, start:end], seen, past_key_values=cache).logits)
+    kept = ... if real is None else real.bool()
+    assert_same(torch.cat(pieces, 1)[kept], eager_twin(model)(**inputs).logits[kept])
+
+
+@pytest.mark.parametrize("decoded", [5, 12])
+def test_cross_attention_keeps_every_query(device, decoded):
+    covey.hf.register()
+    sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    sizes = {f"{side}_{k}": n for side in ("encoder", "decoder") for k, n in sides.items()}
+    config = transformers.BartConfig(
+        vocab_size=VOCABULARY, d_model=32, init_std=0.15, attn_implementation="covey", **sizes
+    )
+    model = transformers.BartForConditionalGeneration(config).to(device).eval()
+    inputs = batch("right", device)
+    inputs["decoder_input_ids"] = torch.randint(VOCABULARY, (3, decoded), device=device)
+    assert_same(outcome(model, **inputs), outcome(eager_twin(model), **inputs))
+
+
+def test_a_vision_model_that_makes_no_mask(device):
+    covey.hf.register()
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.CLIPVisionConfig(
+        num_hidden_layers=1, image_size=8, patch_size=2, attn_implementation="covey", **sizes
+    )
+    model = transformers.CLIPVisionModel(config).to(device).eval()
+    pixels = torch.randn(2, 3, 8, 8, device=device)
+    with torch.backends.cudnn.flags(enabled=False):  # It is slow to load, and may use TF32.
+        assert_same(*(each(pixels).last_hidden_state for each in (model, eager_twin(model))))
+
+
+def test_bfloat16_autocast_is_as_near_to_float32_as_eager_is(device):
+    model, inputs = build("Llama", device, head_dim=64).train(), batch("left", device)
+    eager, real = eager_twin(model), inputs["attention_mask"]
+    exact = outcome(eager, real, **inputs)
+    with torch.autocast(device, torch.bfloat16):
+        ours, theirs = (outcome(each, real, **inputs) for each in (model, eager))
+    del exact["loss"]  # One number can be right by luck.
+    for name, right in exact.items():
+        assert (ours[name] - right).norm() <= 2 * (theirs[name] - right).norm(), name
+
+
+@pytest.mark.parametrize("padding", [None, "left"])
+def test_gradient_checkpointing(padding):
+    model, inputs = build("Llama").train(), batch(padding)
+    real = inputs.get("attention_mask")
+    eager = outcome(eager_twin(model), real, **inputs)
+    model.gradient_checkpointing_enable()
+    assert_same(outcome(model, real, **inputs), eager)
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+@pytest.mark.parametrize(
+    ("family", "padding", "use_cache", "one_graph"),
+    [
+        ("Llama", "left", False, True),
+        ("Llama", None, True, True),
+        ("Llama", None, False, False),
+        ("Mistral", "right", False, False),
+    ],
+)
+def test_a_compiled_training_step(family, padding, use_cache, one_graph):
+    model, inputs = build(family).train(), batch(padding)
+    if padding is None:
+        inputs["position_ids"] = packed_positions("cpu")
+    real = inputs.get("attention_mask")
+    eager = outcome(eager_twin(model), real, **inputs, use_cache=False)
+    model.compile(backend="aot_eager", fullgraph=one_graph)
+    assert_same(outcome(model, real, **inputs, use_cache=use_cache), eager)
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+@pytest.mark.parametrize("family", ["Llama", "Gemma2"])
+def test_compiled_generation(family):
+    model = build(family)
+    options = batch("left") | {"max_new_tokens": 4, "cache_implementation": "static"}
+    eager = eager_twin(model).generate(**options)
+    compiling = transformers.CompileConfig(fullgraph=True, backend="eager", mode=None)
+    compiling._compile_all_devices = True
+    assert model.generate(**options, compile_config=compiling).equal(eager)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+
+
+@pytest.mark.parametrize("family", ["Llama", "Bert"])
+def test_a_padded_batch_is_never_read_by_the_host(family):
+    """Fake tensors have no values to read."""
+    model, inputs = build(family), batch("gaps")
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        logits = model(**{name: mode.from_tensor(x) for name, x in inputs.items()}).logits
+    assert logits.shape == (3, 12, VOCABULARY)
