@@ -50,7 +50,10 @@ DEFAULT_CASES = {
     "cuda": CASES,
     "cpu": ["f32-128", "f64-512", "lora-shrink", "lora-decode", "tiny-16"],
 }
-DEFAULT_VARIANTS = {"cuda": ALL_VARIANTS, "cpu": ["covey", "covey-list", "torch"]}
+DEFAULT_VARIANTS = {
+    "cuda": ALL_VARIANTS,
+    "cpu": ["covey", "covey-list", "covey-deterministic", "torch"],
+}
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -160,14 +163,12 @@ class Recorder:
 
 
 def _covey_failed(results: Results) -> bool:
-    """covey has no backward pass of attention, so it may refuse those cases."""
     return any(
         entry.get("absent", "missing") != "missing"
-        and (measure, entry["absent"]) != ("attention-bwd", "refused")
         for case in all_cases(results)
-        for measure, entries in case["measures"].items()
+        for entries in case["measures"].values()
         for name, entry in entries.items()
-        if name in (*SOURCES, *COVEY_C_CALLS, "covey-tf32", "covey-list")
+        if name in (*SOURCES, *COVEY_C_CALLS, "covey-tf32", "covey-list", "covey-deterministic")
     )
 
 

@@ -35,9 +35,9 @@ def _mask_options(case: AttentionCase) -> dict[str, Any]:
     return {"causal": True} if case.causal else {}
 
 
-def _covey(operands: AttentionOperands) -> Call:
+def _covey(operands: AttentionOperands, **options: Any) -> Call:
     packed = operands.q, operands.k, operands.v, operands.cu_q, operands.cu_k
-    run = partial(covey.varlen_attention, *packed, **_mask_options(operands.case))
+    run = partial(covey.varlen_attention, *packed, **_mask_options(operands.case), **options)
     return Call("covey.varlen_attention", run)
 
 
@@ -115,9 +115,10 @@ def _flash3(operands: AttentionOperands) -> Call:
     return Call("flash_attn_varlen_func", partial(attend, *_flash_arguments(operands), **mask))
 
 
-FORWARD_CALLS = {
+FORWARD_CALLS: dict[str, Callable[[AttentionOperands], Call]] = {
     "covey": _covey,
     "covey-list": _covey_list,
+    "covey-deterministic": partial(_covey, deterministic=True),
     "torch": _torch,
     "cudnn": _cudnn,
     "flash3": _flash3,
@@ -138,5 +139,9 @@ def variants_of(case: AttentionCase, chosen: list[str]) -> list[str]:
     equal = len(set(case.q_lengths)) == len(set(case.k_lengths)) == 1
     # The dense call has no window, and anchors its causal mask top-left.
     dense_mask = not case.window and (not case.causal or case.q_lengths == case.k_lengths)
-    applies = {"covey-list": not case.backward, "cudnn": equal and dense_mask}
+    applies = {
+        "covey-list": not case.backward,
+        "covey-deterministic": case.backward,
+        "cudnn": equal and dense_mask,
+    }
     return [name for name in FORWARD_CALLS if name in chosen and applies.get(name, True)]

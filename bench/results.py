@@ -46,6 +46,7 @@ ATTENTION_MEASURES = {"attention": "forward", "attention-bwd": "backward"}
 ATTENTION_VARIANTS = {
     "covey": "covey",
     "covey-list": "covey, list",
+    "covey-deterministic": "covey, deterministic",
     "torch": "torch",
     "cudnn": "cuDNN",
     "flash3": "FlashAttention-3",

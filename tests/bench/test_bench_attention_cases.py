@@ -65,7 +65,7 @@ def timed(name, covey, as_list, torch, *, redrawn=False):
 
 
 def test_tables_give_both_forms_memory_and_verdicts():
-    refused = {"absent": "refused", "reason": "no gradients"}
+    refused = {"absent": "refused", "reason": "no memory"}
     cases = [
         timed("tiny-16", {"us": 15, "scratch_bytes": 0}, {"us": 45}, {"us": 60}),
         timed("long-8k", {"us": 1800}, {"us": 1830, "scratch_bytes": 70e6}, {"us": 3600}),
@@ -81,7 +81,7 @@ def test_tables_give_both_forms_memory_and_verdicts():
     assert "| bert-256:f32 | 50.0 | 60.0 | 100 | 2.00x | 10.0 | 5.00x | a loop |" in text
     assert "| tiny-16:bwd | refused | 238 |" in text
     assert "| forward | 0.00 | 70.0 | 4.00 | 64 missed | | backward | - | - | 9.00 | - |" in text
-    assert text.endswith("- covey (refused): no gradients (tiny-16:bwd)")
+    assert text.endswith("- covey (refused): no memory (tiny-16:bwd)")
 
 
 @pytest.mark.parametrize(("name", "marked"), [("packed-32k", False), ("packed-32k:d96", True)])

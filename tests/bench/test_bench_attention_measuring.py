@@ -42,8 +42,8 @@ def test_both_forms_of_covey_and_torch_pass(measure, case):
 
 
 @each_case
-def test_torch_passes_backward_and_covey_refuses(measure, case):
-    assert measure(case.as_backward(), "covey", "torch") == ["refused", 3000]
+def test_both_modes_of_covey_and_torch_pass_backward(measure, case):
+    assert measure(case.as_backward(), "covey", "covey-deterministic", "torch") == [3000] * 3
 
 
 def test_check_names_one_wrong_element():
@@ -106,6 +106,14 @@ def test_cudnn_gets_equal_lengths_and_lists_go_forward_only():
     with_cudnn = [case.name for case in cases if variants_of(case, ["cudnn"])]
     assert with_cudnn == ["long-8k", "long-8k:d64-full", "decode-32k:gpu", "long-8k:bwd"]
     assert all(bool(variants_of(case, ["covey-list"])) != case.backward for case in cases)
+
+
+def test_the_deterministic_variant_goes_backward_only():
+    for case in load_cases().values():
+        assert bool(variants_of(case, ["covey-deterministic"])) == case.backward
+    assert call_of("covey-deterministic", AttentionOperands(FULL, CPU)).run.keywords[
+        "deterministic"
+    ]
 
 
 def test_flash3_gets_the_longest_lengths_and_the_window(measure, monkeypatch):

@@ -80,8 +80,9 @@ def test_attention_run_then_report(tmp_path):
     cases = ["--cases", "tiny-16", "tiny-16:bwd"]
     run = python("-m", "bench", "--device", "cpu", "--rounds", "1", *cases, "--out", tmp_path)
     assert run.returncode == 0, run.stderr
-    assert "| tiny-16:bwd | refused |" in run.stdout
-    forward = json.loads((tmp_path / "results.json").read_text())["attention_cases"][0]
+    forward, backward = json.loads((tmp_path / "results.json").read_text())["attention_cases"]
+    timed = [name for name, entry in backward["measures"]["attention-bwd"].items() if entry["us"]]
+    assert timed == ["covey", "covey-deterministic", "torch"]
     assert [entry["us"] > 0 for entry in forward["measures"]["attention"].values()] == [True] * 3
     assert python("-m", "bench.report", tmp_path / "results.json").stdout == run.stdout
 
