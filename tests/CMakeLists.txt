@@ -2,6 +2,7 @@ add_library(test_support STATIC
   c/attention/call.c
   c/attention/describe.c
   c/attention/draw.c
+  c/attention/examples.c
   c/attention/findings.c
   c/attention/gradient_reference.c
   c/attention/heads.c
@@ -37,7 +38,7 @@ endif()
 # Through the public header, on each back end.
 set(backend_tests cases refusals rounding huge random sources
   ragged_cases ragged_refusals ragged_random
-  attention_cases attention_refusals attention_random)
+  attention_cases attention_gradient_cases attention_refusals attention_random)
 set(cuda_tests ${backend_tests})
 if(COVEY_HAS_CUDA)
   list(APPEND cuda_tests graphs streams ragged_streams)

@@ -75,12 +75,12 @@ static const suite backward_suites[] = {
     {SCALE_MEMCHECK, 1, {"dozens", {30, 70}, {0, 20}, {0, 140}, 85, 100 * THOUSAND, 2}},
 };
 
-/* Sequences of over 2,048 keys at these dims may add d_q up with atomics. */
+/* Sequences of over 3,072 keys at these dims may add d_q up with atomics. */
 static const range atomic_dims = {72, 128};
 static const suite atomic_suites[] = {
-    {SCALE_FAST, 3, {"atomic", {1, 3}, {1, 400}, {2100, 2700}, 0, 2 * MILLION, 1}},
-    {SCALE_FAST, 1, {"atomic", {1, 2}, {2100, 2400}, {2100, 2400}, 0, 2 * MILLION, 2}},
-    {SCALE_MEMCHECK, 1, {"atomic", {1, 1}, {1, 70}, {2100, 2200}, 0, MILLION, 1}},
+    {SCALE_FAST, 4, {"atomic", {1, 2}, {1, 400}, {3100, 3500}, 0, 2 * MILLION, 1}},
+    {SCALE_FAST, 1, {"atomic", {1, 1}, {3100, 3300}, {3100, 3300}, 0, 2 * MILLION, 2}},
+    {SCALE_MEMCHECK, 1, {"atomic", {1, 1}, {1, 70}, {3100, 3200}, 0, MILLION, 1}},
 };
 
 static unsigned scales_of(const series *s, const kernel_reach *reach) {
@@ -120,7 +120,7 @@ static void run_round(series *s) {
   kernel_reach reach = attention_reach(s->memory, s->sums->dtype, s->kernel);
   run_suites(s, &reach, PASS_FORWARD, forward_suites, COUNT_OF(forward_suites));
   run_suites(s, &reach, PASS_BACKWARD, backward_suites, COUNT_OF(backward_suites));
-  if (reach.dims.least > atomic_dims.least || reach.dims.most < atomic_dims.most) return;
+  if (reach.kernel && reach.dims.most != atomic_dims.most) return;
   reach.dims = atomic_dims;
   run_suites(s, &reach, PASS_BACKWARD, atomic_suites, COUNT_OF(atomic_suites));
 }

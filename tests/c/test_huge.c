@@ -139,61 +139,121 @@ static void far_lines(arena *memory, covey_dtype dtype, const char *kernel) {
   }
 }
 
-/* The token stride, or if the arrays are head-major the head stride, carries addresses past 2^32.
- */
-static void check_far_heads(setting in, attention_form form, bool head_major, far_layout layout) {
-  enum { SIDE = 40, HEADS = 2, LINES = SIDE * HEADS };
-  attention_call call = attention_create(in.memory, in.dtype, form, form == FORM_LIST ? 1 : 2);
+typedef struct far_attention {
+  attention_pass pass;
+  attention_form form;
+  bool head_major; /* Then the head stride carries addresses past 2^32, else the token stride. */
+  far_layout layout;
+  int64_t tokens;
+} far_attention;
+
+enum { FAR_HEADS = 2, FAR_DIM = 40 };
+
+/* The arrays in the order of their slots, which lse and d_lse follow. */
+enum { Q, K, V, OUT, D_OUT, D_Q, D_K, D_V, HEADS_ARRAYS };
+
+static heads_array *array_at(attention *a, int slot) {
+  return (heads_array *[]){
+      &a->q, &a->k, &a->v, &a->out, &a->d_out, &a->d_q, &a->d_k, &a->d_v}[slot];
+}
+
+/* Dense and filled; for a backward pass, with out and lse too. */
+static attention_call near_attention(setting in, far_attention how) {
+  attention_call call =
+      attention_create(in.memory, in.dtype, how.form, how.form == FORM_LIST ? 1 : 2);
+  call.pass = how.pass;
   call.options.kernel = in.kernel;
-  attention *a = form == FORM_LIST ? call.members : &call.whole;
-  *a = (attention){SIDE, SIDE, HEADS, HEADS, .dim = SIDE, .v_dim = SIDE};
+  attention *a = how.form == FORM_LIST ? call.members : &call.whole;
+  *a = (attention){how.tokens, how.tokens, FAR_HEADS, FAR_HEADS, .dim = FAR_DIM, .v_dim = FAR_DIM};
   attention_shape_arrays(a, in.dtype);
-  heads_array *arrays[] = {&a->q, &a->k, &a->v, &a->out};
-  for (int i = 0; i < 4 && head_major; i++) {
-    arrays[i]->first.row_stride = SIDE;
-    arrays[i]->head_stride = (int64_t)SIDE * SIDE;
+  attention_shape_gradients(a, in.dtype);
+  a->d_lse = a->lse;
+  for (int slot = 0; slot < HEADS_ARRAYS && how.head_major; slot++) {
+    array_at(a, slot)->first.row_stride = FAR_DIM;
+    array_at(a, slot)->head_stride = how.tokens * FAR_DIM;
   }
   attention_reserve_arrays(a, in.memory, VALUES_REALS, 0);
-  for (int s = 1; s <= 2 && form == FORM_PACKED; s++)
-    call.q_offsets.values[s] = call.k_offsets.values[s] = s == 1 ? 23 : SIDE - 2;
+  attention_reserve_gradients(a, in.memory, VALUES_REALS, 0);
+  for (int s = 1; s <= 2 && how.form == FORM_PACKED; s++)
+    call.q_offsets.values[s] = call.k_offsets.values[s] = s == 1 ? 13 : how.tokens - 2;
   attention_commit(&call);
   attention_fill(&call);
+  const char *complaint = how.pass == PASS_BACKWARD ? attention_prepare_backward(&call) : NULL;
+  CHECK_THAT(!complaint, "in the forward pass: %s", complaint);
   arena_upload(in.memory);
+  return call;
+}
 
-  covey_attention_problem *far = form == FORM_LIST ? call.problems : &call.batch.whole;
-  covey_heads_input *inputs[] = {&far->q, &far->k, &far->v};
-  covey_output lines = {0};
-  for (int i = 0; i < 4; i++) {
-    lines = spread(&arrays[i]->first, LINES, in.memory, layout, i);
-    int64_t token = lines.row_stride * (head_major ? 1 : HEADS);
-    int64_t head = lines.row_stride * (head_major ? SIDE : 1);
-    if (i < 3) *inputs[i] = (covey_heads_input){lines.data, token, head, 1};
-    far->out = (covey_heads_output){lines.data, token, head, 1};
+/* For spread and gather, which take a line's length from the rows. */
+static matrix in_lines_of(matrix x, int64_t length) {
+  x.rows = length;
+  return x;
+}
+
+static covey_heads_input as_input(covey_heads_output x) {
+  return (covey_heads_input){x.data, x.token_stride, x.head_stride, x.dim_stride};
+}
+
+static void check_far_heads(setting in, far_attention how) {
+  attention_call call = near_attention(in, how);
+  attention *a = how.form == FORM_LIST ? call.members : &call.whole;
+  bool is_forward = how.pass == PASS_FORWARD;
+  int64_t count = how.tokens * FAR_HEADS;
+  int first_output = is_forward ? OUT : D_Q, end = is_forward ? D_OUT : HEADS_ARRAYS;
+  covey_output lines[HEADS_ARRAYS];
+  covey_heads_output far[HEADS_ARRAYS] = {0};
+  for (int slot = 0; slot < end; slot++) {
+    matrix near = in_lines_of(array_at(a, slot)->first, FAR_DIM);
+    lines[slot] = spread(&near, count, in.memory, how.layout, slot);
+    int64_t pitch = lines[slot].row_stride;
+    far[slot] = (covey_heads_output){lines[slot].data, pitch * (how.head_major ? 1 : FAR_HEADS),
+                                     pitch * (how.head_major ? how.tokens : 1), 1};
   }
-  matrix lse_lines = a->lse;
-  lse_lines.rows = SIDE;
-  far->lse = spread(&lse_lines, HEADS, in.memory, layout, 4);
+  matrix lse = in_lines_of(a->lse, how.tokens), d_lse = in_lines_of(a->d_lse, how.tokens);
+  covey_attention_problem *p = how.form == FORM_LIST ? call.problems : &call.batch.whole;
+  p->q = as_input(far[Q]);
+  p->k = as_input(far[K]);
+  p->v = as_input(far[V]);
+  p->out = far[OUT];
+  p->lse = spread(&lse, FAR_HEADS, in.memory, how.layout, HEADS_ARRAYS);
+  covey_output far_d_lse = spread(&d_lse, FAR_HEADS, in.memory, how.layout, HEADS_ARRAYS + 1);
+  *call.gradients = (covey_attention_gradients){as_input(far[D_OUT]),
+                                                {far_d_lse.data, far_d_lse.row_stride, 1},
+                                                far[D_Q],
+                                                far[D_K],
+                                                .d_v = far[D_V]};
 
-  const char *kernel = attention_explain(&call);
+  char label[120], verdict[VERDICT_BYTES];
+  snprintf(label, sizeof label, "%s, %s, %s of %d, layout %d, head-major %d",
+           attention_explain(&call), pass_names[how.pass], form_names[how.form], (int)how.tokens,
+           how.layout, how.head_major);
   CHECK_THAT(attention_launch(&call) == COVEY_OK, "%s", covey_last_error());
   const char *fault = in.memory->device->memory->wait(in.memory->device);
-  if (fault) give_up("%s, %s, layout %d: %s", kernel, form_names[form], layout, fault);
+  if (fault) give_up("%s: %s", label, fault);
   memcpy(in.memory->after, in.memory->before, (size_t)in.memory->bytes);
-  gather(&a->out.first, LINES, in.memory, lines);
-  gather(&lse_lines, HEADS, in.memory, far->lse);
-  char verdict[VERDICT_BYTES];
-  CHECK_THAT(attention_verify(&call, verdict), "%s, %s, layout %d, head-major %d: %s", kernel,
-             form_names[form], layout, head_major, verdict);
+  for (int slot = first_output; slot < end; slot++) {
+    matrix near = in_lines_of(array_at(a, slot)->first, FAR_DIM);
+    gather(&near, count, in.memory, lines[slot]);
+  }
+  if (is_forward) gather(&lse, FAR_HEADS, in.memory, p->lse);
+  CHECK_THAT(attention_verify(&call, verdict), "%s: %s", label, verdict);
   attention_free(&call);
 }
 
+/* A backward pass takes other paths from 129 keys on. */
 static void far_heads(arena *memory, covey_dtype dtype, const char *kernel) {
-  setting in = {memory, dtype, kernel};
-  for (attention_form form = FORM_LIST; form < FORM_COUNT; form++) {
-    check_far_heads(in, form, false, ROWS_APART);
-    check_far_heads(in, form, true, ROWS_APART);
-    check_far_heads(in, form, form == FORM_LIST, ROWS_BACKWARDS);
-  }
+  static const far_attention cases[] = {{PASS_FORWARD, FORM_LIST, false, ROWS_APART, 40},
+                                        {PASS_FORWARD, FORM_LIST, true, ROWS_APART, 40},
+                                        {PASS_FORWARD, FORM_LIST, true, ROWS_BACKWARDS, 40},
+                                        {PASS_FORWARD, FORM_PACKED, false, ROWS_APART, 40},
+                                        {PASS_FORWARD, FORM_PACKED, true, ROWS_APART, 40},
+                                        {PASS_FORWARD, FORM_PACKED, false, ROWS_BACKWARDS, 40},
+                                        {PASS_BACKWARD, FORM_LIST, false, ROWS_APART, 20},
+                                        {PASS_BACKWARD, FORM_PACKED, true, ROWS_APART, 20},
+                                        {PASS_BACKWARD, FORM_LIST, true, ROWS_BACKWARDS, 20},
+                                        {PASS_BACKWARD, FORM_PACKED, false, ROWS_APART, 150}};
+  for (int64_t i = 0; i < COUNT_OF(cases); i++)
+    check_far_heads((setting){memory, dtype, kernel}, cases[i]);
 }
 
 /* Copies the first `filled` elements over the rest. */

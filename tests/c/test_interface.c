@@ -62,8 +62,15 @@ _Static_assert(offsetof(covey_attention_options, dtype) == 8 &&
                    offsetof(covey_attention_options, softcap) == 32 &&
                    offsetof(covey_attention_options, window_left) == 40 &&
                    offsetof(covey_attention_options, window_right) == 48 &&
-                   offsetof(covey_attention_options, kernel) == 56,
+                   offsetof(covey_attention_options, kernel) == 56 &&
+                   offsetof(covey_attention_options, deterministic) == 64,
                "attention's options grow only at their end");
+_Static_assert(sizeof(covey_attention_gradients) == 192 &&
+                   offsetof(covey_attention_gradients, d_lse) == 32 &&
+                   offsetof(covey_attention_gradients, d_q) == 56 &&
+                   offsetof(covey_attention_gradients, d_k) == 88 &&
+                   offsetof(covey_attention_gradients, d_v) == 120,
+               "the gradients' record keeps its size and layout");
 _Static_assert(offsetof(covey_varlen_problem, whole) == 8 &&
                    offsetof(covey_varlen_problem, sequences) == 264 &&
                    offsetof(covey_varlen_problem, q_offsets) == 272 &&
@@ -146,7 +153,7 @@ static void attention_structs_may_grow(void) {
   struct {
     covey_attention_options known;
     int64_t later;
-  } options = {{.size = 64, .dtype = COVEY_F32}, 1};
+  } options = {{.size = 72, .dtype = COVEY_F32}, 1};
   struct {
     covey_varlen_problem known;
     int64_t later;

@@ -11,7 +11,7 @@ static const char usage[] =
 typedef enum scale { SCALE_CPU = 1, SCALE_GPU = 2, SCALE_WIDE = 4, SCALE_MEMCHECK = 8 } scale;
 
 /* Each row gives `cases` cases of each cut. "deep" has so few tiles that blocks share K; "swarm"
- * has more groups than a block has threads; "crowd" and "tiles" give each block many long tiles. */
+ * has more groups than a block has threads. */
 static const struct suite {
   unsigned scales;
   int64_t cases;
@@ -27,8 +27,6 @@ static const struct suite {
     {SCALE_WIDE, 2, {"shared", {1, 4}, {0, 300}, {1, 300}, {1024, 2500}, false}},
     {SCALE_WIDE, 2, {"eighths", {1, 3}, {1, 130}, {1, 130}, {4100, 6000}, true}},
     {SCALE_WIDE, 1, {"broad", {1, 12}, {0, 400}, {2100, 2600}, {0, 100}, false}},
-    {SCALE_WIDE, 1, {"crowd", {640, 760}, {1, 24}, {1, 24}, {512, 600}, true}},
-    {SCALE_WIDE, 1, {"tiles", {36, 40}, {1, 40}, {2100, 2400}, {512, 560}, true}},
 
     {SCALE_CPU, 12, {"small", {0, 4}, {0, 40}, {1, 64}, {0, 100}, false}},
     {SCALE_CPU, 6, {"few", {1, 6}, {0, 300}, {65, 128}, {0, 300}, false}},
@@ -42,6 +40,10 @@ static const struct suite {
     {SCALE_MEMCHECK, 1, {"hundred", {30, 140}, {0, 16}, {1, 40}, {0, 40}, false}},
 };
 
+/* So long a K that tiles of different widths keep pace, and so many that no blocks share one. It is
+ * costly, so f16 has one case that cuts M, and bf16 one that cuts N. */
+static const ragged_shape paced = {"paced", {18, 20}, {270, 400}, {129, 136}, {6000, 6100}, true};
+
 static unsigned scales_of(const series *s) {
   if (s->asked->memcheck) return SCALE_MEMCHECK;
   if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
@@ -49,27 +51,27 @@ static unsigned scales_of(const series *s) {
   return facts_of(s->sums->dtype)->size == 2 && !is_general ? SCALE_GPU | SCALE_WIDE : SCALE_GPU;
 }
 
-static void run_case(series *s, ragged_call *call) {
+static void run_case(series *s, const ragged_shape *shape, covey_cut cut) {
+  rng r;
+  if (!series_next(s, cut_names[cut], shape->name, &r)) return;
+  ragged_call call = ragged_draw(s->memory, &r, shape, cut, s->sums->dtype, s->kernel);
   char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES] = "";
-  call->pieces.options.allow_tf32 = s->sums->allow_tf32;
-  ragged_explain(call);
-  ragged_describe(call, description);
-  if (series_begin(s, call->kernel, cut_names[call->cut], call->k_parts, description))
-    series_end(s, ragged_try(call, verdict) ? NULL : verdict);
+  call.pieces.options.allow_tf32 = s->sums->allow_tf32;
+  ragged_explain(&call);
+  ragged_describe(&call, description);
+  if (series_begin(s, call.kernel, cut_names[cut], call.k_parts, description))
+    series_end(s, ragged_try(&call, verdict) ? NULL : verdict);
+  ragged_free(&call);
 }
 
 static void run_round(series *s) {
   for (const struct suite *suite = suites; suite < suites + COUNT_OF(suites); suite++) {
     if (!(suite->scales & scales_of(s))) continue;
-    for (int64_t i = 0; i < suite->cases * CUT_COUNT; i++) {
-      covey_cut cut = (covey_cut)(i % CUT_COUNT);
-      rng r;
-      if (!series_next(s, cut_names[cut], suite->shape.name, &r)) continue;
-      ragged_call call = ragged_draw(s->memory, &r, &suite->shape, cut, s->sums->dtype, s->kernel);
-      run_case(s, &call);
-      ragged_free(&call);
-    }
+    for (int64_t i = 0; i < suite->cases * CUT_COUNT; i++)
+      run_case(s, &suite->shape, (covey_cut)(i % CUT_COUNT));
   }
+  if (scales_of(s) & SCALE_WIDE)
+    run_case(s, &paced, s->sums->dtype == COVEY_F16 ? COVEY_CUT_M : COVEY_CUT_N);
 }
 
 int main(int argc, char **argv) {

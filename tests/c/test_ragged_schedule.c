@@ -18,6 +18,7 @@ static int64_t ends[MOST_GROUPS];
 /* What the draws have reached. */
 static struct {
   int shapes[COVEY_SHAPE_COUNT], k_parts[2][COVEY_MOST_PARTS + 1], heads, tight_bounds;
+  int paced, several_bands[2 * COVEY_BAND + 1]; /* By the band's height. */
 } seen;
 
 /* An address that is never followed. */
@@ -44,6 +45,8 @@ static covey_ragged_call draw_call(rng *r, covey_shape forced) {
   int64_t most_k = rng_percent(r, 40) ? 9000 : 300;
   covey_gemm_problem p = {1 + rng_extent(r, most_side), 1 + rng_extent(r, most_side),
                           rng_extent(r, most_k), .alpha = rng_percent(r, 95)};
+  /* More than one band of tiles. */
+  if (most_side > 300 && rng_percent(r, 30)) *(n ? &p.m : &p.n) = rng_between(r, 4100, 4700);
   int64_t limit = cut == COVEY_CUT_NONE ? 0 : draw_ends(r, groups, k ? most_k : most_side);
   if (cut != COVEY_CUT_NONE) *(m ? &p.m : n ? &p.n : &p.k) = limit;
   if (groups == 0) p.k = 0;
@@ -129,6 +132,7 @@ static void check_tiles(const covey_ragged *r, covey_group group, const covey_pr
   covey_sides sides = covey_group_sides(r, group);
   covey_grid grid = covey_grid_of(r->shape, sides.m, sides.n);
   int64_t area = 0;
+  if (is_wide && grid.down > r->band && grid.across > 1) seen.several_bands[r->band]++;
   for (uint32_t i = 0; i < count; i++) {
     covey_extent t = tiles[i] = is_wide ? wide_output(r, group, i / members, i % members)
                                         : covey_tile_extent(r->shape, sides.m, sides.n, grid, i);
@@ -147,6 +151,19 @@ static void check_tiles(const covey_ragged *r, covey_group group, const covey_pr
   CHECK(area == p->m * p->n);
   int64_t part = covey_k_of_part(r, p->k);
   CHECK(part % COVEY_WIDE_BOX == 0 && part * r->k_parts >= p->k);
+}
+
+/* Pairs of tiles need an even band. Only long tiles of a cut output differ in width for long enough
+ * to drift apart. */
+static void check_order(const covey_ragged *r) {
+  if (!covey_is_wide(r->shape)) {
+    CHECK(!r->keeps_pace);
+    return;
+  }
+  if (r->band == 0 || r->band % 2 || r->band >= COUNT_OF(seen.several_bands))
+    give_up("the band is %u", r->band);
+  CHECK(!r->keeps_pace || (covey_cuts_output(r->cut) && !r->packs_steps && r->whole.k > 4096));
+  seen.paced += r->keeps_pace && r->k_parts == 1;
 }
 
 static void check_grid(const covey_ragged *r, covey_gpu_facts gpu, int64_t jobs) {
@@ -173,6 +190,7 @@ static void check_case(uint64_t number) {
   covey_ragged_call call = draw_call(&random, forced);
   if (!covey_has_output(&call.whole)) return;
   covey_ragged r = covey_choose_ragged(&call, gpu);
+  check_order(&r);
   int64_t jobs = 0;
   for (covey_group g = {0}; g.index < covey_group_count(&r); g.index++, g.start = g.end) {
     g.end = call.offsets.ends && g.index < call.offsets.count ? ends[g.index] : call.offsets.limit;
@@ -197,6 +215,8 @@ int main(void) {
     CHECK_THAT(seen.shapes[shape] > 0, "no case got %s", covey_shape_name(shape));
   for (int parts = 1; parts <= COVEY_MOST_PARTS; parts *= 2)
     CHECK(seen.k_parts[0][parts] > 0 && seen.k_parts[1][parts] > 0);
-  CHECK(seen.heads > 0 && seen.tight_bounds > 0);
+  CHECK(seen.heads > 0 && seen.tight_bounds > 0 && seen.paced > 0);
+  CHECK(seen.several_bands[4] > 0 && seen.several_bands[COVEY_BAND] > 0 &&
+        seen.several_bands[(ptrdiff_t)2 * COVEY_BAND] > 0);
   return check_summary();
 }
