@@ -77,9 +77,10 @@ if(COVEY_HAS_CUDA)
     c/without_gpu/fake_driver.c
     c/without_gpu/fake_memory.c
     c/without_gpu/fake_streams.c
+    c/without_gpu/lender.c
     c/without_gpu/watch.c)
   list(APPEND host_tests launches driver_use plan_blocks table_scratch ragged_launches
-    attention_launches)
+    attention_launches attention_scratch)
 endif()
 foreach(name IN LISTS host_tests)
   add_executable(test_${name} c/test_${name}.c)

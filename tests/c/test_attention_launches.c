@@ -82,10 +82,11 @@ static void on_launch(const fake_launch *launch) {
   CHECK(call->form == FORM_LIST || (int32_t)table->key_parts == call->key_parts);
   seen.launches++;
   seen.error_flag = table->error_flag;
-  const covey_attention_record *records = covey_attention_records(table);
-  const covey_attention_record *end = records + (call->form == FORM_LIST ? table->sequences : 1);
-  if (!CHECK((const char *)end - (const char *)table <= launch->kernel->parameter_bytes)) return;
-  for (const covey_attention_record *r = records; r < end; r++) check_record(launch, r);
+  int32_t records = call->form == FORM_LIST ? table->sequences : 1;
+  const char *end = (const char *)covey_attention_record_at(table, records);
+  if (!CHECK(end - (const char *)table <= launch->kernel->parameter_bytes)) return;
+  for (int32_t at = 0; at < records; at++)
+    check_record(launch, covey_attention_record_at(table, at));
 }
 
 static covey_status launch_watched(const attention_call *call) {
@@ -137,7 +138,8 @@ static void calls_only_launch(int capability) {
   CHECK(fake.allocations == allocations && fake.scratch_in_use == 0 && !fake.scratch_stream);
   CHECK(fake.copies == 0 && fake.synchronisations == 0 && fake.waits == 0 && fake.depth == 0);
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
-    CHECK_THAT((kernel->launches > 0) == (kernel->attention && (!kernel->wide || capability == 90)),
+    CHECK_THAT((kernel->launches > 0) ==
+                   (kernel->attention && !kernel->backward && (!kernel->wide || capability == 90)),
                "%s was launched %d times on sm_%d", kernel->name, kernel->launches, capability);
   arena_free(&memory);
   device_close(&on);

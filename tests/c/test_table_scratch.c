@@ -3,6 +3,7 @@
 #include "cuda/context.h"
 #include "schedule/resident.h"
 #include "support/check.h"
+#include "without_gpu/lender.h"
 #include "without_gpu/watch.h"
 
 #define STREAM fake_stream(1)
@@ -15,32 +16,11 @@ static covey_preparation prepared;
 static uint32_t segments;
 static int products;
 
-static struct lender {
-  void *lent;
-  size_t bytes;
-  int loans, launches_at_release;
-  bool refuses;
-} lender;
-
-static void *lend(void *user, size_t bytes, covey_stream stream) {
-  CHECK(user == &lender && stream == STREAM && !lender.lent);
-  if (lender.refuses) return NULL;
-  lender.loans++;
-  lender.bytes = bytes;
-  return lender.lent = fake_allocate(bytes, FAKE_DEVICE);
-}
-
-static void take_back(void *user, void *memory, covey_stream stream) {
-  CHECK(user == &lender && stream == STREAM && memory && memory == lender.lent);
-  lender.lent = NULL;
-  lender.launches_at_release = fake.launches;
-}
-
 static covey_context *open_gpu(int capability, bool lends) {
   fake_reset(capability, 131);
-  lender = (struct lender){0};
+  lender = (lender_state){0};
   covey_context *context = open_fake_gpu();
-  if (lends) context->allocator = (covey_allocator){lend, take_back, &lender};
+  if (lends) context->allocator = lender_for(STREAM);
   return context;
 }
 

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "kernels/list.h"
+#include "schedule/attention_backward.h"
 #include "schedule/attention_choice.h"
 #include "schedule/ragged.h"
 #include "schedule/resident.h"
@@ -271,21 +272,42 @@ static void add_products(const image *from) {
   }
 }
 
+static fake_kernel *add_attention(const image *from, covey_attention_pass pass,
+                                  covey_attention_kernel which, const char *variant) {
+  fake_kernel *kernel = &fake.kernels[fake.kernel_count++];
+  *kernel = (fake_kernel){.dtype = from->dtype,
+                          .parameter_bytes = COVEY_MEDIUM_TABLE,
+                          .threads = covey_is_helper(pass)
+                                         ? COVEY_HELPER_THREADS
+                                         : covey_attention_shape_of(pass, which).threads,
+                          .wide = which != COVEY_GENERAL_ATTENTION,
+                          .attention = true,
+                          .backward = pass != COVEY_FORWARD};
+  snprintf(kernel->name, sizeof kernel->name, "covey_attention_%s_%s_%s",
+           covey_attention_name(which), from->element, variant);
+  return kernel;
+}
+
+#define HOPPER_BACKWARD(element, dim, pass)                                                        \
+  add_attention(from, COVEY_##pass, COVEY_HOPPER_##dim, #pass);
+
 static void add_attentions(const image *from) {
+  if (strcmp(from->family, "backward_hopper") == 0) {
+    COVEY_HOPPER_BACKWARDS(HOPPER_BACKWARD, )
+    return;
+  }
+  if (strcmp(from->family, "backward_general") == 0) {
+    add_attention(from, COVEY_DELTAS, COVEY_GENERAL_ATTENTION, "DELTAS");
+    add_attention(from, COVEY_KEY_GRADIENTS, COVEY_GENERAL_ATTENTION, "GRADIENTS");
+    add_attention(from, COVEY_ROUNDING, COVEY_GENERAL_ATTENTION, "ROUNDING");
+    return;
+  }
   bool on_hopper = strcmp(from->family, "attention_hopper") == 0;
   for (covey_attention_kernel which = 0; which < COVEY_ATTENTION_KERNEL_COUNT; which++) {
     if (on_hopper == (which == COVEY_GENERAL_ATTENTION)) continue;
-    for (int large = 0; large < 2; large++) {
-      fake_kernel *kernel = &fake.kernels[fake.kernel_count++];
-      *kernel =
-          (fake_kernel){.dtype = from->dtype,
-                        .parameter_bytes = large ? COVEY_LARGE_TABLE : COVEY_SMALL_ATTENTION_TABLE,
-                        .threads = covey_attention_shape_of(which).threads,
-                        .wide = on_hopper,
-                        .attention = true};
-      snprintf(kernel->name, sizeof kernel->name, "covey_attention_%s_%s_%s",
-               covey_attention_name(which), from->element, large ? "LARGE" : "SMALL");
-    }
+    add_attention(from, COVEY_FORWARD, which, "SMALL")->parameter_bytes =
+        COVEY_SMALL_ATTENTION_TABLE;
+    add_attention(from, COVEY_FORWARD, which, "LARGE")->parameter_bytes = COVEY_LARGE_TABLE;
   }
 }
 

@@ -1,0 +1,25 @@
+#include "without_gpu/lender.h"
+
+#include "support/check.h"
+#include "without_gpu/fake_driver.h"
+
+lender_state lender;
+
+static void *lend(void *user, size_t bytes, covey_stream stream) {
+  CHECK(user == &lender && stream == lender.stream && !lender.lent);
+  if (lender.refuses) return NULL;
+  lender.loans++;
+  lender.bytes = bytes;
+  return lender.lent = fake_allocate(bytes, FAKE_DEVICE);
+}
+
+static void take_back(void *user, void *memory, covey_stream stream) {
+  CHECK(user == &lender && stream == lender.stream && memory && memory == lender.lent);
+  lender.lent = NULL;
+  lender.launches_at_release = fake.launches;
+}
+
+covey_allocator lender_for(covey_stream stream) {
+  lender.stream = stream;
+  return (covey_allocator){lend, take_back, &lender};
+}

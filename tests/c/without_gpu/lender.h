@@ -1,0 +1,22 @@
+/* A caller's allocator on the fake driver, which makes one loan at a time. */
+#ifndef TESTS_LENDER_H
+#define TESTS_LENDER_H
+
+#include <stdbool.h>
+
+#include "covey.h"
+
+typedef struct lender_state {
+  covey_stream stream;
+  void *lent;
+  size_t bytes; /* Of the latest loan. */
+  int loans, launches_at_release;
+  bool refuses;
+} lender_state;
+
+extern lender_state lender;
+
+/* It lends for this stream alone. */
+covey_allocator lender_for(covey_stream stream);
+
+#endif
