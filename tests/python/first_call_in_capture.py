@@ -4,6 +4,7 @@ import torch
 
 import covey
 from attention_checks import as_lists, assert_attention, assert_packed, packed_operands
+from attention_gradient_checks import as_leaves, assert_packed_gradients
 from gemm_checks import assert_exact_products, mixed_sizes, operands
 from ragged_checks import assert_ragged, ragged_operands
 from table_checks import blank_outputs, table_of
@@ -20,9 +21,13 @@ if __name__ == "__main__":
     x, w, offs = ragged_operands("m", [100, 0, 156], 64, dtype=torch.bfloat16, device="cuda")
     packed = packed_operands([70, 9], dims=(64, 64), dtype=torch.float16, device="cuda")
     lists = as_lists(*packed_operands([20, 3], device="cuda"))
+    trained, d_out = as_leaves(packed[:3]), torch.randn_like(packed[0])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         attended = covey.varlen_attention(*packed, return_lse=True)
+        gradients = torch.autograd.grad(
+            covey.varlen_attention(*trained, *packed[3:]), trained, d_out
+        )
         listed = covey.attention(*lists, return_lse=True)
         y = covey.grouped_mm(x, w, offs)
         results["list"] = covey.gemm(A, B)
@@ -35,6 +40,7 @@ if __name__ == "__main__":
     graph.replay()
     covey.check_errors()
     assert_packed(on_cpu(attended), *on_cpu(packed))
+    assert_packed_gradients(on_cpu(gradients), d_out.cpu(), None, *on_cpu(packed))
     assert_attention(*map(on_cpu, (*listed, *lists)))
     assert_ragged(y.cpu(), *on_cpu([x, w, offs]))
     for source, D in results.items():

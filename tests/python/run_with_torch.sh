@@ -9,7 +9,7 @@ tests=$(dirname "$0")
 
 [ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
 "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --upgrade \
-  "${3:-torch}" huggingface_hub hypothesis numpy pytest safetensors
+  "${3:-torch}" huggingface_hub hypothesis numpy pytest safetensors "transformers==5.17.0"
 export PYTHONPATH="$build/python"
 "$venv/bin/python" -c 'import covey; covey.show_config()'
 exec "$venv/bin/python" -m pytest -q "$tests"

@@ -5,10 +5,13 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.checkpoint import checkpoint
 
 import covey
 import covey.ops
 from attention_checks import as_lists, packed_operands
+from gemm_checks import assert_within
 from training_checks import assert_same
 
 pytestmark = [
@@ -21,6 +24,17 @@ OPTIONS = {"causal": "top_left", "scale": 0.3, "window": (4, -1), "softcap": 2, 
 
 def separate_lists(*arguments, **keywords):
     return [[x.clone() for x in xs] for xs in as_lists(*packed_operands(*arguments, **keywords))]
+
+
+def trainable(operands):
+    return tree_map(lambda x: x.detach().requires_grad_(x.is_floating_point()), operands)
+
+
+def gradients(function, operands):
+    """Of the sum of all finite results."""
+    operands = trainable(operands)
+    total = sum(x.nan_to_num(neginf=0).sum() for x in tree_leaves(function(*operands)))
+    return torch.autograd.grad(total, [x for x in tree_leaves(operands) if x.requires_grad])
 
 
 each_form = pytest.mark.parametrize(
@@ -59,13 +73,28 @@ def test_out(function, operands):
 
 
 @each_form
-def test_gradients_are_refused(function, operands):
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_training_with_new_sizes_needs_no_new_graph(function, operands, backend):
+    def loss(*inputs):
+        out, lse = function(*inputs, **OPTIONS)
+        return tree_leaves(out)[-1].square().sum() + tree_leaves(lse)[0].sum()
+
+    compiled = whole(loss, dynamic=True, backend=backend)
+    first = operands([3, 7], [5, 9], (4, 2), (16, 8))
+    assert_same(gradients(compiled, first), gradients(loss, first))
+    second = operands([11, 2], [12, 30], (6, 3), (10, 14))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(gradients(compiled, second), gradients(loss, second))
+
+
+@each_form
+def test_training_under_autocast_and_checkpointing(function, operands):
+    def step(*inputs):
+        with torch.autocast("cpu", torch.bfloat16):
+            return checkpoint(function, *inputs, causal=True, use_reentrant=False)
+
     inputs = operands([3, 7])
-    (inputs[1] if torch.is_tensor(inputs[1]) else inputs[1][1]).requires_grad_()
-    with pytest.raises(RuntimeError, match="requires a gradient, but covey's attention"):
-        whole(function)(*inputs)
-    with torch.no_grad():
-        assert_same(whole(function)(*inputs), function(*inputs))
+    assert_same(gradients(whole(step), inputs), gradients(step, inputs))
 
 
 @each_form
@@ -110,21 +139,25 @@ def test_exported_program_takes_any_batch(strict):
     loaded = torch.export.load(file).module()
     q, *rest = packed_operands([20, 1, 0, 4], [2, 8, 3, 4])
     assert_same(loaded(q, *rest), Layer()(q, *rest))
-    with pytest.raises(RuntimeError, match="q requires a gradient"):
-        loaded(q.requires_grad_(), *rest)
+    assert_same(gradients(loaded, (q, *rest)), gradients(Layer(), (q, *rest)))
 
 
 def test_operators_pass_opcheck():
     options = "bottom_right", None, 2, -1, 0.0, False
     sizes = {"queries": [3, 0, 7], "dims": (8, 5), "dtype": torch.bfloat16}
     for operator, operands in (
-        (torch.ops.covey.attention.default, separate_lists(**sizes)),
-        (torch.ops.covey.varlen_attention.default, (*packed_operands(**sizes), None)),
+        (torch.ops.covey.attention.default, trainable(separate_lists(**sizes))),
+        (torch.ops.covey.varlen_attention.default, (*trainable(packed_operands(**sizes)), None)),
     ):
         results = torch.library.opcheck(operator, (*operands, *options))
         assert set(results.values()) == {"SUCCESS"}
 
 
-def test_both_operators_on_each_device(device):
+def test_all_operators_on_each_device(device):
     operands = packed_operands([3, 70], dims=(64, 64), dtype=torch.float16, device=device)
-    assert_same(whole(Layer(), backend="eager")(*operands), Layer()(*operands))
+    compiled = whole(Layer())
+    assert_same(compiled(*trainable(operands)), Layer()(*operands))
+    # Several gradients add up in float16, in an order that compiling may change.
+    expected = gradients(Layer(), operands)
+    for actual, right in zip(gradients(compiled, operands), expected, strict=True):
+        assert_within(actual, right, 2 * torch.finfo(right.dtype).eps * right.abs().max())

@@ -1,4 +1,4 @@
-"""Small inputs of the kinds that break other libraries, in both forms."""
+"""Small inputs of the kinds that break other libraries, in both forms and both passes."""
 
 import math
 
@@ -15,11 +15,31 @@ from attention_checks import (
     packed_operands,
     varlen_on_dirty_memory,
 )
+from attention_gradient_checks import (
+    assert_gradients,
+    assert_packed_gradients,
+    incoming_lists,
+    list_gradients,
+    packed_gradients,
+    random_incoming,
+)
 from ragged_checks import assert_slices, ends
 
 
+def check_gradients(d_out, *operands, **options):
+    """Compares both forms with float64, and returns the packed call's gradients."""
+    incoming, lists = incoming_lists(d_out, None, operands[3]), as_lists(*operands)
+    assert_gradients(list_gradients(*incoming, *lists, **options), *incoming, *lists, **options)
+    gradients = packed_gradients(d_out, None, *operands, **options)
+    assert_packed_gradients(gradients, d_out, None, *operands, **options)
+    return gradients
+
+
 def check(rows, q, k, v, cu_q, cu_k, seqused_k=None, **options):
-    """Expects out's row i to be full of rows[i]; then tries random data, keeping the NaNs."""
+    """Expects out's row i to be full of rows[i]; then tries random data, keeping the NaNs.
+
+    Returns the gradients of q, k and v for a d_out of ones, with NaNs where q has them.
+    """
     cu = [ends(*each, device=q.device) for each in (cu_q, cu_k)]
     used = seqused_k and ends(*seqused_k, device=q.device)
     out = torch.full_like(q, math.nan)
@@ -27,18 +47,23 @@ def check(rows, q, k, v, cu_q, cu_k, seqused_k=None, **options):
     assert_slices(out, rows)
     listed, _ = attention_on_dirty_memory(*as_lists(q, k, v, *cu, used), **options)
     assert_slices(torch.cat(listed), rows[: cu_q[-1]])
+    gradients = check_gradients(1 + 0 * q, q, k, v, *cu, used, **options)
 
     operands = [*(torch.randn_like(x) + 0 * x for x in (q, k, v)), *cu]
     results = varlen_on_dirty_memory(*operands, seqused_k=used, **options)
     assert_packed(results, *operands, used, **options)
     lists = as_lists(*operands, used)
     assert_attention(*attention_on_dirty_memory(*lists, **options), *lists, **options)
+    check_gradients(torch.randn_like(q) + 0 * q, *operands, used, **options)
+    return gradients
 
 
 def test_padding_after_the_last_sequence(device):
     q, k, v = counting_operands(10, 10, device=device)
     q[8:] = k[8:] = v[8:] = math.nan
-    check([2] * 3 + [6] * 5 + [0] * 2, q, k, v, (0, 3, 8), (0, 3, 8))
+    _, d_k, d_v = check([2] * 3 + [6] * 5 + [0] * 2, q, k, v, (0, 3, 8), (0, 3, 8))
+    assert_slices(d_k, [0] * 10)
+    assert_slices(d_v, [1] * 8 + [0] * 2)
 
 
 def test_nan_in_unused_keys(device):
@@ -61,11 +86,20 @@ def test_nan_in_the_next_sequence(device):
         assert_attention([out[:1]], [lse[:, :1]], [q[:1]], [k[:8]], [v[:8]])
         assert out[1].isnan().all()
 
+    d_out, _ = random_incoming(q, v)
+    incoming, lists = incoming_lists(d_out, None, cu[0]), as_lists(q, k, v, *cu)
+    packed = as_lists(*packed_gradients(d_out, None, q, k, v, *cu), *cu)
+    for gradients in packed, list_gradients(*incoming, *lists):
+        assert_gradients([x[:1] for x in gradients], *(x[:1] for x in (*incoming, *lists)))
+        assert gradients[0][1].isnan().all()
+
 
 @pytest.mark.parametrize("dim", [64, 68, 256])
 def test_no_queries_or_no_keys(device, dim):
     q, k, v = counting_operands(4, 7, (4, 1), dim, device)
-    check([0, 0, 5.5, 5.5], q, k, v, (0, 0, 2, 4), (0, 3, 3, 7))
+    d_q, _, d_v = check([0, 0, 5.5, 5.5], q, k, v, (0, 0, 2, 4), (0, 3, 3, 7))
+    assert_slices(d_q[:2], [0, 0])
+    assert_slices(d_v, [0] * 3 + [2] * 4)
 
 
 def test_mostly_empty_decode_batch(device):
@@ -77,6 +111,7 @@ def test_mostly_empty_decode_batch(device):
     assert results[0].equal(expected)
     assert_packed(results, q, k, v, *cu)
     assert attention_on_dirty_memory(*as_lists(q, k, v, *cu))[0][3].equal(expected)
+    assert_slices(check_gradients(torch.ones_like(q), q, k, v, *cu)[2], [3])
 
 
 @pytest.mark.parametrize(
@@ -113,6 +148,8 @@ def test_no_sequences(device, queries, keys):
     out, lse = varlen_on_dirty_memory(*operands, cu, cu, seqused_k=cu[:0])
     assert_slices(out, [0] * queries)
     assert lse.tolist() == [[-math.inf] * queries]
+    for gradient in packed_gradients(torch.ones_like(out), None, *operands, cu, cu):
+        assert_slices(gradient, [0] * len(gradient))
 
 
 def test_empty_list():

@@ -9,6 +9,7 @@ import torch
 
 import covey
 from attention_checks import as_lists, assert_packed, packed_operands, varlen_on_dirty_memory
+from attention_gradient_checks import assert_packed_gradients, packed_gradients
 from ragged_checks import ends
 
 NAMES = "q", "k", "v", "cu_q", "cu_k"
@@ -117,15 +118,16 @@ def test_overlapping_outputs(device):
 
 
 @eager_and_traced
-def test_gradients_are_refused_in_grad_mode(where):
+def test_out_is_refused_where_a_gradient_is_needed(where):
     call = moved(sound_call(), where)
     call["v"].requires_grad_()
-    with refused(NotImplementedError, "v requires a gradient"):
-        covey.varlen_attention(**call)
-    with refused(NotImplementedError, "V[0] requires a gradient"):
-        covey.attention(*([call[name]] for name in "qkv"))
+    out = torch.empty_like(call["q"])
+    with refused(RuntimeError, "v requires a gradient, but a call with out="):
+        covey.varlen_attention(**call, out=out)
+    with refused(RuntimeError, "V[0] requires a gradient, but a call with out="):
+        covey.attention(*([call[name]] for name in "qkv"), out=[out])
     with torch.no_grad():
-        assert not covey.varlen_attention(**call).requires_grad
+        assert not covey.varlen_attention(**call, out=out).requires_grad
 
 
 def test_arrays_and_tensors_do_not_mix():
@@ -165,5 +167,11 @@ def test_bad_offsets(device, dtype, name, bad, clamped):
         results = varlen_on_dirty_memory(**call)
         with pytest.raises(ValueError, match=r"offset|used_keys"):
             covey.check_errors()
-        assert_packed(results, **call | {name: ends(*clamped, device=device)})
+        sound = call | {name: ends(*clamped, device=device)}
+        assert_packed(results, **sound)
+        d_out = torch.randn_like(call["q"])
+        gradients = packed_gradients(d_out, None, **call)
+        with pytest.raises(ValueError, match=r"offset|used_keys"):
+            covey.check_errors()
+        assert_packed_gradients(gradients, d_out, None, **sound)
     covey.check_errors()

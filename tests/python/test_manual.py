@@ -8,8 +8,17 @@ import pytest
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["ragged.md", "attention.md"])
-def test_snippets(device, page):
+def run_snippets(page, device):
     snippets = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert snippets
     exec("".join(snippets).replace('"cuda"', repr(device)), {})
+
+
+@pytest.mark.parametrize("page", ["ragged.md", "attention.md"])
+def test_snippets(device, page):
+    run_snippets(page, device)
+
+
+def test_transformers_snippets():
+    pytest.importorskip("transformers")
+    run_snippets("transformers.md", "cpu")
