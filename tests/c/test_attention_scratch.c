@@ -59,7 +59,7 @@ static void check_scratch(const covey_backward_record *r, const attention *a, wr
   CHECK(!r->deltas || fake_room_at(r->deltas, FAKE_DEVICE) >= delta_bytes);
   CHECK(!r->q_sums ||
         (fake_room_at(r->q_sums, FAKE_DEVICE) >= sum_bytes && (uintptr_t)r->q_sums % 16 == 0 &&
-         (char *)r->q_sums >= (char *)r->deltas + delta_bytes &&
+         (uintptr_t)r->q_sums >= (uintptr_t)r->deltas + delta_bytes &&
          !seen.call->options.deterministic));
   CHECK(!w->scratch_start || w->scratch_start == r->deltas);
   if (!r->deltas) return;
