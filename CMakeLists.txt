@@ -53,6 +53,7 @@ add_library(covey_objects OBJECT
   src/cpu/ragged.c
   src/cpu/tile.c
   src/schedule/attention_choice.c
+  src/schedule/attention_record.c
   src/schedule/balance.c
   src/schedule/pack.c
   src/schedule/ragged_choice.c

@@ -51,6 +51,7 @@ target_sources(covey_objects PRIVATE
   src/cuda/plan.c
   src/cuda/pool.c
   src/cuda/ragged.c
+  src/cuda/scratch.c
   src/cuda/tensor_map.c)
 set_property(SOURCE src/cuda/embed.c PROPERTY COMPILE_DEFINITIONS
   "COVEY_FATBIN_FOLDER=\"${fatbin_folder}\"")

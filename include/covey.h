@@ -347,8 +347,8 @@ typedef struct covey_attention_gradients {
  * and must both be there. Every element of d_q, d_k and d_v is written: 0 for a query that sees no
  * key and for a key that no query sees.
  *
- * On a GPU a call takes a few launches, and scratch memory: at most 4 (dim + 8) bytes for each head
- * of each query, and none for a problem of up to 128 keys. */
+ * On a GPU a call takes a few launches, and scratch memory: at most 4 (dim + 16) bytes for each
+ * head of each query, and none for a problem of up to 128 keys. */
 COVEY_API covey_status covey_attention_backward(covey_context *context,
                                                 const covey_attention_options *options,
                                                 const covey_attention_problem *problems,

@@ -4,13 +4,6 @@
 
 #include "base/attention_call.h"
 
-/* Whether the call's pass writes anything for this problem. */
-static inline bool covey_pass_writes(const covey_attention_call *call,
-                                     const covey_attention_problem *p) {
-  if (!call->gradients) return covey_attention_has_output(p);
-  return covey_has_query_gradient(p) || covey_has_key_gradients(p);
-}
-
 /* Checks the context and the options, and makes `call` an empty list under them. */
 covey_status covey_read_attention_options(const covey_context *context,
                                           const covey_attention_options *given,

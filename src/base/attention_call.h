@@ -69,6 +69,13 @@ COVEY_INLINE bool covey_has_key_gradients(const covey_attention_problem *p) {
   return p->keys > 0 && p->kv_heads > 0 && p->dim + p->v_dim > 0;
 }
 
+/* Whether the call's pass has anything to write for this problem. */
+static inline bool covey_pass_writes(const covey_attention_call *call,
+                                     const covey_attention_problem *p) {
+  if (!call->gradients) return covey_attention_has_output(p);
+  return covey_has_query_gradient(p) || covey_has_key_gradients(p);
+}
+
 static inline double covey_scale_of(const covey_attention_call *call, int64_t dim) {
   if (call->has_scale) return call->scale;
   return dim > 0 ? 1 / sqrt((double)dim) : 1;

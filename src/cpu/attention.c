@@ -24,7 +24,7 @@ static void attend(const covey_attention_call *call, int64_t index, covey_cpu_sp
 static void attend_list(const covey_attention_call *call, covey_cpu_scratch *scratch) {
   for (int64_t index = 0; index < call->count; ++index) {
     const covey_attention_problem *p = &call->problems[index];
-    if (!covey_cpu_attention_runs(call, p)) continue;
+    if (!covey_pass_writes(call, p)) continue;
     attend(call, index, (covey_cpu_span){0, (int32_t)p->queries},
            (covey_cpu_span){0, (int32_t)p->keys}, scratch);
   }

@@ -74,7 +74,7 @@ static covey_status explain_attention(const covey_context *context,
   (void)context;
   (void)key_parts;
   for (int64_t index = 0; index < call->count; ++index) {
-    const bool runs = covey_cpu_attention_runs(call, &call->problems[index]);
+    const bool runs = covey_pass_writes(call, &call->problems[index]);
     kernels[index] = runs ? portable_kernel : COVEY_NO_KERNEL;
   }
   return COVEY_OK;

@@ -1,16 +1,19 @@
 /* Attention on a GPU: records and tensor maps travel in the kernels' parameters. */
 #include "cuda/calls.h"
 #include "cuda/scope.h"
+#include "cuda/scratch.h"
 #include "cuda/tensor_map.h"
 #include "schedule/attention_choice.h"
 
 /* A map holds no address, so one serves all members that are laid out alike. */
-enum { MOST_MAPS = 32 };
+enum { MOST_MAPS = 32, MAPS_OF_RECORD = COVEY_ATTENTION_MAPS + 2 };
 
 typedef struct batch {
   const covey_cuda_context *context;
   const covey_attention_call *call;
   CUstream stream;
+  char *scratch;
+  covey_attention_pass pass;
   covey_attention_kernel kernel;
   int32_t records, maps;
   bool follows;
@@ -21,8 +24,8 @@ typedef struct batch {
   };
 } batch;
 
-static uint32_t maps_at(int32_t records) {
-  return sizeof(covey_attention_table) + (uint32_t)records * sizeof(covey_attention_record);
+static uint32_t maps_at(const batch *b, int32_t records) {
+  return sizeof(covey_attention_table) + (uint32_t)records * covey_attention_record_bytes(b->pass);
 }
 
 static uint8_t place_of_map(batch *b, covey_heads_layout layout) {
@@ -32,26 +35,40 @@ static uint8_t place_of_map(batch *b, covey_heads_layout layout) {
   return (uint8_t)place;
 }
 
+static uint8_t place_of_rows(batch *b, const covey_attention_record *r, int64_t dim,
+                             int64_t token_stride, int64_t head_stride) {
+  return place_of_map(b, (covey_heads_layout){dim, token_stride, r->band_tokens,
+                                              r->pack > 1 ? head_stride : COVEY_MAX_HEAD_DIM,
+                                              r->pack});
+}
+
 static void place_maps(batch *b, covey_attention_record *r) {
-  const int64_t keys = covey_attention_shape_of(b->kernel).keys;
-  const int64_t pack = r->pack, tokens = r->band_tokens, one = COVEY_MAX_HEAD_DIM;
-  const covey_heads_layout layouts[COVEY_ATTENTION_MAPS] = {
-      [COVEY_MAP_Q] = {r->dim, r->q.token_stride, tokens, pack > 1 ? r->q.head_stride : one, pack},
-      [COVEY_MAP_K] = {r->dim, r->k.token_stride, keys, 0, 0},
-      [COVEY_MAP_V] = {r->v_dim, r->v.token_stride, keys, 0, 0},
-      [COVEY_MAP_OUT] = {r->v_dim, r->out.token_stride, tokens, pack > 1 ? r->out.head_stride : one,
-                         pack}};
-  for (int map = 0; map < COVEY_ATTENTION_MAPS; ++map) r->maps[map] = place_of_map(b, layouts[map]);
+  const int64_t keys = covey_attention_shape_of(b->pass, b->kernel).keys;
+  const int64_t out_dim = b->pass == COVEY_FORWARD ? r->v_dim : r->dim;
+  r->maps[COVEY_MAP_Q] = place_of_rows(b, r, r->dim, r->q.token_stride, r->q.head_stride);
+  r->maps[COVEY_MAP_K] =
+      place_of_map(b, (covey_heads_layout){r->dim, r->k.token_stride, keys, 0, 0});
+  r->maps[COVEY_MAP_V] =
+      place_of_map(b, (covey_heads_layout){r->v_dim, r->v.token_stride, keys, 0, 0});
+  r->maps[COVEY_MAP_OUT] = place_of_rows(b, r, out_dim, r->out.token_stride, r->out.head_stride);
+  if (b->pass == COVEY_FORWARD) return;
+  covey_backward_record *more = (covey_backward_record *)r;
+  more->second_map =
+      place_of_rows(b, r, r->v_dim, more->second.token_stride, more->second.head_stride);
+  if (!covey_rows_are_keys(b->pass)) return;
+  more->second_gradient_map = place_of_rows(b, r, r->v_dim, more->second_gradient.token_stride,
+                                            more->second_gradient.head_stride);
 }
 
 /* The driver copies the parameters before a launch returns, so the batch is then free again. */
 static covey_status launch(batch *b) {
   const covey_cuda_context *context = b->context;
   covey_attention_table *table = &b->table;
-  const uint32_t blocks = covey_plan_attention(b->call, context->gpu, b->kernel, table, b->records);
+  const uint32_t blocks =
+      covey_plan_attention(b->call, context->gpu, b->pass, b->kernel, table, b->records);
   table->error_flag = (uint64_t *)context->base.error_flag;
-  table->map_base = covey_attention_records(table)->out.data;
-  table->maps_at = maps_at(b->records);
+  table->map_base = covey_attention_record_at(table, 0)->out.data;
+  table->maps_at = maps_at(b, b->records);
   table->follows = b->follows;
   uint32_t bytes = table->maps_at;
   for (int32_t map = 0; map < b->maps; ++map, bytes += COVEY_TENSOR_MAP_BYTES) {
@@ -60,26 +77,29 @@ static covey_status launch(batch *b) {
   }
   b->records = b->maps = 0;
   b->follows = true;
-  const bool is_large = bytes > COVEY_SMALL_ATTENTION_TABLE;
-  return covey_launch_clusters(context->driver,
-                               &context->kernels.attention[b->kernel][b->call->dtype][is_large],
-                               blocks, table->key_parts, table, b->stream);
+  const bool is_large = b->pass == COVEY_FORWARD && bytes > COVEY_SMALL_ATTENTION_TABLE;
+  return covey_launch_clusters(
+      context->driver, &context->kernels.attention[b->pass][b->kernel][b->call->dtype][is_large],
+      blocks, table->key_parts, table, b->stream);
 }
 
 static bool is_full(const batch *b) {
-  const uint32_t maps = (uint32_t)b->maps + COVEY_ATTENTION_MAPS;
-  return maps > MOST_MAPS ||
-         maps_at(b->records + 1) + maps * COVEY_TENSOR_MAP_BYTES > sizeof b->bytes;
+  const uint32_t maps = (uint32_t)b->maps + MAPS_OF_RECORD;
+  const uint32_t room = b->pass == COVEY_FORWARD ? COVEY_LARGE_TABLE : COVEY_MEDIUM_TABLE;
+  return maps > MOST_MAPS || maps_at(b, b->records + 1) + maps * COVEY_TENSOR_MAP_BYTES > room;
 }
 
 /* Launches the problems that get b->kernel, and adds all problems' kernels to the set *kernels. */
 static covey_status launch_kernel(batch *b, uint32_t *kernels) {
   const covey_attention_call *call = b->call;
+  uintptr_t scratch = (uintptr_t)b->scratch;
   for (int64_t index = 0; index < call->count; ++index) {
-    if (!covey_attention_has_output(&call->problems[index])) continue;
-    covey_attention_record *record = (covey_attention_record *)(b->bytes + maps_at(b->records));
+    void *record = b->bytes + maps_at(b, b->records);
     const covey_attention_kernel kernel =
-        covey_choose_attention(call, &call->problems[index], b->context->gpu, record);
+        b->pass == COVEY_FORWARD
+            ? covey_choose_attention(call, &call->problems[index], b->context->gpu, record)
+            : covey_choose_backward(call, index, b->pass, b->context->gpu, &scratch, record);
+    if (kernel == COVEY_NO_ATTENTION_KERNEL) continue;
     if (*kernels == 0) b->kernel = kernel;
     *kernels |= 1U << kernel;
     if (kernel != b->kernel) continue;
@@ -90,8 +110,8 @@ static covey_status launch_kernel(batch *b, uint32_t *kernels) {
   return b->records > 0 ? launch(b) : COVEY_OK;
 }
 
-/* The first pass takes the first problem's kernel, which is usually the only one. */
-static covey_status launch_all(batch *b) {
+/* It starts with the first problem's kernel, which is usually the only one. */
+static covey_status launch_pass(batch *b) {
   uint32_t kernels = 0;
   COVEY_TRY(launch_kernel(b, &kernels));
   const uint32_t others = kernels & ~(1U << b->kernel);
@@ -99,6 +119,25 @@ static covey_status launch_all(batch *b) {
     if (others >> b->kernel & 1) COVEY_TRY(launch_kernel(b, &kernels));
   }
   return COVEY_OK;
+}
+
+/* The passes between the two helpers are independent of each other, and so may overlap. */
+static covey_status launch_backward(batch *b) {
+  for (b->pass = COVEY_DELTAS; b->pass < COVEY_PASS_COUNT; ++b->pass) {
+    if (b->pass == COVEY_DELTAS + 1 || b->pass == COVEY_ROUNDING) b->follows = false;
+    COVEY_TRY(launch_pass(b));
+  }
+  return COVEY_OK;
+}
+
+static covey_status run_backward(batch *b) {
+  uintptr_t bytes = 0;
+  covey_backward_record record;
+  for (int64_t index = 0; index < b->call->count; ++index)
+    (void)covey_choose_backward(b->call, index, COVEY_DELTAS, b->context->gpu, &bytes, &record);
+  if (bytes == 0) return launch_backward(b);
+  COVEY_TRY(covey_allocate_scratch(b->context, bytes, b->stream, &b->scratch));
+  return covey_release_scratch(b->context, b->scratch, b->stream, launch_backward(b));
 }
 
 covey_status covey_cuda_attention(covey_context *base, const covey_attention_call *call,
@@ -109,8 +148,21 @@ covey_status covey_cuda_attention(covey_context *base, const covey_attention_cal
   b.call = call;
   b.stream = stream;
   covey_scope scope;
-  COVEY_TRY(covey_enter(b.context, &scope));
-  return covey_leave(&scope, launch_all(&b));
+  COVEY_TRY(call->gradients ? covey_enter_relaxed(b.context, &scope)
+                            : covey_enter(b.context, &scope));
+  return covey_leave(&scope, call->gradients ? run_backward(&b) : launch_pass(&b));
+}
+
+static covey_attention_kernel backward_kernel(const covey_attention_call *call, int64_t index,
+                                              covey_gpu_facts gpu) {
+  covey_attention_kernel kernel = COVEY_NO_ATTENTION_KERNEL;
+  for (covey_attention_pass pass = COVEY_ALL_GRADIENTS;
+       pass <= COVEY_QUERY_GRADIENT && kernel == COVEY_NO_ATTENTION_KERNEL; ++pass) {
+    covey_backward_record record;
+    uintptr_t scratch = 0;
+    kernel = covey_choose_backward(call, index, pass, gpu, &scratch, &record);
+  }
+  return kernel;
 }
 
 covey_status covey_cuda_explain_attention(const covey_context *base,
@@ -122,13 +174,13 @@ covey_status covey_cuda_explain_attention(const covey_context *base,
     covey_attention_record record;
   } one;
   for (int64_t index = 0; index < call->count; ++index) {
-    kernels[index] = COVEY_NO_KERNEL;
-    if (!covey_attention_has_output(&call->problems[index])) continue;
     const covey_attention_kernel kernel =
-        covey_choose_attention(call, &call->problems[index], gpu, &one.record);
-    kernels[index] = covey_attention_name(kernel);
-    if (!call->packing) continue;
-    (void)covey_plan_attention(call, gpu, kernel, &one.table, 1);
+        call->gradients ? backward_kernel(call, index, gpu)
+                        : covey_choose_attention(call, &call->problems[index], gpu, &one.record);
+    kernels[index] =
+        kernel == COVEY_NO_ATTENTION_KERNEL ? COVEY_NO_KERNEL : covey_attention_name(kernel);
+    if (!call->packing || call->gradients || kernel == COVEY_NO_ATTENTION_KERNEL) continue;
+    (void)covey_plan_attention(call, gpu, COVEY_FORWARD, kernel, &one.table, 1);
     *key_parts = (int32_t)one.table.key_parts;
   }
   return COVEY_OK;

@@ -2,38 +2,9 @@
  */
 #include "cuda/calls.h"
 #include "cuda/scope.h"
+#include "cuda/scratch.h"
 #include "schedule/resident.h"
 #include "schedule/schedule.h"
-
-static covey_status allocate_scratch(const covey_cuda_context *context, size_t bytes,
-                                     CUstream stream, char **scratch) {
-  const covey_allocator *lent = &context->base.allocator;
-  if (lent->allocate) {
-    *scratch = lent->allocate(lent->user, bytes, stream);
-    return *scratch ? COVEY_OK
-                    : COVEY_FAIL(COVEY_OUT_OF_MEMORY, "the allocator has no %zu bytes of scratch",
-                                 bytes);
-  }
-  CUmemoryPool pool = NULL;
-  CUdeviceptr memory = 0;
-  COVEY_TRY(covey_pool_scratch(context->pool, context->device, &pool));
-  COVEY_TRY(
-      COVEY_CU_ALLOCATE(context->driver, cuMemAllocFromPoolAsync, &memory, bytes, pool, stream));
-  *scratch = covey_pointer_of(memory);
-  return COVEY_OK;
-}
-
-/* Passes `status` on. */
-static covey_status release_scratch(const covey_cuda_context *context, char *scratch,
-                                    CUstream stream, covey_status status) {
-  const covey_allocator *lent = &context->base.allocator;
-  if (lent->release) {
-    lent->release(lent->user, scratch, stream);
-    return status;
-  }
-  const CUresult result = context->driver->cuMemFreeAsync((uintptr_t)scratch, stream);
-  return status ? status : covey_driver_status(context->driver, "cuMemFreeAsync", result);
-}
 
 /* The host cannot know how many tiles there are, so a family gets as many blocks as can run. */
 static covey_status launch_family(const covey_cuda_context *context,
@@ -78,12 +49,12 @@ static covey_status run(const covey_cuda_context *context, covey_preparation *pr
   preparation->layout = covey_segment_layout_of(capacity, with_wide);
 
   char *scratch = NULL;
-  COVEY_TRY(allocate_scratch(context, turns_bytes + (size_t)segments * preparation->layout.bytes,
-                             stream, &scratch));
+  COVEY_TRY(covey_allocate_scratch(
+      context, turns_bytes + (size_t)segments * preparation->layout.bytes, stream, &scratch));
   preparation->turns = (uint32_t *)scratch;
   preparation->segments = scratch + turns_bytes;
-  return release_scratch(context, scratch, stream,
-                         launch_all(context, preparation, segments, with_wide, stream));
+  return covey_release_scratch(context, scratch, stream,
+                               launch_all(context, preparation, segments, with_wide, stream));
 }
 
 covey_status covey_cuda_gemm_table(covey_context *base, const covey_gemm_call *call,

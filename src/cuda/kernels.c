@@ -19,7 +19,9 @@ typedef enum kernel_family {
   FAMILY_wide,
   FAMILY_general,
   FAMILY_attention_hopper,
-  FAMILY_attention_general
+  FAMILY_attention_general,
+  FAMILY_backward_hopper,
+  FAMILY_backward_general
 } kernel_family;
 
 #define IMAGE(family, element, dtype) {covey_fatbin_##family##_##element, FAMILY_##family, dtype},
@@ -81,19 +83,46 @@ static covey_status load_products(covey_driver *driver, int image, bool wide,
   return COVEY_OK;
 }
 
-static covey_status load_attention(covey_driver *driver, int image, covey_attention_kernel first,
-                                   covey_attention_kernel last, covey_kernels *kernels) {
+/* `variant` is the last word of its name. */
+static covey_status load_attention(covey_driver *driver, int image, covey_attention_pass pass,
+                                   covey_attention_kernel kernel, const char *variant, bool large,
+                                   covey_kernels *kernels) {
   const covey_dtype dtype = images[image].dtype;
+  covey_attention_shape shape = covey_attention_shape_of(pass, kernel);
+  if (covey_is_helper(pass)) shape = (covey_attention_shape){.threads = COVEY_HELPER_THREADS};
+  char name[LONGEST_NAME];
+  (void)snprintf(name, sizeof name, "covey_attention_%s_%s_%s", covey_attention_name(kernel),
+                 covey_dtype_name(dtype), variant);
+  return load_kernel(driver, image, name, (unsigned)shape.threads, (unsigned)shape.shared_bytes,
+                     &kernels->attention[pass][kernel][dtype][large]);
+}
+
+static covey_status load_forward(covey_driver *driver, int image, covey_attention_kernel first,
+                                 covey_attention_kernel last, covey_kernels *kernels) {
   for (covey_attention_kernel kernel = first; kernel <= last; ++kernel) {
-    const covey_attention_shape shape = covey_attention_shape_of(kernel);
-    for (int large = 0; large < 2; ++large) {
-      char name[LONGEST_NAME];
-      (void)snprintf(name, sizeof name, "covey_attention_%s_%s_%s", covey_attention_name(kernel),
-                     covey_dtype_name(dtype), large ? "LARGE" : "SMALL");
-      COVEY_TRY(load_kernel(driver, image, name, (unsigned)shape.threads,
-                            (unsigned)shape.shared_bytes,
-                            &kernels->attention[kernel][dtype][large]));
-    }
+    COVEY_TRY(load_attention(driver, image, COVEY_FORWARD, kernel, "SMALL", false, kernels));
+    COVEY_TRY(load_attention(driver, image, COVEY_FORWARD, kernel, "LARGE", true, kernels));
+  }
+  return COVEY_OK;
+}
+
+static covey_status load_hopper_backward(covey_driver *driver, int image, covey_kernels *kernels) {
+#define LOAD(element, dim, pass)                                                                   \
+  COVEY_TRY(load_attention(driver, image, COVEY_##pass, COVEY_HOPPER_##dim, #pass, false, kernels));
+  COVEY_HOPPER_BACKWARDS(LOAD, )
+#undef LOAD
+  return COVEY_OK;
+}
+
+static covey_status load_general_backward(covey_driver *driver, int image, covey_kernels *kernels) {
+  static const char *const variants[COVEY_PASS_COUNT] = {[COVEY_DELTAS] = "DELTAS",
+                                                         [COVEY_KEY_GRADIENTS] = "GRADIENTS",
+                                                         [COVEY_QUERY_GRADIENT] = "GRADIENTS",
+                                                         [COVEY_ROUNDING] = "ROUNDING"};
+  for (covey_attention_pass pass = 0; pass < COVEY_PASS_COUNT; ++pass) {
+    if (variants[pass])
+      COVEY_TRY(load_attention(driver, image, pass, COVEY_GENERAL_ATTENTION, variants[pass], false,
+                               kernels));
   }
   return COVEY_OK;
 }
@@ -108,10 +137,13 @@ static covey_status load_image(covey_driver *driver, int image, covey_kernels *k
   case FAMILY_wide: return on_hopper ? load_products(driver, image, true, kernels) : COVEY_OK;
   case FAMILY_general: return load_products(driver, image, false, kernels);
   case FAMILY_attention_hopper:
-    return on_hopper ? load_attention(driver, image, COVEY_HOPPER_256, COVEY_HOPPER_64, kernels)
+    return on_hopper ? load_forward(driver, image, COVEY_HOPPER_256, COVEY_HOPPER_64, kernels)
                      : COVEY_OK;
-  default:
-    return load_attention(driver, image, COVEY_GENERAL_ATTENTION, COVEY_GENERAL_ATTENTION, kernels);
+  case FAMILY_attention_general:
+    return load_forward(driver, image, COVEY_GENERAL_ATTENTION, COVEY_GENERAL_ATTENTION, kernels);
+  case FAMILY_backward_hopper:
+    return on_hopper ? load_hopper_backward(driver, image, kernels) : COVEY_OK;
+  default: return load_general_backward(driver, image, kernels);
   }
 }
 

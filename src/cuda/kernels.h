@@ -21,8 +21,8 @@ typedef struct covey_kernel {
 
 typedef struct covey_kernels {
   covey_kernel products[2][COVEY_F64 + 1][COVEY_KIND_COUNT]; /* [wide][dtype][kind] */
-  covey_kernel attention[COVEY_ATTENTION_KERNEL_COUNT][COVEY_F64 + 1]
-                        [2]; /* [kernel][dtype][large] */
+  /* [pass][kernel][dtype][large] */
+  covey_kernel attention[COVEY_PASS_COUNT][COVEY_ATTENTION_KERNEL_COUNT][COVEY_F64 + 1][2];
   covey_kernel prepare;
 } covey_kernels;
 

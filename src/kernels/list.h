@@ -25,12 +25,27 @@
   X(attention_general, f16, COVEY_F16)                                                             \
   X(attention_general, bf16, COVEY_BF16)                                                           \
   X(attention_general, f32, COVEY_F32)                                                             \
-  X(attention_general, f64, COVEY_F64)
+  X(attention_general, f64, COVEY_F64)                                                             \
+  X(backward_hopper, f16, COVEY_F16)                                                               \
+  X(backward_hopper, bf16, COVEY_BF16)                                                             \
+  X(backward_general, f16, COVEY_F16)                                                              \
+  X(backward_general, bf16, COVEY_BF16)                                                            \
+  X(backward_general, f32, COVEY_F32)                                                              \
+  X(backward_general, f64, COVEY_F64)
 
 /* Attention's are named covey_attention_KERNEL_ELEMENT_SIZE, by their parameter's size. */
 #define COVEY_ATTENTION_SIZES(X, ...) X(__VA_ARGS__, SMALL) X(__VA_ARGS__, LARGE)
 #define COVEY_HOPPER_ATTENTIONS(X, element)                                                        \
   COVEY_ATTENTION_SIZES(X, element, 64)                                                            \
   COVEY_ATTENTION_SIZES(X, element, 128) COVEY_ATTENTION_SIZES(X, element, 256)
+
+/* The backward pass's have a pass in place of the size. Each general image has DELTAS, ROUNDING and
+ * GRADIENTS, which serves for queries and for keys. */
+#define COVEY_HOPPER_BACKWARDS(X, element)                                                         \
+  X(element, 64, QUERY_GRADIENT)                                                                   \
+  X(element, 64, KEY_GRADIENTS)                                                                    \
+  X(element, 128, QUERY_GRADIENT)                                                                  \
+  X(element, 128, KEY_GRADIENTS)                                                                   \
+  X(element, 128, ALL_GRADIENTS) X(element, 256, QUERY_GRADIENT) X(element, 256, KEY_GRADIENTS)
 
 #endif

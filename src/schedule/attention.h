@@ -20,7 +20,32 @@ typedef enum covey_attention_kernel {
   COVEY_ATTENTION_KERNEL_COUNT
 } covey_attention_kernel;
 
-/* The smaller of the parameter's two sizes. The other is COVEY_LARGE_TABLE. */
+/* In the order of launch. A backward call has either the third, or the two after it. */
+typedef enum covey_attention_pass {
+  COVEY_FORWARD,
+  COVEY_DELTAS,        /* Writes each query's delta to scratch, and clears its sums there. */
+  COVEY_ALL_GRADIENTS, /* d_k and d_v; and adds up d_q in scratch, in no fixed order. */
+  COVEY_KEY_GRADIENTS,
+  COVEY_QUERY_GRADIENT,
+  COVEY_ROUNDING, /* Turns the sums in scratch into d_q. */
+  COVEY_PASS_COUNT
+} covey_attention_pass;
+
+COVEY_CONSTANT bool covey_is_helper(covey_attention_pass pass) {
+  return pass == COVEY_DELTAS || pass == COVEY_ROUNDING;
+}
+
+COVEY_CONSTANT bool covey_rows_are_keys(covey_attention_pass pass) {
+  return pass == COVEY_ALL_GRADIENTS || pass == COVEY_KEY_GRADIENTS;
+}
+
+/* Two whole gradients of dim 256 would not fit the registers, so each half is a tile of its own. */
+COVEY_CONSTANT int covey_pieces_of(covey_attention_pass pass, covey_attention_kernel kernel) {
+  return covey_rows_are_keys(pass) && kernel == COVEY_HOPPER_256 ? 2 : 1;
+}
+
+/* The smaller of the forward parameter's two sizes. The other is COVEY_LARGE_TABLE, and that of the
+ * other passes COVEY_MEDIUM_TABLE. */
 #define COVEY_SMALL_ATTENTION_TABLE 4096
 
 #define COVEY_LOG2_E 1.4426950408889634
@@ -29,8 +54,8 @@ enum {
   COVEY_BAND_ROWS = 64, /* A warpgroup's share of a tile. */
   COVEY_MOST_ATTENTION_WORKERS =
       160, /* For each block of a multiprocessor, that a dealer follows. */
-  /* Sequences are taken in this many passes, longest first, so that short jobs even out the end. */
-  COVEY_PASSES = 5
+  /* Sequences are taken in this many sweeps, longest first, so that short jobs even out the end. */
+  COVEY_SWEEPS = 5
 };
 
 /* How a kernel cuts up its work, and what it needs for that. */
@@ -44,12 +69,17 @@ typedef struct covey_attention_shape {
 
 /* At dim 64 the exponentials take as long as the products. Four warpgroups on a multiprocessor
  * overlap the two, and hide each other's starts and ends on short sequences. */
-COVEY_CONSTANT covey_attention_shape covey_attention_shape_of(covey_attention_kernel kernel) {
+COVEY_CONSTANT covey_attention_shape covey_attention_shape_of(covey_attention_pass pass,
+                                                              covey_attention_kernel kernel) {
   const covey_attention_shape shapes[] = {{256, 2, 64, 384, 227 * 1024, 1},
                                           {128, 2, 128, 384, 227 * 1024, 1},
                                           {64, 2, 64, 320, 99 * 1024, 2},
                                           {256, 1, 64, 128, 64 * 1024, 2}};
-  return shapes[kernel];
+  const covey_attention_shape backward[] = {{256, 2, 32, 384, 227 * 1024, 1},
+                                            {128, 2, 64, 384, 227 * 1024, 1},
+                                            {64, 2, 64, 384, 227 * 1024, 1},
+                                            {256, 1, 64, 128, 96 * 1024, 2}};
+  return pass == COVEY_FORWARD ? shapes[kernel] : backward[kernel];
 }
 
 enum { COVEY_MAP_Q, COVEY_MAP_K, COVEY_MAP_V, COVEY_MAP_OUT, COVEY_ATTENTION_MAPS };
@@ -85,18 +115,30 @@ typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_attention_t
   double softcap;
   uint64_t *error_flag;
   const void *map_base; /* What all maps count from. */
-  uint32_t maps_at;
-  uint32_t key_parts; /* Above 1, a cluster of that many blocks has one job: one tile. */
-  int32_t pass_keys;  /* The average sequence's keys, or 0 for a single pass. */
-  bool pairs_tiles;   /* A job is a late tile and an early one, which evens out a causal mask. */
-  bool deals_by_cost; /* Jobs go to the blocks that should be free first, not in turn. */
-  bool follows;       /* An earlier launch belongs to the same call. */
+  uint32_t record_bytes, maps_at;
+  uint32_t key_parts;   /* Above 1, a cluster of that many blocks has one job: one tile. */
+  int32_t sweep_keys;   /* The average sequence's keys, or 0 for a single sweep. */
+  bool pairs_tiles;     /* A job is a late tile and an early one, which evens out a causal mask. */
+  bool deals_by_cost;   /* Jobs go to the blocks that should be free first, not in turn. */
+  bool rows_are_keys;   /* The offsets of queries and of keys change places too. */
+  bool has_unused_rows; /* Then a last sweep takes the keys that sequences do not use. */
+  bool follows;         /* An earlier launch belongs to the same call. */
 } covey_attention_table;
 
 static_assert(sizeof(covey_attention_record) % COVEY_TABLE_ALIGNMENT == 0, "maps follow records");
 
-COVEY_INLINE const covey_attention_record *covey_attention_records(const covey_attention_table *t) {
-  return (const covey_attention_record *)(t + 1);
+COVEY_INLINE const covey_attention_record *
+covey_attention_record_at(const covey_attention_table *table, int32_t index) {
+  return (const covey_attention_record *)((const char *)(table + 1) +
+                                          (size_t)(table->record_bytes * (uint32_t)index));
+}
+
+/* A GPU takes over a hundred cycles to divide, and the first tile waits for several quotients. */
+COVEY_INLINE uint32_t covey_quotient(uint32_t dividend, uint32_t divisor) {
+#ifdef __CUDA_ARCH__
+  if ((divisor & (divisor - 1)) == 0) return dividend >> (31 - __clz((int)divisor));
+#endif
+  return dividend / divisor;
 }
 
 /* row / pack, for a row of a band. */
@@ -121,15 +163,15 @@ typedef struct covey_attention_tile {
 COVEY_INLINE uint32_t covey_query_tiles(const covey_attention_record *record, int bands,
                                         int32_t queries) {
   const uint32_t tokens = (uint32_t)bands * record->band_tokens;
-  return ((uint32_t)queries + tokens - 1) / tokens;
+  return covey_quotient((uint32_t)queries + tokens - 1, tokens);
 }
 
 COVEY_INLINE uint32_t covey_jobs_of_tiles(const covey_attention_table *table, uint32_t tiles) {
   return table->pairs_tiles ? (tiles + 1) / 2 : tiles;
 }
 
-COVEY_INLINE int covey_pass_of(const covey_attention_table *table, int32_t keys) {
-  const float own = (float)keys, mean = (float)table->pass_keys;
+COVEY_INLINE int covey_sweep_of(const covey_attention_table *table, int32_t keys) {
+  const float own = (float)keys, mean = (float)table->sweep_keys;
   return (own < 2 * mean) + (own < 1.3F * mean) + (own < 0.7F * mean) + (own < 0.35F * mean);
 }
 
@@ -146,11 +188,12 @@ COVEY_INLINE covey_key_range covey_keys_of_tokens(covey_mask mask, covey_sequenc
 COVEY_INLINE covey_attention_tile covey_attention_tile_at(const covey_attention_table *table,
                                                           int bands, covey_sequence sequence,
                                                           uint32_t head_set, uint32_t tile) {
-  const covey_attention_record *record = covey_attention_records(table) + sequence.record;
+  const covey_attention_record *record = covey_attention_record_at(table, sequence.record);
   const int32_t tokens = bands * record->band_tokens, token = (int32_t)tile * tokens;
-  const covey_attention_tile found = {sequence, token, (int32_t)head_set * record->pack,
-                                      (int32_t)(head_set / (uint32_t)record->sets_per_kv),
-                                      covey_keys_of_tokens(table->mask, sequence, token, tokens)};
+  const covey_attention_tile found = {
+      sequence, token, (int32_t)head_set * record->pack,
+      (int32_t)covey_quotient(head_set, (uint32_t)record->sets_per_kv),
+      covey_keys_of_tokens(table->mask, sequence, token, tokens)};
   return found;
 }
 

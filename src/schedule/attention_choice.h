@@ -1,25 +1,18 @@
-/* Which kernel an attention gets, and how a launch shares out its tiles: pure functions of what the
- * host knows, which is not a packed batch's offsets. */
+/* How a launch of attention shares out its tiles: a pure function of what the host knows, which is
+ * not a packed batch's offsets. */
 #ifndef COVEY_SCHEDULE_ATTENTION_CHOICE_H
 #define COVEY_SCHEDULE_ATTENTION_CHOICE_H
 
-#include "schedule/attention.h"
-#include "schedule/choose.h"
-
-const char *covey_attention_name(covey_attention_kernel kernel);
-
-bool covey_has_attention_kernel(covey_gpu_facts gpu, covey_dtype dtype,
-                                covey_attention_kernel kernel);
-
-/* For a problem that has an output. Fills in all of its record but the maps. */
-covey_attention_kernel covey_choose_attention(const covey_attention_call *call,
-                                              const covey_attention_problem *problem,
-                                              covey_gpu_facts gpu, covey_attention_record *record);
+#include "schedule/attention_record.h"
 
 /* Fills in the header of a table whose `records` are in place, but for its maps, flag and order.
  * Returns the blocks to launch. */
 uint32_t covey_plan_attention(const covey_attention_call *call, covey_gpu_facts gpu,
-                              covey_attention_kernel kernel, covey_attention_table *table,
-                              int32_t records);
+                              covey_attention_pass pass, covey_attention_kernel kernel,
+                              covey_attention_table *table, int32_t records);
+
+static inline uint32_t covey_attention_record_bytes(covey_attention_pass pass) {
+  return pass == COVEY_FORWARD ? sizeof(covey_attention_record) : sizeof(covey_backward_record);
+}
 
 #endif

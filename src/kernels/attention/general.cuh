@@ -5,8 +5,6 @@
 #pragma once
 
 #include "kernels/attention/general_tile.cuh"
-#include "kernels/attention/sequence_walk.cuh"
-#include "kernels/launch_order.cuh"
 #include "kernels/list.h"
 
 /* Writes the output's elements from `v_first` on, as many as a piece has. */
@@ -17,7 +15,7 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
   using Operand = Rows<Element>;
   constexpr int KEYS = Operand::KEYS, PIECE = Operand::PIECE;
   static_assert((COVEY_BAND_ROWS + 2 * KEYS) * Operand::PITCH <=
-                covey_attention_shape_of(COVEY_GENERAL_ATTENTION).shared_bytes);
+                covey_attention_shape_of(COVEY_FORWARD, COVEY_GENERAL_ATTENTION).shared_bytes);
   const Operand q = {shared}, k = {q.address + COVEY_BAND_ROWS * Operand::PITCH},
                 v = {k.address + KEYS * Operand::PITCH};
   const covey_attention_record &record = record_of(table, tile.sequence);
@@ -71,34 +69,17 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
 
   softmax.template normalise<PIECE / 2>(sums);
   if (v_first == 0) softmax.store_lse(record, tile, 0, top, 1);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const Row row = row_of(record, tile, 0, top + lane_index() / 4 + 8 * half);
-    if (!row.exists) continue;
-    store_row(sums, half,
-              row_start<Element>(record.out, tile.sequence.first_query + row.token, row.head),
-              v_first, v_length, record.out.dim_stride);
-  }
+  store_band<Element>(sums, masks, record.out, v_first, v_length);
 }
 
 template <class Element>
 DEVICE void run_general_attention(const covey_attention_table &table) {
-  extern __shared__ __align__(1024) char attention_shared[];
-  using Walk = SequenceWalk<QueryTiles<COVEY_GENERAL_ATTENTION>>;
-  Walk walk = {table};
-  begin_launch(table.follows);
-  Walk::Found found;
-  for (int64_t job = blockIdx.x;
-       (job < table.most_jobs || blockIdx.x == 0) && walk.find(job, found); job += gridDim.x) {
-    const covey_attention_record &record = record_of(table, found.sequence);
-    const uint32_t last = covey_query_tiles(&record, 1, found.sequence.queries) - 1;
-    const covey_attention_tile tile =
-        covey_attention_tile_at(&table, 1, found.sequence, found.set, last - found.at);
+  for_each_tile<COVEY_FORWARD>(table, [&](const covey_attention_tile &tile, uint32_t shared) {
 #pragma unroll 1
-    for (int first = 0; first == 0 || first < record.v_dim; first += Rows<Element>::PIECE)
-      attend<Element>(table, tile, first, shared_address(attention_shared));
-  }
-  end_launch(table.follows);
+    for (int first = 0; first == 0 || first < record_of(table, tile.sequence).v_dim;
+         first += Rows<Element>::PIECE)
+      attend<Element>(table, tile, first, shared);
+  });
 }
 
 #define COVEY_DEFINE_GENERAL_ATTENTION(element, size)                                              \

@@ -1,9 +1,13 @@
-/* The general attention kernel's operands in shared memory, and its two products. */
+/* What the general attention kernels share: operands in shared memory, two products, and the way to
+ * their tiles. */
 #pragma once
 
+#include "kernels/attention/sequence_walk.cuh"
 #include "kernels/attention/softmax.cuh"
+#include "kernels/launch_order.cuh"
 
-constexpr int GENERAL_THREADS = covey_attention_shape_of(COVEY_GENERAL_ATTENTION).threads;
+constexpr int GENERAL_THREADS =
+    covey_attention_shape_of(COVEY_FORWARD, COVEY_GENERAL_ATTENTION).threads;
 
 /* Rows of up to PIECE elements. Their 16-byte chunks swap places by row, to spread over the banks.
  */
@@ -11,7 +15,7 @@ template <class Element>
 struct Rows {
   static constexpr int SIZE = sizeof(Element), CHUNK = 16 / SIZE;
   static constexpr int PIECE = SIZE == 8 ? 64 : 128, PITCH = PIECE * SIZE;
-  static constexpr int KEYS = SIZE == 2 ? 64 : 32;
+  static constexpr int KEYS = 128 / SIZE;
   uint32_t address;
 
   DEVICE uint32_t at(int row, int element) const {
@@ -142,21 +146,22 @@ DEVICE void add_weighted(Real<Element> *sums, const Real<Element> *weights, Rows
   }
 }
 
-/* Row `token` of one head. */
-template <class Element, class Heads>
-DEVICE Element *row_start(const Heads &heads, int token, int head) {
-  return static_cast<Element *>(heads.data) + token * heads.token_stride + head * heads.head_stride;
-}
-
-/* Writes a lane's part of one of its two rows of sums: `length` elements from `first` on. */
+/* Writes a warp's rows of sums: `length` elements from `first` on. */
 template <class Element>
-DEVICE void store_row(const Real<Element> *sums, int half, Element *start, int first, int length,
-                      int64_t stride) {
+DEVICE void store_band(const Real<Element> *sums, const RowMasks &rows,
+                       const covey_heads_output &to, int first, int length) {
 #pragma unroll
-  for (int at = 0; at < Rows<Element>::PIECE / 2; ++at) {
-    const int element = lane_index() % 4 * 2 + column_of(at);
-    if (half_of(at) == half && element < length)
-      in_global_memory(start)[(first + element) * stride] = Element(sums[at]);
+  for (int half = 0; half < 2; ++half) {
+    const Row row = row_of(rows.record, rows.tile, 0, rows.top + lane_index() / 4 + 8 * half);
+    if (!row.exists) continue;
+    Element *start = in_global_memory(
+        row_start<Element>(to, rows.tile.sequence.first_query + row.token, row.head));
+#pragma unroll
+    for (int at = 0; at < Rows<Element>::PIECE / 2; ++at) {
+      const int element = lane_index() % 4 * 2 + column_of(at);
+      if (half_of(at) == half && element < length)
+        start[(first + element) * to.dim_stride] = Element(sums[at]);
+    }
   }
 }
 
@@ -171,4 +176,23 @@ DEVICE void scale_scores(Sum *scores, double scale, double softcap) {
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) scores[at] *= static_cast<Sum>(scale);
   }
+}
+
+/* Calls work(tile, shared memory's address) for each of the block's tiles. Block 0 walks to the
+ * end, to report bad offsets. */
+template <covey_attention_pass PASS, class Work>
+DEVICE void for_each_tile(const covey_attention_table &table, Work work) {
+  extern __shared__ __align__(1024) char attention_shared[];
+  using Tiles = RowTiles<PASS, COVEY_GENERAL_ATTENTION>;
+  SequenceWalk<Tiles> walk = {table};
+  begin_launch(table.follows);
+  typename SequenceWalk<Tiles>::Found found;
+  for (int64_t job = blockIdx.x;
+       (job < table.most_jobs || blockIdx.x == 0) && walk.find(job, found); job += gridDim.x) {
+    const uint32_t tiles =
+        covey_query_tiles(&record_of(table, found.sequence), 1, found.sequence.queries);
+    work(Tiles::tile_at(table, found.sequence, found.set, found.at, tiles),
+         shared_address(attention_shared));
+  }
+  end_launch(table.follows);
 }

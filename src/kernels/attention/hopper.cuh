@@ -1,15 +1,11 @@
-/* The Hopper attention kernel: f16 and bf16 that TMA can load.
+/* Attention's forward pass on Hopper: f16 and bf16 that TMA can load.
  *
  * A block is persistent. Each of its two consumer warpgroups takes one band of a tile through the
  * tile's keys: scores = Q K^T, weights = their softmax so far, sums += weights V. */
 #pragma once
 
-#include "kernels/attention/hopper_loads.cuh"
-#include "kernels/attention/softmax.cuh"
+#include "kernels/attention/hopper_band.cuh"
 #include "kernels/list.h"
-#include "kernels/wgmma.cuh"
-
-DEVICE int warp_in_band() { return static_cast<int>(thread_index() / 32 % 4); }
 
 /* A warpgroup's work on one band. */
 template <class Element, class Shared>
@@ -25,7 +21,7 @@ struct Band {
 
   Shared &shared;
   const int band;
-  char *const rows; /* Q, and then the output. */
+  BandPanel *const rows; /* Q, and then the output. */
   const RowMasks masks;
   const f32 log2_factor, cap_scale; /* The second is 0 without a softcap. */
   Softmax<f32> softmax = {};
@@ -35,11 +31,6 @@ struct Band {
 
   /* The short cut has scores scaled before the softmax sees them. */
   DEVICE f32 softmax_factor() const { return LOWERS ? 1 : log2_factor; }
-
-  DEVICE KeyRing next_stage(KeyRing &ring) const {
-    wait(&shared.full[ring.stage()], ring.phase());
-    return ring.take();
-  }
 
   /* Spare rows, which TMA leaves as they were, become zeros: the short cut is a warp's choice. */
   DEVICE void read_q() {
@@ -57,33 +48,24 @@ struct Band {
   }
 
   DEVICE void start_scores(f32 *scores, KeyRing stage) const {
-    const uint64_t a = wgmma_descriptor(shared_address(rows), 0);
-    const uint64_t k = wgmma_descriptor(shared_address(shared.stages[stage.stage()]), 0);
     wgmma_fence();
+    if constexpr (HOLDS_Q) {
+      const uint64_t k = wgmma_descriptor(shared_address(shared.stages[stage.stage()]), 0);
 #pragma unroll
-    for (int slice = 0; slice < Shared::DIM / 16; ++slice) {
-      /* Descriptors count 16 bytes. */
-      const int panel = slice / 4 * LINE_BYTES / 16, in_line = slice % 4 * 2;
-      const uint64_t b = k + (panel * Shared::KEYS + in_line);
-      if constexpr (HOLDS_Q) {
-        wgmma_from_registers<Element, Shared::KEYS, true>(scores, q[slice], b, slice > 0);
-      } else {
-        wgmma<Element, Shared::KEYS, true, true>(scores, a + (panel * COVEY_BAND_ROWS + in_line), b,
-                                                 slice > 0);
-      }
+      for (int slice = 0; slice < Shared::DIM / 16; ++slice)
+        wgmma_from_registers<Element, Shared::KEYS, true>(
+            scores, q[slice], k + slice_at(slice, Shared::KEYS), slice > 0);
+    } else {
+      multiply_rows<Element, Shared>(scores, rows, shared.stages[stage.stage()]);
     }
     wgmma_commit();
   }
 
   DEVICE void start_sums(const Weights &weights, KeyRing stage) {
-    const uint64_t v =
-        wgmma_descriptor(shared_address(shared.stages[stage.stage()]), Shared::KEYS * LINE_BYTES);
     pin_registers<SUMS>(sums);
     wgmma_fence();
-#pragma unroll
-    for (int slice = 0; slice < SCORES / 8; ++slice)
-      wgmma_from_registers<Element, Shared::DIM, false>(sums, weights[slice],
-                                                        v + slice * LINE_BYTES, true);
+    multiply_weights<Element, Shared::DIM, Shared::KEYS>(sums, weights,
+                                                         shared.stages[stage.stage()]);
     wgmma_commit();
   }
 
@@ -124,13 +106,13 @@ struct Band {
   DEVICE void step(KeyRing &ring, int key) {
     f32 scores[SCORES];
     Weights weights;
-    const KeyRing k = next_stage(ring);
+    const KeyRing k = shared.next_stage(ring);
     start_scores(scores, k);
     finish_scores<0>(scores, k);
     masks.hide<SCORES>(scores, key);
     weigh(scores, weights);
     softmax.shrink_sums<SUMS>(sums);
-    const KeyRing v = next_stage(ring);
+    const KeyRing v = shared.next_stage(ring);
     start_sums(weights, v);
     finish_sums(v);
   }
@@ -141,16 +123,16 @@ struct Band {
     f32 scores[SCORES];
     Weights weights;
     if constexpr (HOLDS_Q) read_q();
-    KeyRing k = next_stage(ring);
+    KeyRing k = shared.next_stage(ring);
     start_scores(scores, k);
     finish_scores<0>(scores, k);
     masks.hide<SCORES>(scores, key);
     weigh(scores, weights);
 #pragma unroll 1
     while (--steps > 0) {
-      k = next_stage(ring);
+      k = shared.next_stage(ring);
       start_scores(scores, k);
-      const KeyRing v = next_stage(ring);
+      const KeyRing v = shared.next_stage(ring);
       start_sums(weights, v);
       finish_scores<1>(scores, k);
       finish_sums(v);
@@ -161,19 +143,9 @@ struct Band {
         softmax.shrink_sums<SUMS>(sums);
       }
     }
-    const KeyRing v = next_stage(ring);
+    const KeyRing v = shared.next_stage(ring);
     start_sums(weights, v);
     finish_sums(v);
-  }
-
-  /* For keys that none of the band's rows sees. */
-  DEVICE void skip(KeyRing &ring, int steps) const {
-#pragma unroll 1
-    for (int left = 2 * steps; left > 0; --left) {
-      const KeyRing stage = next_stage(ring);
-      __syncwarp(); /* No lane may still wait for this phase when the stage is filled again. */
-      release(&shared.empty[stage.stage()]);
-    }
   }
 
   /* Brings all parts to the same largest scores, and adds them up. True in the block that ends up
@@ -207,26 +179,9 @@ struct Band {
   DEVICE void stage_output() {
     softmax.normalise<SUMS>(sums);
     if (!HOLDS_Q) sync_threads<128>(1 + band); /* All four warps have finished with Q. */
-#pragma unroll
-    for (int panel = 0; panel < Shared::PANELS; ++panel) {
-      uint32_t pairs[4][4];
-      round_weights<Element, 32>(sums + 32 * panel, pairs);
-      stage_pairs<false>(pairs, shared_address(rows) + panel * COVEY_BAND_ROWS * LINE_BYTES,
-                         warp_in_band());
-    }
-    ptx::fence_proxy_async(ptx::space_shared); /* TMA reads through the async proxy. */
+    stage_rows<Element, SUMS>(sums, rows);
   }
 };
-
-/* A part of the tile's keys. */
-DEVICE covey_key_range keys_of_band(const covey_attention_table &table,
-                                    const covey_attention_record &record,
-                                    const covey_attention_tile &tile, int band) {
-  const covey_key_range keys = covey_keys_of_tokens(
-      table.mask, tile.sequence, tile.token + band * record.band_tokens, record.band_tokens);
-  const int first = min(max(keys.first, tile.keys.first), tile.keys.end);
-  return {first, max(min(keys.end, tile.keys.end), first)};
-}
 
 /* It reads the tile again, so that nothing of it takes registers through the steps. */
 template <class Band>
@@ -242,75 +197,75 @@ DEVICE void finish_band(const covey_attention_table &table, const covey_attentio
 }
 
 template <class Element, class Shared>
-DEVICE void consume(const covey_attention_table &table, Shared &shared, int band) {
-  constexpr bool OVERLAPS = Shared::OVERLAPS;
-  Ring<Shared::STAGES> ring;
-  for (uint32_t index = 0;; ++index) {
-    const uint32_t buffer = index % Shared::BUFFERS;
-    wait(&shared.q_full[buffer], index / Shared::BUFFERS % 2);
-    const covey_attention_tile &tile = shared.notices[index % Shared::NOTICES];
-    if (warp_uniform(tile.sequence.queries) == 0) return;
-    const covey_attention_record &record =
-        covey_attention_records(&table)[warp_uniform(tile.sequence.record)];
-    const int steps = warp_uniform(Shared::steps_of(tile)),
-              bands = warp_uniform(bands_of(record, tile));
-    Band<Element, Shared> work = {
-        shared,
-        band,
-        shared.bands[buffer][band][0],
-        {table.mask, record, tile, band, warp_uniform(16 * warp_in_band())},
-        record.log2_factor,
-        record.cap_scale};
-    if (band >= bands) {
-      work.skip(ring, steps);
-    } else if constexpr (OVERLAPS) {
-      work.overlapped_steps(ring, steps,
-                            warp_uniform(tile.keys.first) + (steps - 1) * Shared::KEYS);
-    } else {
-      const covey_key_range seen = keys_of_band(table, record, tile, band);
-      const int first = warp_uniform((seen.first - tile.keys.first) / Shared::KEYS);
-      const int end = warp_uniform((seen.end - tile.keys.first + Shared::KEYS - 1) / Shared::KEYS);
-      int key = warp_uniform(tile.keys.first) + (end - 1) * Shared::KEYS;
-      work.skip(ring, steps - end);
+DEVICE void attend(const covey_attention_table &table, Shared &shared,
+                   typename Shared::KeyRing &ring, const covey_attention_tile &tile,
+                   const covey_attention_record &record, int band, BandPanel *rows) {
+  const int steps = warp_uniform(Shared::steps_of(tile));
+  Band<Element, Shared> work = {shared,
+                                band,
+                                rows,
+                                {table.mask, record, tile, band, warp_uniform(16 * warp_in_band())},
+                                record.log2_factor,
+                                record.cap_scale};
+  if (band >= warp_uniform(bands_of(record, tile))) {
+    shared.skip(ring, steps);
+  } else if constexpr (Shared::OVERLAPS) {
+    work.overlapped_steps(ring, steps, warp_uniform(tile.keys.first) + (steps - 1) * Shared::KEYS);
+  } else {
+    const covey_key_range own = steps_of_band<Shared::KEYS>(table, record, tile, band);
+    int key = warp_uniform(tile.keys.first) + (own.end - 1) * Shared::KEYS;
+    shared.skip(ring, steps - own.end);
 #pragma unroll 1
-      for (int step = end; step > first; --step, key -= Shared::KEYS) work.step(ring, key);
-      work.skip(ring, first);
+    for (int step = own.end; step > own.first; --step, key -= Shared::KEYS) work.step(ring, key);
+    shared.skip(ring, own.first);
+  }
+  finish_band(table, tile, work);
+}
+
+/* One thread loads K and V, from a tile's last keys to its first. The maps end at the tile's last
+ * key, so the zeros after it keep other rows' NaN out. */
+template <class Shared>
+DEVICE void load_keys(const covey_attention_table &table, Shared &shared) {
+  typename Shared::KeyRing ring;
+  const auto load = [&](const MappedTokens &keys, int step) {
+    shared.wait_until_empty(ring);
+    shared.load_step(keys, step, ring.take());
+  };
+  for (uint32_t index = 0; const covey_attention_tile *posted = posted_tile(shared, index);
+       ++index) {
+    const covey_attention_tile tile = *posted;
+    const covey_attention_record &record = record_of(table, tile.sequence);
+    const int first = tile.sequence.first_key + tile.keys.first,
+              count = tile.keys.end - tile.keys.first;
+    const MappedTokens k(table, record.maps[COVEY_MAP_K], record.k, tile.kv_head, first, count);
+    const MappedTokens v(table, record.maps[COVEY_MAP_V], record.v, tile.kv_head, first, count);
+    /* In the order of use: overlapped steps want each K before the last step's V. */
+    int step = Shared::steps_of(tile) - 1;
+    if (Shared::OVERLAPS) load(k, step);
+#pragma unroll 1
+    for (; step >= 0; --step) {
+      if (step >= Shared::OVERLAPS) load(k, step - Shared::OVERLAPS);
+      load(v, step);
     }
-    finish_band(table, tile, work);
-    __syncwarp();
-    release(&shared.out_full[buffer]);
   }
 }
 
-template <class Element, covey_attention_kernel KERNEL>
+template <class Element, class Shared>
 DEVICE void run_hopper_attention(const covey_attention_table &table) {
-  using Shared = HopperShared<KERNEL>;
-  static_assert(sizeof(Shared) <= Shared::SHAPE.shared_bytes && Shared::BANDS == 2);
-  extern __shared__ __align__(1024) char attention_shared[];
-  Shared &shared = *reinterpret_cast<Shared *>(attention_shared);
-  const int warp = warp_index();
-  if (threadIdx.x == 0) shared.init();
-  if (warp == 1) prefetch_packing(table.packing);
-  if (warp == 2 && lane_index() < COVEY_ATTENTION_MAPS) {
-    prefetch_tensor_map(map_of(table, covey_attention_records(&table)->maps[lane_index()]));
-  }
-  __syncthreads();
-
-  if (warp >= Shared::CONSUMER_WARPS) {
-    if constexpr (Shared::OVERLAPS) shrink_registers<56>();
-    if (warp == Shared::CONSUMER_WARPS) schedule(table, shared);
-    if (warp == Shared::CONSUMER_WARPS + 1 && elect_one_lane()) produce(table, shared);
-  } else {
-    if constexpr (Shared::OVERLAPS) grow_registers<224>();
-    consume<Element>(table, shared, warp / 4);
-  }
+  run_block<Shared>(
+      table,
+      [&](Shared &shared, int loader) {
+        if (loader == 0 && elect_one_lane()) load_keys(table, shared);
+      },
+      [&](auto &&...work) { attend<Element>(table, work...); });
 }
 
 #define COVEY_DEFINE_HOPPER_ATTENTION(element, dim, size)                                          \
   extern "C" __global__ void __launch_bounds__(                                                    \
-      HopperShared<COVEY_HOPPER_##dim>::SHAPE.threads,                                             \
-      HopperShared<COVEY_HOPPER_##dim>::SHAPE.blocks_per_multiprocessor)                           \
+      covey_attention_shape_of(COVEY_FORWARD, COVEY_HOPPER_##dim).threads,                         \
+      covey_attention_shape_of(COVEY_FORWARD, COVEY_HOPPER_##dim).blocks_per_multiprocessor)       \
       covey_attention_hopper_##dim##_##element##_##size(                                           \
           const __grid_constant__ AttentionParameter_##size parameter) {                           \
-    run_hopper_attention<element, COVEY_HOPPER_##dim>(parameter.table);                            \
+    run_hopper_attention<element, HopperShared<COVEY_FORWARD, COVEY_HOPPER_##dim>>(                \
+        parameter.table);                                                                          \
   }

@@ -1,9 +1,9 @@
 /* How a warp finds attention's jobs, in a list or a packed batch. They are numbered through all
- * passes and sequences, and a lane looks at one sequence of a window of 32. */
+ * sweeps and sequences, and a lane looks at one sequence of a window of 32. */
 #pragma once
 
 #include "kernels/offsets.cuh"
-#include "schedule/attention.h"
+#include "schedule/attention_backward.h"
 
 /* A table passed by value. */
 template <int BYTES>
@@ -13,11 +13,12 @@ struct AttentionParameter {
 };
 
 using AttentionParameter_SMALL = AttentionParameter<COVEY_SMALL_ATTENTION_TABLE>;
+using BackwardParameter = AttentionParameter<COVEY_MEDIUM_TABLE>;
 using AttentionParameter_LARGE = AttentionParameter<COVEY_LARGE_TABLE>;
 
 DEVICE const covey_attention_record &record_of(const covey_attention_table &table,
                                                const covey_sequence &sequence) {
-  return covey_attention_records(&table)[sequence.record];
+  return *covey_attention_record_at(&table, sequence.record);
 }
 
 DEVICE void prefetch_packing(const covey_packing &packing) {
@@ -35,13 +36,13 @@ struct SequenceCursor {
 /* Lane l's is sequence l of the window. `next` becomes the window after it. Block 0 reports what
  * had to be clamped. */
 DEVICE covey_sequence read_sequences(const covey_attention_table &table, SequenceCursor window,
-                                     SequenceCursor &next) {
+                                     bool takes_unused, SequenceCursor &next) {
   const int32_t index = window.sequence + lane_index();
   const covey_packing &packing = table.packing;
   next = {window.sequence + 32, 0, 0};
   if (!packing.queries.ends) {
     if (index >= table.sequences) return {0, 0, 0, 0, 0};
-    const covey_attention_record &record = covey_attention_records(&table)[index];
+    const covey_attention_record &record = *covey_attention_record_at(&table, index);
     return {index, 0, record.queries, 0, record.keys};
   }
   uint64_t *flag = blockIdx.x == 0 ? table.error_flag : nullptr;
@@ -61,8 +62,13 @@ DEVICE covey_sequence read_sequences(const covey_attention_table &table, Sequenc
   report_first(has_used && keys != used, flag, window.sequence - 1, COVEY_FAULT_USED_KEYS);
   next.query = from_lane(static_cast<int32_t>(q.end), 31);
   next.key = from_lane(static_cast<int32_t>(k.end), 31);
-  return {0, static_cast<int32_t>(q.start), static_cast<int32_t>(q.end - q.start),
-          static_cast<int32_t>(k.start), static_cast<int32_t>(keys)};
+  const auto first_query = static_cast<int32_t>(q.start),
+             queries = static_cast<int32_t>(q.end - q.start);
+  const auto first_key = static_cast<int32_t>(k.start),
+             all_keys = static_cast<int32_t>(k.end - k.start), seen = static_cast<int32_t>(keys);
+  if (!table.rows_are_keys) return {0, first_query, queries, first_key, seen};
+  if (takes_unused) return {0, first_key + seen, is_sequence ? all_keys - seen : 0, 0, 0};
+  return {0, first_key, is_sequence ? seen : all_keys, first_query, is_sequence ? queries : 0};
 }
 
 DEVICE covey_sequence from_lane(const covey_sequence &s, int lane) {
@@ -81,7 +87,7 @@ template <class Work>
 struct SequenceWalk {
   const covey_attention_table &table;
   SequenceCursor next = {0, 0, 0};
-  int pass = 0;
+  int sweep = 0;
   /* This lane's: */
   covey_sequence sequence = {};
   SequenceJobs jobs = {};
@@ -93,13 +99,15 @@ struct SequenceWalk {
       const uint32_t lanes = __ballot_sync(ALL_LANES, job < end);
       if (lanes) return __ffs(static_cast<int>(lanes)) - 1;
       if (next.sequence >= table.sequences) {
-        if (table.pass_keys == 0 || pass == COVEY_PASSES - 1) return -1;
-        ++pass;
+        sweep = table.sweep_keys > 0 ? sweep + 1 : max(sweep + 1, int{COVEY_SWEEPS});
+        if (sweep >= COVEY_SWEEPS + table.has_unused_rows) return -1;
         next = {0, 0, 0};
       }
-      sequence = read_sequences(table, next, next);
+      sequence = read_sequences(table, next, sweep == COVEY_SWEEPS, next);
       jobs = Work::jobs_of(table, sequence);
-      if (table.pass_keys > 0 && covey_pass_of(&table, sequence.keys) != pass) jobs.each = 0;
+      if (table.sweep_keys > 0 && sweep < COVEY_SWEEPS &&
+          covey_sweep_of(&table, sequence.keys) != sweep)
+        jobs.each = 0;
       end = from_lane(end, 31) + running_sum(int64_t{jobs.each} * jobs.sets);
     }
   }
@@ -117,7 +125,8 @@ struct SequenceWalk {
     /* The limit on rows keeps a sequence's jobs under 2^32. */
     const auto number =
         static_cast<uint32_t>(job - from_lane(end - int64_t{jobs.each} * jobs.sets, lane));
-    found = {from_lane(sequence, lane), number / each, number % each};
+    const uint32_t set = covey_quotient(number, each);
+    found = {from_lane(sequence, lane), set, number - set * each};
     return true;
   }
 };
@@ -168,11 +177,18 @@ struct SequenceDealer {
   }
 };
 
-/* The forward pass's jobs: tiles of queries, the last first. */
-template <covey_attention_kernel KERNEL>
-struct QueryTiles {
-  static constexpr int BANDS = covey_attention_shape_of(KERNEL).bands;
-  static constexpr int KEYS = covey_attention_shape_of(KERNEL).keys;
+/* Jobs are tiles of rows, in each set of heads those that a causal mask makes longest first. */
+template <covey_attention_pass PASS, covey_attention_kernel KERNEL>
+struct RowTiles {
+  static constexpr int BANDS = covey_attention_shape_of(PASS, KERNEL).bands;
+  static constexpr int KEYS = covey_attention_shape_of(PASS, KERNEL).keys;
+
+  static DEVICE covey_attention_tile tile_at(const covey_attention_table &table,
+                                             const covey_sequence &s, uint32_t set, uint32_t place,
+                                             uint32_t tiles) {
+    return covey_attention_tile_at(&table, BANDS, s, set,
+                                   table.rows_are_keys ? place : tiles - 1 - place);
+  }
 
   /* A tile costs the keys that an average one sees, and a little more for its start and end. */
   static DEVICE SequenceJobs jobs_of(const covey_attention_table &table, const covey_sequence &s) {
@@ -183,9 +199,13 @@ struct QueryTiles {
     const int tokens = BANDS * record.band_tokens;
     const covey_key_range keys =
         covey_keys_of_tokens(table.mask, s, max(s.queries - tokens, 0) / 2, tokens);
-    const float steps = static_cast<float>(keys.end - keys.first) / KEYS + 0.4F + 128.F / KEYS;
+    const int heads = PASS == COVEY_FORWARD ? 1 : covey_backward_of(&record)->column_heads;
+    const float steps =
+        (static_cast<float>(keys.end - keys.first) / KEYS + 0.4F) * static_cast<float>(heads) +
+        128.F / KEYS;
     const float cost =
         16 * steps * __fdividef(static_cast<float>(tiles), static_cast<float>(max(jobs, 1U)));
-    return {jobs, static_cast<uint32_t>(record.head_sets), static_cast<uint32_t>(cost) + 1};
+    return {jobs, static_cast<uint32_t>(record.head_sets),
+            static_cast<uint32_t>(min(cost, 0x1p29F)) + 1};
   }
 };

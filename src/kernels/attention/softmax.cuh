@@ -40,19 +40,38 @@ DEVICE Row row_of(const covey_attention_record &record, const covey_attention_ti
           in_band < record.band_tokens && token < tile.sequence.queries};
 }
 
+/* Row `token` of one head. */
+template <class Element, class Heads>
+DEVICE Element *row_start(const Heads &heads, int token, int head) {
+  return static_cast<Element *>(heads.data) + token * heads.token_stride + head * heads.head_stride;
+}
+
 /* Hides keys from a warp's rows. Few steps need it, so it holds little and works out the rest. */
 struct RowMasks {
   const covey_mask &mask;
   const covey_attention_record &record;
   const covey_attention_tile &tile;
-  int band, top; /* `top` is the warp's first row in the band. */
-  covey_key_range common = {warp_uniform(seen_by(15).first), warp_uniform(seen_by(0).end)};
+  int band, top;                 /* `top` is the warp's first row in the band. */
+  bool hides_spare_rows = false; /* Those past the sequence's end, which most kernels just drop. */
+  covey_key_range common = {
+      warp_uniform(seen_by(15).first),
+      warp_uniform(hides_spare_rows ? min(seen_by(0).end, seen_by(15).end) : seen_by(0).end)};
 
   DEVICE covey_key_range seen_by(int row) const {
     const int token = row_of(record, tile, band, top + row).token;
     const covey_key_range seen =
         covey_keys_seen(mask, tile.sequence.queries, tile.sequence.keys, token);
-    return {seen.first, min(seen.end, tile.keys.end)};
+    return {seen.first,
+            hides_spare_rows && token >= tile.sequence.queries ? 0 : min(seen.end, tile.keys.end)};
+  }
+
+  /* Multiplies a lane's sums; but a row that sees nothing becomes 0, even if it held NaN. */
+  template <int COUNT, class Sum>
+  DEVICE void scale_or_clear(Sum *sums, Sum factor) const {
+    const covey_key_range seen[2] = {seen_by(lane_index() / 4), seen_by(lane_index() / 4 + 8)};
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at)
+      sums[at] = seen[half_of(at)].end > seen[half_of(at)].first ? factor * sums[at] : 0;
   }
 
   /* The scores are those of COUNT * 2 keys from `key` on. */

@@ -1,0 +1,352 @@
+/* Attention's backward pass on Hopper, in the terms of schedule/attention_backward.h.
+ *
+ * Each of a block's two consumer warpgroups holds one band of rows and takes it through the tile's
+ * columns, for each head of columns in turn. */
+#pragma once
+
+#include "kernels/attention/hopper_band.cuh"
+#include "kernels/attention/query_terms.cuh"
+#include "kernels/list.h"
+
+DEVICE float2 in_bits(QueryTerms<f32> terms) {
+  return {terms.lse * f32(COVEY_LOG2_E), terms.delta};
+}
+
+template <class Element, class Shared>
+struct BandGradients {
+  static constexpr bool ROWS_ARE_KEYS = covey_rows_are_keys(Shared::PASS);
+  static constexpr int KEYS = Shared::KEYS, SCORES = KEYS / 2;
+  static constexpr int OUT_DIM = Shared::DIM / Shared::PIECES, SUMS = OUT_DIM / 2;
+  /* Whether there are registers to start a step while the last one's products still run. */
+  static constexpr bool RUNS_AHEAD = SUMS * (1 + ROWS_ARE_KEYS) < 128;
+  using KeyRing = typename Shared::KeyRing;
+  using Weights = uint32_t[SCORES / 8][4];
+
+  Shared &shared;
+  BandPanel *const rows; /* The first operand's panels, then the second's. */
+  const RowMasks masks;
+  const f32 log2_factor, cap_scale; /* The second is 0 without a softcap. */
+  const int out_panel;
+  float2 own[2] = {}; /* Where the rows are queries: their lse in bits, and their delta. */
+  f32 first_sums[SUMS] = {}, second_sums[ROWS_ARE_KEYS ? SUMS : 1] = {};
+
+  DEVICE void start_products(f32 *scores, f32 *slopes, KeyRing first, KeyRing second) const {
+    wgmma_fence();
+    multiply_rows<Element, Shared>(scores, rows, shared.stages[first.stage()]);
+    multiply_rows<Element, Shared>(slopes, rows + Shared::PANELS, shared.stages[second.stage()]);
+    wgmma_commit();
+  }
+
+  /* Applies change(score, slope, lse in bits, delta) to all of a step's. */
+  template <class Change>
+  DEVICE void each(f32 *scores, f32 *slopes, KeyRing stage, Change change) const {
+    const auto *columns =
+        reinterpret_cast<const float4 *>(shared.columns[stage.stage() / 2]) + lane_index() % 4;
+#pragma unroll
+    for (int four = 0; four < SCORES; four += 4) {
+      const float4 pair = ROWS_ARE_KEYS ? columns[four] : float4{};
+#pragma unroll
+      for (int at = four; at < four + 4; ++at) {
+        const float2 column = at % 2 ? float2{pair.z, pair.w} : float2{pair.x, pair.y};
+        const float2 terms = ROWS_ARE_KEYS ? column : own[half_of(at)];
+        change(scores[at], slopes[at], terms.x, terms.y);
+      }
+    }
+  }
+
+  DEVICE void weigh(f32 *scores, f32 *slopes, KeyRing stage, int key, Weights &weights,
+                    Weights &rounded_slopes) const {
+    pin_registers<SCORES>(scores);
+    pin_registers<SCORES>(slopes);
+    if (cap_scale == 0) {
+      each(scores, slopes, stage, [&](f32 &score, f32 &slope, f32 lse, f32 delta) {
+        score = fma(score, log2_factor, -lse);
+        slope -= delta;
+      });
+    } else {
+      each(scores, slopes, stage, [&](f32 &score, f32 &slope, f32 lse, f32 delta) {
+        const f32 bend = rough_tanh(score * cap_scale);
+        score = fma(bend, log2_factor, -lse);
+        slope = (slope - delta) * fma(-bend, bend, 1.F);
+      });
+    }
+    masks.hide<SCORES>(scores, key);
+#pragma unroll
+    for (int at = 0; at < SCORES; ++at) {
+      scores[at] = power_of_two(scores[at]);
+      slopes[at] *= scores[at];
+    }
+    if constexpr (ROWS_ARE_KEYS) round_weights<Element, SCORES>(scores, weights);
+    round_weights<Element, SCORES>(slopes, rounded_slopes);
+  }
+
+  DEVICE void start_sums(const Weights &weights, const Weights &slopes, KeyRing first,
+                         KeyRing second) {
+    wgmma_fence();
+    if constexpr (ROWS_ARE_KEYS)
+      multiply_weights<Element, OUT_DIM, KEYS>(second_sums, weights,
+                                               shared.stages[second.stage()][out_panel]);
+    multiply_weights<Element, OUT_DIM, KEYS>(first_sums, slopes,
+                                             shared.stages[first.stage()][out_panel]);
+    wgmma_commit();
+  }
+
+  /* A step's two stages follow each other, and the first is even. */
+  DEVICE void release_step(KeyRing first) const {
+    release(&shared.empty[first.stage()]);
+    release(&shared.empty[first.stage() + 1]);
+  }
+
+  DEVICE void finish_sums(KeyRing first) {
+    wgmma_wait<0>();
+    pin_registers<SUMS>(first_sums);
+    if constexpr (ROWS_ARE_KEYS) pin_registers<SUMS>(second_sums);
+    release_step(first);
+  }
+
+  /* For steps > 0. Each step calls before_sums(its rounded slopes) and after_sums(its first
+   * column). */
+  template <class Before, class After>
+  DEVICE void run_steps(KeyRing &ring, int steps, int key, Before before_sums, After after_sums) {
+    KeyRing last = ring;
+    int step = 0;
+#pragma unroll 1
+    do {
+      f32 scores[SCORES], slopes[SCORES];
+      Weights weights, rounded_slopes;
+      const KeyRing first = shared.next_stage(ring), second = shared.next_stage(ring);
+      start_products(scores, slopes, first, second);
+      wgmma_wait<0>();
+      if (RUNS_AHEAD && step > 0) release_step(last);
+      weigh(scores, slopes, first, key, weights, rounded_slopes);
+      before_sums(rounded_slopes);
+      start_sums(weights, rounded_slopes, first, second);
+      if constexpr (!RUNS_AHEAD) finish_sums(first);
+      after_sums(key);
+      last = first;
+      key += KEYS;
+    } while (++step < steps);
+    if constexpr (RUNS_AHEAD) finish_sums(last);
+  }
+
+  DEVICE void stage_gradients() {
+    masks.scale_or_clear<SUMS>(first_sums,
+                               static_cast<f32>(covey_backward_of(&masks.record)->scale));
+    stage_rows<Element, SUMS>(first_sums, rows);
+    if constexpr (ROWS_ARE_KEYS) {
+      masks.scale_or_clear<SUMS>(second_sums, 1.F);
+      stage_rows<Element, SUMS>(second_sums, rows + Shared::PANELS);
+    }
+  }
+};
+
+/* A step's part of d_q, slopes^T k, needs both bands' slopes. So they meet in shared memory, and
+ * each warpgroup then takes one panel of k. It does so a step late, which lets the two run out of
+ * step. */
+template <class Element, class Shared>
+struct QuerySums {
+  static_assert(Shared::PANELS == Shared::BANDS && Shared::KEYS == COVEY_BAND_ROWS &&
+                Shared::BUFFERS == 1);
+  Shared &shared;
+  const covey_attention_tile &tile;
+  const covey_backward_record &record;
+  const int band;
+  Ring<Shared::SLOPE_BUFFERS> &buffer; /* For the next step's slopes. */
+  uint32_t &shared_steps;              /* So far, in all tiles. */
+  int owed_head = -1, owed_key = 0;
+  uint32_t owed_buffer = 0, latest_buffer = 0;
+
+  DEVICE void wait_for_last_slopes() const { wait(&shared.slopes_full, (shared_steps - 1) % 2); }
+
+  /* Whoever has shared the last step's slopes has finished with those of two steps before it. */
+  DEVICE void share(const uint32_t (&slopes)[4][4]) {
+    wait_for_last_slopes();
+    latest_buffer = buffer.take().stage();
+    stage_pairs<false>(slopes, shared_address(shared.slopes[latest_buffer][band]), warp_in_band());
+    ptx::fence_proxy_async(ptx::space_shared); /* wgmma reads through the async proxy. */
+    __syncwarp();
+    release(&shared.slopes_full);
+    ++shared_steps;
+  }
+
+  /* Adds the owed step's part to the sums in scratch. */
+  DEVICE void pay() const {
+    if (owed_head < 0) return;
+    f32 sums[32];
+    const uint64_t a = wgmma_descriptor(shared_address(shared.slopes[owed_buffer]), 0);
+    const uint64_t b = wgmma_descriptor(fresh(shared_address(shared.bands[0][0][0][band])), 0);
+    wgmma_fence();
+#pragma unroll
+    for (int slice = 0; slice < 8; ++slice) {
+      const int in_bands =
+          slice / 4 * static_cast<int>(sizeof shared.bands[0][0]) / 16 + slice % 4 * LINE_BYTES;
+      wgmma<Element, PANEL_DIM, false, false>(sums, a + slice * LINE_BYTES, b + in_bands,
+                                              slice > 0);
+    }
+    wgmma_commit();
+    const int lane = lane_index(), pitch = covey_q_sums_pitch(record.first.dim);
+    const int query = owed_key + 16 * warp_in_band() + lane / 4;
+    const int64_t row = int64_t{owed_head} * record.first.keys + tile.sequence.first_key + query;
+    f32 *to = record.q_sums + row * pitch + PANEL_DIM * band + lane % 4 * 4;
+    wgmma_wait<0>();
+    pin_registers<32>(sums);
+#pragma unroll
+    for (int half = 0; half < 2; ++half, to += 8 * pitch) {
+#pragma unroll
+      for (int sixteen = 0; sixteen < 4; ++sixteen) {
+        const f32 *from = sums + 8 * sixteen + 2 * half;
+        if (query + 8 * half < tile.keys.end && PANEL_DIM * band + 16 * sixteen < pitch)
+          add_to_global(to + 16 * sixteen, {from[0], from[1], from[4], from[5]});
+      }
+    }
+  }
+
+  DEVICE void owe(int head, int key) {
+    owed_head = head, owed_key = key, owed_buffer = latest_buffer;
+  }
+};
+
+/* What a consumer warp keeps from tile to tile, where it adds up d_q too. */
+template <class Shared>
+struct SlopeCounts {
+  Ring<Shared::SLOPE_BUFFERS> buffer;
+  uint32_t steps = 0;
+};
+
+template <class Element, class Shared>
+DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Shared> &counts,
+                           Shared &shared, typename Shared::KeyRing &ring,
+                           const covey_attention_tile &tile, const covey_attention_record &record,
+                           int band, BandPanel *rows) {
+  using Band = BandGradients<Element, Shared>;
+  const covey_backward_record &backward = *covey_backward_of(&record);
+  const int steps = warp_uniform(Shared::steps_of(tile)),
+            heads = Band::ROWS_ARE_KEYS ? backward.column_heads : 1;
+  if (!Shared::FUSES && band >= warp_uniform(bands_of(record, tile))) {
+#pragma unroll 1
+    for (int head = 0; head < heads; ++head) shared.skip(ring, steps);
+    return;
+  }
+  Band work = {shared,
+               rows,
+               {table.mask, record, tile, band, warp_uniform(16 * warp_in_band()), Shared::FUSES},
+               record.log2_factor,
+               record.cap_scale,
+               warp_uniform(tile.head % Shared::PIECES * Band::OUT_DIM / PANEL_DIM)};
+  if constexpr (!Band::ROWS_ARE_KEYS) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      work.own[half] = in_bits(row_terms<Element>(work.masks, half));
+  }
+
+  if constexpr (Shared::FUSES) {
+    QuerySums<Element, Shared> d_q = {shared, tile, backward, band, counts.buffer, counts.steps};
+#pragma unroll 1
+    for (int head = warp_uniform(tile.head) * heads, end = head + heads; head < end; ++head) {
+      work.run_steps(
+          ring, steps, warp_uniform(tile.keys.first),
+          [&](const auto &slopes) { d_q.share(slopes); },
+          [&](int key) { d_q.pay(), d_q.owe(head, key); });
+    }
+    d_q.wait_for_last_slopes();
+    d_q.pay();
+    sync_threads<256>(1); /* Both warpgroups have finished with k. */
+  } else {
+    const covey_key_range own = steps_of_band<Shared::KEYS>(table, record, tile, band);
+    const auto nothing = [](auto &&...) {};
+#pragma unroll 1
+    for (int head = 0; head < heads; ++head) {
+      shared.skip(ring, own.first);
+      if (own.end > own.first)
+        work.run_steps(ring, own.end - own.first,
+                       warp_uniform(tile.keys.first) + own.first * Shared::KEYS, nothing, nothing);
+      shared.skip(ring, steps - own.end);
+    }
+    sync_threads<128>(1 + band); /* All four warps have finished with the rows. */
+  }
+  work.stage_gradients();
+}
+
+/* Calls load(record, head, first column, columns, ring) for each head of each tile's columns. */
+template <class Shared, class Load>
+DEVICE void for_all_columns(const covey_attention_table &table, Shared &shared, Load load) {
+  typename Shared::KeyRing ring;
+  for (uint32_t index = 0; const covey_attention_tile *tile = posted_tile(shared, index); ++index) {
+    const covey_backward_record &record = *covey_backward_of(&record_of(table, tile->sequence));
+    const int first = tile->sequence.first_key + tile->keys.first,
+              count = tile->keys.end - tile->keys.first;
+    const int first_head = tile->kv_head / Shared::PIECES * record.column_heads;
+#pragma unroll 1
+    for (int head = first_head; head < first_head + record.column_heads; ++head)
+      load(record, head, first, count, ring);
+  }
+}
+
+/* By one thread. The maps end at the tile's last column, so the zeros after it keep other rows' NaN
+ * out. */
+template <class Shared>
+DEVICE void load_columns(const covey_attention_table &table, Shared &shared) {
+  for_all_columns(
+      table, shared,
+      [&](const covey_backward_record &record, int head, int first, int count, auto &ring) {
+        const covey_attention_record &r = record.first;
+        const MappedTokens operands[] = {{table, r.maps[COVEY_MAP_K], r.k, head, first, count},
+                                         {table, r.maps[COVEY_MAP_V], r.v, head, first, count}};
+#pragma unroll 1
+        for (int step = 0; step == 0 || step * Shared::KEYS < count; ++step) {
+#pragma unroll
+          for (const MappedTokens &operand : operands) {
+            shared.wait_until_empty(ring);
+            shared.load_step(operand, step, ring.take());
+          }
+        }
+      });
+}
+
+/* By a warp, where the columns are queries. Their terms count as part of a step's second stage. */
+template <class Element, class Shared>
+DEVICE void load_column_terms(const covey_attention_table &table, Shared &shared) {
+  for_all_columns(
+      table, shared,
+      [&](const covey_backward_record &record, int head, int first, int count, auto &ring) {
+#pragma unroll 1
+        for (int start = 0; start == 0 || start < count; start += Shared::KEYS) {
+          QueryTerms<f32> terms[Shared::KEYS / 32];
+#pragma unroll
+          for (int at = 0; at < Shared::KEYS / 32; ++at) {
+            const int column = start + 32 * at + lane_index();
+            terms[at] = query_terms<Element>(record, true, column < count, first + column, head);
+          }
+          ring.take();
+          const auto stage = ring.take();
+          shared.wait_until_empty(stage);
+#pragma unroll
+          for (int at = 0; at < Shared::KEYS / 32; ++at)
+            shared.columns[stage.stage() / 2][32 * at + lane_index()] = in_bits(terms[at]);
+          __syncwarp();
+          release(&shared.full[stage.stage()]);
+        }
+      });
+}
+
+template <class Element, class Shared>
+DEVICE void run_hopper_backward(const covey_attention_table &table) {
+  static_assert(Shared::STAGES % 2 == 0);
+  SlopeCounts<Shared> counts;
+  run_block<Shared>(
+      table,
+      [&](Shared &shared, int loader) {
+        if (loader == 0 && elect_one_lane()) load_columns(table, shared);
+        if (loader == 1 && covey_rows_are_keys(Shared::PASS))
+          load_column_terms<Element>(table, shared);
+      },
+      [&](auto &&...work) { find_gradients<Element>(table, counts, work...); });
+}
+
+#define COVEY_DEFINE_HOPPER_BACKWARD(element, dim, pass)                                           \
+  extern "C" __global__ void __launch_bounds__(                                                    \
+      covey_attention_shape_of(COVEY_##pass, COVEY_HOPPER_##dim).threads, 1)                       \
+      covey_attention_hopper_##dim##_##element##_##pass(                                           \
+          const __grid_constant__ BackwardParameter parameter) {                                   \
+    run_hopper_backward<element, HopperShared<COVEY_##pass, COVEY_HOPPER_##dim>>(parameter.table); \
+  }

@@ -1,0 +1,277 @@
+/* What the Hopper attention kernels share: their memory, the warp that finds tiles and moves their
+ * rows in and out, and the start of a block. */
+#pragma once
+
+#include "kernels/attention/heads_map.cuh"
+#include "kernels/attention/sequence_walk.cuh"
+#include "kernels/k_parts.cuh"
+#include "kernels/launch_order.cuh"
+
+using BandPanel = char[COVEY_BAND_ROWS * LINE_BYTES];
+
+template <covey_attention_pass OWN_PASS, covey_attention_kernel KERNEL>
+struct HopperShared {
+  static constexpr covey_attention_pass PASS = OWN_PASS;
+  static constexpr covey_attention_shape SHAPE = covey_attention_shape_of(PASS, KERNEL);
+  static constexpr bool IS_FORWARD = PASS == COVEY_FORWARD, FUSES = PASS == COVEY_ALL_GRADIENTS;
+  static constexpr int DIM = SHAPE.dim, KEYS = SHAPE.keys, BANDS = SHAPE.bands;
+  static constexpr int PANELS = DIM / PANEL_DIM, CONSUMER_WARPS = 4 * BANDS;
+  static constexpr int PIECES = covey_pieces_of(PASS, KERNEL), OPERANDS = IS_FORWARD ? 1 : 2;
+  /* As many as fit. With two buffers, a tile's rows arrive while the last tile runs. */
+  static constexpr int STAGES = (DIM == 64 ? 8 : 5) + (IS_FORWARD ? 0 : (DIM == 64 ? 8 : 1));
+  static constexpr int BUFFERS = DIM == 256 || FUSES ? 1 : 2;
+  /* A block that has a multiprocessor to itself must overlap its own work, and has the registers
+   * to. */
+  static constexpr bool OVERLAPS = SHAPE.blocks_per_multiprocessor == 1;
+  /* Consumers get the rest of the 64K, which at dim 64 is more than they need. */
+  static constexpr int LOADER_REGISTERS = DIM == 64 ? 88 : 56;
+  static constexpr int NOTICES = 2 * BUFFERS, SLOPE_BUFFERS = 3;
+
+  using Tiles = RowTiles<PASS, KERNEL>;
+  using Step = char[PANELS][KEYS * LINE_BYTES];
+  using KeyRing = Ring<STAGES>;
+
+  Step stages[STAGES]; /* Each holds one of the two operands of some columns. */
+  BandPanel bands[BUFFERS][BANDS][OPERANDS][PANELS]; /* A band's operands, and then its outputs. */
+  union {
+    char slopes[SLOPE_BUFFERS][BANDS][FUSES ? sizeof(BandPanel) : 16];
+    float2 largest[IS_FORWARD ? 32 * CONSUMER_WARPS : 1]; /* For the blocks that share the tile. */
+  };
+  alignas(16) float2
+      columns[STAGES / 2][covey_rows_are_keys(PASS) ? KEYS : 2]; /* lse in bits, and delta. */
+  covey_attention_tile notices[NOTICES]; /* No queries after the last tile. */
+  /* Those that loaders arrive at, and those that each consumer warp does. */
+  uint64_t posted[NOTICES], rows_full[BUFFERS], full[STAGES];
+  uint64_t out_full[BUFFERS], empty[STAGES], slopes_full;
+
+  /* By one warp. */
+  DEVICE void init() {
+    constexpr int SINGLE = NOTICES + BUFFERS + STAGES, ALL = SINGLE + BUFFERS + STAGES + 1;
+    auto *barriers = reinterpret_cast<uint64_t *>(reinterpret_cast<char *>(this) +
+                                                  offsetof(HopperShared, posted));
+    for (int at = lane_index(); at < ALL; at += 32) {
+      /* Where columns have terms, a second loader arrives at each step's second stage. */
+      const bool has_terms =
+          covey_rows_are_keys(PASS) && at >= SINGLE - STAGES && (SINGLE - at) % 2;
+      ptx::mbarrier_init(barriers + at, at < SINGLE ? 1 + has_terms : CONSUMER_WARPS);
+    }
+    ptx::fence_proxy_async(ptx::space_shared); /* TMA signals some through the async proxy. */
+  }
+
+  /* Even a tile that sees no key takes a step, of zeros. So no warp gets far ahead of another. */
+  static DEVICE int steps_of(const covey_attention_tile &tile) {
+    return max((tile.keys.end - tile.keys.first + KEYS - 1) / KEYS, 1);
+  }
+
+  DEVICE KeyRing next_stage(KeyRing &ring) {
+    wait(&full[ring.stage()], ring.phase());
+    return ring.take();
+  }
+
+  /* For a consumer warp, and columns that none of its band's rows sees. */
+  DEVICE void skip(KeyRing &ring, int steps) {
+#pragma unroll 1
+    for (int left = 2 * steps; left > 0; --left) {
+      const KeyRing stage = next_stage(ring);
+      __syncwarp(); /* No lane may still wait for this phase when the stage is filled again. */
+      release(&empty[stage.stage()]);
+    }
+  }
+
+  DEVICE void wait_until_empty(KeyRing ring) { wait(&empty[ring.stage()], ring.phase() ^ 1); }
+
+  /* For the producer, once the stage is empty. */
+  DEVICE void load_step(const MappedTokens &columns_of_tile, int step, KeyRing stage) {
+    expect_bytes(&full[stage.stage()], sizeof(Step));
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel)
+      columns_of_tile.load_keys(stages[stage.stage()][panel], panel, step * KEYS,
+                                &full[stage.stage()]);
+  }
+};
+
+DEVICE int warp_in_band() { return static_cast<int>(thread_index() / 32 % 4); }
+
+/* The steps of a tile in which a band's rows see anything. */
+template <int KEYS>
+DEVICE covey_key_range steps_of_band(const covey_attention_table &table,
+                                     const covey_attention_record &record,
+                                     const covey_attention_tile &tile, int band) {
+  const covey_key_range keys = covey_keys_of_tokens(
+      table.mask, tile.sequence, tile.token + band * record.band_tokens, record.band_tokens);
+  const int first = min(max(keys.first, tile.keys.first), tile.keys.end),
+            end = max(min(keys.end, tile.keys.end), first);
+  return {warp_uniform((first - tile.keys.first) / KEYS),
+          warp_uniform((end - tile.keys.first + KEYS - 1) / KEYS)};
+}
+
+/* Those of a tile's bands that have any token. */
+DEVICE int bands_of(const covey_attention_record &record, const covey_attention_tile &tile) {
+  return tile.sequence.queries - tile.token > record.band_tokens ? 2 : 1;
+}
+
+DEVICE uint32_t key_part(const covey_attention_table &table) {
+  return blockIdx.x & (table.key_parts - 1);
+}
+
+/* ---- The scheduler: finds tiles, loads their rows and stores their outputs ---- */
+
+template <class Shared>
+struct TileSource {
+  static constexpr covey_attention_shape SHAPE = Shared::SHAPE;
+  using Walk = SequenceWalk<typename Shared::Tiles>;
+  Walk walk;
+  SequenceDealer<COVEY_MOST_ATTENTION_WORKERS * SHAPE.blocks_per_multiprocessor> dealer = {};
+  typename Walk::Found found = {};
+  uint32_t turn = 0, tiles = 0;
+  bool owes_second_tile = false;
+
+  DEVICE bool next(covey_attention_tile &tile) {
+    const covey_attention_table &table = walk.table;
+    if (owes_second_tile) {
+      owes_second_tile = false;
+      found.at = tiles - 1 - found.at;
+    } else {
+      const int shift = __ffs(static_cast<int>(table.key_parts)) - 1;
+      const int64_t job = table.deals_by_cost ? dealer.next_job(walk)
+                                              : (blockIdx.x + int64_t{turn++} * gridDim.x) >> shift;
+      if (!walk.find(job, found)) return false;
+      tiles =
+          covey_query_tiles(&record_of(table, found.sequence), SHAPE.bands, found.sequence.queries);
+      owes_second_tile = table.pairs_tiles && 2 * found.at + 1 != tiles;
+    }
+    tile = Shared::Tiles::tile_at(table, found.sequence, found.set, found.at, tiles);
+    if (Shared::IS_FORWARD && table.key_parts > 1)
+      tile.keys = covey_part_of_keys(tile.keys, SHAPE.keys, key_part(table), table.key_parts);
+    return true;
+  }
+};
+
+template <class Shared>
+DEVICE void load_rows(const covey_attention_table &table, Shared &shared, uint32_t index) {
+  const covey_attention_tile &tile = shared.notices[index % Shared::NOTICES];
+  const covey_attention_record &record = record_of(table, tile.sequence);
+  const covey_backward_record &backward = *covey_backward_of(&record);
+  const int bands = Shared::FUSES ? Shared::BANDS : bands_of(record, tile);
+  uint64_t *landed = &shared.rows_full[index % Shared::BUFFERS];
+  expect_bytes(landed, bands * Shared::OPERANDS * Shared::PANELS * record.pack *
+                           record.band_tokens * LINE_BYTES);
+#pragma unroll 1
+  for (int operand = 0; operand < Shared::OPERANDS; ++operand) {
+    const MappedTokens rows(table, operand ? backward.second_map : record.maps[COVEY_MAP_Q],
+                            operand ? backward.second : record.q, tile.head / Shared::PIECES,
+                            tile.sequence.first_query + tile.token,
+                            record.q.data ? tile.sequence.queries - tile.token : 0);
+#pragma unroll 1
+    for (int at = 0; at < bands * Shared::PANELS; ++at) {
+      const int band = at / Shared::PANELS, panel = at % Shared::PANELS;
+      rows.load_band(shared.bands[index % Shared::BUFFERS][band][operand][panel], panel,
+                     band * record.band_tokens, landed);
+    }
+  }
+}
+
+/* Returns when the tile's buffer is free again. */
+template <class Shared>
+DEVICE void store_rows(const covey_attention_table &table, Shared &shared, uint32_t index) {
+  constexpr int PANELS = Shared::PANELS / Shared::PIECES;
+  const covey_attention_tile &tile = shared.notices[index % Shared::NOTICES];
+  const covey_attention_record &record = record_of(table, tile.sequence);
+  const covey_backward_record &backward = *covey_backward_of(&record);
+  const int bands = key_part(table) == 0 ? bands_of(record, tile) : 0;
+#pragma unroll 1
+  for (int output = 0; output < 1 + covey_rows_are_keys(Shared::PASS); ++output) {
+    const MappedTokens rows(
+        table, output ? backward.second_gradient_map : record.maps[COVEY_MAP_OUT],
+        output ? backward.second_gradient : record.out, tile.head / Shared::PIECES,
+        tile.sequence.first_query + tile.token, tile.sequence.queries - tile.token);
+    wait(&shared.out_full[index % Shared::BUFFERS], index / Shared::BUFFERS % 2);
+#pragma unroll 1
+    for (int at = 0; at < bands * PANELS; ++at) {
+      const int band = at / PANELS, panel = at % PANELS;
+      rows.store_band(shared.bands[index % Shared::BUFFERS][band][output][panel],
+                      tile.head % Shared::PIECES * PANELS + panel, band * record.band_tokens);
+    }
+  }
+  ptx::cp_async_bulk_commit_group();
+  wait_for_stored_boxes<0>();
+}
+
+template <class Shared>
+DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
+  TileSource<Shared> source = {{table}};
+  begin_launch(table.follows);
+  for (uint32_t index = 0;; ++index) {
+    covey_attention_tile tile = {};
+    const bool has_tile = source.next(tile);
+    if (lane_index() == 0) {
+      shared.notices[index % Shared::NOTICES] = tile;
+      ptx::mbarrier_arrive(&shared.posted[index % Shared::NOTICES]);
+    }
+    __syncwarp();
+    if (Shared::IS_FORWARD && !has_tile && index > 0 && table.key_parts > 1) {
+      /* This warp outlives the consumers' merging, so its barriers count it in. */
+      for (int barrier = 0; barrier < 1 + barriers_to_add(table.key_parts); ++barrier)
+        sync_cluster();
+    }
+    if (elect_one_lane()) {
+      if (index >= Shared::BUFFERS) store_rows(table, shared, index - Shared::BUFFERS);
+      if (has_tile) {
+        load_rows(table, shared, index);
+      } else {
+        ptx::mbarrier_arrive(&shared.rows_full[index % Shared::BUFFERS]);
+        if (Shared::BUFFERS > 1 && index > 0) store_rows(table, shared, index - 1);
+        end_launch(table.follows);
+      }
+    }
+    __syncwarp();
+    if (!has_tile) return;
+  }
+}
+
+/* ---- A block ---- */
+
+/* The producer's next tile, or null. */
+template <class Shared>
+DEVICE const covey_attention_tile *posted_tile(Shared &shared, uint32_t index) {
+  wait(&shared.posted[index % Shared::NOTICES], index / Shared::NOTICES % 2);
+  const covey_attention_tile &tile = shared.notices[index % Shared::NOTICES];
+  return tile.sequence.queries > 0 ? &tile : nullptr;
+}
+
+/* The spare warps call produce(shared, their number). For each tile, each consumer warp calls
+ * consume(shared, ring, tile, record, band, that band's memory). */
+template <class Shared, class Produce, class Consume>
+DEVICE void run_block(const covey_attention_table &table, Produce produce, Consume consume) {
+  static_assert(sizeof(Shared) <= Shared::SHAPE.shared_bytes && Shared::BANDS == 2);
+  extern __shared__ __align__(1024) char attention_shared[];
+  Shared &shared = *reinterpret_cast<Shared *>(attention_shared);
+  const int warp = warp_index();
+  if (warp == 0) shared.init();
+  if (warp == 1) prefetch_packing(table.packing);
+  if (warp == 2 && lane_index() < COVEY_ATTENTION_MAPS) {
+    prefetch_tensor_map(map_of(table, covey_attention_record_at(&table, 0)->maps[lane_index()]));
+  }
+  if (warp > 2) prefetch_parameter(&table, warp - 3);
+  __syncthreads();
+
+  if (warp >= Shared::CONSUMER_WARPS) {
+    if constexpr (Shared::OVERLAPS) shrink_registers<Shared::LOADER_REGISTERS>();
+    if (warp == Shared::CONSUMER_WARPS) schedule(table, shared);
+    if (warp > Shared::CONSUMER_WARPS) produce(shared, warp - Shared::CONSUMER_WARPS - 1);
+  } else {
+    if constexpr (Shared::OVERLAPS) grow_registers<(504 - Shared::LOADER_REGISTERS) / 2>();
+    typename Shared::KeyRing ring;
+    for (uint32_t index = 0;; ++index) {
+      const uint32_t buffer = index % Shared::BUFFERS;
+      wait(&shared.rows_full[buffer], index / Shared::BUFFERS % 2);
+      const covey_attention_tile &tile = shared.notices[index % Shared::NOTICES];
+      if (warp_uniform(tile.sequence.queries) == 0) return;
+      consume(shared, ring, tile,
+              *covey_attention_record_at(&table, warp_uniform(tile.sequence.record)), warp / 4,
+              shared.bands[buffer][warp / 4][0]);
+      __syncwarp();
+      release(&shared.out_full[buffer]);
+    }
+  }
+}

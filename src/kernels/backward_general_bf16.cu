@@ -1,0 +1,5 @@
+#include "kernels/attention/backward_helpers.cuh"
+#include "kernels/attention/general_backward.cuh"
+
+COVEY_DEFINE_GENERAL_BACKWARD(bf16)
+COVEY_DEFINE_BACKWARD_HELPERS(bf16)
