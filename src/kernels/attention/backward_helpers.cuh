@@ -83,7 +83,7 @@ DEVICE void round_q_sums(const covey_backward_record &record, int first, int hea
 }
 
 #define COVEY_DEFINE_BACKWARD_HELPER(element, pass, work)                                          \
-  extern "C" __global__ void __launch_bounds__(COVEY_HELPER_THREADS, 8)                            \
+  extern "C" __global__ void __launch_bounds__(COVEY_HELPER_THREADS, 6)                            \
       covey_attention_general_##element##_##pass(                                                  \
           const __grid_constant__ BackwardParameter parameter) {                                   \
     for_all_rows(parameter.table, [](auto &&...row) { work<element>(row...); });                   \
