@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.masking_utils import find_packed_sequence_indices
+from transformers.utils.import_utils import is_tracing
 
 import covey
 from covey._hf_mask import Mask, Packing, packing_of_sequences, refuse_tensor
@@ -36,24 +37,33 @@ def attend(
     mask = _mask_of_layer(module, attention_mask, options)
     if options.get("cu_seq_lens_q") is not None or options.get("cu_seq_lens_k") is not None:
         mask = _with_given_offsets(mask, options)
-    elif attention_mask is not None and query.shape[2] == key.shape[2] > 1:
-        _split_at_restarts(mask, options.get("position_ids"), query)
+    elif mask.may_be_packed and query.shape[2] > 1:
+        _split_at_restarts(mask, options.get("position_ids"), query, key)
 
+    k, v = _packed(key, mask.keys), _packed(value, mask.keys)
+    scores: dict[str, Any] = {
+        "scale": scaling,
+        "softcap": options.get("softcap") or 0.0,
+        "deterministic": bool(options.get("deterministic")),
+    }
     out = covey.varlen_attention(
         _packed(query, mask.queries),
-        _packed(key, mask.keys),
-        _packed(value, mask.keys),
+        k,
+        v,
         _offsets(query, mask.queries),
         _offsets(key, mask.keys),
         causal=mask.causal,
-        scale=scaling,
         window=mask.window,
-        softcap=options.get("softcap") or 0.0,
-        deterministic=bool(options.get("deterministic")),
+        **scores,
     )
     if mask.queries.places is not None:
         out = out.index_select(0, mask.queries.places.flatten().to(out.device))
-    return torch.unflatten(out, 0, (query.shape[0], query.shape[2])), None
+    out = torch.unflatten(out, 0, (query.shape[0], query.shape[2]))
+    if mask.last_query_offsets is not None and not module.training:
+        # generate() continues each row from its last position, even where that is padding.
+        cu_q, cu_k = (offsets.to(k.device) for offsets in mask.last_query_offsets)
+        out[:, -1] = covey.varlen_attention(query[:, :, -1], k, v, cu_q, cu_k, **scores)
+    return out, None
 
 
 def _refuse_options(module: torch.nn.Module, dropout: float, options: dict[str, Any]) -> None:
@@ -96,19 +106,23 @@ def _with_given_offsets(mask: Mask, options: dict[str, Any]) -> Mask:
     return replace(mask, queries=Packing(cu_q), keys=Packing(cu_k))
 
 
-def _split_at_restarts(mask: Mask, position_ids: Tensor | None, query: Tensor) -> None:
+def _split_at_restarts(mask: Mask, position_ids: Tensor | None, query: Tensor, key: Tensor) -> None:
     """The first layer finds packed sequences, which transformers overlooks if there is a cache.
 
     Decoders make a cache by default, even in training.
     """
-    if mask.causal and mask.keys.offsets is None and position_ids is not None:
-        batch, _, length, _ = query.shape
-        if position_ids.shape in ((1, length), (batch, length)):
-            ids = find_packed_sequence_indices(position_ids.expand(batch, length))
-            packing = (
-                Packing(_offsets(query, Packing())) if ids is None else packing_of_sequences(ids)
-            )
-            mask.queries = mask.keys = packing
+    batch, _, length, _ = query.shape
+    if position_ids is None or position_ids.shape not in ((1, length), (batch, length)):
+        return
+    ids = find_packed_sequence_indices(position_ids.expand(batch, length))
+    if ids is not None and key.shape[2] == length:
+        mask.queries = mask.keys = packing_of_sequences(ids)
+    elif ids is not None and not is_tracing(ids):
+        raise NotImplementedError(
+            "position_ids hold several sequences in a row, which covey cannot combine with a "
+            "static cache or one that already has tokens; pass use_cache=False and no cache"
+        )
+    mask.may_be_packed = False
 
 
 def _packed(batch: Tensor, packing: Packing) -> Tensor:

@@ -24,6 +24,8 @@ class Mask:
     window: tuple[int, int]
     queries: Packing = Packing()  # noqa: RUF009
     keys: Packing = Packing()  # noqa: RUF009
+    may_be_packed: bool = False  # position_ids have yet to be searched for sequences.
+    last_query_offsets: tuple[Tensor, Tensor] | None = None  # If the last query may be padding.
 
     # generate() hands a static cache's mask to the model, which converts any of two dimensions.
     ndim: ClassVar[int] = 4
@@ -73,7 +75,7 @@ def _new_mask(
         if on_host and not 0 <= first_query <= kv_length - q_length:
             raise NotImplementedError("covey's causal mask needs a key at each query's position")
     if attention_mask is None and (ends_align or not positional):
-        return Mask(causal, window)
+        return Mask(causal, window, may_be_packed=causal)
 
     padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is None:
@@ -82,7 +84,12 @@ def _new_mask(
         real = padding[:, kv_offset : kv_offset + kv_length]
     if not positional:  # This may be cross-attention, where padding says nothing of the queries.
         return Mask(False, window, keys=_packing_without_padding(real))
-    return _positional_mask(causal, window, real, first_query, q_length)
+    mask = _positional_mask(causal, window, real, first_query, q_length)
+    if causal and padding is None:
+        mask.may_be_packed = True
+    elif causal and q_length > 1:
+        mask.last_query_offsets = _offsets_of_last_query(real, first_query + q_length, window[0])
+    return mask
 
 
 _uncompiled_new_mask = torch.compiler.disable(_new_mask)  # type: ignore[no-untyped-call]
@@ -105,6 +112,16 @@ def _positional_mask(
     return Mask(
         causal, window, _packing_without_padding(real_queries), _packing_without_padding(real)
     )
+
+
+def _offsets_of_last_query(real: Tensor, end: int | Tensor, left: int) -> tuple[Tensor, Tensor]:
+    """Cuts a row's packed keys in two: those before the window, with no query, and the rest."""
+    columns = torch.arange(real.shape[1], device=real.device)
+    real = real & (columns < end)
+    hidden = real & (columns < (0 if left == -1 else end - 1 - left))
+    lengths = torch.stack([hidden.sum(1), (real & ~hidden).sum(1)], 1).flatten()
+    cu_k = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    return torch.arange(len(cu_k), device=real.device) // 2, cu_k
 
 
 def _refuse_gaps(real: Tensor) -> None:

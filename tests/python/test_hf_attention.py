@@ -53,7 +53,11 @@ def test_packed_by_offsets(device, family):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize(
     ("family", "padding"),
-    [("Llama", None), ("Llama", "left"), ("Llama", "gaps"), ("Mistral", None), ("Gemma2", "left")],
+    [
+        *itertools.product(["Llama"], [None, "left", "right", "gaps"]),
+        ("Mistral", None),
+        ("Gemma2", "left"),
+    ],
 )
 def test_greedy_generation(device, family, padding, cache):
     model = build(family, device)
@@ -78,6 +82,22 @@ def test_a_cache_filled_in_pieces(device, padding, static):
         pieces.append(model(inputs["input_ids"][:, start:end], seen, past_key_values=cache).logits)
     kept = ... if real is None else real.bool()
     assert_same(torch.cat(pieces, 1)[kept], eager_twin(model)(**inputs).logits[kept])
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("cached", [0, 4])
+@torch.no_grad()
+def test_a_last_position_that_is_padding(device, cached, static):
+    """Generation reads it. Its window reaches 5, 3 and 1 real tokens."""
+    model, tokens = build("Gemma2", device), batch(None, device)["input_ids"]
+    real = torch.arange(12, device=device) < torch.tensor([[12], [10], [8]], device=device)
+    cache = transformers.DynamicCache(config=model.config)
+    if static:
+        cache = transformers.StaticCache(model.config, max_cache_len=16)
+    if cached:
+        model(tokens[:, :cached], real[:, :cached], past_key_values=cache)
+    ours = model(tokens[:, cached:], real, past_key_values=cache).logits
+    assert_same(ours[:, -1], eager_twin(model)(tokens, real).logits[:, -1])
 
 
 @pytest.mark.parametrize("decoded", [5, 12])
@@ -144,6 +164,15 @@ def test_a_compiled_training_step(family, padding, use_cache, one_graph):
     eager = outcome(eager_twin(model), real, **inputs, use_cache=False)
     model.compile(backend="aot_eager", fullgraph=one_graph)
     assert_same(outcome(model, real, **inputs, use_cache=use_cache), eager)
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+def test_a_compiled_last_position_that_is_padding():
+    model, inputs = build("Llama"), batch("right")
+    last = torch.arange(12).expand(3, 12) == 11
+    eager = outcome(eager_twin(model), last, **inputs)
+    model.compile(backend="aot_eager", fullgraph=True)
+    assert_same(outcome(model, last, **inputs), eager)
 
 
 @pytest.mark.usefixtures("_compile_afresh")

@@ -93,6 +93,19 @@ def test_offsets_with_padding_or_on_one_side():
         model(**batch(None), cu_seq_lens_q=offsets)
 
 
+@pytest.mark.parametrize("static", [False, True])
+@torch.no_grad()
+def test_packed_position_ids_with_more_keys_than_queries(device, static):
+    model, tokens = build("Llama", device), batch(None, device)["input_ids"]
+    if static:
+        cache = transformers.StaticCache(model.config, max_cache_len=16)
+    else:
+        cache = model(tokens).past_key_values
+    positions = torch.arange(12, device=device)[None] % 5
+    with refused("several sequences in a row"):
+        model(tokens, position_ids=positions, past_key_values=cache)
+
+
 def test_a_mask_of_another_length():
     with pytest.raises(ValueError, match=r"\[3, 9\], but the layer has \[3, 12\]"):
         build("Bert")(**batch(None), attention_mask=torch.ones(3, 9))
