@@ -4,16 +4,17 @@ import torch
 from torch import Tensor
 
 from covey._call import is_eager
+from covey._torch import strided
 
 
 def offsets_for(inputs: Tensor, ptr: Tensor, other: Tensor) -> Tensor:
     for name, tensor, ndim in (("inputs", inputs, 2), ("ptr", ptr, 1), ("other", other, 3)):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
-        if tensor.ndim != ndim:
+        if strided(tensor, name).ndim != ndim:
             raise ValueError(f"{name} must be {ndim}-D, not {tensor.ndim}-D")
     if ptr.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"ptr has dtype {ptr.dtype}; it must be torch.int32 or torch.int64")
+    if ptr.is_meta and not inputs.is_meta:
+        raise ValueError(f"ptr is on meta, but inputs is on {inputs.device}")
     if ptr.shape[0] != other.shape[0] + 1:
         raise ValueError(
             f"ptr has length {ptr.shape[0]}, but needs one more than other's "

@@ -66,3 +66,11 @@ def test_neither_waits_nor_breaks_a_capture(ptr_device):
         torch.cuda.set_sync_debug_mode("default")
     assert_ragged(replayed, x, w, offs)
     assert_ragged(queued, x, w, offs)
+
+
+def test_a_ptr_without_dense_values_is_refused_by_name():
+    inputs, ptr, other = torch.ones(8, 4), torch.tensor([0, 3, 8]), torch.ones(2, 4, 5)
+    with pytest.raises(TypeError, match="ptr has layout"):
+        covey.compat.segment_matmul(inputs, ptr.to_sparse(), other)
+    with pytest.raises(ValueError, match="ptr is on meta"):
+        covey.compat.segment_matmul(inputs, ptr.to("meta"), other)
