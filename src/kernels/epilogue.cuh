@@ -217,6 +217,7 @@ private:
       uint32_t pairs[4];
 #pragma unroll
       for (int pair = 0, at = square; pair < 4; ++pair, at += 2) {
+        /* NOLINTNEXTLINE(*UndefinedBinary*): unset past the width, never stored */
         pairs[pair] = round_pair<Element>(alpha * sums[at], alpha * sums[at + 1]);
 #if __CUDA_ARCH__ < 900
         *reinterpret_cast<uint32_t *>(staged_pair<Element>(staging, at)) = pairs[pair];

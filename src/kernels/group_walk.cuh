@@ -11,16 +11,17 @@ struct GroupCursor {
   int64_t group, reached, job;
 };
 
-/* A group, and the numbers of its jobs. */
+/* A group, and the number of its first job. */
 struct GroupJobs {
   covey_group group;
-  int64_t first, end;
+  int64_t first;
 };
 
 struct GroupWalk {
   const covey_ragged_launch &launch;
   GroupCursor cursor;
-  GroupJobs own; /* This lane's. */
+  GroupJobs own;   /* This lane's. */
+  int64_t own_end; /* The number after its last job's. */
 
   DEVICE void read_window() {
     const covey_ragged &r = launch.product;
@@ -30,24 +31,24 @@ struct GroupWalk {
                              blockIdx.x == 0 ? launch.error_flag : nullptr, COVEY_FAULT_OFFSET);
     const int64_t jobs =
         own.group.index < covey_group_count(&r) ? covey_group_jobs(&r, own.group) : 0;
-    own.end = cursor.job + running_sum(jobs);
-    own.first = own.end - jobs;
+    own_end = cursor.job + running_sum(jobs);
+    own.first = own_end - jobs;
   }
 
   /* Moves the window on to `job`, and returns its group's lane; or -1 past the last job. */
   DEVICE int seek(int64_t job) {
     for (;;) {
-      const uint32_t lanes = __ballot_sync(ALL_LANES, job < own.end);
+      const uint32_t lanes = __ballot_sync(ALL_LANES, job < own_end);
       if (lanes) return __ffs(static_cast<int>(lanes)) - 1;
       if (cursor.group + 32 >= covey_group_count(&launch.product)) return -1;
-      cursor = {cursor.group + 32, from_lane(own.group.end, 31), from_lane(own.end, 31)};
+      cursor = {cursor.group + 32, from_lane(own.group.end, 31), from_lane(own_end, 31)};
       read_window();
     }
   }
 
   /* The widest wide tile of the window's jobs from `first` up to `end`. */
   DEVICE int widest_tile(int64_t first, int64_t end) const {
-    const bool has_any = max(own.first, first) < min(own.end, end);
+    const bool has_any = max(own.first, first) < min(own_end, end);
     return __reduce_max_sync(
         ALL_LANES, has_any ? covey_wide_group_extent(&launch.product, own.group, 0, 0).cols : 0);
   }
@@ -58,15 +59,14 @@ struct GroupWalk {
       const int64_t each = covey_group_jobs(&r, {0, 0, 0});
       if (job >= each * r.offsets.count) return false;
       const int64_t index = job / each;
-      found = {{index, 0, 0}, index * each, (index + 1) * each};
+      found = {{index, 0, 0}, index * each};
       return true;
     }
     const int lane = seek(job);
     if (lane < 0) return false;
     found = {
         {cursor.group + lane, from_lane(own.group.start, lane), from_lane(own.group.end, lane)},
-        from_lane(own.first, lane),
-        from_lane(own.end, lane)};
+        from_lane(own.first, lane)};
     return true;
   }
 };

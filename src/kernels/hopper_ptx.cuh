@@ -16,12 +16,6 @@ DEVICE void prefetch_tensor_map(const void *map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-/* A launch's parameters are in no cache yet, and their first reader would wait for each line in
- * turn. So idle warps read one each. The test only keeps the read alive. */
-DEVICE void prefetch_parameter(const void *parameter, int line) {
-  if (static_cast<const uint32_t *>(parameter)[16 * line] == UINT32_MAX - 1) __nanosleep(0);
-}
-
 template <int REGISTERS>
 DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
@@ -53,10 +47,12 @@ DEVICE void sync_threads(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
 }
 
-DEVICE void add_to_global(f32 *to, float4 values) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(values.x),
-               "f"(values.y), "f"(values.z), "f"(values.w)
-               : "memory");
+DEVICE void add_to_global_if(bool wanted, f32 *to, float4 values) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::
+          "l"(to),
+      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(static_cast<int>(wanted))
+      : "memory");
 }
 
 /* Right to about 11 bits. */

@@ -29,6 +29,7 @@ DEVICE bool add_k_parts(Sum *sums, int used, uint32_t parts, void *memory, uint3
         if (at >= used) break;
         Piece piece;
 #pragma unroll
+        /* NOLINTNEXTLINE(*uninitialized*): the used sums are set */
         for (int i = 0; i < RUN; ++i) piece.values[i] = sums[at + i];
         to[at / RUN * THREADS] = piece;
       }
@@ -40,6 +41,7 @@ DEVICE bool add_k_parts(Sum *sums, int used, uint32_t parts, void *memory, uint3
         if (at >= used) break;
         const Piece piece = inbox[at / RUN * THREADS];
 #pragma unroll
+        /* NOLINTNEXTLINE(*uninitialized*): the used sums are set */
         for (int i = 0; i < RUN; ++i) sums[at + i] += piece.values[i];
       }
     }

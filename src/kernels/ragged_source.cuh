@@ -148,7 +148,7 @@ struct RaggedSource {
   bool is_found = false;
 
   DEVICE explicit RaggedSource(const covey_ragged_launch &parameter)
-      : launch(parameter), walk{parameter, {0, 0, 0}, {}} {}
+      : launch(parameter), walk{parameter, {0, 0, 0}, {}, 0} {}
 
   DEVICE uint32_t k_parts() const { return launch.product.k_parts; }
 
@@ -192,7 +192,7 @@ struct RaggedSource {
       if (current < launch.product.most_jobs || blockIdx.x == 0) {
         /* The index is 0. Not knowing that, the compiler keeps nothing of the walk in registers
          * through the main loop. */
-        GroupWalk fresh = {(&launch)[current < 0], cursor.window, {}};
+        GroupWalk fresh = {(&launch)[current < 0], cursor.window, {}, 0};
         fresh.read_window();
         is_found = fresh.find(current, found);
         cursor.window = fresh.cursor;

@@ -3,7 +3,8 @@
  * A block is persistent. Its scheduler walks the source, its producer thread loads A and B into a
  * ring of stages, and its two consumer warpgroups each multiply 64 of a tile's rows by up to 256
  * columns. The two blocks of a pair take neighbouring tiles of one product in step, and each loads
- * half of the operand that they share for both. */
+ * half of the operand that they share for both; or, where a cluster shares one tile, a part of its
+ * K. */
 #pragma once
 
 #include "kernels/k_parts.cuh"

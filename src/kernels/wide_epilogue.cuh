@@ -81,6 +81,7 @@ DEVICE void finish_transposed(const WideTile &tile, const f32 *sums, Warpgroup g
 #pragma unroll
       for (int at = 0; at < BOX_SUMS; ++at) {
         const int row = lane % 4 * 2 + at % 2, col = 16 * group.warp + lane / 4 + at / 2 % 2 * 8;
+        /* NOLINTNEXTLINE(*uninitialized*): unset past the width, never stored */
         staged<f32>(all, row, col)[at / 4 * 8 * STAGING_PITCH] = sums[fixed * BOX_SUMS + at];
       }
     }

@@ -11,7 +11,6 @@
 #include "base/attention_call.h"
 #include "schedule/table.h"
 
-/* In the order of launch. */
 typedef enum covey_attention_kernel {
   COVEY_HOPPER_256,
   COVEY_HOPPER_128,
@@ -20,7 +19,7 @@ typedef enum covey_attention_kernel {
   COVEY_ATTENTION_KERNEL_COUNT
 } covey_attention_kernel;
 
-/* In the order of launch. A backward call has either the third, or the two after it. */
+/* In the order of launch. A problem has either the third, or the two after it. */
 typedef enum covey_attention_pass {
   COVEY_FORWARD,
   COVEY_DELTAS,        /* Writes each query's delta to scratch, and clears its sums there. */

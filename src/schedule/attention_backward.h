@@ -15,7 +15,7 @@
 #include "schedule/attention.h"
 
 enum {
-  /* Up to this many keys are one tile, which may as well work out each delta where it needs it. */
+  /* With up to this many keys, few tiles need a query's delta, and each works it out. */
   COVEY_KEYS_WITHOUT_SCRATCH = 128,
   COVEY_HELPER_THREADS = 128, /* Of the kernels before and after. */
   COVEY_HELPER_ROWS = 64      /* What a block of theirs takes at a time. */

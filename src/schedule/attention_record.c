@@ -164,8 +164,10 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
 
   const int64_t rows = p->queries * p->heads, reach = (int64_t)call->mask.left + call->mask.right;
   const bool has_deltas = has_scores && p->keys > COVEY_KEYS_WITHOUT_SCRATCH;
+  /* The fused kernel cannot keep out the NaN of first keys that no query sees. */
+  const bool sees_first_key = call->mask.top_left || call->mask.left == COVEY_ALL_KEYS;
   const bool fuses =
-      kernel == COVEY_HOPPER_128 && !call->deterministic &&
+      kernel == COVEY_HOPPER_128 && sees_first_key && !call->deterministic &&
       covey_min(p->keys / covey_sequences_of(call->packing), reach) >= LEAST_KEYS_TO_FUSE;
   /* NOLINTBEGIN(performance-no-int-to-ptr): the same sums first find the scratch's size */
   if (has_deltas) record->deltas = (void *)take(scratch, rows * (call->dtype == COVEY_F64 ? 8 : 4));

@@ -102,3 +102,26 @@ def test_list_members_with_few_keys_take_no_scratch(dim):
     )
     Q, K, V = map(as_leaves, as_lists(*operands))
     assert scratch_bytes(covey.attention(Q, K, V), Q + K + V) == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "unseen"),
+    [
+        ({"causal": "top_left"}, slice(3100, None)),
+        ({"causal": True, "window": (3500, 0)}, slice(0, 1400)),
+    ],
+)
+def test_nan_in_keys_that_no_query_sees_stays_out_of_long_gradients(options, unseen):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(n, 1, 128, device="cuda").bfloat16() for n in (3100, 8000, 8000))
+    k[unseen] = v[unseen] = torch.nan
+    leaves = [tensor.requires_grad_() for tensor in (q, k, v)]
+    gradients = []
+    for deterministic in (False, True):
+        [out] = covey.attention([q], [k], [v], deterministic=deterministic, **options)
+        gradients.append(torch.autograd.grad(out, leaves, torch.ones_like(out)))
+    for fast, ordered in zip(*gradients, strict=True):
+        assert fast.isfinite().all()
+        torch.testing.assert_close(fast, ordered)
+    assert not gradients[0][1][unseen].any()
+    assert not gradients[0][2][unseen].any()

@@ -86,9 +86,9 @@ DEVICE void round_q_sums(const covey_backward_record &record, int first, int hea
   extern "C" __global__ void __launch_bounds__(COVEY_HELPER_THREADS, 6)                            \
       covey_attention_general_##element##_##pass(                                                  \
           const __grid_constant__ BackwardParameter parameter) {                                   \
-    for_all_rows(parameter.table, [](auto &&...row) { work<element>(row...); });                   \
+    for_all_rows(parameter.table(), [](auto &&...row) { (work)(row...); });                        \
   }
 
 #define COVEY_DEFINE_BACKWARD_HELPERS(element)                                                     \
-  COVEY_DEFINE_BACKWARD_HELPER(element, DELTAS, find_deltas)                                       \
-  COVEY_DEFINE_BACKWARD_HELPER(element, ROUNDING, round_q_sums)
+  COVEY_DEFINE_BACKWARD_HELPER(element, DELTAS, find_deltas<element>)                              \
+  COVEY_DEFINE_BACKWARD_HELPER(element, ROUNDING, round_q_sums<element>)

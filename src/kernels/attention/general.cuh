@@ -86,5 +86,5 @@ DEVICE void run_general_attention(const covey_attention_table &table) {
   extern "C" __global__ void __launch_bounds__(GENERAL_THREADS, 2)                                 \
       covey_attention_general_##element##_##size(                                                  \
           const __grid_constant__ AttentionParameter_##size parameter) {                           \
-    run_general_attention<element>(parameter.table);                                               \
+    run_general_attention<element>(parameter.table());                                             \
   }

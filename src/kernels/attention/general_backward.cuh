@@ -84,8 +84,11 @@ struct GeneralGradient {
                transposed = table.rows_are_keys;
     const RowMasks masks = {table.mask, record.first, tile, 0, top};
     QueryTerms<Sum> own[2] = {};
-    if (!transposed && tile.keys.end > tile.keys.first)
-      own[0] = row_terms<Element>(masks, 0), own[1] = row_terms<Element>(masks, 1);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (!transposed && tile.keys.end > tile.keys.first)
+        own[half] = terms_of_row<Element>(record.first, tile, 0, top + lane_index() / 4 + 8 * half);
+    }
     Sum sums[PIECE / 2] = {};
     bool has_loaded_rows = false;
 
@@ -155,5 +158,5 @@ DEVICE void run_general_backward(const covey_attention_table &table) {
   extern "C" __global__ void __launch_bounds__(GENERAL_THREADS, 2)                                 \
       covey_attention_general_##element##_GRADIENTS(                                               \
           const __grid_constant__ BackwardParameter parameter) {                                   \
-    run_general_backward<element>(parameter.table);                                                \
+    run_general_backward<element>(parameter.table());                                              \
   }

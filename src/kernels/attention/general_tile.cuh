@@ -33,6 +33,7 @@ struct Rows {
       const int valid = start ? length : 0;
       for (int element = static_cast<int>(threadIdx.x) % LANES * CHUNK;
            element < (length + 15) / 16 * 16; element += LANES * CHUNK) {
+        /* NOLINTNEXTLINE(*NullPointerArithm): a row of zeros is not read */
         load_chunk(at(row, element), in_global_memory(start + (first + element) * stride), stride,
                    valid - element);
       }

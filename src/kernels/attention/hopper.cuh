@@ -11,8 +11,6 @@
 template <class Element, class Shared>
 struct Band {
   static constexpr int SCORES = Shared::KEYS / 2, SUMS = Shared::DIM / 2;
-  /* Where it fits in registers, Q need not be read from shared memory at each step. */
-  static constexpr bool HOLDS_Q = Shared::DIM == 128;
   /* Whether the softmax takes its short cut, which needs registers for scores and weights at once.
    */
   static constexpr bool LOWERS = Shared::DIM == 128;
@@ -27,37 +25,12 @@ struct Band {
   Softmax<f32> softmax = {};
   f32 sums[SUMS] = {};
 
-  uint32_t q[HOLDS_Q ? Shared::DIM / 16 : 1][4] = {};
-
   /* The short cut has scores scaled before the softmax sees them. */
   DEVICE f32 softmax_factor() const { return LOWERS ? 1 : log2_factor; }
 
-  /* Spare rows, which TMA leaves as they were, become zeros: the short cut is a warp's choice. */
-  DEVICE void read_q() {
-    const int lane = lane_index();
-    const int rows_left = masks.record.pack * masks.record.band_tokens - masks.top - lane / 4;
-    const uint32_t line = shared_address(rows) + (16 * warp_in_band() + lane % 16) * LINE_BYTES;
-#pragma unroll
-    for (int slice = 0; slice < Shared::DIM / 16; ++slice) {
-      const int chunk = slice % 4 * 2 + lane / 16;
-      load_matrices<false>(q[slice], line + slice / 4 * COVEY_BAND_ROWS * LINE_BYTES +
-                                         (chunk ^ lane % 8) * 16);
-#pragma unroll
-      for (int at = 0; at < 4; ++at) q[slice][at] = at % 2 * 8 < rows_left ? q[slice][at] : 0;
-    }
-  }
-
   DEVICE void start_scores(f32 *scores, KeyRing stage) const {
     wgmma_fence();
-    if constexpr (HOLDS_Q) {
-      const uint64_t k = wgmma_descriptor(shared_address(shared.stages[stage.stage()]), 0);
-#pragma unroll
-      for (int slice = 0; slice < Shared::DIM / 16; ++slice)
-        wgmma_from_registers<Element, Shared::KEYS, true>(
-            scores, q[slice], k + slice_at(slice, Shared::KEYS), slice > 0);
-    } else {
-      multiply_rows<Element, Shared>(scores, rows, shared.stages[stage.stage()]);
-    }
+    multiply_rows<Element, Shared>(scores, rows, shared.stages[stage.stage()]);
     wgmma_commit();
   }
 
@@ -122,7 +95,8 @@ struct Band {
   DEVICE void overlapped_steps(KeyRing &ring, int steps, int key) {
     f32 scores[SCORES];
     Weights weights;
-    if constexpr (HOLDS_Q) read_q();
+    const int rows_left =
+        masks.record.pack * masks.record.band_tokens - masks.top - lane_index() / 4;
     KeyRing k = shared.next_stage(ring);
     start_scores(scores, k);
     finish_scores<0>(scores, k);
@@ -138,7 +112,7 @@ struct Band {
       finish_sums(v);
       /* Its branch also keeps ptxas from putting off V's release until after the exponentials. */
       masks.hide<SCORES>(scores, key -= Shared::KEYS);
-      if (!LOWERS || !softmax.weigh_lowered<Element, SCORES>(scores, weights)) {
+      if (!LOWERS || !softmax.weigh_lowered<Element, SCORES>(scores, weights, rows_left)) {
         weigh(scores, weights);
         softmax.shrink_sums<SUMS>(sums);
       }
@@ -178,7 +152,7 @@ struct Band {
 
   DEVICE void stage_output() {
     softmax.normalise<SUMS>(sums);
-    if (!HOLDS_Q) sync_threads<128>(1 + band); /* All four warps have finished with Q. */
+    sync_threads<128>(1 + band); /* All four warps have finished with Q. */
     stage_rows<Element, SUMS>(sums, rows);
   }
 };
@@ -267,5 +241,5 @@ DEVICE void run_hopper_attention(const covey_attention_table &table) {
       covey_attention_hopper_##dim##_##element##_##size(                                           \
           const __grid_constant__ AttentionParameter_##size parameter) {                           \
     run_hopper_attention<element, HopperShared<COVEY_FORWARD, COVEY_HOPPER_##dim>>(                \
-        parameter.table);                                                                          \
+        parameter.table());                                                                        \
   }

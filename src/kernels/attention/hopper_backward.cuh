@@ -104,10 +104,9 @@ struct BandGradients {
     release_step(first);
   }
 
-  /* For steps > 0. Each step calls before_sums(its rounded slopes) and after_sums(its first
-   * column). */
-  template <class Before, class After>
-  DEVICE void run_steps(KeyRing &ring, int steps, int key, Before before_sums, After after_sums) {
+  /* For steps > 0. `also` is a QuerySums, or does nothing. */
+  template <class Also>
+  DEVICE void run_steps(KeyRing &ring, int steps, int key, Also &also) {
     KeyRing last = ring;
     int step = 0;
 #pragma unroll 1
@@ -119,10 +118,13 @@ struct BandGradients {
       wgmma_wait<0>();
       if (RUNS_AHEAD && step > 0) release_step(last);
       weigh(scores, slopes, first, key, weights, rounded_slopes);
-      before_sums(rounded_slopes);
+      f32 more[Also::SUMS];
+      also.share(rounded_slopes);
+      also.start(more);
       start_sums(weights, rounded_slopes, first, second);
+      also.template finish<1>(more);
+      also.owe(key);
       if constexpr (!RUNS_AHEAD) finish_sums(first);
-      after_sums(key);
       last = first;
       key += KEYS;
     } while (++step < steps);
@@ -147,13 +149,16 @@ template <class Element, class Shared>
 struct QuerySums {
   static_assert(Shared::PANELS == Shared::BANDS && Shared::KEYS == COVEY_BAND_ROWS &&
                 Shared::BUFFERS == 1);
+  static constexpr int SUMS = PANEL_DIM / 2;
   Shared &shared;
   const covey_attention_tile &tile;
   const covey_backward_record &record;
   const int band;
   Ring<Shared::SLOPE_BUFFERS> &buffer; /* For the next step's slopes. */
   uint32_t &shared_steps;              /* So far, in all tiles. */
-  int owed_head = -1, owed_key = 0;
+  int head = 0;
+  /* The step that is owed. At first it is one without queries. */
+  int owed_head = 0, owed_key = COVEY_ALL_KEYS;
   uint32_t owed_buffer = 0, latest_buffer = 0;
 
   DEVICE void wait_for_last_slopes() const { wait(&shared.slopes_full, (shared_steps - 1) % 2); }
@@ -169,10 +174,7 @@ struct QuerySums {
     ++shared_steps;
   }
 
-  /* Adds the owed step's part to the sums in scratch. */
-  DEVICE void pay() const {
-    if (owed_head < 0) return;
-    f32 sums[32];
+  DEVICE void start(f32 *sums) const {
     const uint64_t a = wgmma_descriptor(shared_address(shared.slopes[owed_buffer]), 0);
     const uint64_t b = wgmma_descriptor(fresh(shared_address(shared.bands[0][0][0][band])), 0);
     wgmma_fence();
@@ -184,26 +186,41 @@ struct QuerySums {
                                               slice > 0);
     }
     wgmma_commit();
+  }
+
+  /* Adds the owed step's part to the sums in scratch, while PENDING later groups run on. */
+  template <int PENDING>
+  DEVICE void finish(f32 *sums) const {
     const int lane = lane_index(), pitch = covey_q_sums_pitch(record.first.dim);
     const int query = owed_key + 16 * warp_in_band() + lane / 4;
     const int64_t row = int64_t{owed_head} * record.first.keys + tile.sequence.first_key + query;
     f32 *to = record.q_sums + row * pitch + PANEL_DIM * band + lane % 4 * 4;
-    wgmma_wait<0>();
-    pin_registers<32>(sums);
+    const int queries_left = tile.keys.end - query;
+    wgmma_wait<PENDING>();
+    pin_registers<SUMS>(sums);
 #pragma unroll
     for (int half = 0; half < 2; ++half, to += 8 * pitch) {
 #pragma unroll
       for (int sixteen = 0; sixteen < 4; ++sixteen) {
         const f32 *from = sums + 8 * sixteen + 2 * half;
-        if (query + 8 * half < tile.keys.end && PANEL_DIM * band + 16 * sixteen < pitch)
-          add_to_global(to + 16 * sixteen, {from[0], from[1], from[4], from[5]});
+        add_to_global_if(8 * half < queries_left && PANEL_DIM * band + 16 * sixteen < pitch,
+                         to + 16 * sixteen, {from[0], from[1], from[4], from[5]});
       }
     }
   }
 
-  DEVICE void owe(int head, int key) {
-    owed_head = head, owed_key = key, owed_buffer = latest_buffer;
-  }
+  DEVICE void owe(int key) { owed_head = head, owed_key = key, owed_buffer = latest_buffer; }
+};
+
+/* In place of QuerySums. */
+struct NothingMore {
+  static constexpr int SUMS = 1;
+  template <class Slopes>
+  DEVICE void share(const Slopes & /* slopes */) const {}
+  DEVICE void start(f32 * /* sums */) const {}
+  template <int PENDING>
+  DEVICE void finish(f32 * /* sums */) const {}
+  DEVICE void owe(int /* key */) const {}
 };
 
 /* What a consumer warp keeps from tile to tile, where it adds up d_q too. */
@@ -229,37 +246,40 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
   }
   Band work = {shared,
                rows,
-               {table.mask, record, tile, band, warp_uniform(16 * warp_in_band()), Shared::FUSES},
+               {table.mask, record, tile, band, warp_uniform(16 * warp_in_band()), Shared::FUSES,
+                Band::RUNS_AHEAD},
                record.log2_factor,
                record.cap_scale,
                warp_uniform(tile.head % Shared::PIECES * Band::OUT_DIM / PANEL_DIM)};
   if constexpr (!Band::ROWS_ARE_KEYS) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      work.own[half] = in_bits(row_terms<Element>(work.masks, half));
+      work.own[half] =
+          shared.row_terms[(&tile - shared.notices) % Shared::BUFFERS]
+                          [COVEY_BAND_ROWS * band + work.masks.top + lane_index() / 4 + 8 * half];
   }
 
   if constexpr (Shared::FUSES) {
     QuerySums<Element, Shared> d_q = {shared, tile, backward, band, counts.buffer, counts.steps};
 #pragma unroll 1
-    for (int head = warp_uniform(tile.head) * heads, end = head + heads; head < end; ++head) {
-      work.run_steps(
-          ring, steps, warp_uniform(tile.keys.first),
-          [&](const auto &slopes) { d_q.share(slopes); },
-          [&](int key) { d_q.pay(), d_q.owe(head, key); });
+    for (int head = 0; head < heads; ++head) {
+      d_q.head = warp_uniform(tile.head) * heads + head;
+      work.run_steps(ring, steps, warp_uniform(tile.keys.first), d_q);
     }
+    f32 last[decltype(d_q)::SUMS];
     d_q.wait_for_last_slopes();
-    d_q.pay();
+    d_q.start(last);
+    d_q.template finish<0>(last);
     sync_threads<256>(1); /* Both warpgroups have finished with k. */
   } else {
     const covey_key_range own = steps_of_band<Shared::KEYS>(table, record, tile, band);
-    const auto nothing = [](auto &&...) {};
+    const NothingMore nothing;
 #pragma unroll 1
     for (int head = 0; head < heads; ++head) {
       shared.skip(ring, own.first);
       if (own.end > own.first)
         work.run_steps(ring, own.end - own.first,
-                       warp_uniform(tile.keys.first) + own.first * Shared::KEYS, nothing, nothing);
+                       warp_uniform(tile.keys.first) + own.first * Shared::KEYS, nothing);
       shared.skip(ring, steps - own.end);
     }
     sync_threads<128>(1 + band); /* All four warps have finished with the rows. */
@@ -329,6 +349,30 @@ DEVICE void load_column_terms(const covey_attention_table &table, Shared &shared
       });
 }
 
+/* By two warps, a band each, where the rows are queries. Their terms count as part of the rows. */
+template <class Element, class Shared>
+DEVICE void load_row_terms(const covey_attention_table &table, Shared &shared, int band) {
+  for (uint32_t index = 0;; ++index) {
+    const covey_attention_tile *tile = posted_tile(shared, index);
+    const uint32_t buffer = index % Shared::BUFFERS;
+    QueryTerms<f32> terms[COVEY_BAND_ROWS / 32] = {};
+#pragma unroll
+    for (int at = 0; at < COVEY_BAND_ROWS / 32; ++at) {
+      if (tile)
+        terms[at] = terms_of_row<Element>(record_of(table, tile->sequence), *tile, band,
+                                          32 * at + lane_index());
+    }
+    wait(&shared.out_full[buffer], (index / Shared::BUFFERS + 1) % 2); /* The buffer's last tile. */
+#pragma unroll
+    for (int at = 0; at < COVEY_BAND_ROWS / 32; ++at)
+      shared.row_terms[buffer][COVEY_BAND_ROWS * band + 32 * at + lane_index()] =
+          in_bits(terms[at]);
+    __syncwarp();
+    release(&shared.rows_full[buffer]);
+    if (!tile) return;
+  }
+}
+
 template <class Element, class Shared>
 DEVICE void run_hopper_backward(const covey_attention_table &table) {
   static_assert(Shared::STAGES % 2 == 0);
@@ -337,8 +381,11 @@ DEVICE void run_hopper_backward(const covey_attention_table &table) {
       table,
       [&](Shared &shared, int loader) {
         if (loader == 0 && elect_one_lane()) load_columns(table, shared);
-        if (loader == 1 && covey_rows_are_keys(Shared::PASS))
-          load_column_terms<Element>(table, shared);
+        if constexpr (covey_rows_are_keys(Shared::PASS)) {
+          if (loader == 1) load_column_terms<Element>(table, shared);
+        } else {
+          if (loader > 0) load_row_terms<Element>(table, shared, loader - 1);
+        }
       },
       [&](auto &&...work) { find_gradients<Element>(table, counts, work...); });
 }
@@ -348,5 +395,6 @@ DEVICE void run_hopper_backward(const covey_attention_table &table) {
       covey_attention_shape_of(COVEY_##pass, COVEY_HOPPER_##dim).threads, 1)                       \
       covey_attention_hopper_##dim##_##element##_##pass(                                           \
           const __grid_constant__ BackwardParameter parameter) {                                   \
-    run_hopper_backward<element, HopperShared<COVEY_##pass, COVEY_HOPPER_##dim>>(parameter.table); \
+    run_hopper_backward<element, HopperShared<COVEY_##pass, COVEY_HOPPER_##dim>>(                  \
+        parameter.table());                                                                        \
   }

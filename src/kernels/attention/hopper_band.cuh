@@ -28,7 +28,8 @@ DEVICE constexpr int slice_at(int slice, int lines) {
   return slice / 4 * lines * LINE_BYTES / 16 + slice % 4 * 2;
 }
 
-/* Starts scores = a band's rows times a stage's columns, as part of a group. */
+/* Starts scores = a band's rows times a stage's columns, as part of a group. Holding the rows in
+ * registers would gain 2%, but ptxas 13.0 may then overwrite them while later steps need them. */
 template <class Element, class Shared>
 DEVICE void multiply_rows(f32 *scores, const BandPanel *rows,
                           const typename Shared::Step &columns) {

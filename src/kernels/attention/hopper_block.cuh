@@ -17,14 +17,15 @@ struct HopperShared {
   static constexpr int DIM = SHAPE.dim, KEYS = SHAPE.keys, BANDS = SHAPE.bands;
   static constexpr int PANELS = DIM / PANEL_DIM, CONSUMER_WARPS = 4 * BANDS;
   static constexpr int PIECES = covey_pieces_of(PASS, KERNEL), OPERANDS = IS_FORWARD ? 1 : 2;
-  /* As many as fit. With two buffers, a tile's rows arrive while the last tile runs. */
-  static constexpr int STAGES = (DIM == 64 ? 8 : 5) + (IS_FORWARD ? 0 : (DIM == 64 ? 8 : 1));
-  static constexpr int BUFFERS = DIM == 256 || FUSES ? 1 : 2;
+  /* As many as fit. With more buffers, a tile's rows arrive while earlier tiles run. */
+  static constexpr int STAGES = DIM == 64 ? 8 : (IS_FORWARD ? 5 : 6);
+  static constexpr int BUFFERS = DIM == 256 || FUSES ? 1 : (DIM == 64 && !IS_FORWARD ? 4 : 2);
   /* A block that has a multiprocessor to itself must overlap its own work, and has the registers
    * to. */
   static constexpr bool OVERLAPS = SHAPE.blocks_per_multiprocessor == 1;
-  /* Consumers get the rest of the 64K, which at dim 64 is more than they need. */
-  static constexpr int LOADER_REGISTERS = DIM == 64 ? 88 : 56;
+  /* Consumers get the rest of the 64K, and need all they can get if they have 128 sums. */
+  static constexpr bool IS_TIGHT = DIM * (1 + covey_rows_are_keys(PASS)) >= 256;
+  static constexpr int LOADER_REGISTERS = IS_TIGHT ? 56 : 88;
   static constexpr int NOTICES = 2 * BUFFERS, SLOPE_BUFFERS = 3;
 
   using Tiles = RowTiles<PASS, KERNEL>;
@@ -37,8 +38,11 @@ struct HopperShared {
     char slopes[SLOPE_BUFFERS][BANDS][FUSES ? sizeof(BandPanel) : 16];
     float2 largest[IS_FORWARD ? 32 * CONSUMER_WARPS : 1]; /* For the blocks that share the tile. */
   };
-  alignas(16) float2
-      columns[STAGES / 2][covey_rows_are_keys(PASS) ? KEYS : 2]; /* lse in bits, and delta. */
+  /* Queries' lse in bits, and their delta. */
+  union {
+    alignas(16) float2 columns[STAGES / 2][covey_rows_are_keys(PASS) ? KEYS : 2];
+    float2 row_terms[BUFFERS][PASS == COVEY_QUERY_GRADIENT ? BANDS * COVEY_BAND_ROWS : 1];
+  };
   covey_attention_tile notices[NOTICES]; /* No queries after the last tile. */
   /* Those that loaders arrive at, and those that each consumer warp does. */
   uint64_t posted[NOTICES], rows_full[BUFFERS], full[STAGES];
@@ -50,10 +54,11 @@ struct HopperShared {
     auto *barriers = reinterpret_cast<uint64_t *>(reinterpret_cast<char *>(this) +
                                                   offsetof(HopperShared, posted));
     for (int at = lane_index(); at < ALL; at += 32) {
-      /* Where columns have terms, a second loader arrives at each step's second stage. */
-      const bool has_terms =
-          covey_rows_are_keys(PASS) && at >= SINGLE - STAGES && (SINGLE - at) % 2;
-      ptx::mbarrier_init(barriers + at, at < SINGLE ? 1 + has_terms : CONSUMER_WARPS);
+      /* The loaders of terms arrive too: one at each step's second stage, or two at the rows. */
+      int loaders = 1;
+      if (covey_rows_are_keys(PASS) && at >= SINGLE - STAGES) loaders += (SINGLE - at) % 2;
+      if (PASS == COVEY_QUERY_GRADIENT && at >= NOTICES && at < SINGLE - STAGES) loaders += BANDS;
+      ptx::mbarrier_init(barriers + at, at < SINGLE ? loaders : CONSUMER_WARPS);
     }
     ptx::fence_proxy_async(ptx::space_shared); /* TMA signals some through the async proxy. */
   }
@@ -153,6 +158,9 @@ DEVICE void load_rows(const covey_attention_table &table, Shared &shared, uint32
   const covey_attention_record &record = record_of(table, tile.sequence);
   const covey_backward_record &backward = *covey_backward_of(&record);
   const int bands = Shared::FUSES ? Shared::BANDS : bands_of(record, tile);
+  int end = tile.sequence.queries;
+  /* d_q is summed over all of a tile's keys, so those that no query sees must be zeros, not NaN. */
+  if (Shared::FUSES && table.mask.top_left) end = min(end, tile.sequence.keys + table.mask.left);
   uint64_t *landed = &shared.rows_full[index % Shared::BUFFERS];
   expect_bytes(landed, bands * Shared::OPERANDS * Shared::PANELS * record.pack *
                            record.band_tokens * LINE_BYTES);
@@ -161,7 +169,7 @@ DEVICE void load_rows(const covey_attention_table &table, Shared &shared, uint32
     const MappedTokens rows(table, operand ? backward.second_map : record.maps[COVEY_MAP_Q],
                             operand ? backward.second : record.q, tile.head / Shared::PIECES,
                             tile.sequence.first_query + tile.token,
-                            record.q.data ? tile.sequence.queries - tile.token : 0);
+                            record.q.data ? max(end - tile.token, 0) : 0);
 #pragma unroll 1
     for (int at = 0; at < bands * Shared::PANELS; ++at) {
       const int band = at / Shared::PANELS, panel = at % Shared::PANELS;
@@ -200,10 +208,20 @@ DEVICE void store_rows(const covey_attention_table &table, Shared &shared, uint3
 template <class Shared>
 DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
   TileSource<Shared> source = {{table}};
-  begin_launch(table.follows);
-  for (uint32_t index = 0;; ++index) {
+  /* Finding the first tile takes two microseconds, which a block that starts early has to spare. */
+  source.walk.guesses = !Shared::IS_TIGHT && source.walk.may_guess() && !table.deals_by_cost;
+  if (!source.walk.guesses) begin_launch(table.follows);
+  for (uint32_t index = 0;;) {
     covey_attention_tile tile = {};
     const bool has_tile = source.next(tile);
+    if (source.walk.guesses) {
+      begin_launch(table.follows);
+      if (!source.walk.confirm_guess()) {
+        source.turn = 0;
+        source.owes_second_tile = false;
+        continue;
+      }
+    }
     if (lane_index() == 0) {
       shared.notices[index % Shared::NOTICES] = tile;
       ptx::mbarrier_arrive(&shared.posted[index % Shared::NOTICES]);
@@ -220,12 +238,15 @@ DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
         load_rows(table, shared, index);
       } else {
         ptx::mbarrier_arrive(&shared.rows_full[index % Shared::BUFFERS]);
-        if (Shared::BUFFERS > 1 && index > 0) store_rows(table, shared, index - 1);
+#pragma unroll 1
+        for (uint32_t left = min(index, Shared::BUFFERS - 1U); left > 0; --left)
+          store_rows(table, shared, index - left);
         end_launch(table.follows);
       }
     }
     __syncwarp();
     if (!has_tile) return;
+    ++index;
   }
 }
 
@@ -252,7 +273,6 @@ DEVICE void run_block(const covey_attention_table &table, Produce produce, Consu
   if (warp == 2 && lane_index() < COVEY_ATTENTION_MAPS) {
     prefetch_tensor_map(map_of(table, covey_attention_record_at(&table, 0)->maps[lane_index()]));
   }
-  if (warp > 2) prefetch_parameter(&table, warp - 3);
   __syncthreads();
 
   if (warp >= Shared::CONSUMER_WARPS) {

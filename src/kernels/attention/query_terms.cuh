@@ -65,11 +65,11 @@ DEVICE QueryTerms<Real<Element>> query_terms(const covey_backward_record &record
   return {lse, delta_of(record, dot, token, head)};
 }
 
-/* Of the query that a lane's row `half` is. */
+/* Of a band's row, where the rows are queries. */
 template <class Element>
-DEVICE QueryTerms<Real<Element>> row_terms(const RowMasks &masks, int half) {
-  const Row row =
-      row_of(masks.record, masks.tile, masks.band, masks.top + lane_index() / 4 + 8 * half);
-  return query_terms<Element>(*covey_backward_of(&masks.record), false, row.exists,
-                              masks.tile.sequence.first_query + row.token, row.head);
+DEVICE QueryTerms<Real<Element>> terms_of_row(const covey_attention_record &record,
+                                              const covey_attention_tile &tile, int band, int at) {
+  const Row row = row_of(record, tile, band, at);
+  return query_terms<Element>(*covey_backward_of(&record), false, row.exists,
+                              tile.sequence.first_query + row.token, row.head);
 }

@@ -7,9 +7,12 @@
 
 /* A table passed by value. */
 template <int BYTES>
-struct AttentionParameter {
-  covey_attention_table table;
-  unsigned char rest[BYTES - sizeof(covey_attention_table)];
+struct alignas(covey_attention_table) AttentionParameter {
+  unsigned char bytes[BYTES];
+
+  DEVICE const covey_attention_table &table() const {
+    return *reinterpret_cast<const covey_attention_table *>(bytes);
+  }
 };
 
 using AttentionParameter_SMALL = AttentionParameter<COVEY_SMALL_ATTENTION_TABLE>;
@@ -36,7 +39,7 @@ struct SequenceCursor {
 /* Lane l's is sequence l of the window. `next` becomes the window after it. Block 0 reports what
  * had to be clamped. */
 DEVICE covey_sequence read_sequences(const covey_attention_table &table, SequenceCursor window,
-                                     bool takes_unused, SequenceCursor &next) {
+                                     bool takes_unused, bool reports, SequenceCursor &next) {
   const int32_t index = window.sequence + lane_index();
   const covey_packing &packing = table.packing;
   next = {window.sequence + 32, 0, 0};
@@ -45,7 +48,7 @@ DEVICE covey_sequence read_sequences(const covey_attention_table &table, Sequenc
     const covey_attention_record &record = *covey_attention_record_at(&table, index);
     return {index, 0, record.queries, 0, record.keys};
   }
-  uint64_t *flag = blockIdx.x == 0 ? table.error_flag : nullptr;
+  uint64_t *flag = reports && blockIdx.x == 0 ? table.error_flag : nullptr;
   const bool is_sequence = index > 0 && index < packing.queries.count;
   const bool has_used = is_sequence && packing.used_keys.data;
   /* All three loads start before any is waited for. */
@@ -87,6 +90,7 @@ template <class Work>
 struct SequenceWalk {
   const covey_attention_table &table;
   SequenceCursor next = {0, 0, 0};
+  bool guesses = false; /* The offsets may not be final yet. */
   int sweep = 0;
   /* This lane's: */
   covey_sequence sequence = {};
@@ -103,13 +107,34 @@ struct SequenceWalk {
         if (sweep >= COVEY_SWEEPS + table.has_unused_rows) return -1;
         next = {0, 0, 0};
       }
-      sequence = read_sequences(table, next, sweep == COVEY_SWEEPS, next);
+      sequence = read_sequences(table, next, sweep == COVEY_SWEEPS, !guesses, next);
       jobs = Work::jobs_of(table, sequence);
       if (table.sweep_keys > 0 && sweep < COVEY_SWEEPS &&
           covey_sweep_of(&table, sequence.keys) != sweep)
         jobs.each = 0;
       end = from_lane(end, 31) + running_sum(int64_t{jobs.each} * jobs.sets);
     }
+  }
+
+  /* Whether a first job may be looked for before the previous kernel has finished: all that it
+   * depends on must then be in one window. */
+  DEVICE bool may_guess() const {
+    return !table.packing.queries.ends ||
+           (table.sequences <= 32 && table.sweep_keys == 0 && !table.has_unused_rows);
+  }
+
+  /* Once the offsets are final. If they are not what was guessed from, the walk starts again. */
+  DEVICE bool confirm_guess() {
+    guesses = false;
+    if (!table.packing.queries.ends) return true;
+    drop_cached_data();
+    SequenceCursor unused;
+    const covey_sequence now = read_sequences(table, {0, 0, 0}, false, true, unused);
+    const bool holds = __all_sync(
+        ALL_LANES, now.first_query == sequence.first_query && now.queries == sequence.queries &&
+                       now.first_key == sequence.first_key && now.keys == sequence.keys);
+    if (!holds) next = {0, 0, 0}, sweep = 0, end = 0;
+    return holds;
   }
 
   /* Job `at` of the set of heads `set`. */
@@ -122,7 +147,7 @@ struct SequenceWalk {
     const int lane = seek(job);
     if (lane < 0) return false;
     const uint32_t each = from_lane(jobs.each, lane);
-    /* The limit on rows keeps a sequence's jobs under 2^32. */
+    /* A sequence's jobs are under 2^32: the limit on rows, or the size of d_k, sees to that. */
     const auto number =
         static_cast<uint32_t>(job - from_lane(end - int64_t{jobs.each} * jobs.sets, lane));
     const uint32_t set = covey_quotient(number, each);
@@ -146,13 +171,14 @@ struct SequenceDealer {
       clocks[at] = 32U * at + lane_index() < gridDim.x ? 0 : NEVER;
   }
 
-  /* This block's next job, or a number past the last. In a round, each block that is free before
-   * any could finish a job gets one. */
+  /* This block's next job, or a number past the last. In a round, each block that is free soon
+   * after the earliest gets one. */
   template <class Walk>
   DEVICE int64_t next_job(Walk &walk) {
     for (int lane; (lane = walk.seek(dealt)) >= 0;) {
       const uint32_t cost = from_lane(walk.jobs.cost, lane);
       const auto left = static_cast<uint32_t>(from_lane(walk.end, lane) - dealt);
+      const uint32_t soon = cost / 4 + 1;
       uint32_t earliest = NEVER, given = 0, own = NEVER;
 #pragma unroll
       for (const uint32_t clock : clocks) earliest = min(earliest, clock);
@@ -160,9 +186,9 @@ struct SequenceDealer {
 #pragma unroll
       for (int at = 0; at < PER_LANE; ++at) {
         if (clocks[at] != NEVER) clocks[at] -= earliest;
-        const uint32_t free = __ballot_sync(ALL_LANES, clocks[at] < cost);
+        const uint32_t free = __ballot_sync(ALL_LANES, clocks[at] < soon);
         const uint32_t rank = given + __popc(free & ((1U << lane_index()) - 1));
-        if (clocks[at] < cost && rank < left) {
+        if (clocks[at] < soon && rank < left) {
           clocks[at] += cost;
           if (32U * at + lane_index() == blockIdx.x) own = rank;
         }

@@ -43,6 +43,7 @@ DEVICE Row row_of(const covey_attention_record &record, const covey_attention_ti
 /* Row `token` of one head. */
 template <class Element, class Heads>
 DEVICE Element *row_start(const Heads &heads, int token, int head) {
+  /* NOLINTNEXTLINE(*NullPointerArithm): null only if rows are empty */
   return static_cast<Element *>(heads.data) + token * heads.token_stride + head * heads.head_stride;
 }
 
@@ -53,9 +54,15 @@ struct RowMasks {
   const covey_attention_tile &tile;
   int band, top;                 /* `top` is the warp's first row in the band. */
   bool hides_spare_rows = false; /* Those past the sequence's end, which most kernels just drop. */
+  bool keeps_own = false;        /* For kernels that have the registers. */
+  covey_key_range own[2] = {seen_by(lane_index() / 4), seen_by(lane_index() / 4 + 8)};
   covey_key_range common = {
-      warp_uniform(seen_by(15).first),
-      warp_uniform(hides_spare_rows ? min(seen_by(0).end, seen_by(15).end) : seen_by(0).end)};
+      from_lane(own[1].first, 31),
+      min(from_lane(own[0].end, 0), hides_spare_rows ? from_lane(own[1].end, 31) : COVEY_ALL_KEYS)};
+
+  DEVICE covey_key_range seen_by_own(int half) const {
+    return keeps_own ? own[half] : seen_by(lane_index() / 4 + 8 * half);
+  }
 
   DEVICE covey_key_range seen_by(int row) const {
     const int token = row_of(record, tile, band, top + row).token;
@@ -68,7 +75,7 @@ struct RowMasks {
   /* Multiplies a lane's sums; but a row that sees nothing becomes 0, even if it held NaN. */
   template <int COUNT, class Sum>
   DEVICE void scale_or_clear(Sum *sums, Sum factor) const {
-    const covey_key_range seen[2] = {seen_by(lane_index() / 4), seen_by(lane_index() / 4 + 8)};
+    const covey_key_range seen[2] = {seen_by_own(0), seen_by_own(1)};
 #pragma unroll
     for (int at = 0; at < COUNT; ++at)
       sums[at] = seen[half_of(at)].end > seen[half_of(at)].first ? factor * sums[at] : 0;
@@ -78,16 +85,16 @@ struct RowMasks {
   template <int COUNT, class Sum>
   DEVICE void hide(Sum *scores, int key) const {
     if (key >= common.first && key + 2 * COUNT <= common.end) return;
-    const int lane = lane_index(), own = key + lane % 4 * 2;
-    const covey_key_range seen[2] = {seen_by(lane / 4), seen_by(lane / 4 + 8)};
+    const int own_key = key + lane_index() % 4 * 2;
+    const covey_key_range seen[2] = {seen_by_own(0), seen_by_own(1)};
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) {
-      if (column_of(at) >= seen[half_of(at)].end - own) scores[at] = MINUS_INFINITY<Sum>;
+      if (column_of(at) >= seen[half_of(at)].end - own_key) scores[at] = MINUS_INFINITY<Sum>;
     }
     if (key >= common.first) return;
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) {
-      if (column_of(at) < seen[half_of(at)].first - own) scores[at] = MINUS_INFINITY<Sum>;
+      if (column_of(at) < seen[half_of(at)].first - own_key) scores[at] = MINUS_INFINITY<Sum>;
     }
   }
 };
@@ -100,11 +107,8 @@ struct Softmax {
   Sum total[2] = {};  /* Of this lane's weights. */
   Sum shrink[2] = {}; /* What the latest step multiplied all earlier weights by. */
 
-  static constexpr Sum MODEST = 1024; /* Up to here, an offset's rounding is too small to matter. */
-
-  static DEVICE bool are_modest(const Sum (&offsets)[2]) {
-    return fmax(fabs(offsets[0]), fabs(offsets[1])) <= MODEST;
-  }
+  /* Whether its rounding is too small to matter. */
+  static DEVICE bool is_modest(Sum offset) { return fabs(offset) <= 1024; }
 
   DEVICE void raise_largest(int half, Sum to, Sum log2_factor) {
     shrink[half] = to == largest[half] ? 1 : power_of_two((largest[half] - to) * log2_factor);
@@ -128,11 +132,11 @@ struct Softmax {
       if (peak == MINUS_INFINITY<Sum>) peak = 0; /* No key so far: the weights become 0, not NaN. */
       offsets[half] = peak * log2_factor;
     }
-    if (!FUSED || __any_sync(ALL_LANES, !are_modest(offsets))) {
+    if (!FUSED || __any_sync(ALL_LANES, !is_modest(offsets[0]) || !is_modest(offsets[1]))) {
       /* Row by row, since a band's spare rows hold anything and must not sway the others' bits. */
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const bool fuses = FUSED && fabs(offsets[half]) <= MODEST;
+        const bool fuses = FUSED && is_modest(offsets[half]);
         peaks[half] = fuses ? 0 : peaks[half];
         offsets[half] = fuses ? offsets[half] : 0;
       }
@@ -149,12 +153,13 @@ struct Softmax {
   /* The next two are a short cut for a softmax whose log2_factor is 1. The caller takes this from
    * each score, and they weigh against earlier steps' largest, which saves finding this step's and
    * shrinking the sums. */
-  DEVICE Sum lowering(int half) const { return are_modest(largest) ? largest[half] : 0; }
+  DEVICE Sum lowering(int half) const { return is_modest(largest[half]) ? largest[half] : 0; }
 
   /* Returns false if any of the warp's weights grew too large, or a row has no modest largest score
-   * yet. Then nothing is counted, and the lowering is undone. */
+   * yet. Then nothing is counted, and the lowering is undone. The band has `rows_left` rows from
+   * the lane's first on; its spare rows hold anything, and have no say. */
   template <class Element, int COUNT>
-  DEVICE bool weigh_lowered(f32 *scores, uint32_t (&weights)[COUNT / 8][4]) {
+  DEVICE bool weigh_lowered(f32 *scores, uint32_t (&weights)[COUNT / 8][4], int rows_left) {
     constexpr f32 MOST = 4096; /* Well within f16. */
     f32 added[2] = {};
 #pragma unroll
@@ -163,7 +168,10 @@ struct Softmax {
       added[half_of(at)] = at < 4 ? low + high : added[half_of(at)] + (low + high);
       weights[at / 8][at / 2 % 4] = round_pair<Element>(low, high);
     }
-    if (__all_sync(ALL_LANES, added[0] + added[1] <= MOST && are_modest(largest))) {
+    const auto passes = [&](int half) {
+      return 8 * half >= rows_left || (added[half] <= MOST && is_modest(largest[half]));
+    };
+    if (__all_sync(ALL_LANES, passes(0) && passes(1))) {
       total[0] += added[0];
       total[1] += added[1];
       return true;
