@@ -5,6 +5,7 @@
 /* Adding d_q up in scratch saves two of seven products, and costs three more passes over its size.
  * That pays from about this many keys for each query. */
 enum { LEAST_KEYS_TO_FUSE = 3072 };
+enum { MOST_SEQUENCES_WITHOUT_SCRATCH = 16 };
 
 static const char *const names[COVEY_ATTENTION_KERNEL_COUNT] = {[COVEY_HOPPER_256] = "hopper_256",
                                                                 [COVEY_HOPPER_128] = "hopper_128",
@@ -163,7 +164,10 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
   r->out = output_of(d_q);
 
   const int64_t rows = p->queries * p->heads, reach = (int64_t)call->mask.left + call->mask.right;
-  const bool has_deltas = has_scores && p->keys > COVEY_KEYS_WITHOUT_SCRATCH;
+  /* A packed batch of short sequences may hide a long one, which only a small batch can afford. */
+  const int64_t short_sequences =
+      covey_min(covey_sequences_of(call->packing), MOST_SEQUENCES_WITHOUT_SCRATCH);
+  const bool has_deltas = has_scores && p->keys > COVEY_KEYS_WITHOUT_SCRATCH * short_sequences;
   /* The fused kernel cannot keep out the NaN of first keys that no query sees. */
   const bool sees_first_key = call->mask.top_left || call->mask.left == COVEY_ALL_KEYS;
   const bool fuses =

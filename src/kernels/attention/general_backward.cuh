@@ -84,10 +84,10 @@ struct GeneralGradient {
                transposed = table.rows_are_keys;
     const RowMasks masks = {table.mask, record.first, tile, 0, top};
     QueryTerms<Sum> own[2] = {};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (!transposed && tile.keys.end > tile.keys.first)
-        own[half] = terms_of_row<Element>(record.first, tile, 0, top + lane_index() / 4 + 8 * half);
+    if (!transposed && tile.keys.end > tile.keys.first) {
+      read_terms<Element, 2>(own, record, false, [&](int half) {
+        return query_of_row(record.first, tile, 0, top + lane_index() / 4 + 8 * half);
+      });
     }
     Sum sums[PIECE / 2] = {};
     bool has_loaded_rows = false;
@@ -108,9 +108,10 @@ struct GeneralGradient {
           }
           has_loaded_rows = !has_pieces();
           if (transposed && first == 0 && thread < KEYS) {
-            column_terms[thread] =
-                query_terms<Element>(record, true, key + thread < tile.keys.end,
-                                     tile.sequence.first_key + key + thread, head);
+            read_terms<Element, 1>(&column_terms[thread], record, true, [&](int /* at */) {
+              return Row{tile.sequence.first_key + key + thread, head,
+                         key + thread < tile.keys.end};
+            });
           }
           await_loads();
           if (has_rows) add_scores(scores, rows(0), top, columns(0), length(0, first));

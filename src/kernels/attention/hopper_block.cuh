@@ -18,7 +18,7 @@ struct HopperShared {
   static constexpr int PANELS = DIM / PANEL_DIM, CONSUMER_WARPS = 4 * BANDS;
   static constexpr int PIECES = covey_pieces_of(PASS, KERNEL), OPERANDS = IS_FORWARD ? 1 : 2;
   /* As many as fit. With more buffers, a tile's rows arrive while earlier tiles run. */
-  static constexpr int STAGES = DIM == 64 ? 8 : (IS_FORWARD ? 5 : 6);
+  static constexpr int STAGES = DIM == 64 ? (IS_FORWARD ? 8 : 10) : (IS_FORWARD ? 5 : 6);
   static constexpr int BUFFERS = DIM == 256 || FUSES ? 1 : (DIM == 64 && !IS_FORWARD ? 4 : 2);
   /* A block that has a multiprocessor to itself must overlap its own work, and has the registers
    * to. */
@@ -26,6 +26,9 @@ struct HopperShared {
   /* Consumers get the rest of the 64K, and need all they can get if they have 128 sums. */
   static constexpr bool IS_TIGHT = DIM * (1 + covey_rows_are_keys(PASS)) >= 256;
   static constexpr int LOADER_REGISTERS = IS_TIGHT ? 56 : 88;
+  /* Finding a short tile takes about as long as computing it, and so does moving its rows. Where
+   * there is a warp to spare, it takes the second job off the scheduler. */
+  static constexpr bool HAS_PORTER = !IS_FORWARD;
   static constexpr int NOTICES = 2 * BUFFERS, SLOPE_BUFFERS = 3;
 
   using Tiles = RowTiles<PASS, KERNEL>;
@@ -45,19 +48,19 @@ struct HopperShared {
   };
   covey_attention_tile notices[NOTICES]; /* No queries after the last tile. */
   /* Those that loaders arrive at, and those that each consumer warp does. */
-  uint64_t posted[NOTICES], rows_full[BUFFERS], full[STAGES];
+  uint64_t posted[NOTICES], freed[NOTICES], rows_full[BUFFERS], full[STAGES];
   uint64_t out_full[BUFFERS], empty[STAGES], slopes_full;
 
   /* By one warp. */
   DEVICE void init() {
-    constexpr int SINGLE = NOTICES + BUFFERS + STAGES, ALL = SINGLE + BUFFERS + STAGES + 1;
+    constexpr int SINGLE = 2 * NOTICES + BUFFERS + STAGES, ALL = SINGLE + BUFFERS + STAGES + 1;
     auto *barriers = reinterpret_cast<uint64_t *>(reinterpret_cast<char *>(this) +
                                                   offsetof(HopperShared, posted));
     for (int at = lane_index(); at < ALL; at += 32) {
-      /* The loaders of terms arrive too: one at each step's second stage, or two at the rows. */
+      /* The loaders of terms arrive too: at each step's second stage, or at the rows. */
       int loaders = 1;
       if (covey_rows_are_keys(PASS) && at >= SINGLE - STAGES) loaders += (SINGLE - at) % 2;
-      if (PASS == COVEY_QUERY_GRADIENT && at >= NOTICES && at < SINGLE - STAGES) loaders += BANDS;
+      if (PASS == COVEY_QUERY_GRADIENT && at >= 2 * NOTICES && at < SINGLE - STAGES) ++loaders;
       ptx::mbarrier_init(barriers + at, at < SINGLE ? loaders : CONSUMER_WARPS);
     }
     ptx::fence_proxy_async(ptx::space_shared); /* TMA signals some through the async proxy. */
@@ -205,6 +208,26 @@ DEVICE void store_rows(const covey_attention_table &table, Shared &shared, uint3
   wait_for_stored_boxes<0>();
 }
 
+/* By one thread: frees a buffer and loads tile `index` into it, or else stores all that is left. */
+template <class Shared>
+DEVICE void move_rows(const covey_attention_table &table, Shared &shared, uint32_t index,
+                      bool has_tile) {
+  if (index >= Shared::BUFFERS) {
+    store_rows(table, shared, index - Shared::BUFFERS);
+    if (Shared::HAS_PORTER)
+      ptx::mbarrier_arrive(&shared.freed[(index - Shared::BUFFERS) % Shared::NOTICES]);
+  }
+  if (has_tile) {
+    load_rows(table, shared, index);
+    return;
+  }
+  ptx::mbarrier_arrive(&shared.rows_full[index % Shared::BUFFERS]);
+#pragma unroll 1
+  for (uint32_t left = min(index, Shared::BUFFERS - 1U); left > 0; --left)
+    store_rows(table, shared, index - left);
+  end_launch(table.follows);
+}
+
 template <class Shared>
 DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
   TileSource<Shared> source = {{table}};
@@ -223,27 +246,19 @@ DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
       }
     }
     if (lane_index() == 0) {
+      if (Shared::HAS_PORTER)
+        wait(&shared.freed[index % Shared::NOTICES], (index / Shared::NOTICES + 1) % 2);
       shared.notices[index % Shared::NOTICES] = tile;
       ptx::mbarrier_arrive(&shared.posted[index % Shared::NOTICES]);
     }
     __syncwarp();
+    if (!Shared::IS_TIGHT && !has_tile) source.walk.report_guessed();
     if (Shared::IS_FORWARD && !has_tile && index > 0 && table.key_parts > 1) {
       /* This warp outlives the consumers' merging, so its barriers count it in. */
       for (int barrier = 0; barrier < 1 + barriers_to_add(table.key_parts); ++barrier)
         sync_cluster();
     }
-    if (elect_one_lane()) {
-      if (index >= Shared::BUFFERS) store_rows(table, shared, index - Shared::BUFFERS);
-      if (has_tile) {
-        load_rows(table, shared, index);
-      } else {
-        ptx::mbarrier_arrive(&shared.rows_full[index % Shared::BUFFERS]);
-#pragma unroll 1
-        for (uint32_t left = min(index, Shared::BUFFERS - 1U); left > 0; --left)
-          store_rows(table, shared, index - left);
-        end_launch(table.follows);
-      }
-    }
+    if (!Shared::HAS_PORTER && elect_one_lane()) move_rows(table, shared, index, has_tile);
     __syncwarp();
     if (!has_tile) return;
     ++index;
@@ -258,6 +273,14 @@ DEVICE const covey_attention_tile *posted_tile(Shared &shared, uint32_t index) {
   wait(&shared.posted[index % Shared::NOTICES], index / Shared::NOTICES % 2);
   const covey_attention_tile &tile = shared.notices[index % Shared::NOTICES];
   return tile.sequence.queries > 0 ? &tile : nullptr;
+}
+
+template <class Shared>
+DEVICE void port(const covey_attention_table &table, Shared &shared) {
+  for (uint32_t index = 0, has_tile = 1; has_tile; ++index) {
+    has_tile = posted_tile(shared, index) != nullptr;
+    move_rows(table, shared, index, has_tile);
+  }
 }
 
 /* The spare warps call produce(shared, their number). For each tile, each consumer warp calls
@@ -278,6 +301,8 @@ DEVICE void run_block(const covey_attention_table &table, Produce produce, Consu
   if (warp >= Shared::CONSUMER_WARPS) {
     if constexpr (Shared::OVERLAPS) shrink_registers<Shared::LOADER_REGISTERS>();
     if (warp == Shared::CONSUMER_WARPS) schedule(table, shared);
+    if (Shared::HAS_PORTER && warp == Shared::CONSUMER_WARPS + 3 && elect_one_lane())
+      port(table, shared);
     if (warp > Shared::CONSUMER_WARPS) produce(shared, warp - Shared::CONSUMER_WARPS - 1);
   } else {
     if constexpr (Shared::OVERLAPS) grow_registers<(504 - Shared::LOADER_REGISTERS) / 2>();

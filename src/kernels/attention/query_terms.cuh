@@ -50,26 +50,36 @@ DEVICE Sum delta_of(const covey_backward_record &record, Sum dot, int token, int
   return record.d_lse.data ? dot - query_value<Sum>(record.d_lse, token, head) : dot;
 }
 
-/* Zeros unless the query exists. `token` counts from the record's first. */
-template <class Element>
-DEVICE QueryTerms<Real<Element>> query_terms(const covey_backward_record &record,
-                                             bool rows_are_keys, bool exists, int token, int head) {
+/* The terms of COUNT queries, of which query_at(i) gives each, with its token counted from the
+ * record's first. Zeros for one that does not exist. */
+template <class Element, int COUNT, class QueryAt>
+DEVICE void read_terms(QueryTerms<Real<Element>> *terms, const covey_backward_record &record,
+                       bool rows_are_keys, QueryAt query_at) {
   using Sum = Real<Element>;
-  if (!exists) return {0, 0};
-  const Sum lse = query_value<Sum>(record.first.lse, token, head);
-  const int64_t queries = rows_are_keys ? record.first.keys : record.first.queries;
-  if (record.deltas)
-    return {lse, query_value<Sum>(covey_input{record.deltas, queries, 1}, token, head)};
-  const Sum dot =
-      dot_part<Element, 1>(record, rows_are_keys ? record.first.v : record.second, token, head, 0);
-  return {lse, delta_of(record, dot, token, head)};
+  const covey_input deltas = {record.deltas,
+                              rows_are_keys ? record.first.keys : record.first.queries, 1};
+  /* No branch comes between these loads, so that their latencies overlap. */
+#pragma unroll
+  for (int at = 0; at < COUNT; ++at) {
+    const Row query = query_at(at);
+    terms[at].lse = query.exists ? query_value<Sum>(record.first.lse, query.token, query.head) : 0;
+    terms[at].delta =
+        query.exists && deltas.data ? query_value<Sum>(deltas, query.token, query.head) : 0;
+  }
+  if (deltas.data) return;
+#pragma unroll
+  for (int at = 0; at < COUNT; ++at) {
+    const Row query = query_at(at);
+    if (!query.exists) continue;
+    const Sum dot = dot_part<Element, 1>(record, rows_are_keys ? record.first.v : record.second,
+                                         query.token, query.head, 0);
+    terms[at].delta = delta_of(record, dot, query.token, query.head);
+  }
 }
 
-/* Of a band's row, where the rows are queries. */
-template <class Element>
-DEVICE QueryTerms<Real<Element>> terms_of_row(const covey_attention_record &record,
-                                              const covey_attention_tile &tile, int band, int at) {
+/* A band's row, as read_terms wants it. */
+DEVICE Row query_of_row(const covey_attention_record &record, const covey_attention_tile &tile,
+                        int band, int at) {
   const Row row = row_of(record, tile, band, at);
-  return query_terms<Element>(*covey_backward_of(&record), false, row.exists,
-                              tile.sequence.first_query + row.token, row.head);
+  return {tile.sequence.first_query + row.token, row.head, row.exists};
 }

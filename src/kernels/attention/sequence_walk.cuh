@@ -36,10 +36,29 @@ struct SequenceCursor {
   int32_t sequence, query, key;
 };
 
+/* What a packed batch's arrays hold for one sequence. */
+struct GivenEnds {
+  int64_t queries, keys, used;
+};
+
+DEVICE bool has_used_keys(const covey_packing &packing, int32_t index) {
+  return packing.used_keys.data && index > 0 && index < packing.queries.count;
+}
+
+/* All three loads start before any is waited for. */
+DEVICE GivenEnds given_ends(const covey_packing &packing, int32_t index) {
+  const covey_indices &used = packing.used_keys;
+  return {given_end(packing.queries, index), given_end(packing.keys, index),
+          has_used_keys(packing, index)
+              ? covey_index_at(in_global_memory(used.data), used.type, index - 1)
+              : 0};
+}
+
 /* Lane l's is sequence l of the window. `next` becomes the window after it. Block 0 reports what
  * had to be clamped. */
 DEVICE covey_sequence read_sequences(const covey_attention_table &table, SequenceCursor window,
-                                     bool takes_unused, bool reports, SequenceCursor &next) {
+                                     bool takes_unused, bool reports, SequenceCursor &next,
+                                     GivenEnds &given) {
   const int32_t index = window.sequence + lane_index();
   const covey_packing &packing = table.packing;
   next = {window.sequence + 32, 0, 0};
@@ -50,19 +69,15 @@ DEVICE covey_sequence read_sequences(const covey_attention_table &table, Sequenc
   }
   uint64_t *flag = reports && blockIdx.x == 0 ? table.error_flag : nullptr;
   const bool is_sequence = index > 0 && index < packing.queries.count;
-  const bool has_used = is_sequence && packing.used_keys.data;
-  /* All three loads start before any is waited for. */
-  const int64_t used = has_used ? covey_index_at(in_global_memory(packing.used_keys.data),
-                                                 packing.used_keys.type, index - 1)
-                                : 0;
-  const int64_t q_end = given_end(packing.queries, index), k_end = given_end(packing.keys, index);
-  const covey_group q = clamp_groups(q_end, packing.queries.limit, window.sequence, window.query,
-                                     flag, COVEY_FAULT_Q_OFFSET);
-  const covey_group k = clamp_groups(k_end, packing.keys.limit, window.sequence, window.key, flag,
-                                     COVEY_FAULT_K_OFFSET);
+  const bool has_used = has_used_keys(packing, index);
+  given = given_ends(packing, index);
+  const covey_group q = clamp_groups(given.queries, packing.queries.limit, window.sequence,
+                                     window.query, flag, COVEY_FAULT_Q_OFFSET);
+  const covey_group k = clamp_groups(given.keys, packing.keys.limit, window.sequence, window.key,
+                                     flag, COVEY_FAULT_K_OFFSET);
   int64_t keys = is_sequence ? k.end - k.start : 0;
-  if (has_used) keys = min(max(used, int64_t{0}), keys);
-  report_first(has_used && keys != used, flag, window.sequence - 1, COVEY_FAULT_USED_KEYS);
+  if (has_used) keys = min(max(given.used, int64_t{0}), keys);
+  report_first(has_used && keys != given.used, flag, window.sequence - 1, COVEY_FAULT_USED_KEYS);
   next.query = from_lane(static_cast<int32_t>(q.end), 31);
   next.key = from_lane(static_cast<int32_t>(k.end), 31);
   const auto first_query = static_cast<int32_t>(q.start),
@@ -94,6 +109,7 @@ struct SequenceWalk {
   int sweep = 0;
   /* This lane's: */
   covey_sequence sequence = {};
+  GivenEnds given = {};
   SequenceJobs jobs = {};
   int64_t end = 0; /* The number after its last job's. */
 
@@ -107,7 +123,7 @@ struct SequenceWalk {
         if (sweep >= COVEY_SWEEPS + table.has_unused_rows) return -1;
         next = {0, 0, 0};
       }
-      sequence = read_sequences(table, next, sweep == COVEY_SWEEPS, !guesses, next);
+      sequence = read_sequences(table, next, sweep == COVEY_SWEEPS, !guesses, next, given);
       jobs = Work::jobs_of(table, sequence);
       if (table.sweep_keys > 0 && sweep < COVEY_SWEEPS &&
           covey_sweep_of(&table, sequence.keys) != sweep)
@@ -128,13 +144,16 @@ struct SequenceWalk {
     guesses = false;
     if (!table.packing.queries.ends) return true;
     drop_cached_data();
-    SequenceCursor unused;
-    const covey_sequence now = read_sequences(table, {0, 0, 0}, false, true, unused);
-    const bool holds = __all_sync(
-        ALL_LANES, now.first_query == sequence.first_query && now.queries == sequence.queries &&
-                       now.first_key == sequence.first_key && now.keys == sequence.keys);
+    const GivenEnds now = given_ends(table.packing, lane_index());
+    const bool holds = __all_sync(ALL_LANES, now.queries == given.queries &&
+                                                 now.keys == given.keys && now.used == given.used);
     if (!holds) next = {0, 0, 0}, sweep = 0, end = 0;
     return holds;
+  }
+
+  /* A guess reports nothing, so block 0 makes up for that once it has time. */
+  DEVICE void report_guessed() {
+    if (blockIdx.x == 0 && may_guess()) read_sequences(table, {0, 0, 0}, false, true, next, given);
   }
 
   /* Job `at` of the set of heads `set`. */
