@@ -57,10 +57,6 @@ static covey_array array_of(const char *name, covey_heads_input given, covey_dty
                        .strides = {given.token_stride, given.head_stride, given.dim_stride}};
 }
 
-static covey_heads_input as_input(covey_heads_output given) {
-  return (covey_heads_input){given.data, given.token_stride, given.head_stride, given.dim_stride};
-}
-
 static covey_array lse_array_of(const char *name, covey_input given, covey_dtype dtype,
                                 const covey_attention_problem *p) {
   return (covey_array){.name = name,
@@ -77,7 +73,8 @@ static covey_status check_arrays(int64_t index, const covey_attention_problem *p
   COVEY_TRY(check_array(index, array_of("k", p->k, dtype, p->keys, p->kv_heads, p->dim), false));
   COVEY_TRY(check_array(index, array_of("v", p->v, dtype, p->keys, p->kv_heads, p->v_dim), false));
   COVEY_TRY(check_array(
-      index, array_of("out", as_input(p->out), dtype, p->queries, p->heads, p->v_dim), is_forward));
+      index, array_of("out", covey_heads_as_input(p->out), dtype, p->queries, p->heads, p->v_dim),
+      is_forward));
   if (is_forward && !p->lse.data) return COVEY_OK;
   const covey_input lse = {p->lse.data, p->lse.row_stride, p->lse.col_stride};
   return check_array(index, lse_array_of("lse", lse, dtype, p), is_forward);
@@ -85,7 +82,8 @@ static covey_status check_arrays(int64_t index, const covey_attention_problem *p
 
 static covey_status check_gradients(int64_t index, const covey_attention_problem *p,
                                     const covey_attention_gradients *g, covey_dtype dtype) {
-  const covey_heads_input d_q = as_input(g->d_q), d_k = as_input(g->d_k), d_v = as_input(g->d_v);
+  const covey_heads_input d_q = covey_heads_as_input(g->d_q), d_k = covey_heads_as_input(g->d_k),
+                          d_v = covey_heads_as_input(g->d_v);
   COVEY_TRY(check_array(index, array_of("d_out", g->d_out, dtype, p->queries, p->heads, p->v_dim),
                         false));
   if (g->d_lse.data)

@@ -22,9 +22,8 @@ static covey_status read_cut(const covey_ragged_problem *p, covey_ragged_call *c
   COVEY_TRY(covey_check_indices("offsets", p->offsets, "offset_type", p->offset_type));
   if (p->cut == COVEY_CUT_NONE && p->offsets)
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "offsets is given but cut is COVEY_CUT_NONE");
-  if (p->cut != COVEY_CUT_NONE && p->groups > 0 && !p->offsets) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "offsets is null but groups is %" PRId64, p->groups);
-  }
+  if (p->cut != COVEY_CUT_NONE)
+    COVEY_TRY(covey_check_counted("offsets", p->offsets, "groups", p->groups));
   const int64_t sides[] = {0, p->whole.m, p->whole.n, p->whole.k};
   call->cut = p->cut;
   call->offsets = (covey_offsets){p->offsets, p->groups, sides[p->cut], p->offset_type};

@@ -76,6 +76,12 @@ static inline bool covey_pass_writes(const covey_attention_call *call,
   return covey_has_query_gradient(p) || covey_has_key_gradients(p);
 }
 
+static inline covey_heads_input covey_heads_as_input(covey_heads_output heads) {
+  const covey_heads_input input = {heads.data, heads.token_stride, heads.head_stride,
+                                   heads.dim_stride};
+  return input;
+}
+
 static inline double covey_scale_of(const covey_attention_call *call, int64_t dim) {
   if (call->has_scale) return call->scale;
   return dim > 0 ? 1 / sqrt((double)dim) : 1;

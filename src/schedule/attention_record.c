@@ -49,10 +49,6 @@ static int pack_of(int64_t group, int64_t typical_queries) {
   return 1;
 }
 
-static covey_heads_input input_of(covey_heads_output heads) {
-  return (covey_heads_input){heads.data, heads.token_stride, heads.head_stride, heads.dim_stride};
-}
-
 static void set_pack(covey_attention_record *record, int64_t heads, int64_t group, int pack) {
   record->head_sets = (int32_t)heads / pack;
   record->sets_per_kv = (int32_t)group / pack;
@@ -64,7 +60,8 @@ static void set_pack(covey_attention_record *record, int64_t heads, int64_t grou
 static covey_attention_kernel choose(const covey_attention_call *call,
                                      const covey_attention_problem *p, covey_gpu_facts gpu,
                                      covey_attention_record *record) {
-  const covey_heads_input out = tidied(input_of(p->out), p->queries, p->heads, p->v_dim);
+  const covey_heads_input out =
+      tidied(covey_heads_as_input(p->out), p->queries, p->heads, p->v_dim);
   const covey_heads_input q = tidied(p->q, p->keys > 0 ? p->queries : 0, p->heads, p->dim);
   const int64_t group = p->heads / p->kv_heads;
   const int pack =
@@ -150,9 +147,10 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
                                     .column_heads = 1};
   covey_attention_record *r = &record->first;
   covey_attention_kernel kernel = choose(call, p, gpu, r);
-  const covey_heads_input d_q = tidied(input_of(g->d_q), p->queries, p->heads, p->dim);
-  const covey_heads_input d_k = tidied(input_of(g->d_k), p->keys, p->kv_heads, p->dim);
-  const covey_heads_input d_v = tidied(input_of(g->d_v), p->keys, p->kv_heads, p->v_dim);
+  const covey_heads_input d_q = tidied(covey_heads_as_input(g->d_q), p->queries, p->heads, p->dim);
+  const covey_heads_input d_k = tidied(covey_heads_as_input(g->d_k), p->keys, p->kv_heads, p->dim);
+  const covey_heads_input d_v =
+      tidied(covey_heads_as_input(g->d_v), p->keys, p->kv_heads, p->v_dim);
   const bool has_scores = p->queries > 0 && p->heads > 0 && p->keys > 0;
   if (!has_scores || !has_map(record->second, p->v_dim) || !has_map(d_q, p->dim) ||
       !has_map(d_k, p->dim) || !has_map(d_v, p->v_dim)) {
@@ -160,7 +158,7 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
   }
   if (!is_map_stride(record->second.head_stride) || !is_map_stride(d_q.head_stride))
     set_pack(r, p->heads, p->heads / p->kv_heads, 1);
-  record->result = input_of(r->out);
+  record->result = covey_heads_as_input(r->out);
   r->out = output_of(d_q);
 
   const int64_t rows = p->queries * p->heads, reach = (int64_t)call->mask.left + call->mask.right;

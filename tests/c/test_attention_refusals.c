@@ -17,13 +17,6 @@ typedef struct call {
   covey_attention_gradients first_g, g;
 } call;
 
-static void expect_nothing_written(int line, const arena *memory) {
-  device_finish(memory->device);
-  arena_download(memory, memory->after);
-  CHECK_THAT(!arena_compare(memory, memory->before, memory->after, "written"),
-             "line %d: a refused call wrote", line);
-}
-
 static covey_status launch_batch(const call *c) {
   covey_stream stream = c->memory->device->stream;
   if (c->pass == PASS_FORWARD)

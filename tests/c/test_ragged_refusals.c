@@ -11,13 +11,6 @@ typedef struct call {
   covey_ragged_problem p;
 } call;
 
-static void expect_nothing_written(int line, const arena *memory) {
-  device_finish(memory->device);
-  arena_download(memory, memory->after);
-  CHECK_THAT(!arena_compare(memory, memory->before, memory->after, "written"),
-             "line %d: a refused call wrote", line);
-}
-
 static void expect_refusal(int line, const call *c, covey_status status, const char *const *words) {
   const char *kernel = NULL;
   int32_t k_parts = 0;

@@ -30,10 +30,7 @@ static void expect_refusal(int line, const call *c, covey_status status, const c
                  covey_plan_create(c->context, &c->options, c->problems, c->count, stream, &plan),
                  status, words);
   CHECK(plan == NULL);
-  device_finish(memory->device);
-  arena_download(memory, memory->after);
-  CHECK_THAT(!arena_compare(memory, memory->before, memory->after, "written"),
-             "line %d: a refused call wrote", line);
+  expect_nothing_written(line, memory);
 }
 
 /* The last problem is the bad one, so a call that checked as it went would have written. */

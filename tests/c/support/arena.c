@@ -170,3 +170,10 @@ void arena_free(arena *memory) {
   free(memory->buffers);
   *memory = (arena){.device = memory->device, .separate = memory->separate};
 }
+
+void expect_nothing_written(int line, const arena *memory) {
+  device_finish(memory->device);
+  arena_download(memory, memory->after);
+  CHECK_THAT(!arena_compare(memory, memory->before, memory->after, "written"),
+             "line %d: a refused call wrote", line);
+}

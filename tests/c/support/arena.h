@@ -53,4 +53,7 @@ const arena_buffer *arena_compare(const arena *memory, const char *left, const c
 void arena_clear(arena *memory);
 void arena_free(arena *memory);
 
+/* Fails a check, naming `line`, if the device's memory no longer equals `before`. */
+void expect_nothing_written(int line, const arena *memory);
+
 #endif
