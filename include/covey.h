@@ -68,11 +68,26 @@ typedef struct covey_allocator {
   void *user;
 } covey_allocator;
 
+/* Threads that the caller lends to a CPU context. Both functions are called on the thread that
+ * called covey. A forked child does not call them: it gets covey's own threads. */
+typedef struct covey_threads {
+  /* How many workers a call may use now. */
+  int32_t (*count)(void *user);
+  /* Calls work(job, w) once for each w below `workers`, on any threads, at once or in turn, and
+   * returns when all have returned. */
+  void (*run)(void *user, int32_t workers, void (*work)(void *job, int32_t worker), void *job);
+  void *user;
+} covey_threads;
+
 typedef struct covey_context_options {
   size_t size; /* sizeof(covey_context_options) */
   covey_backend backend;
   int32_t device; /* CUDA's number for the GPU, whose primary context is used. 0 on the CPU. */
   covey_allocator allocator; /* Both functions or neither. The default is a CUDA memory pool. */
+  /* For the CPU, whose results do not depend on them. By default covey starts threads of its own
+   * when a call first needs them, one for each processor that the process may use. */
+  covey_threads threads; /* Both functions or neither. */
+  int64_t max_threads;   /* The caller's among them. 0 for no limit. */
 } covey_context_options;
 
 /* The CPU or one GPU. Any number of threads and streams may use a context at once. */
@@ -361,6 +376,144 @@ COVEY_API covey_status covey_varlen_attention_backward(covey_context *context,
                                                        const covey_varlen_problem *problem,
                                                        const covey_attention_gradients *gradients,
                                                        covey_stream stream);
+
+/* ---- Expert layers --------------------------------------------------------------------------- */
+
+/* Larger layers are refused with COVEY_UNSUPPORTED. */
+#define COVEY_MAX_EXPERTS (INT64_C(1) << 16)
+#define COVEY_MAX_CHOICES (INT64_C(1) << 29)    /* each of tokens, top_k and their product */
+#define COVEY_MAX_LAYER_SIDE (INT64_C(1) << 24) /* each of hidden_size and width */
+
+/* Each token chooses top_k experts, maybe one several times. Token t's j-th is choice number
+ * t * top_k + j. A choice from `experts` up is skipped. So is a negative one, which
+ * covey_check_errors reports; the CPU refuses it at once. */
+typedef struct covey_choices {
+  int64_t tokens, top_k, experts;
+  covey_input index; /* tokens by top_k, in the device's memory */
+  covey_index_type type;
+  int32_t reserved; /* Must be zero. */
+} covey_choices;
+
+/* Sorts the choices by expert, keeping their order within each, with the skipped ones last. The
+ * three outputs are dense arrays in the device's memory. What has no elements may be null. */
+typedef struct covey_route_problem {
+  size_t size; /* sizeof(covey_route_problem) */
+  covey_choices choices;
+  int32_t *offsets; /* For each expert, the end of its rows, as covey_gemm_ragged takes them. */
+  int32_t *order;   /* For each row, its choice's number. */
+  int32_t *rows;    /* For each choice, its row. */
+} covey_route_problem;
+
+/* On a GPU this is one launch for up to 4,096 choices; more take two, and scratch memory: at most
+ * 300 (experts + 256) bytes. The host never reads the choices. */
+COVEY_API covey_status covey_route(covey_context *context, const covey_route_problem *problem,
+                                   covey_stream stream);
+
+/* Element (i, j) of expert e's matrix is data[e * expert_stride + i * row_stride + j * col_stride],
+ * under covey_input's rules. */
+typedef struct covey_stack_input {
+  const void *data;
+  int64_t expert_stride, row_stride, col_stride;
+} covey_stack_input;
+
+/* Like covey_stack_input, but a stride may be zero only along a side of length 1. */
+typedef struct covey_stack_output {
+  void *data;
+  int64_t expert_stride, row_stride, col_stride;
+} covey_stack_output;
+
+typedef enum covey_activation {
+  COVEY_SILU = 0,      /* x / (1 + exp(-x)) */
+  COVEY_GELU = 1,      /* x (1 + erf(x / sqrt(2))) / 2 */
+  COVEY_GELU_TANH = 2, /* x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2 */
+  COVEY_RELU = 3,      /* max(x, 0), which keeps a NaN and has slope 0 at 0 */
+  COVEY_IDENTITY = 4   /* x */
+} covey_activation;
+
+/* How the activation f turns a projection p, of P elements, into `width` elements a. */
+typedef enum covey_gating {
+  COVEY_GATE_CONCATENATED = 0, /* a[i] = f(p[i]) * p[width + i], and P = 2 width */
+  COVEY_GATE_INTERLEAVED = 1,  /* a[i] = f(p[2 i]) * p[2 i + 1], and P = 2 width */
+  COVEY_GATE_NONE = 2          /* a[i] = f(p[i]), and P = width */
+} covey_gating;
+
+typedef struct covey_experts_options {
+  size_t size;               /* sizeof(covey_experts_options) */
+  covey_dtype dtype;         /* Of all but the routing weights. It has no default. */
+  covey_dtype weights_dtype; /* Of those and their gradient: any. The default is dtype. */
+  covey_activation activation;
+  covey_gating gating;
+  int64_t allow_tf32; /* As in covey_gemm_options. */
+} covey_experts_options;
+
+/* For each choice of an expert e by a token t that is not skipped:
+ *
+ *   p = gate_up[e] hidden[t] + gate_up_bias[e];  a = activation(p);  y = down[e] a + down_bias[e]
+ *
+ * and out[t] is the sum of weights[t][j] * y over the token's choices, in their order; 0 if it has
+ * none. Each of p, a, y and out is rounded once to the dtype. Transposed weights are a matter of
+ * strides. What a function does not name, and what has no elements, may be null. */
+typedef struct covey_experts_problem {
+  size_t size; /* sizeof(covey_experts_problem) */
+  covey_choices choices;
+  int64_t hidden_size, width;
+  covey_input hidden;        /* tokens by hidden_size */
+  covey_input weights;       /* tokens by top_k */
+  covey_stack_input gate_up; /* experts by P by hidden_size */
+  covey_input gate_up_bias;  /* experts by P, or null for none */
+  covey_stack_input down;    /* experts by hidden_size by width */
+  covey_input down_bias;     /* experts by hidden_size, or null for none */
+  covey_output projected;    /* choices by P: each p in covey_route's row, and 0 if it is skipped */
+  covey_output out;          /* tokens by hidden_size */
+} covey_experts_problem;
+
+/* The whole layer, which does not use `projected`. On a GPU it is a few launches, which read the
+ * choices in stream order; a graph reads them at each replay. The same version, device, layouts and
+ * choices give the same bits. An output is refused if it starts where another matrix does.
+ *
+ * This and the four functions below take scratch memory for each choice, on the CPU too: at most
+ * hidden_size + P + width elements, each side rounded up to 64, and covey_route's arrays. */
+COVEY_API covey_status covey_experts(covey_context *context, const covey_experts_options *options,
+                                     const covey_experts_problem *problem, covey_stream stream);
+
+/* The layer in two halves, for training or for an activation of the caller's own between them. The
+ * first writes `projected` from hidden, gate_up and its bias. The second only reads it, and writes
+ * `out` from it, the weights, down and its bias. */
+COVEY_API covey_status covey_experts_up(covey_context *context,
+                                        const covey_experts_options *options,
+                                        const covey_experts_problem *problem, covey_stream stream);
+COVEY_API covey_status covey_experts_down(covey_context *context,
+                                          const covey_experts_options *options,
+                                          const covey_experts_problem *problem,
+                                          covey_stream stream);
+
+/* Each has the shape and dtype of its namesake. An output that is null is not computed. All of the
+ * others is written: 0 for a skipped choice and for an idle expert. */
+typedef struct covey_experts_gradients {
+  size_t size; /* sizeof(covey_experts_gradients) */
+  covey_input d_out;
+  covey_output d_weights;
+  covey_stack_output d_down;
+  covey_output d_down_bias;
+  covey_output d_projected;
+  covey_output d_hidden;
+  covey_stack_output d_gate_up;
+  covey_output d_gate_up_bias;
+} covey_experts_gradients;
+
+/* The second half's backward pass reads that half's inputs and d_out, and writes d_weights, d_down,
+ * d_down_bias and d_projected. The first half's reads hidden, gate_up and d_projected, and writes
+ * the last three. Both give the same bits each time. */
+COVEY_API covey_status covey_experts_down_backward(covey_context *context,
+                                                   const covey_experts_options *options,
+                                                   const covey_experts_problem *problem,
+                                                   const covey_experts_gradients *gradients,
+                                                   covey_stream stream);
+COVEY_API covey_status covey_experts_up_backward(covey_context *context,
+                                                 const covey_experts_options *options,
+                                                 const covey_experts_problem *problem,
+                                                 const covey_experts_gradients *gradients,
+                                                 covey_stream stream);
 
 /* ---- Errors that only the device can see ----------------------------------------------------- */
 
