@@ -49,6 +49,8 @@ add_library(covey_objects OBJECT
   src/cpu/attention_tile.c
   src/cpu/context.c
   src/cpu/multiply.c
+  src/cpu/parallel.c
+  src/cpu/pool.c
   src/cpu/portable.c
   src/cpu/ragged.c
   src/cpu/tile.c

@@ -1,8 +1,10 @@
-#include "cpu/context.h"
+#include <inttypes.h>
+
 #include "api/options.h"
 #include "base/backend.h"
 #include "base/dtype.h"
 #include "base/error.h"
+#include "cpu/context.h"
 #include "cuda/open.h"
 
 enum { FIRST_CONTEXT_OPTIONS_SIZE = 40 };
@@ -22,7 +24,7 @@ static covey_status open_device(const covey_context_options *where, covey_contex
                       "for a GPU set it to COVEY_BACKEND_CUDA",
                       where->device);
   }
-  return covey_cpu_context_create(context);
+  return covey_cpu_context_create(where, context);
 }
 
 covey_status covey_context_create(const covey_context_options *options, covey_context **context) {
@@ -35,6 +37,13 @@ covey_status covey_context_create(const covey_context_options *options, covey_co
   }
   if (!where.allocator.allocate != !where.allocator.release) {
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.allocator needs both allocate and release");
+  }
+  if (!where.threads.count != !where.threads.run) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.threads needs both count and run");
+  }
+  if (where.max_threads < 0) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.max_threads is negative: %" PRId64,
+                      where.max_threads);
   }
   COVEY_TRY(open_device(&where, context));
   (*context)->allocator = where.allocator;

@@ -8,14 +8,10 @@
 #include "base/fault.h"
 #include "cpu/attention.h"
 #include "cpu/ragged.h"
+#include "cpu/state.h"
 #include "cpu/tile.h"
 
 static const char portable_kernel[] = "cpu_portable";
-
-typedef struct cpu_context {
-  covey_context base;
-  _Atomic uint64_t error_flag;
-} cpu_context;
 
 typedef struct cpu_binding {
   covey_binding base;
@@ -115,9 +111,13 @@ static covey_status wait(covey_context *context, covey_stream stream) {
   return COVEY_OK;
 }
 
-static void destroy(covey_context *context) { free(context); }
+static void destroy(covey_context *context) {
+  covey_cpu_pool_close(&((covey_cpu_context *)context)->pool);
+  free(context);
+}
 
-covey_status covey_cpu_context_create(covey_context **context) {
+covey_status covey_cpu_context_create(const covey_context_options *options,
+                                      covey_context **context) {
   static const covey_backend_functions functions = {.gemm = gemm,
                                                     .explain = explain,
                                                     .kernel_name = kernel_name,
@@ -132,12 +132,16 @@ covey_status covey_cpu_context_create(covey_context **context) {
                                                     .attention_kernel_name = kernel_name,
                                                     .wait = wait,
                                                     .destroy = destroy};
-  cpu_context *created = malloc(sizeof *created);
+  covey_cpu_context *created = malloc(sizeof *created);
   if (!created) return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for a context");
-  *created = (cpu_context){.base = {.backend = &functions,
-                                    .references = 1,
-                                    .error_flag = &created->error_flag,
-                                    .description = "CPU, portable, one thread"}};
+  *created = (covey_cpu_context){.base = {.backend = &functions,
+                                          .references = 1,
+                                          .error_flag = &created->error_flag,
+                                          .description = "CPU, portable, one thread"}};
+  created->lent = options->threads;
+  created->max_threads = (int32_t)covey_min(options->max_threads ? options->max_threads : INT32_MAX,
+                                            COVEY_CPU_MOST_THREADS);
+  covey_cpu_pool_open(&created->pool);
   *context = &created->base;
   return COVEY_OK;
 }

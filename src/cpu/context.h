@@ -4,6 +4,7 @@
 
 #include "covey.h"
 
-covey_status covey_cpu_context_create(covey_context **context);
+covey_status covey_cpu_context_create(const covey_context_options *options,
+                                      covey_context **context);
 
 #endif

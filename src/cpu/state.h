@@ -1,0 +1,16 @@
+/* What a CPU context holds. */
+#ifndef COVEY_CPU_STATE_H
+#define COVEY_CPU_STATE_H
+
+#include "base/backend.h"
+#include "cpu/pool.h"
+
+typedef struct covey_cpu_context {
+  covey_context base;
+  _Atomic uint64_t error_flag;
+  covey_threads lent;
+  int32_t max_threads;
+  covey_cpu_pool pool;
+} covey_cpu_context;
+
+#endif
