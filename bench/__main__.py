@@ -8,6 +8,9 @@ from pathlib import Path
 
 from bench import (
     attention_cases,
+    cpu_cases,
+    cpu_suite,
+    experts_cases,
     host_cases,
     host_program,
     list_cases,
@@ -20,6 +23,8 @@ from bench import (
 from bench.results import (
     ATTENTION_VARIANTS,
     COVEY_C_CALLS,
+    CPU_VARIANTS,
+    EXPERTS_VARIANTS,
     RAGGED_VARIANTS,
     RESIDENT_SOURCES,
     SOURCES,
@@ -39,20 +44,34 @@ HOST_CASES = host_cases.derive(LIST_CASES)
 TRAINING_CASES = training_cases.derive(LIST_CASES)
 RAGGED_CASES = ragged_cases.load_cases()
 ATTENTION_CASES = attention_cases.load_cases()
+EXPERTS_CASES = experts_cases.load_cases()
+CPU_CASES = cpu_cases.derive(LIST_CASES, ATTENTION_CASES)
 SUITES = {
     "lists": [*LIST_CASES, *TRAINING_CASES, *HOST_CASES],
     "ragged": list(RAGGED_CASES),
     "attention": list(ATTENTION_CASES),
+    "experts": list(EXPERTS_CASES),
+    "cpu": list(CPU_CASES),
 }
 CASES = [name for suite in SUITES.values() for name in suite]
-ALL_VARIANTS = list(VARIANTS | RAGGED_VARIANTS | ATTENTION_VARIANTS)
+ALL_VARIANTS = list(
+    VARIANTS | RAGGED_VARIANTS | ATTENTION_VARIANTS | CPU_VARIANTS | EXPERTS_VARIANTS
+)
 DEFAULT_CASES = {
     "cuda": CASES,
-    "cpu": ["f32-128", "f64-512", "lora-shrink", "lora-decode", "tiny-16"],
+    "cpu": ["f32-128", "f64-512", "lora-shrink", "lora-decode", "tiny-16", *CPU_CASES],
 }
 DEFAULT_VARIANTS = {
     "cuda": ALL_VARIANTS,
-    "cpu": ["covey", "covey-list", "covey-deterministic", "torch"],
+    "cpu": [
+        "covey",
+        "covey-list",
+        "covey-deterministic",
+        "torch",
+        "mkl",
+        "openblas",
+        "transformers",
+    ],
 }
 
 
@@ -80,6 +99,13 @@ def _parse_arguments() -> argparse.Namespace:
         default=BUILD_FOLDER / "covey_bench_host",
         metavar="FILE",
         help="the program that times calls from C",
+    )
+    option(
+        "--blas-loop",
+        type=Path,
+        default=BUILD_FOLDER / "libcovey_bench_blas_loop.so",
+        metavar="FILE",
+        help="the library that calls OpenBLAS in a loop",
     )
     arguments = parser.parse_args()
     for name in [*(arguments.cases or []), *(arguments.variants or [])]:
@@ -123,6 +149,8 @@ class Recorder:
             "training_cases": [],
             "ragged_cases": [],
             "attention_cases": [],
+            "cpu_cases": [],
+            "experts_cases": [],
         }
 
     def _say(self, text: str) -> None:
@@ -131,6 +159,11 @@ class Recorder:
     def environment(self, environment: Environment) -> None:
         self.results["environment"] = environment
         self._say(f"running on {environment['device']}")
+
+    def cpu_environment(self, environment: Environment) -> None:
+        self.results["cpu_environment"] = environment
+        if not self.results["environment"]["device"]:
+            self.environment(environment)
 
     def failure(self, activity: Activity, reason: str) -> None:
         self._say(f"{activity.variant} failed on {activity.case} ({activity.measure}): {reason}")
@@ -145,6 +178,10 @@ class Recorder:
             self.results["ragged_cases"].append(case)
         elif case["name"] in ATTENTION_CASES:
             self.results["attention_cases"].append(case)
+        elif case["name"] in EXPERTS_CASES:
+            self.results["experts_cases"].append(case)
+        elif case["name"] in CPU_CASES:
+            self.results["cpu_cases"].append(case)
         elif case["name"] in TRAINING_CASES:
             self.results["training_cases"].append(case)
         else:
@@ -180,20 +217,31 @@ def main() -> None:
     host = host_cases.derive(listed)
     known: dict[str, Case] = {**listed, **host, **training_cases.derive(listed)}
     known |= ragged_cases.load_cases(arguments.seed)
-    known |= attention_cases.load_cases(arguments.seed)
+    attentions = attention_cases.load_cases(arguments.seed)
+    known |= attentions
+    known |= experts_cases.load_cases(arguments.seed)
     names = dict.fromkeys(arguments.cases or DEFAULT_CASES[arguments.device])
-    cases = [known[name] for name in names if name in SUITES.get(arguments.suite, CASES)]
+    chosen = [name for name in names if name in SUITES.get(arguments.suite, CASES)]
+    cases = [known[name] for name in chosen if name not in CPU_CASES]
+    for_cpu = cpu_cases.derive(listed, attentions)
     variants = list(dict.fromkeys(arguments.variants or DEFAULT_VARIANTS[arguments.device]))
     settings = Settings(arguments.device, variants, arguments.rounds, arguments.peers)
 
     path = arguments.out / "results.json"
-    recorder = Recorder(path, len(cases), arguments.rounds, arguments.seed)
+    recorder = Recorder(path, len(chosen), arguments.rounds, arguments.seed)
     try:
         arguments.out.mkdir(parents=True, exist_ok=True)
         Supervisor(settings, recorder.environment, recorder.case, recorder.failure).run(cases)
         if for_c := [host[case.name] for case in cases if case.name in host]:
             bursts = arguments.rounds * timing.BURSTS_PER_ROUND
             recorder.times_from_c(host_program.measure(arguments.host_program, for_c, bursts))
+        # Last, since this process can fork no worker once it has used torch's threads.
+        if on_cpu := [for_cpu[name] for name in chosen if name in for_cpu]:
+            recorder.cpu_environment(cpu_suite.environment())
+            for case in on_cpu:
+                recorder.case(
+                    cpu_suite.run_case(case, variants, arguments.rounds, arguments.blas_loop)
+                )
     except (BenchmarkError, OSError) as error:
         sys.exit(f"bench: {error}")
     print(tables.markdown(recorder.results))

@@ -51,6 +51,16 @@ ATTENTION_VARIANTS = {
     "cudnn": "cuDNN",
     "flash3": "FlashAttention-3",
 }
+# The entries under the measure "experts". Each entry's kernel names its experts_implementation.
+EXPERTS_VARIANTS = {"covey": "covey", "transformers": "transformers"}
+CPU_MEASURES = {"cpu-one": "one thread", "cpu-all": "all cores"}
+# The entries under those measures. Each entry's kernel names its call, or covey's kernels.
+CPU_VARIANTS = {
+    "covey": "covey",
+    "mkl": "MKL batch",
+    "openblas": "OpenBLAS loop",
+    "torch": "torch loop",
+}
 # Under this floor a launch costs more than the work, so the distance from it says nothing.
 LAUNCH_BOUND_US = 1.0
 
@@ -62,13 +72,15 @@ class Entry(TypedDict, total=False):
     rounds_us: list[float]
     kernel: str
     families: int  # How many kernel families the call launches.
+    threads: int  # In the CPU suite.
     scratch_bytes: int  # Peak device memory of a call, beyond its output.
+    peak_bytes: int  # Of a training step, beyond the weights and their gradients.
     absent: str  # "missing", "refused", "wrong" or "failed"
     reason: str
 
 
 class Verdict(TypedDict):
-    unit: str  # "x" for a speed-up over torch, "us" for a time, "MB" for memory
+    unit: str  # "x" for a speed-up, "us" for a time, "MB" for memory, "share" of a peer's memory
     bar: float
     goal: NotRequired[float]
     value: float
@@ -98,11 +110,16 @@ class Results(TypedDict):
     training_cases: NotRequired[list[CaseResult]]
     ragged_cases: NotRequired[list[CaseResult]]
     attention_cases: NotRequired[list[CaseResult]]
+    cpu_environment: NotRequired[Environment]
+    cpu_cases: NotRequired[list[CaseResult]]
+    experts_cases: NotRequired[list[CaseResult]]
 
 
 def all_cases(results: Results) -> list[CaseResult]:
     lists = results["cases"] + results.get("host_cases", []) + results.get("training_cases", [])
-    return lists + results.get("ragged_cases", []) + results.get("attention_cases", [])
+    lists += results.get("cpu_cases", [])
+    layers = results.get("attention_cases", []) + results.get("experts_cases", [])
+    return lists + results.get("ragged_cases", []) + layers
 
 
 def timed_entry(rounds_us: list[float]) -> Entry:

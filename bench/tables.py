@@ -4,6 +4,9 @@ from bench.results import (
     ATTENTION_MEASURES,
     ATTENTION_VARIANTS,
     C_CALLS,
+    CPU_MEASURES,
+    CPU_VARIANTS,
+    EXPERTS_VARIANTS,
     LAUNCH_BOUND_US,
     MEASURES,
     RAGGED_VARIANTS,
@@ -12,6 +15,7 @@ from bench.results import (
     VARIANTS,
     CaseResult,
     Entry,
+    Environment,
     Results,
     Verdict,
     all_cases,
@@ -186,6 +190,58 @@ def _attention_parts(cases: list[CaseResult]) -> list[str]:
     return [part for title, rows in rows_by_title.items() for part in (title, _table(rows))]
 
 
+def _experts_row(case: CaseResult) -> dict[str, str]:
+    entries, verdict = case["measures"]["experts"], case["targets"].get("experts")
+    row = {"case": case["name"]}
+    row |= {title: entry_text(entries.get(name, {})) for name, title in EXPERTS_VARIANTS.items()}
+    row["its implementation"] = entries.get("transformers", {}).get("kernel", "-")
+    row["speed-up"] = _ratio(verdict["value"] if verdict else None)
+    covey_us = entries.get("covey", {}).get("us")
+    row["floor"], row["over floor"] = _floor_cells(case["floor_us"], covey_us)
+    row["bar"], row["goal"] = _target_cells(verdict)
+    return row
+
+
+def _experts_memory_row(case: CaseResult) -> dict[str, str]:
+    entries, verdict = case["measures"]["experts"], case["targets"]["peak"]
+    row = {"case": case["name"]}
+    for name, title in EXPERTS_VARIANTS.items():
+        row[title] = _number(entries[name]["peak_bytes"] / 1e6)
+    return row | {"covey's share": _number(verdict["value"]), "bar": _target_cells(verdict)[0]}
+
+
+def _experts_parts(cases: list[CaseResult]) -> list[str]:
+    parts = ["### Expert layers (µs)", _table(list(map(_experts_row, cases)))] if cases else []
+    if rows := [_experts_memory_row(case) for case in cases if "peak" in case["targets"]]:
+        parts += ["### Peak memory beyond weights and their gradients (MB)", _table(rows)]
+    return parts
+
+
+def _cpu_row(case: CaseResult, measure: str) -> dict[str, str]:
+    entries = case["measures"][measure]
+    threads = next((entry["threads"] for entry in entries.values() if "threads" in entry), "-")
+    row = {"case": case["name"], "threads": str(threads)}
+    row |= {title: entry_text(entries.get(name, {})) for name, title in CPU_VARIANTS.items()}
+    over_mkl, over_best = (case["targets"].get(f"{measure} {rival}") for rival in ("mkl", "best"))
+    row["vs MKL"] = _ratio(over_mkl["value"] if over_mkl else None)
+    row["bar"], row["goal"] = _target_cells(over_mkl)
+    row["vs best peer"] = _ratio(speedup_over_best_peer(entries))
+    row["its bar"] = _target_cells(over_best)[0]
+    row["covey runs"] = entries.get("covey", {}).get("kernel", "-")
+    return row
+
+
+def _cpu_parts(results: Results) -> list[str]:
+    parts = []
+    cases = results.get("cpu_cases", [])
+    if cases and results["cpu_environment"] != results["environment"]:
+        parts.append(f"{_described(results['cpu_environment'])}.")
+    for measure, title in CPU_MEASURES.items():
+        if rows := [_cpu_row(case, measure) for case in cases if measure in case["measures"]]:
+            parts += [f"### CPU, {title} (µs)", _table(rows)]
+    return parts
+
+
 def _table(rows: list[dict[str, str]]) -> str:
     columns: list[list[str]] = []
     for title in rows[0]:
@@ -204,7 +260,12 @@ def _absences(results: Results) -> str:
     """One line for each variant and reason, with the cases that it applies to."""
     cases: dict[str, dict[str, None]] = {}
     list_titles = VARIANTS | C_CALLS | TRAINING_VARIANTS
-    suite_titles = {"ragged": RAGGED_VARIANTS, "attention": ATTENTION_VARIANTS}
+    suite_titles = {
+        "ragged": RAGGED_VARIANTS,
+        "attention": ATTENTION_VARIANTS,
+        "experts": EXPERTS_VARIANTS,
+    }
+    suite_titles["cpu"] = CPU_VARIANTS
     for case in all_cases(results):
         for measure, entries in case["measures"].items():
             titles = suite_titles.get(measure.partition("-")[0], list_titles)
@@ -215,12 +276,15 @@ def _absences(results: Results) -> str:
     return "\n".join(f"- {what} ({', '.join(names)})" for what, names in cases.items())
 
 
-def caption(results: Results) -> str:
-    environment = results["environment"]
+def _described(environment: Environment) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in environment["versions"].items())
+    return f"{environment['device']}; {versions}"
+
+
+def caption(results: Results) -> str:
     seed = results["method"]["seed"]
     shapes = "" if seed is None else f"; shapes redrawn with seed {seed}"
-    return f"{environment['device']}; {versions}{shapes}."
+    return f"{_described(results['environment'])}{shapes}."
 
 
 def markdown(results: Results) -> str:
@@ -240,4 +304,6 @@ def markdown(results: Results) -> str:
         parts += ["### Host time from C (µs; bars in brackets)", _table(rows)]
     parts += _ragged_parts(results.get("ragged_cases", []))
     parts += _attention_parts(results.get("attention_cases", []))
+    parts += _experts_parts(results.get("experts_cases", []))
+    parts += _cpu_parts(results)
     return "\n\n".join(filter(None, [*parts, _absences(results)]))

@@ -4,7 +4,13 @@ import json
 import operator
 from pathlib import Path
 
-from bench.results import ATTENTION_MEASURES, CaseResult, Verdict
+from bench.results import (
+    ATTENTION_MEASURES,
+    CPU_MEASURES,
+    CaseResult,
+    Verdict,
+    speedup_over_best_peer,
+)
 
 TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())
 
@@ -104,18 +110,51 @@ def _attention_verdicts(case: CaseResult, measure: str) -> dict[str, Verdict]:
     return verdicts
 
 
+def _experts_verdicts(case: CaseResult) -> dict[str, Verdict]:
+    """The speed-up over transformers, and covey's share of its peak memory in training."""
+    verdicts = {}
+    entries = case["measures"].get("experts", {})
+    ours, theirs = (entries.get(name, {}) for name in ("covey", "transformers"))
+    if "us" in ours and "us" in theirs:
+        target, speedup = TARGETS["experts"][case["name"]], theirs["us"] / ours["us"]
+        verdicts["experts"] = Verdict(
+            unit="x", bar=target["bar"], goal=target["goal"], value=speedup
+        )
+    if "peak_bytes" in ours and "peak_bytes" in theirs:
+        bar, share = TARGETS["experts_memory"]["bar"], ours["peak_bytes"] / theirs["peak_bytes"]
+        verdicts["peak"] = Verdict(unit="share", bar=bar, value=share)
+    return verdicts
+
+
+def _cpu_verdicts(case: CaseResult, measure: str) -> dict[str, Verdict]:
+    """The speed-ups over MKL's batched call and over the fastest peer."""
+    entries = case["measures"][measure]
+    rivals = {"mkl": {name: entries.get(name, {}) for name in ("covey", "mkl")}, "best": entries}
+    verdicts = {}
+    for rival, target in TARGETS[measure][case["name"]].items():
+        if speedup := speedup_over_best_peer(rivals[rival]):
+            verdict = Verdict(unit="x", bar=target["bar"], value=speedup)
+            if "goal" in target:
+                verdict["goal"] = target["goal"]
+            verdicts[f"{measure} {rival}"] = verdict
+    return verdicts
+
+
 def judge(case: CaseResult, device: str, *, redrawn: bool) -> dict[str, Verdict]:
     """Compares covey's times with its targets, wherever the case has the times that one needs."""
     verdicts = (_list_verdicts(case) if "gpu" in case["measures"] else {}) | _host_verdicts(case)
-    verdicts |= _training_verdicts(case) | _ragged_verdicts(case)
+    verdicts |= _training_verdicts(case) | _ragged_verdicts(case) | _experts_verdicts(case)
     for_listed_work = ["gpu", "gpu plan"]
     for measure in ATTENTION_MEASURES.keys() & case["measures"]:
         verdicts |= _attention_verdicts(case, measure)
         if TARGETS["attention"].get(case["name"], {}).get("unit") == "us":
             for_listed_work += [measure, f"{measure} covey-list"]
+    on_cpu = [measure for measure in case["measures"] if measure in CPU_MEASURES]
+    for measure in on_cpu:
+        verdicts |= _cpu_verdicts(case, measure)
     for name, verdict in verdicts.items():
-        # The targets are an H100's, and a case's GPU time holds only for the listed amount of work.
-        if "H100" not in device or (redrawn and name in for_listed_work):
+        # A GPU's targets are an H100's, and a time holds only for the listed amount of work.
+        if not (on_cpu or "H100" in device) or (redrawn and name in for_listed_work):
             continue
         reaches = operator.ge if verdict["unit"] == "x" else operator.le
         verdict["bar_met"] = reaches(verdict["value"], verdict["bar"])

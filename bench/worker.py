@@ -11,8 +11,16 @@ from pathlib import Path
 import torch
 
 import covey
-from bench import attention_suite, attention_variants, ragged_suite, ragged_variants, training_suite
+from bench import (
+    attention_suite,
+    attention_variants,
+    experts_suite,
+    ragged_suite,
+    ragged_variants,
+    training_suite,
+)
 from bench.attention_cases import AttentionCase
+from bench.experts_cases import ExpertsCase
 from bench.host_suite import time_plan_run
 from bench.list_cases import ListCase
 from bench.list_operands import Operands
@@ -21,6 +29,7 @@ from bench.peer_library import PeerLibrary
 from bench.ragged_cases import RaggedCase
 from bench.results import (
     ATTENTION_MEASURES,
+    EXPERTS_VARIANTS,
     RESIDENT_SOURCES,
     VARIANTS,
     CaseResult,
@@ -29,7 +38,7 @@ from bench.results import (
 )
 from bench.timing import BURSTS_PER_ROUND
 
-Case = ListCase | RaggedCase | AttentionCase
+Case = ListCase | RaggedCase | AttentionCase | ExpertsCase
 
 
 @dataclass(frozen=True)
@@ -47,12 +56,16 @@ class Activity:
     variant: str
 
 
-def _environment(device: str, library: PeerLibrary) -> Environment:
-    versions = {
+def common_versions() -> dict[str, str]:
+    return {
         "covey": covey.__version__,
         "Python": platform.python_version(),
         "torch": str(torch.__version__),
     }
+
+
+def _environment(device: str, library: PeerLibrary) -> Environment:
+    versions = common_versions()
     if device == "cpu":
         return {"device": f"CPU, {torch.get_num_threads()} threads", "versions": versions}
     versions |= {"CUDA": str(torch.version.cuda), **library.versions}
@@ -64,6 +77,8 @@ def _variants_by_measure(case: Case, settings: Settings) -> dict[str, list[str]]
         return {case.measure: ragged_variants.variants_of(case, settings.variants)}
     if isinstance(case, AttentionCase):
         return {case.measure: attention_variants.variants_of(case, settings.variants)}
+    if isinstance(case, ExpertsCase):
+        return {"experts": [name for name in EXPERTS_VARIANTS if name in settings.variants]}
     chosen = [name for name in settings.variants if name in VARIANTS]
     host = {"host": [name for name in chosen if name == "plan"]}
     call = {"call": [name for name in chosen if name not in RESIDENT_SOURCES]}
@@ -79,6 +94,8 @@ def _variants_by_measure(case: Case, settings: Settings) -> dict[str, list[str]]
 def _problem_count(case: Case) -> int:
     if isinstance(case, AttentionCase):
         return len(case.q_lengths)
+    if isinstance(case, ExpertsCase):
+        return case.experts
     return len(case.rows if isinstance(case, RaggedCase) else case.sizes)
 
 
@@ -112,6 +129,10 @@ def _run_case(
             entries |= attention_suite.run_measure(
                 case, healthy, device, settings.rounds, partial(announce, measure)
             )
+        elif isinstance(case, ExpertsCase):
+            entries |= experts_suite.run_measure(
+                case, healthy, device, settings.rounds, partial(announce, measure)
+            )
         elif operands and case.only:
             entries |= training_suite.run_measure(
                 measure, healthy, operands, settings.rounds, partial(announce, measure)
@@ -128,6 +149,7 @@ def _run_case(
     has_floor = settings.device == "cuda" and measures.keys() & {
         "gpu",
         "ragged",
+        "experts",
         *ATTENTION_MEASURES,
     }
     return {
@@ -145,7 +167,7 @@ def work(
 ) -> None:
     faulthandler.enable()
     if settings.device == "cuda" and not torch.cuda.is_available():
-        pipe.send(("error", "torch finds no GPU; `--device cpu` times covey and torch on the CPU"))
+        pipe.send(("error", "torch finds no GPU; `--suite cpu` and `--device cpu` need none"))
         sys.exit(1)
     try:
         library = PeerLibrary(settings.peer_library)
