@@ -44,7 +44,7 @@ def _calls_per_graph(operands: Operands) -> int:
     return max(2, min(20, by_time, by_nodes))
 
 
-def _torch_loop(a: list[Tensor], b: list[Tensor], out: list[Tensor]) -> None:
+def torch_loop(a: list[Tensor], b: list[Tensor], out: list[Tensor]) -> None:
     for left, right, product in zip(a, b, out, strict=True):
         torch.mm(left, right, out=product)
 
@@ -77,7 +77,7 @@ def resident_jobs(
         call = partial(covey.gemm_table, table_of(a, b, out), dtype=operands.dtype)
         return {"covey.gemm_table": replayed(call, calls)}
     if variant == "torch":
-        return {"torch.mm": replayed(partial(_torch_loop, a, b, out), calls)}
+        return {"torch.mm": replayed(partial(torch_loop, a, b, out), calls)}
 
     kernels = _kernels(variant, operands, library)
     # Whoever keeps a table can also sort it, which often balances the load better.

@@ -25,13 +25,15 @@ class Job:
     device: torch.device
     calls_per_run: int = 1
     keeps_alive: object = None
+    warms_up: bool = True
 
     def time_us(self, runs: int) -> float:
         """The time per call, back to back. An untimed run first refills the caches and queue."""
         run = self.run
         gc.disable()
         try:
-            run()
+            if self.warms_up:
+                run()
             stop = _start_clock(self.device)
             for _ in range(runs):
                 run()

@@ -1,3 +1,9 @@
+# The loop from which the CPU suite calls a BLAS.
+add_library(covey_bench_blas_loop MODULE blas_loop.c)
+target_link_libraries(covey_bench_blas_loop PRIVATE covey_warnings)
+set_target_properties(covey_bench_blas_loop PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
+
 # The benchmark's program for host time from C. It needs CUDA, but neither torch nor CUTLASS.
 if(NOT COVEY_HAS_CUDA)
   return()
