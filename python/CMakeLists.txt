@@ -26,6 +26,7 @@ add_library(covey_python MODULE
   native/scratch.c
   native/table.c
   native/tensors.c
+  native/threads.c
   native/torch_direct.c
   native/torch_public.c)
 target_compile_definitions(covey_python PRIVATE Py_LIMITED_API=0x030B0000)

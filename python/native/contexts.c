@@ -1,31 +1,70 @@
 #include "contexts.h"
 
 #include "scratch.h"
+#include "threads.h"
 
 enum { MAX_GPUS = 128 }; /* torch numbers devices with a signed byte. */
 
-static covey_context *contexts[1 + MAX_GPUS]; /* Guarded by the GIL. */
+/* A context's threads are fixed, so the CPU has one for each choice of them that the process has
+ * needed. None is destroyed: a call that has released the GIL may be using it. */
+typedef struct cpu_context {
+  covey_context *context;
+  bool has_lent_threads;
+  int64_t max_threads;
+  struct cpu_context *older;
+} cpu_context;
+
+/* Guarded by the GIL. */
+static covey_context *gpu_contexts[MAX_GPUS];
+static cpu_context *cpu_contexts;
+
+static covey_context *context_for_cpu(void) {
+  const covey_context_options options = {.size = sizeof options,
+                                         .backend = COVEY_BACKEND_CPU,
+                                         .threads = threads_to_lend(),
+                                         .max_threads = threads_limit()};
+  const bool lends = options.threads.run != NULL;
+  for (const cpu_context *known = cpu_contexts; known; known = known->older)
+    if (known->has_lent_threads == lends && known->max_threads == options.max_threads)
+      return known->context;
+
+  cpu_context *made = PyMem_Malloc(sizeof *made);
+  if (!made) {
+    PyErr_NoMemory();
+    return NULL;
+  }
+  *made = (cpu_context){NULL, lends, options.max_threads, cpu_contexts};
+  if (!check_status(covey_context_create(&options, &made->context))) {
+    PyMem_Free(made);
+    return NULL;
+  }
+  cpu_contexts = made;
+  return made->context;
+}
 
 covey_context *context_for(int gpu) {
-  if (gpu < -1 || gpu >= MAX_GPUS) {
+  if (gpu == -1) return context_for_cpu();
+  if (gpu < 0 || gpu >= MAX_GPUS) {
     PyErr_Format(PyExc_ValueError, "GPU %d is outside 0 to %d", gpu, MAX_GPUS - 1);
     return NULL;
   }
-  covey_context **context = &contexts[1 + gpu];
+  covey_context **context = &gpu_contexts[gpu];
   if (*context) return *context;
-  const covey_context_options on_gpu = {.size = sizeof on_gpu,
-                                        .backend = COVEY_BACKEND_CUDA,
-                                        .device = gpu,
-                                        .allocator = scratch_allocator(gpu)};
-  return check_status(covey_context_create(gpu < 0 ? NULL : &on_gpu, context)) ? *context : NULL;
+  const covey_context_options options = {.size = sizeof options,
+                                         .backend = COVEY_BACKEND_CUDA,
+                                         .device = gpu,
+                                         .allocator = scratch_allocator(gpu)};
+  return check_status(covey_context_create(&options, context)) ? *context : NULL;
 }
 
 bool contexts_check_errors(void) {
-  for (int gpu = -1; gpu < MAX_GPUS; gpu++) {
-    covey_context *context = contexts[1 + gpu];
+  for (const cpu_context *known = cpu_contexts; known; known = known->older)
+    if (!check_status(covey_check_errors(known->context, NULL))) return false;
+  for (int gpu = 0; gpu < MAX_GPUS; gpu++) {
+    covey_context *context = gpu_contexts[gpu];
     if (!context) continue;
     covey_stream stream = NULL;
-    if ((gpu >= 0 && !torch_load()) || !torch_current_stream(gpu, &stream)) return false;
+    if (!torch_load() || !torch_current_stream(gpu, &stream)) return false;
     PyThreadState *thread = PyEval_SaveThread();
     const covey_status status = covey_check_errors(context, stream);
     PyEval_RestoreThread(thread);

@@ -6,7 +6,8 @@
 #include <covey.h>
 #include <stdbool.h>
 
-/* The process's one context for a GPU, or for the CPU if `gpu` is -1. Made on first use. */
+/* The context for a GPU, or for the CPU and its present threads if `gpu` is -1. Made on first use,
+ * and valid for the life of the process. */
 covey_context *context_for(int gpu);
 
 /* covey_check_errors for each context made so far, on its device's current stream. */

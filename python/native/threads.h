@@ -1,0 +1,13 @@
+/* Which threads do the CPU's work. Call both with the GIL; neither imports torch or raises. */
+#ifndef COVEY_PYTHON_THREADS_H
+#define COVEY_PYTHON_THREADS_H
+
+#include <covey.h>
+
+/* torch's threads. All null until the program has imported torch 2.10 or later. */
+covey_threads threads_to_lend(void);
+
+/* 0, except in a forked child: that gets covey's own threads, and this is torch's count. */
+int64_t threads_limit(void);
+
+#endif
