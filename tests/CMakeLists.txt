@@ -62,7 +62,9 @@ if(COVEY_HAS_CUDA)
   set_tests_properties(endurance_cuda PROPERTIES SKIP_RETURN_CODE 77 RUN_SERIAL ON)
 endif()
 
-# `make test-gpu` reads this list, because CTest's own files hold absolute paths.
+# `make test-cpu` and `make test-gpu` read these lists, because CTest's own files hold absolute paths.
+list(JOIN backend_tests " " names)
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/backend_tests.txt "${names}\n")
 list(JOIN cuda_tests " " names)
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/cuda_tests.txt "${names}\n")
 
