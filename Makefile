@@ -12,9 +12,11 @@ configure = $(tools)/cmake -S . -B $(BUILD) -G Ninja -DCMAKE_MAKE_PROGRAM=$(tool
   -DCOVEY_BUILD_TESTS=ON $(CMAKE_ARGS)
 for_development = -DCOVEY_WERROR=ON -DCOVEY_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(tools)/python
 compile = $(tools)/cmake --build $(BUILD) --parallel $(JOBS)
+pytest = COVEY_BUILD_DIR=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/python \
+  $(tools)/python -m pytest -q
 c_sources = $(shell find include src python tests examples bench -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
 
-.PHONY: demo test test-newest-torch test-gpu test-gpu-ptx test-gpu-memcheck
+.PHONY: demo test test-aarch64 test-cpu test-newest-torch test-gpu test-gpu-ptx test-gpu-memcheck
 .PHONY: build lint format bench-build bench clean
 .NOTPARALLEL:
 
@@ -25,15 +27,27 @@ demo: $(VENV)/build.installed
 
 test: lint
 	$(tools)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	COVEY_BUILD_DIR=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/python \
-	  $(tools)/python -m pytest -q
+	tests/run_on_cpu.sh $(BUILD) $(tools)/python
+	$(pytest) tests/python -m gpu
+	$(pytest) --ignore tests/python
+
+# The CPU back end and its C tests, cross-compiled and run under QEMU.
+test-aarch64: override BUILD := $(BUILD)-aarch64
+test-aarch64: $(VENV)/build.installed
+	$(configure) --toolchain cmake/aarch64.cmake -DCOVEY_CUDA=OFF -DCOVEY_WERROR=ON
+	$(compile)
+	$(tools)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS) \
+	  --exclude-regex _cuda
 
 # The same built extension under another torch, in a virtual environment of its own.
 NEWEST_TORCH ?= torch==2.16.0
 test-newest-torch: build
 	PYTHON=$(PYTHON) tests/python/run_with_torch.sh $(BUILD) $(VENV)/newest-torch $(NEWEST_TORCH)
 
-# The next four use a built tree as it is: no network, no CMake, and .venv only if it is there.
+# The next five use a built tree as it is: no CMake, and .venv only if it is there.
+test-cpu:
+	tests/run_on_cpu.sh $(BUILD) $(python) $(ARGS)
+
 test-gpu:
 	tests/run_on_gpu.sh $(BUILD) $(python)
 
@@ -42,12 +56,14 @@ test-gpu-ptx:
 	COVEY_REQUIRE_GPU=1 CUDA_FORCE_PTX_JIT=1 $(BUILD)/tests/test_random --backend cuda $(ARGS)
 	COVEY_REQUIRE_GPU=1 CUDA_FORCE_PTX_JIT=1 $(BUILD)/tests/test_ragged_random --backend cuda $(ARGS)
 	COVEY_REQUIRE_GPU=1 CUDA_FORCE_PTX_JIT=1 $(BUILD)/tests/test_attention_random --backend cuda $(ARGS)
+	COVEY_REQUIRE_GPU=1 CUDA_FORCE_PTX_JIT=1 $(BUILD)/tests/test_experts_random --backend cuda $(ARGS)
 
 memcheck = COVEY_REQUIRE_GPU=1 compute-sanitizer --error-exitcode 1
 test-gpu-memcheck:
 	$(memcheck) $(BUILD)/tests/test_random --backend cuda --memcheck $(ARGS)
 	$(memcheck) $(BUILD)/tests/test_ragged_random --backend cuda --memcheck $(ARGS)
 	$(memcheck) $(BUILD)/tests/test_attention_random --backend cuda --memcheck $(ARGS)
+	$(memcheck) $(BUILD)/tests/test_experts_random --backend cuda --memcheck $(ARGS)
 
 bench:
 	PYTHONPATH=$(BUILD)/python $(python) -m bench $(ARGS)
@@ -72,7 +88,7 @@ format: $(VENV)/dev.installed
 	$(tools)/ruff format
 
 clean:
-	rm -rf $(BUILD)
+	rm -rf $(BUILD) $(BUILD)-aarch64
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -9,6 +9,15 @@ add_library(test_support STATIC
   c/attention/reference.c
   c/attention/verify.c
   c/attention/verify_gradients.c
+  c/experts/bounded.c
+  c/experts/call.c
+  c/experts/describe.c
+  c/experts/draw.c
+  c/experts/examples.c
+  c/experts/inputs.c
+  c/experts/reference.c
+  c/experts/scratch.c
+  c/experts/verify.c
   c/gemm/chain.c
   c/gemm/draw.c
   c/gemm/list.c
@@ -38,10 +47,11 @@ endif()
 # Through the public header, on each back end.
 set(backend_tests cases refusals rounding huge random sources
   ragged_cases ragged_refusals ragged_random
-  attention_cases attention_gradient_cases attention_refusals attention_random)
+  attention_cases attention_gradient_cases attention_refusals attention_random
+  experts_cases experts_refusals experts_random)
 set(cuda_tests ${backend_tests})
 if(COVEY_HAS_CUDA)
-  list(APPEND cuda_tests graphs streams ragged_streams)
+  list(APPEND cuda_tests graphs streams ragged_streams experts_streams)
 endif()
 foreach(name IN LISTS cuda_tests)
   add_executable(test_${name} c/test_${name}.c)

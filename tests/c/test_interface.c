@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "support/check.h"
+#include "support/refusal.h"
 
 _Static_assert(sizeof(covey_gemm_problem) == 192, "the record never changes size");
 _Static_assert(offsetof(covey_gemm_problem, k) == 16 && offsetof(covey_gemm_problem, a) == 24 &&
@@ -21,7 +21,9 @@ _Static_assert(offsetof(covey_gemm_options, dtype) == 8 &&
                    offsetof(covey_gemm_options, kernel) == 24 &&
                    offsetof(covey_context_options, backend) == 8 &&
                    offsetof(covey_context_options, device) == 12 &&
-                   offsetof(covey_context_options, allocator) == 16,
+                   offsetof(covey_context_options, allocator) == 16 &&
+                   offsetof(covey_context_options, threads) == 40 &&
+                   offsetof(covey_context_options, max_threads) == 64,
                "options grow only at their end");
 _Static_assert(sizeof(covey_group_strides) == 40 && offsetof(covey_group_strides, b) == 8 &&
                    offsetof(covey_group_strides, c) == 16 &&
@@ -77,10 +79,54 @@ _Static_assert(offsetof(covey_varlen_problem, whole) == 8 &&
                    offsetof(covey_varlen_problem, k_offsets) == 288 &&
                    offsetof(covey_varlen_problem, used_keys) == 304,
                "a packed batch grows only at its end");
+_Static_assert(sizeof(covey_choices) == 56 && offsetof(covey_choices, top_k) == 8 &&
+                   offsetof(covey_choices, experts) == 16 && offsetof(covey_choices, index) == 24 &&
+                   offsetof(covey_choices, type) == 48 && sizeof(covey_stack_input) == 32 &&
+                   sizeof(covey_stack_output) == 32 &&
+                   offsetof(covey_stack_input, expert_stride) == 8 &&
+                   offsetof(covey_stack_input, row_stride) == 16 &&
+                   offsetof(covey_stack_output, expert_stride) == 8 &&
+                   offsetof(covey_stack_output, row_stride) == 16,
+               "choices and stacks lie inside other structs, and so never grow");
+_Static_assert(offsetof(covey_route_problem, choices) == 8 &&
+                   offsetof(covey_route_problem, offsets) == 64 &&
+                   offsetof(covey_route_problem, order) == 72 &&
+                   offsetof(covey_route_problem, rows) == 80,
+               "a routing grows only at its end");
+_Static_assert(offsetof(covey_experts_options, dtype) == 8 &&
+                   offsetof(covey_experts_options, weights_dtype) == 12 &&
+                   offsetof(covey_experts_options, activation) == 16 &&
+                   offsetof(covey_experts_options, gating) == 20 &&
+                   offsetof(covey_experts_options, allow_tf32) == 24,
+               "a layer's options grow only at their end");
+_Static_assert(offsetof(covey_experts_problem, choices) == 8 &&
+                   offsetof(covey_experts_problem, hidden_size) == 64 &&
+                   offsetof(covey_experts_problem, width) == 72 &&
+                   offsetof(covey_experts_problem, hidden) == 80 &&
+                   offsetof(covey_experts_problem, weights) == 104 &&
+                   offsetof(covey_experts_problem, gate_up) == 128 &&
+                   offsetof(covey_experts_problem, gate_up_bias) == 160 &&
+                   offsetof(covey_experts_problem, down) == 184 &&
+                   offsetof(covey_experts_problem, down_bias) == 216 &&
+                   offsetof(covey_experts_problem, projected) == 240 &&
+                   offsetof(covey_experts_problem, out) == 264,
+               "a layer grows only at its end");
+_Static_assert(offsetof(covey_experts_gradients, d_out) == 8 &&
+                   offsetof(covey_experts_gradients, d_weights) == 32 &&
+                   offsetof(covey_experts_gradients, d_down) == 56 &&
+                   offsetof(covey_experts_gradients, d_down_bias) == 88 &&
+                   offsetof(covey_experts_gradients, d_projected) == 112 &&
+                   offsetof(covey_experts_gradients, d_hidden) == 136 &&
+                   offsetof(covey_experts_gradients, d_gate_up) == 160 &&
+                   offsetof(covey_experts_gradients, d_gate_up_bias) == 192,
+               "a layer's gradients grow only at their end");
 _Static_assert(COVEY_F16 == 1 && COVEY_BF16 == 2 && COVEY_F32 == 3 && COVEY_F64 == 4 &&
                    COVEY_INT32 == 0 && COVEY_INT64 == 1 && COVEY_CUT_NONE == 0 &&
                    COVEY_CUT_M == 1 && COVEY_CUT_N == 2 && COVEY_CUT_K == 3 &&
-                   COVEY_BOTTOM_RIGHT == 0 && COVEY_TOP_LEFT == 1,
+                   COVEY_BOTTOM_RIGHT == 0 && COVEY_TOP_LEFT == 1 && COVEY_SILU == 0 &&
+                   COVEY_GELU == 1 && COVEY_GELU_TANH == 2 && COVEY_RELU == 3 &&
+                   COVEY_IDENTITY == 4 && COVEY_GATE_CONCATENATED == 0 &&
+                   COVEY_GATE_INTERLEAVED == 1 && COVEY_GATE_NONE == 2,
                "enumerators keep their values");
 
 static void statuses_have_their_names(void) {
@@ -174,6 +220,60 @@ static void attention_structs_may_grow(void) {
   covey_context_destroy(context);
 }
 
+/* One token, one expert, and matrices of one element. */
+static void layer_structs_may_grow(void) {
+  covey_context *context = NULL;
+  REQUIRE_OK(covey_context_create(NULL, &context));
+  const int32_t index = 0;
+  const float hidden = 2, weight = 3, gate_up = 5, down = 7;
+  float out = 0, d_projected = 11, d_hidden = 0;
+  int32_t offset = 0, order = 1, row = 1;
+  const covey_choices choices = {1, 1, 1, .index.data = &index};
+  struct {
+    covey_route_problem known;
+    int64_t later;
+  } r = {{88, choices, &offset, &order, &row}, 1};
+  struct {
+    covey_experts_options known;
+    int64_t later;
+  } o = {{32, COVEY_F32, .activation = COVEY_RELU, .gating = COVEY_GATE_NONE}, 1};
+  struct {
+    covey_experts_problem known;
+    int64_t later;
+  } p = {{288, choices, 1, 1, .hidden.data = &hidden, .weights.data = &weight,
+          .gate_up.data = &gate_up, .down.data = &down, .out.data = &out},
+         1};
+  struct {
+    covey_experts_gradients known;
+    int64_t later;
+  } g = {{216, .d_projected.data = &d_projected, .d_hidden.data = &d_hidden}, 1};
+  for (int pass = 0; pass < 2; pass++) { /* The first sizes, then later ones with nothing set. */
+    out = d_hidden = 0;
+    offset = 0;
+    CHECK(covey_route(context, &r.known, NULL) == COVEY_OK && offset == 1);
+    CHECK(covey_experts(context, &o.known, &p.known, NULL) == COVEY_OK && out == 210);
+    CHECK(covey_experts_up_backward(context, &o.known, &p.known, &g.known, NULL) == COVEY_OK &&
+          d_hidden == 55);
+    r.known.size = sizeof r;
+    o.known.size = sizeof o;
+    p.known.size = sizeof p;
+    g.known.size = sizeof g;
+    r.later = o.later = p.later = g.later = 0;
+  }
+  r.later = g.later = 1;
+  FAILS(covey_route(context, &r.known, NULL), COVEY_UNSUPPORTED, "covey_route_problem");
+  FAILS(covey_experts_up_backward(context, &o.known, &p.known, &g.known, NULL), COVEY_UNSUPPORTED,
+        "covey_experts_gradients");
+  p.later = 1;
+  FAILS(covey_experts(context, &o.known, &p.known, NULL), COVEY_UNSUPPORTED,
+        "covey_experts_problem");
+  p.later = 0;
+  o.later = 1;
+  FAILS(covey_experts(context, &o.known, &p.known, NULL), COVEY_UNSUPPORTED,
+        "covey_experts_options");
+  covey_context_destroy(context);
+}
+
 int main(void) {
   CHECK(covey_last_error()[0] == '\0');
   statuses_have_their_names();
@@ -181,5 +281,6 @@ int main(void) {
   null_means_what_the_header_says();
   ragged_problems_may_grow();
   attention_structs_may_grow();
+  layer_structs_may_grow();
   return check_summary();
 }

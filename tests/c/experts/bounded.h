@@ -1,0 +1,56 @@
+/* Arithmetic on f64 values that carry a bound on how far the library's own may be from them. */
+#ifndef TESTS_EXPERTS_BOUNDED_H
+#define TESTS_EXPERTS_BOUNDED_H
+
+#include <stdbool.h>
+
+#include "support/element.h"
+
+/* An error that is not finite allows anything: the value may have overflowed. */
+typedef struct bounded {
+  double value, error;
+} bounded;
+
+typedef struct arithmetic {
+  covey_dtype dtype;
+  double unit; /* The relative error of one operation in the sums' type. */
+  bool tf32;
+  bool exact; /* All values are integers, and the inputs at most 1. */
+} arithmetic;
+
+/* Dense and row-major. */
+typedef struct grid {
+  int64_t rows, cols;
+  bounded *at;
+} grid;
+
+typedef struct bounded_sum {
+  bounded total;
+  double magnitude;
+  int64_t terms;
+} bounded_sum;
+
+/* All zeros. Free `at`. */
+grid grid_create(int64_t rows, int64_t cols);
+grid grid_transposed(grid x);
+
+static inline bounded *grid_row(grid x, int64_t i) { return x.at + i * x.cols; }
+
+/* A B + bias, not rounded. B and the bias, a row or null, are inputs: they have no error. */
+grid grid_product(const arithmetic *how, grid a, grid b, const bounded *bias);
+
+bounded bounded_times(const arithmetic *how, bounded x, bounded y);
+
+/* Both ends of x's range are rounded, so most of a narrow dtype's values come out with no error. */
+bounded bounded_round(covey_dtype dtype, bounded x);
+
+/* For a value that the library is free to round to the dtype, or not. */
+bounded bounded_may_round(const arithmetic *how, bounded x);
+
+void bounded_add(bounded_sum *sum, bounded term);
+bounded bounded_total(const arithmetic *how, bounded_sum sum);
+
+bounded bounded_activation(const arithmetic *how, covey_activation f, bounded x);
+bounded bounded_slope(const arithmetic *how, covey_activation f, double x);
+
+#endif
