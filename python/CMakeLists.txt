@@ -16,6 +16,8 @@ add_library(covey_python MODULE
   native/binding.c
   native/call.c
   native/contexts.c
+  native/experts.c
+  native/experts_problem.c
   native/gemm.c
   native/module.c
   native/outputs.c
@@ -23,6 +25,7 @@ add_library(covey_python MODULE
   native/problems.c
   native/ragged.c
   native/ragged_problem.c
+  native/route.c
   native/scratch.c
   native/table.c
   native/tensors.c

@@ -6,6 +6,7 @@ Importing covey neither imports torch nor touches CUDA: the first call does.
 from covey import _native, compat, hf
 from covey._attention import attention, varlen_attention
 from covey._config import get_include, get_library_dir, kernels, show_config
+from covey._experts import Routing, experts, route
 from covey._gemm import explain, gemm, plan
 from covey._grouped_mm import grouped_mm
 from covey._native import Plan
@@ -17,10 +18,12 @@ __all__ = [
     "RECORD_OFFSETS",
     "RECORD_WORDS",
     "Plan",
+    "Routing",
     "__version__",
     "attention",
     "check_errors",
     "compat",
+    "experts",
     "explain",
     "gemm",
     "gemm_table",
@@ -31,6 +34,7 @@ __all__ = [
     "kernels",
     "new_table",
     "plan",
+    "route",
     "show_config",
     "table_fields",
     "varlen_attention",

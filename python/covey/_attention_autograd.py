@@ -26,10 +26,6 @@ def differentiable_packed(run: Run, operands: Sequence[Any], options: Options) -
     return _apply_to_packed(run, options, *operands)
 
 
-def needs_gradients(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-
-
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Run, options: Options, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -84,18 +80,6 @@ class VarlenAttention(torch.autograd.Function):
 # Function.apply first looks at each argument for torch.func's wrappers, which callers have refused.
 _apply_to_lists: Any = super(torch.autograd.Function, Attention).apply
 _apply_to_packed: Any = super(torch.autograd.Function, VarlenAttention).apply
-
-
-class FirstOrderGradients(torch.autograd.Function):
-    """Gives what `work` computes from the tensors, and an error if that is differentiated."""
-
-    @staticmethod
-    def forward(_ctx: Any, work: Callable[[], Sequence[Tensor]], *_tensors: Tensor | None) -> Any:
-        return tuple(work())
-
-    @staticmethod
-    def backward(_ctx: Any, *_incoming: Tensor) -> Any:
-        raise NotImplementedError("covey's attention has no second derivative")
 
 
 def split(members: Sequence[Any], parts: int) -> list[Sequence[Any]]:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 import covey.ops  # noqa: F401
 from covey import _autocast, _native, _out, _rule, _torch
-from covey._attention_autograd import differentiable_list, differentiable_packed, needs_gradients
+from covey._attention_autograd import differentiable_list, differentiable_packed
 from covey._attention_call import Options, compute_list, compute_packed, named_members, named_packed
-from covey._call import is_eager
+from covey._call import is_eager, needs_gradients
 
 
 def attention(leading: tuple[Any, ...], Q: Any, K: Any, V: Any) -> Any:

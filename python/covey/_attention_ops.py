@@ -7,15 +7,10 @@ import torch
 from torch import Tensor
 
 from covey import _attention_call, _rule
-from covey._attention_autograd import (
-    FirstOrderGradients,
-    differentiable_list,
-    differentiable_packed,
-    needs_gradients,
-    split,
-)
+from covey._attention_autograd import differentiable_list, differentiable_packed, split
 from covey._attention_call import Options, named_members, named_packed
-from covey._operator import refuse_tangents, register
+from covey._call import needs_gradients
+from covey._operator import FirstOrderGradients, below_autograd, refuse_tangents, register
 
 _OPTIONS = (
     "str? causal, float? scale, SymInt window_left, SymInt window_right, float softcap, "
@@ -23,11 +18,6 @@ _OPTIONS = (
 )
 _LISTS = "Tensor[] Q, Tensor[] K, Tensor[] V"
 _PACKED = "Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor cu_k, Tensor? seqused_k"
-
-
-def _below_autograd(name: str, *arguments: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return getattr(torch.ops.covey, name).default(*arguments)
 
 
 def _new_out(q: Tensor, v: Tensor) -> Tensor:
@@ -47,7 +37,7 @@ def _list_shapes(*arguments: Any) -> tuple[list[Tensor], list[Tensor]]:
 def _list_with_autograd(*arguments: Any) -> Any:
     Q, K, V = lists = arguments[:3]
     refuse_tangents(named_members, lists)
-    run = partial(_below_autograd, "attention")
+    run = partial(below_autograd, "attention")
     # The extension refuses lists of different lengths, which a flat tuple would hide.
     if len(Q) == len(K) == len(V) and needs_gradients([*Q, *K, *V]):
         return differentiable_list(run, lists, Options(*arguments[3:]))
@@ -63,7 +53,7 @@ def _packed_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _packed_with_autograd(*arguments: Any) -> Any:
     operands = arguments[:6]
     refuse_tangents(named_packed, operands)
-    run = partial(_below_autograd, "varlen_attention")
+    run = partial(below_autograd, "varlen_attention")
     if needs_gradients(operands):
         return differentiable_packed(run, operands, Options(*arguments[6:]))
     return run(*arguments)
@@ -75,10 +65,10 @@ def _list_gradient_shapes(*arguments: Any) -> tuple[list[Tensor], ...]:
 
 def _list_gradients_with_autograd(*arguments: Any) -> Any:
     def work() -> list[Tensor]:
-        return [x for members in _below_autograd("attention_backward", *arguments) for x in members]
+        return [x for members in below_autograd("attention_backward", *arguments) for x in members]
 
     tensors = (x for members in arguments[:7] for x in members)
-    return tuple(map(list, split(FirstOrderGradients.apply(work, *tensors), 3)))  # type: ignore[no-untyped-call]
+    return tuple(map(list, split(FirstOrderGradients.apply("attention", work, *tensors), 3)))  # type: ignore[no-untyped-call]
 
 
 def _packed_gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
@@ -86,8 +76,8 @@ def _packed_gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _packed_gradients_with_autograd(*arguments: Any) -> Any:
-    work = partial(_below_autograd, "varlen_attention_backward", *arguments)
-    return FirstOrderGradients.apply(work, *arguments[:10])  # type: ignore[no-untyped-call]
+    work = partial(below_autograd, "varlen_attention_backward", *arguments)
+    return FirstOrderGradients.apply("attention", work, *arguments[:10])  # type: ignore[no-untyped-call]
 
 
 # Compilers take an operator's outputs to be separate allocations, and plan memory by that.

@@ -47,6 +47,10 @@ def compute(call: Call, out: Sequence[Tensor] | None = None, flags: int = 0) -> 
     )
 
 
+def needs_gradients(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def is_eager(tensors: Sequence[Tensor | None]) -> bool:
     """Whether nothing needs to see an operator: no tracer, mode, subclass or meta device."""
     return (

@@ -32,14 +32,14 @@ def _unmasked(array: object, name: str, first: str) -> NDArray[Any]:
     return array
 
 
-def offsets_in_memory(offs: object, name: str, first: str) -> NDArray[Any]:
-    """Return `offs`, or a copy if it is not contiguous, aligned and native; or refuse it."""
-    offs = _unmasked(offs, name, first)
-    if offs.dtype.kind != "i" or offs.itemsize not in (4, 8):
-        raise TypeError(f"{name} has dtype {offs.dtype}; it must be int32 or int64")
-    if offs.ndim != 1:
-        raise ValueError(f"{name} must be 1-D, not {offs.ndim}-D")
-    return np.require(offs, offs.dtype.type, ["C_CONTIGUOUS", "ALIGNED"])
+def integers_in_memory(array: object, name: str, first: str) -> NDArray[Any]:
+    """Return `array`, or a copy if it is not contiguous, aligned and native; or refuse it."""
+    array = _unmasked(array, name, first)
+    if array.dtype.kind != "i" or array.itemsize not in (4, 8):
+        raise TypeError(f"{name} has dtype {array.dtype}; it must be int32 or int64")
+    if array.ndim != 1 and name != "top_k_index":
+        raise ValueError(f"{name} must be 1-D, not {array.ndim}-D")
+    return np.require(array, array.dtype.type, ["C_CONTIGUOUS", "ALIGNED"])
 
 
 def in_memory(array: object, argument: str, index: int, first: str) -> NDArray[Any]:

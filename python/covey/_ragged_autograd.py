@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from covey import _ragged_gradients
-from covey._call import is_eager
+from covey._call import is_eager, needs_gradients
 from covey._ragged_call import RaggedCall, compute, operands_of
 from covey._ragged_gradients import Multiply
 
@@ -21,7 +21,7 @@ def multiply(call: RaggedCall) -> Tensor:
 def differentiable(call: RaggedCall, run: Multiply) -> Tensor:
     """`run(call)`, with a node in the graph if a tensor needs a gradient."""
     tensors = operands_of(call)
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+    if needs_gradients(tensors):
         apply = _apply_outside_transforms if run is compute else GroupedMm.apply
         return apply(call, run, *tensors)  # type: ignore[no-any-return]
     return run(call)

@@ -69,7 +69,7 @@ def gradients(
 ) -> tuple[Tensor | None, ...]:
     """Of a, b, offs, bias and c. `multiply` is a product that torch can differentiate and trace."""
     b, a, offs = saved
-    dd = _dense(dd)
+    dd = dense_gradient(dd)
     da = db = dbias = None
     if a is not None or b is not None:
         narrow = dd.to((b if a is None else a).dtype)
@@ -80,7 +80,7 @@ def gradients(
     return da, db, None, dbias, dd if record.c_needs else None
 
 
-def _dense(dd: Tensor) -> Tensor:
+def dense_gradient(dd: Tensor) -> Tensor:
     """A sum's gradient is broadcast, and one copy costs less than the strided kernels would."""
     if dd.is_sparse:
         return dd.to_dense()

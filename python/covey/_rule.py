@@ -9,6 +9,7 @@ from torch import Tensor
 from covey import _native, _torch
 from covey._attention_call import Options, leading_values, named_members, named_packed
 from covey._call import Call, named_tensors
+from covey._experts_call import Stage, named_arguments
 from covey._ragged_call import RaggedCall, named_operands
 
 _UNKNOWN_SIDE = -1
@@ -34,7 +35,8 @@ def _example_of(side: int | torch.SymInt) -> int:
 def _describe(tensor: Tensor) -> Description:
     shape = [_example_of(side) for side in tensor.shape]
     groups, rows, columns = [1, 1, 1, *shape][-3:]
-    return Description(groups, rows, columns, len(shape), _torch.DTYPES.index(tensor.dtype), shape)
+    dtype = _torch.DTYPES.index(tensor.dtype if tensor.is_floating_point() else None)
+    return Description(groups, rows, columns, len(shape), dtype, shape)
 
 
 def _check_each(named: Sequence[tuple[str, Any]]) -> None:
@@ -84,3 +86,18 @@ def check_varlen(operands: Sequence[Any], options: Options, out: Any = None) -> 
     q, k, v, d = (None if x is None else _describe(x) for x in (*operands[:3], out))
     lengths = (None if x is None else _example_of(x.shape[0]) for x in operands[3:])
     _native.check_varlen(*leading_values(_with_example_window(options), True, d), q, k, v, *lengths)
+
+
+def check_experts(stage: Stage, arguments: Sequence[Any]) -> None:
+    """The same for an expert layer, or one of its halves."""
+    _check_each(named_arguments(stage, arguments))
+    count = len(stage.tensors)
+    described = (None if x is None else _describe(x) for x in arguments[:count])
+    _native.check_experts(stage.operator, *described, *arguments[count:])
+
+
+def check_route(top_k_index: Tensor, experts: Any) -> None:
+    """The same for routing."""
+    _check_each([("top_k_index", top_k_index)])
+    example = max(_example_of(experts), 0) if isinstance(experts, torch.SymInt) else experts
+    _native.check_route(_describe(top_k_index), example)

@@ -19,6 +19,7 @@ LIBRARY_PATH = torch._C.__file__
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)  # by covey_dtype
 _OFFSET_NAMES = ("offs", "cu_q", "cu_k", "seqused_k")
+_INTEGER_NAMES = (*_OFFSET_NAMES, "top_k_index")
 
 
 def _bits(*keys: DispatchKey) -> int:
@@ -61,8 +62,15 @@ def allows_tf32() -> bool:
 
 def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: int, gpu: int) -> torch.Tensor:
     """An output with an allocation of its own. A negative `gpu` means the CPU."""
-    device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
-    return torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=device)
+    return torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=_device(gpu))
+
+
+def empty_indices(length: int, gpu: int) -> torch.Tensor:
+    return torch.empty(length, dtype=torch.int32, device=_device(gpu))
+
+
+def _device(gpu: int) -> torch.device:
+    return torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
 
 
 def contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -170,13 +178,13 @@ def dense(tensor: object, name: str) -> torch.Tensor:
 
 
 def check_kind(tensor: torch.Tensor, name: str) -> None:
-    """Offsets are vectors of integers. All else is floating point."""
-    if name in _OFFSET_NAMES:
+    """Offsets and indices are integers, and offsets are vectors. All else is floating point."""
+    if name in _INTEGER_NAMES:
         if tensor.dtype not in (torch.int32, torch.int64):
             raise TypeError(
                 f"{name} has dtype {tensor.dtype}; it must be torch.int32 or torch.int64"
             )
-        if tensor.ndim != 1:
+        if tensor.ndim != 1 and name in _OFFSET_NAMES:
             raise ValueError(f"{name} must be 1-D, not {tensor.ndim}-D")
     elif tensor.dtype not in DTYPES:
         raise TypeError(

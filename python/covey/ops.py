@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import covey._attention_ops  # noqa: F401
+import covey._attention_ops
+import covey._experts_ops  # noqa: F401
 from covey import _native, _ragged_autograd, _ragged_call, _rule
 from covey._autograd import differentiable
 from covey._call import Call, compute, named_tensors
-from covey._operator import refuse_tangents, register
+from covey._operator import below_autograd, refuse_tangents, register
 from covey._ragged_call import RaggedCall, named_operands
 
 __all__: list[str] = []
@@ -44,8 +45,7 @@ def _gemm_shapes(*arguments: Any) -> list[Tensor]:
 
 
 def _gemm_below_autograd(call: Call) -> Sequence[Tensor]:
-    with torch._C._AutoDispatchBelowAutograd():
-        return torch.ops.covey.gemm.default(*call)  # type: ignore[no-any-return]
+    return below_autograd("gemm", *call)  # type: ignore[no-any-return]
 
 
 # torch.library.register_autograd would not see the tensors of a list that holds a None.
@@ -69,8 +69,7 @@ def _grouped_mm_shape(*arguments: Any) -> Tensor:
 
 
 def _grouped_mm_below_autograd(call: RaggedCall) -> Tensor:
-    with torch._C._AutoDispatchBelowAutograd():
-        return torch.ops.covey.grouped_mm.default(*call)  # type: ignore[no-any-return]
+    return below_autograd("grouped_mm", *call)  # type: ignore[no-any-return]
 
 
 def _grouped_mm_with_autograd(*arguments: Any) -> Tensor:

@@ -13,6 +13,17 @@ bool refuse_type(const char *name, Py_ssize_t index, const char *wanted, PyObjec
   return false;
 }
 
+bool arguments_check_count(Py_ssize_t value_count, Py_ssize_t wanted) {
+  if (value_count == wanted) return true;
+  PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", wanted, value_count);
+  return false;
+}
+
+bool arguments_parse_switch(PyObject *value, const char *name, bool *is_on) {
+  *is_on = value == Py_True;
+  return *is_on || value == Py_False || refuse_type(name, -1, "a bool", value);
+}
+
 bool arguments_snapshot(PyObject *value, const char *name, const char *first_name, Py_ssize_t count,
                         PyObject **tuple) {
   if (!is_list(value)) return refuse_type(name, -1, "a list or tuple of tensors", value);
@@ -116,10 +127,8 @@ static bool parse_flags(PyObject *const *values, gemm_arguments *arguments) {
 
 bool arguments_parse(PyObject *const *values, Py_ssize_t value_count, gemm_arguments *arguments) {
   *arguments = (gemm_arguments){0};
-  if (value_count != VALUE_COUNT && value_count != VALUE_COUNT_WITH_FLAGS) {
-    PyErr_Format(PyExc_TypeError, "expected %d arguments, got %zd", VALUE_COUNT, value_count);
+  if (value_count != VALUE_COUNT_WITH_FLAGS && !arguments_check_count(value_count, VALUE_COUNT))
     return false;
-  }
   if (!snapshot(values[VALUE_A], "A", -1, &arguments->a)) return false;
   const Py_ssize_t count = arguments->count = PyTuple_Size(arguments->a);
   if (values[VALUE_OUT_DTYPE] != Py_None) arguments->out_dtype = values[VALUE_OUT_DTYPE];

@@ -54,6 +54,9 @@ void arguments_release(gemm_arguments *arguments);
 /* Raises TypeError. A negative index means the argument as a whole. */
 bool refuse_type(const char *name, Py_ssize_t index, const char *wanted, PyObject *value);
 
+bool arguments_check_count(Py_ssize_t value_count, Py_ssize_t wanted);
+bool arguments_parse_switch(PyObject *value, const char *name, bool *is_on);
+
 static inline bool is_list(PyObject *value) { return PyList_Check(value) || PyTuple_Check(value); }
 
 /* A new tuple of a list that is as long as the first one; a negative count allows any length.

@@ -12,7 +12,7 @@ bool numpy_load(void) {
       {"DTYPES", &found.dtypes},
       {"empty", &found.empty},
       {"in_memory", &found.in_memory},
-      {"offsets_in_memory", &found.offsets_in_memory},
+      {"integers_in_memory", &found.integers_in_memory},
       {"dtype_code", &found.dtype_code},
       {0},
   };
@@ -39,6 +39,15 @@ static covey_dtype dtype_of(const char *format) {
   }
 }
 
+static matrix matrix_of(const Py_buffer *view) {
+  matrix x = matrix_from(view->buf, view->ndim, view->shape, view->strides, dtype_of(view->format));
+  const int64_t size = view->itemsize ? view->itemsize : 1;
+  x.group_stride /= size;
+  x.row_stride /= size;
+  x.col_stride /= size;
+  return x;
+}
+
 bool array_is_ordinary(PyObject *array, bool is_written, matrix *result) {
   if ((PyObject *)Py_TYPE(array) != numpy.array_type) return false;
   Py_buffer view;
@@ -46,34 +55,44 @@ bool array_is_ordinary(PyObject *array, bool is_written, matrix *result) {
     PyErr_Clear();
     return false;
   }
-  *result = matrix_from(view.buf, view.ndim, view.shape, view.strides, dtype_of(view.format));
+  *result = matrix_of(&view);
   PyBuffer_Release(&view); /* The memory stays for as long as the call holds the array. */
-  result->group_stride /= dtype_size(result->dtype);
-  result->row_stride /= dtype_size(result->dtype);
-  result->col_stride /= dtype_size(result->dtype);
   return result->dtype != COVEY_DTYPE_DEFAULT;
 }
 
-bool array_read_offsets(PyObject *array, offset_list *result) {
+bool array_read_integers(PyObject *array, matrix *result, covey_index_type *type) {
   Py_buffer view;
-  if (PyObject_GetBuffer(array, &view, PyBUF_ND) != 0) return false;
-  *result = (offset_list){view.buf, view.shape[0], view.itemsize == 8 ? COVEY_INT64 : COVEY_INT32};
+  if (PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO) != 0) return false;
+  *result = matrix_of(&view);
+  *type = view.itemsize == 8 ? COVEY_INT64 : COVEY_INT32;
   PyBuffer_Release(&view);
   return true;
 }
 
-PyObject *array_create(matrix *d) {
-  const dimensions wanted = matrix_dimensions(d);
-  PyObject *array =
-      PyObject_CallFunction(numpy.empty, "NO", dimensions_tuple(wanted.shape, d->ndim),
-                            PyTuple_GetItem(numpy.dtypes, d->dtype));
+/* Passes on a new array, or a null, and finds its address. */
+static PyObject *located(PyObject *array, void **data) {
   Py_buffer view;
   if (!array || PyObject_GetBuffer(array, &view, PyBUF_WRITABLE) != 0) {
     Py_XDECREF(array);
     return NULL;
   }
-  d->data = view.buf;
+  *data = view.buf;
   PyBuffer_Release(&view);
+  return array;
+}
+
+PyObject *array_create(matrix *d) {
+  const dimensions wanted = matrix_dimensions(d);
+  return located(PyObject_CallFunction(numpy.empty, "NO", dimensions_tuple(wanted.shape, d->ndim),
+                                       PyTuple_GetItem(numpy.dtypes, d->dtype)),
+                 &d->data);
+}
+
+PyObject *array_create_indices(int64_t length, int32_t **data) {
+  void *address = NULL;
+  PyObject *array =
+      located(PyObject_CallFunction(numpy.empty, "Ls", (long long)length, "int32"), &address);
+  *data = address;
   return array;
 }
 

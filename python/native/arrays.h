@@ -9,7 +9,7 @@
 
 /* The objects of covey/_numpy.py, held for the life of the process. */
 typedef struct numpy_public {
-  PyObject *array_type, *dtypes, *empty, *in_memory, *offsets_in_memory, *dtype_code;
+  PyObject *array_type, *dtypes, *empty, *in_memory, *integers_in_memory, *dtype_code;
 } numpy_public;
 
 extern numpy_public numpy;
@@ -22,11 +22,14 @@ bool numpy_parse_dtype(PyObject *object, covey_dtype *dtype);
 /* Fills `result` if this is a plain array that the library can use where it lies. */
 bool array_is_ordinary(PyObject *array, bool is_written, matrix *result);
 
-/* For an array from offsets_in_memory. */
-bool array_read_offsets(PyObject *array, offset_list *result);
+/* For an array from integers_in_memory. */
+bool array_read_integers(PyObject *array, matrix *result, covey_index_type *type);
 
 /* As output_create. */
 PyObject *array_create(matrix *d);
+
+/* As output_create_indices. */
+PyObject *array_create_indices(int64_t length, int32_t **data);
 
 /* As outputs_create. */
 PyObject *arrays_create(covey_gemm_problem *problems, Py_ssize_t count, covey_dtype dtype);

@@ -2,11 +2,6 @@
 
 #include "arguments.h"
 
-static bool parse_switch(PyObject *value, const char *name, bool *is_on) {
-  *is_on = value == Py_True;
-  return *is_on || value == Py_False || refuse_type(name, NOT_IN_A_LIST, "a bool", value);
-}
-
 static bool parse_causal(PyObject *value, covey_attention_options *options) {
   static const char wanted[] = "False, True, 'bottom_right' or 'top_left'";
   options->causal = value != Py_False;
@@ -53,20 +48,18 @@ static bool parse_window(PyObject *value, covey_attention_options *options) {
 
 bool attention_parse(PyObject *const *values, Py_ssize_t value_count, Py_ssize_t wanted_count,
                      attention_call *call) {
-  if (value_count != wanted_count) {
-    PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", wanted_count, value_count);
-    return false;
-  }
+  if (!arguments_check_count(value_count, wanted_count)) return false;
   covey_attention_options *options = &call->options;
   *options = (covey_attention_options){.size = sizeof *options};
   bool is_deterministic = false;
-  const bool ok = parse_causal(values[ATTENTION_CAUSAL], options) &&
-                  parse_scale(values[ATTENTION_SCALE], options) &&
-                  parse_window(values[ATTENTION_WINDOW], options) &&
-                  arguments_parse_real(values[ATTENTION_SOFTCAP], "softcap", NOT_IN_A_LIST,
-                                       "a real number", &options->softcap) &&
-                  parse_switch(values[ATTENTION_RETURN_LSE], "return_lse", &call->returns_lse) &&
-                  parse_switch(values[ATTENTION_DETERMINISTIC], "deterministic", &is_deterministic);
+  const bool ok =
+      parse_causal(values[ATTENTION_CAUSAL], options) &&
+      parse_scale(values[ATTENTION_SCALE], options) &&
+      parse_window(values[ATTENTION_WINDOW], options) &&
+      arguments_parse_real(values[ATTENTION_SOFTCAP], "softcap", NOT_IN_A_LIST, "a real number",
+                           &options->softcap) &&
+      arguments_parse_switch(values[ATTENTION_RETURN_LSE], "return_lse", &call->returns_lse) &&
+      arguments_parse_switch(values[ATTENTION_DETERMINISTIC], "deterministic", &is_deterministic);
   options->deterministic = is_deterministic;
   return ok;
 }

@@ -4,7 +4,7 @@
 #include "arguments.h"
 #include "arrays.h"
 #include "attention_gradients.h"
-#include "contexts.h"
+#include "launch.h"
 #include "outputs.h"
 
 enum { LIST_SEPARATE_OUTPUTS = ATTENTION_SHARED_COUNT, LIST_VALUE_COUNT };
@@ -65,18 +65,13 @@ static PyObject *create(const list_call *call, matrix *layouts) {
 static bool launch(const list_call *call) {
   if (call->count == 0) return true;
   const tensor_reader *reader = &call->shared.reader;
-  const int gpu = tensor_reader_gpu(reader);
-  covey_context *context = context_for(gpu);
-  covey_stream stream = NULL;
-  if (!context || !torch_current_stream(gpu, &stream)) return false;
   for (Py_ssize_t i = 0; i < call->count; i++)
     attention_set_outputs(&call->problems[i], &call->outs[i], &call->lses[i]);
-
-  PyThreadState *thread = PyEval_SaveThread();
-  const covey_status status =
-      covey_attention(context, &call->shared.options, call->problems, call->count, stream);
-  PyEval_RestoreThread(thread);
-  return check_status(status) &&
+  launch_site site;
+  if (!launch_begin(tensor_reader_gpu(reader), &site)) return false;
+  const covey_status status = covey_attention(site.context, &call->shared.options, call->problems,
+                                              call->count, site.stream);
+  return launch_end(&site, status) &&
          (!call->out || reader->reads_arrays || torch_increment_version(call->out));
 }
 
@@ -164,20 +159,16 @@ static bool launch_backward(const backward_call *call) {
   const list_call *forward = &call->forward;
   const Py_ssize_t count = forward->count;
   if (count == 0) return true;
-  const int gpu = tensor_reader_gpu(&forward->shared.reader);
-  covey_context *context = context_for(gpu);
-  covey_stream stream = NULL;
-  if (!context || !torch_current_stream(gpu, &stream)) return false;
   for (Py_ssize_t i = 0; i < count; i++) {
     const matrix own[] = {call->layouts[i], call->layouts[count + i], call->layouts[2 * count + i]};
     attention_set_gradients(&call->gradients[i], own);
   }
-
-  PyThreadState *thread = PyEval_SaveThread();
-  const covey_status status = covey_attention_backward(
-      context, &forward->shared.options, forward->problems, call->gradients, count, stream);
-  PyEval_RestoreThread(thread);
-  return check_status(status);
+  launch_site site;
+  if (!launch_begin(tensor_reader_gpu(&forward->shared.reader), &site)) return false;
+  const covey_status status =
+      covey_attention_backward(site.context, &forward->shared.options, forward->problems,
+                               call->gradients, count, site.stream);
+  return launch_end(&site, status);
 }
 
 static PyObject *run_backward(const backward_call *call) {

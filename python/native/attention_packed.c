@@ -1,10 +1,8 @@
 /* covey.varlen_attention, and its backward pass. */
 #include "attention.h"
 
-#include "arrays.h"
 #include "attention_gradients.h"
-#include "contexts.h"
-#include "outputs.h"
+#include "launch.h"
 
 enum { PACKED_CU_Q = ATTENTION_SHARED_COUNT, PACKED_CU_K, PACKED_SEQUSED_K, PACKED_VALUE_COUNT };
 
@@ -56,32 +54,22 @@ static bool fill_problem(packed_call *call, PyObject *const *values, tensor_use 
   return fill_offsets(call, values);
 }
 
-static PyObject *create(const tensor_reader *reader, matrix *layout) {
-  return reader->reads_arrays ? array_create(layout)
-                              : output_create(layout, tensor_reader_gpu(reader));
-}
-
 static bool launch(packed_call *call) {
   const tensor_reader *reader = &call->shared.reader;
-  const int gpu = tensor_reader_gpu(reader);
-  covey_context *context = context_for(gpu);
-  covey_stream stream = NULL;
-  if (!context || !torch_current_stream(gpu, &stream)) return false;
   attention_set_outputs(&call->problem.whole, &call->out, &call->lse);
-
-  PyThreadState *thread = PyEval_SaveThread();
+  launch_site site;
+  if (!launch_begin(tensor_reader_gpu(reader), &site)) return false;
   const covey_status status =
-      covey_varlen_attention(context, &call->shared.options, &call->problem, stream);
-  PyEval_RestoreThread(thread);
-  return check_status(status) &&
+      covey_varlen_attention(site.context, &call->shared.options, &call->problem, site.stream);
+  return launch_end(&site, status) &&
          (!call->given_out || reader->reads_arrays || torch_increment_version(call->given_out));
 }
 
 static PyObject *run(packed_call *call) {
   const tensor_reader *reader = &call->shared.reader;
-  PyObject *out = call->given_out ? Py_NewRef(call->given_out) : create(reader, &call->out);
+  PyObject *out = call->given_out ? Py_NewRef(call->given_out) : tensor_create(reader, &call->out);
   if (!out) return NULL;
-  PyObject *lse = call->shared.returns_lse ? create(reader, &call->lse) : NULL;
+  PyObject *lse = call->shared.returns_lse ? tensor_create(reader, &call->lse) : NULL;
   const bool ok = (lse || !call->shared.returns_lse) && launch(call);
   PyObject *result = ok ? attention_result(out, lse) : NULL;
   Py_DECREF(out);
@@ -95,10 +83,7 @@ static PyObject *with_call(PyObject *const *values, Py_ssize_t value_count, tens
   if (attention_parse(values, value_count, PACKED_VALUE_COUNT, &call.shared) &&
       fill_problem(&call, values, use))
     result = use == USE_SHAPES ? Py_NewRef(Py_True) : run(&call);
-  else if (call.shared.reader.hands_over)
-    result = Py_NewRef(Py_None);
-  tensor_reader_close(&call.shared.reader);
-  return result;
+  return tensor_reader_finish(&call.shared.reader, result);
 }
 
 PyObject *python_varlen_attention(PyObject *module, PyObject *const *values,
@@ -118,16 +103,11 @@ PyObject *python_check_varlen(PyObject *module, PyObject *const *values, Py_ssiz
 }
 
 static bool launch_backward(const packed_call *call, const covey_attention_gradients *gradients) {
-  const int gpu = tensor_reader_gpu(&call->shared.reader);
-  covey_context *context = context_for(gpu);
-  covey_stream stream = NULL;
-  if (!context || !torch_current_stream(gpu, &stream)) return false;
-
-  PyThreadState *thread = PyEval_SaveThread();
-  const covey_status status = covey_varlen_attention_backward(context, &call->shared.options,
-                                                              &call->problem, gradients, stream);
-  PyEval_RestoreThread(thread);
-  return check_status(status);
+  launch_site site;
+  if (!launch_begin(tensor_reader_gpu(&call->shared.reader), &site)) return false;
+  const covey_status status = covey_varlen_attention_backward(
+      site.context, &call->shared.options, &call->problem, gradients, site.stream);
+  return launch_end(&site, status);
 }
 
 static PyObject *run_backward(packed_call *call, PyObject *const *given) {
@@ -138,7 +118,7 @@ static PyObject *run_backward(packed_call *call, PyObject *const *given) {
     return NULL;
   PyObject *result = PyTuple_New(GRADIENT_COUNT);
   for (int i = 0; result && i < GRADIENT_COUNT; i++) {
-    PyObject *gradient = create(&call->shared.reader, &layouts[i]);
+    PyObject *gradient = tensor_create(&call->shared.reader, &layouts[i]);
     if (!gradient || PyTuple_SetItem(result, i, gradient) != 0) Py_CLEAR(result);
   }
   attention_set_gradients(&gradients, layouts);

@@ -17,11 +17,10 @@ static bool read_operand(attention_call *call, PyObject *tensor, operand *each) 
     return false;
   }
   if (!call->options.dtype) call->options.dtype = each->x.dtype;
-  if (each->x.dtype == call->options.dtype) return true;
-  PyErr_Format(PyExc_TypeError, "%s has dtype %S, but %s has %S", name_of(each).text,
-               PyTuple_GetItem(call->reader.dtypes, each->x.dtype), call->reader.first_name,
-               PyTuple_GetItem(call->reader.dtypes, call->options.dtype));
-  return false;
+  /* Only a refusal needs the name, which is slow to make. */
+  return each->x.dtype == call->options.dtype ||
+         tensor_check_dtype(&call->reader, name_of(each).text, each->x.dtype,
+                            call->reader.first_name, call->options.dtype);
 }
 
 static bool refuse_shapes(const char *fault, const operand *one, const operand *other) {

@@ -39,6 +39,14 @@ static inline matrix matrix_transposed(matrix x) {
                   x.col_stride, x.row_stride, x.ndim,    x.dtype};
 }
 
+static inline covey_input input_of(const matrix *x) {
+  return (covey_input){x->data, x->row_stride, x->col_stride};
+}
+
+static inline covey_output output_of(const matrix *x) {
+  return (covey_output){x->data, x->row_stride, x->col_stride};
+}
+
 /* The shape and the strides, padded to three. The last ndim of each are the matrix's own. */
 typedef struct dimensions {
   int64_t shape[3], strides[3];

@@ -2,6 +2,7 @@
 #include "arguments.h"
 #include "attention.h"
 #include "contexts.h"
+#include "experts.h"
 #include "gemm.h"
 #include "plan.h"
 #include "ragged.h"
@@ -84,6 +85,13 @@ static PyMethodDef functions[] = {
     {"compute_varlen", FASTCALL(python_compute_varlen), "As compute, for packed attention."},
     {"check_varlen", FASTCALL(python_check_varlen), "As check, for packed attention."},
     {"varlen_gradients", FASTCALL(python_varlen_gradients), "The backward pass of a packed call."},
+    {"experts", FASTCALL(python_experts), "As gemm, for covey.experts."},
+    {"verify_experts", FASTCALL(python_verify_experts), "Checks tensors as experts would."},
+    {"compute_experts", FASTCALL(python_compute_experts), "As compute, for a stage of the layer."},
+    {"check_experts", FASTCALL(python_check_experts), "As check, for a stage of the layer."},
+    {"route", FASTCALL(python_route), "As gemm, for covey.route."},
+    {"compute_route", FASTCALL(python_compute_route), "As compute, for covey.route."},
+    {"check_route", FASTCALL(python_check_route), "As check, for covey.route."},
     {"gemm_table", python_gemm_table, METH_VARARGS, "covey.gemm_table, on checked addresses."},
     {"check_errors", check_errors, METH_NOARGS, "covey.check_errors."},
     {"check_modes", check_modes, METH_NOARGS, "Refuses tracers that would not see covey's work."},

@@ -54,18 +54,23 @@ static void record(const making *job, Py_ssize_t index, const matrix *d, PyObjec
   PyList_SetItem(job->list, index, tensor);
 }
 
-static PyObject *create_through_python(matrix *d, int gpu) {
-  const dimensions wanted = matrix_dimensions(d);
-  PyObject *tensor =
-      PyObject_CallFunction(torch.empty, "NNii", dimensions_tuple(wanted.shape, d->ndim),
-                            dimensions_tuple(wanted.strides, d->ndim), (int)d->dtype, gpu);
+/* Passes on a new tensor, or a null, and finds its address. */
+static PyObject *located(PyObject *tensor, void **data) {
   dlpack_tensor view;
   if (!tensor || torch.exchange->view(tensor, &view) != 0) {
     Py_XDECREF(tensor);
     return NULL;
   }
-  d->data = dlpack_data(&view);
+  *data = dlpack_data(&view);
   return tensor;
+}
+
+static PyObject *create_through_python(matrix *d, int gpu) {
+  const dimensions wanted = matrix_dimensions(d);
+  return located(PyObject_CallFunction(torch.empty, "NNii", dimensions_tuple(wanted.shape, d->ndim),
+                                       dimensions_tuple(wanted.strides, d->ndim), (int)d->dtype,
+                                       gpu),
+                 &d->data);
 }
 
 static bool allocate_each(const making *job, Py_ssize_t first, Py_ssize_t end) {
@@ -132,4 +137,12 @@ PyObject *outputs_create_as(matrix *layouts, Py_ssize_t count, output_form form)
 PyObject *output_create(matrix *d, int gpu) {
   direct_block *block = direct_is_open() ? direct_block_create_as(d, gpu) : NULL;
   return block ? direct_block_wrap(block) : create_through_python(d, gpu);
+}
+
+PyObject *output_create_indices(int64_t length, int gpu, int32_t **data) {
+  void *address = NULL;
+  PyObject *tensor =
+      located(PyObject_CallFunction(torch.empty_indices, "Li", (long long)length, gpu), &address);
+  *data = address;
+  return tensor;
 }

@@ -21,4 +21,7 @@ PyObject *outputs_create_as(matrix *layouts, Py_ssize_t count, output_form form)
 /* Returns one uninitialised tensor, 2-D or 3-D, as `d` describes it, and sets d->data. */
 PyObject *output_create(matrix *d, int gpu);
 
+/* The same for a vector of int32. */
+PyObject *output_create_indices(int64_t length, int gpu, int32_t **data);
+
 #endif

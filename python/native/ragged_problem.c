@@ -2,15 +2,6 @@
 
 #include "problems.h"
 
-static bool check_dtype(const ragged_call *call, const char *name, covey_dtype dtype,
-                        const char *model, covey_dtype wanted) {
-  if (dtype == wanted) return true;
-  PyErr_Format(PyExc_TypeError, "%s has dtype %S, but %s has %S", name,
-               PyTuple_GetItem(call->reader.dtypes, dtype), model,
-               PyTuple_GetItem(call->reader.dtypes, wanted));
-  return false;
-}
-
 /* `format` has a %s for each shape. */
 static bool refuse_shapes(const char *format, const matrix *one, const matrix *other) {
   PyErr_Format(PyExc_ValueError, format, shape_of(one).text, shape_of(other).text);
@@ -24,10 +15,6 @@ static bool read_tensor(ragged_call *call, PyObject *tensor, const char *name, i
   PyErr_Format(PyExc_ValueError, "%s must be %s2-D or 3-D, not %d-D", name,
                least_ndim == 1 ? "1-D, " : "", result->ndim);
   return false;
-}
-
-static covey_input input_of(const matrix *x) {
-  return (covey_input){x->data, x->row_stride, x->col_stride};
 }
 
 /* A 2-D operand has the side that is cut. */
@@ -65,7 +52,7 @@ static bool fill_product(ragged_call *call) {
   matrix a, b;
   if (!read_tensor(call, call->given.a, "a", 2, &a) ||
       !read_tensor(call, call->given.b, "b", 2, &b) ||
-      !check_dtype(call, "b", b.dtype, "a", a.dtype))
+      !tensor_check_dtype(&call->reader, "b", b.dtype, "a", a.dtype))
     return false;
   if (sides_differ(a.columns, b.rows))
     return refuse_shapes("inner sizes differ: a has shape %s and b has %s", &a, &b);
@@ -131,7 +118,7 @@ static bool fill_output(ragged_call *call) {
   }
   return check_out_dtype(call->reader.dtypes, given->out_dtype ? "out_dtype" : "out's dtype",
                          options->out_dtype, options->dtype) &&
-         check_dtype(call, "out", call->d.dtype, "out_dtype", options->out_dtype);
+         tensor_check_dtype(&call->reader, "out", call->d.dtype, "out_dtype", options->out_dtype);
 }
 
 static bool fill_c(ragged_call *call) {
@@ -141,7 +128,7 @@ static bool fill_c(ragged_call *call) {
   call->problem.whole.c = input_of(&c);
   call->problem.whole.beta = 1;
   call->problem.group_strides.c = c.group_stride;
-  return check_dtype(call, "out", c.dtype, "out_dtype", call->options.out_dtype);
+  return tensor_check_dtype(&call->reader, "out", c.dtype, "out_dtype", call->options.out_dtype);
 }
 
 /* Whether `side` broadcasts to `wanted`. A side of 1 loses its stride. */
@@ -173,7 +160,8 @@ static bool fill_bias(ragged_call *call) {
   problem->group_strides.bias = bias.group_stride;
   call->options.bias_dtype = bias.dtype;
   return bias.dtype == call->options.dtype ||
-         check_dtype(call, "bias", bias.dtype, "the output", call->options.out_dtype);
+         tensor_check_dtype(&call->reader, "bias", bias.dtype, "the output",
+                            call->options.out_dtype);
 }
 
 bool ragged_problem_fill(ragged_call *call) {

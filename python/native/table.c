@@ -2,7 +2,7 @@
 
 #include <stddef.h>
 
-#include "contexts.h"
+#include "launch.h"
 #include "problems.h"
 
 #define WORD(member) (offsetof(covey_gemm_problem, member) / sizeof(int64_t))
@@ -81,19 +81,15 @@ PyObject *python_gemm_table(PyObject *module, PyObject *values) {
   void *table = NULL, *count = NULL;
   PyObject *dtype = NULL, *out_dtype = NULL, *bias_dtype = NULL, *kernel = NULL;
   covey_gemm_options options;
-  covey_stream stream = NULL;
   if (!PyArg_ParseTuple(values, "iO&LO&pOOOO", &gpu, parse_address, &table, &capacity,
                         parse_address, &count, &count_is_64_bit, &dtype, &out_dtype, &bias_dtype,
                         &kernel) ||
       !torch_load() || !parse_options(dtype, out_dtype, bias_dtype, kernel, &options))
     return NULL;
-  covey_context *context = context_for(gpu);
-  if (!context || !torch_follow_tf32(gpu, &options) || !torch_current_stream(gpu, &stream))
-    return NULL;
-
-  PyThreadState *thread = PyEval_SaveThread();
-  const covey_status status = covey_gemm_table(context, &options, table, capacity, count,
-                                               count_is_64_bit ? COVEY_INT64 : COVEY_INT32, stream);
-  PyEval_RestoreThread(thread);
-  return check_status(status) ? Py_NewRef(Py_None) : NULL;
+  launch_site site;
+  if (!torch_follow_tf32(gpu, &options) || !launch_begin(gpu, &site)) return NULL;
+  const covey_status status =
+      covey_gemm_table(site.context, &options, table, capacity, count,
+                       count_is_64_bit ? COVEY_INT64 : COVEY_INT32, site.stream);
+  return launch_end(&site, status) ? Py_NewRef(Py_None) : NULL;
 }

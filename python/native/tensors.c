@@ -4,6 +4,7 @@
 
 #include "arguments.h"
 #include "arrays.h"
+#include "outputs.h"
 #include "torch_direct.h"
 
 static bool hand_over(tensor_reader *reader) {
@@ -47,6 +48,11 @@ bool tensor_reader_open(tensor_reader *reader, tensor_use use, PyObject *first,
 }
 
 void tensor_reader_close(tensor_reader *reader) { Py_CLEAR(reader->copies); }
+
+PyObject *tensor_reader_finish(tensor_reader *reader, PyObject *result) {
+  tensor_reader_close(reader);
+  return reader->hands_over ? Py_NewRef(Py_None) : result;
+}
 
 int tensor_reader_gpu(const tensor_reader *reader) {
   return reader->device_type == DLPACK_CUDA ? reader->device_id : -1;
@@ -102,11 +108,10 @@ static bool is_ordinary(const tensor_reader *reader, PyObject *tensor, dlpack_te
          has_memory(tensor, view);
 }
 
-static bool are_ordinary_offsets(const tensor_reader *reader, PyObject *tensor,
-                                 dlpack_tensor *view) {
+static bool are_ordinary_integers(const tensor_reader *reader, PyObject *tensor,
+                                  dlpack_tensor *view) {
   return is_plain(reader, tensor, view) && view->type_code == DLPACK_INT &&
-         (view->type_bits == 32 || view->type_bits == 64) && view->ndim == 1 &&
-         view->strides[0] == 1 && has_memory(tensor, view);
+         (view->type_bits == 32 || view->type_bits == 64) && has_memory(tensor, view);
 }
 
 static bool keep_copy(tensor_reader *reader, PyObject *copy) {
@@ -207,29 +212,64 @@ bool tensor_read_copy(tensor_reader *reader, PyObject *tensor, const char *argum
   return ok;
 }
 
-static bool read_offset_array(tensor_reader *reader, PyObject *array, const char *name,
-                              offset_list *result) {
+static bool read_integer_array(tensor_reader *reader, PyObject *array, const char *name,
+                               matrix *result, covey_index_type *type) {
   PyObject *usable =
-      PyObject_CallFunction(numpy.offsets_in_memory, "Oss", array, name, reader->first_name);
-  const bool ok = usable && keep_copy(reader, usable) && array_read_offsets(usable, result);
+      PyObject_CallFunction(numpy.integers_in_memory, "Oss", array, name, reader->first_name);
+  const bool ok = usable && keep_copy(reader, usable) && array_read_integers(usable, result, type);
   Py_XDECREF(usable);
   return ok;
 }
 
+/* The slow path knows offsets by their name: it refuses all but vectors, and makes those dense. */
+static bool read_integers(tensor_reader *reader, PyObject *tensor, const char *name,
+                          bool are_offsets, matrix *result, covey_index_type *type) {
+  if (reader->reads_arrays) return read_integer_array(reader, tensor, name, result, type);
+  dlpack_tensor view;
+  const bool is_usable = are_ordinary_integers(reader, tensor, &view) &&
+                         (!are_offsets || (view.ndim == 1 && view.strides[0] == 1));
+  if (!is_usable && !inspect(reader, tensor, name, NOT_IN_A_LIST, &view)) return false;
+  *result = matrix_of(&view);
+  *type = view.type_bits == 64 ? COVEY_INT64 : COVEY_INT32;
+  return is_on_the_device(reader, &view) || refuse_device(reader, tensor, name, NOT_IN_A_LIST);
+}
+
 bool tensor_read_offsets(tensor_reader *reader, PyObject *tensor, const char *name,
                          offset_list *result) {
-  if (reader->reads_arrays) return read_offset_array(reader, tensor, name, result);
   if (reader->use == USE_SHAPES) {
     *result = (offset_list){.length = PyLong_AsLongLong(tensor)};
     return !PyErr_Occurred();
   }
-  dlpack_tensor view;
-  if (!are_ordinary_offsets(reader, tensor, &view) &&
-      !inspect(reader, tensor, name, NOT_IN_A_LIST, &view))
-    return false;
-  *result = (offset_list){dlpack_data(&view), view.shape[0],
-                          view.type_bits == 64 ? COVEY_INT64 : COVEY_INT32};
-  return is_on_the_device(reader, &view) || refuse_device(reader, tensor, name, NOT_IN_A_LIST);
+  matrix vector;
+  if (!read_integers(reader, tensor, name, true, &vector, &result->type)) return false;
+  result->data = vector.data;
+  result->length = vector.columns;
+  return true;
+}
+
+bool tensor_read_integers(tensor_reader *reader, PyObject *tensor, const char *name, matrix *result,
+                          covey_index_type *type) {
+  return reader->use == USE_SHAPES ? read_description(tensor, result)
+                                   : read_integers(reader, tensor, name, false, result, type);
+}
+
+bool tensor_check_dtype(const tensor_reader *reader, const char *name, covey_dtype dtype,
+                        const char *model, covey_dtype wanted) {
+  if (dtype == wanted) return true;
+  PyErr_Format(PyExc_TypeError, "%s has dtype %S, but %s has %S", name,
+               PyTuple_GetItem(reader->dtypes, dtype), model,
+               PyTuple_GetItem(reader->dtypes, wanted));
+  return false;
+}
+
+PyObject *tensor_create(const tensor_reader *reader, matrix *layout) {
+  return reader->reads_arrays ? array_create(layout)
+                              : output_create(layout, tensor_reader_gpu(reader));
+}
+
+PyObject *tensor_create_indices(const tensor_reader *reader, int64_t length, int32_t **data) {
+  return reader->reads_arrays ? array_create_indices(length, data)
+                              : output_create_indices(length, tensor_reader_gpu(reader), data);
 }
 
 bool tensor_parse_out_dtype(const tensor_reader *reader, PyObject *given, covey_dtype *dtype) {

@@ -31,6 +31,9 @@ bool tensor_reader_open(tensor_reader *reader, tensor_use use, PyObject *first,
                         const char *first_name);
 void tensor_reader_close(tensor_reader *reader);
 
+/* Closes the reader and gives `result`, or None if the call hands over. */
+PyObject *tensor_reader_finish(tensor_reader *reader, PyObject *result);
+
 /* CUDA's number for the call's GPU, or -1 for the CPU. */
 int tensor_reader_gpu(const tensor_reader *reader);
 
@@ -53,6 +56,20 @@ bool tensor_read_copy(tensor_reader *reader, PyObject *tensor, const char *argum
 /* Under USE_SHAPES it is just the length. */
 bool tensor_read_offsets(tensor_reader *reader, PyObject *tensor, const char *name,
                          offset_list *result);
+
+/* An int32 or int64 tensor with any shape and strides. The matrix has no dtype. */
+bool tensor_read_integers(tensor_reader *reader, PyObject *tensor, const char *name, matrix *result,
+                          covey_index_type *type);
+
+/* Raises TypeError unless the tensor `name` has the dtype that `model` has. */
+bool tensor_check_dtype(const tensor_reader *reader, const char *name, covey_dtype dtype,
+                        const char *model, covey_dtype wanted);
+
+/* A new tensor or array, like those that were read. As output_create, it sets layout->data. */
+PyObject *tensor_create(const tensor_reader *reader, matrix *layout);
+
+/* The same for a vector of int32. */
+PyObject *tensor_create_indices(const tensor_reader *reader, int64_t length, int32_t **data);
 
 bool tensor_parse_out_dtype(const tensor_reader *reader, PyObject *given, covey_dtype *dtype);
 

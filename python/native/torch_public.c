@@ -30,6 +30,7 @@ bool torch_load(void) {
       {"BLIND_MODES", &found.blind_modes},
       {"in_memory", &found.in_memory},
       {"empty", &found.empty},
+      {"empty_indices", &found.empty_indices},
       {"contiguous_copy", &found.contiguous_copy},
       {"is_grad_enabled", &found.is_grad_enabled},
       {"increment_version", &found.increment_version},

@@ -12,7 +12,8 @@ typedef struct torch_public {
   const dlpack_exchange_table *exchange;
   PyObject *tensor_type, *parameter_type;
   PyObject *dtypes, *blind_modes;
-  PyObject *in_memory, *empty, *contiguous_copy, *is_grad_enabled, *increment_version;
+  PyObject *in_memory, *empty, *empty_indices, *contiguous_copy, *is_grad_enabled,
+      *increment_version;
   PyObject *stream_object, *record_streams;
   PyObject *forward_ad, *dual_level_name;
   PyObject *is_autocasting, *allows_tf32, *is_deterministic;

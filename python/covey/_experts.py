@@ -1,0 +1,99 @@
+"""A layer of experts, and its routing. A plain call goes straight to the extension."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Generic, Literal, NamedTuple
+
+from covey import _native
+from covey._gemm import Matrix
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "identity"]
+Gating = Literal["concatenated", "interleaved", "none"]
+
+
+class Routing(NamedTuple, Generic[Matrix]):
+    """Choices sorted into rows, by expert. Token t's j-th choice has the number t * top_k + j."""
+
+    offsets: Matrix  # For each expert, the end of its rows.
+    order: Matrix  # For each row, its choice's number.
+    rows: Matrix  # For each choice, its row.
+
+
+def experts(
+    hidden: Matrix,
+    top_k_index: Matrix,
+    top_k_weights: Matrix,
+    gate_up: Matrix,
+    down: Matrix,
+    *,
+    activation: Activation | Callable[[Tensor], Tensor] = "silu",
+    gating: Gating = "concatenated",
+    gate_up_bias: Matrix | None = None,
+    down_bias: Matrix | None = None,
+    transposed: bool = False,
+) -> Matrix:
+    """Send each token through the experts that it chose, and add up their weighted results.
+
+        p = gate_up[e] @ hidden[t] + gate_up_bias[e]        where e = top_k_index[t, j]
+        out[t] = sum over j of top_k_weights[t, j] * (down[e] @ activation(p) + down_bias[e])
+
+    Args:
+        hidden: [tokens, H]. All tensors are on one device, with any strides; or all are NumPy
+            arrays, and then so is the result.
+        top_k_index: [tokens, top_k], int32 or int64. An index past the last expert is skipped.
+            A GPU skips a negative one too, and `check_errors` reports it.
+        top_k_weights: [tokens, top_k], of any floating-point dtype. The rest have hidden's.
+        gate_up: [experts, P, H], where P is 2 I, or I without gating.
+        down: [experts, H, I].
+        activation: A name; or a function from [tokens * top_k, P] to [tokens * top_k, I], with
+            rows as `route` sorts them, which replaces the gating too and allows any P.
+        gating: "concatenated" is f(p[:I]) * p[I:], "interleaved" is f(p[::2]) * p[1::2], and
+            "none" is f(p).
+        gate_up_bias: [experts, P].
+        down_bias: [experts, H].
+        transposed: gate_up is [experts, H, P] and down is [experts, I, H].
+
+    It takes part in autograd, to first order, and in autocast, torch.compile and torch.export.
+
+    Raises:
+        ValueError: A size, device or value is wrong.
+        TypeError: A dtype or a kind of object is wrong.
+    """
+    tensors = hidden, top_k_index, top_k_weights, gate_up, down, gate_up_bias, down_bias
+    loaded_torch = sys.modules.get("torch")
+    if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
+        out: Matrix | None = _native.experts(*tensors, activation, gating, transposed)
+        if out is not None:
+            return out
+    from covey import _experts_dispatch
+
+    return _experts_dispatch.experts(tensors, activation, gating, transposed)  # type: ignore[no-any-return]
+
+
+def route(top_k_index: Matrix, experts: int) -> Routing[Matrix]:
+    """Sort the choices by expert, keeping their order within each, with the skipped ones last.
+
+    Args:
+        top_k_index: [tokens, top_k], or [tokens] for one choice each; otherwise as for `experts`.
+        experts: How many there are.
+
+    Returns:
+        Three int32 vectors on the same device. `offsets` is what `grouped_mm` takes as `offs`.
+
+    Raises:
+        ValueError: A size, device or value is wrong.
+        TypeError: A dtype or a kind of object is wrong.
+    """
+    loaded_torch = sys.modules.get("torch")
+    if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
+        vectors = _native.route(top_k_index, experts)
+        if vectors is not None:
+            return Routing(*vectors)
+    from covey import _experts_dispatch
+
+    return Routing(*_experts_dispatch.route(top_k_index, experts))
