@@ -14,7 +14,7 @@ def run_snippets(page, device):
     exec("".join(snippets).replace('"cuda"', repr(device)), {})
 
 
-@pytest.mark.parametrize("page", ["ragged.md", "attention.md"])
+@pytest.mark.parametrize("page", ["ragged.md", "attention.md", "experts.md"])
 def test_snippets(device, page):
     run_snippets(page, device)
 
