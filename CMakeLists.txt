@@ -53,7 +53,13 @@ add_library(covey_objects OBJECT
   src/cpu/pool.c
   src/cpu/portable.c
   src/cpu/ragged.c
+  src/cpu/route.c
+  src/cpu/steps.c
   src/cpu/tile.c
+  src/layer/backward.c
+  src/layer/call.c
+  src/layer/forward.c
+  src/layer/layer.c
   src/schedule/attention_choice.c
   src/schedule/attention_record.c
   src/schedule/balance.c

@@ -379,7 +379,8 @@ COVEY_API covey_status covey_varlen_attention_backward(covey_context *context,
 
 /* ---- Expert layers --------------------------------------------------------------------------- */
 
-/* Larger layers are refused with COVEY_UNSUPPORTED. */
+/* Larger layers are refused with COVEY_UNSUPPORTED, as are those in which gate_up, or a matrix with
+ * a row for each token or choice, would pass COVEY_MAX_OUTPUT_ELEMENTS. */
 #define COVEY_MAX_EXPERTS (INT64_C(1) << 16)
 #define COVEY_MAX_CHOICES (INT64_C(1) << 29)    /* each of tokens, top_k and their product */
 #define COVEY_MAX_LAYER_SIDE (INT64_C(1) << 24) /* each of hidden_size and width */
@@ -564,6 +565,13 @@ COVEY_API covey_status covey_attention_backward_explain(const covey_context *con
                                                         int64_t count, const char **kernels);
 COVEY_API const char *covey_attention_kernel_name(const covey_context *context, covey_dtype dtype,
                                                   int32_t index);
+
+/* Checks as covey_experts does, and names the path that it would take: "composed", which is the two
+ * halves' work; a shorter one, such as "few_tokens"; or "none" without tokens. */
+COVEY_API covey_status covey_experts_explain(const covey_context *context,
+                                             const covey_experts_options *options,
+                                             const covey_experts_problem *problem,
+                                             const char **path);
 
 /* The loaded library's version, as "major.minor.patch". */
 COVEY_API const char *covey_version(void);

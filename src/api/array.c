@@ -2,9 +2,6 @@
 
 #include <stdio.h>
 
-#include "base/error.h"
-#include "base/fault.h"
-
 typedef struct numbers {
   char text[80];
 } numbers;
@@ -29,7 +26,7 @@ covey_status covey_refuse_array(int64_t index, int kind, const covey_array *arra
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
                       COVEY_PROBLEM "%s's address %p is not aligned to its %d-byte %s elements",
                       index, array->name, array->data, covey_dtype_size(array->dtype),
-                      covey_dtype_name(array->dtype));
+                      array->holds_integers ? "integer" : covey_dtype_name(array->dtype));
   case COVEY_FAULT_OVERFLOW:
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
                       COVEY_PROBLEM "%s is %s with strides (%s), which overflows the address space",

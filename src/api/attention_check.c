@@ -5,46 +5,18 @@
 #include "base/error.h"
 #include "base/fault.h"
 
-static inline covey_status check_size(int64_t index, const char *name, int64_t size,
-                                      int64_t limit) {
-  if (size < 0)
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, COVEY_PROBLEM "%s is negative: %" PRId64, index, name,
-                      size);
-  if (size <= limit) return COVEY_OK;
-  return COVEY_FAIL(COVEY_UNSUPPORTED, COVEY_PROBLEM "%s is %" PRId64 "; the limit is %" PRId64,
-                    index, name, size, limit);
-}
-
 static covey_status check_sizes(int64_t index, const covey_attention_problem *p) {
-  COVEY_TRY(check_size(index, "queries", p->queries, COVEY_MAX_TOKENS));
-  COVEY_TRY(check_size(index, "keys", p->keys, COVEY_MAX_TOKENS));
-  COVEY_TRY(check_size(index, "heads", p->heads, COVEY_MAX_HEADS));
-  COVEY_TRY(check_size(index, "kv_heads", p->kv_heads, COVEY_MAX_HEADS));
-  COVEY_TRY(check_size(index, "dim", p->dim, COVEY_MAX_HEAD_DIM));
-  COVEY_TRY(check_size(index, "v_dim", p->v_dim, COVEY_MAX_HEAD_DIM));
-  COVEY_TRY(check_size(index, "queries * heads", p->queries * p->heads, COVEY_MAX_ROWS));
+  COVEY_TRY(covey_check_size(index, "queries", p->queries, COVEY_MAX_TOKENS));
+  COVEY_TRY(covey_check_size(index, "keys", p->keys, COVEY_MAX_TOKENS));
+  COVEY_TRY(covey_check_size(index, "heads", p->heads, COVEY_MAX_HEADS));
+  COVEY_TRY(covey_check_size(index, "kv_heads", p->kv_heads, COVEY_MAX_HEADS));
+  COVEY_TRY(covey_check_size(index, "dim", p->dim, COVEY_MAX_HEAD_DIM));
+  COVEY_TRY(covey_check_size(index, "v_dim", p->v_dim, COVEY_MAX_HEAD_DIM));
+  COVEY_TRY(covey_check_size(index, "queries * heads", p->queries * p->heads, COVEY_MAX_ROWS));
   if (p->heads == 0 || (p->kv_heads > 0 && p->heads % p->kv_heads == 0)) return COVEY_OK;
   return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
                     COVEY_PROBLEM "kv_heads is %" PRId64 ", which does not divide heads, %" PRId64,
                     index, p->kv_heads, p->heads);
-}
-
-static int array_fault(const covey_array *array, bool is_output) {
-  int fault = 0;
-  for (int side = 0; side < array->sides; ++side) {
-    const int64_t length = array->lengths[side], stride = array->strides[side];
-    if (length == 0) return 0;
-    if (is_output && length > 1 && stride == 0) fault = COVEY_FAULT_ZERO_STRIDE;
-    if (!covey_reach_fits(length, stride)) fault = COVEY_FAULT_OVERFLOW;
-  }
-  if (!array->data) return COVEY_FAULT_NULL;
-  const bool is_aligned = ((uintptr_t)array->data & (covey_dtype_size(array->dtype) - 1)) == 0;
-  return is_aligned ? fault : COVEY_FAULT_MISALIGNED;
-}
-
-static covey_status check_array(int64_t index, covey_array array, bool is_output) {
-  const int fault = array_fault(&array, is_output);
-  return fault ? covey_refuse_array(index, fault, &array) : COVEY_OK;
 }
 
 static covey_array array_of(const char *name, covey_heads_input given, covey_dtype dtype,
@@ -69,28 +41,34 @@ static covey_array lse_array_of(const char *name, covey_input given, covey_dtype
 
 static covey_status check_arrays(int64_t index, const covey_attention_problem *p, covey_dtype dtype,
                                  bool is_forward) {
-  COVEY_TRY(check_array(index, array_of("q", p->q, dtype, p->queries, p->heads, p->dim), false));
-  COVEY_TRY(check_array(index, array_of("k", p->k, dtype, p->keys, p->kv_heads, p->dim), false));
-  COVEY_TRY(check_array(index, array_of("v", p->v, dtype, p->keys, p->kv_heads, p->v_dim), false));
-  COVEY_TRY(check_array(
+  COVEY_TRY(
+      covey_check_array(index, array_of("q", p->q, dtype, p->queries, p->heads, p->dim), false));
+  COVEY_TRY(
+      covey_check_array(index, array_of("k", p->k, dtype, p->keys, p->kv_heads, p->dim), false));
+  COVEY_TRY(
+      covey_check_array(index, array_of("v", p->v, dtype, p->keys, p->kv_heads, p->v_dim), false));
+  COVEY_TRY(covey_check_array(
       index, array_of("out", covey_heads_as_input(p->out), dtype, p->queries, p->heads, p->v_dim),
       is_forward));
   if (is_forward && !p->lse.data) return COVEY_OK;
-  const covey_input lse = {p->lse.data, p->lse.row_stride, p->lse.col_stride};
-  return check_array(index, lse_array_of("lse", lse, dtype, p), is_forward);
+  const covey_input lse = covey_input_of(p->lse);
+  return covey_check_array(index, lse_array_of("lse", lse, dtype, p), is_forward);
 }
 
 static covey_status check_gradients(int64_t index, const covey_attention_problem *p,
                                     const covey_attention_gradients *g, covey_dtype dtype) {
   const covey_heads_input d_q = covey_heads_as_input(g->d_q), d_k = covey_heads_as_input(g->d_k),
                           d_v = covey_heads_as_input(g->d_v);
-  COVEY_TRY(check_array(index, array_of("d_out", g->d_out, dtype, p->queries, p->heads, p->v_dim),
-                        false));
+  COVEY_TRY(covey_check_array(
+      index, array_of("d_out", g->d_out, dtype, p->queries, p->heads, p->v_dim), false));
   if (g->d_lse.data)
-    COVEY_TRY(check_array(index, lse_array_of("d_lse", g->d_lse, dtype, p), false));
-  COVEY_TRY(check_array(index, array_of("d_q", d_q, dtype, p->queries, p->heads, p->dim), true));
-  COVEY_TRY(check_array(index, array_of("d_k", d_k, dtype, p->keys, p->kv_heads, p->dim), true));
-  return check_array(index, array_of("d_v", d_v, dtype, p->keys, p->kv_heads, p->v_dim), true);
+    COVEY_TRY(covey_check_array(index, lse_array_of("d_lse", g->d_lse, dtype, p), false));
+  COVEY_TRY(
+      covey_check_array(index, array_of("d_q", d_q, dtype, p->queries, p->heads, p->dim), true));
+  COVEY_TRY(
+      covey_check_array(index, array_of("d_k", d_k, dtype, p->keys, p->kv_heads, p->dim), true));
+  return covey_check_array(index, array_of("d_v", d_v, dtype, p->keys, p->kv_heads, p->v_dim),
+                           true);
 }
 
 static covey_status check_reserved(int64_t index, const char *name, const int64_t *reserved,

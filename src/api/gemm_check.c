@@ -26,7 +26,7 @@ static covey_status refuse_matrix(int64_t index, int fault, covey_input matrix, 
 static covey_status refuse(const covey_gemm_call *call, int64_t index, int fault) {
   const covey_gemm_problem *p = &call->problems[index];
   const covey_dtypes dtypes = call->dtypes;
-  const covey_input d = {p->d.data, p->d.row_stride, p->d.col_stride};
+  const covey_input d = covey_input_of(p->d);
   switch (fault & COVEY_FAULT_MATRIX) {
   case COVEY_IN_A: return refuse_matrix(index, fault, p->a, p->m, p->k, dtypes.in);
   case COVEY_IN_B: return refuse_matrix(index, fault, p->b, p->k, p->n, dtypes.in);
@@ -111,6 +111,11 @@ covey_status covey_status_of_report(uint64_t report) {
   if (fault == COVEY_FAULT_OFFSET) return refuse_offset("offsets", index, "a ragged product");
   if (fault == COVEY_FAULT_Q_OFFSET) return refuse_offset("q_offsets", index, "a packed attention");
   if (fault == COVEY_FAULT_K_OFFSET) return refuse_offset("k_offsets", index, "a packed attention");
+  if (fault == COVEY_FAULT_CHOICE) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                      "choice %" PRId64 " of an expert had a negative index, and was skipped",
+                      index);
+  }
   if (fault == COVEY_FAULT_USED_KEYS) {
     return COVEY_FAIL(
         COVEY_INVALID_ARGUMENT,

@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 
 #include "base/attention_call.h"
+#include "base/layer_step.h"
 #include "base/ragged_call.h"
 
 /* One set of a plan's problems, ready to run. */
@@ -43,6 +44,19 @@ typedef struct covey_backend_functions {
                                     const char **kernels, int32_t *key_parts);
   const char *(*attention_kernel_name)(const covey_context *context, covey_dtype dtype,
                                        int32_t index);
+
+  /* What an expert layer is composed of, beside ragged products. `bytes` is a positive multiple of
+   * 128, and release passes `status` on. Only a GPU has fusions. */
+  covey_status (*allocate)(covey_context *context, size_t bytes, covey_stream stream,
+                           char **scratch);
+  covey_status (*release)(covey_context *context, char *scratch, covey_stream stream,
+                          covey_status status);
+  covey_status (*route)(covey_context *context, const covey_route_problem *route,
+                        covey_stream stream);
+  covey_status (*step)(covey_context *context, const covey_step *step, covey_stream stream);
+  covey_fusion (*choose_fusion)(const covey_context *context, const covey_fused_layer *layer);
+  covey_status (*run_fused)(covey_context *context, covey_fusion fusion,
+                            const covey_fused_layer *layer, covey_stream stream);
 
   covey_status (*wait)(covey_context *context, covey_stream stream);
 

@@ -79,7 +79,7 @@ COVEY_INLINE int covey_problem_fault(const covey_gemm_problem *p, covey_dtypes d
   if (!fault && p->beta != 0) fault = covey_matrix_fault(COVEY_IN_C, p->c, p->m, p->n, dtypes.out);
   if (!fault && p->bias.data)
     fault = covey_matrix_fault(COVEY_IN_BIAS, p->bias, p->m, p->n, dtypes.bias);
-  const covey_input d = {p->d.data, p->d.row_stride, p->d.col_stride};
+  const covey_input d = covey_input_of(p->d);
   if (!fault) fault = covey_matrix_fault(COVEY_IN_D, d, p->m, p->n, dtypes.out);
   if (!fault && ((p->m > 1 && d.row_stride == 0) || (p->n > 1 && d.col_stride == 0))) {
     fault = COVEY_IN_D | COVEY_FAULT_ZERO_STRIDE;

@@ -8,7 +8,9 @@
 #include "base/fault.h"
 #include "cpu/attention.h"
 #include "cpu/ragged.h"
+#include "cpu/route.h"
 #include "cpu/state.h"
+#include "cpu/steps.h"
 #include "cpu/tile.h"
 
 static const char portable_kernel[] = "cpu_portable";
@@ -130,6 +132,10 @@ covey_status covey_cpu_context_create(const covey_context_options *options,
                                                     .attention = covey_cpu_attention,
                                                     .explain_attention = explain_attention,
                                                     .attention_kernel_name = kernel_name,
+                                                    .allocate = covey_cpu_allocate,
+                                                    .release = covey_cpu_release,
+                                                    .route = covey_cpu_route,
+                                                    .step = covey_cpu_step,
                                                     .wait = wait,
                                                     .destroy = destroy};
   covey_cpu_context *created = malloc(sizeof *created);

@@ -77,8 +77,8 @@ COVEY_INLINE covey_product covey_group_product(const covey_ragged *r, covey_grou
   if (p.k == 0) p.alpha = 0;
   p.a = covey_operand_from(p.a, size, g * r->strides.a, row, k);
   p.b = covey_operand_from(p.b, size, g * r->strides.b, col, k);
-  const covey_input d = {p.d.data, p.d.row_stride, p.d.col_stride};
-  p.d.data = (void *)covey_element_of(d, r->out_dtype, g * r->strides.d, row, col);
+  p.d.data =
+      (void *)covey_element_of(covey_input_of(p.d), r->out_dtype, g * r->strides.d, row, col);
   p.addends.c.data = covey_element_of(p.addends.c, r->out_dtype, g * r->strides.c, row, col);
   p.addends.bias.data =
       covey_group_has_bias(r, group)
