@@ -1,5 +1,4 @@
 /* The seeded random tester: every kernel of a back end, on every kind of list, against f64. */
-#include <getopt.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,8 +6,7 @@
 #include "gemm/draw.h"
 #include "gemm/run.h"
 #include "support/check.h"
-#include "support/supervise.h"
-#include "support/tester.h"
+#include "support/series.h"
 
 static const char usage[] =
     "usage: test_random --backend cpu|cuda [--seed N] [--rounds N] [--kernel NAME|auto]\n"
@@ -23,13 +21,6 @@ typedef enum scale {
   SCALE_LONG_CHAINS = 4,
   SCALE_MEMCHECK = 8
 } scale;
-
-typedef struct settings {
-  const char *backend, *kernel, *dtype, *list, *source;
-  uint64_t seed;
-  int64_t rounds;
-  bool memcheck;
-} settings;
 
 /* Draws a list and checks it. Adds to `taken` the problems that `kernel` got. */
 typedef bool trial(arena *memory, rng *r, const list_shape *shape, const precision *sums,
@@ -78,17 +69,17 @@ static const struct suite {
     {SCALE_MEMCHECK, try_gemm, 1, {"dozens", 20, 30, 70, 70, 0, 0, 0, 0}},
 };
 
-static bool test_kernel(const settings *asked, arena *memory, const precision *sums,
+static bool test_kernel(const series_settings *asked, arena *memory, const precision *sums,
                         const char *name, progress *state) {
   unsigned scales = memory->device->backend == COVEY_BACKEND_CUDA ? SCALE_GPU : SCALE_CPU;
-  if (scales == SCALE_GPU && (asked->list || strncmp(name, "general_", 8) != 0))
+  if (scales == SCALE_GPU && (asked->shape || strncmp(name, "general_", 8) != 0))
     scales |= SCALE_LONG_CHAINS;
   if (asked->memcheck) scales = SCALE_MEMCHECK;
   const char *dtype_name = sums->name;
   int64_t taken = 0;
   for (int64_t round = 0; round < asked->rounds; round++) {
     for (const struct suite *suite = suites; suite < suites + COUNT_OF(suites); suite++) {
-      if (!(suite->scale & scales) || !selects(asked->list, suite->shape.name)) continue;
+      if (!(suite->scale & scales) || !selects(asked->shape, suite->shape.name)) continue;
       snprintf(state->doing, sizeof state->doing,
                "--seed %" PRIu64 " --rounds %" PRId64 " --kernel %s --dtype %s --list %s",
                asked->seed, round + 1, name, dtype_name, suite->shape.name);
@@ -96,7 +87,7 @@ static bool test_kernel(const settings *asked, arena *memory, const precision *s
       rng r = {mix_name(mix_name(mix_name(seed, name), dtype_name), suite->shape.name)};
       for (int64_t i = 0; i < suite->lists; i++) {
         if (suite->run(memory, &r, &suite->shape, sums, name == unforced ? NULL : name,
-                       asked->source, &taken))
+                       asked->variant, &taken))
           continue;
         printf("FAIL the above, from: %s\n", state->doing);
         return false;
@@ -109,7 +100,7 @@ static bool test_kernel(const settings *asked, arena *memory, const precision *s
 }
 
 static void test_all_kernels(const void *argument, progress *state) {
-  const settings *asked = argument;
+  const series_settings *asked = argument;
   device on = device_open(asked->backend);
   arena memory = {.device = &on, .separate = asked->memcheck};
   int64_t job = 0;
@@ -132,40 +123,18 @@ static void test_all_kernels(const void *argument, progress *state) {
   device_close(&on);
 }
 
-static settings parse_arguments(int argc, char **argv) {
-  static const struct option options[] = {{"backend", required_argument, NULL, 'b'},
-                                          {"seed", required_argument, NULL, 's'},
-                                          {"rounds", required_argument, NULL, 'r'},
-                                          {"kernel", required_argument, NULL, 'k'},
-                                          {"dtype", required_argument, NULL, 'd'},
-                                          {"list", required_argument, NULL, 'l'},
-                                          {"memcheck", no_argument, NULL, 'm'},
-                                          {"source", required_argument, NULL, 'f'},
-                                          {NULL, 0, NULL, 0}};
-  settings asked = {.seed = 1, .rounds = 1};
-  for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
-    switch (option) {
-    case 'b': asked.backend = optarg; break;
-    case 's': asked.seed = (uint64_t)parse_number(optarg); break;
-    case 'r': asked.rounds = parse_number(optarg); break;
-    case 'k': asked.kernel = optarg; break;
-    case 'd': asked.dtype = optarg; break;
-    case 'l': asked.list = optarg; break;
-    case 'f': asked.source = optarg; break;
-    case 'm': asked.memcheck = true; break;
-    default: give_up("%s", usage);
-    }
-  }
+static series_settings parse_arguments(int argc, char **argv) {
+  series_settings asked = series_arguments(usage, "source", "list", argc, argv);
   bool has_source = false;
   for (int from = 0; from < SOURCE_COUNT; from++)
-    has_source |= selects(asked.source, source_names[from]);
-  if (!asked.backend || !has_source || optind < argc) give_up("%s", usage);
+    has_source |= selects(asked.variant, source_names[from]);
+  if (!has_source || asked.pass || asked.only_case >= 0) give_up("%s", usage);
   return asked;
 }
 
 int main(int argc, char **argv) {
   start_tester();
-  settings asked = parse_arguments(argc, argv);
+  series_settings asked = parse_arguments(argc, argv);
   if (!asked.memcheck) return supervise(test_all_kernels, &asked);
   progress state = {0}; /* A memory checker wants the one process that it started. */
   test_all_kernels(&asked, &state);

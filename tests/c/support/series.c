@@ -111,14 +111,15 @@ static void test_all_kernels(const void *argument, progress *state) {
   device_close(&on);
 }
 
-static series_settings parse_arguments(const series_tester *tester, int argc, char **argv) {
+series_settings series_arguments(const char *usage, const char *variant_option,
+                                 const char *shape_option, int argc, char **argv) {
   const struct option options[] = {{"backend", required_argument, NULL, 'b'},
                                    {"seed", required_argument, NULL, 's'},
                                    {"rounds", required_argument, NULL, 'r'},
                                    {"kernel", required_argument, NULL, 'k'},
                                    {"dtype", required_argument, NULL, 'd'},
-                                   {tester->variant_option, required_argument, NULL, 'v'},
-                                   {"shape", required_argument, NULL, 'h'},
+                                   {variant_option, required_argument, NULL, 'v'},
+                                   {shape_option, required_argument, NULL, 'h'},
                                    {"pass", required_argument, NULL, 'p'},
                                    {"case", required_argument, NULL, 'n'},
                                    {"memcheck", no_argument, NULL, 'm'},
@@ -136,16 +137,17 @@ static series_settings parse_arguments(const series_tester *tester, int argc, ch
     case 'p': asked.pass = optarg; break;
     case 'n': asked.only_case = parse_number(optarg); break;
     case 'm': asked.memcheck = true; break;
-    default: give_up("%s", tester->usage);
+    default: give_up("%s", usage);
     }
   }
-  if (!asked.backend || optind < argc) give_up("%s", tester->usage);
+  if (!asked.backend || optind < argc) give_up("%s", usage);
   return asked;
 }
 
 int series_main(const series_tester *tester, int argc, char **argv) {
   start_tester();
-  order given = {tester, parse_arguments(tester, argc, argv)};
+  order given = {tester,
+                 series_arguments(tester->usage, tester->variant_option, "shape", argc, argv)};
   tally = mmap(NULL, sizeof *tally, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (tally == MAP_FAILED) give_up("mmap failed");
   int code = EXIT_SUCCESS;

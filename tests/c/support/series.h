@@ -47,6 +47,11 @@ bool series_begin(series *s, const char *kernel, const char *variant, int32_t pa
 /* The verdict is null for a case that passed. */
 void series_end(series *s, const char *verdict);
 
+/* Reads a random tester's command line, on which `variant` and `shape` go by these two names. Gives
+ * up with the usage if it is wrong. */
+series_settings series_arguments(const char *usage, const char *variant_option,
+                                 const char *shape_option, int argc, char **argv);
+
 /* Returns main's exit code. */
 int series_main(const series_tester *tester, int argc, char **argv);
 
