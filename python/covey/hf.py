@@ -4,14 +4,18 @@ __all__ = ["register"]
 
 
 def register() -> None:
-    """Make "covey" an `attn_implementation` of transformers 5. A second call changes nothing.
+    """Make "covey" an `attn_implementation` and an `experts_implementation` of transformers 5.
 
-    A mask or option that covey cannot express raises NotImplementedError when the model runs.
+    A second call changes nothing. A mask, an option or weights that covey cannot take raise
+    NotImplementedError when the model runs.
     """
     from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.integrations.moe import ExpertsInterface
 
     from covey._hf_attention import attend
+    from covey._hf_experts import run_experts
     from covey._hf_mask import make_mask
 
     AttentionInterface.register("covey", attend)
     AttentionMaskInterface.register("covey", make_mask)
+    ExpertsInterface.register("covey", run_experts)

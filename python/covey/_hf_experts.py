@@ -1,0 +1,67 @@
+"""The function that a transformers experts module calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+
+import covey
+from covey._hf_activation import activation_of
+
+# Any other subclass may keep its values elsewhere, or mean something else by them.
+PLAIN_TYPES = (nn.Parameter, Tensor, FakeTensor)
+DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def run_experts(
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *others: object,
+    **named: object,
+) -> Tensor:
+    if others or named:
+        raise NotImplementedError(
+            f"covey takes hidden states, indices and weights, but {type(module).__name__} was "
+            f"also given {', '.join(named) or 'a fourth argument'}"
+        )
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    gate_up, down = _stack(module, first), _stack(module, "down_proj")
+    has_bias, dtype = module.has_bias, hidden_states.dtype
+    if dtype != gate_up.dtype and not torch.is_autocast_enabled(hidden_states.device.type):
+        hidden_states = hidden_states.to(gate_up.dtype)  # As transformers' grouped_mm does.
+    out = covey.experts(
+        hidden_states,
+        top_k_index,
+        top_k_weights,
+        gate_up,
+        down,
+        activation=activation_of(module),
+        gating="concatenated" if module.has_gate else "none",
+        gate_up_bias=_stack(module, first + "_bias") if has_bias else None,
+        down_bias=_stack(module, "down_proj_bias") if has_bias else None,
+        transposed=module.is_transposed,
+    )
+    return out if out.dtype == dtype else out.to(dtype)
+
+
+def _stack(module: Any, name: str) -> Tensor:
+    """A tensor with an entry for each expert, which covey can read as it is stored."""
+    stack: Any = getattr(module, name, None)
+    if stack is None:
+        fault = "is missing"
+    elif type(stack) not in PLAIN_TYPES:
+        fault = f"is a {type(stack).__name__}"
+    elif stack.dtype not in DTYPES:
+        fault = f"is {stack.dtype}"
+    elif stack.shape[0] != module.num_experts:
+        # covey would skip the choices of the experts that it cannot see.
+        fault = f"holds {stack.shape[0]} of {module.num_experts} experts"
+    else:
+        return stack  # type: ignore[no-any-return]
+    raise NotImplementedError(
+        "covey needs whole, unquantised expert weights in plain tensors, but "
+        f"{type(module).__name__}.{name} {fault}"
+    )

@@ -1,0 +1,206 @@
+"""Experts modules on their own: each gives its eager code's answer, or is refused."""
+
+import ast
+import importlib
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
+from transformers.activations import ACT2FN, SiLUActivation
+from transformers.integrations import finegrained_fp8, use_experts_implementation
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
+
+import covey
+from hf_checks import assert_same
+
+TOKENS, HIDDEN, WIDTH, EXPERTS, TOP_K = 9, 16, 12, 5, 2
+NAMED = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "linear": "identity",
+}
+
+
+def new_config(activation="silu"):
+    """It answers to every model's names."""
+    values = {
+        "num_experts num_local_experts n_routed_experts": EXPERTS,
+        "intermediate_size moe_intermediate_size": WIDTH,
+        "hidden_act hidden_activation mlp_hidden_act": activation,
+    }
+    fields = {name: value for names, value in values.items() for name in names.split()}
+    fields |= {"swiglu_limit": 0.7, "swiglu_alpha": 1.3, "moe_latent_size": None}
+    return SimpleNamespace(**fields, hidden_size=HIDDEN, _experts_implementation="covey")
+
+
+def build(kind=MixtralExperts, activation="silu"):
+    covey.hf.register()
+    module = kind(new_config(activation))
+    for parameter in module.parameters(recurse=False):
+        nn.init.normal_(parameter, std=0.3)
+    return module
+
+
+def inputs():
+    weights, index = torch.rand(TOKENS, EXPERTS).topk(TOP_K)
+    return torch.randn(TOKENS, HIDDEN, requires_grad=True), index, weights.requires_grad_()
+
+
+def outcome(module, hidden, index, weights):
+    out = module(hidden, index, weights)
+    return out, *torch.autograd.grad(out.sin().sum(), [hidden, weights, *module.parameters()])
+
+
+def compare(module, reference="eager"):
+    """Checks results and gradients, and returns the activation that covey was given."""
+    arguments, outcomes = inputs(), []
+    with mock.patch.object(covey, "experts", wraps=covey.experts) as spy:
+        for implementation in ("covey", reference):
+            module.config._experts_implementation = implementation
+            outcomes.append(outcome(module, *arguments))
+    assert_same(*outcomes)
+    spy.assert_called_once()
+    return spy.call_args.kwargs["activation"]
+
+
+def decorated_classes():
+    """Every model's experts class. Of those whose code is the same, only one is imported."""
+    root, by_code = Path(transformers.__file__).parent, {}
+    for path in sorted(root.glob("models/*/modeling_*.py")):
+        for rest in path.read_text().split("\n@use_experts_implementation")[1:]:
+            node = ast.parse("@_" + rest.partition("\n\n\n")[0]).body[0]
+            name, node.name = node.name, ""
+            by_code[ast.dump(node)] = f"transformers.models.{path.parent.name}.{path.stem}", name
+    return by_code.values()
+
+
+def test_every_model_s_experts():
+    classes = decorated_classes()
+    assert {"GptOssExperts", "NemotronHExperts"} < {name for _, name in classes}
+    for module_name, name in classes:
+        print(name)  # A failure shows it.
+        compare(build(getattr(importlib.import_module(module_name), name)))
+
+
+@pytest.mark.parametrize("kind", [MixtralExperts, NemotronHExperts])
+@pytest.mark.parametrize("activation", sorted(ACT2FN.keys() - {"xielu"}))  # That one is bf16.
+def test_every_activation(kind, activation):
+    given = compare(build(kind, activation))
+    assert given == NAMED[activation] if activation in NAMED else callable(given)
+
+
+class Doubled(SiLUActivation):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+CHANGES = {
+    "a subclass": lambda module: setattr(module, "act_fn", Doubled()),
+    "a new forward": lambda module: setattr(module.act_fn, "forward", torch.tanh),
+    "a new inner function": lambda module: setattr(module.act_fn, "act", torch.tanh),
+    "a hook": lambda module: module.act_fn.register_forward_hook(lambda _, x, y: y + 1),
+    "a pre-hook": lambda module: module.act_fn.register_forward_pre_hook(lambda _, x: -x[0]),
+    "a backward hook": lambda module: module.act_fn.register_full_backward_hook(
+        lambda _, d_x, d_y: (2 * d_x[0],)
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_an_activation_changed_after_a_first_call_is_run_as_it_is(change):
+    module = build(activation="gelu")
+    assert compare(module) == "gelu"
+    CHANGES[change](module)
+    assert callable(compare(module))
+
+
+def test_a_gate_of_a_subclass_or_an_instance_is_run():
+    class Swapped(MixtralExperts):
+        def _apply_gate(self, projected):
+            return super()._apply_gate(projected.roll(WIDTH, -1))
+
+    patched = build()
+    patched._apply_gate = lambda projected: projected[:, ::2]
+    for module in (build(Swapped), patched):
+        assert callable(compare(module, "batched_mm"))  # Mixtral's eager code has its gate inline.
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+@pytest.mark.parametrize(
+    ("kind", "activation"),
+    [(MixtralExperts, "gelu_pytorch_tanh"), (NemotronHExperts, "relu2"), (GptOssExperts, None)],
+)
+def test_a_module_compiles_as_one_graph(device, kind, activation):
+    module = build(kind, activation).to(device)
+    hidden, index, weights = (tensor.to(device) for tensor in inputs())
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    ours = outcome(compiled, hidden, index, weights)
+    module.config._experts_implementation = "eager"
+    assert_same(ours, outcome(module, hidden, index, weights))
+
+
+def test_the_index_of_an_expert_on_another_rank_contributes_nothing():
+    module, (hidden, index, weights) = build(GptOssExperts), inputs()
+    ours = module(hidden, index.masked_fill(index == 1, EXPERTS), weights)
+    module.config._experts_implementation = "eager"
+    assert_same(ours, module(hidden, index, weights * (index != 1)))
+
+
+def test_float32_states_may_meet_bfloat16_weights():
+    module, (hidden, index, weights) = build().bfloat16(), inputs()
+    out = module(hidden, index, weights)
+    assert out.dtype == torch.float32
+    assert out.equal(module(hidden.bfloat16(), index, weights).float())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda weights: weights.to(torch.float8_e4m3fn), "is torch.float8_e4m3fn"),
+        (lambda weights: weights.to(torch.int8), "is torch.int8"),
+        (lambda weights: TwoTensor(weights, weights), "is a TwoTensor"),
+        (lambda weights: weights[:2], "holds 2 of 5 experts"),
+        (lambda weights: None, "is missing"),
+    ],
+)
+@pytest.mark.parametrize("name", ["gate_up_proj", "down_proj", "down_proj_bias"])
+def test_weights_that_covey_cannot_read_are_refused(name, spoil, message):
+    module = build(GptOssExperts)
+    setattr(module, name, spoil(module._parameters.pop(name).detach()))
+    with pytest.raises(NotImplementedError, match=f"GptOssExperts.{name} {message}"):
+        module(*inputs())
+
+
+def test_further_arguments_are_refused():
+    with pytest.raises(NotImplementedError, match="also given a fourth argument"):
+        build()(*inputs(), object())
+    with pytest.raises(NotImplementedError, match="also given scales"):
+        build()(*inputs(), scales=2)
+
+
+def test_interleaved_columns_under_the_default_gate_are_refused():
+    module = build()
+    module.is_concatenated = False
+    with pytest.raises(NotImplementedError, match="declares interleaved"):
+        module(*inputs())
+
+
+def test_fp8_experts_do_not_take_covey():
+    covey.hf.register()
+    kind = use_experts_implementation(
+        type("Quantised", (finegrained_fp8.FP8Experts,), {}),
+        experts_interface=finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS,
+    )
+    with pytest.raises(KeyError, match="`covey` is not a valid experts implementation"):
+        kind(new_config(), block_size=(4, 4))(*inputs())
