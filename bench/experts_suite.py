@@ -31,7 +31,11 @@ class Layer:
             self._module = modeling_qwen3_moe.Qwen3MoeExperts(config)  # type: ignore[no-untyped-call]
         self._module.gate_up_proj, self._module.down_proj = operands.gate_up, operands.down
         self._operands = operands
-        self.job = Job(self._rotate, operands.device, calls_per_run=len(operands.batches))
+
+    @property
+    def job(self) -> Job:
+        # Not stored: a cycle would free these tensors late, while another case's memory is watched.
+        return Job(self._rotate, self._operands.device, calls_per_run=len(self._operands.batches))
 
     def _step(self, batch: Batch) -> list[Tensor]:
         out, operands = self._module(*batch), self._operands
