@@ -92,7 +92,7 @@ if(COVEY_HAS_CUDA)
     c/without_gpu/lender.c
     c/without_gpu/watch.c)
   list(APPEND host_tests launches driver_use plan_blocks table_scratch ragged_launches
-    attention_launches attention_scratch)
+    attention_launches attention_scratch experts_launches)
 endif()
 foreach(name IN LISTS host_tests)
   add_executable(test_${name} c/test_${name}.c)

@@ -144,7 +144,7 @@ static void every_kernel_is_reachable(int capability, int multiprocessors) {
     } while (name);
   }
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
-    CHECK_THAT(!kernel->dtype || kernel->ragged || kernel->attention ||
+    CHECK_THAT(!kernel->dtype || kernel->ragged || kernel->attention || kernel->layer ||
                    (kernel->launches > 0) == (!kernel->wide || capability == 90),
                "%s was launched %d times on sm_%d", kernel->name, kernel->launches, capability);
 }

@@ -61,7 +61,8 @@ experts_call experts_create(arena *memory, layer_function function, layer_sizes 
   a[ORDER] = a[ROWS] = packed(COVEY_F32, 1, 1, choices);
   a[HIDDEN] = a[OUT] = a[D_OUT] = a[D_HIDDEN] = packed(dtype, 1, sizes.tokens, sizes.hidden_size);
   a[WEIGHTS] = a[D_WEIGHTS] =
-      packed(options.weights_dtype ? options.weights_dtype : dtype, 1, sizes.tokens, sizes.top_k);
+      packed(options.weights_dtype == COVEY_DTYPE_DEFAULT ? dtype : options.weights_dtype, 1,
+             sizes.tokens, sizes.top_k);
   a[GATE_UP] = a[D_GATE_UP] = packed(dtype, experts, projections, sizes.hidden_size);
   a[GATE_UP_BIAS] = a[D_GATE_UP_BIAS] = packed(dtype, 1, experts, projections);
   a[DOWN] = a[D_DOWN] = packed(dtype, experts, sizes.hidden_size, sizes.width);

@@ -5,6 +5,7 @@
 #include "kernels/list.h"
 #include "schedule/attention_backward.h"
 #include "schedule/attention_choice.h"
+#include "schedule/layer.h"
 #include "schedule/ragged.h"
 #include "schedule/resident.h"
 #include "support/check.h"
@@ -181,7 +182,7 @@ CUresult fake_cuFuncSetAttribute(CUfunction function, CUfunction_attribute attri
   return CUDA_SUCCESS;
 }
 
-/* The rules are those of cuda.h, for the maps in use: 16-bit, swizzled, flat boxes or of heads. */
+/* The rules are those of cuda.h, for the maps in use: 16-bit and swizzled. */
 CUresult fake_cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
                                      void *data, const cuuint64_t *extents,
                                      const cuuint64_t *pitches, const cuuint32_t *box,
@@ -192,7 +193,8 @@ CUresult fake_cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type,
   fake_require_context();
   (void)promotion;
   if (rank < 2 || rank > 5 || interleave != CU_TENSOR_MAP_INTERLEAVE_NONE ||
-      swizzle != CU_TENSOR_MAP_SWIZZLE_128B || type != CU_TENSOR_MAP_DATA_TYPE_UINT16)
+      (swizzle != CU_TENSOR_MAP_SWIZZLE_128B && swizzle != CU_TENSOR_MAP_SWIZZLE_64B) ||
+      type != CU_TENSOR_MAP_DATA_TYPE_UINT16)
     give_up("the fake driver lacks this kind of tensor map");
   CHECK(fake.capability >= 90 && (uintptr_t)map % 64 == 0);
   CHECK(data && (uintptr_t)data % 16 == 0);
@@ -200,14 +202,14 @@ CUresult fake_cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type,
       .data = data, .rank = rank, .box = {box[0], box[1], rank == 5 ? box[2] : 1}};
   for (cuuint32_t side = 0; side < rank; side++) {
     CHECK(extents[side] > 0 && extents[side] <= UINT64_C(1) << 32);
-    CHECK(box[side] > 0 && box[side] <= (side < (rank == 5 ? 3 : 2) ? 256 : 1) && steps[side] == 1);
+    CHECK(box[side] > 0 && box[side] <= (side < (rank == 5 ? 4 : 2) ? 256 : 1) && steps[side] == 1);
     made.extents[side] = extents[side];
     if (side == 0) continue;
     CHECK(pitches[side - 1] % 16 == 0 && pitches[side - 1] < UINT64_C(1) << 40);
     made.pitch_bytes[side - 1] = pitches[side - 1];
   }
   CHECK(pitches[0] >= 2 * extents[0]);
-  CHECK(2 * box[0] % 16 == 0 && 2 * box[0] <= 128);
+  CHECK(2 * box[0] % 16 == 0 && 2 * box[0] <= (swizzle == CU_TENSOR_MAP_SWIZZLE_64B ? 64 : 128));
   CHECK(fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE); /* The other fills with NaN. */
   memset(map, 0, sizeof *map);
   memcpy(map, &made, sizeof made);
@@ -311,9 +313,36 @@ static void add_attentions(const image *from) {
   }
 }
 
+static fake_kernel *add_layer_kernel(covey_dtype dtype, int parameter_bytes, int threads) {
+  fake_kernel *kernel = &fake.kernels[fake.kernel_count++];
+  *kernel = (fake_kernel){
+      .dtype = dtype, .parameter_bytes = parameter_bytes, .threads = threads, .layer = true};
+  return kernel;
+}
+
+static void add_step(const image *from, const char *kind, int parameter_bytes) {
+  fake_kernel *kernel = add_layer_kernel(from->dtype, parameter_bytes, COVEY_STEP_THREADS);
+  snprintf(kernel->name, sizeof kernel->name, "covey_layer_%s_%s", from->element, kind);
+}
+
+#define STEP(launch, kind, function) add_step(from, #kind, sizeof(launch));
+
+static void add_layer_kernels(const image *from) {
+  if (strcmp(from->family, "layer") == 0) {
+    COVEY_STEP_KERNELS(STEP, covey_step_launch)
+    COVEY_FEW_KERNELS(STEP, covey_few_launch)
+    return;
+  }
+  fake_kernel *kernel =
+      add_layer_kernel(from->dtype, sizeof(covey_gated_launch), COVEY_WIDE_THREADS);
+  kernel->wide = true;
+  snprintf(kernel->name, sizeof kernel->name, "covey_gated_wide_%s", from->element);
+}
+
 void fake_reset(int capability, int multiprocessors) {
   static const image products[] = {COVEY_PRODUCT_IMAGES(IMAGE)};
   static const image attentions[] = {COVEY_ATTENTION_IMAGES(IMAGE)};
+  static const image layers[] = {COVEY_LAYER_IMAGES(IMAGE)};
   fake_free_all();
   fake = (fake_state){.table = {COVEY_DRIVER_FUNCTIONS(FAKE_FUNCTION)},
                       .capability = capability,
@@ -324,4 +353,8 @@ void fake_reset(int capability, int multiprocessors) {
                                    .threads = COVEY_SEGMENT}}};
   for (int64_t i = 0; i < COUNT_OF(products); i++) add_products(&products[i]);
   for (int64_t i = 0; i < COUNT_OF(attentions); i++) add_attentions(&attentions[i]);
+  for (int64_t i = 0; i < COUNT_OF(layers); i++) add_layer_kernels(&layers[i]);
+  fake_kernel *sort =
+      add_layer_kernel(COVEY_DTYPE_DEFAULT, sizeof(covey_sort_launch), COVEY_SORT_THREADS);
+  snprintf(sort->name, sizeof sort->name, "covey_sort_choices");
 }

@@ -6,16 +6,17 @@
 lender_state lender;
 
 static void *lend(void *user, size_t bytes, covey_stream stream) {
-  CHECK(user == &lender && stream == lender.stream && !lender.lent);
-  if (lender.refuses) return NULL;
+  CHECK(user == &lender && stream == lender.stream && !lender.nested);
+  if (lender.refuses || (lender.lent && lender.refuses_nested)) return NULL;
   lender.loans++;
-  lender.bytes = bytes;
-  return lender.lent = fake_allocate(bytes, FAKE_DEVICE);
+  lender.bytes = bytes + (lender.lent ? lender.bytes : 0);
+  return *(lender.lent ? &lender.nested : &lender.lent) = fake_allocate(bytes, FAKE_DEVICE);
 }
 
 static void take_back(void *user, void *memory, covey_stream stream) {
-  CHECK(user == &lender && stream == lender.stream && memory && memory == lender.lent);
-  lender.lent = NULL;
+  void **latest = lender.nested ? &lender.nested : &lender.lent;
+  CHECK(user == &lender && stream == lender.stream && memory && memory == *latest);
+  *latest = NULL;
   lender.launches_at_release = fake.launches;
 }
 

@@ -1,4 +1,4 @@
-/* A caller's allocator on the fake driver, which makes one loan at a time. */
+/* A caller's allocator on the fake driver, which makes one loan at a time, and one within it. */
 #ifndef TESTS_LENDER_H
 #define TESTS_LENDER_H
 
@@ -8,10 +8,10 @@
 
 typedef struct lender_state {
   covey_stream stream;
-  void *lent;
-  size_t bytes; /* Of the latest loan. */
+  void *lent, *nested;
+  size_t bytes; /* Of the latest loan, and any within it. */
   int loans, launches_at_release;
-  bool refuses;
+  bool refuses, refuses_nested;
 } lender_state;
 
 extern lender_state lender;
