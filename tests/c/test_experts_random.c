@@ -41,6 +41,12 @@ static const suite layers[] = {
     {{0, 0, 1, 1}, {"broad", {200, 260}, {2, 4}, {320, 400}, {264, 330}, 100}},
 };
 
+/* Only the whole layer can skip the routing, or fuse the activation. */
+static const suite whole_layers[] = {
+    {{20, 40, 40, 4}, {"few", {1, 64}, {1, 12}, {1, 140}, {1, 70}, 95}},
+    {{0, 0, 30, 3}, {"fused", {200, 700}, {1, 5}, {64, 200}, {136, 264}, 100}},
+};
+
 static scale scale_of(const series *s) {
   if (s->asked->memcheck) return SCALE_MEMCHECK;
   if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
@@ -61,9 +67,7 @@ static void run_case(series *s, const layer_shape *shape, layer_function functio
 }
 
 static void run_suite(series *s, const suite *of, layer_function function) {
-  /* Only the whole layer can skip the routing, or fuse the activation. */
-  int64_t cases = of->cases[scale_of(s)] * (function == CALL_WHOLE ? 3 : 1);
-  for (int64_t i = 0; i < cases; i++) run_case(s, &of->shape, function);
+  for (int64_t i = 0; i < of->cases[scale_of(s)]; i++) run_case(s, &of->shape, function);
 }
 
 static void run_round(series *s) {
@@ -73,6 +77,7 @@ static void run_round(series *s) {
   for (int64_t i = 0; i < COUNT_OF(routings); i++) run_suite(s, &routings[i], CALL_ROUTE);
   for (int64_t i = 0; i < COUNT_OF(layers); i++)
     for (layer_function f = CALL_WHOLE; f < FUNCTION_COUNT; f++) run_suite(s, &layers[i], f);
+  for (int64_t i = 0; i < COUNT_OF(whole_layers); i++) run_suite(s, &whole_layers[i], CALL_WHOLE);
   s->memory->device = usual;
   scratch_close(&poisoned);
 }

@@ -51,7 +51,8 @@ experts_call experts_create(arena *memory, layer_function function, layer_sizes 
   arena_clear(memory);
   options.size = sizeof options;
   experts_call call = {memory, function, sizes, options, .nan_token = -1};
-  covey_dtype dtype = options.dtype;
+  covey_dtype dtype = options.dtype, weights_dtype = options.weights_dtype;
+  if (weights_dtype == COVEY_DTYPE_DEFAULT) weights_dtype = dtype;
   int64_t choices = choice_count(&call), experts = sizes.experts;
   int64_t projections = options.gating == COVEY_GATE_NONE ? sizes.width : 2 * sizes.width;
   layer_array *a = call.arrays;
@@ -60,9 +61,7 @@ experts_call experts_create(arena *memory, layer_function function, layer_sizes 
   a[OFFSETS] = packed(COVEY_F32, 1, 1, experts);
   a[ORDER] = a[ROWS] = packed(COVEY_F32, 1, 1, choices);
   a[HIDDEN] = a[OUT] = a[D_OUT] = a[D_HIDDEN] = packed(dtype, 1, sizes.tokens, sizes.hidden_size);
-  a[WEIGHTS] = a[D_WEIGHTS] =
-      packed(options.weights_dtype == COVEY_DTYPE_DEFAULT ? dtype : options.weights_dtype, 1,
-             sizes.tokens, sizes.top_k);
+  a[WEIGHTS] = a[D_WEIGHTS] = packed(weights_dtype, 1, sizes.tokens, sizes.top_k);
   a[GATE_UP] = a[D_GATE_UP] = packed(dtype, experts, projections, sizes.hidden_size);
   a[GATE_UP_BIAS] = a[D_GATE_UP_BIAS] = packed(dtype, 1, experts, projections);
   a[DOWN] = a[D_DOWN] = packed(dtype, experts, sizes.hidden_size, sizes.width);

@@ -88,6 +88,8 @@ experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer
   options.activation = exact ? rng_between(r, COVEY_RELU, COVEY_IDENTITY)
                              : rng_between(r, COVEY_SILU, COVEY_IDENTITY);
   options.gating = rng_between(r, COVEY_GATE_CONCATENATED, COVEY_GATE_NONE);
+  /* Large layers are costly, and only a gated one can be fused. */
+  if (shape->tidy_percent == 100 && function == CALL_WHOLE) options.gating %= COVEY_GATE_NONE;
   layer_sizes sizes = draw_sizes(r, shape, tidy);
   experts_call call =
       experts_create(memory, function, sizes, options, rng_between(r, COVEY_INT32, COVEY_INT64));

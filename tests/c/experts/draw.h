@@ -8,7 +8,8 @@
 typedef struct layer_shape {
   const char *name;
   range choices, experts, hidden_size, width;
-  /* How often the width is a multiple of 8, and the experts' matrices have aligned rows. */
+  /* How often the width is a multiple of 8, and the experts' matrices have aligned rows. At 100, a
+   * whole layer is also gated. */
   int tidy_percent;
 } layer_shape;
 
