@@ -62,7 +62,7 @@ def openblas_loop(operands: Operands, out: list[Tensor], blas_loop: Path) -> Cal
     if (granted := _openblas("openblas_get_num_threads")()) != threads:
         raise NotImplementedError(f"it runs on at most {granted} threads")
     try:
-        loop = ctypes.CDLL(blas_loop.resolve())[f"loop_{gemm}"]
+        loop = ctypes.CDLL(str(blas_loop.resolve()))[f"loop_{gemm}"]
     except OSError as error:
         raise MissingPeerError(f"{error}; `make build` builds it") from error
     words = [
