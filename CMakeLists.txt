@@ -48,12 +48,15 @@ add_library(covey_objects OBJECT
   src/cpu/attention_forward.c
   src/cpu/attention_tile.c
   src/cpu/context.c
-  src/cpu/multiply.c
+  src/cpu/cut.c
+  src/cpu/deal.c
+  src/cpu/instruction_sets.c
   src/cpu/parallel.c
   src/cpu/pool.c
-  src/cpu/portable.c
+  src/cpu/products.c
   src/cpu/ragged.c
   src/cpu/route.c
+  src/cpu/scratch.c
   src/cpu/steps.c
   src/cpu/tile.c
   src/layer/backward.c
@@ -63,6 +66,7 @@ add_library(covey_objects OBJECT
   src/schedule/attention_choice.c
   src/schedule/attention_record.c
   src/schedule/balance.c
+  src/schedule/layer_choice.c
   src/schedule/pack.c
   src/schedule/ragged_choice.c
   src/schedule/schedule.c)
@@ -72,6 +76,20 @@ target_include_directories(covey_objects PRIVATE include src)
 target_link_libraries(covey_objects PRIVATE covey_warnings)
 # Tables are laid out in byte buffers and read through their parts' types.
 target_compile_options(covey_objects PRIVATE -fno-strict-aliasing)
+
+# Only these files may use an instruction set's extensions. Fusing is left to multiply_add, so that
+# every kernel of a set rounds alike.
+function(add_cpu_kernels instruction_set)
+  set(sources src/cpu/kernels/${instruction_set}_f32.c src/cpu/kernels/${instruction_set}_f64.c)
+  target_sources(covey_objects PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;${ARGN}")
+endfunction()
+add_cpu_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_kernels(avx512 -mavx512f)
+  target_compile_definitions(covey_objects PRIVATE COVEY_CPU_X86)
+endif()
 
 include(cmake/find_cuda.cmake)
 if(COVEY_HAS_CUDA)

@@ -1,34 +1,16 @@
-/* Cuts a call into sequences. */
+/* Cuts a call into sequences, and deals them out. */
 #include "cpu/attention.h"
 
-#include <stdlib.h>
-
 #include "cpu/attention_passes.h"
+#include "cpu/deal.h"
+#include "cpu/instruction_sets.h"
 #include "cpu/offsets.h"
 
-static void attend(const covey_attention_call *call, int64_t index, covey_cpu_span queries,
-                   covey_cpu_span keys, covey_cpu_scratch *scratch) {
-  const covey_cpu_sequence sequence = {.call = call,
-                                       .problem = &call->problems[index],
-                                       .first_query = queries.first,
-                                       .queries = queries.end - queries.first,
-                                       .first_key = keys.first,
-                                       .keys = keys.end - keys.first};
-  if (call->gradients) {
-    covey_cpu_attention_backward(&sequence, &call->gradients[index], scratch);
-  } else {
-    covey_cpu_attention_forward(&sequence, scratch);
-  }
-}
-
-static void attend_list(const covey_attention_call *call, covey_cpu_scratch *scratch) {
-  for (int64_t index = 0; index < call->count; ++index) {
-    const covey_attention_problem *p = &call->problems[index];
-    if (!covey_pass_writes(call, p)) continue;
-    attend(call, index, (covey_cpu_span){0, (int32_t)p->queries},
-           (covey_cpu_span){0, (int32_t)p->keys}, scratch);
-  }
-}
+typedef struct batch {
+  const covey_attention_call *call;
+  const covey_cpu_kernels *kernels;
+  const covey_cpu_pass *pass;
+} batch;
 
 /* For offsets that have been checked. */
 static int32_t offset_at(const covey_offsets *offsets, int64_t at) {
@@ -58,39 +40,83 @@ static covey_status check_packing(const covey_packing *packing) {
   return COVEY_OK;
 }
 
-/* Queries in no sequence make sequences with no keys; unused keys and those in no sequence make
- * sequences with no queries. */
-static void attend_packed(const covey_attention_call *call, covey_cpu_scratch *scratch) {
+/* Each packed sequence stands between two gaps. A gap has the queries that lie in no sequence, and
+ * the keys that lie in none or are unused. They see nothing of each other, so it makes two items.
+ */
+enum { GAP_QUERIES, GAP_KEYS, SEQUENCE, ITEMS_FOR_A_SEQUENCE };
+
+static void find_packed(const covey_attention_call *call, int64_t index, covey_cpu_span *queries,
+                        covey_cpu_span *keys) {
   const covey_offsets *q_offsets = &call->packing->queries, *k_offsets = &call->packing->keys;
-  const int64_t sequences = q_offsets->count - 1;
-  const covey_cpu_span none = {0, 0};
-  covey_cpu_span keys = none;
-  attend(call, 0, (covey_cpu_span){0, offset_at(q_offsets, 0)}, none, scratch);
-  for (int64_t at = 0; at < sequences; ++at) {
-    const covey_cpu_span queries = {offset_at(q_offsets, at), offset_at(q_offsets, at + 1)};
-    const int32_t first_key = offset_at(k_offsets, at);
-    attend(call, 0, none, (covey_cpu_span){keys.end, first_key}, scratch);
-    keys = (covey_cpu_span){first_key, first_key + (int32_t)used_keys_at(call->packing, at)};
-    attend(call, 0, queries, keys, scratch);
+  const int64_t at = index / ITEMS_FOR_A_SEQUENCE;
+  const bool is_first = at == 0, is_last = at == q_offsets->count - 1;
+  const int32_t query = offset_at(q_offsets, at), key = offset_at(k_offsets, at);
+  if (index % ITEMS_FOR_A_SEQUENCE == GAP_QUERIES) {
+    *queries =
+        (covey_cpu_span){is_first ? 0 : query, is_last ? (int32_t)call->problems->queries : query};
+  } else if (index % ITEMS_FOR_A_SEQUENCE == GAP_KEYS) {
+    if (!is_first)
+      keys->first = offset_at(k_offsets, at - 1) + (int32_t)used_keys_at(call->packing, at - 1);
+    keys->end = is_last ? (int32_t)call->problems->keys : key;
+  } else {
+    *queries = (covey_cpu_span){query, offset_at(q_offsets, at + 1)};
+    *keys = (covey_cpu_span){key, key + (int32_t)used_keys_at(call->packing, at)};
   }
-  const covey_attention_problem *whole = call->problems;
-  attend(call, 0, (covey_cpu_span){offset_at(q_offsets, sequences), (int32_t)whole->queries}, none,
-         scratch);
-  attend(call, 0, none, (covey_cpu_span){keys.end, (int32_t)whole->keys}, scratch);
+}
+
+static covey_cpu_sequence sequence_at(const batch *all, int64_t index) {
+  const covey_attention_call *call = all->call;
+  const int64_t member = call->packing ? 0 : index;
+  const covey_attention_problem *p = &call->problems[member];
+  covey_cpu_span queries = {0, 0}, keys = {0, 0};
+  if (call->packing) {
+    find_packed(call, index, &queries, &keys);
+  } else if (covey_pass_writes(call, p)) {
+    queries.end = (int32_t)p->queries;
+    keys.end = (int32_t)p->keys;
+  }
+  return (covey_cpu_sequence){.call = call,
+                              .problem = p,
+                              .gradients = call->gradients ? &call->gradients[member] : NULL,
+                              .first_query = queries.first,
+                              .queries = queries.end - queries.first,
+                              .first_key = keys.first,
+                              .keys = keys.end - keys.first,
+                              .kernels = all->kernels};
+}
+
+/* The middle query stands for all. A key is packed, and a score weighed, in the time of some tens
+ * of multiplications. */
+static double cost_of(const void *items, int64_t index) {
+  const batch *all = items;
+  const covey_cpu_sequence s = sequence_at(all, index);
+  if (s.queries == 0 && (s.keys == 0 || !s.gradients)) return 0;
+  const covey_attention_problem *p = s.problem;
+  const covey_cpu_span seen = covey_keys_seen(s.call->mask, s.queries, s.keys, s.queries / 2);
+  const double rows = (double)s.queries * (double)p->heads,
+               keys = (double)s.keys * (double)p->kv_heads;
+  const double scores = rows * (seen.end - seen.first), dims = (double)(p->dim + p->v_dim);
+  return 200 + all->pass->products * (0.008 * scores * (dims + 30) + 0.2 * (rows + keys) * dims);
+}
+
+static void attend(const void *items, covey_cpu_hand *hand) {
+  const batch *all = items;
+  for (covey_cpu_share share; covey_cpu_next_share(hand, 0, &share);) {
+    covey_cpu_sequence sequence = sequence_at(all, share.index);
+    sequence.scratch = hand->scratch;
+    const int64_t parts = all->pass->parts_of(&sequence);
+    all->pass->compute(&sequence, covey_cpu_parts_before(&share, share.from, parts),
+                       covey_cpu_parts_before(&share, share.to, parts));
+  }
 }
 
 covey_status covey_cpu_attention(covey_context *context, const covey_attention_call *call,
                                  covey_stream stream) {
-  (void)context;
   (void)stream;
   if (call->packing) COVEY_TRY(check_packing(call->packing));
-  covey_cpu_scratch *scratch = NULL;
-  COVEY_TRY(covey_cpu_new_scratch(&scratch));
-  if (call->packing) {
-    attend_packed(call, scratch);
-  } else {
-    attend_list(call, scratch);
-  }
-  free(scratch);
-  return COVEY_OK;
+  const batch all = {call, covey_cpu_kernels_for(context, call->kernel, call->dtype),
+                     call->gradients ? &covey_cpu_backward_pass : &covey_cpu_forward_pass};
+  const int64_t count =
+      call->packing ? call->packing->queries.count * ITEMS_FOR_A_SEQUENCE - 1 : call->count;
+  return covey_cpu_deal_out(context, &(covey_cpu_job){&all, count, cost_of, attend});
 }

@@ -4,100 +4,93 @@
  *   d_scores = weights * (d_out V^T - d_out . out + d_lse) * ds / d(q . k)
  *   d_q += d_scores K        d_k += d_scores^T Q        d_v += weights^T d_out
  *
- * One sweep finishes d_q a tile at a time, and another finishes d_k and d_v a block at a time. Both
- * work out d_scores, which is the price of sums that need no memory beyond one tile's. */
+ * A key part finishes d_k and d_v for a span of keys. If that span has all the keys that are seen,
+ * it finishes d_q too. Otherwise query parts do, and work out d_scores again: the price of sums
+ * that stay in scratch and have a fixed order. */
 #include "cpu/attention_passes.h"
+#include "cpu/element.h"
 
-typedef struct block {
-  covey_cpu_sums weights, d_scores;
-} block;
+/* What the softmax needs to know of a row. */
+typedef struct row_terms {
+  double lse;      /* -infinity if nothing weighs in the row. */
+  double baseline; /* d_out . out - d_lse, which is taken off each d_out . v. */
+} row_terms;
 
-/* -infinity if nothing weighs in the row. The stored lse of a row that sees no key is not read. */
-static double lse_of(const covey_cpu_rows *rows, int row, covey_dtype lse_dtype) {
-  const covey_cpu_span seen = covey_cpu_keys_seen(rows, row);
-  if (seen.first >= seen.end) return -INFINITY;
-  const covey_output lse = rows->sequence->problem->lse;
-  return covey_load_element(
-      lse.data, covey_cpu_row_start(rows, row, lse.col_stride, lse.row_stride), lse_dtype);
-}
+typedef struct key_sums {
+  covey_cpu_span keys;
+  covey_cpu_sums d_k, d_v;
+} key_sums;
 
-/* d_out . out - d_lse: what the softmax takes off each of the row's d_out . v. */
-static double baseline_of(const covey_cpu_rows *rows, int row, const covey_attention_gradients *g,
-                          covey_dtype lse_dtype) {
-  const covey_attention_problem *p = rows->sequence->problem;
-  const covey_dtype dtype = rows->sequence->call->dtype;
-  double baseline = 0;
-  if (g->d_lse.data) {
-    const int64_t at = covey_cpu_row_start(rows, row, g->d_lse.col_stride, g->d_lse.row_stride);
-    baseline = -covey_load_element(g->d_lse.data, at, lse_dtype);
-  }
-  if (p->v_dim == 0) return baseline;
-  const int64_t out = covey_cpu_row_start(rows, row, p->out.token_stride, p->out.head_stride);
-  const int64_t d_out = covey_cpu_row_start(rows, row, g->d_out.token_stride, g->d_out.head_stride);
-  for (int64_t d = 0; d < p->v_dim; ++d) {
-    baseline += covey_load_element(p->out.data, out + d * p->out.dim_stride, dtype) *
-                covey_load_element(g->d_out.data, d_out + d * g->d_out.dim_stride, dtype);
-  }
-  return baseline;
-}
-
-/* Replaces a row's q . k with weights and its d_out . v with d_scores; for hidden keys, with 0. */
-static void differentiate(const covey_cpu_rows *rows, int row, int32_t key,
-                          const covey_attention_gradients *g, const block *b) {
-  const covey_attention_call *call = rows->sequence->call;
-  const covey_attention_problem *p = rows->sequence->problem;
-  const covey_dtype lse_dtype = b->weights.kernel->dtype;
-  const double lse = lse_of(rows, row, lse_dtype);
-  const double baseline = baseline_of(rows, row, g, lse_dtype);
-  const double scale = covey_scale_of(call, p->dim), softcap = call->softcap;
-  const covey_cpu_span seen = covey_cpu_keys_seen(rows, row);
-
-  for (int at = 0; at < b->weights.cols; ++at) {
-    double weight = 0, d_score = 0;
-    if (key + at >= seen.first && key + at < seen.end && lse != -INFINITY) {
-      const double score = covey_cpu_score(covey_cpu_sum_at(&b->weights, row, at), scale, softcap);
-      const double saturation = softcap > 0 ? score / softcap : 0;
-      /* Rounded as lse was, no score is above it, however large both are. */
-      weight = exp((lse_dtype == COVEY_F32 ? (float)score : score) - lse);
-      d_score = weight * (covey_cpu_sum_at(&b->d_scores, row, at) - baseline) * scale *
-                (1 - saturation * saturation);
-    }
-    covey_cpu_set_sum(&b->weights, row, at, weight);
-    covey_cpu_set_sum(&b->d_scores, row, at, d_score);
-  }
-}
-
-static block block_of(const covey_cpu_rows *rows, covey_cpu_span keys,
-                      const covey_attention_gradients *g, covey_cpu_scratch *scratch) {
-  const covey_attention_problem *p = rows->sequence->problem;
-  block b;
-  b.weights = covey_cpu_dot_products(rows, p->q, keys, p->k, p->dim, scratch->tile, scratch);
-  b.d_scores =
-      covey_cpu_dot_products(rows, g->d_out, keys, p->v, p->v_dim, scratch->d_scores, scratch);
-  for (int row = 0; row < rows->count; ++row) differentiate(rows, row, keys.first, g, &b);
-  return b;
-}
-
-static void write_query_gradient(const covey_cpu_rows *rows, const covey_attention_gradients *g,
-                                 covey_cpu_scratch *scratch) {
-  const covey_attention_problem *p = rows->sequence->problem;
-  const covey_dtype dtype = rows->sequence->call->dtype;
-  const covey_cpu_sums d_q =
-      covey_cpu_zero_sums(scratch->gradients, dtype, rows->count, (int)p->dim);
-  const covey_cpu_span keys = covey_cpu_keys_of_tile(rows);
-  for (int32_t key = keys.first; key < keys.end; key += COVEY_CPU_TILE) {
-    const block b = block_of(rows, covey_cpu_block_from(key, keys.end), g, scratch);
-    covey_cpu_sum_over_keys(rows, &b.d_scores, p->k, key, &d_q, scratch);
-  }
+/* Nothing is read for a row that sees no key. */
+static void find_terms(const covey_cpu_rows *rows, row_terms *terms) {
+  const covey_cpu_sequence *s = rows->sequence;
+  const covey_attention_problem *p = s->problem;
+  const covey_cpu_matrix out = covey_cpu_of_rows(rows, covey_heads_as_input(p->out));
+  const covey_cpu_matrix d_out = covey_cpu_of_rows(rows, s->gradients->d_out);
+  const covey_cpu_matrix lse =
+      covey_cpu_lse_of_rows(rows, (covey_input){p->lse.data, p->lse.row_stride, p->lse.col_stride});
+  const covey_cpu_matrix d_lse = covey_cpu_lse_of_rows(rows, s->gradients->d_lse);
   for (int row = 0; row < rows->count; ++row) {
-    /* The sums of a row in which nothing weighs may hold 0 times a NaN that its neighbours see. */
-    const bool has_weight = lse_of(rows, row, d_q.kernel->dtype) != -INFINITY;
-    const int64_t start = covey_cpu_row_start(rows, row, g->d_q.token_stride, g->d_q.head_stride);
-    for (int d = 0; d < d_q.cols; ++d) {
-      covey_store_element(g->d_q.data, start + d * g->d_q.dim_stride, dtype,
-                          has_weight ? covey_cpu_sum_at(&d_q, row, d) : 0);
-    }
+    const covey_cpu_span seen = covey_cpu_keys_seen(rows, row);
+    terms[row] = (row_terms){-INFINITY, 0};
+    if (seen.first >= seen.end) continue;
+    const covey_cpu_matrix x = covey_cpu_from(out, row, 0), y = covey_cpu_from(d_out, row, 0);
+    terms[row].lse = covey_load_element(lse.data, row * lse.row_stride, lse.dtype);
+    terms[row].baseline = s->kernels->dot(&x, &y, (int)p->v_dim);
+    if (d_lse.data)
+      terms[row].baseline -= covey_load_element(d_lse.data, row * d_lse.row_stride, d_lse.dtype);
   }
+}
+
+/* sums += factors^T `of_rows`, in the rows that the block's keys have. */
+static void add_to_keys(const covey_cpu_sequence *s, const covey_cpu_sums *factors,
+                        covey_cpu_matrix of_rows, const covey_cpu_sums *sums, int first) {
+  const covey_cpu_sums part = {covey_cpu_from(sums->matrix, first, 0), factors->cols, sums->cols};
+  covey_cpu_multiply(s, covey_cpu_transposed(factors->matrix), of_rows, factors->rows, &part, true,
+                     NULL);
+}
+
+/* Takes a tile through the keys that it sees: with `sums`, only theirs, and adding to them. */
+static void sweep_keys(const covey_cpu_rows *rows, const key_sums *sums, bool writes_d_q) {
+  const covey_cpu_sequence *s = rows->sequence;
+  const covey_attention_problem *p = s->problem;
+  const double scale = covey_scale_of(s->call, p->dim);
+  const covey_cpu_matrix q = covey_cpu_of_rows(rows, p->q),
+                         d_out = covey_cpu_of_rows(rows, s->gradients->d_out);
+  const covey_cpu_sums d_q = covey_cpu_sums_in(s, s->scratch->row_sums, rows->count, p->dim);
+  row_terms terms[COVEY_CPU_QUERY_ROWS];
+  find_terms(rows, terms);
+
+  covey_cpu_span keys = covey_cpu_keys_of_tile(rows);
+  if (sums && keys.first < sums->keys.first) keys.first = sums->keys.first;
+  if (sums && keys.end > sums->keys.end) keys.end = sums->keys.end;
+  for (int32_t key = keys.first; key < keys.end; key += COVEY_CPU_BLOCK_KEYS) {
+    const int count = covey_cpu_block_from(key, keys.end).end - key;
+    const covey_cpu_matrix k = covey_cpu_of_keys(s, p->k, rows->kv_head, key);
+    const covey_cpu_matrix v = covey_cpu_of_keys(s, p->v, rows->kv_head, key);
+    const covey_cpu_sums weights = covey_cpu_sums_in(s, s->scratch->weights, rows->count, count);
+    const covey_cpu_sums d_scores = covey_cpu_sums_in(s, s->scratch->d_scores, rows->count, count);
+    covey_cpu_ahead ahead;
+    covey_cpu_expect_nothing(&ahead);
+    covey_cpu_expect(&ahead, v, count, p->v_dim);
+    covey_cpu_multiply(s, q, covey_cpu_transposed(k), p->dim, &weights, false, &ahead);
+    covey_cpu_multiply(s, d_out, covey_cpu_transposed(v), p->v_dim, &d_scores, false, NULL);
+    for (int row = 0; row < rows->count; ++row) {
+      const covey_cpu_scores scores = covey_cpu_scores_of(rows, row, key, &weights, scale);
+      s->kernels->differentiate(&scores, terms[row].lse, terms[row].baseline,
+                                covey_cpu_row_of(&d_scores, row));
+    }
+    if (writes_d_q) covey_cpu_multiply(s, d_scores.matrix, k, count, &d_q, key > keys.first, NULL);
+    if (!sums) continue;
+    add_to_keys(s, &d_scores, q, &sums->d_k, key - sums->keys.first);
+    add_to_keys(s, &weights, d_out, &sums->d_v, key - sums->keys.first);
+  }
+
+  if (!writes_d_q) return;
+  const covey_cpu_matrix to = covey_cpu_of_rows(rows, covey_heads_as_input(s->gradients->d_q));
+  /* The sums of a row in which nothing weighs may hold 0 times a NaN that its neighbours see. */
+  for (int row = 0; row < rows->count; ++row)
+    covey_cpu_write(s, &d_q, row, 1, terms[row].lse != -INFINITY, to);
 }
 
 /* Exactly those that see one of `keys`: covey_keys_seen, turned round. */
@@ -108,67 +101,83 @@ static covey_cpu_span queries_that_see(const covey_cpu_sequence *s, covey_cpu_sp
                           covey_clamped(keys.end - shift + mask.left, s->queries)};
 }
 
-/* sums += factors^T `of_rows`. */
-static void sum_over_rows(const covey_cpu_rows *rows, const covey_cpu_sums *factors,
-                          covey_heads_input of_rows, const covey_cpu_sums *sums,
-                          covey_cpu_scratch *scratch) {
-  if (sums->cols == 0) return;
-  const covey_cpu_operand a = covey_cpu_transposed(covey_cpu_operand_of(factors));
-  const covey_cpu_operand b = covey_cpu_transposed(covey_cpu_row_lines(rows, of_rows));
-  covey_cpu_multiply(&a, &b, rows->count, sums, scratch);
+/* Either each of the keys is seen or none is, so that no unseen key shares a block with a NaN. */
+static void sweep_queries(const covey_cpu_sequence *s, covey_cpu_span keys, int32_t kv_head,
+                          bool writes_d_q) {
+  const int count = keys.end - keys.first;
+  const key_sums sums = {keys, covey_cpu_sums_in(s, s->scratch->d_k, count, s->problem->dim),
+                         covey_cpu_sums_in(s, s->scratch->d_v, count, s->problem->v_dim)};
+  covey_cpu_clear(&sums.d_k);
+  covey_cpu_clear(&sums.d_v);
+  const covey_cpu_span queries = queries_that_see(s, keys);
+  for (int64_t at = 0, tiles = covey_cpu_row_tiles(s, queries); at < tiles; ++at) {
+    const covey_cpu_rows rows = covey_cpu_rows_at(s, queries, kv_head, at);
+    sweep_keys(&rows, &sums, writes_d_q);
+  }
+  const covey_attention_gradients *g = s->gradients;
+  covey_cpu_write(s, &sums.d_k, 0, count, 1,
+                  covey_cpu_of_keys(s, covey_heads_as_input(g->d_k), kv_head, keys.first));
+  covey_cpu_write(s, &sums.d_v, 0, count, 1,
+                  covey_cpu_of_keys(s, covey_heads_as_input(g->d_v), kv_head, keys.first));
 }
 
-static void store_keys(const covey_cpu_sequence *s, int32_t key, int32_t kv_head,
-                       const covey_cpu_sums *sums, covey_heads_output to) {
-  if (sums->cols == 0) return;
-  for (int row = 0; row < sums->rows; ++row) {
-    const int64_t start = (s->first_key + key + row) * to.token_stride + kv_head * to.head_stride;
-    for (int d = 0; d < sums->cols; ++d) {
-      covey_store_element(to.data, start + d * to.dim_stride, s->call->dtype,
-                          covey_cpu_sum_at(sums, row, d));
+/* One KV head's parts come from these spans, in this order. */
+enum { SEEN_KEYS, EARLIER_KEYS, LATER_KEYS, EARLIER_QUERIES, LATER_QUERIES, SPANS };
+
+typedef struct cut {
+  covey_cpu_span spans[SPANS];
+  int64_t parts[SPANS], all_parts;
+  bool in_one_sweep;
+} cut;
+
+static cut cut_of(const covey_cpu_sequence *s) {
+  covey_cpu_span seen = {0, 0}, swept = {0, 0};
+  if (s->queries > 0) {
+    seen.first = covey_keys_seen(s->call->mask, s->queries, s->keys, 0).first;
+    seen.end = covey_keys_seen(s->call->mask, s->queries, s->keys, s->queries - 1).end;
+  }
+  const bool in_one_sweep = seen.first < seen.end && seen.end - seen.first <= COVEY_CPU_SPAN_KEYS;
+  if (in_one_sweep) swept = queries_that_see(s, seen);
+  cut c = {.spans = {seen,
+                     {0, seen.first},
+                     {seen.end, s->keys},
+                     {0, swept.first},
+                     {swept.end, s->queries}},
+           .in_one_sweep = in_one_sweep};
+  for (int at = 0; at < SPANS; ++at) {
+    const covey_cpu_span span = c.spans[at];
+    if (at < EARLIER_QUERIES) {
+      c.parts[at] = covey_ceil_div(span.end - span.first, COVEY_CPU_SPAN_KEYS);
+    } else if (s->problem->dim > 0) {
+      c.parts[at] = covey_cpu_row_tiles(s, span);
+    }
+    c.all_parts += c.parts[at];
+  }
+  return c;
+}
+
+static int64_t parts_of(const covey_cpu_sequence *s) {
+  return s->problem->kv_heads * cut_of(s).all_parts;
+}
+
+static void compute(const covey_cpu_sequence *s, int64_t first_part, int64_t end_part) {
+  const cut c = cut_of(s);
+  for (int64_t part = first_part; part < end_part; ++part) {
+    const int32_t kv_head = (int32_t)(part / c.all_parts);
+    int64_t index = part % c.all_parts;
+    int at = 0;
+    while (at < SPANS - 1 && index >= c.parts[at]) index -= c.parts[at++];
+    if (at < EARLIER_QUERIES) {
+      const int32_t first = c.spans[at].first + (int32_t)index * COVEY_CPU_SPAN_KEYS;
+      const covey_cpu_span keys = {
+          first, (int32_t)covey_min(first + COVEY_CPU_SPAN_KEYS, c.spans[at].end)};
+      sweep_queries(s, keys, kv_head, c.in_one_sweep);
+    } else {
+      const covey_cpu_rows rows =
+          covey_cpu_rows_at(s, c.spans[at], kv_head, c.parts[at] - 1 - index);
+      sweep_keys(&rows, NULL, true);
     }
   }
 }
 
-/* Either each key of `span` is seen or none is, so that no unseen key shares a block with a NaN. */
-static void write_key_gradients(const covey_cpu_sequence *s, covey_cpu_span span, int32_t kv_head,
-                                const covey_attention_gradients *g, covey_cpu_scratch *scratch) {
-  const covey_attention_problem *p = s->problem;
-  const covey_dtype dtype = s->call->dtype;
-  for (int32_t key = span.first; key < span.end; key += COVEY_CPU_TILE) {
-    const covey_cpu_span keys = covey_cpu_block_from(key, span.end),
-                         queries = queries_that_see(s, keys);
-    const covey_cpu_sums d_k =
-        covey_cpu_zero_sums(scratch->gradients, dtype, keys.end - key, (int)p->dim);
-    const covey_cpu_sums d_v =
-        covey_cpu_zero_sums(scratch->values, dtype, keys.end - key, (int)p->v_dim);
-    covey_cpu_rows rows;
-    for (int64_t at = 0; (rows = covey_cpu_rows_at(s, queries, kv_head, at)).count; ++at) {
-      const block b = block_of(&rows, keys, g, scratch);
-      sum_over_rows(&rows, &b.d_scores, p->q, &d_k, scratch);
-      sum_over_rows(&rows, &b.weights, g->d_out, &d_v, scratch);
-    }
-    store_keys(s, key, kv_head, &d_k, g->d_k);
-    store_keys(s, key, kv_head, &d_v, g->d_v);
-  }
-}
-
-void covey_cpu_attention_backward(const covey_cpu_sequence *sequence,
-                                  const covey_attention_gradients *gradients,
-                                  covey_cpu_scratch *scratch) {
-  const covey_mask mask = sequence->call->mask;
-  const int32_t queries = sequence->queries, keys = sequence->keys;
-  const int32_t first_seen = queries > 0 ? covey_keys_seen(mask, queries, keys, 0).first : 0;
-  const int32_t end_seen = queries > 0 ? covey_keys_seen(mask, queries, keys, queries - 1).end : 0;
-  const covey_cpu_span key_spans[] = {{0, first_seen}, {first_seen, end_seen}, {end_seen, keys}};
-  const covey_cpu_span with_gradient = {0, sequence->problem->dim > 0 ? queries : 0};
-
-  for (int32_t kv_head = 0; kv_head < sequence->problem->kv_heads; ++kv_head) {
-    covey_cpu_rows rows;
-    for (int64_t at = 0; (rows = covey_cpu_rows_at(sequence, with_gradient, kv_head, at)).count;
-         ++at)
-      write_query_gradient(&rows, gradients, scratch);
-    for (size_t at = 0; at < sizeof key_spans / sizeof *key_spans; ++at)
-      write_key_gradients(sequence, key_spans[at], kv_head, gradients, scratch);
-  }
-}
+const covey_cpu_pass covey_cpu_backward_pass = {5, parts_of, compute};

@@ -2,94 +2,89 @@
  * softmax is online: weights are relative to the row's greatest score so far, and what the row has
  * summed shrinks whenever that rises. */
 #include "cpu/attention_passes.h"
+#include "cpu/element.h"
 
-typedef struct softmax {
-  double greatest, total;
-} softmax;
-
-typedef struct tile {
-  const covey_cpu_rows *rows;
-  double scale, softcap;
-  covey_cpu_sums values;
-  softmax softmax[COVEY_CPU_TILE];
-} tile;
-
-static void raise_greatest(tile *t, int row, double greatest) {
-  softmax *state = &t->softmax[row];
-  const double shrink = exp(state->greatest - greatest);
-  state->greatest = greatest;
-  state->total *= shrink;
-  for (int d = 0; d < t->values.cols; ++d)
-    covey_cpu_set_sum(&t->values, row, d, shrink * covey_cpu_sum_at(&t->values, row, d));
+static void expect_keys(covey_cpu_ahead *ahead, const covey_cpu_rows *rows, covey_cpu_span keys) {
+  const covey_cpu_sequence *s = rows->sequence;
+  if (keys.first >= keys.end) return;
+  covey_cpu_expect(ahead, covey_cpu_of_keys(s, s->problem->k, rows->kv_head, keys.first),
+                   covey_min(keys.end - keys.first, COVEY_CPU_BLOCK_KEYS), s->problem->dim);
 }
 
-/* Replaces a row's dot products with their weights, and those of hidden keys with 0. A NaN score is
- * never the greatest, but its weight makes the total NaN. */
-static void weigh(tile *t, int row, int32_t key, const covey_cpu_sums *block) {
-  const covey_cpu_span seen = covey_cpu_keys_seen(t->rows, row);
-  const int keys = block->cols;
-  softmax *state = &t->softmax[row];
-
-  double scores[COVEY_CPU_TILE], greatest = -INFINITY;
-  for (int at = 0; at < keys; ++at) {
-    scores[at] = -INFINITY;
-    if (key + at < seen.first || key + at >= seen.end) continue;
-    scores[at] = covey_cpu_score(covey_cpu_sum_at(block, row, at), t->scale, t->softcap);
-    if (scores[at] > greatest) greatest = scores[at];
-  }
-  if (greatest > state->greatest) raise_greatest(t, row, greatest);
-
-  /* While all scores are -infinity, so that each weighs 0, any origin will do. */
-  const double origin = state->greatest == -INFINITY ? 0 : state->greatest;
-  for (int at = 0; at < keys; ++at) {
-    covey_cpu_set_sum(block, row, at, exp(scores[at] - origin));
-    state->total += covey_cpu_sum_at(block, row, at);
-  }
-}
-
-static void finish(const tile *t, int row) {
-  const covey_cpu_sequence *s = t->rows->sequence;
-  const covey_heads_output out = s->problem->out;
-  const covey_output lse = s->problem->lse;
-  const softmax *state = &t->softmax[row];
-  /* The sums of a row in which nothing weighs may hold 0 times a NaN that its neighbours see. */
-  const bool has_weight = state->total != 0;
-  for (int d = 0; d < t->values.cols; ++d) {
-    const int64_t start = covey_cpu_row_start(t->rows, row, out.token_stride, out.head_stride);
-    covey_store_element(out.data, start + d * out.dim_stride, s->call->dtype,
-                        has_weight ? covey_cpu_sum_at(&t->values, row, d) / state->total : 0);
-  }
-  if (!lse.data) return;
-  covey_store_element(lse.data, covey_cpu_row_start(t->rows, row, lse.col_stride, lse.row_stride),
-                      t->values.kernel->dtype,
-                      has_weight ? state->greatest + log(state->total) : -INFINITY);
-}
-
-static void attend_tile(const covey_cpu_rows *rows, covey_cpu_scratch *scratch) {
-  const covey_attention_call *call = rows->sequence->call;
+static void finish(const covey_cpu_rows *rows, const covey_cpu_softmax *softmax,
+                   const covey_cpu_sums *values) {
   const covey_attention_problem *p = rows->sequence->problem;
-  tile t = {.rows = rows,
-            .scale = covey_scale_of(call, p->dim),
-            .softcap = call->softcap,
-            .values =
-                covey_cpu_zero_sums(scratch->values, call->dtype, rows->count, (int)p->v_dim)};
-  for (int row = 0; row < rows->count; ++row) t.softmax[row].greatest = -INFINITY;
+  const covey_cpu_matrix out = covey_cpu_of_rows(rows, covey_heads_as_input(p->out));
+  const covey_cpu_matrix lse =
+      covey_cpu_lse_of_rows(rows, (covey_input){p->lse.data, p->lse.row_stride, p->lse.col_stride});
+  for (int row = 0; row < rows->count; ++row) {
+    /* The sums of a row in which nothing weighs may hold 0 times a NaN that its neighbours see. */
+    const double total = softmax[row].total;
+    covey_cpu_write(rows->sequence, values, row, 1, total != 0 ? 1 / total : 0, out);
+    if (!lse.data) continue;
+    covey_store_element(lse.data, row * lse.row_stride, lse.dtype,
+                        total != 0 ? softmax[row].greatest + log(total) : -INFINITY);
+  }
+}
+
+/* Each product prefetches for the one after it. `next` may be null. */
+static void attend_tile(const covey_cpu_rows *rows, const covey_cpu_rows *next) {
+  const covey_cpu_sequence *s = rows->sequence;
+  const covey_attention_problem *p = s->problem;
+  const double scale = covey_scale_of(s->call, p->dim);
+  const covey_cpu_matrix q = covey_cpu_of_rows(rows, p->q);
+  const covey_cpu_sums values = covey_cpu_sums_in(s, s->scratch->row_sums, rows->count, p->v_dim);
+  covey_cpu_softmax softmax[COVEY_CPU_QUERY_ROWS];
+  for (int row = 0; row < rows->count; ++row) softmax[row] = (covey_cpu_softmax){-INFINITY, 0};
 
   const covey_cpu_span keys = covey_cpu_keys_of_tile(rows);
-  for (int32_t key = keys.first; key < keys.end; key += COVEY_CPU_TILE) {
-    const covey_cpu_sums block = covey_cpu_dot_products(
-        rows, p->q, covey_cpu_block_from(key, keys.end), p->k, p->dim, scratch->tile, scratch);
-    for (int row = 0; row < rows->count; ++row) weigh(&t, row, key, &block);
-    covey_cpu_sum_over_keys(rows, &block, p->v, key, &t.values, scratch);
+  for (int32_t key = keys.first; key < keys.end; key += COVEY_CPU_BLOCK_KEYS) {
+    const int32_t end = covey_cpu_block_from(key, keys.end).end;
+    const covey_cpu_matrix k = covey_cpu_of_keys(s, p->k, rows->kv_head, key);
+    const covey_cpu_matrix v = covey_cpu_of_keys(s, p->v, rows->kv_head, key);
+    const covey_cpu_sums weights =
+        covey_cpu_sums_in(s, s->scratch->weights, rows->count, end - key);
+    covey_cpu_ahead ahead;
+    covey_cpu_expect_nothing(&ahead);
+    if (end == keys.end)
+      covey_cpu_expect(&ahead, covey_cpu_of_rows(rows, covey_heads_as_input(p->out)), rows->count,
+                       p->v_dim);
+    covey_cpu_expect(&ahead, v, end - key, p->v_dim);
+    covey_cpu_multiply(s, q, covey_cpu_transposed(k), p->dim, &weights, false, &ahead);
+
+    for (int row = 0; row < rows->count; ++row) {
+      const covey_cpu_scores scores = covey_cpu_scores_of(rows, row, key, &weights, scale);
+      s->kernels->weigh(&scores, &softmax[row], covey_cpu_row_of(&values, row), values.cols);
+    }
+
+    covey_cpu_expect_nothing(&ahead);
+    expect_keys(&ahead, rows, (covey_cpu_span){end, keys.end});
+    if (end == keys.end && next) {
+      expect_keys(&ahead, next, covey_cpu_keys_of_tile(next));
+      covey_cpu_expect(&ahead, covey_cpu_of_rows(next, p->q), next->count, p->dim);
+    }
+    covey_cpu_multiply(s, weights.matrix, v, end - key, &values, key > keys.first, &ahead);
   }
-  for (int row = 0; row < rows->count; ++row) finish(&t, row);
+  finish(rows, softmax, &values);
 }
 
-void covey_cpu_attention_forward(const covey_cpu_sequence *sequence, covey_cpu_scratch *scratch) {
-  const covey_cpu_span queries = {0, sequence->queries};
-  for (int32_t kv_head = 0; kv_head < sequence->problem->kv_heads; ++kv_head) {
-    covey_cpu_rows rows;
-    for (int64_t at = 0; (rows = covey_cpu_rows_at(sequence, queries, kv_head, at)).count; ++at)
-      attend_tile(&rows, scratch);
+static int64_t parts_of(const covey_cpu_sequence *s) {
+  return s->problem->kv_heads * covey_cpu_row_tiles(s, (covey_cpu_span){0, s->queries});
+}
+
+/* Last queries first, since under a causal mask they take longest. */
+static covey_cpu_rows part_at(const covey_cpu_sequence *s, int64_t part) {
+  const covey_cpu_span queries = {0, s->queries};
+  const int64_t tiles = covey_cpu_row_tiles(s, queries);
+  return covey_cpu_rows_at(s, queries, (int32_t)(part / tiles), tiles - 1 - part % tiles);
+}
+
+static void compute(const covey_cpu_sequence *s, int64_t first_part, int64_t end_part) {
+  for (int64_t part = first_part; part < end_part; ++part) {
+    const bool is_last = part + 1 == end_part;
+    const covey_cpu_rows rows = part_at(s, part), next = is_last ? rows : part_at(s, part + 1);
+    attend_tile(&rows, is_last ? NULL : &next);
   }
 }
+
+const covey_cpu_pass covey_cpu_forward_pass = {2, parts_of, compute};

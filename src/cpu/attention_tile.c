@@ -1,57 +1,107 @@
 #include "cpu/attention_tile.h"
 
+#include <string.h>
+
 /* A tile packs its keys anew, so it takes its rows from whichever side has more: when decoding,
  * that is the heads of one KV head. */
+typedef struct row_grid {
+  int32_t group, longer, shorter, tiles_along;
+  bool across_heads;
+} row_grid;
+
+static row_grid grid_of(const covey_cpu_sequence *sequence, covey_cpu_span queries) {
+  const covey_attention_problem *p = sequence->problem;
+  const int32_t group = p->kv_heads > 0 ? (int32_t)(p->heads / p->kv_heads) : 0;
+  const int32_t length = queries.end > queries.first ? queries.end - queries.first : 0;
+  const bool across_heads = group > length;
+  const int32_t longer = across_heads ? group : length;
+  return (row_grid){group, longer, across_heads ? length : group,
+                    (int32_t)covey_ceil_div(longer, COVEY_CPU_QUERY_ROWS), across_heads};
+}
+
+int64_t covey_cpu_row_tiles(const covey_cpu_sequence *sequence, covey_cpu_span queries) {
+  const row_grid grid = grid_of(sequence, queries);
+  return (int64_t)grid.tiles_along * grid.shorter;
+}
+
 covey_cpu_rows covey_cpu_rows_at(const covey_cpu_sequence *sequence, covey_cpu_span queries,
                                  int32_t kv_head, int64_t index) {
-  const int32_t group = (int32_t)(sequence->problem->heads / sequence->problem->kv_heads);
-  const int32_t length = queries.end - queries.first;
-  const bool across_heads = group > length;
-  const int32_t longer = across_heads ? group : length, shorter = across_heads ? length : group;
-  const int64_t tiles_along = covey_ceil_div(longer, COVEY_CPU_TILE);
-  if (index >= tiles_along * shorter) return (covey_cpu_rows){.sequence = sequence};
-  const int32_t along = (int32_t)(index % tiles_along) * COVEY_CPU_TILE;
-  const int32_t across = (int32_t)(index / tiles_along);
+  const row_grid grid = grid_of(sequence, queries);
+  const int64_t tile = index % grid.tiles_along;
+  const int32_t along = (int32_t)(tile * grid.longer / grid.tiles_along);
+  const int32_t across = (int32_t)(index / grid.tiles_along);
   return (covey_cpu_rows){.sequence = sequence,
-                          .query = queries.first + (across_heads ? across : along),
-                          .head = kv_head * group + (across_heads ? along : across),
+                          .query = queries.first + (grid.across_heads ? across : along),
+                          .head = kv_head * grid.group + (grid.across_heads ? along : across),
                           .kv_head = kv_head,
-                          .count = (int32_t)covey_min(COVEY_CPU_TILE, longer - along),
-                          .across_heads = across_heads};
+                          .count = (int32_t)((tile + 1) * grid.longer / grid.tiles_along) - along,
+                          .across_heads = grid.across_heads};
 }
 
-covey_cpu_operand covey_cpu_row_lines(const covey_cpu_rows *rows, covey_heads_input input) {
-  return (covey_cpu_operand){input.data, rows->sequence->call->dtype,
-                             covey_cpu_row_start(rows, 0, input.token_stride, input.head_stride),
-                             rows->across_heads ? input.head_stride : input.token_stride,
-                             input.dim_stride};
+/* `heads` has a row for each token and a column for each head. */
+static covey_cpu_matrix of_rows(const covey_cpu_rows *rows, covey_cpu_matrix heads,
+                                int64_t dim_stride) {
+  covey_cpu_matrix x = covey_cpu_from(heads, rows->sequence->first_query + rows->query, rows->head);
+  if (rows->across_heads) x.row_stride = x.col_stride;
+  x.col_stride = dim_stride;
+  return x;
 }
 
-covey_cpu_operand covey_cpu_key_lines(const covey_cpu_rows *rows, covey_heads_input input,
-                                      int32_t key) {
-  const int64_t token = rows->sequence->first_key + key;
-  return (covey_cpu_operand){input.data, rows->sequence->call->dtype,
-                             token * input.token_stride + rows->kv_head * input.head_stride,
-                             input.token_stride, input.dim_stride};
+static covey_cpu_matrix heads_of(const covey_cpu_sequence *sequence, covey_heads_input array) {
+  return (covey_cpu_matrix){(char *)array.data, array.token_stride, array.head_stride,
+                            sequence->call->dtype};
 }
 
-covey_cpu_sums covey_cpu_dot_products(const covey_cpu_rows *rows, covey_heads_input of_rows,
-                                      covey_cpu_span block, covey_heads_input of_keys, int64_t dim,
-                                      void *memory, covey_cpu_scratch *scratch) {
-  const covey_cpu_sums products = covey_cpu_zero_sums(memory, rows->sequence->call->dtype,
-                                                      rows->count, block.end - block.first);
-  if (dim == 0) return products;
-  const covey_cpu_operand a = covey_cpu_row_lines(rows, of_rows);
-  const covey_cpu_operand b = covey_cpu_key_lines(rows, of_keys, block.first);
-  covey_cpu_multiply(&a, &b, dim, &products, scratch);
-  return products;
+covey_cpu_matrix covey_cpu_of_rows(const covey_cpu_rows *rows, covey_heads_input array) {
+  return of_rows(rows, heads_of(rows->sequence, array), array.dim_stride);
 }
 
-void covey_cpu_sum_over_keys(const covey_cpu_rows *rows, const covey_cpu_sums *factors,
-                             covey_heads_input of_keys, int32_t key, const covey_cpu_sums *sums,
-                             covey_cpu_scratch *scratch) {
-  if (sums->cols == 0) return;
-  const covey_cpu_operand a = covey_cpu_operand_of(factors);
-  const covey_cpu_operand b = covey_cpu_transposed(covey_cpu_key_lines(rows, of_keys, key));
-  covey_cpu_multiply(&a, &b, factors->cols, sums, scratch);
+covey_cpu_matrix covey_cpu_lse_of_rows(const covey_cpu_rows *rows, covey_input lse) {
+  return of_rows(rows,
+                 covey_cpu_transposed(covey_cpu_matrix_of(lse, rows->sequence->kernels->dtype)), 1);
+}
+
+covey_cpu_matrix covey_cpu_of_keys(const covey_cpu_sequence *sequence, covey_heads_input array,
+                                   int32_t kv_head, int32_t key) {
+  covey_cpu_matrix x =
+      covey_cpu_from(heads_of(sequence, array), sequence->first_key + key, kv_head);
+  x.col_stride = array.dim_stride;
+  return x;
+}
+
+void covey_cpu_clear(const covey_cpu_sums *sums) {
+  const covey_cpu_matrix x = sums->matrix;
+  memset(x.data, 0, (size_t)(sums->rows * x.row_stride * covey_dtype_size(x.dtype)));
+}
+
+void covey_cpu_multiply(const covey_cpu_sequence *sequence, covey_cpu_matrix a, covey_cpu_matrix b,
+                        int64_t depth, const covey_cpu_sums *sums, bool adds,
+                        covey_cpu_ahead *ahead) {
+  if (depth == 0 && !adds) covey_cpu_clear(sums);
+  if (depth == 0 || sums->rows == 0 || sums->cols == 0) return;
+  covey_cpu_slab slab = {.rows = sums->rows,
+                         .cols = sums->cols,
+                         .depth = (int)depth,
+                         .a = a,
+                         .b = b,
+                         .out = sums->matrix,
+                         .alpha = 1};
+  if (adds) slab.start = sums->matrix;
+  covey_cpu_ahead nothing;
+  covey_cpu_expect_nothing(&nothing);
+  sequence->kernels->multiply(&slab, ahead ? ahead : &nothing, sequence->scratch);
+}
+
+void covey_cpu_write(const covey_cpu_sequence *sequence, const covey_cpu_sums *sums, int row,
+                     int rows, double factor, covey_cpu_matrix to) {
+  const covey_cpu_matrix absent = {0};
+  sequence->kernels->finish(
+      &(covey_cpu_epilogue){.rows = rows,
+                            .cols = sums->cols,
+                            .sums = factor != 0 ? covey_cpu_from(sums->matrix, row, 0) : absent,
+                            .c = absent,
+                            .bias = absent,
+                            .d = covey_cpu_from(to, row, 0),
+                            .alpha = factor,
+                            .beta = 0});
 }

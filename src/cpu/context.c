@@ -1,19 +1,18 @@
 #include "cpu/context.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/backend.h"
 #include "base/error.h"
 #include "base/fault.h"
 #include "cpu/attention.h"
+#include "cpu/products.h"
 #include "cpu/ragged.h"
 #include "cpu/route.h"
 #include "cpu/state.h"
 #include "cpu/steps.h"
-#include "cpu/tile.h"
-
-static const char portable_kernel[] = "cpu_portable";
 
 typedef struct cpu_binding {
   covey_binding base;
@@ -21,37 +20,43 @@ typedef struct cpu_binding {
   covey_gemm_problem problems[]; /* The kernels' names follow. */
 } cpu_binding;
 
-/* A checked list is a table that has no faults. */
+static const covey_gemm_problem *listed_at(const void *source, int64_t index,
+                                           covey_gemm_problem *room) {
+  (void)room;
+  return &((const covey_gemm_call *)source)->problems[index];
+}
+
+static covey_status gemm(covey_context *context, const covey_gemm_call *call, covey_stream stream) {
+  (void)stream;
+  return covey_cpu_products(context, call, listed_at, call, call->count);
+}
+
+static const covey_gemm_problem *sound_at(const void *source, int64_t index,
+                                          covey_gemm_problem *room) {
+  const covey_gemm_problem *record = listed_at(source, index, room);
+  return covey_problem_fault(record, ((const covey_gemm_call *)source)->dtypes) ? NULL : record;
+}
+
 static covey_status gemm_table(covey_context *context, const covey_gemm_call *call,
                                const void *count, covey_index_type count_type,
                                covey_stream stream) {
   (void)stream;
-  covey_cpu_scratch *scratch = NULL;
-  COVEY_TRY(covey_cpu_new_scratch(&scratch));
   uint64_t report = 0;
   const int64_t length = covey_table_length(call, count, count_type, &report);
-  for (int64_t index = 0; index < length; ++index) {
+  for (int64_t index = 0; index < length && !report; ++index) {
     const int fault = covey_problem_fault(&call->problems[index], call->dtypes);
-    if (!fault) {
-      covey_cpu_product(call, &call->problems[index], scratch);
-    } else if (!report) {
-      report = covey_fault_report(index, fault);
-    }
+    if (fault) report = covey_fault_report(index, fault);
   }
+  COVEY_TRY(covey_cpu_products(context, call, report ? sound_at : listed_at, call, length));
   if (report) *context->error_flag = report;
-  free(scratch);
   return COVEY_OK;
-}
-
-static covey_status gemm(covey_context *context, const covey_gemm_call *call, covey_stream stream) {
-  return gemm_table(context, call, NULL, COVEY_INT32, stream);
 }
 
 static covey_status explain(const covey_context *context, const covey_gemm_call *call,
                             const char **kernels) {
-  (void)context;
+  const char *kernel = covey_cpu_instruction_set_for(context, call->kernel)->kernel;
   for (int64_t index = 0; index < call->count; ++index) {
-    kernels[index] = covey_has_output(&call->problems[index]) ? portable_kernel : COVEY_NO_KERNEL;
+    kernels[index] = covey_has_output(&call->problems[index]) ? kernel : COVEY_NO_KERNEL;
   }
   return COVEY_OK;
 }
@@ -59,21 +64,19 @@ static covey_status explain(const covey_context *context, const covey_gemm_call 
 /* NOLINTNEXTLINE(readability-non-const-parameter): the GPU's sets it */
 static const char *explain_ragged(const covey_context *context, const covey_ragged_call *call,
                                   int32_t *k_parts) {
-  (void)context;
-  (void)call;
   (void)k_parts;
-  return portable_kernel;
+  return covey_cpu_instruction_set_for(context, call->options.kernel)->kernel;
 }
 
 /* NOLINTNEXTLINE(readability-non-const-parameter): the GPU's sets it */
 static covey_status explain_attention(const covey_context *context,
                                       const covey_attention_call *call, const char **kernels,
                                       int32_t *key_parts) {
-  (void)context;
   (void)key_parts;
+  const char *kernel = covey_cpu_instruction_set_for(context, call->kernel)->kernel;
   for (int64_t index = 0; index < call->count; ++index) {
     const bool runs = covey_pass_writes(call, &call->problems[index]);
-    kernels[index] = runs ? portable_kernel : COVEY_NO_KERNEL;
+    kernels[index] = runs ? kernel : COVEY_NO_KERNEL;
   }
   return COVEY_OK;
 }
@@ -81,7 +84,8 @@ static covey_status explain_attention(const covey_context *context,
 static const char *kernel_name(const covey_context *context, covey_dtype dtype, int32_t index) {
   (void)context;
   (void)dtype;
-  return index == 0 ? portable_kernel : NULL;
+  const covey_cpu_instruction_set *set = covey_cpu_instruction_set_at(index);
+  return set ? set->kernel : NULL;
 }
 
 static covey_status bind(covey_context *context, const covey_gemm_call *call, covey_stream stream,
@@ -114,8 +118,23 @@ static covey_status wait(covey_context *context, covey_stream stream) {
 }
 
 static void destroy(covey_context *context) {
-  covey_cpu_pool_close(&((covey_cpu_context *)context)->pool);
+  covey_cpu_context *cpu = (covey_cpu_context *)context;
+  covey_cpu_pool_close(&cpu->pool);
+  covey_cpu_clear_shelf(&cpu->shelf);
   free(context);
+}
+
+/* Lent threads are not counted here, since their number may change from call to call. */
+static void describe(covey_cpu_context *cpu) {
+  char *text = cpu->base.description;
+  const char *title = cpu->instruction_set->title;
+  const int threads = (int)covey_min(cpu->pool.processors, cpu->max_threads);
+  if (cpu->lent.run && covey_cpu_fork_depth() == 0) {
+    snprintf(text, sizeof cpu->base.description, "CPU, %s, lent threads", title);
+  } else {
+    snprintf(text, sizeof cpu->base.description, "CPU, %s, %d thread%s", title, threads,
+             threads == 1 ? "" : "s");
+  }
 }
 
 covey_status covey_cpu_context_create(const covey_context_options *options,
@@ -138,16 +157,18 @@ covey_status covey_cpu_context_create(const covey_context_options *options,
                                                     .step = covey_cpu_step,
                                                     .wait = wait,
                                                     .destroy = destroy};
+  const covey_cpu_instruction_set *instruction_set = NULL;
+  COVEY_TRY(covey_cpu_default_instruction_set(&instruction_set));
   covey_cpu_context *created = malloc(sizeof *created);
   if (!created) return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for a context");
-  *created = (covey_cpu_context){.base = {.backend = &functions,
-                                          .references = 1,
-                                          .error_flag = &created->error_flag,
-                                          .description = "CPU, portable, one thread"}};
+  *created = (covey_cpu_context){
+      .base = {.backend = &functions, .references = 1, .error_flag = &created->error_flag},
+      .instruction_set = instruction_set};
   created->lent = options->threads;
   created->max_threads = (int32_t)covey_min(options->max_threads ? options->max_threads : INT32_MAX,
                                             COVEY_CPU_MOST_THREADS);
   covey_cpu_pool_open(&created->pool);
+  describe(created);
   *context = &created->base;
   return COVEY_OK;
 }

@@ -1,9 +1,7 @@
 #include "cpu/ragged.h"
 
-#include <stdlib.h>
-
 #include "cpu/offsets.h"
-#include "cpu/tile.h"
+#include "cpu/products.h"
 
 static covey_gemm_problem problem_of(const covey_ragged_call *call, covey_group group) {
   const covey_dtypes dtypes = call->options.dtypes;
@@ -29,22 +27,25 @@ static covey_gemm_problem problem_of(const covey_ragged_call *call, covey_group 
   return p;
 }
 
+/* With no cut, a group's start and end are not used. */
+static int64_t end_of(const covey_offsets *offsets, int64_t group) {
+  if (group < 0) return 0;
+  if (!offsets->ends || group == offsets->count) return offsets->limit;
+  return covey_index_at(offsets->ends, offsets->type, group);
+}
+
+static const covey_gemm_problem *group_at(const void *source, int64_t index,
+                                          covey_gemm_problem *room) {
+  const covey_ragged_call *call = source;
+  *room = problem_of(
+      call, (covey_group){index, end_of(&call->offsets, index - 1), end_of(&call->offsets, index)});
+  return room;
+}
+
 covey_status covey_cpu_gemm_ragged(covey_context *context, const covey_ragged_call *call,
                                    covey_stream stream) {
-  (void)context;
   (void)stream;
-  const covey_offsets *offsets = &call->offsets;
-  if (offsets->ends) COVEY_TRY(covey_cpu_check_offsets("offsets", offsets));
-  covey_cpu_scratch *scratch = NULL;
-  COVEY_TRY(covey_cpu_new_scratch(&scratch));
-  const int64_t groups = offsets->count + covey_cuts_output(call->cut);
-  for (covey_group group = {0}; group.index < groups; ++group.index, group.start = group.end) {
-    group.end = offsets->ends && group.index < offsets->count
-                    ? covey_index_at(offsets->ends, offsets->type, group.index)
-                    : offsets->limit;
-    const covey_gemm_problem problem = problem_of(call, group);
-    covey_cpu_product(&call->options, &problem, scratch);
-  }
-  free(scratch);
-  return COVEY_OK;
+  if (call->offsets.ends) COVEY_TRY(covey_cpu_check_offsets("offsets", &call->offsets));
+  return covey_cpu_products(context, &call->options, group_at, call,
+                            call->offsets.count + covey_cuts_output(call->cut));
 }

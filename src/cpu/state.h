@@ -3,14 +3,16 @@
 #define COVEY_CPU_STATE_H
 
 #include "base/backend.h"
-#include "cpu/pool.h"
+#include "cpu/instruction_sets.h"
 
 typedef struct covey_cpu_context {
   covey_context base;
   _Atomic uint64_t error_flag;
+  const covey_cpu_instruction_set *instruction_set;
   covey_threads lent;
   int32_t max_threads;
   covey_cpu_pool pool;
+  covey_cpu_shelf shelf;
 } covey_cpu_context;
 
 #endif

@@ -1,50 +1,66 @@
 #include "cpu/tile.h"
 
-#include "cpu/element.h"
-
-/* total + factor * value, in the precision that the sums have. */
-static double add_scaled(const covey_gemm_call *call, double total, double factor, double value) {
-  if (call->dtypes.in == COVEY_F64) return total + factor * value;
-  return (float)total + (float)factor * (float)value;
+static int depth_from(const covey_cpu_product *p, int64_t k) {
+  return (int)covey_min(p->slab_depth, p->k - k);
 }
 
-static double load(covey_input matrix, int64_t row, int64_t col, covey_dtype dtype) {
-  return covey_load_element(matrix.data, row * matrix.row_stride + col * matrix.col_stride, dtype);
+/* B is wanted first and fastest: the first block of each panel reads all of it. */
+static void expect_slab(covey_cpu_ahead *ahead, const covey_cpu_tile *tile, int64_t k) {
+  const covey_cpu_product *p = tile->product;
+  if (p->k == 0 || p->by_dots) return;
+  const int depth = depth_from(p, k);
+  if (k + depth == p->k)
+    covey_cpu_expect(ahead, covey_cpu_from(p->d, tile->row, tile->col), tile->rows, tile->cols);
+  covey_cpu_expect(ahead, covey_cpu_from(p->a, tile->row, k), tile->rows, depth);
+  covey_cpu_expect(ahead, covey_cpu_from(p->b, k, tile->col), depth, tile->cols);
 }
 
-static void finish_element(const covey_gemm_call *call, const covey_gemm_problem *p, int64_t row,
-                           int64_t col, double sum) {
-  const covey_dtype out_dtype = call->dtypes.out;
-  double total = covey_has_product(p) ? add_scaled(call, 0, p->alpha, sum) : 0;
-  if (p->beta != 0) total = add_scaled(call, total, p->beta, load(p->c, row, col, out_dtype));
-  if (p->bias.data) total = add_scaled(call, total, 1, load(p->bias, row, col, call->dtypes.bias));
-  covey_store_element(p->d.data, row * p->d.row_stride + col * p->d.col_stride, out_dtype, total);
+static bool suits_blocks(const covey_cpu_matrix *x, covey_dtype dtype) {
+  return !x->data || (x->dtype == dtype && x->col_stride == 1);
 }
 
-void covey_cpu_tile_product(const covey_gemm_call *call, const covey_gemm_problem *problem,
-                            int64_t row, int64_t col, covey_cpu_scratch *scratch) {
-  const covey_dtype dtype = call->dtypes.in;
-  const covey_cpu_sums sums =
-      covey_cpu_zero_sums(scratch->tile, dtype, (int)covey_min(COVEY_CPU_TILE, problem->m - row),
-                          (int)covey_min(COVEY_CPU_TILE, problem->n - col));
-  if (covey_has_product(problem)) {
-    const covey_input a = problem->a, b = problem->b;
-    const covey_cpu_operand rows = {a.data, dtype, row * a.row_stride, a.row_stride, a.col_stride};
-    const covey_cpu_operand cols = {b.data, dtype, col * b.col_stride, b.col_stride, b.row_stride};
-    covey_cpu_multiply(&rows, &cols, problem->k, &sums, scratch);
-  }
-  for (int i = 0; i < sums.rows; ++i) {
-    for (int j = 0; j < sums.cols; ++j)
-      finish_element(call, problem, row + i, col + j, covey_cpu_sum_at(&sums, i, j));
-  }
+static bool finishes_in_registers(const covey_cpu_product *p, covey_dtype dtype) {
+  return p->k > 0 && !p->by_dots && !(p->c.data && p->bias.data) && suits_blocks(&p->d, dtype) &&
+         suits_blocks(&p->c, dtype) && suits_blocks(&p->bias, dtype);
 }
 
-void covey_cpu_product(const covey_gemm_call *call, const covey_gemm_problem *problem,
-                       covey_cpu_scratch *scratch) {
-  if (!covey_has_output(problem)) return;
-  for (int64_t row = 0; row < problem->m; row += COVEY_CPU_TILE) {
-    for (int64_t col = 0; col < problem->n; col += COVEY_CPU_TILE) {
-      covey_cpu_tile_product(call, problem, row, col, scratch);
+void covey_cpu_compute_tile(const covey_cpu_kernels *kernels, const covey_cpu_tile *tile,
+                            const covey_cpu_tile *next, covey_cpu_scratch *scratch) {
+  const covey_cpu_product *p = tile->product;
+  const int64_t row = tile->row, col = tile->col;
+  const bool in_registers = finishes_in_registers(p, kernels->dtype);
+  const covey_cpu_matrix absent = {0},
+                         sums = covey_cpu_padded(scratch->sums, kernels->dtype, tile->cols);
+  for (int64_t k = 0; k < p->k; k += p->slab_depth) {
+    const bool is_last = k + p->slab_depth >= p->k, writes_d = is_last && in_registers;
+    const covey_cpu_slab slab = {
+        .rows = tile->rows,
+        .cols = tile->cols,
+        .depth = depth_from(p, k),
+        .a = covey_cpu_from(p->a, row, k),
+        .b = covey_cpu_from(p->b, k, col),
+        .start = k > 0 ? sums : absent,
+        .addend = writes_d ? covey_cpu_from(p->c.data ? p->c : p->bias, row, col) : absent,
+        .out = writes_d ? covey_cpu_from(p->d, row, col) : sums,
+        .alpha = writes_d ? p->alpha : 1,
+        .factor = p->c.data ? p->beta : 1};
+    if (p->by_dots) {
+      kernels->multiply_thin(&slab, scratch);
+      continue;
     }
+    covey_cpu_ahead ahead;
+    covey_cpu_expect_nothing(&ahead);
+    if (!is_last) expect_slab(&ahead, tile, k + p->slab_depth);
+    if (is_last && next) expect_slab(&ahead, next, 0);
+    kernels->multiply(&slab, &ahead, scratch);
   }
+  if (in_registers) return;
+  kernels->finish(&(covey_cpu_epilogue){.rows = tile->rows,
+                                        .cols = tile->cols,
+                                        .sums = p->k > 0 ? sums : absent,
+                                        .c = covey_cpu_from(p->c, row, col),
+                                        .bias = covey_cpu_from(p->bias, row, col),
+                                        .d = covey_cpu_from(p->d, row, col),
+                                        .alpha = p->alpha,
+                                        .beta = p->beta});
 }

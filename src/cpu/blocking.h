@@ -1,0 +1,63 @@
+/* The sizes in which work is cut. A build may set each with -D. */
+#ifndef COVEY_CPU_BLOCKING_H
+#define COVEY_CPU_BLOCKING_H
+
+/* A product's largest tile, and the bytes of K in one slab of it. Larger ones fetch and pack each
+ * input less often, but two slabs and the tile's sums should fit the L2 cache. */
+#ifndef COVEY_CPU_TILE_ROWS
+#define COVEY_CPU_TILE_ROWS 288
+#endif
+#ifndef COVEY_CPU_TILE_COLS
+#define COVEY_CPU_TILE_COLS 256
+#endif
+#ifndef COVEY_CPU_SLAB_BYTES
+#define COVEY_CPU_SLAB_BYTES 1024
+#endif
+
+/* Rows further apart than this many bytes crowd into few cache sets, and are worth packing. */
+#ifndef COVEY_CPU_CROWDED_PITCH
+#define COVEY_CPU_CROWDED_PITCH 2048
+#endif
+
+/* Prefetches in each step through K. More keep up with smaller problems, and take load slots. */
+#ifndef COVEY_CPU_PREFETCHES
+#define COVEY_CPU_PREFETCHES 1
+#endif
+/* log2 of the fewest bytes that a step moves them on. Less is smoother, and repeats more lines. */
+#ifndef COVEY_CPU_LEAST_PACE
+#define COVEY_CPU_LEAST_PACE 4
+#endif
+
+/* Steps by which a block fetches its panel ahead into the L1 cache, at the price of load slots.
+ * 0 leaves that to the processor. */
+#ifndef COVEY_CPU_PANEL_LEAD
+#define COVEY_CPU_PANEL_LEAD 0
+#endif
+
+/* A claim, and a tile, is at most this fraction of a worker's even share of what is left. Finer
+ * ones end more evenly; coarser ones contend less, and reuse more. */
+#ifndef COVEY_CPU_CLAIMS_IN_SHARE
+#define COVEY_CPU_CLAIMS_IN_SHARE 3
+#endif
+#ifndef COVEY_CPU_TILES_IN_SHARE
+#define COVEY_CPU_TILES_IN_SHARE 2
+#endif
+
+/* Attention's rows in a tile, and keys in a block. More rows pack the keys less often, and more
+ * keys shorten the softmax; fewer of either waste less beside a mask. */
+#ifndef COVEY_CPU_QUERY_ROWS
+#define COVEY_CPU_QUERY_ROWS 192
+#endif
+#ifndef COVEY_CPU_BLOCK_KEYS
+#define COVEY_CPU_BLOCK_KEYS 256
+#endif
+
+enum {
+  COVEY_CPU_LINE = 64,         /* Bytes in a cache line, and in the widest vector. */
+  COVEY_CPU_PANEL_BYTES = 256, /* The widest kernel's share of a row of B. */
+  COVEY_CPU_THIN_ROWS = 8,     /* With no more, a product takes as long as reading B does. */
+  COVEY_CPU_THIN_SIDE = 4096,  /* The length of a thin slab along B's lines. */
+  COVEY_CPU_SPAN_KEYS = 512    /* Keys whose gradients are summed at once. */
+};
+
+#endif

@@ -1,0 +1,61 @@
+/* The vector code, which is compiled once for each instruction set and each of f32 and f64. */
+#ifndef COVEY_CPU_KERNELS_H
+#define COVEY_CPU_KERNELS_H
+
+#include "base/attention_call.h"
+#include "cpu/ahead.h"
+#include "cpu/scratch.h"
+
+/* Of queries or of keys. */
+typedef covey_key_range covey_cpu_span;
+
+/* out = alpha (start + A B) + factor addend, small enough for the caches. No side is 0.
+ * A and B may have any dtype and strides. The others are row-major in the kernels' dtype, and
+ * `start` and `addend` may be absent. Each sum takes its terms one by one, in the order of K, so
+ * its bits do not depend on how a product is cut into slabs. */
+typedef struct covey_cpu_slab {
+  int rows, cols, depth;
+  covey_cpu_matrix a, b, start, addend, out;
+  double alpha, factor;
+} covey_cpu_slab;
+
+/* d = alpha sums + beta c + bias, rounded once. `sums` is in scratch; the others may have any dtype
+ * and strides. All but d may be absent. */
+typedef struct covey_cpu_epilogue {
+  int rows, cols;
+  covey_cpu_matrix sums, c, bias, d;
+  double alpha, beta;
+} covey_cpu_epilogue;
+
+/* One row's dot products with a block of keys, in scratch, and how they become scores. */
+typedef struct covey_cpu_scores {
+  void *products;
+  int keys;
+  covey_cpu_span seen; /* Counted from the block's start. It may pass either end. */
+  double scale, softcap;
+} covey_cpu_scores;
+
+typedef struct covey_cpu_softmax {
+  double greatest, total;
+} covey_cpu_softmax;
+
+typedef struct covey_cpu_kernels {
+  covey_dtype dtype;
+  void (*multiply)(const covey_cpu_slab *slab, covey_cpu_ahead *ahead, covey_cpu_scratch *scratch);
+  /* out = start + A B for a thin slab whose B has dense columns. It sums in another order. */
+  void (*multiply_thin)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
+  void (*finish)(const covey_cpu_epilogue *epilogue);
+
+  /* Replaces the products with their weights, and those of hidden keys with 0. If the greatest
+   * score rises, shrinks the total and the `count` values that the row has summed. */
+  void (*weigh)(const covey_cpu_scores *row, covey_cpu_softmax *softmax, void *values, int count);
+  /* Replaces the products with weights, and each d_out . v with its score's gradient. */
+  void (*differentiate)(const covey_cpu_scores *row, double lse, double baseline, void *d_scores);
+  /* Of the first rows of x and y. */
+  double (*dot)(const covey_cpu_matrix *x, const covey_cpu_matrix *y, int count);
+} covey_cpu_kernels;
+
+extern const covey_cpu_kernels covey_cpu_avx512_f32, covey_cpu_avx512_f64, covey_cpu_avx2_f32,
+    covey_cpu_avx2_f64, covey_cpu_portable_f32, covey_cpu_portable_f64;
+
+#endif

@@ -1,0 +1,12 @@
+/* Every kernel, over the instruction set whose header came before this one. */
+#ifndef COVEY_CPU_KERNELS_ALL_H
+#define COVEY_CPU_KERNELS_ALL_H
+
+#include "cpu/kernels/finish.h"
+#include "cpu/kernels/multiply.h"
+#include "cpu/kernels/softmax.h"
+#include "cpu/kernels/thin.h"
+
+#define ALL_KERNELS {REAL_DTYPE, multiply, multiply_thin, finish, weigh, differentiate, dot}
+
+#endif

@@ -1,0 +1,54 @@
+/* AVX-512F: 32 registers. See portable.h for what each part means. */
+#ifndef COVEY_CPU_KERNELS_AVX512_H
+#define COVEY_CPU_KERNELS_AVX512_H
+
+#include <immintrin.h>
+
+#define VECTOR_BYTES 64
+#include "cpu/kernels/vector.h"
+
+/* A wider block loads less for each multiplication; a narrower one's panel fits a nearer cache. */
+#ifndef COVEY_CPU_AVX512_VECTORS
+#define COVEY_CPU_AVX512_VECTORS 4
+#endif
+enum { MOST_VECTORS = COVEY_CPU_AVX512_VECTORS, MOST_SUMS = 24 };
+
+#if REAL_BITS == 64
+#define INTRINSIC(name) _mm512_##name##_pd
+typedef __mmask8 lane_mask;
+#else
+#define INTRINSIC(name) _mm512_##name##_ps
+typedef __mmask16 lane_mask;
+#endif
+
+INLINE vector multiply_add(vector a, vector b, vector c) { return INTRINSIC(fmadd)(a, b, c); }
+
+INLINE vector greater(vector a, vector b) { return INTRINSIC(max)(a, b); }
+
+INLINE lane_mask first_lanes(int count) { return (lane_mask)((1U << count) - 1); }
+
+INLINE vector load_first(const real *from, int count) {
+  return INTRINSIC(maskz_loadu)(first_lanes(count), from);
+}
+
+INLINE void store_first(real *to, vector x, int count) {
+  INTRINSIC(mask_storeu)(to, first_lanes(count), x);
+}
+
+INLINE void interleave(vector a, vector b, vector pair[2]) {
+  const words sources = lane_numbers() / 2 + lane_numbers() % 2 * LANES;
+  pair[0] = INTRINSIC(permutex2var)(a, (__m512i)sources, b);
+  pair[1] = INTRINSIC(permutex2var)(a, (__m512i)(sources + LANES / 2), b);
+}
+
+#if REAL_BITS == 32
+INLINE words words_of_halves(halves x) { return (words)_mm512_cvtepu16_epi32((__m256i)x); }
+
+INLINE vector vector_of_f16(halves x) { return _mm512_cvtph_ps((__m256i)x); }
+
+INLINE halves f16_of_vector(vector x) {
+  return (halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+}
+#endif
+
+#endif

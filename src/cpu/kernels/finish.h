@@ -1,0 +1,28 @@
+/* The epilogue for what a block cannot write from its registers. */
+#ifndef COVEY_CPU_KERNELS_FINISH_H
+#define COVEY_CPU_KERNELS_FINISH_H
+
+#include "cpu/kernels/convert.h"
+
+INLINE void finish_lanes(const covey_cpu_epilogue *e, int row, int col, int count) {
+  vector total = splat(0);
+  if (e->sums.data) {
+    const real *sums = (const real *)e->sums.data + row * e->sums.row_stride + col;
+    total = read_dense(REAL_DTYPE, (const char *)sums, count) * (real)e->alpha;
+  }
+  if (e->c.data)
+    total = multiply_add(splat((real)e->beta), read_row(&e->c, row, col, count), total);
+  if (e->bias.data) total += read_row(&e->bias, row, col, count);
+  write_row(&e->d, row, col, total, count);
+}
+
+static void finish(const covey_cpu_epilogue *epilogue) {
+  const covey_cpu_epilogue e = *epilogue; /* A copy, which the stores cannot change. */
+  for (int row = 0; row < e.rows; ++row) {
+    int col = 0;
+    for (; col + LANES <= e.cols; col += LANES) finish_lanes(&e, row, col, LANES);
+    if (col < e.cols) finish_lanes(&e, row, col, e.cols - col);
+  }
+}
+
+#endif

@@ -1,0 +1,73 @@
+/* What an instruction set supplies, here in plain C for the 128-bit vectors of any 64-bit CPU. */
+#ifndef COVEY_CPU_KERNELS_PORTABLE_H
+#define COVEY_CPU_KERNELS_PORTABLE_H
+
+#define VECTOR_BYTES 16
+#include "cpu/kernels/vector.h"
+
+/* A block's greatest width, up to 4 vectors, and the registers that its sums may fill. */
+#ifdef __aarch64__
+enum { MOST_VECTORS = 4, MOST_SUMS = 20 };
+#else
+enum { MOST_VECTORS = 2, MOST_SUMS = 10 };
+#endif
+
+/* a b + c. Whether it rounds once or twice, it does the same wherever it is used. */
+INLINE vector multiply_add(vector a, vector b, vector c) {
+#if defined(__FP_FAST_FMA) || defined(__ARM_FEATURE_FMA)
+  vector sum = {0};
+  for (int lane = 0; lane < LANES; ++lane)
+    sum[lane] = _Generic(a[0], float: fmaf, double: fma)(a[lane], b[lane], c[lane]);
+  return sum;
+#else
+  return a * b + c;
+#endif
+}
+
+/* b wherever either is NaN. */
+INLINE vector greater(vector a, vector b) { return choose((words)(a > b), a, b); }
+
+/* The first `count` lanes, from 1 to all. No memory past them is touched, and the rest load as 0.
+ */
+INLINE vector load_first(const real *from, int count) {
+  if (count == LANES) return load(from);
+  vector x = {0};
+  UNROLLED for (int lane = 0; lane < LANES - 1; ++lane) x[lane] = lane < count ? from[lane] : 0;
+  return x;
+}
+
+INLINE void store_first(real *to, vector x, int count) {
+  if (count == LANES) {
+    store(to, x);
+  } else {
+    UNROLLED for (int lane = 0; lane < LANES - 1; ++lane) if (lane < count) to[lane] = x[lane];
+  }
+}
+
+/* The lanes of a and b in turn: the first half of them, then the second. */
+INLINE void interleave(vector a, vector b, vector pair[2]) {
+#if REAL_BITS == 64
+  pair[0] = (vector){a[0], b[0]};
+  pair[1] = (vector){a[1], b[1]};
+#else
+  pair[0] = (vector){a[0], b[0], a[1], b[1]};
+  pair[1] = (vector){a[2], b[2], a[3], b[3]};
+#endif
+}
+
+#if REAL_BITS == 32
+INLINE words words_of_halves(halves x) { return __builtin_convertvector(x, words); }
+
+INLINE vector vector_of_f16(halves x) {
+  return (vector){covey_float_of_f16(x[0]), covey_float_of_f16(x[1]), covey_float_of_f16(x[2]),
+                  covey_float_of_f16(x[3])};
+}
+
+/* To nearest, with ties to even. */
+INLINE halves f16_of_vector(vector x) {
+  return (halves){covey_f16_of_float(x[0]), covey_f16_of_float(x[1]), covey_f16_of_float(x[2]),
+                  covey_f16_of_float(x[3])};
+}
+#endif
+
+#endif

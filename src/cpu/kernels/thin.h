@@ -1,0 +1,87 @@
+/* A few rows times a B with dense columns, as dot products: turning B round would cost more than
+ * all the multiplications. */
+#ifndef COVEY_CPU_KERNELS_THIN_H
+#define COVEY_CPU_KERNELS_THIN_H
+
+#include "cpu/kernels/fold.h"
+#include "cpu/kernels/pack.h"
+
+enum { DOT_ROWS = 4, DOT_COLS = MOST_SUMS < 16 ? 2 : 4 };
+
+typedef struct dots {
+  const real *a; /* Packed. */
+  int64_t a_pitch;
+  const char *b[DOT_COLS];
+  int64_t bytes_to_next; /* From each column to the one that takes its place. */
+  int depth;
+  real sums[DOT_ROWS][DOT_COLS];
+} dots;
+
+INLINE void add_to_dots(covey_dtype dtype, int rows, const dots *x, int k, int count,
+                        vector sums[DOT_ROWS][DOT_COLS]) {
+  UNROLLED for (int col = 0; col < DOT_COLS; ++col) {
+    const char *from = x->b[col] + k * size_of(dtype);
+    __builtin_prefetch((const char *)((uintptr_t)from + (uintptr_t)x->bytes_to_next), 0, 2);
+    const vector b = read_dense(dtype, from, count);
+    UNROLLED for (int row = 0; row < rows; ++row) sums[row][col] =
+        multiply_add(load(x->a + row * x->a_pitch + k), b, sums[row][col]);
+  }
+}
+
+INLINE void take_dots(covey_dtype dtype, int rows, dots *x) {
+  vector sums[DOT_ROWS][DOT_COLS];
+  UNROLLED for (int row = 0; row < rows; ++row) {
+    UNROLLED for (int col = 0; col < DOT_COLS; ++col) sums[row][col] = splat(0);
+  }
+  const int whole = x->depth / LANES * LANES;
+  if (whole < x->depth) add_to_dots(dtype, rows, x, whole, x->depth - whole, sums);
+  for (int k = 0; k < whole; k += LANES) add_to_dots(dtype, rows, x, k, LANES, sums);
+  UNROLLED for (int row = 0; row < rows; ++row) {
+    UNROLLED for (int col = 0; col < DOT_COLS; ++col) x->sums[row][col] =
+        sum_of_lanes(sums[row][col]);
+  }
+}
+
+static void take_dots_of_rows(covey_dtype dtype, int rows, dots *x) {
+  (void)dtype;
+  switch (rows) {
+  case 1: WITH_CONSTANT(dtype, take_dots, 1, x); break;
+  case 2: WITH_CONSTANT(dtype, take_dots, 2, x); break;
+  case 3: WITH_CONSTANT(dtype, take_dots, 3, x); break;
+  default: WITH_CONSTANT(dtype, take_dots, DOT_ROWS, x); break;
+  }
+}
+
+static void multiply_thin(const covey_cpu_slab *slab, covey_cpu_scratch *scratch) {
+  const covey_cpu_matrix a = packed_a(slab, scratch);
+  dots x = {.a_pitch = a.row_stride, .depth = slab->depth};
+  if (slab->cols > DOT_COLS)
+    x.bytes_to_next = DOT_COLS * slab->b.col_stride * size_of(slab->b.dtype);
+  for (int col = 0; col < slab->cols; col += DOT_COLS) {
+    const int cols = (int)covey_min(DOT_COLS, slab->cols - col);
+    for (int j = 0; j < DOT_COLS; ++j) x.b[j] = address_of(&slab->b, 0, col + (j < cols ? j : 0));
+    for (int row = 0; row < slab->rows; row += DOT_ROWS) {
+      const int rows = (int)covey_min(DOT_ROWS, slab->rows - row);
+      x.a = (const real *)address_of(&a, row, 0);
+      take_dots_of_rows(slab->b.dtype, rows, &x);
+      for (int i = 0; i < rows; ++i) {
+        for (int j = 0; j < cols; ++j) {
+          const real start =
+              slab->start.data ? *(real *)address_of(&slab->start, row + i, col + j) : 0;
+          *(real *)address_of(&slab->out, row + i, col + j) = start + x.sums[i][j];
+        }
+      }
+    }
+  }
+}
+
+static double dot(const covey_cpu_matrix *x, const covey_cpu_matrix *y, int count) {
+  vector sums = splat(0);
+  for (int at = 0; at < count; at += LANES) {
+    const int lanes = lanes_within(count - at);
+    sums = multiply_add(read_row(x, 0, at, lanes), read_row(y, 0, at, lanes), sums);
+  }
+  return sum_of_lanes(sums);
+}
+
+#endif

@@ -1,0 +1,38 @@
+/* A matrix of any dtype and strides, whose size its user knows. */
+#ifndef COVEY_CPU_MATRIX_H
+#define COVEY_CPU_MATRIX_H
+
+#include "base/dtype.h"
+#include "cpu/blocking.h"
+
+/* Null data stands for a matrix that is absent or has no elements. */
+typedef struct covey_cpu_matrix {
+  char *data;
+  int64_t row_stride, col_stride;
+  covey_dtype dtype;
+} covey_cpu_matrix;
+
+static inline covey_cpu_matrix covey_cpu_matrix_of(covey_input input, covey_dtype dtype) {
+  return (covey_cpu_matrix){(char *)input.data, input.row_stride, input.col_stride, dtype};
+}
+
+/* The part that starts at (row, col). */
+static inline covey_cpu_matrix covey_cpu_from(covey_cpu_matrix x, int64_t row, int64_t col) {
+  if (x.data) x.data += (row * x.row_stride + col * x.col_stride) * covey_dtype_size(x.dtype);
+  return x;
+}
+
+static inline covey_cpu_matrix covey_cpu_transposed(covey_cpu_matrix x) {
+  return (covey_cpu_matrix){x.data, x.col_stride, x.row_stride, x.dtype};
+}
+
+/* Row-major in scratch memory. Rows are an odd number of cache lines apart, to use every set. */
+static inline covey_cpu_matrix covey_cpu_padded(void *memory, covey_dtype dtype, int cols) {
+  const int per_line = dtype == COVEY_F64 ? COVEY_CPU_LINE / 8 : COVEY_CPU_LINE / 4;
+  return (covey_cpu_matrix){memory, (((cols + per_line - 1) & -per_line) | per_line), 1, dtype};
+}
+
+/* Room for one of those in f64, in doubles. */
+#define COVEY_CPU_PADDED(rows, cols) ((rows) * ((cols) + 2 * COVEY_CPU_LINE / 8))
+
+#endif

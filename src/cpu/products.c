@@ -1,0 +1,67 @@
+#include "cpu/products.h"
+
+#include "cpu/deal.h"
+#include "cpu/instruction_sets.h"
+#include "cpu/tile.h"
+
+typedef struct products {
+  const covey_cpu_kernels *kernels;
+  covey_dtypes dtypes;
+  covey_cpu_problem_finder *problem_at;
+  const void *source;
+} products;
+
+/* A fixed part, the multiplications, and the traffic with memory. */
+static double cost_of(const void *items, int64_t index) {
+  const products *all = items;
+  covey_gemm_problem room;
+  const covey_gemm_problem *p = all->problem_at(all->source, index, &room);
+  if (!p || !covey_has_output(p)) return 0;
+  const double m = (double)p->m, n = (double)p->n, k = covey_has_product(p) ? (double)p->k : 0;
+  const double in_f32 = 0.016 * m * n * k + 0.15 * (m * k + k * n + m * n);
+  return 100 + (all->dtypes.in == COVEY_F64 ? 2 * in_f32 : in_f32);
+}
+
+/* A worker's way through its tiles. It is a tile ahead, and so may be in two products. */
+typedef struct walk {
+  const products *all;
+  covey_cpu_hand *hand;
+  covey_cpu_product products[2];
+  int latest;
+  int64_t tile, end, cost_of_tile;
+} walk;
+
+static bool next_tile(walk *w, int64_t in_hand, covey_cpu_tile *tile) {
+  covey_cpu_product *spare = &w->products[!w->latest];
+  while (w->tile == w->end) {
+    covey_cpu_share share;
+    covey_gemm_problem room;
+    if (!covey_cpu_next_share(w->hand, in_hand, &share)) return false;
+    covey_cpu_cut_product(w->all->problem_at(w->all->source, share.index, &room), w->all->dtypes,
+                          share.parts_wanted, spare);
+    w->tile = covey_cpu_parts_before(&share, share.from, spare->tiles);
+    w->end = covey_cpu_parts_before(&share, share.to, spare->tiles);
+    w->cost_of_tile = share.cost / spare->tiles;
+    if (w->tile < w->end) w->latest = !w->latest;
+  }
+  *tile = covey_cpu_tile_at(&w->products[w->latest], w->tile++);
+  return true;
+}
+
+static void compute_tiles(const void *items, covey_cpu_hand *hand) {
+  walk w = {.all = items, .hand = hand};
+  covey_cpu_tile tile, next;
+  while (next_tile(&w, 0, &tile)) {
+    for (; next_tile(&w, w.cost_of_tile, &next); tile = next)
+      covey_cpu_compute_tile(w.all->kernels, &tile, &next, hand->scratch);
+    covey_cpu_compute_tile(w.all->kernels, &tile, NULL, hand->scratch);
+  }
+}
+
+covey_status covey_cpu_products(covey_context *context, const covey_gemm_call *options,
+                                covey_cpu_problem_finder *problem_at, const void *source,
+                                int64_t count) {
+  const products all = {covey_cpu_kernels_for(context, options->kernel, options->dtypes.in),
+                        options->dtypes, problem_at, source};
+  return covey_cpu_deal_out(context, &(covey_cpu_job){&all, count, cost_of, compute_tiles});
+}

@@ -1,0 +1,16 @@
+/* Many products at once, on a context's threads. */
+#ifndef COVEY_CPU_PRODUCTS_H
+#define COVEY_CPU_PRODUCTS_H
+
+#include "base/gemm_call.h"
+
+/* The index-th problem of `source`, which may be built in `room`; null for one to skip. */
+typedef const covey_gemm_problem *covey_cpu_problem_finder(const void *source, int64_t index,
+                                                           covey_gemm_problem *room);
+
+/* Of `options` it takes the dtypes and the kernel. */
+covey_status covey_cpu_products(covey_context *context, const covey_gemm_call *options,
+                                covey_cpu_problem_finder *problem_at, const void *source,
+                                int64_t count);
+
+#endif

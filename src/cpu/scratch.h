@@ -1,0 +1,47 @@
+/* One worker's memory, which a context keeps from call to call. */
+#ifndef COVEY_CPU_SCRATCH_H
+#define COVEY_CPU_SCRATCH_H
+
+#include "cpu/matrix.h"
+#include "cpu/pool.h"
+
+#define COVEY_CPU_LARGER(a, b) ((a) + ((b) > (a)) * ((b) - (a)))
+
+enum {
+  COVEY_CPU_KEYS_OR_DIM = COVEY_CPU_LARGER(COVEY_CPU_BLOCK_KEYS, COVEY_MAX_HEAD_DIM),
+  COVEY_CPU_DEEPEST = COVEY_CPU_LARGER(
+      COVEY_CPU_SLAB_BYTES / 4, COVEY_CPU_LARGER(COVEY_CPU_KEYS_OR_DIM, COVEY_CPU_QUERY_ROWS)),
+  COVEY_CPU_ROW_ROOM = COVEY_CPU_PADDED(COVEY_CPU_QUERY_ROWS, COVEY_CPU_KEYS_OR_DIM),
+  COVEY_CPU_THIN_ROOM = COVEY_CPU_PADDED(COVEY_CPU_THIN_ROWS, COVEY_CPU_THIN_SIDE),
+  COVEY_CPU_A_ROOM = COVEY_CPU_PADDED(COVEY_CPU_TILE_ROWS, COVEY_CPU_SLAB_BYTES / 8),
+  COVEY_CPU_TILE_ROOM = COVEY_CPU_PADDED(COVEY_CPU_TILE_ROWS, COVEY_CPU_TILE_COLS),
+  COVEY_CPU_SPAN_ROOM = COVEY_CPU_PADDED(COVEY_CPU_SPAN_KEYS, COVEY_MAX_HEAD_DIM)
+};
+
+/* Each array starts on a cache line. They hold f32 unless the dtype is f64. */
+typedef struct covey_cpu_scratch {
+  double b[COVEY_CPU_DEEPEST * COVEY_CPU_PANEL_BYTES / 8];
+  double a[COVEY_CPU_LARGER(COVEY_CPU_A_ROOM,
+                            COVEY_CPU_LARGER(COVEY_CPU_ROW_ROOM, COVEY_CPU_THIN_ROOM))];
+  union {
+    double sums[COVEY_CPU_LARGER(COVEY_CPU_TILE_ROOM, COVEY_CPU_THIN_ROOM)];
+    struct {
+      double weights[COVEY_CPU_ROW_ROOM], row_sums[COVEY_CPU_ROW_ROOM]; /* For out, or for d_q. */
+      double d_scores[COVEY_CPU_ROW_ROOM], d_k[COVEY_CPU_SPAN_ROOM], d_v[COVEY_CPU_SPAN_ROOM];
+    };
+  };
+} covey_cpu_scratch;
+
+/* What no worker is using. It has no lock, which a fork could leave held. */
+typedef struct covey_cpu_shelf {
+  _Atomic(covey_cpu_scratch *) places[COVEY_CPU_MOST_THREADS];
+} covey_cpu_shelf;
+
+/* Null if there is no memory. */
+covey_cpu_scratch *covey_cpu_take_scratch(covey_cpu_shelf *shelf);
+
+void covey_cpu_return_scratch(covey_cpu_shelf *shelf, covey_cpu_scratch *scratch);
+
+void covey_cpu_clear_shelf(covey_cpu_shelf *shelf);
+
+#endif
