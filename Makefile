@@ -36,8 +36,7 @@ test-aarch64: override BUILD := $(BUILD)-aarch64
 test-aarch64: $(VENV)/build.installed
 	$(configure) --toolchain cmake/aarch64.cmake -DCOVEY_CUDA=OFF -DCOVEY_WERROR=ON
 	$(compile)
-	$(tools)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS) \
-	  --exclude-regex _cuda
+	$(tools)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS) $(ARGS)
 
 # The same built extension under another torch, in a virtual environment of its own.
 NEWEST_TORCH ?= torch==2.16.0
