@@ -100,6 +100,15 @@ foreach(name IN LISTS host_tests)
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
 
+# The CPU back end's kernels, threads and memory, partly from the inside.
+foreach(name cpu_kernels cpu_scratch cpu_shapes cpu_threads)
+  add_executable(test_${name} c/test_${name}.c)
+  target_include_directories(test_${name} PRIVATE ../src)
+  target_link_libraries(test_${name} PRIVATE test_support covey_static)
+  add_test(NAME ${name} COMMAND test_${name})
+endforeach()
+target_link_options(test_cpu_scratch PRIVATE LINKER:--wrap=aligned_alloc,--wrap=free)
+
 # The header and the library, as a user's build meets them.
 add_executable(test_interface c/test_interface.c)
 target_link_libraries(test_interface PRIVATE test_support covey)

@@ -1,0 +1,89 @@
+/* How a CPU kernel is chosen, and the accuracy of each one's exp and tanh. */
+#include <stdlib.h>
+
+#include "cpu/instruction_sets.h"
+#include "support/check.h"
+#include "support/element.h"
+#include "support/rng.h"
+
+static const char *explained(const covey_context *context, const char *forced) {
+  float a = 0, d = 0;
+  const covey_gemm_problem problem = {
+      .m = 1, .n = 1, .k = 1, .alpha = 1, .a = {&a, 1, 1}, .b = {&a, 1, 1}, .d = {&d, 1, 1}};
+  const covey_gemm_options options = {.size = sizeof options, .dtype = COVEY_F32, .kernel = forced};
+  const char *kernel = NULL;
+  REQUIRE_OK(covey_gemm_explain(context, &options, &problem, 1, &kernel));
+  return kernel;
+}
+
+static void test_default(const char *variable, const covey_cpu_instruction_set *expected) {
+  setenv("COVEY_CPU_KERNEL", variable, 1);
+  covey_context *context = NULL;
+  REQUIRE_OK(covey_context_create(NULL, &context));
+  CHECK(strcmp(explained(context, NULL), expected->kernel) == 0);
+  CHECK(strcmp(explained(context, "cpu_portable"), "cpu_portable") == 0);
+  CHECK(strstr(covey_context_description(context), expected->title));
+  CHECK(covey_cpu_kernels_for(context, NULL, COVEY_BF16) == expected->f32);
+  CHECK(covey_cpu_kernels_for(context, "cpu_portable", COVEY_F64) == &covey_cpu_portable_f64);
+  covey_context_destroy(context);
+}
+
+static void test_unknown_default(void) {
+  setenv("COVEY_CPU_KERNEL", "fastest", 1);
+  covey_context *context = NULL;
+  CHECK(covey_context_create(NULL, &context) == COVEY_INVALID_ARGUMENT && !context);
+  CHECK(strstr(covey_last_error(), "COVEY_CPU_KERNEL is \"fastest\""));
+  CHECK(strstr(covey_last_error(), "cpu_portable"));
+}
+
+/* A score's weight against an lse of 0. */
+static double exp_by(const covey_cpu_kernels *kernels, double x) {
+  double row[8] = {0}, gradients[8] = {0};
+  element_store(kernels->dtype, row, x);
+  kernels->differentiate(&(covey_cpu_scores){row, 1, {0, 1}, 1, 0}, 0, 0, gradients);
+  return element_load(kernels->dtype, row);
+}
+
+/* A score under a cap of 1. */
+static double tanh_by(const covey_cpu_kernels *kernels, double x) {
+  double row[8] = {0};
+  covey_cpu_softmax softmax = {-INFINITY, 0};
+  element_store(kernels->dtype, row, x);
+  kernels->weigh(&(covey_cpu_scores){row, 1, {0, 1}, 1, 1}, &softmax, NULL, 0);
+  return softmax.greatest;
+}
+
+static double last_places(covey_dtype dtype, double got, long double expected) {
+  return (double)(fabsl(got - expected) / ldexpl(2 * facts_of(dtype)->roundoff, ilogbl(expected)));
+}
+
+static void test_functions(const char *name, const covey_cpu_kernels *kernels) {
+  const covey_dtype dtype = kernels->dtype;
+  const double range = dtype == COVEY_F64 ? 708 : 87;
+  rng r = {dtype};
+  for (int trial = 0; trial < 20000; trial++) {
+    const double fraction = (double)(rng_next(&r) >> 11) * 0x1p-52 - 1;
+    const double x = element_round(dtype, ldexp(fraction * range, -(int)rng_between(&r, 0, 16)));
+    const double in_exp = last_places(dtype, exp_by(kernels, x), expl(x));
+    const double in_tanh = last_places(dtype, tanh_by(kernels, x), tanhl(x));
+    if (!CHECK_THAT(in_exp <= 2 && in_tanh <= 4, "%s at %a: exp is %g places off, and tanh %g",
+                    name, x, in_exp, in_tanh))
+      break;
+  }
+  CHECK(exp_by(kernels, 0) == 1 && exp_by(kernels, -1000) == 0 && exp_by(kernels, -INFINITY) == 0);
+  CHECK(isnan(exp_by(kernels, NAN)));
+  CHECK(tanh_by(kernels, 0) == 0 && tanh_by(kernels, INFINITY) == 1 &&
+        tanh_by(kernels, -1e30) == -1);
+}
+
+int main(void) {
+  const covey_cpu_instruction_set *set = NULL;
+  for (int32_t at = 0; (set = covey_cpu_instruction_set_at(at)); at++) {
+    if (at == 0) test_default("", set);
+    test_default(set->kernel, set);
+    test_functions(set->kernel, set->f32);
+    test_functions(set->kernel, set->f64);
+  }
+  test_unknown_default();
+  return check_summary();
+}

@@ -1,0 +1,127 @@
+/* One of each kind of call, large enough to be shared among threads, on sums that round. */
+#ifndef TESTS_CPU_WORK_H
+#define TESTS_CPU_WORK_H
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "support/check.h"
+#include "support/rng.h"
+
+enum { WORK_INPUTS = 1 << 18, WORK_OUTPUTS = 1 << 19 };
+
+static float work_inputs[WORK_INPUTS];
+
+static inline void draw_work_inputs(void) {
+  rng r = {1};
+  for (int at = 0; at < WORK_INPUTS; at++)
+    work_inputs[at] = (float)rng_between(&r, -999, 999) / 999;
+}
+
+static inline float *take(float **out, int64_t count) {
+  *out += count;
+  return *out - count;
+}
+
+/* A large product among small ones, and a thin one in each major. */
+static inline covey_status work_on_list(covey_context *context, const char *kernel, float **out) {
+  enum { COUNT = 300 };
+  covey_gemm_problem problems[COUNT];
+  rng r = {2};
+  for (int at = 0; at < COUNT; at++) {
+    int64_t m = rng_extent(&r, 24), n = rng_extent(&r, 24), k = rng_extent(&r, 24);
+    if (at == 100) m = 300, n = 270, k = 260;
+    if (at == 200 || at == 201) m = 3, n = 700, k = 300;
+    const float *a = work_inputs + at, *b = work_inputs + 1000;
+    problems[at] = (covey_gemm_problem){.m = m,
+                                        .n = n,
+                                        .k = k,
+                                        .alpha = 0.7,
+                                        .beta = at % 3 ? 0.3 : 0,
+                                        .a = {a, k, 1},
+                                        .b = {b, n, 1},
+                                        .c = {a, n, 1},
+                                        .d = {take(out, m * n + 1), n, 1}};
+    if (at % 2) problems[at].b = (covey_input){b, 1, k};
+  }
+  const covey_gemm_options options = {.size = sizeof options, .dtype = COVEY_F32, .kernel = kernel};
+  return covey_gemm(context, &options, problems, COUNT, NULL);
+}
+
+static inline void work_on_groups(covey_context *context, const char *kernel, float **out) {
+  enum { M = 200, N = 130, K = 90 };
+  static const int32_t offsets[] = {1, 1, 150, 157, 190};
+  const covey_ragged_problem problem = {.size = sizeof problem,
+                                        .whole = {.m = M,
+                                                  .n = N,
+                                                  .k = K,
+                                                  .alpha = 1,
+                                                  .a = {work_inputs, K, 1},
+                                                  .b = {work_inputs, N, 1},
+                                                  .d = {take(out, M * N), N, 1}},
+                                        .group_strides = {.b = N * K},
+                                        .groups = COUNT_OF(offsets),
+                                        .offsets = offsets,
+                                        .cut = COVEY_CUT_M};
+  const covey_gemm_options options = {.size = sizeof options, .dtype = COVEY_F32, .kernel = kernel};
+  REQUIRE_OK(covey_gemm_ragged(context, &options, &problem, NULL));
+}
+
+static inline void work_on_attention(covey_context *context, const char *kernel, int64_t keys,
+                                     float **out) {
+  enum {
+    QUERIES = 200,
+    HEADS = 4,
+    KV_HEADS = 2,
+    DIM = 12,
+    ROW = HEADS * DIM,
+    KV_ROW = KV_HEADS * DIM
+  };
+  float *lse = take(out, QUERIES * HEADS);
+  const covey_attention_problem problem = {.queries = QUERIES,
+                                           .keys = keys,
+                                           .heads = HEADS,
+                                           .kv_heads = KV_HEADS,
+                                           .dim = DIM,
+                                           .v_dim = DIM,
+                                           .q = {work_inputs, ROW, DIM, 1},
+                                           .k = {work_inputs + 1, KV_ROW, DIM, 1},
+                                           .v = {work_inputs + 2, KV_ROW, DIM, 1},
+                                           .out = {take(out, QUERIES * ROW), ROW, DIM, 1},
+                                           .lse = {lse, QUERIES, 1}};
+  covey_attention_gradients gradients = {.d_out = {work_inputs + 3, ROW, DIM, 1}};
+  gradients.d_q = (covey_heads_output){take(out, QUERIES * ROW), ROW, DIM, 1};
+  gradients.d_k = (covey_heads_output){take(out, keys * KV_ROW), KV_ROW, DIM, 1};
+  gradients.d_v = (covey_heads_output){take(out, keys * KV_ROW), KV_ROW, DIM, 1};
+  const covey_attention_options options = {
+      .size = sizeof options, .dtype = COVEY_F32, .causal = 1, .kernel = kernel};
+  REQUIRE_OK(covey_attention(context, &options, &problem, 1, NULL));
+  REQUIRE_OK(covey_attention_backward(context, &options, &problem, &gradients, 1, NULL));
+}
+
+/* The caller frees the results. */
+static inline float *work_results(covey_context *context, const char *kernel) {
+  float *results = must_allocate(WORK_OUTPUTS, sizeof *results), *out = results;
+  REQUIRE_OK(work_on_list(context, kernel, &out));
+  work_on_groups(context, kernel, &out);
+  work_on_attention(context, kernel, 150, &out);
+  work_on_attention(context, kernel, 600, &out);
+  return results;
+}
+
+static inline bool work_gives(covey_context *context, const char *kernel, const void *expected) {
+  void *results = work_results(context, kernel);
+  const bool same = memcmp(results, expected, WORK_OUTPUTS * sizeof(float)) == 0;
+  free(results);
+  return same;
+}
+
+static inline covey_context *context_with(covey_threads threads, int64_t max_threads) {
+  const covey_context_options options = {
+      .size = sizeof options, .threads = threads, .max_threads = max_threads};
+  covey_context *context = NULL;
+  REQUIRE_OK(covey_context_create(&options, &context));
+  return context;
+}
+
+#endif
