@@ -56,7 +56,7 @@ enum {
   COVEY_CPU_LINE = 64,         /* Bytes in a cache line, and in the widest vector. */
   COVEY_CPU_PANEL_BYTES = 256, /* The widest kernel's share of a row of B. */
   COVEY_CPU_THIN_ROWS = 8,     /* With no more, a product takes as long as reading B does. */
-  COVEY_CPU_THIN_SIDE = 4096,  /* The length of a thin slab along B's lines. */
+  COVEY_CPU_THIN_SIDE = 4096,  /* The most columns, and the greatest depth, of a thin slab. */
   COVEY_CPU_SPAN_KEYS = 512    /* Keys whose gradients are summed at once. */
 };
 

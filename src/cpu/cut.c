@@ -4,7 +4,8 @@
 enum {
   LEAST_TILE_ROWS = 24,
   LEAST_DOT_DEPTH = 64, /* A shorter dot product spends its time adding up lanes. */
-  STREAMS = 16          /* Rows of B that a processor's own prefetcher follows at once. */
+  LEAST_STREAM = 256,   /* Columns. Fewer are read as fast by panels. */
+  DEPTH_UNIT = 16       /* So that each slab starts as well aligned as the first. */
 };
 
 /* Vectors run along D's rows, unless its columns are dense instead, or are too few to fill one. */
@@ -38,8 +39,12 @@ static void orient(const covey_gemm_problem *p, covey_dtypes dtypes, covey_cpu_p
   product->d = oriented(d, dtypes.out, p->m, p->n, transposed);
   product->alpha = p->alpha;
   product->beta = p->beta;
-  product->by_dots = product->m <= COVEY_CPU_THIN_ROWS && product->k >= LEAST_DOT_DEPTH &&
-                     product->b.row_stride == 1;
+}
+
+static covey_cpu_method method_for(const covey_cpu_product *p) {
+  if (p->m > COVEY_CPU_THIN_ROWS) return COVEY_CPU_BLOCKS;
+  if (p->b.row_stride == 1 && p->k >= LEAST_DOT_DEPTH) return COVEY_CPU_DOTS;
+  return p->b.col_stride == 1 && p->n > LEAST_STREAM ? COVEY_CPU_STREAMS : COVEY_CPU_BLOCKS;
 }
 
 static int64_t parts_of(int64_t whole, int64_t most) {
@@ -58,17 +63,15 @@ void covey_cpu_cut_product(const covey_gemm_problem *problem, covey_dtypes dtype
   const int64_t m = product->m, n = product->n, k = product->k;
   const bool is_f64 = dtypes.in == COVEY_F64;
   const int64_t panel = is_f64 ? COVEY_CPU_PANEL_BYTES / 8 : COVEY_CPU_PANEL_BYTES / 4;
-  int64_t most_cols = COVEY_CPU_TILE_COLS;
-  int64_t most_depth = is_f64 ? COVEY_CPU_SLAB_BYTES / 8 : COVEY_CPU_SLAB_BYTES / 4;
-  if (product->by_dots) {
-    most_depth = COVEY_CPU_THIN_SIDE;
-  } else if (m <= COVEY_CPU_THIN_ROWS && n > most_cols && product->b.col_stride == 1) {
-    most_cols = COVEY_CPU_THIN_SIDE;
-    most_depth = STREAMS;
-  }
+  const covey_cpu_method method = product->method = method_for(product);
+  /* Streams pass over their sums all the time, so those should fit the L1 cache. */
+  const int64_t most_cols =
+      method == COVEY_CPU_STREAMS ? COVEY_CPU_THIN_SIDE / m / panel * panel : COVEY_CPU_TILE_COLS;
+  const int64_t least_cols = method == COVEY_CPU_DOTS ? 8 : panel;
+  const int64_t block_depth = is_f64 ? COVEY_CPU_SLAB_BYTES / 8 : COVEY_CPU_SLAB_BYTES / 4;
+  const int64_t most_depth = method == COVEY_CPU_BLOCKS ? block_depth : COVEY_CPU_THIN_SIDE;
 
   int64_t down = parts_of(m, COVEY_CPU_TILE_ROWS), across = parts_of(n, most_cols);
-  const int64_t least_cols = product->by_dots ? 8 : panel;
   while (down * across < tiles_wanted) {
     const bool may_cut_rows = m >= (down + 1) * LEAST_TILE_ROWS,
                may_cut_cols = n >= (across + 1) * least_cols;
@@ -79,7 +82,7 @@ void covey_cpu_cut_product(const covey_gemm_problem *problem, covey_dtypes dtype
   }
   product->tile_rows = part_size(m, down, 1, COVEY_CPU_TILE_ROWS);
   product->tile_cols = part_size(n, across, least_cols, most_cols);
-  product->slab_depth = part_size(k, parts_of(k, most_depth), STREAMS, most_depth);
+  product->slab_depth = part_size(k, parts_of(k, most_depth), DEPTH_UNIT, most_depth);
   product->tiles_down = parts_of(m, product->tile_rows);
   product->tiles = product->tiles_down * parts_of(n, product->tile_cols);
 }

@@ -42,8 +42,11 @@ typedef struct covey_cpu_softmax {
 typedef struct covey_cpu_kernels {
   covey_dtype dtype;
   void (*multiply)(const covey_cpu_slab *slab, covey_cpu_ahead *ahead, covey_cpu_scratch *scratch);
-  /* out = start + A B for a thin slab whose B has dense columns. It sums in another order. */
-  void (*multiply_thin)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
+  /* out = start + A B for a thin slab, where `out` is in scratch and `start` is it or is absent.
+   * Dots are for a B with dense columns, and sum in another order; streams for one with dense rows.
+   */
+  void (*multiply_by_dots)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
+  void (*multiply_by_streams)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
   void (*finish)(const covey_cpu_epilogue *epilogue);
 
   /* Replaces the products with their weights, and those of hidden keys with 0. If the greatest

@@ -7,7 +7,7 @@ static int depth_from(const covey_cpu_product *p, int64_t k) {
 /* B is wanted first and fastest: the first block of each panel reads all of it. */
 static void expect_slab(covey_cpu_ahead *ahead, const covey_cpu_tile *tile, int64_t k) {
   const covey_cpu_product *p = tile->product;
-  if (p->k == 0 || p->by_dots) return;
+  if (p->k == 0 || p->method != COVEY_CPU_BLOCKS) return;
   const int depth = depth_from(p, k);
   if (k + depth == p->k)
     covey_cpu_expect(ahead, covey_cpu_from(p->d, tile->row, tile->col), tile->rows, tile->cols);
@@ -20,8 +20,8 @@ static bool suits_blocks(const covey_cpu_matrix *x, covey_dtype dtype) {
 }
 
 static bool finishes_in_registers(const covey_cpu_product *p, covey_dtype dtype) {
-  return p->k > 0 && !p->by_dots && !(p->c.data && p->bias.data) && suits_blocks(&p->d, dtype) &&
-         suits_blocks(&p->c, dtype) && suits_blocks(&p->bias, dtype);
+  return p->k > 0 && p->method == COVEY_CPU_BLOCKS && !(p->c.data && p->bias.data) &&
+         suits_blocks(&p->d, dtype) && suits_blocks(&p->c, dtype) && suits_blocks(&p->bias, dtype);
 }
 
 void covey_cpu_compute_tile(const covey_cpu_kernels *kernels, const covey_cpu_tile *tile,
@@ -44,10 +44,9 @@ void covey_cpu_compute_tile(const covey_cpu_kernels *kernels, const covey_cpu_ti
         .out = writes_d ? covey_cpu_from(p->d, row, col) : sums,
         .alpha = writes_d ? p->alpha : 1,
         .factor = p->c.data ? p->beta : 1};
-    if (p->by_dots) {
-      kernels->multiply_thin(&slab, scratch);
-      continue;
-    }
+    if (p->method == COVEY_CPU_DOTS) kernels->multiply_by_dots(&slab, scratch);
+    if (p->method == COVEY_CPU_STREAMS) kernels->multiply_by_streams(&slab, scratch);
+    if (p->method != COVEY_CPU_BLOCKS) continue;
     covey_cpu_ahead ahead;
     covey_cpu_expect_nothing(&ahead);
     if (!is_last) expect_slab(&ahead, tile, k + p->slab_depth);

@@ -5,13 +5,19 @@
 #include "base/gemm_call.h"
 #include "cpu/kernels.h"
 
+typedef enum covey_cpu_method {
+  COVEY_CPU_BLOCKS,
+  COVEY_CPU_DOTS,
+  COVEY_CPU_STREAMS
+} covey_cpu_method;
+
 /* A problem that has an output, turned round if that suits the kernels, and cut into tiles. What
  * is not read is absent. */
 typedef struct covey_cpu_product {
   int64_t m, n, k;
   covey_cpu_matrix a, b, c, bias, d;
   double alpha, beta;
-  bool by_dots;
+  covey_cpu_method method;
   int tile_rows, tile_cols, slab_depth;
   int64_t tiles_down, tiles;
 } covey_cpu_product;

@@ -15,6 +15,7 @@ static const list_shape shapes[] = {
     {"few rows", 3, 3, 0, 0, 3, 8, 400, 200},
     {"few rows, very wide", 2, 2, 0, 0, 2, 2, 5800, 50},
     {"few rows, very deep", 3, 3, 0, 0, 3, 4, 30, 5800},
+    {"few rows, wide and deep", 1, 1, 0, 0, 1, 2, 360, 5600},
     {"few columns", 3, 3, 0, 0, 3, 400, 2, 400},
     {"crowded rows", 2, 2, 0, 0, 2, 30, 120, 800},
 };
@@ -31,7 +32,7 @@ static void test_special_shapes(arena *memory, covey_dtype dtype, const char *ke
   }
 }
 
-enum { FENCED_BYTES = 1 << 17 };
+enum { FENCED_BYTES = 1 << 18 };
 
 /* The end of some memory, after which any access faults. */
 static char *new_fence(void) {
@@ -60,7 +61,7 @@ static void test_edges(arena *memory, covey_dtype dtype, const char *kernel) {
   const covey_gemm_options options = {.size = sizeof options, .dtype = dtype, .kernel = kernel};
   rng r = {dtype};
   for (int64_t m = 1; m <= 17; m++) {
-    for (int64_t n = 1; n <= 67; n++) {
+    for (int64_t n = 1; n <= 67 || (n <= 280 && m <= 2); n++) {
       covey_gemm_problem p = {
           .m = m, .n = n, .k = rng_between(&r, 1, 90), .alpha = 1, .beta = rng_percent(&r, 50)};
       p.a = ones_before(fences[0], dtype, m, p.k, rng_percent(&r, 30));

@@ -2,11 +2,13 @@
 #ifndef COVEY_CPU_KERNELS_ALL_H
 #define COVEY_CPU_KERNELS_ALL_H
 
+#include "cpu/kernels/dots.h"
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/softmax.h"
-#include "cpu/kernels/thin.h"
+#include "cpu/kernels/streams.h"
 
-#define ALL_KERNELS {REAL_DTYPE, multiply, multiply_thin, finish, weigh, differentiate, dot}
+#define ALL_KERNELS                                                                                \
+  {REAL_DTYPE, multiply, multiply_by_dots, multiply_by_streams, finish, weigh, differentiate, dot}
 
 #endif

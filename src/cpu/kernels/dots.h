@@ -1,7 +1,7 @@
 /* A few rows times a B with dense columns, as dot products: turning B round would cost more than
  * all the multiplications. */
-#ifndef COVEY_CPU_KERNELS_THIN_H
-#define COVEY_CPU_KERNELS_THIN_H
+#ifndef COVEY_CPU_KERNELS_DOTS_H
+#define COVEY_CPU_KERNELS_DOTS_H
 
 #include "cpu/kernels/fold.h"
 #include "cpu/kernels/pack.h"
@@ -52,7 +52,7 @@ static void take_dots_of_rows(covey_dtype dtype, int rows, dots *x) {
   }
 }
 
-static void multiply_thin(const covey_cpu_slab *slab, covey_cpu_scratch *scratch) {
+static void multiply_by_dots(const covey_cpu_slab *slab, covey_cpu_scratch *scratch) {
   const covey_cpu_matrix a = packed_a(slab, scratch);
   dots x = {.a_pitch = a.row_stride, .depth = slab->depth};
   if (slab->cols > DOT_COLS)
