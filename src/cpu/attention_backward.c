@@ -89,8 +89,9 @@ static void sweep_keys(const covey_cpu_rows *rows, const key_sums *sums, bool wr
   if (!writes_d_q) return;
   const covey_cpu_matrix to = covey_cpu_of_rows(rows, covey_heads_as_input(s->gradients->d_q));
   /* The sums of a row in which nothing weighs may hold 0 times a NaN that its neighbours see. */
-  for (int row = 0; row < rows->count; ++row)
-    covey_cpu_write(s, &d_q, row, 1, terms[row].lse != -INFINITY, to);
+  double factors[COVEY_CPU_QUERY_ROWS];
+  for (int row = 0; row < rows->count; ++row) factors[row] = terms[row].lse != -INFINITY;
+  covey_cpu_write(s, &d_q, factors, to);
 }
 
 /* Exactly those that see one of `keys`: covey_keys_seen, turned round. */
@@ -115,9 +116,9 @@ static void sweep_queries(const covey_cpu_sequence *s, covey_cpu_span keys, int3
     sweep_keys(&rows, &sums, writes_d_q);
   }
   const covey_attention_gradients *g = s->gradients;
-  covey_cpu_write(s, &sums.d_k, 0, count, 1,
+  covey_cpu_write(s, &sums.d_k, NULL,
                   covey_cpu_of_keys(s, covey_heads_as_input(g->d_k), kv_head, keys.first));
-  covey_cpu_write(s, &sums.d_v, 0, count, 1,
+  covey_cpu_write(s, &sums.d_v, NULL,
                   covey_cpu_of_keys(s, covey_heads_as_input(g->d_v), kv_head, keys.first));
 }
 

@@ -17,14 +17,16 @@ static void finish(const covey_cpu_rows *rows, const covey_cpu_softmax *softmax,
   const covey_cpu_matrix out = covey_cpu_of_rows(rows, covey_heads_as_input(p->out));
   const covey_cpu_matrix lse =
       covey_cpu_lse_of_rows(rows, (covey_input){p->lse.data, p->lse.row_stride, p->lse.col_stride});
+  double factors[COVEY_CPU_QUERY_ROWS];
   for (int row = 0; row < rows->count; ++row) {
     /* The sums of a row in which nothing weighs may hold 0 times a NaN that its neighbours see. */
     const double total = softmax[row].total;
-    covey_cpu_write(rows->sequence, values, row, 1, total != 0 ? 1 / total : 0, out);
+    factors[row] = total != 0 ? 1 / total : 0;
     if (!lse.data) continue;
     covey_store_element(lse.data, row * lse.row_stride, lse.dtype,
                         total != 0 ? softmax[row].greatest + log(total) : -INFINITY);
   }
+  covey_cpu_write(rows->sequence, values, factors, out);
 }
 
 /* Each product prefetches for the one after it. `next` may be null. */

@@ -92,16 +92,12 @@ void covey_cpu_multiply(const covey_cpu_sequence *sequence, covey_cpu_matrix a, 
   sequence->kernels->multiply(&slab, ahead ? ahead : &nothing, sequence->scratch);
 }
 
-void covey_cpu_write(const covey_cpu_sequence *sequence, const covey_cpu_sums *sums, int row,
-                     int rows, double factor, covey_cpu_matrix to) {
-  const covey_cpu_matrix absent = {0};
-  sequence->kernels->finish(
-      &(covey_cpu_epilogue){.rows = rows,
-                            .cols = sums->cols,
-                            .sums = factor != 0 ? covey_cpu_from(sums->matrix, row, 0) : absent,
-                            .c = absent,
-                            .bias = absent,
-                            .d = covey_cpu_from(to, row, 0),
-                            .alpha = factor,
-                            .beta = 0});
+void covey_cpu_write(const covey_cpu_sequence *sequence, const covey_cpu_sums *sums,
+                     const double *factors, covey_cpu_matrix to) {
+  sequence->kernels->finish(&(covey_cpu_epilogue){.rows = sums->rows,
+                                                  .cols = sums->cols,
+                                                  .sums = sums->matrix,
+                                                  .d = to,
+                                                  .alpha = 1,
+                                                  .alphas = factors});
 }

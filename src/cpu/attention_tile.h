@@ -78,10 +78,9 @@ void covey_cpu_multiply(const covey_cpu_sequence *sequence, covey_cpu_matrix a, 
                         int64_t depth, const covey_cpu_sums *sums, bool adds,
                         covey_cpu_ahead *ahead);
 
-/* Writes `rows` rows of the sums from `row` on, times `factor`, to the same rows of `to`. With a
- * factor of 0 the sums are not read. */
-void covey_cpu_write(const covey_cpu_sequence *sequence, const covey_cpu_sums *sums, int row,
-                     int rows, double factor, covey_cpu_matrix to);
+/* Writes the sums, each row times its factor unless those are null. A factor of 0 gives zeros. */
+void covey_cpu_write(const covey_cpu_sequence *sequence, const covey_cpu_sums *sums,
+                     const double *factors, covey_cpu_matrix to);
 
 /* One row of a tile's products with the block of keys that starts at `key`. */
 static inline covey_cpu_scores covey_cpu_scores_of(const covey_cpu_rows *rows, int row, int32_t key,

@@ -25,6 +25,7 @@ typedef struct covey_cpu_epilogue {
   int rows, cols;
   covey_cpu_matrix sums, c, bias, d;
   double alpha, beta;
+  const double *alphas; /* Null, or each row's own. Where that is 0, the sums are not read. */
 } covey_cpu_epilogue;
 
 /* One row's dot products with a block of keys, in scratch, and how they become scores. */

@@ -88,7 +88,8 @@ static void *serve(void *argument) {
 static void start_threads(covey_cpu_pool *pool, int32_t wanted) {
   if (pool->set_up != fork_depth + 1) {
     pool->set_up = fork_depth + 1;
-    pool->started = pool->unclaimed = pool->unfinished = 0;
+    pool->started = 0;
+    pool->unclaimed = 0;
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->posted, NULL);
     pthread_cond_init(&pool->finished, NULL);

@@ -4,11 +4,11 @@
 
 #include "cpu/kernels/convert.h"
 
-INLINE void finish_lanes(const covey_cpu_epilogue *e, int row, int col, int count) {
+INLINE void finish_lanes(const covey_cpu_epilogue *e, real alpha, int row, int col, int count) {
   vector total = splat(0);
-  if (e->sums.data) {
+  if (e->sums.data && (alpha != 0 || !e->alphas)) {
     const real *sums = (const real *)e->sums.data + row * e->sums.row_stride + col;
-    total = read_dense(REAL_DTYPE, (const char *)sums, count) * (real)e->alpha;
+    total = read_dense(REAL_DTYPE, (const char *)sums, count) * alpha;
   }
   if (e->c.data)
     total = multiply_add(splat((real)e->beta), read_row(&e->c, row, col, count), total);
@@ -19,9 +19,10 @@ INLINE void finish_lanes(const covey_cpu_epilogue *e, int row, int col, int coun
 static void finish(const covey_cpu_epilogue *epilogue) {
   const covey_cpu_epilogue e = *epilogue; /* A copy, which the stores cannot change. */
   for (int row = 0; row < e.rows; ++row) {
+    const real alpha = (real)(e.alphas ? e.alphas[row] : e.alpha);
     int col = 0;
-    for (; col + LANES <= e.cols; col += LANES) finish_lanes(&e, row, col, LANES);
-    if (col < e.cols) finish_lanes(&e, row, col, e.cols - col);
+    for (; col + LANES <= e.cols; col += LANES) finish_lanes(&e, alpha, row, col, LANES);
+    if (col < e.cols) finish_lanes(&e, alpha, row, col, e.cols - col);
   }
 }
 
