@@ -69,7 +69,7 @@ static PyObject *run_forward(experts_call *call, const stage *what) {
 }
 
 static PyObject *run(experts_call *call, const stage *what) {
-  if (what->backward) return launch(call, what) ? Py_NewRef(Py_None) : NULL;
+  if (!what->forward) return launch(call, what) ? Py_NewRef(Py_None) : NULL;
   if (!call->has_function) return run_forward(call, what);
   if (call->reader.reads_arrays)
     PyErr_SetString(PyExc_TypeError, "with NumPy arrays, activation must be a name");

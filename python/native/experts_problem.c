@@ -185,6 +185,23 @@ static bool check_derived_sides(const reading *read) {
                        read->found[PROJECTION].model, LAYER_DOWN);
 }
 
+/* Of the matrices with a row for each token or choice, which include the new output. */
+static bool check_largest_matrix(const reading *read) {
+  const int64_t tokens = read->found[TOKENS].length, top_k = read->found[TOP_K].length;
+  const side widest =
+      read->found[HIDDEN].length > read->found[PROJECTION].length ? HIDDEN : PROJECTION;
+  const int64_t columns = read->found[widest].length;
+  const int64_t rows = top_k == 0 && widest == HIDDEN ? tokens : tokens * top_k;
+  if (rows * columns <= COVEY_MAX_OUTPUT_ELEMENTS) return true;
+  PyErr_Format(PyExc_ValueError,
+               "top_k_index has shape %s and %s has %s: %lld rows of %lld are over the limit of "
+               "%lld elements",
+               shape_of(&read->x[LAYER_INDEX]).text, tensors[read->found[widest].model].name,
+               shape_of(&read->x[read->found[widest].model]).text, (long long)rows,
+               (long long)columns, (long long)COVEY_MAX_OUTPUT_ELEMENTS);
+  return false;
+}
+
 static covey_stack_input stack_input_of(matrix x) {
   return (covey_stack_input){x.data, x.group_stride, x.row_stride, x.col_stride};
 }
@@ -230,5 +247,5 @@ bool experts_problem_fill(experts_call *call, tensor_use use) {
   for (layer_value which = first; which < LAYER_TENSOR_COUNT; which++)
     if (!read_tensor(&read, which)) return false;
   fill_records(&read);
-  return check_derived_sides(&read);
+  return check_derived_sides(&read) && check_largest_matrix(&read);
 }

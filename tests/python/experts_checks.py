@@ -130,6 +130,27 @@ def assert_layer(layer):
     assert_results(results, layer, d_out, "In training.")
 
 
+def assert_exact_training(layer):
+    """With the layer's shapes and routing, but values that only the last step has to round.
+
+    The reference's bounds on long 16-bit sums are wide, and this leaves no room at all.
+    """
+
+    def few_ones(x):
+        density = 3 / max(x.shape[1:]) if x.ndim == 3 else 1
+        return torch.randint_like(x, -1, 2) * (torch.rand(x.shape, device=x.device) < density)
+
+    layer = layer.map(few_ones)._replace(activation="relu")
+    layer.top_k_weights.abs_().add_(1)
+    d_out = few_ones(layer.hidden)
+    with poisoned_memory():
+        results = {"whole": layer.run(), **training_step(layer.trainable(), d_out)}
+    exact = training_step(layer.map(torch.Tensor.double).trainable(), d_out.double(), torch_layer)
+    for name, actual in results.items():
+        expected = exact["out" if name == "whole" else name].to(actual.dtype).double()
+        assert_within(actual, expected, 0, f"In {name}. {layer!s}")
+
+
 def assert_trains_like_torch(layer, forward=Layer.run):
     """For float64, where the two differ by far less than any fault would."""
     layer, d_out = layer.trainable(), torch.randn_like(layer.hidden)

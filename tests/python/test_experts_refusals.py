@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+import covey
 from experts_checks import new_layer
 
 MODES = {
@@ -72,6 +73,13 @@ def test_refusals(mode, kind, changes, message):
     layer = layer._make(MODES[mode](x.detach()) if torch.is_tensor(x) else x for x in layer)
     with pytest.raises(kind, match=re.escape(message)):
         layer.run()
+
+
+def test_a_projection_over_the_limit_is_refused_before_it_is_allocated():
+    tokens, width = 2**20, 2**20
+    stacks = huge(1, 2 * width, 1).requires_grad_(), huge(1, 1, width)
+    with pytest.raises(ValueError, match=f"{tokens} rows of {2 * width} are over the limit"):
+        covey.experts(huge(tokens, 1), indices(tokens, 1), huge(tokens, 1), *stacks)
 
 
 @pytest.mark.parametrize("name", ["top_k_index", "down_bias"])

@@ -9,6 +9,7 @@ import torch
 from experts_checks import (
     ACTIVATIONS,
     GATINGS,
+    assert_exact_training,
     assert_layer,
     assert_results,
     assert_same_bits,
@@ -66,6 +67,7 @@ def test_hundreds_of_rows_an_expert(device, dtype, width, activation, gating, bi
     )
     layer.top_k_index[layer.top_k_index == 1] = 4
     assert_layer(layer)
+    assert_exact_training(layer)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -83,7 +85,9 @@ def test_small_integers_are_rounded_as_the_header_says(device, dtype, tokens):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_thousands_of_tokens(device, dtype):
-    assert_layer(new_layer(3001, 3, 7, 40, 24, dtype=dtype, device=device))
+    layer = new_layer(3001, 3, 7, 40, 24, dtype=dtype, device=device)
+    assert_layer(layer)
+    assert_exact_training(layer)
 
 
 @each_dtype

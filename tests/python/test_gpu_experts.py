@@ -5,6 +5,7 @@ import torch
 
 import covey
 from experts_checks import (
+    assert_exact_training,
     assert_results,
     assert_routing,
     assert_same_bits,
@@ -62,6 +63,10 @@ def test_warm_calls_neither_copy_nor_wait(tmp_path):
     kernels = kernels_of_warm_calls(work, 2, tmp_path)
     assert kernels
     assert all(name.startswith("covey_") for name in kernels), kernels
+
+
+def test_a_layer_so_large_that_the_backward_pass_takes_it_in_slabs():
+    assert_exact_training(gpu_layer(4200, 8, 5, 2056, 64))
 
 
 def test_peak_memory_of_a_training_step():
