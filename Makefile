@@ -31,12 +31,14 @@ test: lint
 	$(pytest) tests/python -m gpu
 	$(pytest) --ignore tests/python
 
-# The CPU back end and its C tests, cross-compiled and run under QEMU.
+# The CPU back end and its C tests, cross-compiled and run under QEMU. QEMU 7.2 aborts when a
+# forked child of a threaded program starts a thread, as one does in cpu_threads.
 test-aarch64: override BUILD := $(BUILD)-aarch64
 test-aarch64: $(VENV)/build.installed
 	$(configure) --toolchain cmake/aarch64.cmake -DCOVEY_CUDA=OFF -DCOVEY_WERROR=ON
 	$(compile)
-	$(tools)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS) $(ARGS)
+	$(tools)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS) \
+	  --exclude-regex 'cpu_threads$(if $(SKIP),|$(SKIP))'
 
 # The same built extension under another torch, in a virtual environment of its own.
 NEWEST_TORCH ?= torch==2.16.0
