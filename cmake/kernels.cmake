@@ -39,6 +39,7 @@ foreach(image IN LISTS images)
   endif()
 endforeach()
 covey_add_kernel(prepare ${everywhere})
+covey_add_kernel(sort ${everywhere})
 
 target_sources(covey_objects PRIVATE
   src/cuda/attention.c
@@ -47,6 +48,7 @@ target_sources(covey_objects PRIVATE
   src/cuda/driver.c
   src/cuda/embed.c
   src/cuda/kernels.c
+  src/cuda/layer.c
   src/cuda/list.c
   src/cuda/plan.c
   src/cuda/pool.c

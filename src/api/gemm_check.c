@@ -113,7 +113,7 @@ covey_status covey_status_of_report(uint64_t report) {
   if (fault == COVEY_FAULT_K_OFFSET) return refuse_offset("k_offsets", index, "a packed attention");
   if (fault == COVEY_FAULT_CHOICE) {
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      "choice %" PRId64 " of an expert had a negative index, and was skipped",
+                      "choice %" PRId64 " had a negative index as its expert, and was skipped",
                       index);
   }
   if (fault == COVEY_FAULT_USED_KEYS) {

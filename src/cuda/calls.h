@@ -30,4 +30,15 @@ covey_status covey_cuda_explain_attention(const covey_context *base,
 const char *covey_cuda_attention_kernel_name(const covey_context *base, covey_dtype dtype,
                                              int32_t index);
 
+covey_status covey_cuda_allocate(covey_context *base, size_t bytes, covey_stream stream,
+                                 char **scratch);
+covey_status covey_cuda_release(covey_context *base, char *scratch, covey_stream stream,
+                                covey_status status);
+covey_status covey_cuda_route(covey_context *base, const covey_route_problem *route,
+                              covey_stream stream);
+covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_stream stream);
+covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_layer *layer);
+covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
+                                  const covey_fused_layer *layer, covey_stream stream);
+
 #endif

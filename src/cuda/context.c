@@ -120,6 +120,12 @@ covey_status covey_cuda_context_create(covey_driver *driver, int32_t device,
       .attention = covey_cuda_attention,
       .explain_attention = covey_cuda_explain_attention,
       .attention_kernel_name = covey_cuda_attention_kernel_name,
+      .allocate = covey_cuda_allocate,
+      .release = covey_cuda_release,
+      .route = covey_cuda_route,
+      .step = covey_cuda_step,
+      .choose_fusion = covey_cuda_choose_fusion,
+      .run_fused = covey_cuda_run_fused,
       .wait = wait,
       .destroy = destroy};
   covey_cuda_context *created = calloc(1, sizeof *created);

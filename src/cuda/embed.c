@@ -12,6 +12,6 @@
 
 #define EMBED_IMAGE(family, element, dtype) EMBED(family##_##element);
 
-COVEY_PRODUCT_IMAGES(EMBED_IMAGE)
-COVEY_ATTENTION_IMAGES(EMBED_IMAGE)
+COVEY_IMAGES(EMBED_IMAGE)
 EMBED(prepare);
+EMBED(sort);

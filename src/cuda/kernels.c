@@ -10,9 +10,8 @@
 /* The build embeds one fatbin for each kernel file. */
 #define DECLARE_FATBIN(family, element, dtype)                                                     \
   extern const unsigned char covey_fatbin_##family##_##element[];
-COVEY_PRODUCT_IMAGES(DECLARE_FATBIN)
-COVEY_ATTENTION_IMAGES(DECLARE_FATBIN)
-extern const unsigned char covey_fatbin_prepare[];
+COVEY_IMAGES(DECLARE_FATBIN)
+extern const unsigned char covey_fatbin_prepare[], covey_fatbin_sort[];
 
 typedef enum kernel_family {
   FAMILY_prepare,
@@ -21,7 +20,10 @@ typedef enum kernel_family {
   FAMILY_attention_hopper,
   FAMILY_attention_general,
   FAMILY_backward_hopper,
-  FAMILY_backward_general
+  FAMILY_backward_general,
+  FAMILY_sort,
+  FAMILY_gated_wide,
+  FAMILY_layer
 } kernel_family;
 
 #define IMAGE(family, element, dtype) {covey_fatbin_##family##_##element, FAMILY_##family, dtype},
@@ -30,7 +32,8 @@ static const struct {
   kernel_family family;
   covey_dtype dtype;
 } images[] = {{covey_fatbin_prepare, FAMILY_prepare, COVEY_DTYPE_DEFAULT},
-              COVEY_PRODUCT_IMAGES(IMAGE) COVEY_ATTENTION_IMAGES(IMAGE)};
+              {covey_fatbin_sort, FAMILY_sort, COVEY_DTYPE_DEFAULT},
+              COVEY_IMAGES(IMAGE)};
 
 enum { IMAGES = sizeof images / sizeof *images, LONGEST_NAME = 64 };
 static_assert((int)IMAGES <= COVEY_MOST_LIBRARIES, "the driver table keeps each image's library");
@@ -127,6 +130,28 @@ static covey_status load_general_backward(covey_driver *driver, int image, covey
   return COVEY_OK;
 }
 
+static covey_status load_gated(covey_driver *driver, int image, covey_kernels *kernels) {
+  char name[LONGEST_NAME];
+  (void)snprintf(name, sizeof name, "covey_gated_wide_%s", covey_dtype_name(images[image].dtype));
+  return load_kernel(driver, image, name, COVEY_WIDE_THREADS, COVEY_WIDE_SHARED_BYTES,
+                     &kernels->gated[images[image].dtype]);
+}
+
+#define LAYER_KIND_NAME(element, kind, function) [COVEY_##kind] = #kind,
+
+static covey_status load_layer(covey_driver *driver, int image, covey_kernels *kernels) {
+  static const char *const kinds[] = {COVEY_STEP_KERNELS(LAYER_KIND_NAME, )
+                                          COVEY_FEW_KERNELS(LAYER_KIND_NAME, )};
+  const covey_dtype dtype = images[image].dtype;
+  for (int kind = 0; kind < COVEY_LAYER_KERNELS; ++kind) {
+    char name[LONGEST_NAME];
+    (void)snprintf(name, sizeof name, "covey_layer_%s_%s", covey_dtype_name(dtype), kinds[kind]);
+    COVEY_TRY(
+        load_kernel(driver, image, name, COVEY_STEP_THREADS, 0, &kernels->layer[dtype][kind]));
+  }
+  return COVEY_OK;
+}
+
 /* The first image tells whether Hopper's own can be loaded. */
 static covey_status load_image(covey_driver *driver, int image, covey_kernels *kernels) {
   const bool on_hopper = covey_runs_hopper_code(kernels);
@@ -143,6 +168,10 @@ static covey_status load_image(covey_driver *driver, int image, covey_kernels *k
     return load_forward(driver, image, COVEY_GENERAL_ATTENTION, COVEY_GENERAL_ATTENTION, kernels);
   case FAMILY_backward_hopper:
     return on_hopper ? load_hopper_backward(driver, image, kernels) : COVEY_OK;
+  case FAMILY_sort:
+    return load_kernel(driver, image, "covey_sort_choices", COVEY_SORT_THREADS, 0, &kernels->sort);
+  case FAMILY_gated_wide: return on_hopper ? load_gated(driver, image, kernels) : COVEY_OK;
+  case FAMILY_layer: return load_layer(driver, image, kernels);
   default: return load_general_backward(driver, image, kernels);
   }
 }

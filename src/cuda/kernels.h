@@ -7,11 +7,15 @@
 #include "cuda/driver.h"
 #include "kernels/list.h"
 #include "schedule/attention.h"
+#include "schedule/layer.h"
 
 #define COVEY_KIND_ENUMERATOR(family, element, kind) COVEY_KIND_##kind,
 typedef enum covey_table_kind {
   COVEY_TABLE_KINDS(COVEY_KIND_ENUMERATOR, , ) COVEY_KIND_COUNT
 } covey_table_kind;
+
+/* These follow the kernels of the steps. */
+enum { COVEY_FEW_UP = COVEY_STEP_KINDS, COVEY_FEW_DOWN, COVEY_LAYER_KERNELS };
 
 typedef struct covey_kernel {
   CUfunction function;
@@ -23,7 +27,8 @@ typedef struct covey_kernels {
   covey_kernel products[2][COVEY_F64 + 1][COVEY_KIND_COUNT]; /* [wide][dtype][kind] */
   /* [pass][kernel][dtype][large] */
   covey_kernel attention[COVEY_PASS_COUNT][COVEY_ATTENTION_KERNEL_COUNT][COVEY_F64 + 1][2];
-  covey_kernel prepare;
+  covey_kernel layer[COVEY_F64 + 1][COVEY_LAYER_KERNELS], gated[COVEY_BF16 + 1]; /* [dtype] */
+  covey_kernel prepare, sort;
 } covey_kernels;
 
 static inline const covey_kernel *covey_product_kernel(const covey_kernels *kernels, bool wide,

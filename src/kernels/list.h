@@ -1,6 +1,6 @@
 /* Every kernel instantiation. The build compiles an image, FAMILY_ELEMENT.cu, for each line of the
  * lists of images, and the host embeds and loads them from the same lines. covey_prepare, in
- * prepare.cu, is the only other kernel. */
+ * prepare.cu, and covey_sort_choices, in sort.cu, are the only other kernels. */
 #ifndef COVEY_KERNELS_LIST_H
 #define COVEY_KERNELS_LIST_H
 
@@ -47,5 +47,21 @@
   X(element, 128, QUERY_GRADIENT)                                                                  \
   X(element, 128, KEY_GRADIENTS)                                                                   \
   X(element, 128, ALL_GRADIENTS) X(element, 256, QUERY_GRADIENT) X(element, 256, KEY_GRADIENTS)
+
+#define COVEY_LAYER_IMAGES(X)                                                                      \
+  X(gated_wide, f16, COVEY_F16)                                                                    \
+  X(gated_wide, bf16, COVEY_BF16)                                                                  \
+  X(layer, f16, COVEY_F16)                                                                         \
+  X(layer, bf16, COVEY_BF16) X(layer, f32, COVEY_F32) X(layer, f64, COVEY_F64)
+
+/* A gated image has one kernel, of its own name. The others' are named covey_layer_ELEMENT_KIND. */
+#define COVEY_STEP_KERNELS(X, element)                                                             \
+  X(element, GATHER, gather)                                                                       \
+  X(element, ACTIVATE, activate)                                                                   \
+  X(element, COMBINE, combine)                                                                     \
+  X(element, SUM_ROWS, sum_rows) X(element, ACTIVATE_BACKWARD, activate_backward)
+#define COVEY_FEW_KERNELS(X, element) X(element, FEW_UP, few_up) X(element, FEW_DOWN, few_down)
+
+#define COVEY_IMAGES(X) COVEY_PRODUCT_IMAGES(X) COVEY_ATTENTION_IMAGES(X) COVEY_LAYER_IMAGES(X)
 
 #endif

@@ -133,7 +133,7 @@ private:
 
 template <bool WIDE, int ELEMENT_BYTES>
 struct RaggedSource {
-  static constexpr bool IS_RAGGED = true, IN_DEVICE_MEMORY = !WIDE;
+  static constexpr bool IS_RAGGED = true, IS_GATED = false, IN_DEVICE_MEMORY = !WIDE;
   struct Cursor {
     GroupCursor window;
     int64_t next_job;

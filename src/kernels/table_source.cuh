@@ -59,7 +59,7 @@ struct TableJob {
 
 template <bool WIDE>
 struct TableSource {
-  static constexpr bool IS_RAGGED = false;
+  static constexpr bool IS_RAGGED = false, IS_GATED = false;
   using Cursor = covey_cursor;
   const covey_table *table = nullptr;
   uint32_t turn = 0;

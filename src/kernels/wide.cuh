@@ -76,7 +76,9 @@ template <class Element, class Source, int LEAST, int MOST>
 DEVICE void multiply(f32 *sums, const Pass &pass, int cols, int majors) {
   constexpr int STEP = Source::IS_RAGGED ? COVEY_CUT_STEP : BOX;
   constexpr int MIDDLE = (LEAST + MOST) / 2 / STEP * STEP;
-  if constexpr (LEAST == MOST) {
+  if constexpr (LEAST == MOST && Source::IS_GATED) {
+    multiply<Element, Source, MOST, true, true>(sums, pass);
+  } else if constexpr (LEAST == MOST) {
     switch (majors) {
     case 0b11: multiply<Element, Source, MOST, true, true>(sums, pass); break;
     case 0b10: multiply<Element, Source, MOST, true, false>(sums, pass); break;
@@ -136,8 +138,12 @@ DEVICE void consume(const Source &source, Shared &shared, int warp) {
     const bool transposed = IS_RAGGED && warp_uniform(tile.finish.transposed);
 
     RowBias bias;
-    if (has_map) bias.load<Element>(tile.output, warp * BLOCK_ROWS);
-    prefetch_c(tile.output, warp);
+    if constexpr (Source::IS_GATED) {
+      bias = source.bias_of(tile.output, warp);
+    } else {
+      if (has_map) bias.load<Element>(tile.output, warp * BLOCK_ROWS);
+      prefetch_c(tile.output, warp);
+    }
     f32 sums[TILE_SUMS];
     if (cols > 0) {
       multiply<Element, Source, IS_RAGGED ? COVEY_CUT_STEP : BOX, B_BOXES * BOX>(
@@ -153,7 +159,9 @@ DEVICE void consume(const Source &source, Shared &shared, int warp) {
     }
     if (cols == 0) continue;
 
-    if (has_map && transposed) {
+    if constexpr (Source::IS_GATED) {
+      source.finish(tile, sums, bias, group, cols);
+    } else if (has_map && transposed) {
       store_by_map<Element, true>(tile, sums, bias, group, boxes, stored);
     } else if (has_map) {
       store_by_map<Element, false>(tile, sums, bias, group, boxes, stored);

@@ -42,15 +42,17 @@ DEVICE void schedule(Source source, Shared &shared) {
 
 /* ---- Producer ---- */
 
+/* A table's maps have two dimensions, a ragged product's four, and a map of pairs five. */
 template <int RANK, int BOXES>
 DEVICE void load_boxes(Box *boxes, const WideOperand &operand, int k, uint64_t *landed) {
-  if constexpr (RANK > 2) k += operand.first_k;
+  if constexpr (RANK == 4) k += operand.first_k;
 #pragma unroll
   for (int box = 0; box < BOXES; ++box) {
     if (box * BOX >= operand.length) break;
     const int side = operand.first + box * BOX;
     int32_t corner[RANK] = {operand.k_major ? k : side, operand.k_major ? side : k};
-    if constexpr (RANK > 2) corner[2] = operand.outer[0], corner[3] = operand.outer[1];
+    if constexpr (RANK == 4) corner[2] = operand.outer[0], corner[3] = operand.outer[1];
+    if constexpr (RANK == 5) corner[1] = 0, corner[3] = side / 16, corner[4] = operand.outer[1];
     if (!operand.shared) {
       ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, boxes[box], operand.map,
                                 corner, landed);
@@ -89,7 +91,7 @@ DEVICE void produce(const Source &source, Shared &shared) {
       expect_bytes(landed, steps * bytes);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, k += BOX, boxes += packing.step_boxes) {
-        load_boxes<RANK, A_BOXES>(boxes, input.a, k, landed);
+        load_boxes<RANK + Source::IS_GATED, A_BOXES>(boxes, input.a, k, landed);
         load_boxes<RANK, B_BOXES>(boxes + packing.a_boxes, input.b, k, landed);
       }
     }

@@ -1,0 +1,117 @@
+/* An expert layer's scratch, routing, steps and fusions on a GPU. Each launch waits for the one
+ * before it. */
+#include "cuda/calls.h"
+#include "cuda/scope.h"
+#include "cuda/scratch.h"
+#include "cuda/tensor_map.h"
+#include "schedule/layer_choice.h"
+
+covey_status covey_cuda_allocate(covey_context *base, size_t bytes, covey_stream stream,
+                                 char **scratch) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  covey_scope scope;
+  COVEY_TRY(covey_enter_relaxed(context, &scope));
+  const covey_status allocated = covey_allocate_scratch(context, bytes, stream, scratch);
+  const covey_status status = covey_leave(&scope, allocated);
+  return status && !allocated ? covey_release_scratch(context, *scratch, stream, status) : status;
+}
+
+/* Memory goes back even if the driver fails. */
+covey_status covey_cuda_release(covey_context *base, char *scratch, covey_stream stream,
+                                covey_status status) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  covey_scope scope;
+  const covey_status entered = covey_enter_relaxed(context, &scope);
+  status = covey_release_scratch(context, scratch, stream, status ? status : entered);
+  return entered ? status : covey_leave(&scope, status);
+}
+
+static covey_status launch_kernel(const covey_cuda_context *context, const covey_kernel *kernel,
+                                  uint32_t blocks, void *parameter, CUstream stream) {
+  covey_scope scope;
+  COVEY_TRY(covey_enter(context, &scope));
+  return covey_leave(&scope,
+                     covey_launch_kernel(context->driver, kernel, blocks, parameter, stream));
+}
+
+static covey_status sort(const covey_cuda_context *context, covey_sort_launch launch,
+                         bool only_counts, CUstream stream) {
+  launch.only_counts = only_counts;
+  return launch_kernel(context, &context->kernels.sort, (uint32_t)launch.blocks, &launch, stream);
+}
+
+covey_status covey_cuda_route(covey_context *base, const covey_route_problem *route,
+                              covey_stream stream) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  covey_sort_launch launch = covey_choose_sort(route);
+  launch.error_flag = (uint64_t *)base->error_flag;
+  if (launch.chunks == 1) return sort(context, launch, false, stream);
+
+  char *scratch = NULL;
+  const size_t bytes = (size_t)launch.blocks * (COVEY_SORT_BUCKETS + 1) * sizeof *launch.counts;
+  COVEY_TRY(covey_cuda_allocate(base, bytes, stream, &scratch));
+  launch.counts = (int32_t *)scratch;
+  covey_status status = sort(context, launch, true, stream);
+  if (status == COVEY_OK) status = sort(context, launch, false, stream);
+  return covey_cuda_release(base, scratch, stream, status);
+}
+
+covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_stream stream) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  covey_step_launch launch = covey_choose_step(step);
+  if (launch.blocks == 0) return COVEY_OK;
+  return launch_kernel(context, &context->kernels.layer[step->dtype][step->kind], launch.blocks,
+                       &launch, stream);
+}
+
+covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_layer *layer) {
+  return covey_choose_fusion(layer, ((const covey_cuda_context *)base)->gpu);
+}
+
+/* A warp works out one element. */
+static covey_status run_few_tokens(const covey_cuda_context *context,
+                                   const covey_fused_layer *layer, CUstream stream) {
+  const covey_experts_problem *p = &layer->problem;
+  const covey_kernel *kernels = context->kernels.layer[layer->dtype];
+  covey_few_launch launch = covey_choose_few_tokens(layer);
+  launch.error_flag = (uint64_t *)context->base.error_flag;
+  const int64_t up = covey_ceil_div(covey_choice_count(&p->choices) * p->width, COVEY_STEP_WARPS);
+  const int64_t down = covey_ceil_div(p->choices.tokens * p->hidden_size, COVEY_STEP_WARPS);
+  COVEY_TRY(
+      covey_launch_kernel(context->driver, &kernels[COVEY_FEW_UP], (uint32_t)up, &launch, stream));
+  return covey_launch_kernel(context->driver, &kernels[COVEY_FEW_DOWN], (uint32_t)down, &launch,
+                             stream);
+}
+
+static covey_status run_gated(const covey_cuda_context *context, const covey_fused_layer *layer,
+                              CUstream stream) {
+  const covey_driver *driver = context->driver;
+  const int64_t width = layer->problem.width;
+  covey_gated_launch launch = {.ragged = {.product = covey_choose_gated(layer, context->gpu),
+                                          .error_flag = (uint64_t *)context->base.error_flag},
+                               .gate = layer->gate};
+  const covey_ragged *r = &launch.ragged.product;
+  const covey_product *p = &r->whole;
+  const covey_map_layout tokens = {.length = p->k, .lines = p->m, .pitch = p->a.pitch};
+  const covey_map_layout activated = {.length = width, .lines = p->m, .pitch = p->d.row_stride};
+  const covey_pairs_layout weights = {.length = p->k,
+                                      .pairs = width,
+                                      .pitch = p->b.pitch * covey_gate_col(layer->gate.gating, 1),
+                                      .partner_stride =
+                                          p->b.pitch * covey_up_col(layer->gate.gating, 0, width)};
+  COVEY_TRY(covey_encode_clipping_map(driver, p->a.data, tokens, launch.ragged.a_map));
+  COVEY_TRY(covey_encode_pairs_map(driver, p->b.data, weights, r->offsets.count, r->strides.b,
+                                   launch.ragged.b_map));
+  COVEY_TRY(covey_encode_strip_map(driver, p->d.data, activated, launch.ragged.d_map));
+  return covey_launch_kernel(driver, &context->kernels.gated[layer->dtype], r->blocks, &launch,
+                             stream);
+}
+
+covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
+                                  const covey_fused_layer *layer, covey_stream stream) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  covey_scope scope;
+  COVEY_TRY(covey_enter(context, &scope));
+  return covey_leave(&scope, fusion == COVEY_FEW_TOKENS ? run_few_tokens(context, layer, stream)
+                                                        : run_gated(context, layer, stream));
+}

@@ -1,0 +1,3 @@
+#include "kernels/layer/gated.cuh"
+
+COVEY_DEFINE_GATED_KERNEL(f16)

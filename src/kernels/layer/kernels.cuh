@@ -1,0 +1,31 @@
+/* The expert layer's small kernels, for one element type. */
+#pragma once
+
+#include "kernels/layer/activation.cuh"
+#include "kernels/layer/few_tokens.cuh"
+#include "kernels/list.h"
+
+/* Of a multiprocessor. The activations in f64 need more registers. */
+template <class Element>
+constexpr int LEAST_BLOCKS = sizeof(Element) == 8 ? 2 : 4;
+
+#define COVEY_DEFINE_STEP_KERNEL(element, kind, function)                                          \
+  extern "C" __global__ void __launch_bounds__(COVEY_STEP_THREADS, LEAST_BLOCKS<element>)          \
+      covey_layer_##element##_##kind(const __grid_constant__ covey_step_launch launch) {           \
+    begin_launch(false);                                                                           \
+    if (launch.is_aligned) {                                                                       \
+      function<element, ALIGNED_RUN<element>>(launch);                                             \
+    } else {                                                                                       \
+      function<element, 1>(launch);                                                                \
+    }                                                                                              \
+  }
+
+#define COVEY_DEFINE_FEW_KERNEL(element, kind, function)                                           \
+  extern "C" __global__ void __launch_bounds__(COVEY_STEP_THREADS, LEAST_BLOCKS<element>)          \
+      covey_layer_##element##_##kind(const __grid_constant__ covey_few_launch launch) {            \
+    function<element>(launch);                                                                     \
+  }
+
+#define COVEY_DEFINE_LAYER_KERNELS(element)                                                        \
+  COVEY_STEP_KERNELS(COVEY_DEFINE_STEP_KERNEL, element)                                            \
+  COVEY_FEW_KERNELS(COVEY_DEFINE_FEW_KERNEL, element)

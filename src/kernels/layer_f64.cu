@@ -1,0 +1,3 @@
+#include "kernels/layer/kernels.cuh"
+
+COVEY_DEFINE_LAYER_KERNELS(f64)

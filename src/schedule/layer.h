@@ -1,0 +1,48 @@
+/* An expert layer's launches, as the GPU kernels know them. Shared by host and device. */
+#ifndef COVEY_SCHEDULE_LAYER_H
+#define COVEY_SCHEDULE_LAYER_H
+
+#include "base/layer_step.h"
+#include "schedule/ragged.h"
+
+enum {
+  COVEY_SORT_THREADS = 1024,
+  COVEY_SORT_BUCKETS = 256, /* The experts that one block sorts out. */
+  COVEY_STEP_THREADS = 256,
+  COVEY_STEP_WARPS = COVEY_STEP_THREADS / 32,
+  COVEY_RUN_BYTES = 16,     /* What a thread moves at once, where rows are aligned. */
+  COVEY_GATED_BOX_COLS = 32 /* The outputs of a warpgroup's 64 gate and up rows. */
+};
+
+/* Each block takes one chunk of the choices, for one range of buckets. The skipped choices' bucket
+ * follows the last expert's. */
+typedef struct covey_sort_launch {
+  covey_route_problem route;
+  /* For each block: how many of its choices fall in each of its buckets, then how many before them
+   * all. Null if there is one chunk. */
+  int32_t *counts;
+  int32_t chunks, chunk_length, blocks;
+  bool only_counts;
+  uint64_t *error_flag;
+} covey_sort_launch;
+
+typedef struct covey_step_launch {
+  covey_step step;
+  bool is_aligned; /* Otherwise a run is one element. */
+  uint32_t pieces; /* Of 32 runs, in each row. */
+  uint32_t blocks;
+} covey_step_launch;
+
+typedef struct covey_few_launch {
+  covey_fused_layer layer;
+  bool down_fits_l2;
+  uint64_t *error_flag;
+} covey_few_launch;
+
+/* The product's n counts both gate and up columns, and D has half as many. */
+typedef struct covey_gated_launch {
+  covey_ragged_launch ragged;
+  covey_gate gate;
+} covey_gated_launch;
+
+#endif

@@ -1,0 +1,120 @@
+#include "schedule/layer_choice.h"
+
+#include "schedule/ragged_choice.h"
+
+enum {
+  /* One block sorts this many choices in the time of a second launch. */
+  MOST_IN_ONE_CHUNK = 4096,
+  /* Every block reads the counts of all chunks. */
+  MOST_CHUNKS = 64,
+  LEAST_CHUNK = 2 * COVEY_SORT_THREADS,
+
+  MOST_FEW_CHOICES = 64,
+  /* Reading this many bytes of weights a second time costs as much as the launches saved. */
+  MOST_REPEATED_BYTES = 32 << 20,
+  L2_SHARE_BYTES = 32 << 20
+};
+
+covey_sort_launch covey_choose_sort(const covey_route_problem *route) {
+  const int64_t count = covey_choice_count(&route->choices);
+  int64_t chunks = 1;
+  if (count > MOST_IN_ONE_CHUNK)
+    chunks = covey_min(covey_ceil_div(count, LEAST_CHUNK), MOST_CHUNKS);
+  const int64_t length = covey_ceil_div(count, chunks * COVEY_SORT_THREADS) * COVEY_SORT_THREADS;
+  const int64_t ranges = route->choices.experts / COVEY_SORT_BUCKETS + 1;
+  return (covey_sort_launch){.route = *route,
+                             .chunks = (int32_t)chunks,
+                             .chunk_length = (int32_t)length,
+                             .blocks = (int32_t)(chunks * ranges)};
+}
+
+static int64_t run_length(covey_dtype dtype) { return COVEY_RUN_BYTES / covey_dtype_size(dtype); }
+
+/* The matrices in a step's gradients that go by runs are scratch, which is always aligned. */
+covey_step_launch covey_choose_step(const covey_step *step) {
+  const covey_choices *choices = &step->route.choices;
+  const bool is_aligned = step->cols % run_length(step->dtype) == 0 &&
+                          covey_has_aligned_rows(step->from, step->dtype) &&
+                          covey_has_aligned_rows(covey_input_of(step->to), step->dtype);
+  const int64_t pieces =
+      covey_ceil_div(step->cols, 32 * (is_aligned ? run_length(step->dtype) : 1));
+  const int64_t warps[] = {[COVEY_GATHER] = choices->top_k ? choices->tokens * pieces : 0,
+                           [COVEY_ACTIVATE] = covey_choice_count(choices) * pieces,
+                           [COVEY_COMBINE] = choices->tokens * pieces,
+                           [COVEY_SUM_ROWS] = choices->experts * pieces * COVEY_STEP_WARPS,
+                           [COVEY_ACTIVATE_BACKWARD] = covey_choice_count(choices)};
+  return (covey_step_launch){*step, is_aligned, (uint32_t)pieces,
+                             (uint32_t)covey_ceil_div(warps[step->kind], COVEY_STEP_WARPS)};
+}
+
+static bool has_whole_runs(covey_stack_input stack, int64_t cols, covey_dtype dtype) {
+  const covey_input first = {stack.data, stack.row_stride, stack.col_stride};
+  return cols % run_length(dtype) == 0 && stack.expert_stride % run_length(dtype) == 0 &&
+         covey_has_aligned_rows(first, dtype);
+}
+
+static int64_t down_bytes(const covey_fused_layer *layer) {
+  return layer->problem.hidden_size * layer->problem.width * covey_dtype_size(layer->dtype);
+}
+
+/* The choices of different tokens are taken to fall on the experts evenly. */
+static bool has_few_tokens(const covey_fused_layer *layer) {
+  const covey_experts_problem *p = &layer->problem;
+  const int64_t choices = covey_choice_count(&p->choices);
+  if (choices > MOST_FEW_CHOICES) return false;
+  const int64_t pairs = choices * (choices - p->choices.top_k) / 2;
+  const int64_t expert_bytes =
+      down_bytes(layer) * (1 + covey_projected_width(layer->gate.gating, 1));
+  return pairs * expert_bytes <= MOST_REPEATED_BYTES * p->choices.experts &&
+         has_whole_runs(p->gate_up, p->hidden_size, layer->dtype) &&
+         has_whole_runs(p->down, p->width, layer->dtype) &&
+         covey_has_aligned_rows(p->hidden, layer->dtype);
+}
+
+covey_few_launch covey_choose_few_tokens(const covey_fused_layer *layer) {
+  const int64_t bytes = covey_choice_count(&layer->problem.choices) * down_bytes(layer);
+  return (covey_few_launch){.layer = *layer, .down_fits_l2 = bytes <= L2_SHARE_BYTES};
+}
+
+/* The pitches stand in for those of the scratch, whose rows always suit TMA. */
+covey_ragged covey_choose_gated(const covey_fused_layer *layer, covey_gpu_facts gpu) {
+  const covey_experts_problem *p = &layer->problem;
+  const int64_t rows = covey_choice_count(&p->choices), size = covey_dtype_size(layer->dtype);
+  const bool has_bias = p->gate_up_bias.data != NULL, is_stacked = p->choices.experts > 1;
+  const covey_ragged_call call = {
+      .options = {.dtypes = {layer->dtype, layer->dtype, layer->dtype}},
+      .whole = {.m = rows,
+                .n = 2 * p->width,
+                .k = p->hidden_size,
+                .a = {layer->gathered.data, COVEY_MAX_LAYER_SIDE, 1},
+                .b = {p->gate_up.data, p->gate_up.col_stride, p->gate_up.row_stride},
+                .bias = {p->gate_up_bias.data, 0, p->gate_up_bias.col_stride},
+                .d = {layer->activated.data, 2 * COVEY_MAX_LAYER_SIDE, 1},
+                .alpha = 1},
+      .strides = {.b = is_stacked ? p->gate_up.expert_stride * size : 0,
+                  .bias = is_stacked && has_bias ? p->gate_up_bias.row_stride * size : 0},
+      .offsets = {layer->offsets, p->choices.experts, rows, COVEY_INT32},
+      .cut = COVEY_CUT_M};
+  covey_ragged r = covey_choose_ragged(&call, gpu);
+  r.whole.a.pitch = layer->gathered.row_stride;
+  r.whole.d.row_stride = layer->activated.row_stride;
+  return r;
+}
+
+static bool can_fuse_gate(const covey_fused_layer *layer, covey_gpu_facts gpu) {
+  const covey_experts_problem *p = &layer->problem;
+  const bool has_map = p->width % COVEY_TMA_STEP == 0 && p->gate_up.col_stride == 1 &&
+                       p->gate_up.row_stride > 0 &&
+                       p->gate_up.row_stride < (INT64_C(1) << 38) / p->width;
+  if (layer->gate.gating == COVEY_GATE_NONE || !has_map) return false;
+  const covey_ragged r = covey_choose_gated(layer, gpu);
+  return r.stores_by_map && r.whole.a.k_major && r.whole.b.k_major;
+}
+
+covey_fusion covey_choose_fusion(const covey_fused_layer *layer, covey_gpu_facts gpu) {
+  const covey_experts_problem *p = &layer->problem;
+  if (!p->choices.top_k || !p->choices.experts || !p->hidden_size || !p->width)
+    return COVEY_COMPOSED;
+  if (has_few_tokens(layer)) return COVEY_FEW_TOKENS;
+  return can_fuse_gate(layer, gpu) ? COVEY_FUSED_GATE : COVEY_COMPOSED;
+}

@@ -1,0 +1,20 @@
+/* How a GPU runs an expert layer's parts. Pure functions of their arguments. */
+#ifndef COVEY_SCHEDULE_LAYER_CHOICE_H
+#define COVEY_SCHEDULE_LAYER_CHOICE_H
+
+#include "schedule/choose.h"
+#include "schedule/layer.h"
+
+covey_sort_launch covey_choose_sort(const covey_route_problem *route);
+
+/* With nothing to write, it has no blocks. */
+covey_step_launch covey_choose_step(const covey_step *step);
+
+/* For a layer that has tokens. */
+covey_fusion covey_choose_fusion(const covey_fused_layer *layer, covey_gpu_facts gpu);
+
+/* For a layer that got that fusion. */
+covey_few_launch covey_choose_few_tokens(const covey_fused_layer *layer);
+covey_ragged covey_choose_gated(const covey_fused_layer *layer, covey_gpu_facts gpu);
+
+#endif
