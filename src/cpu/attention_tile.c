@@ -27,6 +27,7 @@ int64_t covey_cpu_row_tiles(const covey_cpu_sequence *sequence, covey_cpu_span q
 covey_cpu_rows covey_cpu_rows_at(const covey_cpu_sequence *sequence, covey_cpu_span queries,
                                  int32_t kv_head, int64_t index) {
   const row_grid grid = grid_of(sequence, queries);
+  if (grid.tiles_along == 0) return (covey_cpu_rows){.sequence = sequence};
   const int64_t tile = index % grid.tiles_along;
   const int32_t along = (int32_t)(tile * grid.longer / grid.tiles_along);
   const int32_t across = (int32_t)(index / grid.tiles_along);

@@ -10,13 +10,13 @@ enum { LANDMARKS = 256, LEAST_CLAIM = 3000, LEAST_PART = 10000 };
 #define GREATEST_COST 0x1p36
 
 typedef struct covey_cpu_deal {
+  _Atomic int64_t claimed; /* Not in the cache line of the fields that every share reads. */
+  covey_cpu_place landmarks[LANDMARKS]; /* So that no worker has to walk the whole line. */
   const covey_cpu_job *job;
   covey_cpu_shelf *shelf;
   covey_cpu_scratch *first_scratch;
   int64_t workers, length;
   int landmark_count;
-  covey_cpu_place landmarks[LANDMARKS]; /* So that no worker has to walk the whole line. */
-  _Alignas(COVEY_CPU_LINE) _Atomic int64_t claimed;
 } covey_cpu_deal;
 
 static int64_t cost_at(const covey_cpu_job *job, int64_t index) {
