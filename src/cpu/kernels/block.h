@@ -112,12 +112,11 @@ INLINE void multiply_block(block_shape shape, const block *x) {
 }
 
 /* One function for each shape, so that each gets the registers to itself. */
+/* clang-format off */
 #define FOR_ROWS(X, vectors, packs)                                                                \
-  X(1, vectors, packs)                                                                             \
-  X(2, vectors, packs)                                                                             \
-  X(3, vectors, packs)                                                                             \
-  X(4, vectors, packs) X(5, vectors, packs) X(6, vectors, packs) X(7, vectors, packs)              \
-      X(8, vectors, packs)
+  X(1, vectors, packs) X(2, vectors, packs) X(3, vectors, packs) X(4, vectors, packs)              \
+  X(5, vectors, packs) X(6, vectors, packs) X(7, vectors, packs) X(8, vectors, packs)
+/* clang-format on */
 #define FOR_WIDTHS(X, packs)                                                                       \
   FOR_ROWS(X, 1, packs) FOR_ROWS(X, 2, packs) FOR_ROWS(X, 3, packs) FOR_ROWS(X, 4, packs)
 #define FOR_SHAPES(X) FOR_WIDTHS(X, 0) FOR_WIDTHS(X, 1)
