@@ -9,6 +9,7 @@
 template <class Element>
 constexpr int LEAST_BLOCKS = sizeof(Element) == 8 ? 2 : 4;
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): they name templates and types */
 #define COVEY_DEFINE_STEP_KERNEL(element, kind, function)                                          \
   extern "C" __global__ void __launch_bounds__(COVEY_STEP_THREADS, LEAST_BLOCKS<element>)          \
       covey_layer_##element##_##kind(const __grid_constant__ covey_step_launch launch) {           \
@@ -25,6 +26,7 @@ constexpr int LEAST_BLOCKS = sizeof(Element) == 8 ? 2 : 4;
       covey_layer_##element##_##kind(const __grid_constant__ covey_few_launch launch) {            \
     function<element>(launch);                                                                     \
   }
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 #define COVEY_DEFINE_LAYER_KERNELS(element)                                                        \
   COVEY_STEP_KERNELS(COVEY_DEFINE_STEP_KERNEL, element)                                            \
