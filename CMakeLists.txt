@@ -6,6 +6,7 @@ list(JOIN version "." version)
 project(covey VERSION ${version} LANGUAGES C)
 
 set(COVEY_CUDA AUTO CACHE STRING "GPU code: ON, OFF, or AUTO for wherever nvcc is found")
+set(COVEY_FATBINS "" CACHE PATH "Another build's kernels folder, to use in place of compiling them")
 option(COVEY_WERROR "Treat warnings as errors" OFF)
 option(COVEY_BUILD_PYTHON "Build the Python package" OFF)
 option(COVEY_BUILD_TESTS "Build the C tests and examples" OFF)

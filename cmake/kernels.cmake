@@ -1,6 +1,9 @@
 # Compiles each kernel file to a compressed fatbin and adds the GPU back end to covey_objects.
 set(COVEY_GPU_TARGETS "sm_80 sm_90a compute_80")
 set(fatbin_folder ${PROJECT_BINARY_DIR}/kernels)
+if(COVEY_FATBINS)
+  set(fatbin_folder ${COVEY_FATBINS})
+endif()
 file(MAKE_DIRECTORY ${fatbin_folder})
 
 set(hopper -gencode=arch=compute_90a,code=sm_90a)
@@ -9,6 +12,10 @@ set(everywhere ${hopper} -gencode=arch=compute_80,code=sm_80 -gencode=arch=compu
 function(covey_add_kernel name)
   set(source ${PROJECT_SOURCE_DIR}/src/kernels/${name}.cu)
   set(fatbin ${fatbin_folder}/${name}.fatbin)
+  set_property(SOURCE src/cuda/embed.c APPEND PROPERTY OBJECT_DEPENDS ${fatbin})
+  if(COVEY_FATBINS)
+    return()
+  endif()
   set(command ${CUDAToolkit_NVCC_EXECUTABLE} --fatbin -std=c++17 -O3 ${ARGN}
     -Xfatbin=-compress-all -Xptxas=-v -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
     -MD -MF ${fatbin}.d -o ${fatbin} ${source})
@@ -22,7 +29,6 @@ function(covey_add_kernel name)
     DEPENDS ${source} ${script} DEPFILE ${fatbin}.d
     COMMENT "Compiling kernels: ${name}.cu" VERBATIM)
   target_sources(covey_objects PRIVATE ${fatbin})
-  set_property(SOURCE src/cuda/embed.c APPEND PROPERTY OBJECT_DEPENDS ${fatbin})
 endfunction()
 
 set(list ${PROJECT_SOURCE_DIR}/src/kernels/list.h)
