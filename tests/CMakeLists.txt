@@ -45,7 +45,7 @@ if(COVEY_HAS_CUDA)
 endif()
 
 # Through the public header, on each back end.
-set(backend_tests cases refusals rounding huge random sources
+set(backend_tests cases refusals rounding huge random sources forks
   ragged_cases ragged_refusals ragged_random
   attention_cases attention_gradient_cases attention_refusals attention_random
   experts_cases experts_refusals experts_random)
@@ -92,7 +92,7 @@ if(COVEY_HAS_CUDA)
     c/without_gpu/lender.c
     c/without_gpu/watch.c)
   list(APPEND host_tests launches driver_use plan_blocks table_scratch ragged_launches
-    attention_launches attention_scratch experts_launches)
+    attention_launches attention_scratch experts_launches unusable_gpus)
 endif()
 foreach(name IN LISTS host_tests)
   add_executable(test_${name} c/test_${name}.c)

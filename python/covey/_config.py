@@ -40,7 +40,7 @@ def show_config() -> None:
 
         route = "direct" if _native.direct_route() else "public (slower: unknown torch internals)"
         torch_line = f"{torch.__version__}, tensor access {route}"
-        if torch.cuda.is_available():
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             gpu = torch.cuda.current_device()
     try:
         gpu_line = _native.describe(gpu)

@@ -1,5 +1,8 @@
 #include "contexts.h"
 
+#include <pthread.h>
+#include <string.h>
+
 #include "scratch.h"
 #include "threads.h"
 
@@ -17,6 +20,13 @@ typedef struct cpu_context {
 /* Guarded by the GIL. */
 static covey_context *gpu_contexts[MAX_GPUS];
 static cpu_context *cpu_contexts;
+
+/* A forked child then asks for new ones, and hears why it cannot have them. */
+static void forget_gpus(void) { memset((void *)gpu_contexts, 0, sizeof gpu_contexts); }
+
+__attribute__((constructor)) static void watch_forks(void) {
+  pthread_atfork(NULL, NULL, forget_gpus);
+}
 
 static covey_context *context_for_cpu(void) {
   const covey_context_options options = {.size = sizeof options,

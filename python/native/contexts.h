@@ -10,6 +10,10 @@
  * and valid for the life of the process. */
 covey_context *context_for(int gpu);
 
+/* Comes before torch is asked for a GPU's memory or stream: in a forked child, torch may wait for
+ * ever on its allocator's lock. */
+static inline bool check_device_usable(int gpu) { return gpu < 0 || context_for(gpu); }
+
 /* covey_check_errors for each context made so far, on its device's current stream. */
 bool contexts_check_errors(void);
 

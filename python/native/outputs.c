@@ -1,5 +1,6 @@
 #include "outputs.h"
 
+#include "contexts.h"
 #include "torch_direct.h"
 
 enum {
@@ -118,6 +119,7 @@ static bool allocate_in_blocks(const making *job, Py_ssize_t count) {
 }
 
 static PyObject *create_all(making job, Py_ssize_t count) {
+  if (!check_device_usable(job.form.gpu)) return NULL;
   job.list = PyList_New(count);
   if (!job.list) return NULL;
   if (direct_is_open() ? allocate_in_blocks(&job, count) : allocate_each(&job, 0, count))
@@ -135,11 +137,13 @@ PyObject *outputs_create_as(matrix *layouts, Py_ssize_t count, output_form form)
 }
 
 PyObject *output_create(matrix *d, int gpu) {
+  if (!check_device_usable(gpu)) return NULL;
   direct_block *block = direct_is_open() ? direct_block_create_as(d, gpu) : NULL;
   return block ? direct_block_wrap(block) : create_through_python(d, gpu);
 }
 
 PyObject *output_create_indices(int64_t length, int gpu, int32_t **data) {
+  if (!check_device_usable(gpu)) return NULL;
   void *address = NULL;
   PyObject *tensor =
       located(PyObject_CallFunction(torch.empty_indices, "Li", (long long)length, gpu), &address);

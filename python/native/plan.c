@@ -2,6 +2,7 @@
 
 #include "binding.h"
 #include "contexts.h"
+#include "threads.h"
 
 typedef struct plan_object {
   PyObject ob_base;
@@ -16,13 +17,19 @@ typedef struct plan_object {
    * not yet queued. */
   PyThread_type_lock lock;
   unsigned long lock_owner;
+  unsigned lock_fork_depth; /* Of the process that took the lock last. */
 } plan_object;
 
 /* ---- Running --------------------------------------------------------------------------------- */
 
-static bool lock(plan_object *self) {
+/* A forked child takes the lock over from its parent's thread. That may have been halfway through a
+ * rebind, so the child must rebind too. */
+static bool lock(plan_object *self, bool *rebinds) {
   const unsigned long this_thread = PyThread_get_thread_ident();
-  if (!PyThread_acquire_lock(self->lock, NOWAIT_LOCK)) {
+  const bool is_held = !PyThread_acquire_lock(self->lock, NOWAIT_LOCK);
+  if (is_held && self->lock_fork_depth != threads_fork_depth()) {
+    *rebinds = true;
+  } else if (is_held) {
     if (self->lock_owner == this_thread) {
       PyErr_SetString(PyExc_RuntimeError, "a plan cannot be run from within its own run");
       return false;
@@ -32,6 +39,7 @@ static bool lock(plan_object *self) {
     PyEval_RestoreThread(thread);
   }
   self->lock_owner = this_thread;
+  self->lock_fork_depth = threads_fork_depth();
   return true;
 }
 
@@ -158,7 +166,8 @@ static PyObject *run(PyObject *object, PyObject *const *values, Py_ssize_t posit
   bool rebinds = false;
   covey_stream stream = NULL;
   if (!read_changes(self, values, names, changes, &rebinds) || !torch_check_modes() ||
-      !torch_current_stream(self->gpu, &stream) || !lock(self))
+      !check_device_usable(self->gpu) || !torch_current_stream(self->gpu, &stream) ||
+      !lock(self, &rebinds))
     return NULL;
 
   binding replaced = {0};

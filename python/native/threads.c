@@ -11,9 +11,9 @@ static int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain,
                                void (*function)(int64_t begin, int64_t end, void *user),
                                void *user);
 
-static bool is_forked;
+static unsigned fork_depth;
 
-static void note_fork(void) { is_forked = true; }
+static void note_fork(void) { ++fork_depth; }
 
 /* From the import on, as the library does. */
 __attribute__((constructor)) static void watch_forks(void) {
@@ -72,4 +72,6 @@ covey_threads threads_to_lend(void) {
   return has_torch_threads() ? (covey_threads){count, run, NULL} : (covey_threads){0};
 }
 
-int64_t threads_limit(void) { return is_forked && has_torch_threads() ? count(NULL) : 0; }
+int64_t threads_limit(void) { return fork_depth > 0 && has_torch_threads() ? count(NULL) : 0; }
+
+unsigned threads_fork_depth(void) { return fork_depth; }

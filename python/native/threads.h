@@ -1,4 +1,4 @@
-/* Which threads do the CPU's work. Call both with the GIL; neither imports torch or raises. */
+/* Which threads do the CPU's work. Call these with the GIL; none imports torch or raises. */
 #ifndef COVEY_PYTHON_THREADS_H
 #define COVEY_PYTHON_THREADS_H
 
@@ -9,5 +9,8 @@ covey_threads threads_to_lend(void);
 
 /* 0, except in a forked child: that gets covey's own threads, and this is torch's count. */
 int64_t threads_limit(void);
+
+/* How many forks lie between the process that imported covey and this one. */
+unsigned threads_fork_depth(void);
 
 #endif

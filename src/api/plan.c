@@ -1,12 +1,13 @@
 /* A plan is a slot that holds the current binding, which a back end made and nobody changes. */
 #include <inttypes.h>
-#include <pthread.h>
+#include <sched.h>
 #include <stdlib.h>
 
 #include "api/gemm_check.h"
 #include "api/gemm_options.h"
 #include "base/backend.h"
 #include "base/error.h"
+#include "cpu/pool.h"
 
 typedef struct sizes {
   int64_t m, n, k;
@@ -15,16 +16,27 @@ typedef struct sizes {
 struct covey_plan {
   covey_context *context;
   covey_gemm_call call; /* Its problems are not kept. */
-  pthread_mutex_t lock; /* Makes reading `binding` and retaining it one step. */
+  /* A lock that makes reading `binding` and retaining it one step: 0, or 1 + its holder's fork
+   * depth. A mutex that another thread held at a fork would stay locked in the child. */
+  atomic_uint holder;
   covey_binding *binding;
   sizes sizes[];
 };
 
+static void lock(covey_plan *plan) {
+  const unsigned this_process = covey_cpu_fork_depth() + 1;
+  while (atomic_exchange(&plan->holder, this_process) == this_process) (void)sched_yield();
+}
+
+static void unlock(covey_plan *plan) {
+  atomic_store_explicit(&plan->holder, 0, memory_order_release);
+}
+
 static covey_binding *retain_binding(covey_plan *plan) {
-  (void)pthread_mutex_lock(&plan->lock);
+  lock(plan);
   covey_binding *binding = plan->binding;
   atomic_fetch_add(&binding->references, 1);
-  (void)pthread_mutex_unlock(&plan->lock);
+  unlock(plan);
   return binding;
 }
 
@@ -69,7 +81,7 @@ covey_status covey_plan_create(covey_context *context, const covey_gemm_options 
   }
   created->call = call;
   created->call.problems = NULL;
-  created->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+  atomic_init(&created->holder, 0);
   for (int64_t index = 0; index < count; ++index) {
     created->sizes[index] = (sizes){problems[index].m, problems[index].n, problems[index].k};
   }
@@ -103,10 +115,10 @@ covey_status covey_plan_rebind(covey_plan *plan, const covey_gemm_problem *probl
   covey_binding *binding = NULL;
   COVEY_TRY(bind(plan, &call, stream, &binding));
 
-  (void)pthread_mutex_lock(&plan->lock);
+  lock(plan);
   covey_binding *previous = plan->binding;
   plan->binding = binding;
-  (void)pthread_mutex_unlock(&plan->lock);
+  unlock(plan);
   release_binding(plan, previous);
   return COVEY_OK;
 }

@@ -38,13 +38,13 @@ static covey_status wait(covey_context *base, covey_stream stream) {
 
 static void destroy(covey_context *base) {
   covey_cuda_context *context = (covey_cuda_context *)base;
-  (void)context->driver->cuDevicePrimaryCtxRelease(context->device);
+  if (!context->driver->is_inherited)
+    (void)context->driver->cuDevicePrimaryCtxRelease(context->device);
   free(context);
 }
 
 static covey_status find_device(covey_cuda_context *context, int32_t ordinal) {
   const covey_driver *driver = context->driver;
-  if (COVEY_CU(driver, cuInit, 0) != COVEY_OK) return COVEY_NO_DEVICE;
   int count = 0;
   COVEY_TRY(COVEY_CU(driver, cuDeviceGetCount, &count));
   if (ordinal >= count) {
@@ -66,8 +66,10 @@ static covey_status describe_device(covey_cuda_context *context) {
                      CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, context->device));
   const int capability = 10 * major + minor;
   if (capability < AMPERE) {
-    return COVEY_FAIL(COVEY_NO_DEVICE, "%s is sm_%d; covey needs Ampere (sm_%d) or newer", name,
-                      capability, AMPERE);
+    return COVEY_FAIL(
+        COVEY_NO_DEVICE,
+        "%s is sm_%d; covey needs Ampere (sm_%d) or newer: choose another GPU, or the CPU", name,
+        capability, AMPERE);
   }
   (void)snprintf(context->base.description, sizeof context->base.description,
                  "%s, sm_%d, %d multiprocessors", name, capability, context->gpu.multiprocessors);
@@ -94,6 +96,7 @@ static covey_status equip(covey_cuda_context *context) {
 }
 
 static covey_status set_up(covey_cuda_context *context, int32_t ordinal) {
+  COVEY_TRY(covey_start_driver(context->driver));
   COVEY_TRY(find_device(context, ordinal));
   COVEY_TRY(describe_device(context));
   COVEY_TRY(

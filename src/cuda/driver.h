@@ -3,10 +3,12 @@
 #define COVEY_CUDA_DRIVER_H
 
 #include <cuda.h>
+#include <stdbool.h>
 
 #include "covey.h"
 
 #define COVEY_DRIVER_FUNCTIONS(X)                                                                  \
+  X(cuDriverGetVersion)                                                                            \
   X(cuInit)                                                                                        \
   X(cuGetErrorString)                                                                              \
   X(cuDeviceGetCount)                                                                              \
@@ -56,20 +58,34 @@ typedef struct covey_driver {
   /* Null until first needed. Never unloaded, since queued work and graphs outlive contexts. */
   CUlibrary libraries[COVEY_MOST_LIBRARIES];
   struct covey_pool *pools;
+  /* In a child, forked after the driver was started. Any lock may be held for ever. */
+  bool is_inherited;
 } covey_driver;
 
 /* Opens the system's driver, once for the process. */
 covey_status covey_system_driver(covey_driver **driver);
 
-/* Sets the message for a call that gave `result`. */
-__attribute__((cold)) void covey_set_driver_error(const covey_driver *driver, const char *call,
+/* Checks the driver's version and initialises it. It must last as long as the process. */
+covey_status covey_start_driver(covey_driver *driver);
+
+/* Sets the message for a driver that is inherited. */
+__attribute__((cold)) void covey_set_fork_error(void);
+
+/* Comes before any other use of the driver or of a pool. */
+static inline covey_status covey_check_process(const covey_driver *driver) {
+  if (!driver->is_inherited) return COVEY_OK;
+  covey_set_fork_error();
+  return COVEY_NO_DEVICE;
+}
+
+/* Sets the message for a call that gave `result`. True if that means no usable GPU. */
+__attribute__((cold)) bool covey_set_driver_error(const covey_driver *driver, const char *call,
                                                   CUresult result);
 
 static inline covey_status covey_driver_status(const covey_driver *driver, const char *call,
                                                CUresult result) {
   if (result == CUDA_SUCCESS) return COVEY_OK;
-  covey_set_driver_error(driver, call, result);
-  return COVEY_DRIVER_ERROR;
+  return covey_set_driver_error(driver, call, result) ? COVEY_NO_DEVICE : COVEY_DRIVER_ERROR;
 }
 
 /* For allocations alone: COVEY_OUT_OF_MEMORY promises that nothing was launched. */

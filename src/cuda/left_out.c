@@ -6,6 +6,7 @@ covey_status covey_cuda_open(int32_t device, covey_context **context) {
   (void)context;
   return COVEY_FAIL(COVEY_NO_DEVICE,
                     "cannot use GPU %d: this build of covey has no GPU code; "
-                    "build it again with CUDA's nvcc on the PATH",
+                    "install it again without COVEY_CUDA=OFF: pip then fetches nvcc, while CMake "
+                    "and make need CUDA 13's on the PATH",
                     device);
 }

@@ -23,6 +23,7 @@ static inline covey_status covey_leave(covey_scope *scope, covey_status status) 
 /* The thread may have no current context, or another GPU's. */
 static inline covey_status covey_enter(const covey_cuda_context *context, covey_scope *scope) {
   *scope = (covey_scope){.driver = context->driver, .mode = CU_STREAM_CAPTURE_MODE_RELAXED};
+  COVEY_TRY(covey_check_process(context->driver));
   CUcontext current = NULL;
   COVEY_TRY(COVEY_CU(context->driver, cuCtxGetCurrent, &current));
   scope->pushed = current != context->primary;

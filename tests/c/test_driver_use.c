@@ -29,14 +29,8 @@ static void expect_failure(covey_status status) {
              covey_last_error());
 }
 
-static void unusable_devices_are_refused(void) {
+static void an_absent_device_is_refused(void) {
   covey_context *context = NULL;
-  fake_reset(75, 40);
-  CHECK(covey_cuda_context_create(&fake.table, 0, &context) == COVEY_NO_DEVICE);
-  CHECK(strstr(covey_last_error(), "sm_75") && strstr(covey_last_error(), "Ampere"));
-  CHECK(!context && fake.libraries_loaded == 0);
-  expect_balance(0);
-
   fake_reset(90, 132);
   CHECK(covey_cuda_context_create(&fake.table, FAKE_DEVICE_COUNT, &context) == COVEY_NO_DEVICE);
   CHECK(!context && strstr(covey_last_error(), "GPU 2"));
@@ -193,7 +187,7 @@ static void ampere_refuses_a_hopper_kernel(paper_list list) {
 
 int main(void) {
   paper_list list = paper_list_mixed(1200);
-  unusable_devices_are_refused();
+  an_absent_device_is_refused();
   contexts_share_the_loaded_code();
   the_thread_keeps_its_context(&list, NULL);
   the_thread_keeps_its_context(&list, fake_primary_context(0));

@@ -37,6 +37,12 @@ void fake_require_relaxed_mode(void) {
   CHECK(fake.capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED);
 }
 
+CUresult fake_cuDriverGetVersion(int *version) {
+  MAY_FAIL();
+  *version = fake.version;
+  return CUDA_SUCCESS;
+}
+
 CUresult fake_cuInit(unsigned flags) {
   MAY_FAIL();
   CHECK(flags == 0);
@@ -345,6 +351,7 @@ void fake_reset(int capability, int multiprocessors) {
   static const image layers[] = {COVEY_LAYER_IMAGES(IMAGE)};
   fake_free_all();
   fake = (fake_state){.table = {COVEY_DRIVER_FUNCTIONS(FAKE_FUNCTION)},
+                      .version = CUDA_VERSION,
                       .capability = capability,
                       .multiprocessors = multiprocessors,
                       .failure = CUDA_ERROR_UNKNOWN,

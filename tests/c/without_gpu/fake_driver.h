@@ -50,7 +50,7 @@ typedef enum fake_memory_kind { FAKE_DEVICE, FAKE_PINNED, FAKE_HANDLE } fake_mem
 
 typedef struct fake_state {
   covey_driver table;
-  int capability, multiprocessors;
+  int version, capability, multiprocessors;
   void (*on_launch)(const fake_launch *launch); /* When its turn comes. */
   unsigned long long context_id;
 
