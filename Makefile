@@ -17,7 +17,7 @@ pytest = COVEY_BUILD_DIR=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/pyth
 c_sources = $(shell find include src python tests examples bench -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
 
 .PHONY: demo test test-aarch64 test-cpu test-newest-torch test-gpu test-gpu-ptx test-gpu-memcheck
-.PHONY: build lint format bench-build bench clean
+.PHONY: test-wheel build lint format bench-build bench clean
 .NOTPARALLEL:
 
 demo: $(VENV)/build.installed
@@ -44,6 +44,13 @@ test-aarch64: $(VENV)/build.installed
 NEWEST_TORCH ?= torch==2.16.0
 test-newest-torch: build
 	PYTHON=$(PYTHON) tests/python/run_with_torch.sh $(BUILD) $(VENV)/newest-torch $(NEWEST_TORCH)
+
+# A wheel from the source archive. The system's CUDA is hidden, so that the pinned nvcc builds it.
+test-wheel: $(VENV)/dev.installed
+	rm -rf dist
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(tools)/python -m build \
+	  -Ccmake.define.CMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON
+	$(tools)/python -m pytest -q tests/install/check_wheel.py
 
 # The next five use a built tree as it is: no CMake, and .venv only if it is there.
 test-cpu:

@@ -1,26 +1,14 @@
 """Installs the built tree in COVEY_BUILD_DIR, moves the prefix, and builds a C program on it."""
 
 import os
-import re
 import shlex
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
+from commands import CONSUMER, EXPECTED_OUTPUT, ROOT, VERSION, run
 
-ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("COVEY_BUILD_DIR", ROOT / "build")).resolve()
-CONSUMER = Path(__file__).with_name("consumer")
-HEADER = (ROOT / "include" / "covey.h").read_text()
-VERSION = ".".join(re.findall(r"#define COVEY_VERSION_\w+ (\d+)", HEADER))
-EXPECTED_OUTPUT = f"{VERSION} 32"
-
-
-def run(*command):
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout.strip()
 
 
 def configure_consumer(prefix, folder, version):

@@ -1,6 +1,7 @@
 """Importing covey, and asking it about itself."""
 
 import ctypes
+import os
 import re
 import subprocess
 import sys
@@ -24,6 +25,29 @@ def test_import_loads_neither_torch_nor_cuda():
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert re.search("torch +not installed", result.stdout)
+
+
+def test_import_beside_torch_loads_only_covey_and_opens_no_driver():
+    """Each other module would add to the time. The loader logs failed searches too."""
+    script = (
+        "import sys, torch\n"
+        "before = set(sys.modules)\n"
+        "print('importing covey', file=sys.stderr, flush=True)\n"
+        "import covey\n"
+        "print(*{name.partition('.')[0] for name in set(sys.modules) - before})\n"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script],
+        env=os.environ | {"LD_DEBUG": "files"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert result.stdout.split() == ["covey"]
+    loaded = re.findall(
+        r"file=(\S+) .*(?:needed|loaded) by", result.stderr.split("importing covey")[1]
+    )
+    assert {Path(name).name for name in loaded} == {"_native.abi3.so", "libcovey.so"}
 
 
 def test_this_torch_gets_the_direct_route():
