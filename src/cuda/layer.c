@@ -68,15 +68,16 @@ covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fus
   return covey_choose_fusion(layer, ((const covey_cuda_context *)base)->gpu);
 }
 
-/* A warp works out one element. */
 static covey_status run_few_tokens(const covey_cuda_context *context,
                                    const covey_fused_layer *layer, CUstream stream) {
   const covey_experts_problem *p = &layer->problem;
   const covey_kernel *kernels = context->kernels.layer[layer->dtype];
-  covey_few_launch launch = covey_choose_few_tokens(layer);
-  launch.error_flag = (uint64_t *)context->base.error_flag;
-  const int64_t up = covey_ceil_div(covey_choice_count(&p->choices) * p->width, COVEY_STEP_WARPS);
-  const int64_t down = covey_ceil_div(p->choices.tokens * p->hidden_size, COVEY_STEP_WARPS);
+  covey_few_launch launch = {*layer, (uint64_t *)context->base.error_flag};
+  const int64_t dots =
+      covey_choice_count(&p->choices) * covey_projected_width(layer->gate.gating, p->width);
+  const int64_t up = covey_ceil_div(dots, COVEY_STEP_WARPS);
+  const int64_t down = covey_ceil_div(p->choices.tokens * p->hidden_size,
+                                      COVEY_STEP_WARPS / covey_warps_of_sum(p->choices.top_k));
   COVEY_TRY(
       covey_launch_kernel(context->driver, &kernels[COVEY_FEW_UP], (uint32_t)up, &launch, stream));
   return covey_launch_kernel(context->driver, &kernels[COVEY_FEW_DOWN], (uint32_t)down, &launch,

@@ -10,6 +10,7 @@ enum {
   COVEY_SORT_BUCKETS = 256, /* The experts that one block sorts out. */
   COVEY_STEP_THREADS = 256,
   COVEY_STEP_WARPS = COVEY_STEP_THREADS / 32,
+  COVEY_MOST_FEW_CHOICES = 64,
   COVEY_RUN_BYTES = 16,     /* What a thread moves at once, where rows are aligned. */
   COVEY_GATED_BOX_COLS = 32 /* The outputs of a warpgroup's 64 gate and up rows. */
 };
@@ -35,9 +36,13 @@ typedef struct covey_step_launch {
 
 typedef struct covey_few_launch {
   covey_fused_layer layer;
-  bool down_fits_l2;
   uint64_t *error_flag;
 } covey_few_launch;
+
+/* With a few tokens, this many warps share the choices behind one element of the output. */
+COVEY_INLINE int covey_warps_of_sum(int64_t top_k) {
+  return (int)covey_min(top_k, COVEY_STEP_WARPS);
+}
 
 /* The product's n counts both gate and up columns, and D has half as many. */
 typedef struct covey_gated_launch {

@@ -9,10 +9,8 @@ enum {
   MOST_CHUNKS = 64,
   LEAST_CHUNK = 2 * COVEY_SORT_THREADS,
 
-  MOST_FEW_CHOICES = 64,
   /* Reading this many bytes of weights a second time costs as much as the launches saved. */
-  MOST_REPEATED_BYTES = 32 << 20,
-  L2_SHARE_BYTES = 32 << 20
+  MOST_REPEATED_BYTES = 32 << 20
 };
 
 covey_sort_launch covey_choose_sort(const covey_route_problem *route) {
@@ -53,27 +51,18 @@ static bool has_whole_runs(covey_stack_input stack, int64_t cols, covey_dtype dt
          covey_has_aligned_rows(first, dtype);
 }
 
-static int64_t down_bytes(const covey_fused_layer *layer) {
-  return layer->problem.hidden_size * layer->problem.width * covey_dtype_size(layer->dtype);
-}
-
 /* The choices of different tokens are taken to fall on the experts evenly. */
 static bool has_few_tokens(const covey_fused_layer *layer) {
   const covey_experts_problem *p = &layer->problem;
   const int64_t choices = covey_choice_count(&p->choices);
-  if (choices > MOST_FEW_CHOICES) return false;
+  if (choices > COVEY_MOST_FEW_CHOICES) return false;
   const int64_t pairs = choices * (choices - p->choices.top_k) / 2;
-  const int64_t expert_bytes =
-      down_bytes(layer) * (1 + covey_projected_width(layer->gate.gating, 1));
+  const int64_t expert_bytes = (covey_projected_width(layer->gate.gating, p->width) + p->width) *
+                               p->hidden_size * covey_dtype_size(layer->dtype);
   return pairs * expert_bytes <= MOST_REPEATED_BYTES * p->choices.experts &&
          has_whole_runs(p->gate_up, p->hidden_size, layer->dtype) &&
          has_whole_runs(p->down, p->width, layer->dtype) &&
          covey_has_aligned_rows(p->hidden, layer->dtype);
-}
-
-covey_few_launch covey_choose_few_tokens(const covey_fused_layer *layer) {
-  const int64_t bytes = covey_choice_count(&layer->problem.choices) * down_bytes(layer);
-  return (covey_few_launch){.layer = *layer, .down_fits_l2 = bytes <= L2_SHARE_BYTES};
 }
 
 /* The pitches stand in for those of the scratch, whose rows always suit TMA. */

@@ -13,8 +13,7 @@ covey_step_launch covey_choose_step(const covey_step *step);
 /* For a layer that has tokens. */
 covey_fusion covey_choose_fusion(const covey_fused_layer *layer, covey_gpu_facts gpu);
 
-/* For a layer that got that fusion. */
-covey_few_launch covey_choose_few_tokens(const covey_fused_layer *layer);
+/* For a layer that got COVEY_FUSED_GATE. */
 covey_ragged covey_choose_gated(const covey_fused_layer *layer, covey_gpu_facts gpu);
 
 #endif

@@ -1,5 +1,5 @@
-/* The whole layer for a few tokens, in two launches. Its time is that of reading the weights, so a
- * warp simply works out one element as a dot product. */
+/* The whole layer for a few tokens, in two launches. Its time is that of reading the weights, so
+ * each warp simply works out one dot product, and a block puts its warps' together. */
 #pragma once
 
 #include "kernels/launch_order.cuh"
@@ -45,63 +45,72 @@ DEVICE bool is_skipped(const covey_choices &choices, int64_t expert) {
 
 template <class Element>
 DEVICE void few_up(const covey_few_launch &launch) {
+  __shared__ Real<Element> projected[COVEY_STEP_WARPS];
   const covey_fused_layer &layer = launch.layer;
   const covey_experts_problem &p = layer.problem;
-  const uint32_t number = warp_number(), width = p.width, top_k = p.choices.top_k;
-  const uint32_t choice = number / width, col = number % width, token = choice / top_k;
-  begin_launch(false);
-  if (token >= p.choices.tokens) return;
-  const int64_t expert = covey_chosen(&p.choices, token, choice % top_k);
-  if (col == 0) report_first(expert < 0, launch.error_flag, choice, COVEY_FAULT_CHOICE);
-  if (is_skipped(p.choices, expert)) return;
-
   const covey_gating gating = layer.gate.gating;
-  Real<Element> value =
-      covey_activate(layer.gate.activation,
-                     project<Element>(p.gate_up, p.gate_up_bias, expert,
-                                      covey_gate_col(gating, col), p.hidden, token, p.hidden_size));
-  if (gating != COVEY_GATE_NONE) {
-    value *= project<Element>(p.gate_up, p.gate_up_bias, expert, covey_up_col(gating, col, width),
-                              p.hidden, token, p.hidden_size);
+  const uint32_t has_up = gating != COVEY_GATE_NONE, width = p.width, top_k = p.choices.top_k;
+  const uint32_t number = warp_number(), element = number >> has_up, is_up = number & has_up;
+  const uint32_t choice = element / width, col = element % width, token = choice / top_k;
+  const int warp = warp_index();
+  begin_launch(false);
+
+  const int64_t expert = token < p.choices.tokens ? covey_chosen(&p.choices, token, choice % top_k)
+                                                  : p.choices.experts;
+  if (col == 0) report_first(expert < 0, launch.error_flag, choice, COVEY_FAULT_CHOICE);
+  const bool writes = !is_skipped(p.choices, expert) && lane_index() == 0;
+  if (!is_skipped(p.choices, expert)) {
+    const int64_t row = is_up ? covey_up_col(gating, col, width) : covey_gate_col(gating, col);
+    const Real<Element> value =
+        project<Element>(p.gate_up, p.gate_up_bias, expert, row, p.hidden, token, p.hidden_size);
+    if (writes) projected[warp] = value;
   }
-  if (lane_index() == 0) store_one<Element>(layer.activated, choice, col, value);
+  __syncthreads();
+  if (!writes || is_up) return;
+  store_one<Element>(layer.activated, choice, col,
+                     covey_activate(layer.gate.activation, projected[warp]) *
+                         (has_up ? projected[warp + 1] : 1));
 }
 
-/* The weights do not depend on few_up, so they can be on their way while it ends. That kernel let
- * this one start only after the choices were complete. */
+/* The weights do not depend on few_up, so the first can be on their way while it ends. That kernel
+ * let this one start only after the choices were complete. */
 template <class Element>
-DEVICE void prefetch_down(const covey_experts_problem &p, int64_t token, int64_t col) {
-  constexpr int LINE = 128 / sizeof(Element), LANES_OF_CHOICE = 4;
+DEVICE void prefetch_down(const covey_experts_problem &p, int64_t token, int nth, int64_t col) {
   drop_cached_data();
-  for (int nth = lane_index() / LANES_OF_CHOICE; nth < p.choices.top_k;
-       nth += 32 / LANES_OF_CHOICE) {
-    const int64_t expert = covey_chosen(&p.choices, token, nth);
-    if (is_skipped(p.choices, expert)) continue;
-    const Element *row = static_cast<const Element *>(matrix_of<Element>(p.down, expert).data) +
-                         col * p.down.row_stride;
-    for (int at = lane_index() % LANES_OF_CHOICE * LINE; at < p.width; at += LANES_OF_CHOICE * LINE)
-      prefetch_to_l2(row + at);
-  }
+  const int64_t expert = covey_chosen(&p.choices, token, nth);
+  const int at = lane_index() * static_cast<int>(128 / sizeof(Element));
+  if (is_skipped(p.choices, expert) || at >= p.width) return;
+  prefetch_to_l2(static_cast<const Element *>(matrix_of<Element>(p.down, expert).data) +
+                 col * p.down.row_stride + at);
 }
 
 template <class Element>
 DEVICE void few_down(const covey_few_launch &launch) {
+  __shared__ Real<Element> terms[COVEY_MOST_FEW_CHOICES];
   const covey_fused_layer &layer = launch.layer;
   const covey_experts_problem &p = layer.problem;
-  const uint32_t number = warp_number(), cols = p.hidden_size;
-  const uint32_t token = number / cols, col = number % cols;
-  const bool has_element = token < p.choices.tokens;
-  if (has_element && launch.down_fits_l2) prefetch_down<Element>(p, token, col);
+  const int top_k = static_cast<int>(p.choices.top_k), warps = covey_warps_of_sum(top_k);
+  const int sums = COVEY_STEP_WARPS / warps, sum = warp_index() / warps,
+            first = warp_index() % warps;
+  const uint32_t element = blockIdx.x * sums + sum, cols = p.hidden_size;
+  const uint32_t token = element / cols, col = element % cols;
+  const bool has_element = sum < sums && token < p.choices.tokens;
+  if (has_element) prefetch_down<Element>(p, token, first, col);
   begin_launch(false);
-  if (!has_element) return;
 
-  Real<Element> sum = 0;
-  for (int nth = 0; nth < p.choices.top_k; ++nth) {
+  for (int nth = first; has_element && nth < top_k; nth += warps) {
     const int64_t expert = covey_chosen(&p.choices, token, nth);
-    if (is_skipped(p.choices, expert)) continue;
-    sum += load_weight<Real<Element>>(p.weights, layer.weights_dtype, token, nth) *
-           project<Element>(p.down, p.down_bias, expert, col, covey_input_of(layer.activated),
-                            token * p.choices.top_k + nth, p.width);
+    Real<Element> term = 0;
+    if (!is_skipped(p.choices, expert)) {
+      term = load_weight<Real<Element>>(p.weights, layer.weights_dtype, token, nth) *
+             project<Element>(p.down, p.down_bias, expert, col, covey_input_of(layer.activated),
+                              token * top_k + nth, p.width);
+    }
+    if (lane_index() == 0) terms[sum * top_k + nth] = term;
   }
-  if (lane_index() == 0) store_one<Element>(p.out, token, col, sum);
+  __syncthreads();
+  if (!has_element || first > 0 || lane_index() > 0) return;
+  Real<Element> total = 0;
+  for (int nth = 0; nth < top_k; ++nth) total += terms[sum * top_k + nth];
+  store_one<Element>(p.out, token, col, total);
 }

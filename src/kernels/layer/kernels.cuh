@@ -5,13 +5,17 @@
 #include "kernels/layer/few_tokens.cuh"
 #include "kernels/list.h"
 
-/* Of a multiprocessor. The activations in f64 need more registers. */
+/* Blocks on a multiprocessor. More hide memory's latency better, but leave fewer registers. */
 template <class Element>
-constexpr int LEAST_BLOCKS = sizeof(Element) == 8 ? 2 : 4;
+constexpr int least_blocks(covey_step_kind kind) {
+  if (sizeof(Element) == 8) return 2;
+  return kind == COVEY_ACTIVATE ? 6 : 4;
+}
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): they name templates and types */
 #define COVEY_DEFINE_STEP_KERNEL(element, kind, function)                                          \
-  extern "C" __global__ void __launch_bounds__(COVEY_STEP_THREADS, LEAST_BLOCKS<element>)          \
+  extern "C" __global__ void __launch_bounds__(COVEY_STEP_THREADS,                                 \
+                                               least_blocks<element>(COVEY_##kind))                \
       covey_layer_##element##_##kind(const __grid_constant__ covey_step_launch launch) {           \
     begin_launch(false);                                                                           \
     if (launch.is_aligned) {                                                                       \
@@ -22,7 +26,7 @@ constexpr int LEAST_BLOCKS = sizeof(Element) == 8 ? 2 : 4;
   }
 
 #define COVEY_DEFINE_FEW_KERNEL(element, kind, function)                                           \
-  extern "C" __global__ void __launch_bounds__(COVEY_STEP_THREADS, LEAST_BLOCKS<element>)          \
+  extern "C" __global__ void __launch_bounds__(COVEY_STEP_THREADS)                                 \
       covey_layer_##element##_##kind(const __grid_constant__ covey_few_launch launch) {            \
     function<element>(launch);                                                                     \
   }
