@@ -51,15 +51,16 @@ static covey_status run_down_backward(const covey_layer *layer) {
   COVEY_TRY(covey_route_layer(layer));
   COVEY_TRY(covey_take_step(
       layer, covey_step_of(layer, COVEY_GATHER, g->d_out, layer->tokens, p->hidden_size)));
-  if (g->d_down_bias.data) {
-    covey_step sum = covey_step_of(layer, COVEY_SUM_ROWS, d_rows, g->d_down_bias, p->hidden_size);
-    sum.weights = p->weights;
-    COVEY_TRY(covey_take_step(layer, sum));
-  }
   if (needs_d_activated(g) || g->d_down.data) COVEY_TRY(activate_backward(layer));
-  if (!g->d_down.data) return COVEY_OK;
-  return covey_weight_gradient(layer, d_rows, covey_input_of(layer->activated), g->d_down,
-                               p->hidden_size, p->width);
+  if (g->d_down.data) {
+    COVEY_TRY(covey_weight_gradient(layer, d_rows, covey_input_of(layer->activated), g->d_down,
+                                    p->hidden_size, p->width));
+  }
+  /* Last, since a CPU's first product may still run out of memory. */
+  if (!g->d_down_bias.data) return COVEY_OK;
+  covey_step sum = covey_step_of(layer, COVEY_SUM_ROWS, d_rows, g->d_down_bias, p->hidden_size);
+  sum.weights = p->weights;
+  return covey_take_step(layer, sum);
 }
 
 static int64_t slab_cols(const covey_layer_call *call) {
