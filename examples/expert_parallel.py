@@ -44,7 +44,9 @@ def parallel_experts(
 
     # Choices past the last expert were sorted last and never sent. They contribute zero.
     returned = nn.functional.pad(returned, (0, 0, 0, len(order) - len(returned)))
-    return (returned[rows.view(top_k_index.shape)] * top_k_weights[..., None]).sum(1)
+    rows = rows.view(top_k_index.shape)
+    weights = top_k_weights.where(rows < len(tokens), 0)
+    return (returned[rows] * weights[..., None]).sum(1).to(results.dtype)
 
 
 def train(steps: int, device: torch.device) -> None:

@@ -20,6 +20,7 @@ ROUTINGS = {
     "rank 0 has no tokens": ([0, 11], range(EXPERTS)),
     "rank 0 neither sends nor receives": ([0, 6], [3, 5]),
     "skipped choices": ([8, 8], [1, 3, EXPERTS, EXPERTS + 5]),
+    "routing weights in a wider dtype": ([7, 7], range(EXPERTS)),
 }
 
 
@@ -32,13 +33,15 @@ def draw(routing):
     torch.manual_seed(0)
     counts, pool = ROUTINGS[routing]
     tokens = sum(counts)
+    index = torch.tensor(pool)[torch.randint(len(pool), (tokens, TOP_K))]
+    dtype = torch.float32 if "wider dtype" in routing else torch.float64
     return {
-        "hidden": normal(tokens, HIDDEN),
-        "top_k_index": torch.tensor(pool)[torch.randint(len(pool), (tokens, TOP_K))],
-        "top_k_weights": normal(tokens, TOP_K),
-        "gate_up": normal(EXPERTS, 2 * WIDTH, HIDDEN),
-        "down": normal(EXPERTS, HIDDEN, WIDTH),
-        "d_out": normal(tokens, HIDDEN),
+        "hidden": normal(tokens, HIDDEN).to(dtype),
+        "top_k_index": index,
+        "top_k_weights": normal(tokens, TOP_K).where(index < EXPERTS, torch.nan),
+        "gate_up": normal(EXPERTS, 2 * WIDTH, HIDDEN).to(dtype) / 3,
+        "down": normal(EXPERTS, HIDDEN, WIDTH).to(dtype) / 3,
+        "d_out": normal(tokens, HIDDEN).to(dtype),
     }
 
 

@@ -38,6 +38,9 @@ def ranks(tmp_path_factory):
 def test_two_processes_give_one_process_s_outputs_and_gradients(ranks, routing):
     whole = outcome(covey.experts, **draw(routing))
     joined = {name: torch.cat([results[routing][name] for results in ranks]) for name in whole}
+    # The routing weights' gradient is only as precise as the layer's dtype.
+    for results in (joined, whole):
+        results["top_k_weights"] = results["top_k_weights"].to(whole["out"].dtype)
     torch.testing.assert_close(joined, whole)
 
 
