@@ -167,6 +167,13 @@ static bool read_tensor(reading *read, layer_value which) {
          choices_fill(x, type, &call->problem.choices);
 }
 
+static const char *width_fault(const reading *read, bool is_gated) {
+  if (is_gated) return "a gated projection must be twice down's width";
+  const bool lacks_gating = read->found[PROJECTION].model == LAYER_PROJECTED &&
+                            read->found[PROJECTION].length == 2 * read->found[WIDTH].length;
+  return lacks_gating ? "an activation function must do the gating too" : sides[WIDTH].mismatch;
+}
+
 /* The sides that follow from others. */
 static bool check_derived_sides(const reading *read) {
   const experts_call *call = read->call;
@@ -179,10 +186,8 @@ static bool check_derived_sides(const reading *read) {
   const bool is_gated = call->options.gating != COVEY_GATE_NONE;
   return !read->found[WIDTH].is_set || call->has_function || width == UNKNOWN_SIDE ||
          !sides_differ(read->found[PROJECTION].length, is_gated ? 2 * width : width) ||
-         refuse_shapes(read,
-                       is_gated ? "a gated projection must be twice down's width"
-                                : sides[WIDTH].mismatch,
-                       read->found[PROJECTION].model, LAYER_DOWN);
+         refuse_shapes(read, width_fault(read, is_gated), read->found[PROJECTION].model,
+                       LAYER_DOWN);
 }
 
 /* Of the matrices with a row for each token or choice, which include the new output. */

@@ -44,7 +44,8 @@ WRONG_VALUES = [
     ({"gate_up": huge(2**16 + 1, 32, 24)}, "over the limit of 65536 for experts"),
     ({"hidden": huge(9, 2**24 + 1)}, "over the limit of 16777216 for hidden_size"),
     ({"top_k_index": indices(9, 2**27)}, "over the limit of 536870912 for tokens * top_k"),
-    ({"activation": lambda p: p}, "widths differ: activation's result has shape [18, 32] and"),
+    ({"activation": torch.relu}, "must do the gating too: activation's result has shape [18, 32]"),
+    ({"activation": lambda p: p[:, 1:]}, "widths differ: activation's result has shape [18, 31]"),
     ({"activation": lambda p: p[1:, :16]}, "a row for each choice: activation's result has shape"),
 ]
 WRONG_KINDS = [
