@@ -46,6 +46,17 @@ def test_a_few_tokens(device, dtype, gating):
         assert_results({"out": out}, layer)
 
 
+@pytest.mark.parametrize(("tokens", "top_k"), [(3, 1), (3, 5), (1, 8), (2, 11), (1, 64)])
+@pytest.mark.parametrize("sides", [(1288, 24), (24, 2312)], ids=["long rows", "wide"])
+def test_a_few_tokens_with_any_number_of_choices(device, tokens, top_k, sides):
+    """A GPU's block then holds several sums, has idle warps, or gives a warp several choices."""
+    layer = new_layer(tokens, top_k, 4, *sides, dtype=torch.bfloat16, device=device)
+    layer.top_k_index[-1, -1] = 4
+    with poisoned_memory():
+        out = layer.run()
+    assert_results({"out": out}, layer)
+
+
 @pytest.mark.parametrize(
     ("dtype", "width", "activation", "gating", "biases", "transposed"),
     [
