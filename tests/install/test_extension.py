@@ -24,7 +24,7 @@ def block_linear(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path_factory.mktemp("extension")))
         runpy.run_path(str(EXAMPLE))["load"]()
-    return torch.ops.example.block_linear
+        yield torch.ops.example.block_linear
 
 
 def operands(dtype, device):
@@ -48,6 +48,14 @@ def test_results_are_exact(block_linear, device, dtype):
     x, weights = operands(dtype, device)
     for layout in x, x.T.contiguous().T:
         assert torch.equal(block_linear(layout, weights).cpu(), expected(x, weights))
+
+
+@pytest.mark.usefixtures("block_linear")
+def test_the_command_agrees_with_torch(capsys):
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert printed.startswith("[300, 183]")
+    assert float(printed.split("within ")[1].split()[0]) < 1e-3
 
 
 def test_a_wrong_width_is_refused(block_linear):
