@@ -1,5 +1,7 @@
 #include "cpu/parallel.h"
 
+#include <fenv.h>
+
 #include "cpu/state.h"
 
 /* Less work than this does not pay for handing it to another thread. */
@@ -10,7 +12,7 @@ static bool uses_lent_threads(const covey_cpu_context *cpu) {
   return cpu->lent.run && covey_cpu_fork_depth() == 0;
 }
 
-int32_t covey_cpu_most_workers(const covey_context *context) {
+static int32_t most_workers(const covey_context *context) {
   const covey_cpu_context *cpu = (const covey_cpu_context *)context;
   const int32_t offered =
       uses_lent_threads(cpu) ? cpu->lent.count(cpu->lent.user) : cpu->pool.processors;
@@ -20,19 +22,40 @@ int32_t covey_cpu_most_workers(const covey_context *context) {
 int32_t covey_cpu_workers_for(const covey_context *context, double cost) {
   const double worthwhile = cost / LEAST_COST_OF_A_WORKER;
   if (worthwhile < 2) return 1;
-  const int32_t most = covey_cpu_most_workers(context);
+  const int32_t most = most_workers(context);
   return worthwhile < most ? (int32_t)worthwhile : most;
+}
+
+typedef struct callers_job {
+  void (*work)(void *job, int32_t worker);
+  void *job;
+  fenv_t modes;
+} callers_job;
+
+/* Each thread rounds and flushes subnormals in its own way. Workers must agree on both, not only
+ * for the results' bits but to work out the same costs when they share out a job. */
+static void work_in_callers_modes(void *job, int32_t worker) {
+  const callers_job *given = job;
+  fenv_t own;
+  fegetenv(&own);
+  fesetenv(&given->modes);
+  given->work(given->job, worker);
+  fesetenv(&own);
 }
 
 void covey_cpu_run(covey_context *context, int32_t workers, void (*work)(void *job, int32_t worker),
                    void *job) {
-  covey_cpu_context *cpu = (covey_cpu_context *)context;
   if (workers == 1) {
     work(job, 0);
-  } else if (uses_lent_threads(cpu)) {
-    cpu->lent.run(cpu->lent.user, workers, work, job);
+    return;
+  }
+  covey_cpu_context *cpu = (covey_cpu_context *)context;
+  callers_job given = {.work = work, .job = job};
+  fegetenv(&given.modes);
+  if (uses_lent_threads(cpu)) {
+    cpu->lent.run(cpu->lent.user, workers, work_in_callers_modes, &given);
   } else {
-    covey_cpu_pool_run(&cpu->pool, workers, work, job);
+    covey_cpu_pool_run(&cpu->pool, workers, work_in_callers_modes, &given);
   }
 }
 

@@ -9,13 +9,10 @@
 void covey_cpu_for_ranges(covey_context *context, int64_t count, int64_t cost_of_each,
                           void (*work)(void *job, int64_t first, int64_t end), void *job);
 
-/* The most that a call may use now. */
-int32_t covey_cpu_most_workers(const covey_context *context);
-
 /* How many are worth starting for this many nanoseconds of work. */
 int32_t covey_cpu_workers_for(const covey_context *context, double cost);
 
-/* As covey_threads.run. */
+/* As covey_threads.run, with each worker in the caller's floating-point modes. */
 void covey_cpu_run(covey_context *context, int32_t workers, void (*work)(void *job, int32_t worker),
                    void *job);
 

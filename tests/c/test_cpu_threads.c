@@ -1,5 +1,6 @@
 /* The CPU's threads, lent and its own: the same bits from any number, callers, and forks. */
 #include <dirent.h>
+#include <fenv.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -66,6 +67,35 @@ static void test_any_count_gives_the_same_bits(void) {
     free(alone);
   }
   covey_context_destroy(context);
+}
+
+/* Stands for one lent thread that rounds to nearest, and takes the last worker first. */
+static void run_in_turn(void *user, int32_t workers, void (*work)(void *, int32_t), void *job) {
+  ((lender *)user)->runs++;
+  const int callers_rounding = fegetround();
+  fesetround(FE_TONEAREST);
+  while (workers-- > 0) work(job, workers);
+  CHECK(fegetround() == FE_TONEAREST);
+  fesetround(callers_rounding);
+}
+
+static void test_workers_round_as_the_caller_does(void) {
+  lender from = {.offered = 5};
+  covey_context *alone = context_with(own, 1), *with_own = context_with(own, 0),
+                *in_turn = context_with((covey_threads){count_offered, run_in_turn, &from}, 0);
+  CHECK(work_gives(in_turn, NULL, expected) && from.runs > 0);
+  CHECK(work_gives(with_own, NULL, expected)); /* So its threads start before the change. */
+  fesetround(FE_TOWARDZERO);
+  CHECK(!work_gives(alone, NULL, expected));
+  float *truncated = work_results(alone, NULL);
+  CHECK(work_gives(in_turn, NULL, truncated));
+  CHECK(work_gives(with_own, NULL, truncated));
+  fesetround(FE_TONEAREST);
+  CHECK(work_gives(with_own, NULL, expected));
+  free(truncated);
+  covey_context_destroy(in_turn);
+  covey_context_destroy(with_own);
+  covey_context_destroy(alone);
 }
 
 static void test_limits(void) {
@@ -227,6 +257,7 @@ int main(int argc, char **argv) {
   CHECK(strstr(covey_context_description(alone), ", 1 thread"));
   covey_context_destroy(alone);
   test_any_count_gives_the_same_bits();
+  test_workers_round_as_the_caller_does();
   test_limits();
   test_nested_calls();
   test_many_callers();

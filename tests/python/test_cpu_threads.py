@@ -71,6 +71,23 @@ def test_any_thread_count_gives_the_same_bits(operation, dtype):
         torch.testing.assert_close(with_gradients(inputs, call), expected, rtol=0, atol=0)
 
 
+def test_all_threads_flush_subnormals_as_the_caller_does():
+    torch.set_num_threads(3)
+    x = torch.full((512, 512), 2.0**-70)
+
+    def different_elements():
+        return covey.gemm([x], [x])[0].view(torch.int32).unique().tolist()
+
+    subnormal = [1 << 18]  # The bits of 512 * 2^-140.
+    assert different_elements() == subnormal
+    assert torch.set_flush_denormal(True)
+    try:
+        assert different_elements() == [0]
+    finally:
+        torch.set_flush_denormal(False)
+    assert different_elements() == subnormal
+
+
 def test_python_threads_may_call_at_once():
     torch.set_num_threads(2)
     calls = [operation(torch.float32)[1] for operation in (listed, ragged, attention)] * 4
