@@ -473,7 +473,7 @@ typedef struct covey_experts_problem {
  * choices give the same bits. An output is refused if it starts where another matrix does.
  *
  * This and the four functions below take scratch memory for each choice, on the CPU too: at most
- * hidden_size + P + width elements, each side rounded up to 64, and covey_route's arrays. */
+ * hidden_size + P + width elements, and covey_route's arrays, with all lengths rounded up to 64. */
 COVEY_API covey_status covey_experts(covey_context *context, const covey_experts_options *options,
                                      const covey_experts_problem *problem, covey_stream stream);
 

@@ -2,4 +2,5 @@
 #include "kernels/attention/general_backward.cuh"
 
 COVEY_DEFINE_GENERAL_BACKWARD(f16)
-COVEY_DEFINE_BACKWARD_HELPERS(f16)
+COVEY_DEFINE_BACKWARD_HELPER(f16, DELTAS, find_deltas<f16>)
+COVEY_DEFINE_BACKWARD_HELPER(f16, ROUNDING, round_q_sums<f16>)

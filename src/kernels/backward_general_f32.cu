@@ -2,4 +2,4 @@
 #include "kernels/attention/general_backward.cuh"
 
 COVEY_DEFINE_GENERAL_BACKWARD(f32)
-COVEY_DEFINE_BACKWARD_HELPERS(f32)
+COVEY_DEFINE_BACKWARD_HELPER(f32, DELTAS, find_deltas<f32>)

@@ -2,4 +2,4 @@
 #include "kernels/attention/general_backward.cuh"
 
 COVEY_DEFINE_GENERAL_BACKWARD(f64)
-COVEY_DEFINE_BACKWARD_HELPERS(f64)
+COVEY_DEFINE_BACKWARD_HELPER(f64, DELTAS, find_deltas<f64>)

@@ -39,8 +39,8 @@
   COVEY_ATTENTION_SIZES(X, element, 64)                                                            \
   COVEY_ATTENTION_SIZES(X, element, 128) COVEY_ATTENTION_SIZES(X, element, 256)
 
-/* The backward pass's have a pass in place of the size. Each general image has DELTAS, ROUNDING and
- * GRADIENTS, which serves for queries and for keys. Only 16-bit ones use their ROUNDING. */
+/* The backward pass's have a pass in place of the size. Each general image has DELTAS, and
+ * GRADIENTS, which serves for queries and for keys. The 16-bit ones also have ROUNDING. */
 #define COVEY_HOPPER_BACKWARDS(X, element)                                                         \
   X(element, 64, QUERY_GRADIENT)                                                                   \
   X(element, 64, KEY_GRADIENTS)                                                                    \

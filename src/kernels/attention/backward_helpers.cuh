@@ -61,24 +61,23 @@ DEVICE void find_deltas(const covey_backward_record &record, int first, int head
 /* Only for what the Hopper kernel takes: 16-bit elements, in aligned eights. */
 template <class Element>
 DEVICE void round_q_sums(const covey_backward_record &record, int first, int head) {
-  if constexpr (sizeof(Element) == 2) {
-    const auto scale = static_cast<f32>(record.scale);
-    const int sixteen = lane_index() % ROW_LANES, left = record.first.dim - 16 * sixteen;
+  static_assert(sizeof(Element) == 2);
+  const auto scale = static_cast<f32>(record.scale);
+  const int sixteen = lane_index() % ROW_LANES, left = record.first.dim - 16 * sixteen;
 #pragma unroll 2
-    for (int token = first; token < min(first + ROWS_AT_ONCE, record.first.queries) && left > 0;
-         ++token) {
-      uint32_t pairs[2][4];
+  for (int token = first; token < min(first + ROWS_AT_ONCE, record.first.queries) && left > 0;
+       ++token) {
+    uint32_t pairs[2][4];
 #pragma unroll
-      for (int at = 0; at < 4; ++at) {
-        const float4 sums = q_sums_of(record, token, head)[4 * sixteen + at];
-        pairs[0][at] = round_pair<Element>(scale * sums.x, scale * sums.y);
-        pairs[1][at] = round_pair<Element>(scale * sums.z, scale * sums.w);
-      }
-      auto *to = reinterpret_cast<uint4 *>(
-          in_global_memory(row_start<Element>(record.first.out, token, head)) + 16 * sixteen);
-      to[0] = {pairs[0][0], pairs[0][1], pairs[0][2], pairs[0][3]};
-      if (left > 8) to[1] = {pairs[1][0], pairs[1][1], pairs[1][2], pairs[1][3]};
+    for (int at = 0; at < 4; ++at) {
+      const float4 sums = q_sums_of(record, token, head)[4 * sixteen + at];
+      pairs[0][at] = round_pair<Element>(scale * sums.x, scale * sums.y);
+      pairs[1][at] = round_pair<Element>(scale * sums.z, scale * sums.w);
     }
+    auto *to = reinterpret_cast<uint4 *>(
+        in_global_memory(row_start<Element>(record.first.out, token, head)) + 16 * sixteen);
+    to[0] = {pairs[0][0], pairs[0][1], pairs[0][2], pairs[0][3]};
+    if (left > 8) to[1] = {pairs[1][0], pairs[1][1], pairs[1][2], pairs[1][3]};
   }
 }
 
@@ -88,7 +87,3 @@ DEVICE void round_q_sums(const covey_backward_record &record, int first, int hea
           const __grid_constant__ BackwardParameter parameter) {                                   \
     for_all_rows(parameter.table(), [](auto &&...row) { (work)(row...); });                        \
   }
-
-#define COVEY_DEFINE_BACKWARD_HELPERS(element)                                                     \
-  COVEY_DEFINE_BACKWARD_HELPER(element, DELTAS, find_deltas<element>)                              \
-  COVEY_DEFINE_BACKWARD_HELPER(element, ROUNDING, round_q_sums<element>)
