@@ -35,6 +35,7 @@ add_library(covey_objects OBJECT
   src/api/attention_options.c
   src/api/attention_overlap.c
   src/api/context.c
+  src/api/error_flag.c
   src/api/gemm.c
   src/api/gemm_check.c
   src/api/gemm_options.c

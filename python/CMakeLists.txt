@@ -19,6 +19,8 @@ add_library(covey_python MODULE
   native/experts.c
   native/experts_problem.c
   native/gemm.c
+  native/gemm_arguments.c
+  native/launch.c
   native/module.c
   native/outputs.c
   native/plan.c

@@ -83,8 +83,13 @@ def _options(leading: tuple[Any, ...]) -> Options:
     causal, scale, (left, right), softcap, _, deterministic, _ = leading
     if isinstance(causal, bool):
         causal = "bottom_right" if causal else None
-    scale = None if scale is None else float(scale)
-    return Options(causal, scale, int(left), int(right), float(softcap), deterministic)
+    if scale is not None and type(scale) is not float:
+        scale = _torch.as_float(scale)
+    if type(softcap) is not float:
+        softcap = _torch.as_float(softcap)
+    if type(left) is not int or type(right) is not int:
+        left, right = _torch.as_int(left), _torch.as_int(right)
+    return Options(causal, scale, left, right, softcap, deterministic)
 
 
 def _suit_the_operator(leading: tuple[Any, ...]) -> bool:
@@ -104,7 +109,7 @@ def _suit_the_operator(leading: tuple[Any, ...]) -> bool:
 
 def _are_lists(Q: Any, K: Any, V: Any, out: Any) -> bool:
     return all(
-        isinstance(members, (list, tuple))
+        isinstance(members, _torch.LIST_TYPES)
         and len(members) == len(Q)
         and all(isinstance(x, Tensor) for x in members)
         for members in (Q, K, V, Q if out is None else out)

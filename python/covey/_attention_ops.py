@@ -13,7 +13,7 @@ from covey._call import needs_gradients
 from covey._operator import FirstOrderGradients, below_autograd, refuse_tangents, register
 
 _OPTIONS = (
-    "str? causal, float? scale, SymInt window_left, SymInt window_right, float softcap, "
+    "str? causal, Scalar? scale, SymInt window_left, SymInt window_right, Scalar softcap, "
     "bool deterministic"
 )
 _LISTS = "Tensor[] Q, Tensor[] K, Tensor[] V"

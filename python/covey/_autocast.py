@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from covey._cast import cast
+from covey._torch import LIST_TYPES
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def operands(A: Any, B: Any, C: Any, bias: Any, out_dtype: Any) -> tuple[Any, Any, Any, Any]:
     """What is not as it should be passes through, to be refused by name later."""
-    if not (isinstance(A, (list, tuple)) and A and isinstance(A[0], Tensor)):
+    if not (isinstance(A, LIST_TYPES) and A and isinstance(A[0], Tensor)):
         return A, B, C, bias
     device = A[0].device
     if device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device.type):
@@ -28,7 +29,7 @@ def operands(A: Any, B: Any, C: Any, bias: Any, out_dtype: Any) -> tuple[Any, An
 
 
 def _lowered(members: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    if not isinstance(members, (list, tuple)):
+    if not isinstance(members, LIST_TYPES):
         return members
     chosen = [
         i

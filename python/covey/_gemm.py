@@ -52,9 +52,9 @@ def gemm(
         D = _native.gemm(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
         if D is not None:
             return D
-    from covey import _dispatch
+    from covey import _gemm_dispatch
 
-    return _dispatch.gemm(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
+    return _gemm_dispatch.gemm(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
 
 
 def explain(

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from covey import _native, _torch
 from covey._attention_call import Options, leading_values, named_members, named_packed
-from covey._call import Call, named_tensors
 from covey._experts_call import Stage, named_arguments
+from covey._gemm_call import Call, named_tensors
 from covey._ragged_call import RaggedCall, named_operands
 
 _UNKNOWN_SIDE = -1
@@ -27,9 +27,7 @@ class Description(NamedTuple):
 
 
 def _example_of(side: int | torch.SymInt) -> int:
-    """The value that a side has while tracing. Asking adds no guard; each run is checked anew."""
-    example = side.node.hint if isinstance(side, torch.SymInt) else side
-    return _UNKNOWN_SIDE if example is None else int(example)
+    return int(_torch.example_of(side, _UNKNOWN_SIDE))
 
 
 def _describe(tensor: Tensor) -> Description:
@@ -54,8 +52,7 @@ def check(call: Call, out: Sequence[Tensor] | None = None) -> torch.dtype:
         [None if x is None else _describe(x) for x in tensors] if tensors else None
         for tensors in (call.A, call.B, call.C, call.bias, out)
     )
-    beta = call.beta or None
-    return _native.check(A, B, C, call.alpha, beta, bias, D, call.out_dtype, call.kernel)
+    return _native.check(A, B, C, call.alpha, call.beta, bias, D, call.out_dtype, call.kernel)
 
 
 def check_ragged(call: RaggedCall, out: Tensor | None = None) -> torch.dtype:
@@ -68,16 +65,11 @@ def check_ragged(call: RaggedCall, out: Tensor | None = None) -> torch.dtype:
     return _native.check_ragged(a, b, groups, bias, call.out_dtype, d, False, c, call.true_f32)
 
 
-def _with_example_window(options: Options) -> Options:
-    left, right = _example_of(options.window_left), _example_of(options.window_right)
-    return options._replace(window_left=left, window_right=right)
-
-
 def check_attention(lists: Sequence[Any], options: Options, out: Any = None) -> None:
     """The same for a list of attentions."""
     _check_each(named_members(lists, out))
     Q, K, V, D = (None if xs is None else [_describe(x) for x in xs] for xs in (*lists, out))
-    _native.check_attention(*leading_values(_with_example_window(options), True, D), Q, K, V, True)
+    _native.check_attention(*leading_values(options, True, D), Q, K, V, True)
 
 
 def check_varlen(operands: Sequence[Any], options: Options, out: Any = None) -> None:
@@ -85,7 +77,7 @@ def check_varlen(operands: Sequence[Any], options: Options, out: Any = None) -> 
     _check_each(named_packed(operands, out))
     q, k, v, d = (None if x is None else _describe(x) for x in (*operands[:3], out))
     lengths = (None if x is None else _example_of(x.shape[0]) for x in operands[3:])
-    _native.check_varlen(*leading_values(_with_example_window(options), True, d), q, k, v, *lengths)
+    _native.check_varlen(*leading_values(options, True, d), q, k, v, *lengths)
 
 
 def check_experts(stage: Stage, arguments: Sequence[Any]) -> None:
@@ -99,5 +91,4 @@ def check_experts(stage: Stage, arguments: Sequence[Any]) -> None:
 def check_route(top_k_index: Tensor, experts: Any) -> None:
     """The same for routing."""
     _check_each([("top_k_index", top_k_index)])
-    example = max(_example_of(experts), 0) if isinstance(experts, torch.SymInt) else experts
-    _native.check_route(_describe(top_k_index), example)
+    _native.check_route(_describe(top_k_index), _torch.example_of(experts))

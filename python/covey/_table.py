@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from covey import _native
 from covey._record import FLOAT_FIELDS, RECORD_WORDS, Fields
+from covey._wording import in_python_names
 
 if TYPE_CHECKING:
     import torch
@@ -89,7 +90,10 @@ def check_errors() -> None:
         ValueError: Since the last check, a record was skipped, or a count or an offset was
             clamped. The message tells of one such fault, and the device's others are forgotten.
     """
-    _native.check_errors()
+    try:
+        _native.check_errors()
+    except ValueError as error:
+        raise ValueError(in_python_names(str(error), has_lists=False)) from None
 
 
 def _is_integer(value: object) -> bool:

@@ -17,6 +17,7 @@ if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
 EXCHANGE_TABLE = torch.Tensor.__dlpack_c_exchange_api__
 LIBRARY_PATH = torch._C.__file__
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+LIST_TYPES = (list, tuple, torch.nn.ParameterList)
 DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)  # by covey_dtype
 _OFFSET_NAMES = ("offs", "cu_q", "cu_k", "seqused_k")
 _INTEGER_NAMES = (*_OFFSET_NAMES, "top_k_index")
@@ -52,12 +53,22 @@ is_grad_enabled = torch.is_grad_enabled
 is_deterministic = torch.are_deterministic_algorithms_enabled
 increment_version = torch.autograd.graph.increment_version
 stream_object = torch.cuda.current_stream
+# Unlike float() and int(), these leave a traced number free to vary.
+as_float: Callable[[Any], float] = torch.sym_float
+as_int: Callable[[Any], int] = torch.sym_int
 _unpack_dual: Callable[[torch.Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual
 
 
 def allows_tf32() -> bool:
     """What torch.backends.cuda.matmul.fp32_precision reads. The older switches set it too."""
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
+def example_of(number: Any, if_unknown: int = 1) -> Any:
+    """The value that a number has while tracing. Asking adds no guard; each run is checked anew."""
+    if not isinstance(number, (torch.SymInt, torch.SymFloat)):
+        return number
+    return if_unknown if number.node.hint is None else number.node.hint
 
 
 def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: int, gpu: int) -> torch.Tensor:

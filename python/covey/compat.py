@@ -55,11 +55,11 @@ def flash_attn_varlen_func(
         v,
         cu_seqlens_q,
         cu_seqlens_k,
-        causal=causal,
+        causal=causal if isinstance(causal, str) else bool(causal),
         scale=softmax_scale,
         window=window_size,
         softcap=softcap,
-        deterministic=deterministic,
+        deterministic=bool(deterministic),
     )
 
 

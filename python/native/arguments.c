@@ -2,8 +2,17 @@
 
 #include <string.h>
 
+/* NumPy calls its own bool "bool" too. */
+static PyObject *type_name_of(PyObject *value) {
+  PyObject *name = PyType_GetName(Py_TYPE(value));
+  if (!name || PyBool_Check(value) || PyUnicode_CompareWithASCIIString(name, "bool") != 0)
+    return name;
+  Py_DECREF(name);
+  return PyUnicode_FromString("numpy.bool");
+}
+
 bool refuse_type(const char *name, Py_ssize_t index, const char *wanted, PyObject *value) {
-  PyObject *type_name = PyType_GetName(Py_TYPE(value));
+  PyObject *type_name = type_name_of(value);
   if (!type_name) return false;
   if (index < 0)
     PyErr_Format(PyExc_TypeError, "%s must be %s, not %U", name, wanted, type_name);
@@ -24,9 +33,15 @@ bool arguments_parse_switch(PyObject *value, const char *name, bool *is_on) {
   return *is_on || value == Py_False || refuse_type(name, -1, "a bool", value);
 }
 
+static bool check_other_list(PyObject *value, const char *name) {
+  if (torch_is_imported() && !torch_load()) return false;
+  const int is_taken = torch.list_types ? PyObject_IsInstance(value, torch.list_types) : 0;
+  return is_taken == 0 ? refuse_type(name, -1, "a list or tuple of tensors", value) : is_taken == 1;
+}
+
 bool arguments_snapshot(PyObject *value, const char *name, const char *first_name, Py_ssize_t count,
                         PyObject **tuple) {
-  if (!is_list(value)) return refuse_type(name, -1, "a list or tuple of tensors", value);
+  if (!is_list(value) && !check_other_list(value, name)) return false;
   *tuple = PySequence_Tuple(value);
   if (!*tuple) return false;
   const Py_ssize_t length = PyTuple_Size(*tuple);
@@ -36,33 +51,57 @@ bool arguments_snapshot(PyObject *value, const char *name, const char *first_nam
   return false;
 }
 
-static bool snapshot(PyObject *value, const char *name, Py_ssize_t count, PyObject **tuple) {
-  return arguments_snapshot(value, name, "A", count, tuple);
-}
-
-static bool snapshot_if_given(PyObject *value, const char *name, Py_ssize_t count,
-                              PyObject **tuple) {
-  return value == Py_None || snapshot(value, name, count, tuple);
-}
-
-/* The classes of the numbers module take in NumPy's scalars and leave out tensors, whose conversion
- * would wait for the GPU and drop a gradient. */
-bool arguments_check_number(PyObject *value, const char *class_name, const char *name,
-                            Py_ssize_t index, const char *wanted) {
-  if (PyLong_Check(value)) return true;
+/* 1, 0, or -1 for an error. The classes of the numbers module take in NumPy's scalars and leave out
+ * tensors, whose conversion would wait for the GPU and drop a gradient. */
+static int is_number(PyObject *value, const char *class_name) {
+  if (PyLong_Check(value)) return 1;
   PyObject *numbers = PyImport_ImportModule("numbers");
   PyObject *kind = numbers ? PyObject_GetAttrString(numbers, class_name) : NULL;
   const int is_of_kind = kind ? PyObject_IsInstance(value, kind) : -1;
   Py_XDECREF(kind);
   Py_XDECREF(numbers);
+  return is_of_kind;
+}
+
+bool arguments_check_number(PyObject *value, const char *class_name, const char *name,
+                            Py_ssize_t index, const char *wanted) {
+  const int is_of_kind = is_number(value, class_name);
   return is_of_kind == 0 ? refuse_type(name, index, wanted, value) : is_of_kind == 1;
+}
+
+/* A new reference to the value, or to its example if it is traced. A tracer makes a call hand over,
+ * so an example is only ever checked. */
+static PyObject *number_or_example(PyObject *value, const char *class_name, const char *name,
+                                   Py_ssize_t index, const char *wanted) {
+  const int is_of_kind = is_number(value, class_name);
+  if (is_of_kind != 0) return is_of_kind == 1 ? Py_NewRef(value) : NULL;
+  if (torch_is_imported() && !torch_load()) return NULL;
+  PyObject *example = torch.example_of ? PyObject_CallFunctionObjArgs(torch.example_of, value, NULL)
+                                       : Py_NewRef(value);
+  if (example && !arguments_check_number(example, class_name, name, index, wanted))
+    Py_CLEAR(example);
+  return example;
+}
+
+bool arguments_parse_integer(PyObject *value, const char *name, Py_ssize_t index,
+                             Py_ssize_t *number) {
+  PyObject *integer = number_or_example(value, "Integral", name, index, "an int");
+  if (!integer) return false;
+  *number = PyNumber_AsSsize_t(integer, NULL);
+  Py_DECREF(integer);
+  return *number != -1 || !PyErr_Occurred();
 }
 
 bool arguments_parse_real(PyObject *value, const char *name, Py_ssize_t index, const char *wanted,
                           double *number) {
-  if (!PyFloat_Check(value) && !arguments_check_number(value, "Real", name, index, wanted))
-    return false;
-  *number = PyFloat_AsDouble(value);
+  if (PyFloat_Check(value)) {
+    *number = PyFloat_AsDouble(value);
+    return true;
+  }
+  PyObject *real = number_or_example(value, "Real", name, index, wanted);
+  if (!real) return false;
+  *number = PyFloat_AsDouble(real);
+  Py_DECREF(real);
   if (*number != -1.0 || !PyErr_Occurred()) return true;
   if (PyErr_ExceptionMatches(PyExc_OverflowError)) {
     if (index < 0)
@@ -71,41 +110,6 @@ bool arguments_parse_real(PyObject *value, const char *name, Py_ssize_t index, c
       PyErr_Format(PyExc_ValueError, "%s[%zd] is too large for a float", name, index);
   }
   return false;
-}
-
-static bool parse_factor(PyObject *value, const char *name, Py_ssize_t count, factor *result) {
-  if (!is_list(value))
-    return arguments_parse_real(value, name, -1, "a real number or a list of them",
-                                &result->shared);
-  result->each = PyMem_Malloc((size_t)count * sizeof *result->each);
-  if (!result->each) {
-    PyErr_NoMemory();
-    return false;
-  }
-  PyObject *tuple = NULL;
-  bool ok = snapshot(value, name, count, &tuple);
-  for (Py_ssize_t i = 0; ok && i < count; i++)
-    ok =
-        arguments_parse_real(PyTuple_GetItem(tuple, i), name, i, "a real number", &result->each[i]);
-  Py_XDECREF(tuple);
-  return ok;
-}
-
-static bool parse_beta(PyObject *value, gemm_arguments *arguments) {
-  if (value == Py_None) {
-    arguments->beta.shared = 1;
-    return true;
-  }
-  if (!parse_factor(value, "beta", arguments->count, &arguments->beta)) return false;
-  /* Such a caller most likely expects `out` to be added to. */
-  for (Py_ssize_t i = 0; !arguments->c && i < arguments->count; i++) {
-    if (factor_at(&arguments->beta, i) != 0) {
-      PyErr_Format(PyExc_ValueError, "beta is %R, but there is no C; to accumulate, pass C=out",
-                   value);
-      return false;
-    }
-  }
-  return true;
 }
 
 bool arguments_parse_kernel(PyObject *value, const char **kernel) {
@@ -117,38 +121,4 @@ bool arguments_parse_kernel(PyObject *value, const char **kernel) {
   if (strlen(*kernel) == (size_t)length) return true;
   PyErr_Format(PyExc_ValueError, "kernel %R holds a null character", value);
   return false;
-}
-
-static bool parse_flags(PyObject *const *values, gemm_arguments *arguments) {
-  arguments->flags = PyLong_AsLong(values[VALUE_FLAGS]);
-  return !PyErr_Occurred() && snapshot_if_given(values[VALUE_BY_COLUMNS], "by_columns",
-                                                arguments->count, &arguments->by_columns);
-}
-
-bool arguments_parse(PyObject *const *values, Py_ssize_t value_count, gemm_arguments *arguments) {
-  *arguments = (gemm_arguments){0};
-  if (value_count != VALUE_COUNT_WITH_FLAGS && !arguments_check_count(value_count, VALUE_COUNT))
-    return false;
-  if (!snapshot(values[VALUE_A], "A", -1, &arguments->a)) return false;
-  const Py_ssize_t count = arguments->count = PyTuple_Size(arguments->a);
-  if (values[VALUE_OUT_DTYPE] != Py_None) arguments->out_dtype = values[VALUE_OUT_DTYPE];
-  return snapshot(values[VALUE_B], "B", count, &arguments->b) &&
-         snapshot_if_given(values[VALUE_C], "C", count, &arguments->c) &&
-         snapshot_if_given(values[VALUE_BIAS], "bias", count, &arguments->bias) &&
-         snapshot_if_given(values[VALUE_OUT], "out", count, &arguments->out) &&
-         parse_factor(values[VALUE_ALPHA], "alpha", count, &arguments->alpha) &&
-         parse_beta(values[VALUE_BETA], arguments) &&
-         arguments_parse_kernel(values[VALUE_KERNEL], &arguments->kernel) &&
-         (value_count == VALUE_COUNT || parse_flags(values, arguments));
-}
-
-void arguments_release(gemm_arguments *arguments) {
-  Py_XDECREF(arguments->a);
-  Py_XDECREF(arguments->b);
-  Py_XDECREF(arguments->c);
-  Py_XDECREF(arguments->bias);
-  Py_XDECREF(arguments->out);
-  Py_XDECREF(arguments->by_columns);
-  PyMem_Free(arguments->alpha.each);
-  PyMem_Free(arguments->beta.each);
 }

@@ -23,9 +23,8 @@ static bool parse_scale(PyObject *value, covey_attention_options *options) {
 /* The library counts the query's own place, which also turns -1 into its 0 for no limit. */
 static bool parse_reach(PyObject *pair, Py_ssize_t side, int64_t *reach) {
   PyObject *value = PyTuple_GetItem(pair, side);
-  if (!arguments_check_number(value, "Integral", "window", side, "an int")) return false;
-  const Py_ssize_t keys = PyNumber_AsSsize_t(value, NULL); /* It saturates. */
-  if (keys == -1 && PyErr_Occurred()) return false;
+  Py_ssize_t keys = 0;
+  if (!arguments_parse_integer(value, "window", side, &keys)) return false;
   *reach = keys >= COVEY_MAX_TOKENS ? 0 : keys + 1;
   if (keys >= -1) return true;
   PyErr_Format(PyExc_ValueError, "window[%zd] is %S; it must be 0 or more, or -1 for no limit",

@@ -71,7 +71,7 @@ static bool launch(const list_call *call) {
   if (!launch_begin(tensor_reader_gpu(reader), &site)) return false;
   const covey_status status = covey_attention(site.context, &call->shared.options, call->problems,
                                               call->count, site.stream);
-  return launch_end(&site, status) &&
+  return launch_end_of_lists(&site, status) &&
          (!call->out || reader->reads_arrays || torch_increment_version(call->out));
 }
 
@@ -168,7 +168,7 @@ static bool launch_backward(const backward_call *call) {
   const covey_status status =
       covey_attention_backward(site.context, &forward->shared.options, forward->problems,
                                call->gradients, count, site.stream);
-  return launch_end(&site, status);
+  return launch_end_of_lists(&site, status);
 }
 
 static PyObject *run_backward(const backward_call *call) {

@@ -7,7 +7,7 @@
 
 bool call_check(PyObject *const *values, Py_ssize_t value_count, tensor_use use, gemm_call *call) {
   *call = (gemm_call){.gpu = -1};
-  if (!arguments_parse(values, value_count, &call->arguments)) return false;
+  if (!gemm_arguments_parse(values, value_count, &call->arguments)) return false;
   if (call->arguments.count == 0) return true;
   call->problems = PyMem_Malloc((size_t)call->arguments.count * sizeof *call->problems);
   if (!call->problems) {
@@ -48,7 +48,7 @@ void call_release(gemm_call *call) {
   Py_XDECREF(call->outputs);
   PyMem_Free(call->problems);
   tensor_reader_close(&call->reader);
-  arguments_release(&call->arguments);
+  gemm_arguments_release(&call->arguments);
 }
 
 PyObject *list_of_names(const char *const *names, Py_ssize_t count) {

@@ -2,7 +2,7 @@
 #ifndef COVEY_PYTHON_CALL_H
 #define COVEY_PYTHON_CALL_H
 
-#include "arguments.h"
+#include "gemm_arguments.h"
 #include "tensors.h"
 
 typedef struct gemm_call {
@@ -15,7 +15,7 @@ typedef struct gemm_call {
   PyObject *outputs; /* A new list, of `out` or of new tensors. */
 } gemm_call;
 
-/* Both take the values of arguments_parse. Release after a failure too. */
+/* Both take the values of gemm_arguments_parse. Release after a failure too. */
 
 /* Applies the rule for shapes and dtypes. */
 bool call_check(PyObject *const *values, Py_ssize_t value_count, tensor_use use, gemm_call *call);

@@ -1,18 +1,15 @@
 #include "gemm.h"
 
 #include "call.h"
-#include "contexts.h"
+#include "launch.h"
 
 static PyObject *run(const gemm_call *call) {
   covey_stream stream = NULL;
   if (!torch_current_stream(call->gpu, &stream)) return NULL;
-
-  /* A GPU launch can block too, when the stream's queue is full. */
-  PyThreadState *thread = PyEval_SaveThread();
+  const launch_site site = launch_begin_at(call->context, stream);
   const covey_status status =
-      covey_gemm(call->context, &call->options, call->problems, call->arguments.count, stream);
-  PyEval_RestoreThread(thread);
-  if (!check_status(status)) return NULL;
+      covey_gemm(site.context, &call->options, call->problems, call->arguments.count, site.stream);
+  if (!launch_end_of_lists(&site, status)) return NULL;
 
   if (call->arguments.out && !call->reader.reads_arrays && !torch_increment_version(call->outputs))
     return NULL;
@@ -26,7 +23,8 @@ static PyObject *name_kernels(const gemm_call *call) {
   if (!names) return PyErr_NoMemory();
   const covey_status status =
       covey_gemm_explain(call->context, &call->options, call->problems, count, names);
-  PyObject *list = check_status(status) ? list_of_names(names, count) : NULL;
+  const bool ok = status == COVEY_OK || launch_refuse(status, true);
+  PyObject *list = ok ? list_of_names(names, count) : NULL;
   PyMem_Free((void *)names);
   return list;
 }

@@ -1,9 +1,9 @@
 /* covey._native: the table of functions, and the small ones. _native.pyi has their signatures. */
-#include "arguments.h"
 #include "attention.h"
 #include "contexts.h"
 #include "experts.h"
 #include "gemm.h"
+#include "gemm_arguments.h"
 #include "plan.h"
 #include "ragged.h"
 #include "table.h"

@@ -1,7 +1,7 @@
 #include "plan.h"
 
 #include "binding.h"
-#include "contexts.h"
+#include "launch.h"
 #include "threads.h"
 
 typedef struct plan_object {
@@ -65,10 +65,8 @@ static bool remember_stream(plan_object *self, covey_stream stream) {
 
 static bool launch(const plan_object *self, covey_stream stream) {
   if (!self->plan) return true;
-  PyThreadState *thread = PyEval_SaveThread();
-  const covey_status status = covey_plan_run(self->plan, stream);
-  PyEval_RestoreThread(thread);
-  return check_status(status);
+  const launch_site site = launch_begin_at(NULL, stream);
+  return launch_end_of_lists(&site, covey_plan_run(self->plan, site.stream));
 }
 
 /* ---- Rebinding ------------------------------------------------------------------------------- */
@@ -78,7 +76,7 @@ static const char *const keywords[BINDABLE_COUNT] = {
     [VALUE_BETA] = "beta", [VALUE_BIAS] = "bias", [VALUE_OUT] = "out"};
 
 static bool check_length(const plan_object *self, const char *name, PyObject *value) {
-  if (!PyList_Check(value) && !PyTuple_Check(value)) return true;
+  if (!is_list(value)) return true;
   const Py_ssize_t length = PySequence_Size(value);
   if (length == self->count) return true;
   PyErr_Format(PyExc_ValueError, "%s has length %zd, but the plan has %zd problems", name, length,
@@ -125,11 +123,10 @@ static bool check_device_stays(const plan_object *self, int gpu) {
 
 static bool rebind_problems(const plan_object *self, const gemm_call *call, covey_stream stream) {
   if (!self->plan) return true;
-  PyThreadState *thread = PyEval_SaveThread();
+  const launch_site site = launch_begin_at(call->context, stream);
   const covey_status status =
-      covey_plan_rebind(self->plan, call->problems, call->arguments.count, stream);
-  PyEval_RestoreThread(thread);
-  return check_status(status);
+      covey_plan_rebind(self->plan, call->problems, call->arguments.count, site.stream);
+  return launch_end_of_lists(&site, status);
 }
 
 /* On success `replaced` holds what the plan was bound to. On failure nothing has changed. */
@@ -268,11 +265,10 @@ static bool create(plan_object *self, const gemm_call *call, PyObject *const *va
     return false;
   if (self->count == 0) return true;
 
-  PyThreadState *thread = PyEval_SaveThread();
-  const covey_status status =
-      covey_plan_create(call->context, options, call->problems, self->count, stream, &self->plan);
-  PyEval_RestoreThread(thread);
-  return check_status(status);
+  const launch_site site = launch_begin_at(call->context, stream);
+  const covey_status status = covey_plan_create(site.context, options, call->problems, self->count,
+                                                site.stream, &self->plan);
+  return launch_end_of_lists(&site, status);
 }
 
 PyObject *python_plan(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {

@@ -2,7 +2,7 @@
 #ifndef COVEY_PYTHON_PROBLEMS_H
 #define COVEY_PYTHON_PROBLEMS_H
 
-#include "arguments.h"
+#include "gemm_arguments.h"
 #include "tensors.h"
 
 /* Fills the options and arguments->count problems. Without `out`, each d is left null. */

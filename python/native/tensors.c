@@ -32,18 +32,12 @@ static bool open_for_tensors(tensor_reader *reader) {
   return watcher || autocasting ? hand_over(reader) : torch_grad_enabled(&reader->grad_enabled);
 }
 
-static bool is_torch_imported(void) {
-  if (torch.exchange) return true;
-  PyObject *module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
-  return module && module != Py_None;
-}
-
 bool tensor_reader_open(tensor_reader *reader, tensor_use use, PyObject *first,
                         const char *first_name) {
   *reader = (tensor_reader){.use = use, .first_name = first_name};
   if (use == USE_IN_PLAN || use == USE_SHAPES) return open_for_tensors(reader);
   if (PyObject_CheckBuffer(first)) return open_for_arrays(reader);
-  if (is_torch_imported()) return open_for_tensors(reader);
+  if (torch_is_imported()) return open_for_tensors(reader);
   return refuse_type(first_name, NOT_IN_A_LIST, "a torch.Tensor or a numpy.ndarray", first);
 }
 

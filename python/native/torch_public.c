@@ -17,6 +17,12 @@ static bool find_exchange_table(PyObject *capsule, torch_public *found) {
   return true;
 }
 
+bool torch_is_imported(void) {
+  if (torch.exchange) return true;
+  PyObject *module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+  return module && module != Py_None;
+}
+
 bool torch_load(void) {
   if (torch.exchange) return true;
   torch_public found = {0};
@@ -27,8 +33,10 @@ bool torch_load(void) {
       {"PLAIN_TYPES", &plain_types},
       {"LIBRARY_PATH", &library_path},
       {"DTYPES", &found.dtypes},
+      {"LIST_TYPES", &found.list_types},
       {"BLIND_MODES", &found.blind_modes},
       {"in_memory", &found.in_memory},
+      {"example_of", &found.example_of},
       {"empty", &found.empty},
       {"empty_indices", &found.empty_indices},
       {"contiguous_copy", &found.contiguous_copy},

@@ -11,7 +11,7 @@
 typedef struct torch_public {
   const dlpack_exchange_table *exchange;
   PyObject *tensor_type, *parameter_type;
-  PyObject *dtypes, *blind_modes;
+  PyObject *dtypes, *list_types, *blind_modes, *example_of;
   PyObject *in_memory, *empty, *empty_indices, *contiguous_copy, *is_grad_enabled,
       *increment_version;
   PyObject *stream_object, *record_streams;
@@ -39,6 +39,9 @@ static inline saved_error error_save(void) {
 static inline void error_restore(saved_error saved) {
   PyErr_Restore(saved.type, saved.value, saved.traceback);
 }
+
+/* Whether anyone has imported torch. It needs no torch_load. */
+bool torch_is_imported(void);
 
 /* Imports torch, the first time. */
 bool torch_load(void);

@@ -40,9 +40,3 @@ covey_status covey_gemm_table(covey_context *context, const covey_gemm_options *
   COVEY_TRY(covey_check_aligned("table", table, _Alignof(covey_gemm_problem)));
   return context->backend->gemm_table(context, &call, count, count_type, stream);
 }
-
-covey_status covey_check_errors(covey_context *context, covey_stream stream) {
-  if (!context) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "context is null");
-  COVEY_TRY(context->backend->wait(context, stream));
-  return covey_status_of_report(atomic_exchange(context->error_flag, 0));
-}

@@ -11,7 +11,7 @@ covey_status covey_check_list(const covey_gemm_call *call);
  * is sound. */
 covey_status covey_check_overlaps(const covey_gemm_call *call);
 
-/* The status and message for what an error flag held. */
-covey_status covey_status_of_report(uint64_t report);
+/* "A", "B" and so on, or "" for a fault that is in no matrix. */
+const char *covey_faulty_matrix(int fault);
 
 #endif

@@ -111,7 +111,7 @@ def test_bad_numbers_change_nothing(device, options):
 
 def test_overlapping_outputs(device):
     Q, K, V = as_lists(**sound_call(device))
-    with pytest.raises(ValueError, match="problem 1"):
+    with pytest.raises(ValueError, match=r"^out\[1\] overlaps Q\[1\]"):
         covey.attention(Q, K, V, out=[torch.empty_like(Q[0]), Q[1]])
     with pytest.raises(ValueError, match="stride"):
         covey.varlen_attention(**sound_call(device), out=Q[0].new_empty(16).expand(5, 4, 16))
@@ -160,18 +160,18 @@ def test_bad_offsets(device, dtype, name, bad, clamped):
     call = dict(zip(NAMES, operands, strict=True)) | {name: ends(*bad, device=device)}
     if device == "cpu":
         out = torch.zeros_like(call["q"])
-        with pytest.raises(ValueError, match=r"offset|used_keys"):
+        with pytest.raises(ValueError, match=r"^(cu_q|cu_k|seqused_k)\["):
             covey.varlen_attention(**call, out=out)
         assert not out.any()
     else:
         results = varlen_on_dirty_memory(**call)
-        with pytest.raises(ValueError, match=r"offset|used_keys"):
+        with pytest.raises(ValueError, match=r"^(cu_q|cu_k|seqused_k)\["):
             covey.check_errors()
         sound = call | {name: ends(*clamped, device=device)}
         assert_packed(results, **sound)
         d_out = torch.randn_like(call["q"])
         gradients = packed_gradients(d_out, None, **call)
-        with pytest.raises(ValueError, match=r"offset|used_keys"):
+        with pytest.raises(ValueError, match=r"^(cu_q|cu_k|seqused_k)\["):
             covey.check_errors()
         assert_packed_gradients(gradients, d_out, None, **sound)
     covey.check_errors()

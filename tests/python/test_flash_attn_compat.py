@@ -12,6 +12,8 @@ from covey.compat import flash_attn_varlen_func
     [
         ((), {}),
         ((0.0, 0.3, True), {"scale": 0.3, "causal": True}),
+        ((0, None, 1, (-1, -1), 0, None, 1), {"causal": True}),
+        ((0, None, 0), {}),
         (
             (0.0, None, False, (3, 1), 2.0, None, True, False, None),
             {"window": (3, 1), "softcap": 2},

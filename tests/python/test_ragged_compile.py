@@ -73,7 +73,7 @@ def test_out(form, accumulate):
         ({"offs": [3, 7]}, TypeError, "offs must be a torch.Tensor"),
         ({"accumulate": True}, ValueError, "there is no out"),
         ({"out": torch.empty(1, 7, 3)}, ValueError, "out has shape"),
-        ({"offs": torch.tensor([3, 8])}, ValueError, "offset"),
+        ({"offs": torch.tensor([3, 8])}, ValueError, r"offs\[1\] is 8"),
     ],
 )
 def test_mistakes_are_named(change, kind, message):
@@ -113,5 +113,5 @@ def test_segment_matmul():
 
     x, w, offs, bias = trainable_operands("m")
     assert_trains_like_the_loop(whole(segments, dynamic=True), x, w, offs, bias)
-    with pytest.raises(ValueError, match="offset"):
+    with pytest.raises(ValueError, match=r"^offs\["):
         whole(covey.compat.segment_matmul)(x, torch.tensor([1, 3, 3, 7]), w)

@@ -78,7 +78,7 @@ def test_outputs_that_overlap(device):
     a, b, offs = ragged_operands("k", [3, 0, 4], 7, device=device)
     with pytest.raises(ValueError, match="stride"):
         covey.grouped_mm(a, b, offs, out=torch.empty_like(a).expand(3, 7, 7))
-    with pytest.raises(ValueError, match="overlaps A"):
+    with pytest.raises(ValueError, match=r"^out overlaps a:"):
         covey.grouped_mm(a, b.expand(3, 7, 7), offs, out=a)
 
 
@@ -130,11 +130,11 @@ def test_bad_offsets(device, form, bad, clamped):
     a, b, _ = ragged_operands(form, [8, 8, 8], 16, dtype=torch.bfloat16, device=device)
     offs = torch.tensor(bad, device=device)
     if device == "cpu":
-        with pytest.raises(ValueError, match="offset"):
+        with pytest.raises(ValueError, match=r"^offs\["):
             covey.grouped_mm(a, b, offs)
     else:
         d = grouped_mm_on_dirty_memory(a, b, offs)
-        with pytest.raises(ValueError, match="offset"):
+        with pytest.raises(ValueError, match=r"^offs\["):
             covey.check_errors()
         assert_ragged(d, a, b, ends(*clamped, device=device))
     covey.check_errors()

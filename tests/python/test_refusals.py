@@ -111,20 +111,20 @@ def test_first_bias_of_a_third_dtype(call):
     call.assert_refused(TypeError, "bias[1] has dtype torch.float32...torch.float16")
 
 
-@pytest.mark.parametrize(("name", "letter"), [("out", "D"), ("A", "A"), ("B", "B"), ("C", "C")])
-def test_output_starts_where_another_matrix_does(call, name, letter):
+@pytest.mark.parametrize("name", ["out", "A", "B", "C"])
+def test_output_starts_where_another_matrix_does(call, name):
     call.arguments["out"][2] = call.arguments[name][0][:8, :8]
-    call.assert_refused(ValueError, f"problem 2...{letter} of problem 0")
+    call.assert_refused(ValueError, f"out[2] overlaps {name}[0]")
 
 
 def test_output_is_c_transposed(call):
     call.arguments["out"][2] = call.arguments["C"][2].T
-    call.assert_refused(ValueError, "problem 2...different strides")
+    call.assert_refused(ValueError, "out[2] overlaps C[2]...different strides")
 
 
 def test_output_with_zero_stride(call):
     call.arguments["out"][2] = call.ones(1, 8).expand(8, 8)
-    call.assert_refused(ValueError, "problem 2...zero stride")
+    call.assert_refused(ValueError, "out[2] is 8 by 8...zero stride")
 
 
 @pytest.mark.parametrize("side", [2**20, 2**40])

@@ -43,7 +43,7 @@ def test_refusals(device, change, kind, message):
 def test_wrong_start_on_a_gpu_is_reported():
     x, w, _ = ragged_operands("m", [3, 4], device="cuda")
     y = segment_matmul(x, torch.tensor([1, 3, 7], device="cuda"), w)
-    with pytest.raises(ValueError, match="offset"):
+    with pytest.raises(ValueError, match=r"^offs\["):
         covey.check_errors()
     assert not y.any()
 

@@ -45,6 +45,14 @@ def test_zero_tensors(device):
         covey.gemm([ones], [ones], out=[zero[1:]])
 
 
+def test_an_inference_tensor_may_be_written_in_any_mode(device):
+    ones = torch.ones(4, 4, device=device)
+    with torch.inference_mode():
+        out = torch.zeros_like(ones)
+    covey.gemm([ones], [ones], out=[out])
+    assert_full(out, 4)
+
+
 def test_freed_storage(device):
     whole, ones = torch.ones(5, 4, device=device), torch.ones(4, 4, device=device)
     views = [whole[:4], whole[1:]]

@@ -11,8 +11,9 @@ from torch import Tensor
 
 import covey.ops  # noqa: F401
 from covey import _autocast, _native, _out, _rule, _torch
-from covey._autograd import differentiable
-from covey._call import Call, compute, is_eager, named_tensors, tensors_of
+from covey._call import is_eager
+from covey._gemm_autograd import differentiable
+from covey._gemm_call import Call, compute, named_tensors, tensors_of
 
 
 def gemm(
@@ -31,7 +32,7 @@ def gemm(
         list(C or ()),
         list(bias or ()),
         _for_each(alpha, len(A)),
-        _for_each(1.0 if beta is None else beta, len(A)) if C else [],
+        _for_each(1.0 if beta is None else beta, len(A)) if C else None,
         out_dtype,
         kernel,
     )
@@ -58,12 +59,12 @@ def gemm(
 
 def _for_each(factor: Any, count: int) -> list[float]:
     if isinstance(factor, (list, tuple)):
-        return [float(number) for number in factor]
-    return [float(factor)] * count
+        return [x if type(x) is float else _torch.as_float(x) for x in factor]
+    return [factor if type(factor) is float else _torch.as_float(factor)] * count
 
 
 def _is_list_of(value: Any, kinds: tuple[type, ...]) -> bool:
-    return isinstance(value, (list, tuple)) and all(isinstance(x, kinds) for x in value)
+    return isinstance(value, _torch.LIST_TYPES) and all(isinstance(x, kinds) for x in value)
 
 
 def _suits_the_operator(A: Any, B: Any, C: Any, alpha: Any, beta: Any, bias: Any, out: Any) -> bool:
@@ -75,7 +76,9 @@ def _suits_the_operator(A: Any, B: Any, C: Any, alpha: Any, beta: Any, bias: Any
         and all(x is None or _is_list_of(x, (Tensor, type(None))) for x in (C, bias))
         and all(_is_list_of(x, numbers) for x in factors)
         and all(
-            len(x) == len(A) for x in (B, C, alpha, beta, bias, out) if isinstance(x, (list, tuple))
+            len(x) == len(A)
+            for x in (B, C, alpha, beta, bias, out)
+            if isinstance(x, _torch.LIST_TYPES)
         )
         and (C is not None or all(number == 0 for number in factors[1]))
     )

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey import _gradients
-from covey._call import Call, compute, is_eager, tensors_of
+from covey import _gemm_gradients
+from covey._call import is_eager
+from covey._gemm_call import Call, compute, tensors_of
+from covey._gemm_gradients import Multiply
 
 
 def multiply(call: Call) -> list[Tensor]:
@@ -17,7 +19,7 @@ def multiply(call: Call) -> list[Tensor]:
     return torch.ops.covey.gemm.default(*call)  # type: ignore[no-any-return]
 
 
-def differentiable(call: Call, run: _gradients.Multiply) -> list[Tensor]:
+def differentiable(call: Call, run: Multiply) -> list[Tensor]:
     """`run(call)`, with a node in the graph if a tensor needs a gradient."""
     tensors = tensors_of(call)
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
@@ -29,11 +31,11 @@ def differentiable(call: Call, run: _gradients.Multiply) -> list[Tensor]:
 class Gemm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, call: Call, run: _gradients.Multiply, *_tensors: Tensor | None
+        ctx: Any, call: Call, run: Multiply, *_tensors: Tensor | None
     ) -> tuple[Tensor, ...]:
         D = run(call)
         needs = ctx.needs_input_grad[2:]
-        ctx.record, partners = _gradients.remember(call, needs, eager=run is compute)
+        ctx.record, partners = _gemm_gradients.remember(call, needs, eager=run is compute)
         ctx.save_for_backward(*partners)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*_constant(D, needs))
@@ -41,7 +43,7 @@ class Gemm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *dD: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *_gradients.gradients(ctx.record, ctx.saved_tensors, dD, multiply)
+        return None, None, *_gemm_gradients.gradients(ctx.record, ctx.saved_tensors, dD, multiply)
 
 
 # Function.apply first looks at each argument for torch.func's wrappers, in Python.

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from covey import _native
-from covey._call import Call, is_unseen
+from covey._call import is_unseen
 from covey._cast import cast
+from covey._gemm_call import Call
 
 T = TypeVar("T")
 Multiply = Callable[[Call], Sequence[Tensor]]
@@ -44,7 +45,7 @@ def remember(call: Call, needs: Sequence[bool], eager: bool) -> tuple[Record, li
         dtype,
         call.out_dtype not in (None, dtype),
         call.alpha,
-        call.beta[: len(call.C)],
+        call.beta[: len(call.C)] if call.beta else (),
         # A look at a traced tensor's strides would add guards.
         _by_columns(call.A) if eager and any(a_needs) else None,
         _by_columns(call.B) if eager and any(b_needs) else None,
@@ -130,7 +131,7 @@ def _products(
         values = _values(A, B, alpha, transpose, by_columns and _picked(by_columns, live))
         return _put(results, live, _native.compute(*values))
     A, B = ([x.t() for x in A], B) if is_dB else (A, [x.t() for x in B])
-    return _put(results, live, multiply(Call(A, B, [], [], alpha, [], None, None)))
+    return _put(results, live, multiply(Call(A, B, [], [], alpha, None, None, None)))
 
 
 def _values(
@@ -157,8 +158,13 @@ def _addend_gradients(record: Record, dD: Sequence[Any]) -> list[Tensor | None]:
         sums = _scaled(_grouped_sums(grads, shapes), factors)
     else:
         sums = [grad.sum_to_size(shape) for grad, shape in zip(grads, shapes, strict=True)]
-        sums = [x if factor == 1 else x * factor for x, factor in zip(sums, factors, strict=True)]
+        sums = [_times(x, factor) for x, factor in zip(sums, factors, strict=True)]
     return _put(results, live, sums)
+
+
+def _times(tensor: Tensor, factor: float) -> Tensor:
+    """Comparing a traced factor would add a guard."""
+    return tensor if isinstance(factor, float) and factor == 1 else tensor * factor
 
 
 def _scaled(tensors: list[Tensor], factors: list[float]) -> list[Tensor]:
