@@ -10,6 +10,7 @@ from covey import _native, _torch
 from covey._attention_call import Options, leading_values, named_members, named_packed
 from covey._experts_call import Stage, named_arguments
 from covey._gemm_call import Call, named_tensors
+from covey._inspection import check_kind, strided
 from covey._ragged_call import RaggedCall, named_operands
 
 _UNKNOWN_SIDE = -1
@@ -39,7 +40,7 @@ def _describe(tensor: Tensor) -> Description:
 
 def _check_each(named: Sequence[tuple[str, Any]]) -> None:
     for name, tensor in named:
-        _torch.check_kind(_torch.strided(tensor, name), name)
+        check_kind(strided(tensor, name), name)
         first_name, first = named[0]
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")

@@ -101,9 +101,9 @@ def _is_integer(value: object) -> bool:
 
 
 def _check_memory(tensor: torch.Tensor, name: str) -> None:
-    from covey import _torch
+    from covey._inspection import dense, refuse_freed
 
-    _torch.refuse_freed(_torch.dense(tensor, name), name)
+    refuse_freed(dense(tensor, name), name)
     if tensor.is_neg():
         raise ValueError(f"{name} is a negated view, whose memory does not hold its values")
 

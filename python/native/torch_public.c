@@ -35,7 +35,6 @@ bool torch_load(void) {
       {"DTYPES", &found.dtypes},
       {"LIST_TYPES", &found.list_types},
       {"BLIND_MODES", &found.blind_modes},
-      {"in_memory", &found.in_memory},
       {"example_of", &found.example_of},
       {"empty", &found.empty},
       {"empty_indices", &found.empty_indices},
@@ -52,7 +51,10 @@ bool torch_load(void) {
       {"AUTOCAST_KEYS", &autocast_keys},
       {0},
   };
-  if (!import_names("covey._torch", wanted) || !find_exchange_table(capsule, &found)) return false;
+  const wanted_name slow_path[] = {{"in_memory", &found.in_memory}, {0}};
+  if (!import_names("covey._torch", wanted) || !import_names("covey._inspection", slow_path) ||
+      !find_exchange_table(capsule, &found))
+    return false;
   found.watching_keys = PyLong_AsUnsignedLongLongMask(watching_keys);
   found.autocast_keys = PyLong_AsUnsignedLongLongMask(autocast_keys);
   if (!PyArg_UnpackTuple(plain_types, "PLAIN_TYPES", 2, 2, &found.tensor_type,

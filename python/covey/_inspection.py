@@ -1,0 +1,102 @@
+"""The slow path for an unusual tensor: finds one that the library can read, or says why not."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from covey._torch import DTYPES, PLAIN_TYPES
+
+_OFFSET_NAMES = ("offs", "cu_q", "cu_k", "seqused_k")
+_INTEGER_NAMES = (*_OFFSET_NAMES, "top_k_index")
+_unpack_dual: Callable[[torch.Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual
+
+
+def in_memory(
+    tensor: object, argument: str, index: int, in_plan: bool, may_hand_over: bool
+) -> torch.Tensor | None:
+    """Return `tensor`, or a copy if its memory differs from its values; or refuse it.
+
+    None hands the call over to Python, which may know what to do with it. A tensor that is in no
+    list has a negative index.
+    """
+    if may_hand_over and _needs_python(tensor):
+        return None
+    name = argument if index < 0 else f"{argument}[{index}]"
+    tensor = dense(tensor, name)
+    check_kind(tensor, name)
+    if not in_plan:
+        refuse_tangent(tensor, name)
+
+    is_zero = tensor._is_zerotensor()
+    if is_zero or tensor.is_neg():
+        kind = "an immutable zero tensor" if is_zero else "a negated view"
+        if argument == "out":
+            raise ValueError(f"{name} is {kind}, which covey cannot write")
+        if in_plan:
+            raise ValueError(f"{name} is {kind}, which a plan cannot read in place; clone it")
+        tensor = tensor.new_zeros(tensor.shape) if is_zero else tensor.resolve_neg()
+    refuse_freed(tensor, name)
+    return tensor.contiguous() if name in _OFFSET_NAMES else tensor
+
+
+def refuse_freed(tensor: torch.Tensor, name: str) -> None:
+    if tensor.numel() > 0 and tensor.untyped_storage().data_ptr() == 0:
+        raise ValueError(f"{name} has shape {list(tensor.shape)} but its storage holds no memory")
+
+
+def _needs_python(tensor: Any) -> bool:
+    return (
+        type(tensor) not in PLAIN_TYPES
+        or (tensor.requires_grad and torch.is_grad_enabled())
+        or tensor.is_meta
+        or tensor.is_sparse
+    )
+
+
+def strided(tensor: object, name: str) -> torch.Tensor:
+    """Return `tensor` if it is a tensor with a shape and strides."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        kind = "is nested" if tensor.is_nested else f"has layout {tensor.layout}"
+        raise TypeError(f"{name} {kind}; covey takes dense tensors")
+    return tensor
+
+
+def dense(tensor: object, name: str) -> torch.Tensor:
+    """Return `tensor` if it is a real, strided tensor on a device that covey runs on."""
+    tensor = strided(tensor, name)
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__}, whose __torch_dispatch__ this call would bypass"
+        )
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    if is_wrapped or torch._is_functional_tensor(tensor):
+        raise TypeError(
+            f"{name} is wrapped by a torch.func transform, which covey does not support"
+        )
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise ValueError(f"{name} is on {tensor.device}; covey runs on cpu and cuda")
+    return tensor
+
+
+def check_kind(tensor: torch.Tensor, name: str) -> None:
+    """Offsets and indices are integers, and offsets are vectors. All else is floating point."""
+    if name in _INTEGER_NAMES:
+        if tensor.dtype not in (torch.int32, torch.int64):
+            raise TypeError(
+                f"{name} has dtype {tensor.dtype}; it must be torch.int32 or torch.int64"
+            )
+        if tensor.ndim != 1 and name in _OFFSET_NAMES:
+            raise ValueError(f"{name} must be 1-D, not {tensor.ndim}-D")
+    elif tensor.dtype not in DTYPES:
+        raise TypeError(
+            f"{name} has dtype {tensor.dtype}; covey takes float16, bfloat16, float32 and float64"
+        )
+
+
+def refuse_tangent(tensor: torch.Tensor, name: str) -> None:
+    if _unpack_dual(tensor).tangent is not None:
+        raise ValueError(f"{name} has a forward-mode tangent, which covey does not propagate")
