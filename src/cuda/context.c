@@ -36,12 +36,7 @@ static covey_status wait(covey_context *base, covey_stream stream) {
   return covey_leave(&scope, synchronize(context->driver, stream));
 }
 
-static void destroy(covey_context *base) {
-  covey_cuda_context *context = (covey_cuda_context *)base;
-  if (!context->driver->is_inherited)
-    (void)context->driver->cuDevicePrimaryCtxRelease(context->device);
-  free(context);
-}
+static void destroy(covey_context *base) { free(base); }
 
 static covey_status find_device(covey_cuda_context *context, int32_t ordinal) {
   const covey_driver *driver = context->driver;
@@ -87,10 +82,20 @@ static covey_status make_blank_map(covey_cuda_context *context) {
   return COVEY_OK;
 }
 
-static covey_status equip(covey_cuda_context *context) {
-  COVEY_TRY(covey_load_kernels(context->driver, &context->kernels));
-  context->gpu.has_wide = covey_runs_hopper_code(&context->kernels);
-  COVEY_TRY(covey_pool_of(context->driver, context->device, context->primary, &context->pool));
+static covey_status read_environment(bool *only_general) {
+  const char *wanted = getenv("COVEY_GPU_KERNEL");
+  *only_general = wanted && *wanted;
+  if (!*only_general || strcmp(wanted, "general") == 0) return COVEY_OK;
+  return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                    "COVEY_GPU_KERNEL is \"%.64s\", but it must be \"general\" or empty", wanted);
+}
+
+static covey_status equip(covey_cuda_context *context, bool *made_pool) {
+  bool only_general = false;
+  COVEY_TRY(read_environment(&only_general));
+  COVEY_TRY(covey_load_kernels(context->driver, only_general, &context->kernels));
+  context->gpu.has_wide = context->kernels.has_hoppers;
+  COVEY_TRY(covey_pool_of(context->driver, context->primary, &context->pool, made_pool));
   COVEY_TRY(covey_pool_take_flag(context->pool, &context->base.error_flag));
   return context->gpu.has_wide ? make_blank_map(context) : COVEY_OK;
 }
@@ -102,9 +107,11 @@ static covey_status set_up(covey_cuda_context *context, int32_t ordinal) {
   COVEY_TRY(
       COVEY_CU(context->driver, cuDevicePrimaryCtxRetain, &context->primary, context->device));
   covey_scope scope;
+  bool made_pool = false;
   covey_status status = covey_enter_relaxed(context, &scope);
-  if (status == COVEY_OK) status = covey_leave(&scope, equip(context));
-  if (status != COVEY_OK) (void)context->driver->cuDevicePrimaryCtxRelease(context->device);
+  if (status == COVEY_OK) status = covey_leave(&scope, equip(context, &made_pool));
+  /* A pool holds on for good: the last release would reset the GPU under queued work and graphs. */
+  if (!made_pool) (void)context->driver->cuDevicePrimaryCtxRelease(context->device);
   return status;
 }
 

@@ -13,7 +13,7 @@ typedef struct covey_cuda_context {
   covey_context base;
   covey_driver *driver;
   CUdevice device;
-  CUcontext primary;
+  CUcontext primary; /* The pool keeps it alive. */
   covey_gpu_facts gpu;
   covey_kernels kernels;
   covey_pool *pool;

@@ -123,7 +123,7 @@ static covey_status load_general_backward(covey_driver *driver, int image, covey
                                                          [COVEY_QUERY_GRADIENT] = "GRADIENTS",
                                                          [COVEY_ROUNDING] = "ROUNDING"};
   for (covey_attention_pass pass = 0; pass < COVEY_PASS_COUNT; ++pass) {
-    if (variants[pass])
+    if (variants[pass] && (pass != COVEY_ROUNDING || covey_dtype_size(images[image].dtype) == 2))
       COVEY_TRY(load_attention(driver, image, pass, COVEY_GENERAL_ATTENTION, variants[pass], false,
                                kernels));
   }
@@ -152,9 +152,8 @@ static covey_status load_layer(covey_driver *driver, int image, covey_kernels *k
   return COVEY_OK;
 }
 
-/* The first image tells whether Hopper's own can be loaded. */
 static covey_status load_image(covey_driver *driver, int image, covey_kernels *kernels) {
-  const bool on_hopper = covey_runs_hopper_code(kernels);
+  const bool on_hopper = kernels->has_hoppers;
   switch (images[image].family) {
   case FAMILY_prepare:
     return load_kernel(driver, image, "covey_prepare", COVEY_SEGMENT, COVEY_PREPARE_SHARED_BYTES,
@@ -176,8 +175,11 @@ static covey_status load_image(covey_driver *driver, int image, covey_kernels *k
   }
 }
 
-covey_status covey_load_kernels(covey_driver *driver, covey_kernels *kernels) {
-  for (int image = 0; image < IMAGES; ++image) COVEY_TRY(load_image(driver, image, kernels));
+covey_status covey_load_kernels(covey_driver *driver, bool only_general, covey_kernels *kernels) {
+  /* The code that the driver picks for the first image decides, not the GPU. */
+  COVEY_TRY(load_image(driver, 0, kernels));
+  kernels->has_hoppers = kernels->prepare.starts_early && !only_general;
+  for (int image = 1; image < IMAGES; ++image) COVEY_TRY(load_image(driver, image, kernels));
   return COVEY_OK;
 }
 

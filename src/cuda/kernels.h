@@ -29,6 +29,7 @@ typedef struct covey_kernels {
   covey_kernel attention[COVEY_PASS_COUNT][COVEY_ATTENTION_KERNEL_COUNT][COVEY_F64 + 1][2];
   covey_kernel layer[COVEY_F64 + 1][COVEY_LAYER_KERNELS], gated[COVEY_BF16 + 1]; /* [dtype] */
   covey_kernel prepare, sort;
+  bool has_hoppers; /* The kernels that only Hopper can run. */
 } covey_kernels;
 
 static inline const covey_kernel *covey_product_kernel(const covey_kernels *kernels, bool wide,
@@ -36,13 +37,8 @@ static inline const covey_kernel *covey_product_kernel(const covey_kernels *kern
   return &kernels->products[wide][dtype][kind];
 }
 
-/* The code that the driver picked decides, not the GPU: all but Hopper run Ampere's. */
-static inline bool covey_runs_hopper_code(const covey_kernels *kernels) {
-  return kernels->prepare.starts_early;
-}
-
 /* The GPU's context must be current, from here on. */
-covey_status covey_load_kernels(covey_driver *driver, covey_kernels *kernels);
+covey_status covey_load_kernels(covey_driver *driver, bool only_general, covey_kernels *kernels);
 
 /* Each kernel has one parameter. All the bytes that it declares must be readable. */
 covey_status covey_launch_clusters(const covey_driver *driver, const covey_kernel *kernel,

@@ -27,32 +27,43 @@ static covey_status launch_all(const covey_cuda_context *context, covey_schedule
  * stay in the host's cache, and let the GPU start sooner. */
 enum { PIECE = 4096 };
 
-static covey_gemm_call piece_of(const covey_gemm_call *call, int64_t first) {
-  covey_gemm_call piece = *call;
-  piece.problems += first;
-  piece.count = covey_min(call->count - first, PIECE);
-  return piece;
+typedef struct pieces {
+  const covey_gemm_call *whole;
+  int64_t first; /* Of the current piece. */
+  covey_gemm_call current;
+} pieces;
+
+static const covey_gemm_call *cut_piece(pieces *p) {
+  p->current = *p->whole;
+  p->current.problems += p->first;
+  p->current.count = covey_min(p->whole->count - p->first, PIECE);
+  return &p->current;
 }
 
-/* Launches the whole list; or, given `kernels`, only names them. */
-static covey_status walk_list(const covey_cuda_context *context, const covey_gemm_call *call,
-                              CUstream stream, const char **kernels) {
+/* After success, release the schedule. */
+static covey_status schedule_first(covey_schedule *schedule, pieces *p,
+                                   const covey_cuda_context *context, const covey_gemm_call *call) {
+  p->whole = call;
+  p->first = 0;
+  return covey_schedule_list(schedule, cut_piece(p), context->gpu);
+}
+
+static bool schedule_next(covey_schedule *schedule, pieces *p) {
+  p->first += PIECE;
+  if (p->first >= p->whole->count) return false;
+  covey_schedule_more(schedule, cut_piece(p));
+  return true;
+}
+
+static covey_status launch_list(const covey_cuda_context *context, const covey_gemm_call *call,
+                                CUstream stream) {
   if (call->count == 0) return COVEY_OK;
-  covey_gemm_call piece = piece_of(call, 0);
+  pieces p;
   covey_schedule schedule;
-  COVEY_TRY(covey_schedule_list(&schedule, &piece, context->gpu));
+  COVEY_TRY(schedule_first(&schedule, &p, context, call));
   covey_status status = COVEY_OK;
-  for (int64_t first = 0; first < call->count && status == COVEY_OK; first += PIECE) {
-    if (first > 0) {
-      piece = piece_of(call, first);
-      covey_schedule_more(&schedule, &piece);
-    }
-    if (kernels) {
-      covey_name_kernels(&schedule, kernels + first);
-    } else {
-      status = launch_all(context, &schedule, stream);
-    }
-  }
+  do status = launch_all(context, &schedule, stream);
+  while (status == COVEY_OK && schedule_next(&schedule, &p));
   covey_schedule_release(&schedule);
   return status;
 }
@@ -62,10 +73,17 @@ covey_status covey_cuda_gemm(covey_context *base, const covey_gemm_call *call,
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_scope scope;
   COVEY_TRY(covey_enter(context, &scope));
-  return covey_leave(&scope, walk_list(context, call, stream, NULL));
+  return covey_leave(&scope, launch_list(context, call, stream));
 }
 
 covey_status covey_cuda_explain(const covey_context *base, const covey_gemm_call *call,
                                 const char **kernels) {
-  return walk_list((const covey_cuda_context *)base, call, NULL, kernels);
+  if (call->count == 0) return COVEY_OK;
+  pieces p;
+  covey_schedule schedule;
+  COVEY_TRY(schedule_first(&schedule, &p, (const covey_cuda_context *)base, call));
+  do covey_name_kernels(&schedule, kernels + p.first);
+  while (schedule_next(&schedule, &p));
+  covey_schedule_release(&schedule);
+  return COVEY_OK;
 }

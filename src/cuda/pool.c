@@ -8,33 +8,27 @@
 /* Small blocks are cut from slabs, since pinning memory takes about a millisecond a call. */
 enum { SMALLEST_CLASS = 11, SLAB_BYTES = 2 << 20, FLAG_PAGE_BYTES = 4096 };
 
-static covey_status find_or_add_pool(covey_driver *driver, CUdevice device, unsigned long long id,
-                                     covey_pool **pool) {
+static covey_status find_or_add_pool(covey_driver *driver, CUcontext primary, covey_pool **pool,
+                                     bool *is_new) {
+  unsigned long long id = 0;
+  COVEY_TRY(COVEY_CU(driver, cuCtxGetId, primary, &id));
   for (*pool = driver->pools; *pool; *pool = (*pool)->next) {
     if ((*pool)->context_id == id) return COVEY_OK;
   }
   *pool = malloc(sizeof **pool);
   if (!*pool) return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for a GPU's pool");
-  /* For good: the last release would reset the GPU's context under queued work and graphs. */
-  CUcontext primary = NULL;
-  const covey_status status = COVEY_CU(driver, cuDevicePrimaryCtxRetain, &primary, device);
-  if (status != COVEY_OK) {
-    free(*pool);
-    return status;
-  }
   **pool = (covey_pool){
       .next = driver->pools, .driver = driver, .context_id = id, .lock = PTHREAD_MUTEX_INITIALIZER};
   driver->pools = *pool;
+  *is_new = true;
   return COVEY_OK;
 }
 
-covey_status covey_pool_of(covey_driver *driver, CUdevice device, CUcontext context,
-                           covey_pool **pool) {
+covey_status covey_pool_of(covey_driver *driver, CUcontext primary, covey_pool **pool,
+                           bool *is_new) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-  unsigned long long id = 0;
-  COVEY_TRY(COVEY_CU(driver, cuCtxGetId, context, &id));
   (void)pthread_mutex_lock(&lock);
-  const covey_status status = find_or_add_pool(driver, device, id, pool);
+  const covey_status status = find_or_add_pool(driver, primary, pool, is_new);
   (void)pthread_mutex_unlock(&lock);
   return status;
 }

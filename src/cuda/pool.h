@@ -54,8 +54,8 @@ typedef struct covey_pool {
 } covey_pool;
 
 /* For all but covey_block_drop, the GPU's context must be current and the capture mode relaxed. */
-covey_status covey_pool_of(covey_driver *driver, CUdevice device, CUcontext context,
-                           covey_pool **pool);
+covey_status covey_pool_of(covey_driver *driver, CUcontext primary, covey_pool **pool,
+                           bool *is_new);
 
 /* A zeroed word that both host and device can write. It is never given back. */
 covey_status covey_pool_take_flag(covey_pool *pool, _Atomic uint64_t **flag);

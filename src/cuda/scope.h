@@ -11,13 +11,19 @@ typedef struct covey_scope {
   CUstreamCaptureMode mode;
 } covey_scope;
 
-/* Passes `status` on. An earlier failure's message is the one to keep. */
+/* For a clean-up call, which is made whatever `status` is. An earlier failure keeps its message. */
+static inline covey_status covey_first_failure(covey_status status, const covey_driver *driver,
+                                               const char *function, CUresult result) {
+  return status ? status : covey_driver_status(driver, function, result);
+}
+
+/* Passes `status` on. */
 static inline covey_status covey_leave(covey_scope *scope, covey_status status) {
   if (scope->relaxed) (void)scope->driver->cuThreadExchangeStreamCaptureMode(&scope->mode);
   if (!scope->pushed) return status;
   CUcontext popped = NULL;
   const CUresult result = scope->driver->cuCtxPopCurrent(&popped);
-  return status ? status : covey_driver_status(scope->driver, "cuCtxPopCurrent", result);
+  return covey_first_failure(status, scope->driver, "cuCtxPopCurrent", result);
 }
 
 /* The thread may have no current context, or another GPU's. */

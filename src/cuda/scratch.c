@@ -1,6 +1,7 @@
 #include "cuda/scratch.h"
 
 #include "base/error.h"
+#include "cuda/scope.h"
 
 covey_status covey_allocate_scratch(const covey_cuda_context *context, size_t bytes,
                                     CUstream stream, char **scratch) {
@@ -28,5 +29,5 @@ covey_status covey_release_scratch(const covey_cuda_context *context, char *scra
     return status;
   }
   const CUresult result = context->driver->cuMemFreeAsync((uintptr_t)scratch, stream);
-  return status ? status : covey_driver_status(context->driver, "cuMemFreeAsync", result);
+  return covey_first_failure(status, context->driver, "cuMemFreeAsync", result);
 }

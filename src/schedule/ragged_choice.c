@@ -45,9 +45,13 @@ static covey_group typical_group(const covey_ragged *r) {
   return (covey_group){0, 0, covey_ceil_div(r->offsets.limit, busy_groups(r))};
 }
 
+typedef struct tile_bound {
+  int64_t tiles, half_pairs;
+} tile_bound;
+
 /* Each group that is not empty can begin one more tile along the cut, and leave a pair half full.
  */
-static int64_t most_jobs(const covey_ragged *r) {
+static tile_bound bound_tiles(const covey_ragged *r) {
   const covey_sides sides = covey_group_sides(r, (covey_group){0, 0, r->offsets.limit});
   const covey_grid grid = covey_grid_of(r->shape, sides.m, sides.n);
   int64_t groups = covey_group_count(r), tiles = groups * grid.down * grid.across;
@@ -61,14 +65,18 @@ static int64_t most_jobs(const covey_ragged *r) {
     tiles = other_side * (groups + (r->offsets.limit + heads - groups) / side);
     may_be_odd = other_side % 2;
   }
-  if (!covey_is_wide(r->shape) || r->k_parts > 1) return tiles;
-  return (tiles + (may_be_odd ? groups : 0)) / COVEY_WIDE_CLUSTER;
+  return (tile_bound){tiles, may_be_odd ? groups : 0};
+}
+
+static int64_t most_jobs(const covey_ragged *r) {
+  const tile_bound most = bound_tiles(r);
+  if (!covey_is_wide(r->shape) || r->k_parts > 1) return most.tiles;
+  return (most.tiles + most.half_pairs) / COVEY_WIDE_CLUSTER;
 }
 
 static void split_k(covey_ragged *r, int64_t places) {
-  r->k_parts = 2; /* Any number above 1 makes each tile a job. */
-  r->k_parts =
-      covey_parts_for(most_jobs(r), places, covey_group_k(r, typical_group(r)) / LEAST_K_OF_PART);
+  r->k_parts = covey_parts_for(bound_tiles(r).tiles, places,
+                               covey_group_k(r, typical_group(r)) / LEAST_K_OF_PART);
 }
 
 static bool has_map(covey_operand operand, int64_t side, int64_t k, int64_t group_bytes) {

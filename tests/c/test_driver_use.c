@@ -1,4 +1,5 @@
 /* The CUDA host code leaves the driver as it found it, whichever call fails. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -11,8 +12,8 @@ static covey_status run(covey_context *context, const paper_list *list) {
 }
 
 /* The pool keeps the primary context for good, since queued work and graphs outlive contexts. */
-static void expect_balance(int contexts) {
-  CHECK_THAT(fake.retains == contexts + (fake.table.pools != NULL) && fake.depth == 0 &&
+static void expect_balance(void) {
+  CHECK_THAT(fake.retains == (fake.table.pools != NULL) && fake.depth == 0 &&
                  fake.capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL,
              "%d retains, %d contexts, capture mode %d; what failed: %s", fake.retains, fake.depth,
              fake.capture_mode, fake.failed ? fake.failed : "nothing");
@@ -34,7 +35,7 @@ static void an_absent_device_is_refused(void) {
   fake_reset(90, 132);
   CHECK(covey_cuda_context_create(&fake.table, FAKE_DEVICE_COUNT, &context) == COVEY_NO_DEVICE);
   CHECK(!context && strstr(covey_last_error(), "GPU 2"));
-  expect_balance(0);
+  expect_balance();
 }
 
 static void contexts_share_the_loaded_code(void) {
@@ -44,10 +45,10 @@ static void contexts_share_the_loaded_code(void) {
   int loaded = fake.libraries_loaded;
   covey_context *second = open_fake_gpu();
   CHECK(loaded > 0 && fake.libraries_loaded == loaded);
-  expect_balance(2);
+  expect_balance();
   covey_context_destroy(first);
   covey_context_destroy(second);
-  expect_balance(0);
+  expect_balance();
 }
 
 /* The fake checks that GPU 0's context is current at each launch. */
@@ -75,7 +76,7 @@ static void each_call_of_creation_fails(const paper_list *list) {
     }
     expect_failure(status);
     CHECK(context == NULL);
-    expect_balance(0);
+    expect_balance();
 
     fake.failed = NULL; /* Nothing half loaded spoils the next try. */
     context = open_fake_gpu();
@@ -91,15 +92,15 @@ static void each_call_of_a_product_fails(const paper_list *list) {
     fake.failed = NULL;
     fake.failing_call = fake.calls + call;
     covey_status status = run(context, list);
-    expect_balance(1);
+    expect_balance();
     if (!fake.failed) {
       CHECK(status == COVEY_OK && call > 8);
       break;
     }
     expect_failure(status);
   }
-  covey_context_destroy(context); /* Its release is the call that fails now. */
-  expect_balance(0);
+  covey_context_destroy(context);
+  expect_balance();
 }
 
 /* Stops at the first failure. Nothing has been uploaded when the last plan first runs. */
@@ -137,7 +138,7 @@ static void each_call_of_plans_and_tables_fails(const paper_list *list, CUresult
       expect_failure(status);
     else
       CHECK(status == COVEY_OK && call > 50);
-    expect_balance(1);
+    expect_balance();
     CHECK_THAT(fake.user_objects == 0 && fake.scratch_in_use == 0, "after %s failed", failed);
     if (!plan && fake.events == 0)
       CHECK_THAT(fake.device_allocations == 0, "after %s failed", failed);
@@ -153,7 +154,7 @@ static void each_call_of_plans_and_tables_fails(const paper_list *list, CUresult
     covey_plan_destroy(plan);
     covey_plan_destroy(again);
     covey_context_destroy(context);
-    expect_balance(0);
+    expect_balance();
     if (!failed) return;
   }
 }
@@ -185,6 +186,36 @@ static void ampere_refuses_a_hopper_kernel(paper_list list) {
   covey_context_destroy(context);
 }
 
+static int count_names(const covey_context *context, const char *prefix,
+                       const char *(*name_at)(const covey_context *, covey_dtype, int32_t)) {
+  int count = 0;
+  const char *name = NULL;
+  for (int32_t index = 0; (name = name_at(context, COVEY_F16, index)); index++)
+    count += strncmp(name, prefix, strlen(prefix)) == 0;
+  return count;
+}
+
+static void the_environment_can_rule_out_hoppers_kernels(const paper_list *list) {
+  fake_reset(90, 132);
+  setenv("COVEY_GPU_KERNEL", "", 1);
+  covey_context *earlier = open_fake_gpu(), *refused = NULL;
+  setenv("COVEY_GPU_KERNEL", "general", 1);
+  covey_context *general = open_fake_gpu();
+  setenv("COVEY_GPU_KERNEL", "wide", 1);
+  CHECK(covey_cuda_context_create(&fake.table, 0, &refused) == COVEY_INVALID_ARGUMENT);
+  CHECK(strstr(covey_last_error(), "COVEY_GPU_KERNEL is \"wide\""));
+  unsetenv("COVEY_GPU_KERNEL");
+
+  CHECK(count_names(earlier, "wide", covey_kernel_name) > 0);
+  CHECK(count_names(earlier, "hopper", covey_attention_kernel_name) > 0);
+  CHECK(count_names(general, "wide", covey_kernel_name) == 0);
+  CHECK(count_names(general, "hopper", covey_attention_kernel_name) == 0);
+  CHECK(run(general, list) == COVEY_OK && fake.launches > 0);
+  covey_context_destroy(earlier);
+  covey_context_destroy(general);
+  expect_balance();
+}
+
 int main(void) {
   paper_list list = paper_list_mixed(1200);
   an_absent_device_is_refused();
@@ -198,6 +229,7 @@ int main(void) {
   each_call_of_plans_and_tables_fails(&list, CUDA_ERROR_OUT_OF_MEMORY);
   a_refusal_reaches_no_driver(&list);
   ampere_refuses_a_hopper_kernel(list);
+  the_environment_can_rule_out_hoppers_kernels(&list);
   paper_list_free(&list);
   return check_summary();
 }

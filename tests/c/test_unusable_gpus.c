@@ -102,10 +102,10 @@ static CUresult fork_while_starting(unsigned flags) {
   return fake_cuInit(flags);
 }
 
-/* Its second caller holds the lock on the list of pools. */
-static CUresult fork_while_retaining(CUcontext *primary, CUdevice gpu) {
+/* Its caller holds the lock on the list of pools. */
+static CUresult fork_while_finding_a_pool(CUcontext primary, unsigned long long *id) {
   check_in_child(be_refused_a_context);
-  return fake_cuDevicePrimaryCtxRetain(primary, gpu);
+  return fake_cuCtxGetId(primary, id);
 }
 
 static void get_a_context(void) { covey_context_destroy(open_fake_gpu()); }
@@ -114,7 +114,7 @@ static void forked_children(void) {
   fake_reset(90, 132);
   check_in_child(get_a_context);
   fake.table.cuInit = fork_while_starting;
-  fake.table.cuDevicePrimaryCtxRetain = fork_while_retaining;
+  fake.table.cuCtxGetId = fork_while_finding_a_pool;
   context = open_fake_gpu();
   REQUIRE_OK(covey_plan_create(context, &list.options, list.problems, list.count, NULL, &plan));
 
