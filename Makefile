@@ -16,7 +16,7 @@ pytest = COVEY_BUILD_DIR=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/pyth
   $(tools)/python -m pytest -q
 c_sources = $(shell find include src python tests examples bench -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
 
-.PHONY: demo test test-aarch64 test-cpu test-newest-torch test-gpu test-gpu-ptx test-gpu-memcheck
+.PHONY: demo test test-aarch64 test-cpu test-newest-torch test-gpu test-gpu-soak test-gpu-sanitizers
 .PHONY: test-wheel build lint format bench-build bench clean
 .NOTPARALLEL:
 
@@ -56,22 +56,16 @@ test-wheel: $(VENV)/dev.installed
 test-cpu:
 	tests/run_on_cpu.sh $(BUILD) $(python) $(ARGS)
 
+on_gpu = $(python) tests/gpu/$(1).py $(BUILD) --jobs $(JOBS) $(if $(LOGS),--logs $(LOGS)) $(ARGS)
+MODES ?= native
 test-gpu:
-	tests/run_on_gpu.sh $(BUILD) $(python)
+	$(call on_gpu,suite) --modes $(MODES)
 
-# Ampere's code on any GPU: the driver compiles the PTX, which takes a while.
-test-gpu-ptx:
-	COVEY_REQUIRE_GPU=1 CUDA_FORCE_PTX_JIT=1 $(BUILD)/tests/test_random --backend cuda $(ARGS)
-	COVEY_REQUIRE_GPU=1 CUDA_FORCE_PTX_JIT=1 $(BUILD)/tests/test_ragged_random --backend cuda $(ARGS)
-	COVEY_REQUIRE_GPU=1 CUDA_FORCE_PTX_JIT=1 $(BUILD)/tests/test_attention_random --backend cuda $(ARGS)
-	COVEY_REQUIRE_GPU=1 CUDA_FORCE_PTX_JIT=1 $(BUILD)/tests/test_experts_random --backend cuda $(ARGS)
+test-gpu-soak:
+	$(call on_gpu,soak)
 
-memcheck = COVEY_REQUIRE_GPU=1 compute-sanitizer --error-exitcode 1
-test-gpu-memcheck:
-	$(memcheck) $(BUILD)/tests/test_random --backend cuda --memcheck $(ARGS)
-	$(memcheck) $(BUILD)/tests/test_ragged_random --backend cuda --memcheck $(ARGS)
-	$(memcheck) $(BUILD)/tests/test_attention_random --backend cuda --memcheck $(ARGS)
-	$(memcheck) $(BUILD)/tests/test_experts_random --backend cuda --memcheck $(ARGS)
+test-gpu-sanitizers:
+	$(call on_gpu,sanitizers)
 
 bench:
 	PYTHONPATH=$(BUILD)/python $(python) -m bench $(ARGS)

@@ -90,14 +90,23 @@ static unsigned scales_of(const series *s, const kernel_reach *reach) {
   return is_fast ? SCALE_GPU | SCALE_FAST : SCALE_GPU;
 }
 
+static int64_t busy_members(const attention_call *call) {
+  int64_t busy = 0;
+  for (const attention *a = call->members; a < call->members + call->member_count; a++)
+    busy += a->queries > 0 && a->keys > 0 && a->heads > 0;
+  return busy;
+}
+
 static void run_case(series *s, attention_call *call) {
+  static const char *const kinds[PASS_COUNT] = {"attention forward", "attention backward"};
   static const char *const paths[PASS_COUNT][FORM_COUNT] = {{"list", "packed"},
                                                             {"d_list", "d_packed"}};
   char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES];
   const char *kernel = attention_explain(call);
   attention_describe(call, description);
   if (series_begin(s, kernel, paths[call->pass][call->form], call->key_parts, description))
-    series_end(s, attention_try(call, verdict) ? NULL : verdict);
+    series_end(s, kinds[call->pass], busy_members(call),
+               attention_try(call, verdict) ? NULL : verdict);
 }
 
 static void run_suites(series *s, const kernel_reach *reach, attention_pass pass,

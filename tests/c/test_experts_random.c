@@ -53,6 +53,11 @@ static scale scale_of(const series *s) {
   return facts_of(s->sums->dtype)->size == 2 ? SCALE_WIDE : SCALE_GPU;
 }
 
+static const char *kind_of(layer_function function) {
+  if (function == CALL_ROUTE) return "routing";
+  return function < CALL_DOWN_BACKWARD ? "expert layer forward" : "expert layer backward";
+}
+
 static void run_case(series *s, const layer_shape *shape, layer_function function) {
   rng r;
   s->pass = function < CALL_DOWN_BACKWARD ? "forward" : "backward";
@@ -62,7 +67,7 @@ static void run_case(series *s, const layer_shape *shape, layer_function functio
   char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES];
   experts_describe(&call, description);
   if (series_begin(s, experts_path(&call), shape->name, 1, description))
-    series_end(s, experts_try(&call, verdict) ? NULL : verdict);
+    series_end(s, kind_of(function), 1, experts_try(&call, verdict) ? NULL : verdict);
   experts_free(&call);
 }
 

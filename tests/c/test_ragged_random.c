@@ -51,6 +51,13 @@ static unsigned scales_of(const series *s) {
   return facts_of(s->sums->dtype)->size == 2 && !is_general ? SCALE_GPU | SCALE_WIDE : SCALE_GPU;
 }
 
+static int64_t busy_groups(const ragged_call *call) {
+  int64_t busy = 0;
+  for (const product *p = call->pieces.products; p < call->pieces.products + call->groups; p++)
+    busy += p->m > 0 && p->n > 0 && p->k > 0;
+  return busy;
+}
+
 static void run_case(series *s, const ragged_shape *shape, covey_cut cut) {
   rng r;
   if (!series_next(s, cut_names[cut], shape->name, &r)) return;
@@ -60,7 +67,8 @@ static void run_case(series *s, const ragged_shape *shape, covey_cut cut) {
   ragged_explain(&call);
   ragged_describe(&call, description);
   if (series_begin(s, call.kernel, cut_names[cut], call.k_parts, description))
-    series_end(s, ragged_try(&call, verdict) ? NULL : verdict);
+    series_end(s, "ragged product", busy_groups(&call),
+               ragged_try(&call, verdict) ? NULL : verdict);
   ragged_free(&call);
 }
 

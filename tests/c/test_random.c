@@ -5,6 +5,7 @@
 
 #include "gemm/draw.h"
 #include "gemm/run.h"
+#include "support/census.h"
 #include "support/check.h"
 #include "support/series.h"
 
@@ -31,7 +32,9 @@ static bool try_gemm(arena *memory, rng *r, const list_shape *shape, const preci
   gemm_list list = gemm_list_draw(memory, r, shape, sums->dtype, kernel);
   list.options.allow_tf32 = sums->allow_tf32;
   bool right = gemm_list_try_source(&list, source_name);
-  *taken += kernel ? gemm_list_share(&list, kernel) : list.count - gemm_list_share(&list, "none");
+  int64_t with_output = list.count - gemm_list_share(&list, "none");
+  census_count(source_name ? source_name : "list, plan and table", with_output, right);
+  *taken += kernel ? gemm_list_share(&list, kernel) : with_output;
   gemm_list_free(&list);
   return right;
 }
@@ -118,6 +121,7 @@ static void test_all_kernels(const void *argument, progress *state) {
     }
   }
   if (job == 0) give_up("no kernel and dtype match the arguments");
+  census_print();
   printf("%" PRId64 " of %" PRId64 " runs failed\n", state->failures, job);
   arena_free(&memory);
   device_close(&on);

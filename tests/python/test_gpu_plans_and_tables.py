@@ -53,6 +53,7 @@ def test_plan_runs_on_a_stream_other_than_its_busy_makers():
     assert_exact_products(plan.run(), A, B)
 
 
+@pytest.mark.alone
 def test_rounds_of_create_run_rebind_and_destroy_do_not_grow_memory():
     A, B = operands(SIZES, torch.float16, "cuda")
     streams = [torch.cuda.Stream() for _ in range(2)]

@@ -38,6 +38,7 @@ def test_warm_call_is_one_launch_a_family_and_nothing_else(sizes, tmp_path):
     assert_exact_products(covey.gemm(A, B), A, B)
 
 
+@pytest.mark.alone
 @each_list
 def test_memory_beyond_the_outputs(sizes):
     A, B = operands(sizes, torch.float16, "cuda")

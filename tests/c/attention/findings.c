@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "support/census.h"
+
 static int64_t least(int64_t x, int64_t y) { return x < y ? x : y; }
 static int64_t most(int64_t x, int64_t y) { return x > y ? x : y; }
 
@@ -14,6 +16,7 @@ findings findings_of_row(int64_t token, int64_t head) {
 
 void findings_judge(findings *row, int64_t dim, double got, double expected, double tolerance) {
   if (fabs(got - expected) <= tolerance || got == expected) return;
+  census_count_wrong_element();
   if (row->rows == 0) {
     row->rows = 1;
     row->dim = row->first_dim = row->last_dim = dim;

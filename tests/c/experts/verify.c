@@ -4,16 +4,18 @@
 
 #include "experts/reference.h"
 #include "experts/scratch.h"
+#include "support/census.h"
 
 static void verify_integers(const experts_call *call, layer_role role, const int32_t *expected,
                             FILE *report) {
   const matrix *x = &call->arrays[role].first;
   if (x->cols == 0) return;
   const int32_t *got = (const void *)(call->memory->after + matrix_offset(x, call->memory, 0, 0));
-  for (int64_t j = 0; j < x->cols; j++) {
+  for (int64_t j = 0, wrong = 0; j < x->cols; j++) {
     if (got[j] == expected[j]) continue;
+    census_count_wrong_element();
+    if (wrong++) continue;
     fprintf(report, "%s[%" PRId64 "] is %d, not %d; ", role_names[role], j, got[j], expected[j]);
-    break;
   }
   matrix_undo(x, call->memory, 0, 0, x->cols);
 }
@@ -42,6 +44,7 @@ static void verify_reals(const experts_call *call, layer_role role, grid expecte
       double got = element_load(x.dtype, memory->after + matrix_offset(&x, memory, i, j));
       bounded right = bounded_round(x.dtype, grid_row(expected, row)[j]);
       if (is_right(role, got, right)) continue;
+      census_count_wrong_element();
       last_row = row;
       if (j < least_column) least_column = j;
       if (j > most_column) most_column = j;

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "support/census.h"
 #include "support/check.h"
 #include "support/parallel.h"
 
@@ -20,6 +21,7 @@ typedef struct findings {
 } findings;
 
 static void note(findings *found, wrong_element wrong) {
+  census_count_wrong_element();
   if (found->count == 0 || wrong.row < found->first_row) found->first_row = wrong.row;
   if (found->count == 0 || wrong.col < found->first_col) found->first_col = wrong.col;
   if (wrong.row > found->last_row) found->last_row = wrong.row;

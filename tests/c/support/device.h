@@ -2,6 +2,7 @@
 #ifndef TESTS_DEVICE_H
 #define TESTS_DEVICE_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
 #include "covey.h"
@@ -24,6 +25,7 @@ struct device {
   covey_context *context;
   covey_stream stream;
   const device_memory *memory;
+  bool may_be_slow; /* Then a long wait is not taken for a hang. */
 };
 
 /* "cpu" or "cuda". Skips the test if there is no such device. */

@@ -4,7 +4,7 @@
 #include "support/check.h"
 #include "support/cuda.h"
 
-/* A test's kernels take milliseconds, even under a sanitizer; a deadlocked one never ends. */
+/* A test's kernels take milliseconds, unless a tool slows them; a deadlocked one never ends. */
 enum { HANG_SECONDS = 10 };
 
 static void *cuda_allocate(size_t bytes) {
@@ -28,7 +28,7 @@ static const char *cuda_wait(const device *on) {
     cudaError_t error = cudaStreamQuery(on->stream);
     if (error == cudaSuccess) return NULL;
     if (error != cudaErrorNotReady) return cudaGetErrorString(error);
-    if (time(NULL) > deadline) return "a kernel hangs";
+    if (!on->may_be_slow && time(NULL) > deadline) return "a kernel hangs";
     sched_yield();
   }
 }

@@ -4,6 +4,8 @@
 #include <inttypes.h>
 #include <sys/mman.h>
 
+#include "support/census.h"
+
 /* The cases that took one path through the library. */
 typedef struct path {
   char kernel[40], variant[24];
@@ -73,7 +75,8 @@ bool series_begin(series *s, const char *kernel, const char *variant, int32_t pa
   return true;
 }
 
-void series_end(series *s, const char *verdict) {
+void series_end(series *s, const char *kind, int64_t problems, const char *verdict) {
+  census_count(kind, problems, !verdict);
   if (verdict) {
     printf("FAIL %s => %s\n", s->state->doing, verdict);
     s->path->failed++;
@@ -106,6 +109,7 @@ static void test_all_kernels(const void *argument, progress *state) {
     } while (s.kernel);
   }
   if (s.job == 0) give_up("no case matches the arguments");
+  census_print();
   printf("%" PRId64 " of %" PRId64 " cases failed\n", state->failures, s.job);
   arena_free(&memory);
   device_close(&on);

@@ -44,8 +44,8 @@ bool series_next(series *s, const char *variant, const char *shape, rng *r);
 bool series_begin(series *s, const char *kernel, const char *variant, int32_t parts,
                   const char *description);
 
-/* The verdict is null for a case that passed. */
-void series_end(series *s, const char *verdict);
+/* The verdict is null for a case that passed. The census gets its kind and its problems. */
+void series_end(series *s, const char *kind, int64_t problems, const char *verdict);
 
 /* Reads a random tester's command line, on which `variant` and `shape` go by these two names. Gives
  * up with the usage if it is wrong. */
