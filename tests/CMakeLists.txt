@@ -29,6 +29,7 @@ add_library(test_support STATIC
   c/ragged/draw.c
   c/ragged/layer.c
   c/support/arena.c
+  c/support/census.c
   c/support/check.c
   c/support/device.c
   c/support/matrix.c
@@ -92,13 +93,17 @@ if(COVEY_HAS_CUDA)
     c/without_gpu/lender.c
     c/without_gpu/watch.c)
   list(APPEND host_tests launches driver_use plan_blocks table_scratch ragged_launches
-    attention_launches attention_scratch experts_launches unusable_gpus)
+    attention_launches attention_scratch experts_launches unusable_gpus every_kernel)
 endif()
 foreach(name IN LISTS host_tests)
   add_executable(test_${name} c/test_${name}.c)
   target_link_libraries(test_${name} PRIVATE test_without_gpu)
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
+
+if(COVEY_HAS_CUDA)
+  target_sources(test_every_kernel PRIVATE c/support/tour.c)
+endif()
 
 # The CPU back end's kernels, threads and memory, partly from the inside.
 foreach(name cpu_kernels cpu_scratch cpu_shapes cpu_threads)
