@@ -127,7 +127,7 @@ static void check_draws(arena *memory, covey_dtype dtype, const char *kernel) {
 static device open_gpu(int capability) {
   fake_reset(capability, 132);
   fake.on_launch = on_launch;
-  return (device){COVEY_BACKEND_CUDA, open_fake_gpu(), STREAM, &host_memory};
+  return (device){COVEY_BACKEND_CUDA, open_fake_gpu(), STREAM, &host_memory, false};
 }
 
 static void calls_only_launch(int capability) {

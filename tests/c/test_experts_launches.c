@@ -60,7 +60,7 @@ static device open_gpu(int capability, bool lends) {
   lender = (lender_state){0};
   covey_context *context = open_fake_gpu();
   if (lends) context->allocator = lender_for(STREAM);
-  return (device){COVEY_BACKEND_CUDA, context, STREAM, &host_memory};
+  return (device){COVEY_BACKEND_CUDA, context, STREAM, &host_memory, false};
 }
 
 static void calls_only_launch(int capability, bool lends) {
