@@ -11,6 +11,8 @@
 /* A larger size is garbage, and following it would read far past the struct. */
 enum { LARGEST_OPTIONS = 1024 };
 
+enum { LARGEST_RECORD = sizeof(covey_attention_problem) };
+
 covey_status covey_read_sized(const void *given, void *ours, size_t our_size, size_t first_size,
                               const char *name, const char *type_name) {
   if (!given) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is null", name);
@@ -49,6 +51,10 @@ covey_status covey_check_counted(const char *name, const void *address, const ch
                                  int64_t count) {
   if (count < 0)
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is negative: %" PRId64, count_name, count);
+  if (count > INT64_MAX / LARGEST_RECORD) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                      "%s is %" PRId64 ", which overflows the address space", count_name, count);
+  }
   if (count == 0 || address) return COVEY_OK;
   return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is null but %s is %" PRId64, name, count_name,
                     count);

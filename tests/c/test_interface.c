@@ -162,6 +162,12 @@ static void null_means_what_the_header_says(void) {
   CHECK(covey_attention_kernel_name(context, COVEY_F32, 0) != NULL);
   CHECK(covey_attention_kernel_name(context, COVEY_F32, -1) == NULL);
   CHECK(covey_attention_kernel_name(context, COVEY_DTYPE_DEFAULT, 0) == NULL);
+  const covey_gemm_options gemm = {.size = sizeof gemm, .dtype = COVEY_F32};
+  const covey_attention_options attention = {.size = sizeof attention, .dtype = COVEY_F32};
+  FAILS(covey_gemm(context, &gemm, &(covey_gemm_problem){0}, INT64_MAX / 100, NULL),
+        COVEY_INVALID_ARGUMENT, "count", "overflows");
+  FAILS(covey_attention(context, &attention, &(covey_attention_problem){0}, INT64_MAX, NULL),
+        COVEY_INVALID_ARGUMENT, "count", "overflows");
   covey_context_destroy(context);
   CHECK(covey_attention_kernel_name(NULL, COVEY_F32, 0) == NULL);
   CHECK(covey_kernel_name(NULL, COVEY_F32, 0) == NULL);
