@@ -151,15 +151,18 @@ covey_ragged covey_choose_ragged(const covey_ragged_call *call, covey_gpu_facts 
   covey_ragged r = oriented(call);
   const covey_dtype dtype = call->options.dtypes.in;
   const covey_shape forced = covey_shape_named(call->options.kernel);
-  const covey_product p = covey_group_product(&r, typical_group(&r), covey_dtype_size(dtype));
+  const covey_group group = typical_group(&r);
+  const int64_t m = r.cut == COVEY_CUT_M ? group.end : r.whole.m;
+  const int64_t n = r.cut == COVEY_CUT_N ? group.end : r.whole.n;
+  const int64_t k = covey_group_k(&r, group);
   const bool wants_wide = forced == COVEY_SHAPE_COUNT
-                              ? padded(p.m) * padded(p.n) * padded(p.k) >= WIDE_VOLUME
+                              ? padded(m) * padded(n) * padded(k) >= WIDE_VOLUME
                               : covey_is_wide(forced);
   if (wants_wide && covey_has_shape(gpu, dtype, COVEY_WIDE_128X256) && fits_wide(&r)) {
     choose_wide(&r, gpu, forced);
   } else {
     covey_survey survey = {.gpu = gpu, .dtype = dtype, .forced = forced};
-    const covey_traits typical = {p.m, p.n, p.k, false, covey_needs_large_fields(&r.whole)};
+    const covey_traits typical = {m, n, k, false, covey_needs_large_fields(&r.whole)};
     choose_general(&r, &survey, &typical);
   }
   return r;
