@@ -60,8 +60,8 @@ static covey_status upload(const covey_driver *driver, const binding *b, CUstrea
   if (status == COVEY_OK) {
     b->block->state = COVEY_UPLOADING;
   } else {
-    ++b->block
-          ->holders; /* Nothing will tell when the copy is over, so the block is never reused. */
+    /* Nothing will tell when the copy is over. A launch that never ends keeps it from reuse. */
+    ++b->block->launched;
   }
   return status;
 }
