@@ -18,6 +18,7 @@ c_sources = $(shell find include src python tests examples bench -regex '.*\.\(c
 
 .PHONY: demo test test-aarch64 test-cpu test-newest-torch test-gpu test-gpu-soak test-gpu-sanitizers
 .PHONY: test-wheel build lint format bench-build bench clean
+.PHONY: test-sanitizers
 .NOTPARALLEL:
 
 demo: $(VENV)/build.installed
@@ -39,6 +40,10 @@ test-aarch64: $(VENV)/build.installed
 	$(compile)
 	$(tools)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS) \
 	  --exclude-regex 'cpu_threads$(if $(SKIP),|$(SKIP))'
+
+# The C tests and a short run of the fuzzer, with clang's sanitizers and the kernels of `build`.
+test-sanitizers: build
+	tests/run_sanitizers.sh $(BUILD) $(tools) $(JOBS)
 
 # The same built extension under another torch, in a virtual environment of its own.
 NEWEST_TORCH ?= torch==2.16.0
@@ -90,7 +95,7 @@ format: $(VENV)/dev.installed
 	$(tools)/ruff format
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-aarch64
+	rm -rf $(BUILD) $(BUILD)-aarch64 $(BUILD)-sanitizers
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

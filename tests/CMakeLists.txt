@@ -1,4 +1,6 @@
 add_library(test_support STATIC
+  c/any/call.c
+  c/any/workload.c
   c/attention/call.c
   c/attention/describe.c
   c/attention/draw.c
@@ -113,6 +115,34 @@ foreach(name cpu_kernels cpu_scratch cpu_shapes cpu_threads)
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
 target_link_options(test_cpu_scratch PRIVATE LINKER:--wrap=aligned_alloc,--wrap=free)
+
+# On a copy of the library whose memory and threads come from c/any/heap.c.
+set(counted ${CMAKE_CURRENT_BINARY_DIR}/libcovey_counted.a)
+set(renames malloc calloc aligned_alloc free pthread_create)
+list(TRANSFORM renames REPLACE ".+" "--redefine-sym=\\0=heap_\\0")
+add_custom_command(OUTPUT ${counted} DEPENDS covey_static VERBATIM
+  COMMAND ${CMAKE_OBJCOPY} ${renames} $<TARGET_FILE:covey_static> ${counted})
+add_library(test_heap OBJECT c/any/heap.c ${counted})
+target_link_libraries(test_heap PUBLIC $<LINK_LIBRARY:WHOLE_ARCHIVE,${counted}> test_without_gpu)
+set(counting_tests out_of_memory scaling)
+if(COVEY_HAS_CUDA)
+  list(APPEND counting_tests gpu_out_of_memory)
+endif()
+foreach(name IN LISTS counting_tests)
+  add_executable(test_${name} c/test_${name}.c)
+  target_link_libraries(test_${name} PRIVATE test_heap)
+  add_test(NAME ${name} COMMAND test_${name})
+endforeach()
+
+# Every build compiles the fuzzer; only one with libFuzzer's instrumentation links it.
+add_library(fuzz_target OBJECT fuzz/attentions.c fuzz/draw.c fuzz/layer.c fuzz/main.c fuzz/products.c)
+target_link_libraries(fuzz_target PUBLIC test_without_gpu)
+if(CMAKE_C_FLAGS MATCHES "fuzzer-no-link")
+  add_executable(fuzz)
+  target_link_libraries(fuzz PRIVATE fuzz_target -fsanitize=fuzzer)
+  add_test(NAME fuzz COMMAND fuzz -seed=1 -runs=25000 -max_len=512 -len_control=0
+    -verbosity=0 -print_funcs=0)
+endif()
 
 # The header and the library, as a user's build meets them.
 add_executable(test_interface c/test_interface.c)

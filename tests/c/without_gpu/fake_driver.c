@@ -230,7 +230,8 @@ CUresult fake_cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function
   fake_kernel *kernel = (fake_kernel *)function;
   if (!kernel) give_up("a kernel is launched that was never loaded");
   CHECK(!extra && kernel->parameter_bytes <= MOST_PARAMETER_BYTES);
-  CHECK(config->gridDimX > 0 && config->gridDimY == 1 && config->gridDimZ == 1);
+  CHECK(config->gridDimX > 0 && config->gridDimX <= INT32_MAX);
+  CHECK(config->gridDimY == 1 && config->gridDimZ == 1);
   CHECK(config->blockDimX * config->blockDimY * config->blockDimZ == (unsigned)kernel->threads);
   CHECK(config->sharedMemBytes <= (unsigned)kernel->allowed_shared_bytes);
 

@@ -62,6 +62,7 @@ typedef struct fake_state {
   int launches, libraries_loaded, retains, pushes;
   int copies, queries, waits, synchronisations;
   int allocations; /* Ever made, of memory, events and pools. */
+  int64_t allocated_bytes;
   int device_allocations, events, user_objects, scratch_in_use; /* Not yet given back. */
   CUstream scratch_stream;
   fake_queue streams[FAKE_STREAMS];
@@ -76,6 +77,9 @@ extern fake_state fake;
 
 /* A new process on a machine with such GPUs, whose thread has no current context. */
 void fake_reset(int capability, int multiprocessors);
+
+/* Frees the host memory that the library keeps until the process ends, as a reset does. */
+void fake_free_pools(void (*release_memory)(void *memory));
 
 CUcontext fake_primary_context(int device);
 

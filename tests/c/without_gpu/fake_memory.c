@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cuda/pool.h"
 #include "support/check.h"
 #include "without_gpu/fake_calls.h"
 
@@ -33,7 +34,26 @@ static void release(const void *start, fake_memory_kind kind) {
   free(found);
 }
 
+static void free_blocks(covey_block *block, void (*release_block)(void *)) {
+  for (covey_block *next; block; block = next) {
+    next = block->next;
+    release_block(block);
+  }
+}
+
+void fake_free_pools(void (*release_memory)(void *memory)) {
+  while (fake.table.pools) {
+    covey_pool *pool = fake.table.pools;
+    fake.table.pools = pool->next;
+    free_blocks(pool->dropped, release_memory);
+    for (size_t size = 0; size < sizeof pool->spare / sizeof *pool->spare; size++)
+      free_blocks(pool->spare[size].first, release_memory);
+    release_memory(pool);
+  }
+}
+
 void fake_free_all(void) {
+  fake_free_pools(free);
   while (newest) release(newest->start, newest->kind);
 }
 
@@ -48,6 +68,7 @@ size_t fake_room_at(const void *address, fake_memory_kind kind) {
 static void *allocate_slowly(size_t bytes, fake_memory_kind kind) {
   fake_require_relaxed_mode();
   fake.allocations++;
+  fake.allocated_bytes += (int64_t)bytes;
   return fake_allocate(bytes, kind);
 }
 

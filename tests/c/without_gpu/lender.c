@@ -24,3 +24,19 @@ covey_allocator lender_for(covey_stream stream) {
   lender.stream = stream;
   return (covey_allocator){lend, take_back, &lender};
 }
+
+static void *lend_on_paper(void *user, size_t bytes, covey_stream stream) {
+  CHECK(!stream && bytes > 0 && bytes < UINT64_C(1) << 50);
+  lender.loans++;
+  lender.bytes += bytes;
+  return user;
+}
+
+static void take_back_on_paper(void *user, void *memory, covey_stream stream) {
+  CHECK(!stream && memory == user && lender.loans-- > 0);
+}
+
+covey_allocator paper_lender(void) {
+  lender = (lender_state){0};
+  return (covey_allocator){lend_on_paper, take_back_on_paper, (void *)(UINT64_C(1) << 52)};
+}

@@ -19,4 +19,8 @@ extern lender_state lender;
 /* It lends for this stream alone. */
 covey_allocator lender_for(covey_stream stream);
 
+/* It lends any amount, at an address that points at nothing. It counts the loans that are out, and
+ * adds up all their bytes. */
+covey_allocator paper_lender(void);
+
 #endif

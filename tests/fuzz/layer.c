@@ -1,0 +1,117 @@
+/* Routings and expert layers. */
+#include "draw.h"
+
+static void fill_choices(drawing *d, const covey_choices *c, int bytes) {
+  if (d->too_large || !c->index.data || (uintptr_t)c->index.data % (uintptr_t)bytes) return;
+  for (int64_t token = 0; c->top_k > 0 && token < c->tokens; token++) {
+    for (int64_t j = 0; j < c->top_k; j++) {
+      const int64_t at = token * c->index.row_stride + j * c->index.col_stride;
+      store_index(c->index.data, c->type, at, draw_is_wild(d) ? draw_wild(d) : draw_below(d, 10));
+    }
+  }
+}
+
+static covey_choices draw_choices(drawing *d) {
+  covey_choices c = {.type = (covey_index_type)draw_enumerator(d, 2)};
+  const int bytes = c.type == COVEY_INT64 ? 8 : 4;
+  c.tokens = draw_size(d, COVEY_MAX_CHOICES);
+  c.top_k = draw_size(d, COVEY_MAX_CHOICES);
+  c.experts = draw_size(d, COVEY_MAX_EXPERTS);
+  c.reserved = draw_is_wild(d);
+  add_work(d, c.tokens, 1, 1);
+  add_work(d, c.experts, 1, 1);
+  c.index = draw_input(d, bytes, c.tokens, c.top_k);
+  fill_choices(d, &c, bytes);
+  return c;
+}
+
+static int32_t *draw_dense_output(drawing *d, int64_t length) {
+  if (draw_is_wild(d)) return (int32_t *)(uintptr_t)draw_below(d, 2);
+  add_work(d, length, 1, 1);
+  const size_t bytes = d->too_large || length < 0 ? 0 : (size_t)length * sizeof(int32_t);
+  return any_call_allocate(&d->call, bytes, true);
+}
+
+static void draw_route(drawing *d) {
+  covey_route_problem p = {.choices = draw_choices(d)};
+  p.offsets = draw_dense_output(d, p.choices.experts);
+  p.order = draw_dense_output(d, product_of(p.choices.tokens, p.choices.top_k));
+  p.rows = draw_dense_output(d, product_of(p.choices.tokens, p.choices.top_k));
+  d->call.problems = draw_sized(d, &p, sizeof p);
+}
+
+static covey_stack_output draw_stack(drawing *d, role use, int bytes, int64_t experts, int64_t rows,
+                                     int64_t cols) {
+  const drawn_array array = draw_array(d, use, bytes, experts, rows, cols);
+  return (covey_stack_output){array.data, array.strides[0], array.strides[1], array.strides[2]};
+}
+
+static covey_stack_input draw_weights(drawing *d, int bytes, int64_t experts, int64_t rows,
+                                      int64_t cols) {
+  const covey_stack_output s = draw_stack(d, READ, bytes, experts, rows, cols);
+  return (covey_stack_input){s.data, s.expert_stride, s.row_stride, s.col_stride};
+}
+
+static covey_experts_options draw_options(drawing *d) {
+  covey_experts_options o = {.dtype = (covey_dtype)(1U + (unsigned)draw_enumerator(d, 4))};
+  o.weights_dtype = (covey_dtype)draw_enumerator(d, 5);
+  o.activation = (covey_activation)draw_enumerator(d, 5);
+  o.gating = (covey_gating)draw_enumerator(d, 3);
+  o.allow_tf32 = draw_enumerator(d, 2);
+  d->call.options = draw_sized(d, &o, sizeof o);
+  return o;
+}
+
+/* What the function does not name stays null. */
+static void draw_experts(drawing *d, operation which) {
+  const covey_experts_options o = draw_options(d);
+  covey_experts_problem p = {.choices = draw_choices(d)};
+  covey_experts_gradients g = {0};
+  const int64_t h = p.hidden_size = draw_size(d, COVEY_MAX_LAYER_SIDE);
+  p.width = draw_size(d, COVEY_MAX_LAYER_SIDE);
+  const int64_t tokens = p.choices.tokens, top_k = p.choices.top_k, e = p.choices.experts;
+  const int64_t rows = product_of(tokens, top_k);
+  const int64_t both = product_of(p.width, o.gating == COVEY_GATE_NONE ? 1 : 2);
+  const int bytes = size_of_dtype(o.dtype);
+  const int weight_bytes = size_of_dtype(o.weights_dtype ? o.weights_dtype : o.dtype);
+  const int left_out = draw_below(d, 64);
+  add_work(d, rows, h, 1 + both / 16);
+  add_work(d, rows, both, 1);
+
+  if (which == ANY_EXPERTS || which == ANY_UP || which == ANY_UP_BACKWARD) {
+    p.hidden = draw_input(d, bytes, tokens, h);
+    p.gate_up = draw_weights(d, bytes, e, both, h);
+    if (!(left_out & 1)) p.gate_up_bias = draw_input(d, bytes, e, both);
+  }
+  if (which == ANY_EXPERTS || which == ANY_DOWN || which == ANY_DOWN_BACKWARD) {
+    p.weights = draw_input(d, weight_bytes, tokens, top_k);
+    p.down = draw_weights(d, bytes, e, h, p.width);
+    if (!(left_out & 2)) p.down_bias = draw_input(d, bytes, e, h);
+  }
+  if (which == ANY_UP || which == ANY_DOWN || which == ANY_DOWN_BACKWARD)
+    p.projected = draw_output(d, which == ANY_UP ? WRITTEN : READ, bytes, rows, both);
+  if (which == ANY_EXPERTS || which == ANY_DOWN) p.out = draw_output(d, WRITTEN, bytes, tokens, h);
+  if (which == ANY_DOWN_BACKWARD) {
+    g.d_out = draw_input(d, bytes, tokens, h);
+    if (!(left_out & 4)) g.d_weights = draw_output(d, WRITTEN, weight_bytes, tokens, top_k);
+    if (!(left_out & 8)) g.d_down = draw_stack(d, WRITTEN, bytes, e, h, p.width);
+    if (!(left_out & 16)) g.d_down_bias = draw_output(d, WRITTEN, bytes, e, h);
+    if (!(left_out & 32)) g.d_projected = draw_output(d, WRITTEN, bytes, rows, both);
+  }
+  if (which == ANY_UP_BACKWARD) {
+    g.d_projected = draw_output(d, READ, bytes, rows, both);
+    if (!(left_out & 4)) g.d_hidden = draw_output(d, WRITTEN, bytes, tokens, h);
+    if (!(left_out & 8)) g.d_gate_up = draw_stack(d, WRITTEN, bytes, e, both, h);
+    if (!(left_out & 16)) g.d_gate_up_bias = draw_output(d, WRITTEN, bytes, e, both);
+  }
+  d->call.problems = draw_sized(d, &p, sizeof p);
+  d->call.gradients = draw_sized(d, &g, sizeof g);
+}
+
+void draw_layer(drawing *d) {
+  if (d->call.operation == ANY_ROUTE) {
+    draw_route(d);
+  } else {
+    draw_experts(d, d->call.operation);
+  }
+}

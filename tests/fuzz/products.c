@@ -1,0 +1,103 @@
+/* Lists, plans, tables and ragged products. */
+#include "draw.h"
+
+typedef struct element_sizes {
+  int in, out, bias;
+} element_sizes;
+
+static element_sizes draw_options(drawing *d) {
+  covey_gemm_options o = {.dtype = (covey_dtype)(1U + (unsigned)draw_enumerator(d, 4))};
+  if (draw_below(d, 4) == 3) o.out_dtype = (covey_dtype)draw_enumerator(d, 5);
+  if (draw_below(d, 4) == 3) o.bias_dtype = (covey_dtype)draw_enumerator(d, 5);
+  o.allow_tf32 = draw_enumerator(d, 2);
+  o.kernel = draw_kernel(d, covey_kernel_name, o.dtype);
+  d->call.options = draw_sized(d, &o, sizeof o);
+  const covey_dtype out = o.out_dtype ? o.out_dtype : o.dtype;
+  return (element_sizes){size_of_dtype(o.dtype), size_of_dtype(out),
+                         size_of_dtype(o.bias_dtype ? o.bias_dtype : out)};
+}
+
+static void draw_sides(drawing *d, covey_gemm_problem *p) {
+  p->m = draw_size(d, COVEY_MAX_EXTENT);
+  p->n = draw_size(d, COVEY_MAX_EXTENT);
+  p->k = draw_size(d, COVEY_MAX_EXTENT);
+}
+
+/* A matrix that the groups share out has no group stride. */
+static covey_input draw_stack(drawing *d, role use, int bytes, int64_t groups, bool is_cut,
+                              int64_t rows, int64_t cols, int64_t *group_stride) {
+  const drawn_array array = draw_array(d, use, bytes, is_cut ? 1 : groups, rows, cols);
+  *group_stride = is_cut && !draw_is_wild(d) ? 0 : array.strides[0];
+  return (covey_input){array.data, array.strides[1], array.strides[2]};
+}
+
+static void draw_matrices(drawing *d, element_sizes bytes, covey_ragged_problem *r) {
+  covey_gemm_problem *p = &r->whole;
+  covey_group_strides *s = &r->group_strides;
+  const bool m = r->cut == COVEY_CUT_M, n = r->cut == COVEY_CUT_N, k = r->cut == COVEY_CUT_K;
+  add_work(d, p->m, p->n, p->k / 16);
+  p->alpha = draw_scalar(d);
+  p->a = draw_stack(d, READ, bytes.in, r->groups, m || k, p->m, p->k, &s->a);
+  p->b = draw_stack(d, READ, bytes.in, r->groups, n || k, p->k, p->n, &s->b);
+  const covey_input out = draw_stack(d, WRITTEN, bytes.out, r->groups, m || n, p->m, p->n, &s->d);
+  p->d = (covey_output){(void *)out.data, out.row_stride, out.col_stride};
+  const int addends = draw_below(d, 8);
+  if (addends & 1)
+    p->bias = draw_stack(d, READ, bytes.bias, r->groups, false, p->m, p->n, &s->bias);
+  if (addends & 2) p->c = draw_stack(d, READ, bytes.out, r->groups, m || n, p->m, p->n, &s->c);
+  if (addends & 4) p->c = out, s->c = s->d;
+  if (addends & 6) p->beta = draw_scalar(d);
+  if (draw_is_wild(d)) p->reserved[draw_below(d, 4)] = 1;
+}
+
+static void draw_ragged(drawing *d, element_sizes bytes) {
+  covey_ragged_problem r = {.cut = (covey_cut)draw_enumerator(d, 4)};
+  r.groups = draw_size(d, COVEY_MAX_EXTENT);
+  draw_sides(d, &r.whole);
+  draw_matrices(d, bytes, &r);
+  if (r.cut != COVEY_CUT_NONE || draw_is_wild(d)) {
+    const int64_t sides[] = {0, r.whole.m, r.whole.n, r.whole.k};
+    const covey_indices offsets = draw_offsets(d, r.groups, sides[r.cut & 3]);
+    r.offsets = offsets.data;
+    r.offset_type = offsets.type;
+  }
+  d->call.problems = draw_sized(d, &r, sizeof r);
+}
+
+/* With the sides of `like`, if there is one. */
+static const covey_gemm_problem *draw_list(drawing *d, element_sizes bytes, int64_t length,
+                                           const covey_gemm_problem *like) {
+  if (draw_is_wild(d)) return NULL;
+  covey_gemm_problem *list = any_call_allocate(&d->call, (size_t)length * sizeof *list, false);
+  const uint8_t *start = d->next;
+  for (int64_t index = 0; index < length; index++) {
+    rewind_for_member(d, start, index);
+    covey_ragged_problem one = {.groups = 1};
+    if (like && !draw_is_wild(d)) {
+      one.whole = (covey_gemm_problem){like[index].m, like[index].n, .k = like[index].k};
+    } else {
+      draw_sides(d, &one.whole);
+    }
+    draw_matrices(d, bytes, &one);
+    list[index] = one.whole;
+  }
+  return list;
+}
+
+void draw_products(drawing *d) {
+  any_call *call = &d->call;
+  const element_sizes bytes = draw_options(d);
+  if (call->operation == ANY_RAGGED) {
+    draw_ragged(d, bytes);
+    return;
+  }
+  const int64_t length = draw_count(d);
+  call->problems = draw_list(d, bytes, length, NULL);
+  if (call->operation == ANY_PLAN) call->rebound = draw_list(d, bytes, length, call->problems);
+  if (call->operation == ANY_TABLE) {
+    d->must_fail = false; /* Bad records are skipped. */
+    if (draw_below(d, 2)) call->table_count = draw_offsets(d, 1, length);
+    if (d->for_gpu && draw_below(d, 2)) call->count = draw_size(d, COVEY_MAX_RESIDENT_PROBLEMS);
+  }
+  d->must_fail |= call->count < 0 || call->count > COVEY_MAX_RESIDENT_PROBLEMS;
+}
