@@ -86,7 +86,7 @@ drawn_array draw_array(drawing *d, role use, int element_bytes, int64_t outer, i
                        int64_t cols) {
   const int64_t lengths[] = {outer, rows, cols};
   const bool is_empty = outer <= 0 || rows <= 0 || cols <= 0;
-  drawn_array array;
+  drawn_array array = {0};
   draw_strides(d, lengths, array.strides);
   add_work(d, outer, rows, cols);
   double before = 0, after = is_empty ? 0 : element_bytes;

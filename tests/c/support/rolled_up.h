@@ -3,3 +3,6 @@
 #pragma GCC system_header
 #define always_inline unused
 #define _Pragma(text)
+
+/* The loader would pick among a function's clones before ThreadSanitizer has started. */
+#define target_clones(...) unused
