@@ -45,7 +45,7 @@ typedef struct covey_step {
 /* What a back end can do in place of several steps and products. */
 typedef enum covey_fusion {
   COVEY_COMPOSED,   /* Nothing. */
-  COVEY_FUSED_GATE, /* The first product and the activation, from `gathered` into `activated`. */
+  COVEY_FUSED_GATE, /* The gather, the first product and the activation, into `activated`. */
   COVEY_FEW_TOKENS  /* The whole layer, with no routing: each choice reads its weights itself. */
 } covey_fusion;
 
@@ -54,8 +54,7 @@ typedef struct covey_fused_layer {
   covey_dtype dtype, weights_dtype;
   covey_gate gate;
   covey_experts_problem problem;
-  const int32_t *offsets;
-  covey_input gathered;
+  const int32_t *offsets, *order;
   covey_output activated;
 } covey_fused_layer;
 

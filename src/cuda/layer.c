@@ -90,17 +90,20 @@ static covey_status run_gated(const covey_cuda_context *context, const covey_fus
   const int64_t width = layer->problem.width;
   covey_gated_launch launch = {.ragged = {.product = covey_choose_gated(layer, context->gpu),
                                           .error_flag = (uint64_t *)context->base.error_flag},
-                               .gate = layer->gate};
+                               .gate = layer->gate,
+                               .hidden = layer->problem.hidden.data,
+                               .order = layer->order,
+                               .top_k = (uint32_t)layer->problem.choices.top_k,
+                               .token_pitch =
+                                   (uint32_t)(layer->problem.hidden.row_stride / COVEY_TMA_STEP)};
   const covey_ragged *r = &launch.ragged.product;
   const covey_product *p = &r->whole;
-  const covey_map_layout tokens = {.length = p->k, .lines = p->m, .pitch = p->a.pitch};
   const covey_map_layout activated = {.length = width, .lines = p->m, .pitch = p->d.row_stride};
   const covey_pairs_layout weights = {.length = p->k,
                                       .pairs = width,
                                       .pitch = p->b.pitch * covey_gate_col(layer->gate.gating, 1),
                                       .partner_stride =
                                           p->b.pitch * covey_up_col(layer->gate.gating, 0, width)};
-  COVEY_TRY(covey_encode_clipping_map(driver, p->a.data, tokens, launch.ragged.a_map));
   COVEY_TRY(covey_encode_pairs_map(driver, p->b.data, weights, r->offsets.count, r->strides.b,
                                    launch.ragged.b_map));
   COVEY_TRY(covey_encode_strip_map(driver, p->d.data, activated, launch.ragged.d_map));

@@ -51,6 +51,8 @@ DEVICE void multiply(f32 *sums, const Pass &pass) {
     const Box *boxes = shared.stages[ring.stage()];
     const int end = IS_THIN ? min(k + BOX * pass.packing.steps, pass.k) : k + 1;
     wait(&shared.full[ring.stage()], ring.phase());
+    /* Gathered tokens came through the generic proxy, and wgmma reads through the async one. */
+    if constexpr (Source::IS_GATED) ptx::fence_proxy_async(ptx::space_shared);
 #pragma unroll 1
     do {
       wgmma_panels<Element, N, A_K_MAJOR, B_K_MAJOR>(sums, shared_address(boxes[pass.group]),
@@ -184,13 +186,14 @@ DEVICE void run_wide(const Source &source) {
     if (threadIdx.x / 32 == 1) source.prefetch();
   }
   if (threadIdx.x == 0) {
+    constexpr int LOADERS = Source::IS_GATED ? 1 + 64 : 1; /* The producer, and two warps. */
     for (int stage = 0; stage < STAGES; ++stage) {
-      ptx::mbarrier_init(&shared.full[stage], 1);
+      ptx::mbarrier_init(&shared.full[stage], LOADERS);
       if (Source::IS_RAGGED) ptx::mbarrier_init(&shared.untrimmed[stage], 1);
       ptx::mbarrier_init(&shared.empty[stage], COVEY_WIDE_CLUSTER * CONSUMER_WARPS);
     }
     ptx::mbarrier_init(&shared.posted, 1);
-    ptx::mbarrier_init(&shared.taken, 1);
+    ptx::mbarrier_init(&shared.taken, LOADERS);
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
   /* Neither block may signal the other's barriers before they exist. */
@@ -202,7 +205,11 @@ DEVICE void run_wide(const Source &source) {
     shrink_registers<PRODUCER_REGISTERS<Source>>();
     if (warp == 0 && elect_one_lane()) produce(source, shared);
     if (warp == 1 && (Source::IS_RAGGED || elect_one_lane())) schedule(source, shared);
-    if (warp == 2 && source.trims_k()) trim(shared);
+    if constexpr (Source::IS_GATED) {
+      if (warp >= 2) source.load_tokens(shared, warp - 2);
+    } else {
+      if (warp == 2 && source.trims_k()) trim(shared);
+    }
   } else {
     grow_registers<CONSUMER_REGISTERS<Source>>();
     if constexpr (!Source::IS_RAGGED) source.open();

@@ -81,7 +81,8 @@ DEVICE void produce(const Source &source, Shared &shared) {
     if (tiles == 0) source.begin();
 
     /* A block without a tile loads nothing, but keeps step so that the barriers stay in phase. */
-    const uint32_t bytes = (box_count(input.a.length) + box_count(input.b.length)) * BOX_BYTES;
+    const int b_boxes = Source::IS_GATED ? 0 : box_count(input.b.length);
+    const uint32_t bytes = (box_count(input.a.length) + b_boxes) * BOX_BYTES;
     const Packing packing = packing_of<Source>(input);
     for (int k = 0; k < input.k; ++ring.count) {
       const int steps = packing.steps == 1 ? 1 : min(packing.steps, box_count(input.k - k));
@@ -92,7 +93,8 @@ DEVICE void produce(const Source &source, Shared &shared) {
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, k += BOX, boxes += packing.step_boxes) {
         load_boxes<RANK + Source::IS_GATED, A_BOXES>(boxes, input.a, k, landed);
-        load_boxes<RANK, B_BOXES>(boxes + packing.a_boxes, input.b, k, landed);
+        if constexpr (!Source::IS_GATED)
+          load_boxes<RANK, B_BOXES>(boxes + packing.a_boxes, input.b, k, landed);
       }
     }
   }

@@ -68,7 +68,7 @@ static covey_fused_layer fused_layer_of(const covey_layer *layer) {
                              .gate = {options->activation, options->gating},
                              .problem = layer->call.problem,
                              .offsets = layer->route.offsets,
-                             .gathered = covey_input_of(layer->tokens),
+                             .order = layer->route.order,
                              .activated = layer->activated};
 }
 
@@ -84,7 +84,7 @@ static covey_status run_fused(const covey_layer *layer, covey_fusion fusion) {
 }
 
 static covey_status run_with_fused_gate(const covey_layer *layer) {
-  COVEY_TRY(gather(layer));
+  COVEY_TRY(covey_route_layer(layer));
   COVEY_TRY(run_fused(layer, COVEY_FUSED_GATE));
   return project_and_combine(layer, layer->activated);
 }

@@ -44,10 +44,14 @@ COVEY_INLINE int covey_warps_of_sum(int64_t top_k) {
   return (int)covey_min(top_k, COVEY_STEP_WARPS);
 }
 
-/* The product's n counts both gate and up columns, and D has half as many. */
+/* The product's n counts both gate and up columns, and D has half as many. Its A has no memory
+ * and no map: row r is the token of choice order[r]. */
 typedef struct covey_gated_launch {
   covey_ragged_launch ragged;
   covey_gate gate;
+  const void *hidden;
+  const int32_t *order;
+  uint32_t top_k, token_pitch; /* The pitch counts runs. */
 } covey_gated_launch;
 
 #endif

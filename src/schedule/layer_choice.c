@@ -65,7 +65,7 @@ static bool has_few_tokens(const covey_fused_layer *layer) {
          covey_has_aligned_rows(p->hidden, layer->dtype);
 }
 
-/* The pitches stand in for those of the scratch, whose rows always suit TMA. */
+/* The pitches stand in for ones that suit TMA, as the scratch's always do. */
 covey_ragged covey_choose_gated(const covey_fused_layer *layer, covey_gpu_facts gpu) {
   const covey_experts_problem *p = &layer->problem;
   const int64_t rows = covey_choice_count(&p->choices), size = covey_dtype_size(layer->dtype);
@@ -75,7 +75,7 @@ covey_ragged covey_choose_gated(const covey_fused_layer *layer, covey_gpu_facts 
       .whole = {.m = rows,
                 .n = 2 * p->width,
                 .k = p->hidden_size,
-                .a = {layer->gathered.data, COVEY_MAX_LAYER_SIDE, 1},
+                .a = {NULL, COVEY_MAX_LAYER_SIDE, 1},
                 .b = {p->gate_up.data, p->gate_up.col_stride, p->gate_up.row_stride},
                 .bias = {p->gate_up_bias.data, 0, p->gate_up_bias.col_stride},
                 .d = {layer->activated.data, 2 * COVEY_MAX_LAYER_SIDE, 1},
@@ -83,11 +83,20 @@ covey_ragged covey_choose_gated(const covey_fused_layer *layer, covey_gpu_facts 
       .strides = {.b = is_stacked ? p->gate_up.expert_stride * size : 0,
                   .bias = is_stacked && has_bias ? p->gate_up_bias.row_stride * size : 0},
       .offsets = {layer->offsets, p->choices.experts, rows, COVEY_INT32},
-      .cut = COVEY_CUT_M};
+      .cut = COVEY_CUT_M,
+      .accumulates = true /* Which leaves out the rows of skipped choices. */};
   covey_ragged r = covey_choose_ragged(&call, gpu);
-  r.whole.a.pitch = layer->gathered.row_stride;
+  r.packs_steps = false;
   r.whole.d.row_stride = layer->activated.row_stride;
   return r;
+}
+
+/* A token's offset in runs must fit 32 bits. */
+static bool can_gather(const covey_fused_layer *layer) {
+  const covey_experts_problem *p = &layer->problem;
+  const int64_t run = run_length(layer->dtype), pitch = p->hidden.row_stride / run;
+  return p->hidden_size % run == 0 && covey_has_aligned_rows(p->hidden, layer->dtype) &&
+         pitch >= 0 && pitch <= UINT32_MAX / p->choices.tokens;
 }
 
 static bool can_fuse_gate(const covey_fused_layer *layer, covey_gpu_facts gpu) {
@@ -95,7 +104,7 @@ static bool can_fuse_gate(const covey_fused_layer *layer, covey_gpu_facts gpu) {
   const bool has_map = p->width % COVEY_TMA_STEP == 0 && p->gate_up.col_stride == 1 &&
                        p->gate_up.row_stride > 0 &&
                        p->gate_up.row_stride < (INT64_C(1) << 38) / p->width;
-  if (layer->gate.gating == COVEY_GATE_NONE || !has_map) return false;
+  if (layer->gate.gating == COVEY_GATE_NONE || !has_map || !can_gather(layer)) return false;
   const covey_ragged r = covey_choose_gated(layer, gpu);
   return r.stores_by_map && r.whole.a.k_major && r.whole.b.k_major;
 }

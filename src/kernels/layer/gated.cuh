@@ -1,4 +1,5 @@
-/* The wide kernel with a gated activation in its epilogue: an expert layer's first product.
+/* The wide kernel as an expert layer's first product: it gathers the tokens as it loads them, and
+ * has the gated activation in its epilogue.
  *
  * As in any ragged product, the weights are wgmma's A and the tokens its N. A tensor map deals the
  * weights' rows out as 8 gates, their 8 ups, and so on. Each thread then holds the gate and the up
@@ -6,19 +7,29 @@
 #pragma once
 
 #include "kernels/activation.cuh"
+#include "kernels/layer/token_loads.cuh"
 #include "kernels/wide.cuh"
-#include "schedule/layer.h"
 
 template <class Element>
 struct GatedSource : RaggedSource<true, sizeof(Element)> {
   static constexpr bool IS_GATED = true;
-  const covey_gate &gate;
+  const covey_gated_launch &gated;
 
   DEVICE explicit GatedSource(const covey_gated_launch &parameter)
-      : RaggedSource<true, sizeof(Element)>(parameter.ragged), gate(parameter.gate) {}
+      : RaggedSource<true, sizeof(Element)>(parameter.ragged), gated(parameter) {}
 
   DEVICE uint32_t k_parts() const { return 1; }
   DEVICE bool trims_k() const { return false; }
+
+  DEVICE void prefetch() const {
+    prefetch_offsets(gated.ragged.product.offsets, 16 * lane_index());
+    if (lane_index() < 2)
+      prefetch_tensor_map(lane_index() ? gated.ragged.d_map : gated.ragged.b_map);
+  }
+
+  DEVICE void load_tokens(Shared &shared, int warp) const {
+    TokenLoader{gated, shared, 4 * warp + lane_index() / 8, lane_index() % 8}.run();
+  }
 
   /* The bias of this lane's gate, and of its up. */
   DEVICE RowBias bias_of(const TileOutput &out, int warp) const {
@@ -28,8 +39,9 @@ struct GatedSource : RaggedSource<true, sizeof(Element)> {
     const int64_t col = out.extent.col / 2 + 8 * warp + lane_index() / 4;
     if (col >= width) return bias;
     const auto *row = static_cast<const Element *>(out.addends.bias.data);
-    bias.values[0] = f32(row[covey_gate_col(gate.gating, col) * out.addends.bias.col_stride]);
-    bias.values[1] = f32(row[covey_up_col(gate.gating, col, width) * out.addends.bias.col_stride]);
+    bias.values[0] = f32(row[covey_gate_col(gated.gate.gating, col) * out.addends.bias.col_stride]);
+    bias.values[1] =
+        f32(row[covey_up_col(gated.gate.gating, col, width) * out.addends.bias.col_stride]);
     return bias;
   }
 
@@ -42,7 +54,7 @@ struct GatedSource : RaggedSource<true, sizeof(Element)> {
     const uint32_t own = box + lane * LINE_BYTES + (group.warp ^ lane / 2 % 4) * 16;
     if (group.warp == 0) wait_for_stored_boxes<0>();
     group.sync(); /* The last tile has left this memory. */
-    with_activation(gate.activation, [&](covey_activation activation) {
+    with_activation(gated.gate.activation, [&](covey_activation activation) {
 #pragma unroll
       for (int first = 0; first < B_BOXES * BOX; first += 32) {
         if (first >= tokens) break;
