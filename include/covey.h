@@ -38,8 +38,8 @@ typedef enum covey_status {
   COVEY_INVALID_ARGUMENT = 1, /* The call is wrong. Nothing was launched or written. */
   COVEY_UNSUPPORTED = 2,      /* The call makes sense but passes a limit. Nothing was written. */
   COVEY_OUT_OF_MEMORY = 3,    /* Nothing was written, and the context stays usable. */
-  COVEY_NO_DEVICE = 4,        /* No usable GPU or driver, or a build without GPU code. */
-  COVEY_DRIVER_ERROR = 5      /* The CUDA driver failed. Part of the call may have been queued. */
+  COVEY_NO_DEVICE = 4, /* No usable GPU, driver or GPU code; or a child forked after CUDA's use. */
+  COVEY_DRIVER_ERROR = 5 /* The CUDA driver failed. Part of the call may have been queued. */
 } covey_status;
 
 /* The enumerator's name, such as "COVEY_OK". Never null. */
@@ -94,7 +94,8 @@ typedef struct covey_context_options {
 typedef struct covey_context covey_context;
 
 /* Null options mean the CPU. A GPU context loads the driver and the kernels, which takes
- * milliseconds; it may be created during a stream capture. On failure *context is null. */
+ * milliseconds; it may be created during a stream capture. On failure *context is null.
+ * The environment's COVEY_CPU_KERNEL and COVEY_GPU_KERNEL can narrow its kernels, for tests. */
 COVEY_API covey_status covey_context_create(const covey_context_options *options,
                                             covey_context **context);
 
@@ -116,7 +117,8 @@ typedef enum covey_dtype {
 } covey_dtype;
 
 /* Element (i, j) is data[i * row_stride + j * col_stride]. Strides count elements and may be
- * negative, or zero to broadcast. The address need only be a multiple of the element's size. */
+ * negative, or zero to broadcast. The address need only be a multiple of the element's size.
+ * A stride, and the distance from a side's first element to its last, must be under 2^58. */
 typedef struct covey_input {
   const void *data;
   int64_t row_stride, col_stride;

@@ -34,9 +34,10 @@ enum {
   COVEY_FAULT_BITS = 8
 };
 
-/* Keeps every byte offset, and the sum of a row's and a column's, inside int64_t. */
+/* Keeps every byte offset, and the sum of a row's and a column's, inside int64_t. Along a side of
+ * length 1, the stride itself is still turned into bytes. */
 COVEY_INLINE bool covey_reach_fits(int64_t length, int64_t stride) {
-  const double reach = (double)(length - 1) * (double)stride;
+  const double reach = (double)(length > 1 ? length - 1 : 1) * (double)stride;
   return reach < 0x1p58 && reach > -0x1p58;
 }
 
