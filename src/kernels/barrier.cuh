@@ -37,7 +37,14 @@ DEVICE void expect_bytes(uint64_t *barrier, uint32_t bytes) {
                                  bytes);
 }
 
-/* One arrival for the warp. */
+/* A warp's first lane arrives for all of its lanes, which racecheck cannot follow. A build for that
+ * tool has them all arrive. */
+#ifdef COVEY_ALL_LANES_ARRIVE
+constexpr int WARP_ARRIVALS = 32;
+#else
+constexpr int WARP_ARRIVALS = 1;
+#endif
+
 DEVICE void release(uint64_t *barrier) {
-  if (threadIdx.x % 32 == 0) ptx::mbarrier_arrive(barrier);
+  if (WARP_ARRIVALS == 32 || threadIdx.x % 32 == 0) ptx::mbarrier_arrive(barrier);
 }

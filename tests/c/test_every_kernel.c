@@ -10,6 +10,7 @@
 #include "attention/draw.h"
 #include "attention/verify.h"
 #include "experts/draw.h"
+#include "experts/scratch.h"
 #include "experts/verify.h"
 #include "gemm/draw.h"
 #include "gemm/run.h"
@@ -208,6 +209,21 @@ static void visit_attention(void) {
   }
 }
 
+/* initcheck does not see TMA's stores, so scratch that TMA writes starts out poisoned. Where the
+ * general kernels are forced, the same layer runs on scratch that the tool can watch. */
+static void visit_fused_layer(const layer_shape *shape) {
+  covey_context *context = for_real.device->context;
+  const bool poisons = asked.backend && ((covey_cuda_context *)context)->gpu.has_wide;
+  device poisoned = {0};
+  if (poisons) {
+    poisoned = scratch_open(for_real.device, asked.memcheck);
+    context->allocator = poisoned.context->allocator;
+  }
+  visit(try_experts, DRAWS, (row){.shape = shape, .variant = CALL_WHOLE});
+  context->allocator = (covey_allocator){0};
+  if (poisons) scratch_close(&poisoned);
+}
+
 static void visit_experts(void) {
   static const layer_shape block = {"one block", .choices = {200, 300}, .experts = {5, 40}};
   static const layer_shape several = {"several", .choices = {4100, 4200}, .experts = {5, 40}};
@@ -219,7 +235,7 @@ static void visit_experts(void) {
   visit(try_experts, DRAWS, (row){.shape = &few, .variant = CALL_WHOLE});
   for (int function = CALL_WHOLE; function < FUNCTION_COUNT; function++)
     visit(try_experts, DRAWS, (row){.shape = &small, .variant = function});
-  visit(try_experts, DRAWS, (row){.shape = &fused, .variant = CALL_WHOLE});
+  visit_fused_layer(&fused);
 }
 
 /* Only Hopper's fused backward kernel leaves sums to round. */

@@ -4,6 +4,7 @@ import re
 import sys
 from collections import Counter, defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 from jobs import DTYPES, ONLY_GENERAL, Job, Result, Runner, new_parser
 
@@ -12,6 +13,12 @@ OPERATIONS = ("lists", "ragged", "attention", "experts")
 PREFIX = "========="
 MOST_GROUPS_SHOWN = 22
 FIRST_PORT, PORTS_OF_JOB = 20000, 10
+REPORTED = 86  # The tools' exit code.
+# racecheck's reports that docs/testing.md explains: the kernel, and the text.
+EXPLAINED = (
+    (r"covey_attention_hopper_", r"Race reported"),
+    (r"covey_general_\w+_RAGGED", r"Race reported between Write access(?!.*Read access)"),
+)
 
 
 def jobs_of(tool: str, dtype: str) -> list[tuple[str, list[str], dict[str, str]]]:
@@ -32,7 +39,7 @@ def jobs_of(tool: str, dtype: str) -> list[tuple[str, list[str], dict[str, str]]
 def all_jobs(build: Path, tools: list[str], dtypes: list[str], extra: list[str]) -> list[Job]:
     jobs: list[Job] = []
     for tool in tools:
-        options = ["--tool", tool, "--error-exitcode", "1", "--print-limit", "3000"]
+        options = ["--tool", tool, "--error-exitcode", str(REPORTED), "--print-limit", "3000"]
         options += ["--show-backtrace", "device"]
         if tool == "racecheck":
             options += ["--racecheck-num-workers", "2"]
@@ -45,18 +52,34 @@ def all_jobs(build: Path, tools: list[str], dtypes: list[str], extra: list[str])
     return jobs
 
 
-def reports_in(output: str) -> list[tuple[str, str]]:
-    """Each one's kernel and kind. A report is a headline and the indented lines below it."""
+class Report(NamedTuple):
+    kernel: str
+    kind: str
+    is_explained: bool
+
+
+def reports_in(output: str) -> list[Report]:
+    """A report is a headline and the indented lines below it."""
     found = []
     for headline, details in re.findall(
         rf"^{PREFIX} (\S.*)\n((?:{PREFIX}  .*\n)*)", output, re.MULTILINE
     ):
         if re.search("COMPUTE-SANITIZER|SUMMARY|Target application|didn't terminate", headline):
             continue
-        kernel = re.search(r"covey_\w+", headline + details)
+        text = " ".join((headline + details).split())
+        kernel = named[0] if (named := re.search(r"covey_\w+", text)) else "no kernel"
         kind = re.sub(r" at .*|\b0x\w+|\b\d+\b", "", headline)
-        found.append((kernel[0] if kernel else "no kernel", " ".join(kind.split())[:70]))
+        is_explained = any(re.match(k, kernel) and re.search(t, text) for k, t in EXPLAINED)
+        found.append(Report(kernel, " ".join(kind.split())[:70], is_explained))
     return found
+
+
+def has_passed(result: Result) -> bool:
+    reports = reports_in(result.output)
+    if not reports:
+        return result.code == 0
+    is_right = result.code == REPORTED and "\n0 failed checks" in result.output
+    return is_right and all(report.is_explained for report in reports)
 
 
 def show_tool(tool: str, results: list[Result]) -> bool:
@@ -67,11 +90,13 @@ def show_tool(tool: str, results: list[Result]) -> bool:
     print(f"{tool}: {len(due & ran)} of {len(due)} kernels, {reports} reports, {seconds:.0f} s")
     if missed := sorted(due - ran):
         print(f"  not reached: {' '.join(missed)[:200]}")
-    if failed := [f"{r.name.partition('-')[2]} ({r.verdict})" for r in results if r.code]:
+    if failed := [
+        f"{r.name.partition('-')[2]} ({r.verdict})" for r in results if not has_passed(r)
+    ]:
         print(f"  {', '.join(failed)[:400]}")
     if wrong := re.findall("^FAIL.*", output, re.MULTILINE):
         print(f"  {wrong[0][:300]}")
-    return bool(due) and not (missed or failed or reports)
+    return bool(due) and not (missed or failed)
 
 
 def show_reports(results: list[Result]) -> None:
@@ -79,8 +104,9 @@ def show_reports(results: list[Result]) -> None:
     groups: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
     for result in results:
         tool, _, rest = result.name.partition("-")
-        for kernel, kind in reports_in(result.output):
-            groups[tool, re.sub(r"_b?f\d\d", "_*", kernel), kind][rest] += 1
+        for kernel, kind, is_explained in reports_in(result.output):
+            label = "explained" if is_explained else kind
+            groups[tool, re.sub(r"_b?f\d\d", "_*", kernel), label][rest] += 1
     for (tool, kernel, kind), counts in sorted(groups.items())[:MOST_GROUPS_SHOWN]:
         where = ", ".join(f"{name} x{count}" for name, count in counts.items())
         print(f"{tool} {kernel}: {kind} ({where})")

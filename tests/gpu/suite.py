@@ -19,7 +19,7 @@ from jobs import (
 
 TESTS = Path(__file__).resolve().parents[1]
 MODES = ("native", "general", "ptx")
-PYTEST_PARTS = 5
+PYTEST_PARTS = 7
 NO_TEST_SELECTED = 5  # pytest's exit code.
 
 
@@ -121,10 +121,8 @@ def run_modes(runner: Runner, build: Path, names: list[str], scratch: Path) -> l
     for each in pending:
         record(each.get())
 
-    # These watch the whole GPU's free memory. Python's take a median, and so bear each other.
-    for each in runner.start(mode.memory_watchers() for mode in modes):
-        record(each.get())
-    for mode in modes:
+    for mode in modes:  # These watch the whole GPU's free memory, so they run one at a time.
+        record(runner.run(mode.memory_watchers()))
         record(runner.run(mode.c_test("endurance")))
     return results
 

@@ -8,8 +8,8 @@ import pytest
 
 import covey
 import ptx
+import sanitizers
 from jobs import TIMED_OUT, Job, Result, Runner
-from sanitizers import reports_in
 from suite import has_passed
 
 
@@ -56,7 +56,24 @@ ran covey_prepare
 =========
 ========= ERROR SUMMARY: 2 errors
 """
-    assert reports_in(output) == [
-        ("covey_layer_f16_COMBINE", "Uninitialized __global__ memory read of size bytes"),
-        ("covey_sort_choices", "Error: Race reported between Write access"),
+    assert sanitizers.reports_in(output) == [
+        ("covey_layer_f16_COMBINE", "Uninitialized __global__ memory read of size bytes", False),
+        ("covey_sort_choices", "Error: Race reported between Write access", False),
     ]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "other", "ending", "passes"),
+    [
+        ("covey_general_f64_RAGGED", "Write", "0 failed checks", True),
+        ("covey_general_f64_RAGGED", "Write", "1 failed checks", False),
+        ("covey_general_f64_RAGGED", "Read", "0 failed checks", False),
+        ("covey_general_f64_SMALL", "Write", "0 failed checks", False),
+    ],
+)
+def test_only_explained_reports_pass(kernel, other, ending, passes):
+    output = f"""========= Error: Race reported between Write access at {kernel}+0x20
+=========     and {other} access at {kernel}+0x90 [4 hazards]
+{ending}
+"""
+    assert sanitizers.has_passed(Result("racecheck", sanitizers.REPORTED, 1, output)) == passes

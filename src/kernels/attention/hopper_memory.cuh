@@ -56,9 +56,11 @@ struct HopperShared {
     for (int at = lane_index(); at < ALL; at += 32) {
       /* The loaders of terms arrive too: at each step's second stage, or at the rows. */
       int loaders = 1;
-      if (covey_rows_are_keys(PASS) && at >= SINGLE - STAGES) loaders += (SINGLE - at) % 2;
-      if (PASS == COVEY_QUERY_GRADIENT && at >= 2 * NOTICES && at < SINGLE - STAGES) ++loaders;
-      ptx::mbarrier_init(barriers + at, at < SINGLE ? loaders : CONSUMER_WARPS);
+      if (covey_rows_are_keys(PASS) && at >= SINGLE - STAGES)
+        loaders += (SINGLE - at) % 2 * WARP_ARRIVALS;
+      if (PASS == COVEY_QUERY_GRADIENT && at >= 2 * NOTICES && at < SINGLE - STAGES)
+        loaders += WARP_ARRIVALS;
+      ptx::mbarrier_init(barriers + at, at < SINGLE ? loaders : CONSUMER_WARPS * WARP_ARRIVALS);
     }
     ptx::fence_proxy_async(ptx::space_shared); /* TMA signals some through the async proxy. */
   }
