@@ -70,7 +70,12 @@ class ExpertsOperands:
             results[0][token] += y.detach()
             if train:
                 gradients = torch.autograd.grad(y, leaves, self.d_out[token].double())
-                places = token, (token, slot), expert, expert
+                places: list[tuple[Tensor | int, ...]] = [
+                    (token,),
+                    (token, slot),
+                    (expert,),
+                    (expert,),
+                ]
                 for result, place, gradient in zip(results[1:], places, gradients, strict=True):
                     result[place] += gradient
         return results
