@@ -124,14 +124,8 @@ static void check_draws(arena *memory, covey_dtype dtype, const char *kernel) {
   }
 }
 
-static device open_gpu(int capability) {
-  fake_reset(capability, 132);
-  fake.on_launch = on_launch;
-  return (device){COVEY_BACKEND_CUDA, open_fake_gpu(), STREAM, &host_memory, false};
-}
-
 static void calls_only_launch(int capability) {
-  device on = open_gpu(capability);
+  device on = open_fake_device(capability, on_launch, STREAM, false);
   arena memory = {.device = &on};
   int allocations = fake.allocations;
   for_each_kernel(&memory, covey_attention_kernel_name, check_draws);
@@ -190,7 +184,7 @@ static void a_graph_has_only_kernels_and_can_report(const attention_call *call) 
 int main(void) {
   calls_only_launch(90);
   calls_only_launch(80);
-  device on = open_gpu(90);
+  device on = open_fake_device(90, on_launch, STREAM, false);
   arena memory = {.device = &on};
   for (attention_form form = FORM_LIST; form < FORM_COUNT; form++) {
     attention_call call = plain_call(&memory, form);

@@ -151,17 +151,8 @@ static void check_draws(arena *memory, covey_dtype dtype, const char *kernel) {
   }
 }
 
-static device open_gpu(int capability, bool lends) {
-  fake_reset(capability, 132);
-  fake.on_launch = on_launch;
-  lender = (lender_state){0};
-  covey_context *context = open_fake_gpu();
-  if (lends) context->allocator = lender_for(STREAM);
-  return (device){COVEY_BACKEND_CUDA, context, STREAM, &host_memory, false};
-}
-
 static void calls_only_launch(int capability, bool lends) {
-  device on = open_gpu(capability, lends);
+  device on = open_fake_device(capability, on_launch, STREAM, lends);
   arena memory = {.device = &on};
   int allocations = fake.allocations;
   for_each_kernel(&memory, covey_attention_kernel_name, check_draws);
@@ -231,7 +222,7 @@ int main(void) {
   calls_only_launch(80, true);
   for (int i = 0; i < 2 * FORM_COUNT; i++) {
     bool lends = i / FORM_COUNT;
-    device on = open_gpu(90, lends);
+    device on = open_fake_device(90, on_launch, STREAM, lends);
     arena memory = {.device = &on};
     attention_call call = long_call(&memory, (attention_form)(i % FORM_COUNT));
     no_memory_means_no_launch(&call, lends);

@@ -54,17 +54,8 @@ static int check_call(const experts_call *call) {
   return launches;
 }
 
-static device open_gpu(int capability, bool lends) {
-  fake_reset(capability, 132);
-  fake.on_launch = on_launch;
-  lender = (lender_state){0};
-  covey_context *context = open_fake_gpu();
-  if (lends) context->allocator = lender_for(STREAM);
-  return (device){COVEY_BACKEND_CUDA, context, STREAM, &host_memory, false};
-}
-
 static void calls_only_launch(int capability, bool lends) {
-  device on = open_gpu(capability, lends);
+  device on = open_fake_device(capability, on_launch, STREAM, lends);
   arena memory = {.device = &on};
   int allocations = fake.allocations;
   rng r = {(uint64_t)capability};
@@ -122,7 +113,7 @@ static void each_driver_failure_is_reported(const experts_call *call, int launch
 }
 
 static void failures(bool lends, layer_function function, layer_sizes sizes) {
-  device on = open_gpu(90, lends);
+  device on = open_fake_device(90, on_launch, STREAM, lends);
   arena memory = {.device = &on};
   experts_call call = experts_example(&memory, function, COVEY_BF16, sizes);
   int launches = check_call(&call);

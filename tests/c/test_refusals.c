@@ -101,6 +101,7 @@ static void bad_matrices(const call *valid) {
           "D", "4-byte");
   INVALID(LAST.a.row_stride = INT64_MAX, "problem 2", "A", "9223372036854775807");
   INVALID(LAST.d.col_stride = INT64_MIN, "problem 2", "D", "-9223372036854775808");
+  INVALID((LAST.m = 1, LAST.a.row_stride = INT64_C(1) << 61), "problem 2", "A", "overflows");
   INVALID(LAST.d.row_stride = 0, "problem 2", "D", "(0, 1)");
   INVALID(LAST.d.col_stride = 0, "problem 2", "D", "(6, 0)");
 }

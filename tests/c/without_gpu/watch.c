@@ -2,6 +2,7 @@
 
 #include "schedule/resident.h"
 #include "support/check.h"
+#include "without_gpu/lender.h"
 
 static coverage sum;
 static trace seen;
@@ -81,4 +82,14 @@ covey_context *open_fake_gpu(void) {
   if (covey_cuda_context_create(&fake.table, 0, &context) != COVEY_OK)
     give_up("sm_%d: %s", fake.capability, covey_last_error());
   return context;
+}
+
+device open_fake_device(int capability, void (*watcher)(const fake_launch *launch), CUstream stream,
+                        bool lends) {
+  fake_reset(capability, 132);
+  fake.on_launch = watcher;
+  lender = (lender_state){0};
+  covey_context *context = open_fake_gpu();
+  if (lends) context->allocator = lender_for(stream);
+  return (device){COVEY_BACKEND_CUDA, context, stream, &host_memory, false};
 }

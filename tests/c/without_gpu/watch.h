@@ -3,6 +3,7 @@
 #define TESTS_WATCH_H
 
 #include "cuda/context.h"
+#include "support/device.h"
 #include "without_gpu/coverage.h"
 #include "without_gpu/fake_driver.h"
 
@@ -18,5 +19,9 @@ trace watch_end(const char *const *names);
 
 /* A context on GPU 0 of the fake driver. */
 covey_context *open_fake_gpu(void);
+
+/* The same on a fresh driver of 132 multiprocessors, with the lender's scratch if `lends`. */
+device open_fake_device(int capability, void (*watcher)(const fake_launch *launch), CUstream stream,
+                        bool lends);
 
 #endif
