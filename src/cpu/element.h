@@ -2,6 +2,7 @@
 #ifndef COVEY_CPU_ELEMENT_H
 #define COVEY_CPU_ELEMENT_H
 
+#include <math.h>
 #include <string.h>
 
 #include "covey.h"
@@ -63,8 +64,10 @@ static inline double covey_load_element(const void *data, int64_t at, covey_dtyp
   }
 }
 
-/* Unless the dtype is f64, `value` is an f32 already, so it is rounded once. */
+/* Unless the dtype is f64, `value` is an f32 already, so it is rounded once. All NaNs get the same
+ * bits. */
 static inline void covey_store_element(void *data, int64_t at, covey_dtype dtype, double value) {
+  if (isnan(value)) value = NAN;
   switch (dtype) {
   case COVEY_F16: ((uint16_t *)data)[at] = covey_f16_of_float((float)value); break;
   case COVEY_BF16: ((uint16_t *)data)[at] = covey_bf16_of_float((float)value); break;

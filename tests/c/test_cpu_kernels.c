@@ -1,4 +1,4 @@
-/* How a CPU kernel is chosen, and the accuracy of each one's exp and tanh. */
+/* How a CPU kernel is chosen, the accuracy of each one's exp and tanh, and its NaNs. */
 #include <stdlib.h>
 
 #include "cpu/instruction_sets.h"
@@ -76,6 +76,28 @@ static void test_functions(const char *name, const covey_cpu_kernels *kernels) {
         tanh_by(kernels, -1e30) == -1);
 }
 
+/* If one input's payload survived, the way that the work was cut would decide which. */
+static void test_nans_are_alike(const char *kernel, covey_dtype dtype, int64_t m, int64_t step) {
+  enum { MOST_M = 19, N = 37, K = 70 };
+  static uint64_t a[MOST_M * K], b[K * N], d[MOST_M * N * 2];
+  const size_t size = (size_t)facts_of(dtype)->size;
+  memset(a, 0xFF, sizeof a);
+  memset(b, 0xFF, sizeof b);
+  for (size_t at = 0; at < (size_t)MOST_M * K; at++) ((uint8_t *)a)[at * size] ^= at % 61;
+  for (size_t at = 0; at < (size_t)K * N; at++) ((uint8_t *)b)[at * size] ^= at % 59;
+  const covey_gemm_problem problem = {
+      .m = m, .n = N, .k = K, .alpha = 1, .a = {a, K, 1}, .b = {b, 1, K}, .d = {d, N * step, step}};
+  const covey_gemm_options options = {.size = sizeof options, .dtype = dtype, .kernel = kernel};
+  covey_context *context = NULL;
+  REQUIRE_OK(covey_context_create(NULL, &context));
+  REQUIRE_OK(covey_gemm(context, &options, &problem, 1, NULL));
+  covey_context_destroy(context);
+  bool are_alike = isnan(element_load(dtype, d));
+  for (int64_t at = 1; at < m * N; at++)
+    are_alike &= memcmp(d, (char *)d + (size_t)(at * step) * size, size) == 0;
+  CHECK_THAT(are_alike, "%s, %s, m %d, step %d", kernel, facts_of(dtype)->name, (int)m, (int)step);
+}
+
 int main(void) {
   const covey_cpu_instruction_set *set = NULL;
   for (int32_t at = 0; (set = covey_cpu_instruction_set_at(at)); at++) {
@@ -83,6 +105,8 @@ int main(void) {
     test_default(set->kernel, set);
     test_functions(set->kernel, set->f32);
     test_functions(set->kernel, set->f64);
+    for (int form = 0; form < 16; form++)
+      test_nans_are_alike(set->kernel, all_dtypes[form % 4], form & 4 ? 3 : 19, form & 8 ? 2 : 1);
   }
   test_unknown_default();
   return check_summary();

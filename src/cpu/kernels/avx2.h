@@ -19,6 +19,8 @@ INLINE vector multiply_add(vector a, vector b, vector c) { return INTRINSIC(fmad
 
 INLINE vector greater(vector a, vector b) { return INTRINSIC(max)(a, b); }
 
+INLINE vector one_nan(vector x) { return INTRINSIC(or)(x, INTRINSIC(cmp)(x, x, _CMP_UNORD_Q)); }
+
 /* Only each lane's top bit counts. */
 INLINE __m256i first_lanes(int count) { return (__m256i)(lane_numbers() - (word)count); }
 

@@ -25,6 +25,11 @@ INLINE vector multiply_add(vector a, vector b, vector c) { return INTRINSIC(fmad
 
 INLINE vector greater(vector a, vector b) { return INTRINSIC(max)(a, b); }
 
+/* The table maps both kinds of NaN to the default one, and keeps all else. */
+INLINE vector one_nan(vector x) {
+  return INTRINSIC(fixupimm)(x, x, (__m512i)((words){0} + 0x33), 0);
+}
+
 INLINE lane_mask first_lanes(int count) { return (lane_mask)((1U << count) - 1); }
 
 INLINE vector load_first(const real *from, int count) {

@@ -106,8 +106,8 @@ INLINE void multiply_block(block_shape shape, const block *x) {
   const int last = shape.vectors - 1;
   UNROLLED for (int row = 0; row < shape.rows; ++row) {
     UNROLLED for (int at = 0; at < last; ++at)
-        store(out + row * pitch + at * LANES, s.sums[row][at]);
-    store_first(out + row * pitch + last * LANES, s.sums[row][last], last_lanes);
+        store(out + row * pitch + at * LANES, one_nan(s.sums[row][at]));
+    store_first(out + row * pitch + last * LANES, one_nan(s.sums[row][last]), last_lanes);
   }
 }
 

@@ -64,21 +64,24 @@ INLINE vector read_row(const covey_cpu_matrix *x, int row, int col, int count) {
 
 INLINE void write_row(const covey_cpu_matrix *x, int row, int col, vector values, int count) {
   char *to = address_of(x, row, col);
+  values = one_nan(values);
   if (x->col_stride == 1 && x->dtype == REAL_DTYPE) {
     store_first((real *)to, values, count);
     return;
   }
 #if REAL_BITS == 32
-  if (x->col_stride == 1 && count == LANES) {
+  if (x->dtype != COVEY_F32) {
     const halves rounded = x->dtype == COVEY_F16 ? f16_of_vector(values) : bf16_of_vector(values);
-    memcpy(to, &rounded, sizeof rounded);
+    if (x->col_stride == 1 && count == LANES) {
+      memcpy(to, &rounded, sizeof rounded);
+    } else {
+      for (int lane = 0; lane < count; ++lane)
+        ((uint16_t *)to)[lane * x->col_stride] = rounded[lane];
+    }
     return;
   }
 #endif
-  real lanes[LANES];
-  store(lanes, values);
-  for (int lane = 0; lane < count; ++lane)
-    covey_store_element(to, lane * x->col_stride, x->dtype, lanes[lane]);
+  for (int lane = 0; lane < count; ++lane) ((real *)to)[lane * x->col_stride] = values[lane];
 }
 
 #endif

@@ -27,6 +27,11 @@ INLINE vector multiply_add(vector a, vector b, vector c) {
 /* b wherever either is NaN. */
 INLINE vector greater(vector a, vector b) { return choose((words)(a > b), a, b); }
 
+/* Gives all NaNs the same bits. Which of two NaNs an instruction passes on depends on the order of
+ * its operands, which differs between copies of a loop, and so with how the work was shared out. */
+/* NOLINTNEXTLINE(misc-redundant-expression) */
+INLINE vector one_nan(vector x) { return (vector)((words)x | (words)(x != x)); }
+
 /* The first `count` lanes, from 1 to all. No memory past them is touched, and the rest load as 0.
  */
 INLINE vector load_first(const real *from, int count) {
