@@ -5,13 +5,13 @@
 /* A product's largest tile, and the bytes of K in one slab of it. Larger ones fetch and pack each
  * input less often, but two slabs and the tile's sums should fit the L2 cache. */
 #ifndef COVEY_CPU_TILE_ROWS
-#define COVEY_CPU_TILE_ROWS 288
+#define COVEY_CPU_TILE_ROWS 192
 #endif
 #ifndef COVEY_CPU_TILE_COLS
-#define COVEY_CPU_TILE_COLS 256
+#define COVEY_CPU_TILE_COLS 512
 #endif
 #ifndef COVEY_CPU_SLAB_BYTES
-#define COVEY_CPU_SLAB_BYTES 1024
+#define COVEY_CPU_SLAB_BYTES 640
 #endif
 
 /* Rows further apart than this many bytes crowd into few cache sets, and are worth packing. */

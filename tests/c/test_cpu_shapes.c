@@ -11,7 +11,7 @@ enum { LISTS = 3 };
 
 /* All of a list's problems are "large", and so between 3/4 of the size given and all of it. */
 static const list_shape shapes[] = {
-    {"several tiles and slabs", 1, 1, 0, 0, 1, 560, 360, 360},
+    {"several tiles and slabs", 1, 1, 0, 0, 1, 280, 720, 360},
     {"few rows", 3, 3, 0, 0, 3, 8, 400, 200},
     {"few rows, very wide", 2, 2, 0, 0, 2, 2, 5800, 50},
     {"few rows, very deep", 3, 3, 0, 0, 3, 4, 30, 5800},
