@@ -26,7 +26,7 @@ static covey_cpu_matrix oriented(covey_input input, covey_dtype dtype, int64_t r
 
 static void orient(const covey_gemm_problem *p, covey_dtypes dtypes, covey_cpu_product *product) {
   const bool transposed = is_better_transposed(p);
-  const covey_input absent = {0}, d = {p->d.data, p->d.row_stride, p->d.col_stride};
+  const covey_input absent = {0}, d = covey_input_of(p->d);
   const covey_cpu_matrix a = oriented(p->a, dtypes.in, p->m, p->k, transposed);
   const covey_cpu_matrix b = oriented(p->b, dtypes.in, p->k, p->n, transposed);
   product->m = transposed ? p->n : p->m;
