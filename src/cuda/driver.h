@@ -42,6 +42,7 @@
   X(cuEventDestroy)                                                                                \
   X(cuEventRecord)                                                                                 \
   X(cuEventQuery)                                                                                  \
+  X(cuStreamGetId)                                                                                 \
   X(cuStreamWaitEvent)                                                                             \
   X(cuStreamSynchronize)                                                                           \
   X(cuStreamGetCaptureInfo)                                                                        \

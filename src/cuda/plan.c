@@ -9,6 +9,10 @@
 
 enum { FAMILIES = 2 };
 
+/* The driver takes a copy of up to this size from pageable memory into the stream's own queue, and
+ * waits for the stream only when that is full. */
+enum { QUEUED_COPY_BYTES = 64 << 10 };
+
 typedef struct binding {
   covey_binding base;
   covey_block *block; /* Null if no problem has an output. */
@@ -22,10 +26,9 @@ typedef struct binding {
   const char *kernels[];
 } binding;
 
+/* `image` is laid out as the block is, with `room` bytes after the head. */
 static covey_status pack_tables(const covey_cuda_context *context, covey_schedule *schedule,
-                                binding *b) {
-  const size_t room = covey_resident_bytes(schedule);
-  COVEY_TRY(covey_pool_take_block(context->pool, room, &b->block));
+                                binding *b, char *image, size_t room) {
   b->bytes = sizeof(covey_block_head);
   bool has_launch[FAMILIES] = {false, false};
   while (schedule->packed < schedule->count) {
@@ -35,9 +38,9 @@ static covey_status pack_tables(const covey_cuda_context *context, covey_schedul
     }
     has_launch[wide] = true;
     covey_launch launch;
-    COVEY_TRY(covey_pack_with_maps(
-        context->driver, schedule, (covey_table *)((char *)b->block->host + b->bytes),
-        (uint32_t)(sizeof(covey_block_head) + room - b->bytes), &launch));
+    COVEY_TRY(covey_pack_with_maps(context->driver, schedule, (covey_table *)(image + b->bytes),
+                                   (uint32_t)(sizeof(covey_block_head) + room - b->bytes),
+                                   &launch));
     b->launches[b->launch_count].kernel = covey_product_kernel(
         &context->kernels, wide, schedule->call->dtypes.in, COVEY_KIND_RESIDENT);
     b->launches[b->launch_count].blocks = launch.blocks;
@@ -53,16 +56,47 @@ static covey_status copy_from(const covey_driver *driver, const binding *b, size
                   (char *)b->block->host + offset, b->bytes - offset, stream);
 }
 
+/* Follows the copies into a block, of which `copied` is the status. */
+static covey_status end_upload(const covey_driver *driver, covey_block *block, covey_status copied,
+                               CUstream stream) {
+  const covey_status status =
+      copied == COVEY_OK ? COVEY_CU(driver, cuEventRecord, block->upload, stream) : copied;
+  if (status == COVEY_OK) {
+    block->launched_earlier = block->launched;
+    block->state = COVEY_UPLOADING;
+  } else {
+    /* Nothing will tell when the copy is over. A launch that never ends keeps it from reuse. */
+    ++block->launched;
+  }
+  return status;
+}
+
 /* The one copy outside graphs. It also sets the counts of the head, which nothing has used yet. */
 static covey_status upload(const covey_driver *driver, const binding *b, CUstream stream) {
   COVEY_TRY(copy_from(driver, b, offsetof(covey_block_head, launches), stream));
-  const covey_status status = COVEY_CU(driver, cuEventRecord, b->block->upload, stream);
-  if (status == COVEY_OK) {
-    b->block->state = COVEY_UPLOADING;
-  } else {
-    /* Nothing will tell when the copy is over. A launch that never ends keeps it from reuse. */
-    ++b->block->launched;
+  return end_upload(driver, b->block, COVEY_OK, stream);
+}
+
+static covey_status copy_in_pieces(const covey_driver *driver, const binding *b, const char *image,
+                                   CUstream stream) {
+  for (size_t at = sizeof(covey_block_head); at < b->bytes; at += QUEUED_COPY_BYTES) {
+    const size_t bytes = (size_t)covey_min((int64_t)(b->bytes - at), QUEUED_COPY_BYTES);
+    COVEY_TRY(
+        COVEY_CU(driver, cuMemcpyHtoDAsync, b->block->device + at, image + at, bytes, stream));
   }
+  return COVEY_OK;
+}
+
+/* The copy follows the block's earlier work on the stream, and leaves the head's counts to it. */
+static covey_status refill_busy_block(const covey_cuda_context *context, covey_schedule *schedule,
+                                      binding *b, size_t room, CUstream stream) {
+  char *image = aligned_alloc(_Alignof(covey_block_head), (size_t)1 << b->block->size_class);
+  if (!image) return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for a plan's tables");
+  covey_status status = pack_tables(context, schedule, b, image, room);
+  if (status == COVEY_OK)
+    status = end_upload(context->driver, b->block,
+                        copy_in_pieces(context->driver, b, image, stream), stream);
+  free(image);
   return status;
 }
 
@@ -94,7 +128,13 @@ static covey_status fill_binding(const covey_cuda_context *context, covey_schedu
   if (schedule->count == 0) return COVEY_OK;
   CUgraph graph = NULL;
   COVEY_TRY(covey_capturing_graph(context->driver, stream, &graph));
-  COVEY_TRY(pack_tables(context, schedule, b));
+  unsigned long long id = COVEY_SEVERAL_STREAMS;
+  if (!graph) COVEY_TRY(COVEY_CU(context->driver, cuStreamGetId, stream, &id));
+  const size_t room = covey_resident_bytes(schedule);
+  bool is_busy = false;
+  COVEY_TRY(covey_pool_take_block(context->pool, room, id, &b->block, &is_busy));
+  if (is_busy) return refill_busy_block(context, schedule, b, room, stream);
+  COVEY_TRY(pack_tables(context, schedule, b, (char *)b->block->host, room));
   return graph ? COVEY_OK : upload(context->driver, b, stream);
 }
 
@@ -135,11 +175,18 @@ static covey_status lend_to_graph(const covey_driver *driver, covey_block *block
   return status;
 }
 
+static covey_status note_stream(const covey_driver *driver, covey_block *block, CUstream stream) {
+  unsigned long long id = 0;
+  COVEY_TRY(COVEY_CU(driver, cuStreamGetId, stream, &id));
+  if (block->stream != id) block->stream = COVEY_SEVERAL_STREAMS;
+  return COVEY_OK;
+}
+
 static covey_status run(const covey_driver *driver, const binding *b, CUstream stream) {
   covey_block *block = b->block;
   CUgraph graph = NULL;
   COVEY_TRY(covey_capturing_graph(driver, stream, &graph));
-  if (graph) COVEY_TRY(lend_to_graph(driver, block, graph));
+  COVEY_TRY(graph ? lend_to_graph(driver, block, graph) : note_stream(driver, block, stream));
   COVEY_TRY(await_upload(driver, b, graph != NULL, stream));
 
   char *device = covey_pointer_of(block->device);

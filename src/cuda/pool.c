@@ -8,6 +8,9 @@
 /* Small blocks are cut from slabs, since pinning memory takes about a millisecond a call. */
 enum { SMALLEST_CLASS = 11, SLAB_BYTES = 2 << 20, FLAG_PAGE_BYTES = 4096 };
 
+/* A size class may grow to this many busy blocks, and bytes, before it reuses one of them. */
+enum { BACKLOG_BLOCKS = 2, BACKLOG_BYTES = SLAB_BYTES };
+
 static covey_status find_or_add_pool(covey_driver *driver, CUcontext primary, covey_pool **pool,
                                      bool *is_new) {
   unsigned long long id = 0;
@@ -129,33 +132,56 @@ static void collect_dropped(covey_pool *pool) {
 static bool is_idle(const covey_block *block, uint32_t *unknown) {
   const uint64_t launched = block->launched;
   if (block->host->finished[launched % COVEY_FINISHED_SLOTS] != launched) return false;
-  if (block->state != COVEY_UPLOADING || launched != block->host->launches) return true;
+  if (block->state != COVEY_UPLOADING || launched != block->launched_earlier) return true;
   ++*unknown;
   return (*unknown & (*unknown - 1)) == 0 &&
          block->pool->driver->cuEventQuery(block->upload) == CUDA_SUCCESS;
+}
+
+static covey_block *take_after(covey_pool *pool, int size_class, covey_block *previous) {
+  covey_block **link = previous ? &previous->next : &pool->spare[size_class].first;
+  covey_block *block = *link;
+  *link = block->next;
+  if (!block->next) pool->spare[size_class].last = previous;
+  return block;
 }
 
 static covey_block *take_idle(covey_pool *pool, int size_class) {
   uint32_t unknown = 0;
   covey_block *previous = NULL, *block = pool->spare[size_class].first;
   for (; block && !is_idle(block, &unknown); block = block->next) previous = block;
-  if (!block) return NULL;
-  *(previous ? &previous->next : &pool->spare[size_class].first) = block->next;
-  if (!block->next) pool->spare[size_class].last = previous;
-  return block;
+  return block ? take_after(pool, size_class, previous) : NULL;
 }
 
-covey_status covey_pool_take_block(covey_pool *pool, size_t bytes, covey_block **block) {
+static covey_block *take_busy(covey_pool *pool, int size_class, unsigned long long stream) {
+  if (stream == COVEY_SEVERAL_STREAMS) return NULL;
+  size_t backlog = 0;
+  covey_block *previous = NULL;
+  for (covey_block *block = pool->spare[size_class].first; block; block = block->next) {
+    if (block->stream == stream && block->state != COVEY_NOT_UPLOADED &&
+        ++backlog >= BACKLOG_BLOCKS && backlog << size_class >= BACKLOG_BYTES)
+      return take_after(pool, size_class, previous);
+    previous = block;
+  }
+  return NULL;
+}
+
+covey_status covey_pool_take_block(covey_pool *pool, size_t bytes, unsigned long long stream,
+                                   covey_block **block, bool *is_busy) {
   int size_class = SMALLEST_CLASS;
   while (((size_t)1 << size_class) < sizeof(covey_block_head) + bytes) ++size_class;
   (void)pthread_mutex_lock(&pool->lock);
   collect_dropped(pool);
-  *block = take_idle(pool, size_class);
+  covey_block *idle = take_idle(pool, size_class);
+  *block = idle ? idle : take_busy(pool, size_class, stream);
+  *is_busy = *block && !idle;
   const covey_status status = *block ? COVEY_OK : make_block(pool, size_class, block);
   (void)pthread_mutex_unlock(&pool->lock);
   if (status != COVEY_OK) return status;
   (*block)->holders = 1;
-  (*block)->host->launches = (*block)->launched;
+  if (*is_busy) return COVEY_OK;
+  (*block)->host->launches = (*block)->launched_earlier = (*block)->launched;
+  (*block)->stream = stream;
   (*block)->state = COVEY_NOT_UPLOADED;
   return COVEY_OK;
 }

@@ -3,6 +3,7 @@
 #ifndef COVEY_CUDA_POOL_H
 #define COVEY_CUDA_POOL_H
 
+#include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -14,9 +15,11 @@
 typedef struct covey_block_head {
   _Alignas(64) _Atomic uint64_t finished[COVEY_FINISHED_SLOTS]; /* Used on the host's side. */
   /* The device counts these on from what was uploaded. */
-  _Alignas(64) uint64_t launches; /* On the host's side, those of earlier bindings. */
-  uint32_t readers[2];            /* One for each family. */
+  _Alignas(64) uint64_t launches;
+  uint32_t readers[2]; /* One for each family. */
 } covey_block_head;
+
+#define COVEY_SEVERAL_STREAMS ULLONG_MAX
 
 /* A piece of device memory, and pinned memory of the same size to fill it from. */
 typedef struct covey_block {
@@ -27,6 +30,10 @@ typedef struct covey_block {
   CUdeviceptr device;
   atomic_long holders;       /* A binding, and the graphs that captured its runs. */
   _Atomic uint64_t launched; /* No kernel reads the block once host->finished has caught up. */
+  uint64_t launched_earlier; /* By earlier bindings. */
+  /* The driver's number for the one stream that has had work on the block since it was last idle,
+   * or COVEY_SEVERAL_STREAMS. */
+  _Atomic unsigned long long stream;
   CUevent upload;
   _Atomic enum { COVEY_NOT_UPLOADED, COVEY_UPLOADING, COVEY_UPLOADED } state;
 } covey_block;
@@ -60,8 +67,12 @@ covey_status covey_pool_of(covey_driver *driver, CUcontext primary, covey_pool *
 /* A zeroed word that both host and device can write. It is never given back. */
 covey_status covey_pool_take_flag(covey_pool *pool, _Atomic uint64_t **flag);
 
-/* A block with one holder, and `bytes` after its head. */
-covey_status covey_pool_take_block(covey_pool *pool, size_t bytes, covey_block **block);
+/* A block with one holder, and `bytes` after its head. Rather than grow with a backlog, the pool
+ * gives one that *is_busy with work on `stream` alone, unless that is COVEY_SEVERAL_STREAMS. Such a
+ * block's state and pinned memory belong to that work, and only a copy on the stream may fill it.
+ */
+covey_status covey_pool_take_block(covey_pool *pool, size_t bytes, unsigned long long stream,
+                                   covey_block **block, bool *is_busy);
 
 /* Removes a holder. It never blocks and calls no driver function. */
 void covey_block_drop(void *dropped);

@@ -1,5 +1,6 @@
 /* When a plan's memory is copied, waited for and reused, as the fake driver's streams see it. */
 #include "cuda/pool.h"
+#include "schedule/record.h"
 #include "support/check.h"
 #include "without_gpu/watch.h"
 
@@ -203,12 +204,62 @@ static void a_backlog_stays_cheap(bool rebinds_elsewhere) {
   fake_hold(SLOW, false);
 }
 
+static float alphas_seen[2 * COUNT * RIVALS];
+static int launches_seen;
+
+static void note_alpha(const fake_launch *launch) {
+  const covey_resident *resident = launch->parameters;
+  const covey_record *record = covey_first_record((const covey_table *)resident->tables);
+  if (CHECK(launches_seen < COUNT_OF(alphas_seen)))
+    alphas_seen[launches_seen++] = (float)covey_unpack_record(record).alpha;
+}
+
+/* Each run still reads its own tables. One that another stream has queued keeps them to itself. */
+static void a_backlog_of_rebinds_takes_little_memory(bool also_runs_elsewhere) {
+  enum { REBINDS = 30, PROBLEMS = 4096 };
+  paper_list many = paper_list_of(COVEY_F32, PROBLEMS, 8, 8, 8);
+  fake.on_launch = note_alpha;
+  launches_seen = 0;
+  fake_hold(SLOW, true);
+  fake_hold(OTHER, true);
+  covey_plan *plan = plan_of(&many, SLOW);
+  int64_t bytes_half_way = 0;
+  for (int round = 0; round < REBINDS; round++) {
+    if (round == REBINDS / 2) bytes_half_way = fake.allocated_bytes;
+    for (int i = 0; i < PROBLEMS; i++) many.problems[i].alpha = round + 2;
+    REQUIRE_OK(covey_plan_rebind(plan, many.problems, PROBLEMS, SLOW));
+    REQUIRE_OK(covey_plan_run(plan, SLOW));
+    if (also_runs_elsewhere && round == REBINDS / 3) REQUIRE_OK(covey_plan_run(plan, OTHER));
+  }
+  CHECK(fake.allocated_bytes == bytes_half_way);
+  covey_plan_destroy(plan);
+  fake_hold(SLOW, false);
+  fake_hold(OTHER, false);
+  CHECK(launches_seen == REBINDS + also_runs_elsewhere);
+  for (int round = 0; round < REBINDS; round++) CHECK(alphas_seen[round] == (float)(round + 2));
+  if (also_runs_elsewhere) CHECK(alphas_seen[REBINDS] == alphas_seen[REBINDS / 3]);
+
+  const int events = fake.events;
+  covey_plan *plans[REBINDS];
+  for (int i = 0; i < events; i++) plans[i] = plan_of(&many, OTHER);
+  CHECK_THAT(fake.events == events, "a block never became idle");
+  for (int i = 0; i < events; i++) covey_plan_destroy(plans[i]);
+  fake.on_launch = NULL;
+  paper_list_free(&many);
+}
+
 int main(void) {
-  static void (*const tests[])(bool) = {
-      a_queued_run_keeps_its_block,  a_queued_copy_keeps_its_block, a_graph_keeps_its_block,
-      created_in_a_capture,          rounds_allocate_nothing,       a_failed_capture_is_refused,
-      later_contexts_share_the_pool, a_plan_outlives_its_context,   too_many_tiles_are_refused,
-      a_backlog_stays_cheap};
+  static void (*const tests[])(bool) = {a_queued_run_keeps_its_block,
+                                        a_queued_copy_keeps_its_block,
+                                        a_graph_keeps_its_block,
+                                        created_in_a_capture,
+                                        rounds_allocate_nothing,
+                                        a_failed_capture_is_refused,
+                                        later_contexts_share_the_pool,
+                                        a_plan_outlives_its_context,
+                                        too_many_tiles_are_refused,
+                                        a_backlog_stays_cheap,
+                                        a_backlog_of_rebinds_takes_little_memory};
   list = paper_list_mixed(COUNT);
   rival = paper_list_mixed(COUNT);
   for (int i = 0; i < COUNT; i++) rival.problems[i].alpha = 2;

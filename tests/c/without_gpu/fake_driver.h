@@ -8,7 +8,7 @@
 #include "cuda/driver.h"
 
 enum { FAKE_MOST_KERNELS = 192, FAKE_MOST_CONTEXTS = 4, FAKE_DEVICE_COUNT = 2 };
-enum { FAKE_STREAMS = 3, FAKE_MOST_WORK = 256, FAKE_MOST_OBJECTS = 4 };
+enum { FAKE_STREAMS = 3, FAKE_MOST_WORK = 512, FAKE_MOST_OBJECTS = 4 };
 
 typedef struct fake_kernel {
   char name[64];     /* Empty past the last kernel. */

@@ -7,6 +7,8 @@
 #include "support/check.h"
 #include "without_gpu/fake_calls.h"
 
+enum { MOST_QUEUED_BYTES = 64 << 10 };
+
 typedef struct event {
   uint64_t recorded, reached;
 } event;
@@ -16,6 +18,7 @@ typedef struct fake_work {
   void *to;
   const void *from;
   size_t bytes;
+  bool owns_source;
   event *event;
   uint64_t record; /* Which of the event's records. */
   fake_launch launch;
@@ -62,6 +65,7 @@ static void advance(void) {
       for (; !q->held && q->done < q->count && perform(&q->work[q->done]); moved = true) {
         const work *w = &q->work[q->done++];
         if (w->kind == LAUNCH) free((void *)w->launch.parameters);
+        if (w->owns_source) free((void *)w->from);
       }
       if (q->done == q->count) q->done = q->count = 0;
     }
@@ -94,11 +98,14 @@ void fake_queue_launch(fake_launch launch) {
 CUresult fake_cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) {
   MAY_FAIL();
   fake_require_context();
+  /* A short copy reads pageable memory at once. A longer one would wait for the stream. */
+  const bool is_pinned = fake_room_at(from, FAKE_PINNED) >= bytes;
   if (fake_room_at(covey_pointer_of(to), FAKE_DEVICE) < bytes ||
-      fake_room_at(from, FAKE_PINNED) < bytes)
+      (!is_pinned && (bytes > MOST_QUEUED_BYTES || queue_of(stream)->capture)))
     give_up("a copy of %zu bytes is not from pinned memory to the device's", bytes);
   fake.copies++;
-  enqueue(stream, (work){COPY, covey_pointer_of(to), from, .bytes = bytes});
+  if (!is_pinned) from = memcpy(must_allocate(bytes, 1), from, bytes);
+  enqueue(stream, (work){COPY, covey_pointer_of(to), from, bytes, .owns_source = !is_pinned});
   return CUDA_SUCCESS;
 }
 
@@ -130,6 +137,13 @@ CUresult fake_cuEventQuery(CUevent handle) {
   fake.queries++;
   const event *e = (event *)handle;
   return e->reached == e->recorded ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+CUresult fake_cuStreamGetId(CUstream stream, unsigned long long *id) {
+  MAY_FAIL();
+  fake_require_context();
+  *id = (unsigned long long)(queue_of(stream) - fake.streams);
+  return CUDA_SUCCESS;
 }
 
 CUresult fake_cuStreamWaitEvent(CUstream stream, CUevent handle, unsigned flags) {
