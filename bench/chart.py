@@ -21,6 +21,7 @@ from bench.tables import caption
 # Colour, marker and height within the row. The heights keep close times from hiding each other.
 STYLES = {
     "covey": ("#d55e00", "o", 0.0),
+    "shared": ("#e69f00", "P", 0.26),
     "plan": ("#e69f00", "X", 0.26),
     "table": ("#8c2d04", "*", -0.26),
     "torch": ("#555555", "s", 0.0),

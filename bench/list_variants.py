@@ -30,6 +30,8 @@ def whole_calls(
     a, b = operands.a, operands.b
     if variant == "covey":
         return {"covey.gemm": partial(covey.gemm, a, b)}
+    if variant == "shared":
+        return {"covey.gemm": partial(covey.gemm, a, b, share_storage=True)}
     if variant == "torch":
         return {"torch.mm": lambda: list(map(torch.mm, a, b))}
     kernels = _kernels(variant, operands, library)

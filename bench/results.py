@@ -7,6 +7,7 @@ from typing import NotRequired, TypedDict
 MEASURES = {"call": "Time per call from Python", "gpu": "Time on the GPU"}
 VARIANTS = {
     "covey": "covey",
+    "shared": "covey, shared storage",
     "plan": "covey plan",
     "table": "covey table",
     "torch": "torch.mm loop",
@@ -15,9 +16,10 @@ VARIANTS = {
     "ampere": "CUTLASS Ampere",
     "hopper": "CUTLASS Hopper",
 }
-# covey's own variants: a list, and the two sources that stay on the GPU.
+# covey's own variants: a list, with and without shared storage, and the two sources that stay on
+# the GPU.
 RESIDENT_SOURCES = ("plan", "table")
-SOURCES = ("covey", *RESIDENT_SOURCES)
+SOURCES = ("covey", "shared", *RESIDENT_SOURCES)
 # The entries under the measure "c", which is host time from C. The measure "host" has one entry,
 # "plan": the host time of plan.run() from Python.
 COVEY_C_CALLS = {

@@ -82,8 +82,8 @@ def _variants_by_measure(case: Case, settings: Settings) -> dict[str, list[str]]
     chosen = [name for name in settings.variants if name in VARIANTS]
     host = {"host": [name for name in chosen if name == "plan"]}
     call = {"call": [name for name in chosen if name not in RESIDENT_SOURCES]}
-    # With the table resident, the two host paths of the Ampere kernel are one.
-    gpu = {"gpu": [name for name in chosen if not name.endswith("-copy")]}
+    # These differ from their neighbours only on the host.
+    gpu = {"gpu": [name for name in chosen if name not in ("shared", "ampere-copy")]}
     if case.only == "host":
         return host
     if case.only:

@@ -35,6 +35,8 @@ add_library(covey_python MODULE
   native/torch_direct.c
   native/torch_public.c)
 target_compile_definitions(covey_python PRIVATE Py_LIMITED_API=0x030B0000)
+# torch's exceptions pass through torch_direct.c.
+target_compile_options(covey_python PRIVATE -fexceptions)
 target_link_libraries(covey_python PRIVATE covey covey_warnings Python::Module ${CMAKE_DL_LIBS})
 set_target_properties(covey_python PROPERTIES
   PREFIX ""

@@ -25,6 +25,7 @@ def attention(
     return_lse: Literal[False] = ...,
     deterministic: bool = ...,
     out: Sequence[Matrix] | None = ...,
+    share_storage: bool = ...,
 ) -> list[Matrix]: ...
 @overload
 def attention(
@@ -39,6 +40,7 @@ def attention(
     return_lse: Literal[True],
     deterministic: bool = ...,
     out: Sequence[Matrix] | None = ...,
+    share_storage: bool = ...,
 ) -> tuple[list[Matrix], list[Matrix]]: ...
 @overload
 def attention(
@@ -53,6 +55,7 @@ def attention(
     return_lse: bool,
     deterministic: bool = ...,
     out: Sequence[Matrix] | None = ...,
+    share_storage: bool = ...,
 ) -> list[Matrix] | tuple[list[Matrix], list[Matrix]]: ...
 def attention(
     Q: Sequence[Matrix],
@@ -66,6 +69,7 @@ def attention(
     return_lse: bool = False,
     deterministic: bool = False,
     out: Sequence[Matrix] | None = None,
+    share_storage: bool = False,
 ) -> Any:
     """Return softmax(scale * q @ k.T) @ v for each head of each member of the lists.
 
@@ -82,10 +86,10 @@ def attention(
         deterministic: Make the backward pass repeat its bits, as the forward pass always does.
             torch.use_deterministic_algorithms does so too.
         out: [queries, heads, v_dim] tensors to write and return.
+        share_storage: As for `gemm`: quicker, but only for results that are used and dropped.
 
     A query that sees no key gets zeros, and an lse of -inf.
     It takes part in autograd (first derivatives), autocast, torch.compile and torch.export.
-    New outputs share allocations of up to 8 MiB: clone one to keep it without its neighbours.
 
     Raises:
         ValueError: A size, device or value is wrong.
@@ -95,12 +99,12 @@ def attention(
     leading = causal, scale, window, softcap, return_lse, deterministic, out
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
-        result = _native.attention(*leading, Q, K, V, False)
+        result = _native.attention(*leading, Q, K, V, share_storage)
         if result is not None:
             return result
     from covey import _attention_dispatch
 
-    return _attention_dispatch.attention(leading, Q, K, V)
+    return _attention_dispatch.attention(leading, Q, K, V, share_storage)
 
 
 @overload

@@ -39,18 +39,18 @@ def named_packed(operands: Sequence[Any], out: Any) -> list[tuple[str, Any]]:
 
 
 # These four take their operators' arguments, and run unseen by torch.
-def compute_list(Q: Any, K: Any, V: Any, *options: Any, separate: bool = False) -> Any:
-    return _native.compute_attention(*leading_values(options, True, None), Q, K, V, separate)
+def compute_list(Q: Any, K: Any, V: Any, *options: Any, share_storage: bool = False) -> Any:
+    return _native.compute_attention(*leading_values(options, True, None), Q, K, V, share_storage)
 
 
 def compute_packed(*arguments: Any) -> Any:
     return _native.compute_varlen(*leading_values(arguments[6:], True, None), *arguments[:6])
 
 
-def list_gradients(*arguments: Any, separate: bool = False) -> tuple[list[Tensor], ...]:
+def list_gradients(*arguments: Any) -> tuple[list[Tensor], ...]:
     Q, K, V, out, lse, d_out, d_lse = arguments[:7]
     leading = leading_values(arguments[7:], True, out)
-    return _native.attention_gradients(*leading, Q, K, V, separate, lse, d_out, d_lse)
+    return _native.attention_gradients(*leading, Q, K, V, False, lse, d_out, d_lse)
 
 
 def packed_gradients(*arguments: Any) -> tuple[Tensor, ...]:

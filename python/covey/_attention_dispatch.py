@@ -4,6 +4,7 @@ torch.compile traces this module. Otherwise the extension has already checked th
 lists' lengths, but not yet the tensors. `leading` is what the extension takes before the operands.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from covey._attention_call import Options, compute_list, compute_packed, named_m
 from covey._call import is_eager, needs_gradients
 
 
-def attention(leading: tuple[Any, ...], Q: Any, K: Any, V: Any) -> Any:
+def attention(leading: tuple[Any, ...], Q: Any, K: Any, V: Any, share_storage: Any) -> Any:
     return_lse, out = leading[4], leading[6]
     compiling = torch.compiler.is_dynamo_compiling()
-    if compiling and not (_suit_the_operator(leading) and _are_lists(Q, K, V, out)):
-        return _uncompiled_attention(leading, Q, K, V)
+    if compiling and not (
+        isinstance(share_storage, bool) and _suit_the_operator(leading) and _are_lists(Q, K, V, out)
+    ):
+        return _uncompiled_attention(leading, Q, K, V, share_storage)
     if len(Q) == 0:
         return ([], []) if return_lse else []
     if out is None and (compiling or _torch.is_autocasting()):
@@ -31,9 +34,10 @@ def attention(leading: tuple[Any, ...], Q: Any, K: Any, V: Any) -> Any:
         if out is not None:
             _out.refuse_gradients(named_members(lists, out))
         elif needs_gradients([*Q, *K, *V]):
-            both = differentiable_list(compute_list, lists, _options(leading))
+            run = partial(compute_list, share_storage=True) if share_storage else compute_list
+            both = differentiable_list(run, lists, _options(leading))
             return both if return_lse else both[0]
-        return _native.compute_attention(*leading, *lists, False)
+        return _native.compute_attention(*leading, *lists, share_storage)
     options = _options(leading)
     if not compiling:
         _torch.refuse_transforms()
@@ -42,7 +46,7 @@ def attention(leading: tuple[Any, ...], Q: Any, K: Any, V: Any) -> Any:
     if out is not None:  # As for products, no operator writes in place.
         _out.refuse_gradients(named_members(lists, out))
         if not all(_out.fits(target, results[i]) for i, target in enumerate(out)):
-            return _uncompiled_attention(leading, Q, K, V)
+            return _uncompiled_attention(leading, Q, K, V, share_storage)
         results = [target.copy_(results[i]) for i, target in enumerate(out)]
     return (results, lse) if return_lse else results
 
@@ -117,9 +121,9 @@ def _are_lists(Q: Any, K: Any, V: Any, out: Any) -> bool:
 
 
 # These break the graph, so that arrays are computed, and mistakes named, as in an eager call.
-def _uncompiled_attention(leading: tuple[Any, ...], *lists: Any) -> Any:
-    result = _native.attention(*leading, *lists, False)
-    return torch.compiler.disable(attention)(leading, *lists) if result is None else result  # type: ignore[no-untyped-call]
+def _uncompiled_attention(leading: tuple[Any, ...], *values: Any) -> Any:
+    result = _native.attention(*leading, *values)
+    return torch.compiler.disable(attention)(leading, *values) if result is None else result  # type: ignore[no-untyped-call]
 
 
 def _uncompiled_varlen(leading: tuple[Any, ...], *operands: Any) -> Any:

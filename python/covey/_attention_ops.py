@@ -80,11 +80,10 @@ def _packed_gradients_with_autograd(*arguments: Any) -> Any:
     return FirstOrderGradients.apply("attention", work, *arguments[:10])  # type: ignore[no-untyped-call]
 
 
-# Compilers take an operator's outputs to be separate allocations, and plan memory by that.
 register(
     "attention",
     f"({_LISTS}, {_OPTIONS}) -> (Tensor[] out, Tensor[] lse)",
-    partial(_attention_call.compute_list, separate=True),
+    _attention_call.compute_list,
     _list_with_autograd,
     _list_shapes,
 )
@@ -92,7 +91,7 @@ register(
     "attention_backward",
     f"({_LISTS}, Tensor[] out, Tensor[] lse, Tensor[] d_out, Tensor?[] d_lse, {_OPTIONS})"
     " -> (Tensor[] d_Q, Tensor[] d_K, Tensor[] d_V)",
-    partial(_attention_call.list_gradients, separate=True),
+    _attention_call.list_gradients,
     _list_gradients_with_autograd,
     _list_gradient_shapes,
 )

@@ -26,6 +26,7 @@ def gemm(
     out: Sequence[Matrix] | None = None,
     out_dtype: torch.dtype | DTypeLike | None = None,
     kernel: str | None = None,
+    share_storage: bool = False,
 ) -> list[Matrix]:
     """Return D, where D[i] = alpha * A[i] @ B[i] + beta * C[i] + bias[i].
 
@@ -38,23 +39,25 @@ def gemm(
         out: Tensors to write and return. out[i] may be C[i].
         out_dtype: A's dtype, or float32 for 16-bit inputs. Defaults to out's, else A's.
         kernel: For tests and tuning, a name from `kernels`. It gets every problem it can run.
+        share_storage: Cut new results from shared allocations of up to 8 MiB, which saves about
+            a microsecond for each. Only for results that are used and dropped: saving, pickling
+            or resizing one concerns its neighbours too.
 
     It takes part in autograd, autocast, torch.compile and torch.export.
-    New outputs share allocations of up to 8 MiB: clone one to keep it without its neighbours.
 
     Raises:
-        ValueError: A size, device or value is wrong.
+        ValueError: A size, device or value is wrong, or `out` overlaps another tensor.
         TypeError: A dtype or a kind of object is wrong.
         RuntimeError: `out` is given, and a tensor needs a gradient.
     """
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
-        D = _native.gemm(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
+        D = _native.gemm(A, B, C, alpha, beta, bias, out, out_dtype, kernel, share_storage)
         if D is not None:
             return D
     from covey import _gemm_dispatch
 
-    return _gemm_dispatch.gemm(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
+    return _gemm_dispatch.gemm(A, B, C, alpha, beta, bias, out, out_dtype, kernel, share_storage)
 
 
 def explain(
@@ -68,6 +71,7 @@ def explain(
     out: Sequence[Matrix] | None = None,
     out_dtype: torch.dtype | DTypeLike | None = None,
     kernel: str | None = None,
+    share_storage: bool = False,
 ) -> list[str]:
     """Name the kernel that `gemm` would give each problem, or "none" for an empty output.
 
@@ -77,7 +81,7 @@ def explain(
         from covey import _autocast
 
         A, B, C, bias = _autocast.operands(A, B, C, bias, out_dtype)
-    return _native.explain(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
+    return _native.explain(A, B, C, alpha, beta, bias, out, out_dtype, kernel, share_storage)
 
 
 def plan(
@@ -92,10 +96,10 @@ def plan(
     out_dtype: torch.dtype | None = None,
     kernel: str | None = None,
 ) -> _native.Plan:
-    """Check, schedule and upload `gemm`'s problems once, so that `run()` is a bare launch.
+    """Check, schedule and upload `gemm`'s problems once, so that `run()` does little but launch.
 
-    Nothing is computed yet. The plan keeps its tensors alive and stands outside autograd: it
-    computes no gradients and bumps no version counters. While a tensor is bound, its storage must
-    not be resized. It keeps the TF32 setting that torch has now.
+    Nothing is computed yet. The plan keeps its tensors alive, and follows one whose memory or
+    layout changes. It computes no gradients, so in grad mode a run refuses a tensor that requires
+    one. It keeps the TF32 setting that torch has now.
     """
-    return _native.plan(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
+    return _native.plan(A, B, C, alpha, beta, bias, out, out_dtype, kernel, False)

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from covey import _gemm_gradients
 from covey._call import is_eager
-from covey._gemm_call import Call, compute, tensors_of
+from covey._gemm_call import Call, compute, compute_sharing_storage, tensors_of
 from covey._gemm_gradients import Multiply
+
+_EAGER = (compute, compute_sharing_storage)
 
 
 def multiply(call: Call) -> list[Tensor]:
@@ -23,7 +25,7 @@ def differentiable(call: Call, run: Multiply) -> list[Tensor]:
     """`run(call)`, with a node in the graph if a tensor needs a gradient."""
     tensors = tensors_of(call)
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
-        apply = _apply_outside_transforms if run is compute else Gemm.apply
+        apply = _apply_outside_transforms if run in _EAGER else Gemm.apply
         return list(apply(call, run, *tensors))
     return list(run(call))
 
@@ -35,7 +37,7 @@ class Gemm(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         D = run(call)
         needs = ctx.needs_input_grad[2:]
-        ctx.record, partners = _gemm_gradients.remember(call, needs, eager=run is compute)
+        ctx.record, partners = _gemm_gradients.remember(call, needs, eager=run in _EAGER)
         ctx.save_for_backward(*partners)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*_constant(D, needs))

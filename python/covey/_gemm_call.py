@@ -37,9 +37,15 @@ def named_tensors(call: Call, out: Sequence[Tensor] | None) -> list[tuple[str, A
     ]
 
 
-def compute(call: Call, out: Sequence[Tensor] | None = None, flags: int = 0) -> list[Tensor]:
+def compute(
+    call: Call, out: Sequence[Tensor] | None = None, share_storage: bool = False
+) -> list[Tensor]:
     """Run the products, unseen by torch."""
     A, B, C, bias, alpha, beta, out_dtype, kernel = call
     return _native.compute(
-        A, B, C or None, alpha, beta, bias or None, out, out_dtype, kernel, flags, None
+        A, B, C or None, alpha, beta, bias or None, out, out_dtype, kernel, share_storage
     )
+
+
+def compute_sharing_storage(call: Call) -> list[Tensor]:
+    return compute(call, share_storage=True)

@@ -13,15 +13,16 @@ import covey.ops  # noqa: F401
 from covey import _autocast, _native, _out, _rule, _torch
 from covey._call import is_eager
 from covey._gemm_autograd import differentiable
-from covey._gemm_call import Call, compute, named_tensors, tensors_of
+from covey._gemm_call import Call, compute, compute_sharing_storage, named_tensors, tensors_of
 
 
-def gemm(
-    A: Any, B: Any, C: Any, alpha: Any, beta: Any, bias: Any, out: Any, out_dtype: Any, kernel: Any
-) -> list[Any]:
+def gemm(*values: Any) -> list[Any]:
+    A, B, C, alpha, beta, bias, out, out_dtype, kernel, share_storage = values
     compiling = torch.compiler.is_dynamo_compiling()
-    if compiling and not _suits_the_operator(A, B, C, alpha, beta, bias, out):
-        return _uncompiled(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
+    if compiling and not (
+        isinstance(share_storage, bool) and _suits_the_operator(A, B, C, alpha, beta, bias, out)
+    ):
+        return _uncompiled(*values)
     if len(A) == 0:
         return []
     if out is None and (compiling or _torch.is_autocasting()):
@@ -41,8 +42,10 @@ def gemm(
     if not eager and not compiling:
         _torch.refuse_transforms()
         _rule.check(call, out)
-    if out is None:
-        return differentiable(call, compute) if eager else torch.ops.covey.gemm.default(*call)
+    if out is None and eager:
+        return differentiable(call, compute_sharing_storage if share_storage else compute)
+    if out is None:  # Compilers plan memory for outputs that are separate, so these never share.
+        return torch.ops.covey.gemm.default(*call)  # type: ignore[no-any-return]
     _out.refuse_gradients(named_tensors(call, out))
     if eager:
         return compute(call, out)
@@ -51,7 +54,7 @@ def gemm(
     # it overwrite its own input.
     D = torch.ops.covey.gemm.default(*call[:-2], out_dtype or out[0].dtype, kernel)
     if not all(_out.fits(target, D[i]) for i, target in enumerate(out)):
-        return _uncompiled(A, B, C, alpha, beta, bias, out, out_dtype, kernel)
+        return _uncompiled(*values)
     for i, target in enumerate(out):
         target.copy_(D[i])
     return list(out)

@@ -142,7 +142,7 @@ def _values(
     by_columns: list[bool] | None = None,
 ) -> tuple[object, ...]:
     """The extension's arguments for bare products."""
-    return A, B, None, alpha, None, None, None, None, None, flags, by_columns
+    return A, B, None, alpha, None, None, None, None, None, False, flags, by_columns
 
 
 def _addend_gradients(record: Record, dD: Sequence[Any]) -> list[Tensor | None]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey import _native, _rule
+from covey import _rule
 from covey._gemm_autograd import differentiable
 from covey._gemm_call import Call, compute, named_tensors
 from covey._operator import below_autograd, refuse_tangents, register
@@ -19,8 +19,7 @@ _SCHEMA = (
 
 
 def _run(*arguments: Any) -> list[Tensor]:
-    # Compilers take an operator's outputs to be separate allocations, and plan memory by that.
-    return compute(Call(*arguments), flags=_native.FLAG_SEPARATE_OUTPUTS)
+    return compute(Call(*arguments))
 
 
 def _shapes(*arguments: Any) -> list[Tensor]:

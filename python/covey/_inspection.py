@@ -14,7 +14,7 @@ _unpack_dual: Callable[[torch.Tensor], forward_ad.UnpackedDualTensor] = forward_
 
 
 def in_memory(
-    tensor: object, argument: str, index: int, in_plan: bool, may_hand_over: bool
+    tensor: object, argument: str, index: int, in_plan: bool, in_run: bool, may_hand_over: bool
 ) -> torch.Tensor | None:
     """Return `tensor`, or a copy if its memory differs from its values; or refuse it.
 
@@ -26,8 +26,13 @@ def in_memory(
     name = argument if index < 0 else f"{argument}[{index}]"
     tensor = dense(tensor, name)
     check_kind(tensor, name)
-    if not in_plan:
+    if in_run or not in_plan:
         refuse_tangent(tensor, name)
+    if in_run and tensor.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{name} requires a gradient, but a plan computes none; "
+            "run it under torch.no_grad(), or use covey.gemm"
+        )
 
     is_zero = tensor._is_zerotensor()
     if is_zero or tensor.is_neg():
@@ -42,8 +47,18 @@ def in_memory(
 
 
 def refuse_freed(tensor: torch.Tensor, name: str) -> None:
-    if tensor.numel() > 0 and tensor.untyped_storage().data_ptr() == 0:
+    """A storage can be freed or shrunk under its tensors, as sharded training does."""
+    if tensor.numel() == 0:
+        return
+    storage = tensor.untyped_storage()
+    last = sum((side - 1) * step for side, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.itemsize
+    if storage.data_ptr() == 0:
         raise ValueError(f"{name} has shape {list(tensor.shape)} but its storage holds no memory")
+    if storage.nbytes() < needed:
+        raise ValueError(
+            f"{name} needs {needed} bytes of storage, but its storage holds {storage.nbytes()}"
+        )
 
 
 def _needs_python(tensor: Any) -> bool:

@@ -53,7 +53,9 @@ def check(call: Call, out: Sequence[Tensor] | None = None) -> torch.dtype:
         [None if x is None else _describe(x) for x in tensors] if tensors else None
         for tensors in (call.A, call.B, call.C, call.bias, out)
     )
-    return _native.check(A, B, C, call.alpha, call.beta, bias, D, call.out_dtype, call.kernel)
+    return _native.check(
+        A, B, C, call.alpha, call.beta, bias, D, call.out_dtype, call.kernel, False
+    )
 
 
 def check_ragged(call: RaggedCall, out: Tensor | None = None) -> torch.dtype:
@@ -70,7 +72,7 @@ def check_attention(lists: Sequence[Any], options: Options, out: Any = None) -> 
     """The same for a list of attentions."""
     _check_each(named_members(lists, out))
     Q, K, V, D = (None if xs is None else [_describe(x) for x in xs] for xs in (*lists, out))
-    _native.check_attention(*leading_values(options, True, D), Q, K, V, True)
+    _native.check_attention(*leading_values(options, True, D), Q, K, V, False)
 
 
 def check_varlen(operands: Sequence[Any], options: Options, out: Any = None) -> None:

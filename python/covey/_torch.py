@@ -50,6 +50,7 @@ is_autocasting = torch._C._is_any_autocast_enabled
 is_grad_enabled = torch.is_grad_enabled
 is_deterministic = torch.are_deterministic_algorithms_enabled
 increment_version = torch.autograd.graph.increment_version
+empty_cache = torch.cuda.empty_cache
 stream_object = torch.cuda.current_stream
 # Unlike float() and int(), these leave a traced number free to vary.
 as_float: Callable[[Any], float] = torch.sym_float
@@ -66,6 +67,22 @@ def example_of(number: Any, if_unknown: int = 1) -> Any:
     if not isinstance(number, (torch.SymInt, torch.SymFloat)):
         return number
     return if_unknown if number.node.hint is None else number.node.hint
+
+
+def make_probe() -> tuple[Any, ...]:
+    """A tensor whose fields all differ, and their values, for the extension to find in memory."""
+    with (
+        DisableTorchFunction(),
+        _DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+    ):
+        tensor = torch.zeros(9, 11, dtype=torch.float32, device="cpu")[1:4, 2::2].zero_()
+        storage = tensor.untyped_storage()
+        keys = torch._C._dispatch_keys(tensor).raw_repr()
+        addresses = tensor._cdata, storage._cdata, storage.data_ptr()
+        layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+        return tensor, *addresses, keys, storage.nbytes(), *layout, tensor._version
 
 
 def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: int, gpu: int) -> torch.Tensor:

@@ -7,13 +7,13 @@
 #include "launch.h"
 #include "outputs.h"
 
-enum { LIST_SEPARATE_OUTPUTS = ATTENTION_SHARED_COUNT, LIST_VALUE_COUNT };
+enum { LIST_SHARE_STORAGE = ATTENTION_SHARED_COUNT, LIST_VALUE_COUNT };
 
 typedef struct list_call {
   attention_call shared;
   Py_ssize_t count;
   PyObject *q, *k, *v, *out; /* Tuples, which keep the tensors alive. out may be null. */
-  bool separate_outputs;
+  bool shares_storage;
   covey_attention_problem *problems;
   matrix *outs, *lses;
 } list_call;
@@ -24,8 +24,9 @@ static bool parse(PyObject *const *values, Py_ssize_t value_count, Py_ssize_t wa
       !arguments_snapshot(values[ATTENTION_Q], "Q", "Q", -1, &call->q))
     return false;
   call->count = PyTuple_Size(call->q);
-  call->separate_outputs = values[LIST_SEPARATE_OUTPUTS] == Py_True;
-  return arguments_snapshot(values[ATTENTION_K], "K", "Q", call->count, &call->k) &&
+  return arguments_parse_switch(values[LIST_SHARE_STORAGE], "share_storage",
+                                &call->shares_storage) &&
+         arguments_snapshot(values[ATTENTION_K], "K", "Q", call->count, &call->k) &&
          arguments_snapshot(values[ATTENTION_V], "V", "Q", call->count, &call->v) &&
          (values[ATTENTION_OUT] == Py_None ||
           arguments_snapshot(values[ATTENTION_OUT], "out", "Q", call->count, &call->out));
@@ -57,7 +58,7 @@ static PyObject *create(const list_call *call, matrix *layouts) {
   const tensor_reader *reader = &call->shared.reader;
   if (call->count == 0) return PyList_New(0);
   if (reader->reads_arrays) return arrays_create_as(layouts, call->count);
-  const output_form form = {layouts[0].dtype, tensor_reader_gpu(reader), call->separate_outputs,
+  const output_form form = {layouts[0].dtype, tensor_reader_gpu(reader), call->shares_storage,
                             NULL};
   return outputs_create_as(layouts, call->count, form);
 }

@@ -1,7 +1,5 @@
 #include "binding.h"
 
-#include "torch_direct.h"
-
 static PyObject *alias_of(PyObject *tensor) {
   if (tensor == Py_None) return Py_NewRef(tensor);
   if (!direct_is_open()) return PyObject_GetAttrString(tensor, "data");
@@ -9,89 +7,117 @@ static PyObject *alias_of(PyObject *tensor) {
   return torch.exchange->view(tensor, &view) == 0 ? direct_alias(tensor, &view) : NULL;
 }
 
-static bool hold_tensors(binding *held, int argument, PyObject *tensors) {
+static bool note_states(bound_argument *held, Py_ssize_t count) {
+  held->states = PyMem_Malloc((size_t)count * sizeof *held->states);
+  if (!held->states) {
+    PyErr_NoMemory();
+    return false;
+  }
+  for (Py_ssize_t i = 0; i < count; i++) {
+    PyObject *tensor = PyTuple_GetItem(held->value, i);
+    if (tensor != Py_None) held->states[held->state_count++] = direct_state_of(tensor);
+  }
+  return true;
+}
+
+static bool hold_tensors(bound_argument *held, PyObject *tensors) {
   if (!tensors) return true;
-  PyObject *originals = held->originals[argument] = PySequence_Tuple(tensors);
-  if (!originals) return false;
-  const Py_ssize_t count = PyTuple_Size(originals);
-  PyObject *aliases = held->values[argument] = PyTuple_New(count);
-  for (Py_ssize_t i = 0; aliases && i < count; i++) {
-    PyObject *alias = alias_of(PyTuple_GetItem(originals, i));
-    if (!alias || PyTuple_SetItem(aliases, i, alias) != 0) return false;
+  held->value = PySequence_Tuple(tensors);
+  if (!held->value) return false;
+  const Py_ssize_t count = PyTuple_Size(held->value);
+  if (direct_is_open() && !note_states(held, count)) return false;
+  held->aliases = PyTuple_New(count);
+  for (Py_ssize_t i = 0; held->aliases && i < count; i++) {
+    PyObject *alias = alias_of(PyTuple_GetItem(held->value, i));
+    if (!alias || PyTuple_SetItem(held->aliases, i, alias) != 0) return false;
   }
-  return aliases != NULL;
+  return held->aliases != NULL;
 }
 
-static bool hold_factor(binding *held, int argument, const factor *given, Py_ssize_t count) {
-  PyObject *numbers = held->values[argument] =
-      given->each ? PyTuple_New(count) : PyFloat_FromDouble(given->shared);
-  for (Py_ssize_t i = 0; numbers && given->each && i < count; i++) {
+static bool hold_factor(bound_argument *held, const factor *given, Py_ssize_t count) {
+  held->value = given->each ? PyTuple_New(count) : PyFloat_FromDouble(given->shared);
+  for (Py_ssize_t i = 0; held->value && given->each && i < count; i++) {
     PyObject *number = PyFloat_FromDouble(given->each[i]);
-    if (!number || PyTuple_SetItem(numbers, i, number) != 0) return false;
+    if (!number || PyTuple_SetItem(held->value, i, number) != 0) return false;
   }
-  return numbers != NULL;
+  return held->value != NULL;
 }
 
-static bool hold(binding *held, const gemm_call *call, int argument) {
+static bool hold(bound_argument *held, const gemm_call *call, int argument) {
   const gemm_arguments *given = &call->arguments;
   switch (argument) {
-  case VALUE_A: return hold_tensors(held, argument, given->a);
-  case VALUE_B: return hold_tensors(held, argument, given->b);
-  case VALUE_C: return hold_tensors(held, argument, given->c);
-  case VALUE_BIAS: return hold_tensors(held, argument, given->bias);
-  case VALUE_ALPHA: return hold_factor(held, argument, &given->alpha, given->count);
-  case VALUE_BETA: return hold_factor(held, argument, &given->beta, given->count);
-  default: held->out = Py_NewRef(call->outputs); return hold_tensors(held, argument, held->out);
+  case VALUE_A: return hold_tensors(held, given->a);
+  case VALUE_B: return hold_tensors(held, given->b);
+  case VALUE_C: return hold_tensors(held, given->c);
+  case VALUE_BIAS: return hold_tensors(held, given->bias);
+  case VALUE_ALPHA: return hold_factor(held, &given->alpha, given->count);
+  case VALUE_BETA: return hold_factor(held, &given->beta, given->count);
+  default: return hold_tensors(held, call->outputs);
   }
 }
 
 bool binding_hold(binding *held, const gemm_call *call, PyObject *const *wanted) {
   for (int i = 0; i < BINDABLE_COUNT; i++)
-    if (wanted[i] && !hold(held, call, i)) return false;
+    if (wanted[i] && !hold(&held->arguments[i], call, i)) return false;
   return true;
 }
 
-static void exchange_if_fresh(PyObject **held, PyObject **fresh) {
-  if (!*fresh) return;
-  PyObject *replaced = *held;
-  *held = *fresh;
-  *fresh = replaced;
+static bool has_states(const bound_argument *held) { return held->states && direct_is_open(); }
+
+bool binding_find_stale(const binding *held, PyObject **changes, bool *any) {
+  bool may_have_tangents = false;
+  if (!torch_in_dual_level(&may_have_tangents)) return false;
+  for (int i = 0; i < BINDABLE_COUNT; i++) {
+    const bound_argument *argument = &held->arguments[i];
+    if (changes[i] || !argument->aliases) continue;
+    if (!may_have_tangents && has_states(argument) &&
+        direct_are_settled(argument->states, argument->state_count))
+      continue;
+    changes[i] = argument->value;
+    *any = true;
+  }
+  return true;
+}
+
+bool binding_increment_versions(const binding *held) {
+  const bound_argument *out = &held->arguments[VALUE_OUT];
+  if (!has_states(out)) return torch_increment_version(out->value);
+  direct_increment_versions(out->states, out->state_count);
+  return true;
 }
 
 void binding_exchange(binding *held, binding *fresh) {
   for (int i = 0; i < BINDABLE_COUNT; i++) {
-    exchange_if_fresh(&held->values[i], &fresh->values[i]);
-    exchange_if_fresh(&held->originals[i], &fresh->originals[i]);
+    if (!fresh->arguments[i].value) continue;
+    const bound_argument replaced = held->arguments[i];
+    held->arguments[i] = fresh->arguments[i];
+    fresh->arguments[i] = replaced;
   }
-  exchange_if_fresh(&held->out, &fresh->out);
 }
 
 /* torch hands freed memory straight to the next user on the stream that allocated it, unless it
  * has been told of other streams. */
-static void record_streams(const binding *held, PyObject *streams) {
+static void record_streams(PyObject *tensors, PyObject *streams) {
   const saved_error earlier = error_save();
-  for (int i = 0; i < BINDABLE_COUNT; i++) {
-    if (!held->originals[i]) continue;
-    PyObject *none =
-        PyObject_CallFunctionObjArgs(torch.record_streams, held->values[i], streams, NULL);
-    if (!none) PyErr_WriteUnraisable(torch.record_streams);
-    Py_XDECREF(none);
-  }
+  PyObject *none = PyObject_CallFunctionObjArgs(torch.record_streams, tensors, streams, NULL);
+  if (!none) PyErr_WriteUnraisable(torch.record_streams);
+  Py_XDECREF(none);
   error_restore(earlier);
 }
 
 void binding_release(binding *held, PyObject *streams) {
-  if (streams) record_streams(held, streams);
   for (int i = 0; i < BINDABLE_COUNT; i++) {
-    Py_CLEAR(held->values[i]);
-    Py_CLEAR(held->originals[i]);
+    const bound_argument released = held->arguments[i];
+    held->arguments[i] = (bound_argument){0};
+    if (streams && released.aliases) record_streams(released.aliases, streams);
+    PyMem_Free(released.states);
+    Py_XDECREF(released.aliases);
+    Py_XDECREF(released.value);
   }
-  Py_CLEAR(held->out);
 }
 
 /* The aliases are in no cycle. Hidden from the collector, they are whole at binding_release. */
 int binding_traverse(const binding *held, visitproc visit, void *arg) {
-  for (int i = 0; i < BINDABLE_COUNT; i++) Py_VISIT(held->originals[i]);
-  Py_VISIT(held->out);
+  for (int i = 0; i < BINDABLE_COUNT; i++) Py_VISIT(held->arguments[i].value);
   return 0;
 }

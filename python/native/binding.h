@@ -1,24 +1,36 @@
-/* The Python objects that a plan is bound to, and how they are let go. */
+/* The Python objects that a plan is bound to, whether they have changed, and how they are let go.
+ */
 #ifndef COVEY_PYTHON_BINDING_H
 #define COVEY_PYTHON_BINDING_H
 
 #include "call.h"
+#include "torch_direct.h"
 
 enum { BINDABLE_COUNT = VALUE_OUT + 1 };
 
-/* Indexed as gemm's values are. Null where an argument is not bound. */
+/* All null where an argument is not bound. */
+typedef struct bound_argument {
+  PyObject *value; /* A number, a tuple of them, or a tuple of the caller's own tensors. */
+  /* The storages that queued runs use, whatever set_() or an assignment to .data has done to the
+   * caller's tensors since: a tuple of tensors that no caller has. */
+  PyObject *aliases;
+  direct_state *states; /* Of the tensors when they were bound. Null if the route was closed. */
+  Py_ssize_t state_count;
+} bound_argument;
+
 typedef struct binding {
-  /* What a rebind reads for the arguments that it leaves alone: numbers, and tuples of aliases.
-   * No caller has an alias, so its layout stays and its storage lives, whatever set_() or an
-   * assignment to .data does to the original. */
-  PyObject *values[BINDABLE_COUNT];
-  PyObject *originals[BINDABLE_COUNT]; /* Tuples of the caller's own tensors. */
-  PyObject *out;                       /* plan.out, which callers may have changed. */
+  bound_argument arguments[BINDABLE_COUNT]; /* Indexed as gemm's values are. */
 } binding;
 
 /* Holds each argument of a prepared call for which `wanted` is not null. Release after a failure
  * too. */
 bool binding_hold(binding *held, const gemm_call *call, PyObject *const *wanted);
+
+/* Where `changes` is null and a run cannot go ahead with that argument's tensors unread, puts their
+ * tuple there, borrowed, and sets *any. */
+bool binding_find_stale(const binding *held, PyObject **changes, bool *any);
+
+bool binding_increment_versions(const binding *held);
 
 /* Moves what `fresh` holds into `held`, and what that replaces into `fresh`. */
 void binding_exchange(binding *held, binding *fresh);

@@ -5,10 +5,19 @@
 #include "outputs.h"
 #include "problems.h"
 
+/* The library checks this too, but only after each tensor would have been read, or allocated. */
+static bool check_plan_length(Py_ssize_t count) {
+  if (count <= COVEY_MAX_RESIDENT_PROBLEMS) return true;
+  PyErr_Format(PyExc_ValueError, "A has length %zd; a plan holds at most %lld problems", count,
+               (long long)COVEY_MAX_RESIDENT_PROBLEMS);
+  return false;
+}
+
 bool call_check(PyObject *const *values, Py_ssize_t value_count, tensor_use use, gemm_call *call) {
   *call = (gemm_call){.gpu = -1};
   if (!gemm_arguments_parse(values, value_count, &call->arguments)) return false;
   if (call->arguments.count == 0) return true;
+  if (use == USE_IN_PLAN && !check_plan_length(call->arguments.count)) return false;
   call->problems = PyMem_Malloc((size_t)call->arguments.count * sizeof *call->problems);
   if (!call->problems) {
     PyErr_NoMemory();
@@ -31,8 +40,8 @@ static PyObject *find_outputs(const gemm_call *call) {
   if (given->out) return PySequence_List(given->out);
   if (call->reader.reads_arrays)
     return arrays_create(call->problems, given->count, call->options.out_dtype);
-  const output_form form = {call->options.out_dtype, call->gpu,
-                            (given->flags & FLAG_SEPARATE_OUTPUTS) != 0, given->by_columns};
+  const output_form form = {call->options.out_dtype, call->gpu, given->shares_storage,
+                            given->by_columns};
   return outputs_create(call->problems, given->count, form);
 }
 

@@ -5,6 +5,7 @@
 
 #include "scratch.h"
 #include "threads.h"
+#include "torch_public.h"
 
 enum { MAX_GPUS = 128 }; /* torch numbers devices with a signed byte. */
 
@@ -52,19 +53,28 @@ static covey_context *context_for_cpu(void) {
   return made->context;
 }
 
+static covey_context *create_for_gpu(int gpu) {
+  const covey_context_options options = {.size = sizeof options,
+                                         .backend = COVEY_BACKEND_CUDA,
+                                         .device = gpu,
+                                         .allocator = scratch_allocator(gpu)};
+  covey_context **context = &gpu_contexts[gpu];
+  covey_status status = covey_context_create(&options, context);
+  /* Loading the kernels takes memory, all of which torch's cache may hold. */
+  if ((status == COVEY_OUT_OF_MEMORY || status == COVEY_DRIVER_ERROR) && torch_is_imported()) {
+    if (!torch_load() || !torch_empty_cache()) return NULL;
+    status = *context ? COVEY_OK : covey_context_create(&options, context);
+  }
+  return check_status(status) ? *context : NULL;
+}
+
 covey_context *context_for(int gpu) {
   if (gpu == -1) return context_for_cpu();
   if (gpu < 0 || gpu >= MAX_GPUS) {
     PyErr_Format(PyExc_ValueError, "GPU %d is outside 0 to %d", gpu, MAX_GPUS - 1);
     return NULL;
   }
-  covey_context **context = &gpu_contexts[gpu];
-  if (*context) return *context;
-  const covey_context_options options = {.size = sizeof options,
-                                         .backend = COVEY_BACKEND_CUDA,
-                                         .device = gpu,
-                                         .allocator = scratch_allocator(gpu)};
-  return check_status(covey_context_create(&options, context)) ? *context : NULL;
+  return gpu_contexts[gpu] ? gpu_contexts[gpu] : create_for_gpu(gpu);
 }
 
 bool contexts_check_errors(void) {

@@ -65,6 +65,8 @@ bool gemm_arguments_parse(PyObject *const *values, Py_ssize_t value_count,
          parse_factor(values[VALUE_ALPHA], "alpha", count, &arguments->alpha) &&
          parse_beta(values[VALUE_BETA], arguments) &&
          arguments_parse_kernel(values[VALUE_KERNEL], &arguments->kernel) &&
+         arguments_parse_switch(values[VALUE_SHARE_STORAGE], "share_storage",
+                                &arguments->shares_storage) &&
          (value_count == VALUE_COUNT || parse_flags(values, arguments));
 }
 

@@ -15,6 +15,7 @@ enum {
   VALUE_OUT,
   VALUE_OUT_DTYPE,
   VALUE_KERNEL,
+  VALUE_SHARE_STORAGE,
   VALUE_COUNT,
   /* covey's own Python code may add these two. */
   VALUE_FLAGS = VALUE_COUNT,
@@ -25,8 +26,7 @@ enum {
 enum {
   FLAG_TRANSPOSE_A = 1,
   FLAG_TRANSPOSE_B = 2,
-  FLAG_SEPARATE_OUTPUTS = 4, /* No two share an allocation. */
-  FLAG_TRUE_F32 = 8,         /* Whatever torch's setting. */
+  FLAG_TRUE_F32 = 4, /* Whatever torch's setting. */
 };
 
 /* alpha or beta. */
@@ -43,6 +43,7 @@ typedef struct gemm_arguments {
   factor alpha, beta;
   PyObject *out_dtype; /* Borrowed, and not yet checked. Null if not given. */
   const char *kernel;
+  bool shares_storage;
   long flags;
   PyObject *by_columns; /* Null, or a tuple that is True where a new output is column-major. */
 } gemm_arguments;

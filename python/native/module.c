@@ -117,7 +117,6 @@ PyMODINIT_FUNC PyInit__native(void) {
        PyModule_AddStringConstant(module, "GPU_TARGETS", covey_gpu_targets()) != 0 ||
        PyModule_AddIntMacro(module, FLAG_TRANSPOSE_A) != 0 ||
        PyModule_AddIntMacro(module, FLAG_TRANSPOSE_B) != 0 ||
-       PyModule_AddIntMacro(module, FLAG_SEPARATE_OUTPUTS) != 0 ||
        PyModule_AddIntMacro(module, FLAG_TRUE_F32) != 0 ||
        PyModule_AddObjectRef(module, "Plan", plan_type()) != 0 || !table_add_layout(module)))
     Py_CLEAR(module);

@@ -4,8 +4,10 @@
 #include "torch_direct.h"
 
 enum {
-  /* Neighbouring outputs share an allocation up to this size, which is thus the most that a small
-   * survivor can pin. An allocation costs the host about as long as a GPU needs to fill it. */
+  BATCH = 64, /* Outputs that are allocated in one visit to torch. */
+  /* With share_storage, neighbouring outputs share an allocation up to this size, which is thus the
+   * most that a small survivor can pin. An allocation costs the host about as long as a GPU needs
+   * to fill it. */
   SHARED_BYTES = 8 << 20,
   /* Starts are aligned as torch's own are, unless the padding would be over a sixteenth. */
   ALIGNMENT = 256,
@@ -74,7 +76,7 @@ static PyObject *create_through_python(matrix *d, int gpu) {
                  &d->data);
 }
 
-static bool allocate_each(const making *job, Py_ssize_t first, Py_ssize_t end) {
+static bool allocate_through_python(const making *job, Py_ssize_t first, Py_ssize_t end) {
   for (Py_ssize_t i = first; i < end; i++) {
     matrix d = layout_of(job, i);
     PyObject *tensor = create_through_python(&d, job->form.gpu);
@@ -84,24 +86,47 @@ static bool allocate_each(const making *job, Py_ssize_t first, Py_ssize_t end) {
   return true;
 }
 
+static bool allocate_batch(const making *job, Py_ssize_t first, int count) {
+  matrix layouts[BATCH];
+  direct_tensor *made[BATCH];
+  for (int i = 0; i < count; i++) layouts[i] = layout_of(job, first + i);
+  const int done = direct_allocate(layouts, count, job->form.gpu, made);
+  for (int i = 0; i < done; i++) {
+    PyObject *tensor = direct_wrap(made[i]);
+    if (!tensor) {
+      while (++i < done) direct_release(made[i]);
+      return false;
+    }
+    record(job, first + i, &layouts[i], tensor, layouts[i].data);
+  }
+  /* The direct route loses torch's exception; this raises it, if memory is still short. */
+  return allocate_through_python(job, first + done, first + count);
+}
+
+static bool allocate_each(const making *job, Py_ssize_t count) {
+  for (Py_ssize_t first = 0; first < count; first += BATCH)
+    if (!allocate_batch(job, first, count - first < BATCH ? (int)(count - first) : BATCH))
+      return false;
+  return true;
+}
+
 static bool allocate_together(const making *job, Py_ssize_t first, Py_ssize_t end, int64_t bytes) {
   const int size_shift = __builtin_ctzll((unsigned long long)dtype_size(job->form.dtype));
-  void *data = NULL;
-  direct_block *block =
-      direct_block_create(bytes >> size_shift, job->form.dtype, job->form.gpu, &data);
-  /* The direct route loses torch's exception; this raises it, if memory is still short. */
-  if (!block) return allocate_each(job, first, end);
+  matrix whole = matrix_contiguous(1, 1, 1, bytes >> size_shift, job->form.dtype);
+  direct_tensor *block = NULL;
+  if (!direct_allocate(&whole, 1, job->form.gpu, &block))
+    return allocate_through_python(job, first, end);
 
   bool ok = true;
   byte_range range = {0, 0};
   for (Py_ssize_t i = first; ok && i < end; i++) {
     range = place(job, i, range.end);
     const matrix d = layout_of(job, i);
-    PyObject *tensor = direct_block_cut(block, range.start >> size_shift, &d);
+    PyObject *tensor = direct_cut(block, range.start >> size_shift, &d);
     ok = tensor != NULL;
-    if (ok) record(job, i, &d, tensor, (char *)data + range.start);
+    if (ok) record(job, i, &d, tensor, (char *)whole.data + range.start);
   }
-  direct_block_release(block);
+  direct_release(block);
   return ok;
 }
 
@@ -110,7 +135,7 @@ static bool allocate_in_blocks(const making *job, Py_ssize_t count) {
     int64_t bytes = place(job, first, 0).end;
     for (end = first + 1; end < count; end++) {
       const int64_t with_next = place(job, end, bytes).end;
-      if (with_next > SHARED_BYTES || job->form.separate) break;
+      if (with_next > SHARED_BYTES) break;
       bytes = with_next;
     }
     if (!allocate_together(job, first, end, bytes)) return false;
@@ -118,12 +143,16 @@ static bool allocate_in_blocks(const making *job, Py_ssize_t count) {
   return true;
 }
 
+static bool allocate(const making *job, Py_ssize_t count) {
+  if (!direct_is_open()) return allocate_through_python(job, 0, count);
+  return job->form.shares_storage ? allocate_in_blocks(job, count) : allocate_each(job, count);
+}
+
 static PyObject *create_all(making job, Py_ssize_t count) {
   if (!check_device_usable(job.form.gpu)) return NULL;
   job.list = PyList_New(count);
   if (!job.list) return NULL;
-  if (direct_is_open() ? allocate_in_blocks(&job, count) : allocate_each(&job, 0, count))
-    return job.list;
+  if (allocate(&job, count)) return job.list;
   Py_DECREF(job.list);
   return NULL;
 }
@@ -138,8 +167,9 @@ PyObject *outputs_create_as(matrix *layouts, Py_ssize_t count, output_form form)
 
 PyObject *output_create(matrix *d, int gpu) {
   if (!check_device_usable(gpu)) return NULL;
-  direct_block *block = direct_is_open() ? direct_block_create_as(d, gpu) : NULL;
-  return block ? direct_block_wrap(block) : create_through_python(d, gpu);
+  direct_tensor *made = NULL;
+  if (direct_is_open() && direct_allocate(d, 1, gpu, &made)) return direct_wrap(made);
+  return create_through_python(d, gpu);
 }
 
 PyObject *output_create_indices(int64_t length, int gpu, int32_t **data) {

@@ -8,7 +8,7 @@
 typedef struct output_form {
   covey_dtype dtype;
   int gpu;              /* Negative for the CPU. */
-  bool separate;        /* No two outputs share an allocation. */
+  bool shares_storage;  /* Small outputs are cut from one allocation. */
   PyObject *by_columns; /* Null, or a tuple that is True where an output is column-major. */
 } output_form;
 

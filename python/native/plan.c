@@ -11,6 +11,7 @@ typedef struct plan_object {
   int gpu;
   covey_dtype dtype, out_dtype, bias_dtype;
   binding bound;
+  PyObject *out; /* plan.out, which callers may have changed. */
   /* From each handle that a run has used to its torch stream. Null before a first run on a GPU. */
   PyObject *streams;
   /* Held from a rebind to the end of its launch, so that no thread lets go of tensors whose run is
@@ -63,10 +64,33 @@ static bool remember_stream(plan_object *self, covey_stream stream) {
   return ok;
 }
 
+/* Keeps plan.out if it still lists the bound outputs, and makes it anew otherwise. */
+static bool list_outputs(plan_object *self) {
+  PyObject *outputs = self->bound.arguments[VALUE_OUT].value, *listed = self->out;
+  bool is_right = listed && PyList_Size(listed) == self->count;
+  for (Py_ssize_t i = 0; is_right && i < self->count; i++)
+    is_right = PyList_GetItem(listed, i) == PyTuple_GetItem(outputs, i);
+  if (is_right) return true;
+  PyObject *fresh = PySequence_List(outputs);
+  if (!fresh) return false;
+  self->out = fresh;
+  Py_XDECREF(listed);
+  return true;
+}
+
 static bool launch(const plan_object *self, covey_stream stream) {
   if (!self->plan) return true;
+  if (!binding_increment_versions(&self->bound)) return false;
   const launch_site site = launch_begin_at(NULL, stream);
   return launch_end_of_lists(&site, covey_plan_run(self->plan, site.stream));
+}
+
+/* A plan's tables lie outside torch's memory, so its cache may have left no room for them. After
+ * such a failure this clears the exception and the cache, and says that another try may succeed. */
+static bool make_room(int gpu) {
+  if (gpu < 0 || !PyErr_ExceptionMatches(PyExc_MemoryError)) return false;
+  PyErr_Clear();
+  return torch_empty_cache();
 }
 
 /* ---- Rebinding ------------------------------------------------------------------------------- */
@@ -132,18 +156,21 @@ static bool rebind_problems(const plan_object *self, const gemm_call *call, cove
 /* On success `replaced` holds what the plan was bound to. On failure nothing has changed. */
 static bool rebind(plan_object *self, PyObject *const *changes, covey_stream stream,
                    binding *replaced) {
-  PyObject *values[VALUE_COUNT] = {[VALUE_OUT_DTYPE] = Py_None, [VALUE_KERNEL] = Py_None};
+  PyObject *values[VALUE_COUNT] = {
+      [VALUE_OUT_DTYPE] = Py_None, [VALUE_KERNEL] = Py_None, [VALUE_SHARE_STORAGE] = Py_False};
   for (int i = 0; i < BINDABLE_COUNT; i++) {
-    PyObject *value = changes[i] ? changes[i] : self->bound.values[i];
+    PyObject *value = changes[i] ? changes[i] : self->bound.arguments[i].value;
     values[i] = value ? value : Py_None;
   }
   gemm_call call;
-  const bool ok = call_prepare(values, VALUE_COUNT, USE_IN_PLAN, &call) &&
+  const bool ok = call_prepare(values, VALUE_COUNT, USE_IN_RUN, &call) &&
                   check_device_stays(self, call.gpu) &&
                   check_dtype_stays("A", call.options.dtype, self->dtype) &&
                   check_dtype_stays("out", call.options.out_dtype, self->out_dtype) &&
                   check_dtype_stays("bias", call.options.bias_dtype, self->bias_dtype) &&
-                  binding_hold(replaced, &call, changes) && rebind_problems(self, &call, stream);
+                  binding_hold(replaced, &call, changes) &&
+                  (rebind_problems(self, &call, stream) ||
+                   (make_room(self->gpu) && rebind_problems(self, &call, stream)));
   if (ok)
     binding_exchange(&self->bound, replaced);
   else
@@ -169,8 +196,10 @@ static PyObject *run(PyObject *object, PyObject *const *values, Py_ssize_t posit
 
   binding replaced = {0};
   const bool ok = remember_stream(self, stream) &&
-                  (!rebinds || rebind(self, changes, stream, &replaced)) && launch(self, stream);
-  PyObject *out = ok ? Py_NewRef(self->bound.out) : NULL;
+                  binding_find_stale(&self->bound, changes, &rebinds) &&
+                  (!rebinds || rebind(self, changes, stream, &replaced)) && list_outputs(self) &&
+                  launch(self, stream);
+  PyObject *out = ok ? Py_NewRef(self->out) : NULL;
   unlock(self);
   if (rebinds) binding_release(&replaced, self->streams);
   return out;
@@ -192,11 +221,12 @@ static PyObject *explain(PyObject *object, PyObject *unused) {
 
 static PyObject *get_out(PyObject *object, void *unused) {
   (void)unused;
-  return Py_NewRef(((plan_object *)object)->bound.out);
+  return Py_NewRef(((plan_object *)object)->out);
 }
 
 static int traverse(PyObject *object, visitproc visit, void *arg) {
   Py_VISIT(Py_TYPE(object));
+  Py_VISIT(((plan_object *)object)->out);
   return binding_traverse(&((plan_object *)object)->bound, visit, arg);
 }
 
@@ -206,6 +236,7 @@ static void deallocate(PyObject *object) {
   PyObject_GC_UnTrack(object);
   covey_plan_destroy(self->plan);
   binding_release(&self->bound, self->streams);
+  Py_XDECREF(self->out);
   Py_XDECREF(self->streams);
   if (self->lock) PyThread_free_lock(self->lock);
   PyObject_GC_Del(object);
@@ -219,7 +250,8 @@ PyObject *plan_type(void) {
        "--\n\n"
        "Compute the products on the current stream, and return `out` itself.\n\n"
        "An argument replaces the bound one, for this run and later ones. Shapes, dtypes and\n"
-       "the device must stay; strides and addresses may change."},
+       "the device must stay; strides and addresses may change. A bound tensor that has moved\n"
+       "is followed. In grad mode, a tensor that requires a gradient raises RuntimeError."},
       {"explain", explain, METH_NOARGS,
        "explain($self, /)\n--\n\nName the kernel of each problem, as the plan is bound now."},
       {0}};
@@ -261,7 +293,8 @@ static bool create(plan_object *self, const gemm_call *call, PyObject *const *va
   for (int i = 0; i < BINDABLE_COUNT; i++) wanted[i] = values[i] == Py_None ? NULL : values[i];
   wanted[VALUE_OUT] = call->outputs;
   covey_stream stream = NULL;
-  if (!binding_hold(&self->bound, call, wanted) || !torch_current_stream(self->gpu, &stream))
+  if (!binding_hold(&self->bound, call, wanted) || !list_outputs(self) ||
+      !torch_current_stream(self->gpu, &stream))
     return false;
   if (self->count == 0) return true;
 
@@ -271,13 +304,21 @@ static bool create(plan_object *self, const gemm_call *call, PyObject *const *va
   return launch_end_of_lists(&site, status);
 }
 
-PyObject *python_plan(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {
-  (void)module;
+static PyObject *try_to_make(PyObject *const *values, Py_ssize_t value_count, int *gpu) {
   gemm_call call;
   PyObject *plan = NULL;
   if (call_prepare(values, value_count, USE_IN_PLAN, &call) && torch_load() && torch_check_modes())
     plan = PyType_GenericAlloc((PyTypeObject *)plan_type(), 0);
   if (plan && !create((plan_object *)plan, &call, values)) Py_CLEAR(plan);
+  *gpu = call.gpu;
   call_release(&call);
   return plan;
+}
+
+/* The second try makes new outputs: the first ones may have been cut from the cache's one block. */
+PyObject *python_plan(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {
+  (void)module;
+  int gpu = -1;
+  PyObject *plan = try_to_make(values, value_count, &gpu);
+  return plan || !make_room(gpu) ? plan : try_to_make(values, value_count, &gpu);
 }

@@ -24,6 +24,7 @@ static bool open_for_tensors(tensor_reader *reader) {
   if (!torch_load() || !torch_in_dual_level(&in_dual_level)) return false;
   reader->dtypes = torch.dtypes;
   reader->inspect_all = in_dual_level || !direct_is_open();
+  if (reader->use == USE_IN_RUN) return torch_grad_enabled(&reader->grad_enabled);
   if (reader->use != USE_OR_HAND_OVER) return true;
 
   PyObject *watcher = NULL;
@@ -35,7 +36,7 @@ static bool open_for_tensors(tensor_reader *reader) {
 bool tensor_reader_open(tensor_reader *reader, tensor_use use, PyObject *first,
                         const char *first_name) {
   *reader = (tensor_reader){.use = use, .first_name = first_name};
-  if (use == USE_IN_PLAN || use == USE_SHAPES) return open_for_tensors(reader);
+  if (is_for_a_plan(use) || use == USE_SHAPES) return open_for_tensors(reader);
   if (PyObject_CheckBuffer(first)) return open_for_arrays(reader);
   if (torch_is_imported()) return open_for_tensors(reader);
   return refuse_type(first_name, NOT_IN_A_LIST, "a torch.Tensor or a numpy.ndarray", first);
@@ -87,11 +88,6 @@ static bool is_plain(const tensor_reader *reader, PyObject *tensor, dlpack_tenso
   return false;
 }
 
-/* A tensor with no memory has an address all the same: null plus its offset. */
-static bool has_memory(PyObject *tensor, const dlpack_tensor *view) {
-  return (intptr_t)dlpack_data(view) != direct_storage_offset(tensor) * (view->type_bits / 8);
-}
-
 /* The fast path: fills `view` and `result` if the tensor is ordinary in every way. */
 static bool is_ordinary(const tensor_reader *reader, PyObject *tensor, dlpack_tensor *view,
                         matrix *result) {
@@ -99,13 +95,13 @@ static bool is_ordinary(const tensor_reader *reader, PyObject *tensor, dlpack_te
   *result = matrix_of(view);
   if (result->dtype == COVEY_DTYPE_DEFAULT) return false;
   return result->groups == 0 || result->rows == 0 || result->columns == 0 ||
-         has_memory(tensor, view);
+         direct_has_memory(tensor, view);
 }
 
 static bool are_ordinary_integers(const tensor_reader *reader, PyObject *tensor,
                                   dlpack_tensor *view) {
   return is_plain(reader, tensor, view) && view->type_code == DLPACK_INT &&
-         (view->type_bits == 32 || view->type_bits == 64) && has_memory(tensor, view);
+         (view->type_bits == 32 || view->type_bits == 64) && direct_has_memory(tensor, view);
 }
 
 static bool keep_copy(tensor_reader *reader, PyObject *copy) {
@@ -116,8 +112,9 @@ static bool keep_copy(tensor_reader *reader, PyObject *copy) {
 /* The slow path: Python code explains a refusal, finds a stand-in, or takes the call over. */
 static bool inspect(tensor_reader *reader, PyObject *tensor, const char *argument, Py_ssize_t index,
                     dlpack_tensor *view) {
-  PyObject *usable = PyObject_CallFunction(torch.in_memory, "OsnOO", tensor, argument, index,
-                                           reader->use == USE_IN_PLAN ? Py_True : Py_False,
+  PyObject *usable = PyObject_CallFunction(torch.in_memory, "OsnOOO", tensor, argument, index,
+                                           is_for_a_plan(reader->use) ? Py_True : Py_False,
+                                           reader->use == USE_IN_RUN ? Py_True : Py_False,
                                            reader->use == USE_OR_HAND_OVER ? Py_True : Py_False);
   if (!usable) return false;
   if (usable == Py_None) {

@@ -11,13 +11,16 @@ typedef enum tensor_use {
   USE_OR_HAND_OVER,
   USE_DIRECTLY, /* They have had their say. */
   USE_IN_PLAN,  /* It takes no stand-ins: they would go stale. */
+  USE_IN_RUN,   /* The same, and it refuses a tensor whose gradient it would drop. */
   USE_SHAPES,   /* The members are covey._rule.Description objects, which have no memory. */
 } tensor_use;
+
+static inline bool is_for_a_plan(tensor_use use) { return use == USE_IN_PLAN || use == USE_IN_RUN; }
 
 typedef struct tensor_reader {
   tensor_use use;
   bool reads_arrays;              /* The members are NumPy's. */
-  bool grad_enabled;              /* Asked only where it can cause a hand-over. */
+  bool grad_enabled;              /* Asked only where it can cause a hand-over or a refusal. */
   bool inspect_all;               /* Every tensor takes the slow path. */
   bool hands_over;                /* Why a function failed, if it set no exception. */
   int32_t device_type, device_id; /* Of the first tensor read. Zero before. */

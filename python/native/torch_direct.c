@@ -1,32 +1,84 @@
 #include "torch_direct.h"
 
 #include <dlfcn.h>
+#include <stdatomic.h>
 #include <string.h>
 
-/* An at::Tensor is one pointer, to its TensorImpl. torch's C shim and its C++ references both pass
- * the address of that pointer. */
-struct direct_block {
-  void *impl;
+/* ---- torch's objects, as far as covey reads them --------------------------------------------- */
+
+/* c10::StorageImpl */
+typedef struct storage_head {
+  const void *vtable, *references;
+  void *data, *owner[2];
+  int64_t device, bytes;
+} storage_head;
+
+/* c10::VariableVersion::VersionCounter */
+typedef struct version_counter {
+  const void *vtable, *references;
+  _Atomic uint32_t value;
+} version_counter;
+
+/* c10::TensorImpl begins so. */
+typedef struct tensor_head {
+  const void *vtable, *references;
+  const storage_head *storage;
+  const void *autograd, *extra;
+  version_counter *version; /* Null in an inference tensor. */
+} tensor_head;
+
+/* at::Tensor. torch's C shim and its C++ references both pass the address of one. */
+struct direct_tensor {
+  tensor_head *head;
 };
-typedef struct direct_block at_tensor;
+
+/* c10::TensorImpl ends so, at a distance that differs between releases. */
+typedef struct tensor_tail {
+  int64_t ndim, sizes[5], strides[5], offset, elements;
+  uint64_t kind; /* The dtype, the device and some flags. */
+  uint64_t keys;
+} tensor_tail;
+
+/* c10::IntArrayRef and std::optional<c10::Device> */
+typedef struct integer_span {
+  const int64_t *first;
+  size_t length;
+} integer_span;
+
+typedef struct optional_device {
+  int8_t type, index;
+  bool is_set;
+} optional_device;
+
+/* C++ returns an at::Tensor through memory. C does the same only for a struct of this size. */
+typedef struct returned_tensor {
+  direct_tensor tensor;
+  void *unused[2];
+} returned_tensor;
 
 static struct {
-  /* torch's stable C shim. Zero means success. */
+  /* torch's stable C shim. Zero means success, and a tensor that it makes lies on the heap. */
   int32_t (*empty_strided)(int64_t ndim, const int64_t *sizes, const int64_t *strides,
-                           int32_t dtype, int32_t device_type, int32_t device, at_tensor **made);
-  int32_t (*reinterpret)(at_tensor *base, int64_t ndim, const int64_t *sizes,
-                         const int64_t *strides, int64_t offset, at_tensor **made);
-  int32_t (*data_ptr)(at_tensor *tensor, void **data);
-  int32_t (*storage_offset)(at_tensor *tensor, int64_t *offset);
-  int32_t (*release)(at_tensor *tensor);
+                           int32_t dtype, int32_t device_type, int32_t device,
+                           direct_tensor **made);
+  int32_t (*undefined)(direct_tensor **made);
+  int32_t (*reinterpret)(direct_tensor *base, int64_t ndim, const int64_t *sizes,
+                         const int64_t *strides, int64_t offset, direct_tensor **made);
+  int32_t (*sizes)(direct_tensor *tensor, const int64_t **sizes);
+  int32_t (*release)(direct_tensor *tensor);
+  int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain,
+                          void (*function)(int64_t begin, int64_t end, void *user), void *user);
   int32_t (*dtype[COVEY_F64 + 1])(void);
   int32_t (*cpu)(void);
   int32_t (*cuda)(void);
   /* Private C++. The mangled names pin the parameter types. */
-  PyObject *(*wrap)(at_tensor *moved);
-  bool (*is_neg)(const at_tensor *tensor);
-  bool (*requires_grad)(const void *impl);
+  PyObject *(*wrap)(direct_tensor *moved);
+  bool (*is_neg)(const direct_tensor *tensor);
+  bool (*requires_grad)(const tensor_head *head);
   bool (*grad_enabled)(void);
+  /* What Inductor's code calls, without the dispatcher. It may throw. Null in a CPU-only torch. */
+  returned_tensor (*empty_on_gpu)(integer_span sizes, integer_span strides, int8_t dtype,
+                                  optional_device device);
 } call;
 
 static const struct {
@@ -34,10 +86,11 @@ static const struct {
   void *slot;
 } symbols[] = {
     {"aoti_torch_empty_strided", (void *)&call.empty_strided},
+    {"aoti_torch_new_uninitialized_tensor", (void *)&call.undefined},
     {"aoti_torch__reinterpret_tensor", (void *)&call.reinterpret},
-    {"aoti_torch_get_data_ptr", (void *)&call.data_ptr},
-    {"aoti_torch_get_storage_offset", (void *)&call.storage_offset},
+    {"aoti_torch_get_sizes", (void *)&call.sizes},
     {"aoti_torch_delete_tensor_object", (void *)&call.release},
+    {"torch_parallel_for", (void *)&call.parallel_for},
     {"aoti_torch_dtype_float16", (void *)&call.dtype[COVEY_F16]},
     {"aoti_torch_dtype_bfloat16", (void *)&call.dtype[COVEY_BF16]},
     {"aoti_torch_dtype_float32", (void *)&call.dtype[COVEY_F32]},
@@ -51,37 +104,70 @@ static const struct {
 };
 
 static const char thread_keys_symbol[] = "_ZN3c104impl26raw_local_dispatch_key_setE";
+static const char empty_on_gpu_symbol[] = "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_"
+                                          "NS1_10ScalarTypeESt8optionalINS1_6DeviceEE";
 
 static void *library;
+static ptrdiff_t tail_at;
 static bool found, allowed_by_tests = true;
 
-static at_tensor *unwrap(PyObject *tensor) { return (at_tensor *)(tensor + 1); }
+static direct_tensor *unwrap(PyObject *tensor) { return (direct_tensor *)(tensor + 1); }
+
+static const tensor_tail *tail_of(const tensor_head *head) {
+  return (const tensor_tail *)((const char *)head + tail_at);
+}
+
+/* ---- Opening the route ----------------------------------------------------------------------- */
+
+static bool find_symbol(const char *name, void *slot) {
+  void *address = dlsym(library, name);
+  memcpy(slot, (const void *)&address, sizeof address);
+  return address != NULL;
+}
 
 static bool has_symbols(const char *path) {
   /* The search covers the module's dependencies. The handle stays open, as the pointers stay. */
   library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
   if (!library || !dlsym(library, thread_keys_symbol)) return false;
-  for (size_t i = 0; i < sizeof symbols / sizeof symbols[0]; i++) {
-    void *address = dlsym(library, symbols[i].name);
-    if (!address) return false;
-    memcpy(symbols[i].slot, (const void *)&address, sizeof address);
-  }
+  for (size_t i = 0; i < sizeof symbols / sizeof symbols[0]; i++)
+    if (!find_symbol(symbols[i].name, symbols[i].slot)) return false;
+  (void)find_symbol(empty_on_gpu_symbol, (void *)&call.empty_on_gpu);
   return true;
 }
 
-/* Whether a Python tensor keeps its at::Tensor right after the object header. */
-static bool has_known_layout(PyObject *probe) {
-  PyObject *impl = PyObject_GetAttrString(probe, "_cdata");
-  const bool known = impl && PyLong_AsVoidPtr(impl) == unwrap(probe)->impl;
-  Py_XDECREF(impl);
-  PyErr_Clear();
-  return known;
+/* What Python says of a tensor. */
+typedef struct probe_facts {
+  PyObject *tensor;
+  unsigned long long head, storage, data, keys;
+  long long bytes, sizes[2], strides[2], offset, version;
+} probe_facts;
+
+/* Each pointer is followed only once its neighbours have been found in their places. */
+static bool has_known_layout(const probe_facts *probe) {
+  const tensor_head *head = unwrap(probe->tensor)->head;
+  const int64_t *sizes = NULL;
+  if ((uintptr_t)head != probe->head || (uintptr_t)head->storage != probe->storage ||
+      call.sizes(unwrap(probe->tensor), &sizes) != 0)
+    return false;
+  tail_at = (ptrdiff_t)((uintptr_t)sizes - offsetof(tensor_tail, sizes) - (uintptr_t)head);
+  if (tail_at < (ptrdiff_t)sizeof *head || tail_at > 2 * (ptrdiff_t)sizeof *head) return false;
+  const tensor_tail *tail = tail_of(head);
+  return tail->ndim == 2 && memcmp(tail->sizes, probe->sizes, sizeof probe->sizes) == 0 &&
+         memcmp(tail->strides, probe->strides, sizeof probe->strides) == 0 &&
+         tail->offset == probe->offset && tail->keys == probe->keys &&
+         (uintptr_t)head->storage->data == probe->data && head->storage->bytes == probe->bytes &&
+         head->autograd && !head->extra && head->version && head->version->value == probe->version;
 }
 
 bool direct_load(PyObject *library_path, PyObject *probe) {
+  probe_facts f;
+  if (!PyArg_ParseTuple(probe, "OKKKKL(LL)(LL)LL", &f.tensor, &f.head, &f.storage, &f.data, &f.keys,
+                        &f.bytes, &f.sizes[0], &f.sizes[1], &f.strides[0], &f.strides[1], &f.offset,
+                        &f.version))
+    return false;
   PyObject *path = PyUnicode_EncodeFSDefault(library_path);
   if (!path) return false;
-  found = has_symbols(PyBytes_AsString(path)) && has_known_layout(probe);
+  found = has_symbols(PyBytes_AsString(path)) && has_known_layout(&f);
   Py_DECREF(path);
   return true;
 }
@@ -89,6 +175,8 @@ bool direct_load(PyObject *library_path, PyObject *probe) {
 bool direct_is_open(void) { return found && allowed_by_tests; }
 
 void direct_allow(bool allowed) { allowed_by_tests = allowed; }
+
+/* ---- Reading --------------------------------------------------------------------------------- */
 
 direct_key_changes direct_thread_keys(void) {
   /* The variable is thread-local, and dlsym finds the calling thread's. */
@@ -99,60 +187,152 @@ direct_key_changes direct_thread_keys(void) {
 
 bool direct_grad_enabled(void) { return call.grad_enabled(); }
 
-bool direct_requires_grad(PyObject *tensor) { return call.requires_grad(unwrap(tensor)->impl); }
+bool direct_requires_grad(PyObject *tensor) {
+  const tensor_head *head = unwrap(tensor)->head;
+  return head->autograd && call.requires_grad(head);
+}
 
 bool direct_is_negated(PyObject *tensor) { return call.is_neg(unwrap(tensor)); }
 
-int64_t direct_storage_offset(PyObject *tensor) {
-  int64_t offset = 0;
-  call.storage_offset(unwrap(tensor), &offset);
-  return offset;
+bool direct_has_memory(PyObject *tensor, const dlpack_tensor *view) {
+  const tensor_head *head = unwrap(tensor)->head;
+  int64_t last = tail_of(head)->offset;
+  for (int side = 0; side < view->ndim; side++)
+    last += (view->shape[side] - 1) * view->strides[side];
+  return head->storage && head->storage->data &&
+         (last + 1) * (view->type_bits / 8) <= head->storage->bytes;
 }
 
-PyObject *direct_block_wrap(direct_block *block) {
-  PyObject *tensor = call.wrap(block);
-  call.release(block);
-  return tensor;
+/* ---- Noticing changes ------------------------------------------------------------------------ */
+
+direct_state direct_state_of(PyObject *tensor) {
+  static const storage_head none;
+  const tensor_head *head = unwrap(tensor)->head;
+  const storage_head *storage = head->storage ? head->storage : &none;
+  const tensor_tail *tail = tail_of(head);
+  return (direct_state){.tensor = tensor,
+                        .head = head,
+                        .storage = storage,
+                        .version = head->version,
+                        .data = storage->data,
+                        .owner = {storage->owner[0], storage->owner[1]},
+                        .bytes = storage->bytes,
+                        .ndim = tail->ndim,
+                        .sizes = {tail->sizes[0], tail->sizes[1]},
+                        .strides = {tail->strides[0], tail->strides[1]},
+                        .offset = tail->offset,
+                        .kind = tail->kind,
+                        .keys = tail->keys};
 }
 
-static PyObject *reinterpret(at_tensor *base, int64_t ndim, const int64_t *sizes,
+/* A long list's tensors lie all over the heap. This many ahead hide a trip to main memory. */
+enum { AHEAD = 8 };
+
+/* The addresses may be stale, which a prefetch does not mind. */
+static void prefetch_tensor(const direct_state *state) {
+  __builtin_prefetch(unwrap(state->tensor));
+  __builtin_prefetch(&state->storage->data);
+  __builtin_prefetch(&state->storage->bytes);
+  __builtin_prefetch(&state->head->storage);
+  __builtin_prefetch(&tail_of(state->head)->ndim);
+  __builtin_prefetch(&tail_of(state->head)->strides);
+  __builtin_prefetch(&tail_of(state->head)->keys);
+}
+
+static bool is_unchanged(const direct_state *was) {
+  const direct_state now = direct_state_of(was->tensor);
+  return now.head == was->head && now.storage == was->storage && now.version == was->version &&
+         now.data == was->data && now.owner[0] == was->owner[0] && now.owner[1] == was->owner[1] &&
+         now.bytes == was->bytes && now.ndim == was->ndim && now.sizes[0] == was->sizes[0] &&
+         now.sizes[1] == was->sizes[1] && now.strides[0] == was->strides[0] &&
+         now.strides[1] == was->strides[1] && now.offset == was->offset && now.kind == was->kind &&
+         now.keys == was->keys;
+}
+
+bool direct_are_settled(const direct_state *states, Py_ssize_t count) {
+  const bool grad_enabled = call.grad_enabled();
+  for (Py_ssize_t i = 0; i < count; i++) {
+    if (i + AHEAD < count) prefetch_tensor(&states[i + AHEAD]);
+    if (!is_unchanged(&states[i]) || (grad_enabled && direct_requires_grad(states[i].tensor)))
+      return false;
+  }
+  return true;
+}
+
+void direct_increment_versions(const direct_state *states, Py_ssize_t count) {
+  for (Py_ssize_t i = 0; i < count; i++) {
+    if (i + AHEAD < count) __builtin_prefetch(states[i + AHEAD].version, 1);
+    version_counter *version = unwrap(states[i].tensor)->head->version;
+    if (version) atomic_fetch_add_explicit(&version->value, 1, memory_order_relaxed);
+  }
+}
+
+/* ---- Making tensors -------------------------------------------------------------------------- */
+
+PyObject *direct_wrap(direct_tensor *tensor) {
+  PyObject *object = call.wrap(tensor);
+  call.release(tensor);
+  return object;
+}
+
+void direct_release(direct_tensor *tensor) { call.release(tensor); }
+
+static PyObject *reinterpret(direct_tensor *base, int64_t ndim, const int64_t *sizes,
                              const int64_t *strides, int64_t offset) {
-  at_tensor *made = NULL;
+  direct_tensor *made = NULL;
   if (call.reinterpret(base, ndim, sizes, strides, offset, &made)) return PyErr_NoMemory();
-  return direct_block_wrap(made);
+  return direct_wrap(made);
 }
 
 PyObject *direct_alias(PyObject *tensor, const dlpack_tensor *view) {
   return reinterpret(unwrap(tensor), view->ndim, view->shape, view->strides, 0);
 }
 
-static at_tensor *allocate(int64_t ndim, const int64_t *sizes, const int64_t *strides,
-                           covey_dtype dtype, int gpu, void **data) {
-  const int32_t device_type = gpu < 0 ? call.cpu() : call.cuda();
-  at_tensor *block = NULL;
-  if (call.empty_strided(ndim, sizes, strides, call.dtype[dtype](), device_type, gpu, &block))
-    return NULL;
-  if (call.data_ptr(block, data) == 0) return block;
-  call.release(block);
-  return NULL;
-}
-
-direct_block *direct_block_create(int64_t elements, covey_dtype dtype, int gpu, void **data) {
-  const int64_t stride = 1;
-  return allocate(1, &elements, &stride, dtype, gpu, data);
-}
-
-direct_block *direct_block_create_as(matrix *d, int gpu) {
-  const dimensions wanted = matrix_dimensions(d);
-  const int padding = 3 - d->ndim;
-  return allocate(d->ndim, wanted.shape + padding, wanted.strides + padding, d->dtype, gpu,
-                  &d->data);
-}
-
-PyObject *direct_block_cut(direct_block *block, int64_t offset, const matrix *layout) {
+PyObject *direct_cut(direct_tensor *block, int64_t offset, const matrix *layout) {
   const dimensions wanted = matrix_dimensions(layout);
   const int padding = 3 - layout->ndim;
   return reinterpret(block, layout->ndim, wanted.shape + padding, wanted.strides + padding, offset);
 }
 
-void direct_block_release(direct_block *block) { call.release(block); }
+typedef struct allocation {
+  matrix *layouts;
+  direct_tensor **made;
+  int count, gpu, done;
+} allocation;
+
+static bool allocate_one(const matrix *layout, int gpu, direct_tensor **made) {
+  const dimensions wanted = matrix_dimensions(layout);
+  const int padding = 3 - layout->ndim;
+  const integer_span sizes = {wanted.shape + padding, (size_t)layout->ndim};
+  const integer_span strides = {wanted.strides + padding, (size_t)layout->ndim};
+  const int32_t dtype = call.dtype[layout->dtype]();
+  if (gpu < 0 || !call.empty_on_gpu)
+    return call.empty_strided(layout->ndim, sizes.first, strides.first, dtype,
+                              gpu < 0 ? call.cpu() : call.cuda(), gpu, made) == 0;
+  /* An undefined tensor holds no reference, so it may be overwritten. */
+  if (call.undefined(made) != 0) return false;
+  const optional_device device = {(int8_t)call.cuda(), (int8_t)gpu, true};
+  **made = call.empty_on_gpu(sizes, strides, (int8_t)dtype, device).tensor;
+  return true;
+}
+
+static void allocate_all(int64_t begin, int64_t end, void *user) {
+  (void)begin;
+  (void)end;
+  for (allocation *job = user; job->done < job->count; job->done++) {
+    matrix *layout = &job->layouts[job->done];
+    direct_tensor **made = &job->made[job->done];
+    *made = NULL;
+    if (!allocate_one(layout, job->gpu, made)) return;
+    layout->data = (*made)->head->storage->data;
+  }
+}
+
+int direct_allocate(matrix *layouts, int count, int gpu, direct_tensor **made) {
+  allocation job = {layouts, made, count, gpu, 0};
+  made[0] = NULL;
+  /* C cannot catch what empty_on_gpu throws. The shim does, and runs a loop of one in place. */
+  (void)call.parallel_for(0, 1, 1, allocate_all, &job);
+  if (job.done < count && made[job.done]) call.release(made[job.done]);
+  return job.done;
+}

@@ -1,4 +1,4 @@
-/* The direct route: calls into torch's libraries that skip Python's argument parsing.
+/* The direct route: calls into torch's libraries, and reads of its tensors, that skip Python.
  *
  * All that covey knows of torch's internals is in torch_direct.c. It is checked when torch is
  * loaded; if a check fails the route stays closed, and covey/_torch.py does the same jobs slowly.
@@ -11,7 +11,8 @@
 
 #include <stdbool.h>
 
-/* `probe` is any tensor. Finding the route closed is no failure. */
+/* Takes covey._torch's LIBRARY_PATH and what its make_probe gives. Finding the route closed is no
+ * failure. */
 bool direct_load(PyObject *library_path, PyObject *probe);
 
 bool direct_is_open(void);
@@ -31,27 +32,49 @@ bool direct_grad_enabled(void);
 
 bool direct_requires_grad(PyObject *tensor);
 bool direct_is_negated(PyObject *tensor);
-int64_t direct_storage_offset(PyObject *tensor);
+
+/* Whether the storage of a tensor that has elements, and whose view is given, holds them all. */
+bool direct_has_memory(PyObject *tensor, const dlpack_tensor *view);
 
 /* A plain tensor with the storage and layout of `tensor`, whose DLPack view is given. */
 PyObject *direct_alias(PyObject *tensor, const dlpack_tensor *view);
 
-/* One allocation from torch's allocator: a tensor with no Python object. */
-typedef struct direct_block direct_block;
+/* ---- Noticing changes ------------------------------------------------------------------------ */
 
-/* Null, with no exception set, if torch has no memory. A negative `gpu` means the CPU. */
-direct_block *direct_block_create(int64_t elements, covey_dtype dtype, int gpu, void **data);
+/* All that decides which memory a tensor of up to two dimensions stands for, at one moment. */
+typedef struct direct_state {
+  PyObject *tensor; /* Borrowed. */
+  const struct tensor_head *head;
+  const struct storage_head *storage;
+  struct version_counter *version;
+  const void *data, *owner[2];
+  int64_t bytes, ndim, sizes[2], strides[2], offset;
+  uint64_t kind, keys;
+} direct_state;
 
-/* The same with the shape, strides and dtype of `d`, whose data it sets. */
-direct_block *direct_block_create_as(matrix *d, int gpu);
+direct_state direct_state_of(PyObject *tensor);
 
-/* Releases the block into a Python tensor. */
-PyObject *direct_block_wrap(direct_block *block);
+/* Whether each tensor is still in its state, and needs no gradient. */
+bool direct_are_settled(const direct_state *states, Py_ssize_t count);
+
+void direct_increment_versions(const direct_state *states, Py_ssize_t count);
+
+/* ---- Making tensors -------------------------------------------------------------------------- */
+
+/* A tensor with no Python object. */
+typedef struct direct_tensor direct_tensor;
+
+/* Makes a tensor from torch's allocator for each layout, whose data it sets. Returns their number,
+ * which falls short, with no exception set, if torch has no memory. A negative `gpu` is the CPU. */
+int direct_allocate(matrix *layouts, int count, int gpu, direct_tensor **made);
+
+/* Turns the tensor into a Python one, or releases it if that fails. */
+PyObject *direct_wrap(direct_tensor *tensor);
 
 /* A tensor laid out as `layout`, `offset` elements into the block, which it keeps alive. It has its
  * own version counter and is no autograd view. */
-PyObject *direct_block_cut(direct_block *block, int64_t offset, const matrix *layout);
+PyObject *direct_cut(direct_tensor *block, int64_t offset, const matrix *layout);
 
-void direct_block_release(direct_block *block);
+void direct_release(direct_tensor *tensor);
 
 #endif

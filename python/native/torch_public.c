@@ -27,7 +27,7 @@ bool torch_load(void) {
   if (torch.exchange) return true;
   torch_public found = {0};
   PyObject *capsule = NULL, *plain_types = NULL, *library_path = NULL;
-  PyObject *watching_keys = NULL, *autocast_keys = NULL;
+  PyObject *watching_keys = NULL, *autocast_keys = NULL, *make_probe = NULL;
   const wanted_name wanted[] = {
       {"EXCHANGE_TABLE", &capsule},
       {"PLAIN_TYPES", &plain_types},
@@ -36,8 +36,10 @@ bool torch_load(void) {
       {"LIST_TYPES", &found.list_types},
       {"BLIND_MODES", &found.blind_modes},
       {"example_of", &found.example_of},
+      {"make_probe", &make_probe},
       {"empty", &found.empty},
       {"empty_indices", &found.empty_indices},
+      {"empty_cache", &found.empty_cache},
       {"contiguous_copy", &found.contiguous_copy},
       {"is_grad_enabled", &found.is_grad_enabled},
       {"increment_version", &found.increment_version},
@@ -63,7 +65,7 @@ bool torch_load(void) {
   found.dual_level_name = PyUnicode_InternFromString("_current_level");
   if (!found.dual_level_name) return false;
 
-  PyObject *probe = PyObject_CallFunction(found.empty, "()()ii", (int)COVEY_F32, -1);
+  PyObject *probe = PyObject_CallNoArgs(make_probe);
   const bool ok = probe && direct_load(library_path, probe);
   Py_XDECREF(probe);
   if (ok) torch = found;
@@ -87,6 +89,12 @@ bool torch_current_stream(int gpu, covey_stream *stream) {
 
 bool torch_increment_version(PyObject *written) {
   PyObject *none = PyObject_CallFunctionObjArgs(torch.increment_version, written, NULL);
+  Py_XDECREF(none);
+  return none != NULL;
+}
+
+bool torch_empty_cache(void) {
+  PyObject *none = PyObject_CallNoArgs(torch.empty_cache);
   Py_XDECREF(none);
   return none != NULL;
 }

@@ -15,7 +15,7 @@ typedef struct torch_public {
   PyObject *dtypes, *list_types, *blind_modes, *example_of;
   PyObject *in_memory, *empty, *empty_indices, *contiguous_copy, *is_grad_enabled,
       *increment_version;
-  PyObject *stream_object, *record_streams;
+  PyObject *stream_object, *record_streams, *empty_cache;
   PyObject *forward_ad, *dual_level_name;
   PyObject *is_autocasting, *allows_tf32, *is_deterministic;
   uint64_t watching_keys, autocast_keys;
@@ -57,6 +57,9 @@ bool torch_current_stream(int gpu, covey_stream *stream);
 
 /* Of a tensor, or of each in a list. */
 bool torch_increment_version(PyObject *written);
+
+/* Gives the GPU memory that torch holds but does not use back to the driver. */
+bool torch_empty_cache(void);
 
 bool torch_grad_enabled(bool *enabled);
 bool torch_in_dual_level(bool *inside);

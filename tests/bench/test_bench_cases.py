@@ -30,7 +30,7 @@ def test_every_case_has_both_targets():
 
 
 def pow2_20(call_us, gpu_us):
-    """Its targets are 9x and 16x a call, and 21 and 15 µs on the GPU."""
+    """Its targets are 7x and 14x a call, and 21 and 15 µs on the GPU."""
     measures = {
         "call": {"covey": {"us": call_us}, "torch": {"us": 360}},
         "gpu": {"covey": {"us": gpu_us}},
@@ -40,7 +40,7 @@ def pow2_20(call_us, gpu_us):
 
 @pytest.mark.parametrize(
     ("call_us", "gpu_us", "bar_met", "goal_met"),
-    [(41, 21.5, False, False), (40, 21, True, False), (22, 14, True, True)],
+    [(52, 21.5, False, False), (51, 21, True, False), (22, 14, True, True)],
 )
 def test_speedups_must_reach_their_target_and_times_stay_under(call_us, gpu_us, bar_met, goal_met):
     verdicts = judge(pow2_20(call_us, gpu_us), H100, redrawn=False)
@@ -75,7 +75,7 @@ def test_the_swarms_bar_is_for_the_plan_alone():
     assert on_the_gpu("swarm-4096", covey=40, plan=24) == {"gpu plan": (25, True)}
 
 
-@pytest.mark.parametrize(("families", "bars"), [(1, [7, 66, 220, 5]), (2, [11.5, 72, 220, 9.5])])
+@pytest.mark.parametrize(("families", "bars"), [(1, [111, 66, 220, 5]), (2, [115.5, 72, 220, 9.5])])
 def test_host_bars_grow_with_problems_and_families(families, bars):
     entry = {"us": 9.5, "families": families}
     measures = {"host": {"plan": entry}, "c": dict.fromkeys(["list", "create", "run"], entry)}

@@ -101,8 +101,6 @@ def test_new_outputs(device, route):
     out, lse = attention_on_dirty_memory(*lists)
     assert_attention(out, lse, *lists)
     assert [x.stride() for x in out + lse] == [torch.empty(x.shape).stride() for x in out + lse]
-    shared = out[0].untyped_storage().data_ptr() == out[2].untyped_storage().data_ptr()
-    assert shared == (route == "direct")
     out[0].zero_()
     assert [(x._version, x._is_view()) for x in out] == [(1, False), (0, False), (0, False)]
 

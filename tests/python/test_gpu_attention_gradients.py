@@ -96,7 +96,6 @@ def test_scratch_grows_linearly(tokens, dim):
 
 @pytest.mark.parametrize("dim", [64, 128, 68])
 def test_list_members_with_few_keys_take_no_scratch(dim):
-    """At these lengths no padding lies between gradients that share an allocation."""
     operands = packed_operands(
         [304, 128, 16], [128, 48, 16], dims=(dim, dim), dtype=torch.float16, device="cuda"
     )

@@ -4,12 +4,14 @@ import gc
 import itertools
 import math
 import statistics
+import subprocess
+import sys
 
 import pytest
 import torch
 
 import covey
-from gemm_checks import assert_exact_products, mixed_sizes, operands
+from gemm_checks import assert_exact_products, assert_within, integers, mixed_sizes, operands
 from table_checks import blank_outputs, table_of
 
 pytestmark = pytest.mark.gpu
@@ -77,6 +79,43 @@ def test_rounds_of_create_run_rebind_and_destroy_do_not_grow_memory():
     # The driver's figure counts other processes too; a leak would show in every step.
     steps = [later - earlier for earlier, later in itertools.pairwise(on_device)]
     assert statistics.median(steps) <= 0, steps
+
+
+@pytest.mark.alone
+def test_rebinds_behind_a_busy_stream_keep_no_tables():
+    a, b = integers(2, 4096, 8, 8, dtype=torch.float16, device="cuda")
+    d = torch.zeros(4096, 8, 8, device="cuda")
+    plan = covey.plan(a.unbind(), b.unbind(), d.unbind(), out=d.unbind())
+    torch.cuda.synchronize()
+    free = torch.cuda.mem_get_info()[0]
+    torch.cuda._sleep(4_000_000_000)
+    for alpha in range(1, 201):
+        plan.run(alpha=alpha)
+    torch.cuda.synchronize()
+    assert free - torch.cuda.mem_get_info()[0] <= 16 << 20
+    assert_within(d, sum(range(201)) * (a.double() @ b.double()), 0)
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("first_call", [False, True])
+def test_plan_gets_memory_that_torchs_cache_holds(first_call):
+    script = f"""
+import torch, covey
+a = torch.ones(8, 8, device="cuda")
+A = [a] * 100_000
+out = torch.empty(len(A), 8, 8, device="cuda").unbind()
+if not {first_call}:
+    covey.gemm([a], [a])
+blocks, size = [], 2**36
+while size >= 2**20:
+    try:
+        blocks.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+    except torch.OutOfMemoryError:
+        size //= 2
+del blocks
+assert covey.plan(A, A, out=out).run()[-1].sum().item() == 512
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_table_borrows_scratch_from_torch_and_returns_it(route):

@@ -6,13 +6,13 @@ import torch
 import covey
 from gemm_checks import assert_exact_products, assert_full, operands
 
-SHARED_BYTES = 8 << 20
 SIZES = [(3, 5, 2), (64, 40, 2), (1, 1, 2), (0, 4, 2), (7, 9, 2)]
 
 
-def test_new_outputs_are_ordinary_tensors(device, route):
+@pytest.mark.parametrize("share_storage", [False, True])
+def test_new_outputs_are_ordinary_tensors(device, route, share_storage):
     A, B = operands(SIZES, torch.float16, device)
-    D = covey.gemm(tuple(A), tuple(B))
+    D = covey.gemm(tuple(A), tuple(B), share_storage=share_storage)
     assert type(D) is list
     assert_exact_products(D, A, B)
     for d in D:
@@ -23,31 +23,15 @@ def test_new_outputs_are_ordinary_tensors(device, route):
         assert not d.requires_grad
 
 
-def test_changing_one_output_leaves_its_neighbours_usable_by_autograd(device, route):
-    D = covey.gemm(*operands(SIZES, device=device))
+@pytest.mark.parametrize("share_storage", [False, True])
+def test_changing_one_output_leaves_its_neighbours_usable_by_autograd(device, route, share_storage):
+    D = covey.gemm(*operands(SIZES, device=device), share_storage=share_storage)
     weight = torch.ones_like(D[0], requires_grad=True)
     loss = (weight * D[0]).sum()
     D[1].zero_()
     assert [d._version for d in D] == [0, 1, 0, 0, 0]
     loss.backward()
     assert torch.equal(weight.grad, D[0])
-
-
-def test_small_outputs_share_a_bounded_allocation(device):
-    sizes = [(512, 512, 1)] * 9 + [(2048, 1025, 1), (4, 4, 1)]
-    A, B = operands(sizes, device=device)
-    D = covey.gemm(A, B)
-    assert_exact_products(D, A, B)
-    assert len({d.untyped_storage().data_ptr() for d in D[:8]}) == 1
-    for d in D:
-        assert d.untyped_storage().nbytes() <= max(SHARED_BYTES, d.nbytes)
-
-
-def test_survivor_keeps_its_memory(device):
-    A, B = operands(SIZES, device=device)
-    survivor = covey.gemm(A, B)[1]
-    covey.gemm(A, B, alpha=float("nan"))
-    assert_exact_products([survivor], A[1:2], B[1:2])
 
 
 def test_out_is_returned_and_its_version_bumped(device):

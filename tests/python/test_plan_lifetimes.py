@@ -46,23 +46,13 @@ def test_plan_in_a_cycle_is_collected(device):
     assert storage() is None
 
 
-@pytest.mark.parametrize(
-    "meddle",
-    [
-        lambda x: x.set_(),
-        lambda x: x.resize_(2, 3),
-        lambda x: setattr(x, "data", torch.zeros_like(x)),
-    ],
-    ids=["set_", "shrink", "data"],
-)
-def test_plan_keeps_the_memory_and_layout_that_it_was_given(device, route, meddle):
+def test_a_run_lets_go_of_memory_that_a_tensor_has_left(device, route):
     A, B = ones(device)
     plan = covey.plan(A, B)
     storage = weakref.ref(A[0].untyped_storage())
-    meddle(A[0])
-    assert storage() is not None
-    assert_full(plan.run()[0], 4)
-    assert_full(plan.run(alpha=2)[0], 8)
+    A[0].data = torch.zeros_like(A[0])
+    plan.run()
+    assert storage() is None
 
 
 def test_changing_the_lists_changes_no_binding(device):
@@ -72,7 +62,7 @@ def test_changing_the_lists_changes_no_binding(device):
     dropped = weakref.ref(plan.out[0].untyped_storage())
     for changed in (A, alpha, plan.out):
         changed.clear()
-    plan.run(B=B)
+    assert plan.run(B=B)[1] is last
     assert dropped() is not None
     assert_full(last, 8)
 

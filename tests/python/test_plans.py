@@ -159,14 +159,10 @@ def test_misuse_of_the_type():
         make_fx(lambda: plan.run())()
 
 
-def test_plans_stand_outside_autograd(device, route):
-    A, B = operands([(3, 4, 5)], device=device)
-    weights, out = [torch.nn.Parameter(B[0])], blank_outputs(A, B)
-    plan = covey.plan(A, weights, out=out)
-    (d,) = plan.run(B=weights)
-    assert_exact_products([d], A, B)
-    del plan
-    assert (d.requires_grad, d._version, weights[0]._version) == (False, 0, B[0]._version)
+def test_a_list_past_the_limit_is_refused_before_its_members_are_read():
+    unread = [None] * (2**22 + 1)
+    with pytest.raises(ValueError, match="A has length 4194305; a plan holds at most 4194304"):
+        covey.plan(unread, unread)
 
 
 def test_plan_made_in_inference_mode_runs_outside_it(device, route):
