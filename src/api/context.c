@@ -7,7 +7,7 @@
 #include "cpu/context.h"
 #include "cuda/open.h"
 
-enum { FIRST_CONTEXT_OPTIONS_SIZE = 40 };
+enum { FIRST_CONTEXT_OPTIONS_SIZE = 72 };
 
 static covey_status open_device(const covey_context_options *where, covey_context **context) {
   if (where->device < 0) {

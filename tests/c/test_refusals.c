@@ -203,6 +203,8 @@ static void bad_contexts(covey_backend backend) {
   where.device = 0;
   where.size = 8;
   FAILS(covey_context_create(&where, &context), COVEY_INVALID_ARGUMENT, "size", "8");
+  where.size = offsetof(covey_context_options, max_threads);
+  FAILS(covey_context_create(&where, &context), COVEY_INVALID_ARGUMENT, "size", "64");
   where.size = sizeof where;
   memset(&where.backend, 0xff, sizeof where.backend);
   FAILS(covey_context_create(&where, &context), COVEY_INVALID_ARGUMENT, "backend", "-1");
