@@ -33,14 +33,15 @@ add_library(covey_objects OBJECT
   src/api/attention.c
   src/api/attention_check.c
   src/api/attention_options.c
-  src/api/attention_overlap.c
   src/api/context.c
   src/api/error_flag.c
   src/api/gemm.c
   src/api/gemm_check.c
   src/api/gemm_options.c
-  src/api/gemm_overlap.c
   src/api/options.c
+  src/api/overlap/footprint.c
+  src/api/overlap/ranges.c
+  src/api/overlap/search.c
   src/api/plan.c
   src/api/ragged.c
   src/api/version.c

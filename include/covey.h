@@ -157,6 +157,9 @@ typedef struct covey_gemm_options {
   int32_t allow_tf32;     /* 1 lets a GPU round f32 A and B to TF32's 11 significant bits. */
   const char *kernel;     /* For tests and tuning: a name from covey_kernel_name. That kernel gets
                              every problem that it can run. Null lets covey choose. */
+  /* 1 vouches that each output is memory of its own, as a new allocation is, and skips the search
+   * for overlaps. If one overlaps all the same, the results are undefined. */
+  int64_t fresh_outputs;
 } covey_gemm_options;
 
 /* Computes `count` independent problems. The array is host memory, and is free for reuse on return;
@@ -166,9 +169,10 @@ typedef struct covey_gemm_options {
  * copies nothing, allocates no device memory, does not wait, and may be captured in a graph.
  * The same version, device, layouts and list give the same bits.
  *
- * All problems are checked before any runs. An output is refused if it starts where another output
- * or any input starts, except for its own C or bias under the same strides. Outputs may interleave,
- * as blocks of one matrix do; any other overlap with an output gives undefined results. */
+ * All problems are checked before any runs. An output is refused if it shares a byte with itself,
+ * another output or an input that is read, unless that is exactly its own C or bias: the same
+ * address, strides and dtype. Arrays may interleave without sharing, as blocks of one matrix do.
+ * Strides so tangled that two million steps cannot settle it are refused with COVEY_UNSUPPORTED. */
 COVEY_API covey_status covey_gemm(covey_context *context, const covey_gemm_options *options,
                                   const covey_gemm_problem *problems, int64_t count,
                                   covey_stream stream);
@@ -198,7 +202,8 @@ COVEY_API covey_status covey_plan_run(covey_plan *plan, covey_stream stream);
 
 /* Replaces the problems for later runs. The count and each m, n and k must stay; pointers, strides,
  * alpha and beta may all change. It costs as much as creation, and does not wait for earlier runs,
- * which keep their problems. On failure the plan is unchanged. */
+ * which keep their problems. Overlaps are looked for even if the plan was made with fresh_outputs.
+ * On failure the plan is unchanged. */
 COVEY_API covey_status covey_plan_rebind(covey_plan *plan, const covey_gemm_problem *problems,
                                          int64_t count, covey_stream stream);
 
@@ -258,6 +263,9 @@ typedef struct covey_ragged_problem {
  * never by the host; a graph reads them at each replay. An offset that is negative, falls or passes
  * the end of the cut side is clamped to the running maximum and to that end, and covey_check_errors
  * reports it. The CPU refuses such offsets at once. A call with an empty output reads no offsets.
+ *
+ * Overlaps are refused as in covey_gemm. The offsets are an input, and each matrix counts whole,
+ * with all its groups.
  *
  * The same version, device, layouts and offsets give the same bits. */
 COVEY_API covey_status covey_gemm_ragged(covey_context *context, const covey_gemm_options *options,
@@ -320,6 +328,7 @@ typedef struct covey_attention_options {
   /* 1 makes the backward pass give the same bits each time, which may take longer. The forward pass
    * always does. */
   int64_t deterministic;
+  int64_t fresh_outputs; /* As in covey_gemm_options. */
 } covey_attention_options;
 
 /* Computes `count` independent attentions, and stores no matrix of scores. Memory, streams, graphs,
@@ -398,7 +407,8 @@ typedef struct covey_choices {
 } covey_choices;
 
 /* Sorts the choices by expert, keeping their order within each, with the skipped ones last. The
- * three outputs are dense arrays in the device's memory. What has no elements may be null. */
+ * three outputs are dense arrays in the device's memory, which overlap neither each other nor the
+ * choices. What has no elements may be null. */
 typedef struct covey_route_problem {
   size_t size; /* sizeof(covey_route_problem) */
   covey_choices choices;
@@ -446,7 +456,8 @@ typedef struct covey_experts_options {
   covey_dtype weights_dtype; /* Of those and their gradient: any. The default is dtype. */
   covey_activation activation;
   covey_gating gating;
-  int64_t allow_tf32; /* As in covey_gemm_options. */
+  int64_t allow_tf32;    /* As in covey_gemm_options. */
+  int64_t fresh_outputs; /* Likewise. */
 } covey_experts_options;
 
 /* For each choice of an expert e by a token t that is not skipped:
@@ -472,7 +483,7 @@ typedef struct covey_experts_problem {
 
 /* The whole layer, which does not use `projected`. On a GPU it is a few launches, which read the
  * choices in stream order; a graph reads them at each replay. The same version, device, layouts and
- * choices give the same bits. An output is refused if it starts where another matrix does.
+ * choices give the same bits. Overlaps are refused as in covey_gemm, and nothing is in place.
  *
  * This and the four functions below take scratch memory for each choice, on the CPU too: at most
  * hidden_size + P + width elements, and covey_route's arrays, with all lengths rounded up to 64. */

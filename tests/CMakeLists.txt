@@ -48,7 +48,7 @@ if(COVEY_HAS_CUDA)
 endif()
 
 # Through the public header, on each back end.
-set(backend_tests cases refusals rounding huge random sources forks
+set(backend_tests cases refusals overlap rounding huge random sources forks
   ragged_cases ragged_refusals ragged_random
   attention_cases attention_gradient_cases attention_refusals attention_random
   experts_cases experts_refusals experts_random)
@@ -86,7 +86,7 @@ add_library(test_without_gpu STATIC c/without_gpu/coverage.c c/without_gpu/paper
 target_include_directories(test_without_gpu PUBLIC ../src)
 target_compile_options(test_without_gpu PUBLIC -fno-strict-aliasing) # As for the library's tables.
 target_link_libraries(test_without_gpu PUBLIC test_support covey_static)
-set(host_tests schedule short_cuts ragged_schedule)
+set(host_tests schedule short_cuts overlap_search ragged_schedule)
 if(COVEY_HAS_CUDA)
   target_sources(test_without_gpu PRIVATE
     c/without_gpu/fake_driver.c

@@ -7,17 +7,19 @@ _NAMES = {
     "q_offsets": "cu_q",
     "k_offsets": "cu_k",
     "used_keys": "seqused_k",
+    "choices.index": "top_k_index",
     "options.scale": "scale",
     "options.softcap": "softcap",
     "group_strides.d": "out's stride between groups",
 }
-_ANY_NAME = re.compile(rf"(^|(?<=overlaps ))({'|'.join(map(re.escape, _NAMES))})\b")
+_AFTER_OVERLAP = r"(?:(?<=overlaps )|(?<=may overlap ))"
+_ANY_NAME = re.compile(rf"(^|{_AFTER_OVERLAP})({'|'.join(map(re.escape, _NAMES))})\b")
 
 # Where a message names a matrix: at its start, and after "overlaps".
 _SUBJECT = re.compile(
     r"^(?:problem (?P<index>\d+): )?(?:the output (?P<output>\w+)|(?P<input>\w+)(?='s address))"
 )
-_OBJECT = re.compile(r"(?<=overlaps )(?P<name>\w+)(?: of problem (?P<index>\d+))?")
+_OBJECT = re.compile(rf"{_AFTER_OVERLAP}(?P<name>[\w.]+) of problem (?P<index>\d+)")
 _LISTS = {"D": "out", "q": "Q", "k": "K", "v": "V"}
 _TENSORS = {"A": "a", "B": "b", "C": "out", "D": "out"}
 

@@ -15,6 +15,18 @@ static numbers joined(const int64_t *values, int count, const char *separator) {
   return all;
 }
 
+static const char *element_name(const covey_array *array) {
+  return array->holds_integers ? "integer" : covey_dtype_name(array->dtype);
+}
+
+covey_layout_words covey_layout_of(const covey_array *array) {
+  covey_layout_words words;
+  snprintf(words.text, sizeof words.text, "%s (%s) at %p with strides (%s)",
+           joined(array->lengths, array->sides, " by ").text, element_name(array), array->data,
+           joined(array->strides, array->sides, ", ").text);
+  return words;
+}
+
 covey_status covey_refuse_array(int64_t index, int kind, const covey_array *array) {
   const numbers shape = joined(array->lengths, array->sides, " by ");
   const numbers strides = joined(array->strides, array->sides, ", ");
@@ -26,7 +38,7 @@ covey_status covey_refuse_array(int64_t index, int kind, const covey_array *arra
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
                       COVEY_PROBLEM "%s's address %p is not aligned to its %d-byte %s elements",
                       index, array->name, array->data, covey_dtype_size(array->dtype),
-                      array->holds_integers ? "integer" : covey_dtype_name(array->dtype));
+                      element_name(array));
   case COVEY_FAULT_OVERFLOW:
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
                       COVEY_PROBLEM "%s is %s with strides (%s), which overflows the address space",

@@ -12,8 +12,4 @@ covey_status covey_read_attention_options(const covey_context *context,
 /* All checks on the call's problems, before any work starts. */
 covey_status covey_check_attentions(const covey_attention_call *call);
 
-/* Outputs that start where another array of the call does. There is at least one problem, and each
- * is sound. */
-covey_status covey_check_attention_overlaps(const covey_attention_call *call);
-
 #endif

@@ -72,9 +72,11 @@ covey_status covey_read_attention_options(const covey_context *context,
   COVEY_TRY(covey_check_dtype("dtype", options.dtype));
   COVEY_TRY(check_factors(&options));
   COVEY_TRY(covey_check_flag("deterministic", options.deterministic));
+  COVEY_TRY(covey_check_flag("fresh_outputs", options.fresh_outputs));
   *call = (covey_attention_call){.dtype = options.dtype,
                                  .has_scale = options.has_scale,
                                  .deterministic = options.deterministic,
+                                 .fresh_outputs = options.fresh_outputs,
                                  .scale = options.scale,
                                  .softcap = options.softcap};
   COVEY_TRY(read_mask(&options, &call->mask));

@@ -1,7 +1,7 @@
 /* Checks a host list's problems, and puts their faults into words. */
 #include "api/gemm_check.h"
 
-#include "api/array.h"
+#include "api/overlap/overlap.h"
 #include "base/error.h"
 #include "base/fault.h"
 
@@ -12,28 +12,13 @@ const char *covey_faulty_matrix(int fault) {
   return names[(fault & COVEY_FAULT_MATRIX) / COVEY_IN_A];
 }
 
-static covey_status refuse_matrix(int64_t index, int fault, covey_input matrix, int64_t rows,
-                                  int64_t cols, covey_dtype dtype) {
-  const covey_array array = {.name = covey_faulty_matrix(fault),
-                             .data = matrix.data,
-                             .dtype = dtype,
-                             .sides = 2,
-                             .lengths = {rows, cols},
-                             .strides = {matrix.row_stride, matrix.col_stride}};
-  return covey_refuse_array(index, fault & COVEY_FAULT_KIND, &array);
-}
-
 static covey_status refuse(const covey_gemm_call *call, int64_t index, int fault) {
   const covey_gemm_problem *p = &call->problems[index];
-  const covey_dtypes dtypes = call->dtypes;
-  const covey_input d = covey_input_of(p->d);
-  switch (fault & COVEY_FAULT_MATRIX) {
-  case COVEY_IN_A: return refuse_matrix(index, fault, p->a, p->m, p->k, dtypes.in);
-  case COVEY_IN_B: return refuse_matrix(index, fault, p->b, p->k, p->n, dtypes.in);
-  case COVEY_IN_C: return refuse_matrix(index, fault, p->c, p->m, p->n, dtypes.out);
-  case COVEY_IN_BIAS: return refuse_matrix(index, fault, p->bias, p->m, p->n, dtypes.bias);
-  case COVEY_IN_D: return refuse_matrix(index, fault, d, p->m, p->n, dtypes.out);
-  default: break;
+  if (fault & COVEY_FAULT_MATRIX) {
+    covey_array matrices[COVEY_MATRICES];
+    covey_matrices_of(p, call->dtypes, matrices);
+    const int faulty = (fault & COVEY_FAULT_MATRIX) / COVEY_IN_A - 1;
+    return covey_refuse_array(index, fault & COVEY_FAULT_KIND, &matrices[faulty]);
   }
   if (fault == COVEY_FAULT_NEGATIVE_SIZE) {
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, COVEY_PROBLEM "a size is negative: " SIZES, index,
@@ -47,39 +32,47 @@ static covey_status refuse(const covey_gemm_call *call, int64_t index, int fault
   return COVEY_FAIL(COVEY_INVALID_ARGUMENT, COVEY_PROBLEM "reserved must be zero", index);
 }
 
-/* Lists are often cut from blocks, outputs in order from one and inputs from others. Seeing that in
- * passing spares two more passes over a long list. */
-typedef struct address_ranges {
-  uintptr_t first_output, last_output, lowest_input, highest_input;
-  bool outputs_rise;
-} address_ranges;
-
-static inline void add_input(address_ranges *ranges, const void *input) {
-  const uintptr_t address = (uintptr_t)input;
-  ranges->lowest_input = address < ranges->lowest_input ? address : ranges->lowest_input;
-  ranges->highest_input = address > ranges->highest_input ? address : ranges->highest_input;
+covey_status covey_check_problem(const covey_gemm_call *call, int64_t index) {
+  const int fault = covey_problem_fault(&call->problems[index], call->dtypes);
+  return fault ? refuse(call, index, fault) : COVEY_OK;
 }
 
-static inline void add_problem(address_ranges *ranges, const covey_gemm_problem *p) {
-  ranges->outputs_rise &= (uintptr_t)p->d.data > ranges->last_output;
-  ranges->last_output = (uintptr_t)p->d.data;
-  add_input(ranges, p->a.data);
-  add_input(ranges, p->b.data);
-  if (p->c.data) add_input(ranges, p->c.data);
-  if (p->bias.data) add_input(ranges, p->bias.data);
+static inline void describe(const void *list, int64_t index, covey_array *matrices) {
+  const covey_gemm_call *call = list;
+  covey_matrices_of(&call->problems[index], call->dtypes, matrices);
+  covey_excuse_in_place(matrices);
 }
 
-covey_status covey_check_list(const covey_gemm_call *call) {
-  if (call->count == 0) return COVEY_OK;
-  const covey_dtypes dtypes = call->dtypes;
-  address_ranges ranges = {(uintptr_t)call->problems[0].d.data, 0, UINTPTR_MAX, 0, true};
+static inline covey_range usual_range(covey_input matrix, int64_t rows, int64_t cols,
+                                      covey_dtype dtype) {
+  const int64_t elements = (rows - 1) * matrix.row_stride + (cols - 1) * matrix.col_stride + 1;
+  return covey_range_from((uintptr_t)matrix.data, elements * covey_dtype_size(dtype));
+}
+
+static inline void survey_problem(covey_survey *survey, const covey_gemm_call *call,
+                                  int64_t index) {
+  const covey_gemm_problem *p = &call->problems[index];
+  if (covey_is_usual(p)) {
+    const covey_range d = usual_range(covey_input_of(p->d), p->m, p->n, call->dtypes.out);
+    covey_survey_input(survey, COVEY_A, usual_range(p->a, p->m, p->k, call->dtypes.in));
+    covey_survey_input(survey, COVEY_B, usual_range(p->b, p->k, p->n, call->dtypes.in));
+    covey_survey_output(survey, COVEY_D, d, p->d.row_stride >= p->n);
+    return;
+  }
+  covey_array matrices[COVEY_MATRICES];
+  describe(call, index, matrices);
+  covey_survey_add(survey, matrices, COVEY_MATRICES);
+}
+
+/* Flattened, so that the survey and the matrices' descriptions stay in registers. */
+__attribute__((flatten)) covey_status covey_check_list(const covey_gemm_call *call) {
+  covey_survey survey;
+  covey_survey_start(&survey, COVEY_MATRICES);
   for (int64_t index = 0; index < call->count; ++index) {
     covey_prefetch_problem(call, index);
-    const int fault = covey_problem_fault(&call->problems[index], dtypes);
-    if (fault) return refuse(call, index, fault);
-    add_problem(&ranges, &call->problems[index]);
+    COVEY_TRY(covey_check_problem(call, index));
+    if (!call->fresh_outputs && !survey.in_doubt) survey_problem(&survey, call, index);
   }
-  const bool apart =
-      ranges.highest_input < ranges.first_output || ranges.lowest_input > ranges.last_output;
-  return ranges.outputs_rise && apart ? COVEY_OK : covey_check_overlaps(call);
+  if (call->fresh_outputs || covey_survey_is_clear(&survey, COVEY_MATRICES)) return COVEY_OK;
+  return covey_check_overlaps(&(covey_operands){call, call->count, COVEY_MATRICES, 1, describe});
 }

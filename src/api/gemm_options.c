@@ -34,7 +34,9 @@ covey_status covey_read_gemm_options(const covey_context *context, const covey_g
   COVEY_TRY(covey_read_sized(given, &options, sizeof options, FIRST_GEMM_OPTIONS_SIZE, "options",
                              "covey_gemm_options"));
   COVEY_TRY(covey_check_flag("allow_tf32", options.allow_tf32));
+  COVEY_TRY(covey_check_flag("fresh_outputs", options.fresh_outputs));
   call->allow_tf32 = options.allow_tf32;
+  call->fresh_outputs = options.fresh_outputs;
   call->dtypes.in = options.dtype;
   call->dtypes.out = options.out_dtype ? options.out_dtype : call->dtypes.in;
   call->dtypes.bias = options.bias_dtype ? options.bias_dtype : call->dtypes.out;

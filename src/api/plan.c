@@ -81,6 +81,7 @@ covey_status covey_plan_create(covey_context *context, const covey_gemm_options 
   }
   created->call = call;
   created->call.problems = NULL;
+  created->call.fresh_outputs = false; /* Nobody has vouched for a later binding. */
   atomic_init(&created->holder, 0);
   for (int64_t index = 0; index < count; ++index) {
     created->sizes[index] = (sizes){problems[index].m, problems[index].n, problems[index].k};

@@ -4,6 +4,7 @@
 #include "api/gemm_check.h"
 #include "api/gemm_options.h"
 #include "api/options.h"
+#include "api/overlap/overlap.h"
 #include "base/backend.h"
 #include "base/error.h"
 #include "base/fault.h"
@@ -41,8 +42,7 @@ static covey_status read_whole(const covey_ragged_problem *p, covey_ragged_call 
   }
   covey_gemm_call list = call->options;
   list.problems = whole;
-  list.count = 1;
-  COVEY_TRY(covey_check_list(&list));
+  COVEY_TRY(covey_check_problem(&list, 0));
   const double elements = (double)whole->m * (double)whole->n * (double)p->groups;
   if (!covey_cuts_output(p->cut) && elements > (double)COVEY_MAX_OUTPUT_ELEMENTS) {
     return COVEY_FAIL(COVEY_UNSUPPORTED,
@@ -84,30 +84,37 @@ static covey_status read_strides(const covey_ragged_problem *p, covey_ragged_cal
     COVEY_TRY(read_stride("c", given.c, m || n, p->groups, dtypes.out, &bytes->c));
   if (call->whole.bias.data)
     COVEY_TRY(read_stride("bias", given.bias, false, p->groups, dtypes.bias, &bytes->bias));
+  if (!covey_cuts_output(p->cut) && p->groups > 1 && given.d == 0) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                      "group_strides.d is 0, so all %" PRId64 " groups would write to one output",
+                      p->groups);
+  }
   return read_stride("d", given.d, m || n, p->groups, dtypes.out, &bytes->d);
 }
 
-/* The list's checks have compared the first group's matrices. */
-static covey_status check_group_overlaps(const covey_ragged_call *call) {
-  const covey_gemm_problem *whole = &call->whole;
-  const covey_group_strides strides = call->strides;
-  if (!covey_cuts_output(call->cut) && call->offsets.count > 1 && strides.d == 0) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      "group_strides.d is 0, so all %" PRId64 " groups would write to one output",
-                      call->offsets.count);
+/* Makes the groups the first side of a matrix that moves on with them. */
+static void stack_up(covey_array *matrix, int64_t groups, int64_t group_bytes) {
+  if (group_bytes == 0) return;
+  for (int side = matrix->sides++; side > 0; --side) {
+    matrix->lengths[side] = matrix->lengths[side - 1];
+    matrix->strides[side] = matrix->strides[side - 1];
   }
-  const bool c_differs =
-      whole->beta != 0 && whole->c.data == whole->d.data && strides.c != strides.d;
-  if (c_differs || (whole->bias.data == whole->d.data && strides.bias != strides.d)) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      "the output D overlaps %s: both start at %p, with different group strides",
-                      c_differs ? "C" : "bias", whole->d.data);
-  }
-  if (call->offsets.ends == whole->d.data) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "the output D overlaps offsets: both start at %p",
-                      whole->d.data);
-  }
-  return COVEY_OK;
+  matrix->lengths[0] = groups;
+  matrix->strides[0] = group_bytes / covey_dtype_size(matrix->dtype);
+}
+
+/* The offsets are not read, so each matrix counts whole. */
+static covey_status check_overlaps(const covey_ragged_call *call) {
+  const covey_offsets offsets = call->offsets;
+  const covey_group_strides s = call->strides;
+  const int64_t group_bytes[COVEY_MATRICES] = {s.a, s.b, s.c, s.bias, s.d};
+  covey_array all[COVEY_MATRICES + 1];
+  covey_matrices_of(&call->whole, call->options.dtypes, all);
+  for (int at = 0; at < COVEY_MATRICES; ++at) stack_up(&all[at], offsets.count, group_bytes[at]);
+  covey_excuse_in_place(all);
+  all[COVEY_MATRICES] = covey_index_array("offsets", offsets.ends ? COVEY_READ : COVEY_UNUSED,
+                                          offsets.ends, offsets.type, offsets.count);
+  return covey_check_overlaps_among(all, COVEY_MATRICES + 1);
 }
 
 static covey_status read_call(const covey_context *context, const covey_gemm_options *options,
@@ -122,7 +129,7 @@ static covey_status read_call(const covey_context *context, const covey_gemm_opt
   if (!covey_has_output(&call->whole)) return COVEY_OK;
   COVEY_TRY(read_strides(&problem, call));
   call->accumulates = call->whole.beta == 1 && call->whole.c.data == call->whole.d.data;
-  return check_group_overlaps(call);
+  return call->options.fresh_outputs ? COVEY_OK : check_overlaps(call);
 }
 
 covey_status covey_gemm_ragged(covey_context *context, const covey_gemm_options *options,

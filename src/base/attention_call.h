@@ -48,7 +48,7 @@ typedef struct covey_packing {
 typedef struct covey_attention_call {
   covey_dtype dtype;
   covey_mask mask;
-  bool has_scale, deterministic;
+  bool has_scale, deterministic, fresh_outputs;
   double scale, softcap;
   const char *kernel; /* One of the context's own static names, or null. */
   const covey_attention_problem *problems;

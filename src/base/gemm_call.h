@@ -14,7 +14,7 @@ typedef struct covey_dtypes {
 
 typedef struct covey_gemm_call {
   covey_dtypes dtypes;
-  bool allow_tf32;
+  bool allow_tf32, fresh_outputs;
   const char *kernel; /* One of the context's own static names, or null. */
   const covey_gemm_problem *problems;
   int64_t count;

@@ -1,7 +1,7 @@
 #include "layer/call.h"
 
-#include "api/array.h"
 #include "api/options.h"
+#include "api/overlap/overlap.h"
 
 enum {
   FIRST_ROUTE_SIZE = 88,
@@ -16,14 +16,13 @@ typedef struct argument {
   int readers, writers, optional_for;
 } argument;
 
-static covey_array dense(const char *name, const void *data, int64_t length) {
-  return (covey_array){name, data, COVEY_F32, 1, {length}, {1}, true};
-}
-
 static covey_array matrix(const char *name, covey_input given, covey_dtype dtype, int64_t rows,
                           int64_t cols) {
-  return (covey_array){
-      name, given.data, dtype, 2, {rows, cols}, {given.row_stride, given.col_stride}, false};
+  return covey_matrix(name, COVEY_UNUSED, given, dtype, rows, cols);
+}
+
+static covey_array dense(const char *name, const int32_t *data, int64_t length) {
+  return covey_index_array(name, COVEY_UNUSED, data, COVEY_INT32, length);
 }
 
 static covey_array stack(const char *name, covey_stack_input given, covey_dtype dtype,
@@ -47,25 +46,24 @@ static covey_array index_array(const covey_choices *c) {
   return array;
 }
 
-static bool is_used(const argument *given, int function) {
-  const bool is_absent = !given->array.data && (given->optional_for & function);
-  return ((given->readers | given->writers) & function) && !is_absent &&
-         !covey_array_is_empty(&given->array);
+static covey_role role_in(const argument *given, int function) {
+  if (!given->array.data && (given->optional_for & function)) return COVEY_UNUSED;
+  if (given->writers & function) return COVEY_WRITTEN;
+  return given->readers & function ? COVEY_READ : COVEY_UNUSED;
 }
 
-static covey_status check_arguments(const argument *all, int count, int function) {
+static covey_status check_arguments(const argument *all, int count, int function,
+                                    bool fresh_outputs) {
+  covey_array used[COVEY_MOST_OPERANDS];
+  int used_count = 0;
   for (const argument *one = all; one < all + count; ++one) {
-    if (!is_used(one, function)) continue;
-    const bool is_output = one->writers & function;
-    COVEY_TRY(covey_check_array(0, one->array, is_output));
-    for (const argument *other = all; is_output && other < all + count; ++other) {
-      if (other == one || other->array.data != one->array.data || !is_used(other, function))
-        continue;
-      return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "the output %s overlaps %s: both start at %p",
-                        one->array.name, other->array.name, one->array.data);
-    }
+    const covey_role role = role_in(one, function);
+    if (role == COVEY_UNUSED) continue;
+    used[used_count] = one->array;
+    used[used_count].role = role;
+    COVEY_TRY(covey_check_array(0, used[used_count++]));
   }
-  return COVEY_OK;
+  return fresh_outputs ? COVEY_OK : covey_check_overlaps_among(used, used_count);
 }
 
 static covey_status check_choices(const covey_choices *c) {
@@ -88,7 +86,7 @@ covey_status covey_read_route(const covey_context *context, const covey_route_pr
                           {dense("offsets", route->offsets, route->choices.experts), 0, 1, 0},
                           {dense("order", route->order, count), 0, 1, 0},
                           {dense("rows", route->rows, count), 0, 1, 0}};
-  return check_arguments(all, sizeof all / sizeof *all, 1);
+  return check_arguments(all, sizeof all / sizeof *all, 1, false);
 }
 
 static covey_status read_options(const covey_experts_options *given, covey_experts_options *o) {
@@ -105,6 +103,7 @@ static covey_status read_options(const covey_experts_options *given, covey_exper
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.gating is %d, which is no covey_gating",
                       (int)o->gating);
   }
+  COVEY_TRY(covey_check_flag("fresh_outputs", o->fresh_outputs));
   return covey_check_flag("allow_tf32", o->allow_tf32);
 }
 
@@ -155,7 +154,8 @@ static covey_status check_arrays(const covey_layer_call *call, int function) {
       {stack("d_gate_up", stack_input_of(g->d_gate_up), dtype, e, both, h), 0, UP_BACK, ALL},
       {matrix("d_gate_up_bias", covey_input_of(g->d_gate_up_bias), dtype, e, both), 0, UP_BACK,
        ALL}};
-  return check_arguments(all, sizeof all / sizeof *all, function);
+  static_assert(sizeof all / sizeof *all <= COVEY_MOST_OPERANDS, "a check holds them all");
+  return check_arguments(all, sizeof all / sizeof *all, function, call->options.fresh_outputs);
 }
 
 covey_status covey_read_layer(const covey_context *context, int function,

@@ -54,7 +54,8 @@ static covey_status multiply(const covey_layer *layer, covey_cut cut, covey_gemm
                              covey_group_strides strides) {
   const covey_gemm_options options = {.size = sizeof options,
                                       .dtype = layer->call.options.dtype,
-                                      .allow_tf32 = (int32_t)layer->call.options.allow_tf32};
+                                      .allow_tf32 = (int32_t)layer->call.options.allow_tf32,
+                                      .fresh_outputs = 1 /* The layer's own check covers them. */};
   const covey_ragged_problem problem = {.size = sizeof problem,
                                         .whole = whole,
                                         .group_strides = strides,

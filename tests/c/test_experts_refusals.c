@@ -120,6 +120,10 @@ static void bad_layers(const call *valid) {
   INVALID(c.gradients.size = 215, "gradients.size", "215");
 }
 
+static int64_t bytes_of(const layer_array *array) {
+  return array->count * array->first.rows * array->first.cols * facts_of(array->first.dtype)->size;
+}
+
 static void bad_array(const call *valid, layer_role role) {
   const char *name = role_names[role];
   bool is_output = experts_writes(valid->function, role);
@@ -133,9 +137,14 @@ static void bad_array(const call *valid, layer_role role) {
     INVALID(set_stride(&c, role, i, INT64_MIN), name, "overflow");
     if (is_output) INVALID(set_stride(&c, role, i, 0), name, "stride");
   }
-  for (layer_role other = 0; other < ROLE_COUNT && is_output; other++)
-    if (other != role && !valid->arrays[other].is_null)
-      INVALID(set_data(&c, role, data_of(&c, other)), name, "overlaps", role_names[other]);
+  /* A moved output that is the larger of the two may reach a third array, and be blamed for that.
+   */
+  for (layer_role other = 0; other < ROLE_COUNT && is_output; other++) {
+    if (other == role || valid->arrays[other].is_null) continue;
+    const bool fits = bytes_of(&valid->arrays[role]) <= bytes_of(&valid->arrays[other]);
+    INVALID(set_data(&c, role, data_of(&c, other)), name, "overlaps",
+            fits ? role_names[other] : name);
+  }
 }
 
 static void null_arguments(const device *on, const call *valid) {

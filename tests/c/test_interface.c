@@ -19,6 +19,7 @@ _Static_assert(offsetof(covey_gemm_options, dtype) == 8 &&
                    offsetof(covey_gemm_options, bias_dtype) == 16 &&
                    offsetof(covey_gemm_options, allow_tf32) == 20 &&
                    offsetof(covey_gemm_options, kernel) == 24 &&
+                   offsetof(covey_gemm_options, fresh_outputs) == 32 &&
                    offsetof(covey_context_options, backend) == 8 &&
                    offsetof(covey_context_options, device) == 12 &&
                    offsetof(covey_context_options, allocator) == 16 &&
@@ -65,7 +66,8 @@ _Static_assert(offsetof(covey_attention_options, dtype) == 8 &&
                    offsetof(covey_attention_options, window_left) == 40 &&
                    offsetof(covey_attention_options, window_right) == 48 &&
                    offsetof(covey_attention_options, kernel) == 56 &&
-                   offsetof(covey_attention_options, deterministic) == 64,
+                   offsetof(covey_attention_options, deterministic) == 64 &&
+                   offsetof(covey_attention_options, fresh_outputs) == 72,
                "attention's options grow only at their end");
 _Static_assert(sizeof(covey_attention_gradients) == 192 &&
                    offsetof(covey_attention_gradients, d_lse) == 32 &&
@@ -97,7 +99,8 @@ _Static_assert(offsetof(covey_experts_options, dtype) == 8 &&
                    offsetof(covey_experts_options, weights_dtype) == 12 &&
                    offsetof(covey_experts_options, activation) == 16 &&
                    offsetof(covey_experts_options, gating) == 20 &&
-                   offsetof(covey_experts_options, allow_tf32) == 24,
+                   offsetof(covey_experts_options, allow_tf32) == 24 &&
+                   offsetof(covey_experts_options, fresh_outputs) == 32,
                "a layer's options grow only at their end");
 _Static_assert(offsetof(covey_experts_problem, choices) == 8 &&
                    offsetof(covey_experts_problem, hidden_size) == 64 &&
@@ -178,8 +181,8 @@ static void null_means_what_the_header_says(void) {
 /* The first size works for ever, and a later one until it sets a field that this library lacks. */
 static void ragged_problems_may_grow(void) {
   covey_context *context = NULL;
-  REQUIRE_OK(covey_context_create(NULL, &context));
-  covey_gemm_options options = {.size = sizeof options, .dtype = COVEY_F32};
+  REQUIRE_OK(covey_context_create(&(covey_context_options){.size = 72}, &context));
+  covey_gemm_options options = {.size = 32, .dtype = COVEY_F32};
   float a = 2, b = 3, d = 0;
   struct {
     covey_ragged_problem known;

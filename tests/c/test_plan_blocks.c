@@ -175,6 +175,8 @@ static void a_plan_outlives_its_context(bool rebinds) {
 static void too_many_tiles_are_refused(bool rebinds) {
   paper_list large = paper_list_of(COVEY_F32, 9, 1 << 19, 1 << 19, 8);
   large.options.kernel = "general_32x32";
+  for (int64_t i = 0; i < large.count; i++) /* Each output takes 2^40 bytes. */
+    large.problems[i].d.data = (void *)(uintptr_t)((i + 1) << 41);
   covey_plan *plan = NULL;
   if (rebinds) { /* With no unit stride, they get larger tiles. */
     for (int64_t i = 0; i < large.count; i++) large.problems[i].d.col_stride = -1;

@@ -94,11 +94,10 @@ static void bad_groups(const call *valid) {
   if (cut == COVEY_CUT_M || cut == COVEY_CUT_N) {
     INVALID(c.p.group_strides.c = 40, "group_strides.c", "40", "cut");
     INVALID(c.p.group_strides.d = 40, "group_strides.d", "40", "cut");
-    INVALID(c.p.whole.bias.data = c.p.whole.d.data, "overlaps bias", "group strides");
+    INVALID(c.p.whole.bias.data = c.p.whole.d.data, "overlaps bias");
   } else {
     INVALID(c.p.group_strides.d = 0, "group_strides.d is 0");
-    INVALID((c.p.whole.c.data = c.p.whole.d.data, c.p.group_strides.c = 0), "overlaps C",
-            "group strides");
+    INVALID((c.p.whole.c.data = c.p.whole.d.data, c.p.group_strides.c = 0), "overlaps C");
     UNSUPPORTED(c.p.groups = (INT64_C(1) << 32) + 1, "4294967297 groups", "2^38");
   }
 }

@@ -2,13 +2,12 @@
  */
 #include <string.h>
 
-#include "api/gemm_check.h"
 #include "base/fault.h"
 #include "schedule/record.h"
 #include "support/check.h"
 #include "support/rng.h"
 
-enum { TRIALS = 300000, MOST_PROBLEMS = 4 };
+enum { TRIALS = 300000 };
 
 static void *address(int64_t value) { return (void *)(uintptr_t)value; }
 
@@ -79,37 +78,7 @@ static void usual_problems(void) {
   CHECK(faulty > TRIALS / 100 && usual > faulty && usual < TRIALS * 9 / 10);
 }
 
-/* Outputs mostly rise, and inputs mostly lie on one side of them. */
-static void overlaps(void) {
-  int refused = 0;
-  for (int seed = 0; seed < TRIALS; seed++) {
-    rng r = {(uint64_t)seed};
-    covey_gemm_problem problems[MOST_PROBLEMS];
-    covey_gemm_call call = {.dtypes = {COVEY_F32, COVEY_F32, COVEY_F32},
-                            .problems = problems,
-                            .count = rng_between(&r, 1, MOST_PROBLEMS)};
-    int64_t slot = 20, inputs_at = rng_percent(&r, 50) ? 1 : 40;
-    for (covey_gemm_problem *p = problems; p < problems + call.count; p++) {
-      slot += rng_percent(&r, 85) ? 1 : rng_between(&r, -2, 0);
-      *p = (covey_gemm_problem){2, 2, 2, .d = {address(64 * slot), 2, 1}, .alpha = 1};
-      covey_input *inputs[] = {&p->a, &p->b, &p->c, &p->bias};
-      for (int i = 0; i < 4; i++) {
-        int64_t at = rng_percent(&r, 90) ? inputs_at : rng_between(&r, 18, 26);
-        if (i < 2 || rng_percent(&r, 50)) *inputs[i] = (covey_input){address(64 * at), 2, 1};
-      }
-      p->beta = p->c.data && rng_percent(&r, 70);
-      if (rng_percent(&r, 10)) p->m = 0;
-      if (p->m == 0 && rng_percent(&r, 50)) p->d.data = NULL;
-    }
-    covey_status status = covey_check_list(&call);
-    CHECK_THAT(status == covey_check_overlaps(&call), "seed %d", seed);
-    refused += status != COVEY_OK;
-  }
-  CHECK(refused > TRIALS / 20 && refused < TRIALS / 2);
-}
-
 int main(void) {
   usual_problems();
-  overlaps();
   return check_summary();
 }

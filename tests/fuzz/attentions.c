@@ -12,6 +12,7 @@ static covey_dtype draw_options(drawing *d) {
   if (draw_below(d, 4) == 3) o.window_right = draw_size(d, INT64_MAX);
   o.kernel = draw_kernel(d, covey_attention_kernel_name, o.dtype);
   o.deterministic = draw_enumerator(d, 2);
+  o.fresh_outputs = draw_enumerator(d, 2);
   d->call.options = draw_sized(d, &o, sizeof o);
   return o.dtype;
 }

@@ -58,6 +58,7 @@ static covey_experts_options draw_options(drawing *d) {
   o.activation = (covey_activation)draw_enumerator(d, 5);
   o.gating = (covey_gating)draw_enumerator(d, 3);
   o.allow_tf32 = draw_enumerator(d, 2);
+  o.fresh_outputs = draw_enumerator(d, 2);
   d->call.options = draw_sized(d, &o, sizeof o);
   return o;
 }

@@ -10,6 +10,7 @@ static element_sizes draw_options(drawing *d) {
   if (draw_below(d, 4) == 3) o.out_dtype = (covey_dtype)draw_enumerator(d, 5);
   if (draw_below(d, 4) == 3) o.bias_dtype = (covey_dtype)draw_enumerator(d, 5);
   o.allow_tf32 = draw_enumerator(d, 2);
+  o.fresh_outputs = draw_enumerator(d, 2);
   o.kernel = draw_kernel(d, covey_kernel_name, o.dtype);
   d->call.options = draw_sized(d, &o, sizeof o);
   const covey_dtype out = o.out_dtype ? o.out_dtype : o.dtype;

@@ -119,7 +119,7 @@ def test_output_starts_where_another_matrix_does(call, name):
 
 def test_output_is_c_transposed(call):
     call.arguments["out"][2] = call.arguments["C"][2].T
-    call.assert_refused(ValueError, "out[2] overlaps C[2]...different strides")
+    call.assert_refused(ValueError, "out[2] overlaps C[2]...strides (1, 8)...strides (8, 1)")
 
 
 def test_output_with_zero_stride(call):

@@ -34,7 +34,7 @@ void paper_list_add_addends(paper_list *list, int64_t index) {
 }
 
 paper_list paper_list_of(covey_dtype dtype, int64_t count, int64_t m, int64_t n, int64_t k) {
-  paper_list list = {{sizeof list.options, dtype, dtype, dtype, 0, NULL},
+  paper_list list = {{sizeof list.options, dtype, dtype, dtype, 0, NULL, 0},
                      count,
                      must_allocate((size_t)count, sizeof(covey_gemm_problem))};
   for (int64_t i = 0; i < count; i++) paper_list_resize(&list, i, m, n, k);
@@ -91,6 +91,7 @@ paper_list paper_list_draw(rng *r, const list_shape *shape, covey_dtype dtype) {
       paper_list_of(dtype, rng_between(r, shape->least_count, shape->most_count), 0, 0, 0);
   if (facts_of(dtype)->size == 2 && rng_percent(r, 30)) list.options.out_dtype = COVEY_F32;
   if (rng_percent(r, 50)) list.options.bias_dtype = list.options.out_dtype;
+  list.options.fresh_outputs = 1; /* The longest pitches reach other problems' addresses. */
   list.options.allow_tf32 = rng_percent(r, 30);
   int aligned = RNG_PICK(r, aligned_percents);
   for (int64_t i = 0; i < list.count; i++) draw_problem(&list, r, shape, aligned, i);
