@@ -1,4 +1,4 @@
-"""Turns segment_matmul's `ptr` into grouped_mm's `offs`, without waiting for a GPU."""
+"""Turns segment_matmul's `ptr` and bias into grouped_mm's, without waiting for a GPU."""
 
 import torch
 from torch import Tensor
@@ -27,6 +27,15 @@ def offsets_for(inputs: Tensor, ptr: Tensor, other: Tensor) -> Tensor:
     if ptr[0] != 0:
         raise ValueError(f"ptr must begin with 0, not {ptr[0].item()}")
     return _upload(ptr[1:], inputs.device) if inputs.is_cuda else ptr[1:]
+
+
+def bias_for(inputs: Tensor, bias: Tensor | None) -> Tensor | None:
+    """Segment g gets bias[g], so a 1-D bias has a number for each segment, not for each column."""
+    if bias is None:
+        return None
+    if strided(bias, "bias").is_floating_point():
+        bias = bias.to(inputs.dtype)
+    return bias[:, None] if bias.ndim == 1 else bias
 
 
 def _upload(offs: Tensor, gpu: torch.device) -> Tensor:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from covey._attention import varlen_attention
 from covey._gemm import gemm
-from covey._grouped_mm import grouped_mm
+from covey._grouped_mm import grouped_mm as _grouped_mm
 
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["flash_attn_varlen_func", "grouped_matmul", "run", "segment_matmul"]
+__all__ = ["flash_attn_varlen_func", "grouped_matmul", "grouped_mm", "run", "segment_matmul"]
 
 
 def flash_attn_varlen_func(
@@ -26,7 +26,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] | torch.Tensor = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: torch.Tensor | None = None,
     deterministic: bool = False,
@@ -35,9 +35,16 @@ def flash_attn_varlen_func(
 ) -> torch.Tensor:
     """FlashAttention-2's function of this name, with gradients. The longest lengths are not used.
 
+    A negative side of the window means no limit, and a softcap of 0 or less means none.
+
     Raises:
         NotImplementedError: dropout_p, alibi_slopes, return_attn_probs or block_table is set.
     """
+    if dropout_p is None:  # Every later argument would be taken for its neighbour.
+        raise TypeError(
+            "dropout_p must be a number, not None; FlashAttention-3's arguments after the longest "
+            "lengths must be passed by name"
+        )
     if dropout_p:
         raise NotImplementedError(f"dropout_p is {dropout_p}, but covey's attention has no dropout")
     if alibi_slopes is not None:
@@ -57,10 +64,24 @@ def flash_attn_varlen_func(
         cu_seqlens_k,
         causal=causal if isinstance(causal, str) else bool(causal),
         scale=softmax_scale,
-        window=window_size,
-        softcap=softcap,
+        window=_window_of(window_size),
+        softcap=0.0 if softcap <= 0 else softcap,
         deterministic=bool(deterministic),
     )
+
+
+def _window_of(window_size: Any) -> Any:
+    """What is no pair of integers passes through, to be refused by name later."""
+    sides = _as_python(window_size)
+    if not isinstance(sides, (list, tuple)):
+        return sides
+    return [-1 if isinstance(x, int) and x < 0 else x for x in map(_as_python, sides)]
+
+
+def _as_python(value: Any) -> Any:
+    if isinstance(value, int):  # torch.compile cannot ask a varying integer for an attribute.
+        return value
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def grouped_matmul(
@@ -70,9 +91,56 @@ def grouped_matmul(
 ) -> list[torch.Tensor]:
     """pyg_lib.ops.grouped_matmul: inputs[i] @ others[i] + biases[i], with gradients.
 
-    Errors call the three lists A, B and bias.
+    `biases` may be shorter than the other lists. Each result has the dtype of that sum, so a
+    float32 bias makes a 16-bit product float32. Errors call the three lists A, B and bias.
     """
-    return gemm(inputs, others, bias=biases)
+    if biases is None or len(inputs) == 0:
+        return gemm(inputs, others, bias=biases)
+    addends: list[Any] = [*biases, *[None] * (len(inputs) - len(biases))]
+    dtype = getattr(inputs[0], "dtype", None)
+    fused = [x if _is_bias_of(x, dtype) else None for x in addends]
+    if all(x is None or fused[i] is not None for i, x in enumerate(addends)):
+        return gemm(inputs, others, bias=fused)
+    import torch
+
+    is_16_bit = dtype in (torch.float16, torch.bfloat16)
+    if is_16_bit and all(_is_bias_of(x, torch.float32) for x in addends):
+        return gemm(inputs, others, bias=addends, out_dtype=torch.float32)
+    # One call's results share a dtype, so any other bias is added afterwards.
+    return [
+        d + addends[i] if fused[i] is None and addends[i] is not None else d
+        for i, d in enumerate(gemm(inputs, others, bias=fused))
+    ]
+
+
+def _is_bias_of(addend: Any, dtype: Any) -> bool:
+    return getattr(addend, "ndim", 0) > 0 and bool(addend.dtype == dtype)
+
+
+def grouped_mm(
+    mat_a: torch.Tensor,
+    mat_b: torch.Tensor,
+    offs: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """torch.nn.functional.grouped_mm and torch._grouped_mm, with gradients.
+
+    As in torch, and unlike in `covey.grouped_mm`, autocast leaves the operands as they are, and two
+    matrices may differ in their inner size. Errors call them a and b.
+    """
+    import torch
+
+    if not (isinstance(mat_a, torch.Tensor) and isinstance(mat_b, torch.Tensor)):
+        return _grouped_mm(mat_a, mat_b, offs, bias, out_dtype)
+    if mat_a.ndim == mat_b.ndim == 2 and mat_a.shape[1] != mat_b.shape[0]:
+        inner = min(mat_a.shape[1], mat_b.shape[0])
+        mat_a, mat_b = mat_a[:, :inner], mat_b[:inner]
+    device_type = "cuda" if mat_a.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type):
+        return _grouped_mm(mat_a, mat_b, offs, bias, out_dtype)
+    with torch.autocast(device_type, enabled=False):
+        return _grouped_mm(mat_a, mat_b, offs, bias, out_dtype)
 
 
 def run(
@@ -94,8 +162,9 @@ def segment_matmul(
 ) -> torch.Tensor:
     """pyg_lib.ops.segment_matmul: rows ptr[g] to ptr[g + 1] of inputs, times other[g], + bias[g].
 
-    `ptr` begins with 0 and may be on either device. Errors call ptr[1:] offs.
+    `ptr` begins with 0 and may be on either device. The result has the dtype of `inputs`, whatever
+    the bias has. Errors call ptr[1:] offs.
     """
-    from covey._segments import offsets_for
+    from covey._segments import bias_for, offsets_for
 
-    return grouped_mm(inputs, other, offsets_for(inputs, ptr, other), bias)
+    return _grouped_mm(inputs, other, offsets_for(inputs, ptr, other), bias_for(inputs, bias))

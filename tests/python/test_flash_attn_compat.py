@@ -18,6 +18,9 @@ from covey.compat import flash_attn_varlen_func
             (0.0, None, False, (3, 1), 2.0, None, True, False, None),
             {"window": (3, 1), "softcap": 2},
         ),
+        ((0.0, None, False, torch.tensor([3, 1])), {"window": (3, 1)}),
+        ((0.0, None, False, tuple(torch.tensor([-4, 1]))), {"window": (-1, 1)}),
+        ((0.0, None, False, (2, -7), -1.5), {"window": (2, -1)}),
     ],
 )
 def test_results_and_gradients_in_its_argument_order(device, positional, meaning):
@@ -29,6 +32,31 @@ def test_results_and_gradients_in_its_argument_order(device, positional, meaning
     torch.testing.assert_close(out, right)
     d_out = torch.randn_like(out)
     torch.testing.assert_close(*(torch.autograd.grad(x, leaves, d_out) for x in (out, right)))
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+def test_compiles_whole(device):
+    operands = packed_operands([5, 20], [9, 20], device=device, dtype=torch.float64)
+    compiled = torch.compile(flash_attn_varlen_func, fullgraph=True, backend="aot_eager")
+    for left in (3, 5, -2):
+        out = compiled(*operands, 20, 20, window_size=(left, -7), softcap=-1.0)
+        members = zip(*as_lists(*operands), strict=True)
+        right = [plain_attention(*each, window=(max(left, -1), -1))[0] for each in members]
+        torch.testing.assert_close(out, torch.cat(right))
+
+
+@pytest.mark.parametrize(
+    "window", [3, (-2.5, 1), torch.tensor([1.0, 2.0]), torch.tensor([1, 2, 3])]
+)
+def test_a_window_that_is_no_pair_of_integers(window):
+    with pytest.raises((TypeError, ValueError), match="window"):
+        flash_attn_varlen_func(*packed_operands([3]), 3, 3, window_size=window)
+
+
+def test_flash_attention_3s_order_is_refused():
+    """Its scale would be taken for `causal`."""
+    with pytest.raises(TypeError, match="FlashAttention-3"):
+        flash_attn_varlen_func(*packed_operands([3]), 3, 3, None, None, 0.1)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,10 @@
-"""pyg-lib's signature for a product that is cut along its rows."""
+"""pyg-lib's signatures: a product that is cut along its rows, and a list of products."""
 
 import pytest
 import torch
 
 import covey
-from covey.compat import segment_matmul
+from covey.compat import grouped_matmul, segment_matmul
 from ragged_checks import (
     assert_ragged,
     assert_trains_like_the_loop,
@@ -45,7 +45,7 @@ def test_wrong_start_on_a_gpu_is_reported():
     y = segment_matmul(x, torch.tensor([1, 3, 7], device="cuda"), w)
     with pytest.raises(ValueError, match=r"^offs\["):
         covey.check_errors()
-    assert not y.any()
+    assert y.isnan().all()
 
 
 @pytest.mark.gpu
@@ -74,3 +74,59 @@ def test_a_ptr_without_dense_values_is_refused_by_name():
         covey.compat.segment_matmul(inputs, ptr.to_sparse(), other)
     with pytest.raises(ValueError, match="ptr is on meta"):
         covey.compat.segment_matmul(inputs, ptr.to("meta"), other)
+
+
+def integers(*shape, device, dtype):
+    return torch.randint(-3, 4, shape, device=device).to(dtype).requires_grad_()
+
+
+def assert_same_with_gradients(results, expected, leaves):
+    """Small integers make both exact. The dtypes must agree too."""
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+    losses = (sum(x.float().sum() for x in each) for each in (results, expected))
+    torch.testing.assert_close(*(torch.autograd.grad(x, leaves) for x in losses), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("bias_shape", [(3, 3), (3,)], ids=str)
+def test_a_segments_bias_leaves_the_dtype_alone(device, dtype, bias_shape):
+    x, w = (integers(*shape, device=device, dtype=dtype) for shape in [(7, 4), (3, 4, 3)])
+    bias = integers(*bias_shape, device=device, dtype=torch.float32)
+    pieces = [(rows @ w[g]).add_(bias[g]) for g, rows in enumerate(x.split([2, 1, 4]))]
+    y = segment_matmul(x, torch.tensor([0, 2, 3, 7]), w, bias)
+    assert_same_with_gradients([y], [torch.cat(pieces)], [x, w, bias])
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        [],
+        [(torch.bfloat16, 5)],
+        [(torch.float32, 5)],
+        [(torch.float32, 5), (torch.float32, 1, 5)],
+        [(torch.bfloat16, 5), (torch.float32, 5)],
+        [(torch.float32,), (torch.float16, 5)],
+        [(torch.float64, 5), (torch.bfloat16,)],
+    ],
+    ids=str,
+)
+def test_a_lists_biases_are_added_as_torch_adds(device, kinds, compiled):
+    inputs = [integers(m, 4, device=device, dtype=torch.bfloat16) for m in (3, 6)]
+    others = [integers(4, 5, device=device, dtype=torch.bfloat16) for _ in inputs]
+    biases = [integers(*shape, device=device, dtype=dtype) for dtype, *shape in kinds]
+    expected = [x @ w for x, w in zip(inputs, others, strict=True)]
+    for i, bias in enumerate(biases):
+        expected[i] = expected[i] + bias
+    run = grouped_matmul
+    if compiled:
+        run = torch.compile(run, fullgraph=True, backend="aot_eager")
+    assert_same_with_gradients(run(inputs, others, biases), expected, inputs + others + biases)
+
+
+def test_more_biases_than_products():
+    x = torch.ones(2, 2)
+    with pytest.raises(ValueError, match="bias"):
+        grouped_matmul([x], [x], [x[0], x[0]])
+    assert grouped_matmul([], [], []) == []
