@@ -60,5 +60,6 @@ bool attention_parse(PyObject *const *values, Py_ssize_t value_count, Py_ssize_t
       arguments_parse_switch(values[ATTENTION_RETURN_LSE], "return_lse", &call->returns_lse) &&
       arguments_parse_switch(values[ATTENTION_DETERMINISTIC], "deterministic", &is_deterministic);
   options->deterministic = is_deterministic;
+  options->fresh_outputs = values[ATTENTION_OUT] == Py_None;
   return ok;
 }

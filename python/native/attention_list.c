@@ -160,15 +160,16 @@ static bool launch_backward(const backward_call *call) {
   const list_call *forward = &call->forward;
   const Py_ssize_t count = forward->count;
   if (count == 0) return true;
+  covey_attention_options options = forward->shared.options;
+  options.fresh_outputs = 1;
   for (Py_ssize_t i = 0; i < count; i++) {
     const matrix own[] = {call->layouts[i], call->layouts[count + i], call->layouts[2 * count + i]};
     attention_set_gradients(&call->gradients[i], own);
   }
   launch_site site;
   if (!launch_begin(tensor_reader_gpu(&forward->shared.reader), &site)) return false;
-  const covey_status status =
-      covey_attention_backward(site.context, &forward->shared.options, forward->problems,
-                               call->gradients, count, site.stream);
+  const covey_status status = covey_attention_backward(site.context, &options, forward->problems,
+                                                       call->gradients, count, site.stream);
   return launch_end_of_lists(&site, status);
 }
 

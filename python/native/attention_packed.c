@@ -103,10 +103,12 @@ PyObject *python_check_varlen(PyObject *module, PyObject *const *values, Py_ssiz
 }
 
 static bool launch_backward(const packed_call *call, const covey_attention_gradients *gradients) {
+  covey_attention_options options = call->shared.options;
+  options.fresh_outputs = 1;
   launch_site site;
   if (!launch_begin(tensor_reader_gpu(&call->shared.reader), &site)) return false;
   const covey_status status = covey_varlen_attention_backward(
-      site.context, &call->shared.options, &call->problem, gradients, site.stream);
+      site.context, &options, &call->problem, gradients, site.stream);
   return launch_end(&site, status);
 }
 

@@ -49,6 +49,7 @@ bool call_prepare(PyObject *const *values, Py_ssize_t value_count, tensor_use us
                   gemm_call *call) {
   if (!call_check(values, value_count, use, call)) return false;
   if (call->arguments.count > 0 && !find_context(call)) return false;
+  call->options.fresh_outputs = !call->arguments.out;
   call->outputs = find_outputs(call);
   return call->outputs != NULL;
 }

@@ -47,6 +47,7 @@ static bool launch(experts_call *call, const stage *what) {
   launch_site site;
   if (!torch_follow_tf32(gpu, &products) || !launch_begin(gpu, &site)) return false;
   call->options.allow_tf32 = products.allow_tf32;
+  call->options.fresh_outputs = 1; /* No caller can pass an output. */
   const covey_experts_options *options = &call->options;
   return launch_end(&site, what->forward
                                ? what->forward(site.context, options, &call->problem, site.stream)

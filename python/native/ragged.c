@@ -45,6 +45,7 @@ static bool launch(ragged_call *call, int gpu) {
   if (!call->given.true_f32 && !torch_follow_tf32(gpu, &call->options)) return false;
   call->problem.whole.d = output_of(&call->d);
   call->problem.group_strides.d = call->d.group_stride;
+  call->options.fresh_outputs = !call->given.out;
   launch_site site;
   return launch_begin(gpu, &site) &&
          launch_end(&site,
