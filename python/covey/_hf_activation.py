@@ -21,7 +21,7 @@ def activation_of(module: Any) -> Any:
     """covey's name for it where that is certain, else the module's own function."""
     if not module.has_gate:
         return _name_of(module.act_fn) or module.act_fn
-    if type(module)._apply_gate is not _default_apply_gate or "_apply_gate" in module.__dict__:
+    if has_own_gate(module):
         return module._apply_gate
     if not module.is_concatenated:
         raise NotImplementedError(
@@ -29,6 +29,10 @@ def activation_of(module: Any) -> Any:
             "up columns, but has no _apply_gate of its own, and the default one takes halves"
         )
     return _name_of(module.act_fn) or module._apply_gate
+
+
+def has_own_gate(module: Any) -> bool:
+    return type(module)._apply_gate is not _default_apply_gate or "_apply_gate" in module.__dict__
 
 
 def _name_of(function: Any) -> str | None:

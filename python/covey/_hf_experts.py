@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 import covey
 from covey._hf_activation import activation_of
+from covey._hf_flags import check_flags
 
 # Any other subclass may keep its values elsewhere, or mean something else by them.
 PLAIN_TYPES = (nn.Parameter, Tensor, FakeTensor)
@@ -27,6 +28,26 @@ def run_experts(
             f"covey takes hidden states, indices and weights, but {type(module).__name__} was "
             f"also given {', '.join(named) or 'a fourth argument'}"
         )
+    check_flags(module)
+    if getattr(module, "has_post_expert_norm", False):
+        return _normed_sum(module, hidden_states, top_k_index, top_k_weights)
+    return _weighted_sum(module, hidden_states, top_k_index, top_k_weights)
+
+
+def _normed_sum(module: Any, hidden_states: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    """The norm comes before the routing weight, so each choice runs as a token of its own."""
+    choices = index.reshape(-1, 1)
+    states = hidden_states[:, None].expand(-1, index.shape[1], -1).flatten(0, 1)
+    rows = _weighted_sum(module, states, choices, weights.new_ones(choices.shape))
+    # A skipped choice's row is zeros, where a norm may have no value or no gradient.
+    skipped = (choices == -1) | (choices == module.num_experts)
+    experts = choices[:, 0].clamp(0, module.num_experts - 1)
+    rows = module._apply_post_expert_norm(rows.masked_fill(skipped, 1), experts)
+    rows = rows.masked_fill(skipped, 0) * weights.reshape(-1, 1).masked_fill(skipped, 0)
+    return torch.unflatten(rows, 0, index.shape).sum(1).to(hidden_states.dtype)
+
+
+def _weighted_sum(module: Any, hidden_states: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     first = "gate_up_proj" if module.has_gate else "up_proj"
     gate_up, down = _stack(module, first), _stack(module, "down_proj")
     has_bias, dtype = module.has_bias, hidden_states.dtype
@@ -34,8 +55,8 @@ def run_experts(
         hidden_states = hidden_states.to(gate_up.dtype)  # As transformers' grouped_mm does.
     out = covey.experts(
         hidden_states,
-        top_k_index,
-        top_k_weights,
+        index,
+        weights,
         gate_up,
         down,
         activation=activation_of(module),

@@ -1,21 +1,31 @@
 """covey inside Hugging Face's transformers, by name."""
 
+from collections.abc import Iterable
+
 __all__ = ["register"]
 
 
-def register() -> None:
+def register(*, harmless: Iterable[str] = ()) -> None:
     """Make "covey" an `attn_implementation` and an `experts_implementation` of transformers 5.
 
-    A second call changes nothing. A mask, an option or weights that covey cannot take raise
-    NotImplementedError when the model runs.
+    A mask, an option or weights that covey cannot take raise NotImplementedError when the model
+    runs. So does an attention keyword, or an attribute of an experts module, that it does not know.
+
+    Args:
+        harmless: Names of such keywords and attributes that covey may ignore. Each call adds to
+            those of earlier calls, and changes nothing else.
     """
+    if isinstance(harmless, str):
+        raise TypeError(f"harmless must be a list of names, not the string {harmless!r}")
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.moe import ExpertsInterface
 
     from covey._hf_attention import attend
     from covey._hf_experts import run_experts
     from covey._hf_mask import make_mask
+    from covey._hf_names import HARMLESS
 
+    HARMLESS.update(harmless)
     AttentionInterface.register("covey", attend)
     AttentionMaskInterface.register("covey", make_mask)
     ExpertsInterface.register("covey", run_experts)

@@ -1,7 +1,9 @@
 """Small random transformers models, and comparisons with their eager attention."""
 
+import contextlib
 import copy
 
+import pytest
 import torch
 import transformers
 
@@ -45,9 +47,9 @@ def build(family, device="cpu", attention="covey", **changes):
     return getattr(transformers, family + head)(config).to(device).eval()
 
 
-def eager_twin(model):
+def eager_twin(model, attention="eager"):
     twin = copy.deepcopy(model)
-    twin.set_attn_implementation("eager")
+    twin.set_attn_implementation(attention)
     return twin
 
 
@@ -73,3 +75,22 @@ def outcome(model, real=None, **inputs):
 def assert_same(ours, eager):
     """Allows for float32's rounding through two layers."""
     torch.testing.assert_close(ours, eager, rtol=1e-4, atol=2e-5)
+
+
+def refused(cause):
+    return pytest.raises(NotImplementedError, match=cause)
+
+
+@contextlib.contextmanager
+def reported_as_bad_offsets():
+    """How a refusal arrives where the host cannot read, or does not wait."""
+    with pytest.raises(ValueError, match="cu_q"):  # noqa: PT012
+        try:
+            yield
+        finally:
+            if torch.cuda.is_initialized():
+                covey.check_errors()
+
+
+def refused_without_waiting(device, cause, error=NotImplementedError):
+    return pytest.raises(error, match=cause) if device == "cpu" else reported_as_bad_offsets()

@@ -10,6 +10,12 @@ import covey
 from hf_checks import PADDINGS, VOCABULARY, assert_same, batch, build, eager_twin, outcome
 
 PACKED_ROWS = [[5, 1, 6], [12], [2, 10]]
+SMALL_EXPERTS = {
+    "experts_implementation": "eager",
+    "num_experts": 4,
+    "moe_intermediate_size": 8,
+    "shared_expert_intermediate_size": 8,
+}
 
 
 @pytest.mark.parametrize(
@@ -126,6 +132,21 @@ def test_a_vision_model_that_makes_no_mask(device):
         assert_same(*(each(pixels).last_hidden_state for each in (model, eager_twin(model))))
 
 
+def test_a_mask_that_no_layer_uses(device):
+    model, inputs = build("Qwen2Moe", device, **SMALL_EXPERTS), batch("left", device)
+    assert model.config.sliding_window == 0
+    real = inputs["attention_mask"]
+    assert_same(outcome(model, real, **inputs), outcome(eager_twin(model), real, **inputs))
+
+
+def test_generation_without_a_cache_after_right_padding(device):
+    """generate() counts on from the padding's position of 0, which starts no sequence."""
+    model = build("Llama", device)
+    options = batch("right", device) | {"max_new_tokens": 3, "use_cache": False}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    assert_same(*(each.generate(**options).logits for each in (model, eager_twin(model))))
+
+
 def test_bfloat16_autocast_is_as_near_to_float32_as_eager_is(device):
     model, inputs = build("Llama", device, head_dim=64).train(), batch("left", device)
     eager, real = eager_twin(model), inputs["attention_mask"]
@@ -148,21 +169,24 @@ def test_gradient_checkpointing(padding):
 
 @pytest.mark.usefixtures("_compile_afresh")
 @pytest.mark.parametrize(
-    ("family", "padding", "use_cache", "one_graph"),
+    ("family", "padding", "use_cache", "checkpoints"),
     [
-        ("Llama", "left", False, True),
-        ("Llama", None, True, True),
+        ("Llama", "left", False, False),
+        ("StableLm", "left", False, True),  # transformers 5.27 cannot do this for Llama.
+        ("Llama", None, True, False),
         ("Llama", None, False, False),
         ("Mistral", "right", False, False),
     ],
 )
-def test_a_compiled_training_step(family, padding, use_cache, one_graph):
+def test_a_training_step_compiles_as_one_graph(family, padding, use_cache, checkpoints):
     model, inputs = build(family).train(), batch(padding)
     if padding is None:
         inputs["position_ids"] = packed_positions("cpu")
     real = inputs.get("attention_mask")
     eager = outcome(eager_twin(model), real, **inputs, use_cache=False)
-    model.compile(backend="aot_eager", fullgraph=one_graph)
+    if checkpoints:
+        model.gradient_checkpointing_enable()
+    model.compile(backend="aot_eager", fullgraph=True)
     assert_same(outcome(model, real, **inputs, use_cache=use_cache), eager)
 
 

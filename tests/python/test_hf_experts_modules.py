@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import inspect
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -18,7 +19,8 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
 
 import covey
-from hf_checks import assert_same
+from covey import _hf_flags
+from hf_checks import assert_same, refused
 
 TOKENS, HIDDEN, WIDTH, EXPERTS, TOP_K = 9, 16, 12, 5, 2
 NAMED = {
@@ -35,19 +37,23 @@ NAMED = {
 def new_config(activation="silu"):
     """It answers to every model's names."""
     values = {
-        "num_experts num_local_experts n_routed_experts": EXPERTS,
-        "intermediate_size moe_intermediate_size": WIDTH,
+        "num_experts num_local_experts n_routed_experts moe_num_experts": EXPERTS,
+        "intermediate_size moe_intermediate_size expert_ffn_hidden_size": WIDTH,
         "hidden_act hidden_activation mlp_hidden_act": activation,
     }
     fields = {name: value for names, value in values.items() for name in names.split()}
     fields |= {"swiglu_limit": 0.7, "swiglu_alpha": 1.3, "moe_latent_size": None}
+    fields |= {"swiglu_limits": [0.7], "limit_after_act": True, "moe_hidden_size": HIDDEN}
+    fields |= {"rms_norm_eps": 1e-5, "post_norm_eps": 1e-5}
+    fields |= {"mlp_gate_softcap": 0.9, "mlp_up_softcap": 0.8}
     return SimpleNamespace(**fields, hidden_size=HIDDEN, _experts_implementation="covey")
 
 
 def build(kind=MixtralExperts, activation="silu"):
     covey.hf.register()
-    module = kind(new_config(activation))
-    for parameter in module.parameters(recurse=False):
+    needs_layer = "layer_idx" in inspect.signature(kind.__init__).parameters
+    module = kind(new_config(activation), *[0] * needs_layer)
+    for parameter in module.parameters(recurse=hasattr(module, "post_expert_norm")):
         nn.init.normal_(parameter, std=0.3)
     return module
 
@@ -155,6 +161,99 @@ def test_the_index_of_an_expert_on_another_rank_contributes_nothing():
     ours = module(hidden, index.masked_fill(index == 1, EXPERTS), weights)
     module.config._experts_implementation = "eager"
     assert_same(ours, module(hidden, index, weights * (index != 1)))
+
+
+class NormedExperts(MixtralExperts):
+    """Stands in for Ergo's and MuseSpark's, which the oldest supported transformers lacks."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.has_post_expert_norm = True
+        self.gains = nn.Parameter(torch.empty(EXPERTS, HIDDEN))
+
+    def _apply_post_expert_norm(self, rows, experts):
+        return self.gains[experts] * (rows / rows.norm(dim=-1, keepdim=True) + 1)
+
+    def loop(self, hidden, index, weights):
+        out = torch.zeros_like(hidden)
+        for expert in range(EXPERTS):
+            tokens, choices = torch.where(index == expert)
+            rows = self._apply_gate(hidden[tokens] @ self.gate_up_proj[expert].T)
+            rows = self._apply_post_expert_norm(rows @ self.down_proj[expert].T, expert)
+            out = out.index_add(0, tokens, rows * weights[tokens, choices, None])
+        return out
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+@pytest.mark.parametrize(
+    ("skipped", "compiled"), [(None, False), (-1, False), (EXPERTS, False), (EXPERTS, True)]
+)
+def test_a_norm_after_each_expert(device, skipped, compiled):
+    module = build(NormedExperts).to(device)
+    hidden, index, weights = (tensor.to(device) for tensor in inputs())
+    if skipped is not None:
+        index = index.masked_fill(index == 1, skipped)
+    caller = torch.compile(module, backend="aot_eager", fullgraph=True) if compiled else module
+    ours = outcome(caller, hidden, index, weights)
+    module.forward = module.loop
+    assert_same(ours, outcome(module, hidden, index, weights))
+
+
+@pytest.mark.parametrize(
+    "value", [True, 2.0, torch.ones(1), nn.Parameter(torch.ones(1)), nn.Tanh()], ids=repr
+)
+def test_an_unknown_attribute_is_refused_by_name(value):
+    module = build()
+    module.novelty = value
+    with refused("novelty, an attribute of MixtralExperts"):
+        module(*inputs())
+
+
+class FlaggedInItsClass(GptOssExperts):
+    has_novelty = True
+
+
+class FlaggedInItsConstructor(GptOssExperts):
+    def __init__(self, config):
+        super().__init__(config)
+        self.has_novelty = True
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+@pytest.mark.parametrize("kind", [FlaggedInItsClass, FlaggedInItsConstructor])
+def test_an_unknown_flag_is_refused_unless_it_is_off(kind):
+    module = build(kind)
+    with refused("has_novelty"):
+        module(*inputs())
+    with refused("has_novelty"):
+        torch.compile(module, backend="eager")(*inputs())
+    with pytest.raises(Exception, match="has_novelty"):  # torch wraps it.
+        torch.compile(lambda *x: module(*x), backend="eager", fullgraph=True)(*inputs())
+    module.has_novelty = False
+    compare(module)
+
+
+def test_a_new_option_of_the_decorator_must_have_its_default(monkeypatch):
+    module = build()
+    monkeypatch.setitem(_hf_flags.DEFAULTS, "is_weighted", True)
+    module.is_weighted = True
+    compare(module)
+    module.is_weighted, module.config._experts_implementation = False, "covey"
+    with refused("is_weighted"):
+        module(*inputs())
+
+
+def test_an_attribute_declared_harmless():
+    module = build()
+    module.label_for_a_profiler = "third"
+    covey.hf.register(harmless=["label_for_a_profiler"])
+    compare(module)
+
+
+def test_parametrised_weights():
+    module = build()
+    nn.utils.parametrize.register_parametrization(module, "down_proj", nn.Tanh())
+    compare(module)
 
 
 def test_float32_states_may_meet_bfloat16_weights():

@@ -6,14 +6,16 @@ import sys
 import pytest
 import torch
 import transformers
-from transformers import masking_utils
 
 import covey
-from hf_checks import VOCABULARY, batch, build
-
-
-def refused(cause):
-    return pytest.raises(NotImplementedError, match=cause)
+from hf_checks import (
+    VOCABULARY,
+    batch,
+    build,
+    refused,
+    refused_without_waiting,
+    reported_as_bad_offsets,
+)
 
 
 def test_importing_covey_leaves_transformers_alone():
@@ -37,6 +39,20 @@ def test_dropout_in_training_only(device):
 def test_a_window_over_gaps(device):
     with refused("padding between"):
         build("Mistral", device)(**batch("gaps", device))
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+def test_a_window_over_gaps_in_compiled_code(device):
+    model = build("Mistral", device, num_hidden_layers=1).train()
+    model.compile(backend="eager", fullgraph=True)
+    with reported_as_bad_offsets():
+        model(**batch("gaps", device))
+
+
+def test_a_causal_layer_with_no_mask_and_more_keys_than_queries():
+    layer, states = build("Llama").model.layers[0].self_attn, torch.randn(1, 2, 5, 16)
+    with refused("queries and keys differ"):
+        transformers.AttentionInterface()["covey"](layer, states[:, :, :3], states, states, None)
 
 
 def test_output_attentions():
@@ -66,25 +82,6 @@ def test_a_model_with_attention_code_of_its_own():
         build("Bloom")(**batch("left"))
 
 
-def every_other_key(batch_index, head, query, key):
-    return key % 2 == 0
-
-
-@pytest.mark.parametrize(
-    ("create", "options", "cause"),
-    [
-        ("create_chunked_causal_mask", {}, "chunked_overlay"),
-        ("create_causal_mask", {"and_mask_function": every_other_key}, "every_other_key"),
-        ("create_causal_mask", {"or_mask_function": every_other_key}, "or_mask"),
-        ("create_causal_mask", {"block_sequence_ids": torch.zeros(1, 12)}, "or_mask"),
-    ],
-)
-def test_other_mask_functions(create, options, cause):
-    config = build("Llama", attention_chunk_size=4).config
-    with refused(cause):
-        getattr(masking_utils, create)(config, torch.zeros(1, 12, 64), None, None, **options)
-
-
 def test_offsets_with_padding_or_on_one_side():
     model, offsets = build("Llama"), torch.tensor([0, 12, 24, 36])
     with refused("cannot combine"):
@@ -93,17 +90,12 @@ def test_offsets_with_padding_or_on_one_side():
         model(**batch(None), cu_seq_lens_q=offsets)
 
 
-@pytest.mark.parametrize("static", [False, True])
-@torch.no_grad()
-def test_packed_position_ids_with_more_keys_than_queries(device, static):
-    model, tokens = build("Llama", device), batch(None, device)["input_ids"]
-    if static:
-        cache = transformers.StaticCache(model.config, max_cache_len=16)
-    else:
-        cache = model(tokens).past_key_values
-    positions = torch.arange(12, device=device)[None] % 5
-    with refused("several sequences in a row"):
-        model(tokens, position_ids=positions, past_key_values=cache)
+@pytest.mark.parametrize("offsets", [[0, 5, 12], [2, 12, 24, 36]])
+def test_offsets_that_leave_tokens_out(device, offsets):
+    model = build("Llama", device, num_hidden_layers=1)
+    offsets = torch.tensor(offsets, device=device)
+    with refused_without_waiting(device, "cu_seq_lens_q must run from 0", ValueError):
+        model(**batch(None, device), cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
 
 
 def test_a_mask_of_another_length():

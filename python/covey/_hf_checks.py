@@ -1,0 +1,30 @@
+"""Refusals that depend on a tensor's values, which the host cannot always read."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.utils.import_utils import is_tracing
+
+
+class Check(NamedTuple):
+    passed: Tensor  # One bool.
+    message: str
+    waits: bool = True  # Whether the host waits for a GPU to learn the result.
+    error: type[Exception] = NotImplementedError
+
+
+def enforce(checks: list[Check]) -> Tensor | None:
+    """Raises for a check that the host can read. Gives whether all the others passed, if any."""
+    unread = None
+    for passed, message, waits, error in checks:
+        if is_tracing(passed) or not (waits or passed.device.type == "cpu"):
+            unread = passed if unread is None else unread & passed.to(unread.device)
+        elif not passed:
+            raise error(message)
+    return unread
+
+
+def spoiled_unless(passed: Tensor | None, offsets: Tensor) -> Tensor:
+    """covey reports negative offsets from any device, even in compiled or captured code."""
+    return offsets if passed is None else torch.where(passed.to(offsets.device), offsets, -1)

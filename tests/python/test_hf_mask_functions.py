@@ -1,0 +1,92 @@
+"""Whatever a mask function does, covey gives what sdpa gives with it, or refuses."""
+
+import pytest
+import torch
+import transformers
+from transformers import masking_utils
+
+from hf_checks import assert_same, build, refused
+
+TOKENS = 12
+
+
+def attend(implementation, device, create, padding=None, settings=None, **options):
+    model = build("Llama", device, implementation, num_hidden_layers=1, **settings or {})
+    embeddings = torch.zeros(2, TOKENS, 64, device=device)
+    mask = getattr(masking_utils, create)(model.config, embeddings, padding, None, **options)
+    torch.manual_seed(1)
+    query, key, value = (torch.randn(2, n, TOKENS, 16, device=device) for n in (4, 2, 2))
+    layer = model.model.layers[0].self_attn
+    layer.is_causal = "causal" in create  # sdpa asks the layer, if it has skipped the mask.
+    return transformers.AttentionInterface()[implementation](layer, query, key, value, mask)[0]
+
+
+def compare(*arguments, **options):
+    assert_same(*(attend(each, *arguments, **options) for each in ("covey", "sdpa")))
+
+
+def blocks(device, *tokens):
+    ids = torch.full((2, TOKENS), -1, device=device)
+    ids[1, list(tokens)] = 0
+    return ids
+
+
+@pytest.mark.parametrize("size", [1, 3, 40])
+@pytest.mark.parametrize(
+    "create", ["create_sliding_window_causal_mask", "create_bidirectional_sliding_window_mask"]
+)
+def test_windows_with_packed_positions(device, create, size):
+    positions = torch.arange(TOKENS, device=device) % torch.tensor([[5], [9]], device=device)
+    compare(device, create, settings={"sliding_window": size}, position_ids=positions)
+
+
+@pytest.mark.parametrize("create", ["create_causal_mask", "create_bidirectional_mask"])
+def test_a_function_that_only_packs(device, create):
+    ids = torch.arange(TOKENS, device=device) // torch.tensor([[5], [9]], device=device)
+    compare(device, create, and_mask_function=lambda row, _, q, k: ids[row, q] == ids[row, k])
+
+
+def test_blocks_that_hold_no_token(device):
+    compare(device, "create_causal_mask", block_sequence_ids=blocks(device))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_block_is_refused(device, masked):
+    padding = torch.ones(2, TOKENS, device=device) if masked else None
+    with refused("blockwise"):
+        attend(
+            "covey", device, "create_causal_mask", padding, block_sequence_ids=blocks(device, 6, 7)
+        )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"and_mask_function": lambda row, _, q, k: k % 2 == 0},
+        {"and_mask_function": lambda row, _, q, k: (row != 1) | (q != 9) | (k != 4)},
+        {"or_mask_function": lambda row, _, q, k: (q == 2) & (k == 7)},
+    ],
+)
+def test_any_other_function_is_refused(device, options):
+    with refused("custom mask function"):
+        attend("covey", device, "create_causal_mask", **options)
+
+
+@pytest.mark.parametrize(
+    ("create", "settings", "cause"),
+    [
+        ("create_chunked_causal_mask", {"attention_chunk_size": 4}, "chunked"),
+        ("create_sliding_window_causal_mask", {"sliding_window": 0}, "window of 0"),
+    ],
+)
+def test_other_local_masks_are_refused(create, settings, cause):
+    with refused(cause):
+        attend("covey", "cpu", create, settings=settings)
+
+
+def test_an_unknown_argument_of_the_mask_hook_is_refused():
+    model, sizes = build("Llama"), {"batch_size": 1, "q_length": 2, "kv_length": 2}
+    make = transformers.AttentionMaskInterface()["covey"]
+    mask = make(mask_function=masking_utils.causal_mask_function, stride=2, **sizes)
+    with refused("mask argument stride"):
+        model(torch.tensor([[5, 6]]), mask)
