@@ -45,10 +45,13 @@ test-aarch64: $(VENV)/build.installed
 test-sanitizers: build
 	tests/run_sanitizers.sh $(BUILD) $(tools) $(JOBS)
 
-# The same built extension under another torch, in a virtual environment of its own.
+# The same built extension under the newest torch and transformers, in a virtual environment of
+# its own. `test` has the oldest supported transformers.
 NEWEST_TORCH ?= torch==2.16.0
+NEWEST_TRANSFORMERS ?= transformers==5.27.1
 test-newest-torch: build
-	PYTHON=$(PYTHON) tests/python/run_with_torch.sh $(BUILD) $(VENV)/newest-torch $(NEWEST_TORCH)
+	PYTHON=$(PYTHON) tests/python/run_with_torch.sh $(BUILD) $(VENV)/newest-torch \
+	  '$(NEWEST_TORCH)' '$(NEWEST_TRANSFORMERS)'
 
 # A wheel from the source archive. The system's CUDA is hidden, so that the pinned nvcc builds it.
 test-wheel: $(VENV)/dev.installed

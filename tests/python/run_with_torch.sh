@@ -1,7 +1,9 @@
 #!/bin/sh
-# Runs the Python tests on an extension that is already built, with another release of torch.
-# Usage: tests/python/run_with_torch.sh BUILD VENV [REQUIREMENT]
-# VENV is made if need be. REQUIREMENT is pip's, such as torch==2.16.0; the default is the newest.
+# Runs the Python tests on an extension that is already built, with other releases of torch and
+# transformers.
+# Usage: tests/python/run_with_torch.sh BUILD VENV [TORCH [TRANSFORMERS]]
+# VENV is made if need be. The last two are pip's requirements, such as torch==2.16.0; the default
+# is the newest.
 set -eu
 build=$(cd "${1:?name the build folder}" && pwd)
 venv=${2:?name a folder for the virtual environment}
@@ -9,7 +11,7 @@ tests=$(dirname "$0")
 
 [ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
 "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --upgrade \
-  "${3:-torch}" huggingface_hub hypothesis numpy pytest safetensors "transformers==5.17.0"
+  "${3:-torch}" huggingface_hub hypothesis numpy pytest safetensors "${4:-transformers<6}"
 export PYTHONPATH="$build/python"
 "$venv/bin/python" -c 'import covey; covey.show_config()'
 exec "$venv/bin/python" -m pytest -q "$tests"
