@@ -41,8 +41,11 @@ def _normed_sum(module: Any, hidden_states: Tensor, index: Tensor, weights: Tens
     rows = _weighted_sum(module, states, choices, weights.new_ones(choices.shape))
     # A skipped choice's row is zeros, where a norm may have no value or no gradient.
     skipped = (choices == -1) | (choices == module.num_experts)
-    experts = choices[:, 0].clamp(0, module.num_experts - 1)
-    rows = module._apply_post_expert_norm(rows.masked_fill(skipped, 1), experts)
+    rows = rows.masked_fill(skipped, 1)
+    if hasattr(module, "_apply_post_expert_norm"):
+        rows = module._apply_post_expert_norm(rows, choices[:, 0].clamp(0, module.num_experts - 1))
+    else:  # transformers 5.25 has one norm for all experts.
+        rows = module.post_expert_norm(rows)
     rows = rows.masked_fill(skipped, 0) * weights.reshape(-1, 1).masked_fill(skipped, 0)
     return torch.unflatten(rows, 0, index.shape).sum(1).to(hidden_states.dtype)
 

@@ -29,7 +29,11 @@ DEFAULTS = {
 
 def check_flags(module: Any) -> None:
     # The module's own functions run, and may read any constant, weight or submodule.
-    runs_own_code = has_own_gate(module) or getattr(module, "has_post_expert_norm", False)
+    runs_own_code = (
+        has_own_gate(module)
+        or getattr(module, "has_post_expert_norm", False)
+        or _has_outer_forward(type(module))
+    )
     for name, value in _attributes(module):
         if name in DEFAULTS:
             unknown = value != DEFAULTS[name]
@@ -54,6 +58,12 @@ def _attributes(module: Any) -> list[tuple[str, Any]]:
     else:
         names += module.__dict__
     return [(name, getattr(module, name)) for name in names if name[0] != "_" and name not in KNOWN]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_outer_forward(kind: type[nn.Module]) -> bool:
+    """Whether a subclass has put its own around the one that transformers' decorator made."""
+    return inspect.unwrap(kind.forward) is kind.forward
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -34,6 +34,10 @@ class Mask:
     # generate() hands a static cache's mask to the model, which converts any of two dimensions.
     ndim: ClassVar[int] = 4
 
+    def contiguous(self) -> "Mask":
+        """In transformers 5.22, generate() takes any mask for a tensor."""
+        return self
+
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError(

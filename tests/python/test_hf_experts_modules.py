@@ -199,6 +199,15 @@ def test_a_norm_after_each_expert(device, skipped, compiled):
     assert_same(ours, outcome(module, hidden, index, weights))
 
 
+def test_one_norm_for_all_experts():
+    module, (hidden, index, weights) = build(), inputs()
+    module.has_post_expert_norm, module.post_expert_norm = True, nn.LayerNorm(HIDDEN)
+    ours = module(hidden, index, weights)
+    module.config._experts_implementation = "eager"  # Mixtral's loop knows of no norm.
+    rows = [module(hidden, index[:, [j]], torch.ones(TOKENS, 1)) for j in range(TOP_K)]
+    assert_same(ours, (module.post_expert_norm(torch.stack(rows, 1)) * weights[..., None]).sum(1))
+
+
 @pytest.mark.parametrize(
     "value", [True, 2.0, torch.ones(1), nn.Parameter(torch.ones(1)), nn.Tanh()], ids=repr
 )
@@ -241,6 +250,18 @@ def test_a_new_option_of_the_decorator_must_have_its_default(monkeypatch):
     module.is_weighted, module.config._experts_implementation = False, "covey"
     with refused("is_weighted"):
         module(*inputs())
+
+
+def test_a_subclass_s_forward_may_have_weights_of_its_own():
+    class Scaled(MixtralExperts):
+        def __init__(self, config):
+            super().__init__(config)
+            self.gain = nn.Parameter(torch.empty(HIDDEN))
+
+        def forward(self, *arguments):
+            return self.gain * super().forward(*arguments)
+
+    compare(build(Scaled))
 
 
 def test_an_attribute_declared_harmless():
