@@ -60,6 +60,7 @@ add_library(covey_objects OBJECT
   src/cpu/ragged.c
   src/cpu/route.c
   src/cpu/scratch.c
+  src/cpu/split_k.c
   src/cpu/steps.c
   src/cpu/tile.c
   src/layer/backward.c

@@ -114,7 +114,7 @@ foreach(name cpu_kernels cpu_scratch cpu_shapes cpu_threads)
   target_link_libraries(test_${name} PRIVATE test_support covey_static)
   add_test(NAME ${name} COMMAND test_${name})
 endforeach()
-target_link_options(test_cpu_scratch PRIVATE LINKER:--wrap=aligned_alloc,--wrap=free)
+target_link_options(test_cpu_scratch PRIVATE LINKER:--wrap=aligned_alloc,--wrap=malloc,--wrap=free)
 
 # On a copy of the library whose memory and threads come from c/any/heap.c.
 set(counted ${CMAKE_CURRENT_BINARY_DIR}/libcovey_counted.a)

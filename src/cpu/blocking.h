@@ -52,6 +52,17 @@
 #define COVEY_CPU_BLOCK_KEYS 256
 #endif
 
+/* Runs that a running sum takes before it is carried. Fewer round less, and take more passes. */
+#ifndef COVEY_CPU_RUNS_IN_CARRY
+#define COVEY_CPU_RUNS_IN_CARRY 32
+#endif
+
+/* The most bytes of partial sums that a product's parts of K have in all. With more, larger outputs
+ * get more parts. */
+#ifndef COVEY_CPU_PARTIAL_BYTES
+#define COVEY_CPU_PARTIAL_BYTES (1 << 20)
+#endif
+
 enum {
   COVEY_CPU_LINE = 64,         /* Bytes in a cache line, and in the widest vector. */
   COVEY_CPU_PANEL_BYTES = 256, /* The widest kernel's share of a row of B. */

@@ -1,17 +1,22 @@
-/* Chooses a product's orientation, tiles and slabs. */
+/* Chooses a product's orientation, parts of K, slabs and tiles. */
 #include "cpu/tile.h"
 
 enum {
   LEAST_TILE_ROWS = 24,
-  LEAST_DOT_DEPTH = 64, /* A shorter dot product spends its time adding up lanes. */
-  LEAST_STREAM = 256,   /* Columns. Fewer are read as fast by panels. */
-  DEPTH_UNIT = 16       /* So that each slab starts as well aligned as the first. */
+  LEAST_DOT_DEPTH = 32, /* A shorter dot product spends its time adding up lanes. */
+  LEAST_STREAM = 256,   /* Columns or rows. Fewer of both are read as fast by panels. */
+  STREAM_DEPTH = 8 * COVEY_CPU_RUNS_IN_CARRY, /* Streams make a run of each 8 rows. */
+  THIN_RUN = 32, /* A thin product often stands for a plain sum, which torch takes in short runs. */
+  LEAST_PART_DEPTH = 4096, /* A shorter part of K spends too much on its partial sums. */
+  MOST_PARTS = 128,
+  DEPTH_UNIT = 16 /* So that each slab starts as well aligned as the first. */
 };
 
 /* Vectors run along D's rows, unless its columns are dense instead, or are too few to fill one. */
 static bool is_better_transposed(const covey_gemm_problem *p) {
-  const bool few_rows = p->m <= COVEY_CPU_THIN_ROWS / 2, few_cols = p->n <= COVEY_CPU_THIN_ROWS / 2;
-  if (few_rows != few_cols && p->k >= 4 * LEAST_DOT_DEPTH) return few_cols;
+  const bool is_thin = covey_min(p->m, p->n) <= COVEY_CPU_THIN_ROWS;
+  if (is_thin && p->k >= LEAST_STREAM) return p->n < p->m;
+  if (is_thin && p->m > LEAST_STREAM && p->k >= LEAST_DOT_DEPTH * p->n) return true;
   return p->n == 1 ? p->m > 1 : p->d.col_stride != 1 && p->d.row_stride == 1 && p->m > 1;
 }
 
@@ -43,8 +48,9 @@ static void orient(const covey_gemm_problem *p, covey_dtypes dtypes, covey_cpu_p
 
 static covey_cpu_method method_for(const covey_cpu_product *p) {
   if (p->m > COVEY_CPU_THIN_ROWS) return COVEY_CPU_BLOCKS;
-  if (p->b.row_stride == 1 && p->k >= LEAST_DOT_DEPTH) return COVEY_CPU_DOTS;
-  return p->b.col_stride == 1 && p->n > LEAST_STREAM ? COVEY_CPU_STREAMS : COVEY_CPU_BLOCKS;
+  if (p->b.row_stride == 1 && p->k >= LEAST_DOT_DEPTH * covey_min(p->m, 2)) return COVEY_CPU_DOTS;
+  const bool is_large = p->n > LEAST_STREAM || p->k >= LEAST_STREAM;
+  return p->b.col_stride == 1 && is_large ? COVEY_CPU_STREAMS : COVEY_CPU_BLOCKS;
 }
 
 static int64_t parts_of(int64_t whole, int64_t most) {
@@ -57,19 +63,51 @@ static int part_size(int64_t whole, int64_t parts, int64_t unit, int64_t most) {
   return (int)covey_min(most, covey_ceil_div(whole, parts * unit) * unit);
 }
 
+static int64_t sum_bytes(covey_dtypes dtypes) { return dtypes.in == COVEY_F64 ? 8 : 4; }
+
+static int64_t most_slab_depth(const covey_cpu_product *p, covey_dtypes dtypes) {
+  if (p->method == COVEY_CPU_DOTS) return COVEY_CPU_THIN_SIDE;
+  if (p->method == COVEY_CPU_STREAMS) return STREAM_DEPTH;
+  if (p->m <= COVEY_CPU_THIN_ROWS && p->k >= LEAST_STREAM) return THIN_RUN;
+  return COVEY_CPU_SLAB_BYTES / sum_bytes(dtypes);
+}
+
+/* This decides the result's bits, so it may depend on nothing but the problem. */
+static void cut_k(covey_cpu_product *p, covey_dtypes dtypes) {
+  p->method = method_for(p);
+  p->parts = 1;
+  p->part_depth = p->k;
+  if (p->k >= 2 * LEAST_PART_DEPTH) {
+    const int64_t fitting = COVEY_CPU_PARTIAL_BYTES / sum_bytes(dtypes) / p->m / p->n;
+    const int64_t parts = covey_min(covey_min(fitting, MOST_PARTS), p->k / LEAST_PART_DEPTH);
+    if (parts > 1) p->part_depth = covey_ceil_div(p->k, parts * DEPTH_UNIT) * DEPTH_UNIT;
+    p->parts = covey_ceil_div(p->k, p->part_depth);
+  }
+  const int64_t most = most_slab_depth(p, dtypes);
+  p->slab_depth = part_size(p->part_depth, parts_of(p->part_depth, most), DEPTH_UNIT, most);
+  p->slabs_in_carry = p->method == COVEY_CPU_BLOCKS ? COVEY_CPU_RUNS_IN_CARRY : 1;
+}
+
+size_t covey_cpu_partial_bytes(const covey_gemm_problem *problem, covey_dtypes dtypes) {
+  covey_cpu_product p;
+  orient(problem, dtypes, &p);
+  cut_k(&p, dtypes);
+  return p.parts > 1 ? (size_t)(p.parts * p.m * p.n * sum_bytes(dtypes)) : 0;
+}
+
 void covey_cpu_cut_product(const covey_gemm_problem *problem, covey_dtypes dtypes,
-                           int64_t tiles_wanted, covey_cpu_product *product) {
+                           int64_t jobs_wanted, covey_cpu_split *split,
+                           covey_cpu_product *product) {
   orient(problem, dtypes, product);
-  const int64_t m = product->m, n = product->n, k = product->k;
-  const bool is_f64 = dtypes.in == COVEY_F64;
-  const int64_t panel = is_f64 ? COVEY_CPU_PANEL_BYTES / 8 : COVEY_CPU_PANEL_BYTES / 4;
-  const covey_cpu_method method = product->method = method_for(product);
+  cut_k(product, dtypes);
+  product->split = split;
+  const int64_t tiles_wanted = split ? covey_ceil_div(jobs_wanted, product->parts) : jobs_wanted;
+  const int64_t m = product->m, n = product->n, panel = COVEY_CPU_PANEL_BYTES / sum_bytes(dtypes);
+  const covey_cpu_method method = product->method;
   /* Streams pass over their sums all the time, so those should fit the L1 cache. */
   const int64_t most_cols =
       method == COVEY_CPU_STREAMS ? COVEY_CPU_THIN_SIDE / m / panel * panel : COVEY_CPU_TILE_COLS;
   const int64_t least_cols = method == COVEY_CPU_DOTS ? 8 : panel;
-  const int64_t block_depth = is_f64 ? COVEY_CPU_SLAB_BYTES / 8 : COVEY_CPU_SLAB_BYTES / 4;
-  const int64_t most_depth = method == COVEY_CPU_BLOCKS ? block_depth : COVEY_CPU_THIN_SIDE;
 
   int64_t down = parts_of(m, COVEY_CPU_TILE_ROWS), across = parts_of(n, most_cols);
   while (down * across < tiles_wanted) {
@@ -82,14 +120,19 @@ void covey_cpu_cut_product(const covey_gemm_problem *problem, covey_dtypes dtype
   }
   product->tile_rows = part_size(m, down, 1, COVEY_CPU_TILE_ROWS);
   product->tile_cols = part_size(n, across, least_cols, most_cols);
-  product->slab_depth = part_size(k, parts_of(k, most_depth), DEPTH_UNIT, most_depth);
   product->tiles_down = parts_of(m, product->tile_rows);
   product->tiles = product->tiles_down * parts_of(n, product->tile_cols);
 }
 
-covey_cpu_tile covey_cpu_tile_at(const covey_cpu_product *product, int64_t index) {
+covey_cpu_tile covey_cpu_tile_at(const covey_cpu_product *product, int64_t job) {
+  const int64_t part = product->split ? job / product->tiles : 0,
+                index = job - part * product->tiles;
   const int64_t row = index ? index % product->tiles_down * product->tile_rows : 0;
   const int64_t col = index ? index / product->tiles_down * product->tile_cols : 0;
-  return (covey_cpu_tile){product, row, col, (int)covey_min(product->tile_rows, product->m - row),
-                          (int)covey_min(product->tile_cols, product->n - col)};
+  return (covey_cpu_tile){product,
+                          row,
+                          col,
+                          (int)covey_min(product->tile_rows, product->m - row),
+                          (int)covey_min(product->tile_cols, product->n - col),
+                          part};
 }

@@ -4,7 +4,7 @@
 #include "cpu/parallel.h"
 #include "cpu/state.h"
 
-enum { LANDMARKS = 256, LEAST_CLAIM = 3000, LEAST_PART = 10000 };
+enum { LANDMARKS = 256, LEAST_CLAIM = 3000, LEAST_PART = 10000, LARGE_ITEMS_IN_SHARE = 4 };
 
 /* About a minute. The line would overflow only after centuries of work. */
 #define GREATEST_COST 0x1p36
@@ -82,6 +82,25 @@ bool covey_cpu_next_share(covey_cpu_hand *hand, int64_t in_hand, covey_cpu_share
   }
 }
 
+/* Only stretches between landmarks that are large themselves are searched. */
+static covey_status prepare_large_items(const covey_cpu_deal *deal, covey_cpu_preparer *prepare,
+                                        void *user) {
+  const covey_cpu_job *job = deal->job;
+  const int64_t small = deal->length / (deal->workers * LARGE_ITEMS_IN_SHARE);
+  for (int at = 0; at < deal->landmark_count; ++at) {
+    const covey_cpu_place end = at + 1 < deal->landmark_count
+                                    ? deal->landmarks[at + 1]
+                                    : (covey_cpu_place){job->count, deal->length};
+    for (covey_cpu_place place = deal->landmarks[at]; end.start - place.start > small;
+         ++place.index) {
+      const int64_t cost = cost_at(job, place.index);
+      if (cost > small) COVEY_TRY(prepare(user, place.index));
+      place.start += cost;
+    }
+  }
+  return COVEY_OK;
+}
+
 /* Worker 0 is sure of its scratch. Any other that gets none leaves the work to the rest. */
 static void take_part(void *job, int32_t worker) {
   covey_cpu_deal *deal = job;
@@ -95,17 +114,23 @@ static void take_part(void *job, int32_t worker) {
 }
 
 covey_status covey_cpu_deal_out(covey_context *context, const covey_cpu_job *job) {
+  return covey_cpu_prepare_and_deal_out(context, job, NULL, NULL);
+}
+
+covey_status covey_cpu_prepare_and_deal_out(covey_context *context, const covey_cpu_job *job,
+                                            covey_cpu_preparer *prepare, void *user) {
   covey_cpu_deal deal; /* Its landmarks are too many to clear for a small call. */
   deal.job = job;
   lay_out(&deal);
   if (deal.length == 0) return COVEY_OK;
+  deal.workers = covey_cpu_workers_for(context, (double)deal.length);
+  if (deal.workers > 1 && prepare) COVEY_TRY(prepare_large_items(&deal, prepare, user));
   deal.shelf = &((covey_cpu_context *)context)->shelf;
   deal.first_scratch = covey_cpu_take_scratch(deal.shelf);
   if (!deal.first_scratch) {
     return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for %zu bytes of scratch",
                       sizeof(covey_cpu_scratch));
   }
-  deal.workers = covey_cpu_workers_for(context, (double)deal.length);
   atomic_init(&deal.claimed, 0);
   covey_cpu_run(context, (int32_t)deal.workers, take_part, &deal);
   covey_cpu_return_scratch(deal.shelf, deal.first_scratch);

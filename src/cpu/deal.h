@@ -41,6 +41,12 @@ typedef struct covey_cpu_job {
 /* Fails only for lack of memory, and then before any work. */
 covey_status covey_cpu_deal_out(covey_context *context, const covey_cpu_job *job);
 
+/* The same, after a call to `prepare` for each item so costly that one worker should not be left
+ * with it. There are fewer than 4 of those for each worker. If one call fails, no work is done. */
+typedef covey_status covey_cpu_preparer(void *user, int64_t index);
+covey_status covey_cpu_prepare_and_deal_out(covey_context *context, const covey_cpu_job *job,
+                                            covey_cpu_preparer *prepare, void *user);
+
 /* False if there is none. A worker that only looks ahead, with work of the cost `in_hand` still to
  * do, gets no new claim that another could start sooner. */
 bool covey_cpu_next_share(covey_cpu_hand *hand, int64_t in_hand, covey_cpu_share *share);

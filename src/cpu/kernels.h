@@ -11,8 +11,8 @@ typedef covey_key_range covey_cpu_span;
 
 /* out = alpha (start + A B) + factor addend, small enough for the caches. No side is 0.
  * A and B may have any dtype and strides. The others are row-major in the kernels' dtype, and
- * `start` and `addend` may be absent. Each sum takes its terms one by one, in the order of K, so
- * its bits do not depend on how a product is cut into slabs. */
+ * `start` and `addend` may be absent. Each sum takes its terms one by one, in the order of K, and
+ * then `start`. So its bits do not depend on the slab's rows and columns. */
 typedef struct covey_cpu_slab {
   int rows, cols, depth;
   covey_cpu_matrix a, b, start, addend, out;
@@ -44,11 +44,13 @@ typedef struct covey_cpu_kernels {
   covey_dtype dtype;
   void (*multiply)(const covey_cpu_slab *slab, covey_cpu_ahead *ahead, covey_cpu_scratch *scratch);
   /* out = start + A B for a thin slab, where `out` is in scratch and `start` is it or is absent.
-   * Dots are for a B with dense columns, and sum in another order; streams for one with dense rows.
-   */
+   * Dots are for a B with dense columns, and streams for one with dense rows. Both sum in short
+   * runs of their own. */
   void (*multiply_by_dots)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
   void (*multiply_by_streams)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
   void (*finish)(const covey_cpu_epilogue *epilogue);
+  /* totals = factor totals + sums, for a row in scratch. `sums` keeps what that addition lost. */
+  void (*carry)(void *totals, double factor, void *sums, int count);
 
   /* Replaces the products with their weights, and those of hidden keys with 0. If the greatest
    * score rises, shrinks the total and the `count` values that the row has summed. */

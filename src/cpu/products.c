@@ -9,6 +9,7 @@ typedef struct products {
   covey_dtypes dtypes;
   covey_cpu_problem_finder *problem_at;
   const void *source;
+  covey_cpu_split *splits;
 } products;
 
 /* A fixed part, the multiplications, and the traffic with memory. */
@@ -20,6 +21,14 @@ static double cost_of(const void *items, int64_t index) {
   const double m = (double)p->m, n = (double)p->n, k = covey_has_product(p) ? (double)p->k : 0;
   const double in_f32 = 0.016 * m * n * k + 0.15 * (m * k + k * n + m * n);
   return 100 + (all->dtypes.in == COVEY_F64 ? 2 * in_f32 : in_f32);
+}
+
+static covey_status split_k(void *items, int64_t index) {
+  products *all = items;
+  covey_gemm_problem room;
+  const size_t bytes =
+      covey_cpu_partial_bytes(all->problem_at(all->source, index, &room), all->dtypes);
+  return bytes ? covey_cpu_add_split(&all->splits, index, bytes) : COVEY_OK;
 }
 
 /* A worker's way through its tiles. It is a tile ahead, and so may be in two products. */
@@ -38,10 +47,12 @@ static bool next_tile(walk *w, int64_t in_hand, covey_cpu_tile *tile) {
     covey_gemm_problem room;
     if (!covey_cpu_next_share(w->hand, in_hand, &share)) return false;
     covey_cpu_cut_product(w->all->problem_at(w->all->source, share.index, &room), w->all->dtypes,
-                          share.parts_wanted, spare);
-    w->tile = covey_cpu_parts_before(&share, share.from, spare->tiles);
-    w->end = covey_cpu_parts_before(&share, share.to, spare->tiles);
-    w->cost_of_tile = share.cost / spare->tiles;
+                          share.parts_wanted, covey_cpu_find_split(w->all->splits, share.index),
+                          spare);
+    const int64_t jobs = covey_cpu_jobs_of(spare);
+    w->tile = covey_cpu_parts_before(&share, share.from, jobs);
+    w->end = covey_cpu_parts_before(&share, share.to, jobs);
+    w->cost_of_tile = share.cost / jobs;
     if (w->tile < w->end) w->latest = !w->latest;
   }
   *tile = covey_cpu_tile_at(&w->products[w->latest], w->tile++);
@@ -61,7 +72,10 @@ static void compute_tiles(const void *items, covey_cpu_hand *hand) {
 covey_status covey_cpu_products(covey_context *context, const covey_gemm_call *options,
                                 covey_cpu_problem_finder *problem_at, const void *source,
                                 int64_t count) {
-  const products all = {covey_cpu_kernels_for(context, options->kernel, options->dtypes.in),
-                        options->dtypes, problem_at, source};
-  return covey_cpu_deal_out(context, &(covey_cpu_job){&all, count, cost_of, compute_tiles});
+  products all = {covey_cpu_kernels_for(context, options->kernel, options->dtypes.in),
+                  options->dtypes, problem_at, source, NULL};
+  const covey_cpu_job job = {&all, count, cost_of, compute_tiles};
+  const covey_status status = covey_cpu_prepare_and_deal_out(context, &job, split_k, &all);
+  covey_cpu_free_splits(all.splits);
+  return status;
 }

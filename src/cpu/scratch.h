@@ -16,6 +16,7 @@ enum {
   COVEY_CPU_THIN_ROOM = COVEY_CPU_PADDED(COVEY_CPU_THIN_ROWS, COVEY_CPU_THIN_SIDE),
   COVEY_CPU_A_ROOM = COVEY_CPU_PADDED(COVEY_CPU_TILE_ROWS, COVEY_CPU_SLAB_BYTES / 8),
   COVEY_CPU_TILE_ROOM = COVEY_CPU_PADDED(COVEY_CPU_TILE_ROWS, COVEY_CPU_TILE_COLS),
+  COVEY_CPU_SUMS_ROOM = COVEY_CPU_LARGER(COVEY_CPU_TILE_ROOM, COVEY_CPU_THIN_ROOM),
   COVEY_CPU_SPAN_ROOM = COVEY_CPU_PADDED(COVEY_CPU_SPAN_KEYS, COVEY_MAX_HEAD_DIM)
 };
 
@@ -25,13 +26,23 @@ typedef struct covey_cpu_scratch {
   double a[COVEY_CPU_LARGER(COVEY_CPU_LARGER(COVEY_CPU_A_ROOM, COVEY_CPU_THIN_ROOM),
                             COVEY_CPU_LARGER(COVEY_CPU_ROW_ROOM, COVEY_CPU_KEY_ROOM))];
   union {
-    double sums[COVEY_CPU_LARGER(COVEY_CPU_TILE_ROOM, COVEY_CPU_THIN_ROOM)];
+    struct {
+      double sums[COVEY_CPU_SUMS_ROOM], totals[COVEY_CPU_SUMS_ROOM];
+      double partial_sums[COVEY_CPU_PARTIAL_BYTES / 8];
+    };
     struct {
       double weights[COVEY_CPU_ROW_ROOM], row_sums[COVEY_CPU_ROW_ROOM]; /* For out, or for d_q. */
       double d_scores[COVEY_CPU_ROW_ROOM], d_k[COVEY_CPU_SPAN_ROOM], d_v[COVEY_CPU_SPAN_ROOM];
+      union { /* A tile that sees enough keys to carry its rows' sums leaves d_k to others. */
+        double row_totals[COVEY_CPU_ROW_ROOM], d_k_totals[COVEY_CPU_SPAN_ROOM];
+      };
+      double d_v_totals[COVEY_CPU_SPAN_ROOM];
     };
   };
 } covey_cpu_scratch;
+
+static_assert(COVEY_CPU_SPAN_KEYS <= COVEY_CPU_RUNS_IN_CARRY * COVEY_CPU_BLOCK_KEYS,
+              "row_totals and d_k_totals must not be needed at once");
 
 /* What no worker is using. It has no lock, which a fork could leave held. */
 typedef struct covey_cpu_shelf {

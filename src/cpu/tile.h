@@ -4,6 +4,7 @@
 
 #include "base/gemm_call.h"
 #include "cpu/kernels.h"
+#include "cpu/split_k.h"
 
 typedef enum covey_cpu_method {
   COVEY_CPU_BLOCKS,
@@ -18,23 +19,36 @@ typedef struct covey_cpu_product {
   covey_cpu_matrix a, b, c, bias, d;
   double alpha, beta;
   covey_cpu_method method;
-  int tile_rows, tile_cols, slab_depth;
+  int slab_depth, slabs_in_carry;
+  int64_t parts, part_depth; /* Of K. Each part is summed on its own. */
+  int tile_rows, tile_cols;
   int64_t tiles_down, tiles;
+  covey_cpu_split *split; /* Null if each tile's worker takes all the parts. */
 } covey_cpu_product;
 
 typedef struct covey_cpu_tile {
   const covey_cpu_product *product;
   int64_t row, col;
   int rows, cols;
+  int64_t part; /* The one to take if the product is split, and otherwise 0. */
 } covey_cpu_tile;
 
-/* `tiles_wanted` changes the tiles, but no bit of the result. */
+/* `jobs_wanted` and `split` change the tiles, but no bit of the result. */
 void covey_cpu_cut_product(const covey_gemm_problem *problem, covey_dtypes dtypes,
-                           int64_t tiles_wanted, covey_cpu_product *product);
+                           int64_t jobs_wanted, covey_cpu_split *split, covey_cpu_product *product);
 
-covey_cpu_tile covey_cpu_tile_at(const covey_cpu_product *product, int64_t index);
+/* What a split of this problem holds, or 0 if its K has only one part. */
+size_t covey_cpu_partial_bytes(const covey_gemm_problem *problem, covey_dtypes dtypes);
 
-/* Writes the tile's part of D, and prefetches for the next tile unless that is null. */
+/* A job is a tile, or in a split product, one part of a tile. */
+static inline int64_t covey_cpu_jobs_of(const covey_cpu_product *product) {
+  return product->split ? product->tiles * product->parts : product->tiles;
+}
+
+covey_cpu_tile covey_cpu_tile_at(const covey_cpu_product *product, int64_t job);
+
+/* Does one job, and prefetches for the next unless that is null. The last job of a split product to
+ * end writes all of its D. */
 void covey_cpu_compute_tile(const covey_cpu_kernels *kernels, const covey_cpu_tile *tile,
                             const covey_cpu_tile *next, covey_cpu_scratch *scratch);
 

@@ -1,4 +1,4 @@
-/* The CPU's scratch memory, seen by wrapping aligned_alloc and free in the link. */
+/* The CPU's scratch memory, seen by wrapping aligned_alloc, malloc and free in the link. */
 #include "test_cpu_work.h"
 
 enum { MOST_BLOCKS = 16, WORKERS = 4 };
@@ -7,10 +7,13 @@ static struct {
   void *blocks[MOST_BLOCKS];
   int allowed, made, freed;
   size_t largest;
+  bool refuses_malloc;
 } heap;
 
 void *__real_aligned_alloc(size_t alignment, size_t bytes);
 void *__wrap_aligned_alloc(size_t alignment, size_t bytes);
+void *__real_malloc(size_t bytes);
+void *__wrap_malloc(size_t bytes);
 void __real_free(void *memory);
 void __wrap_free(void *memory);
 
@@ -19,6 +22,8 @@ void *__wrap_aligned_alloc(size_t alignment, size_t bytes) {
   if (bytes > heap.largest) heap.largest = bytes;
   return heap.blocks[heap.made++] = __real_aligned_alloc(alignment, bytes);
 }
+
+void *__wrap_malloc(size_t bytes) { return heap.refuses_malloc ? NULL : __real_malloc(bytes); }
 
 void __wrap_free(void *memory) {
   for (int at = 0; memory && at < heap.made; at++) {
@@ -45,10 +50,15 @@ int main(void) {
   float *untouched = must_allocate(WORK_OUTPUTS, sizeof *untouched), *out = untouched;
   CHECK(work_on_list(context, NULL, &out) == COVEY_OUT_OF_MEMORY);
   CHECK(strstr(covey_last_error(), "scratch"));
+
+  heap.allowed = 1; /* Enough for one worker, which then does everything. */
+  heap.refuses_malloc = true;
+  CHECK(work_on_long_sums(context, NULL, &out) == COVEY_OUT_OF_MEMORY);
+  CHECK(strstr(covey_last_error(), "partial sums"));
+  heap.refuses_malloc = false;
   for (int at = 0; at < WORK_OUTPUTS && CHECK(untouched[at] == 0);) at++;
   free(untouched);
 
-  heap.allowed = 1; /* Enough for one worker, which then does everything. */
   float *expected = work_results(context, NULL);
 
   heap.allowed = MOST_BLOCKS;

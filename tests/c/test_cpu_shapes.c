@@ -18,6 +18,10 @@ static const list_shape shapes[] = {
     {"few rows, wide and deep", 1, 1, 0, 0, 1, 2, 360, 5600},
     {"few columns", 3, 3, 0, 0, 3, 400, 2, 400},
     {"crowded rows", 2, 2, 0, 0, 2, 30, 120, 800},
+    {"narrow and deep", 3, 3, 0, 0, 3, 4, 6, 900},
+    {"tall and narrow", 2, 2, 0, 0, 2, 400, 2, 90},
+    {"carried sums", 1, 1, 0, 0, 1, 14, 20, 7500},
+    {"parts of K", 2, 2, 0, 0, 2, 13, 13, 12000},
 };
 
 static void test_special_shapes(arena *memory, covey_dtype dtype, const char *kernel) {
@@ -55,25 +59,36 @@ static covey_input ones_before(char *fence, covey_dtype dtype, int64_t rows, int
   return by_columns ? (covey_input){data, 1, rows} : (covey_input){data, cols, 1};
 }
 
-/* Every width and height of block, with each matrix ending at a fence. */
+/* With each matrix ending at a fence. */
+static bool multiplies_ones(const arena *memory, rng *r, covey_dtype dtype, const char *kernel,
+                            int64_t m, int64_t n, int64_t k) {
+  const covey_gemm_options options = {.size = sizeof options, .dtype = dtype, .kernel = kernel};
+  covey_gemm_problem p = {.m = m, .n = n, .k = k, .alpha = 1, .beta = rng_percent(r, 50)};
+  p.a = ones_before(fences[0], dtype, m, k, rng_percent(r, 30));
+  p.b = ones_before(fences[1], dtype, k, n, rng_percent(r, 30));
+  p.c = ones_before(fences[2], dtype, m, n, false);
+  p.d = (covey_output){(void *)ones_before(fences[3], dtype, m, n, false).data, n, 1};
+  REQUIRE_OK(covey_gemm(memory->device->context, &options, &p, 1, NULL));
+  const double expected = element_round(dtype, (double)k + p.beta);
+  int wrong = 0;
+  for (const char *at = p.d.data; at < fences[3]; at += facts_of(dtype)->size)
+    wrong += element_load(dtype, at) != expected;
+  return CHECK_THAT(wrong == 0, "%d wrong in %d by %d by %d", wrong, (int)m, (int)n, (int)k);
+}
+
+/* Every width and height of block; then narrow inputs, whose short lines are read as whole vectors.
+ */
 static void test_edges(arena *memory, covey_dtype dtype, const char *kernel) {
   if (!kernel) return;
-  const covey_gemm_options options = {.size = sizeof options, .dtype = dtype, .kernel = kernel};
   rng r = {dtype};
   for (int64_t m = 1; m <= 17; m++) {
     for (int64_t n = 1; n <= 67 || (n <= 280 && m <= 2); n++) {
-      covey_gemm_problem p = {
-          .m = m, .n = n, .k = rng_between(&r, 1, 90), .alpha = 1, .beta = rng_percent(&r, 50)};
-      p.a = ones_before(fences[0], dtype, m, p.k, rng_percent(&r, 30));
-      p.b = ones_before(fences[1], dtype, p.k, n, rng_percent(&r, 30));
-      p.c = ones_before(fences[2], dtype, m, n, false);
-      p.d = (covey_output){(void *)ones_before(fences[3], dtype, m, n, false).data, n, 1};
-      REQUIRE_OK(covey_gemm(memory->device->context, &options, &p, 1, NULL));
-      int wrong = 0;
-      for (const char *at = p.d.data; at < fences[3]; at += facts_of(dtype)->size)
-        wrong += element_load(dtype, at) != (double)p.k + p.beta;
-      if (!CHECK_THAT(wrong == 0, "%d wrong in %d by %d by %d", wrong, (int)m, (int)n, (int)p.k))
-        return;
+      if (!multiplies_ones(memory, &r, dtype, kernel, m, n, rng_between(&r, 1, 90))) return;
+    }
+  }
+  for (int64_t m = 1; m <= 8; m++) {
+    for (int64_t n = 1; n <= 20; n++) {
+      if (!multiplies_ones(memory, &r, dtype, kernel, m, n, 8 * rng_between(&r, 32, 70))) return;
     }
   }
 }

@@ -48,6 +48,22 @@ static inline covey_status work_on_list(covey_context *context, const char *kern
   return covey_gemm(context, &options, problems, COUNT, NULL);
 }
 
+/* Few outputs and a K that is long enough to be split, for each of the three ways to multiply. */
+static inline covey_status work_on_long_sums(covey_context *context, const char *kernel,
+                                             float **out) {
+  const covey_input windows = {work_inputs, 1, 3}, lines = {work_inputs + 5, 2, 1};
+  covey_gemm_problem problems[] = {{.m = 50, .n = 20, .k = 8500, .a = windows, .b = lines},
+                                   {.m = 2, .n = 20, .k = 30001, .a = lines, .b = windows},
+                                   {.m = 3, .n = 5, .k = 70000, .a = windows, .b = lines}};
+  for (covey_gemm_problem *p = problems; p < problems + COUNT_OF(problems); p++) {
+    p->alpha = 0.7;
+    p->bias = lines;
+    p->d = (covey_output){take(out, p->m * p->n), p->n, 1};
+  }
+  const covey_gemm_options options = {.size = sizeof options, .dtype = COVEY_F32, .kernel = kernel};
+  return covey_gemm(context, &options, problems, COUNT_OF(problems), NULL);
+}
+
 static inline void work_on_groups(covey_context *context, const char *kernel, float **out) {
   enum { M = 200, N = 130, K = 90 };
   static const int32_t offsets[] = {1, 1, 150, 157, 190};
@@ -103,6 +119,7 @@ static inline void work_on_attention(covey_context *context, const char *kernel,
 static inline float *work_results(covey_context *context, const char *kernel) {
   float *results = must_allocate(WORK_OUTPUTS, sizeof *results), *out = results;
   REQUIRE_OK(work_on_list(context, kernel, &out));
+  REQUIRE_OK(work_on_long_sums(context, kernel, &out));
   work_on_groups(context, kernel, &out);
   work_on_attention(context, kernel, 150, &out);
   work_on_attention(context, kernel, 600, &out);

@@ -2,6 +2,7 @@
 #ifndef COVEY_CPU_KERNELS_ALL_H
 #define COVEY_CPU_KERNELS_ALL_H
 
+#include "cpu/kernels/carry.h"
 #include "cpu/kernels/dots.h"
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/multiply.h"
@@ -9,6 +10,7 @@
 #include "cpu/kernels/streams.h"
 
 #define ALL_KERNELS                                                                                \
-  {REAL_DTYPE, multiply, multiply_by_dots, multiply_by_streams, finish, weigh, differentiate, dot}
+  {REAL_DTYPE,    multiply, multiply_by_dots, multiply_by_streams, finish, carry, weigh,           \
+   differentiate, dot}
 
 #endif

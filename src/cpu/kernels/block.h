@@ -79,15 +79,15 @@ INLINE void multiply_block(block_shape shape, const block *x) {
   UNROLLED for (int row = 0; row < shape.rows; ++row) {
     UNROLLED for (int at = 0; at < shape.vectors; ++at) s.sums[row][at] = splat(0);
   }
-  if (x->start) {
-    UNROLLED for (int row = 0; row < shape.rows; ++row) {
-      UNROLLED for (int at = 0; at < shape.vectors; ++at) s.sums[row][at] =
-          load_part(shape, x->start + row * x->start_pitch, at, last_lanes);
-    }
-  }
 
   sum_through_k(shape, x, &s);
 
+  if (x->start) { /* Last, so that the terms are not rounded to the size of all before them. */
+    UNROLLED for (int row = 0; row < shape.rows; ++row) {
+      UNROLLED for (int at = 0; at < shape.vectors; ++at) s.sums[row][at] +=
+          load_part(shape, x->start + row * x->start_pitch, at, last_lanes);
+    }
+  }
   if (x->alpha != 1) {
     UNROLLED for (int row = 0; row < shape.rows; ++row) {
       UNROLLED for (int at = 0; at < shape.vectors; ++at) s.sums[row][at] *= x->alpha;

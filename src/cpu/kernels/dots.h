@@ -6,64 +6,87 @@
 #include "cpu/kernels/fold.h"
 #include "cpu/kernels/pack.h"
 
-enum { DOT_ROWS = 4, DOT_COLS = MOST_SUMS < 16 ? 2 : 4 };
+enum { DOT_ROWS = 4, DOT_COLS = MOST_SUMS < 16 || LANES < 4 ? 2 : 4, DOT_RUN = 32 * LANES };
 
 typedef struct dots {
-  const real *a; /* Packed. */
+  const real *a;
   int64_t a_pitch;
   const char *b[DOT_COLS];
-  int64_t bytes_to_next; /* From each column to the one that takes its place. */
+  int64_t bytes_to_next; /* From each column to what is read in its place next. */
   int depth;
   real sums[DOT_ROWS][DOT_COLS];
 } dots;
 
-INLINE void add_to_dots(covey_dtype dtype, int rows, const dots *x, int k, int count,
+INLINE void add_to_dots(covey_dtype dtype, int rows, int cols, const dots *x, int k, int count,
                         vector sums[DOT_ROWS][DOT_COLS]) {
-  UNROLLED for (int col = 0; col < DOT_COLS; ++col) {
+  vector a[DOT_ROWS];
+  UNROLLED for (int row = 0; row < rows; ++row) a[row] =
+      read_dense(REAL_DTYPE, (const char *)(x->a + row * x->a_pitch + k), count);
+  UNROLLED for (int col = 0; col < cols; ++col) {
     const char *from = x->b[col] + k * size_of(dtype);
     __builtin_prefetch((const char *)((uintptr_t)from + (uintptr_t)x->bytes_to_next), 0, 2);
     const vector b = read_dense(dtype, from, count);
     UNROLLED for (int row = 0; row < rows; ++row) sums[row][col] =
-        multiply_add(load(x->a + row * x->a_pitch + k), b, sums[row][col]);
+        multiply_add(a[row], b, sums[row][col]);
   }
 }
 
-INLINE void take_dots(covey_dtype dtype, int rows, dots *x) {
-  vector sums[DOT_ROWS][DOT_COLS];
+INLINE void take_run(covey_dtype dtype, int rows, int cols, const dots *x, int first,
+                     vector sums[DOT_ROWS][DOT_COLS]) {
   UNROLLED for (int row = 0; row < rows; ++row) {
-    UNROLLED for (int col = 0; col < DOT_COLS; ++col) sums[row][col] = splat(0);
+    UNROLLED for (int col = 0; col < cols; ++col) sums[row][col] = splat(0);
   }
-  const int whole = x->depth / LANES * LANES;
-  if (whole < x->depth) add_to_dots(dtype, rows, x, whole, x->depth - whole, sums);
-  for (int k = 0; k < whole; k += LANES) add_to_dots(dtype, rows, x, k, LANES, sums);
+  const int end = (int)covey_min(first + DOT_RUN, x->depth), whole = end / LANES * LANES;
+  if (whole < end) add_to_dots(dtype, rows, cols, x, whole, end - whole, sums);
+  for (int k = first; k < whole; k += LANES) add_to_dots(dtype, rows, cols, x, k, LANES, sums);
+}
+
+INLINE void take_dots(covey_dtype dtype, int rows, int cols, dots *x) {
+  vector sums[DOT_ROWS][DOT_COLS], run[DOT_ROWS][DOT_COLS];
   UNROLLED for (int row = 0; row < rows; ++row) {
-    UNROLLED for (int col = 0; col < DOT_COLS; ++col) x->sums[row][col] =
-        sum_of_lanes(sums[row][col]);
+    UNROLLED for (int col = 0; col < cols; ++col) sums[row][col] = splat(0);
+  }
+  for (int k = 0; k < x->depth; k += DOT_RUN) {
+    take_run(dtype, rows, cols, x, k, run);
+    UNROLLED for (int row = 0; row < rows; ++row) {
+      UNROLLED for (int col = 0; col < cols; ++col) sums[row][col] += run[row][col];
+    }
+  }
+  UNROLLED for (int row = 0; row < rows; ++row) {
+    const vector folded = sums_of_lanes(sums[row], cols);
+    UNROLLED for (int col = 0; col < cols; ++col) x->sums[row][col] = folded[col * LANES / cols];
   }
 }
 
-static void take_dots_of_rows(covey_dtype dtype, int rows, dots *x) {
+static void take_dots_of_shape(covey_dtype dtype, int rows, int cols, dots *x) {
   (void)dtype;
+  if (rows == 1 && cols == 1) {
+    WITH_CONSTANT(dtype, take_dots, 1, 1, x);
+    return;
+  }
   switch (rows) {
-  case 1: WITH_CONSTANT(dtype, take_dots, 1, x); break;
-  case 2: WITH_CONSTANT(dtype, take_dots, 2, x); break;
-  case 3: WITH_CONSTANT(dtype, take_dots, 3, x); break;
-  default: WITH_CONSTANT(dtype, take_dots, DOT_ROWS, x); break;
+  case 1: WITH_CONSTANT(dtype, take_dots, 1, DOT_COLS, x); break;
+  case 2: WITH_CONSTANT(dtype, take_dots, 2, DOT_COLS, x); break;
+  case 3: WITH_CONSTANT(dtype, take_dots, 3, DOT_COLS, x); break;
+  default: WITH_CONSTANT(dtype, take_dots, DOT_ROWS, DOT_COLS, x); break;
   }
 }
 
 static void multiply_by_dots(const covey_cpu_slab *slab, covey_cpu_scratch *scratch) {
-  const covey_cpu_matrix a = packed_a(slab, scratch);
+  /* Rows that are read many times are worth aligning. */
+  const bool is_narrow = slab->cols <= DOT_COLS;
+  const bool stays = is_narrow && slab->a.dtype == REAL_DTYPE && slab->a.col_stride == 1;
+  const covey_cpu_matrix a = stays ? slab->a : packed_a(slab, scratch);
   dots x = {.a_pitch = a.row_stride, .depth = slab->depth};
-  if (slab->cols > DOT_COLS)
-    x.bytes_to_next = DOT_COLS * slab->b.col_stride * size_of(slab->b.dtype);
+  x.bytes_to_next =
+      (is_narrow ? slab->depth : DOT_COLS * slab->b.col_stride) * size_of(slab->b.dtype);
   for (int col = 0; col < slab->cols; col += DOT_COLS) {
     const int cols = (int)covey_min(DOT_COLS, slab->cols - col);
     for (int j = 0; j < DOT_COLS; ++j) x.b[j] = address_of(&slab->b, 0, col + (j < cols ? j : 0));
     for (int row = 0; row < slab->rows; row += DOT_ROWS) {
       const int rows = (int)covey_min(DOT_ROWS, slab->rows - row);
       x.a = (const real *)address_of(&a, row, 0);
-      take_dots_of_rows(slab->b.dtype, rows, &x);
+      take_dots_of_shape(slab->b.dtype, rows, cols, &x);
       for (int i = 0; i < rows; ++i) {
         for (int j = 0; j < cols; ++j) {
           const real start =

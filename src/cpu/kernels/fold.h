@@ -2,16 +2,22 @@
 #ifndef COVEY_CPU_KERNELS_FOLD_H
 #define COVEY_CPU_KERNELS_FOLD_H
 
-/* Interleaving x with itself sets lane i beside lane i + LANES / 2, so each round halves the
- * number of different lanes. */
-INLINE real sum_of_lanes(vector x) {
+/* Interleaving sets lane i beside lane i + LANES / 2, so each round halves the lanes that a vector
+ * needs, and two vectors can become one. `count` is a power of two up to LANES. The sum of x[i]
+ * ends in lane i * LANES / count, and x is overwritten. */
+INLINE vector sums_of_lanes(vector *x, int count) {
   UNROLLED for (int round = 0; round < __builtin_ctz(LANES); ++round) {
-    vector pair[2];
-    interleave(x, x, pair);
-    x = pair[0] + pair[1];
+    const int half = count >> (round + 1);
+    UNROLLED for (int at = 0; at < half + (half == 0); ++at) {
+      vector pair[2];
+      interleave(x[at], x[at + half], pair);
+      x[at] = pair[0] + pair[1];
+    }
   }
   return x[0];
 }
+
+INLINE real sum_of_lanes(vector x) { return sums_of_lanes(&x, 1)[0]; }
 
 INLINE real greatest_of_lanes(vector x) {
   UNROLLED for (int round = 0; round < __builtin_ctz(LANES); ++round) {

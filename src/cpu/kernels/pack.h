@@ -26,11 +26,11 @@ INLINE void transpose(vector square[LANES]) {
   }
 }
 
-INLINE void pack_square(covey_dtype dtype, const char *from, int64_t col_bytes, int rows, int cols,
-                        real *to, int64_t pitch) {
+INLINE void pack_square(covey_dtype dtype, const char *from, int64_t col_bytes, int rows_read,
+                        int rows, int cols, real *to, int64_t pitch) {
   vector square[LANES];
   UNROLLED for (int col = 0; col < LANES; ++col) square[col] =
-      col < cols ? read_dense(dtype, from + col * col_bytes, rows) : splat(0);
+      col < cols ? read_dense(dtype, from + col * col_bytes, rows_read) : splat(0);
   transpose(square);
   UNROLLED for (int row = 0; row < LANES; ++row) if (row < rows)
       store(to + row * pitch, square[row]);
@@ -44,10 +44,18 @@ INLINE void pack_columns(covey_dtype dtype, covey_cpu_matrix x, int rows, int co
     const int width = lanes_within(cols - col);
     int row = 0;
     for (; row + LANES <= rows; row += LANES)
-      pack_square(dtype, from + row * size, col_bytes, LANES, width, to + row * pitch + col, pitch);
-    if (row < rows)
-      pack_square(dtype, from + row * size, col_bytes, rows - row, width, to + row * pitch + col,
+      pack_square(dtype, from + row * size, col_bytes, LANES, LANES, width, to + row * pitch + col,
                   pitch);
+    if (row == rows) continue;
+    /* A whole vector is read faster than part of one, if further columns are there to fill it. */
+    const bool may_read_on = x.col_stride == rows && (cols - col - width) * rows >= LANES;
+    if (may_read_on) {
+      pack_square(dtype, from + row * size, col_bytes, LANES, rows - row, LANES,
+                  to + row * pitch + col, pitch);
+    } else {
+      pack_square(dtype, from + row * size, col_bytes, rows - row, rows - row, width,
+                  to + row * pitch + col, pitch);
+    }
   }
 }
 
