@@ -42,7 +42,7 @@ def parallel_experts(
     results = covey.experts(arrived, choices, arrived.new_ones(choices.shape), gate_up, down)
     returned = exchange(results, received, sent)
 
-    # Choices past the last expert were sorted last and never sent. They contribute zero.
+    # Choices of no expert were sorted last and never sent. They contribute zero.
     returned = nn.functional.pad(returned, (0, 0, 0, len(order) - len(returned)))
     rows = rows.view(top_k_index.shape)
     weights = top_k_weights.where(rows < len(tokens), 0)

@@ -35,7 +35,7 @@ extern "C" {
 
 typedef enum covey_status {
   COVEY_OK = 0,
-  COVEY_INVALID_ARGUMENT = 1, /* The call is wrong. Nothing was launched or written. */
+  COVEY_INVALID_ARGUMENT = 1, /* The call, or earlier work, is wrong. The call did nothing. */
   COVEY_UNSUPPORTED = 2,      /* The call makes sense but passes a limit. Nothing was written. */
   COVEY_OUT_OF_MEMORY = 3,    /* Nothing was written, and the context stays usable. */
   COVEY_NO_DEVICE = 4, /* No usable GPU, driver or GPU code; or a child forked after CUDA's use. */
@@ -219,10 +219,11 @@ typedef enum covey_index_type { COVEY_INT32 = 0, COVEY_INT64 = 1 } covey_index_t
  * each replay. On a GPU the call takes 0.5 KB of scratch for each record of the capacity, which
  * above 256 is rounded up to a multiple of that.
  *
- * A record that covey_gemm would refuse by itself is skipped, as are 256 neighbours with over 2^31
- * tiles between them, and a count outside 0 to capacity is
- * clamped; covey_check_errors reports each. Overlaps are not looked for. The same records and count
- * give the same bits, though not always those of a list or a plan. */
+ * A record that covey_gemm would refuse by itself is not computed. Its D becomes NaN, unless D
+ * accumulates (C is D, and beta is not 0) or the fault lies in m, n or D. 256 neighbours with over
+ * 2^31 tiles between them are skipped, and a count outside 0 to capacity is clamped. Each of these
+ * is reported later: see covey_check_errors. Overlaps are not looked for. The same records and
+ * count give the same bits, though not always those of a list or a plan. */
 COVEY_API covey_status covey_gemm_table(covey_context *context, const covey_gemm_options *options,
                                         const covey_gemm_problem *table, int64_t capacity,
                                         const void *count, covey_index_type count_type,
@@ -260,9 +261,10 @@ typedef struct covey_ragged_problem {
 } covey_ragged_problem;
 
 /* On a GPU this is one launch, with no scratch memory. The offsets are read in stream order and
- * never by the host; a graph reads them at each replay. An offset that is negative, falls or passes
- * the end of the cut side is clamped to the running maximum and to that end, and covey_check_errors
- * reports it. The CPU refuses such offsets at once. A call with an empty output reads no offsets.
+ * never by the host; a graph reads them at each replay. An offset is bad if it is negative, falls
+ * or passes the end of the cut side. The CPU refuses it at once. A GPU reports it later (see
+ * covey_check_errors) and fills all of D with NaN; but a D that accumulates (C is D, and beta is
+ * not 0) is not touched. A call with an empty output reads no offsets.
  *
  * Overlaps are refused as in covey_gemm. The offsets are an input, and each matrix counts whole,
  * with all its groups.
@@ -354,8 +356,9 @@ typedef struct covey_varlen_problem {
   covey_indices used_keys; /* Or null. Sequence s has only the first used_keys[s] of its keys. */
 } covey_varlen_problem;
 
-/* On a GPU this is one launch, with no scratch memory. Offsets are treated as covey_gemm_ragged
- * treats them, and each of used_keys is clamped to 0 and the sequence's keys in the same way. */
+/* On a GPU this is one launch, with no scratch memory. Offsets are bad as for covey_gemm_ragged,
+ * and so is an entry of used_keys that is negative or passes its sequence's keys. The CPU refuses
+ * them at once. A GPU reports them later, and fills all of out and lse with NaN. */
 COVEY_API covey_status covey_varlen_attention(covey_context *context,
                                               const covey_attention_options *options,
                                               const covey_varlen_problem *problem,
@@ -371,7 +374,7 @@ typedef struct covey_attention_gradients {
 
 /* The backward pass. Options and problems are the forward pass's, whose out and lse are only read
  * and must both be there. Every element of d_q, d_k and d_v is written: 0 for a query that sees no
- * key and for a key that no query sees.
+ * key and for a key that no query sees. Each weight, exp(s - lse), is kept within 0 and 1.
  *
  * On a GPU a call takes a few launches, and scratch memory: at most 4 (dim + 16) bytes for each
  * head of each query, and none for a problem of up to 128 keys. */
@@ -381,7 +384,8 @@ COVEY_API covey_status covey_attention_backward(covey_context *context,
                                                 const covey_attention_gradients *gradients,
                                                 int64_t count, covey_stream stream);
 
-/* The same for a packed batch, whose scratch follows from `whole`. */
+/* The same for a packed batch, whose scratch follows from `whole`. On a GPU, bad offsets make all
+ * three gradients NaN. */
 COVEY_API covey_status covey_varlen_attention_backward(covey_context *context,
                                                        const covey_attention_options *options,
                                                        const covey_varlen_problem *problem,
@@ -397,8 +401,11 @@ COVEY_API covey_status covey_varlen_attention_backward(covey_context *context,
 #define COVEY_MAX_LAYER_SIDE (INT64_C(1) << 24) /* each of hidden_size and width */
 
 /* Each token chooses top_k experts, maybe one several times. Token t's j-th is choice number
- * t * top_k + j. A choice from `experts` up is skipped. So is a negative one, which
- * covey_check_errors reports; the CPU refuses it at once. */
+ * t * top_k + j. A choice whose index is -1 or `experts` is skipped.
+ *
+ * Any other index outside the experts is bad. The CPU refuses it at once. A GPU reports it later
+ * (see covey_check_errors) and sorts it with the skipped ones. Its token's row of `out` becomes
+ * NaN, as do all gradients of a backward pass, and all of covey_route's offsets become -1. */
 typedef struct covey_choices {
   int64_t tokens, top_k, experts;
   covey_input index; /* tokens by top_k, in the device's memory */
@@ -517,7 +524,10 @@ typedef struct covey_experts_gradients {
 
 /* The second half's backward pass reads that half's inputs and d_out, and writes d_weights, d_down,
  * d_down_bias and d_projected. The first half's reads hidden, gate_up and d_projected, and writes
- * the last three. Both give the same bits each time. */
+ * the last three. Both give the same bits each time.
+ *
+ * In f16, d_down is made from d_out times the routing weight, and d_out times `down` stays in f32.
+ * So nothing overflows sooner than when each step of the formulas is differentiated in turn. */
 COVEY_API covey_status covey_experts_down_backward(covey_context *context,
                                                    const covey_experts_options *options,
                                                    const covey_experts_problem *problem,
@@ -531,8 +541,12 @@ COVEY_API covey_status covey_experts_up_backward(covey_context *context,
 
 /* ---- Errors that only the device can see ----------------------------------------------------- */
 
-/* Waits for `stream`. If any of this context's finished work has met bad arguments since the last
- * check, returns COVEY_INVALID_ARGUMENT with a message about one of them, and forgets them all.
+/* A context keeps the first fault that its work meets in a table, in offsets or in choices. The
+ * next function that computes with the context (covey_plan_run too) takes that fault without
+ * waiting: it does nothing, and returns COVEY_INVALID_ARGUMENT with a message that names the
+ * earlier operation and the bad entry. Faults that were met in between are forgotten.
+ *
+ * This function waits for `stream` and then takes the fault in the same way, if there is one.
  * During a capture of `stream` it returns COVEY_UNSUPPORTED and leaves the capture intact. */
 COVEY_API covey_status covey_check_errors(covey_context *context, covey_stream stream);
 

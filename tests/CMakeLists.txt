@@ -144,6 +144,10 @@ if(CMAKE_C_FLAGS MATCHES "fuzzer-no-link")
     -verbosity=0 -print_funcs=0)
 endif()
 
+add_executable(test_pending_faults c/test_pending_faults.c)
+target_link_libraries(test_pending_faults PRIVATE test_support covey)
+add_test(NAME pending_faults COMMAND test_pending_faults)
+
 # The header and the library, as a user's build meets them.
 add_executable(test_interface c/test_interface.c)
 target_link_libraries(test_interface PRIVATE test_support covey)

@@ -45,8 +45,9 @@ def experts(
     Args:
         hidden: [tokens, H]. All tensors are on one device, with any strides; or all are NumPy
             arrays, and then so is the result.
-        top_k_index: [tokens, top_k], int32 or int64. An index past the last expert is skipped.
-            A GPU skips a negative one too, and `check_errors` reports it.
+        top_k_index: [tokens, top_k], int32 or int64. -1 and the number of experts mean no
+            expert. The CPU refuses any other index outside the experts. On a GPU it makes its
+            token's result and the gradients NaN, and a later call or `check_errors` raises.
         top_k_weights: [tokens, top_k], of any floating-point dtype. The rest have hidden's.
         gate_up: [experts, P, H], where P is 2 I, or I without gating.
         down: [experts, H, I].
@@ -84,6 +85,7 @@ def route(top_k_index: Matrix, experts: int) -> Routing[Matrix]:
 
     Returns:
         Three int32 vectors on the same device. `offsets` is what `grouped_mm` takes as `offs`.
+        After a bad index on a GPU every offset is -1, so that products by them are NaN.
 
     Raises:
         ValueError: A size, device or value is wrong.

@@ -42,7 +42,7 @@ def experts(tensors: tuple[Any, ...], activation: Any, gating: Any, transposed: 
         return compute(WHOLE, *lowered, *options)
 
     # Nothing here keeps the projection: the function may have no more use for it.
-    activated = activation(_half(UP, (hidden, index, gate_up, gate_up_bias), transposed))
+    activated = activation(_projection(hidden, index, gate_up, gate_up_bias, transposed))
     if not isinstance(activated, Tensor):
         raise TypeError(f"activation must return a torch.Tensor, not {type(activated).__name__}")
     (activated,) = _lowered([activated])
@@ -77,6 +77,23 @@ def _half(half: Stage, tensors: tuple[Any, ...], *options: Any) -> Any:
     if is_eager(tensors):
         return differentiable(compute, half, *tensors, *options)
     return getattr(torch.ops.covey, half.operator).default(*tensors, *options)
+
+
+def _projection(hidden: Any, index: Any, gate_up: Any, bias: Any, transposed: Any) -> Any:
+    """What a function of the caller's gets.
+
+    A skipped choice's row adds 0 times the function's slopes there to its parameters' gradients.
+    On zeros those slopes may not be finite, so in grad mode the first live row stands in.
+    """
+    projected = _half(UP, (hidden, index, gate_up, bias), transposed)
+    if not torch.is_grad_enabled():
+        return projected
+    rows, columns = (torch.arange(side, device=projected.device) for side in projected.shape)
+    is_live = (rows < ((index >= 0) & (index < gate_up.shape[0])).sum())[:, None]
+    # With no live row at all: positive numbers that differ, which suit roots and norms.
+    filler = (columns % 7 + 1).to(projected.dtype) / 8
+    stand_in = torch.where(is_live[:1], projected[:1].detach(), filler)
+    return torch.where(is_live, projected, stand_in)
 
 
 def _suits_the_operator(

@@ -35,7 +35,8 @@ def grouped_mm(
         a, b: Tensors of one dtype on one device, with any strides; or NumPy arrays, and then so
             are the others and the result.
         offs: Each group's end, int32 or int64, on that device. What lies past the last is not
-            read, and gives zeros. A GPU clamps bad offsets, and `check_errors` reports them.
+            read, and gives zeros. The CPU refuses bad offsets. On a GPU they make the result
+            NaN, or add nothing with `accumulate`, and a later call or `check_errors` raises.
         bias: [n], [groups, n] or [groups, m, n], where any side may be 1. It has a's dtype or
             the result's.
         out_dtype: a's dtype, or float32 for 16-bit inputs. Defaults to out's, else a's.

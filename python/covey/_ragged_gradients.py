@@ -126,10 +126,13 @@ def _rows_by_group(
     if one_row:
         ones = dd.new_ones(dd.shape[0], _ALIGNED_PITCH)[:, :1].mT
         return multiply(RaggedCall(ones, dd, offs, out_dtype=wide, true_f32=True))
-    ends = offs.cummax(0).values  # As a GPU clamps them.
+    ends = offs.long()
     starts = torch.nn.functional.pad(ends, (1, 0))[:-1]
+    are_bad = ((ends < starts) | (ends > dd.shape[0])).any()
     row = torch.arange(dd.shape[0], device=dd.device)
-    is_own = (starts[:, None] <= row) & (row < ends[:, None])
+    is_own = (starts[:, None] <= row) & (row < ends[:, None]) & ~are_bad
     is_own = is_own.any(0, keepdim=True) if one_for_all_groups else is_own
     terms = dd.sum(1, keepdim=True, dtype=wide) if one_column else dd
-    return torch.where(is_own[:, :, None], terms, 0)
+    # Bad offsets give NaN, as in a product. The forward pass has reported them.
+    elsewhere = terms.new_zeros(()).masked_fill(are_bad, math.nan)
+    return torch.where(is_own[:, :, None], terms, elsewhere)

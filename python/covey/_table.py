@@ -58,8 +58,8 @@ def gemm_table(
         bias_dtype: `out_dtype` (the default) or `dtype`.
         kernel: For tests and tuning, a name from `kernels`.
 
-    An invalid record is skipped, and reported by `check_errors`. The call can be captured in a
-    CUDA graph, but not traced or compiled.
+    An invalid record's D becomes NaN, unless D is itself invalid or accumulates, and a later call
+    or `check_errors` raises. The call can be captured in a CUDA graph, but not traced or compiled.
     """
     import torch
 
@@ -86,9 +86,11 @@ def gemm_table(
 def check_errors() -> None:
     """Wait for the current stream of each device that covey has used, and report bad input.
 
+    Any call that computes raises the same error, without waiting, once the faulty work has ended.
+
     Raises:
-        ValueError: Since the last check, a record was skipped, or a count or an offset was
-            clamped. The message tells of one such fault, and the device's others are forgotten.
+        ValueError: Earlier work met a bad record, count, offset or expert index that has not been
+            reported yet. The message tells of the first, and the device's others are forgotten.
     """
     try:
         _native.check_errors()

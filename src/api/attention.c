@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "api/attention_check.h"
+#include "api/error_flag.h"
 #include "api/options.h"
 #include "base/backend.h"
 #include "base/error.h"
@@ -42,6 +43,7 @@ static covey_status explain_list(const covey_context *context, const covey_atten
 covey_status covey_attention(covey_context *context, const covey_attention_options *options,
                              const covey_attention_problem *problems, int64_t count,
                              covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
   covey_attention_call call;
   COVEY_TRY(read_list(context, options, problems, count, &call));
   return run_list(context, &call, stream);
@@ -52,6 +54,7 @@ covey_status covey_attention_backward(covey_context *context,
                                       const covey_attention_problem *problems,
                                       const covey_attention_gradients *gradients, int64_t count,
                                       covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
   covey_attention_call call;
   COVEY_TRY(read_list(context, options, problems, count, &call));
   COVEY_TRY(read_gradients(gradients, &call));
@@ -127,6 +130,7 @@ static covey_status run_packed(covey_context *context, const covey_attention_cal
 
 covey_status covey_varlen_attention(covey_context *context, const covey_attention_options *options,
                                     const covey_varlen_problem *problem, covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
   packed_call packed;
   COVEY_TRY(read_packed(context, options, problem, &packed));
   return run_packed(context, &packed.call, stream);
@@ -137,6 +141,7 @@ covey_status covey_varlen_attention_backward(covey_context *context,
                                              const covey_varlen_problem *problem,
                                              const covey_attention_gradients *gradients,
                                              covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
   packed_call packed;
   COVEY_TRY(read_packed(context, options, problem, &packed));
   if (!gradients) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "gradients is null");

@@ -1,4 +1,5 @@
 /* The calls on lists and tables: check what the host can see, and hand over to the back end. */
+#include "api/error_flag.h"
 #include "api/gemm_check.h"
 #include "api/gemm_options.h"
 #include "api/options.h"
@@ -15,6 +16,7 @@ static covey_status read_list(const covey_context *context, const covey_gemm_opt
 
 covey_status covey_gemm(covey_context *context, const covey_gemm_options *options,
                         const covey_gemm_problem *problems, int64_t count, covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
   covey_gemm_call call;
   COVEY_TRY(read_list(context, options, problems, count, &call));
   return context->backend->gemm(context, &call, stream);
@@ -32,6 +34,7 @@ covey_status covey_gemm_explain(const covey_context *context, const covey_gemm_o
 covey_status covey_gemm_table(covey_context *context, const covey_gemm_options *options,
                               const covey_gemm_problem *table, int64_t capacity, const void *count,
                               covey_index_type count_type, covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
   covey_gemm_call call;
   COVEY_TRY(covey_read_gemm_options(context, options, &call));
   COVEY_TRY(covey_set_problems(&call, table, "table", capacity, "capacity"));

@@ -3,6 +3,7 @@
 #include <sched.h>
 #include <stdlib.h>
 
+#include "api/error_flag.h"
 #include "api/gemm_check.h"
 #include "api/gemm_options.h"
 #include "base/backend.h"
@@ -93,6 +94,7 @@ covey_status covey_plan_create(covey_context *context, const covey_gemm_options 
 
 covey_status covey_plan_run(covey_plan *plan, covey_stream stream) {
   if (!plan) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "plan is null");
+  COVEY_TRY(covey_take_fault(plan->context));
   covey_binding *binding = retain_binding(plan);
   const covey_status status = plan->context->backend->run(plan->context, binding, stream);
   release_binding(plan, binding);

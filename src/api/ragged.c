@@ -1,6 +1,9 @@
 /* The ragged product: check what the host can see, and hand over to the back end. */
+#include "api/ragged.h"
+
 #include <inttypes.h>
 
+#include "api/error_flag.h"
 #include "api/gemm_check.h"
 #include "api/gemm_options.h"
 #include "api/options.h"
@@ -132,12 +135,24 @@ static covey_status read_call(const covey_context *context, const covey_gemm_opt
   return call->options.fresh_outputs ? COVEY_OK : check_overlaps(call);
 }
 
-covey_status covey_gemm_ragged(covey_context *context, const covey_gemm_options *options,
-                               const covey_ragged_problem *problem, covey_stream stream) {
+static covey_status run(covey_context *context, const covey_gemm_options *options,
+                        const covey_ragged_problem *problem, bool is_inner, covey_stream stream) {
   covey_ragged_call call;
   COVEY_TRY(read_call(context, options, problem, &call));
   if (!covey_has_output(&call.whole)) return COVEY_OK;
+  call.is_inner = is_inner;
   return context->backend->gemm_ragged(context, &call, stream);
+}
+
+covey_status covey_gemm_ragged(covey_context *context, const covey_gemm_options *options,
+                               const covey_ragged_problem *problem, covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
+  return run(context, options, problem, false, stream);
+}
+
+covey_status covey_inner_gemm_ragged(covey_context *context, const covey_gemm_options *options,
+                                     const covey_ragged_problem *problem, covey_stream stream) {
+  return run(context, options, problem, true, stream);
 }
 
 covey_status covey_gemm_ragged_explain(const covey_context *context,

@@ -52,13 +52,15 @@ typedef struct covey_backend_functions {
   covey_status (*release)(covey_context *context, char *scratch, covey_stream stream,
                           covey_status status);
   covey_status (*route)(covey_context *context, const covey_route_problem *route,
-                        covey_stream stream);
+                        covey_route_use use, covey_stream stream);
   covey_status (*step)(covey_context *context, const covey_step *step, covey_stream stream);
   covey_fusion (*choose_fusion)(const covey_context *context, const covey_fused_layer *layer);
   covey_status (*run_fused)(covey_context *context, covey_fusion fusion,
                             const covey_fused_layer *layer, covey_stream stream);
 
   covey_status (*wait)(covey_context *context, covey_stream stream);
+  /* Only a GPU has it. True in a forked child, where the error flag's memory may be missing. */
+  bool (*is_inherited)(const covey_context *context);
 
   void (*destroy)(covey_context *context);
 } covey_backend_functions;

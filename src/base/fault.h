@@ -1,8 +1,9 @@
-/* What can be wrong with one problem taken alone. Shared by host and device, so that lists and
- * tables judge alike. */
+/* What can be wrong with one problem taken alone, or with a packed batch's offsets. Shared by host
+ * and device, so that lists and tables, and the CPU and a GPU, judge alike. */
 #ifndef COVEY_BASE_FAULT_H
 #define COVEY_BASE_FAULT_H
 
+#include "base/attention_call.h"
 #include "base/dtype.h"
 #include "base/gemm_call.h"
 #include "base/offsets.h"
@@ -22,7 +23,8 @@ enum {
   COVEY_FAULT_Q_OFFSET,
   COVEY_FAULT_K_OFFSET,
   COVEY_FAULT_USED_KEYS,
-  COVEY_FAULT_CHOICE, /* Of an expert. */
+  COVEY_FAULT_CHOICE, /* Of an expert, in a layer. */
+  COVEY_FAULT_ROUTE,  /* The same in covey_route. */
   COVEY_FAULT_KIND = 0x0F,
 
   COVEY_IN_A = 0x10,
@@ -60,6 +62,15 @@ COVEY_INLINE int covey_size_fault(const covey_gemm_problem *p) {
   return fits ? 0 : COVEY_FAULT_TOO_LARGE;
 }
 
+/* Of D, given that it has elements. */
+COVEY_INLINE int covey_output_fault(const covey_gemm_problem *p, covey_dtype dtype) {
+  const covey_input d = covey_input_of(p->d);
+  const int fault = covey_matrix_fault(COVEY_IN_D, d, p->m, p->n, dtype);
+  if (fault) return fault;
+  const bool repeats = (p->m > 1 && d.row_stride == 0) || (p->n > 1 && d.col_stride == 0);
+  return repeats ? COVEY_IN_D | COVEY_FAULT_ZERO_STRIDE : 0;
+}
+
 COVEY_INLINE int covey_problem_fault(const covey_gemm_problem *p, covey_dtypes dtypes) {
   const int64_t reserved = p->reserved[0] | p->reserved[1] | p->reserved[2] | p->reserved[3];
   /* The output's elements are the widest, so this asks more of A and B than they need. */
@@ -80,17 +91,40 @@ COVEY_INLINE int covey_problem_fault(const covey_gemm_problem *p, covey_dtypes d
   if (!fault && p->beta != 0) fault = covey_matrix_fault(COVEY_IN_C, p->c, p->m, p->n, dtypes.out);
   if (!fault && p->bias.data)
     fault = covey_matrix_fault(COVEY_IN_BIAS, p->bias, p->m, p->n, dtypes.bias);
-  const covey_input d = covey_input_of(p->d);
-  if (!fault) fault = covey_matrix_fault(COVEY_IN_D, d, p->m, p->n, dtypes.out);
-  if (!fault && ((p->m > 1 && d.row_stride == 0) || (p->n > 1 && d.col_stride == 0))) {
-    fault = COVEY_IN_D | COVEY_FAULT_ZERO_STRIDE;
-  }
-  return fault;
+  return fault ? fault : covey_output_fault(p, dtypes.out);
+}
+
+/* Turns a table's bad record into one that writes NaN to its D, from the all-ones word at `nan`.
+ * False if it should be skipped instead: its D is bad too, or empty, or accumulates. */
+COVEY_INLINE bool covey_spoil_record(covey_gemm_problem *p, covey_dtypes dtypes,
+                                     const uint64_t *nan) {
+  if (p->beta != 0 && p->c.data == p->d.data) return false;
+  const covey_input none = {NULL, 0, 0}, bias = {nan, 0, 0};
+  const covey_gemm_problem spoiled = {p->m, p->n, 0, none, none, none, bias, p->d, 0, 0, {0}};
+  *p = spoiled;
+  return !covey_size_fault(p) && covey_has_output(p) && !covey_output_fault(p, dtypes.out);
 }
 
 /* What a context's error flag holds: one word, so that racing writers leave a whole report. */
 COVEY_INLINE uint64_t covey_fault_report(int64_t index, int fault) {
   return (uint64_t)index << COVEY_FAULT_BITS | (uint64_t)fault;
+}
+
+/* The report on entry `at` of a packed batch's offsets, and on the sequence that ends there; or 0.
+ * It holds if all earlier entries are good. */
+COVEY_INLINE uint64_t covey_packing_report(const covey_packing *packing, int64_t at) {
+  const covey_offsets *keys = &packing->keys;
+  const bool has_used = packing->used_keys.data && at > 0;
+  const uint64_t used =
+      has_used ? (uint64_t)covey_index_at(packing->used_keys.data, packing->used_keys.type, at - 1)
+               : 0;
+  const uint64_t length = (uint64_t)covey_index_at(keys->ends, keys->type, at) -
+                          (uint64_t)covey_index_at(keys->ends, keys->type, at - (at > 0));
+  const bool in_queries = covey_is_bad_offset(&packing->queries, at),
+             in_keys = covey_is_bad_offset(keys, at);
+  if (in_queries) return covey_fault_report(at, COVEY_FAULT_Q_OFFSET);
+  if (in_keys) return covey_fault_report(at, COVEY_FAULT_K_OFFSET);
+  return used > length ? covey_fault_report(at - 1, COVEY_FAULT_USED_KEYS) : 0;
 }
 
 /* How many records a table has. A count out of range is clamped, and sets *report. */

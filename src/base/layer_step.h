@@ -10,9 +10,19 @@ typedef struct covey_gate {
   covey_gating gating;
 } covey_gate;
 
+/* Whom a routing is for. A GPU reports a bad choice, and sorts it among the skipped ones. Except
+ * for the forward pass it also spoils the offsets, so that all that is made from them is NaN. */
+typedef enum covey_route_use {
+  COVEY_ROUTE_FOR_CALLER,
+  COVEY_ROUTE_FOR_FORWARD, /* Only the token with that choice is in doubt. */
+  COVEY_ROUTE_FOR_BACKWARD
+} covey_route_use;
+
+enum { COVEY_SPOILED_OFFSET = -1 };
+
 /* A row is a choice in covey_route's order, and is live unless the choice is skipped. */
 typedef enum covey_step_kind {
-  COVEY_GATHER,   /* Each live row of `to` becomes its token's row of `from`. */
+  COVEY_GATHER,   /* Each live row of `to` becomes its token's row of `from`, weighted. */
   COVEY_ACTIVATE, /* Each live row of `to` becomes the activation of that of `from`. */
   COVEY_COMBINE,  /* Each token's row of `to` becomes the weighted sum of its live rows. */
   COVEY_SUM_ROWS, /* Each expert's row of `to` becomes the weighted sum of its rows. */
@@ -23,7 +33,7 @@ typedef enum covey_step_kind {
 
 /* What only COVEY_ACTIVATE_BACKWARD has. All may be null. */
 typedef struct covey_step_gradients {
-  covey_input d_activated; /* For a routing weight of 1. */
+  covey_input d_activated; /* For a routing weight of 1, in covey_d_activated_dtype. */
   covey_output weighted;   /* The activation times the routing weight. It may be d_activated. */
   covey_output d_weights;
   covey_input d_out, down_bias; /* For the bias's part in d_weights. */
@@ -65,6 +75,20 @@ COVEY_INLINE int64_t covey_choice_count(const covey_choices *choices) {
 COVEY_INLINE int64_t covey_chosen(const covey_choices *choices, int64_t token, int64_t nth) {
   return covey_index_at(choices->index.data, choices->type,
                         token * choices->index.row_stride + nth * choices->index.col_stride);
+}
+
+/* Only -1 and the number of experts stand for no expert. */
+COVEY_INLINE bool covey_is_bad_choice(const covey_choices *choices, int64_t expert) {
+  return expert < -1 || expert > choices->experts;
+}
+
+COVEY_INLINE bool covey_is_expert(const covey_choices *choices, int64_t expert) {
+  return expert >= 0 && expert < choices->experts;
+}
+
+/* Before the routing weight scales it down, that gradient can pass f16's range. */
+COVEY_INLINE covey_dtype covey_d_activated_dtype(covey_dtype dtype) {
+  return dtype == COVEY_F16 ? COVEY_F32 : dtype;
 }
 
 /* Where an expert's rows start. Those of the skipped choices follow the last expert's. */

@@ -23,4 +23,12 @@ COVEY_INLINE int64_t covey_index_at(const void *array, covey_index_type type, in
   return type == COVEY_INT64 ? ((const int64_t *)array)[at] : ((const int32_t *)array)[at];
 }
 
+/* Whether an end is negative, falls or passes the limit, given that those before it are good. No
+ * branch comes between the two loads, so that a GPU overlaps them. */
+COVEY_INLINE bool covey_is_bad_offset(const covey_offsets *offsets, int64_t at) {
+  const int64_t end = covey_index_at(offsets->ends, offsets->type, at);
+  const int64_t before = covey_index_at(offsets->ends, offsets->type, at - (at > 0));
+  return (end < before) | ((uint64_t)end > (uint64_t)offsets->limit);
+}
+
 #endif

@@ -13,6 +13,7 @@ typedef struct covey_ragged_call {
   covey_offsets offsets;       /* Its count is that of the groups, even with no cut. */
   covey_cut cut;
   bool accumulates; /* C is D and beta is 1. */
+  bool is_inner;    /* It is part of an expert layer, which reports bad choices itself. */
 } covey_ragged_call;
 
 /* Whether all groups write parts of one D, which may then have a rest that no group covers. */

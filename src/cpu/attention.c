@@ -1,6 +1,7 @@
 /* Cuts a call into sequences, and deals them out. */
 #include "cpu/attention.h"
 
+#include "base/fault.h"
 #include "cpu/attention_passes.h"
 #include "cpu/deal.h"
 #include "cpu/instruction_sets.h"
@@ -30,8 +31,8 @@ static covey_status check_packing(const covey_packing *packing) {
   COVEY_TRY(covey_cpu_check_offsets("q_offsets", &packing->queries));
   COVEY_TRY(covey_cpu_check_offsets("k_offsets", &packing->keys));
   for (int64_t at = 0; at < packing->keys.count - 1; ++at) {
+    if (!covey_packing_report(packing, at + 1)) continue;
     const int64_t used = used_keys_at(packing, at), keys = length_at(&packing->keys, at);
-    if (used >= 0 && used <= keys) continue;
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
                       "used_keys[%" PRId64 "] is %" PRId64
                       ", which %s; it must be from 0 to %" PRId64,

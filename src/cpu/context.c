@@ -31,10 +31,14 @@ static covey_status gemm(covey_context *context, const covey_gemm_call *call, co
   return covey_cpu_products(context, call, listed_at, call, call->count);
 }
 
-static const covey_gemm_problem *sound_at(const void *source, int64_t index,
-                                          covey_gemm_problem *room) {
-  const covey_gemm_problem *record = listed_at(source, index, room);
-  return covey_problem_fault(record, ((const covey_gemm_call *)source)->dtypes) ? NULL : record;
+/* For a table that has bad records. */
+static const covey_gemm_problem *checked_at(const void *source, int64_t index,
+                                            covey_gemm_problem *room) {
+  static const uint64_t nan_word = UINT64_MAX;
+  const covey_gemm_call *call = source;
+  *room = call->problems[index];
+  if (!covey_problem_fault(room, call->dtypes)) return room;
+  return covey_spoil_record(room, call->dtypes, &nan_word) ? room : NULL;
 }
 
 static covey_status gemm_table(covey_context *context, const covey_gemm_call *call,
@@ -47,8 +51,9 @@ static covey_status gemm_table(covey_context *context, const covey_gemm_call *ca
     const int fault = covey_problem_fault(&call->problems[index], call->dtypes);
     if (fault) report = covey_fault_report(index, fault);
   }
-  COVEY_TRY(covey_cpu_products(context, call, report ? sound_at : listed_at, call, length));
-  if (report) *context->error_flag = report;
+  COVEY_TRY(covey_cpu_products(context, call, report ? checked_at : listed_at, call, length));
+  uint64_t none = 0; /* An earlier report stays. */
+  if (report) (void)atomic_compare_exchange_strong(context->error_flag, &none, report);
   return COVEY_OK;
 }
 

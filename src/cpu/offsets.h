@@ -1,4 +1,4 @@
-/* The CPU can read offsets at once, so it refuses what a GPU would clamp. */
+/* The CPU can read offsets at once, so it refuses what a GPU would report later. */
 #ifndef COVEY_CPU_OFFSETS_H
 #define COVEY_CPU_OFFSETS_H
 
@@ -8,16 +8,15 @@
 #include "base/offsets.h"
 
 static inline covey_status covey_cpu_check_offsets(const char *name, const covey_offsets *offsets) {
-  for (int64_t at = 0, reached = 0; at < offsets->count; ++at) {
+  for (int64_t at = 0; at < offsets->count; ++at) {
+    if (!covey_is_bad_offset(offsets, at)) continue;
     const int64_t end = covey_index_at(offsets->ends, offsets->type, at);
-    if (end < reached || end > offsets->limit) {
-      return COVEY_FAIL(
-          COVEY_INVALID_ARGUMENT,
-          "%s[%" PRId64 "] is %" PRId64 ", which %s; it must be from %" PRId64 " to %" PRId64, name,
-          at, end, end < 0 ? "is negative" : (end < reached ? "falls" : "passes the end"), reached,
-          offsets->limit);
-    }
-    reached = end;
+    const int64_t reached = at > 0 ? covey_index_at(offsets->ends, offsets->type, at - 1) : 0;
+    return COVEY_FAIL(
+        COVEY_INVALID_ARGUMENT,
+        "%s[%" PRId64 "] is %" PRId64 ", which %s; it must be from %" PRId64 " to %" PRId64, name,
+        at, end, end < 0 ? "is negative" : (end < reached ? "falls" : "passes the end"), reached,
+        offsets->limit);
   }
   return COVEY_OK;
 }

@@ -2,9 +2,9 @@
 #ifndef COVEY_CPU_ROUTE_H
 #define COVEY_CPU_ROUTE_H
 
-#include "covey.h"
+#include "base/layer_step.h"
 
 covey_status covey_cpu_route(covey_context *context, const covey_route_problem *route,
-                             covey_stream stream);
+                             covey_route_use use, covey_stream stream);
 
 #endif

@@ -52,6 +52,12 @@ static double weight_of(const covey_step *step, int64_t choice) {
 static void gather(const covey_step *step, int64_t row) {
   const covey_dtype dtype = step->dtype;
   const int64_t token = step->route.order[row] / step->route.choices.top_k;
+  if (step->weights.data) {
+    const double weight = weight_of(step, step->route.order[row]);
+    for (int64_t col = 0; col < step->cols; ++col)
+      store(step->to, dtype, row, col, weight * load(step->from, dtype, token, col));
+    return;
+  }
   const size_t size = (size_t)covey_dtype_size(dtype);
   const int64_t run = step->from.col_stride == 1 ? step->cols : 1;
   for (int64_t col = 0; col < step->cols; col += run) {
@@ -114,7 +120,8 @@ static double activate_live_row_backward(const covey_step *step, int64_t row, in
   for (int64_t col = 0; col < step->cols; ++col) {
     const double gate = load(step->from, dtype, row, covey_gate_col(gating, col));
     const double up = up_of(step, row, col), opened = covey_activate(step->gate.activation, gate);
-    const double given = g->d_activated.data ? load(g->d_activated, dtype, row, col) : 0;
+    const double given =
+        g->d_activated.data ? load(g->d_activated, covey_d_activated_dtype(dtype), row, col) : 0;
     d_weight += given * (opened * up);
     if (g->weighted.data) store(g->weighted, dtype, row, col, weight * (opened * up));
     if (!step->to.data) continue;

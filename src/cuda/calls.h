@@ -35,7 +35,7 @@ covey_status covey_cuda_allocate(covey_context *base, size_t bytes, covey_stream
 covey_status covey_cuda_release(covey_context *base, char *scratch, covey_stream stream,
                                 covey_status status);
 covey_status covey_cuda_route(covey_context *base, const covey_route_problem *route,
-                              covey_stream stream);
+                              covey_route_use use, covey_stream stream);
 covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_stream stream);
 covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_layer *layer);
 covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,

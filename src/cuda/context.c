@@ -36,6 +36,10 @@ static covey_status wait(covey_context *base, covey_stream stream) {
   return covey_leave(&scope, synchronize(context->driver, stream));
 }
 
+static bool is_inherited(const covey_context *base) {
+  return ((const covey_cuda_context *)base)->driver->is_inherited;
+}
+
 static void destroy(covey_context *base) { free(base); }
 
 static covey_status find_device(covey_cuda_context *context, int32_t ordinal) {
@@ -137,6 +141,7 @@ covey_status covey_cuda_context_create(covey_driver *driver, int32_t device,
       .choose_fusion = covey_cuda_choose_fusion,
       .run_fused = covey_cuda_run_fused,
       .wait = wait,
+      .is_inherited = is_inherited,
       .destroy = destroy};
   covey_cuda_context *created = calloc(1, sizeof *created);
   if (!created) return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for a context");

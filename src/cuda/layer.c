@@ -41,14 +41,15 @@ static covey_status sort(const covey_cuda_context *context, covey_sort_launch la
 }
 
 covey_status covey_cuda_route(covey_context *base, const covey_route_problem *route,
-                              covey_stream stream) {
+                              covey_route_use use, covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_sort_launch launch = covey_choose_sort(route);
+  launch.use = use;
   launch.error_flag = (uint64_t *)base->error_flag;
   if (launch.chunks == 1) return sort(context, launch, false, stream);
 
   char *scratch = NULL;
-  const size_t bytes = (size_t)launch.blocks * (COVEY_SORT_BUCKETS + 1) * sizeof *launch.counts;
+  const size_t bytes = (size_t)launch.blocks * COVEY_SORT_COUNTS * sizeof *launch.counts;
   COVEY_TRY(covey_cuda_allocate(base, bytes, stream, &scratch));
   launch.counts = (int32_t *)scratch;
   covey_status status = sort(context, launch, true, stream);
@@ -88,8 +89,7 @@ static covey_status run_gated(const covey_cuda_context *context, const covey_fus
                               CUstream stream) {
   const covey_driver *driver = context->driver;
   const int64_t width = layer->problem.width;
-  covey_gated_launch launch = {.ragged = {.product = covey_choose_gated(layer, context->gpu),
-                                          .error_flag = (uint64_t *)context->base.error_flag},
+  covey_gated_launch launch = {.ragged = {.product = covey_choose_gated(layer, context->gpu)},
                                .gate = layer->gate,
                                .hidden = layer->problem.hidden.data,
                                .order = layer->order,

@@ -40,7 +40,7 @@ covey_status covey_cuda_gemm_ragged(covey_context *base, const covey_ragged_call
                                     covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_ragged_launch launch = {.product = covey_choose_ragged(call, context->gpu),
-                                .error_flag = (uint64_t *)base->error_flag};
+                                .error_flag = call->is_inner ? NULL : (uint64_t *)base->error_flag};
   covey_scope scope;
   COVEY_TRY(covey_enter(context, &scope));
   return covey_leave(&scope, run(context, call->options.dtypes.in, &launch, stream));

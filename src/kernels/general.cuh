@@ -165,6 +165,9 @@ DEVICE void run_general(Source source) {
   extern __shared__ __align__(1024) char general_shared[];
   const int warp = warp_index();
   source.open();
+  if constexpr (Source::IS_RAGGED) {
+    if (!source.block_checks_offsets()) return;
+  }
   while (source.next_turn()) {
     if constexpr (Source::IN_DEVICE_MEMORY)
       park(parked<typename Source::Cursor>(warp), source.cursor);

@@ -2,7 +2,6 @@
  * at one group of a window of 32, which only moves forward. */
 #pragma once
 
-#include "base/fault.h"
 #include "kernels/offsets.cuh"
 #include "schedule/ragged.h"
 
@@ -27,8 +26,7 @@ struct GroupWalk {
     const covey_ragged &r = launch.product;
     if (r.cut == COVEY_CUT_NONE) return;
     own.group = clamp_groups(given_end(r.offsets, cursor.group + lane_index()), r.offsets.limit,
-                             cursor.group, cursor.reached,
-                             blockIdx.x == 0 ? launch.error_flag : nullptr, COVEY_FAULT_OFFSET);
+                             cursor.group, cursor.reached);
     const int64_t jobs =
         own.group.index < covey_group_count(&r) ? covey_group_jobs(&r, own.group) : 0;
     own_end = cursor.job + running_sum(jobs);

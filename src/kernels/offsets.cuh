@@ -1,7 +1,7 @@
 /* How a warp reads offsets, 32 groups at a time. */
 #pragma once
 
-#include "base/fault.h"
+#include "base/offsets.h"
 #include "kernels/ptx.cuh"
 
 constexpr uint32_t ALL_LANES = ~0U;
@@ -35,25 +35,15 @@ DEVICE int64_t given_end(const covey_offsets &offsets, int64_t index) {
                                : offsets.limit;
 }
 
-/* Reports the first lane that is at fault, where lane 0 has index `first`; if there is a flag. */
-DEVICE void report_first(bool at_fault, uint64_t *error_flag, int64_t first, int fault) {
-  const uint32_t lanes = __ballot_sync(ALL_LANES, at_fault);
-  if (!lanes || !error_flag) return;
-  *static_cast<volatile uint64_t *>(error_flag) =
-      covey_fault_report(first + __ffs(static_cast<int>(lanes)) - 1, fault);
-}
-
 /* Lane l's group is `first` + l, where group `first` starts at `reached`. Ends are clamped to their
- * running maximum and the limit, and one that needed it is reported. */
-DEVICE covey_group clamp_groups(int64_t given, int64_t limit, int64_t first, int64_t reached,
-                                uint64_t *error_flag, int fault) {
+ * running maximum and the limit, so that no offset leads outside an array, whenever it changes. */
+DEVICE covey_group clamp_groups(int64_t given, int64_t limit, int64_t first, int64_t reached) {
   int64_t end = min(max(given, reached), limit);
   if (__any_sync(ALL_LANES, __shfl_up_sync(ALL_LANES, end, 1) > end)) {
 #pragma unroll 1
     for (int distance = 1; distance < 32; distance *= 2)
       end = max(end, __shfl_up_sync(ALL_LANES, end, distance));
   }
-  report_first(end != given, error_flag, first, fault);
   const int64_t before = __shfl_up_sync(ALL_LANES, end, 1);
   return {first + lane_index(), lane_index() == 0 ? reached : before, end};
 }

@@ -4,8 +4,7 @@
 #include <cub/block/block_scan.cuh>
 #include <cuda/ptx>
 
-#include "base/fault.h"
-#include "kernels/ptx.cuh"
+#include "kernels/faults.cuh"
 #include "schedule/resident.h"
 
 constexpr int RECORD_WORDS = sizeof(covey_gemm_problem) / sizeof(uint64_t);
@@ -15,6 +14,9 @@ static_assert(COVEY_RANKS < COVEY_SEGMENT, "each rank, and the end of the last, 
 /* A record's jobs above its bytes, so that one scan sums both. */
 constexpr int BYTE_BITS = 16;
 static_assert(COVEY_SEGMENT * COVEY_LONGEST_RECORD < 1 << BYTE_BITS);
+
+/* The bias of a spoiled record. */
+__device__ const uint64_t nan_word = UINT64_MAX;
 
 using Reduce = cub::BlockReduce<covey_totals, COVEY_SEGMENT>;
 template <class T>
@@ -243,11 +245,12 @@ extern "C" __global__ void __launch_bounds__(COVEY_SEGMENT, 1)
   __syncthreads(); /* Other threads loaded this one's record. */
 
   void *slot = staging.records[threadIdx.x];
-  const auto *problem = static_cast<const covey_gemm_problem *>(slot);
+  auto *problem = static_cast<covey_gemm_problem *>(slot);
   auto *record = static_cast<covey_record *>(slot);
   const int fault = index < survey.count ? covey_problem_fault(problem, p.call.dtypes) : 0;
   if (fault) report = covey_fault_report(index, fault);
-  bool has_work = index < survey.count && !fault && covey_has_output(problem);
+  bool has_work = fault ? covey_spoil_record(problem, p.call.dtypes, &nan_word)
+                        : index < survey.count && covey_has_output(problem);
   covey_traits traits = {};
   covey_totals own = {};
   if (has_work) {
@@ -267,8 +270,8 @@ extern "C" __global__ void __launch_bounds__(COVEY_SEGMENT, 1)
   }
   const uint32_t place = take_place(order, rank, size);
   const bool too_many = order.jobs_before(COVEY_SEGMENT) > INT32_MAX;
-  if (too_many && has_work) report = covey_fault_report(index, COVEY_FAULT_TOO_MANY);
-  if (report && (fault || too_many || index == 0)) *p.error_flag = report;
+  if (too_many && has_work && !fault) report = covey_fault_report(index, COVEY_FAULT_TOO_MANY);
+  report_first_lane(p.error_flag, fault || too_many || index == 0 ? report : 0);
   has_work &= !too_many;
 
   char *segment = p.segments + size_t{p.layout.bytes} * blockIdx.x;

@@ -5,6 +5,7 @@
 #include "kernels/group_walk.cuh"
 #include "kernels/hopper_ptx.cuh"
 #include "kernels/launch_order.cuh"
+#include "kernels/ragged_check.cuh"
 #include "kernels/tile.cuh"
 
 template <int ELEMENT_BYTES>
@@ -173,11 +174,24 @@ struct RaggedSource {
     if constexpr (WIDE) walk.read_window();
   }
 
+  /* A block of the general kernel calls this once it is open, and does no tile if it is false. */
+  DEVICE bool block_checks_offsets() const {
+    return !has_offsets() || block_passes_check<COVEY_GENERAL_THREADS>(RaggedCheck{launch});
+  }
+
+  /* The wide kernel's consumers call the first, and its scheduler the second. */
+  DEVICE bool consumers_check_offsets(uint32_t thread) const {
+    if (!has_offsets()) return true;
+    begin_launch(false);
+    return CheckMeeting::as_consumer(RaggedCheck{launch}, thread);
+  }
+
+  DEVICE bool offsets_passed() const { return !has_offsets() || CheckMeeting::as_scheduler(); }
+
   /* Whoever gets a tile from `open`'s caller comes after the previous kernel too. */
   DEVICE void begin() const {}
 
-  /* The general kernel keeps only the cursor between turns. Block 0 walks to the end, to report bad
-   * offsets. */
+  /* The general kernel keeps only the cursor between turns. */
   DEVICE bool next_turn() {
     found = {}; /* Or the last turn's would stay in registers. */
     current = cursor.next_job;
@@ -189,7 +203,7 @@ struct RaggedSource {
       return true;
     } else {
       is_found = false;
-      if (current < launch.product.most_jobs || blockIdx.x == 0) {
+      if (current < launch.product.most_jobs) {
         /* The index is 0. Not knowing that, the compiler keeps nothing of the walk in registers
          * through the main loop. */
         GroupWalk fresh = {(&launch)[current < 0], cursor.window, {}, 0};
@@ -210,6 +224,8 @@ struct RaggedSource {
   DEVICE void end(bool /* leader */) const {}
 
 private:
+  DEVICE bool has_offsets() const { return launch.product.cut != COVEY_CUT_NONE; }
+
   DEVICE uint32_t worker_shift() const {
     return WIDE && k_parts() == 1 ? 1 : __ffs(static_cast<int>(k_parts())) - 1;
   }

@@ -212,7 +212,12 @@ DEVICE void run_wide(const Source &source) {
     }
   } else {
     grow_registers<CONSUMER_REGISTERS<Source>>();
-    if constexpr (!Source::IS_RAGGED) source.open();
+    if constexpr (Source::IS_RAGGED) {
+      static_assert(32 * CONSUMER_WARPS == CheckMeeting::CONSUMERS);
+      if (!source.consumers_check_offsets(thread_index() - 128)) return;
+    } else {
+      source.open();
+    }
     source.begin();
     consume<Element>(source, shared, warp - 4);
   }

@@ -24,12 +24,15 @@ DEVICE void schedule(Source source, Shared &shared) {
   const bool posts = !Source::IS_RAGGED || lane_index() == 0;
   source.open();
   for (uint32_t tiles = 0;; ++tiles) {
-    const bool has_tile = source.next_turn();
+    bool has_tile = source.next_turn();
     WideTile &notice = shared.notices[tiles % NOTICES];
     if (has_tile) source.job().describe(notice, pair_member());
     if (has_tile && !Source::IS_RAGGED) {
       fetch_map<Source::IN_DEVICE_MEMORY>(notice.input.a.map);
       fetch_map<Source::IN_DEVICE_MEMORY>(notice.input.b.map);
+    }
+    if constexpr (Source::IS_RAGGED) {
+      if (tiles == 0 && !source.offsets_passed()) has_tile = false;
     }
     if (posts) {
       if (!has_tile) notice.input.k = 0;

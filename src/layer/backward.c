@@ -1,5 +1,6 @@
 /* The expert layer's backward pass, composed once for every back end. It keeps nothing from the
  * forward pass but the projection: routing and gathering again cost little beside their memory. */
+#include "api/error_flag.h"
 #include "layer/layer.h"
 
 enum {
@@ -18,6 +19,18 @@ static bool needs_d_activated(const covey_experts_gradients *g) {
   return g->d_projected.data || g->d_weights.data;
 }
 
+/* How many elements of scratch one of d_activated takes. */
+static int64_t d_activated_span(const covey_layer *layer) {
+  const covey_dtype dtype = layer->call.options.dtype;
+  return covey_dtype_size(covey_d_activated_dtype(dtype)) / covey_dtype_size(dtype);
+}
+
+/* d_down needs the routing weight in one of its factors. The activation takes it for free. But that
+ * product may pass f16's range where the weighted d_out, which plain autograd forms, does not. */
+static bool weighs_d_out(const covey_layer *layer) {
+  return layer->call.options.dtype == COVEY_F16;
+}
+
 /* With y = down a + bias, a routing weight's gradient is d_out . y = (d_out down) . a + d_out .
  * bias. So y is not needed, and the weight is applied after the product. */
 static covey_status activate_backward(const covey_layer *layer) {
@@ -27,38 +40,65 @@ static covey_status activate_backward(const covey_layer *layer) {
                                   g->d_projected, p->width);
   step.weights = p->weights;
   step.gradients.d_weights = g->d_weights;
-  if (g->d_down.data) step.gradients.weighted = layer->activated;
+  if (g->d_down.data && !weighs_d_out(layer)) step.gradients.weighted = layer->activated;
   if (g->d_weights.data && p->down_bias.data) {
     step.gradients.d_out = g->d_out;
     step.gradients.down_bias = p->down_bias;
     step.gradients.hidden_size = p->hidden_size;
   }
   if (needs_d_activated(g)) {
-    COVEY_TRY(covey_project(layer, (covey_projection){.from = covey_input_of(layer->tokens),
-                                                      .weights = transposed(p->down),
-                                                      .to = layer->activated,
-                                                      .n = p->width,
-                                                      .k = p->hidden_size}));
-    step.gradients.d_activated = covey_input_of(layer->activated);
+    covey_output d_activated = layer->activated;
+    d_activated.row_stride /= d_activated_span(layer);
+    COVEY_TRY(
+        covey_project(layer, (covey_projection){.from = covey_input_of(layer->tokens),
+                                                .weights = transposed(p->down),
+                                                .to = d_activated,
+                                                .n = p->width,
+                                                .k = p->hidden_size,
+                                                .to_dtype = covey_d_activated_dtype(step.dtype)}));
+    step.gradients.d_activated = covey_input_of(d_activated);
   }
   return covey_take_step(layer, step);
+}
+
+static covey_status gather_d_out(const covey_layer *layer, covey_input weights) {
+  covey_step step = covey_step_of(layer, COVEY_GATHER, layer->call.gradients.d_out, layer->tokens,
+                                  layer->call.problem.hidden_size);
+  step.weights = weights;
+  return covey_take_step(layer, step);
+}
+
+/* From the two factors in scratch. */
+static covey_status down_gradient(const covey_layer *layer) {
+  const covey_experts_problem *p = &layer->call.problem;
+  return covey_weight_gradient(layer, covey_input_of(layer->tokens),
+                               covey_input_of(layer->activated), layer->call.gradients.d_down,
+                               p->hidden_size, p->width);
+}
+
+static covey_status down_gradient_of_weighted_d_out(const covey_layer *layer) {
+  const covey_experts_problem *p = &layer->call.problem;
+  COVEY_TRY(gather_d_out(layer, p->weights));
+  COVEY_TRY(
+      covey_take_step(layer, covey_step_of(layer, COVEY_ACTIVATE, covey_input_of(p->projected),
+                                           layer->activated, p->width)));
+  return down_gradient(layer);
 }
 
 static covey_status run_down_backward(const covey_layer *layer) {
   const covey_experts_problem *p = &layer->call.problem;
   const covey_experts_gradients *g = &layer->call.gradients;
-  const covey_input d_rows = covey_input_of(layer->tokens);
-  COVEY_TRY(covey_route_layer(layer));
-  COVEY_TRY(covey_take_step(
-      layer, covey_step_of(layer, COVEY_GATHER, g->d_out, layer->tokens, p->hidden_size)));
-  if (needs_d_activated(g) || g->d_down.data) COVEY_TRY(activate_backward(layer));
-  if (g->d_down.data) {
-    COVEY_TRY(covey_weight_gradient(layer, d_rows, covey_input_of(layer->activated), g->d_down,
-                                    p->hidden_size, p->width));
-  }
+  const bool weighs_activated = g->d_down.data && !weighs_d_out(layer);
+  COVEY_TRY(covey_route_layer(layer, COVEY_ROUTE_FOR_BACKWARD));
+  if (g->d_down.data && !weighs_activated) COVEY_TRY(down_gradient_of_weighted_d_out(layer));
+  const bool activates = needs_d_activated(g) || weighs_activated;
+  if (activates || g->d_down_bias.data) COVEY_TRY(gather_d_out(layer, (covey_input){0}));
+  if (activates) COVEY_TRY(activate_backward(layer));
+  if (weighs_activated) COVEY_TRY(down_gradient(layer));
   /* Last, since a CPU's first product may still run out of memory. */
   if (!g->d_down_bias.data) return COVEY_OK;
-  covey_step sum = covey_step_of(layer, COVEY_SUM_ROWS, d_rows, g->d_down_bias, p->hidden_size);
+  covey_step sum = covey_step_of(layer, COVEY_SUM_ROWS, covey_input_of(layer->tokens),
+                                 g->d_down_bias, p->hidden_size);
   sum.weights = p->weights;
   return covey_take_step(layer, sum);
 }
@@ -107,7 +147,7 @@ static covey_status gate_up_gradient(const covey_layer *layer, int64_t first, in
 static covey_status run_up_backward(const covey_layer *layer) {
   const covey_experts_gradients *g = &layer->call.gradients;
   const int64_t hidden_size = layer->call.problem.hidden_size, slab = slab_cols(&layer->call);
-  COVEY_TRY(covey_route_layer(layer));
+  COVEY_TRY(covey_route_layer(layer, COVEY_ROUTE_FOR_BACKWARD));
   for (int64_t first = 0; first < hidden_size; first += slab) {
     const int64_t cols = covey_min(slab, hidden_size - first);
     if (g->d_hidden.data) COVEY_TRY(hidden_gradient(layer, first, cols));
@@ -123,11 +163,13 @@ covey_status covey_experts_down_backward(covey_context *context,
                                          const covey_experts_problem *problem,
                                          const covey_experts_gradients *gradients,
                                          covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
   covey_layer layer = {.context = context, .stream = stream};
   COVEY_TRY(
       covey_read_layer(context, COVEY_DOWN_BACKWARD, options, problem, gradients, &layer.call));
   const covey_scratch_cols cols = {.tokens = layer.call.problem.hidden_size,
-                                   .activated = layer.call.problem.width};
+                                   .activated =
+                                       d_activated_span(&layer) * layer.call.problem.width};
   return covey_with_scratch(&layer, cols, run_down_backward);
 }
 
@@ -135,6 +177,7 @@ covey_status covey_experts_up_backward(covey_context *context, const covey_exper
                                        const covey_experts_problem *problem,
                                        const covey_experts_gradients *gradients,
                                        covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
   covey_layer layer = {.context = context, .stream = stream};
   COVEY_TRY(covey_read_layer(context, COVEY_UP_BACKWARD, options, problem, gradients, &layer.call));
   return covey_with_scratch(&layer, (covey_scratch_cols){.tokens = slab_cols(&layer.call)},

@@ -1,24 +1,30 @@
 /* Routing, and the expert layer's forward pass, composed once for every back end. */
+#include "api/error_flag.h"
 #include "layer/layer.h"
 
 covey_status covey_route(covey_context *context, const covey_route_problem *problem,
                          covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
   covey_route_problem route;
   COVEY_TRY(covey_read_route(context, problem, &route));
-  return context->backend->route(context, &route, stream);
+  return context->backend->route(context, &route, COVEY_ROUTE_FOR_CALLER, stream);
 }
 
 static covey_status gather(const covey_layer *layer) {
   const covey_experts_problem *p = &layer->call.problem;
-  COVEY_TRY(covey_route_layer(layer));
+  COVEY_TRY(covey_route_layer(layer, COVEY_ROUTE_FOR_FORWARD));
   return covey_take_step(
       layer, covey_step_of(layer, COVEY_GATHER, p->hidden, layer->tokens, p->hidden_size));
 }
 
 static covey_projection first_projection(const covey_layer *layer, covey_output to) {
   const covey_experts_problem *p = &layer->call.problem;
-  return (covey_projection){covey_input_of(layer->tokens), p->gate_up,    p->gate_up_bias, to,
-                            layer->call.projected_width,   p->hidden_size};
+  return (covey_projection){.from = covey_input_of(layer->tokens),
+                            .weights = p->gate_up,
+                            .bias = p->gate_up_bias,
+                            .to = to,
+                            .n = layer->call.projected_width,
+                            .k = p->hidden_size};
 }
 
 static covey_status activate(const covey_layer *layer, covey_output projected) {
@@ -28,9 +34,12 @@ static covey_status activate(const covey_layer *layer, covey_output projected) {
 
 static covey_status project_and_combine(const covey_layer *layer, covey_output activated) {
   const covey_experts_problem *p = &layer->call.problem;
-  COVEY_TRY(
-      covey_project(layer, (covey_projection){covey_input_of(activated), p->down, p->down_bias,
-                                              layer->tokens, p->hidden_size, p->width}));
+  COVEY_TRY(covey_project(layer, (covey_projection){.from = covey_input_of(activated),
+                                                    .weights = p->down,
+                                                    .bias = p->down_bias,
+                                                    .to = layer->tokens,
+                                                    .n = p->hidden_size,
+                                                    .k = p->width}));
   covey_step combine =
       covey_step_of(layer, COVEY_COMBINE, covey_input_of(layer->tokens), p->out, p->hidden_size);
   combine.weights = p->weights;
@@ -48,7 +57,7 @@ static bool changes_nothing(const covey_experts_options *options) {
 
 static covey_status run_down(const covey_layer *layer) {
   const covey_output projected = layer->call.problem.projected;
-  COVEY_TRY(covey_route_layer(layer));
+  COVEY_TRY(covey_route_layer(layer, COVEY_ROUTE_FOR_FORWARD));
   if (changes_nothing(&layer->call.options)) return project_and_combine(layer, projected);
   COVEY_TRY(activate(layer, projected));
   return project_and_combine(layer, layer->activated);
@@ -84,7 +93,7 @@ static covey_status run_fused(const covey_layer *layer, covey_fusion fusion) {
 }
 
 static covey_status run_with_fused_gate(const covey_layer *layer) {
-  COVEY_TRY(covey_route_layer(layer));
+  COVEY_TRY(covey_route_layer(layer, COVEY_ROUTE_FOR_FORWARD));
   COVEY_TRY(run_fused(layer, COVEY_FUSED_GATE));
   return project_and_combine(layer, layer->activated);
 }
@@ -95,6 +104,7 @@ static covey_status run_few_tokens(const covey_layer *layer) {
 
 covey_status covey_experts(covey_context *context, const covey_experts_options *options,
                            const covey_experts_problem *problem, covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
   covey_layer layer = {.context = context, .stream = stream};
   COVEY_TRY(covey_read_layer(context, COVEY_WHOLE_LAYER, options, problem, NULL, &layer.call));
   if (layer.call.problem.choices.tokens == 0) return COVEY_OK;
@@ -122,6 +132,7 @@ covey_status covey_experts_explain(const covey_context *context,
 
 covey_status covey_experts_up(covey_context *context, const covey_experts_options *options,
                               const covey_experts_problem *problem, covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
   covey_layer layer = {.context = context, .stream = stream};
   COVEY_TRY(covey_read_layer(context, COVEY_UP, options, problem, NULL, &layer.call));
   const covey_scratch_cols cols = {.tokens = layer.call.problem.hidden_size};
@@ -130,6 +141,7 @@ covey_status covey_experts_up(covey_context *context, const covey_experts_option
 
 covey_status covey_experts_down(covey_context *context, const covey_experts_options *options,
                                 const covey_experts_problem *problem, covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
   covey_layer layer = {.context = context, .stream = stream};
   COVEY_TRY(covey_read_layer(context, COVEY_DOWN, options, problem, NULL, &layer.call));
   const covey_experts_problem *p = &layer.call.problem;

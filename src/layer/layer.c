@@ -1,5 +1,7 @@
 #include "layer/layer.h"
 
+#include "api/ragged.h"
+
 /* Scratch rows start on whole cache lines, and suit TMA. */
 static int64_t padded(int64_t length) { return covey_ceil_div(length, 64) * 64; }
 
@@ -29,8 +31,8 @@ covey_status covey_with_scratch(covey_layer *layer, covey_scratch_cols cols,
   return backend->release(layer->context, scratch, layer->stream, work(layer));
 }
 
-covey_status covey_route_layer(const covey_layer *layer) {
-  return layer->context->backend->route(layer->context, &layer->route, layer->stream);
+covey_status covey_route_layer(const covey_layer *layer, covey_route_use use) {
+  return layer->context->backend->route(layer->context, &layer->route, use, layer->stream);
 }
 
 covey_step covey_step_of(const covey_layer *layer, covey_step_kind kind, covey_input from,
@@ -51,9 +53,10 @@ covey_status covey_take_step(const covey_layer *layer, covey_step step) {
 }
 
 static covey_status multiply(const covey_layer *layer, covey_cut cut, covey_gemm_problem whole,
-                             covey_group_strides strides) {
+                             covey_group_strides strides, covey_dtype out_dtype) {
   const covey_gemm_options options = {.size = sizeof options,
                                       .dtype = layer->call.options.dtype,
+                                      .out_dtype = out_dtype,
                                       .allow_tf32 = (int32_t)layer->call.options.allow_tf32,
                                       .fresh_outputs = 1 /* The layer's own check covers them. */};
   const covey_ragged_problem problem = {.size = sizeof problem,
@@ -62,7 +65,7 @@ static covey_status multiply(const covey_layer *layer, covey_cut cut, covey_gemm
                                         .groups = layer->route.choices.experts,
                                         .offsets = layer->route.offsets,
                                         .cut = cut};
-  return covey_gemm_ragged(layer->context, &options, &problem, layer->stream);
+  return covey_inner_gemm_ragged(layer->context, &options, &problem, layer->stream);
 }
 
 covey_status covey_project(const covey_layer *layer, covey_projection p) {
@@ -76,7 +79,8 @@ covey_status covey_project(const covey_layer *layer, covey_projection p) {
       .d = p.to,
       .alpha = 1};
   return multiply(layer, COVEY_CUT_M, whole,
-                  (covey_group_strides){.b = p.weights.expert_stride, .bias = p.bias.row_stride});
+                  (covey_group_strides){.b = p.weights.expert_stride, .bias = p.bias.row_stride},
+                  p.to_dtype);
 }
 
 covey_status covey_weight_gradient(const covey_layer *layer, covey_input d_to, covey_input from,
@@ -89,5 +93,6 @@ covey_status covey_weight_gradient(const covey_layer *layer, covey_input d_to, c
       .b = from,
       .d = {d_weights.data, d_weights.row_stride, d_weights.col_stride},
       .alpha = 1};
-  return multiply(layer, COVEY_CUT_K, whole, (covey_group_strides){.d = d_weights.expert_stride});
+  return multiply(layer, COVEY_CUT_K, whole, (covey_group_strides){.d = d_weights.expert_stride},
+                  COVEY_DTYPE_DEFAULT);
 }

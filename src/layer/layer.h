@@ -25,7 +25,7 @@ typedef covey_status covey_layer_work(const covey_layer *layer);
 covey_status covey_with_scratch(covey_layer *layer, covey_scratch_cols cols,
                                 covey_layer_work *work);
 
-covey_status covey_route_layer(const covey_layer *layer);
+covey_status covey_route_layer(const covey_layer *layer, covey_route_use use);
 
 covey_step covey_step_of(const covey_layer *layer, covey_step_kind kind, covey_input from,
                          covey_output to, int64_t cols);
@@ -39,6 +39,7 @@ typedef struct covey_projection {
   covey_input bias;
   covey_output to;
   int64_t n, k;
+  covey_dtype to_dtype; /* The layer's by default. */
 } covey_projection;
 
 covey_status covey_project(const covey_layer *layer, covey_projection projection);

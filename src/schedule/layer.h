@@ -7,7 +7,8 @@
 
 enum {
   COVEY_SORT_THREADS = 1024,
-  COVEY_SORT_BUCKETS = 256, /* The experts that one block sorts out. */
+  COVEY_SORT_BUCKETS = 256,                   /* The experts that one block sorts out. */
+  COVEY_SORT_COUNTS = COVEY_SORT_BUCKETS + 2, /* That a block makes of its choices. */
   COVEY_STEP_THREADS = 256,
   COVEY_STEP_WARPS = COVEY_STEP_THREADS / 32,
   COVEY_MOST_FEW_CHOICES = 64,
@@ -20,10 +21,11 @@ enum {
 typedef struct covey_sort_launch {
   covey_route_problem route;
   /* For each block: how many of its choices fall in each of its buckets, then how many before them
-   * all. Null if there is one chunk. */
+   * all, then nonzero if any is bad. Null if there is one chunk. */
   int32_t *counts;
   int32_t chunks, chunk_length, blocks;
   bool only_counts;
+  covey_route_use use;
   uint64_t *error_flag;
 } covey_sort_launch;
 

@@ -91,6 +91,7 @@ static unsigned scales_of(const series *s, const kernel_reach *reach) {
 }
 
 static int64_t busy_members(const attention_call *call) {
+  if (call->has_bad_indices) return 0;
   int64_t busy = 0;
   for (const attention *a = call->members; a < call->members + call->member_count; a++)
     busy += a->queries > 0 && a->keys > 0 && a->heads > 0;

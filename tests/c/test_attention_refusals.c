@@ -264,7 +264,7 @@ static void bad_index(arena *memory, attention_pass pass, which_indices which, i
   } else {
     CHECK(status == COVEY_OK);
     FAILS(covey_check_errors(c.context, on->stream), COVEY_INVALID_ARGUMENT, names[which],
-          "clamped");
+          "earlier packed attention");
   }
   c.p.whole.heads = c.p.whole.kv_heads = 0; /* With no output they are not read. */
   CHECK(launch_batch(&c) == COVEY_OK);

@@ -36,7 +36,7 @@ static void test_unknown_default(void) {
   CHECK(strstr(covey_last_error(), "cpu_portable"));
 }
 
-/* A score's weight against an lse of 0. */
+/* A score's weight against an lse of 0, which is at most 1. */
 static double exp_by(const covey_cpu_kernels *kernels, double x) {
   double row[8] = {0}, gradients[8] = {0};
   element_store(kernels->dtype, row, x);
@@ -64,7 +64,7 @@ static void test_functions(const char *name, const covey_cpu_kernels *kernels) {
   for (int trial = 0; trial < 20000; trial++) {
     const double fraction = (double)(rng_next(&r) >> 11) * 0x1p-52 - 1;
     const double x = element_round(dtype, ldexp(fraction * range, -(int)rng_between(&r, 0, 16)));
-    const double in_exp = last_places(dtype, exp_by(kernels, x), expl(x));
+    const double in_exp = last_places(dtype, exp_by(kernels, x), expl(fmin(x, 0)));
     const double in_tanh = last_places(dtype, tanh_by(kernels, x), tanhl(x));
     if (!CHECK_THAT(in_exp <= 2 && in_tanh <= 4, "%s at %a: exp is %g places off, and tanh %g",
                     name, x, in_exp, in_tanh))

@@ -94,7 +94,7 @@ static const char *try_ragged(const row *of, arena *memory, rng r, bool is_real)
   else
     REQUIRE_OK(ragged_launch(&call));
   const bool serves = strcmp(call.kernel, of->kernel) == 0 && call.whole.alpha != 0 &&
-                      (of->label == shared) == (call.k_parts > 1);
+                      !call.has_bad_offsets && (of->label == shared) == (call.k_parts > 1);
   ragged_free(&call);
   return serves ? of->label : NULL;
 }
@@ -105,7 +105,7 @@ static const char *try_attention(const row *of, arena *memory, rng r, bool is_re
   attention_call call =
       attention_draw(memory, &r, of->shape, of->pass, (attention_form)of->variant, &reach);
   char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES] = "";
-  const bool serves = strcmp(attention_explain(&call), of->kernel) == 0 &&
+  const bool serves = strcmp(attention_explain(&call), of->kernel) == 0 && !call.has_bad_indices &&
                       (of->label == shared) == (call.key_parts > 1);
   attention_describe(&call, description);
   if (is_real)
@@ -127,7 +127,7 @@ static const char *try_experts(const row *of, arena *memory, rng r, bool is_real
     REQUIRE_OK(experts_launch(&call));
   const char *label = of->label ? of->label : experts_path(&call);
   experts_free(&call);
-  return label;
+  return call.has_bad_choice ? NULL : label;
 }
 
 static void visit(trial *run, int64_t draws, row of) {

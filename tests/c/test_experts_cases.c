@@ -91,7 +91,7 @@ enum { EXPERTS = 5, TOP_K = 2 };
 static int64_t odd_experts(int64_t choice) { return choice % 3 ? 1 : 3; }
 static int64_t last_expert(int64_t choice) { return (void)choice, EXPERTS - 1; }
 static int64_t same_twice(int64_t choice) { return choice / TOP_K % EXPERTS; }
-static int64_t no_expert(int64_t choice) { return EXPERTS + choice; }
+static int64_t no_expert(int64_t choice) { return choice % 3 ? EXPERTS : -1; }
 
 static const struct {
   const char *name;

@@ -14,7 +14,7 @@ static int64_t in_turn(int64_t choice) { return choice % sizes.experts; }
 static void expect_refusal(int line, const call *c, covey_status status, const char *const *words) {
   int failures = check_failure_count();
   expect_message(line, experts_launch(c), status, words);
-  if (c->function == CALL_WHOLE && !c->has_negative) {
+  if (c->function == CALL_WHOLE && !c->has_bad_choice) {
     const char *path = NULL;
     expect_message(
         line, covey_experts_explain(c->memory->device->context, &c->options, &c->problem, &path),
@@ -178,22 +178,25 @@ static void null_arguments(const device *on, const call *valid) {
 }
 
 /* The last choice is the bad one, so a call that checked as it went would have written. */
-static void negative_choice(arena *memory, layer_function function, int64_t tokens) {
+static void bad_choice(arena *memory, layer_function function, int64_t tokens, int64_t index) {
   const device *on = memory->device;
   layer_sizes layer = sizes;
   layer.tokens = tokens;
   call c = experts_example(memory, function, COVEY_F16, layer);
   experts_choose(&c, in_turn);
-  experts_set_choice(&c, choice_count(&c) - 1, -9);
+  experts_set_choice(&c, choice_count(&c) - 1, index);
   experts_fill(&c);
   arena_upload(memory);
+  char choice[32], value[32];
+  snprintf(choice, sizeof choice, "choice %lld ", (long long)choice_count(&c) - 1);
+  snprintf(value, sizeof value, "index %lld;", (long long)index);
   if (on->backend == COVEY_BACKEND_CPU) {
-    expect_refusal(__LINE__, &c, COVEY_INVALID_ARGUMENT, WORDS("negative", "-9"));
+    expect_refusal(__LINE__, &c, COVEY_INVALID_ARGUMENT, WORDS(choice, value));
   } else {
     REQUIRE_OK(experts_launch(&c));
-    FAILS(covey_check_errors(on->context, on->stream), COVEY_INVALID_ARGUMENT, "negative");
+    FAILS(covey_check_errors(on->context, on->stream), COVEY_INVALID_ARGUMENT, choice, "earlier");
     experts_collect(&c);
-    experts_expect_right(&c, "a negative choice");
+    experts_expect_right(&c, "a bad choice");
   }
   experts_free(&c);
 }
@@ -225,7 +228,10 @@ int main(int argc, char **argv) {
     experts_expect_right(&valid, "the call that the others broke");
     experts_free(&valid);
     const int64_t tokens[] = {1, 100, 3000};
-    for (int64_t i = 0; i < COUNT_OF(tokens); i++) negative_choice(&memory, f, tokens[i]);
+    for (int64_t i = 0; i < COUNT_OF(tokens); i++) {
+      bad_choice(&memory, f, tokens[i], -2);
+      bad_choice(&memory, f, tokens[i], sizes.experts + 1);
+    }
   }
   arena_free(&memory);
   device_close(&on);

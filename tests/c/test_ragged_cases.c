@@ -154,12 +154,24 @@ static void equal_groups(setting in) {
   CHECK(layer_gives(&call, VALUES(8, 16, 24)));
 }
 
-static void clamped_offsets(setting in) {
-  ragged_call call = forward(in, 24, 16, 16, ENDS(-3, 9, 4, 15, 99));
-  CHECK(layer_gives(&call, VALUES(UNSTATED, 32, UNSTATED, 64, 80)));
-  call = weight_gradient(in, 24, 16, 16, ENDS(-3, 9, 4, 15, 99));
-  layer_place(&call, 0);
-  CHECK(layer_gives(&call, VALUES(0, 9, 0, 6, 9)));
+/* ragged_try expects NaN of these, and an unchanged D of the one that accumulates. */
+static void bad_offsets(setting in) {
+  ragged_call call = forward(in, 12, 16, 16, ENDS(6, 2, 4)); /* Counts, by mistake. */
+  CHECK(call.has_bad_offsets && layer_gives(&call, NULL, 0));
+  for (int accumulates = 0; accumulates < 2; accumulates++) {
+    call = weight_gradient(in, 24, 16, 16, ENDS(-3, 9, 4, 15, 99));
+    call.whole.beta = 0.5 * accumulates;
+    if (accumulates) call.whole.c = (matrix){in.dtype, .values = VALUES_CONSTANT, .constant = 6};
+    layer_place(&call, 0);
+    CHECK(accumulates ? layer_gives(&call, VALUES(6, 6, 6, 6, 6)) : layer_gives(&call, NULL, 0));
+  }
+
+  /* Only the last is bad, and most blocks' own tiles lie far before it. */
+  enum { GROUPS = 700 };
+  int64_t ends[GROUPS];
+  for (int64_t g = 0; g < GROUPS; g++) ends[g] = g + 1;
+  call = forward(in, GROUPS - 1, 16, 16, ends, GROUPS);
+  CHECK(call.has_bad_offsets && layer_gives(&call, NULL, 0));
 }
 
 static void all_cases(arena *memory, covey_dtype dtype, const char *kernel) {
@@ -173,7 +185,7 @@ static void all_cases(arena *memory, covey_dtype dtype, const char *kernel) {
   broadcast_gradient(in);
   addends_outside_the_groups(in);
   equal_groups(in);
-  if (memory->device->backend == COVEY_BACKEND_CUDA) clamped_offsets(in);
+  if (memory->device->backend == COVEY_BACKEND_CUDA) bad_offsets(in);
 }
 
 int main(int argc, char **argv) {

@@ -160,6 +160,13 @@ static void a_graph_has_one_node_and_can_report(void) {
   if (CHECK(launched.error_flag)) *launched.error_flag = covey_fault_report(6, COVEY_FAULT_OFFSET);
   CHECK(covey_check_errors(context, STREAM) == COVEY_INVALID_ARGUMENT);
   CHECK(strstr(covey_last_error(), "offsets[6]"));
+
+  /* The next call takes a report too, and neither waits nor launches. */
+  if (launched.error_flag) *launched.error_flag = covey_fault_report(7, COVEY_FAULT_OFFSET);
+  fake.launches = fake.synchronisations = 0;
+  CHECK(covey_gemm_ragged(context, &in_bf16, &p, STREAM) == COVEY_INVALID_ARGUMENT);
+  CHECK(strstr(covey_last_error(), "offsets[7]") && !fake.launches && !fake.synchronisations);
+  CHECK(covey_gemm_ragged(context, &in_bf16, &p, STREAM) == COVEY_OK);
   fake_destroy_graph(graph);
   covey_context_destroy(context);
 }

@@ -52,6 +52,7 @@ static unsigned scales_of(const series *s) {
 }
 
 static int64_t busy_groups(const ragged_call *call) {
+  if (call->has_bad_offsets) return 0;
   int64_t busy = 0;
   for (const product *p = call->pieces.products; p < call->pieces.products + call->groups; p++)
     busy += p->m > 0 && p->n > 0 && p->k > 0;

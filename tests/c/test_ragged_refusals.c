@@ -113,7 +113,7 @@ static void bad_offsets(arena *memory, covey_cut cut, int64_t last, const char *
   } else {
     CHECK(status == COVEY_OK);
     FAILS(covey_check_errors(c.context, on->stream), COVEY_INVALID_ARGUMENT, "offsets[2]",
-          "clamped");
+          "earlier ragged product");
   }
   c.p.whole.m = 0; /* With no output they are not read. */
   CHECK(covey_gemm_ragged(c.context, &c.options, &c.p, on->stream) == COVEY_OK);

@@ -3,10 +3,12 @@
 
 static void fill_choices(drawing *d, const covey_choices *c, int bytes) {
   if (d->too_large || !c->index.data || (uintptr_t)c->index.data % (uintptr_t)bytes) return;
+  const int experts = c->experts >= 0 && c->experts < 10 ? (int)c->experts : 10;
   for (int64_t token = 0; c->top_k > 0 && token < c->tokens; token++) {
     for (int64_t j = 0; j < c->top_k; j++) {
       const int64_t at = token * c->index.row_stride + j * c->index.col_stride;
-      store_index(c->index.data, c->type, at, draw_is_wild(d) ? draw_wild(d) : draw_below(d, 10));
+      store_index(c->index.data, c->type, at,
+                  draw_is_wild(d) ? draw_wild(d) : draw_below(d, experts + 2) - 1);
     }
   }
 }

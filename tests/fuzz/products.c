@@ -96,7 +96,7 @@ void draw_products(drawing *d) {
   call->problems = draw_list(d, bytes, length, NULL);
   if (call->operation == ANY_PLAN) call->rebound = draw_list(d, bytes, length, call->problems);
   if (call->operation == ANY_TABLE) {
-    d->must_fail = false; /* Bad records are skipped. */
+    d->must_fail = false; /* Bad records are reported later. */
     if (draw_below(d, 2)) call->table_count = draw_offsets(d, 1, length);
     if (d->for_gpu && draw_below(d, 2)) call->count = draw_size(d, COVEY_MAX_RESIDENT_PROBLEMS);
   }

@@ -159,7 +159,7 @@ static int is_expert_of(bf16 got, const bf16 *token, const bf16 *gate_up, const 
 /* The choices are those of the manual's table. The second token has only expert 0. */
 static void expert_layers(void) {
   enum { tokens = 2, top_k = 2, experts = 3, h = 10, w = 6 };
-  const int64_t index[] = {2, 0, 7, 0};
+  const int64_t index[] = {2, 0, -1, 0};
   int32_t ends[experts], order[tokens * top_k], rows[tokens * top_k];
 #include "c-api.routing.inc"
   CHECK(memcmp(ends, (int32_t[]){2, 2, 3}, sizeof ends) == 0);

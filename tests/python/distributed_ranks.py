@@ -19,7 +19,7 @@ ROUTINGS = {
     "rank 1 receives nothing": ([9, 4], [0, 2]),
     "rank 0 has no tokens": ([0, 11], range(EXPERTS)),
     "rank 0 neither sends nor receives": ([0, 6], [3, 5]),
-    "skipped choices": ([8, 8], [1, 3, EXPERTS, EXPERTS + 5]),
+    "skipped choices": ([8, 8], [1, 3, EXPERTS, -1]),
     "routing weights in a wider dtype": ([7, 7], range(EXPERTS)),
 }
 
@@ -38,7 +38,7 @@ def draw(routing):
     return {
         "hidden": normal(tokens, HIDDEN).to(dtype),
         "top_k_index": index,
-        "top_k_weights": normal(tokens, TOP_K).where(index < EXPERTS, torch.nan),
+        "top_k_weights": normal(tokens, TOP_K).where((index >= 0) & (index < EXPERTS), torch.nan),
         "gate_up": normal(EXPERTS, 2 * WIDTH, HIDDEN).to(dtype) / 3,
         "down": normal(EXPERTS, HIDDEN, WIDTH).to(dtype) / 3,
         "d_out": normal(tokens, HIDDEN).to(dtype),

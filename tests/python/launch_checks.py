@@ -1,4 +1,4 @@
-"""Watches calls through torch's profiler."""
+"""Captures calls in graphs, and watches them through torch's profiler."""
 
 import collections
 import json
@@ -9,6 +9,13 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 FORBIDDEN_CALLS = re.compile("memcpy|memset|alloc|free|memcreate|memmap|synchronize", re.IGNORECASE)
+
+
+def capture(work):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work()
+    return graph, result
 
 
 def kernels_of_warm_calls(work, calls, folder):

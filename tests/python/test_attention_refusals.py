@@ -8,9 +8,7 @@ import pytest
 import torch
 
 import covey
-from attention_checks import as_lists, assert_packed, packed_operands, varlen_on_dirty_memory
-from attention_gradient_checks import assert_packed_gradients, packed_gradients
-from ragged_checks import ends
+from attention_checks import as_lists, packed_operands
 
 NAMES = "q", "k", "v", "cu_q", "cu_k"
 eager_and_traced = pytest.mark.parametrize("where", ["cpu", "meta"])
@@ -141,37 +139,3 @@ def test_arrays_and_tensors_do_not_mix():
 def test_mixed_devices(name):
     with refused(ValueError, f"{name} is on cpu, but q is on cuda:0"):
         covey.varlen_attention(**sound_call("cuda") | {name: sound_call()[name]})
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize(
-    ("name", "bad", "clamped"),
-    [
-        ("cu_q", (-3, 4, 8, 12), (0, 4, 8, 12)),
-        ("cu_q", (0, 9, 2, 12), (0, 9, 9, 12)),
-        ("cu_k", (0, 4, 2**31 - 1, 12), (0, 4, 12, 12)),
-        ("cu_k", (0, 4, 8, 13), (0, 4, 8, 12)),
-        ("seqused_k", (2, 5, 1), (2, 4, 1)),
-        ("seqused_k", (2, -1, 1), (2, 0, 1)),
-    ],
-)
-def test_bad_offsets(device, dtype, name, bad, clamped):
-    operands = packed_operands([4, 4, 4], dims=(64, 64), dtype=dtype, device=device)
-    call = dict(zip(NAMES, operands, strict=True)) | {name: ends(*bad, device=device)}
-    if device == "cpu":
-        out = torch.zeros_like(call["q"])
-        with pytest.raises(ValueError, match=r"^(cu_q|cu_k|seqused_k)\["):
-            covey.varlen_attention(**call, out=out)
-        assert not out.any()
-    else:
-        results = varlen_on_dirty_memory(**call)
-        with pytest.raises(ValueError, match=r"^(cu_q|cu_k|seqused_k)\["):
-            covey.check_errors()
-        sound = call | {name: ends(*clamped, device=device)}
-        assert_packed(results, **sound)
-        d_out = torch.randn_like(call["q"])
-        gradients = packed_gradients(d_out, None, **call)
-        with pytest.raises(ValueError, match=r"^(cu_q|cu_k|seqused_k)\["):
-            covey.check_errors()
-        assert_packed_gradients(gradients, d_out, None, **sound)
-    covey.check_errors()

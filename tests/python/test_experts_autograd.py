@@ -173,17 +173,44 @@ def test_a_function_sees_sorted_rows_and_is_ignored_in_skipped_ones(device):
 
     def spoil_the_skipped(p):
         seen.append(p.detach())
-        return p * torch.where(p == 0, math.nan, 1)
+        is_skipped = torch.arange(len(p), device=device) >= len(p) - 3
+        return p * torch.where(is_skipped, math.nan, 1)[:, None]
 
-    layer = wide_layer(device=device, gating="none", activation=spoil_the_skipped)
-    layer.top_k_index[::4, 1] = 9
+    layer = wide_layer(device=device, gating="none", activation="identity")
+    layer.top_k_index[::4, 1] = 4
+
+    def spoiled(layer):
+        return layer._replace(activation=spoil_the_skipped).run()
+
     with poisoned_memory():
-        assert_trains_like_torch(layer)
+        assert_trains_like_torch(layer, spoiled)
+    with torch.no_grad():
+        spoiled(layer)
     order = covey.route(layer.top_k_index, 4).order[:-3].long()
     chosen, tokens = layer.top_k_index.flatten()[order], layer.hidden[order // 2]
     rows = (layer.gate_up[chosen] @ tokens[:, :, None])[:, :, 0] + layer.gate_up_bias[chosen]
-    torch.testing.assert_close(seen[0][:-3], rows, rtol=1e-12, atol=1e-12)
-    assert not seen[0][-3:].any()
+    for projection, skipped in zip(seen, (rows[0], 0 * rows[0]), strict=True):
+        expected = torch.cat([rows, skipped.expand(3, -1)])
+        torch.testing.assert_close(projection, expected, rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("skipped", [slice(0, None, 3), slice(None)], ids=["some", "all"])
+@pytest.mark.parametrize("no_expert", [-1, 4])
+@pytest.mark.parametrize(
+    "normalise",
+    [
+        lambda p: p / p.norm(dim=1, keepdim=True),
+        lambda p: (p - p.mean(1, keepdim=True)).norm(dim=1, keepdim=True).reciprocal() * p,
+    ],
+    ids=["norm", "deviation"],
+)
+def test_skipped_choices_never_reach_a_functions_gradient(device, skipped, no_expert, normalise):
+    gain = torch.rand(16, dtype=torch.float64, device=device, requires_grad=True)
+    layer = wide_layer(device=device, gating="none", activation=lambda p: gain * normalise(p))
+    layer.top_k_index[skipped] = no_expert
+    d_gain = [torch.autograd.grad(run(layer).sum(), gain) for run in (Layer.run, torch_layer)]
+    torch.testing.assert_close(*d_gain, rtol=1e-12, atol=1e-12)
+    assert_trains_like_torch(layer)
 
 
 def test_autocast_lowers_a_functions_result(device):

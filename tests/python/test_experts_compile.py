@@ -115,7 +115,7 @@ def test_export_save_and_train(strict):
 def test_route_with_new_sizes():
     compiled = whole(covey.route, dynamic=True)
     for tokens, experts, stance in [(9, 4, "default"), (30, 7, "fail_on_recompile")]:
-        index = torch.randint(8, (tokens, 2))
+        index = torch.randint(-1, experts + 1, (tokens, 2))
         with torch.compiler.set_stance(stance):
             routing = compiled(index, experts)
         assert isinstance(routing, covey.Routing)

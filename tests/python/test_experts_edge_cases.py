@@ -8,12 +8,12 @@ import torch
 import covey
 from experts_checks import (
     assert_layer,
-    assert_results,
     assert_same_bits,
     new_layer,
     poisoned_memory,
     training_step,
 )
+from launch_checks import capture
 
 
 @pytest.fixture(params=[3, 40, 600], ids="{} tokens".format)
@@ -39,16 +39,17 @@ def test_every_choice_is_one_expert(layer):
     assert_layer(layer)
 
 
-def test_every_choice_is_skipped(layer):
-    layer.top_k_index.fill_(4)
+@pytest.mark.parametrize("no_expert", [-1, 4])
+def test_every_choice_is_skipped(layer, no_expert):
+    layer.top_k_index.fill_(no_expert)
     for name, result in all_results(layer, torch.randn_like(layer.hidden)).items():
         assert not result.any(), name
 
 
-def test_indices_past_the_last_expert_with_nan_weights(layer):
-    layer.top_k_index[0] = torch.tensor([4, 2**32 + 1])
-    layer.top_k_index[1::2, 0] = 2**63 - 1
-    layer.top_k_weights[layer.top_k_index >= 4] = math.nan
+def test_both_indices_of_no_expert_with_nan_weights(layer):
+    layer.top_k_index[0] = torch.tensor([4, -1])
+    layer.top_k_index[1::2, 0] = -1
+    layer.top_k_weights[layer.top_k_index % 5 == 4] = math.nan
     layer.hidden[0] = math.nan
     assert_layer(layer)
     covey.check_errors()
@@ -73,23 +74,31 @@ def test_a_nan_token_reaches_only_its_own_expert(layer):
         assert result.equal(clean[name]), name
 
 
-def test_a_negative_index(layer):
-    layer.top_k_index[2, 1] = -1
+@pytest.mark.parametrize("bad", [5, -2, 2**32 + 1, 2**32 - 1, 2**63 - 1])
+def test_a_bad_index(layer, bad):
     if layer.hidden.is_cpu:
+        layer.top_k_index[2, 1] = bad
         for each in (layer, layer.trainable()):
-            with pytest.raises(ValueError, match="-1"):
+            with pytest.raises(ValueError, match=f"choice 5 .* index {bad};"):
                 each.run()
         return
-    out = layer.run()
-    with pytest.raises(ValueError, match=r"negative|-1"):
-        covey.check_errors()
-    d_out = torch.randn_like(out)
-    results = training_step(layer.trainable(), d_out)
-    with pytest.raises(ValueError, match=r"negative|-1"):
+    # In a graph, no call between the steps can raise.
+    d_out, trained = torch.randn_like(layer.hidden), layer.trainable()
+    graph, results = capture(lambda: {"whole": layer.run(), **training_step(trained, d_out)})
+    graph.replay()
+    clean = {name: result.clone() for name, result in results.items()}
+    layer.top_k_index[2, 1] = bad
+    graph.replay()
+    with pytest.raises(ValueError, match="choice 5 of an earlier expert layer"):
         covey.check_errors()
     covey.check_errors()
-    assert_results({"out": out}, layer)
-    assert_results(results, layer, d_out)
+    for name in ("whole", "out"):
+        out = results.pop(name)
+        assert out[2].isnan().all(), name
+        out[2] = clean[name][2]
+        assert out.equal(clean[name]), name
+    for name, gradient in results.items():
+        assert gradient.isnan().all(), name
 
 
 def test_inputs_stay_as_they_were(layer):

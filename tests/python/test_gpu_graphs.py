@@ -19,6 +19,7 @@ from gemm_checks import (
     mixed_sizes,
     operands,
 )
+from launch_checks import capture
 from table_checks import blank_outputs, is_blank, table_of
 
 pytestmark = pytest.mark.gpu
@@ -54,13 +55,6 @@ def test_list_of_several_launches():
     a.random_(-3, 4)
     graph.replay()
     assert_within(torch.stack(D), a.double() @ b.double(), 0)
-
-
-def capture(work):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = work()
-    return graph, result
 
 
 def replay_on_new_values(graph, D, A, B):

@@ -10,7 +10,7 @@ import torch
 
 import covey
 from leak_checks import assert_no_leak
-from ragged_checks import assert_ragged, ends, grouped_mm_on_dirty_memory, ragged_operands
+from ragged_checks import assert_ragged, ragged_operands
 
 # Each changes a call with a [7, 5], b [3, 5, 4] and out [7, 4]. `new` makes float32 ones.
 WRONG_SHAPES = [
@@ -118,26 +118,6 @@ def test_out_cannot_be_differentiated():
 def test_wrong_offs_for_arrays(offs, kind, message):
     with pytest.raises(kind, match=message):
         covey.grouped_mm(np.ones((2, 2)), np.ones((2, 2)), offs)
-
-
-@pytest.mark.parametrize("form", ["m", "n", "k"])
-@pytest.mark.parametrize(
-    ("bad", "clamped"),
-    [([-1, 8, 24], [0, 8, 24]), ([16, 8, 20], [16, 16, 20]), ([8, 2**40, 24], [8, 24, 24])],
-    ids=["negative", "falling", "past the end"],
-)
-def test_bad_offsets(device, form, bad, clamped):
-    a, b, _ = ragged_operands(form, [8, 8, 8], 16, dtype=torch.bfloat16, device=device)
-    offs = torch.tensor(bad, device=device)
-    if device == "cpu":
-        with pytest.raises(ValueError, match=r"^offs\["):
-            covey.grouped_mm(a, b, offs)
-    else:
-        d = grouped_mm_on_dirty_memory(a, b, offs)
-        with pytest.raises(ValueError, match=r"^offs\["):
-            covey.check_errors()
-        assert_ragged(d, a, b, ends(*clamped, device=device))
-    covey.check_errors()
 
 
 def test_nothing_leaks_on_success_or_failure(route):

@@ -14,14 +14,15 @@ def test_sizes(device, dtype):
     shapes = [(0, 2), (3, 0), (1, 1), (1, 8), (77,), (512, 8), (4097,), (9000, 3)]
     for shape in shapes:
         for experts in (0, 1, 5, 300):
-            index = torch.randint(experts + 2, shape, dtype=dtype, device=device)
+            index = torch.randint(-1, experts + 1, shape, dtype=dtype, device=device)
             with poisoned_memory():
                 routing = covey.route(index, experts)
             assert_routing(routing, index, experts)
 
 
 def test_the_most_experts(device):
-    index = torch.randint(2**16 + 9, (5000,), device=device)
+    index = torch.randint(2**16, (5000,), device=device)
+    index[::50], index[1::50] = -1, 2**16
     assert_routing(covey.route(index, 2**16), index, 2**16)
 
 
@@ -38,17 +39,6 @@ def test_offsets_go_straight_into_grouped_mm(device):
     y = covey.grouped_mm(x[routing.order], adapters, routing.offsets)[routing.rows]
     with_none = torch.cat([adapters, torch.zeros_like(adapters[:1])])
     assert_same_bits(y, (x[:, :, None] * with_none[chosen]).sum(1))
-
-
-def test_a_negative_index(device):
-    index = torch.tensor([1, -3, 0], device=device)
-    if device == "cpu":
-        with pytest.raises(ValueError, match="-3"):
-            covey.route(index, 2)
-        return
-    assert_routing(covey.route(index, 2), index, 2)
-    with pytest.raises(ValueError, match=r"negative|-3"):
-        covey.check_errors()
 
 
 def test_under_autocast_and_on_meta():

@@ -105,15 +105,28 @@ def test_new_table_does_nothing(device, capacity):
         ("d_row_stride", torch.Tensor.zero_, "D has a zero stride"),
     ],
 )
-def test_invalid_record_is_skipped_and_reported_once(device, name, spoil, message):
+def test_invalid_record_gives_nan_and_is_reported_once(device, name, spoil, message):
     table, A, B, D = small_table(device)
+    D[1].zero_()
     spoil(getattr(covey.table_fields(table), name)[1])
     covey.gemm_table(table, dtype=torch.float32)
-    with pytest.raises(ValueError, match=f"problem 1 .* {message}"):
+    with pytest.raises(ValueError, match=f"problem 1 of an earlier table .* {message}"):
         covey.check_errors()
     covey.check_errors()
-    assert is_blank(D[1])
+    assert not D[1].any() if message.startswith("D") else D[1].isnan().all()
     assert_exact_products(D[::2], A[::2], B[::2])
+
+
+def test_invalid_record_that_accumulates_keeps_its_output(device):
+    A, B = operands(SMALL, device=device)
+    D = [d.fill_(5) for d in blank_outputs(A, B)]
+    table = table_of(A, B, D, D, beta=1.0)
+    covey.table_fields(table).a[1] = 0
+    covey.gemm_table(table, dtype=torch.float32)
+    with pytest.raises(ValueError, match="problem 1"):
+        covey.check_errors()
+    assert D[1].eq(5).all()
+    assert_exact_products([d - 5 for d in D[::2]], A[::2], B[::2])
 
 
 @pytest.mark.parametrize(("count", "computed"), [(-1, 0), (2**40, 3)])

@@ -2,14 +2,14 @@
 #ifndef COVEY_CPU_KERNELS_EXPONENTIAL_H
 #define COVEY_CPU_KERNELS_EXPONENTIAL_H
 
-/* LN2_HIGH is short enough that its product with any exponent is exact. Between LOWEST and HIGHEST
+/* LN2_HIGH is short enough that its product with any exponent is exact. From LOWEST up
  * an exponential is a normal number. */
 #if REAL_BITS == 64
-enum { FRACTION_BITS = 52, EXPONENT_BIAS = 1023, TERMS = 13, LOWEST = -708, HIGHEST = 709 };
+enum { FRACTION_BITS = 52, EXPONENT_BIAS = 1023, TERMS = 13, LOWEST = -708 };
 #define LN2_HIGH 0x1.62e42fefp-1
 #define LN2_LOW 0x1.473de6af278edp-34
 #else
-enum { FRACTION_BITS = 23, EXPONENT_BIAS = 127, TERMS = 7, LOWEST = -87, HIGHEST = 88 };
+enum { FRACTION_BITS = 23, EXPONENT_BIAS = 127, TERMS = 7, LOWEST = -87 };
 #define LN2_HIGH 0x1.62e4p-1F
 #define LN2_LOW 0x1.7f7d1cp-20F
 #endif
@@ -44,7 +44,7 @@ INLINE reduced reduce(vector x) {
   return (reduced){(vector)((words)rounded << FRACTION_BITS), r, series};
 }
 
-/* For x up to HIGHEST. Below LOWEST it gives 0, since subnormal numbers are slow to multiply. */
+/* For x up to 0. Below LOWEST it gives 0, since subnormal numbers are slow to multiply. */
 INLINE vector exp_of(vector x) {
   const reduced parts = reduce(greater(splat(LOWEST), x));
   const vector value = multiply_add(parts.r, parts.series, splat(1)) * parts.power;

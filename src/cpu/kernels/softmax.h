@@ -62,7 +62,8 @@ static void weigh(const covey_cpu_scores *row, covey_cpu_softmax *softmax, void 
   softmax->total += sum_of_lanes(totals);
 }
 
-/* Scores are rounded as they were for lse, so none is above it, however large both are. */
+/* Scores are rounded as they were for lse, however large both are. One that is still above it, as
+ * when lse comes from another kernel, weighs 1. */
 static void differentiate(const covey_cpu_scores *row, double lse, double baseline,
                           void *d_scores) {
   scoring how = scoring_of(row);
@@ -76,7 +77,7 @@ static void differentiate(const covey_cpu_scores *row, double lse, double baseli
       score = saturation * how.softcap;
       slope *= (1 - saturation) * (1 + saturation);
     }
-    const vector weight = exp_of(-greater(splat(-HIGHEST), (real)lse - score));
+    const vector weight = exp_of(-greater(splat(0), (real)lse - score));
     const vector gradient = weight * (load(gradients + key) - (real)baseline) * slope;
     store(weights + key, where_seen(how, key, weight, 0));
     store(gradients + key, where_seen(how, key, gradient, 0));

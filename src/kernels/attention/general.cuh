@@ -74,12 +74,13 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
 
 template <class Element>
 DEVICE void run_general_attention(const covey_attention_table &table) {
-  for_each_tile<COVEY_FORWARD>(table, [&](const covey_attention_tile &tile, uint32_t shared) {
+  for_each_tile<Element, COVEY_FORWARD>(
+      table, [&](const covey_attention_tile &tile, uint32_t shared) {
 #pragma unroll 1
-    for (int first = 0; first == 0 || first < record_of(table, tile.sequence).v_dim;
-         first += Rows<Element>::PIECE)
-      attend<Element>(table, tile, first, shared);
-  });
+        for (int first = 0; first == 0 || first < record_of(table, tile.sequence).v_dim;
+             first += Rows<Element>::PIECE)
+          attend<Element>(table, tile, first, shared);
+      });
 }
 
 #define COVEY_DEFINE_GENERAL_ATTENTION(element, size)                                              \

@@ -69,7 +69,7 @@ struct GeneralGradient {
     for (int at = 0; at < SCORES; ++at) {
       const Sum bend = table.softcap > 0 ? scores[at] * inverse_cap : 0;
       slopes[at] = (slopes[at] - terms(at).delta) * (1 - bend * bend);
-      scores[at] -= terms(at).lse;
+      scores[at] = at_most_zero(scores[at] - terms(at).lse);
     }
     masks.hide<SCORES>(scores, key);
 #pragma unroll
@@ -140,7 +140,7 @@ struct GeneralGradient {
 
 template <class Element>
 DEVICE void run_general_backward(const covey_attention_table &table) {
-  for_each_tile<COVEY_QUERY_GRADIENT>(
+  for_each_tile<Element, COVEY_QUERY_GRADIENT>(
       table, [&](const covey_attention_tile &tile, uint32_t shared) {
         GeneralGradient<Element> gradient = {
             table, tile, *covey_backward_of(&record_of(table, tile.sequence)), shared, false, 0};

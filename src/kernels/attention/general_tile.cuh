@@ -2,6 +2,7 @@
  * their tiles. */
 #pragma once
 
+#include "kernels/attention/packing_check.cuh"
 #include "kernels/attention/sequence_walk.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/launch_order.cuh"
@@ -166,30 +167,35 @@ DEVICE void store_band(const Real<Element> *sums, const RowMasks &rows,
   }
 }
 
-/* What the softmax takes of raw scores, with a factor of 1. */
+/* What the softmax takes of raw scores, with a factor of 1. Both passes round them alike. */
 template <int COUNT, class Sum>
 DEVICE void scale_scores(Sum *scores, double scale, double softcap) {
   if (softcap > 0) {
     const auto inner = static_cast<Sum>(scale / softcap), outer = static_cast<Sum>(softcap);
 #pragma unroll
-    for (int at = 0; at < COUNT; ++at) scores[at] = outer * tanh(inner * scores[at]);
+    for (int at = 0; at < COUNT; ++at)
+      scores[at] = rounded_product(outer, tanh(inner * scores[at]));
   } else {
 #pragma unroll
-    for (int at = 0; at < COUNT; ++at) scores[at] *= static_cast<Sum>(scale);
+    for (int at = 0; at < COUNT; ++at)
+      scores[at] = rounded_product(scores[at], static_cast<Sum>(scale));
   }
 }
 
-/* Calls work(tile, shared memory's address) for each of the block's tiles. Block 0 walks to the
- * end, to report bad offsets. */
-template <covey_attention_pass PASS, class Work>
+/* Calls work(tile, shared memory's address) for each of the block's tiles. */
+template <class Element, covey_attention_pass PASS, class Work>
 DEVICE void for_each_tile(const covey_attention_table &table, Work work) {
   extern __shared__ __align__(1024) char attention_shared[];
   using Tiles = RowTiles<PASS, COVEY_GENERAL_ATTENTION>;
   SequenceWalk<Tiles> walk = {table};
   begin_launch(table.follows);
+  const PackingCheck<Element, PASS == COVEY_FORWARD> check = {table};
+  if (table.packing.queries.ends && !block_passes_check<GENERAL_THREADS>(check)) {
+    end_launch(table.follows);
+    return;
+  }
   typename SequenceWalk<Tiles>::Found found;
-  for (int64_t job = blockIdx.x;
-       (job < table.most_jobs || blockIdx.x == 0) && walk.find(job, found); job += gridDim.x) {
+  for (int64_t job = blockIdx.x; job < table.most_jobs && walk.find(job, found); job += gridDim.x) {
     const uint32_t tiles =
         covey_query_tiles(&record_of(table, found.sequence), 1, found.sequence.queries);
     work(Tiles::tile_at(table, found.sequence, found.set, found.at, tiles),

@@ -166,8 +166,9 @@ DEVICE void finish_band(const covey_attention_table &table, const covey_attentio
   const bool has_whole = table.key_parts == 1 || work.merge_parts(table.key_parts, has_rows);
   if (!has_whole || !has_rows) return;
   work.stage_output();
-  work.softmax.store_lse(record, tile, work.band, 16 * warp_in_band(),
-                         work.softmax_factor() * f32(1 / COVEY_LOG2_E));
+  /* The backward pass repeats these roundings: see round_as_lse. */
+  for (f32 &largest : work.softmax.largest) largest = __fmul_rn(largest, work.softmax_factor());
+  work.softmax.store_lse(record, tile, work.band, 16 * warp_in_band(), f32(1 / COVEY_LOG2_E));
 }
 
 template <class Element, class Shared>
@@ -226,7 +227,7 @@ DEVICE void load_keys(const covey_attention_table &table, Shared &shared) {
 
 template <class Element, class Shared>
 DEVICE void run_hopper_attention(const covey_attention_table &table) {
-  run_block<Shared>(
+  run_block<Element, Shared>(
       table,
       [&](Shared &shared, int loader) {
         if (loader == 0 && elect_one_lane()) load_keys(table, shared);

@@ -51,8 +51,26 @@ struct BandGradients {
     }
   }
 
-  DEVICE void weigh(f32 *scores, f32 *slopes, KeyRing stage, int key, Weights &weights,
-                    Weights &rounded_slopes) const {
+  DEVICE bool has_large_lse(KeyRing stage) const {
+    return __any_sync(ALL_LANES, ROWS_ARE_KEYS ? shared.has_large_lse[stage.stage() / 2]
+                                               : is_large_lse(own[0].x) || is_large_lse(own[1].x));
+  }
+
+  /* One last place of a large lse is a large factor in a weight. So each score takes the roundings
+   * that the row's largest took on its way into lse and back into bits, and the two cancel. */
+  DEVICE void round_as_lse(f32 *exponents, KeyRing stage) const {
+    /* Volatile, so that the terms are read again: no registers are free to keep them. */
+    const volatile float2 *columns = shared.columns[stage.stage() / 2] + lane_index() % 4 * 2;
+#pragma unroll
+    for (int at = 0; at < SCORES; ++at) {
+      const f32 lse = ROWS_ARE_KEYS ? f32{columns[column_of(at)].x} : own[half_of(at)].x;
+      const f32 as_stored = __fmul_rn(exponents[at] + lse, f32(1 / COVEY_LOG2_E));
+      exponents[at] = at_most_zero(__fmul_rn(as_stored, f32(COVEY_LOG2_E)) - lse);
+    }
+  }
+
+  DEVICE void weigh(f32 *scores, f32 *slopes, KeyRing stage, int key, bool is_large,
+                    Weights &weights, Weights &rounded_slopes) const {
     pin_registers<SCORES>(scores);
     pin_registers<SCORES>(slopes);
     if (cap_scale == 0) {
@@ -67,6 +85,7 @@ struct BandGradients {
         slope = (slope - delta) * fma(-bend, bend, 1.F);
       });
     }
+    if (__builtin_expect(is_large, false)) round_as_lse(scores, stage);
     masks.hide<SCORES>(scores, key);
 #pragma unroll
     for (int at = 0; at < SCORES; ++at) {
@@ -112,9 +131,10 @@ struct BandGradients {
       Weights weights, rounded_slopes;
       const KeyRing first = shared.next_stage(ring), second = shared.next_stage(ring);
       start_products(scores, slopes, first, second);
+      const bool is_large = has_large_lse(first);
       wgmma_wait<0>();
       if (RUNS_AHEAD && step > 0) release_step(last);
-      weigh(scores, slopes, first, key, weights, rounded_slopes);
+      weigh(scores, slopes, first, key, is_large, weights, rounded_slopes);
       f32 more[Also::SUMS];
       also.share(rounded_slopes);
       also.start(more);
@@ -200,7 +220,7 @@ template <class Element, class Shared>
 DEVICE void run_hopper_backward(const covey_attention_table &table) {
   static_assert(Shared::STAGES % 2 == 0);
   SlopeCounts<Shared> counts;
-  run_block<Shared>(
+  run_block<Element, Shared>(
       table,
       [&](Shared &shared, int loader) {
         if (loader == 0 && elect_one_lane()) load_columns(table, shared);

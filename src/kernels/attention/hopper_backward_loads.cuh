@@ -8,6 +8,11 @@ DEVICE float2 in_bits(QueryTerms<f32> terms) {
   return {terms.lse * f32(COVEY_LOG2_E), terms.delta};
 }
 
+/* Whether the roundings of an lse in bits could put a weight noticeably above 1. */
+DEVICE bool is_large_lse(f32 lse) {
+  return !Softmax<f32>::is_modest(lse) && lse > MINUS_INFINITY<f32>;
+}
+
 /* Calls load(record, head, first column, columns, ring) for each head of each tile's columns. */
 template <class Shared, class Load>
 DEVICE void for_all_columns(const covey_attention_table &table, Shared &shared, Load load) {
@@ -68,9 +73,14 @@ DEVICE void load_column_terms(const covey_attention_table &table, Shared &shared
           ring.take();
           const auto stage = ring.take();
           shared.wait_until_empty(stage);
+          bool is_large = false;
 #pragma unroll
-          for (int at = 0; at < Shared::KEYS / 32; ++at)
+          for (int at = 0; at < Shared::KEYS / 32; ++at) {
             shared.columns[stage.stage() / 2][32 * at + lane_index()] = in_bits(terms[at]);
+            is_large |= is_large_lse(in_bits(terms[at]).x);
+          }
+          is_large = __any_sync(ALL_LANES, is_large);
+          if (lane_index() == 0) shared.has_large_lse[stage.stage() / 2] = is_large;
           __syncwarp();
           release(&shared.full[stage.stage()]);
         }

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "kernels/attention/hopper_scheduler.cuh"
+#include "kernels/attention/packing_check.cuh"
 
 /* The spare warps call produce(shared, their number). For each tile, each consumer warp calls
  * consume(shared, ring, tile, record, band, that band's memory). */
-template <class Shared, class Produce, class Consume>
+template <class Element, class Shared, class Produce, class Consume>
 DEVICE void run_block(const covey_attention_table &table, Produce produce, Consume consume) {
   static_assert(sizeof(Shared) <= Shared::SHAPE.shared_bytes && Shared::BANDS == 2);
   extern __shared__ __align__(1024) char attention_shared[];
@@ -26,6 +27,13 @@ DEVICE void run_block(const covey_attention_table &table, Produce produce, Consu
     if (warp > Shared::CONSUMER_WARPS) produce(shared, warp - Shared::CONSUMER_WARPS - 1);
   } else {
     if constexpr (Shared::OVERLAPS) grow_registers<(504 - Shared::LOADER_REGISTERS) / 2>();
+    if (table.packing.queries.ends) {
+      static_assert(32 * Shared::CONSUMER_WARPS == CheckMeeting::CONSUMERS);
+      begin_launch(table.follows);
+      drop_cached_data(); /* The scheduler's guess may have cached earlier offsets. */
+      const PackingCheck<Element, Shared::IS_FORWARD, Shared::PIECES> check = {table};
+      if (!CheckMeeting::as_consumer(check, thread_index())) return;
+    }
     typename Shared::KeyRing ring;
     for (uint32_t index = 0;; ++index) {
       const uint32_t buffer = index % Shared::BUFFERS;

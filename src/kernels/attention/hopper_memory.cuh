@@ -43,6 +43,7 @@ struct HopperShared {
     alignas(16) float2 columns[STAGES / 2][covey_rows_are_keys(PASS) ? KEYS : 2];
     float2 row_terms[BUFFERS][PASS == COVEY_QUERY_GRADIENT ? BANDS * COVEY_BAND_ROWS : 1];
   };
+  bool has_large_lse[STAGES / 2];        /* For each step's columns. */
   covey_attention_tile notices[NOTICES]; /* No queries after the last tile. */
   /* Those that loaders arrive at, and those that each consumer warp does. */
   uint64_t posted[NOTICES], freed[NOTICES], rows_full[BUFFERS], full[STAGES];

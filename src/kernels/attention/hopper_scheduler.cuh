@@ -3,6 +3,7 @@
 
 #include "kernels/attention/hopper_memory.cuh"
 #include "kernels/attention/sequence_dealer.cuh"
+#include "kernels/faults.cuh"
 #include "kernels/k_parts.cuh"
 #include "kernels/launch_order.cuh"
 
@@ -118,7 +119,7 @@ DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
   if (!source.walk.guesses) begin_launch(table.follows);
   for (uint32_t index = 0;;) {
     covey_attention_tile tile = {};
-    const bool has_tile = source.next(tile);
+    bool has_tile = source.next(tile);
     if (source.walk.guesses) {
       begin_launch(table.follows);
       if (!source.walk.confirm_guess()) {
@@ -127,6 +128,10 @@ DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
         continue;
       }
     }
+    if (index == 0 && table.packing.queries.ends && !CheckMeeting::as_scheduler()) {
+      has_tile = false;
+      tile.sequence.queries = 0;
+    }
     if (lane_index() == 0) {
       if (Shared::HAS_PORTER)
         wait(&shared.freed[index % Shared::NOTICES], (index / Shared::NOTICES + 1) % 2);
@@ -134,7 +139,6 @@ DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
       ptx::mbarrier_arrive(&shared.posted[index % Shared::NOTICES]);
     }
     __syncwarp();
-    if (!Shared::IS_TIGHT && !has_tile) source.walk.report_guessed();
     if (Shared::IS_FORWARD && !has_tile && index > 0 && table.key_parts > 1) {
       /* This warp outlives the consumers' merging, so its barriers count it in. */
       for (int barrier = 0; barrier < 1 + barriers_to_add(table.key_parts); ++barrier)

@@ -54,11 +54,9 @@ DEVICE GivenEnds given_ends(const covey_packing &packing, int32_t index) {
               : 0};
 }
 
-/* Lane l's is sequence l of the window. `next` becomes the window after it. Block 0 reports what
- * had to be clamped. */
+/* Lane l's is sequence l of the window. `next` becomes the window after it. */
 DEVICE covey_sequence read_sequences(const covey_attention_table &table, SequenceCursor window,
-                                     bool takes_unused, bool reports, SequenceCursor &next,
-                                     GivenEnds &given) {
+                                     bool takes_unused, SequenceCursor &next, GivenEnds &given) {
   const int32_t index = window.sequence + lane_index();
   const covey_packing &packing = table.packing;
   next = {window.sequence + 32, 0, 0};
@@ -67,17 +65,13 @@ DEVICE covey_sequence read_sequences(const covey_attention_table &table, Sequenc
     const covey_attention_record &record = *covey_attention_record_at(&table, index);
     return {index, 0, record.queries, 0, record.keys};
   }
-  uint64_t *flag = reports && blockIdx.x == 0 ? table.error_flag : nullptr;
   const bool is_sequence = index > 0 && index < packing.queries.count;
-  const bool has_used = has_used_keys(packing, index);
   given = given_ends(packing, index);
-  const covey_group q = clamp_groups(given.queries, packing.queries.limit, window.sequence,
-                                     window.query, flag, COVEY_FAULT_Q_OFFSET);
-  const covey_group k = clamp_groups(given.keys, packing.keys.limit, window.sequence, window.key,
-                                     flag, COVEY_FAULT_K_OFFSET);
+  const covey_group q =
+      clamp_groups(given.queries, packing.queries.limit, window.sequence, window.query);
+  const covey_group k = clamp_groups(given.keys, packing.keys.limit, window.sequence, window.key);
   int64_t keys = is_sequence ? k.end - k.start : 0;
-  if (has_used) keys = min(max(given.used, int64_t{0}), keys);
-  report_first(has_used && keys != given.used, flag, window.sequence - 1, COVEY_FAULT_USED_KEYS);
+  if (has_used_keys(packing, index)) keys = min(max(given.used, int64_t{0}), keys);
   next.query = from_lane(static_cast<int32_t>(q.end), 31);
   next.key = from_lane(static_cast<int32_t>(k.end), 31);
   const auto first_query = static_cast<int32_t>(q.start),
@@ -123,7 +117,7 @@ struct SequenceWalk {
         if (sweep >= COVEY_SWEEPS + table.has_unused_rows) return -1;
         next = {0, 0, 0};
       }
-      sequence = read_sequences(table, next, sweep == COVEY_SWEEPS, !guesses, next, given);
+      sequence = read_sequences(table, next, sweep == COVEY_SWEEPS, next, given);
       jobs = Work::jobs_of(table, sequence);
       if (table.sweep_keys > 0 && sweep < COVEY_SWEEPS &&
           covey_sweep_of(&table, sequence.keys) != sweep)
@@ -149,11 +143,6 @@ struct SequenceWalk {
                                                  now.keys == given.keys && now.used == given.used);
     if (!holds) next = {0, 0, 0}, sweep = 0, end = 0;
     return holds;
-  }
-
-  /* A guess reports nothing, so block 0 makes up for that once it has time. */
-  DEVICE void report_guessed() {
-    if (blockIdx.x == 0 && may_guess()) read_sequences(table, {0, 0, 0}, false, true, next, given);
   }
 
   /* Job `at` of the set of heads `set`. */

@@ -22,6 +22,16 @@ DEVICE f64 power_of_two(f64 exponent) { return exp2(exponent); }
 DEVICE f32 reciprocal(f32 value) { return __fdividef(1, value); }
 DEVICE f64 reciprocal(f64 value) { return 1 / value; }
 
+/* Never fused with a sum that follows. */
+DEVICE f32 rounded_product(f32 a, f32 b) { return __fmul_rn(a, b); }
+DEVICE f64 rounded_product(f64 a, f64 b) { return __dmul_rn(a, b); }
+
+/* For a weight's exponent. Unlike fmin, it keeps a NaN. */
+template <class Sum>
+DEVICE Sum at_most_zero(Sum exponent) {
+  return exponent > 0 ? 0 : exponent;
+}
+
 /* Which of its two rows a lane's sum `at` belongs to, and its column less the lane's first. */
 DEVICE constexpr int half_of(int at) { return at / 2 % 2; }
 DEVICE constexpr int column_of(int at) { return at / 4 * 8 + at % 2; }

@@ -59,6 +59,23 @@ DEVICE void activate(const covey_step_launch &launch) {
   Run<Element, RUN>::rounded(both.up).store(step.to, spot.row, spot.col);
 }
 
+/* A run of d_activated, which may be wider than Element: see covey_d_activated_dtype. */
+template <class Element, int RUN>
+struct ActivatedGradient {
+  using Stored = cuda::std::conditional_t<is_f16<Element>, f32, Element>;
+  static constexpr int LENGTH = RUN == 1 ? 1 : ALIGNED_RUN<Stored>;
+  Run<Stored, LENGTH> parts[RUN / LENGTH] = {};
+
+  DEVICE ActivatedGradient(covey_input from, int64_t row, int col) {
+    if (!from.data) return;
+#pragma unroll
+    for (int at = 0; at < RUN; at += LENGTH)
+      parts[at / LENGTH] = Run<Stored, LENGTH>::load(from, row, col + at);
+  }
+
+  DEVICE Real<Element> operator[](int at) const { return parts[at / LENGTH][at % LENGTH]; }
+};
+
 /* Returns the run's part of the routing weight's gradient. */
 template <class Element, int RUN>
 DEVICE Real<Element> activate_run_backward(const covey_step &step, int64_t row, int col,
@@ -66,7 +83,7 @@ DEVICE Real<Element> activate_run_backward(const covey_step &step, int64_t row, 
   using Part = Run<Element, RUN>;
   const covey_step_gradients &g = step.gradients;
   auto both = GateAndUp<Element, RUN>::load(step, row, col);
-  const Part given = g.d_activated.data ? Part::load(g.d_activated, row, col) : Part{};
+  const ActivatedGradient<Element, RUN> given(g.d_activated, row, col);
   Real<Element> weighted[RUN], d_weight = 0;
   with_activation(step.gate.activation, [&](covey_activation activation) {
 #pragma unroll
@@ -103,9 +120,13 @@ DEVICE void activate_backward(const covey_step_launch &launch) {
     for (int col = lane_index(); col < g.hidden_size; col += 32)
       d_weight +=
           load_one<Element>(g.d_out, token, col) * load_one<Element>(g.down_bias, expert, col);
-  } else if (step.to.data) {
-    for (int col = lane_index() * RUN; col < step.cols; col += 32 * RUN)
-      GateAndUp<Element, RUN>{}.store(step, row, col);
+  } else {
+    if (is_in_doubt(step.route, token, nth)) d_weight = NAN;
+    GateAndUp<Element, RUN> both;
+#pragma unroll
+    for (int at = 0; at < RUN; ++at) both.gate[at] = both.up[at] = d_weight;
+    for (int col = lane_index() * RUN; col < step.cols && step.to.data; col += 32 * RUN)
+      both.store(step, row, col);
   }
   d_weight = warp_sum(d_weight);
   if (g.d_weights.data && lane_index() == 0)

@@ -2,6 +2,7 @@
  * each warp simply works out one dot product, and a block puts its warps' together. */
 #pragma once
 
+#include "kernels/faults.cuh"
 #include "kernels/launch_order.cuh"
 #include "kernels/layer/run.cuh"
 
@@ -39,10 +40,6 @@ DEVICE Real<Element> project(covey_stack_input weights, covey_input bias, int64_
   return Real<Element>(Element(warp_sum(sum) + addend));
 }
 
-DEVICE bool is_skipped(const covey_choices &choices, int64_t expert) {
-  return expert < 0 || expert >= choices.experts;
-}
-
 template <class Element>
 DEVICE void few_up(const covey_few_launch &launch) {
   __shared__ Real<Element> projected[COVEY_STEP_WARPS];
@@ -57,9 +54,10 @@ DEVICE void few_up(const covey_few_launch &launch) {
 
   const int64_t expert = token < p.choices.tokens ? covey_chosen(&p.choices, token, choice % top_k)
                                                   : p.choices.experts;
-  if (col == 0) report_first(expert < 0, launch.error_flag, choice, COVEY_FAULT_CHOICE);
-  const bool writes = !is_skipped(p.choices, expert) && lane_index() == 0;
-  if (!is_skipped(p.choices, expert)) {
+  if (covey_is_bad_choice(&p.choices, expert) && col == 0 && !is_up && lane_index() == 0)
+    report_fault(launch.error_flag, covey_fault_report(choice, COVEY_FAULT_CHOICE));
+  const bool writes = covey_is_expert(&p.choices, expert) && lane_index() == 0;
+  if (covey_is_expert(&p.choices, expert)) {
     const int64_t row = is_up ? covey_up_col(gating, col, width) : covey_gate_col(gating, col);
     const Real<Element> value =
         project<Element>(p.gate_up, p.gate_up_bias, expert, row, p.hidden, token, p.hidden_size);
@@ -79,7 +77,7 @@ DEVICE void prefetch_down(const covey_experts_problem &p, int64_t token, int nth
   drop_cached_data();
   const int64_t expert = covey_chosen(&p.choices, token, nth);
   const int at = lane_index() * static_cast<int>(128 / sizeof(Element));
-  if (is_skipped(p.choices, expert) || at >= p.width) return;
+  if (!covey_is_expert(&p.choices, expert) || at >= p.width) return;
   prefetch_to_l2(static_cast<const Element *>(matrix_of<Element>(p.down, expert).data) +
                  col * p.down.row_stride + at);
 }
@@ -100,8 +98,8 @@ DEVICE void few_down(const covey_few_launch &launch) {
 
   for (int nth = first; has_element && nth < top_k; nth += warps) {
     const int64_t expert = covey_chosen(&p.choices, token, nth);
-    Real<Element> term = 0;
-    if (!is_skipped(p.choices, expert)) {
+    Real<Element> term = covey_is_bad_choice(&p.choices, expert) ? NAN : 0;
+    if (covey_is_expert(&p.choices, expert)) {
       term = load_weight<Real<Element>>(p.weights, layer.weights_dtype, token, nth) *
              project<Element>(p.down, p.down_bias, expert, col, covey_input_of(layer.activated),
                               token * top_k + nth, p.width);

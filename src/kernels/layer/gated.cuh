@@ -21,6 +21,10 @@ struct GatedSource : RaggedSource<true, sizeof(Element)> {
   DEVICE uint32_t k_parts() const { return 1; }
   DEVICE bool trims_k() const { return false; }
 
+  /* The forward pass's own routing has no bad offsets. */
+  DEVICE bool consumers_check_offsets(uint32_t /* thread */) const { return true; }
+  DEVICE bool offsets_passed() const { return true; }
+
   DEVICE void prefetch() const {
     prefetch_offsets(gated.ragged.product.offsets, 16 * lane_index());
     if (lane_index() < 2)

@@ -26,7 +26,16 @@ DEVICE void gather(const covey_step_launch &launch) {
   const int32_t *rows = step.route.rows + spot.row * top_k;
   for (int nth = 0; nth < top_k; ++nth) {
     const int row = rows[nth];
-    if (row < live) run.store(step.to, row, spot.col);
+    if (row >= live) continue;
+    if (!step.weights.data) {
+      run.store(step.to, row, spot.col);
+      continue;
+    }
+    const auto weight = load_weight<Real<Element>>(step.weights, step.weights_dtype, spot.row, nth);
+    Real<Element> weighted[RUN];
+#pragma unroll
+    for (int at = 0; at < RUN; ++at) weighted[at] = weight * run[at];
+    Run<Element, RUN>::rounded(weighted).store(step.to, row, spot.col);
   }
 }
 
@@ -56,6 +65,11 @@ struct RowSum {
     }
   }
 
+  DEVICE void spoil() {
+#pragma unroll
+    for (Real<Element> &sum : sums) sum = NAN;
+  }
+
   DEVICE void store(const covey_step &step, Spot spot) const {
     if (spot.col < step.cols) Run<Element, RUN>::rounded(sums).store(step.to, spot.row, spot.col);
   }
@@ -74,6 +88,7 @@ DEVICE void combine(const covey_step_launch &launch) {
     sum.add(step, spot.col, row < live && first + lane_index() < top_k ? row : -1,
             load_weight<Real<Element>>(step.weights, step.weights_dtype, spot.row, nth),
             top_k - first);
+    if (__any_sync(ALL_LANES, row >= live && is_in_doubt(step.route, spot.row, nth))) sum.spoil();
   }
   sum.store(step, spot);
 }
@@ -101,5 +116,6 @@ DEVICE void sum_rows(const covey_step_launch &launch) {
 #pragma unroll
   for (int at = RUN; at < COVEY_STEP_WARPS * RUN; ++at)
     sum.sums[at % RUN] += of_warp[at / RUN][at % RUN][lane];
+  if (end == COVEY_SPOILED_OFFSET) sum.spoil();
   sum.store(step, spot);
 }

@@ -74,6 +74,12 @@ DEVICE void store_weight(covey_output weights, covey_dtype dtype, int64_t token,
   }
 }
 
+/* Whether a choice that is not live gives NaN instead of 0. */
+DEVICE bool is_in_doubt(const covey_route_problem &route, int64_t token, int64_t nth) {
+  return covey_live_rows(&route) == COVEY_SPOILED_OFFSET ||
+         covey_is_bad_choice(&route.choices, covey_chosen(&route.choices, token, nth));
+}
+
 /* In a fixed order. Every lane gets the sum. */
 template <class Value>
 DEVICE Value warp_sum(Value value) {

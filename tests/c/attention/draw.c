@@ -213,10 +213,10 @@ static void draw_batch(const drawing *d) {
   for (int64_t i = 0; i < COUNT_OF(indices); i++)
     indices[i]->type = rng_percent(r, 60) ? COVEY_INT32 : COVEY_INT64;
 
-  bool clamps = call->memory->device->backend == COVEY_BACKEND_CUDA;
+  bool runs_bad_indices = call->memory->device->backend == COVEY_BACKEND_CUDA;
   bool is_read = count > 0 && whole->queries > 0 && whole->v_dim > 0 &&
                  (!is_backward(d) || whole->heads * whole->dim > 0);
-  if (clamps && is_read && rng_percent(r, 15)) {
+  if (runs_bad_indices && is_read && rng_percent(r, 15)) {
     int64_t which = rng_between(r, 0, call->used_keys.values ? 4 : 2);
     if (which == 0 || which == 2) spoil(r, &call->q_offsets, count + 1, whole->queries);
     if (which == 1 || which == 2) spoil(r, &call->k_offsets, count + 1, whole->keys);

@@ -136,10 +136,39 @@ static bool outputs_verify(const attention_call *call, FILE *line) {
   return false;
 }
 
+static bool undo_spoiled_heads(const heads_array *x, const arena *memory) {
+  bool is_spoiled = true;
+  for (int64_t head = 0; head < x->heads; head++) {
+    matrix one = heads_at(x, head);
+    is_spoiled &= matrix_undo_spoiled(&one, memory);
+  }
+  return is_spoiled;
+}
+
+/* After bad indices, all that the pass writes is NaN. */
+static bool spoiled_verify(const attention_call *call, FILE *line) {
+  const attention *a = &call->whole;
+  const arena *memory = call->memory;
+  bool is_spoiled = true;
+  if (call->pass == PASS_FORWARD) {
+    is_spoiled &= undo_spoiled_heads(&a->out, memory);
+    if (matrix_exists(&a->lse)) is_spoiled &= matrix_undo_spoiled(&a->lse, memory);
+  } else {
+    is_spoiled &= undo_spoiled_heads(&a->d_k, memory);
+    is_spoiled &= undo_spoiled_heads(&a->d_v, memory);
+    is_spoiled &= undo_spoiled_heads(&a->d_q, memory);
+  }
+  if (!is_spoiled) fprintf(line, "bad indices left an output that is not all NaN");
+  return is_spoiled;
+}
+
 bool attention_verify(const attention_call *call, char verdict[VERDICT_BYTES]) {
   FILE *line = fmemopen(verdict, VERDICT_BYTES, "w");
   if (!line) give_up("fmemopen failed");
-  bool is_right = (call->pass == PASS_FORWARD ? outputs_verify : gradients_verify)(call, line);
+  bool is_right =
+      call->has_bad_indices
+          ? spoiled_verify(call, line)
+          : (call->pass == PASS_FORWARD ? outputs_verify : gradients_verify)(call, line);
   const arena *memory = call->memory;
   bool contained = !arena_compare(memory, memory->before, memory->after, "stray writes");
   if (!contained) fprintf(line, "%swritten outside the outputs", is_right ? "" : "; ");
@@ -155,7 +184,8 @@ static const char *run_into(const attention_call *call, char *image) {
   arena_download(call->memory, image);
   covey_status status = covey_check_errors(on->context, on->stream);
   if (!call->has_bad_indices) return status == COVEY_OK ? NULL : covey_last_error();
-  return status == COVEY_INVALID_ARGUMENT ? NULL : "bad indices were not reported";
+  if (status != COVEY_INVALID_ARGUMENT) return "bad indices were not reported";
+  return covey_check_errors(on->context, on->stream) == COVEY_OK ? NULL : "reported twice";
 }
 
 const char *attention_prepare_backward(const attention_call *call) {

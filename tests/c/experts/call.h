@@ -69,9 +69,9 @@ typedef struct experts_call {
   covey_experts_problem problem;
   covey_experts_gradients gradients;
 
-  /* Set by experts_sort. A skipped choice's expert is sizes.experts. */
+  /* Set by experts_sort. A skipped or bad choice's expert is sizes.experts. */
   int32_t *expert_of, *offsets, *order, *rows;
-  bool has_negative;
+  bool has_bad_choice;
 } experts_call;
 
 /* Clears the arena. Arrays start out packed, and null unless the function reads or writes them. */
@@ -109,6 +109,11 @@ static inline int64_t first_row_of(const experts_call *call, int64_t expert) {
 
 static inline bool is_skipped(const experts_call *call, int64_t choice) {
   return call->expert_of[choice] == call->sizes.experts;
+}
+
+static inline bool is_bad_choice(const experts_call *call, int64_t choice) {
+  return is_skipped(call, choice) && experts_choice(call, choice) != -1 &&
+         experts_choice(call, choice) != call->sizes.experts;
 }
 
 static inline int64_t array_elements(const layer_array *array) {

@@ -30,7 +30,7 @@ void experts_describe(const experts_call *call, char text[DESCRIPTION_BYTES]) {
   fprintf(line, "%s; %" PRId64 " tokens choose %" PRId64 " of %" PRId64 ", %s%s, ends",
           experts_path(call), sizes->tokens, sizes->top_k, sizes->experts,
           call->route.choices.type == COVEY_INT64 ? "i64" : "i32",
-          call->has_negative ? ", some negative" : "");
+          call->has_bad_choice ? ", some bad" : "");
   for (int64_t e = 0; e < sizes->experts; e++) {
     bool is_shown = e < MOST_OFFSETS_SHOWN || e == sizes->experts - 1;
     if (is_shown) fprintf(line, " %d", call->offsets[e]);

@@ -57,10 +57,11 @@ static void draw_arrays(experts_call *call, rng *r, bool tidy) {
   }
 }
 
-static int64_t draw_skipped(const experts_call *call, rng *r, bool may_be_negative) {
+static int64_t draw_skipped(const experts_call *call, rng *r, bool may_be_bad) {
   int64_t experts = call->sizes.experts;
   int64_t index = rng_wild_index(r, experts, call->route.choices.type == COVEY_INT64);
-  return index >= experts || (index < 0 && may_be_negative) ? index : experts;
+  if (may_be_bad && (index < -1 || index > experts)) return index;
+  return index % 2 ? -1 : experts;
 }
 
 static void draw_choices(const experts_call *call, rng *r) {
@@ -68,14 +69,14 @@ static void draw_choices(const experts_call *call, rng *r) {
   static const int favourite_percents[] = {0, 0, 0, 0, 50, 90, 100};
   int skipped_percent = RNG_PICK(r, skipped_percents);
   int favourite_percent = RNG_PICK(r, favourite_percents);
-  bool may_be_negative = rng_percent(r, 40) && call->memory->device->backend == COVEY_BACKEND_CUDA;
+  bool may_be_bad = rng_percent(r, 25) && call->memory->device->backend == COVEY_BACKEND_CUDA;
   int64_t experts = call->sizes.experts, last = experts ? experts - 1 : 0;
   int64_t favourite = rng_percent(r, 30) ? last : rng_between(r, 0, last);
   int64_t step = rng_percent(r, 30) ? rng_between(r, 2, 3) : 1; /* Those between are idle. */
   for (int64_t choice = 0; choice < choice_count(call); choice++) {
     int64_t expert = rng_between(r, 0, last) / step * step;
     if (rng_percent(r, favourite_percent)) expert = favourite;
-    if (rng_percent(r, skipped_percent)) expert = draw_skipped(call, r, may_be_negative);
+    if (rng_percent(r, skipped_percent)) expert = draw_skipped(call, r, may_be_bad);
     experts_set_choice(call, choice, expert);
   }
 }

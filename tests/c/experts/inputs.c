@@ -25,11 +25,11 @@ void experts_sort(experts_call *call) {
   int32_t *next =
       call->offsets; /* Each expert's count, then its next row, and so at last its end. */
   memset(next, 0, (size_t)(experts + 1) * sizeof *next);
-  call->has_negative = false;
+  call->has_bad_choice = false;
   for (int64_t choice = 0; choice < choice_count(call); choice++) {
     int64_t stated = experts_choice(call, choice);
-    call->has_negative |= stated < 0;
     call->expert_of[choice] = (int32_t)(stated < 0 || stated > experts ? experts : stated);
+    call->has_bad_choice |= is_bad_choice(call, choice);
     next[call->expert_of[choice]]++;
   }
   for (int32_t e = 0, start = 0; e <= experts; e++) {

@@ -150,9 +150,24 @@ static void activation_backward(const share *s, grid p, grid d_a) {
   }
 }
 
-/* The header does not say where a backward pass rounds, nor to which factor of a product it gives
- * the routing weight. So each factor but an expert's weights may be rounded, as may each product.
- */
+/* d_down, transposed. Which factor takes the routing weight matters where that product is
+ * subnormal. f16 gives it to d_out, as the header says. It may overwrite `a`. */
+static grid down_gradient(const share *s, grid a, grid d_out) {
+  if (s->how->dtype != COVEY_F16) return summed(s, maybe_rounded(s, weighted(s, a)), d_out);
+  grid d_y = maybe_rounded(s, weighted(s, load_rows(s, D_OUT))), result = summed(s, a, d_y);
+  for (int64_t i = 0; i < s->count; i++) { /* A product takes its second factor to be exact. */
+    for (int64_t j = 0; j < a.cols; j++) {
+      double largest = fabs(grid_row(a, i)[j].value) + grid_row(a, i)[j].error;
+      for (int64_t h = 0; h < d_y.cols; h++)
+        grid_row(result, j)[h].error += largest * grid_row(d_y, i)[h].error;
+    }
+  }
+  free(d_y.at);
+  return result;
+}
+
+/* The header does not say where a backward pass rounds. So each factor but an expert's weights may
+ * be rounded, as may each product. */
 static void down_backward(const share *s) {
   const grid *expected = s->all->expected;
   grid p = load_rows(s, PROJECTED), a = maybe_rounded(s, activated(s, p));
@@ -169,7 +184,7 @@ static void down_backward(const share *s) {
   activation_backward(s, p, weighted(s, d_a));
 
   grid weights = maybe_rounded(s, weighted(s, column_of_ones(s)));
-  grid d_down = summed(s, maybe_rounded(s, weighted(s, a)), d_out);
+  grid d_down = down_gradient(s, a, d_out);
   store(expected[D_DOWN], s->expert * d_out.cols, grid_transposed(d_down));
   store(expected[D_DOWN_BIAS], s->expert, summed(s, weights, d_out));
   free(p.at), free(a.at), free(d_out.at), free(bias.at), free(d_a.at);
@@ -212,6 +227,28 @@ static void add_up_terms(const reference *all, grid to) {
   }
 }
 
+static void spoil_rows(grid x, int64_t first, int64_t count) {
+  for (int64_t i = first * x.cols; i < (first + count) * x.cols; i++) x.at[i].value = NAN;
+}
+
+/* A bad choice leaves its token in doubt in the forward pass, and all in the backward pass. With no
+ * experts there are no offsets to carry that to the other choices. */
+static void spoil(const reference *all) {
+  const experts_call *call = all->call;
+  const grid *expected = all->expected;
+  bool spreads = call->function >= CALL_DOWN_BACKWARD && call->sizes.experts > 0;
+  for (int64_t choice = 0; choice < choice_count(call); choice++) {
+    if (!spreads && !is_bad_choice(call, choice)) continue;
+    spoil_rows(all->terms, call->rows[choice], 1);
+    if (call->function != CALL_DOWN_BACKWARD) continue;
+    spoil_rows(expected[D_PROJECTED], call->rows[choice], 1);
+    expected[D_WEIGHTS].at[choice].value = NAN;
+  }
+  const layer_role of_experts[] = {D_DOWN, D_DOWN_BIAS, D_GATE_UP, D_GATE_UP_BIAS};
+  for (int64_t i = 0; i < COUNT_OF(of_experts); i++)
+    spoil_rows(expected[of_experts[i]], 0, expected[of_experts[i]].rows);
+}
+
 void experts_reference(const experts_call *call, grid expected[ROLE_COUNT]) {
   for (layer_role role = 0; role < ROLE_COUNT; role++) {
     const layer_array *array = &call->arrays[role];
@@ -227,6 +264,7 @@ void experts_reference(const experts_call *call, grid expected[ROLE_COUNT]) {
                    expected,
                    grid_create(choice_count(call), sums.cols)};
   parallel_for(call->sizes.experts, compute_share, &all);
+  if (call->has_bad_choice) spoil(&all);
   add_up_terms(&all, sums);
   free(all.terms.at);
 }

@@ -20,9 +20,19 @@ static void verify_integers(const experts_call *call, layer_role role, const int
   matrix_undo(x, call->memory, 0, 0, x->cols);
 }
 
-static bool is_right(layer_role role, double got, bounded expected) {
+static void verify_offsets(const experts_call *call, FILE *report) {
+  int32_t *expected = must_allocate((size_t)call->sizes.experts, sizeof *expected);
+  for (int64_t e = 0; e < call->sizes.experts; e++)
+    expected[e] = call->has_bad_choice ? -1 : call->offsets[e];
+  verify_integers(call, OFFSETS, expected, report);
+  free(expected);
+}
+
+static bool is_right(const experts_call *call, layer_role role, double got, bounded expected) {
   /* A slope of 0 may stop a NaN, and a NaN's own slope is not defined. */
-  if (isnan(expected.value)) return isnan(got) || role == D_PROJECTED;
+  if (isnan(expected.value))
+    return isnan(got) ||
+           (role == D_PROJECTED && (!call->has_bad_choice || call->sizes.experts == 0));
   return !isfinite(expected.error) || fabs(got - expected.value) <= expected.error;
 }
 
@@ -43,7 +53,12 @@ static void verify_reals(const experts_call *call, layer_role role, grid expecte
     for (int64_t j = 0; j < x.cols; j++) {
       double got = element_load(x.dtype, memory->after + matrix_offset(&x, memory, i, j));
       bounded right = bounded_round(x.dtype, grid_row(expected, row)[j]);
-      if (is_right(role, got, right)) continue;
+      /* An output starts as NaN too, so one that a bad choice spoils must show other bits. */
+      int64_t at = matrix_offset(&x, memory, i, j);
+      bool is_stale =
+          call->has_bad_choice && isnan(got) &&
+          memcmp(memory->after + at, memory->before + at, (size_t)facts_of(x.dtype)->size) == 0;
+      if (!is_stale && is_right(call, role, got, right)) continue;
       census_count_wrong_element();
       last_row = row;
       if (j < least_column) least_column = j;
@@ -68,7 +83,7 @@ bool experts_verify(const experts_call *call, char verdict[VERDICT_BYTES]) {
   FILE *report = fmemopen(verdict, VERDICT_BYTES, "w");
   if (!report) give_up("fmemopen failed");
   if (call->function == CALL_ROUTE) {
-    verify_integers(call, OFFSETS, call->offsets, report);
+    verify_offsets(call, report);
     verify_integers(call, ORDER, call->order, report);
     verify_integers(call, ROWS, call->rows, report);
   } else {
@@ -105,8 +120,11 @@ static const char *run_into(const experts_call *call, char *image) {
   covey_status status = covey_check_errors(on->context, on->stream);
   const char *complaint = scratch_complaint();
   if (complaint) return complaint;
-  if (!call->has_negative) return status == COVEY_OK ? NULL : covey_last_error();
-  if (status == COVEY_OK) return must_read_choices(call) ? "no negative choice was reported" : NULL;
+  if (!call->has_bad_choice) return status == COVEY_OK ? NULL : covey_last_error();
+  if (status != COVEY_OK &&
+      !strstr(covey_last_error(), call->function == CALL_ROUTE ? "routing" : "expert layer"))
+    return covey_last_error();
+  if (status == COVEY_OK) return must_read_choices(call) ? "no bad choice was reported" : NULL;
   return covey_check_errors(on->context, on->stream) == COVEY_OK ? NULL : "reported twice";
 }
 

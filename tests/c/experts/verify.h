@@ -10,7 +10,7 @@
 bool experts_verify(const experts_call *call, char verdict[VERDICT_BYTES]);
 
 /* Uploads a filled call and runs it twice. Besides being right, the runs must agree to the bit, and
- * report a negative choice and nothing else. */
+ * report a bad choice and nothing else. */
 bool experts_try(const experts_call *call, char verdict[VERDICT_BYTES]);
 
 /* One line with all that decides the library's path. */

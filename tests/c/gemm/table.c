@@ -11,7 +11,8 @@ enum {
   SEGMENT = 256,
   SIDE = 8,
   MATRIX_BYTES = SIDE * SIDE * 8,
-  BYSTANDER_BYTES = 3 * MATRIX_BYTES
+  /* The inputs, the output of records that must not run, and one for each invalid record. */
+  BYSTANDER_BYTES = (2 + MOST_INVALID_RECORDS) * MATRIX_BYTES
 };
 enum { BYSTANDER_FILL = 0x3c }; /* A small positive number in every dtype. */
 
@@ -57,6 +58,19 @@ static const char *spoil(rng *r, covey_gemm_problem *p) {
   }
 }
 
+static int64_t invalid_output_at(int64_t nth) { return (2 + nth) * MATRIX_BYTES; }
+
+static void make_invalid(gemm_table *table, rng *r, int64_t index, covey_gemm_problem *p) {
+  int nth = table->invalid_count++;
+  p->d.data = table->bystander + invalid_output_at(nth);
+  if (rng_percent(r, 25)) p->c.data = p->d.data;
+  covey_output sound = p->d;
+  table->invalid[nth].index = index;
+  table->invalid[nth].words = spoil(r, p);
+  table->invalid[nth].gives_nan = p->m == SIDE && p->n == SIDE && p->c.data != p->d.data &&
+                                  memcmp(&p->d, &sound, sizeof sound) == 0;
+}
+
 static void draw_sizes(gemm_table *table, rng *r, int64_t least_length) {
   table->length = least_length;
   if (rng_percent(r, 30)) {
@@ -89,8 +103,7 @@ static void draw_records(gemm_table *table, rng *r, int64_t invalid_left,
     if (kind >= invalid_left) {
       *(rng_percent(r, 50) ? &records[i].m : &records[i].n) = 0;
     } else if (kind >= 0) {
-      table->invalid[table->invalid_count].index = i;
-      table->invalid[table->invalid_count++].words = spoil(r, &records[i]);
+      make_invalid(table, r, i, &records[i]);
       invalid_left--;
     }
   }
@@ -140,6 +153,23 @@ static bool names_a_fault(const gemm_table *table, const char *message) {
   return table->stated_length > table->capacity && strstr(message, "clamped");
 }
 
+/* Whether the invalid records' outputs are NaN where they must be. Those get their fill back. */
+static bool undo_nans(const gemm_table *table, char *bystander) {
+  const covey_gemm_options *options = &table->list->options;
+  covey_dtype dtype = options->out_dtype ? options->out_dtype : options->dtype;
+  int64_t size = facts_of(dtype)->size;
+  bool are_nan = true;
+  for (int nth = 0; nth < table->invalid_count; nth++) {
+    char *element = bystander + invalid_output_at(nth);
+    for (int i = 0; i < SIDE * SIDE && table->invalid[nth].gives_nan; i++, element += size) {
+      are_nan &= isnan(element_load(dtype, element)) != 0;
+      memset(element, BYSTANDER_FILL, (size_t)size);
+    }
+  }
+  if (!are_nan) printf("  an invalid record's sound output is not NaN\n");
+  return are_nan;
+}
+
 bool gemm_table_verify(const gemm_table *table) {
   const device *on = table->list->memory->device;
   bool has_fault = table->invalid_count > 0 || table->stated_length > table->capacity;
@@ -153,11 +183,12 @@ bool gemm_table_verify(const gemm_table *table) {
   bool forgotten = covey_check_errors(on->context, on->stream) == COVEY_OK;
   if (!forgotten) printf("  a second covey_check_errors gave: %s\n", covey_last_error());
 
-  char bytes[BYSTANDER_BYTES];
+  _Alignas(double) char bytes[BYSTANDER_BYTES];
   on->memory->copy(on, bytes, table->bystander, sizeof bytes);
+  bool spoiled = undo_nans(table, bytes);
   bool untouched = bytes[0] == BYSTANDER_FILL && memcmp(bytes, bytes + 1, sizeof bytes - 1) == 0;
   if (!untouched) printf("  a record ran that is invalid, empty or past the count\n");
-  return reported && forgotten && untouched;
+  return reported && forgotten && spoiled && untouched;
 }
 
 void gemm_table_print(const gemm_table *table) {

@@ -17,6 +17,7 @@ typedef struct gemm_table {
   struct {
     int64_t index;
     const char *words; /* Of its report. */
+    bool gives_nan;    /* Its D is sound, and does not accumulate. */
   } invalid[MOST_INVALID_RECORDS];
 } gemm_table;
 
@@ -27,7 +28,8 @@ void gemm_table_free(gemm_table *table);
 
 covey_status gemm_table_run(const gemm_table *table);
 
-/* After a run: nothing else ran, and faults are reported once. Prints what is wrong. */
+/* After a run: nothing else ran, invalid records gave NaN, and faults are reported once. Prints
+ * what is wrong. */
 bool gemm_table_verify(const gemm_table *table);
 
 void gemm_table_print(const gemm_table *table);

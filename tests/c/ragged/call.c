@@ -129,6 +129,28 @@ static const char *run_into(const ragged_call *call, char *image) {
   return covey_check_errors(on->context, on->stream) == COVEY_OK ? NULL : "reported twice";
 }
 
+/* After bad offsets. Null, or what is wrong. */
+static const char *judge_spoiled(const ragged_call *call) {
+  const arena *memory = call->pieces.memory;
+  const product *p = &call->whole;
+  bool accumulates = p->beta != 0 && matrix_exists(&p->c) && p->c.buffer == p->d.buffer;
+  for (int64_t g = 0; !accumulates && g < (cuts_output(call) ? 1 : call->groups); g++) {
+    matrix d = part_of(p->d, call->strides.d, g, false, false, 0, 0);
+    if (!matrix_undo_spoiled(&d, memory)) return "not all of D is NaN";
+  }
+  return arena_compare(memory, memory->before, memory->after, "stray writes")
+             ? "bad offsets changed bytes that should stay"
+             : NULL;
+}
+
+static bool verify(const ragged_call *call, char verdict[VERDICT_BYTES]) {
+  if (!call->has_bad_offsets)
+    return gemm_list_verify_briefly(&call->pieces, "group", verdict, VERDICT_BYTES);
+  const char *complaint = judge_spoiled(call);
+  if (complaint) snprintf(verdict, VERDICT_BYTES, "%s", complaint);
+  return !complaint;
+}
+
 bool ragged_try(const ragged_call *call, char verdict[VERDICT_BYTES]) {
   const arena *memory = call->pieces.memory;
   gemm_list_fill(&call->pieces);
@@ -140,9 +162,9 @@ bool ragged_try(const ragged_call *call, char verdict[VERDICT_BYTES]) {
     if (!complaint && !arena_equal(memory, memory->after, memory->repeat))
       complaint = "a second run gave other bits";
     /* A wrong element says more than a difference does. */
-    if (!gemm_list_verify_briefly(&call->pieces, "group", verdict, VERDICT_BYTES)) return false;
+    if (!verify(call, verdict)) return false;
   } else if (!complaint) {
-    return gemm_list_verify_briefly(&call->pieces, "group", verdict, VERDICT_BYTES);
+    return verify(call, verdict);
   }
   if (complaint) snprintf(verdict, VERDICT_BYTES, "%s", complaint);
   return !complaint;

@@ -40,7 +40,8 @@ void ragged_explain(ragged_call *call);
 covey_status ragged_launch(const ragged_call *call);
 
 /* Fills the pieces and runs the call, twice unless it is large. False, with the reason in
- * `verdict`, unless the runs agree to the bit, are right, and report just the bad offsets. */
+ * `verdict`, unless the runs agree to the bit, are right, and report just the bad offsets. Those
+ * must give NaN, or leave a D that accumulates as it was. */
 bool ragged_try(const ragged_call *call, char verdict[VERDICT_BYTES]);
 
 /* One line with all that decides the library's path. */

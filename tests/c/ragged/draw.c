@@ -50,8 +50,8 @@ static void draw_extents(ragged_call *call, rng *r, const ragged_shape *shape) {
   bool along_k = call->cut == COVEY_CUT_K;
   int64_t total = draw_offsets(call, r, along_k ? shape->depth : shape->length, shape->is_large);
   *(along_k ? &p->k : length) = total;
-  bool clamps = call->pieces.memory->device->backend == COVEY_BACKEND_CUDA;
-  if (clamps && call->groups > 0 && !shape->is_large && rng_percent(r, 10))
+  bool runs_bad_offsets = call->pieces.memory->device->backend == COVEY_BACKEND_CUDA;
+  if (runs_bad_offsets && call->groups > 0 && !shape->is_large && rng_percent(r, 10))
     spoil_offsets(call, r, total);
 }
 

@@ -172,6 +172,20 @@ void matrix_undo(const matrix *x, const arena *memory, int64_t i, int64_t j, int
   }
 }
 
+bool matrix_undo_spoiled(const matrix *x, const arena *memory) {
+  size_t size = (size_t)facts_of(x->dtype)->size;
+  bool is_spoiled = true;
+  for (int64_t i = 0; i < x->rows && x->cols > 0; i++) {
+    for (int64_t j = 0; j < x->cols; j++) {
+      int64_t at = matrix_offset(x, memory, i, j);
+      is_spoiled &= isnan(element_load(x->dtype, memory->after + at)) &&
+                    memcmp(memory->after + at, memory->before + at, size) != 0;
+    }
+    matrix_undo(x, memory, i, 0, x->cols);
+  }
+  return is_spoiled;
+}
+
 bool matrix_is_full_of(const matrix *x, const arena *memory, const char *image, double value) {
   for (int64_t i = 0; i < x->rows; i++) {
     for (int64_t j = 0; j < x->cols; j++) {

@@ -58,6 +58,10 @@ void matrix_load_row(const matrix *x, const arena *memory, const char *image, in
 /* Gives `count` elements of the arena's `after`, from (i, j) along the row, their earlier bits. */
 void matrix_undo(const matrix *x, const arena *memory, int64_t i, int64_t j, int64_t count);
 
+/* Whether the call wrote NaN to every element in the arena's `after`; padding's own NaN does not
+ * count. The elements then get their earlier bits. */
+bool matrix_undo_spoiled(const matrix *x, const arena *memory);
+
 /* Prints the first element in `image` that differs. */
 bool matrix_is_full_of(const matrix *x, const arena *memory, const char *image, double value);
 
