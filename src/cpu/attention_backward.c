@@ -18,7 +18,7 @@ typedef struct row_terms {
 
 typedef struct key_sums {
   covey_cpu_span keys;
-  covey_cpu_sums d_k, d_v;
+  covey_cpu_long_sums d_k, d_v;
 } key_sums;
 
 /* Nothing is read for a row that sees no key. */
@@ -57,7 +57,8 @@ static void sweep_keys(const covey_cpu_rows *rows, const key_sums *sums, bool wr
   const double scale = covey_scale_of(s->call, p->dim);
   const covey_cpu_matrix q = covey_cpu_of_rows(rows, p->q),
                          d_out = covey_cpu_of_rows(rows, s->gradients->d_out);
-  const covey_cpu_sums d_q = covey_cpu_sums_in(s, s->scratch->row_sums, rows->count, p->dim);
+  covey_cpu_long_sums d_q =
+      covey_cpu_long_sums_in(s, s->scratch->row_sums, s->scratch->row_totals, rows->count, p->dim);
   row_terms terms[COVEY_CPU_QUERY_ROWS];
   find_terms(rows, terms);
 
@@ -65,6 +66,8 @@ static void sweep_keys(const covey_cpu_rows *rows, const key_sums *sums, bool wr
   if (sums && keys.first < sums->keys.first) keys.first = sums->keys.first;
   if (sums && keys.end > sums->keys.end) keys.end = sums->keys.end;
   for (int32_t key = keys.first; key < keys.end; key += COVEY_CPU_BLOCK_KEYS) {
+    if (covey_cpu_is_time_to_carry((key - keys.first) / COVEY_CPU_BLOCK_KEYS))
+      covey_cpu_carry(s->kernels, &d_q, NULL);
     const int count = covey_cpu_block_from(key, keys.end).end - key;
     const covey_cpu_matrix k = covey_cpu_of_keys(s, p->k, rows->kv_head, key);
     const covey_cpu_matrix v = covey_cpu_of_keys(s, p->v, rows->kv_head, key);
@@ -80,10 +83,11 @@ static void sweep_keys(const covey_cpu_rows *rows, const key_sums *sums, bool wr
       s->kernels->differentiate(&scores, terms[row].lse, terms[row].baseline,
                                 covey_cpu_row_of(&d_scores, row));
     }
-    if (writes_d_q) covey_cpu_multiply(s, d_scores.matrix, k, count, &d_q, key > keys.first, NULL);
+    if (writes_d_q)
+      covey_cpu_multiply(s, d_scores.matrix, k, count, &d_q.running, key > keys.first, NULL);
     if (!sums) continue;
-    add_to_keys(s, &d_scores, q, &sums->d_k, key - sums->keys.first);
-    add_to_keys(s, &weights, d_out, &sums->d_v, key - sums->keys.first);
+    add_to_keys(s, &d_scores, q, &sums->d_k.running, key - sums->keys.first);
+    add_to_keys(s, &weights, d_out, &sums->d_v.running, key - sums->keys.first);
   }
 
   if (!writes_d_q) return;
@@ -106,12 +110,18 @@ static covey_cpu_span queries_that_see(const covey_cpu_sequence *s, covey_cpu_sp
 static void sweep_queries(const covey_cpu_sequence *s, covey_cpu_span keys, int32_t kv_head,
                           bool writes_d_q) {
   const int count = keys.end - keys.first;
-  const key_sums sums = {keys, covey_cpu_sums_in(s, s->scratch->d_k, count, s->problem->dim),
-                         covey_cpu_sums_in(s, s->scratch->d_v, count, s->problem->v_dim)};
-  covey_cpu_clear(&sums.d_k);
-  covey_cpu_clear(&sums.d_v);
+  covey_cpu_scratch *scratch = s->scratch;
+  key_sums sums = {
+      keys, covey_cpu_long_sums_in(s, scratch->d_k, scratch->d_k_totals, count, s->problem->dim),
+      covey_cpu_long_sums_in(s, scratch->d_v, scratch->d_v_totals, count, s->problem->v_dim)};
+  covey_cpu_clear(&sums.d_k.running);
+  covey_cpu_clear(&sums.d_v.running);
   const covey_cpu_span queries = queries_that_see(s, keys);
   for (int64_t at = 0, tiles = covey_cpu_row_tiles(s, queries); at < tiles; ++at) {
+    if (covey_cpu_is_time_to_carry(at)) {
+      covey_cpu_carry(s->kernels, &sums.d_k, NULL);
+      covey_cpu_carry(s->kernels, &sums.d_v, NULL);
+    }
     const covey_cpu_rows rows = covey_cpu_rows_at(s, queries, kv_head, at);
     sweep_keys(&rows, &sums, writes_d_q);
   }

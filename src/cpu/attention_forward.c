@@ -11,8 +11,26 @@ static void expect_keys(covey_cpu_ahead *ahead, const covey_cpu_rows *rows, cove
                    covey_min(keys.end - keys.first, COVEY_CPU_BLOCK_KEYS), s->problem->dim);
 }
 
+/* What a row has carried is relative to the greatest score at that time, so it shrinks only here.
+ */
+static void carry(const covey_cpu_kernels *kernels, covey_cpu_softmax *running,
+                  covey_cpu_softmax *carried, covey_cpu_long_sums *values) {
+  double factors[COVEY_CPU_QUERY_ROWS];
+  for (int row = 0; row < values->running.rows; ++row) {
+    const double greatest = running[row].greatest;
+    if (!values->has_totals) carried[row] = (covey_cpu_softmax){greatest, 0};
+    const double shrink =
+        greatest > carried[row].greatest ? exp(carried[row].greatest - greatest) : 1;
+    /* Rounded as the values' factor will be, so that its error leaves their mean alone. */
+    factors[row] = kernels->dtype == COVEY_F64 ? shrink : (double)(float)shrink;
+    carried[row] = (covey_cpu_softmax){greatest, carried[row].total * factors[row]};
+    covey_cpu_carry_one(&carried[row].total, &running[row].total);
+  }
+  covey_cpu_carry(kernels, values, factors);
+}
+
 static void finish(const covey_cpu_rows *rows, const covey_cpu_softmax *softmax,
-                   const covey_cpu_sums *values) {
+                   covey_cpu_long_sums *values) {
   const covey_attention_problem *p = rows->sequence->problem;
   const covey_cpu_matrix out = covey_cpu_of_rows(rows, covey_heads_as_input(p->out));
   const covey_cpu_matrix lse =
@@ -35,12 +53,15 @@ static void attend_tile(const covey_cpu_rows *rows, const covey_cpu_rows *next) 
   const covey_attention_problem *p = s->problem;
   const double scale = covey_scale_of(s->call, p->dim);
   const covey_cpu_matrix q = covey_cpu_of_rows(rows, p->q);
-  const covey_cpu_sums values = covey_cpu_sums_in(s, s->scratch->row_sums, rows->count, p->v_dim);
-  covey_cpu_softmax softmax[COVEY_CPU_QUERY_ROWS];
+  covey_cpu_long_sums values = covey_cpu_long_sums_in(
+      s, s->scratch->row_sums, s->scratch->row_totals, rows->count, p->v_dim);
+  covey_cpu_softmax softmax[COVEY_CPU_QUERY_ROWS], carried[COVEY_CPU_QUERY_ROWS];
   for (int row = 0; row < rows->count; ++row) softmax[row] = (covey_cpu_softmax){-INFINITY, 0};
 
   const covey_cpu_span keys = covey_cpu_keys_of_tile(rows);
   for (int32_t key = keys.first; key < keys.end; key += COVEY_CPU_BLOCK_KEYS) {
+    if (covey_cpu_is_time_to_carry((key - keys.first) / COVEY_CPU_BLOCK_KEYS))
+      carry(s->kernels, softmax, carried, &values);
     const int32_t end = covey_cpu_block_from(key, keys.end).end;
     const covey_cpu_matrix k = covey_cpu_of_keys(s, p->k, rows->kv_head, key);
     const covey_cpu_matrix v = covey_cpu_of_keys(s, p->v, rows->kv_head, key);
@@ -56,7 +77,8 @@ static void attend_tile(const covey_cpu_rows *rows, const covey_cpu_rows *next) 
 
     for (int row = 0; row < rows->count; ++row) {
       const covey_cpu_scores scores = covey_cpu_scores_of(rows, row, key, &weights, scale);
-      s->kernels->weigh(&scores, &softmax[row], covey_cpu_row_of(&values, row), values.cols);
+      s->kernels->weigh(&scores, &softmax[row], covey_cpu_row_of(&values.running, row),
+                        (int)p->v_dim);
     }
 
     covey_cpu_expect_nothing(&ahead);
@@ -65,9 +87,10 @@ static void attend_tile(const covey_cpu_rows *rows, const covey_cpu_rows *next) 
       expect_keys(&ahead, next, covey_cpu_keys_of_tile(next));
       covey_cpu_expect(&ahead, covey_cpu_of_rows(next, p->q), next->count, p->dim);
     }
-    covey_cpu_multiply(s, weights.matrix, v, end - key, &values, key > keys.first, &ahead);
+    covey_cpu_multiply(s, weights.matrix, v, end - key, &values.running, key > keys.first, &ahead);
   }
-  finish(rows, softmax, &values);
+  if (values.has_totals) carry(s->kernels, softmax, carried, &values);
+  finish(rows, values.has_totals ? carried : softmax, &values);
 }
 
 static int64_t parts_of(const covey_cpu_sequence *s) {

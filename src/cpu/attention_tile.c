@@ -1,7 +1,5 @@
 #include "cpu/attention_tile.h"
 
-#include <string.h>
-
 /* A tile packs its keys anew, so it takes its rows from whichever side has more: when decoding,
  * that is the heads of one KV head. */
 typedef struct row_grid {
@@ -70,11 +68,6 @@ covey_cpu_matrix covey_cpu_of_keys(const covey_cpu_sequence *sequence, covey_hea
   return x;
 }
 
-void covey_cpu_clear(const covey_cpu_sums *sums) {
-  const covey_cpu_matrix x = sums->matrix;
-  memset(x.data, 0, (size_t)(sums->rows * x.row_stride * covey_dtype_size(x.dtype)));
-}
-
 void covey_cpu_multiply(const covey_cpu_sequence *sequence, covey_cpu_matrix a, covey_cpu_matrix b,
                         int64_t depth, const covey_cpu_sums *sums, bool adds,
                         covey_cpu_ahead *ahead) {
@@ -93,11 +86,12 @@ void covey_cpu_multiply(const covey_cpu_sequence *sequence, covey_cpu_matrix a, 
   sequence->kernels->multiply(&slab, ahead ? ahead : &nothing, sequence->scratch);
 }
 
-void covey_cpu_write(const covey_cpu_sequence *sequence, const covey_cpu_sums *sums,
+void covey_cpu_write(const covey_cpu_sequence *sequence, covey_cpu_long_sums *sums,
                      const double *factors, covey_cpu_matrix to) {
-  sequence->kernels->finish(&(covey_cpu_epilogue){.rows = sums->rows,
-                                                  .cols = sums->cols,
-                                                  .sums = sums->matrix,
+  const covey_cpu_sums settled = covey_cpu_settle(sequence->kernels, sums);
+  sequence->kernels->finish(&(covey_cpu_epilogue){.rows = settled.rows,
+                                                  .cols = settled.cols,
+                                                  .sums = settled.matrix,
                                                   .d = to,
                                                   .alpha = 1,
                                                   .alphas = factors});

@@ -3,7 +3,7 @@
 #ifndef COVEY_CPU_ATTENTION_TILE_H
 #define COVEY_CPU_ATTENTION_TILE_H
 
-#include "cpu/kernels.h"
+#include "cpu/long_sum.h"
 
 /* The tokens of a problem that attend to each other: in a list, all of them. Below, tokens count
  * from the sequence's start. */
@@ -56,30 +56,24 @@ covey_cpu_matrix covey_cpu_of_keys(const covey_cpu_sequence *sequence, covey_hea
 /* lse or its gradient as a column. */
 covey_cpu_matrix covey_cpu_lse_of_rows(const covey_cpu_rows *rows, covey_input lse);
 
-/* A matrix of the kernels' dtype in scratch. */
-typedef struct covey_cpu_sums {
-  covey_cpu_matrix matrix;
-  int rows, cols;
-} covey_cpu_sums;
-
 static inline covey_cpu_sums covey_cpu_sums_in(const covey_cpu_sequence *s, void *memory, int rows,
                                                int64_t cols) {
   return (covey_cpu_sums){covey_cpu_padded(memory, s->kernels->dtype, (int)cols), rows, (int)cols};
 }
 
-static inline void *covey_cpu_row_of(const covey_cpu_sums *sums, int row) {
-  return covey_cpu_from(sums->matrix, row, 0).data;
+static inline covey_cpu_long_sums covey_cpu_long_sums_in(const covey_cpu_sequence *s, void *running,
+                                                         void *totals, int rows, int64_t cols) {
+  return (covey_cpu_long_sums){covey_cpu_sums_in(s, running, rows, cols), totals, false};
 }
-
-void covey_cpu_clear(const covey_cpu_sums *sums);
 
 /* sums = A B, or with `adds`, sums += A B. Any side may be 0, and `ahead` may be null. */
 void covey_cpu_multiply(const covey_cpu_sequence *sequence, covey_cpu_matrix a, covey_cpu_matrix b,
                         int64_t depth, const covey_cpu_sums *sums, bool adds,
                         covey_cpu_ahead *ahead);
 
-/* Writes the sums, each row times its factor unless those are null. A factor of 0 gives zeros. */
-void covey_cpu_write(const covey_cpu_sequence *sequence, const covey_cpu_sums *sums,
+/* Settles and writes the sums, each row times its factor unless those are null. A factor of 0 gives
+ * zeros. */
+void covey_cpu_write(const covey_cpu_sequence *sequence, covey_cpu_long_sums *sums,
                      const double *factors, covey_cpu_matrix to);
 
 /* One row of a tile's products with the block of keys that starts at `key`. */

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/ragged_call.h"
 #include "cpu/element.h"
+#include "cpu/long_sum.h"
 #include "cpu/parallel.h"
 
 enum {
@@ -87,15 +88,18 @@ static void sum_range(const covey_step *step, int64_t to_row, int64_t first, int
   const int32_t live = covey_live_rows(&step->route);
   for (int64_t col = 0; col < step->cols; col += RUN) {
     const int64_t length = covey_min(RUN, step->cols - col);
-    double sums[RUN] = {0};
+    double sums[RUN] = {0}, totals[RUN] = {0};
     for (int64_t at = first; at < end; ++at) {
+      if (covey_cpu_is_time_to_carry(at - first))
+        for (int64_t j = 0; j < length; ++j) covey_cpu_carry_one(&totals[j], &sums[j]);
       const int64_t row = of_choices ? step->route.rows[at] : at;
       if (row >= live) continue;
       const double weight = weight_of(step, step->route.order[row]);
       for (int64_t j = 0; j < length; ++j)
         sums[j] += weight * load(step->from, step->dtype, row, col + j);
     }
-    for (int64_t j = 0; j < length; ++j) store(step->to, step->dtype, to_row, col + j, sums[j]);
+    for (int64_t j = 0; j < length; ++j)
+      store(step->to, step->dtype, to_row, col + j, totals[j] + sums[j]);
   }
 }
 

@@ -43,7 +43,7 @@ static void weigh(const covey_cpu_scores *row, covey_cpu_softmax *softmax, void 
   }
 
   const real greatest = greatest_of_lanes(peaks);
-  if (greatest > softmax->greatest && softmax->total != 0) {
+  if (greatest > softmax->greatest && softmax->greatest != -INFINITY) {
     const vector shrink = exp_of(splat((real)softmax->greatest - greatest));
     softmax->total *= shrink[0];
     for (int at = 0; at < count; at += LANES)
