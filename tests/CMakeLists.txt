@@ -34,6 +34,7 @@ add_library(test_support STATIC
   c/support/census.c
   c/support/check.c
   c/support/device.c
+  c/support/long_sums.c
   c/support/matrix.c
   c/support/parallel.c
   c/support/series.c

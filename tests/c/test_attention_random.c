@@ -83,6 +83,37 @@ static const suite atomic_suites[] = {
     {SCALE_MEMCHECK, 1, {"atomic", {1, 1}, {1, 70}, {3100, 3200}, 0, MILLION, 1}},
 };
 
+/* Long sums: over keys for out and d_q, and over queries for d_k and d_v. Each is one case, in
+ * either form. */
+typedef struct long_suite {
+  unsigned scales;
+  attention_pass pass;
+  attention_shape shape;
+} long_suite;
+
+static const long_suite far_suites[] = {
+    {SCALE_CPU,
+     PASS_FORWARD,
+     {"far", {1, 2}, {1, 20}, {20 * THOUSAND, 60 * THOUSAND}, 0, MILLION, 1}},
+    {SCALE_CPU,
+     PASS_BACKWARD,
+     {"far", {1, 1}, {1, 4}, {10 * THOUSAND, 30 * THOUSAND}, 0, 500 * THOUSAND, 1}},
+    {SCALE_CPU, PASS_BACKWARD, {"far", {1, 1}, {10 * THOUSAND, 30 * THOUSAND}, {2, 6}, 0, 400, 1}},
+    {SCALE_MEMCHECK,
+     PASS_BACKWARD,
+     {"far", {1, 1}, {1, 2}, {9 * THOUSAND, 10 * THOUSAND}, 0, 100, 1}},
+    {SCALE_MEMCHECK,
+     PASS_BACKWARD,
+     {"far", {1, 1}, {9 * THOUSAND, 10 * THOUSAND}, {2, 6}, 0, 100, 1}},
+};
+
+/* These take about a second each, so only covey's own choice of kernel gets them, and on the CPU,
+ * where 16-bit inputs take the same paths, only f32 does. */
+static const long_suite million_suites[] = {
+    {SCALE_CPU, PASS_FORWARD, {"millions", {1, 1}, {1, 2}, {MILLION, 2 * MILLION}, 0, 0, 1}},
+    {SCALE_CPU, PASS_BACKWARD, {"millions", {1, 1}, {MILLION, 3 * MILLION / 2}, {2, 3}, 0, 0, 1}},
+};
+
 static unsigned scales_of(const series *s, const kernel_reach *reach) {
   if (s->asked->memcheck) return SCALE_MEMCHECK;
   if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
@@ -126,10 +157,28 @@ static void run_suites(series *s, const kernel_reach *reach, attention_pass pass
   }
 }
 
+static void run_long_suites(series *s, const kernel_reach *reach, const long_suite *suites,
+                            int64_t count) {
+  for (const long_suite *row = suites; row < suites + count; row++) {
+    if (!(row->scales & scales_of(s, reach))) continue;
+    uint64_t seed = mix_name(s->asked->seed, s->sums->name);
+    attention_form form = (attention_form)(rng_at(seed, (uint64_t)s->number) % FORM_COUNT);
+    s->pass = pass_names[row->pass];
+    rng r;
+    if (!series_next(s, form_names[form], row->shape.name, &r)) continue;
+    attention_call call = attention_draw(s->memory, &r, &row->shape, row->pass, form, reach);
+    run_case(s, &call);
+    attention_free(&call);
+  }
+}
+
 static void run_round(series *s) {
   kernel_reach reach = attention_reach(s->memory, s->sums->dtype, s->kernel);
   run_suites(s, &reach, PASS_FORWARD, forward_suites, COUNT_OF(forward_suites));
   run_suites(s, &reach, PASS_BACKWARD, backward_suites, COUNT_OF(backward_suites));
+  run_long_suites(s, &reach, far_suites, COUNT_OF(far_suites));
+  if (!reach.kernel && (reach.dtype == COVEY_F32 || scales_of(s, &reach) != SCALE_CPU))
+    run_long_suites(s, &reach, million_suites, COUNT_OF(million_suites));
   if (reach.kernel && reach.dims.most != atomic_dims.most) return;
   reach.dims = atomic_dims;
   run_suites(s, &reach, PASS_BACKWARD, atomic_suites, COUNT_OF(atomic_suites));

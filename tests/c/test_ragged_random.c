@@ -44,6 +44,22 @@ static const struct suite {
  * costly, so f16 has one case that cuts M, and bf16 one that cuts N. */
 static const ragged_shape paced = {"paced", {18, 20}, {270, 400}, {129, 136}, {6000, 6100}, true};
 
+/* Long sums. Without `has_each_cut` they cut K; "lopsided" and "endless" then have one huge group
+ * among many small ones. */
+static const struct long_suite {
+  unsigned scales;
+  bool is_for_each_kernel, has_each_cut;
+  int64_t cases;
+  long_shape shape;
+} long_suites[] = {
+    {SCALE_CPU, true, true, 8, {"middle", {1, 4}, {1, 600}, {500, 50000}, 1 << 26}},
+    {SCALE_CPU, true, false, 1, {"lopsided", {150, 250}, {1, 40}, {1 << 15, 1 << 19}, 1 << 27}},
+    {SCALE_CPU, true, true, 4, {"equal", {1, 3}, {1, 20}, {1 << 14, 1 << 17}, 0}},
+    {SCALE_CPU, false, false, 1, {"endless", {150, 250}, {1, 2}, {(1 << 24) + 1, 1 << 25}, 0}},
+
+    {SCALE_MEMCHECK, true, false, 1, {"lopsided", {20, 40}, {1, 40}, {8000, 20000}, 1 << 24}},
+};
+
 static unsigned scales_of(const series *s) {
   if (s->asked->memcheck) return SCALE_MEMCHECK;
   if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
@@ -59,18 +75,31 @@ static int64_t busy_groups(const ragged_call *call) {
   return busy;
 }
 
-static void run_case(series *s, const ragged_shape *shape, covey_cut cut) {
-  rng r;
-  if (!series_next(s, cut_names[cut], shape->name, &r)) return;
-  ragged_call call = ragged_draw(s->memory, &r, shape, cut, s->sums->dtype, s->kernel);
+static void try_call(series *s, ragged_call call) {
   char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES] = "";
   call.pieces.options.allow_tf32 = s->sums->allow_tf32;
   ragged_explain(&call);
   ragged_describe(&call, description);
-  if (series_begin(s, call.kernel, cut_names[cut], call.k_parts, description))
+  if (series_begin(s, call.kernel, cut_names[call.cut], call.k_parts, description))
     series_end(s, "ragged product", busy_groups(&call),
                ragged_try(&call, verdict) ? NULL : verdict);
   ragged_free(&call);
+}
+
+static void run_case(series *s, const ragged_shape *shape, covey_cut cut) {
+  rng r;
+  if (series_next(s, cut_names[cut], shape->name, &r))
+    try_call(s, ragged_draw(s->memory, &r, shape, cut, s->sums->dtype, s->kernel));
+}
+
+static void run_long_suite(series *s, const struct long_suite *suite) {
+  if (!(suite->scales & scales_of(s)) || (s->kernel && !suite->is_for_each_kernel)) return;
+  for (int64_t i = 0; i < suite->cases; i++) {
+    covey_cut cut = suite->has_each_cut ? (covey_cut)(i % CUT_COUNT) : COVEY_CUT_K;
+    rng r;
+    if (series_next(s, cut_names[cut], suite->shape.name, &r))
+      try_call(s, ragged_draw_long(s->memory, &r, &suite->shape, cut, s->sums->dtype, s->kernel));
+  }
 }
 
 static void run_round(series *s) {
@@ -81,6 +110,7 @@ static void run_round(series *s) {
   }
   if (scales_of(s) & SCALE_WIDE)
     run_case(s, &paced, s->sums->dtype == COVEY_F16 ? COVEY_CUT_M : COVEY_CUT_N);
+  for (int64_t i = 0; i < COUNT_OF(long_suites); i++) run_long_suite(s, &long_suites[i]);
 }
 
 int main(int argc, char **argv) {

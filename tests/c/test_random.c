@@ -23,13 +23,10 @@ typedef enum scale {
   SCALE_MEMCHECK = 8
 } scale;
 
-/* Draws a list and checks it. Adds to `taken` the problems that `kernel` got. */
-typedef bool trial(arena *memory, rng *r, const list_shape *shape, const precision *sums,
-                   const char *kernel, const char *source_name, int64_t *taken);
-
-static bool try_gemm(arena *memory, rng *r, const list_shape *shape, const precision *sums,
-                     const char *kernel, const char *source_name, int64_t *taken) {
-  gemm_list list = gemm_list_draw(memory, r, shape, sums->dtype, kernel);
+/* Checks and frees a list. Adds to `taken` the problems that its kernel got. */
+static bool try_list(gemm_list list, const precision *sums, const char *source_name,
+                     int64_t *taken) {
+  const char *kernel = list.options.kernel;
   list.options.allow_tf32 = sums->allow_tf32;
   bool right = gemm_list_try_source(&list, source_name);
   int64_t with_output = list.count - gemm_list_share(&list, "none");
@@ -45,59 +42,94 @@ static bool try_gemm(arena *memory, rng *r, const list_shape *shape, const preci
  */
 static const struct suite {
   scale scale;
-  trial *run;
   int64_t lists;
   list_shape shape;
 } suites[] = {
-    {SCALE_GPU, try_gemm, 4, {"one", 1, 1, 300, 300, 0, 0, 0, 0}},
-    {SCALE_GPU, try_gemm, 3, {"few", 2, 8, 300, 520, 0, 0, 0, 0}},
-    {SCALE_GPU, try_gemm, 1, {"deep", 2, 4, 700, 1500, 0, 0, 0, 0}},
-    {SCALE_GPU, try_gemm, 1, {"dozen", 12, 16, 140, 140, 0, 0, 0, 0}},
-    {SCALE_GPU, try_gemm, 1, {"dozens", 32, 40, 70, 70, 0, 0, 0, 0}},
-    {SCALE_GPU, try_gemm, 1, {"mixed", 12, 40, 200, 260, 2, 700, 600, 560}},
-    {SCALE_GPU, try_gemm, 1, {"hundred", 70, 130, 150, 200, 0, 0, 0, 0}},
-    {SCALE_GPU, try_gemm, 1, {"segment", 255, 257, 40, 72, 0, 0, 0, 0}},
-    {SCALE_GPU, try_gemm, 1, {"swarm", 1100, 1500, 40, 72, 0, 0, 0, 0}},
-    {SCALE_GPU, try_gemm, 1, {"tiles", 1, 4, 260, 130, 1, 3400, 2900, 88}},
-    {SCALE_LONG_CHAINS, try_gemm, 1, {"tall", 1, 4, 260, 130, 1, 190000, 24, 32}},
+    {SCALE_GPU, 4, {"one", 1, 1, 300, 300, 0, 0, 0, 0}},
+    {SCALE_GPU, 3, {"few", 2, 8, 300, 520, 0, 0, 0, 0}},
+    {SCALE_GPU, 1, {"deep", 2, 4, 700, 1500, 0, 0, 0, 0}},
+    {SCALE_GPU, 1, {"dozen", 12, 16, 140, 140, 0, 0, 0, 0}},
+    {SCALE_GPU, 1, {"dozens", 32, 40, 70, 70, 0, 0, 0, 0}},
+    {SCALE_GPU, 1, {"mixed", 12, 40, 200, 260, 2, 700, 600, 560}},
+    {SCALE_GPU, 1, {"hundred", 70, 130, 150, 200, 0, 0, 0, 0}},
+    {SCALE_GPU, 1, {"segment", 255, 257, 40, 72, 0, 0, 0, 0}},
+    {SCALE_GPU, 1, {"swarm", 1100, 1500, 40, 72, 0, 0, 0, 0}},
+    {SCALE_GPU, 1, {"tiles", 1, 4, 260, 130, 1, 3400, 2900, 88}},
+    {SCALE_LONG_CHAINS, 1, {"tall", 1, 4, 260, 130, 1, 190000, 24, 32}},
 
-    {SCALE_CPU, try_gemm, 8, {"one", 1, 1, 150, 300, 0, 0, 0, 0}},
-    {SCALE_CPU, try_gemm, 4, {"few", 2, 8, 150, 300, 0, 0, 0, 0}},
-    {SCALE_CPU, try_gemm, 2, {"deep", 2, 4, 70, 1500, 0, 0, 0, 0}},
-    {SCALE_CPU, try_gemm, 1, {"mixed", 12, 40, 70, 70, 1, 400, 300, 200}},
-    {SCALE_CPU, try_gemm, 1, {"hundred", 70, 130, 70, 70, 0, 0, 0, 0}},
-    {SCALE_CPU, try_gemm, 1, {"swarm", 1100, 1500, 20, 20, 0, 0, 0, 0}},
+    {SCALE_CPU, 8, {"one", 1, 1, 150, 300, 0, 0, 0, 0}},
+    {SCALE_CPU, 4, {"few", 2, 8, 150, 300, 0, 0, 0, 0}},
+    {SCALE_CPU, 2, {"deep", 2, 4, 70, 1500, 0, 0, 0, 0}},
+    {SCALE_CPU, 1, {"mixed", 12, 40, 70, 70, 1, 400, 300, 200}},
+    {SCALE_CPU, 1, {"hundred", 70, 130, 70, 70, 0, 0, 0, 0}},
+    {SCALE_CPU, 1, {"swarm", 1100, 1500, 20, 20, 0, 0, 0, 0}},
 
-    {SCALE_MEMCHECK, try_gemm, 1, {"few", 4, 6, 270, 140, 0, 0, 0, 0}},
-    {SCALE_MEMCHECK, try_gemm, 1, {"dozens", 20, 30, 70, 70, 0, 0, 0, 0}},
+    {SCALE_MEMCHECK, 1, {"few", 4, 6, 270, 140, 0, 0, 0, 0}},
+    {SCALE_MEMCHECK, 1, {"dozens", 20, 30, 70, 70, 0, 0, 0, 0}},
 };
 
-static bool test_kernel(const series_settings *asked, arena *memory, const precision *sums,
-                        const char *name, progress *state) {
+/* K is split in "middle". The longest sums take long in any kernel, so only covey's own choice gets
+ * them. */
+static const struct long_suite {
+  scale scale;
+  bool is_for_each_kernel;
+  int64_t lists;
+  long_shape shape;
+} long_suites[] = {
+    {SCALE_CPU, true, 3, {"middle", {2, 5}, {1, 600}, {500, 50000}, 1 << 27}},
+    {SCALE_CPU, true, 1, {"long", {1, 2}, {1, 40}, {1 << 15, 1 << 19}, 1 << 27}},
+    {SCALE_CPU, true, 2, {"equal", {2, 3}, {1, 20}, {1 << 14, 1 << 17}, 0}},
+    {SCALE_CPU, false, 1, {"endless", {1, 1}, {1, 2}, {(1 << 24) + 1, 1 << 25}, 0}},
+
+    {SCALE_MEMCHECK, true, 1, {"middle", {2, 3}, {1, 40}, {4000, 20000}, 1 << 24}},
+};
+
+static rng begin_suite(const series_settings *asked, int64_t round, const char *kernel,
+                       const precision *sums, const char *suite_name, progress *state) {
+  snprintf(state->doing, sizeof state->doing,
+           "--seed %" PRIu64 " --rounds %" PRId64 " --kernel %s --dtype %s --list %s", asked->seed,
+           round + 1, kernel, sums->name, suite_name);
+  uint64_t seed = rng_at(asked->seed, (uint64_t)round);
+  return (rng){mix_name(mix_name(mix_name(seed, kernel), sums->name), suite_name)};
+}
+
+static bool run_round(const series_settings *asked, int64_t round, arena *memory,
+                      const precision *sums, const char *name, progress *state, int64_t *taken) {
   unsigned scales = memory->device->backend == COVEY_BACKEND_CUDA ? SCALE_GPU : SCALE_CPU;
   if (scales == SCALE_GPU && (asked->shape || strncmp(name, "general_", 8) != 0))
     scales |= SCALE_LONG_CHAINS;
   if (asked->memcheck) scales = SCALE_MEMCHECK;
-  const char *dtype_name = sums->name;
-  int64_t taken = 0;
-  for (int64_t round = 0; round < asked->rounds; round++) {
-    for (const struct suite *suite = suites; suite < suites + COUNT_OF(suites); suite++) {
-      if (!(suite->scale & scales) || !selects(asked->shape, suite->shape.name)) continue;
-      snprintf(state->doing, sizeof state->doing,
-               "--seed %" PRIu64 " --rounds %" PRId64 " --kernel %s --dtype %s --list %s",
-               asked->seed, round + 1, name, dtype_name, suite->shape.name);
-      uint64_t seed = rng_at(asked->seed, (uint64_t)round);
-      rng r = {mix_name(mix_name(mix_name(seed, name), dtype_name), suite->shape.name)};
-      for (int64_t i = 0; i < suite->lists; i++) {
-        if (suite->run(memory, &r, &suite->shape, sums, name == unforced ? NULL : name,
-                       asked->variant, &taken))
-          continue;
-        printf("FAIL the above, from: %s\n", state->doing);
-        return false;
-      }
+  const char *kernel = name == unforced ? NULL : name;
+  for (const struct suite *suite = suites; suite < suites + COUNT_OF(suites); suite++) {
+    if (!(suite->scale & scales) || !selects(asked->shape, suite->shape.name)) continue;
+    rng r = begin_suite(asked, round, name, sums, suite->shape.name, state);
+    for (int64_t i = 0; i < suite->lists; i++) {
+      gemm_list list = gemm_list_draw(memory, &r, &suite->shape, sums->dtype, kernel);
+      if (!try_list(list, sums, asked->variant, taken)) return false;
     }
   }
-  printf("%s %-4s %-24s ran %" PRId64 " problems\n", taken ? "ok  " : "FAIL", dtype_name, name,
+  for (const struct long_suite *suite = long_suites; suite < long_suites + COUNT_OF(long_suites);
+       suite++) {
+    if (!(suite->scale & scales) || !selects(asked->shape, suite->shape.name)) continue;
+    if (kernel && !suite->is_for_each_kernel && !asked->shape) continue;
+    rng r = begin_suite(asked, round, name, sums, suite->shape.name, state);
+    for (int64_t i = 0; i < suite->lists; i++) {
+      gemm_list list = gemm_list_draw_long(memory, &r, &suite->shape, sums->dtype, kernel);
+      if (!try_list(list, sums, asked->variant, taken)) return false;
+    }
+  }
+  return true;
+}
+
+static bool test_kernel(const series_settings *asked, arena *memory, const precision *sums,
+                        const char *name, progress *state) {
+  int64_t taken = 0;
+  for (int64_t round = 0; round < asked->rounds; round++) {
+    if (run_round(asked, round, memory, sums, name, state, &taken)) continue;
+    printf("FAIL the above, from: %s\n", state->doing);
+    return false;
+  }
+  printf("%s %-4s %-24s ran %" PRId64 " problems\n", taken ? "ok  " : "FAIL", sums->name, name,
          taken);
   return taken > 0;
 }

@@ -40,6 +40,10 @@ static int64_t least(int64_t x, int64_t y) { return x < y ? x : y; }
 
 static bool is_backward(const drawing *d) { return d->call->pass == PASS_BACKWARD; }
 
+static bool has_long_sums(const drawing *d) {
+  return d->shape->queries.most >= LEAST_LONG_SIDE || d->shape->keys.most >= LEAST_LONG_SIDE;
+}
+
 static int64_t draw_dim(const drawing *d, int64_t limit) {
   range dims = d->reach->dims;
   int64_t top = limit < dims.least ? dims.least : least(limit, dims.most) / 8 * 8;
@@ -56,7 +60,9 @@ static int64_t draw_heads(const drawing *d, attention *a) {
   const attention_shape *shape = d->shape;
   int64_t share = shape->elements / (d->call->count + 1), dim_limit = COVEY_MAX_HEAD_DIM;
   a->kv_heads = shape->kv_heads ? shape->kv_heads : rng_between(d->r, 1, 3);
-  int64_t group = shape->kv_heads ? rng_between(d->r, 1, 2) : RNG_PICK(d->r, groups);
+  int64_t group = shape->kv_heads
+                      ? rng_between(d->r, 1, shape->queries.most > 10 * LEAST_LONG_SIDE ? 1 : 2)
+                      : RNG_PICK(d->r, groups);
   if (shape->kv_heads)
     dim_limit = share / (a->kv_heads * (shape->keys.most * (100 - shape->short_percent) / 100 + 6));
   a->dim = draw_dim(d, dim_limit);
@@ -86,7 +92,8 @@ static void draw_lengths(const drawing *d, int64_t most_queries, int64_t *querie
   }
   int64_t top = least(most_queries, shape->queries.most);
   *queries = draw_length(d->r, (range){least(shape->queries.least, top), top});
-  bool is_square = top > 8 && *queries >= shape->keys.least && rng_percent(d->r, 35);
+  bool is_square =
+      top > 8 && *queries >= shape->keys.least && rng_percent(d->r, 35) && !has_long_sums(d);
   *keys = is_square ? *queries : draw_length(d->r, shape->keys);
 }
 
@@ -156,6 +163,11 @@ static void draw_arrays(const drawing *d, attention *a, int64_t owner) {
   place(d, &a->v, false, "v", owner);
   place(d, &a->out, true, "out", owner);
   if (is_backward(d)) draw_gradients(d, a, a->lse, owner);
+  if (has_long_sums(d))
+    a->q.first.values = a->v.first.values = a->d_out.first.values = VALUES_POSITIVE;
+  /* Equal terms all round the same way. */
+  if (has_long_sums(d) && rng_percent(d->r, 50))
+    a->q.first.row_stride = a->v.first.row_stride = a->d_out.first.row_stride = 0;
   if (!is_backward(d) && rng_percent(d->r, 25))
     a->lse = (matrix){0};
   else
@@ -241,6 +253,10 @@ static void draw_options(const drawing *d, int64_t dim) {
       rng_percent(r, d->shape->queries.most > 8 ? 30 : 8) ? COVEY_TOP_LEFT : COVEY_BOTTOM_RIGHT;
   if (rng_percent(r, 28)) options->window_left = draw_window(d);
   if (rng_percent(r, 22)) options->window_right = draw_window(d);
+  if (has_long_sums(d)) {
+    options->causal = 0;
+    options->window_left = options->window_right = 0;
+  }
   if (rng_percent(r, 20)) options->softcap = RNG_PICK(r, caps);
   options->has_scale = rng_percent(r, 75);
   if (!options->has_scale) return;

@@ -29,4 +29,8 @@ kernel_reach attention_reach(arena *memory, covey_dtype dtype, const char *kerne
 attention_call attention_draw(arena *memory, rng *r, const attention_shape *shape,
                               attention_pass pass, attention_form form, const kernel_reach *reach);
 
+/* A shape with this many queries or keys has long sums. Its q, v and d_out are positive, and no
+ * mask shortens the sums. */
+enum { LEAST_LONG_SIDE = 10000 };
+
 #endif

@@ -48,10 +48,10 @@ pair_terms reference_pair(const kv_reference *kv, const query_reference *row, in
 
 void row_sum_add(row_sum *sum, const kv_reference *kv, bounded factor, const double *x,
                  int64_t most_terms) {
-  double error = factor.error + (double)(most_terms + 16) * kv->may.step * fabs(factor.value);
-  double *restrict values = sum->values, *restrict errors = sum->errors;
+  double error = factor.error + reference_sum_error(kv, most_terms) * fabs(factor.value);
+  double *restrict values = sum->values, *restrict errors = sum->errors, *restrict lost = sum->lost;
   for (int64_t d = 0, dim = sum->dim; d < dim; d++) {
-    values[d] += factor.value * x[d];
+    reference_add(&values[d], &lost[d], factor.value * x[d]);
     errors[d] += error * fabs(x[d]);
   }
   sum->terms++;

@@ -25,10 +25,10 @@ typedef struct pair_terms {
 
 pair_terms reference_pair(const kv_reference *kv, const query_reference *row, int64_t key);
 
-/* A row of a gradient that is being summed, in 2 * dim zeroed doubles. */
+/* A row of a gradient that is being summed, in 3 * dim zeroed doubles. */
 typedef struct row_sum {
   int64_t dim, terms;
-  double *values, *errors;
+  double *values, *errors, *lost;
 } row_sum;
 
 void row_sum_add(row_sum *sum, const kv_reference *kv, bounded factor, const double *x,

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "support/check.h"
+#include "support/long_sums.h"
 
 key_range keys_seen(const covey_attention_options *options, const attention *a, int64_t query) {
   int64_t place = options->anchor == COVEY_TOP_LEFT ? query : query + a->keys - a->queries;
@@ -50,6 +51,12 @@ kv_reference reference_open(const attention_call *call, const attention *a, int6
 
 void reference_close(kv_reference *kv) { free(kv->k); }
 
+double reference_sum_error(const kv_reference *kv, int64_t terms) {
+  covey_dtype dtype = kv->call->options.dtype;
+  sum_kind kind = {.backend = kv->call->memory->device->backend, .in = dtype, .out = dtype};
+  return (double)(rounding_steps(kind, terms) + 16) * kv->may.step;
+}
+
 /* Leaves the scores in kv->weights, and returns a bound on the error of each. */
 static double score_keys(const kv_reference *kv, const double *q, key_range seen) {
   int64_t dim = kv->a->dim;
@@ -75,22 +82,23 @@ void reference_row(const kv_reference *kv, int64_t query, int64_t head, expected
   for (int64_t j = seen.first; j < seen.end; j++)
     if (kv->weights[j] > greatest) greatest = kv->weights[j];
 
-  double sums[COVEY_MAX_HEAD_DIM], sizes[COVEY_MAX_HEAD_DIM];
+  double sums[COVEY_MAX_HEAD_DIM], sizes[COVEY_MAX_HEAD_DIM], lost[COVEY_MAX_HEAD_DIM],
+      lost_weight = 0;
   int64_t v_dim = a->v_dim;
-  for (int64_t d = 0; d < v_dim; d++) sums[d] = sizes[d] = 0;
+  for (int64_t d = 0; d < v_dim; d++) sums[d] = sizes[d] = lost[d] = 0;
   for (int64_t j = seen.first; j < seen.end; j++) {
     double weight = kv->weights[j] = exp(kv->weights[j] - greatest);
     const double *v = kv->v + j * v_dim;
-    total += weight;
+    reference_add(&total, &lost_weight, weight);
     for (int64_t d = 0; d < v_dim; d++) {
-      sums[d] += weight * v[d];
+      reference_add(&sums[d], &lost[d], weight * v[d]);
       sizes[d] += weight * fabs(v[d]);
     }
   }
 
-  /* A sum takes a step for each key, and a few for exponentials and for merging blocks. */
   allowance may = kv->may;
-  double keys = (double)(seen.end - seen.first), sum_error = score_error + (keys + 16) * may.step;
+  double keys = (double)(seen.end - seen.first);
+  double sum_error = score_error + reference_sum_error(kv, seen.end - seen.first);
   row->lse = greatest + log(total);
   row->lse_tolerance = sum_error + 4 * may.step * (fabs(greatest) + log(total));
   const dtype_facts *out = facts_of(kv->call->options.dtype);

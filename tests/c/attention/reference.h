@@ -34,6 +34,22 @@ typedef struct kv_reference {
 kv_reference reference_open(const attention_call *call, const attention *a, int64_t kv_head);
 void reference_close(kv_reference *kv);
 
+/* The relative error of a sum of so many terms, with a few steps for exponentials and for merging
+ * blocks. */
+double reference_sum_error(const kv_reference *kv, int64_t terms);
+
+/* *sum += term, where *lost makes up for the roundings so far. */
+static inline void reference_add(double *sum, double *lost, double term) {
+  double before = *sum, corrected = term + *lost;
+  *sum = before + corrected;
+  *lost = corrected - (*sum - before);
+}
+
+/* Each band of a check unpacks all keys, and may walk all queries, so long members have few. */
+static inline int64_t reference_most_bands(const attention *a) {
+  return (1 << 19) / (a->queries + a->keys + 1) + 1;
+}
+
 typedef struct expected_row {
   double out[COVEY_MAX_HEAD_DIM], out_tolerance[COVEY_MAX_HEAD_DIM];
   double lse, lse_tolerance;

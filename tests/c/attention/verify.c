@@ -99,7 +99,7 @@ static verification plan_tasks(const attention_call *call) {
     const attention *a = &call->members[m];
     if (a->queries * a->heads == 0) continue;
     int64_t rows = a->queries * (a->heads / a->kv_heads);
-    int64_t bands = least(most_bands, rows / ROWS_PER_TASK + 1);
+    int64_t bands = least(least(most_bands, reference_most_bands(a)), rows / ROWS_PER_TASK + 1);
     for (int64_t kv_head = 0; kv_head < a->kv_heads; kv_head++)
       for (int64_t band = 0; band < bands; band++)
         whole.tasks[whole.task_count++] =

@@ -104,20 +104,21 @@ static double *sample_keys(band_check *c) {
   for (int64_t key = band.first; key < band.end && c->rows > 0; key++)
     if (is_sampled(c, key, a->keys)) c->samples[c->sample_count++].key = key;
   int64_t width = a->dim + a->v_dim;
-  double *sums = must_allocate((size_t)(2 * width * c->sample_count + 1), sizeof *sums);
+  double *sums = must_allocate((size_t)(3 * width * c->sample_count + 1), sizeof *sums);
   for (int64_t i = 0; i < c->sample_count; i++) {
-    double *own = sums + 2 * width * i;
-    c->samples[i].d_k = (row_sum){a->dim, 0, own, own + width};
-    c->samples[i].d_v = (row_sum){a->v_dim, 0, own + a->dim, own + width + a->dim};
+    double *own = sums + 3 * width * i;
+    c->samples[i].d_k = (row_sum){a->dim, 0, own, own + width, own + 2 * width};
+    c->samples[i].d_v =
+        (row_sum){a->v_dim, 0, own + a->dim, own + width + a->dim, own + 2 * width + a->dim};
   }
   return sums;
 }
 
 static void check_sampled_query(const band_check *c, const query_reference *row, int64_t query,
                                 int64_t head, key_range seen) {
-  double values[COVEY_MAX_HEAD_DIM], errors[COVEY_MAX_HEAD_DIM];
-  row_sum d_q = {c->kv.a->dim, 0, values, errors};
-  for (int64_t d = 0; d < d_q.dim; d++) values[d] = errors[d] = 0;
+  double values[COVEY_MAX_HEAD_DIM], errors[COVEY_MAX_HEAD_DIM], lost[COVEY_MAX_HEAD_DIM];
+  row_sum d_q = {c->kv.a->dim, 0, values, errors, lost};
+  for (int64_t d = 0; d < d_q.dim; d++) values[d] = errors[d] = lost[d] = 0;
   for (int64_t key = seen.first; key < seen.end; key++)
     row_sum_add(&d_q, &c->kv, reference_pair(&c->kv, row, key).d_product, c->kv.k + key * d_q.dim,
                 seen.end - seen.first);
@@ -196,6 +197,7 @@ static verification plan_tasks(const attention_call *call) {
     for (int64_t kv_head = 0; kv_head < a->kv_heads && a->queries + a->keys > 0; kv_head++) {
       int64_t bands = (a->queries * (a->heads / a->kv_heads) + a->keys) / ROWS_PER_TASK + 1;
       if (bands > most_bands) bands = most_bands;
+      if (bands > reference_most_bands(a)) bands = reference_most_bands(a);
       if (a->queries * a->keys == 0) bands = 1;
       for (int64_t band = 0; band < bands; band++)
         whole.tasks[whole.task_count++] =

@@ -131,21 +131,30 @@ static void draw_extents(rng *r, const list_shape *shape, product *p, int64_t in
   p->k = rng_extent(r, shape->most_k);
 }
 
-gemm_list gemm_list_draw(arena *memory, rng *r, const list_shape *shape, covey_dtype dtype,
-                         const char *kernel) {
+static drawing draw_common(arena *memory, rng *r, covey_dtype dtype, const char *kernel) {
   drawing how = {.r = r, .memory = memory, .dtype = dtype};
   how.out_dtype = facts_of(dtype)->size == 2 && rng_percent(r, 35) ? COVEY_F32 : dtype;
   how.bias_dtype = rng_percent(r, 50) ? dtype : how.out_dtype;
   how.aligned_percent = kernel && strncmp(kernel, "wide_", 5) == 0 ? 95 : 40;
   how.plain = rng_percent(r, 20);
+  return how;
+}
 
-  int64_t count = rng_between(r, shape->least_count, shape->most_count);
-  gemm_list list = gemm_list_create(memory, dtype, count);
+static gemm_list draw_options(const drawing *how, int64_t count, const char *kernel) {
+  gemm_list list = gemm_list_create(how->memory, how->dtype, count);
   list.options.kernel = kernel;
-  if (how.out_dtype != dtype || rng_percent(r, 50)) list.options.out_dtype = how.out_dtype;
-  if (how.bias_dtype != how.out_dtype || rng_percent(r, 50))
-    list.options.bias_dtype = how.bias_dtype;
+  if (how->out_dtype != how->dtype || rng_percent(how->r, 50))
+    list.options.out_dtype = how->out_dtype;
+  if (how->bias_dtype != how->out_dtype || rng_percent(how->r, 50))
+    list.options.bias_dtype = how->bias_dtype;
+  return list;
+}
 
+gemm_list gemm_list_draw(arena *memory, rng *r, const list_shape *shape, covey_dtype dtype,
+                         const char *kernel) {
+  drawing how = draw_common(memory, r, dtype, kernel);
+  int64_t count = rng_between(r, shape->least_count, shape->most_count);
+  gemm_list list = draw_options(&how, count, kernel);
   for (int64_t i = 0; i < count; i++) draw_extents(r, shape, &list.products[i], i);
   for (int64_t i = 0; i < count; i++) {
     product *p = &list.products[i];
@@ -157,6 +166,25 @@ gemm_list gemm_list_draw(arena *memory, rng *r, const list_shape *shape, covey_d
         p->d = draw_output(&how, p->m, p->n, i);
     }
     draw_inputs(&how, p, is_large, i);
+  }
+  list.seed = rng_next(r);
+  gemm_list_commit(&list);
+  return list;
+}
+
+gemm_list gemm_list_draw_long(arena *memory, rng *r, const long_shape *shape, covey_dtype dtype,
+                              const char *kernel) {
+  drawing how = draw_common(memory, r, dtype, kernel);
+  int64_t count = rng_between(r, shape->count.least, shape->count.most);
+  gemm_list list = draw_options(&how, count, kernel);
+  for (int64_t i = 0; i < count; i++) {
+    product *p = &list.products[i];
+    extents e = draw_long_extents(r, shape, count);
+    *p = (product){.m = e.m, .n = e.n, .k = shape->work ? e.k : 1};
+    p->d = draw_output(&how, p->m, p->n, i);
+    draw_inputs(&how, p, false, i);
+    if (!shape->work) product_repeat_along_k(p, e.k);
+    product_make_long(p);
   }
   list.seed = rng_next(r);
   gemm_list_commit(&list);

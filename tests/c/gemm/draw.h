@@ -3,6 +3,7 @@
 #define TESTS_GEMM_DRAW_H
 
 #include "gemm/list.h"
+#include "support/long_sums.h"
 
 typedef struct list_shape {
   const char *name;
@@ -20,6 +21,9 @@ double draw_scale(rng *r, bool exact, int zero_percent);
 /* `kernel` is the one to force, or null. The list is committed but not filled. */
 gemm_list gemm_list_draw(arena *memory, rng *r, const list_shape *shape, covey_dtype dtype,
                          const char *kernel);
+
+gemm_list gemm_list_draw_long(arena *memory, rng *r, const long_shape *shape, covey_dtype dtype,
+                              const char *kernel);
 
 /* Keeps the options and sizes, and draws all else anew. */
 gemm_list gemm_list_draw_like(arena *memory, rng *r, const gemm_list *model);

@@ -6,6 +6,7 @@
 
 #include "support/check.h"
 #include "support/each_kernel.h"
+#include "support/long_sums.h"
 #include "support/parallel.h"
 
 gemm_list gemm_list_create(arena *memory, covey_dtype dtype, int64_t count) {
@@ -36,6 +37,16 @@ covey_gemm_problem product_record(const product *p, const arena *memory) {
                               .d = matrix_output(&p->d, memory),
                               .alpha = p->alpha,
                               .beta = p->beta};
+}
+
+void product_make_long(product *p) {
+  p->exact &= stays_exact(&p->a, &p->b);
+  if (!p->exact && p->a.values != VALUES_PADDING) p->a.values = p->b.values = VALUES_POSITIVE;
+}
+
+void product_repeat_along_k(product *p, int64_t k) {
+  p->k = p->a.cols = p->b.rows = k;
+  p->a.col_stride = p->b.row_stride = 0;
 }
 
 void gemm_list_commit(gemm_list *list) {

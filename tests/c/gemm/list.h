@@ -48,6 +48,12 @@ void gemm_list_each(const gemm_list *list, void (*body)(void *, int64_t), void *
 void for_each_gemm_kernel(arena *memory,
                           void (*test)(arena *memory, covey_dtype dtype, const char *kernel));
 
+/* Gives A and B values of one sign, unless the product can stay exact. Their strides are set. */
+void product_make_long(product *p);
+
+/* Stretches A's one column and B's one row to a length of k. */
+void product_repeat_along_k(product *p, int64_t k);
+
 static inline bool product_multiplies(const product *p) { return p->k > 0 && p->alpha != 0; }
 
 #endif

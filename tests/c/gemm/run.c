@@ -6,7 +6,7 @@
 #include "gemm/table.h"
 #include "support/check.h"
 
-enum { MOST_PROBLEMS_SHOWN = 3, MOST_BYTES_REPEATED = 16 << 20 };
+enum { MOST_PROBLEMS_SHOWN = 3, MOST_BYTES_REPEATED = 16 << 20, LONGEST_K_REPEATED = 1 << 20 };
 
 _Static_assert((int)SOURCE_COUNT <= ARENA_RESULTS, "each source may give bits of its own");
 
@@ -127,13 +127,19 @@ static bool run_table(series *s, const gemm_table *table) {
   return gemm_table_verify(table) && ran;
 }
 
+static bool is_quick(const gemm_list *list) {
+  for (int64_t i = 0; i < list->count; i++)
+    if (list->products[i].k > LONGEST_K_REPEATED) return false;
+  return list->memory->bytes <= MOST_BYTES_REPEATED;
+}
+
 bool gemm_list_try_source(gemm_list *list, const char *name) {
   const arena *memory = list->memory;
   gemm_list_fill(list);
   if (!gemm_list_explain(list)) return false;
   arena_upload(memory);
   gemm_table table = {0};
-  series s = {.list = list, .repeats = name || memory->bytes <= MOST_BYTES_REPEATED};
+  series s = {.list = list, .repeats = name || is_quick(list)};
   bool right = true;
   for (int from = 0; from < SOURCE_COUNT; from++) {
     if (name && strcmp(name, source_names[from]) != 0) continue;

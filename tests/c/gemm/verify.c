@@ -6,9 +6,10 @@
 
 #include "support/census.h"
 #include "support/check.h"
+#include "support/long_sums.h"
 #include "support/parallel.h"
 
-enum { BAND = 16, PANEL = 64, MOST_ELEMENTS_SHOWN = 6, MOST_PROBLEMS_SHOWN = 3 };
+enum { BAND = 16, PANEL = 64, RUN = 128, MOST_ELEMENTS_SHOWN = 6, MOST_PROBLEMS_SHOWN = 3 };
 
 typedef struct wrong_element {
   int64_t row, col;
@@ -51,10 +52,12 @@ typedef struct reference {
   const gemm_result *results;
   int result_count;
   bool in_f64;
-  double input_error; /* Relative, in a product of two inputs. */
-  int64_t k;          /* 0 if A and B are not read. */
-  double *b;          /* [panels][k][PANEL] */
-  double *b_norm;     /* [n] */
+  double input_error;   /* Relative, in a product of two inputs. */
+  int64_t k;            /* 0 if A and B are not read, and 1 if all terms of a sum are equal. */
+  double repeats;       /* Of each of those k terms. */
+  int64_t steps, width; /* The last places that a sum may lose; the columns in a panel. */
+  double *b;            /* [panels][k][width] */
+  double *b_norm;       /* [n] */
   findings (*bands)[ARENA_RESULTS];
 } reference;
 
@@ -66,7 +69,7 @@ static void unpack_panel(void *argument, int64_t panel) {
   part.cols = job->p->n - left < PANEL ? job->p->n - left : PANEL;
   double squares[PANEL] = {0};
   for (int64_t l = 0; l < job->k; l++) {
-    double *line = job->b + (panel * job->k + l) * PANEL;
+    double *line = job->b + (panel * job->k + l) * job->width;
     matrix_load_row(&part, job->memory, job->memory->before, l, line);
     for (int64_t j = 0; j < part.cols; j++) squares[j] += line[j] * line[j];
   }
@@ -81,17 +84,27 @@ static void unpack_panel(void *argument, int64_t panel) {
 
 typedef double lanes __attribute__((vector_size(32), aligned(8), may_alias));
 
-/* sums[BAND][PANEL] = a[BAND][k] b[k][PANEL], over the first rows and columns. The tests spend
- * most of their time here, so it goes by blocks that stay in registers. */
+/* sums[BAND][PANEL] = a[BAND][k] b[k][width], over the first rows and columns. The tests spend
+ * most of their time here, so it goes by blocks that stay in registers. What one run of terms loses
+ * on joining the sums starts the next run, so that the error does not grow with k. */
 WITH_WIDEST_VECTORS static void multiply(double sums[BAND][PANEL], const double *a, const double *b,
-                                         int64_t k, int64_t rows, int64_t cols) {
+                                         int64_t k, int64_t width, int64_t rows, int64_t cols) {
   for (int64_t j = 0; j < cols; j += 8) {
     for (int64_t i = 0; i < rows; i += 4) {
-      lanes block[4][2] = {{{0}}};
-      for (int64_t l = 0; l < k; l++) {
-        const lanes *line = (const lanes *)&b[l * PANEL + j];
-        for (int r = 0; r < 4; r++)
-          for (int half = 0; half < 2; half++) block[r][half] += a[(i + r) * k + l] * line[half];
+      lanes block[4][2] = {{{0}}}, run[4][2] = {{{0}}};
+      for (int64_t l = 0; l < k;) {
+        for (int64_t end = l + RUN < k ? l + RUN : k; l < end; l++) {
+          const lanes *line = (const lanes *)&b[l * width + j];
+          for (int r = 0; r < 4; r++)
+            for (int half = 0; half < 2; half++) run[r][half] += a[(i + r) * k + l] * line[half];
+        }
+        for (int r = 0; r < 4; r++) {
+          for (int half = 0; half < 2; half++) {
+            lanes before = block[r][half];
+            block[r][half] += run[r][half];
+            run[r][half] -= block[r][half] - before;
+          }
+        }
       }
       for (int r = 0; r < 4; r++)
         for (int half = 0; half < 2; half++) ((lanes *)&sums[i + r][j])[half] = block[r][half];
@@ -114,10 +127,11 @@ static void check_element(const reference *job, findings *found, int64_t i, int6
   if (p->exact) {
     expected = element_round(p->d.dtype, expected);
   } else {
-    /* Each of k + 3 steps may lose a whole last place: tensor cores truncate, and in f64 the
+    /* Each step, and 3 more, may lose a whole last place: tensor cores truncate, and in f64 the
      * reference rounds too. Then the result is rounded once. */
     double last_place = job->in_f64 ? 0x1p-52 : 0x1p-23;
-    double drift = (double)(job->k + 3) * last_place * (fabs(alpha) * size + fabs(c) + fabs(bias));
+    double drift =
+        (double)(job->steps + 3) * last_place * (fabs(alpha) * size + fabs(c) + fabs(bias));
     drift += job->input_error * (fabs(alpha) * size + drift);
     tolerance = drift + out->roundoff * (fabs(expected) + drift + out->smallest_normal);
   }
@@ -139,22 +153,24 @@ static void check_band(void *argument, int64_t band) {
   const product *p = job->p;
   int64_t top = band * BAND;
   int64_t rows = p->m - top < BAND ? p->m - top : BAND;
-  double *a = must_allocate((size_t)job->k * BAND, sizeof *a);
+  double *a = must_allocate((size_t)(job->k * ((rows + 3) / 4 * 4)), sizeof *a);
+  matrix terms = p->a;
+  terms.cols = job->k;
   double a_norm[BAND] = {0};
   for (int64_t i = 0; i < rows && job->k > 0; i++) {
     double *line = a + i * job->k;
-    matrix_load_row(&p->a, job->memory, job->memory->before, top + i, line);
+    matrix_load_row(&terms, job->memory, job->memory->before, top + i, line);
     for (int64_t l = 0; l < job->k && !p->exact; l++) a_norm[i] += line[l] * line[l];
     a_norm[i] = sqrt(a_norm[i]);
   }
   for (int64_t left = 0; left < p->n; left += PANEL) {
     double sums[BAND][PANEL];
-    multiply(sums, a, job->b + left * job->k, job->k, rows,
+    multiply(sums, a, job->b + left * job->k, job->k, job->width, rows,
              p->n - left < PANEL ? p->n - left : PANEL);
     for (int64_t i = 0; i < rows; i++)
       for (int64_t j = left; j < p->n && j < left + PANEL; j++)
-        check_element(job, job->bands[band], top + i, j, sums[i][j - left],
-                      a_norm[i] * job->b_norm[j]);
+        check_element(job, job->bands[band], top + i, j, job->repeats * sums[i][j - left],
+                      job->repeats * a_norm[i] * job->b_norm[j]);
   }
   free(a);
 }
@@ -185,7 +201,15 @@ static void check_product(void *argument, int64_t index) {
                    .input_error = input_error_of(whole->list),
                    .in_f64 = whole->list->options.dtype == COVEY_F64,
                    .k = product_multiplies(p) ? p->k : 0};
-  job.b = must_allocate((size_t)(panels * job.k * PANEL), sizeof *job.b);
+  const covey_gemm_options *options = &whole->list->options;
+  sum_kind kind = {job.memory->device->backend, options->dtype, p->d.dtype, options->allow_tf32,
+                   p->m * p->n};
+  job.steps = rounding_steps(kind, job.k);
+  bool has_equal_terms = job.k > 0 && p->a.col_stride == 0 && p->b.row_stride == 0;
+  job.repeats = has_equal_terms ? (double)job.k : 1;
+  if (has_equal_terms) job.k = 1;
+  job.width = p->n < PANEL ? (p->n + 7) / 8 * 8 : PANEL;
+  job.b = must_allocate((size_t)(panels * job.k * job.width), sizeof *job.b);
   job.b_norm = must_allocate((size_t)p->n, sizeof *job.b_norm);
   job.bands = must_allocate((size_t)bands, sizeof *job.bands);
   parallel_for(panels, unpack_panel, &job);

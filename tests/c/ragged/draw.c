@@ -6,6 +6,7 @@
 
 /* A stack of inputs with more elements than this is mostly shared by all groups. */
 enum { LARGE_STACK = 12 << 20 };
+enum { MOST_LONG_GROUPS = 12, SHORT_GROUP = 70 };
 
 static int64_t draw_extent(rng *r, range within) {
   if (within.least == 0) return rng_extent(r, within.most);
@@ -151,20 +152,17 @@ static void draw_output(ragged_call *call, rng *r, value_kind values, bool is_pl
     draw_bias(call, r, bias, is_cut, is_plain);
 }
 
-ragged_call ragged_draw(arena *memory, rng *r, const ragged_shape *shape, covey_cut cut,
-                        covey_dtype dtype, const char *kernel) {
-  int64_t groups = rng_between(r, shape->groups.least, shape->groups.most);
-  ragged_call call = ragged_create(memory, dtype, cut, groups);
-  call.pieces.options.kernel = kernel;
-  draw_extents(&call, r, shape);
-
-  product *p = &call.whole;
+static void draw_matrices(ragged_call *call, rng *r, bool is_large) {
+  covey_cut cut = call->cut;
+  covey_dtype dtype = call->pieces.options.dtype;
+  const char *kernel = call->pieces.options.kernel;
+  product *p = &call->whole;
   bool is_plain = rng_percent(r, 50);
   p->exact = rng_percent(r, 60);
-  p->alpha = is_plain && rng_percent(r, 70) ? 1 : draw_scale(r, p->exact, shape->is_large ? 0 : 5);
+  p->alpha = is_plain && rng_percent(r, 70) ? 1 : draw_scale(r, p->exact, is_large ? 0 : 5);
   value_kind values = p->exact ? VALUES_INTEGERS : VALUES_REALS;
   int aligned_percent = !kernel ? 70 : strncmp(kernel, "wide_", 5) == 0 ? 97 : 35;
-  bool aligned = shape->is_large || rng_percent(r, aligned_percent);
+  bool aligned = is_large || rng_percent(r, aligned_percent);
   /* As in an expert layer, groups share out whole lines, and D's lines end at 16-byte bounds. */
   bool is_usual = aligned && rng_percent(r, is_plain ? 75 : 50);
   int64_t *line = cut == COVEY_CUT_N ? &p->m : &p->n;
@@ -175,17 +173,55 @@ ragged_call ragged_draw(arena *memory, rng *r, const ragged_shape *shape, covey_
   p->b = (matrix){.dtype = dtype, .rows = p->k, .cols = p->n};
   if (product_multiplies(p)) p->a.values = p->b.values = values;
   if (product_multiplies(p) || rng_percent(r, 50)) {
-    call.strides.a =
-        place(&call, r, &p->a, cut == COVEY_CUT_M || cut == COVEY_CUT_K,
+    call->strides.a =
+        place(call, r, &p->a, cut == COVEY_CUT_M || cut == COVEY_CUT_K,
               aligned ? LAYOUT_ALIGNED : draw_style(r), is_usual ? of_a[cut] : ANY_MAJOR, "A");
-    call.strides.b =
-        place(&call, r, &p->b, cut == COVEY_CUT_N || cut == COVEY_CUT_K,
+    call->strides.b =
+        place(call, r, &p->b, cut == COVEY_CUT_N || cut == COVEY_CUT_K,
               aligned ? LAYOUT_ALIGNED : draw_style(r), is_usual ? of_b[cut] : ANY_MAJOR, "B");
   } else {
     p->a = p->b = (matrix){0};
   }
-  draw_output(&call, r, values, is_plain, is_usual);
-  if (groups > 1 && rng_percent(r, 30)) call.nan_group = rng_between(r, 0, groups - 1);
+  draw_output(call, r, values, is_plain, is_usual);
+  if (call->groups > 1 && rng_percent(r, 30)) call->nan_group = rng_between(r, 0, call->groups - 1);
+}
+
+ragged_call ragged_draw(arena *memory, rng *r, const ragged_shape *shape, covey_cut cut,
+                        covey_dtype dtype, const char *kernel) {
+  int64_t groups = rng_between(r, shape->groups.least, shape->groups.most);
+  ragged_call call = ragged_create(memory, dtype, cut, groups);
+  call.pieces.options.kernel = kernel;
+  draw_extents(&call, r, shape);
+  draw_matrices(&call, r, shape->is_large);
+  ragged_commit(&call);
+  return call;
+}
+
+/* One group is `longest` long, and the others up to `others`. Returns the length of the cut side.
+ */
+static int64_t draw_uneven_offsets(ragged_call *call, rng *r, int64_t longest, int64_t others) {
+  int64_t chosen = rng_between(r, 0, call->groups - 1), end = 0;
+  for (int64_t g = 0; g < call->groups; g++)
+    call->offsets[g] = end += g == chosen ? longest : rng_extent(r, others);
+  return rng_percent(r, 55) ? end : end + rng_between(r, 1, 20);
+}
+
+ragged_call ragged_draw_long(arena *memory, rng *r, const long_shape *shape, covey_cut cut,
+                             covey_dtype dtype, const char *kernel) {
+  int64_t groups = rng_between(r, shape->count.least, shape->count.most);
+  ragged_call call = ragged_create(memory, dtype, cut, groups);
+  call.pieces.options.kernel = kernel;
+  call.offset_type = rng_percent(r, 50) ? COVEY_INT32 : COVEY_INT64;
+  bool is_lopsided = groups > MOST_LONG_GROUPS;
+  extents e = draw_long_extents(r, shape, is_lopsided ? 1 : groups);
+  if (cut != COVEY_CUT_NONE) {
+    int64_t *side = cut == COVEY_CUT_M ? &e.m : cut == COVEY_CUT_N ? &e.n : &e.k;
+    *side = draw_uneven_offsets(&call, r, *side, is_lopsided ? SHORT_GROUP : *side);
+  }
+  call.whole = (product){.m = e.m, .n = e.n, .k = shape->work ? e.k : 1};
+  draw_matrices(&call, r, false);
+  if (!shape->work) product_repeat_along_k(&call.whole, e.k);
+  product_make_long(&call.whole);
   ragged_commit(&call);
   return call;
 }

@@ -73,14 +73,15 @@ matrix matrix_of(arena *memory, covey_dtype dtype, int64_t rows, int64_t cols, i
 
 /* Values are picked from stocks that are already rounded, since rounding is what a fill would spend
  * its time on. Each is in the low bytes of its word. */
-static uint64_t integers[COVEY_F64 + 1][STOCK_SIZE], reals[COVEY_F64 + 1][STOCK_SIZE];
+static uint64_t stocks[VALUES_CONSTANT + 1][COVEY_F64 + 1][STOCK_SIZE];
 
 static void make_stocks(void) {
   for (const covey_dtype *dtype = all_dtypes; dtype < all_dtypes + COUNT_OF(all_dtypes); dtype++) {
     for (int i = 0; i < STOCK_SIZE; i++) {
-      element_store(*dtype, &integers[*dtype][i], i % 17 - 8);
-      element_store(*dtype, &reals[*dtype][i],
-                    (double)(int64_t)(rng_at(0, (uint64_t)i) >> 11) * 0x1p-52 - 1);
+      double real = (double)(int64_t)(rng_at(0, (uint64_t)i) >> 11) * 0x1p-52 - 1;
+      element_store(*dtype, &stocks[VALUES_INTEGERS][*dtype][i], i % 17 - 8);
+      element_store(*dtype, &stocks[VALUES_REALS][*dtype][i], real);
+      element_store(*dtype, &stocks[VALUES_POSITIVE][*dtype][i], (2.5 + 1.5 * real) * 0x1p-8);
     }
   }
 }
@@ -96,7 +97,7 @@ static void fill_rows(void *argument, int64_t task) {
   char *image = job->memory->before;
   int64_t size = facts_of(x.dtype)->size, step = x.col_stride * size;
   uint64_t constant = 0, nan = UINT64_MAX, last = STOCK_SIZE - 1;
-  const uint64_t *stock = x.values == VALUES_INTEGERS ? integers[x.dtype] : reals[x.dtype];
+  const uint64_t *stock = stocks[x.values][x.dtype];
   if (x.values == VALUES_CONSTANT) {
     element_store(x.dtype, &constant, x.constant);
     stock = &constant;
@@ -130,12 +131,13 @@ void matrix_fill(const matrix *x, const arena *memory) {
     job.x.col_stride = x->row_stride;
   }
   if (job.x.col_stride == 0 && job.x.cols > 1) job.x.cols = 1;
+  if (job.x.row_stride == 0 && job.x.rows > 1) job.x.rows = 1;
   parallel_for((job.x.rows + LINES_PER_TASK - 1) / LINES_PER_TASK, fill_rows, &job);
 }
 
 void matrix_print(const matrix *x, const char *role) {
   if (!matrix_exists(x)) return;
-  static const char *const values[] = {"NaN", "integers", "reals", "a constant"};
+  static const char *const values[] = {"NaN", "integers", "reals", "positive reals", "a constant"};
   printf("    %-4s %s, strides (%" PRId64 ", %" PRId64 "), byte %" PRId64 " of buffer %" PRId64
          ", holds %s%s\n",
          role, facts_of(x->dtype)->name, x->row_stride, x->col_stride, x->origin, x->buffer,

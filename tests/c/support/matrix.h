@@ -17,6 +17,7 @@ typedef enum value_kind {
   VALUES_PADDING,  /* The arena's NaN stays. */
   VALUES_INTEGERS, /* From -8 to 8, so that sums of products are exact. */
   VALUES_REALS,    /* From -1 to 1. */
+  VALUES_POSITIVE, /* From 2^-8 to 2^-6: rounding errors add up, and 2^25 products fit in f16. */
   VALUES_CONSTANT
 } value_kind;
 
