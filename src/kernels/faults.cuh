@@ -96,11 +96,11 @@ struct CheckMeeting {
   static DEVICE bool as_scheduler() { return !in_any(false); }
 
 private:
+  /* Not the aligned form, bar.red: the two sides reach it by different instructions. */
   static DEVICE bool in_any(bool own) {
     int any;
-    __syncwarp();
     asm volatile("{ .reg .pred own, any; setp.ne.b32 own, %1, 0;"
-                 "bar.red.or.pred any, %2, %3, own; selp.b32 %0, 1, 0, any; }"
+                 "barrier.red.or.pred any, %2, %3, own; selp.b32 %0, 1, 0, any; }"
                  : "=r"(any)
                  : "r"(static_cast<int>(own)), "n"(BARRIER), "n"(CONSUMERS + 32)
                  : "memory");
