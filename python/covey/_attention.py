@@ -179,7 +179,7 @@ def varlen_attention(
     Args:
         q, k, v, out: One tensor each, [tokens, heads, dim].
         cu_q, cu_k: Sequence s has the tokens from cu[s] up to cu[s + 1]. Each is int32 or int64, on
-            q's device. A GPU clamps bad offsets, and `check_errors` reports them.
+            q's device. On a GPU, bad offsets give NaN and make a later call raise.
         seqused_k: Sequence s has only the first seqused_k[s] of its keys.
 
     A query in no sequence sees no key. lse is [heads, tokens].
