@@ -47,7 +47,7 @@ def attention(leading: tuple[Any, ...], Q: Any, K: Any, V: Any, share_storage: A
         _out.refuse_gradients(named_members(lists, out))
         if not all(_out.fits(target, results[i]) for i, target in enumerate(out)):
             return _uncompiled_attention(leading, Q, K, V, share_storage)
-        results = [target.copy_(results[i]) for i, target in enumerate(out)]
+        results = _out.copy_all(out, results)
     return (results, lse) if return_lse else results
 
 

@@ -55,9 +55,7 @@ def gemm(*values: Any) -> list[Any]:
     D = torch.ops.covey.gemm.default(*call[:-2], out_dtype or out[0].dtype, kernel)
     if not all(_out.fits(target, D[i]) for i, target in enumerate(out)):
         return _uncompiled(*values)
-    for i, target in enumerate(out):
-        target.copy_(D[i])
-    return list(out)
+    return _out.copy_all(out, D)
 
 
 def _for_each(factor: Any, count: int) -> list[float]:

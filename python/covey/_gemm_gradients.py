@@ -168,7 +168,12 @@ def _times(tensor: Tensor, factor: float) -> Tensor:
 
 
 def _scaled(tensors: list[Tensor], factors: list[float]) -> list[Tensor]:
-    chosen = [i for i, factor in enumerate(factors) if factor != 1]
+    """It also copies a gradient that came as a piece of a larger one, such as a torch.cat's."""
+    chosen = [
+        i
+        for i, x in enumerate(tensors)
+        if factors[i] != 1 or x.untyped_storage().nbytes() > x.nbytes
+    ]
     if not chosen:
         return tensors
     products = torch._foreach_mul(_picked(tensors, chosen), _picked(factors, chosen))

@@ -61,6 +61,22 @@ def refuse_freed(tensor: torch.Tensor, name: str) -> None:
         )
 
 
+def bases_of(tensors: tuple[torch.Tensor | None, ...], argument: str) -> tuple[torch.Tensor, ...]:
+    """What the views among a plan's tensors look at. A view does not follow its base's `.data`."""
+    bases = {}
+    for index, tensor in enumerate(tensors):
+        if tensor is None or (base := tensor._base) is None:
+            continue
+        if not torch._C._is_alias_of(tensor, base):
+            raise ValueError(
+                f"{argument}[{index}] is a view of a tensor that has since been given other "
+                "memory, as by model.to or an assignment to .data; take the view again, and pass "
+                f"{argument} to run"
+            )
+        bases[id(base)] = base
+    return tuple(bases.values())
+
+
 def _needs_python(tensor: Any) -> bool:
     return (
         type(tensor) not in PLAIN_TYPES

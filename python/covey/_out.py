@@ -19,6 +19,15 @@ def fits(target: Tensor, result: Tensor) -> bool:
     return True
 
 
+def copy_all(out: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+    from covey._traced_overlap import refuse_overlap  # It loads torch's compiler.
+
+    refuse_overlap(list(out))
+    for i, target in enumerate(out):
+        target.copy_(results[i])
+    return list(out)
+
+
 def refuse_gradients(named: Sequence[tuple[str, Any]]) -> None:
     if not torch.is_grad_enabled():
         return

@@ -29,13 +29,20 @@ def offsets_for(inputs: Tensor, ptr: Tensor, other: Tensor) -> Tensor:
     return _upload(ptr[1:], inputs.device) if inputs.is_cuda else ptr[1:]
 
 
-def bias_for(inputs: Tensor, bias: Tensor | None) -> Tensor | None:
+def bias_for(inputs: Tensor, bias: Tensor | None, segments: int) -> Tensor | None:
     """Segment g gets bias[g], so a 1-D bias has a number for each segment, not for each column."""
     if bias is None:
         return None
     if strided(bias, "bias").is_floating_point():
         bias = bias.to(inputs.dtype)
-    return bias[:, None] if bias.ndim == 1 else bias
+    if bias.ndim != 1:
+        return bias
+    if bias.shape[0] not in (1, segments):
+        raise ValueError(
+            f"bias has length {bias.shape[0]}, but a 1-D bias needs one value for each of the "
+            f"{segments} segments; for one row that all share, pass bias[None]"
+        )
+    return bias[:, None]
 
 
 def _upload(offs: Tensor, gpu: torch.device) -> Tensor:

@@ -43,6 +43,7 @@ WATCHING_KEYS = _bits(
     DispatchKey.FuncTorchDynamicLayerFrontMode,
     torch._C._dispatch_key_parse("Tracer"),
 )
+DEVICE_KEYS = _bits(DispatchKey.CPU), _bits(DispatchKey.CUDA)
 AUTOCAST_KEYS = _bits(DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA)
 
 forward_ad = torch.autograd.forward_ad

@@ -65,7 +65,7 @@ def flash_attn_varlen_func(
         causal=causal if isinstance(causal, str) else bool(causal),
         scale=softmax_scale,
         window=_window_of(window_size),
-        softcap=0.0 if softcap <= 0 else softcap,
+        softcap=0.0 if isinstance(softcap, (int, float)) and softcap < 0 else softcap,
         deterministic=bool(deterministic),
     )
 
@@ -167,4 +167,6 @@ def segment_matmul(
     """
     from covey._segments import bias_for, offsets_for
 
-    return _grouped_mm(inputs, other, offsets_for(inputs, ptr, other), bias_for(inputs, bias))
+    return _grouped_mm(
+        inputs, other, offsets_for(inputs, ptr, other), bias_for(inputs, bias, other.shape[0])
+    )

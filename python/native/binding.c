@@ -1,5 +1,9 @@
 #include "binding.h"
 
+const char *const bindable_names[BINDABLE_COUNT] = {
+    [VALUE_A] = "A",       [VALUE_B] = "B",       [VALUE_C] = "C",    [VALUE_ALPHA] = "alpha",
+    [VALUE_BETA] = "beta", [VALUE_BIAS] = "bias", [VALUE_OUT] = "out"};
+
 static PyObject *alias_of(PyObject *tensor) {
   if (tensor == Py_None) return Py_NewRef(tensor);
   if (!direct_is_open()) return PyObject_GetAttrString(tensor, "data");
@@ -8,7 +12,8 @@ static PyObject *alias_of(PyObject *tensor) {
 }
 
 static bool note_states(bound_argument *held, Py_ssize_t count) {
-  held->states = PyMem_Malloc((size_t)count * sizeof *held->states);
+  const Py_ssize_t base_count = PyTuple_Size(held->bases);
+  held->states = PyMem_Malloc((size_t)(count + base_count) * sizeof *held->states);
   if (!held->states) {
     PyErr_NoMemory();
     return false;
@@ -17,13 +22,18 @@ static bool note_states(bound_argument *held, Py_ssize_t count) {
     PyObject *tensor = PyTuple_GetItem(held->value, i);
     if (tensor != Py_None) held->states[held->state_count++] = direct_state_of(tensor);
   }
+  held->tensor_count = held->state_count;
+  for (Py_ssize_t i = 0; i < base_count; i++)
+    held->states[held->state_count++] = direct_state_of(PyTuple_GetItem(held->bases, i));
   return true;
 }
 
-static bool hold_tensors(bound_argument *held, PyObject *tensors) {
+static bool hold_tensors(bound_argument *held, int argument, PyObject *tensors) {
   if (!tensors) return true;
   held->value = PySequence_Tuple(tensors);
   if (!held->value) return false;
+  held->bases = PyObject_CallFunction(torch.bases_of, "Os", held->value, bindable_names[argument]);
+  if (!held->bases) return false;
   const Py_ssize_t count = PyTuple_Size(held->value);
   if (direct_is_open() && !note_states(held, count)) return false;
   held->aliases = PyTuple_New(count);
@@ -46,13 +56,13 @@ static bool hold_factor(bound_argument *held, const factor *given, Py_ssize_t co
 static bool hold(bound_argument *held, const gemm_call *call, int argument) {
   const gemm_arguments *given = &call->arguments;
   switch (argument) {
-  case VALUE_A: return hold_tensors(held, given->a);
-  case VALUE_B: return hold_tensors(held, given->b);
-  case VALUE_C: return hold_tensors(held, given->c);
-  case VALUE_BIAS: return hold_tensors(held, given->bias);
+  case VALUE_A: return hold_tensors(held, argument, given->a);
+  case VALUE_B: return hold_tensors(held, argument, given->b);
+  case VALUE_C: return hold_tensors(held, argument, given->c);
+  case VALUE_BIAS: return hold_tensors(held, argument, given->bias);
   case VALUE_ALPHA: return hold_factor(held, &given->alpha, given->count);
   case VALUE_BETA: return hold_factor(held, &given->beta, given->count);
-  default: return hold_tensors(held, call->outputs);
+  default: return hold_tensors(held, argument, call->outputs);
   }
 }
 
@@ -71,7 +81,7 @@ bool binding_find_stale(const binding *held, PyObject **changes, bool *any) {
     const bound_argument *argument = &held->arguments[i];
     if (changes[i] || !argument->aliases) continue;
     if (!may_have_tangents && has_states(argument) &&
-        direct_are_settled(argument->states, argument->state_count))
+        direct_are_settled(argument->states, argument->state_count, argument->tensor_count))
       continue;
     changes[i] = argument->value;
     *any = true;
@@ -82,7 +92,7 @@ bool binding_find_stale(const binding *held, PyObject **changes, bool *any) {
 bool binding_increment_versions(const binding *held) {
   const bound_argument *out = &held->arguments[VALUE_OUT];
   if (!has_states(out)) return torch_increment_version(out->value);
-  direct_increment_versions(out->states, out->state_count);
+  direct_increment_versions(out->states, out->tensor_count);
   return true;
 }
 
@@ -112,12 +122,16 @@ void binding_release(binding *held, PyObject *streams) {
     if (streams && released.aliases) record_streams(released.aliases, streams);
     PyMem_Free(released.states);
     Py_XDECREF(released.aliases);
+    Py_XDECREF(released.bases);
     Py_XDECREF(released.value);
   }
 }
 
 /* The aliases are in no cycle. Hidden from the collector, they are whole at binding_release. */
 int binding_traverse(const binding *held, visitproc visit, void *arg) {
-  for (int i = 0; i < BINDABLE_COUNT; i++) Py_VISIT(held->arguments[i].value);
+  for (int i = 0; i < BINDABLE_COUNT; i++) {
+    Py_VISIT(held->arguments[i].value);
+    Py_VISIT(held->arguments[i].bases);
+  }
   return 0;
 }

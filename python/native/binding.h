@@ -8,14 +8,18 @@
 
 enum { BINDABLE_COUNT = VALUE_OUT + 1 };
 
+extern const char *const bindable_names[BINDABLE_COUNT];
+
 /* All null where an argument is not bound. */
 typedef struct bound_argument {
   PyObject *value; /* A number, a tuple of them, or a tuple of the caller's own tensors. */
   /* The storages that queued runs use, whatever set_() or an assignment to .data has done to the
    * caller's tensors since: a tuple of tensors that no caller has. */
   PyObject *aliases;
-  direct_state *states; /* Of the tensors when they were bound. Null if the route was closed. */
-  Py_ssize_t state_count;
+  PyObject *bases; /* A tuple of the tensors that those are views of. */
+  /* Of the tensors and then the bases, when they were bound. Null if the route was closed. */
+  direct_state *states;
+  Py_ssize_t tensor_count, state_count;
 } bound_argument;
 
 typedef struct binding {

@@ -95,10 +95,6 @@ static bool make_room(int gpu) {
 
 /* ---- Rebinding ------------------------------------------------------------------------------- */
 
-static const char *const keywords[BINDABLE_COUNT] = {
-    [VALUE_A] = "A",       [VALUE_B] = "B",       [VALUE_C] = "C",    [VALUE_ALPHA] = "alpha",
-    [VALUE_BETA] = "beta", [VALUE_BIAS] = "bias", [VALUE_OUT] = "out"};
-
 static bool check_length(const plan_object *self, const char *name, PyObject *value) {
   if (!is_list(value)) return true;
   const Py_ssize_t length = PySequence_Size(value);
@@ -115,14 +111,14 @@ static bool read_changes(const plan_object *self, PyObject *const *values, PyObj
     PyObject *name = PyTuple_GetItem(names, i);
     int argument = 0;
     while (argument < BINDABLE_COUNT &&
-           PyUnicode_CompareWithASCIIString(name, keywords[argument]) != 0)
+           PyUnicode_CompareWithASCIIString(name, bindable_names[argument]) != 0)
       argument++;
     if (argument == BINDABLE_COUNT) {
       PyErr_Format(PyExc_TypeError, "run() got an unexpected keyword argument %R", name);
       return false;
     }
     if (values[i] == Py_None) continue;
-    if (!check_length(self, keywords[argument], values[i])) return false;
+    if (!check_length(self, bindable_names[argument], values[i])) return false;
     changes[argument] = values[i];
     *any = true;
   }

@@ -39,16 +39,11 @@ typedef struct tensor_tail {
   uint64_t keys;
 } tensor_tail;
 
-/* c10::IntArrayRef and std::optional<c10::Device> */
+/* c10::IntArrayRef */
 typedef struct integer_span {
   const int64_t *first;
   size_t length;
 } integer_span;
-
-typedef struct optional_device {
-  int8_t type, index;
-  bool is_set;
-} optional_device;
 
 /* C++ returns an at::Tensor through memory. C does the same only for a struct of this size. */
 typedef struct returned_tensor {
@@ -69,16 +64,20 @@ static struct {
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain,
                           void (*function)(int64_t begin, int64_t end, void *user), void *user);
   int32_t (*dtype[COVEY_F64 + 1])(void);
-  int32_t (*cpu)(void);
   int32_t (*cuda)(void);
   /* Private C++. The mangled names pin the parameter types. */
   PyObject *(*wrap)(direct_tensor *moved);
   bool (*is_neg)(const direct_tensor *tensor);
   bool (*requires_grad)(const tensor_head *head);
   bool (*grad_enabled)(void);
-  /* What Inductor's code calls, without the dispatcher. It may throw. Null in a CPU-only torch. */
-  returned_tensor (*empty_on_gpu)(integer_span sizes, integer_span strides, int8_t dtype,
-                                  optional_device device);
+  /* What torch.empty_strided comes down to, without the dispatcher or a device guard. It may throw.
+   */
+  returned_tensor (*empty_from)(integer_span sizes, integer_span strides, void *allocator,
+                                uint64_t keys, int8_t dtype);
+  void *(*cpu_allocator)(void);
+  /* Null in a torch without CUDA. */
+  void *(*gpu_allocator)(void);
+  int8_t (*current_gpu)(void);
 } call;
 
 static const struct {
@@ -95,20 +94,23 @@ static const struct {
     {"aoti_torch_dtype_bfloat16", (void *)&call.dtype[COVEY_BF16]},
     {"aoti_torch_dtype_float32", (void *)&call.dtype[COVEY_F32]},
     {"aoti_torch_dtype_float64", (void *)&call.dtype[COVEY_F64]},
-    {"aoti_torch_device_type_cpu", (void *)&call.cpu},
     {"aoti_torch_device_type_cuda", (void *)&call.cuda},
     {"_Z16THPVariable_WrapON2at10TensorBaseE", (void *)&call.wrap},
     {"_ZN2at6native6is_negERKNS_6TensorE", (void *)&call.is_neg},
     {"_ZNK3c1010TensorImpl13requires_gradEv", (void *)&call.requires_grad},
     {"_ZN3c108GradMode10is_enabledEv", (void *)&call.grad_enabled},
+    {"_ZN2at6detail21empty_strided_genericEN3c108ArrayRefIlEES3_PNS1_9AllocatorENS1_"
+     "14DispatchKeySet"
+     "ENS1_10ScalarTypeE",
+     (void *)&call.empty_from},
+    {"_ZN3c1015GetCPUAllocatorEv", (void *)&call.cpu_allocator},
 };
 
 static const char thread_keys_symbol[] = "_ZN3c104impl26raw_local_dispatch_key_setE";
-static const char empty_on_gpu_symbol[] = "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_"
-                                          "NS1_10ScalarTypeESt8optionalINS1_6DeviceEE";
 
 static void *library;
 static ptrdiff_t tail_at;
+static uint64_t cpu_keys, gpu_keys;
 static bool found, allowed_by_tests = true;
 
 static direct_tensor *unwrap(PyObject *tensor) { return (direct_tensor *)(tensor + 1); }
@@ -131,7 +133,8 @@ static bool has_symbols(const char *path) {
   if (!library || !dlsym(library, thread_keys_symbol)) return false;
   for (size_t i = 0; i < sizeof symbols / sizeof symbols[0]; i++)
     if (!find_symbol(symbols[i].name, symbols[i].slot)) return false;
-  (void)find_symbol(empty_on_gpu_symbol, (void *)&call.empty_on_gpu);
+  (void)find_symbol("_ZN2at4cuda22getCUDADeviceAllocatorEv", (void *)&call.gpu_allocator);
+  (void)find_symbol("_ZN3c104cuda14current_deviceEv", (void *)&call.current_gpu);
   return true;
 }
 
@@ -159,7 +162,11 @@ static bool has_known_layout(const probe_facts *probe) {
          head->autograd && !head->extra && head->version && head->version->value == probe->version;
 }
 
-bool direct_load(PyObject *library_path, PyObject *probe) {
+bool direct_load(PyObject *library_path, PyObject *device_keys, PyObject *probe) {
+  unsigned long long on_cpu = 0, on_gpu = 0;
+  if (!PyArg_ParseTuple(device_keys, "KK", &on_cpu, &on_gpu)) return false;
+  cpu_keys = on_cpu;
+  gpu_keys = on_gpu;
   probe_facts f;
   if (!PyArg_ParseTuple(probe, "OKKKKL(LL)(LL)LL", &f.tensor, &f.head, &f.storage, &f.data, &f.keys,
                         &f.bytes, &f.sizes[0], &f.sizes[1], &f.strides[0], &f.strides[1], &f.offset,
@@ -226,7 +233,7 @@ direct_state direct_state_of(PyObject *tensor) {
 }
 
 /* A long list's tensors lie all over the heap. This many ahead hide a trip to main memory. */
-enum { AHEAD = 8 };
+enum { AHEAD = 16 };
 
 /* The addresses may be stale, which a prefetch does not mind. */
 static void prefetch_tensor(const direct_state *state) {
@@ -249,11 +256,11 @@ static bool is_unchanged(const direct_state *was) {
          now.keys == was->keys;
 }
 
-bool direct_are_settled(const direct_state *states, Py_ssize_t count) {
-  const bool grad_enabled = call.grad_enabled();
+bool direct_are_settled(const direct_state *states, Py_ssize_t count, Py_ssize_t operands) {
+  const Py_ssize_t differentiable = call.grad_enabled() ? operands : 0;
   for (Py_ssize_t i = 0; i < count; i++) {
     if (i + AHEAD < count) prefetch_tensor(&states[i + AHEAD]);
-    if (!is_unchanged(&states[i]) || (grad_enabled && direct_requires_grad(states[i].tensor)))
+    if (!is_unchanged(&states[i]) || (i < differentiable && direct_requires_grad(states[i].tensor)))
       return false;
   }
   return true;
@@ -261,7 +268,11 @@ bool direct_are_settled(const direct_state *states, Py_ssize_t count) {
 
 void direct_increment_versions(const direct_state *states, Py_ssize_t count) {
   for (Py_ssize_t i = 0; i < count; i++) {
-    if (i + AHEAD < count) __builtin_prefetch(states[i + AHEAD].version, 1);
+    if (i + AHEAD < count) {
+      __builtin_prefetch(unwrap(states[i + AHEAD].tensor));
+      __builtin_prefetch(&states[i + AHEAD].head->version);
+      __builtin_prefetch(states[i + AHEAD].version, 1);
+    }
     version_counter *version = unwrap(states[i].tensor)->head->version;
     if (version) atomic_fetch_add_explicit(&version->value, 1, memory_order_relaxed);
   }
@@ -300,30 +311,39 @@ typedef struct allocation {
   int count, gpu, done;
 } allocation;
 
-static bool allocate_one(const matrix *layout, int gpu, direct_tensor **made) {
+/* Null where only the shim will do: a GPU's allocator serves the current device. */
+static void *allocator_for(int gpu) {
+  if (gpu < 0) return call.cpu_allocator();
+  const bool is_current = call.gpu_allocator && call.current_gpu && call.current_gpu() == gpu;
+  return is_current ? call.gpu_allocator() : NULL;
+}
+
+static bool allocate_one(const matrix *layout, int gpu, void *allocator, direct_tensor **made) {
   const dimensions wanted = matrix_dimensions(layout);
   const int padding = 3 - layout->ndim;
   const integer_span sizes = {wanted.shape + padding, (size_t)layout->ndim};
   const integer_span strides = {wanted.strides + padding, (size_t)layout->ndim};
   const int32_t dtype = call.dtype[layout->dtype]();
-  if (gpu < 0 || !call.empty_on_gpu)
-    return call.empty_strided(layout->ndim, sizes.first, strides.first, dtype,
-                              gpu < 0 ? call.cpu() : call.cuda(), gpu, made) == 0;
+  if (!allocator)
+    return call.empty_strided(layout->ndim, sizes.first, strides.first, dtype, call.cuda(), gpu,
+                              made) == 0;
   /* An undefined tensor holds no reference, so it may be overwritten. */
   if (call.undefined(made) != 0) return false;
-  const optional_device device = {(int8_t)call.cuda(), (int8_t)gpu, true};
-  **made = call.empty_on_gpu(sizes, strides, (int8_t)dtype, device).tensor;
+  **made = call.empty_from(sizes, strides, allocator, gpu < 0 ? cpu_keys : gpu_keys, (int8_t)dtype)
+               .tensor;
   return true;
 }
 
 static void allocate_all(int64_t begin, int64_t end, void *user) {
   (void)begin;
   (void)end;
-  for (allocation *job = user; job->done < job->count; job->done++) {
+  allocation *job = user;
+  void *allocator = allocator_for(job->gpu);
+  for (; job->done < job->count; job->done++) {
     matrix *layout = &job->layouts[job->done];
     direct_tensor **made = &job->made[job->done];
     *made = NULL;
-    if (!allocate_one(layout, job->gpu, made)) return;
+    if (!allocate_one(layout, job->gpu, allocator, made)) return;
     layout->data = (*made)->head->storage->data;
   }
 }
@@ -331,7 +351,7 @@ static void allocate_all(int64_t begin, int64_t end, void *user) {
 int direct_allocate(matrix *layouts, int count, int gpu, direct_tensor **made) {
   allocation job = {layouts, made, count, gpu, 0};
   made[0] = NULL;
-  /* C cannot catch what empty_on_gpu throws. The shim does, and runs a loop of one in place. */
+  /* C cannot catch what empty_from throws. The shim does, and runs a loop of one in place. */
   (void)call.parallel_for(0, 1, 1, allocate_all, &job);
   if (job.done < count && made[job.done]) call.release(made[job.done]);
   return job.done;

@@ -11,9 +11,9 @@
 
 #include <stdbool.h>
 
-/* Takes covey._torch's LIBRARY_PATH and what its make_probe gives. Finding the route closed is no
- * failure. */
-bool direct_load(PyObject *library_path, PyObject *probe);
+/* Takes covey._torch's LIBRARY_PATH, DEVICE_KEYS and what its make_probe gives. Finding the route
+ * closed is no failure. */
+bool direct_load(PyObject *library_path, PyObject *device_keys, PyObject *probe);
 
 bool direct_is_open(void);
 
@@ -54,8 +54,8 @@ typedef struct direct_state {
 
 direct_state direct_state_of(PyObject *tensor);
 
-/* Whether each tensor is still in its state, and needs no gradient. */
-bool direct_are_settled(const direct_state *states, Py_ssize_t count);
+/* Whether each tensor is still in its state, and none of the first `operands` needs a gradient. */
+bool direct_are_settled(const direct_state *states, Py_ssize_t count, Py_ssize_t operands);
 
 void direct_increment_versions(const direct_state *states, Py_ssize_t count);
 

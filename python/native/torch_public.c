@@ -26,12 +26,13 @@ bool torch_is_imported(void) {
 bool torch_load(void) {
   if (torch.exchange) return true;
   torch_public found = {0};
-  PyObject *capsule = NULL, *plain_types = NULL, *library_path = NULL;
+  PyObject *capsule = NULL, *plain_types = NULL, *library_path = NULL, *device_keys = NULL;
   PyObject *watching_keys = NULL, *autocast_keys = NULL, *make_probe = NULL;
   const wanted_name wanted[] = {
       {"EXCHANGE_TABLE", &capsule},
       {"PLAIN_TYPES", &plain_types},
       {"LIBRARY_PATH", &library_path},
+      {"DEVICE_KEYS", &device_keys},
       {"DTYPES", &found.dtypes},
       {"LIST_TYPES", &found.list_types},
       {"BLIND_MODES", &found.blind_modes},
@@ -53,7 +54,8 @@ bool torch_load(void) {
       {"AUTOCAST_KEYS", &autocast_keys},
       {0},
   };
-  const wanted_name slow_path[] = {{"in_memory", &found.in_memory}, {0}};
+  const wanted_name slow_path[] = {
+      {"in_memory", &found.in_memory}, {"bases_of", &found.bases_of}, {0}};
   if (!import_names("covey._torch", wanted) || !import_names("covey._inspection", slow_path) ||
       !find_exchange_table(capsule, &found))
     return false;
@@ -66,7 +68,7 @@ bool torch_load(void) {
   if (!found.dual_level_name) return false;
 
   PyObject *probe = PyObject_CallNoArgs(make_probe);
-  const bool ok = probe && direct_load(library_path, probe);
+  const bool ok = probe && direct_load(library_path, device_keys, probe);
   Py_XDECREF(probe);
   if (ok) torch = found;
   return ok;

@@ -13,7 +13,7 @@ typedef struct torch_public {
   const dlpack_exchange_table *exchange;
   PyObject *tensor_type, *parameter_type;
   PyObject *dtypes, *list_types, *blind_modes, *example_of;
-  PyObject *in_memory, *empty, *empty_indices, *contiguous_copy, *is_grad_enabled,
+  PyObject *in_memory, *bases_of, *empty, *empty_indices, *contiguous_copy, *is_grad_enabled,
       *increment_version;
   PyObject *stream_object, *record_streams, *empty_cache;
   PyObject *forward_ad, *dual_level_name;

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import covey
 from covey._wording import in_python_names
@@ -119,3 +120,28 @@ def test_a_search_that_gave_up_is_told_in_pythons_names():
     assert in_python_names(message, has_lists=True) == "out[3] may overlap Q[1]: the first is"
     message = "problem 0: the output D may overlap offsets of problem 0: the first is"
     assert in_python_names(message, has_lists=False) == "out may overlap offs: the first is"
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+@pytest.mark.parametrize("tracer", ["compile", "dynamic", "mode"])
+@pytest.mark.parametrize("operation", ["gemm", "attention"])
+def test_traced_outputs_may_interleave_but_not_overlap(device, tracer, operation):
+    def call(x, whole, second):
+        out = [whole[..., :4], whole[..., second : second + 4]]
+        if operation == "gemm":
+            return covey.gemm([x, 2 * x], [x, x], out=out)
+        return covey.attention([x, x], [x, x], [4 * x, 8 * x], out=out)
+
+    def under_a_mode(*arguments):
+        with FlopCounterMode(display=False):
+            return call(*arguments)
+
+    compiled = torch.compile(call, fullgraph=True, dynamic=tracer == "dynamic", backend="aot_eager")
+    traced = under_a_mode if tracer == "mode" else compiled
+    rows = (4,) if operation == "gemm" else (4, 2)
+    x, whole = torch.ones(*rows, 4, device=device), torch.zeros(*rows, 8, device=device)
+    with pytest.raises((ValueError, RuntimeError), match="of out, two overlap"):
+        traced(x, whole, 3)
+    assert not whole.any()
+    traced(x, whole, 4)
+    assert whole.flatten(0, -2).tolist() == [[4] * 4 + [8] * 4] * whole[..., 0].numel()

@@ -91,6 +91,13 @@ def test_traced_results_never_share(device, tracer, share_storage):
     assert_each_owns_its_storage(results)
 
 
+def test_gradients_that_come_as_pieces_of_one(device):
+    A, B = operands([(3, 5, 2)] * 4, device=device)
+    C = trainable(covey.gemm(A, B))
+    torch.cat(covey.gemm(A, B, C)).square().sum().backward()
+    assert_each_owns_its_storage([c.grad for c in C])
+
+
 def test_accelerate_saves_every_merged_weight(device, tmp_path):
     model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(4))).to(device)
     up, down = operands([(8, 8, 2)] * 4, device=device)

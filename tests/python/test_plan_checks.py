@@ -100,6 +100,26 @@ def test_a_run_refuses_a_tensor_that_no_longer_fits(device, route, argument, spo
     assert_present_tensors_are_used(plan, bound)
 
 
+@pytest.mark.parametrize("move", ["data", "to", "set_"])
+def test_a_run_refuses_a_view_that_its_weight_has_left_behind(device, route, move):
+    layer, x = torch.nn.Linear(4, 4, device=device), integers(3, 4, device=device)
+    with torch.no_grad():
+        plan = covey.plan([x], [layer.weight.T])
+        plan.run()
+        layer.weight.share_memory_().copy_(integers(4, 4))
+        assert_within(plan.run()[0], (x @ layer.weight.T).double(), 0)
+
+        if move == "to":
+            layer.double().float()
+        else:
+            MOVES[move](layer.weight)
+        layer.weight.copy_(integers(4, 4))
+        for arguments in ({}, {"A": [x]}):
+            with pytest.raises(ValueError, match=r"B\[0\] is a view of a tensor that has since"):
+                plan.run(**arguments)
+        assert_within(plan.run(B=[layer.weight.T])[0], (x @ layer.weight.T).double(), 0)
+
+
 def test_a_plain_call_refuses_a_shrunk_storage_too(device, route):
     a, b = integers(4, 4, device=device), integers(4, 4, device=device)
     b.untyped_storage().resize_(60)

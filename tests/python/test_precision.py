@@ -89,7 +89,7 @@ def test_tf32_follows_torch_on_a_gpu_only(device, allow_tf32):
 
     for on in (True, False):
         allow_tf32(on)
-        plan = covey.plan([a], [b])
+        plan = covey.plan([a.detach()], [b])
         covey.gemm_table(table, dtype=torch.float32)
         (product,) = covey.gemm([a], [b], bias=[bias])
         da, dbias = torch.autograd.grad(product, [a, bias], a)

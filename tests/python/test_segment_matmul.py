@@ -130,3 +130,9 @@ def test_more_biases_than_products():
     with pytest.raises(ValueError, match="bias"):
         grouped_matmul([x], [x], [x[0], x[0]])
     assert grouped_matmul([], [], []) == []
+
+
+def test_a_row_as_bias_is_told_how_to_be_shared():
+    inputs, ptr, other = torch.ones(4, 8), torch.tensor([0, 1, 4]), torch.ones(2, 8, 16)
+    with pytest.raises(ValueError, match=r"each of the 2 segments; .* pass bias\[None\]"):
+        covey.compat.segment_matmul(inputs, ptr, other, torch.ones(16))

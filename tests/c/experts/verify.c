@@ -53,10 +53,11 @@ static void verify_reals(const experts_call *call, layer_role role, grid expecte
     for (int64_t j = 0; j < x.cols; j++) {
       double got = element_load(x.dtype, memory->after + matrix_offset(&x, memory, i, j));
       bounded right = bounded_round(x.dtype, grid_row(expected, row)[j]);
-      /* An output starts as NaN too, so one that a bad choice spoils must show other bits. */
+      /* An output starts as NaN too, so one that a bad choice spoils must show other bits. But
+       * a NaN token may hand those same bits on. */
       int64_t at = matrix_offset(&x, memory, i, j);
       bool is_stale =
-          call->has_bad_choice && isnan(got) &&
+          call->has_bad_choice && call->nan_token < 0 && isnan(got) &&
           memcmp(memory->after + at, memory->before + at, (size_t)facts_of(x.dtype)->size) == 0;
       if (!is_stale && is_right(call, role, got, right)) continue;
       census_count_wrong_element();

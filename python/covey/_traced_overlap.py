@@ -1,0 +1,49 @@
+"""Refuses members of out= that overlap, where a tracer or a mode turns their writes into copies."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction
+from torch.utils._python_dispatch import _disable_current_modes
+
+from covey import _native
+from covey._torch import example_of
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def refuse_overlap(out: Sequence[Tensor]) -> None:
+    """Traced tensors have no addresses, but they do know which storage they lie in, and where."""
+    by_storage = defaultdict(list)
+    for index, tensor in enumerate(out):
+        by_storage[tensor.untyped_storage()._cdata].append(index)
+    for indices in by_storage.values():
+        if len(indices) > 1 and _overlap([out[index] for index in indices]):
+            raise ValueError(f"of the members {indices} of out, two overlap")
+
+
+def _overlap(tensors: Sequence[Tensor]) -> bool:
+    """Asks the library about stand-ins of the same layouts, in memory that is never touched."""
+    layouts = [
+        (
+            [*map(example_of, x.shape)],
+            [*map(example_of, x.stride())],
+            example_of(x.storage_offset()),
+        )
+        for x in tensors
+    ]
+    end = max(
+        offset + sum(side * step for side, step in zip(shape, strides, strict=True))
+        for shape, strides, offset in layouts
+    )
+    with DisableTorchFunction(), _disable_current_modes():  # type: ignore[no-untyped-call]
+        memory = torch.empty(end, dtype=torch.float16, device="cpu")
+        stand_ins = [memory.as_strided(*layout) for layout in layouts]
+        D = [d for x in stand_ins for d in (x.unbind(1) if x.ndim == 3 else [x])]
+        A, B = [d[:, :0] for d in D], [d[:0] for d in D]
+        try:
+            _native.explain(A, B, None, 1.0, None, None, D, None, None, False)
+        except ValueError:
+            return True
+    return False
