@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 import covey
+from covey._hf_cache import past_of_unmasked
+from covey._hf_call import RUNNING
 from covey._hf_keywords import check_keywords
 from covey._hf_mask import Mask, refuse_tensor
 from covey._hf_packing import pack
@@ -68,4 +70,7 @@ def _implied_mask(
         )
     size = options.get("sliding_window")
     reach = -1 if size is None else size - 1
-    return Mask(bool(causal), (reach, reach))
+    mask = Mask(bool(causal), (reach, reach), implied=True)
+    if causal:
+        mask.past, mask.call = past_of_unmasked(query, key), RUNNING.call
+    return mask

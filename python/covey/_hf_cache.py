@@ -1,82 +1,99 @@
 """Keeps a token from attending to the other sequences of a packed row in a cache.
 
-A cache does not record where its sequences start, and attention is never handed the cache. So a
-layer notes that it has cached a packed row, and then refuses the calls that may continue one.
+A cache does not record where its sequences start, so one that has taken a packed row gets a mark.
+The mark is a tensor where the host could not tell whether the row was packed.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import Cache
 
-from covey._hf_checks import Check
+from covey._hf_checks import Check, unless
 from covey._hf_pattern import Request
 
-# A layer's attribute: its cache's length, if its latest prompt is known to have been packed.
-PACKED_LENGTH = "_covey_packed_length"
-SOME_PROMPT = -1  # In its place: an earlier prompt was packed, or compiled code could not tell.
+MARK = "_covey_packed"
 
 
 class Past(NamedTuple):
-    """What the cache held before this call. Each is [batch, 1], or [1, 1] for all rows."""
+    """What the cache held before this call."""
 
-    length: Tensor  # With padding.
+    any_columns: bool | Tensor  # A static cache keeps its length on the device.
+    # These are [batch, 1], or [1, 1] for all rows.
     tokens: Tensor  # Without padding; 0 for a row whose queries are all padding.
-    since_padding: Tensor  # generate() numbers padding 0, and counts on from there.
     first_query: Tensor  # The first that is not padding.
 
 
 def read_past(request: Request, padding: Tensor | None) -> Past | None:
-    if not isinstance(request.q_offset, Tensor) and request.q_offset == 0:
+    offset = request.q_offset
+    if not isinstance(offset, Tensor) and offset == 0:
         return None
+    any_columns = (offset > 0).any() if isinstance(offset, Tensor) else True
     # Tensors, so that a compiled step sees no new constant; a copy, since the cache will move on.
     zero = torch.zeros(1, 1, dtype=torch.int64, device=request.device)
-    length = zero + request.q_offset
+    length = zero + offset
     if padding is None:
-        return Past(length, length, length, zero)
+        return Past(any_columns, length, zero)
     columns = torch.arange(padding.shape[1], device=padding.device)
-    cached = columns < length
     has_query, first = padding.gather(
         1, (columns[: request.q_length] + length).expand(len(padding), -1)
     ).max(1, keepdim=True)
-    tokens = (padding & cached).sum(1, keepdim=True) * has_query
-    last_padding = (columns * (cached & ~padding)).amax(1, keepdim=True)
-    return Past(length, tokens, length - last_padding, first)
+    return Past(any_columns, (padding & (columns < length)).sum(1, keepdim=True) * has_query, first)
 
 
-def checks_of_past(module: nn.Module, past: Past, positions: Tensor | None) -> list[Check]:
-    packed_length: int | None = getattr(module, PACKED_LENGTH, None)
-    suspect: Tensor | None = None
-    if packed_length is not None and packed_length != SOME_PROMPT:
-        suspect = past.length.eq(packed_length)
-    checks, likely = [], suspect is not None
+def past_of_unmasked(query: Tensor, key: Tensor) -> Past | None:
+    cached = key.shape[2] - query.shape[2]
+    if cached <= 0:
+        return None
+    zero = query.new_zeros(1, 1, dtype=torch.int64)
+    return Past(True, zero + cached, zero)
+
+
+def checks_of_past(
+    past: Past, mark: bool | Tensor, positions: Tensor | None, waits: bool
+) -> list[Check]:
+    checks, device = [], past.tokens.device
+    if mark is not False:
+        message = (
+            "covey cannot continue from a cache that holds several sequences in a row; "
+            "give each sequence a row of its own"
+        )
+        packed = (mark.to(device) if isinstance(mark, Tensor) else mark) & past.any_columns
+        checks.append(unless(packed, message, waits))
     if positions is not None:
-        positions = positions.to(past.length.device)
-        position = positions.gather(1, past.first_query.expand(len(positions), 1))
+        position = positions.to(device).gather(1, past.first_query.expand(len(positions), 1))
         message = (
             "position_ids return to 0 right after the cached tokens, so covey cannot tell whether "
             "those are a prefix or another sequence; count on from them, or use a new cache"
         )
-        checks.append(Check(_in_no_row(past, position == 0), message, positions.shape[1] > 1))
-        if packed_length is not None:
-            lags = (position < past.tokens) & (position != past.since_padding)
-            suspect = lags if suspect is None else suspect | lags
-    if suspect is not None:
-        message = (
-            "covey cannot continue from a cache that may hold several sequences in a row; "
-            "give each sequence a row of its own"
-        )
-        checks.append(Check(_in_no_row(past, suspect), message, likely))
+        checks.append(unless(((position == 0) & (past.tokens > 0)).any(), message, waits))
     return checks
 
 
-def _in_no_row(past: Past, fault: Tensor) -> Tensor:
-    return ~(fault & (past.tokens > 0)).any()
+def cache_among(values: list[Any]) -> Cache | None:
+    for value in values:
+        if isinstance(value, Cache):
+            return getattr(value, "self_attention_cache", value)
+    return None
 
 
-def note_prompt(module: nn.Module, past: Past | None, queries: int, packed: bool | None) -> None:
-    """`packed` is None where the host cannot know."""
-    if packed:
-        setattr(module, PACKED_LENGTH, queries + (0 if past is None else int(past.length)))
-    elif packed is None or hasattr(module, PACKED_LENGTH):
-        setattr(module, PACKED_LENGTH, SOME_PROMPT)
+def mark_of(cache: Cache | None) -> bool | Tensor:
+    return getattr(cache, MARK, False)
+
+
+def set_mark(cache: Cache, packed: bool | Tensor) -> None:
+    if isinstance(packed, Tensor) and torch.compiler.is_compiling():
+        packed = _lasting_copy(packed)
+    setattr(cache, MARK, packed)
+
+
+@torch.library.custom_op(
+    "covey_hf::lasting_copy", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def _lasting_copy(mark: Tensor) -> Tensor:
+    """Runs outside torch.compile's CUDA graphs, whose results last only until the next call."""
+    return mark.clone()
+
+
+_lasting_copy.register_fake(torch.empty_like)

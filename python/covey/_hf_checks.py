@@ -8,17 +8,21 @@ from transformers.utils.import_utils import is_tracing
 
 
 class Check(NamedTuple):
-    passed: Tensor  # One bool.
+    passed: Tensor | bool  # A tensor holds one bool.
     message: str
     waits: bool = True  # Whether the host waits for a GPU to learn the result.
     error: type[Exception] = NotImplementedError
+
+
+def unless(fault: Tensor | bool, message: str, waits: bool = True) -> Check:
+    return Check(~fault if isinstance(fault, Tensor) else not fault, message, waits)
 
 
 def enforce(checks: list[Check]) -> Tensor | None:
     """Raises for a check that the host can read. Gives whether all the others passed, if any."""
     unread = None
     for passed, message, waits, error in checks:
-        if is_tracing(passed) or not (waits or passed.device.type == "cpu"):
+        if isinstance(passed, Tensor) and (is_tracing(passed) or not (waits or passed.is_cpu)):
             unread = passed if unread is None else unread & passed.to(unread.device)
         elif not passed:
             raise error(message)

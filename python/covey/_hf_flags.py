@@ -7,15 +7,15 @@ import torch
 from torch import nn
 from transformers.integrations.moe import use_experts_implementation
 
-from covey._hf_activation import has_own_gate
 from covey._hf_names import HARMLESS, refuse_unknown
+from covey._hf_own_code import names_in_own_code
 
 APPLIED = """
     act_fn down_proj down_proj_bias gate_up_proj gate_up_proj_bias has_bias has_gate
     has_post_expert_norm is_concatenated is_transposed num_experts up_proj up_proj_bias
 """
 DESCRIPTIVE = "config hidden_dim hidden_size intermediate_dim intermediate_size layer_idx"
-FOR_OWN_GATES = "limit_after_act"
+FOR_OWN_GATES = "limit limit_after_act"
 FROM_TORCH = "forward parametrizations training"  # Wrappers put a `forward` on the instance.
 KNOWN = frozenset(f"{APPLIED} {DESCRIPTIVE} {FOR_OWN_GATES} {FROM_TORCH}".split())
 
@@ -28,27 +28,20 @@ DEFAULTS = {
 
 
 def check_flags(module: Any) -> None:
-    # The module's own functions run, and may read any constant, weight or submodule.
-    runs_own_code = (
-        has_own_gate(module)
-        or getattr(module, "has_post_expert_norm", False)
-        or _has_outer_forward(type(module))
-    )
+    mentioned = names_in_own_code(module)
     for name, value in _attributes(module):
         if name in DEFAULTS:
             unknown = value != DEFAULTS[name]
-        elif runs_own_code:
-            unknown = value is True
         else:
-            unknown = value is not None and value is not False
+            unknown = value is not None and value is not False and name not in mentioned
         if unknown and name not in HARMLESS:
             refuse_unknown(name, f"an attribute of {type(module).__name__}")
 
 
 def _attributes(module: Any) -> list[tuple[str, Any]]:
-    """Its public data and its classes' flags, less the known ones."""
+    """Its public data and its classes' data, less the known ones."""
     names = [
-        *_flags_of_class(type(module)),
+        *_data_of_class(type(module)),
         *module._parameters,
         *module._buffers,
         *module._modules,
@@ -61,15 +54,10 @@ def _attributes(module: Any) -> list[tuple[str, Any]]:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _has_outer_forward(kind: type[nn.Module]) -> bool:
-    """Whether a subclass has put its own around the one that transformers' decorator made."""
-    return inspect.unwrap(kind.forward) is kind.forward
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _flags_of_class(kind: type) -> tuple[str, ...]:
+def _data_of_class(kind: type) -> tuple[str, ...]:
     own = (base for base in kind.__mro__ if base not in (nn.Module, object))
-    return tuple(name for base in own for name, value in vars(base).items() if value is True)
+    members = (member for base in own for member in vars(base).items())
+    return tuple(name for name, value in members if not hasattr(value, "__get__"))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.masking_utils import prepare_padding_mask
 
 from covey._hf_cache import Past, read_past
+from covey._hf_call import RUNNING, Call
 from covey._hf_checks import Check
 from covey._hf_packing import Layout, Packing, without_padding
 from covey._hf_pattern import Request, find_sequences, is_as_stated, stated_pattern, whole_mask
@@ -24,7 +25,11 @@ class Mask:
     last_cu_k: Tensor | None = None  # As in Layout.
     starts: Tensor | None = None  # [batch, queries]: where the mask function starts a sequence
     custom: bool = False
+    implied: bool = False  # The model made no mask.
+    # Only a causal mask has these.
     past: Past | None = None
+    call: Call | None = None
+    config: Any = None
     # Models also make masks that no layer uses, so only a layer raises these.
     refusal: str | None = None
     checks: list[Check] = field(default_factory=list)
@@ -86,7 +91,11 @@ def _new_mask(request: Request) -> Mask:
     padding = prepare_padding_mask(request.attention_mask, request.kv_length, request.kv_offset)
     mask = Mask(causal, window, custom=request.use_vmap)
     if causal:
-        mask.past = read_past(request, padding)
+        mask.past, mask.call, mask.config = (
+            read_past(request, padding),
+            RUNNING.call,
+            request.config,
+        )
 
     positional, as_stated = causal or window != (-1, -1), is_as_stated(request)
     whole_rows = padding is None and (_ends_align(request) or not positional)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.import_utils import is_tracing
 
-from covey._hf_cache import checks_of_past, note_prompt
-from covey._hf_checks import Check, enforce, spoiled_unless
+from covey._hf_cache import checks_of_past
+from covey._hf_checks import Check, enforce, spoiled_unless, unless
 from covey._hf_mask import Mask
+from covey._hf_mixing import why_inseparable
 from covey._hf_packing import Layout, row_offsets, split
 
 SOURCES = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k")
@@ -25,38 +26,69 @@ def layout_of(
         layout, its_sources = mask.shared
         if all(a is b for a, b in zip(sources, its_sources, strict=True)):
             return layout
-    layout = _new_layout(module, mask, query, key, options)
+    call = mask.call
+    if call is None and hasattr(mask.config, "use_cache"):
+        raise NotImplementedError(
+            "covey has not seen this call's position_ids and cache; choose it with "
+            'attn_implementation="covey" or set_attn_implementation("covey"), and call the model '
+            "itself, not its forward method or its layers"
+        )
+    layout, packed = _new_layout(module, mask, query, key, options)
     # torch.compile allows no side effect in a checkpointed layer, and merges the repeats itself.
-    if not (module.training and torch.compiler.is_compiling()):
+    may_keep = not (module.training and torch.compiler.is_compiling())
+    if may_keep:
         mask.shared = layout, sources
+    if call is not None and mask.causal and (may_keep or call.may_cache):
+        call.packed = packed if call.packed is None else call.packed | packed
     return layout
 
 
 def _new_layout(
     module: nn.Module, mask: Mask, query: Tensor, key: Tensor, options: dict[str, Any]
-) -> Layout:
-    batch, _, length, _ = query.shape
+) -> tuple[Layout, bool | Tensor]:
+    """Also gives whether some row holds several sequences: a tensor, if the host cannot know."""
     cu_q, cu_k = options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k")
-    packed: bool | None
+    checks, is_prompt = list(mask.checks), query.shape[2] > 1
+    packed: bool | Tensor
     if (cu_q is not None or cu_k is not None) and not _is_in_tower(module, mask):
         layout = _given_layout(mask, cu_q, cu_k)
-        ends = [_check_ends("q", layout.cu_q, query), _check_ends("k", layout.cu_k, key)]
-        passed = enforce(mask.checks + ends)
-        packed = None if is_tracing(query) else len(layout.cu_q) > batch + 1
+        if mask.keys.offsets is not None:
+            checks.append(_check_no_padding(mask.keys.offsets, key, is_prompt))
+        checks += [_check_ends("q", layout.cu_q, query), _check_ends("k", layout.cu_k, key)]
+        if is_tracing(query):
+            packed = (layout.cu_k % key.shape[2]).any()
+        else:
+            packed = len(layout.cu_k) > len(key) + 1
     else:
-        positions = options.get("position_ids") if mask.causal else None
-        if positions is not None:
-            # Any other shape holds coordinates in an image or a video.
-            in_rows = positions.shape in ((1, length), (batch, length))
-            positions = positions.to(query.device).expand(batch, length) if in_rows else None
-        past = [] if mask.past is None else checks_of_past(module, mask.past, positions)
-        passed = enforce(mask.checks + past)
+        positions = _positions(mask, query, options) if mask.causal else None
+        if mask.past is not None:
+            mark = False if mask.call is None else mask.call.packed_before
+            checks += checks_of_past(mask.past, mark, positions, is_prompt)
         layout, packed = _found_layout(mask, query, key, positions)
+        if mask.implied and options.get("position_ids") is None:
+            # A checkpointed layer would not find the positions when it runs again.
+            message = "this model needs an attention_mask with a packed row; pass one of ones"
+            checks.append(unless(packed, message))
 
-    may_cache = mask.causal and (options.get("use_cache") or not module.training)
-    if may_cache and (length > 1 or mask.past is None):
-        note_prompt(module, mask.past, length, packed)
-    return Layout(spoiled_unless(passed, layout.cu_q), layout.cu_k, layout.last_cu_k)
+    if mask.causal and packed is not False:
+        fault = why_inseparable(mask.config, mask.call, options.get("seq_idx") is not None)
+        if fault is not None:
+            checks.append(unless(packed, fault))
+    cu_q = spoiled_unless(enforce(checks), layout.cu_q)
+    return Layout(cu_q, layout.cu_k, layout.last_cu_k), packed
+
+
+def _positions(mask: Mask, query: Tensor, options: dict[str, Any]) -> Tensor | None:
+    """[batch, length], from the layer if it has them, and otherwise from the model's call."""
+    batch, _, length, _ = query.shape
+    for given in (options.get("position_ids"), None if mask.call is None else mask.call.positions):
+        if not isinstance(given, Tensor) or given.shape[-1] != length:
+            continue
+        # Coordinates in images and videos fall within a sequence, but are all 0 only at its start.
+        positions = given.ne(0).any(0).long() if given.ndim == 3 else given
+        if positions.shape[:-1] in ((), (1,), (batch,)):
+            return positions.to(query.device).expand(batch, length)
+    return None
 
 
 def _is_in_tower(module: nn.Module, mask: Mask) -> bool:
@@ -70,12 +102,17 @@ def _is_in_tower(module: nn.Module, mask: Mask) -> bool:
 def _given_layout(mask: Mask, cu_q: Tensor | None, cu_k: Tensor | None) -> Layout:
     if cu_q is None or cu_k is None:
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together")
-    if mask.keys.places is not None or mask.custom:
+    if mask.custom:
         raise NotImplementedError(
-            "covey cannot combine cu_seq_lens_q and _k with an attention_mask, a static cache or "
-            "a custom mask function"
+            "covey cannot combine cu_seq_lens_q and _k with a custom mask function"
         )
     return Layout(cu_q, cu_k)
+
+
+def _check_no_padding(real_offsets: Tensor, key: Tensor, waits: bool) -> Check:
+    """A mask of ones hides nothing, and some models make one when they are given none."""
+    message = "covey cannot combine cu_seq_lens_q and _k with padding or a static cache"
+    return Check(real_offsets[-1] == key.shape[0] * key.shape[2], message, waits)
 
 
 def _check_ends(side: str, offsets: Tensor, states: Tensor) -> Check:
@@ -87,8 +124,7 @@ def _check_ends(side: str, offsets: Tensor, states: Tensor) -> Check:
 
 def _found_layout(
     mask: Mask, query: Tensor, key: Tensor, positions: Tensor | None
-) -> tuple[Layout, bool | None]:
-    """Also gives whether some row holds several sequences, if the host can know."""
+) -> tuple[Layout, bool | Tensor]:
     last_cu_k = None if mask.last_cu_k is None else mask.last_cu_k.to(query.device)
     rows = Layout(row_offsets(query, mask.queries), row_offsets(key, mask.keys), last_cu_k)
     starts = None if mask.starts is None else mask.starts.to(query.device)
@@ -103,7 +139,7 @@ def _found_layout(
     if starts is None:
         return rows, False
     layout = split(rows, mask.queries, starts)
-    return layout, None if is_tracing(starts) else len(layout.cu_q) > len(rows.cu_q)
+    return layout, starts.any() if is_tracing(starts) else len(layout.cu_q) > len(rows.cu_q)
 
 
 def _restarts(positions: Tensor, real: Tensor) -> Tensor:

@@ -12,8 +12,9 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     runs. So does an attention keyword, or an attribute of an experts module, that it does not know.
 
     Args:
-        harmless: Names of such keywords and attributes that covey may ignore. Each call adds to
-            those of earlier calls, and changes nothing else.
+        harmless: Names of such keywords and attributes that covey may ignore, and types of layer
+            that keep a packed row's sequences apart by `seq_idx`. Each call adds to those of
+            earlier calls, and changes nothing else.
     """
     if isinstance(harmless, str):
         raise TypeError(f"harmless must be a list of names, not the string {harmless!r}")
@@ -22,6 +23,7 @@ def register(*, harmless: Iterable[str] = ()) -> None:
 
     from covey._hf_attention import attend
     from covey._hf_experts import run_experts
+    from covey._hf_hooks import hook_models_that_choose_covey
     from covey._hf_mask import make_mask
     from covey._hf_names import HARMLESS
 
@@ -29,3 +31,4 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     AttentionInterface.register("covey", attend)
     AttentionMaskInterface.register("covey", make_mask)
     ExpertsInterface.register("covey", run_experts)
+    hook_models_that_choose_covey()

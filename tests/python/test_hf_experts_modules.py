@@ -208,18 +208,32 @@ def test_one_norm_for_all_experts():
     assert_same(ours, (module.post_expert_norm(torch.stack(rows, 1)) * weights[..., None]).sum(1))
 
 
+class ScaledExperts(MixtralExperts):
+    def __init__(self, config):
+        super().__init__(config)
+        self.gain, self.doubles = nn.Parameter(torch.empty(HIDDEN)), True
+
+    @property
+    def factor(self):
+        return self.gain * (2 if getattr(self, "doubles", False) else 1)
+
+    def forward(self, *arguments):
+        return self.factor * super().forward(*arguments)
+
+
+@pytest.mark.parametrize("kind", [MixtralExperts, GptOssExperts, NormedExperts, ScaledExperts])
 @pytest.mark.parametrize(
-    "value", [True, 2.0, torch.ones(1), nn.Parameter(torch.ones(1)), nn.Tanh()], ids=repr
+    "value", [True, 2.0, "normed", torch.ones(1), nn.Parameter(torch.ones(1)), nn.Tanh()], ids=repr
 )
-def test_an_unknown_attribute_is_refused_by_name(value):
-    module = build()
+def test_an_unknown_attribute_is_refused_by_name(kind, value):
+    module = build(kind)
     module.novelty = value
-    with refused("novelty, an attribute of MixtralExperts"):
+    with refused(f"novelty, an attribute of {kind.__name__}"):
         module(*inputs())
 
 
 class FlaggedInItsClass(GptOssExperts):
-    has_novelty = True
+    has_novelty = "normed"
 
 
 class FlaggedInItsConstructor(GptOssExperts):
@@ -252,16 +266,34 @@ def test_a_new_option_of_the_decorator_must_have_its_default(monkeypatch):
         module(*inputs())
 
 
-def test_a_subclass_s_forward_may_have_weights_of_its_own():
-    class Scaled(MixtralExperts):
-        def __init__(self, config):
-            super().__init__(config)
-            self.gain = nn.Parameter(torch.empty(HIDDEN))
+def test_a_subclass_s_forward_may_have_attributes_of_its_own():
+    compare(build(ScaledExperts))
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+def test_an_instance_s_gate_may_have_attributes_of_its_own():
+    module, arguments = build(), inputs()
+    module.squash = nn.Tanh()
+    module._apply_gate = lambda projected: module.squash(projected[:, ::2])
+    compiled = torch.compile(module, backend="eager", fullgraph=True)
+    assert_same(compiled(*arguments), module(*arguments))
+    compare(module, "batched_mm")
+
+
+def test_what_only_the_replaced_forward_reads_is_refused():
+    @use_experts_implementation
+    class Shifted(MixtralExperts):
+        shift = 1.0
 
         def forward(self, *arguments):
-            return self.gain * super().forward(*arguments)
+            return self.shift + super().forward(*arguments)
 
-    compare(build(Scaled))
+    class Wrapped(Shifted):
+        def forward(self, *arguments):
+            return -super().forward(*arguments)
+
+    with refused("shift, an attribute"):
+        build(Wrapped)(*inputs())
 
 
 def test_an_attribute_declared_harmless():

@@ -98,3 +98,16 @@ def test_a_vision_tower_ignores_the_offsets_of_the_text(device, make, second):
     with torch.backends.cudnn.flags(enabled=False):  # It is slow to load, and may use TF32.
         apart = torch.cat([alone(sequences[0], **image), alone(sequences[1])], 1)
         assert_same(model(**inputs, **image).logits, apart)
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (3, 1, 5), (4, 1, 5)])
+@torch.no_grad()
+def test_a_row_packed_by_positions_with_coordinates(shape):
+    covey.hf.register()
+    model, tokens = qwen("cpu")[0].eval(), torch.arange(5, 10)[None]
+    eager = eager_twin(model)
+    model.set_attn_implementation("covey")
+    packed = model(tokens, position_ids=torch.tensor([0, 1, 2, 0, 1]).expand(shape)).logits
+    assert_same(packed, torch.cat([eager(each).logits for each in tokens.split(3, 1)], 1))
+    in_an_image = torch.tensor([[[0, 1, 1, 1, 1]], [[0, 1, 1, 2, 2]], [[0, 1, 2, 1, 2]]])
+    assert_same(*(each(tokens, position_ids=in_an_image).logits for each in (model, eager)))

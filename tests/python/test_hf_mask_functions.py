@@ -13,12 +13,17 @@ TOKENS = 12
 def attend(implementation, device, create, padding=None, settings=None, **options):
     model = build("Llama", device, implementation, num_hidden_layers=1, **settings or {})
     embeddings = torch.zeros(2, TOKENS, 64, device=device)
-    mask = getattr(masking_utils, create)(model.config, embeddings, padding, None, **options)
     torch.manual_seed(1)
-    query, key, value = (torch.randn(2, n, TOKENS, 16, device=device) for n in (4, 2, 2))
+    states = [torch.randn(2, n, TOKENS, 16, device=device) for n in (4, 2, 2)]
     layer = model.model.layers[0].self_attn
     layer.is_causal = "causal" in create  # sdpa asks the layer, if it has skipped the mask.
-    return transformers.AttentionInterface()[implementation](layer, query, key, value, mask)[0]
+
+    def forward():
+        mask = getattr(masking_utils, create)(model.config, embeddings, padding, None, **options)
+        return transformers.AttentionInterface()[implementation](layer, *states, mask)[0]
+
+    model.forward = forward
+    return model()
 
 
 def compare(*arguments, **options):

@@ -1,5 +1,7 @@
 """A row holds several sequences where its positions fall or return to 0."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -155,10 +157,12 @@ def test_a_step_after_repeated_positions(device, position):
 @pytest.mark.parametrize("position", [2, None])
 @torch.no_grad()
 def test_a_step_after_a_packed_row_is_refused(device, position, cache):
-    model = build("Llama", device)
-    cache = cache_after(model, [0, 1, 2, 0, 1], cache)
-    with refused("several sequences in a row"):
-        one_more_token(model, cache, position)
+    model = build("Llama", device, num_hidden_layers=1)
+    packed = cache_after(model, [0, 1, 2, 0, 1], cache)
+    cache_after(model, [0, 1, 2])
+    cause = "several sequences in a row"
+    with refused(cause) if cache == "dynamic" else refused_without_waiting(device, cause):
+        one_more_token(model, packed, position)
 
 
 @torch.no_grad()
@@ -169,15 +173,54 @@ def test_a_step_after_a_row_packed_by_offsets_is_refused(device):
         one_more_token(model, cache, None)
 
 
+@pytest.mark.parametrize("family", ["Llama", "Persimmon"])
 @torch.no_grad()
-def test_a_packed_row_is_remembered_past_another_prompt(device):
-    model = build("Llama", device, num_hidden_layers=1)
-    packed, plain = cache_after(model, [0, 1, 2, 0, 1]), cache_after(model, [0, 1, 2, 3, 4])
+def test_a_packed_cache_is_refused_in_a_copy_by_another_model_and_again(family):
+    cache = copy.deepcopy(cache_after(build(family), [0, 1, 2, 0, 1]))
+    for _ in range(2):
+        with refused("several sequences in a row"):
+            one_more_token(build(family), cache, None)
+
+
+def step_after_one_sequence(model):
     eager = eager_twin(model)
-    right = one_more_token(eager, cache_after(eager, [0, 1, 2, 3, 4]), 5)
-    assert_same(one_more_token(model, plain, 5), right)
-    with refused_without_waiting(device, "several sequences in a row"):
-        one_more_token(model, packed, 2)
+    return one_more_token(eager, cache_after(eager, [0, 1, 2, 3, 4]), None)
+
+
+@pytest.mark.parametrize("other", ["none", "dynamic"])
+@torch.no_grad()
+def test_a_packed_row_leaves_other_caches_alone(device, other):
+    model, positions = build("Llama", device), torch.tensor([[0, 1, 2, 0, 1]], device=device)
+    plain = cache_after(model, [0, 1, 2, 3, 4])
+    model(positions + 3, position_ids=positions, **new_cache(model, other))
+    assert_same(one_more_token(model, plain, None), step_after_one_sequence(model))
+
+
+@pytest.mark.parametrize("piece", [1, 5])
+@torch.no_grad()
+def test_a_packed_cache_may_be_used_after_a_reset(device, piece):
+    model = build("Llama", device)
+    cache = cache_after(model, [0, 1, 2, 0, 1], "static")
+    cache.reset()
+    for tokens in torch.arange(3, 8, device=device).split(piece):
+        model(tokens[None], past_key_values=cache)
+    assert_same(one_more_token(model, cache, None), step_after_one_sequence(model))
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+@pytest.mark.parametrize(
+    ("cache", "training"), [("dynamic", False), ("dynamic", True), ("static", False)]
+)
+@torch.no_grad()
+def test_a_step_after_a_compiled_prompt(cache, training):
+    model = build("Llama", num_hidden_layers=1).train(training)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    packed, plain = (cache_after(compiled, p, cache) for p in ([0, 1, 2, 0, 1], [0, 1, 2, 3, 4]))
+    with refused("several sequences in a row"):
+        one_more_token(model, copy.deepcopy(packed), None)
+    with reported_as_bad_offsets():
+        one_more_token(compiled, packed, None)
+    assert_same(one_more_token(compiled, plain, None), step_after_one_sequence(model))
 
 
 @pytest.mark.usefixtures("_compile_afresh")
@@ -187,7 +230,18 @@ def test_a_compiled_step_after_a_packed_row_is_refused(device):
     model.compile(backend="eager", fullgraph=True)
     cache = cache_after(model, [0, 1, 2, 0, 1], "static")
     with reported_as_bad_offsets():
-        one_more_token(model, cache, 2)
+        one_more_token(model, cache, None)
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+@torch.no_grad()
+def test_compiled_generation_from_a_packed_cache_is_refused():
+    """generate() makes a static cache's mask before it calls the model."""
+    model = build("Qwen2")
+    cache = cache_after(model, [0, 1, 2, 0, 1], "static")
+    model.forward = torch.compile(model.forward, backend="eager", fullgraph=True)
+    with reported_as_bad_offsets():
+        model.generate(torch.arange(3, 9)[None], past_key_values=cache, max_new_tokens=1)
 
 
 @torch.no_grad()

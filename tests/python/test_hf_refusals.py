@@ -86,6 +86,9 @@ def test_offsets_with_padding_or_on_one_side():
     model, offsets = build("Llama"), torch.tensor([0, 12, 24, 36])
     with refused("cannot combine"):
         model(**batch("left"), cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    cache = transformers.StaticCache(model.config, max_cache_len=16)
+    with refused("cannot combine"):
+        model(**batch(None), cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, past_key_values=cache)
     with pytest.raises(ValueError, match="together"):
         model(**batch(None), cu_seq_lens_q=offsets)
 
