@@ -67,7 +67,7 @@ def bases_of(tensors: tuple[torch.Tensor | None, ...], argument: str) -> tuple[t
     for index, tensor in enumerate(tensors):
         if tensor is None or (base := tensor._base) is None:
             continue
-        if not torch._C._is_alias_of(tensor, base):
+        if not torch._C._is_alias_of(tensor, base):  # type: ignore[attr-defined]
             raise ValueError(
                 f"{argument}[{index}] is a view of a tensor that has since been given other "
                 "memory, as by model.to or an assignment to .data; take the view again, and pass "

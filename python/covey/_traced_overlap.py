@@ -37,7 +37,7 @@ def _overlap(tensors: Sequence[Tensor]) -> bool:
         offset + sum(side * step for side, step in zip(shape, strides, strict=True))
         for shape, strides, offset in layouts
     )
-    with DisableTorchFunction(), _disable_current_modes():  # type: ignore[no-untyped-call]
+    with DisableTorchFunction(), _disable_current_modes():
         memory = torch.empty(end, dtype=torch.float16, device="cpu")
         stand_ins = [memory.as_strided(*layout) for layout in layouts]
         D = [d for x in stand_ins for d in (x.unbind(1) if x.ndim == 3 else [x])]

@@ -37,8 +37,8 @@ def test_plain_calls_and_plans():
     A, B = operands(SIZES)
     with torch.no_grad():
         assert_exact_products(covey.gemm(A, ParameterList(B)), A, B)
-    plan, negated = covey.plan(A, ParameterList(B)), [-b for b in B]
-    assert_exact_products(plan.run(B=ParameterList(negated)), A, negated)
+        plan, negated = covey.plan(A, ParameterList(B)), [-b for b in B]
+        assert_exact_products(plan.run(B=ParameterList(negated)), A, negated)
 
 
 def test_attention():
