@@ -22,10 +22,19 @@ function(covey_add_kernel name)
   if(COVEY_WERROR)
     list(APPEND command -Werror=all-warnings)
   endif()
+  # The local memory of kernels/second_level.cuh.
+  set(frames 0)
+  if(name MATCHES "general")
+    set(frames 256)
+  elseif(name MATCHES "^wide")
+    set(frames 512)
+  elseif(name MATCHES "backward_hopper")
+    set(frames 256,512)
+  endif()
   set(script ${PROJECT_SOURCE_DIR}/cmake/compile_kernel.cmake)
   add_custom_command(OUTPUT ${fatbin}
     COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${command}" -DFATBIN=${fatbin} -DSTRICT=${COVEY_WERROR}
-            -P ${script}
+            -DFRAMES=${frames} -P ${script}
     DEPENDS ${source} ${script} DEPFILE ${fatbin}.d
     COMMENT "Compiling kernels: ${name}.cu" VERBATIM)
   target_sources(covey_objects PRIVATE ${fatbin})
@@ -44,8 +53,9 @@ foreach(image IN LISTS images)
     covey_add_kernel(${name} ${everywhere})
   endif()
 endforeach()
-covey_add_kernel(prepare ${everywhere})
-covey_add_kernel(sort ${everywhere})
+foreach(name prepare sort add_parts index_groups tiny_batch)
+  covey_add_kernel(${name} ${everywhere})
+endforeach()
 
 target_sources(covey_objects PRIVATE
   src/cuda/attention.c

@@ -166,7 +166,8 @@ typedef struct covey_gemm_options {
  * the matrices are memory that the context's device can address. With count = 0 it may be null.
  *
  * On the CPU the results are ready on return. On a GPU the work is queued on `stream`: the call
- * copies nothing, allocates no device memory, does not wait, and may be captured in a graph.
+ * copies nothing, does not wait, and may be captured in a graph. It takes scratch memory only to
+ * split a long K: see COVEY_MAX_PARTS_BYTES.
  * The same version, device, layouts and list give the same bits.
  *
  * All problems are checked before any runs. An output is refused if it shares a byte with itself,
@@ -176,6 +177,12 @@ typedef struct covey_gemm_options {
 COVEY_API covey_status covey_gemm(covey_context *context, const covey_gemm_options *options,
                                   const covey_gemm_problem *problems, int64_t count,
                                   covey_stream stream);
+
+/* Where outputs are few and K is long, from 2,048 for 16-bit inputs and from 512 for others, a GPU
+ * splits K. The call then takes up to this much scratch for the parts' sums, and further launches
+ * add them up in a fixed order. Without the memory it gives COVEY_OUT_OF_MEMORY, and writes
+ * nothing. */
+#define COVEY_MAX_PARTS_BYTES (20 << 20)
 
 /* ---- Plans: a list that is checked, scheduled and uploaded once ------------------------------ */
 
@@ -196,7 +203,8 @@ COVEY_API covey_status covey_plan_create(covey_context *context, const covey_gem
                                          const covey_gemm_problem *problems, int64_t count,
                                          covey_stream stream, covey_plan **plan);
 
-/* Computes the plan's problems, in one launch for each kernel family whatever their number.
+/* Computes the plan's problems, in one launch for each kernel family whatever their number, and
+ * one more for a family that splits a K.
  * A graph that captures a run keeps that run's problems, even after a rebind or destroy. */
 COVEY_API covey_status covey_plan_run(covey_plan *plan, covey_stream stream);
 
@@ -216,8 +224,8 @@ typedef enum covey_index_type { COVEY_INT32 = 0, COVEY_INT64 = 1 } covey_index_t
 
 /* Computes the first *count of the `capacity` records at `table`, or all if count is null. Both lie
  * in the device's memory, and are read in stream order and never by the host; a graph reads them at
- * each replay. On a GPU the call takes 0.5 KB of scratch for each record of the capacity, which
- * above 256 is rounded up to a multiple of that.
+ * each replay. On a GPU the call takes COVEY_MAX_PARTS_BYTES of scratch, and 0.5 KB more for
+ * each record of the capacity, which above 256 is rounded up to a multiple of that.
  *
  * A record that covey_gemm would refuse by itself is not computed. Its D becomes NaN, unless D
  * accumulates (C is D, and beta is not 0) or the fault lies in m, n or D. 256 neighbours with over
@@ -260,7 +268,10 @@ typedef struct covey_ragged_problem {
   covey_cut cut;
 } covey_ragged_problem;
 
-/* On a GPU this is one launch, with no scratch memory. The offsets are read in stream order and
+/* On a GPU this is one launch, with no scratch memory, but for two cases that each add a launch: K
+ * is split as in covey_gemm, and over 2,048 groups are indexed first, in a byte for every four.
+ *
+ * The offsets are read in stream order and
  * never by the host; a graph reads them at each replay. An offset is bad if it is negative, falls
  * or passes the end of the cut side. The CPU refuses it at once. A GPU reports it later (see
  * covey_check_errors) and fills all of D with NaN; but a D that accumulates (C is D, and beta is
@@ -356,9 +367,10 @@ typedef struct covey_varlen_problem {
   covey_indices used_keys; /* Or null. Sequence s has only the first used_keys[s] of its keys. */
 } covey_varlen_problem;
 
-/* On a GPU this is one launch, with no scratch memory. Offsets are bad as for covey_gemm_ragged,
- * and so is an entry of used_keys that is negative or passes its sequence's keys. The CPU refuses
- * them at once. A GPU reports them later, and fills all of out and lse with NaN. */
+/* On a GPU this is one launch, or two for over 2^20 keys, with no scratch memory. Offsets are bad
+ * as for covey_gemm_ragged, and so is an entry of used_keys that is negative or passes its
+ * sequence's keys. The CPU refuses them at once. A GPU reports them later, and fills all of out and
+ * lse with NaN. */
 COVEY_API covey_status covey_varlen_attention(covey_context *context,
                                               const covey_attention_options *options,
                                               const covey_varlen_problem *problem,
@@ -424,8 +436,9 @@ typedef struct covey_route_problem {
   int32_t *rows;    /* For each choice, its row. */
 } covey_route_problem;
 
-/* On a GPU this is one launch for up to 4,096 choices; more take two, and scratch memory: at most
- * 300 (experts + 256) bytes. The host never reads the choices. */
+/* On a GPU this is one launch for up to 4,096 choices. More take two, or up to five for over 1,151
+ * experts, and scratch memory: at most 300 (experts + 256) bytes, and never over 300,000. The host
+ * never reads the choices. */
 COVEY_API covey_status covey_route(covey_context *context, const covey_route_problem *problem,
                                    covey_stream stream);
 
@@ -493,7 +506,8 @@ typedef struct covey_experts_problem {
  * choices give the same bits. Overlaps are refused as in covey_gemm, and nothing is in place.
  *
  * This and the four functions below take scratch memory for each choice, on the CPU too: at most
- * hidden_size + P + width elements, and covey_route's arrays, with all lengths rounded up to 64. */
+ * hidden_size + P + width elements, and covey_route's arrays, with all lengths rounded up to 64. On
+ * a GPU one covey_gemm_ragged's scratch may come on top. */
 COVEY_API covey_status covey_experts(covey_context *context, const covey_experts_options *options,
                                      const covey_experts_problem *problem, covey_stream stream);
 
@@ -563,7 +577,8 @@ COVEY_API covey_status covey_gemm_explain(const covey_context *context,
 COVEY_API covey_status covey_plan_explain(covey_plan *plan, const char **kernels, int64_t count);
 
 /* The same for a ragged product, which has one kernel. Its offsets are not read. *k_parts becomes
- * the number of blocks that share each tile's K: 1, or more where tiles are few and K is long. */
+ * the number of blocks that share each tile's K: 1, or more where tiles are few and K is long.
+ * For a cut along K that is the number for a group that has all of it. */
 COVEY_API covey_status covey_gemm_ragged_explain(const covey_context *context,
                                                  const covey_gemm_options *options,
                                                  const covey_ragged_problem *problem,

@@ -136,23 +136,37 @@ static covey_status read_call(const covey_context *context, const covey_gemm_opt
 }
 
 static covey_status run(covey_context *context, const covey_gemm_options *options,
-                        const covey_ragged_problem *problem, bool is_inner, covey_stream stream) {
+                        const covey_ragged_problem *problem, bool is_inner, char *scratch,
+                        covey_stream stream) {
   covey_ragged_call call;
   COVEY_TRY(read_call(context, options, problem, &call));
   if (!covey_has_output(&call.whole)) return COVEY_OK;
   call.is_inner = is_inner;
+  call.scratch = scratch;
   return context->backend->gemm_ragged(context, &call, stream);
 }
 
 covey_status covey_gemm_ragged(covey_context *context, const covey_gemm_options *options,
                                const covey_ragged_problem *problem, covey_stream stream) {
   COVEY_TRY(covey_take_fault(context));
-  return run(context, options, problem, false, stream);
+  return run(context, options, problem, false, NULL, stream);
 }
 
 covey_status covey_inner_gemm_ragged(covey_context *context, const covey_gemm_options *options,
-                                     const covey_ragged_problem *problem, covey_stream stream) {
-  return run(context, options, problem, true, stream);
+                                     const covey_ragged_problem *problem, char *scratch,
+                                     covey_stream stream) {
+  return run(context, options, problem, true, scratch, stream);
+}
+
+covey_status covey_measure_gemm_ragged(const covey_context *context,
+                                       const covey_gemm_options *options,
+                                       const covey_ragged_problem *problem, size_t *most_bytes) {
+  covey_ragged_call call;
+  COVEY_TRY(read_call(context, options, problem, &call));
+  const size_t bytes =
+      covey_has_output(&call.whole) ? context->backend->ragged_scratch(context, &call) : 0;
+  if (bytes > *most_bytes) *most_bytes = bytes;
+  return COVEY_OK;
 }
 
 covey_status covey_gemm_ragged_explain(const covey_context *context,

@@ -35,6 +35,8 @@ typedef struct covey_backend_functions {
                               covey_stream stream);
   const char *(*explain_ragged)(const covey_context *context, const covey_ragged_call *call,
                                 int32_t *k_parts);
+  /* Only a GPU has it. The bytes that gemm_ragged allocates, unless its call brings them. */
+  size_t (*ragged_scratch)(const covey_context *context, const covey_ragged_call *call);
 
   /* Both passes. A packed call has an output; a list's problems need not. *key_parts starts at 1.
    */

@@ -25,7 +25,9 @@ typedef enum covey_step_kind {
   COVEY_GATHER,   /* Each live row of `to` becomes its token's row of `from`, weighted. */
   COVEY_ACTIVATE, /* Each live row of `to` becomes the activation of that of `from`. */
   COVEY_COMBINE,  /* Each token's row of `to` becomes the weighted sum of its live rows. */
-  COVEY_SUM_ROWS, /* Each expert's row of `to` becomes the weighted sum of its rows. */
+  /* Each expert's row of `to` becomes the weighted sum of its rows. It may overwrite the routing's
+   * `rows`, so it comes last. */
+  COVEY_SUM_ROWS,
   /* `from` is the projection, and all of `to`, unless it is null, becomes its gradient. */
   COVEY_ACTIVATE_BACKWARD,
   COVEY_STEP_KINDS

@@ -14,6 +14,7 @@ typedef struct covey_ragged_call {
   covey_cut cut;
   bool accumulates; /* C is D and beta is 1. */
   bool is_inner;    /* It is part of an expert layer, which reports bad choices itself. */
+  char *scratch;    /* Null, or what the product would otherwise allocate. */
 } covey_ragged_call;
 
 /* Whether all groups write parts of one D, which may then have a rest that no group covers. */

@@ -16,7 +16,7 @@ typedef struct batch {
   covey_attention_pass pass;
   covey_attention_kernel kernel;
   int32_t records, maps;
-  bool follows;
+  bool follows, redoes_long;
   covey_heads_layout layouts[MOST_MAPS];
   union {
     covey_attention_table table;
@@ -64,9 +64,17 @@ static void place_maps(batch *b, covey_attention_record *r) {
 static covey_status launch(batch *b) {
   const covey_cuda_context *context = b->context;
   covey_attention_table *table = &b->table;
-  const uint32_t blocks =
+  uint32_t blocks =
       covey_plan_attention(b->call, context->gpu, b->pass, b->kernel, table, b->records);
   table->error_flag = (uint64_t *)context->base.error_flag;
+  if (b->redoes_long) { /* Usually there is nothing to do, and faults have been reported. */
+    table->redoes_long = true;
+    table->error_flag = NULL;
+    blocks = (uint32_t)covey_min(
+        blocks,
+        context->gpu.multiprocessors *
+            (int64_t)covey_attention_shape_of(b->pass, b->kernel).blocks_per_multiprocessor);
+  }
   table->map_base = covey_attention_record_at(table, 0)->out.data;
   table->maps_at = maps_at(b, b->records);
   table->follows = b->follows;
@@ -121,13 +129,53 @@ static covey_status launch_pass(batch *b) {
   return COVEY_OK;
 }
 
+static covey_attention_kernel kernel_of(const covey_attention_call *call, int64_t index,
+                                        covey_gpu_facts gpu) {
+  covey_backward_record record;
+  if (!call->gradients)
+    return covey_choose_attention(call, &call->problems[index], gpu, &record.first);
+  covey_attention_kernel kernel = COVEY_NO_ATTENTION_KERNEL;
+  for (covey_attention_pass pass = COVEY_ALL_GRADIENTS;
+       pass <= COVEY_QUERY_GRADIENT && kernel == COVEY_NO_ATTENTION_KERNEL; ++pass) {
+    uintptr_t scratch = 0;
+    kernel = covey_choose_backward(call, index, pass, gpu, &scratch, &record);
+  }
+  return kernel;
+}
+
+/* A packed batch may hide a sequence that is too long for the Hopper kernel that it got. The
+ * general kernel then looks for such sequences, and overwrites their results. */
+static covey_status redo_long_sequences(batch *b, covey_attention_pass pass) {
+  const covey_attention_call *call = b->call;
+  if (!call->packing) return COVEY_OK;
+  const int64_t summed = covey_rows_are_keys(pass) ? call->problems->queries : call->problems->keys;
+  if (!covey_is_too_long_for_hopper(call, summed) ||
+      kernel_of(call, 0, b->context->gpu) >= COVEY_GENERAL_ATTENTION)
+    return COVEY_OK;
+  covey_attention_call general = *call;
+  general.kernel = covey_attention_name(COVEY_GENERAL_ATTENTION);
+  b->call = &general;
+  b->pass = pass;
+  b->follows = false;
+  b->redoes_long = true;
+  const covey_status status = launch_pass(b);
+  b->call = call;
+  return status;
+}
+
+static covey_status launch_forward(batch *b) {
+  COVEY_TRY(launch_pass(b));
+  return redo_long_sequences(b, COVEY_FORWARD);
+}
+
 /* The passes between the two helpers are independent of each other, and so may overlap. */
 static covey_status launch_backward(batch *b) {
   for (b->pass = COVEY_DELTAS; b->pass < COVEY_PASS_COUNT; ++b->pass) {
     if (b->pass == COVEY_DELTAS + 1 || b->pass == COVEY_ROUNDING) b->follows = false;
     COVEY_TRY(launch_pass(b));
   }
-  return COVEY_OK;
+  COVEY_TRY(redo_long_sequences(b, COVEY_KEY_GRADIENTS));
+  return redo_long_sequences(b, COVEY_QUERY_GRADIENT);
 }
 
 static covey_status run_backward(batch *b) {
@@ -150,19 +198,7 @@ covey_status covey_cuda_attention(covey_context *base, const covey_attention_cal
   covey_scope scope;
   COVEY_TRY(call->gradients ? covey_enter_relaxed(b.context, &scope)
                             : covey_enter(b.context, &scope));
-  return covey_leave(&scope, call->gradients ? run_backward(&b) : launch_pass(&b));
-}
-
-static covey_attention_kernel backward_kernel(const covey_attention_call *call, int64_t index,
-                                              covey_gpu_facts gpu) {
-  covey_attention_kernel kernel = COVEY_NO_ATTENTION_KERNEL;
-  for (covey_attention_pass pass = COVEY_ALL_GRADIENTS;
-       pass <= COVEY_QUERY_GRADIENT && kernel == COVEY_NO_ATTENTION_KERNEL; ++pass) {
-    covey_backward_record record;
-    uintptr_t scratch = 0;
-    kernel = covey_choose_backward(call, index, pass, gpu, &scratch, &record);
-  }
-  return kernel;
+  return covey_leave(&scope, call->gradients ? run_backward(&b) : launch_forward(&b));
 }
 
 covey_status covey_cuda_explain_attention(const covey_context *base,
@@ -175,7 +211,7 @@ covey_status covey_cuda_explain_attention(const covey_context *base,
   } one;
   for (int64_t index = 0; index < call->count; ++index) {
     const covey_attention_kernel kernel =
-        call->gradients ? backward_kernel(call, index, gpu)
+        call->gradients ? kernel_of(call, index, gpu)
                         : covey_choose_attention(call, &call->problems[index], gpu, &one.record);
     kernels[index] =
         kernel == COVEY_NO_ATTENTION_KERNEL ? COVEY_NO_KERNEL : covey_attention_name(kernel);

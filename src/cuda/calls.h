@@ -19,6 +19,7 @@ covey_status covey_cuda_gemm_table(covey_context *base, const covey_gemm_call *c
 
 covey_status covey_cuda_gemm_ragged(covey_context *base, const covey_ragged_call *call,
                                     covey_stream stream);
+size_t covey_cuda_ragged_scratch(const covey_context *base, const covey_ragged_call *call);
 const char *covey_cuda_explain_ragged(const covey_context *base, const covey_ragged_call *call,
                                       int32_t *k_parts);
 

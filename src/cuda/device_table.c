@@ -6,12 +6,14 @@
 #include "schedule/resident.h"
 #include "schedule/schedule.h"
 
-/* The host cannot know how many tiles there are, so a family gets as many blocks as can run. */
+/* The host cannot know how many tiles there are, so a family gets as many blocks as can run.
+ * Nor can it know how long their K is. */
 static covey_status launch_family(const covey_cuda_context *context,
                                   const covey_preparation *preparation, uint32_t segments,
                                   bool wide, bool follows, CUstream stream) {
   covey_resident resident = {.tables = preparation->segments + (wide ? 0 : sizeof(covey_table)),
                              .turns = preparation->turns + (wide ? 0 : segments),
+                             .parts = preparation->parts,
                              .segments = segments,
                              .stride = preparation->layout.bytes,
                              .follows = follows,
@@ -21,7 +23,8 @@ static covey_status launch_family(const covey_cuda_context *context,
                                : multiprocessors * COVEY_GENERAL_BLOCKS_PER_SM;
   return covey_launch_kernel(context->driver,
                              covey_product_kernel(&context->kernels, wide,
-                                                  preparation->call.dtypes.in, COVEY_KIND_RESIDENT),
+                                                  preparation->call.dtypes.in,
+                                                  COVEY_KIND_LONG_RESIDENT),
                              blocks, &resident, stream);
 }
 
@@ -45,14 +48,16 @@ static covey_status run(const covey_cuda_context *context, covey_preparation *pr
   const int64_t capacity = preparation->call.count;
   /* One even with no capacity, since the count may still be wrong. */
   const uint32_t segments = capacity ? (uint32_t)covey_ceil_div(capacity, COVEY_SEGMENT) : 1;
-  const size_t turns_bytes = covey_table_aligned(2 * segments * (uint32_t)sizeof(uint32_t));
+  const size_t turns_bytes = covey_table_aligned(3 * segments * (uint32_t)sizeof(uint32_t));
   preparation->layout = covey_segment_layout_of(capacity, with_wide);
 
   char *scratch = NULL;
   COVEY_TRY(covey_allocate_scratch(
-      context, turns_bytes + (size_t)segments * preparation->layout.bytes, stream, &scratch));
-  preparation->turns = (uint32_t *)scratch;
-  preparation->segments = scratch + turns_bytes;
+      context, COVEY_MAX_PARTS_BYTES + turns_bytes + (size_t)segments * preparation->layout.bytes,
+      stream, &scratch));
+  preparation->parts = scratch;
+  preparation->turns = (uint32_t *)(scratch + COVEY_MAX_PARTS_BYTES);
+  preparation->segments = (char *)preparation->turns + turns_bytes;
   return covey_release_scratch(context, scratch, stream,
                                launch_all(context, preparation, segments, with_wide, stream));
 }

@@ -11,7 +11,7 @@
           ".popsection")
 
 #define EMBED_IMAGE(family, element, dtype) EMBED(family##_##element);
+#define EMBED_SHARED(name) EMBED(name);
 
 COVEY_IMAGES(EMBED_IMAGE)
-EMBED(prepare);
-EMBED(sort);
+COVEY_SHARED_IMAGES(EMBED_SHARED)

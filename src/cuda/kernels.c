@@ -11,7 +11,8 @@
 #define DECLARE_FATBIN(family, element, dtype)                                                     \
   extern const unsigned char covey_fatbin_##family##_##element[];
 COVEY_IMAGES(DECLARE_FATBIN)
-extern const unsigned char covey_fatbin_prepare[], covey_fatbin_sort[];
+#define DECLARE_SHARED_FATBIN(name) extern const unsigned char covey_fatbin_##name[];
+COVEY_SHARED_IMAGES(DECLARE_SHARED_FATBIN)
 
 typedef enum kernel_family {
   FAMILY_prepare,
@@ -22,18 +23,20 @@ typedef enum kernel_family {
   FAMILY_backward_hopper,
   FAMILY_backward_general,
   FAMILY_sort,
+  FAMILY_add_parts,
+  FAMILY_index_groups,
+  FAMILY_tiny_batch,
   FAMILY_gated_wide,
   FAMILY_layer
 } kernel_family;
 
 #define IMAGE(family, element, dtype) {covey_fatbin_##family##_##element, FAMILY_##family, dtype},
+#define SHARED_IMAGE(name) {covey_fatbin_##name, FAMILY_##name, COVEY_DTYPE_DEFAULT},
 static const struct {
   const void *fatbin;
   kernel_family family;
   covey_dtype dtype;
-} images[] = {{covey_fatbin_prepare, FAMILY_prepare, COVEY_DTYPE_DEFAULT},
-              {covey_fatbin_sort, FAMILY_sort, COVEY_DTYPE_DEFAULT},
-              COVEY_IMAGES(IMAGE)};
+} images[] = {COVEY_SHARED_IMAGES(SHARED_IMAGE) COVEY_IMAGES(IMAGE)};
 
 enum { IMAGES = sizeof images / sizeof *images, LONGEST_NAME = 64 };
 static_assert((int)IMAGES <= COVEY_MOST_LIBRARIES, "the driver table keeps each image's library");
@@ -70,15 +73,33 @@ static covey_status load_kernel(covey_driver *driver, int image, const char *nam
 }
 
 #define KIND_NAME(family, element, kind) #kind,
+static const char *const table_kinds[] = {COVEY_PRODUCT_KINDS(KIND_NAME, , )};
+
+static covey_status load_adders(covey_driver *driver, int image, covey_kernels *kernels) {
+  for (int kind = 0; kind <= COVEY_KIND_RAGGED; ++kind) {
+    char name[LONGEST_NAME];
+    (void)snprintf(name, sizeof name, "covey_add_parts_%s", table_kinds[kind]);
+    COVEY_TRY(load_kernel(driver, image, name, COVEY_ADD_THREADS, 0, &kernels->add_parts[kind]));
+  }
+  return COVEY_OK;
+}
+
+#define LOAD_TINY_BATCH(element, dtype)                                                            \
+  COVEY_TRY(load_kernel(driver, image, "covey_tiny_batch_" #element, COVEY_TINY_BATCH_THREADS, 0,  \
+                        &kernels->tiny_batch[dtype]));
+
+static covey_status load_tiny_batches(covey_driver *driver, int image, covey_kernels *kernels) {
+  COVEY_ELEMENTS(LOAD_TINY_BATCH)
+  return COVEY_OK;
+}
 
 static covey_status load_products(covey_driver *driver, int image, bool wide,
                                   covey_kernels *kernels) {
-  static const char *const kinds[] = {COVEY_TABLE_KINDS(KIND_NAME, , )};
   const covey_dtype dtype = images[image].dtype;
   for (int kind = 0; kind < COVEY_KIND_COUNT; ++kind) {
     char name[LONGEST_NAME];
     (void)snprintf(name, sizeof name, "covey_%s_%s_%s", wide ? "wide" : "general",
-                   covey_dtype_name(dtype), kinds[kind]);
+                   covey_dtype_name(dtype), table_kinds[kind]);
     COVEY_TRY(load_kernel(driver, image, name, wide ? COVEY_WIDE_THREADS : COVEY_GENERAL_THREADS,
                           wide ? COVEY_WIDE_SHARED_BYTES : COVEY_GENERAL_SHARED_BYTES,
                           &kernels->products[wide][dtype][kind]));
@@ -169,6 +190,11 @@ static covey_status load_image(covey_driver *driver, int image, covey_kernels *k
     return on_hopper ? load_hopper_backward(driver, image, kernels) : COVEY_OK;
   case FAMILY_sort:
     return load_kernel(driver, image, "covey_sort_choices", COVEY_SORT_THREADS, 0, &kernels->sort);
+  case FAMILY_add_parts: return load_adders(driver, image, kernels);
+  case FAMILY_tiny_batch: return load_tiny_batches(driver, image, kernels);
+  case FAMILY_index_groups:
+    return load_kernel(driver, image, "covey_index_groups", COVEY_INDEX_THREADS, 0,
+                       &kernels->index_groups);
   case FAMILY_gated_wide: return on_hopper ? load_gated(driver, image, kernels) : COVEY_OK;
   case FAMILY_layer: return load_layer(driver, image, kernels);
   default: return load_general_backward(driver, image, kernels);

@@ -11,7 +11,7 @@
 
 #define COVEY_KIND_ENUMERATOR(family, element, kind) COVEY_KIND_##kind,
 typedef enum covey_table_kind {
-  COVEY_TABLE_KINDS(COVEY_KIND_ENUMERATOR, , ) COVEY_KIND_COUNT
+  COVEY_PRODUCT_KINDS(COVEY_KIND_ENUMERATOR, , ) COVEY_KIND_COUNT
 } covey_table_kind;
 
 /* These follow the kernels of the steps. */
@@ -28,7 +28,8 @@ typedef struct covey_kernels {
   /* [pass][kernel][dtype][large] */
   covey_kernel attention[COVEY_PASS_COUNT][COVEY_ATTENTION_KERNEL_COUNT][COVEY_F64 + 1][2];
   covey_kernel layer[COVEY_F64 + 1][COVEY_LAYER_KERNELS], gated[COVEY_BF16 + 1]; /* [dtype] */
-  covey_kernel prepare, sort;
+  covey_kernel add_parts[COVEY_KIND_RAGGED + 1];
+  covey_kernel prepare, sort, index_groups, tiny_batch[COVEY_F64 + 1];
   bool has_hoppers; /* The kernels that only Hopper can run. */
 } covey_kernels;
 

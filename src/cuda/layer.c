@@ -40,6 +40,24 @@ static covey_status sort(const covey_cuda_context *context, covey_sort_launch la
   return launch_kernel(context, &context->kernels.sort, (uint32_t)launch.blocks, &launch, stream);
 }
 
+static covey_status count_and_sort(const covey_cuda_context *context, covey_sort_launch launch,
+                                   CUstream stream) {
+  COVEY_TRY(sort(context, launch, true, stream));
+  return sort(context, launch, false, stream);
+}
+
+static covey_status sort_chunks(const covey_cuda_context *context, covey_sort_launch launch,
+                                CUstream stream) {
+  COVEY_TRY(count_and_sort(context, launch, stream));
+  if (launch.pass == COVEY_SORT_BY_EXPERT) return COVEY_OK;
+  launch.pass = COVEY_SORT_BY_HIGH_DIGIT;
+  COVEY_TRY(count_and_sort(context, launch, stream));
+  launch.pass = COVEY_SORT_FINISH;
+  const int64_t for_offsets = covey_ceil_div(launch.route.choices.experts, COVEY_SORT_THREADS);
+  if (for_offsets > launch.blocks) launch.blocks = (int32_t)for_offsets;
+  return sort(context, launch, false, stream);
+}
+
 covey_status covey_cuda_route(covey_context *base, const covey_route_problem *route,
                               covey_route_use use, covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
@@ -52,17 +70,19 @@ covey_status covey_cuda_route(covey_context *base, const covey_route_problem *ro
   const size_t bytes = (size_t)launch.blocks * COVEY_SORT_COUNTS * sizeof *launch.counts;
   COVEY_TRY(covey_cuda_allocate(base, bytes, stream, &scratch));
   launch.counts = (int32_t *)scratch;
-  covey_status status = sort(context, launch, true, stream);
-  if (status == COVEY_OK) status = sort(context, launch, false, stream);
-  return covey_cuda_release(base, scratch, stream, status);
+  return covey_cuda_release(base, scratch, stream, sort_chunks(context, launch, stream));
 }
 
 covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_step_launch launch = covey_choose_step(step);
   if (launch.blocks == 0) return COVEY_OK;
-  return launch_kernel(context, &context->kernels.layer[step->dtype][step->kind], launch.blocks,
-                       &launch, stream);
+  const covey_kernel *kernel = &context->kernels.layer[step->dtype][step->kind];
+  if (launch.slab_rows > 0) {
+    covey_step_launch slabs = covey_slabs_launch(launch);
+    COVEY_TRY(launch_kernel(context, kernel, slabs.blocks, &slabs, stream));
+  }
+  return launch_kernel(context, kernel, launch.blocks, &launch, stream);
 }
 
 covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_layer *layer) {

@@ -9,17 +9,26 @@ static covey_table_kind smallest_kind(uint32_t bytes) {
 }
 
 static covey_status launch_all(const covey_cuda_context *context, covey_schedule *schedule,
-                               CUstream stream) {
+                               char *parts, CUstream stream) {
   /* The driver copies the parameters before a launch returns, so one buffer serves all. */
   _Alignas(COVEY_TABLE_ALIGNMENT) unsigned char parameter[COVEY_LARGE_TABLE];
+  covey_table *table = (covey_table *)parameter;
+  const covey_kernels *kernels = &context->kernels;
   while (schedule->packed < schedule->count) {
     covey_launch launch;
-    COVEY_TRY(covey_pack_with_maps(context->driver, schedule, (covey_table *)parameter,
-                                   sizeof parameter, &launch));
-    const covey_kernel *kernel = covey_product_kernel(
-        &context->kernels, launch.wide, schedule->call->dtypes.in, smallest_kind(launch.bytes));
-    COVEY_TRY(covey_launch_kernel(context->driver, kernel, launch.blocks, parameter, stream));
+    COVEY_TRY(covey_pack_with_maps(context->driver, schedule, table, sizeof parameter, &launch));
+    table->parts = parts;
+    const covey_table_kind kind = smallest_kind(launch.bytes);
+    const covey_kernel *kernel =
+        covey_product_kernel(kernels, launch.wide, schedule->call->dtypes.in,
+                             launch.is_long ? COVEY_KIND_LONG_LARGE : kind);
+    COVEY_TRY(covey_launch_kernel(context->driver, kernel, launch.blocks, table, stream));
+    if (launch.adding_blocks)
+      COVEY_TRY(covey_launch_kernel(context->driver, &kernels->add_parts[kind],
+                                    launch.adding_blocks, table, stream));
   }
+  /* The next piece uses the same scratch, so it must wait for this one. */
+  if (schedule->parts_bytes) schedule->has_launch = false;
   return COVEY_OK;
 }
 
@@ -55,25 +64,45 @@ static bool schedule_next(covey_schedule *schedule, pieces *p) {
   return true;
 }
 
-static covey_status launch_list(const covey_cuda_context *context, const covey_gemm_call *call,
-                                CUstream stream) {
-  if (call->count == 0) return COVEY_OK;
-  pieces p;
-  covey_schedule schedule;
-  COVEY_TRY(schedule_first(&schedule, &p, context, call));
+/* All of it is taken before the first launch, when later pieces have not been scheduled. */
+static size_t parts_bytes(const covey_schedule *first, const covey_gemm_call *call) {
+  for (int64_t index = PIECE; index < call->count; ++index) {
+    if (call->problems[index].k >= covey_long_k(call->dtypes.in)) return COVEY_MAX_PARTS_BYTES;
+  }
+  return first->parts_bytes;
+}
+
+static covey_status launch_pieces(const covey_cuda_context *context, covey_schedule *schedule,
+                                  pieces *p, char *parts, CUstream stream) {
+  covey_scope scope;
+  COVEY_TRY(covey_enter(context, &scope));
   covey_status status = COVEY_OK;
-  do status = launch_all(context, &schedule, stream);
-  while (status == COVEY_OK && schedule_next(&schedule, &p));
-  covey_schedule_release(&schedule);
-  return status;
+  do status = launch_all(context, schedule, parts, stream);
+  while (status == COVEY_OK && schedule_next(schedule, p));
+  return covey_leave(&scope, status);
+}
+
+static covey_status launch_list(covey_context *base, covey_schedule *schedule, pieces *p,
+                                CUstream stream) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  const size_t bytes = parts_bytes(schedule, p->whole);
+  if (bytes == 0) return launch_pieces(context, schedule, p, NULL, stream);
+  char *parts = NULL;
+  COVEY_TRY(covey_cuda_allocate(base, bytes, stream, &parts));
+  return covey_cuda_release(base, parts, stream,
+                            launch_pieces(context, schedule, p, parts, stream));
 }
 
 covey_status covey_cuda_gemm(covey_context *base, const covey_gemm_call *call,
                              covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
-  covey_scope scope;
-  COVEY_TRY(covey_enter(context, &scope));
-  return covey_leave(&scope, launch_list(context, call, stream));
+  if (call->count == 0) return covey_check_process(context->driver);
+  pieces p;
+  covey_schedule schedule;
+  COVEY_TRY(schedule_first(&schedule, &p, context, call));
+  const covey_status status = launch_list(base, &schedule, &p, stream);
+  covey_schedule_release(&schedule);
+  return status;
 }
 
 covey_status covey_cuda_explain(const covey_context *base, const covey_gemm_call *call,

@@ -15,12 +15,13 @@ enum { QUEUED_COPY_BYTES = 64 << 10 };
 
 typedef struct binding {
   covey_binding base;
-  covey_block *block; /* Null if no problem has an output. */
-  uint32_t bytes;     /* Of the block that are in use, its head included. */
+  covey_block *block;   /* Null if no problem has an output. */
+  uint32_t bytes;       /* Of the block that are in use, its head included. */
+  uint32_t parts_bytes; /* The scratch of each run. */
   int launch_count;
   struct {
     const covey_kernel *kernel;
-    uint32_t blocks;
+    uint32_t blocks, adding_blocks;
     uint32_t table_at;
   } launches[FAMILIES];
   const char *kernels[];
@@ -41,9 +42,11 @@ static covey_status pack_tables(const covey_cuda_context *context, covey_schedul
     COVEY_TRY(covey_pack_with_maps(context->driver, schedule, (covey_table *)(image + b->bytes),
                                    (uint32_t)(sizeof(covey_block_head) + room - b->bytes),
                                    &launch));
-    b->launches[b->launch_count].kernel = covey_product_kernel(
-        &context->kernels, wide, schedule->call->dtypes.in, COVEY_KIND_RESIDENT);
+    b->launches[b->launch_count].kernel =
+        covey_product_kernel(&context->kernels, wide, schedule->call->dtypes.in,
+                             launch.is_long ? COVEY_KIND_LONG_RESIDENT : COVEY_KIND_RESIDENT);
     b->launches[b->launch_count].blocks = launch.blocks;
+    b->launches[b->launch_count].adding_blocks = launch.adding_blocks;
     b->launches[b->launch_count++].table_at = b->bytes;
     b->bytes += launch.bytes;
   }
@@ -126,6 +129,7 @@ static covey_status fill_binding(const covey_cuda_context *context, covey_schedu
                                  binding *b, CUstream stream) {
   covey_name_kernels(schedule, b->kernels);
   if (schedule->count == 0) return COVEY_OK;
+  b->parts_bytes = schedule->parts_bytes;
   CUgraph graph = NULL;
   COVEY_TRY(covey_capturing_graph(context->driver, stream, &graph));
   unsigned long long id = COVEY_SEVERAL_STREAMS;
@@ -182,7 +186,25 @@ static covey_status note_stream(const covey_driver *driver, covey_block *block, 
   return COVEY_OK;
 }
 
-static covey_status run(const covey_driver *driver, const binding *b, CUstream stream) {
+/* The kernel tells `block` when it has read its table, through the count numbered `reader`. Replays
+ * come unannounced, so in a capture `block` is null, and the graph holds it instead. */
+static covey_status launch_reader(const covey_driver *driver, covey_block *block, int reader,
+                                  const covey_kernel *kernel, uint32_t blocks,
+                                  covey_resident parameter, CUstream stream) {
+  if (block) {
+    covey_block_head *head = (covey_block_head *)covey_pointer_of(block->device);
+    parameter.readers = &head->readers[reader];
+    parameter.launches = &head->launches;
+    parameter.finished = (uint64_t *)block->host->finished;
+  }
+  COVEY_TRY(covey_launch_kernel(driver, kernel, blocks, &parameter, stream));
+  if (block) ++block->launched;
+  return COVEY_OK;
+}
+
+static covey_status run(const covey_cuda_context *context, const binding *b, char *parts,
+                        CUstream stream) {
+  const covey_driver *driver = context->driver;
   covey_block *block = b->block;
   CUgraph graph = NULL;
   COVEY_TRY(covey_capturing_graph(driver, stream, &graph));
@@ -192,28 +214,37 @@ static covey_status run(const covey_driver *driver, const binding *b, CUstream s
   char *device = covey_pointer_of(block->device);
   for (int at = 0; at < b->launch_count; ++at) {
     const covey_table *table = (const covey_table *)(device + b->launches[at].table_at);
-    covey_resident parameter = {
-        .tables = (const char *)table, .turns = &table->turns, .segments = 1, .follows = at > 0};
-    if (!graph) { /* Replays come unannounced, and the graph holds the block instead. */
-      parameter.readers = &((covey_block_head *)device)->readers[at];
-      parameter.launches = &((covey_block_head *)device)->launches;
-      parameter.finished = (uint64_t *)block->host->finished;
-    }
-    COVEY_TRY(covey_launch_kernel(driver, b->launches[at].kernel, b->launches[at].blocks,
-                                  &parameter, stream));
-    if (!graph) ++block->launched;
+    const covey_resident parameter = {.tables = (const char *)table,
+                                      .turns = &table->turns,
+                                      .parts = parts,
+                                      .segments = 1,
+                                      .follows = at > 0};
+    COVEY_TRY(launch_reader(driver, graph ? NULL : block, 2 * at, b->launches[at].kernel,
+                            b->launches[at].blocks, parameter, stream));
+    if (b->launches[at].adding_blocks)
+      COVEY_TRY(launch_reader(driver, graph ? NULL : block, 2 * at + 1,
+                              &context->kernels.add_parts[COVEY_KIND_RESIDENT],
+                              b->launches[at].adding_blocks, parameter, stream));
   }
   return COVEY_OK;
+}
+
+static covey_status enter_and_run(const covey_cuda_context *context, const binding *b, char *parts,
+                                  CUstream stream) {
+  covey_scope scope;
+  COVEY_TRY(b->block->state == COVEY_UPLOADED ? covey_enter(context, &scope)
+                                              : covey_enter_relaxed(context, &scope));
+  return covey_leave(&scope, run(context, b, parts, stream));
 }
 
 covey_status covey_cuda_run(covey_context *base, covey_binding *bound, covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
   const binding *b = (binding *)bound;
   if (!b->block) return COVEY_OK;
-  covey_scope scope;
-  COVEY_TRY(b->block->state == COVEY_UPLOADED ? covey_enter(context, &scope)
-                                              : covey_enter_relaxed(context, &scope));
-  return covey_leave(&scope, run(context->driver, b, stream));
+  if (b->parts_bytes == 0) return enter_and_run(context, b, NULL, stream);
+  char *parts = NULL;
+  COVEY_TRY(covey_cuda_allocate(base, b->parts_bytes, stream, &parts));
+  return covey_cuda_release(base, parts, stream, enter_and_run(context, b, parts, stream));
 }
 
 void covey_cuda_unbind(covey_binding *bound) {

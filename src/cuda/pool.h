@@ -16,7 +16,7 @@ typedef struct covey_block_head {
   _Alignas(64) _Atomic uint64_t finished[COVEY_FINISHED_SLOTS]; /* Used on the host's side. */
   /* The device counts these on from what was uploaded. */
   _Alignas(64) uint64_t launches;
-  uint32_t readers[2]; /* One for each family. */
+  uint32_t readers[4]; /* For each family: its products, and the adding of their parts. */
 } covey_block_head;
 
 #define COVEY_SEVERAL_STREAMS ULLONG_MAX

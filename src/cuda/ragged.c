@@ -1,4 +1,5 @@
-/* The ragged product on a GPU: one launch, whose parameter describes all groups. */
+/* The ragged product on a GPU: one launch, whose parameter describes all groups. Very many groups
+ * are indexed before it, and a split K is added up after it. */
 #include "cuda/calls.h"
 #include "cuda/scope.h"
 #include "cuda/tensor_map.h"
@@ -26,14 +27,43 @@ static covey_status encode_maps(const covey_driver *driver, covey_ragged_launch 
   return encode(driver, r, d, p->m, p->n, cuts_m, r->strides.d, launch->d_map);
 }
 
-static covey_status run(const covey_cuda_context *context, covey_dtype dtype,
-                        covey_ragged_launch *launch, CUstream stream) {
+static covey_status launch_all(const covey_cuda_context *context, covey_dtype dtype,
+                               covey_ragged_launch *launch, uint32_t adding_blocks,
+                               CUstream stream) {
+  const covey_driver *driver = context->driver;
+  const covey_kernels *kernels = &context->kernels;
   const covey_ragged *r = &launch->product;
+  if (r->lanes_of_element)
+    return covey_launch_kernel(driver, &kernels->tiny_batch[dtype], r->blocks, launch, stream);
   const bool wide = covey_is_wide(r->shape);
-  if (wide) COVEY_TRY(encode_maps(context->driver, launch));
-  return covey_launch_clusters(
-      context->driver, covey_product_kernel(&context->kernels, wide, dtype, COVEY_KIND_RAGGED),
-      r->blocks, wide && r->k_parts == 1 ? COVEY_WIDE_CLUSTER : r->k_parts, launch, stream);
+  if (wide) COVEY_TRY(encode_maps(driver, launch));
+  if (launch->window_jobs)
+    COVEY_TRY(covey_launch_kernel(driver, &kernels->index_groups, 1, launch, stream));
+  COVEY_TRY(covey_launch_clusters(
+      driver,
+      covey_product_kernel(kernels, wide, dtype,
+                           r->is_long ? COVEY_KIND_LONG_RAGGED : COVEY_KIND_RAGGED),
+      r->blocks, wide && r->k_parts == 1 ? COVEY_WIDE_CLUSTER : r->k_parts, launch, stream));
+  if (adding_blocks == 0) return COVEY_OK;
+  launch->error_flag = NULL; /* Bad offsets have been reported. */
+  return covey_launch_kernel(driver, &kernels->add_parts[COVEY_KIND_RAGGED], adding_blocks, launch,
+                             stream);
+}
+
+static covey_status run(const covey_cuda_context *context, const covey_ragged_call *call,
+                        covey_ragged_launch *launch, char *scratch, CUstream stream) {
+  const covey_ragged_extras extras = covey_extras_of(&launch->product);
+  if (extras.index_bytes) launch->window_jobs = (int64_t *)scratch;
+  if (extras.parts_bytes) launch->parts = scratch + extras.index_bytes;
+  covey_scope scope;
+  COVEY_TRY(covey_enter(context, &scope));
+  return covey_leave(
+      &scope, launch_all(context, call->options.dtypes.in, launch, extras.adding_blocks, stream));
+}
+
+static size_t scratch_bytes(const covey_ragged *r) {
+  const covey_ragged_extras extras = covey_extras_of(r);
+  return extras.index_bytes + extras.parts_bytes;
 }
 
 covey_status covey_cuda_gemm_ragged(covey_context *base, const covey_ragged_call *call,
@@ -41,14 +71,21 @@ covey_status covey_cuda_gemm_ragged(covey_context *base, const covey_ragged_call
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_ragged_launch launch = {.product = covey_choose_ragged(call, context->gpu),
                                 .error_flag = call->is_inner ? NULL : (uint64_t *)base->error_flag};
-  covey_scope scope;
-  COVEY_TRY(covey_enter(context, &scope));
-  return covey_leave(&scope, run(context, call->options.dtypes.in, &launch, stream));
+  const size_t bytes = call->scratch ? 0 : scratch_bytes(&launch.product);
+  if (bytes == 0) return run(context, call, &launch, call->scratch, stream);
+  char *scratch = NULL;
+  COVEY_TRY(covey_cuda_allocate(base, bytes, stream, &scratch));
+  return covey_cuda_release(base, scratch, stream, run(context, call, &launch, scratch, stream));
+}
+
+size_t covey_cuda_ragged_scratch(const covey_context *base, const covey_ragged_call *call) {
+  const covey_ragged r = covey_choose_ragged(call, ((const covey_cuda_context *)base)->gpu);
+  return scratch_bytes(&r);
 }
 
 const char *covey_cuda_explain_ragged(const covey_context *base, const covey_ragged_call *call,
                                       int32_t *k_parts) {
   const covey_ragged r = covey_choose_ragged(call, ((const covey_cuda_context *)base)->gpu);
-  *k_parts = (int32_t)r.k_parts;
-  return covey_shape_name(r.shape);
+  *k_parts = (int32_t)(r.split_parts ? r.split_parts : r.k_parts);
+  return r.lanes_of_element ? "tiny_batch" : covey_shape_name(r.shape);
 }

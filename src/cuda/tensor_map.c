@@ -4,6 +4,8 @@
 
 static_assert(sizeof(CUtensorMap) == COVEY_TENSOR_MAP_BYTES, "tables make room for this size");
 
+enum { STREAMING_ELEMENTS = 24 << 20 /* About what L2 holds. */, LONG_LINE = 2048 };
+
 /* One box shape serves every tile shape and both majors of a product. */
 static const cuuint32_t square[] = {COVEY_WIDE_BOX, COVEY_WIDE_BOX, 1, 1};
 
@@ -12,9 +14,12 @@ static covey_status encode(const covey_driver *driver, const void *data, cuuint3
                            const cuuint64_t *extents, const cuuint64_t *pitch_bytes,
                            const cuuint32_t *box, void *map) {
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  /* Fetching ahead helps operands that stream from main memory, which a list's seldom do. */
+  /* Fetching ahead along lines helps operands that stream from main memory, which a list's do only
+   * if large. The rest of a short line is being loaded anyway. */
+  const bool streams =
+      rank > 2 || (extents[0] >= LONG_LINE && extents[0] * extents[1] >= STREAMING_ELEMENTS);
   const CUtensorMapL2promotion promotion =
-      rank > 2 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+      streams ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const CUtensorMapSwizzle swizzle =
       box[0] == COVEY_WIDE_BOX ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   return COVEY_CU(driver, cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,

@@ -1,3 +1,3 @@
 #include "kernels/general.cuh"
 
-COVEY_TABLE_KINDS(COVEY_DEFINE_GENERAL_KERNEL, general, f64)
+COVEY_PRODUCT_KINDS(COVEY_DEFINE_GENERAL_KERNEL, general, f64)

@@ -16,21 +16,37 @@ struct GroupJobs {
   int64_t first;
 };
 
+template <bool IS_LONG>
 struct GroupWalk {
   const covey_ragged_launch &launch;
   GroupCursor cursor;
   GroupJobs own;   /* This lane's. */
   int64_t own_end; /* The number after its last job's. */
 
+  DEVICE uint32_t jobs_of(covey_group group) const {
+    return IS_LONG ? covey_group_jobs(&launch.product, group)
+                   : covey_unsplit_jobs(&launch.product, group);
+  }
+
   DEVICE void read_window() {
     const covey_ragged &r = launch.product;
     if (r.cut == COVEY_CUT_NONE) return;
     own.group = clamp_groups(given_end(r.offsets, cursor.group + lane_index()), r.offsets.limit,
                              cursor.group, cursor.reached);
-    const int64_t jobs =
-        own.group.index < covey_group_count(&r) ? covey_group_jobs(&r, own.group) : 0;
+    const int64_t jobs = own.group.index < covey_group_count(&r) ? jobs_of(own.group) : 0;
     own_end = cursor.job + running_sum(jobs);
     own.first = own_end - jobs;
+  }
+
+  /* Moves the cursor past the windows that end before `job`. */
+  DEVICE void jump(int64_t job) {
+    const covey_ragged &r = launch.product;
+    const int64_t *first_jobs = in_global_memory(launch.window_jobs);
+    const int64_t window = last_not_above(job, cursor.group >> 5, covey_window_count(&r),
+                                          [&](int64_t at) { return first_jobs[at]; });
+    const int64_t reached =
+        covey_index_at(in_global_memory(r.offsets.ends), r.offsets.type, 32 * window - 1);
+    cursor = {32 * window, min(max(reached, cursor.reached), r.offsets.limit), first_jobs[window]};
   }
 
   /* Moves the window on to `job`, and returns its group's lane; or -1 past the last job. */
@@ -40,6 +56,7 @@ struct GroupWalk {
       if (lanes) return __ffs(static_cast<int>(lanes)) - 1;
       if (cursor.group + 32 >= covey_group_count(&launch.product)) return -1;
       cursor = {cursor.group + 32, from_lane(own.group.end, 31), from_lane(own_end, 31)};
+      if (IS_LONG && launch.window_jobs) jump(job);
       read_window();
     }
   }
@@ -54,7 +71,7 @@ struct GroupWalk {
   DEVICE bool find(int64_t job, GroupJobs &found) {
     const covey_ragged &r = launch.product;
     if (r.cut == COVEY_CUT_NONE) {
-      const int64_t each = covey_group_jobs(&r, {0, 0, 0});
+      const int64_t each = jobs_of({0, 0, 0});
       if (job >= each * r.offsets.count) return false;
       const int64_t index = job / each;
       found = {{index, 0, 0}, index * each};

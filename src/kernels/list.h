@@ -1,8 +1,13 @@
 /* Every kernel instantiation. The build compiles an image, FAMILY_ELEMENT.cu, for each line of the
- * lists of images, and the host embeds and loads them from the same lines. covey_prepare, in
- * prepare.cu, and covey_sort_choices, in sort.cu, are the only other kernels. */
+ * lists of images, and the host embeds and loads them from the same lines. The images that
+ * serve all dtypes are NAME.cu. */
 #ifndef COVEY_KERNELS_LIST_H
 #define COVEY_KERNELS_LIST_H
+
+/* The first decides which code the driver has picked. */
+#define COVEY_SHARED_IMAGES(X) X(prepare) X(sort) X(add_parts) X(index_groups) X(tiny_batch)
+
+#define COVEY_ELEMENTS(X) X(f16, COVEY_F16) X(bf16, COVEY_BF16) X(f32, COVEY_F32) X(f64, COVEY_F64)
 
 #define COVEY_PRODUCT_IMAGES(X)                                                                    \
   X(wide, f16, COVEY_F16)                                                                          \
@@ -18,6 +23,12 @@
   X(family, element, SMALL)                                                                        \
   X(family, element, MEDIUM)                                                                       \
   X(family, element, LARGE) X(family, element, RESIDENT) X(family, element, RAGGED)
+
+/* The long kinds have all that a long K needs: two levels, parts, and shorter ways for thin tiles.
+ * That code would slow a short K down. The kernels that add parts up have the plain kinds alone. */
+#define COVEY_PRODUCT_KINDS(X, family, element)                                                    \
+  COVEY_TABLE_KINDS(X, family, element)                                                            \
+  X(family, element, LONG_LARGE) X(family, element, LONG_RESIDENT) X(family, element, LONG_RAGGED)
 
 #define COVEY_ATTENTION_IMAGES(X)                                                                  \
   X(attention_hopper, f16, COVEY_F16)                                                              \

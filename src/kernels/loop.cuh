@@ -5,6 +5,14 @@
 #include "kernels/epilogue.cuh"
 #include "kernels/panel_loader.cuh"
 
+/* What a loop is told about the stage at `address`. */
+struct Stage {
+  uint32_t address;
+  int warp, depth;
+  bool allow_tf32;
+  int rows, cols; /* Of the tile. */
+};
+
 template <class Element, class Threads>
 struct StageLayout {
   using LoaderA = PanelLoader<Element, Threads::ROWS, Threads>;

@@ -15,7 +15,9 @@ struct MmaLoop : WarpLoop<Element, Threads> {
   }
 
   template <bool A_K_MAJOR, bool B_K_MAJOR>
-  static DEVICE void multiply(f32 *sums, uint32_t stage, int warp, int depth, bool /* tf32 */) {
+  static DEVICE void multiply(f32 *sums, const Stage &given) {
+    const uint32_t stage = given.address;
+    const int warp = given.warp, depth = given.depth;
     constexpr int DOWN = Base::ROWS / 16, ACROSS = Base::COLS / 16;
     /* mma.sync wants A's four matrices down M first, and B's along K first. */
     const int lane = lane_index(), first = lane / 8 % 2 * 8, second = lane / 16 * 8;

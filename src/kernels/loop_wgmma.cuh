@@ -22,10 +22,9 @@ struct WgmmaLoop : StageLayout<Element, Threads> {
   static DEVICE void publish_stage() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
   template <bool A_K_MAJOR, bool B_K_MAJOR>
-  static DEVICE void multiply(f32 *sums, uint32_t stage, int /* warp */, int /* depth */,
-                              bool /* tf32 */) {
-    wgmma_panels<Element, Threads::COLS, A_K_MAJOR, B_K_MAJOR>(sums, stage, stage + Base::B_AT,
-                                                               true);
+  static DEVICE void multiply(f32 *sums, const Stage &stage) {
+    wgmma_panels<Element, Threads::COLS, A_K_MAJOR, B_K_MAJOR>(sums, stage.address,
+                                                               stage.address + Base::B_AT, true);
     wgmma_wait<0>();
     pin_registers<SUMS>(sums);
   }

@@ -22,6 +22,21 @@ DEVICE T running_sum(T value) {
   return value;
 }
 
+/* The last index from `first` up to `end` whose value is not above `bound`, where values rise and
+ * the first counts as low. The whole warp searches, 32 ways at a time. */
+template <class ValueAt>
+DEVICE int64_t last_not_above(int64_t bound, int64_t first, int64_t end, ValueAt value_at) {
+#pragma unroll 1
+  while (end - first > 1) {
+    const int64_t apart = static_cast<int64_t>(static_cast<uint64_t>(end - first + 31) / 32);
+    const int64_t own = first + apart * lane_index();
+    const bool is_low = lane_index() == 0 || (own < end && value_at(own) <= bound);
+    first += apart * (31 - __clz(static_cast<int>(__ballot_sync(ALL_LANES, is_low))));
+    end = min(end, first + apart);
+  }
+  return first;
+}
+
 /* L2 is coherent, so this may come before the previous kernel has finished. */
 DEVICE void prefetch_offsets(const covey_offsets &offsets, int64_t index) {
   if (!offsets.ends || index >= offsets.count) return;

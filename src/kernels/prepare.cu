@@ -27,7 +27,7 @@ union Staging {
   uint64_t records[COVEY_SEGMENT][RECORD_WORDS + 1]; /* The odd pitch staggers the banks. */
   uint4 maps[COVEY_SEGMENT][MAP_PIECES];
 };
-static_assert(COVEY_LONGEST_RECORD <= sizeof(covey_gemm_problem));
+static_assert(COVEY_LONGEST_RECORD <= sizeof(Staging::records[0]));
 static_assert(sizeof(Staging) <= COVEY_PREPARE_SHARED_BYTES);
 
 static_assert(COVEY_SEGMENT <= 256 && COVEY_INDEX_ENTRIES_PER_RECORD == 4, "owners and index");
@@ -62,14 +62,52 @@ DEVICE void start_loading(const covey_gemm_call &call, int64_t first, Staging &s
   commit_copies();
 }
 
-/* A segment sees only its own records, and takes the others to be like them. */
-DEVICE covey_totals survey_segment(Order &order, const covey_totals &own, float scale) {
+/* A segment sees only its own records, and takes the others to be like them. Returns whether any
+ * thread `has_long_k`. */
+DEVICE bool survey_segment(Order &order, const covey_totals &own, float scale, bool has_long_k) {
   const covey_totals sum = Reduce(order.reduce).Reduce(own, [](covey_totals x, covey_totals y) {
-    return covey_totals{x.heavy_cycles + y.heavy_cycles, x.light_tiles + y.light_tiles};
+    return covey_totals{x.heavy_cycles + y.heavy_cycles, x.light_tiles + y.light_tiles,
+                        x.work + y.work};
   });
-  if (threadIdx.x == 0) order.totals = {sum.heavy_cycles * scale, sum.light_tiles * scale};
-  __syncthreads();
-  return order.totals;
+  if (threadIdx.x == 0)
+    order.totals = {sum.heavy_cycles * scale, sum.light_tiles * scale, sum.work};
+  return __syncthreads_or(has_long_k);
+}
+
+/* Splits those of the segment's products that should be, and gives them their places in its share
+ * of the scratch. Each segment is owed an equal share of the GPU, however few records the last one
+ * has. The whole block calls this. */
+DEVICE covey_choice split_record(const covey_preparation &p, Order &order,
+                                 const covey_survey &survey, const covey_traits &traits,
+                                 covey_choice whole, covey_record *record) {
+  const uint32_t segments = (static_cast<uint32_t>(survey.count) - 1) / COVEY_SEGMENT + 1;
+  const uint32_t room = COVEY_MAX_PARTS_BYTES / 32 / segments * 32;
+  const float share = covey_work_of(&traits) / (survey.totals.work * static_cast<float>(segments));
+  const bool has_long_k = traits.k >= covey_long_k(survey.dtype);
+  covey_choice choice =
+      has_long_k ? covey_choose_for_table(&survey, &traits, whole.shape, share) : whole;
+
+  uint32_t sum_bytes = 0, nodes = 0, at = 0;
+  if (choice.parts > 1) {
+    sum_bytes =
+        static_cast<uint32_t>(traits.m * traits.n) * choice.parts * covey_sum_size(survey.dtype);
+    nodes = covey_job_count(choice.shape, covey_grid_of(choice.shape, traits.m, traits.n)) *
+            covey_tree_nodes(choice.parts);
+  }
+  const uint32_t bytes = (sum_bytes + 4 * nodes + 31) / 32 * 32;
+  Scan<uint32_t>(order.rank_scan).ExclusiveSum(bytes, at);
+  if (at + bytes > room) choice = whole;
+  if (choice.parts > 1) {
+    at += blockIdx.x * room;
+    covey_split_record(record, {choice.parts, at});
+    auto *arrivals = reinterpret_cast<uint32_t *>(p.parts + at + sum_bytes);
+    for (uint32_t node = 0; node < nodes; ++node) arrivals[node] = 0;
+  }
+  if (has_long_k && !covey_is_wide(choice.shape) &&
+      (choice.parts > 1 || covey_needs_long_kernel(p.call.dtypes, &traits, choice.shape)))
+    p.turns[2 * gridDim.x + blockIdx.x] = 1;
+  __syncthreads(); /* The next scan reuses the memory. */
+  return choice;
 }
 
 /* Sorts by counting and returns this thread's place. Within a rank the order is a matter of chance,
@@ -234,7 +272,8 @@ extern "C" __global__ void __launch_bounds__(COVEY_SEGMENT, 1)
 
   const int64_t first = int64_t{blockIdx.x} * COVEY_SEGMENT, index = first + threadIdx.x;
   start_loading(p.call, first, staging);
-  if (threadIdx.x < 2) turns_of(p, threadIdx.x == 0) = 0; /* Unless a record says otherwise. */
+  if (threadIdx.x < 3)
+    p.turns[threadIdx.x * gridDim.x + blockIdx.x] = 0; /* Until a record says otherwise. */
   uint64_t report = 0;
   covey_survey survey = p.survey;
   survey.count = covey_table_length(&p.call, p.count, p.count_type, &report);
@@ -257,16 +296,20 @@ extern "C" __global__ void __launch_bounds__(COVEY_SEGMENT, 1)
     traits = pack_problem(survey, slot);
     covey_add_to_totals(&own, &traits);
   }
-  survey.totals = survey_segment(order, own, scale);
+  const bool may_split = survey_segment(order, own, scale, traits.k >= covey_long_k(survey.dtype));
+  survey.totals = order.totals;
 
-  covey_shape shape = COVEY_SHAPE_COUNT;
+  covey_choice choice = {has_work ? covey_choose_shape(&survey, &traits) : COVEY_SHAPE_COUNT, 1};
+  if (__builtin_expect(may_split, false))
+    choice = split_record(p, order, survey, traits, choice, record);
+  const covey_shape shape = choice.shape;
   int rank = 0;
   uint64_t size = 0;
   if (has_work) {
-    shape = covey_choose_shape(&survey, &traits);
-    rank = covey_rank_of(&traits, shape);
-    size = uint64_t{covey_job_count(shape, covey_grid_of(shape, traits.m, traits.n))} << BYTE_BITS |
-           covey_record_size(record->tag);
+    rank = choice.parts > 1 ? covey_split_rank(shape) : covey_rank_of(&traits, shape);
+    const uint32_t jobs =
+        choice.parts * covey_job_count(shape, covey_grid_of(shape, traits.m, traits.n));
+    size = uint64_t{jobs} << BYTE_BITS | covey_record_size(record->tag);
   }
   const uint32_t place = take_place(order, rank, size);
   const bool too_many = order.jobs_before(COVEY_SEGMENT) > INT32_MAX;

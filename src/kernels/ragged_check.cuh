@@ -4,10 +4,18 @@
 #include "kernels/faults.cuh"
 #include "schedule/ragged.h"
 
+template <bool IS_LONG>
 struct RaggedCheck {
   const covey_ragged_launch &launch;
 
-  DEVICE int64_t count() const { return launch.product.offsets.count; }
+  /* Good offsets need no second look. */
+  DEVICE int64_t count() const {
+    const bool have_passed =
+        IS_LONG && launch.window_jobs &&
+        !in_global_memory(launch.window_jobs)[covey_window_count(&launch.product)];
+    return have_passed ? 0 : launch.product.offsets.count;
+  }
+
   DEVICE uint64_t *error_flag() const { return launch.error_flag; }
 
   DEVICE uint64_t report_at(int64_t index) const {

@@ -8,12 +8,13 @@
 #include "kernels/ragged_check.cuh"
 #include "kernels/tile.cuh"
 
-template <int ELEMENT_BYTES>
+template <int ELEMENT_BYTES, bool IS_LONG>
 struct RaggedJob {
   const covey_ragged_launch &launch;
   covey_group group;
-  uint32_t job; /* Among the group's. */
+  uint32_t job; /* Among those of the group's part. */
   int least_width;
+  uint32_t part = 0, parts = 1; /* Of a K that is split through scratch. */
 
   DEVICE covey_shape shape() const { return launch.product.shape; }
 
@@ -22,14 +23,11 @@ struct RaggedJob {
     return covey_tile_extent(as, sides.m, sides.n, covey_grid_of(as, sides.m, sides.n), job);
   }
 
-  DEVICE GeneralInput general_input(covey_shape /* as */) const {
+  DEVICE GeneralInput general_input(covey_shape /* as */, int /* element_bytes */) const {
     const covey_ragged &r = launch.product;
     const covey_product p = covey_group_product(&r, group, ELEMENT_BYTES);
-    if (r.k_parts == 1) return {p.a, p.b, p.k, r.allow_tf32};
-    const int64_t each = covey_k_of_part(&r, p.k), first = min(each * k_part(), p.k);
-    return {covey_operand_from(p.a, ELEMENT_BYTES, 0, 0, first),
-            covey_operand_from(p.b, ELEMENT_BYTES, 0, 0, first), min(each, p.k - first),
-            r.allow_tf32};
+    if (r.k_parts == 1 && parts == 1) return {p.a, p.b, p.k, r.allow_tf32};
+    return input_of_range(p, ELEMENT_BYTES, k_range(p.k), r.allow_tf32);
   }
 
   DEVICE TileOutput output(covey_shape /* as */, const covey_extent &extent) const {
@@ -51,9 +49,23 @@ struct RaggedJob {
 private:
   DEVICE uint32_t k_part() const { return blockIdx.x & (launch.product.k_parts - 1); }
 
-  DEVICE TileOutput output_of(covey_group part, const covey_extent &extent) const {
+  DEVICE covey_k_range k_range(int64_t k) const {
+    if (parts > 1) return covey_range_of_part(k, parts, part);
+    const int64_t each = covey_k_of_part(&launch.product, k), first = min(each * k_part(), k);
+    return {first, min(each, k - first)};
+  }
+
+  /* The extent counts from the start of `piece`, which lies in the group. */
+  DEVICE TileOutput output_of(covey_group piece, const covey_extent &extent) const {
     const covey_ragged &r = launch.product;
-    const covey_product p = covey_group_product(&r, part, ELEMENT_BYTES);
+    if (__builtin_expect(parts > 1, false)) {
+      const covey_product p = covey_group_product(&r, group, ELEMENT_BYTES);
+      const int64_t before = (piece.start - group.start) * (r.cut == COVEY_CUT_M ? p.n : 1);
+      char *sums =
+          launch.parts + covey_group_split(&r, group).at + before * covey_sum_size(r.out_dtype);
+      return output_of_part(sums, r.out_dtype, p.m, p.n, part, extent);
+    }
+    const covey_product p = covey_group_product(&r, piece, ELEMENT_BYTES);
     return {p.d, p.addends, p.alpha, extent, r.out_dtype, r.bias_dtype};
   }
 
@@ -93,6 +105,15 @@ private:
     if (r.k_parts > 1) {
       input.k = static_cast<int>(covey_k_of_part(&r, input.k));
       first_k += input.k * static_cast<int>(k_part());
+    } else if (parts > 1) {
+      const covey_k_range range = covey_range_of_part(input.k, parts, part);
+      input.k = static_cast<int>(range.length);
+      first_k += static_cast<int>(range.first);
+      if (part > 0) input.k_head = 0;
+    }
+    if constexpr (IS_LONG) {
+      const covey_sides sides = covey_group_sides(&r, group);
+      input.span = covey_wide_span(r.out_dtype, sides.m * sides.n);
     }
     input.a = operand(!transposed, false, own.row, own.rows, other.row == own.row, first_k);
     input.b = operand(transposed, covey_cuts_output(r.cut), own.col, own.cols, other.col == own.col,
@@ -109,32 +130,33 @@ private:
                           r.strides.d ? static_cast<int>(group.index) : 0},
                          0,
                          covey_is_transposed(&r)};
-    covey_group part = group;
+    covey_group piece = group;
     covey_extent extent = own;
     if (covey_cuts_output(r.cut)) {
-      part = {group.index, max(group.start, own.col), own.col + own.cols};
-      finish.head = static_cast<int>(part.start - own.col);
+      piece = {group.index, max(group.start, own.col), own.col + own.cols};
+      finish.head = static_cast<int>(piece.start - own.col);
       extent = {own.row, 0, own.rows, own.cols - finish.head};
     }
     if (finish.transposed) {
       extent = {0, own.row, extent.cols, own.rows};
       finish.corner[0] = static_cast<int>(own.row);
       finish.corner[1] = static_cast<int>(own.col);
-      clip(finish.corner[1], &finish.corner[2], part.end);
+      clip(finish.corner[1], &finish.corner[2], piece.end);
     }
     tile.finish = finish;
     if (r.stores_by_map && !r.whole.addends.bias.data) {
       tile.output.addends.c.data = tile.output.addends.bias.data = nullptr;
       tile.output.alpha = covey_group_k(&r, group) > 0 ? r.whole.alpha : 0;
     } else {
-      tile.output = output_of(part, extent);
+      tile.output = output_of(piece, extent);
     }
   }
 };
 
-template <bool WIDE, int ELEMENT_BYTES>
+template <bool WIDE, bool LONG, int ELEMENT_BYTES>
 struct RaggedSource {
-  static constexpr bool IS_RAGGED = true, IS_GATED = false, IN_DEVICE_MEMORY = !WIDE;
+  static constexpr bool IS_RAGGED = true, IS_GATED = false, IS_LONG = LONG,
+                        IN_DEVICE_MEMORY = !WIDE;
   struct Cursor {
     GroupCursor window;
     int64_t next_job;
@@ -142,7 +164,7 @@ struct RaggedSource {
 
   const covey_ragged_launch &launch;
   Cursor cursor = {{0, 0, 0}, 0};
-  GroupWalk walk; /* The wide kernel's. */
+  GroupWalk<LONG> walk; /* The wide kernel's. */
   GroupJobs found;
   int64_t current = 0;
   int pace = 0;
@@ -176,14 +198,14 @@ struct RaggedSource {
 
   /* A block of the general kernel calls this once it is open, and does no tile if it is false. */
   DEVICE bool block_checks_offsets() const {
-    return !has_offsets() || block_passes_check<COVEY_GENERAL_THREADS>(RaggedCheck{launch});
+    return !has_offsets() || block_passes_check<COVEY_GENERAL_THREADS>(RaggedCheck<LONG>{launch});
   }
 
   /* The wide kernel's consumers call the first, and its scheduler the second. */
   DEVICE bool consumers_check_offsets(uint32_t thread) const {
     if (!has_offsets()) return true;
     begin_launch(false);
-    return CheckMeeting::as_consumer(RaggedCheck{launch}, thread);
+    return CheckMeeting::as_consumer(RaggedCheck<LONG>{launch}, thread);
   }
 
   DEVICE bool offsets_passed() const { return !has_offsets() || CheckMeeting::as_scheduler(); }
@@ -206,7 +228,7 @@ struct RaggedSource {
       if (current < launch.product.most_jobs) {
         /* The index is 0. Not knowing that, the compiler keeps nothing of the walk in registers
          * through the main loop. */
-        GroupWalk fresh = {(&launch)[current < 0], cursor.window, {}, 0};
+        GroupWalk<LONG> fresh = {(&launch)[current < 0], cursor.window, {}, 0};
         fresh.read_window();
         is_found = fresh.find(current, found);
         cursor.window = fresh.cursor;
@@ -217,8 +239,15 @@ struct RaggedSource {
 
   DEVICE bool has_job(int /* warp */) const { return is_found; }
 
-  DEVICE RaggedJob<ELEMENT_BYTES> job(int /* warp */ = 0) const {
-    return {launch, found.group, static_cast<uint32_t>(current - found.first), pace};
+  DEVICE RaggedJob<ELEMENT_BYTES, LONG> job(int /* warp */ = 0) const {
+    const auto number = static_cast<uint32_t>(current - found.first);
+    if (!LONG) return {launch, found.group, number, pace};
+    const covey_ragged &r = launch.product;
+    /* Unless it is told that these are the whole warp's, the compiler spills in the main loops. */
+    const uint32_t parts = from_lane(covey_group_parts(&r, found.group), 0);
+    const uint32_t each = parts == 1 ? 0 : covey_jobs_of_part(&r, found.group);
+    const uint32_t part = from_lane(parts == 1 ? 0 : number / each, 0);
+    return {launch, found.group, from_lane(number - part * each, 0), pace, part, parts};
   }
 
   DEVICE void end(bool /* leader */) const {}
@@ -238,8 +267,9 @@ private:
 };
 
 using Parameter_RAGGED = covey_ragged_launch;
+using Parameter_LONG_RAGGED = Parameter_RAGGED;
 
-template <bool WIDE, class Element>
-DEVICE RaggedSource<WIDE, sizeof(Element)> source_of(const covey_ragged_launch &parameter) {
-  return RaggedSource<WIDE, sizeof(Element)>(parameter);
+template <bool WIDE, bool LONG, class Element>
+DEVICE RaggedSource<WIDE, LONG, sizeof(Element)> source_of(const covey_ragged_launch &parameter) {
+  return RaggedSource<WIDE, LONG, sizeof(Element)>(parameter);
 }

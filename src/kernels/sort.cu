@@ -1,6 +1,7 @@
 /* Sorts an expert layer's choices by expert: a counting sort, which is stable because each warp
  * takes a span of neighbouring choices in order. With several chunks, a first launch only counts.
- */
+ *
+ * Very many experts take two such sorts, by the low and then the high digit of their number. */
 #include "kernels/faults.cuh"
 #include "kernels/launch_order.cuh"
 #include "schedule/layer.h"
@@ -11,6 +12,10 @@ constexpr int WARPS = COVEY_SORT_THREADS / 32;
 constexpr int BUCKETS = COVEY_SORT_BUCKETS, COUNTS = COVEY_SORT_COUNTS;
 /* Two stand-ins for a bucket outside the block's range, and the place that marks bad choices. */
 constexpr int EARLIER = BUCKETS, LATER = COUNTS, BAD = BUCKETS + 1;
+constexpr int DIGIT_BASE = 256;
+static_assert(BUCKETS % 32 == 0 && DIGIT_BASE <= BUCKETS &&
+              COVEY_MAX_EXPERTS / DIGIT_BASE < BUCKETS);
+static_assert(COVEY_MOST_SORT_BLOCKS <= COVEY_SORT_THREADS);
 
 struct Shared {
   /* Each warp's count of a bucket; then where that warp's next row of it lies, from `starts`. */
@@ -19,35 +24,53 @@ struct Shared {
   int warp_sums[BUCKETS / 32], earlier, bad;
 };
 
+DEVICE int64_t expert_of(const covey_choices &choices, uint32_t choice) {
+  const uint32_t top_k = choices.top_k;
+  return covey_chosen(&choices, choice / top_k, choice % top_k);
+}
+
+/* Skipped and bad choices come after the last expert's. */
+DEVICE int key_of(const covey_choices &choices, int64_t expert) {
+  return static_cast<int>(
+      min(static_cast<uint64_t>(expert), static_cast<uint64_t>(choices.experts)));
+}
+
+template <covey_sort_pass PASS>
 struct Span {
   const covey_sort_launch &launch;
   int chunk, first_bucket;
   int first, end; /* This warp's choices. */
 
   /* A whole warp calls these, for 32 choices from `at`. */
-  DEVICE int64_t expert(int at) const {
-    const covey_choices &choices = launch.route.choices;
-    const uint32_t choice = at + lane_index(), top_k = choices.top_k;
-    return choice < end ? covey_chosen(&choices, choice / top_k, choice % top_k) : 0;
+  DEVICE int choice(int at) const {
+    const int own = at + lane_index();
+    return PASS == COVEY_SORT_BY_HIGH_DIGIT && own < end ? launch.route.rows[own] : own;
+  }
+
+  DEVICE int64_t expert(int at, int choice) const {
+    return at + lane_index() < end ? expert_of(launch.route.choices, choice) : 0;
   }
 
   DEVICE int bucket(int at, int64_t expert) const {
-    const int bucket = static_cast<int>(min(static_cast<uint64_t>(expert),
-                                            static_cast<uint64_t>(launch.route.choices.experts))) -
-                       first_bucket;
+    const int key = key_of(launch.route.choices, expert);
+    const int digit = PASS == COVEY_SORT_BY_LOW_DIGIT ? key % DIGIT_BASE : key / DIGIT_BASE;
+    const int bucket = PASS == COVEY_SORT_BY_EXPERT ? key - first_bucket : digit;
     if (at + lane_index() >= end || bucket >= BUCKETS) return LATER;
     return bucket < 0 ? EARLIER : bucket;
   }
 
   /* Each choice is read by a block for each range of buckets, in each launch. The first reports. */
   DEVICE void report(int at, bool is_bad) const {
-    if (first_bucket > 0 || (launch.counts && !launch.only_counts)) return;
+    if (PASS == COVEY_SORT_BY_HIGH_DIGIT || first_bucket > 0 ||
+        (launch.counts && !launch.only_counts))
+      return;
     const int fault = launch.use == COVEY_ROUTE_FOR_CALLER ? COVEY_FAULT_ROUTE : COVEY_FAULT_CHOICE;
     report_first_lane(launch.error_flag, is_bad ? covey_fault_report(at + lane_index(), fault) : 0);
   }
 };
 
-DEVICE Span span_of(const covey_sort_launch &launch) {
+template <covey_sort_pass PASS>
+DEVICE Span<PASS> span_of(const covey_sort_launch &launch) {
   const int block = static_cast<int>(blockIdx.x), chunk = block % launch.chunks;
   const int length = launch.chunk_length / WARPS;
   const int first = chunk * launch.chunk_length + warp_index() * length;
@@ -56,10 +79,11 @@ DEVICE Span span_of(const covey_sort_launch &launch) {
 }
 
 /* Returns the block's count of this thread's bucket. */
-DEVICE int count_buckets(const Span &span, Shared &shared) {
+template <covey_sort_pass PASS>
+DEVICE int count_buckets(const Span<PASS> &span, Shared &shared) {
   int *own = shared.of_warp[warp_index()];
   for (int at = span.first; at < span.end; at += 32) {
-    const int64_t expert = span.expert(at);
+    const int64_t expert = span.expert(at, span.choice(at));
     const int bucket = span.bucket(at, expert);
     if (bucket != LATER) atomicAdd(&own[bucket], 1);
     const bool is_bad = covey_is_bad_choice(&span.launch.route.choices, expert);
@@ -78,7 +102,8 @@ DEVICE int count_buckets(const Span &span, Shared &shared) {
   return sum;
 }
 
-DEVICE void find_starts(const Span &span, int own_count, Shared &shared) {
+template <covey_sort_pass PASS>
+DEVICE void find_starts(const Span<PASS> &span, int own_count, Shared &shared) {
   const covey_sort_launch &launch = span.launch;
   const int bucket = static_cast<int>(threadIdx.x);
   int all = launch.counts ? 0 : own_count, before = 0;
@@ -100,21 +125,24 @@ DEVICE void find_starts(const Span &span, int own_count, Shared &shared) {
   end += shared.earlier;
   for (int warp = 0; warp < bucket / 32; ++warp) end += shared.warp_sums[warp];
   shared.starts[bucket] = end - all + before;
+  if (PASS != COVEY_SORT_BY_EXPERT) return;
   const int expert = span.first_bucket + bucket;
   if (shared.bad && launch.use != COVEY_ROUTE_FOR_FORWARD) end = COVEY_SPOILED_OFFSET;
   if (span.chunk == 0 && expert < launch.route.choices.experts) launch.route.offsets[expert] = end;
 }
 
-DEVICE void place(const Span &span, Shared &shared) {
+template <covey_sort_pass PASS>
+DEVICE void place(const Span<PASS> &span, Shared &shared) {
   int *own = shared.of_warp[warp_index()];
   for (int at = span.first; at < span.end; at += 32) {
-    const int bucket = span.bucket(at, span.expert(at)), choice = at + lane_index();
+    const int choice = span.choice(at), bucket = span.bucket(at, span.expert(at, choice));
     const uint32_t peers = __match_any_sync(ALL_LANES, bucket);
     const int rank = __popc(peers & ((1U << lane_index()) - 1));
     if (bucket < BUCKETS) {
       const int row = shared.starts[bucket] + own[bucket] + rank;
-      span.launch.route.order[row] = choice;
-      span.launch.route.rows[choice] = row;
+      const covey_route_problem &route = span.launch.route;
+      (PASS == COVEY_SORT_BY_LOW_DIGIT ? route.rows : route.order)[row] = choice;
+      if (PASS == COVEY_SORT_BY_EXPERT) route.rows[choice] = row;
     }
     __syncwarp(); /* All peers have read the count before one moves it on. */
     if (bucket < BUCKETS && rank == 0) own[bucket] += __popc(peers);
@@ -122,15 +150,12 @@ DEVICE void place(const Span &span, Shared &shared) {
   }
 }
 
-} // namespace
-
-extern "C" __global__ void __launch_bounds__(COVEY_SORT_THREADS)
-    covey_sort_choices(const __grid_constant__ covey_sort_launch launch) {
-  __shared__ Shared shared;
+template <covey_sort_pass PASS>
+DEVICE void sort(const covey_sort_launch &launch, Shared &shared) {
   for (int bucket = lane_index(); bucket < COUNTS; bucket += 32)
     shared.of_warp[threadIdx.x / 32][bucket] = 0;
   __syncwarp();
-  const Span span = span_of(launch);
+  const Span<PASS> span = span_of<PASS>(launch);
   begin_launch(false);
 
   const int count = count_buckets(span, shared);
@@ -141,4 +166,46 @@ extern "C" __global__ void __launch_bounds__(COVEY_SORT_THREADS)
   find_starts(span, count, shared);
   __syncthreads();
   place(span, shared);
+}
+
+/* Where an expert's rows end in the sorted order. */
+DEVICE int end_of_expert(const covey_route_problem &route, int expert) {
+  int low = 0, high = static_cast<int>(covey_choice_count(&route.choices));
+  while (low < high) {
+    const int middle = (low + high) / 2;
+    if (key_of(route.choices, expert_of(route.choices, route.order[middle])) <= expert) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+DEVICE void finish(const covey_sort_launch &launch) {
+  const covey_route_problem &route = launch.route;
+  const int chunk = static_cast<int>(threadIdx.x);
+  const int thread = static_cast<int>(blockIdx.x) * COVEY_SORT_THREADS + chunk;
+  const int threads = launch.blocks * COVEY_SORT_THREADS;
+  begin_launch(false);
+  const bool has_bad =
+      __syncthreads_or(chunk < launch.chunks && launch.counts[chunk * COUNTS + BAD]);
+  const bool spoils = has_bad && launch.use != COVEY_ROUTE_FOR_FORWARD;
+  for (int expert = thread; expert < route.choices.experts; expert += threads)
+    route.offsets[expert] = spoils ? COVEY_SPOILED_OFFSET : end_of_expert(route, expert);
+  const auto count = static_cast<int>(covey_choice_count(&route.choices));
+  for (int row = thread; row < count; row += threads) route.rows[route.order[row]] = row;
+}
+
+} // namespace
+
+extern "C" __global__ void __launch_bounds__(COVEY_SORT_THREADS, 2)
+    covey_sort_choices(const __grid_constant__ covey_sort_launch launch) {
+  __shared__ Shared shared;
+  switch (launch.pass) {
+  case COVEY_SORT_BY_EXPERT: sort<COVEY_SORT_BY_EXPERT>(launch, shared); break;
+  case COVEY_SORT_BY_LOW_DIGIT: sort<COVEY_SORT_BY_LOW_DIGIT>(launch, shared); break;
+  case COVEY_SORT_BY_HIGH_DIGIT: sort<COVEY_SORT_BY_HIGH_DIGIT>(launch, shared); break;
+  case COVEY_SORT_FINISH: finish(launch); break;
+  }
 }

@@ -4,8 +4,9 @@
 #include "kernels/ptx.cuh"
 #include "schedule/shape.h"
 
-template <covey_shape SHAPE>
+template <covey_shape SHAPE, bool LONG>
 struct Team {
+  static constexpr bool IS_LONG = LONG; /* Its kernel is of a long kind. */
   static constexpr bool IS_WARP = SHAPE == COVEY_GENERAL_32X32;
   static constexpr bool IS_STRIDED = SHAPE == COVEY_GENERAL_STRIDED;
   static constexpr int THREADS = IS_WARP ? 32 : COVEY_GENERAL_THREADS;

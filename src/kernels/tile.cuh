@@ -3,7 +3,7 @@
 
 #include "kernels/ptx.cuh"
 #include "schedule/product.h"
-#include "schedule/shape.h"
+#include "schedule/split.h"
 
 /* Where a tile's sums go: D = alpha * sums + beta * C + bias, over `extent` of those matrices. */
 struct TileOutput {
@@ -14,6 +14,16 @@ struct TileOutput {
   covey_dtype out_dtype, bias_dtype;
 };
 
+/* The output of one part of a split m by n product: its bare sums, in scratch. */
+DEVICE TileOutput output_of_part(char *sums, covey_dtype out_dtype, int64_t m, int64_t n,
+                                 uint32_t part, const covey_extent &extent) {
+  const covey_dtype dtype = covey_sum_dtype(out_dtype);
+  const uint32_t elements = static_cast<uint32_t>(m) * static_cast<uint32_t>(n) * part;
+  const covey_input none = {nullptr, 0, 1};
+  return {
+      {sums + elements * covey_dtype_size(dtype), n, 1}, {none, none, 0}, 1, extent, dtype, dtype};
+}
+
 /* The general kernel multiplies the extent's rows of `a` by its columns of `b`, over 0 to k. */
 struct GeneralInput {
   covey_operand a, b;
@@ -21,13 +31,20 @@ struct GeneralInput {
   bool allow_tf32;
 };
 
+DEVICE GeneralInput input_of_range(const covey_product &p, int element_bytes, covey_k_range range,
+                                   bool allow_tf32) {
+  return {covey_operand_from(p.a, element_bytes, 0, 0, range.first),
+          covey_operand_from(p.b, element_bytes, 0, 0, range.first), range.length, allow_tf32};
+}
+
 /* The wide kernel multiplies `length` lines or elements of each map, from `first` on. */
 struct WideOperand {
   const void *map;
   int first, length;
   bool k_major;
-  bool shared;           /* The pair's other block needs the same ones. */
-  int first_k, outer[2]; /* For a ragged product's maps, which have four dimensions. */
+  bool shared; /* The pair's other block needs the same ones. */
+  int first_k;
+  int outer[2]; /* For a ragged product's maps, which have four dimensions. */
 };
 
 constexpr int A_BOXES = 2, B_BOXES = 4, STAGE_BOXES = A_BOXES + B_BOXES;
@@ -55,6 +72,7 @@ struct WideInput {
   int k;      /* The maps give zeros beyond it, unless the source trims K. */
   int k_head; /* How much of it is another group's. */
   int width;  /* The columns to multiply, which may be more than B's. */
+  int span;   /* How much of K goes into one first-level sum, in a long kernel. */
   Packing packing;
 };
 

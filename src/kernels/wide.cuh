@@ -10,6 +10,7 @@
 #include "kernels/k_parts.cuh"
 #include "kernels/list.h"
 #include "kernels/ragged_source.cuh"
+#include "kernels/second_level.cuh"
 #include "kernels/table_source.cuh"
 #include "kernels/wgmma.cuh"
 #include "kernels/wide_epilogue.cuh"
@@ -24,13 +25,18 @@ constexpr int CONSUMER_REGISTERS = (504 - PRODUCER_REGISTERS<Source>) / 2;
 
 constexpr int TILE_SUMS = B_BOXES * BOX_SUMS;
 
+/* A tile's width is a multiple of this. */
+template <class Source>
+constexpr int LEAST_WIDTH = Source::IS_RAGGED ? COVEY_CUT_STEP : BOX;
+
 /* A warpgroup's way through the ring for one tile. */
 struct Pass {
   Shared &shared;
   StageRing &ring;
   Packing packing;
   int k, group;
-  uint32_t empty; /* For a warp's first lanes: the barriers of that member of the pair. */
+  uint32_t empty;       /* For a warp's first lanes: the barriers of that member of the pair. */
+  bool carries = false; /* The sums start from what they hold. */
 };
 
 /* Relaxed, because the wgmma wait before it has already ended this warp's reads of the stage. */
@@ -55,9 +61,9 @@ DEVICE void multiply(f32 *sums, const Pass &pass) {
     if constexpr (Source::IS_GATED) ptx::fence_proxy_async(ptx::space_shared);
 #pragma unroll 1
     do {
-      wgmma_panels<Element, N, A_K_MAJOR, B_K_MAJOR>(sums, shared_address(boxes[pass.group]),
-                                                     shared_address(boxes[pass.packing.a_boxes]),
-                                                     k > 0, Source::IS_RAGGED ? pass.k - k : BOX);
+      wgmma_panels<Element, N, A_K_MAJOR, B_K_MAJOR>(
+          sums, shared_address(boxes[pass.group]), shared_address(boxes[pass.packing.a_boxes]),
+          k > 0 || pass.carries, Source::IS_RAGGED ? pass.k - k : BOX);
       k += BOX;
       boxes += pass.packing.step_boxes;
     } while (IS_THIN && k < end);
@@ -76,7 +82,7 @@ DEVICE void multiply(f32 *sums, const Pass &pass) {
 /* Finds the loop for `cols` columns among the widths from LEAST to MOST. */
 template <class Element, class Source, int LEAST, int MOST>
 DEVICE void multiply(f32 *sums, const Pass &pass, int cols, int majors) {
-  constexpr int STEP = Source::IS_RAGGED ? COVEY_CUT_STEP : BOX;
+  constexpr int STEP = LEAST_WIDTH<Source>;
   constexpr int MIDDLE = (LEAST + MOST) / 2 / STEP * STEP;
   if constexpr (LEAST == MOST && Source::IS_GATED) {
     multiply<Element, Source, MOST, true, true>(sums, pass);
@@ -92,6 +98,29 @@ DEVICE void multiply(f32 *sums, const Pass &pass, int cols, int majors) {
   } else {
     multiply<Element, Source, LEAST, MIDDLE>(sums, pass, cols, majors);
   }
+}
+
+/* Goes through K a span at a time. */
+template <class Element, class Source>
+DEVICE void multiply_in_spans(f32 *sums, Pass pass, int span, int cols, int majors) {
+  constexpr int BATCH = 128;
+  SecondLevel<TILE_SUMS * sizeof(f32)> upper;
+#pragma unroll 1
+  for (int left = pass.k;; left -= span) {
+    pass.k = min(left, span);
+    multiply<Element, Source, LEAST_WIDTH<Source>, B_BOXES * BOX>(sums, pass, cols, majors);
+    if (__builtin_expect(left <= span, true)) break;
+    upper.template take<TILE_SUMS, BATCH>(sums, (cols + 1) / 2, !pass.carries);
+    pass.carries = true;
+  }
+  if (pass.carries) upper.template give_back<TILE_SUMS, BATCH>(sums, (cols + 1) / 2);
+}
+
+/* A device table's K is not known when its kernel is chosen, so that kind has the short way too. */
+template <class Source>
+DEVICE bool takes_spans(int k, const WideInput &input) {
+  if constexpr (!cuda::std::is_same_v<Source, ResidentSource<true, true>>) return Source::IS_LONG;
+  return __builtin_expect(k > warp_uniform(input.span), false);
 }
 
 /* For a warpgroup whose rows lie beyond the tile's. */
@@ -148,8 +177,12 @@ DEVICE void consume(const Source &source, Shared &shared, int warp) {
     }
     f32 sums[TILE_SUMS];
     if (cols > 0) {
-      multiply<Element, Source, IS_RAGGED ? COVEY_CUT_STEP : BOX, B_BOXES * BOX>(
-          sums, pass, IS_RAGGED ? warp_uniform(input.width) : cols, majors);
+      const int width = IS_RAGGED ? warp_uniform(input.width) : cols;
+      if (takes_spans<Source>(pass.k, input)) {
+        multiply_in_spans<Element, Source>(sums, pass, warp_uniform(input.span), width, majors);
+      } else {
+        multiply<Element, Source, LEAST_WIDTH<Source>, B_BOXES * BOX>(sums, pass, width, majors);
+      }
     } else {
       skip(pass);
     }
@@ -178,6 +211,20 @@ DEVICE void consume(const Source &source, Shared &shared, int warp) {
   if (IS_RAGGED) wait_for_stored_boxes<0>(); /* Shared memory must outlast them. */
 }
 
+template <class Source>
+DEVICE void schedule_all(const Source &source, Shared &shared) {
+  schedule(source, shared);
+}
+
+/* A device table has no wide parts, and its first tile waits for the scheduler's every step. */
+DEVICE void schedule_all(const ResidentSource<true, true> &source, Shared &shared) {
+  if (source.is_prepared()) {
+    schedule(ResidentSource<true, false, true>(source.resident), shared);
+  } else {
+    schedule(source, shared);
+  }
+}
+
 template <class Element, class Source>
 DEVICE void run_wide(const Source &source) {
   extern __shared__ __align__(1024) char wide_shared[];
@@ -204,7 +251,7 @@ DEVICE void run_wide(const Source &source) {
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS<Source>>();
     if (warp == 0 && elect_one_lane()) produce(source, shared);
-    if (warp == 1 && (Source::IS_RAGGED || elect_one_lane())) schedule(source, shared);
+    if (warp == 1 && (Source::IS_RAGGED || elect_one_lane())) schedule_all(source, shared);
     if constexpr (Source::IS_GATED) {
       if (warp >= 2) source.load_tokens(shared, warp - 2);
     } else {
@@ -228,11 +275,14 @@ DEVICE void run_wide(const Source &source) {
 #define COVEY_CLUSTER_MEDIUM COVEY_CLUSTER_SMALL
 #define COVEY_CLUSTER_LARGE COVEY_CLUSTER_SMALL
 #define COVEY_CLUSTER_RESIDENT COVEY_CLUSTER_SMALL
+#define COVEY_CLUSTER_LONG_LARGE COVEY_CLUSTER_SMALL
+#define COVEY_CLUSTER_LONG_RESIDENT COVEY_CLUSTER_SMALL
 #define COVEY_CLUSTER_RAGGED
+#define COVEY_CLUSTER_LONG_RAGGED
 
 #define COVEY_DEFINE_WIDE_KERNEL(family, element, kind)                                            \
   extern "C" __global__ void __launch_bounds__(COVEY_WIDE_THREADS, 1)                              \
       COVEY_CLUSTER_##kind covey_##family##_##element##_##kind(                                    \
           const __grid_constant__ Parameter_##kind parameter) {                                    \
-    run_wide<element>(source_of<true, element>(parameter));                                        \
+    run_wide<element>(source_of<true, COVEY_IS_LONG(kind), element>(parameter));                   \
   }

@@ -48,7 +48,6 @@ DEVICE void schedule(Source source, Shared &shared) {
 /* A table's maps have two dimensions, a ragged product's four, and a map of pairs five. */
 template <int RANK, int BOXES>
 DEVICE void load_boxes(Box *boxes, const WideOperand &operand, int k, uint64_t *landed) {
-  if constexpr (RANK == 4) k += operand.first_k;
 #pragma unroll
   for (int box = 0; box < BOXES; ++box) {
     if (box * BOX >= operand.length) break;
@@ -74,6 +73,7 @@ DEVICE void wait_until_empty(Shared &shared, StageRing ring) {
 template <class Source>
 DEVICE void produce(const Source &source, Shared &shared) {
   constexpr int RANK = Source::IS_RAGGED ? 4 : 2;
+  constexpr bool MOVES_K = !Source::IS_GATED && (Source::IS_RAGGED || Source::IS_LONG);
   uint64_t *const landings = source.trims_k() ? shared.untrimmed : shared.full;
   StageRing ring;
   for (uint32_t tiles = 0;; ++tiles) {
@@ -95,9 +95,11 @@ DEVICE void produce(const Source &source, Shared &shared) {
       expect_bytes(landed, steps * bytes);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, k += BOX, boxes += packing.step_boxes) {
-        load_boxes<RANK + Source::IS_GATED, A_BOXES>(boxes, input.a, k, landed);
+        load_boxes<RANK + Source::IS_GATED, A_BOXES>(boxes, input.a,
+                                                     k + (MOVES_K ? input.a.first_k : 0), landed);
         if constexpr (!Source::IS_GATED)
-          load_boxes<RANK, B_BOXES>(boxes + packing.a_boxes, input.b, k, landed);
+          load_boxes<RANK, B_BOXES>(boxes + packing.a_boxes, input.b,
+                                    k + (MOVES_K ? input.b.first_k : 0), landed);
       }
     }
   }

@@ -164,7 +164,7 @@ covey_status covey_experts_down_backward(covey_context *context,
                                          const covey_experts_gradients *gradients,
                                          covey_stream stream) {
   COVEY_TRY(covey_take_fault(context));
-  covey_layer layer = {.context = context, .stream = stream};
+  covey_layer layer = {.context = context, .stream = stream, .is_rehearsed = true};
   COVEY_TRY(
       covey_read_layer(context, COVEY_DOWN_BACKWARD, options, problem, gradients, &layer.call));
   const covey_scratch_cols cols = {.tokens = layer.call.problem.hidden_size,
@@ -178,7 +178,7 @@ covey_status covey_experts_up_backward(covey_context *context, const covey_exper
                                        const covey_experts_gradients *gradients,
                                        covey_stream stream) {
   COVEY_TRY(covey_take_fault(context));
-  covey_layer layer = {.context = context, .stream = stream};
+  covey_layer layer = {.context = context, .stream = stream, .is_rehearsed = true};
   COVEY_TRY(covey_read_layer(context, COVEY_UP_BACKWARD, options, problem, gradients, &layer.call));
   return covey_with_scratch(&layer, (covey_scratch_cols){.tokens = slab_cols(&layer.call)},
                             run_up_backward);

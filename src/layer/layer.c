@@ -5,33 +5,57 @@
 /* Scratch rows start on whole cache lines, and suit TMA. */
 static int64_t padded(int64_t length) { return covey_ceil_div(length, 64) * 64; }
 
-covey_status covey_with_scratch(covey_layer *layer, covey_scratch_cols cols,
-                                covey_layer_work *work) {
+/* It is never followed, and is aligned as scratch is. */
+enum { REHEARSAL_ADDRESS = 4096 };
+
+static void *take(uintptr_t *next, int64_t bytes) {
+  void *taken = (void *)*next; /* NOLINT(performance-no-int-to-ptr): a rehearsal has no memory */
+  *next += (uintptr_t)bytes;
+  return taken;
+}
+
+static covey_output take_matrix(uintptr_t *next, int64_t col_bytes, int64_t cols) {
+  return (covey_output){take(next, col_bytes * padded(cols)), padded(cols), 1};
+}
+
+/* Returns the bytes that the layer takes from `start` on. They are never 0, so that an allocator
+ * has no reason to return null. */
+static size_t lay_out(covey_layer *layer, covey_scratch_cols cols, uintptr_t start) {
   const covey_choices *choices = &layer->call.problem.choices;
   const int64_t rows = covey_choice_count(choices);
   const int64_t col_bytes = rows * covey_dtype_size(layer->call.options.dtype);
-  /* Never 0, so that an allocator has no reason to return null. */
-  const int64_t indices = padded(choices->experts + 1) + 2 * padded(rows);
-  const int64_t bytes =
-      indices * (int64_t)sizeof(int32_t) +
-      col_bytes * (padded(cols.tokens) + padded(cols.projected) + padded(cols.activated));
-  const covey_backend_functions *backend = layer->context->backend;
-  char *scratch = NULL;
-  COVEY_TRY(backend->allocate(layer->context, (size_t)bytes, layer->stream, &scratch));
-
-  int32_t *order = (int32_t *)scratch, *offsets = order + 2 * padded(rows);
+  uintptr_t next = start;
+  int32_t *order = take(&next, padded(rows) * (int64_t)sizeof(int32_t));
+  int32_t *row_of_choice = take(&next, padded(rows) * (int64_t)sizeof(int32_t));
+  int32_t *offsets = take(&next, padded(choices->experts + 1) * (int64_t)sizeof(int32_t));
   layer->route =
-      (covey_route_problem){sizeof layer->route, *choices, offsets, order, order + padded(rows)};
-  char *next = (char *)(order + indices);
-  layer->tokens = (covey_output){next, padded(cols.tokens), 1};
-  next += col_bytes * padded(cols.tokens);
-  layer->projected = (covey_output){next, padded(cols.projected), 1};
-  next += col_bytes * padded(cols.projected);
-  layer->activated = (covey_output){next, padded(cols.activated), 1};
+      (covey_route_problem){sizeof layer->route, *choices, offsets, order, row_of_choice};
+  layer->tokens = take_matrix(&next, col_bytes, cols.tokens);
+  layer->projected = take_matrix(&next, col_bytes, cols.projected);
+  layer->activated = take_matrix(&next, col_bytes, cols.activated);
+  return next - start;
+}
+
+covey_status covey_with_scratch(covey_layer *layer, covey_scratch_cols cols,
+                                covey_layer_work *work) {
+  const covey_backend_functions *backend = layer->context->backend;
+  const size_t own_bytes = lay_out(layer, cols, REHEARSAL_ADDRESS);
+  size_t product_bytes = 0;
+  if (layer->is_rehearsed && backend->ragged_scratch) {
+    layer->product_bytes = &product_bytes;
+    const covey_status status = work(layer);
+    layer->product_bytes = NULL;
+    COVEY_TRY(status);
+  }
+  char *scratch = NULL;
+  COVEY_TRY(backend->allocate(layer->context, own_bytes + product_bytes, layer->stream, &scratch));
+  lay_out(layer, cols, (uintptr_t)scratch);
+  if (product_bytes) layer->product_scratch = scratch + own_bytes;
   return backend->release(layer->context, scratch, layer->stream, work(layer));
 }
 
 covey_status covey_route_layer(const covey_layer *layer, covey_route_use use) {
+  if (layer->product_bytes) return COVEY_OK;
   return layer->context->backend->route(layer->context, &layer->route, use, layer->stream);
 }
 
@@ -49,6 +73,7 @@ covey_step covey_step_of(const covey_layer *layer, covey_step_kind kind, covey_i
 }
 
 covey_status covey_take_step(const covey_layer *layer, covey_step step) {
+  if (layer->product_bytes) return COVEY_OK;
   return layer->context->backend->step(layer->context, &step, layer->stream);
 }
 
@@ -65,7 +90,10 @@ static covey_status multiply(const covey_layer *layer, covey_cut cut, covey_gemm
                                         .groups = layer->route.choices.experts,
                                         .offsets = layer->route.offsets,
                                         .cut = cut};
-  return covey_inner_gemm_ragged(layer->context, &options, &problem, layer->stream);
+  if (layer->product_bytes)
+    return covey_measure_gemm_ragged(layer->context, &options, &problem, layer->product_bytes);
+  return covey_inner_gemm_ragged(layer->context, &options, &problem, layer->product_scratch,
+                                 layer->stream);
 }
 
 covey_status covey_project(const covey_layer *layer, covey_projection p) {

@@ -17,6 +17,11 @@ typedef struct covey_layer {
   covey_layer_call call;
   covey_route_problem route;
   covey_output tokens, projected, activated; /* Scratch. */
+  /* A pass with several outputs must not run out of memory after the first. So it is rehearsed:
+   * while `product_bytes` is set nothing is launched, and the products say what they will need. */
+  bool is_rehearsed;
+  size_t *product_bytes;
+  char *product_scratch;
 } covey_layer;
 
 typedef covey_status covey_layer_work(const covey_layer *layer);

@@ -54,7 +54,10 @@ enum {
   COVEY_MOST_ATTENTION_WORKERS =
       160, /* For each block of a multiprocessor, that a dealer follows. */
   /* Sequences are taken in this many sweeps, longest first, so that short jobs even out the end. */
-  COVEY_SWEEPS = 5
+  COVEY_SWEEPS = 5,
+  /* The Hopper kernels add up a head's tokens in one level, in which tensor cores lose about 6e-9
+   * of the sum for each. Beyond this many, that outweighs the general kernel's slowness. */
+  COVEY_MOST_TOKENS_IN_ONE_LEVEL = 1 << 20
 };
 
 /* How a kernel cuts up its work, and what it needs for that. */
@@ -121,7 +124,9 @@ typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_attention_t
   bool deals_by_cost;   /* Jobs go to the blocks that should be free first, not in turn. */
   bool rows_are_keys;   /* The offsets of queries and of keys change places too. */
   bool has_unused_rows; /* Then a last sweep takes the keys that sequences do not use. */
-  bool follows;         /* An earlier launch belongs to the same call. */
+  bool
+      redoes_long; /* It takes only sequences that were too long for the Hopper kernel before it. */
+  bool follows;    /* An earlier launch belongs to the same call. */
 } covey_attention_table;
 
 static_assert(sizeof(covey_attention_record) % COVEY_TABLE_ALIGNMENT == 0, "maps follow records");

@@ -40,6 +40,19 @@ static bool has_map(covey_heads_input heads, int64_t dim) {
 /* The Hopper kernels find a row's largest score before they scale it. */
 static bool keeps_order(double factor) { return factor >= 2 * FLT_MIN && factor <= FLT_MAX / 2; }
 
+/* A caller who names a kernel gets it. */
+bool covey_is_too_long_for_hopper(const covey_attention_call *call, int64_t tokens) {
+  const int64_t window = (int64_t)call->mask.left + call->mask.right + 1;
+  return !call->kernel && covey_min(window, tokens) > COVEY_MOST_TOKENS_IN_ONE_LEVEL;
+}
+
+/* Of a packed batch the host knows only the average. */
+static bool needs_two_levels(const covey_attention_call *call, int64_t tokens) {
+  return tokens > COVEY_MOST_TOKENS_IN_ONE_LEVEL &&
+         covey_is_too_long_for_hopper(call,
+                                      covey_ceil_div(tokens, covey_sequences_of(call->packing)));
+}
+
 /* The most heads of a group that fill a band nearly whole. Few queries fill no band anyway. */
 static int pack_of(int64_t group, int64_t typical_queries) {
   for (int pack = (int)covey_min(group, COVEY_BAND_ROWS); pack > 1; --pack) {
@@ -86,7 +99,8 @@ static covey_attention_kernel choose(const covey_attention_call *call,
                            has_map(q, p->dim) && has_map(record->k, p->dim) &&
                            has_map(record->v, p->v_dim) && has_map(out, p->v_dim) &&
                            keeps_order(factor) && keeps_order(record->scale / factor);
-  if (!fits_hopper || call->kernel == names[COVEY_GENERAL_ATTENTION])
+  if (!fits_hopper || call->kernel == names[COVEY_GENERAL_ATTENTION] ||
+      needs_two_levels(call, p->keys))
     return COVEY_GENERAL_ATTENTION;
   const double cap_scale = call->softcap > 0 ? record->scale / factor : 0;
   record->log2_factor = (float)(factor * COVEY_LOG2_E);
@@ -153,7 +167,7 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
       tidied(covey_heads_as_input(g->d_v), p->keys, p->kv_heads, p->v_dim);
   const bool has_scores = p->queries > 0 && p->heads > 0 && p->keys > 0;
   if (!has_scores || !has_map(record->second, p->v_dim) || !has_map(d_q, p->dim) ||
-      !has_map(d_k, p->dim) || !has_map(d_v, p->v_dim)) {
+      !has_map(d_k, p->dim) || !has_map(d_v, p->v_dim) || needs_two_levels(call, p->queries)) {
     kernel = COVEY_GENERAL_ATTENTION;
   }
   if (!is_map_stride(record->second.head_stride) || !is_map_stride(d_q.head_stride))

@@ -57,9 +57,7 @@ static void give(balancer *b, uint32_t jobs, int64_t cycles) {
 }
 
 /* In each band come the pairs of full width, then those of the last column, which may be narrow. */
-static void give_product(balancer *b, const covey_record *record) {
-  const covey_product p = covey_unpack_record(record);
-  const covey_shape shape = covey_record_shape(record);
+static void give_part(balancer *b, covey_shape shape, covey_product p) {
   const covey_grid grid = covey_grid_of(shape, p.m, p.n);
   const int64_t cols = covey_shape_cols(shape), last_cols = p.n - (grid.across - 1) * cols;
   for (uint32_t top = 0; top < grid.down; top += COVEY_BAND) {
@@ -70,6 +68,13 @@ static void give_product(balancer *b, const covey_record *record) {
     if (full > 0) give(b, full, covey_tile_cycles(cols, p.k));
     if (all > full) give(b, all - full, covey_tile_cycles(last_cols, p.k));
   }
+}
+
+static void give_product(balancer *b, const covey_record *record) {
+  covey_product p = covey_unpack_record(record);
+  const uint32_t parts = covey_split_of(record).parts;
+  if (parts > 1) p.k /= parts;
+  for (uint32_t part = 0; part < parts; ++part) give_part(b, covey_record_shape(record), p);
 }
 
 uint32_t covey_write_chain(covey_table *table, uint32_t clusters) {

@@ -24,6 +24,7 @@ typedef struct covey_traits {
 typedef struct covey_totals {
   float heavy_cycles; /* The time on one cluster of those that are worth the wide kernel. */
   float light_tiles;  /* 64 by 64 tiles of all the others. */
+  float work;         /* Of all: see covey_work_of. */
 } covey_totals;
 
 /* What all choices of one call share. */
@@ -78,11 +79,17 @@ COVEY_INLINE bool covey_is_heavy(const covey_traits *p) {
   return m * n * (float)p->k >= (float)COVEY_HEAVY_VOLUME;
 }
 
+/* Such a product is bound by memory, and a wide tile of it would keep few bytes in flight. */
+COVEY_INLINE bool covey_is_slender(covey_dtype dtype, int64_t m, int64_t n, int64_t k) {
+  return k >= covey_long_k(dtype) && m <= COVEY_WIDE_BOX && n <= COVEY_WIDE_BOX;
+}
+
 COVEY_INLINE covey_traits covey_traits_of(const covey_survey *survey, const covey_product *p,
                                           uint32_t flags) {
   covey_traits traits = {p->m, p->n, p->k, false, (flags & COVEY_TAG_LARGE) != 0};
   const bool wanted = survey->forced == COVEY_SHAPE_COUNT
-                          ? survey->count <= COVEY_RIDERS || covey_is_heavy(&traits)
+                          ? (survey->count <= COVEY_RIDERS || covey_is_heavy(&traits)) &&
+                                !covey_is_slender(survey->dtype, p->m, p->n, p->k)
                           : covey_is_wide(survey->forced);
   traits.may_go_wide = wanted && covey_has_shape(survey->gpu, survey->dtype, COVEY_WIDE_128X256) &&
                        covey_fits_wide(p);
@@ -101,7 +108,13 @@ COVEY_INLINE int64_t covey_longest_tile_cycles(const covey_traits *p, covey_shap
   return covey_tile_cycles(covey_min(p->n, covey_shape_cols(shape)), p->k);
 }
 
+/* In multiply-adds, of which a GPU does some 64 while it loads an element. */
+COVEY_INLINE float covey_work_of(const covey_traits *p) {
+  return (float)(p->m * p->n + 64 * (p->m + p->n + 16)) * (float)(p->k + 32);
+}
+
 COVEY_INLINE void covey_add_to_totals(covey_totals *totals, const covey_traits *p) {
+  totals->work += covey_work_of(p);
   if (p->may_go_wide && covey_is_heavy(p)) {
     const covey_shape shape = COVEY_WIDE_128X256;
     totals->heavy_cycles += (float)covey_job_count(shape, covey_grid_of(shape, p->m, p->n)) *
@@ -125,6 +138,17 @@ COVEY_INLINE covey_shape covey_choose_wide(const covey_survey *survey, const cov
   return shape;
 }
 
+/* It is bound by memory, and long enough for the kernels that have a shorter way for it. */
+COVEY_INLINE bool covey_is_thin(covey_dtype dtype, const covey_traits *p) {
+  return (p->k >= covey_long_k(dtype)) & (covey_min(p->m, p->n) <= COVEY_THIN_SIDE);
+}
+
+/* The short way for thin f32 tiles serves only 64 by 64. */
+COVEY_INLINE bool covey_has_wider_tile(const covey_survey *survey, const covey_traits *p) {
+  return covey_has_shape(survey->gpu, survey->dtype, COVEY_GENERAL_64X128) &&
+         (survey->dtype != COVEY_F32 || !covey_is_thin(survey->dtype, p));
+}
+
 /* While every block is resident at once, only a tile's latency counts, and four warps on 64 by 64
  * have the least. Beyond that, small products waste less as warps' tiles, and others load less as
  * 64 by 128. */
@@ -133,11 +157,13 @@ COVEY_INLINE covey_shape covey_choose_general(const covey_survey *survey, const 
   if (survey->totals.light_tiles <= (float)resident) return COVEY_GENERAL_64X64;
   /* An f32 tile takes so much longer that wide ones even out only over many waves. */
   const bool has_128 =
-      covey_has_shape(survey->gpu, survey->dtype, COVEY_GENERAL_64X128) &&
+      covey_has_wider_tile(survey, p) &&
       (survey->dtype != COVEY_F32 || survey->totals.light_tiles > 8 * (float)resident);
   const covey_shape of_block = has_128 && p->n > 64 ? COVEY_GENERAL_64X128 : COVEY_GENERAL_64X64;
   /* No branches here: on mixed sizes the host would guess them wrong. */
-  const int is_small = (p->k <= 64) & (covey_min(p->m, p->n) <= 32);
+  const int64_t shorter = covey_min(p->m, p->n), longer = p->m + p->n - shorter;
+  const int is_small = ((p->k <= 64) & (shorter <= 32)) | (longer <= COVEY_DOTS_SIDE) |
+                       (covey_is_thin(survey->dtype, p) & (longer <= 32));
   return (covey_shape)(of_block + is_small * (COVEY_GENERAL_32X32 - of_block));
 }
 
@@ -151,14 +177,18 @@ COVEY_INLINE covey_shape covey_choose_shape(const covey_survey *survey, const co
 }
 
 /* Products run in rising rank: wide ones, then blocks' tiles, then warps' tiles; in each group the
- * longest tiles first. Levels an eighth of an octave apart are close enough to balance by, and few
- * enough to sort by counting. */
+ * split ones, and then the longest tiles first. Levels an eighth of an octave apart are close
+ * enough to balance by, and few enough to sort by counting. */
 enum {
   COVEY_SHORTEST_OCTAVE = 10, /* No tile takes under 2^10 cycles. */
   COVEY_LEVEL_BITS = 3,
   COVEY_LEVELS = 10 << COVEY_LEVEL_BITS,
   COVEY_RANKS = 3 * COVEY_LEVELS
 };
+
+COVEY_INLINE int covey_split_rank(covey_shape shape) {
+  return COVEY_LEVELS * (!covey_is_wide(shape) + (shape == COVEY_GENERAL_32X32));
+}
 
 COVEY_INLINE int covey_rank_of(const covey_traits *p, covey_shape shape) {
   /* A float's exponent and leading bits are its logarithm, near enough. */
@@ -167,8 +197,7 @@ COVEY_INLINE int covey_rank_of(const covey_traits *p, covey_shape shape) {
   memcpy(&bits, &cycles, sizeof bits);
   const int level =
       (int)((bits - ((127U + COVEY_SHORTEST_OCTAVE) << 23)) >> (23 - COVEY_LEVEL_BITS));
-  const int group = !covey_is_wide(shape) + (shape == COVEY_GENERAL_32X32);
-  return group * COVEY_LEVELS + (level < COVEY_LEVELS ? COVEY_LEVELS - 1 - level : 0);
+  return covey_split_rank(shape) + (level < COVEY_LEVELS - 1 ? COVEY_LEVELS - 1 - level : 1);
 }
 
 #endif

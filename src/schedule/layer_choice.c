@@ -9,29 +9,54 @@ enum {
   MOST_CHUNKS = 64,
   LEAST_CHUNK = 2 * COVEY_SORT_THREADS,
 
+  /* A token's longer sums go by single elements, which have the registers for a second level. */
+  MOST_CHOICES_IN_ONE_LEVEL = 256,
+  /* Shorter slabs fill the GPU sooner, and leave more sums for an expert's one block to add up. */
+  LEAST_SLAB_ROWS = 1024,
+  /* Fewer would seldom pay for their launch. */
+  LEAST_SLABS = 16,
+
   /* Reading this many bytes of weights a second time costs as much as the launches saved. */
   MOST_REPEATED_BYTES = 32 << 20
 };
+
+static_assert(COVEY_MAX_EXPERTS / COVEY_SORT_BUCKETS < COVEY_MOST_SORT_BLOCKS,
+              "one chunk takes one launch, however many experts there are");
 
 covey_sort_launch covey_choose_sort(const covey_route_problem *route) {
   const int64_t count = covey_choice_count(&route->choices);
   int64_t chunks = 1;
   if (count > MOST_IN_ONE_CHUNK)
     chunks = covey_min(covey_ceil_div(count, LEAST_CHUNK), MOST_CHUNKS);
+  int64_t ranges = route->choices.experts / COVEY_SORT_BUCKETS + 1;
+  const bool by_digits = chunks * ranges > COVEY_MOST_SORT_BLOCKS;
+  if (by_digits) {
+    chunks = covey_min(covey_ceil_div(count, MOST_IN_ONE_CHUNK), COVEY_MOST_SORT_BLOCKS);
+    ranges = 1;
+  }
   const int64_t length = covey_ceil_div(count, chunks * COVEY_SORT_THREADS) * COVEY_SORT_THREADS;
-  const int64_t ranges = route->choices.experts / COVEY_SORT_BUCKETS + 1;
   return (covey_sort_launch){.route = *route,
                              .chunks = (int32_t)chunks,
                              .chunk_length = (int32_t)length,
-                             .blocks = (int32_t)(chunks * ranges)};
+                             .blocks = (int32_t)(chunks * ranges),
+                             .pass = by_digits ? COVEY_SORT_BY_LOW_DIGIT : COVEY_SORT_BY_EXPERT};
 }
 
 static int64_t run_length(covey_dtype dtype) { return COVEY_RUN_BYTES / covey_dtype_size(dtype); }
 
+/* A slab has an int32_t of room for each row, and needs a sum for each column. */
+static int32_t slab_rows_of(const covey_step *step) {
+  if (step->kind != COVEY_SUM_ROWS) return 0;
+  const int64_t words = step->cols * (step->dtype == COVEY_F64 ? 2 : 1);
+  const int64_t rows = covey_ceil_div(words, LEAST_SLAB_ROWS) * LEAST_SLAB_ROWS;
+  return covey_choice_count(&step->route.choices) >= LEAST_SLABS * rows ? (int32_t)rows : 0;
+}
+
 /* The matrices in a step's gradients that go by runs are scratch, which is always aligned. */
 covey_step_launch covey_choose_step(const covey_step *step) {
   const covey_choices *choices = &step->route.choices;
-  const bool is_aligned = step->cols % run_length(step->dtype) == 0 &&
+  const bool is_long = step->kind == COVEY_COMBINE && choices->top_k > MOST_CHOICES_IN_ONE_LEVEL;
+  const bool is_aligned = !is_long && step->cols % run_length(step->dtype) == 0 &&
                           covey_has_aligned_rows(step->from, step->dtype) &&
                           covey_has_aligned_rows(covey_input_of(step->to), step->dtype);
   const int64_t pieces =
@@ -41,8 +66,19 @@ covey_step_launch covey_choose_step(const covey_step *step) {
                            [COVEY_COMBINE] = choices->tokens * pieces,
                            [COVEY_SUM_ROWS] = choices->experts * pieces * COVEY_STEP_WARPS,
                            [COVEY_ACTIVATE_BACKWARD] = covey_choice_count(choices)};
-  return (covey_step_launch){*step, is_aligned, (uint32_t)pieces,
-                             (uint32_t)covey_ceil_div(warps[step->kind], COVEY_STEP_WARPS)};
+  return (covey_step_launch){.step = *step,
+                             .is_aligned = is_aligned,
+                             .pieces = (uint32_t)pieces,
+                             .blocks =
+                                 (uint32_t)covey_ceil_div(warps[step->kind], COVEY_STEP_WARPS),
+                             .slab_rows = slab_rows_of(step)};
+}
+
+covey_step_launch covey_slabs_launch(covey_step_launch launch) {
+  const int64_t slabs = covey_choice_count(&launch.step.route.choices) / launch.slab_rows;
+  launch.blocks = (uint32_t)slabs * launch.pieces;
+  launch.sums_slabs = true;
+  return launch;
 }
 
 static bool has_whole_runs(covey_stack_input stack, int64_t cols, covey_dtype dtype) {
@@ -106,7 +142,8 @@ static bool can_fuse_gate(const covey_fused_layer *layer, covey_gpu_facts gpu) {
                        p->gate_up.row_stride < (INT64_C(1) << 38) / p->width;
   if (layer->gate.gating == COVEY_GATE_NONE || !has_map || !can_gather(layer)) return false;
   const covey_ragged r = covey_choose_gated(layer, gpu);
-  return r.stores_by_map && r.whole.a.k_major && r.whole.b.k_major;
+  return r.stores_by_map && r.whole.k <= covey_wide_span(layer->dtype, 1) && r.whole.a.k_major &&
+         r.whole.b.k_major;
 }
 
 covey_fusion covey_choose_fusion(const covey_fused_layer *layer, covey_gpu_facts gpu) {

@@ -5,10 +5,14 @@
 #include "schedule/choose.h"
 #include "schedule/layer.h"
 
+/* Gives the first pass. */
 covey_sort_launch covey_choose_sort(const covey_route_problem *route);
 
 /* With nothing to write, it has no blocks. */
 covey_step_launch covey_choose_step(const covey_step *step);
+
+/* The launch that must come before one that has slab_rows. */
+covey_step_launch covey_slabs_launch(covey_step_launch launch);
 
 /* For a layer that has tokens. */
 covey_fusion covey_choose_fusion(const covey_fused_layer *layer, covey_gpu_facts gpu);

@@ -28,6 +28,9 @@ static uint32_t place_records(covey_schedule *schedule, covey_table *table, bool
 
     jobs += entry->jobs;
     if (entry->shape != COVEY_GENERAL_32X32) block_jobs = jobs;
+    if (entry->record->tag & COVEY_TAG_SPLIT)
+      *(entry->shape == COVEY_GENERAL_32X32 ? &table->split_warp_jobs : &table->split_block_jobs) +=
+          entry->jobs;
     covey_record *record = (covey_record *)((char *)table + at);
     *record = *entry->record;
     if (size > sizeof *record) memcpy(record + 1, entry->record + 1, size - sizeof *record);
@@ -79,8 +82,13 @@ covey_launch covey_pack_launch(covey_schedule *schedule, covey_table *table, uin
   const uint32_t spare =
       place_records(schedule, table, wide, room - (wide ? WIDE_RESERVE : GENERAL_RESERVE));
   const uint32_t end = write_index(table, first, LEAST_INDEX_BYTES + spare);
-  if (wide) return finish_wide(table, schedule->gpu, end);
-  return (covey_launch){.blocks = table->turns, .bytes = end};
+  covey_launch launch = wide ? finish_wide(table, schedule->gpu, end)
+                             : (covey_launch){.blocks = table->turns, .bytes = end};
+  table->adders_of_job = (uint16_t)covey_adders_of_job(first->shape);
+  launch.adding_blocks = covey_adding_blocks(covey_adder_count(table));
+  for (uint32_t place = 0; place < table->record_count; ++place)
+    launch.is_long |= first[place].is_long;
+  return launch;
 }
 
 size_t covey_resident_bytes(const covey_schedule *schedule) {

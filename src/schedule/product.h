@@ -41,6 +41,15 @@ COVEY_INLINE covey_operand covey_operand_of(const void *data, int64_t side, int6
   return operand;
 }
 
+/* The operand from (side, k) on, in the group that lies `group_bytes` on. */
+COVEY_INLINE covey_operand covey_operand_from(covey_operand operand, int size, int64_t group_bytes,
+                                              int64_t side, int64_t k) {
+  const int64_t line = operand.k_major ? side : k, element = operand.k_major ? k : side;
+  operand.data = (const char *)operand.data + group_bytes +
+                 size * (line * operand.pitch + element * operand.step);
+  return operand;
+}
+
 /* An m by n matrix, transposed if asked. */
 COVEY_INLINE covey_input covey_oriented(covey_input matrix, int64_t m, int64_t n, bool transpose) {
   covey_input oriented = {matrix.data, 0, 1};

@@ -12,7 +12,9 @@
 
 enum {
   COVEY_CUT_STEP = 16, /* Wide tiles along a cut are multiples of this. */
-  COVEY_TMA_STEP = 8   /* TMA enters a line only at multiples of this. */
+  COVEY_TMA_STEP = 8,  /* TMA enters a line only at multiples of this. */
+  COVEY_INDEX_THREADS = 1024,
+  COVEY_TINY_BATCH_THREADS = 256
 };
 
 typedef struct covey_ragged {
@@ -25,7 +27,13 @@ typedef struct covey_ragged {
   int64_t most_jobs; /* Whatever the offsets are. */
   uint32_t blocks;
   uint32_t k_parts; /* Above 1, a cluster of that many blocks has one job: one tile. */
+  /* Or K is split through scratch, if split_parts is not 0: every group's into that many parts. But
+   * a cut K has that many places for parts, one for each split_steps steps of the whole, and a
+   * group is split into as many as it covers. */
+  uint32_t split_parts, split_steps;
+  uint32_t lanes_of_element; /* If not 0, the kernel for tiny batches runs, and has no tiles. */
   bool allow_tf32, accumulates;
+  bool is_indexed, is_long; /* Only a long kernel splits K through scratch, or uses an index. */
   /* For the wide kernel alone: */
   uint32_t band;      /* As COVEY_BAND. */
   bool cuts_lines;    /* Groups may start inside a line of A or B. */
@@ -40,11 +48,19 @@ typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_ragged_laun
   unsigned char d_map[COVEY_TENSOR_MAP_BYTES];
   covey_ragged product;
   uint64_t *error_flag;
+  char *parts; /* The scratch of a split K. */
+  /* Null, or the number of the first job of each window of 32 groups; then 1 if an offset is bad.
+   */
+  int64_t *window_jobs;
 } covey_ragged_launch;
 
 /* The rest of a cut output counts as a group. */
 COVEY_INLINE int64_t covey_group_count(const covey_ragged *r) {
   return r->offsets.count + covey_cuts_output(r->cut);
+}
+
+COVEY_INLINE int64_t covey_window_count(const covey_ragged *r) {
+  return (int64_t)((uint64_t)(covey_group_count(r) + 31) / 32);
 }
 
 COVEY_INLINE int64_t covey_group_k(const covey_ragged *r, covey_group group) {
@@ -54,14 +70,6 @@ COVEY_INLINE int64_t covey_group_k(const covey_ragged *r, covey_group group) {
 
 COVEY_INLINE bool covey_group_has_bias(const covey_ragged *r, covey_group group) {
   return r->whole.addends.bias.data && group.index < r->offsets.count;
-}
-
-COVEY_INLINE covey_operand covey_operand_from(covey_operand operand, int size, int64_t group_bytes,
-                                              int64_t side, int64_t k) {
-  const int64_t line = operand.k_major ? side : k, element = operand.k_major ? k : side;
-  operand.data = (const char *)operand.data + group_bytes +
-                 size * (line * operand.pitch + element * operand.step);
-  return operand;
 }
 
 /* A group as a product of its own. `size` is that of A's and B's elements. */
@@ -122,11 +130,53 @@ COVEY_INLINE covey_grid covey_group_grid(const covey_ragged *r, covey_sides side
   return grid;
 }
 
-COVEY_INLINE uint32_t covey_group_jobs(const covey_ragged *r, covey_group group) {
-  if (covey_cuts_output(r->cut) && group.start == group.end) return 0;
-  if (r->accumulates && covey_group_k(r, group) == 0 && !covey_group_has_bias(r, group)) return 0;
+/* How many of a cut K's places `length` covers. */
+COVEY_INLINE uint32_t covey_places_in(const covey_ragged *r, int64_t length) {
+  return (uint32_t)((uint64_t)length / COVEY_WIDE_BOX) / r->split_steps;
+}
+
+COVEY_INLINE uint32_t covey_first_place(const covey_ragged *r, covey_group group) {
+  return covey_places_in(r, group.start);
+}
+
+COVEY_INLINE uint32_t covey_group_parts(const covey_ragged *r, covey_group group) {
+  if (r->split_parts == 0 || group.index == r->offsets.count) return 1;
+  if (r->split_steps == 0) return r->split_parts;
+  const uint32_t places = covey_places_in(r, group.end - group.start);
+  return places > 1 ? places : 1;
+}
+
+COVEY_INLINE covey_split covey_group_split(const covey_ragged *r, covey_group group) {
+  covey_split split = {covey_group_parts(r, group), 0};
+  if (split.parts == 1) return split;
+  const uint32_t m = (uint32_t)r->whole.m, n = (uint32_t)r->whole.n;
+  if (r->cut == COVEY_CUT_K) {
+    split.at = covey_first_place(r, group) * m * n;
+  } else if (r->cut == COVEY_CUT_NONE) {
+    split.at = (uint32_t)group.index * split.parts * m * n;
+  } else {
+    split.at = (uint32_t)group.start * split.parts * (r->cut == COVEY_CUT_M ? n : m);
+  }
+  split.at *= (uint32_t)covey_sum_size(r->out_dtype);
+  return split;
+}
+
+/* For a group that has an output. */
+COVEY_INLINE uint32_t covey_jobs_of_part(const covey_ragged *r, covey_group group) {
   const covey_grid grid = covey_group_grid(r, covey_group_sides(r, group));
   return r->k_parts > 1 ? grid.down * grid.across : covey_job_count(r->shape, grid);
+}
+
+/* If its K is not split through scratch. */
+COVEY_INLINE uint32_t covey_unsplit_jobs(const covey_ragged *r, covey_group group) {
+  if (covey_cuts_output(r->cut) && group.start == group.end) return 0;
+  if (r->accumulates && covey_group_k(r, group) == 0 && !covey_group_has_bias(r, group)) return 0;
+  return covey_jobs_of_part(r, group);
+}
+
+/* They go through all its tiles for one part of K, then for the next. */
+COVEY_INLINE uint32_t covey_group_jobs(const covey_ragged *r, covey_group group) {
+  return covey_unsplit_jobs(r, group) * covey_group_parts(r, group);
 }
 
 /* The wide kernel's tile `member` of a group's job, in that kernel's orientation. Along a cut it
@@ -153,7 +203,7 @@ COVEY_INLINE covey_extent covey_wide_group_extent(const covey_ragged *r, covey_g
   return extent;
 }
 
-/* How much of `k` each part takes. Parts start on the kernels' steps. */
+/* How much of `k` each block of a cluster takes. Parts start on the kernels' steps. */
 COVEY_INLINE int64_t covey_k_of_part(const covey_ragged *r, int64_t k) {
   const uint32_t steps = (uint32_t)((uint64_t)(k + COVEY_WIDE_BOX - 1) / COVEY_WIDE_BOX);
   return (int64_t)((steps + r->k_parts - 1) / r->k_parts) * COVEY_WIDE_BOX;

@@ -14,6 +14,11 @@ enum {
   /* With few groups a general block finds its tile quickly, so each can have just one and the
    * hardware can balance them. */
   FEW_GROUPS = 256,
+  /* From here on, walking past all groups costs each worker more than a launch that indexes them.
+   */
+  MANY_GROUPS = 2048,
+  /* Past this K a warp's tile has enough to load to hide its start. */
+  MOST_TINY_K = 1024,
   MOST_BLOCKS = 1 << 20
 };
 
@@ -68,15 +73,74 @@ static tile_bound bound_tiles(const covey_ragged *r) {
   return (tile_bound){tiles, may_be_odd ? groups : 0};
 }
 
-static int64_t most_jobs(const covey_ragged *r) {
+/* If no K were split through scratch. */
+static int64_t most_whole_jobs(const covey_ragged *r) {
   const tile_bound most = bound_tiles(r);
   if (!covey_is_wide(r->shape) || r->k_parts > 1) return most.tiles;
   return (most.tiles + most.half_pairs) / COVEY_WIDE_CLUSTER;
 }
 
-static void split_k(covey_ragged *r, int64_t places) {
+static int64_t most_split_jobs(const covey_ragged *r) {
+  return r->split_parts *
+         (r->split_steps ? covey_jobs_of_part(r, typical_group(r)) : most_whole_jobs(r));
+}
+
+static int64_t most_jobs(const covey_ragged *r) {
+  const bool is_all_split = r->split_parts && !r->split_steps;
+  return most_split_jobs(r) + (is_all_split ? 0 : most_whole_jobs(r));
+}
+
+static void split_among_cluster(covey_ragged *r, int64_t places) {
   r->k_parts = covey_parts_for(bound_tiles(r).tiles, places,
                                covey_group_k(r, typical_group(r)) / LEAST_K_OF_PART);
+}
+
+static int64_t part_bytes(const covey_ragged *r) {
+  const int64_t matrices = r->cut == COVEY_CUT_NONE ? r->offsets.count : 1;
+  return matrices * r->whole.m * r->whole.n * covey_sum_size(r->out_dtype);
+}
+
+/* All of K may be one group's, so places are cut as if it were. A group's parts are one to two
+ * places long: a second round of shorter ones evens that out, where the scratch allows it. */
+static void cut_places(covey_ragged *split, const covey_survey *survey, uint32_t parts) {
+  const int64_t steps = covey_ceil_div(split->whole.k, COVEY_WIDE_BOX);
+  const int64_t rounds = 2 * (int64_t)parts * part_bytes(split) <= COVEY_MAX_PARTS_BYTES ? 2 : 1;
+  const int64_t places =
+      covey_min(rounds * parts, covey_most_parts(survey->dtype, split->whole.k) / 2);
+  split->split_steps = (uint32_t)covey_ceil_div(steps, places);
+  split->split_parts = covey_places_in(split, split->whole.k);
+}
+
+/* A cluster's parts need no scratch and no second launch, so it takes far more to replace them. */
+static void split_through_scratch(covey_ragged *r, const covey_survey *survey) {
+  const bool cuts_k = r->cut == COVEY_CUT_K;
+  const int64_t least_k = covey_long_k(survey->dtype) * (cuts_k ? 4 : 2) * r->k_parts;
+  if (r->whole.k < least_k || part_bytes(r) > COVEY_MAX_PARTS_BYTES / 2) return;
+  const covey_sides sides = covey_group_sides(r, typical_group(r));
+  const covey_traits traits = {sides.m, sides.n, r->whole.k, false, false};
+  const int64_t groups = r->cut == COVEY_CUT_NONE ? r->offsets.count : busy_groups(r);
+  const covey_choice choice =
+      covey_choose_split(survey, &traits, r->shape, cuts_k ? 1 : 1 / (float)groups);
+  if (choice.parts == 1) return;
+
+  covey_ragged split = *r;
+  split.shape = choice.shape;
+  split.k_parts = 1;
+  if (cuts_k) {
+    cut_places(&split, survey, choice.parts);
+    /* Larger outputs would pay for the second launch on every call, for little gain on a few. */
+    if (choice.parts >= 4 && split.split_parts > 1) *r = split;
+    return;
+  }
+  /* The bound counts tiles for a rest past the last offset, which is seldom there. */
+  const int64_t workers = covey_worker_count(survey->gpu, split.shape);
+  const int64_t likely_jobs =
+      most_whole_jobs(&split) -
+      (covey_cuts_output(r->cut) ? covey_jobs_of_part(&split, (covey_group){0, 0, 1}) : 0);
+  split.split_parts =
+      (uint32_t)covey_min(covey_min(choice.parts, workers / (likely_jobs > 0 ? likely_jobs : 1)),
+                          COVEY_MAX_PARTS_BYTES / part_bytes(r));
+  if (split.split_parts >= 2 * r->k_parts) *r = split;
 }
 
 static bool has_map(covey_operand operand, int64_t side, int64_t k, int64_t group_bytes) {
@@ -108,18 +172,22 @@ static bool can_store_by_map(const covey_ragged *r) {
 }
 
 /* The widest tile loads least. A narrower one pays only while clusters would otherwise be idle. */
-static void choose_wide(covey_ragged *r, covey_gpu_facts gpu, covey_shape forced) {
+static void choose_wide(covey_ragged *r, const covey_survey *survey) {
+  const covey_gpu_facts gpu = survey->gpu;
+  const covey_shape forced = survey->forced;
   const int64_t clusters = gpu.multiprocessors / COVEY_WIDE_CLUSTER;
   r->cuts_lines = cuts_lines(r);
   r->shape = forced == COVEY_SHAPE_COUNT ? COVEY_WIDE_128X64 : forced;
   while (r->shape != forced && r->shape != COVEY_WIDE_128X256 && most_jobs(r) > clusters)
     --r->shape;
   const bool trims_k = r->cut == COVEY_CUT_K && r->cuts_lines;
-  if (!trims_k) split_k(r, gpu.multiprocessors);
+  if (!trims_k) split_among_cluster(r, gpu.multiprocessors);
+  split_through_scratch(r, survey);
   r->most_jobs = most_jobs(r);
   r->blocks = (uint32_t)(r->k_parts > 1 ? r->most_jobs * r->k_parts
                                         : covey_min(r->most_jobs, clusters) * COVEY_WIDE_CLUSTER);
-  r->stores_by_map = can_store_by_map(r);
+  /* A part's epilogue would not wait for an earlier tile's boxes to leave the staging memory. */
+  r->stores_by_map = !r->split_parts && can_store_by_map(r);
   /* With two boxes of A, four stages keep main memory busy, and more would only queue up there. */
   const covey_sides typical = covey_group_sides(r, typical_group(r));
   r->packs_steps = !trims_k && typical.m <= COVEY_WIDE_BOX;
@@ -136,12 +204,30 @@ static void choose_general(covey_ragged *r, covey_survey *survey, const covey_tr
   r->shape = COVEY_GENERAL_64X64;
   survey->totals.light_tiles = (float)most_jobs(r);
   r->shape = covey_choose_shape(survey, typical);
+  if (survey->gpu.has_wide && r->shape != COVEY_GENERAL_32X32) split_among_cluster(r, resident);
+  split_through_scratch(r, survey);
   const bool by_warps = r->shape == COVEY_GENERAL_32X32;
-  if (survey->gpu.has_wide && !by_warps) split_k(r, resident);
   r->most_jobs = most_jobs(r);
   const int64_t turns = by_warps ? covey_ceil_div(r->most_jobs, COVEY_GENERAL_WARPS) : r->most_jobs;
-  const bool finds_quickly = r->cut == COVEY_CUT_NONE || r->offsets.count <= FEW_GROUPS;
-  r->blocks = (uint32_t)covey_min(turns * r->k_parts, finds_quickly ? MOST_BLOCKS : resident);
+  /* Equal tiles need no balancing, and a warp's is over sooner than a block can be started. */
+  const bool takes_one_turn = r->cut == COVEY_CUT_NONE ? !by_warps : r->offsets.count <= FEW_GROUPS;
+  r->blocks = (uint32_t)covey_min(turns * r->k_parts, takes_one_turn ? MOST_BLOCKS : resident);
+}
+
+/* A lane takes some 16 terms, which spreads the cost of finding its element. */
+static bool choose_tiny_batch(covey_ragged *r) {
+  const covey_product *p = &r->whole;
+  if (r->cut != COVEY_CUT_NONE || p->m > COVEY_DOTS_SIDE || p->n > COVEY_DOTS_SIDE || p->k == 0 ||
+      p->k > MOST_TINY_K)
+    return false;
+  uint32_t lanes = 1;
+  while (lanes < 32 && 16 * (int64_t)lanes < p->k) lanes *= 2;
+  const int64_t threads = r->offsets.count * p->m * p->n * lanes;
+  if (threads > INT32_MAX) return false;
+  r->shape = COVEY_GENERAL_32X32;
+  r->lanes_of_element = lanes;
+  r->blocks = (uint32_t)covey_ceil_div(threads, COVEY_TINY_BATCH_THREADS);
+  return true;
 }
 
 /* A thin side costs a kernel as much as one of 64. */
@@ -151,19 +237,39 @@ covey_ragged covey_choose_ragged(const covey_ragged_call *call, covey_gpu_facts 
   covey_ragged r = oriented(call);
   const covey_dtype dtype = call->options.dtypes.in;
   const covey_shape forced = covey_shape_named(call->options.kernel);
+  if (forced == COVEY_SHAPE_COUNT && choose_tiny_batch(&r)) return r;
   const covey_group group = typical_group(&r);
   const int64_t m = r.cut == COVEY_CUT_M ? group.end : r.whole.m;
   const int64_t n = r.cut == COVEY_CUT_N ? group.end : r.whole.n;
   const int64_t k = covey_group_k(&r, group);
   const bool wants_wide = forced == COVEY_SHAPE_COUNT
-                              ? padded(m) * padded(n) * padded(k) >= WIDE_VOLUME
+                              ? padded(m) * padded(n) * padded(k) >= WIDE_VOLUME &&
+                                    !(r.cut == COVEY_CUT_K && covey_is_slender(dtype, m, n, k))
                               : covey_is_wide(forced);
+  covey_survey survey = {.gpu = gpu, .dtype = dtype, .forced = forced};
   if (wants_wide && covey_has_shape(gpu, dtype, COVEY_WIDE_128X256) && fits_wide(&r)) {
-    choose_wide(&r, gpu, forced);
+    choose_wide(&r, &survey);
   } else {
-    covey_survey survey = {.gpu = gpu, .dtype = dtype, .forced = forced};
     const covey_traits typical = {m, n, k, false, covey_needs_large_fields(&r.whole)};
     choose_general(&r, &survey, &typical);
   }
+  /* Any group may have all of a cut K, or only a few rows of a cut output. */
+  const covey_traits longest = {covey_is_wide(r.shape) ? 1 : m, covey_is_wide(r.shape) ? 1 : n,
+                                r.whole.k, false, false};
+  r.is_indexed = r.cut != COVEY_CUT_NONE && r.offsets.count > MANY_GROUPS;
+  r.is_long = r.is_indexed || r.split_parts ||
+              covey_needs_long_kernel(call->options.dtypes, &longest, r.shape);
   return r;
+}
+
+covey_ragged_extras covey_extras_of(const covey_ragged *r) {
+  const size_t index_bytes =
+      r->is_indexed ? (size_t)(covey_window_count(r) + 1) * sizeof(int64_t) : 0;
+  return (covey_ragged_extras){
+      .index_bytes = (index_bytes + 127) / 128 * 128,
+      .parts_bytes =
+          ((size_t)(r->split_parts ? r->split_parts * part_bytes(r) : 0) + 127) / 128 * 128,
+      .adding_blocks = r->split_parts
+                           ? covey_adding_blocks(most_split_jobs(r) * covey_adders_of_job(r->shape))
+                           : 0};
 }

@@ -1,12 +1,13 @@
 /* The private packed record of a product. Shared by host and device.
  *
  * Kernel parameters hold 32 KB, so a record's size decides how many problems one launch takes.
- * Most need 64 bytes. Up to two optional parts follow: covey_addends, then covey_large_fields. */
+ * Most need 64 bytes. Optional parts follow: covey_addends, covey_large_fields, then covey_split.
+ */
 #ifndef COVEY_SCHEDULE_RECORD_H
 #define COVEY_SCHEDULE_RECORD_H
 
 #include "schedule/product.h"
-#include "schedule/shape.h"
+#include "schedule/split.h"
 
 typedef struct covey_record {
   uint32_t job_end; /* One past this product's last job in the launch. */
@@ -29,14 +30,18 @@ static_assert(sizeof(covey_addends) == 56, "256 records with addends must fit on
 static_assert(sizeof(covey_large_fields) == 72, "64 wide records of any kind must fit one launch");
 
 enum {
-  COVEY_TAG_SHAPE = 0x0F,
+  COVEY_TAG_SHAPE = 0x07,
+  COVEY_TAG_SPLIT = 0x08,
   COVEY_TAG_A_K_MAJOR = 0x10,
   COVEY_TAG_B_K_MAJOR = 0x20,
   COVEY_TAG_ADDENDS = 0x40,
   COVEY_TAG_LARGE = 0x80,
   COVEY_TAG_PLACE_SHIFT = 8,
-  COVEY_LONGEST_RECORD = sizeof(covey_record) + sizeof(covey_addends) + sizeof(covey_large_fields)
+  COVEY_LONGEST_RECORD = sizeof(covey_record) + sizeof(covey_addends) + sizeof(covey_large_fields) +
+                         sizeof(covey_split)
 };
+
+static_assert(COVEY_SHAPE_COUNT - 1 <= COVEY_TAG_SHAPE, "a tag holds any shape");
 
 COVEY_INLINE covey_shape covey_record_shape(const covey_record *record) {
   return (covey_shape)(record->tag & COVEY_TAG_SHAPE);
@@ -46,8 +51,24 @@ COVEY_INLINE uint32_t covey_large_fields_at(uint32_t tag) {
   return sizeof(covey_record) + (tag & COVEY_TAG_ADDENDS ? sizeof(covey_addends) : 0);
 }
 
-COVEY_INLINE uint32_t covey_record_size(uint32_t tag) {
+COVEY_INLINE uint32_t covey_split_at(uint32_t tag) {
   return covey_large_fields_at(tag) + (tag & COVEY_TAG_LARGE ? sizeof(covey_large_fields) : 0);
+}
+
+COVEY_INLINE uint32_t covey_record_size(uint32_t tag) {
+  return covey_split_at(tag) + (tag & COVEY_TAG_SPLIT ? sizeof(covey_split) : 0);
+}
+
+COVEY_INLINE covey_split covey_split_of(const covey_record *record) {
+  const covey_split none = {1, 0};
+  if (!(record->tag & COVEY_TAG_SPLIT)) return none;
+  return *(const covey_split *)((const char *)record + covey_split_at(record->tag));
+}
+
+/* For a packed record that has room after it. */
+COVEY_INLINE void covey_split_record(covey_record *record, covey_split split) {
+  record->tag |= COVEY_TAG_SPLIT;
+  *(covey_split *)((char *)record + covey_split_at(record->tag)) = split;
 }
 
 COVEY_INLINE const covey_record *covey_next_record(const covey_record *record) {

@@ -6,7 +6,7 @@
 #ifndef COVEY_SCHEDULE_RESIDENT_H
 #define COVEY_SCHEDULE_RESIDENT_H
 
-#include "schedule/choose.h"
+#include "schedule/choose_split.h"
 #include "schedule/table.h"
 
 enum { COVEY_FINISHED_SLOTS = 8 };
@@ -15,6 +15,7 @@ enum { COVEY_FINISHED_SLOTS = 8 };
 typedef struct covey_resident {
   const char *tables;    /* Segment s has its table `stride` * s bytes on. */
   const uint32_t *turns; /* Each table's, side by side so that empty ones are passed quickly. */
+  char *parts;           /* The scratch of split products. */
   uint32_t segments, stride;
   uint32_t follows;  /* Nonzero if the other family's launch came first. */
   uint32_t prepared; /* Nonzero if the previous kernel writes the tables; they have no chain. */
@@ -74,7 +75,9 @@ typedef struct covey_preparation {
   covey_survey survey; /* Without its count and totals. */
   covey_segment_layout layout;
   char *segments;
-  uint32_t *turns; /* The wide tables', then the general ones'. */
+  /* The wide tables' turns, the general ones', and whether each of those needs a long kernel. */
+  uint32_t *turns;
+  char *parts; /* COVEY_MAX_PARTS_BYTES, of which each segment in use has an equal share. */
   uint64_t *error_flag;
 } covey_preparation;
 

@@ -32,9 +32,11 @@ add_product(packer *to, int64_t index, const covey_product *product, uint32_t fl
   covey_record *record = (covey_record *)to->record;
   covey_pack_record(record, product, flags);
   const uint32_t size = covey_record_size(flags);
-  *to->entry++ = (covey_entry){
-      .index = index, .record = record, .size = (uint8_t)size, .may_go_wide = traits.may_go_wide};
-  to->record += size;
+  *to->entry++ = (covey_entry){.index = (uint32_t)index,
+                               .record = record,
+                               .size = (uint8_t)size,
+                               .may_go_wide = traits.may_go_wide};
+  to->record += size + (product->k >= covey_long_k(to->survey.dtype) ? sizeof(covey_split) : 0);
 }
 
 /* The one pass over the caller's long records; later ones read the packed ones. */
@@ -53,14 +55,30 @@ static packer pack_and_survey(const covey_gemm_call *call, packer to) {
   return to;
 }
 
-static void decide(const covey_survey *survey, covey_entry *entry) {
+/* Rounding may have given the products shares that add up to a little more than all. */
+static void try_to_split(const covey_survey *survey, const covey_traits *traits,
+                         covey_choice choice, covey_entry *entry, uint32_t *parts_bytes) {
+  const uint32_t bytes = covey_split_bytes(survey->dtype, traits, choice.parts);
+  if (bytes > COVEY_MAX_PARTS_BYTES - *parts_bytes) return;
+  covey_split_record(entry->record, (covey_split){choice.parts, *parts_bytes});
+  *parts_bytes += bytes;
+  entry->size += sizeof(covey_split);
+  entry->rank = (uint8_t)covey_split_rank(choice.shape);
+  entry->jobs *= choice.parts;
+  entry->is_long = true;
+}
+
+static void decide(const covey_survey *survey, covey_dtypes dtypes, covey_entry *entry,
+                   uint32_t *parts_bytes) {
   const covey_product p = covey_unpack_as(entry->record, COVEY_GENERAL_STRIDED);
   const covey_traits traits = {p.m, p.n, p.k, entry->may_go_wide,
                                entry->record->tag & COVEY_TAG_LARGE};
-  const covey_shape shape = covey_choose_shape(survey, &traits);
-  entry->shape = (uint8_t)shape;
-  entry->rank = (uint8_t)covey_rank_of(&traits, shape);
-  entry->jobs = covey_job_count(shape, covey_grid_of(shape, p.m, p.n));
+  const covey_choice choice = covey_choose(survey, &traits);
+  entry->shape = (uint8_t)choice.shape;
+  entry->rank = (uint8_t)covey_rank_of(&traits, choice.shape);
+  entry->jobs = covey_job_count(choice.shape, covey_grid_of(choice.shape, p.m, p.n));
+  entry->is_long = covey_needs_long_kernel(dtypes, &traits, choice.shape);
+  if (choice.parts > 1) try_to_split(survey, &traits, choice, entry, parts_bytes);
 }
 
 static void sort_by_rank(const covey_entry *entries, int64_t count, covey_entry *sorted) {
@@ -100,7 +118,9 @@ void covey_schedule_more(covey_schedule *schedule, const covey_gemm_call *call) 
   const packer packed = pack_and_survey(call, (packer){survey, unsorted, records});
   schedule->count = packed.entry - unsorted;
   schedule->record_bytes = (size_t)(packed.record - records);
-  for (covey_entry *entry = unsorted; entry < packed.entry; ++entry) decide(&packed.survey, entry);
+  schedule->parts_bytes = 0;
+  for (covey_entry *entry = unsorted; entry < packed.entry; ++entry)
+    decide(&packed.survey, call->dtypes, entry, &schedule->parts_bytes);
   sort_by_rank(unsorted, schedule->count, schedule->entries);
 }
 

@@ -3,16 +3,16 @@
 #define COVEY_SCHEDULE_SCHEDULE_H
 
 #include "base/workspace.h"
-#include "schedule/choose.h"
+#include "schedule/choose_split.h"
 #include "schedule/table.h"
 
 /* A problem that has an output, with what was decided for it. */
 typedef struct covey_entry {
-  int64_t index;              /* In the call's list. */
-  const covey_record *record; /* Packed, but not yet placed. */
+  covey_record *record; /* Packed, but not yet placed. */
+  uint32_t index;       /* In the call's list. */
   uint32_t jobs;
   uint8_t size, rank, shape;
-  bool may_go_wide;
+  bool may_go_wide, is_long;
 } covey_entry;
 
 static_assert(COVEY_LONGEST_RECORD <= UINT8_MAX && COVEY_RANKS <= UINT8_MAX, "both fit an entry");
@@ -23,16 +23,18 @@ typedef struct covey_schedule {
   covey_gpu_facts gpu;
   covey_entry *entries; /* In rising rank. */
   int64_t count;
-  int64_t packed;      /* Entries that are in a launch already. */
-  size_t record_bytes; /* Of all entries. */
+  int64_t packed;       /* Entries that are in a launch already. */
+  size_t record_bytes;  /* Of all entries. */
+  uint32_t parts_bytes; /* The scratch that the split entries need. */
   bool has_launch;
   covey_workspace workspace;
 } covey_schedule;
 
 typedef struct covey_launch {
-  bool wide;
+  bool wide, is_long; /* The second: it needs a long kernel. */
   uint32_t blocks;
-  uint32_t bytes; /* Of the table, tensor maps included. */
+  uint32_t bytes;         /* Of the table, tensor maps included. */
+  uint32_t adding_blocks; /* Of the launch that must follow, if a product is split. */
 } covey_launch;
 
 const char *covey_shape_name(covey_shape shape);

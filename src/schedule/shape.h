@@ -26,6 +26,10 @@ enum {
   COVEY_GENERAL_THREADS = 32 * COVEY_GENERAL_WARPS,
   COVEY_GENERAL_BLOCKS_PER_SM = 4,
   COVEY_GENERAL_SHARED_BYTES = 54 * 1024,
+  /* The general kernel has shorter ways for a tile with a side of at most 8, and for a warp's tile
+   * with both sides of at most 4. */
+  COVEY_THIN_SIDE = 8,
+  COVEY_DOTS_SIDE = 4,
   /* Tiles go down a band of this many tile rows before they move right. A taller band rereads B
    * less often; a shorter one keeps less of A in L2. Even, so that no pair spans two bands. */
   COVEY_BAND = 16

@@ -37,11 +37,14 @@ typedef struct covey_table {
   uint32_t maps_at; /* A's and B's tensor map for each record, in order. */
   uint32_t record_count;
   covey_dtype out_dtype, bias_dtype;
-  uint32_t follows; /* Nonzero if an earlier launch belongs to the same call. */
-  uint32_t allow_tf32;
   uint32_t
       turns; /* What workers take one at a time: wide jobs, or general blocks' worth of jobs. */
-  uint32_t unused[3];
+  uint8_t follows; /* Nonzero if an earlier launch belongs to the same call. */
+  uint8_t allow_tf32;
+  uint16_t adders_of_job; /* Of the blocks' split jobs. */
+  /* This many of the blocks' jobs, and of the warps', are split products'. They come first. */
+  uint32_t split_block_jobs, split_warp_jobs;
+  char *parts; /* A list's scratch. */
 } covey_table;
 
 static_assert(sizeof(covey_table) == COVEY_TABLE_ALIGNMENT, "plain records fill whole cache lines");
@@ -71,6 +74,15 @@ COVEY_INLINE const covey_record *covey_first_record(const covey_table *table) {
 COVEY_INLINE uint32_t covey_turn_count(const covey_table *table) {
   return table->block_jobs +
          (table->jobs - table->block_jobs + COVEY_GENERAL_WARPS - 1) / COVEY_GENERAL_WARPS;
+}
+
+/* Warps that add up the split products' parts. */
+COVEY_INLINE uint32_t covey_adders_of_blocks(const covey_table *table) {
+  return table->split_block_jobs * table->adders_of_job;
+}
+
+COVEY_INLINE uint32_t covey_adder_count(const covey_table *table) {
+  return covey_adders_of_blocks(table) + table->split_warp_jobs;
 }
 
 /* The finest index of at most `entries` entries, for jobs > 0. */
@@ -127,13 +139,31 @@ COVEY_INLINE uint32_t covey_next_job(const covey_table *table, uint32_t job, uin
   return job + ((const uint16_t *)covey_table_at(table, table->chain_at))[job - table->chain_from];
 }
 
+/* A product's jobs go through all its tiles for one part of K, then for the next. */
+typedef struct covey_job_place {
+  uint32_t part, job; /* The job is counted among the part's. */
+} covey_job_place;
+
+/* `parts` is the record's. Kernels that have no split products pass a constant. */
+COVEY_INLINE covey_job_place covey_place_of_job(const covey_record *record, covey_shape shape,
+                                                uint32_t parts, uint32_t job) {
+  const covey_product product = covey_unpack_as(record, shape);
+  const uint32_t each = covey_job_count(shape, covey_grid_of(shape, product.m, product.n));
+  covey_job_place place = {0, job - (record->job_end - parts * each)};
+  if (parts > 1) {
+    place.part = place.job / each;
+    place.job -= place.part * each;
+  }
+  return place;
+}
+
 /* Tile `member` of a job, which has two if it is wide and otherwise one. The second tile of a
  * product's last pair may not exist: then the extent is empty. */
 COVEY_INLINE covey_extent covey_job_extent(const covey_record *record, covey_shape shape,
-                                           uint32_t job, uint32_t member) {
+                                           uint32_t parts, uint32_t job, uint32_t member) {
   const covey_product product = covey_unpack_as(record, shape);
   const covey_grid grid = covey_grid_of(shape, product.m, product.n);
-  uint32_t tile = job - (record->job_end - covey_job_count(shape, grid));
+  uint32_t tile = covey_place_of_job(record, shape, parts, job).job;
   if (covey_is_wide(shape)) {
     const covey_extent none = {-1, -1, 0, 0};
     tile = tile * COVEY_WIDE_CLUSTER + member;

@@ -181,6 +181,70 @@ static void a_graph_has_only_kernels_and_can_report(const attention_call *call) 
   fake_destroy_graph(graph);
 }
 
+/* Nothing runs, so the keys need no memory. */
+static covey_attention_problem one_query(int64_t keys) {
+  static _Alignas(16) char memory[2][128];
+  const covey_heads_input in = {memory[0], 64, 64, 1};
+  return (covey_attention_problem){.queries = 1,
+                                   .keys = keys,
+                                   .heads = 1,
+                                   .kv_heads = 1,
+                                   .dim = 64,
+                                   .v_dim = 64,
+                                   .q = in,
+                                   .k = in,
+                                   .v = in,
+                                   .out = {memory[1], 64, 64, 1}};
+}
+
+static bool gets_general(covey_context *context, covey_attention_options options, int64_t keys) {
+  const covey_attention_problem p = one_query(keys);
+  options.size = sizeof options;
+  options.dtype = COVEY_BF16;
+  options.fresh_outputs = 1;
+  const char *kernel = NULL;
+  REQUIRE_OK(covey_attention_explain(context, &options, &p, 1, &kernel));
+  return strcmp(kernel, "general") == 0;
+}
+
+static void only_extreme_sums_leave_hoppers_kernels(covey_context *context) {
+  const int64_t most = 1 << 20;
+  CHECK(!gets_general(context, (covey_attention_options){0}, most));
+  CHECK(gets_general(context, (covey_attention_options){0}, most + 1));
+  CHECK(!gets_general(context, (covey_attention_options){.causal = 1, .window_left = most},
+                      8 * most));
+  CHECK(!gets_general(context, (covey_attention_options){.kernel = "hopper_64"}, 8 * most));
+}
+
+static void check_redoing(const fake_launch *launch) {
+  const covey_attention_table *table = launch->parameters;
+  const bool is_second = seen.launches++ > 0;
+  CHECK(table->redoes_long == is_second && !table->error_flag == is_second && !table->follows);
+  CHECK(!is_second || !launch->kernel->wide);
+}
+
+static int launches_of_batch(covey_context *context, int64_t sequences, int64_t keys) {
+  static const int32_t unread[64];
+  const covey_attention_options options = {
+      .size = sizeof options, .dtype = COVEY_BF16, .fresh_outputs = 1};
+  const covey_varlen_problem batch = {.size = sizeof batch,
+                                      .whole = one_query(keys),
+                                      .sequences = sequences,
+                                      .q_offsets = {.data = unread},
+                                      .k_offsets = {.data = unread}};
+  seen.launches = 0;
+  fake.on_launch = check_redoing;
+  REQUIRE_OK(covey_varlen_attention(context, &options, &batch, STREAM));
+  return seen.launches;
+}
+
+static void a_batch_that_may_hide_a_long_sequence_is_searched(covey_context *context) {
+  const int64_t most = 1 << 20;
+  CHECK(launches_of_batch(context, 50, most) == 1);
+  CHECK(launches_of_batch(context, 50, most + 1) == 2);
+  CHECK(launches_of_batch(context, 2, 2 * most + 1) == 1); /* It gets the general kernel at once. */
+}
+
 int main(void) {
   calls_only_launch(90);
   calls_only_launch(80);
@@ -192,6 +256,8 @@ int main(void) {
     a_graph_has_only_kernels_and_can_report(&call);
     attention_free(&call);
   }
+  only_extreme_sums_leave_hoppers_kernels(on.context);
+  a_batch_that_may_hide_a_long_sequence_is_searched(on.context);
   free(seen.records);
   arena_free(&memory);
   device_close(&on);

@@ -92,13 +92,15 @@ typedef struct long_suite {
 } long_suite;
 
 static const long_suite far_suites[] = {
-    {SCALE_CPU,
+    {SCALE_GPU | SCALE_CPU,
      PASS_FORWARD,
      {"far", {1, 2}, {1, 20}, {20 * THOUSAND, 60 * THOUSAND}, 0, MILLION, 1}},
-    {SCALE_CPU,
+    {SCALE_GPU | SCALE_CPU,
      PASS_BACKWARD,
      {"far", {1, 1}, {1, 4}, {10 * THOUSAND, 30 * THOUSAND}, 0, 500 * THOUSAND, 1}},
-    {SCALE_CPU, PASS_BACKWARD, {"far", {1, 1}, {10 * THOUSAND, 30 * THOUSAND}, {2, 6}, 0, 400, 1}},
+    {SCALE_GPU | SCALE_CPU,
+     PASS_BACKWARD,
+     {"far", {1, 1}, {10 * THOUSAND, 30 * THOUSAND}, {2, 6}, 0, 400, 1}},
     {SCALE_MEMCHECK,
      PASS_BACKWARD,
      {"far", {1, 1}, {1, 2}, {9 * THOUSAND, 10 * THOUSAND}, 0, 100, 1}},
@@ -110,8 +112,12 @@ static const long_suite far_suites[] = {
 /* These take about a second each, so only covey's own choice of kernel gets them, and on the CPU,
  * where 16-bit inputs take the same paths, only f32 does. */
 static const long_suite million_suites[] = {
-    {SCALE_CPU, PASS_FORWARD, {"millions", {1, 1}, {1, 2}, {MILLION, 2 * MILLION}, 0, 0, 1}},
-    {SCALE_CPU, PASS_BACKWARD, {"millions", {1, 1}, {MILLION, 3 * MILLION / 2}, {2, 3}, 0, 0, 1}},
+    {SCALE_GPU | SCALE_CPU,
+     PASS_FORWARD,
+     {"millions", {1, 1}, {1, 2}, {MILLION, 2 * MILLION}, 0, 0, 1}},
+    {SCALE_GPU | SCALE_CPU,
+     PASS_BACKWARD,
+     {"millions", {1, 1}, {MILLION, 3 * MILLION / 2}, {2, 3}, 0, 0, 1}},
 };
 
 static unsigned scales_of(const series *s, const kernel_reach *reach) {

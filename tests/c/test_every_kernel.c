@@ -93,8 +93,9 @@ static const char *try_ragged(const row *of, arena *memory, rng r, bool is_real)
     expect_right(ragged_try(&call, verdict), description, verdict);
   else
     REQUIRE_OK(ragged_launch(&call));
-  const bool serves = strcmp(call.kernel, of->kernel) == 0 && call.whole.alpha != 0 &&
-                      !call.has_bad_offsets && (of->label == shared) == (call.k_parts > 1);
+  const bool serves = strcmp(call.kernel, of->kernel ? of->kernel : of->label) == 0 &&
+                      call.whole.alpha != 0 && !call.has_bad_offsets &&
+                      (of->label == shared) == (call.k_parts > 1);
   ragged_free(&call);
   return serves ? of->label : NULL;
 }
@@ -159,22 +160,34 @@ static void visit_lists(void) {
   static const list_shape longer[2][2] = {
       {{"medium", 36, 40, 20, 20, 0, 0, 0, 0}, {"large", 150, 160, 12, 12, 0, 0, 0, 0}},
       {{"medium", 12, 14, 40, 40, 0, 0, 0, 0}, {"large", 36, 40, 20, 20, 0, 0, 0, 0}}};
+  /* One long product, beside enough short ones to fill each size of parameter. */
+  static const list_shape split[] = {{"split", 1, 1, 0, 0, 1, 70, 70, 9000},
+                                     {"split, medium", 36, 40, 8, 8, 1, 20, 20, 9000},
+                                     {"split, large", 150, 160, 8, 8, 1, 4, 4, 9000}};
   const char *kernel = NULL;
   for (int32_t index = 0; (kernel = product_kernel(index)); index++) {
     visit(try_list, asked.rounds, (row){kernel, kernel, &one, .variant = SOURCE_LIST});
     if (!leads_its_family(kernel)) continue;
     for (int from = SOURCE_PLAN; from <= SOURCE_TABLE; from++)
       visit(try_list, asked.rounds, (row){kernel, source_names[from], &few, .variant = from});
+    for (int from = SOURCE_LIST; from <= SOURCE_PLAN; from++)
+      visit(try_list, DRAWS, (row){kernel, "split", split, .variant = from});
     for (int size = 0; size < 2; size++)
       visit(try_list, 4,
             (row){kernel, "a long list", &longer[strncmp(kernel, "wide", 4) == 0][size],
                   .variant = SOURCE_LIST});
   }
+  for (int size = 0; size < COUNT_OF(split); size++)
+    visit(try_list, DRAWS, (row){NULL, split[size].name, &split[size], .variant = SOURCE_LIST});
+  for (int from = SOURCE_PLAN; from <= SOURCE_TABLE; from++)
+    visit(try_list, DRAWS, (row){NULL, "split", split, .variant = from});
 }
 
 static void visit_ragged(void) {
   static const ragged_shape few = {"few", {2, 3}, {30, 140}, {65, 136}, {65, 200}, true};
   static const ragged_shape deep = {"deep", {1, 2}, {8, 40}, {8, 64}, {1030, 1100}, true};
+  static const ragged_shape longest = {"longest", {2, 3}, {8, 16}, {8, 16}, {30000, 40000}, true};
+  static const ragged_shape swarm = {"swarm", {2100, 2200}, {0, 2}, {8, 8}, {8, 8}, true};
   const char *kernel = NULL;
   for (int32_t index = 0; (kernel = product_kernel(index)); index++) {
     visit(try_ragged, DRAWS, (row){kernel, kernel, &few, .variant = COVEY_CUT_M});
@@ -183,7 +196,11 @@ static void visit_ragged(void) {
       if (cut != COVEY_CUT_M)
         visit(try_ragged, DRAWS, (row){kernel, cut_names[cut], &few, .variant = cut});
     visit(try_ragged, DRAWS, (row){kernel, shared, &deep, .variant = COVEY_CUT_M});
+    visit(try_ragged, DRAWS, (row){kernel, shared, &longest, .variant = COVEY_CUT_K});
+    visit(try_ragged, DRAWS, (row){kernel, "indexed", &swarm, .variant = COVEY_CUT_M});
   }
+  static const ragged_shape tiny = {"tiny", {50, 90}, {1, 4}, {1, 4}, {1, 200}, false};
+  visit(try_ragged, DRAWS, (row){NULL, "tiny_batch", &tiny, .variant = COVEY_CUT_NONE});
 }
 
 static void visit_attention(void) {
@@ -243,7 +260,8 @@ static bool is_due(const char *kernel, bool has_wide) {
   if (!has_wide && strstr(kernel, "ROUNDING")) return false;
   char word[16];
   snprintf(word, sizeof word, "_%s", asked.dtype ? asked.dtype : "");
-  return strstr(kernel, word) || strstr(kernel, "prepare") || strstr(kernel, "sort");
+  return strstr(kernel, word) || strstr(kernel, "prepare") || strstr(kernel, "sort") ||
+         strstr(kernel, "add_parts") || strstr(kernel, "index");
 }
 
 static device open_watched(void) {

@@ -9,6 +9,7 @@
 #define STREAM fake_stream(1)
 
 enum { MOST_FORWARD_LAUNCHES = 7, CHOICES_OF_ONE_LAUNCH = 4096, SCRATCH_ALIGNMENT = 256 };
+enum { MOST_EXPERTS_OF_TWO_LAUNCHES = 1151, MOST_SORTING_BYTES = 300000 };
 
 static const layer_shape shapes[] = {{"tiny", {0, 12}, {0, 4}, {0, 7}, {0, 7}, 0},
                                      {"decode", {1, 64}, {1, 12}, {1, 100}, {1, 70}, 90},
@@ -16,15 +17,40 @@ static const layer_shape shapes[] = {{"tiny", {0, 12}, {0, 4}, {0, 7}, {0, 7}, 0
                                      {"swarm", {4000, 6000}, {1, 400}, {1, 9}, {1, 8}, 50}};
 
 static const layer_sizes one_token = {1, 8, 16, 64, 64}, large = {2100, 2, 4, 128, 64};
+static const layer_sizes many_experts = {2100, 2, COVEY_MAX_EXPERTS, 1, 1};
 
-static void on_launch(const fake_launch *launch) { CHECK(launch->stream == STREAM); }
+static int64_t sort_reads; /* Of choices, by all blocks that count or place them. */
+
+static int64_t slab_blocks;
+
+static void check_slabs(const fake_launch *launch) {
+  const covey_step_launch *sum = launch->parameters;
+  if (!sum->sums_slabs) return;
+  const int64_t sum_bytes = sum->step.dtype == COVEY_F64 ? 8 : 4;
+  CHECK(sum->step.cols * sum_bytes <= sum->slab_rows * (int64_t)sizeof *sum->step.route.rows);
+  CHECK(launch->blocks / sum->pieces ==
+        covey_choice_count(&sum->step.route.choices) / sum->slab_rows);
+  slab_blocks += launch->blocks;
+}
+
+static void on_launch(const fake_launch *launch) {
+  CHECK(launch->stream == STREAM);
+  if (strstr(launch->kernel->name, "SUM_ROWS")) check_slabs(launch);
+  if (!strstr(launch->kernel->name, "sort")) return;
+  const covey_sort_launch *sort = launch->parameters;
+  const int64_t choices = covey_choice_count(&sort->route.choices);
+  CHECK((int64_t)sort->chunks * sort->chunk_length >= choices);
+  if (sort->pass != COVEY_SORT_FINISH) sort_reads += choices * (launch->blocks / sort->chunks);
+}
 
 static int64_t round_up(int64_t x, int64_t step) { return (x + step - 1) / step * step; }
 
 static int64_t scratch_bound(const experts_call *call) {
   const layer_sizes *sizes = &call->sizes;
   int64_t choices = choice_count(call);
-  int64_t sorting = choices > CHOICES_OF_ONE_LAUNCH ? 300 * (sizes->experts + 256) : 0;
+  int64_t sorting = choices > CHOICES_OF_ONE_LAUNCH
+                        ? covey_min(300 * (sizes->experts + 256), MOST_SORTING_BYTES)
+                        : 0;
   if (call->function == CALL_ROUTE) return sorting;
   int64_t row = round_up(sizes->hidden_size, 64) + round_up(sizes->width, 64) +
                 round_up(call->arrays[PROJECTED].first.cols, 64);
@@ -41,6 +67,9 @@ static int check_call(const experts_call *call) {
   launches = fake.launches - launches;
   int most = call->function != CALL_ROUTE ? MOST_FORWARD_LAUNCHES
                                           : 1 + (choice_count(call) > CHOICES_OF_ONE_LAUNCH);
+  if (choice_count(call) > CHOICES_OF_ONE_LAUNCH &&
+      call->sizes.experts > MOST_EXPERTS_OF_TWO_LAUNCHES)
+    most += 3;
   CHECK_THAT(call->function >= CALL_DOWN_BACKWARD || launches <= most, "%d launches", launches);
   CHECK_THAT((int64_t)lender.bytes <= scratch_bound(call), "%zu bytes of scratch, not at most %ld",
              lender.bytes, (long)scratch_bound(call));
@@ -83,6 +112,37 @@ static void calls_only_launch(int capability, bool lends) {
   CHECK(fake.allocations <= allocations + !lends); /* The pool. */
   CHECK(lends == (lender.loans > 0) && lends == !fake.scratch_stream);
   CHECK(fake.copies == 0 && fake.synchronisations == 0 && fake.waits == 0 && fake.depth == 0);
+  arena_free(&memory);
+  device_close(&on);
+}
+
+static void a_large_routing_reads_its_choices_a_few_times(void) {
+  static const int64_t experts[] = {256, MOST_EXPERTS_OF_TWO_LAUNCHES,
+                                    MOST_EXPERTS_OF_TWO_LAUNCHES + 1, COVEY_MAX_EXPERTS};
+  device on = open_fake_device(90, on_launch, STREAM, true);
+  arena memory = {.device = &on};
+  for (int64_t i = 0; i < COUNT_OF(experts); i++) {
+    const layer_sizes sizes = {300000, 2, experts[i], 1, 1};
+    experts_call call = experts_example(&memory, CALL_ROUTE, COVEY_BF16, sizes);
+    sort_reads = 0;
+    check_call(&call);
+    CHECK_THAT(sort_reads <= 8 * choice_count(&call), "%ld reads for %ld experts", (long)sort_reads,
+               (long)experts[i]);
+    experts_free(&call);
+  }
+  arena_free(&memory);
+  device_close(&on);
+}
+
+static void one_experts_bias_gradient_takes_many_blocks(covey_dtype dtype, int64_t cols) {
+  device on = open_fake_device(90, on_launch, STREAM, true);
+  arena memory = {.device = &on};
+  experts_call call =
+      experts_example(&memory, CALL_DOWN_BACKWARD, dtype, (layer_sizes){1, 40000, 1, cols, 1});
+  slab_blocks = 0;
+  check_call(&call);
+  CHECK_THAT(slab_blocks >= 39, "%ld blocks", (long)slab_blocks);
+  experts_free(&call);
   arena_free(&memory);
   device_close(&on);
 }
@@ -130,7 +190,11 @@ int main(void) {
   calls_only_launch(90, true);
   calls_only_launch(90, false);
   calls_only_launch(80, true);
+  one_experts_bias_gradient_takes_many_blocks(COVEY_BF16, 8);
+  one_experts_bias_gradient_takes_many_blocks(COVEY_F64, 600);
+  a_large_routing_reads_its_choices_a_few_times();
   for (int lends = 0; lends < 2; lends++) {
+    failures(lends, CALL_ROUTE, many_experts);
     failures(lends, CALL_WHOLE, one_token);
     for (layer_function f = 0; f < FUNCTION_COUNT; f++) failures(lends, f, large);
   }

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "support/check.h"
+#include "without_gpu/lender.h"
 #include "without_gpu/watch.h"
 
 static covey_context *context;
@@ -31,7 +32,8 @@ static void run_as_plan(const paper_list *list, const char **names) {
     CHECK(fake.copies == copies + (run.wide || run.general) &&
           (round == 0 || fake.queries == queries));
   }
-  CHECK(fake.allocations == allocations && fake.waits == 0 && fake.synchronisations == 0);
+  CHECK(fake.allocations == allocations && fake.scratch_in_use == 0 && fake.waits == 0 &&
+        fake.synchronisations == 0);
   covey_plan_destroy(plan);
 }
 
@@ -43,12 +45,14 @@ static trace run(paper_list list) {
   if (covey_gemm_explain(context, &list.options, list.problems, list.count, names) != COVEY_OK)
     give_up("%s", covey_last_error());
   CHECK(fake.calls == calls);
+  const bool had_scratch = ((covey_cuda_context *)context)->pool->scratch != NULL;
   watch_begin(&list, fake_stream(1));
   CHECK_THAT(covey_gemm(context, &list.options, list.problems, list.count, fake_stream(1)) ==
                  COVEY_OK,
              "%s", covey_last_error());
   trace seen = watch_end(names);
-  CHECK(fake.copies == copies && fake.allocations == allocations);
+  CHECK(fake.copies == copies && fake.scratch_in_use == 0);
+  CHECK(fake.allocations == allocations + (seen.adding && !had_scratch));
   run_as_plan(&list, names);
   free((void *)names);
   paper_list_free(&list);
@@ -114,6 +118,39 @@ static void a_hundred_thousand_problems(void) {
   run(paper_list_of(COVEY_F16, 100000, 128, 512, 512)); /* All on the wide kernel. */
 }
 
+static void few_long_products_are_split(void) {
+  for (int64_t d = 0; d < COUNT_OF(all_dtypes); d++) {
+    for (int64_t side = 1; side <= 512; side *= 8) {
+      const trace call = run(paper_list_of(all_dtypes[d], 2, side, side, 100000));
+      CHECK(call.adding == 1 && call.wide + call.general == 1);
+    }
+    CHECK(run(paper_list_of(all_dtypes[d], 1, 4096, 4096, 8192)).adding == 0);
+    CHECK(run(paper_list_of(all_dtypes[d], 1, 64, 64, 500)).adding == 0);
+  }
+}
+
+/* A long list is scheduled in pieces, which take turns with one scratch. */
+static void long_products_among_many_short_ones_are_split(void) {
+  paper_list list = paper_list_of(COVEY_F32, 10000, 9, 9, 9);
+  for (int64_t i = 100; i < list.count; i += 4500) paper_list_resize(&list, i, 40, 50, 1 << 20);
+  CHECK(run(list).adding == 3);
+}
+
+static void a_split_without_scratch_launches_nothing(void) {
+  paper_list list = paper_list_of(COVEY_F32, 5000, 9, 9, 9);
+  paper_list_resize(&list, list.count - 1, 40, 50, 1 << 20);
+  covey_plan *plan = NULL;
+  REQUIRE_OK(covey_plan_create(context, &list.options, list.problems, list.count, NULL, &plan));
+  const int launches = fake.launches;
+  lender = (lender_state){.refuses = true};
+  context->allocator = lender_for(NULL);
+  CHECK(covey_gemm(context, &list.options, list.problems, list.count, NULL) == COVEY_OUT_OF_MEMORY);
+  CHECK(covey_plan_run(plan, NULL) == COVEY_OUT_OF_MEMORY && fake.launches == launches);
+  context->allocator = (covey_allocator){0};
+  covey_plan_destroy(plan);
+  paper_list_free(&list);
+}
+
 static void empty_outputs_launch_nothing(void) {
   int launches = fake.launches;
   run(paper_list_of(COVEY_F16, 0, 8, 8, 8));
@@ -127,14 +164,15 @@ static void every_kernel_is_reachable(int capability, int multiprocessors) {
   static const list_shape shapes[] = {{"few", 1, 4, 700, 700, 0, 0, 0, 0},
                                       {"score", 12, 16, 300, 300, 0, 0, 0, 0},
                                       {"dozens", 32, 40, 300, 300, 0, 0, 0, 0},
-                                      {"many", 300, 900, 300, 300, 3, 3000, 3000, 3000}};
+                                      {"many", 300, 900, 300, 300, 3, 3000, 3000, 3000},
+                                      {"long", 1, 3, 300, 200000, 0, 0, 0, 0}};
   open_gpu(capability, multiprocessors);
   rng r = {(uint64_t)capability};
   for (int64_t d = 0; d < COUNT_OF(all_dtypes); d++) {
     const char *name = NULL;
     int32_t next = 0;
     do {
-      for (int round = 0; round < 8; round++) {
+      for (int round = 0; round < 10; round++) {
         paper_list list = paper_list_draw(&r, &shapes[round % COUNT_OF(shapes)], all_dtypes[d]);
         list.options.kernel = name;
         run(list);
@@ -155,6 +193,9 @@ int main(void) {
   small_problems_by_the_hundred_take_one_launch();
   short_lists_take_small_parameters();
   a_hundred_thousand_problems();
+  few_long_products_are_split();
+  long_products_among_many_short_ones_are_split();
+  a_split_without_scratch_launches_nothing();
   empty_outputs_launch_nothing();
   every_kernel_is_reachable(90, 114);
   every_kernel_is_reachable(80, 108);

@@ -1,6 +1,7 @@
 /* The host's part in a ragged product: one launch and nothing else, with sound tensor maps. */
 #include "base/fault.h"
 #include "schedule/ragged.h"
+#include "schedule/ragged_choice.h"
 #include "schedule/schedule.h"
 #include "support/check.h"
 #include "without_gpu/watch.h"
@@ -37,7 +38,23 @@ static void on_launch(const fake_launch *launch) {
   const covey_ragged *r = &launched.product;
   const covey_product *p = &r->whole;
   bool is_wide = covey_is_wide(r->shape);
-  CHECK(launch->stream == STREAM && launch->kernel->ragged && launch->kernel->wide == is_wide);
+  const covey_ragged_extras extras = covey_extras_of(r);
+  CHECK(launch->stream == STREAM && launch->kernel->ragged);
+  CHECK(fake_room_at(launched.window_jobs, FAKE_DEVICE) >= extras.index_bytes &&
+        !launched.window_jobs == !extras.index_bytes);
+  CHECK(fake_room_at(launched.parts, FAKE_DEVICE) >= extras.parts_bytes);
+  if (launch->kernel->indexes_groups) {
+    CHECK(launch->blocks == 1 &&
+          extras.index_bytes > (size_t)covey_window_count(r) * sizeof(int64_t));
+    return;
+  }
+  if (launch->kernel->adds_parts) {
+    CHECK(launch->blocks == extras.adding_blocks && !launched.error_flag);
+    return;
+  }
+  CHECK(launch->kernel->wide == is_wide);
+  CHECK((r->lanes_of_element > 0) == (launch->kernel->threads == COVEY_TINY_BATCH_THREADS));
+  CHECK(launch->kernel->is_long || (!extras.index_bytes && !extras.parts_bytes && p->k < 100000));
   CHECK(launch->blocks == r->blocks);
   CHECK(launch->cluster_blocks == (is_wide && r->k_parts == 1 ? COVEY_WIDE_CLUSTER : r->k_parts));
   CHECK(fake_room_at(launched.error_flag, FAKE_PINNED) >= sizeof(uint64_t));
@@ -86,15 +103,22 @@ static void check_call(covey_context *context, covey_dtype dtype, const char *ke
   REQUIRE_OK(covey_gemm_ragged_explain(context, &options, problem, &name, &k_parts));
   CHECK(fake.calls == calls);
   REQUIRE_OK(covey_gemm_ragged(context, &options, problem, STREAM));
-  CHECK(fake.launches == launches + 1 && launched.product.offsets.ends == problem->offsets);
-  CHECK(strcmp(name, covey_shape_name(launched.product.shape)) == 0);
-  CHECK(k_parts == (int32_t)launched.product.k_parts);
+  const covey_ragged *r = &launched.product;
+  const bool is_indexed = problem->offsets && problem->groups > 2048;
+  CHECK(fake.scratch_in_use == 0);
+  CHECK(fake.launches == launches + 1 + is_indexed + (r->split_parts > 0) &&
+        launched.product.offsets.ends == problem->offsets);
+  CHECK(strcmp(name, r->lanes_of_element ? "tiny_batch" : covey_shape_name(r->shape)) == 0);
+  CHECK(k_parts == (int32_t)(r->split_parts ? r->split_parts : r->k_parts));
   CHECK_THAT(!kernel || strcmp(name, kernel) == 0, "%s ran, not %s", name, kernel);
 }
 
-static void each_call_is_one_launch(int capability) {
-  static const sizes all_sizes[] = {
-      {8, 8, 8, 1}, {64, 16, 16384, 2}, {16384, 4096, 4096, 64}, {64, 64, 64, 1000000}};
+static void each_call_only_launches(int capability) {
+  static const sizes all_sizes[] = {{8, 8, 8, 1},
+
+                                    {64, 16, 16384, 2},
+                                    {16384, 4096, 4096, 64},
+                                    {64, 64, 64, 1000000}};
   covey_context *context = open_gpu(capability);
   int allocations = fake.allocations;
   for (int64_t d = 0; d < COUNT_OF(all_dtypes); d++) {
@@ -108,8 +132,10 @@ static void each_call_is_one_launch(int capability) {
       }
       kernel = covey_kernel_name(context, all_dtypes[d], next++);
     } while (kernel);
+    const covey_ragged_problem tiny = problem_of((sizes){2, 3, 40, 500}, COVEY_CUT_NONE, 0);
+    check_call(context, all_dtypes[d], NULL, &tiny);
   }
-  CHECK(fake.allocations == allocations && fake.scratch_in_use == 0 && !fake.scratch_stream);
+  CHECK(fake.allocations == allocations + 1 /* The pool of scratch. */ && fake.scratch_in_use == 0);
   CHECK(fake.copies == 0 && fake.synchronisations == 0 && fake.waits == 0 && fake.depth == 0);
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
     CHECK_THAT((kernel->launches > 0) == (kernel->ragged && (!kernel->wide || capability == 90)),
@@ -172,8 +198,8 @@ static void a_graph_has_one_node_and_can_report(void) {
 }
 
 int main(void) {
-  each_call_is_one_launch(90);
-  each_call_is_one_launch(80);
+  each_call_only_launches(90);
+  each_call_only_launches(80);
   empty_outputs_need_no_driver();
   each_driver_failure_is_reported();
   a_graph_has_one_node_and_can_report();

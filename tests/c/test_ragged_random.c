@@ -23,6 +23,9 @@ static const struct suite {
     {SCALE_GPU, 2, {"deep", {1, 4}, {0, 100}, {1, 200}, {500, 5000}, false}},
     {SCALE_GPU, 1, {"hundred", {20, 110}, {0, 70}, {0, 140}, {0, 140}, false}},
     {SCALE_GPU, 1, {"swarm", {900, 4000}, {0, 8}, {1, 24}, {0, 24}, false}},
+    {SCALE_GPU, 3, {"tiny", {1, 300}, {1, 4}, {1, 4}, {0, 40}, false}},
+    {SCALE_GPU, 2, {"dots", {1, 40}, {1, 4}, {1, 4}, {41, 1300}, false}},
+    {SCALE_GPU, 1, {"vectors", {1, 3}, {1, 1}, {33, 300}, {500, 3000}, false}},
     {SCALE_WIDE, 6, {"widths", {2, 12}, {0, 300}, {1, 400}, {0, 200}, false}},
     {SCALE_WIDE, 2, {"shared", {1, 4}, {0, 300}, {1, 300}, {1024, 2500}, false}},
     {SCALE_WIDE, 2, {"eighths", {1, 3}, {1, 130}, {1, 130}, {4100, 6000}, true}},
@@ -52,6 +55,12 @@ static const struct long_suite {
   int64_t cases;
   long_shape shape;
 } long_suites[] = {
+    {SCALE_GPU, true, true, 4, {"middle", {1, 4}, {1, 600}, {500, 50000}, 1 << 29}},
+    {SCALE_GPU, true, false, 1, {"lopsided", {150, 250}, {1, 140}, {1 << 15, 1 << 20}, 1 << 28}},
+    {SCALE_GPU, false, true, 4, {"heavy", {1, 3}, {1, 600}, {2000, 50000}, INT64_C(1) << 31}},
+    {SCALE_GPU, false, true, 8, {"equal", {1, 3}, {1, 70}, {1 << 14, 1 << 19}, 0}},
+    {SCALE_GPU, false, false, 2, {"endless", {150, 250}, {1, 20}, {(1 << 24) + 1, 1 << 25}, 0}},
+
     {SCALE_CPU, true, true, 8, {"middle", {1, 4}, {1, 600}, {500, 50000}, 1 << 26}},
     {SCALE_CPU, true, false, 1, {"lopsided", {150, 250}, {1, 40}, {1 << 15, 1 << 19}, 1 << 27}},
     {SCALE_CPU, true, true, 4, {"equal", {1, 3}, {1, 20}, {1 << 14, 1 << 17}, 0}},

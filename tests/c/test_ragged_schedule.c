@@ -18,6 +18,7 @@ static int64_t ends[MOST_GROUPS];
 /* What the draws have reached. */
 static struct {
   int shapes[COVEY_SHAPE_COUNT], k_parts[2][COVEY_MOST_PARTS + 1], heads, tight_bounds;
+  int splits[2][COVEY_CUT_K + 1]; /* Groups that are split through scratch, by family and cut. */
   int paced, several_bands[2 * COVEY_BAND + 1]; /* By the band's height. */
 } seen;
 
@@ -43,6 +44,7 @@ static covey_ragged_call draw_call(rng *r, covey_shape forced) {
   int64_t groups = rng_between(r, !m && !n, rng_percent(r, 3) ? MOST_GROUPS : 6);
   int64_t most_side = groups < 10 && rng_percent(r, 10) ? 2600 : 300;
   int64_t most_k = rng_percent(r, 40) ? 9000 : 300;
+  if (groups < 10 && rng_percent(r, 15)) most_k = 1000000;
   covey_gemm_problem p = {1 + rng_extent(r, most_side), 1 + rng_extent(r, most_side),
                           rng_extent(r, most_k), .alpha = rng_percent(r, 95)};
   /* More than one band of tiles. */
@@ -127,7 +129,7 @@ static void check_tiles(const covey_ragged *r, covey_group group, const covey_pr
   static covey_extent tiles[MOST_TILES];
   bool is_wide = covey_is_wide(r->shape);
   uint32_t members = is_wide && r->k_parts == 1 ? COVEY_WIDE_CLUSTER : 1;
-  uint32_t count = covey_group_jobs(r, group) * members;
+  uint32_t count = covey_group_jobs(r, group) / covey_group_parts(r, group) * members;
   if (count > MOST_TILES) give_up("a group has %u tiles", count);
   covey_sides sides = covey_group_sides(r, group);
   covey_grid grid = covey_grid_of(r->shape, sides.m, sides.n);
@@ -151,6 +153,30 @@ static void check_tiles(const covey_ragged *r, covey_group group, const covey_pr
   CHECK(area == p->m * p->n);
   int64_t part = covey_k_of_part(r, p->k);
   CHECK(part % COVEY_WIDE_BOX == 0 && part * r->k_parts >= p->k);
+}
+
+/* The parts cover the group's K, and their sums follow those of earlier groups, which end at *end.
+ */
+static void check_parts(const covey_ragged *r, covey_group group, const covey_product *p,
+                        int64_t *end) {
+  const covey_split split = covey_group_split(r, group);
+  if (split.parts == 1) return;
+  seen.splits[covey_is_wide(r->shape)][r->cut]++;
+  int64_t k = 0;
+  for (uint32_t part = 0; part < split.parts; part++) {
+    const covey_k_range own = covey_range_of_part(p->k, split.parts, part);
+    CHECK(own.first == k && k % COVEY_WIDE_BOX == 0 && own.length > 0);
+    k += own.length;
+  }
+  const covey_ragged_extras extras = covey_extras_of(r);
+  CHECK(k == p->k && r->k_parts == 1 && split.at >= *end);
+  *end = split.at + split.parts * p->m * p->n * (int64_t)sizeof(float);
+  CHECK(*end <= (int64_t)extras.parts_bytes && extras.parts_bytes <= COVEY_MAX_PARTS_BYTES);
+  /* A cut K's adders go by places, and the others' by jobs. */
+  const int64_t jobs =
+      r->split_steps ? (covey_first_place(r, group) + split.parts) * covey_jobs_of_part(r, group)
+                     : r->most_jobs;
+  CHECK(extras.adding_blocks >= covey_adding_blocks(jobs * covey_adders_of_job(r->shape)));
 }
 
 /* Pairs of tiles need an even band. Only long tiles of a cut output differ in width for long enough
@@ -190,15 +216,22 @@ static void check_case(uint64_t number) {
   covey_ragged_call call = draw_call(&random, forced);
   if (!covey_has_output(&call.whole)) return;
   covey_ragged r = covey_choose_ragged(&call, gpu);
+  if (r.lanes_of_element) {
+    CHECK(r.blocks == covey_ceil_div(r.offsets.count * r.whole.m * r.whole.n * r.lanes_of_element,
+                                     COVEY_TINY_BATCH_THREADS));
+    return;
+  }
   check_order(&r);
-  int64_t jobs = 0;
+  int64_t jobs = 0, parts_end = 0;
   for (covey_group g = {0}; g.index < covey_group_count(&r); g.index++, g.start = g.end) {
     g.end = call.offsets.ends && g.index < call.offsets.count ? ends[g.index] : call.offsets.limit;
     covey_product p = covey_group_product(&r, g, SIZE);
-    if (check_product(&call, &p, g))
+    if (check_product(&call, &p, g)) {
       check_tiles(&r, g, &p);
-    else
+      check_parts(&r, g, &p, &parts_end);
+    } else {
       CHECK(covey_group_jobs(&r, g) == 0);
+    }
     jobs += covey_group_jobs(&r, g);
   }
   check_grid(&r, gpu, jobs);
@@ -215,6 +248,8 @@ int main(void) {
     CHECK_THAT(seen.shapes[shape] > 0, "no case got %s", covey_shape_name(shape));
   for (int parts = 1; parts <= COVEY_MOST_PARTS; parts *= 2)
     CHECK(seen.k_parts[0][parts] > 0 && seen.k_parts[1][parts] > 0);
+  for (covey_cut cut = COVEY_CUT_NONE; cut <= COVEY_CUT_K; cut++)
+    CHECK(seen.splits[0][cut] > 0 && seen.splits[1][cut] > 0);
   CHECK(seen.heads > 0 && seen.tight_bounds > 0 && seen.paced > 0);
   CHECK(seen.several_bands[4] > 0 && seen.several_bands[COVEY_BAND] > 0 &&
         seen.several_bands[(ptrdiff_t)2 * COVEY_BAND] > 0);

@@ -76,6 +76,12 @@ static const struct long_suite {
   int64_t lists;
   long_shape shape;
 } long_suites[] = {
+    {SCALE_GPU, true, 2, {"middle", {2, 5}, {1, 600}, {500, 50000}, 1 << 29}},
+    {SCALE_GPU, true, 1, {"long", {1, 2}, {1, 140}, {1 << 15, 1 << 20}, 1 << 28}},
+    {SCALE_GPU, true, 1, {"equal", {2, 3}, {1, 70}, {1 << 14, 1 << 19}, 0}},
+    {SCALE_GPU, false, 3, {"heavy", {1, 3}, {1, 600}, {2000, 50000}, INT64_C(1) << 31}},
+    {SCALE_GPU, false, 2, {"endless", {1, 2}, {1, 20}, {(1 << 24) + 1, 1 << 25}, 0}},
+
     {SCALE_CPU, true, 3, {"middle", {2, 5}, {1, 600}, {500, 50000}, 1 << 27}},
     {SCALE_CPU, true, 1, {"long", {1, 2}, {1, 40}, {1 << 15, 1 << 19}, 1 << 27}},
     {SCALE_CPU, true, 2, {"equal", {2, 3}, {1, 20}, {1 << 14, 1 << 17}, 0}},

@@ -76,17 +76,19 @@ static gpu_use use_on_gpu(operation which, int64_t count, int64_t side, int capa
   return use;
 }
 
-/* Only lists, which travel in the kernels' parameters, take more launches as they grow. */
+/* Only lists, which travel in the kernels' parameters, take ever more launches as they grow. */
 static void check_gpu(operation which, int64_t side, int capability) {
   const gpu_use one = use_on_gpu(which, count_for(which), side, capability);
   const gpu_use ten = use_on_gpu(which, TIMES * count_for(which), side, capability);
   const bool is_list =
       which == ANY_LIST || which == ANY_ATTENTION || which == ANY_ATTENTION_BACKWARD;
   CHECK(one.launches > 0);
-  expect_growth(which, "launches", one.launches, ten.launches, is_list ? TIMES : 1);
+  /* A routing to that many experts goes by digits. */
+  const int64_t for_digits = which >= ANY_ROUTE ? 3 : 0;
+  expect_growth(which, "launches", one.launches, ten.launches - for_digits, is_list ? TIMES : 1);
   expect_growth(which, "driver calls", one.driver_calls, ten.driver_calls, TIMES);
-  /* A routing takes its experts 256 at a time, and the header bounds its scratch by them alone. */
-  const int64_t for_routing = which >= ANY_ROUTE ? 300 * (TIMES * count_for(which) + 256) : 0;
+  /* The header bounds a routing's scratch by a constant. */
+  const int64_t for_routing = which >= ANY_ROUTE ? 300000 : 0;
   expect_growth(which, "blocks", one.blocks, ten.blocks,
                 which == ANY_ROUTE ? TIMES_ROUNDED : TIMES);
   expect_growth(which, "scratch bytes", one.scratch_bytes, ten.scratch_bytes - for_routing,

@@ -22,7 +22,7 @@ static covey_gemm_call call_of(const paper_list *list) {
                            .count = list->count};
 }
 
-static int64_t outputs_by_shape[COVEY_SHAPE_COUNT];
+static int64_t outputs_by_shape[COVEY_SHAPE_COUNT], split_by_shape[COVEY_SHAPE_COUNT];
 
 static void check_schedule(const paper_list *list, covey_gpu_facts gpu) {
   covey_gemm_call call = call_of(list);
@@ -42,10 +42,12 @@ static void check_schedule(const paper_list *list, covey_gpu_facts gpu) {
     coverage_add(&sum, table, launch);
   }
   coverage_check(&sum);
+  CHECK(sum.parts_bytes == schedule.parts_bytes);
   for (int64_t i = 0; i < list->count; i++) {
     if (!sum.outputs[i].records) continue;
     CHECK(covey_has_shape(gpu, call.dtypes.in, sum.outputs[i].shape));
     outputs_by_shape[sum.outputs[i].shape] += !call.kernel;
+    split_by_shape[sum.outputs[i].shape] += !call.kernel && sum.outputs[i].split.parts > 1;
   }
   coverage_free(&sum);
   covey_schedule_release(&schedule);
@@ -58,6 +60,8 @@ static void random_lists(void) {
       {"mixed", 20, 100, 300, 300, 6, 6000, 6000, 4000},
       {"hundreds", 100, 700, 600, 900, 0, 0, 0, 0},
       {"swarm", 1000, 3000, 48, 80, 2, 2000, 2000, 2000},
+      {"long", 1, 6, 700, 300000, 0, 0, 0, 0},
+      {"one long", 50, 300, 200, 200, 2, 300, 300, 3000000},
       {"tall", 1, 4, 64, 64, 2, 300000, 300, 500},
       {"flat", 1, 4, 64, 64, 2, 300, 300000, 500},
   };
@@ -78,8 +82,8 @@ static void random_lists(void) {
     paper_list_free(&list);
   }
   for (int shape = 0; shape < COVEY_SHAPE_COUNT; shape++)
-    CHECK_THAT(outputs_by_shape[shape] > 0, "%s is never chosen",
-               covey_shape_name((covey_shape)shape));
+    CHECK_THAT(outputs_by_shape[shape] > 0 && split_by_shape[shape] > 0,
+               "%s is never chosen, or never split", covey_shape_name((covey_shape)shape));
 }
 
 /* Every grid of tiles up to a few bands, so every parity of rows, columns and leftovers. */
@@ -123,7 +127,7 @@ static void largest_outputs(covey_shape shape, int64_t m, int64_t n) {
     int64_t tiles = covey_ceil_div(m, rows) * covey_ceil_div(n, cols);
     int64_t jobs = launch.wide ? covey_ceil_div(tiles, COVEY_WIDE_CLUSTER) : tiles;
     CHECK(launch.blocks <= INT32_MAX && table->jobs == jobs * table->record_count);
-    covey_extent tile = covey_job_extent(last, used, table->jobs - 1, 0);
+    covey_extent tile = covey_job_extent(last, used, 1, table->jobs - 1, 0);
     CHECK(tile.rows > 0 && tile.row < m && tile.row + COVEY_BAND * rows >= m);
     CHECK(tile.cols > 0 && tile.col < n && tile.col + COVEY_WIDE_CLUSTER * cols >= n);
   }

@@ -32,7 +32,9 @@ static void check_preparation(const fake_launch *launch) {
   CHECK((int64_t)segments * COVEY_SEGMENT >= prepared.call.count);
   CHECK(fake_room_at(prepared.error_flag, FAKE_PINNED) >= sizeof(uint64_t));
   CHECK(fake_room_at(prepared.turns, FAKE_DEVICE) > 0 &&
-        (char *)(prepared.turns + 2 * segments) <= prepared.segments);
+        (char *)(prepared.turns + 3 * segments) <= prepared.segments);
+  CHECK(fake_room_at(prepared.parts, FAKE_DEVICE) > 0 &&
+        prepared.parts + COVEY_MAX_PARTS_BYTES <= (char *)prepared.turns);
   CHECK(fake_room_at(prepared.segments, FAKE_DEVICE) >= (size_t)segments * prepared.layout.bytes);
   CHECK(((uintptr_t)prepared.segments | prepared.layout.bytes | prepared.layout.maps_at) %
             COVEY_TABLE_ALIGNMENT ==
@@ -50,6 +52,7 @@ static void on_launch(const fake_launch *launch) {
   const covey_resident *resident = launch->parameters;
   uint32_t family = !kernel->wide;
   CHECK(resident->tables == prepared.segments + family * sizeof(covey_table));
+  CHECK(kernel->is_long && resident->parts == prepared.parts);
   CHECK(resident->turns == prepared.turns + family * segments);
   CHECK(resident->segments == segments && resident->stride == prepared.layout.bytes);
   CHECK(resident->prepared && !resident->readers && (resident->follows != 0) == (products > 0));
@@ -81,7 +84,7 @@ static void launches_fit_their_scratch(int capability, bool lends) {
       CHECK(fake.scratch_in_use == 0 && !lender.lent && lender.loans == loans + lends);
       if (lends) CHECK(lender.launches_at_release == fake.launches && !fake.scratch_stream);
       /* The header's "about 0.5 KB for each record", with the last segment counted as full. */
-      CHECK(lender.bytes <= 512 * (size_t)(capacities[i] + COVEY_SEGMENT));
+      CHECK(lender.bytes <= COVEY_MAX_PARTS_BYTES + 512 * (size_t)(capacities[i] + COVEY_SEGMENT));
     }
   }
   CHECK(fake.allocations == allocations && fake.copies == 0 && fake.synchronisations == 0);

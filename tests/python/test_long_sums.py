@@ -18,12 +18,6 @@ MILLION = 10**6
 SLICE = 1 << 16  # Terms that a reference widens at once.
 
 
-@pytest.fixture(scope="session")
-def device():
-    """The GPU's kernels sum in one level."""
-    return "cpu"
-
-
 def error_of(got, exact):
     """The greatest, relative to the largest exact element."""
     return float((got.detach().double() - exact).abs().max() / exact.abs().max())
@@ -259,3 +253,28 @@ def test_attention_and_its_gradients(device, queries, keys, dtype):
     for results in zip(got, torchs, exact, strict=True):
         assert_as_exact_as_torch(*results)
     assert all(map(torch.equal, out_and_gradients(by_covey, inputs, d_out), got))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("queries", "keys"), [(2, 8 * MILLION), (8 * MILLION, 4)])
+def test_a_long_sequence_among_many_short_ones(queries, keys):
+    def rand(tokens):
+        return torch.rand(tokens, 1, 8, device="cuda").to(BF16)
+
+    def offsets(long):
+        return torch.tensor([0] + [4] * 20 + [long] + [4] * 20, device="cuda").cumsum(0).int()
+
+    cu_q, cu_k = offsets(queries), offsets(keys)
+    q, d_out = rand(2).repeat(queries // 2 + 80, 1, 1), rand(1).repeat(queries + 160, 1, 1)
+    v = rand(keys + 160)
+    inputs = q, v - 0.5, v  # Keys around 0 keep the rounding of a short sum's result out of d_q.
+    got = out_and_gradients(lambda *x: covey.varlen_attention(*x, cu_q, cu_k), inputs, d_out)
+    for at in (19, 20, 21):
+        rows, columns = (slice(*cu[at : at + 2].tolist()) for cu in (cu_q, cu_k))
+        own = q[rows], inputs[1][columns], v[columns]
+        torchs = out_and_gradients(by_torch, own, d_out[rows])
+        exact = out_and_gradients(by_formula, [x.double() for x in own], d_out[rows].double())
+        for result, part, *others in zip(
+            got, (rows, rows, columns, columns), torchs, exact, strict=True
+        ):
+            assert_as_exact_as_torch(result[part], *others)

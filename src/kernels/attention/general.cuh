@@ -7,6 +7,42 @@
 #include "kernels/attention/general_tile.cuh"
 #include "kernels/list.h"
 
+/* The second level of the output's sums and of the softmax's. It stays relative to the largest
+ * scores of the last handover, so the steps between two need not touch it. */
+template <class Element>
+struct ForwardTotals {
+  using Sum = Real<Element>;
+  using Outputs = BandTotals<Element>;
+  Outputs &outputs;
+  Softmax<Sum> earlier = {};
+
+  DEVICE void take(Softmax<Sum> &softmax, Sum *sums, uint32_t steps) {
+    catch_up(softmax, steps);
+    outputs.take(sums, steps);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) hand_over(softmax.total[half], earlier.total[half]);
+  }
+
+  DEVICE void give_back(Softmax<Sum> &softmax, Sum *sums, uint32_t steps) {
+    if (!Outputs::has_taken(steps)) return;
+    catch_up(softmax, steps);
+    outputs.give_back(sums);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) softmax.total[half] += earlier.total[half];
+  }
+
+private:
+  DEVICE void catch_up(const Softmax<Sum> &softmax, uint32_t steps) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      earlier.raise_largest(half, softmax.largest[half], Sum(COVEY_LOG2_E));
+    if (!Outputs::has_taken(steps)) return;
+    auto *totals = reinterpret_cast<Sum *>(outputs.level.memory);
+#pragma unroll 1
+    for (int at = 0; at < Outputs::COUNT; at += 16) earlier.template shrink_sums<16>(totals + at);
+  }
+};
+
 /* Writes the output's elements from `v_first` on, as many as a piece has. */
 template <class Element>
 DEVICE void attend(const covey_attention_table &table, const covey_attention_tile &tile,
@@ -24,9 +60,13 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
   const RowMasks masks = {table.mask, record, tile, 0, top};
   Softmax<Sum> softmax;
   Sum sums[PIECE / 2] = {};
+  BandTotals<Element> output_totals;
+  ForwardTotals<Element> totals = {output_totals};
+  uint32_t steps = 0;
 
 #pragma unroll 1
-  for (int key = tile.keys.first; key < tile.keys.end; key += KEYS) {
+  for (int key = tile.keys.first; key < tile.keys.end; key += KEYS, ++steps) {
+    if (has_rows && output_totals.is_due(steps)) totals.take(softmax, sums, steps);
     const auto load_keys = [&](Operand to, const covey_heads_input &from, int first, int length) {
       to.load(KEYS, first, length, from.dim_stride, [&](int row) {
         return key + row < tile.keys.end
@@ -67,6 +107,7 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
     if (has_rows) add_weighted(sums, scores, v, v_length);
   }
 
+  if (has_rows) totals.give_back(softmax, sums, steps);
   softmax.template normalise<PIECE / 2>(sums);
   if (v_first == 0) softmax.store_lse(record, tile, 0, top, 1);
   store_band<Element>(sums, masks, record.out, v_first, v_length);

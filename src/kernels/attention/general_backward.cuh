@@ -90,23 +90,24 @@ struct GeneralGradient {
       });
     }
     Sum sums[PIECE / 2] = {};
-    bool has_loaded_rows = false;
+    BandTotals<Element> totals;
+    uint32_t steps = 0;
 
 #pragma unroll 1
     for (int head = tile.kv_head * record.column_heads;
          head < (tile.kv_head + 1) * record.column_heads; ++head) {
 #pragma unroll 1
-      for (int key = tile.keys.first; key < tile.keys.end; key += KEYS) {
+      for (int key = tile.keys.first; key < tile.keys.end; key += KEYS, ++steps) {
+        if (totals.is_due(steps)) totals.take(sums, steps);
         Sum scores[SCORES] = {}, slopes[SCORES] = {};
 #pragma unroll 1
         for (int first = 0; first == 0 || first < max(dim(0), dim(1)); first += PIECE) {
           __syncthreads(); /* All warps have finished with what the loads overwrite. */
 #pragma unroll 1
           for (int operand = 0; operand < 2; ++operand) {
-            if (!has_loaded_rows) load_rows(operand, first);
+            if (steps == 0 || has_pieces()) load_rows(operand, first);
             load_columns(operand, first, head, key);
           }
-          has_loaded_rows = !has_pieces();
           if (transposed && first == 0 && thread < KEYS) {
             read_terms<Element, 1>(&column_terms[thread], record, true, [&](int /* at */) {
               return Row{tile.sequence.first_key + key + thread, head,
@@ -132,6 +133,7 @@ struct GeneralGradient {
       }
     }
 
+    if (totals.has_taken(steps)) totals.give_back(sums);
     masks.scale_or_clear<PIECE / 2>(sums, of_second ? Sum(1) : static_cast<Sum>(record.scale));
     store_band<Element>(sums, masks, of_second ? record.second_gradient : record.first.out,
                         out_first, length(of_second, out_first));

@@ -6,6 +6,7 @@
 #include "kernels/attention/sequence_walk.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/launch_order.cuh"
+#include "kernels/second_level.cuh"
 
 constexpr int GENERAL_THREADS =
     covey_attention_shape_of(COVEY_FORWARD, COVEY_GENERAL_ATTENTION).threads;
@@ -61,6 +62,26 @@ private:
       store_shared(to, chunk);
     }
   }
+};
+
+/* The second level of a lane's sums. A shorter run is more exact, and hands over more often. A
+ * 16-bit result hides what a far longer one loses. */
+template <class Element>
+struct BandTotals {
+  using Sum = Real<Element>;
+  static constexpr int COUNT = Rows<Element>::PIECE / 2, BATCH_BYTES = 64;
+  static constexpr uint32_t RUN_STEPS = (sizeof(Element) == 2 ? 8192 : 512) / Rows<Element>::KEYS;
+  SecondLevel<COUNT * sizeof(Sum)> level;
+
+  static DEVICE bool is_due(uint32_t steps) { return steps % RUN_STEPS == 0 && steps > 0; }
+
+  /* Before a step, where `steps` came earlier and is_due. */
+  DEVICE void take(Sum *sums, uint32_t steps) {
+    level.template take<COUNT, BATCH_BYTES>(sums, COUNT, steps == RUN_STEPS);
+  }
+
+  static DEVICE bool has_taken(uint32_t steps) { return steps > RUN_STEPS; }
+  DEVICE void give_back(Sum *sums) { level.template give_back<COUNT, BATCH_BYTES>(sums, COUNT); }
 };
 
 /* scores += the warp's 16 rows of q, from `top`, times k^T; over `length` elements. */
@@ -182,13 +203,37 @@ DEVICE void scale_scores(Sum *scores, double scale, double softcap) {
   }
 }
 
+template <covey_attention_pass PASS>
+struct GeneralTiles : RowTiles<PASS, COVEY_GENERAL_ATTENTION> {
+  static DEVICE SequenceJobs jobs_of(const covey_attention_table &table, const covey_sequence &s) {
+    SequenceJobs jobs = RowTiles<PASS, COVEY_GENERAL_ATTENTION>::jobs_of(table, s);
+    if (table.redoes_long && s.keys <= COVEY_MOST_TOKENS_IN_ONE_LEVEL) jobs.each = 0;
+    return jobs;
+  }
+};
+
+/* The whole block looks, which is much quicker than a walk. */
+DEVICE bool has_long_sequence(const covey_attention_table &table) {
+  const covey_offsets &offsets = table.rows_are_keys ? table.packing.queries : table.packing.keys;
+  const auto at = [&](int64_t index) {
+    return static_cast<uint64_t>(
+        covey_index_at(in_global_memory(offsets.ends), offsets.type, index));
+  };
+  bool found = false;
+#pragma unroll 4
+  for (int64_t index = threadIdx.x + 1; index < offsets.count; index += GENERAL_THREADS)
+    found |= at(index) - at(index - 1) > COVEY_MOST_TOKENS_IN_ONE_LEVEL;
+  return __syncthreads_or(found);
+}
+
 /* Calls work(tile, shared memory's address) for each of the block's tiles. */
 template <class Element, covey_attention_pass PASS, class Work>
 DEVICE void for_each_tile(const covey_attention_table &table, Work work) {
   extern __shared__ __align__(1024) char attention_shared[];
-  using Tiles = RowTiles<PASS, COVEY_GENERAL_ATTENTION>;
+  using Tiles = GeneralTiles<PASS>;
   SequenceWalk<Tiles> walk = {table};
   begin_launch(table.follows);
+  if (table.redoes_long && !has_long_sequence(table)) return;
   const PackingCheck<Element, PASS == COVEY_FORWARD> check = {table};
   if (table.packing.queries.ends && !block_passes_check<GENERAL_THREADS>(check)) {
     end_launch(table.follows);

@@ -8,6 +8,7 @@
 #include "kernels/attention/hopper_band.cuh"
 #include "kernels/attention/hopper_query_sums.cuh"
 #include "kernels/list.h"
+#include "kernels/second_level.cuh"
 
 template <class Element, class Shared>
 struct BandGradients {
@@ -159,6 +160,39 @@ struct BandGradients {
   }
 };
 
+/* The second level of d_k and d_v, whose sums go on through all query heads of a KV head. It takes
+ * them only between two heads, where a step's registers are free. */
+template <class Band>
+struct HeadTotals {
+  /* A 16-bit result hides what tensor cores lose over this many columns. */
+  static constexpr int RUN_STEPS = 65536 / Band::KEYS, SUMS = Band::SUMS, BATCH_BYTES = 64;
+  SecondLevel<SUMS * sizeof(f32)> first, second;
+
+  /* Each head has `steps`. */
+  static DEVICE int runs_before(int head, int steps) {
+    return static_cast<int>(static_cast<uint32_t>(head * steps) / RUN_STEPS);
+  }
+
+  /* It must follow run_steps in the same branch, or ptxas serialises the products. */
+  DEVICE void after_head(Band &work, int head, int heads, int steps) {
+    if constexpr (Band::ROWS_ARE_KEYS) {
+      const int earlier = runs_before(head, steps);
+      if (__builtin_expect(head + 1 == heads || runs_before(head + 1, steps) == earlier, true))
+        return;
+      first.template take<SUMS, BATCH_BYTES>(work.first_sums, SUMS, earlier == 0);
+      second.template take<SUMS, BATCH_BYTES>(work.second_sums, SUMS, earlier == 0);
+    }
+  }
+
+  DEVICE void give_back(Band &work, int heads, int steps) {
+    if constexpr (Band::ROWS_ARE_KEYS) {
+      if (__builtin_expect(runs_before(heads - 1, steps) == 0, true)) return;
+      first.template give_back<SUMS, BATCH_BYTES>(work.first_sums, SUMS);
+      second.template give_back<SUMS, BATCH_BYTES>(work.second_sums, SUMS);
+    }
+  }
+};
+
 template <class Element, class Shared>
 DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Shared> &counts,
                            Shared &shared, typename Shared::KeyRing &ring,
@@ -188,17 +222,20 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
                           [COVEY_BAND_ROWS * band + work.masks.top + lane_index() / 4 + 8 * half];
   }
 
+  HeadTotals<Band> totals;
   if constexpr (Shared::FUSES) {
     QuerySums<Element, Shared> d_q = {shared, tile, backward, band, counts.buffer, counts.steps};
 #pragma unroll 1
     for (int head = 0; head < heads; ++head) {
       d_q.head = warp_uniform(tile.head) * heads + head;
       work.run_steps(ring, steps, warp_uniform(tile.keys.first), d_q);
+      totals.after_head(work, head, heads, steps);
     }
     f32 last[decltype(d_q)::SUMS];
     d_q.wait_for_last_slopes();
     d_q.start(last);
     d_q.template finish<0>(last);
+    totals.give_back(work, heads, steps);
     sync_threads<256>(1); /* Both warpgroups have finished with k. */
   } else {
     const covey_key_range own = steps_of_band<Shared::KEYS>(table, record, tile, band);
@@ -206,11 +243,14 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
 #pragma unroll 1
     for (int head = 0; head < heads; ++head) {
       shared.skip(ring, own.first);
-      if (own.end > own.first)
+      if (own.end > own.first) {
         work.run_steps(ring, own.end - own.first,
                        warp_uniform(tile.keys.first) + own.first * Shared::KEYS, nothing);
+        totals.after_head(work, head, heads, own.end - own.first);
+      }
       shared.skip(ring, steps - own.end);
     }
+    totals.give_back(work, heads, max(own.end - own.first, 0));
     sync_threads<128>(1 + band); /* All four warps have finished with the rows. */
   }
   work.stage_gradients();

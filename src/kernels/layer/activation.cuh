@@ -113,13 +113,19 @@ DEVICE void activate_backward(const covey_step_launch &launch) {
   Real<Element> d_weight = 0;
   if (row < covey_live_rows(&step.route)) {
     const auto weight = load_weight<Real<Element>>(step.weights, step.weights_dtype, token, nth);
+    Real<Element> part = 0;
 #pragma unroll 1
-    for (int col = lane_index() * RUN; col < step.cols; col += 32 * RUN)
-      d_weight += activate_run_backward<Element, RUN>(step, row, col, weight);
+    for (int col = lane_index() * RUN; col < step.cols; col += 32 * RUN) {
+      part += activate_run_backward<Element, RUN>(step, row, col, weight);
+      /* 16-bit factors hide what a lane's 65,536 runs can lose, and leave no register. */
+      if constexpr (sizeof(Element) > 2) hand_over(part, d_weight);
+    }
+    hand_over(part, d_weight);
     const int64_t expert = g.hidden_size ? covey_chosen(&step.route.choices, token, nth) : 0;
-    for (int col = lane_index(); col < g.hidden_size; col += 32)
-      d_weight +=
-          load_one<Element>(g.d_out, token, col) * load_one<Element>(g.down_bias, expert, col);
+    for (int col = lane_index(); col < g.hidden_size; col += 32) {
+      part += load_one<Element>(g.d_out, token, col) * load_one<Element>(g.down_bias, expert, col);
+      hand_over(part, d_weight);
+    }
   } else {
     if (is_in_doubt(step.route, token, nth)) d_weight = NAN;
     GateAndUp<Element, RUN> both;

@@ -20,7 +20,7 @@ DEVICE Real<Element> project(covey_stack_input weights, covey_input bias, int64_
   using Part = Run<Element, RUN>;
   const covey_input matrix = matrix_of<Element>(weights, expert);
   const Real<Element> addend = bias.data ? load_one<Element>(bias, expert, col) : 0;
-  Real<Element> sum = 0;
+  Real<Element> sum = 0, total = 0;
 #pragma unroll 1
   for (int first = lane_index() * RUN; first < length; first += 32 * RUN * BATCH) {
     /* All loads from main memory are under way before the first is used. */
@@ -36,8 +36,9 @@ DEVICE Real<Element> project(covey_stack_input weights, covey_input bias, int64_
 #pragma unroll
       for (int j = 0; j < RUN; ++j) sum += parts[at][j] * given[j];
     }
+    hand_over(sum, total);
   }
-  return Real<Element>(Element(warp_sum(sum) + addend));
+  return Real<Element>(Element(warp_sum(total) + addend));
 }
 
 template <class Element>

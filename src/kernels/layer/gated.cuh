@@ -11,12 +11,12 @@
 #include "kernels/wide.cuh"
 
 template <class Element>
-struct GatedSource : RaggedSource<true, sizeof(Element)> {
+struct GatedSource : RaggedSource<true, false, sizeof(Element)> {
   static constexpr bool IS_GATED = true;
   const covey_gated_launch &gated;
 
   DEVICE explicit GatedSource(const covey_gated_launch &parameter)
-      : RaggedSource<true, sizeof(Element)>(parameter.ragged), gated(parameter) {}
+      : RaggedSource<true, false, sizeof(Element)>(parameter.ragged), gated(parameter) {}
 
   DEVICE uint32_t k_parts() const { return 1; }
   DEVICE bool trims_k() const { return false; }

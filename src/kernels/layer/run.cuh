@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/activation.cuh"
+#include "kernels/hand_over.cuh"
 #include "kernels/offsets.cuh"
 #include "schedule/layer.h"
 

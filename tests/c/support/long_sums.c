@@ -3,6 +3,9 @@
 enum {
   /* The CPU's longest run has 256 terms, and the levels above it take a few dozen steps each. */
   MOST_CPU_STEPS = 384,
+  /* Terms for each last place lost. Tensor cores truncate a sum of 16, and the terms within it. */
+  TENSOR_CORE_TERMS = 8,
+  STEPS_TO_MERGE = 64, /* The partial sums of a split K. */
   THIN_SIDE = 8,
   WORK_PER_ELEMENT = 64, /* Filling and copying one, in multiplications. */
   MOST_EQUAL_INTEGERS = 1 << 14
@@ -10,8 +13,17 @@ enum {
 
 static int64_t least(int64_t x, int64_t y) { return x < y ? x : y; }
 
+/* From the terms that a GPU sums before it moves them into the second level. */
+static int64_t most_gpu_steps(sum_kind kind) {
+  if (kind.in == COVEY_F32 && kind.allow_tf32) return 8192 / TENSOR_CORE_TERMS;
+  if (facts_of(kind.in)->size > 2) return 1024;
+  if (kind.out != COVEY_F32) return 65536 / TENSOR_CORE_TERMS;
+  return (kind.outputs < 1 << 21 ? 4096 : 16384) / TENSOR_CORE_TERMS;
+}
+
 int64_t rounding_steps(sum_kind kind, int64_t terms) {
-  return kind.backend == COVEY_BACKEND_CPU ? least(terms, MOST_CPU_STEPS) : terms;
+  bool is_cpu = kind.backend == COVEY_BACKEND_CPU;
+  return least(terms, is_cpu ? MOST_CPU_STEPS : most_gpu_steps(kind) + STEPS_TO_MERGE);
 }
 
 /* Half of these are even over the range, and half over its powers of two. */

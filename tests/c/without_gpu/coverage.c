@@ -12,6 +12,11 @@ static uint64_t weight_of(int64_t row, int64_t rows, int64_t col, int64_t cols) 
          (rng_at(2, (uint64_t)(col + cols)) - rng_at(2, (uint64_t)col));
 }
 
+/* The same along one side, which may be empty. */
+static uint64_t range_weight(int64_t first, int64_t length) {
+  return rng_at(3, (uint64_t)(first + length)) - rng_at(3, (uint64_t)first);
+}
+
 static bool same_elements(covey_input x, covey_input y, int64_t rows, int64_t cols) {
   return x.data == y.data && (rows == 1 || x.row_stride == y.row_stride) &&
          (cols == 1 || x.col_stride == y.col_stride);
@@ -60,6 +65,22 @@ static bool computes(const covey_product *x, covey_gemm_problem p) {
          (p.beta == 0 || x->addends.beta == p.beta);
 }
 
+/* The parts of launches that may overlap must fill their scratch, with no byte used twice. */
+static void add_parts(coverage *sum, const covered_output *output) {
+  if (output->split.parts == 1) return;
+  const int64_t size = sum->list->options.dtype == COVEY_F64 ? 8 : 4;
+  const int64_t bytes = (output->m * output->n * output->split.parts * size + 31) / 32 * 32;
+  if (!CHECK(output->split.at % 32 == 0 && output->split.at + bytes <= COVEY_MAX_PARTS_BYTES))
+    return;
+  sum->parts_weight += range_weight(output->split.at, bytes);
+  if (output->split.at + bytes > sum->parts_bytes)
+    sum->parts_bytes = (uint32_t)(output->split.at + bytes);
+}
+
+static void check_parts(const coverage *sum) {
+  CHECK(sum->parts_weight == range_weight(0, sum->parts_bytes));
+}
+
 static void add_records(coverage *sum, const covey_table *table, covey_launch launch) {
   const covey_record *record = covey_first_record(table);
   for (uint32_t place = 0; place < table->record_count; place++) {
@@ -74,6 +95,13 @@ static void add_records(coverage *sum, const covey_table *table, covey_launch la
     output->shape = covey_record_shape(record);
     output->m = x.m;
     output->n = x.n;
+    output->k = x.k;
+    output->split = covey_split_of(record);
+    add_parts(sum, output);
+    const covey_gemm_options *options = &sum->list->options;
+    const int span = launch.wide ? covey_wide_span(options->out_dtype, x.m * x.n)
+                                 : covey_general_span(covey_dtype_size(options->dtype));
+    CHECK(launch.is_long || (output->split.parts == 1 && x.k <= span));
     CHECK(covey_is_wide(output->shape) == launch.wide);
     record = covey_next_record(record);
   }
@@ -83,7 +111,7 @@ static covey_extent add_tile(coverage *sum, const covey_table *table, uint32_t j
                              uint32_t member) {
   const covey_record *record = covey_find_record(table, job);
   covey_shape shape = covey_record_shape(record);
-  covey_extent tile = covey_job_extent(record, shape, job, member);
+  covey_extent tile = covey_job_extent(record, shape, covey_split_of(record).parts, job, member);
   if (member > 0 && tile.rows == 0) return tile;
   covered_output *output = &sum->outputs[paper_list_owner(record->d)];
   CHECK_THAT(tile.row >= 0 && tile.rows > 0 && tile.rows <= covey_shape_rows(shape) &&
@@ -93,7 +121,19 @@ static covey_extent add_tile(coverage *sum, const covey_table *table, uint32_t j
              covey_shape_name(shape), tile.rows, tile.cols, tile.row, tile.col, output->m,
              output->n);
   output->area += (int64_t)tile.rows * tile.cols;
-  output->weight += weight_of(tile.row, tile.rows, tile.col, tile.cols);
+  uint64_t of_k = 1;
+  if (output->split.parts > 1) {
+    const uint32_t part = covey_place_of_job(record, shape, output->split.parts, job).part;
+    const covey_k_range own = covey_range_of_part(output->k, output->split.parts, part);
+    CHECK(own.first % COVEY_WIDE_BOX == 0 && own.length > 0);
+    of_k = range_weight(own.first, own.length);
+  }
+  output->weight += of_k * weight_of(tile.row, tile.rows, tile.col, tile.cols);
+  const bool is_warps = job >= table->block_jobs;
+  const bool is_added =
+      is_warps ? job - table->block_jobs < table->split_warp_jobs : job < table->split_block_jobs;
+  CHECK(is_added == (output->split.parts > 1));
+  CHECK(is_warps || table->adders_of_job == covey_adders_of_job(shape));
   return tile;
 }
 
@@ -132,7 +172,7 @@ static void walk_general(coverage *sum, const covey_table *table, uint32_t block
 }
 
 coverage coverage_begin(const paper_list *list) {
-  return (coverage){list, must_allocate((size_t)list->count, sizeof(covered_output)), 0};
+  return (coverage){list, must_allocate((size_t)list->count, sizeof(covered_output)), 0, 0, 0};
 }
 
 void coverage_add(coverage *sum, const covey_table *table, covey_launch launch) {
@@ -144,18 +184,28 @@ void coverage_add(coverage *sum, const covey_table *table, covey_launch launch) 
   const covey_gemm_options *options = &sum->list->options;
   CHECK(table->out_dtype == options->out_dtype && table->bias_dtype == options->bias_dtype);
   CHECK(table->allow_tf32 == (uint32_t)options->allow_tf32);
-  CHECK((table->follows != 0) == (sum->launches > 0));
+  /* Only a launch that uses earlier ones' scratch again waits for them. */
+  CHECK(table->follows ? sum->launches > 0 : sum->launches == 0 || sum->parts_bytes > 0);
+  if (!table->follows) {
+    check_parts(sum);
+    sum->parts_bytes = 0;
+    sum->parts_weight = 0;
+  }
+  CHECK(launch.adding_blocks == covey_adding_blocks(covey_adder_count(table)));
   sum->launches++;
   add_records(sum, table, launch);
   (launch.wide ? walk_wide : walk_general)(sum, table, launch.blocks);
 }
 
 void coverage_check(const coverage *sum) {
+  check_parts(sum);
   for (int64_t i = 0; i < sum->list->count; i++) {
     const covey_gemm_problem *p = &sum->list->problems[i];
     const covered_output *output = &sum->outputs[i];
-    CHECK_THAT(output->records == (p->m > 0 && p->n > 0) && output->area == p->m * p->n &&
-                   output->weight == weight_of(0, output->m, 0, output->n),
+    const uint64_t of_k = output->split.parts > 1 ? range_weight(0, output->k) : 1;
+    CHECK_THAT(output->records == (p->m > 0 && p->n > 0) &&
+                   output->area == p->m * p->n * output->split.parts &&
+                   output->weight == of_k * weight_of(0, output->m, 0, output->n),
                "problem %" PRId64 ", %" PRId64 " by %" PRId64
                ", is not covered once: %d records, %s tiles of area %" PRId64,
                i, p->m, p->n, output->records, covey_shape_name(output->shape), output->area);

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "kernels/list.h"
+#include "cuda/kernels.h"
 #include "schedule/attention_backward.h"
 #include "schedule/attention_choice.h"
 #include "schedule/layer.h"
@@ -263,19 +263,23 @@ typedef struct image {
   covey_dtype dtype;
 } image;
 
+static const int bytes_of_kind[COVEY_KIND_COUNT] = {
+    COVEY_SMALL_TABLE,      COVEY_MEDIUM_TABLE,          COVEY_LARGE_TABLE,
+    sizeof(covey_resident), sizeof(covey_ragged_launch), COVEY_LARGE_TABLE,
+    sizeof(covey_resident), sizeof(covey_ragged_launch)};
+
 static void add_products(const image *from) {
-  static const char *const kinds[] = {COVEY_TABLE_KINDS(KIND, , )};
-  static const int parameter_bytes[] = {COVEY_SMALL_TABLE, COVEY_MEDIUM_TABLE, COVEY_LARGE_TABLE,
-                                        sizeof(covey_resident), sizeof(covey_ragged_launch)};
+  static const char *const kinds[] = {COVEY_PRODUCT_KINDS(KIND, , )};
   bool wide = strcmp(from->family, "wide") == 0;
-  for (int64_t kind = 0; kind < COUNT_OF(kinds); kind++) {
+  for (int kind = 0; kind < COUNT_OF(kinds); kind++) {
     fake_kernel *kernel = &fake.kernels[fake.kernel_count++];
     *kernel = (fake_kernel){.dtype = from->dtype,
-                            .parameter_bytes = parameter_bytes[kind],
+                            .parameter_bytes = bytes_of_kind[kind],
                             .threads = wide ? COVEY_WIDE_THREADS : COVEY_GENERAL_THREADS,
                             .wide = wide,
-                            .resident = strcmp(kinds[kind], "RESIDENT") == 0,
-                            .ragged = strcmp(kinds[kind], "RAGGED") == 0};
+                            .is_long = strstr(kinds[kind], "LONG") != NULL,
+                            .resident = strstr(kinds[kind], "RESIDENT") != NULL,
+                            .ragged = strstr(kinds[kind], "RAGGED") != NULL};
     snprintf(kernel->name, sizeof kernel->name, "covey_%s_%s_%s", from->family, from->element,
              kinds[kind]);
   }
@@ -346,6 +350,23 @@ static void add_layer_kernels(const image *from) {
   snprintf(kernel->name, sizeof kernel->name, "covey_gated_wide_%s", from->element);
 }
 
+#define ADDER(family, element, kind) add_adder(COVEY_KIND_##kind, #kind);
+
+static void add_adder(covey_table_kind kind, const char *name) {
+  fake_kernel *kernel = &fake.kernels[fake.kernel_count++];
+  *kernel = (fake_kernel){.parameter_bytes = bytes_of_kind[kind],
+                          .threads = COVEY_ADD_THREADS,
+                          .resident = kind == COVEY_KIND_RESIDENT,
+                          .ragged = kind == COVEY_KIND_RAGGED,
+                          .adds_parts = true};
+  snprintf(kernel->name, sizeof kernel->name, "covey_add_parts_%s", name);
+}
+
+#define TINY_BATCH(element, its_dtype)                                                             \
+  fake.kernels[fake.kernel_count++] =                                                              \
+      (fake_kernel){"covey_tiny_batch_" #element, its_dtype, sizeof(covey_ragged_launch),          \
+                    COVEY_TINY_BATCH_THREADS, .ragged = true};
+
 void fake_reset(int capability, int multiprocessors) {
   static const image products[] = {COVEY_PRODUCT_IMAGES(IMAGE)};
   static const image attentions[] = {COVEY_ATTENTION_IMAGES(IMAGE)};
@@ -362,6 +383,11 @@ void fake_reset(int capability, int multiprocessors) {
   for (int64_t i = 0; i < COUNT_OF(products); i++) add_products(&products[i]);
   for (int64_t i = 0; i < COUNT_OF(attentions); i++) add_attentions(&attentions[i]);
   for (int64_t i = 0; i < COUNT_OF(layers); i++) add_layer_kernels(&layers[i]);
+  COVEY_TABLE_KINDS(ADDER, , )
+  COVEY_ELEMENTS(TINY_BATCH)
+  fake.kernels[fake.kernel_count++] =
+      (fake_kernel){"covey_index_groups", .parameter_bytes = sizeof(covey_ragged_launch),
+                    .threads = COVEY_INDEX_THREADS, .ragged = true, .indexes_groups = true};
   fake_kernel *sort =
       add_layer_kernel(COVEY_DTYPE_DEFAULT, sizeof(covey_sort_launch), COVEY_SORT_THREADS);
   snprintf(sort->name, sizeof sort->name, "covey_sort_choices");

@@ -7,15 +7,15 @@
 
 #include "cuda/driver.h"
 
-enum { FAKE_MOST_KERNELS = 192, FAKE_MOST_CONTEXTS = 4, FAKE_DEVICE_COUNT = 2 };
+enum { FAKE_MOST_KERNELS = 256, FAKE_MOST_CONTEXTS = 4, FAKE_DEVICE_COUNT = 2 };
 enum { FAKE_STREAMS = 3, FAKE_MOST_WORK = 512, FAKE_MOST_OBJECTS = 4 };
 
 typedef struct fake_kernel {
   char name[64];     /* Empty past the last kernel. */
-  covey_dtype dtype; /* COVEY_DTYPE_DEFAULT for the preparing and sorting kernels. */
+  covey_dtype dtype; /* COVEY_DTYPE_DEFAULT for a kernel that serves all. */
   int parameter_bytes, threads;
   bool wide; /* It has code for Hopper alone. */
-  bool resident, ragged, attention, backward, layer;
+  bool is_long, resident, ragged, attention, backward, layer, adds_parts, indexes_groups;
   int allowed_shared_bytes; /* 0 until it is loaded. */
   int launches;
 } fake_kernel;

@@ -13,6 +13,8 @@ typedef struct allocation {
   fake_memory_kind kind;
 } allocation;
 
+enum { MOST_FILLED_BYTES = 2 << 20 };
+
 static allocation *newest;
 
 void *fake_allocate(size_t bytes, fake_memory_kind kind) {
@@ -21,7 +23,8 @@ void *fake_allocate(size_t bytes, fake_memory_kind kind) {
   allocation *made = must_allocate(1, sizeof *made);
   *made = (allocation){newest, start, bytes, kind};
   newest = made;
-  return memset(start, kind == FAKE_HANDLE ? 0 : 0xa5, bytes);
+  /* Large scratch is never read here, and pages that stay untouched cost nothing. */
+  return memset(start, kind == FAKE_HANDLE ? 0 : 0xa5, bytes <= MOST_FILLED_BYTES ? bytes : 4096);
 }
 
 static void release(const void *start, fake_memory_kind kind) {

@@ -7,6 +7,7 @@
 static coverage sum;
 static trace seen;
 static CUstream watched;
+static uint32_t adding_blocks_due;
 
 /* A map that ends exactly where its operand does keeps padding and neighbours out of the sums. */
 static void check_map(const void *bytes, covey_operand operand, int64_t side, int64_t k) {
@@ -47,13 +48,34 @@ static const covey_table *resident_table(const fake_launch *launch, uint32_t *by
   return table;
 }
 
+/* It must follow the launch that left the parts, and have its table. */
+static void check_adding(const fake_launch *launch) {
+  const covey_resident *resident = launch->parameters;
+  const covey_table *table =
+      launch->kernel->resident ? (const covey_table *)resident->tables : launch->parameters;
+  const char *parts = launch->kernel->resident ? resident->parts : table->parts;
+  CHECK(launch->stream == watched && launch->blocks == adding_blocks_due);
+  CHECK(launch->blocks == covey_adding_blocks(covey_adder_count(table)));
+  CHECK(fake_room_at(parts, FAKE_DEVICE) >= sum.parts_bytes);
+  adding_blocks_due = 0;
+  seen.adding++;
+}
+
 static void on_launch(const fake_launch *launch) {
   const fake_kernel *kernel = launch->kernel;
+  if (kernel->adds_parts) {
+    check_adding(launch);
+    return;
+  }
+  CHECK(adding_blocks_due == 0);
   uint32_t bytes = (uint32_t)kernel->parameter_bytes;
   seen.parameter_bytes += kernel->parameter_bytes;
   const covey_table *table = kernel->resident ? resident_table(launch, &bytes) : launch->parameters;
   CHECK(launch->stream == watched && kernel->dtype == sum.list->options.dtype);
-  coverage_add(&sum, table, (covey_launch){kernel->wide, launch->blocks, bytes});
+  adding_blocks_due = covey_adding_blocks(covey_adder_count(table));
+  coverage_add(
+      &sum, table,
+      (covey_launch){kernel->wide, kernel->is_long, launch->blocks, bytes, adding_blocks_due});
   if (kernel->wide) check_maps(table, bytes);
   ++*(kernel->wide ? &seen.wide : &seen.general);
 }
@@ -67,6 +89,7 @@ void watch_begin(const paper_list *list, CUstream stream) {
 
 trace watch_end(const char *const *names) {
   coverage_check(&sum);
+  CHECK(adding_blocks_due == 0);
   for (int64_t i = 0; names && i < sum.list->count; i++) {
     const char *launched = sum.outputs[i].records ? covey_shape_name(sum.outputs[i].shape) : "none";
     CHECK_THAT(strcmp(names[i], launched) == 0, "%s ran, not %s", launched, names[i]);
