@@ -180,8 +180,8 @@ COVEY_API covey_status covey_gemm(covey_context *context, const covey_gemm_optio
 
 /* Where outputs are few and K is long, from 2,048 for 16-bit inputs and from 512 for others, a GPU
  * splits K. The call then takes up to this much scratch for the parts' sums, and further launches
- * add them up in a fixed order. Without the memory it gives COVEY_OUT_OF_MEMORY, and writes
- * nothing. */
+ * add them up in a fixed order. A list takes all of it if a problem after its first 4,096 has such
+ * a K. Without the memory the call gives COVEY_OUT_OF_MEMORY, and writes nothing. */
 #define COVEY_MAX_PARTS_BYTES (20 << 20)
 
 /* ---- Plans: a list that is checked, scheduled and uploaded once ------------------------------ */

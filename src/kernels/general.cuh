@@ -19,13 +19,14 @@ DEVICE void run_job(const Source &source, int warp, char *shared) {
   }
 }
 
-/* f32 has no registers for a second loop of turns, so it picks its way for each job; nor for short
- * tiles of 64 by 128, which are too slow to gain from that way. */
+/* In f32 a second loop of turns would spill, so each job picks the short or the long way. Tiles of
+ * 64 by 128 always take the long way: a short copy would spill too, and gain little. */
 template <class Element>
 DEVICE void run_job(const ResidentSource<false, true> &source, int warp, char *shared) {
   if constexpr (sizeof(Element) == 4) {
     const TableJob<false> job = source.short_job(warp);
-    if (__builtin_expect(source.is_in_short_segment() && job.shape() != COVEY_GENERAL_64X128, true)) {
+    if (__builtin_expect(source.is_in_short_segment() && job.shape() != COVEY_GENERAL_64X128,
+                         true)) {
       run_general_job<Element, false>(source, job, warp, shared);
       return;
     }
@@ -61,7 +62,8 @@ DEVICE void run_general(Source source) {
   run_turns<Element>(source);
 }
 
-/* A device table's K is unknown when its kernel is chosen, so this kind holds the short one too. */
+/* A device table's K is unknown when its kernel is chosen, so this kernel also contains the short
+ * kernel's loop. */
 template <class Element>
 DEVICE void run_general(ResidentSource<false, true> source) {
   source.open();

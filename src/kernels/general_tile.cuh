@@ -1,4 +1,4 @@
-/* One tile of the general kernel, whose K needs only one level. */
+/* One tile of the general kernel with one level of sums, and the steps that long tiles share. */
 #pragma once
 
 #include "kernels/k_parts.cuh"
@@ -135,8 +135,8 @@ DEVICE void finish_tile(const TileOutput &output, const Real<Element> *sums, boo
   using Loop = LoopFor<Element, Threads>;
   static_assert(STAGING_BYTES<Element> * (Threads::THREADS / 32) <= Threads::SHARED_BYTES);
   char *staging = shared + (Threads::IS_WARP ? 0 : warp * STAGING_BYTES<Element>);
-  Loop::Finish::run(
-      output, sums, {staging, lane_index(), has_quads}, Loop::top(warp), Loop::left(warp));
+  Loop::Finish::run(output, sums, {staging, lane_index(), has_quads}, Loop::top(warp),
+                    Loop::left(warp));
 }
 
 template <class Element, covey_shape SHAPE, class Source, class Job>
@@ -155,7 +155,9 @@ DEVICE void run_general_tile(const Source &source, const Job &job, const covey_e
   };
   const auto refresh = [&](auto &a, auto &b) {
     /* Inside a long kernel, f64 has no registers to keep these. */
-    if constexpr (sizeof(Element) == 8 && cuda::std::is_same_v<Source, ResidentSource<false, false, true>> && !Threads::IS_WARP) {
+    if constexpr (sizeof(Element) == 8 &&
+                  cuda::std::is_same_v<Source, ResidentSource<false, false, true>> &&
+                  !Threads::IS_WARP) {
       a.length = parked<TileOutput>(warp).extent.rows;
       b.length = parked<TileOutput>(warp).extent.cols;
     }
@@ -164,11 +166,11 @@ DEVICE void run_general_tile(const Source &source, const Job &job, const covey_e
 
   if (!gather_sums<Loop, Threads>(source, sums, shared) || !has_sums) return;
   if constexpr (Source::IN_DEVICE_MEMORY) {
-    finish_tile<Element, Threads>(parked<TileOutput>(warp), sums, Loop::has_quads(input),
-                                          warp, shared);
+    finish_tile<Element, Threads>(parked<TileOutput>(warp), sums, Loop::has_quads(input), warp,
+                                  shared);
   } else {
-    finish_tile<Element, Threads>(job.output(SHAPE, extent), sums, Loop::has_quads(input),
-                                          warp, shared);
+    finish_tile<Element, Threads>(job.output(SHAPE, extent), sums, Loop::has_quads(input), warp,
+                                  shared);
   }
 }
 

@@ -146,7 +146,7 @@ DEVICE void report_table_read(const covey_resident &resident) {
   static_cast<volatile uint64_t *>(resident.finished)[count % COVEY_FINISHED_SLOTS] = count;
 }
 
-/* With IS_PREPARED the compiler is told that the tables are. */
+/* IS_PREPARED says at compile time that the preparing kernel wrote the tables. */
 template <bool WIDE, bool LONG, bool IS_PREPARED = false>
 struct ResidentSource : TableSource<WIDE, LONG> {
   static constexpr bool IN_DEVICE_MEMORY = true;

@@ -27,9 +27,9 @@ typedef struct covey_ragged {
   int64_t most_jobs; /* Whatever the offsets are. */
   uint32_t blocks;
   uint32_t k_parts; /* Above 1, a cluster of that many blocks has one job: one tile. */
-  /* Or K is split through scratch, if split_parts is not 0: every group's into that many parts. But
-   * a cut K has that many places for parts, one for each split_steps steps of the whole, and a
-   * group is split into as many as it covers. */
+  /* If split_parts is not 0, K is split through scratch: each group's into that many parts. Where
+   * the cut is along K, split_parts counts places for parts instead. Each place stands for
+   * split_steps steps of the whole K, and a group has a part for each place that it covers. */
   uint32_t split_parts, split_steps;
   uint32_t lanes_of_element; /* If not 0, the kernel for tiny batches runs, and has no tiles. */
   bool allow_tf32, accumulates;

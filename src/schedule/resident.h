@@ -13,9 +13,11 @@ enum { COVEY_FINISHED_SLOTS = 8 };
 
 /* The parameter of a kernel that reads resident tables. */
 typedef struct covey_resident {
-  const char *tables;    /* Segment s has its table `stride` * s bytes on. */
-  const uint32_t *turns; /* Each table's, side by side so that empty ones are passed quickly. */
-  char *parts;           /* The scratch of split products. */
+  const char *tables; /* Segment s has its table `stride` * s bytes on. */
+  /* Each table's, side by side so that empty ones are passed quickly. Prepared general tables have
+   * `segments` more entries, which are nonzero where a table has a long product. */
+  const uint32_t *turns;
+  char *parts; /* The scratch of split products. */
   uint32_t segments, stride;
   uint32_t follows;  /* Nonzero if the other family's launch came first. */
   uint32_t prepared; /* Nonzero if the previous kernel writes the tables; they have no chain. */

@@ -53,15 +53,17 @@ def test_streams_share_no_parts():
         assert_exact_products(D, *lists[step % 2])
 
 
+@pytest.mark.parametrize("places", [(7, 5000, 8999), (8999,)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("source", ["list", "plan", "table"])
-def test_long_products_among_thousands_of_short_ones(source):
-    a, b = integers(2, 9000, 8, 8, device="cuda")
+def test_long_products_among_thousands_of_short_ones(source, dtype, places):
+    a, b = integers(2, 9000, 8, 8, dtype=dtype, device="cuda")
     A, B = list(a), list(b)
-    for at in (7, 5000, 8999):
-        (A[at],), (B[at],) = operands([(40, 24, 100_000)], device="cuda")
+    for at in places:
+        (A[at],), (B[at],) = operands([(40, 24, 100_000)], dtype, "cuda")
     D = blank_outputs(A, B)
     call_of(source, A, B, D)()
-    for at in (0, 7, 4999, 5000, 8999):
+    for at in (0, 7, 4999, 5000, 8998, 8999):
         assert_exact_products([D[at]], [A[at]], [B[at]])
 
 
