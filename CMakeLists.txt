@@ -83,15 +83,16 @@ target_compile_options(covey_objects PRIVATE -fno-strict-aliasing)
 
 # Only these files may use an instruction set's extensions. Fusing is left to multiply_add, so that
 # every kernel of a set rounds alike.
-function(add_cpu_kernels instruction_set)
-  set(sources src/cpu/kernels/${instruction_set}_f32.c src/cpu/kernels/${instruction_set}_f64.c)
+function(add_cpu_kernels instruction_set dtypes)
+  list(TRANSFORM dtypes REPLACE ".+" "src/cpu/kernels/${instruction_set}_\\0.c" OUTPUT_VARIABLE sources)
   target_sources(covey_objects PRIVATE ${sources})
   set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;${ARGN}")
 endfunction()
-add_cpu_kernels(portable)
+add_cpu_kernels(portable "f32;f64")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
-  add_cpu_kernels(avx512 -mavx512f)
+  add_cpu_kernels(avx2 "f32;f64" -mavx2 -mfma -mf16c)
+  add_cpu_kernels(avx512 "f32;f64" -mavx512f)
+  add_cpu_kernels(avx512 bf16 -mavx512f -mavx512bf16)
   target_compile_definitions(covey_objects PRIVATE COVEY_CPU_X86)
 endif()
 

@@ -11,7 +11,9 @@ names=$(cat "$build/tests/backend_tests.txt") || {
   exit 1
 }
 export COVEY_BUILD_DIR="$build" PYTHONPATH="$build/python"
-kernels=$("$python" -c 'import covey, torch; print(*covey.kernels("cpu", torch.float32))') || exit
+# The first f32 set runs under the name of the first bf16 one, which has the same f32 kernels.
+kernels=$("$python" -c 'import covey, torch
+print(covey.kernels("cpu", torch.bfloat16)[0], *covey.kernels("cpu", torch.float32)[1:])') || exit
 
 run_tests() {
   for name in $names; do

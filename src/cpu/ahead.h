@@ -12,10 +12,11 @@ typedef struct covey_cpu_region {
 } covey_cpu_region;
 
 typedef struct covey_cpu_ahead {
-  int count;     /* The last region is fetched first. */
-  int pace;      /* log2 of the bytes for each step through K. */
-  int64_t done;  /* Bytes of the present run. */
-  int64_t bytes; /* Of all regions, before any was begun. */
+  int count;           /* The last region is fetched first. */
+  int pace;            /* log2 of the bytes for each step through K. */
+  int64_t spare_lines; /* Those that the steps will not get to. */
+  int64_t done;        /* Bytes of the present run. */
+  int64_t bytes;       /* Of all regions, before any was begun. */
   covey_cpu_region regions[3];
 } covey_cpu_ahead;
 
@@ -47,25 +48,46 @@ static inline void covey_cpu_expect(covey_cpu_ahead *ahead, covey_cpu_matrix x, 
 }
 
 /* Spreads the fetching over this many steps, as far as the kernels can keep up. */
-static inline void covey_cpu_set_pace(covey_cpu_ahead *ahead, int64_t steps) {
+static inline void covey_cpu_set_pace(covey_cpu_ahead *ahead, int64_t steps,
+                                      int most_lines_in_step) {
+  const int64_t lines = ahead->bytes / COVEY_CPU_LINE;
   ahead->pace = COVEY_CPU_LEAST_PACE;
   while ((steps << ahead->pace) < ahead->bytes &&
-         (1 << ahead->pace) < COVEY_CPU_PREFETCHES * COVEY_CPU_LINE)
+         (1 << ahead->pace) < most_lines_in_step * COVEY_CPU_LINE)
     ++ahead->pace;
+  ahead->spare_lines = lines - steps * most_lines_in_step;
 }
 
-/* Takes the next stretch, for at most *steps steps, and sets *steps to the number that it lasts. */
-static inline uintptr_t covey_cpu_take_stretch(covey_cpu_ahead *ahead, int64_t *steps) {
+/* Takes the next stretch, for at most *steps steps of 2^pace bytes, and sets *steps to the number
+ * that it lasts. */
+static inline uintptr_t covey_cpu_take_stretch(covey_cpu_ahead *ahead, int pace, int64_t *steps) {
   covey_cpu_region *region = &ahead->regions[ahead->count - 1];
   const uintptr_t start = region->start + (uintptr_t)ahead->done;
-  *steps = covey_min(*steps, ((region->bytes - ahead->done - 1) >> ahead->pace) + 1);
-  ahead->done += *steps << ahead->pace;
+  *steps = covey_min(*steps, ((region->bytes - ahead->done - 1) >> pace) + 1);
+  ahead->done += *steps << pace;
   if (ahead->done >= region->bytes) {
     ahead->done = 0;
     region->start += (uintptr_t)region->pitch;
     ahead->count -= --region->runs == 0;
   }
   return start;
+}
+
+static inline void covey_cpu_fetch(covey_cpu_ahead *ahead, int64_t lines) {
+  while (lines > 0 && ahead->count > 0) {
+    int64_t taken = lines;
+    const uintptr_t start = covey_cpu_take_stretch(ahead, __builtin_ctz(COVEY_CPU_LINE), &taken);
+    for (int64_t at = 0; at < taken; ++at)
+      __builtin_prefetch((const char *)start + at * COVEY_CPU_LINE, 0, 2);
+    lines -= taken;
+  }
+}
+
+/* For packing, which takes as long as the steps do if the rows are few. */
+static inline void covey_cpu_fetch_spare(covey_cpu_ahead *ahead, int64_t lines) {
+  if (ahead->spare_lines <= 0) return;
+  ahead->spare_lines -= lines;
+  covey_cpu_fetch(ahead, lines);
 }
 
 #endif

@@ -10,6 +10,7 @@
 typedef struct batch {
   const covey_attention_call *call;
   const covey_cpu_kernels *kernels;
+  const covey_cpu_pair_kernel *pairs;
   const covey_cpu_pass *pass;
 } batch;
 
@@ -83,7 +84,8 @@ static covey_cpu_sequence sequence_at(const batch *all, int64_t index) {
                               .queries = queries.end - queries.first,
                               .first_key = keys.first,
                               .keys = keys.end - keys.first,
-                              .kernels = all->kernels};
+                              .kernels = all->kernels,
+                              .pairs = all->pairs};
 }
 
 /* The middle query stands for all. A key is packed, and a score weighed, in the time of some tens
@@ -115,7 +117,9 @@ covey_status covey_cpu_attention(covey_context *context, const covey_attention_c
                                  covey_stream stream) {
   (void)stream;
   if (call->packing) COVEY_TRY(check_packing(call->packing));
-  const batch all = {call, covey_cpu_kernels_for(context, call->kernel, call->dtype),
+  const covey_cpu_instruction_set *set =
+      covey_cpu_instruction_set_for(context, call->kernel, call->dtype);
+  const batch all = {call, covey_cpu_kernels_of(set, call->dtype), set->pairs,
                      call->gradients ? &covey_cpu_backward_pass : &covey_cpu_forward_pass};
   const int64_t count =
       call->packing ? call->packing->queries.count * ITEMS_FOR_A_SEQUENCE - 1 : call->count;

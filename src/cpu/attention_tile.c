@@ -68,6 +68,11 @@ covey_cpu_matrix covey_cpu_of_keys(const covey_cpu_sequence *sequence, covey_hea
   return x;
 }
 
+/* Scores depend on the dim alone for this, so both passes round them alike. */
+static bool takes_pairs(const covey_cpu_pair_kernel *pairs, const covey_cpu_slab *slab) {
+  return pairs && slab->a.dtype == pairs->dtype && slab->depth >= COVEY_CPU_LEAST_PAIRED;
+}
+
 void covey_cpu_multiply(const covey_cpu_sequence *sequence, covey_cpu_matrix a, covey_cpu_matrix b,
                         int64_t depth, const covey_cpu_sums *sums, bool adds,
                         covey_cpu_ahead *ahead) {
@@ -83,7 +88,9 @@ void covey_cpu_multiply(const covey_cpu_sequence *sequence, covey_cpu_matrix a, 
   if (adds) slab.start = sums->matrix;
   covey_cpu_ahead nothing;
   covey_cpu_expect_nothing(&nothing);
-  sequence->kernels->multiply(&slab, ahead ? ahead : &nothing, sequence->scratch);
+  const covey_cpu_pair_kernel *pairs = sequence->pairs;
+  (takes_pairs(pairs, &slab) ? pairs->multiply : sequence->kernels->multiply)(
+      &slab, ahead ? ahead : &nothing, sequence->scratch);
 }
 
 void covey_cpu_write(const covey_cpu_sequence *sequence, covey_cpu_long_sums *sums,

@@ -13,7 +13,8 @@ typedef struct covey_cpu_sequence {
   const covey_attention_gradients *gradients; /* Null in the forward pass. */
   int32_t first_query, queries, first_key, keys;
   const covey_cpu_kernels *kernels;
-  covey_cpu_scratch *scratch; /* Of the worker that is looking at it. */
+  const covey_cpu_pair_kernel *pairs; /* Null if the dtype has none. */
+  covey_cpu_scratch *scratch;         /* Of the worker that is looking at it. */
 } covey_cpu_sequence;
 
 /* Up to COVEY_CPU_QUERY_ROWS rows that share a KV head: successive queries of one head, or

@@ -14,6 +14,15 @@
 #define COVEY_CPU_SLAB_BYTES 640
 #endif
 
+/* A tile's columns and a slab's depth where vectors hold pairs. Twice the speed leaves half the
+ * time to fetch a slab, so less should be evicted from the L2 cache meanwhile. */
+#ifndef COVEY_CPU_PAIR_COLS
+#define COVEY_CPU_PAIR_COLS 256
+#endif
+#ifndef COVEY_CPU_PAIR_DEPTH
+#define COVEY_CPU_PAIR_DEPTH 256
+#endif
+
 /* Rows further apart than this many bytes crowd into few cache sets, and are worth packing. */
 #ifndef COVEY_CPU_CROWDED_PITCH
 #define COVEY_CPU_CROWDED_PITCH 2048
@@ -67,6 +76,7 @@ enum {
   COVEY_CPU_LINE = 64,         /* Bytes in a cache line, and in the widest vector. */
   COVEY_CPU_PANEL_BYTES = 256, /* The widest kernel's share of a row of B. */
   COVEY_CPU_THIN_ROWS = 8,     /* With no more, a product takes as long as reading B does. */
+  COVEY_CPU_LEAST_PAIRED = 16, /* With a shorter K, making pairs takes longer than it saves. */
   COVEY_CPU_THIN_SIDE = 4096,  /* The most columns, and the greatest depth, of a thin slab. */
   COVEY_CPU_SPAN_KEYS = 512    /* Keys whose gradients are summed at once. */
 };

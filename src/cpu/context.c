@@ -59,7 +59,8 @@ static covey_status gemm_table(covey_context *context, const covey_gemm_call *ca
 
 static covey_status explain(const covey_context *context, const covey_gemm_call *call,
                             const char **kernels) {
-  const char *kernel = covey_cpu_instruction_set_for(context, call->kernel)->kernel;
+  const char *kernel =
+      covey_cpu_instruction_set_for(context, call->kernel, call->dtypes.in)->kernel;
   for (int64_t index = 0; index < call->count; ++index) {
     kernels[index] = covey_has_output(&call->problems[index]) ? kernel : COVEY_NO_KERNEL;
   }
@@ -70,7 +71,8 @@ static covey_status explain(const covey_context *context, const covey_gemm_call 
 static const char *explain_ragged(const covey_context *context, const covey_ragged_call *call,
                                   int32_t *k_parts) {
   (void)k_parts;
-  return covey_cpu_instruction_set_for(context, call->options.kernel)->kernel;
+  return covey_cpu_instruction_set_for(context, call->options.kernel, call->options.dtypes.in)
+      ->kernel;
 }
 
 /* NOLINTNEXTLINE(readability-non-const-parameter): the GPU's sets it */
@@ -78,7 +80,7 @@ static covey_status explain_attention(const covey_context *context,
                                       const covey_attention_call *call, const char **kernels,
                                       int32_t *key_parts) {
   (void)key_parts;
-  const char *kernel = covey_cpu_instruction_set_for(context, call->kernel)->kernel;
+  const char *kernel = covey_cpu_instruction_set_for(context, call->kernel, call->dtype)->kernel;
   for (int64_t index = 0; index < call->count; ++index) {
     const bool runs = covey_pass_writes(call, &call->problems[index]);
     kernels[index] = runs ? kernel : COVEY_NO_KERNEL;
@@ -88,8 +90,7 @@ static covey_status explain_attention(const covey_context *context,
 
 static const char *kernel_name(const covey_context *context, covey_dtype dtype, int32_t index) {
   (void)context;
-  (void)dtype;
-  const covey_cpu_instruction_set *set = covey_cpu_instruction_set_at(index);
+  const covey_cpu_instruction_set *set = covey_cpu_instruction_set_at(dtype, index);
   return set ? set->kernel : NULL;
 }
 
@@ -132,7 +133,7 @@ static void destroy(covey_context *context) {
 /* Lent threads are not counted here, since their number may change from call to call. */
 static void describe(covey_cpu_context *cpu) {
   char *text = cpu->base.description;
-  const char *title = cpu->instruction_set->title;
+  const char *title = cpu->defaults.of_dtype[COVEY_BF16]->title;
   const int threads = (int)covey_min(cpu->pool.processors, cpu->max_threads);
   if (cpu->lent.run && covey_cpu_fork_depth() == 0) {
     snprintf(text, sizeof cpu->base.description, "CPU, %s, lent threads", title);
@@ -162,13 +163,13 @@ covey_status covey_cpu_context_create(const covey_context_options *options,
                                                     .step = covey_cpu_step,
                                                     .wait = wait,
                                                     .destroy = destroy};
-  const covey_cpu_instruction_set *instruction_set = NULL;
-  COVEY_TRY(covey_cpu_default_instruction_set(&instruction_set));
+  covey_cpu_defaults defaults = {0};
+  COVEY_TRY(covey_cpu_choose_defaults(&defaults));
   covey_cpu_context *created = malloc(sizeof *created);
   if (!created) return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for a context");
   *created = (covey_cpu_context){
       .base = {.backend = &functions, .references = 1, .error_flag = &created->error_flag},
-      .instruction_set = instruction_set};
+      .defaults = defaults};
   created->lent = options->threads;
   created->max_threads = (int32_t)covey_min(options->max_threads ? options->max_threads : INT32_MAX,
                                             COVEY_CPU_MOST_THREADS);

@@ -47,7 +47,8 @@ static void orient(const covey_gemm_problem *p, covey_dtypes dtypes, covey_cpu_p
 }
 
 static covey_cpu_method method_for(const covey_cpu_product *p) {
-  if (p->m > COVEY_CPU_THIN_ROWS) return COVEY_CPU_BLOCKS;
+  if (p->m > COVEY_CPU_THIN_ROWS)
+    return p->pairs && p->k >= COVEY_CPU_LEAST_PAIRED ? COVEY_CPU_PAIRS : COVEY_CPU_BLOCKS;
   if (p->b.row_stride == 1 && p->k >= LEAST_DOT_DEPTH * covey_min(p->m, 2)) return COVEY_CPU_DOTS;
   const bool is_large = p->n > LEAST_STREAM || p->k >= LEAST_STREAM;
   return p->b.col_stride == 1 && is_large ? COVEY_CPU_STREAMS : COVEY_CPU_BLOCKS;
@@ -66,6 +67,7 @@ static int part_size(int64_t whole, int64_t parts, int64_t unit, int64_t most) {
 static int64_t sum_bytes(covey_dtypes dtypes) { return dtypes.in == COVEY_F64 ? 8 : 4; }
 
 static int64_t most_slab_depth(const covey_cpu_product *p, covey_dtypes dtypes) {
+  if (p->method == COVEY_CPU_PAIRS) return p->pairs->slab_depth;
   if (p->method == COVEY_CPU_DOTS) return COVEY_CPU_THIN_SIDE;
   if (p->method == COVEY_CPU_STREAMS) return STREAM_DEPTH;
   if (p->m <= COVEY_CPU_THIN_ROWS && p->k >= LEAST_STREAM) return THIN_RUN;
@@ -73,7 +75,8 @@ static int64_t most_slab_depth(const covey_cpu_product *p, covey_dtypes dtypes) 
 }
 
 /* This decides the result's bits, so it may depend on nothing but the problem. */
-static void cut_k(covey_cpu_product *p, covey_dtypes dtypes) {
+static void cut_k(covey_cpu_product *p, covey_dtypes dtypes, const covey_cpu_pair_kernel *pairs) {
+  p->pairs = pairs;
   p->method = method_for(p);
   p->parts = 1;
   p->part_depth = p->k;
@@ -84,32 +87,35 @@ static void cut_k(covey_cpu_product *p, covey_dtypes dtypes) {
     p->parts = covey_ceil_div(p->k, p->part_depth);
   }
   const int64_t most = most_slab_depth(p, dtypes);
-  p->slab_depth = part_size(p->part_depth, parts_of(p->part_depth, most), DEPTH_UNIT, most);
-  p->slabs_in_carry = p->method == COVEY_CPU_BLOCKS ? COVEY_CPU_RUNS_IN_CARRY : 1;
+  const int64_t unit = p->method == COVEY_CPU_PAIRS ? 2 * DEPTH_UNIT : DEPTH_UNIT;
+  p->slab_depth = part_size(p->part_depth, parts_of(p->part_depth, most), unit, most);
+  p->slabs_in_carry = covey_cpu_takes_blocks(p) ? COVEY_CPU_RUNS_IN_CARRY : 1;
 }
 
-size_t covey_cpu_partial_bytes(const covey_gemm_problem *problem, covey_dtypes dtypes) {
+size_t covey_cpu_partial_bytes(const covey_gemm_problem *problem, covey_dtypes dtypes,
+                               const covey_cpu_pair_kernel *pairs) {
   covey_cpu_product p;
   orient(problem, dtypes, &p);
-  cut_k(&p, dtypes);
+  cut_k(&p, dtypes, pairs);
   return p.parts > 1 ? (size_t)(p.parts * p.m * p.n * sum_bytes(dtypes)) : 0;
 }
 
 void covey_cpu_cut_product(const covey_gemm_problem *problem, covey_dtypes dtypes,
-                           int64_t jobs_wanted, covey_cpu_split *split,
-                           covey_cpu_product *product) {
+                           const covey_cpu_pair_kernel *pairs, int64_t jobs_wanted,
+                           covey_cpu_split *split, covey_cpu_product *product) {
   orient(problem, dtypes, product);
-  cut_k(product, dtypes);
+  cut_k(product, dtypes, pairs);
   product->split = split;
   const int64_t tiles_wanted = split ? covey_ceil_div(jobs_wanted, product->parts) : jobs_wanted;
   const int64_t m = product->m, n = product->n, panel = COVEY_CPU_PANEL_BYTES / sum_bytes(dtypes);
   const covey_cpu_method method = product->method;
+  const int64_t most_rows = method == COVEY_CPU_PAIRS ? pairs->tile_rows : COVEY_CPU_TILE_ROWS;
+  int64_t most_cols = method == COVEY_CPU_PAIRS ? pairs->tile_cols : COVEY_CPU_TILE_COLS;
   /* Streams pass over their sums all the time, so those should fit the L1 cache. */
-  const int64_t most_cols =
-      method == COVEY_CPU_STREAMS ? COVEY_CPU_THIN_SIDE / m / panel * panel : COVEY_CPU_TILE_COLS;
+  if (method == COVEY_CPU_STREAMS) most_cols = COVEY_CPU_THIN_SIDE / m / panel * panel;
   const int64_t least_cols = method == COVEY_CPU_DOTS ? 8 : panel;
 
-  int64_t down = parts_of(m, COVEY_CPU_TILE_ROWS), across = parts_of(n, most_cols);
+  int64_t down = parts_of(m, most_rows), across = parts_of(n, most_cols);
   while (down * across < tiles_wanted) {
     const bool may_cut_rows = m >= (down + 1) * LEAST_TILE_ROWS,
                may_cut_cols = n >= (across + 1) * least_cols;
@@ -118,7 +124,8 @@ void covey_cpu_cut_product(const covey_gemm_problem *problem, covey_dtypes dtype
     down += cuts_rows;
     across += !cuts_rows;
   }
-  product->tile_rows = part_size(m, down, 1, COVEY_CPU_TILE_ROWS);
+  product->tile_rows =
+      part_size(m, down, method == COVEY_CPU_PAIRS ? pairs->row_unit : 1, most_rows);
   product->tile_cols = part_size(n, across, least_cols, most_cols);
   product->tiles_down = parts_of(m, product->tile_rows);
   product->tiles = product->tiles_down * parts_of(n, product->tile_cols);

@@ -14,45 +14,64 @@ static bool has_avx2(void) {
 }
 
 static bool has_avx512(void) { return has_avx2() && __builtin_cpu_supports("avx512f"); }
+
+static bool has_avx512_bf16(void) { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
 #endif
 
 static bool always(void) { return true; }
 
 static const covey_cpu_instruction_set sets[] = {
 #ifdef COVEY_CPU_X86
-    {"cpu_avx512", "AVX-512", has_avx512, &covey_cpu_avx512_f32, &covey_cpu_avx512_f64},
-    {"cpu_avx2", "AVX2", has_avx2, &covey_cpu_avx2_f32, &covey_cpu_avx2_f64},
+    {"cpu_avx512_bf16", "AVX-512 BF16", has_avx512_bf16, &covey_cpu_avx512_f32, NULL,
+     &covey_cpu_avx512_bf16},
+    {"cpu_avx512", "AVX-512", has_avx512, &covey_cpu_avx512_f32, &covey_cpu_avx512_f64, NULL},
+    {"cpu_avx2", "AVX2", has_avx2, &covey_cpu_avx2_f32, &covey_cpu_avx2_f64, NULL},
 #endif
-    {"cpu_portable", "portable", always, &covey_cpu_portable_f32, &covey_cpu_portable_f64}};
+    {"cpu_portable", "portable", always, &covey_cpu_portable_f32, &covey_cpu_portable_f64, NULL}};
 
-const covey_cpu_instruction_set *covey_cpu_instruction_set_at(int32_t index) {
-  for (size_t at = 0; at < sizeof sets / sizeof *sets; ++at) {
-    if (sets[at].is_available() && index-- == 0) return &sets[at];
+enum { SET_COUNT = sizeof sets / sizeof *sets, LONGEST_NAME = 32 };
+
+static const covey_cpu_instruction_set *counted_from(const covey_cpu_instruction_set *set,
+                                                     covey_dtype dtype, int32_t index) {
+  for (; set < sets + SET_COUNT; ++set) {
+    const bool serves = !set->pairs || set->pairs->dtype == dtype;
+    if (serves && set->is_available() && index-- == 0) return set;
   }
   return NULL;
 }
 
-static const covey_cpu_instruction_set *named(const char *kernel) {
-  for (int32_t at = 0;; ++at) {
-    const covey_cpu_instruction_set *set = covey_cpu_instruction_set_at(at);
-    if (!set || strcmp(set->kernel, kernel) == 0) return set;
-  }
+const covey_cpu_instruction_set *covey_cpu_instruction_set_at(covey_dtype dtype, int32_t index) {
+  return counted_from(sets, dtype, index);
 }
 
-covey_status covey_cpu_default_instruction_set(const covey_cpu_instruction_set **set) {
-  const char *wanted = getenv("COVEY_CPU_KERNEL");
-  *set = wanted && *wanted ? named(wanted) : covey_cpu_instruction_set_at(0);
-  if (*set) return COVEY_OK;
-  char names[sizeof sets / sizeof *sets * 32] = "";
-  const covey_cpu_instruction_set *offered = NULL;
-  for (int32_t at = 0, length = 0; (offered = covey_cpu_instruction_set_at(at)); ++at)
-    length += snprintf(names + length, 32, "%s%s", at ? ", " : "", offered->kernel);
+static const covey_cpu_instruction_set *named(const char *kernel) {
+  for (const covey_cpu_instruction_set *set = sets; set < sets + SET_COUNT; ++set) {
+    if (strcmp(set->kernel, kernel) == 0 && set->is_available()) return set;
+  }
+  return NULL;
+}
+
+static covey_status refuse(const char *wanted) {
+  char names[SET_COUNT * LONGEST_NAME] = "";
+  for (int at = 0, length = 0; at < SET_COUNT; ++at) {
+    if (!sets[at].is_available()) continue;
+    length += snprintf(names + length, LONGEST_NAME, "%s%s", length ? ", " : "", sets[at].kernel);
+  }
   return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
                     "COVEY_CPU_KERNEL is \"%.64s\", but this processor's kernels are: %s", wanted,
                     names);
 }
 
-const covey_cpu_instruction_set *covey_cpu_instruction_set_for(const covey_context *context,
-                                                               const char *kernel) {
-  return kernel ? named(kernel) : ((const covey_cpu_context *)context)->instruction_set;
+covey_status covey_cpu_choose_defaults(covey_cpu_defaults *defaults) {
+  const char *wanted = getenv("COVEY_CPU_KERNEL");
+  const covey_cpu_instruction_set *first = wanted && *wanted ? named(wanted) : sets;
+  if (!first) return refuse(wanted);
+  for (covey_dtype dtype = COVEY_F16; dtype <= COVEY_F64; ++dtype)
+    defaults->of_dtype[dtype] = counted_from(first, dtype, 0);
+  return COVEY_OK;
+}
+
+const covey_cpu_instruction_set *
+covey_cpu_instruction_set_for(const covey_context *context, const char *kernel, covey_dtype dtype) {
+  return kernel ? named(kernel) : ((const covey_cpu_context *)context)->defaults.of_dtype[dtype];
 }

@@ -8,21 +8,26 @@ typedef struct covey_cpu_instruction_set {
   const char *kernel, *title;
   bool (*is_available)(void);
   const covey_cpu_kernels *f32, *f64;
+  const covey_cpu_pair_kernel *pairs; /* A set that has this serves only its dtype. */
 } covey_cpu_instruction_set;
 
-/* The index-th that this processor has, fastest first; null past the last. */
-const covey_cpu_instruction_set *covey_cpu_instruction_set_at(int32_t index);
+/* What a context uses unless a call forces another. */
+typedef struct covey_cpu_defaults {
+  const covey_cpu_instruction_set *of_dtype[COVEY_F64 + 1];
+} covey_cpu_defaults;
 
-/* The one that COVEY_CPU_KERNEL names, or else the fastest. */
-covey_status covey_cpu_default_instruction_set(const covey_cpu_instruction_set **set);
+/* The index-th that this processor has for `dtype`, fastest first; null past the last. */
+const covey_cpu_instruction_set *covey_cpu_instruction_set_at(covey_dtype dtype, int32_t index);
+
+/* For each dtype the fastest, leaving out those before the one that COVEY_CPU_KERNEL names. */
+covey_status covey_cpu_choose_defaults(covey_cpu_defaults *defaults);
 
 /* For a call that forces `kernel`, which has been checked; or that leaves it null. */
-const covey_cpu_instruction_set *covey_cpu_instruction_set_for(const covey_context *context,
-                                                               const char *kernel);
+const covey_cpu_instruction_set *
+covey_cpu_instruction_set_for(const covey_context *context, const char *kernel, covey_dtype dtype);
 
-static inline const covey_cpu_kernels *
-covey_cpu_kernels_for(const covey_context *context, const char *kernel, covey_dtype dtype) {
-  const covey_cpu_instruction_set *set = covey_cpu_instruction_set_for(context, kernel);
+static inline const covey_cpu_kernels *covey_cpu_kernels_of(const covey_cpu_instruction_set *set,
+                                                            covey_dtype dtype) {
   return dtype == COVEY_F64 ? set->f64 : set->f32;
 }
 

@@ -61,6 +61,20 @@ typedef struct covey_cpu_kernels {
   double (*dot)(const covey_cpu_matrix *x, const covey_cpu_matrix *y, int count);
 } covey_cpu_kernels;
 
+/* A faster `multiply` for the f32 kernels, from instructions that take 16-bit elements in pairs.
+ * `out` and `addend` may both have that dtype too. The order of a sum's terms is
+ * the instruction's, but still does not depend on the slab's rows and columns. */
+typedef struct covey_cpu_pair_kernel {
+  covey_dtype dtype; /* Of A and B. */
+  bool splits_f32;   /* Whether A may be f32 instead, of which 16 bits then count. */
+  void (*multiply)(const covey_cpu_slab *slab, covey_cpu_ahead *ahead, covey_cpu_scratch *scratch);
+  int speed;                            /* Roughly, as a multiple of f32's. */
+  int row_unit;                         /* A tile should have a multiple of this. */
+  int tile_rows, tile_cols, slab_depth; /* The most that suit it. */
+} covey_cpu_pair_kernel;
+
+extern const covey_cpu_pair_kernel covey_cpu_avx512_bf16;
+
 extern const covey_cpu_kernels covey_cpu_avx512_f32, covey_cpu_avx512_f64, covey_cpu_avx2_f32,
     covey_cpu_avx2_f64, covey_cpu_portable_f32, covey_cpu_portable_f64;
 

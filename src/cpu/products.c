@@ -6,6 +6,8 @@
 
 typedef struct products {
   const covey_cpu_kernels *kernels;
+  const covey_cpu_pair_kernel *pairs;
+  double cost_of_term;
   covey_dtypes dtypes;
   covey_cpu_problem_finder *problem_at;
   const void *source;
@@ -19,7 +21,7 @@ static double cost_of(const void *items, int64_t index) {
   const covey_gemm_problem *p = all->problem_at(all->source, index, &room);
   if (!p || !covey_has_output(p)) return 0;
   const double m = (double)p->m, n = (double)p->n, k = covey_has_product(p) ? (double)p->k : 0;
-  const double in_f32 = 0.016 * m * n * k + 0.15 * (m * k + k * n + m * n);
+  const double in_f32 = all->cost_of_term * m * n * k + 0.15 * (m * k + k * n + m * n);
   return 100 + (all->dtypes.in == COVEY_F64 ? 2 * in_f32 : in_f32);
 }
 
@@ -27,7 +29,7 @@ static covey_status split_k(void *items, int64_t index) {
   products *all = items;
   covey_gemm_problem room;
   const size_t bytes =
-      covey_cpu_partial_bytes(all->problem_at(all->source, index, &room), all->dtypes);
+      covey_cpu_partial_bytes(all->problem_at(all->source, index, &room), all->dtypes, all->pairs);
   return bytes ? covey_cpu_add_split(&all->splits, index, bytes) : COVEY_OK;
 }
 
@@ -47,8 +49,8 @@ static bool next_tile(walk *w, int64_t in_hand, covey_cpu_tile *tile) {
     covey_gemm_problem room;
     if (!covey_cpu_next_share(w->hand, in_hand, &share)) return false;
     covey_cpu_cut_product(w->all->problem_at(w->all->source, share.index, &room), w->all->dtypes,
-                          share.parts_wanted, covey_cpu_find_split(w->all->splits, share.index),
-                          spare);
+                          w->all->pairs, share.parts_wanted,
+                          covey_cpu_find_split(w->all->splits, share.index), spare);
     const int64_t jobs = covey_cpu_jobs_of(spare);
     w->tile = covey_cpu_parts_before(&share, share.from, jobs);
     w->end = covey_cpu_parts_before(&share, share.to, jobs);
@@ -72,8 +74,14 @@ static void compute_tiles(const void *items, covey_cpu_hand *hand) {
 covey_status covey_cpu_products(covey_context *context, const covey_gemm_call *options,
                                 covey_cpu_problem_finder *problem_at, const void *source,
                                 int64_t count) {
-  products all = {covey_cpu_kernels_for(context, options->kernel, options->dtypes.in),
-                  options->dtypes, problem_at, source, NULL};
+  const covey_cpu_instruction_set *set =
+      covey_cpu_instruction_set_for(context, options->kernel, options->dtypes.in);
+  products all = {.kernels = covey_cpu_kernels_of(set, options->dtypes.in),
+                  .pairs = set->pairs,
+                  .cost_of_term = set->pairs ? 0.016 / set->pairs->speed : 0.016,
+                  .dtypes = options->dtypes,
+                  .problem_at = problem_at,
+                  .source = source};
   const covey_cpu_job job = {&all, count, cost_of, compute_tiles};
   const covey_status status = covey_cpu_prepare_and_deal_out(context, &job, split_k, &all);
   covey_cpu_free_splits(all.splits);

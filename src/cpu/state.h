@@ -8,7 +8,7 @@
 typedef struct covey_cpu_context {
   covey_context base;
   _Atomic uint64_t error_flag;
-  const covey_cpu_instruction_set *instruction_set;
+  covey_cpu_defaults defaults;
   covey_threads lent;
   int32_t max_threads;
   covey_cpu_pool pool;

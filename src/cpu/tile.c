@@ -9,7 +9,7 @@ static int64_t end_of_part(const covey_cpu_product *p, int64_t part) {
 /* B is wanted first and fastest: the first block of each panel reads all of it. */
 static void expect_slab(covey_cpu_ahead *ahead, const covey_cpu_tile *tile, int64_t k) {
   const covey_cpu_product *p = tile->product;
-  if (p->k == 0 || p->method != COVEY_CPU_BLOCKS) return;
+  if (p->k == 0 || !covey_cpu_takes_blocks(p)) return;
   const int64_t depth = covey_min(p->slab_depth, p->k - k);
   if (k + depth == p->k && !p->split)
     covey_cpu_expect(ahead, covey_cpu_from(p->d, tile->row, tile->col), tile->rows, tile->cols);
@@ -21,9 +21,10 @@ static bool suits_blocks(const covey_cpu_matrix *x, covey_dtype dtype) {
   return !x->data || (x->dtype == dtype && x->col_stride == 1);
 }
 
-static bool finishes_in_registers(const covey_cpu_product *p, covey_dtype dtype) {
+static bool finishes_in_registers(const covey_cpu_product *p, covey_dtype sums_dtype) {
+  const covey_dtype dtype = p->method == COVEY_CPU_PAIRS ? p->d.dtype : sums_dtype;
   const bool is_short = p->parts == 1 && p->k <= (int64_t)p->slab_depth * p->slabs_in_carry;
-  return p->k > 0 && is_short && p->method == COVEY_CPU_BLOCKS && !(p->c.data && p->bias.data) &&
+  return p->k > 0 && is_short && covey_cpu_takes_blocks(p) && !(p->c.data && p->bias.data) &&
          suits_blocks(&p->d, dtype) && suits_blocks(&p->c, dtype) && suits_blocks(&p->bias, dtype);
 }
 
@@ -62,12 +63,12 @@ static covey_cpu_matrix sum_part(const covey_cpu_kernels *kernels, const covey_c
         .factor = p->c.data ? p->beta : 1};
     if (p->method == COVEY_CPU_DOTS) kernels->multiply_by_dots(&slab, scratch);
     if (p->method == COVEY_CPU_STREAMS) kernels->multiply_by_streams(&slab, scratch);
-    if (p->method != COVEY_CPU_BLOCKS) continue;
+    if (!covey_cpu_takes_blocks(p)) continue;
     covey_cpu_ahead ahead;
     covey_cpu_expect_nothing(&ahead);
     if (!is_last) expect_slab(&ahead, tile, k + p->slab_depth);
     if (is_last && next) expect_slab(&ahead, next, next->part * next->product->part_depth);
-    kernels->multiply(&slab, &ahead, scratch);
+    (p->method == COVEY_CPU_PAIRS ? p->pairs->multiply : kernels->multiply)(&slab, &ahead, scratch);
   }
   return first < end ? covey_cpu_settle(kernels, &sums).matrix : absent;
 }

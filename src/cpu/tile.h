@@ -8,6 +8,7 @@
 
 typedef enum covey_cpu_method {
   COVEY_CPU_BLOCKS,
+  COVEY_CPU_PAIRS,
   COVEY_CPU_DOTS,
   COVEY_CPU_STREAMS
 } covey_cpu_method;
@@ -19,6 +20,7 @@ typedef struct covey_cpu_product {
   covey_cpu_matrix a, b, c, bias, d;
   double alpha, beta;
   covey_cpu_method method;
+  const covey_cpu_pair_kernel *pairs; /* Null if the dtype has none. */
   int slab_depth, slabs_in_carry;
   int64_t parts, part_depth; /* Of K. Each part is summed on its own. */
   int tile_rows, tile_cols;
@@ -35,10 +37,16 @@ typedef struct covey_cpu_tile {
 
 /* `jobs_wanted` and `split` change the tiles, but no bit of the result. */
 void covey_cpu_cut_product(const covey_gemm_problem *problem, covey_dtypes dtypes,
-                           int64_t jobs_wanted, covey_cpu_split *split, covey_cpu_product *product);
+                           const covey_cpu_pair_kernel *pairs, int64_t jobs_wanted,
+                           covey_cpu_split *split, covey_cpu_product *product);
 
 /* What a split of this problem holds, or 0 if its K has only one part. */
-size_t covey_cpu_partial_bytes(const covey_gemm_problem *problem, covey_dtypes dtypes);
+size_t covey_cpu_partial_bytes(const covey_gemm_problem *problem, covey_dtypes dtypes,
+                               const covey_cpu_pair_kernel *pairs);
+
+static inline bool covey_cpu_takes_blocks(const covey_cpu_product *product) {
+  return product->method == COVEY_CPU_BLOCKS || product->method == COVEY_CPU_PAIRS;
+}
 
 /* A job is a tile, or in a split product, one part of a tile. */
 static inline int64_t covey_cpu_jobs_of(const covey_cpu_product *product) {

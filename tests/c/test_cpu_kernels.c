@@ -6,25 +6,29 @@
 #include "support/element.h"
 #include "support/rng.h"
 
-static const char *explained(const covey_context *context, const char *forced) {
-  float a = 0, d = 0;
+static const char *explained(const covey_context *context, covey_dtype dtype, const char *forced) {
+  double a = 0, d = 0;
   const covey_gemm_problem problem = {
       .m = 1, .n = 1, .k = 1, .alpha = 1, .a = {&a, 1, 1}, .b = {&a, 1, 1}, .d = {&d, 1, 1}};
-  const covey_gemm_options options = {.size = sizeof options, .dtype = COVEY_F32, .kernel = forced};
+  const covey_gemm_options options = {.size = sizeof options, .dtype = dtype, .kernel = forced};
   const char *kernel = NULL;
   REQUIRE_OK(covey_gemm_explain(context, &options, &problem, 1, &kernel));
   return kernel;
 }
 
-static void test_default(const char *variable, const covey_cpu_instruction_set *expected) {
+static void test_default(const char *variable, covey_dtype dtype,
+                         const covey_cpu_instruction_set *expected) {
   setenv("COVEY_CPU_KERNEL", variable, 1);
   covey_context *context = NULL;
   REQUIRE_OK(covey_context_create(NULL, &context));
-  CHECK(strcmp(explained(context, NULL), expected->kernel) == 0);
-  CHECK(strcmp(explained(context, "cpu_portable"), "cpu_portable") == 0);
-  CHECK(strstr(covey_context_description(context), expected->title));
-  CHECK(covey_cpu_kernels_for(context, NULL, COVEY_BF16) == expected->f32);
-  CHECK(covey_cpu_kernels_for(context, "cpu_portable", COVEY_F64) == &covey_cpu_portable_f64);
+  CHECK(strcmp(explained(context, dtype, NULL), expected->kernel) == 0);
+  CHECK(strcmp(explained(context, dtype, "cpu_portable"), "cpu_portable") == 0);
+  CHECK(dtype != COVEY_BF16 || strstr(covey_context_description(context), expected->title));
+  CHECK(covey_cpu_instruction_set_for(context, NULL, dtype) == expected);
+  /* A set for one dtype leaves the others to a set with the same f32 kernels. */
+  const covey_cpu_instruction_set *for_f64 =
+      covey_cpu_instruction_set_for(context, NULL, COVEY_F64);
+  CHECK(!for_f64->pairs && for_f64->f32 == expected->f32);
   covey_context_destroy(context);
 }
 
@@ -98,15 +102,19 @@ static void test_nans_are_alike(const char *kernel, covey_dtype dtype, int64_t m
   CHECK_THAT(are_alike, "%s, %s, m %d, step %d", kernel, facts_of(dtype)->name, (int)m, (int)step);
 }
 
+static void test_set(const covey_cpu_instruction_set *set, covey_dtype dtype) {
+  test_default(set->kernel, dtype, set);
+  if (facts_of(dtype)->size > 2) test_functions(set->kernel, covey_cpu_kernels_of(set, dtype));
+  for (int form = 0; form < 4; form++)
+    test_nans_are_alike(set->kernel, dtype, form & 1 ? 3 : 19, form & 2 ? 2 : 1);
+}
+
 int main(void) {
-  const covey_cpu_instruction_set *set = NULL;
-  for (int32_t at = 0; (set = covey_cpu_instruction_set_at(at)); at++) {
-    if (at == 0) test_default("", set);
-    test_default(set->kernel, set);
-    test_functions(set->kernel, set->f32);
-    test_functions(set->kernel, set->f64);
-    for (int form = 0; form < 16; form++)
-      test_nans_are_alike(set->kernel, all_dtypes[form % 4], form & 4 ? 3 : 19, form & 8 ? 2 : 1);
+  for (const covey_dtype *dtype = all_dtypes; dtype < all_dtypes + COUNT_OF(all_dtypes); dtype++) {
+    test_default("", *dtype, covey_cpu_instruction_set_at(*dtype, 0));
+    const covey_cpu_instruction_set *set = NULL;
+    for (int32_t at = 0; (set = covey_cpu_instruction_set_at(*dtype, at)); at++)
+      test_set(set, *dtype);
   }
   test_unknown_default();
   return check_summary();

@@ -44,7 +44,7 @@ static void run_in_turn(void *user, int32_t workers, void (*work)(void *, int32_
 }
 
 int main(void) {
-  draw_work_inputs();
+  draw_work_inputs(COVEY_F32);
   covey_context *context = context_with((covey_threads){count_workers, run_in_turn, NULL}, 0);
 
   float *untouched = must_allocate(WORK_OUTPUTS, sizeof *untouched), *out = untouched;

@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "cpu/instruction_sets.h"
 #include "cpu/parallel.h"
 #include "test_cpu_work.h"
 
@@ -50,12 +51,14 @@ static covey_threads lent_by(lender *from) {
   return (covey_threads){count_offered, run_lent, from};
 }
 
-static void test_any_count_gives_the_same_bits(void) {
+static void test_any_count_gives_the_same_bits(covey_dtype dtype) {
+  draw_work_inputs(dtype);
   static const int32_t counts[] = {2, 3, 16, 37};
   lender from = {0};
   covey_context *context = context_with(lent_by(&from), 0);
   const char *kernel = NULL;
-  for (int32_t index = 0; (kernel = covey_kernel_name(context, COVEY_F32, index)); index++) {
+  for (int32_t index = 0; (kernel = covey_kernel_name(context, dtype, index)); index++) {
+    if (dtype != COVEY_F32 && !covey_cpu_instruction_set_at(dtype, index)->pairs) break;
     from = (lender){.offered = 0}; /* Which counts as 1. */
     float *alone = work_results(context, kernel);
     CHECK(from.runs == 0);
@@ -251,12 +254,14 @@ static void test_fork(void) {
 /* Some emulators and sanitisers cannot start threads in a forked child: hence --no-fork. */
 int main(int argc, char **argv) {
   alarm(600); /* A lost wake-up is a hang. */
-  draw_work_inputs();
+  draw_work_inputs(COVEY_F32);
   covey_context *alone = context_with(own, 1);
   expected = work_results(alone, NULL);
   CHECK(strstr(covey_context_description(alone), ", 1 thread"));
   covey_context_destroy(alone);
-  test_any_count_gives_the_same_bits();
+  test_any_count_gives_the_same_bits(COVEY_F16);
+  test_any_count_gives_the_same_bits(COVEY_BF16);
+  test_any_count_gives_the_same_bits(COVEY_F32); /* Last, since the rest use its inputs. */
   test_workers_round_as_the_caller_does();
   test_limits();
   test_nested_calls();

@@ -6,16 +6,20 @@
 #include <string.h>
 
 #include "support/check.h"
+#include "support/element.h"
 #include "support/rng.h"
 
 enum { WORK_INPUTS = 1 << 18, WORK_OUTPUTS = 1 << 19 };
 
+/* 16-bit inputs and outputs lie at the same addresses as f32 ones, with room to spare. */
 static float work_inputs[WORK_INPUTS];
+static covey_dtype work_dtype;
 
-static inline void draw_work_inputs(void) {
+static inline void draw_work_inputs(covey_dtype dtype) {
+  work_dtype = dtype;
   rng r = {1};
-  for (int at = 0; at < WORK_INPUTS; at++)
-    work_inputs[at] = (float)rng_between(&r, -999, 999) / 999;
+  for (size_t at = 0; at < sizeof work_inputs; at += (size_t)facts_of(dtype)->size)
+    element_store(dtype, (char *)work_inputs + at, (double)rng_between(&r, -999, 999) / 999);
 }
 
 static inline float *take(float **out, int64_t count) {
@@ -44,7 +48,8 @@ static inline covey_status work_on_list(covey_context *context, const char *kern
                                         .d = {take(out, m * n + 1), n, 1}};
     if (at % 2) problems[at].b = (covey_input){b, 1, k};
   }
-  const covey_gemm_options options = {.size = sizeof options, .dtype = COVEY_F32, .kernel = kernel};
+  const covey_gemm_options options = {
+      .size = sizeof options, .dtype = work_dtype, .kernel = kernel};
   return covey_gemm(context, &options, problems, COUNT, NULL);
 }
 
@@ -60,7 +65,8 @@ static inline covey_status work_on_long_sums(covey_context *context, const char 
     p->bias = lines;
     p->d = (covey_output){take(out, p->m * p->n), p->n, 1};
   }
-  const covey_gemm_options options = {.size = sizeof options, .dtype = COVEY_F32, .kernel = kernel};
+  const covey_gemm_options options = {
+      .size = sizeof options, .dtype = work_dtype, .kernel = kernel};
   return covey_gemm(context, &options, problems, COUNT_OF(problems), NULL);
 }
 
@@ -79,7 +85,8 @@ static inline void work_on_groups(covey_context *context, const char *kernel, fl
                                         .groups = COUNT_OF(offsets),
                                         .offsets = offsets,
                                         .cut = COVEY_CUT_M};
-  const covey_gemm_options options = {.size = sizeof options, .dtype = COVEY_F32, .kernel = kernel};
+  const covey_gemm_options options = {
+      .size = sizeof options, .dtype = work_dtype, .kernel = kernel};
   REQUIRE_OK(covey_gemm_ragged(context, &options, &problem, NULL));
 }
 
@@ -89,7 +96,7 @@ static inline void work_on_attention(covey_context *context, const char *kernel,
     QUERIES = 200,
     HEADS = 4,
     KV_HEADS = 2,
-    DIM = 12,
+    DIM = 17,
     ROW = HEADS * DIM,
     KV_ROW = KV_HEADS * DIM
   };
@@ -110,7 +117,7 @@ static inline void work_on_attention(covey_context *context, const char *kernel,
   gradients.d_k = (covey_heads_output){take(out, keys * KV_ROW), KV_ROW, DIM, 1};
   gradients.d_v = (covey_heads_output){take(out, keys * KV_ROW), KV_ROW, DIM, 1};
   const covey_attention_options options = {
-      .size = sizeof options, .dtype = COVEY_F32, .causal = 1, .kernel = kernel};
+      .size = sizeof options, .dtype = work_dtype, .causal = 1, .kernel = kernel};
   REQUIRE_OK(covey_attention(context, &options, &problem, 1, NULL));
   REQUIRE_OK(covey_attention_backward(context, &options, &problem, &gradients, 1, NULL));
 }

@@ -46,6 +46,8 @@ INLINE void interleave(vector a, vector b, vector pair[2]) {
 #if REAL_BITS == 32
 INLINE words words_of_halves(halves x) { return (words)_mm256_cvtepu16_epi32((__m128i)x); }
 
+INLINE vector vector_of_pairs(halves x) { return _mm256_castps128_ps256((__m128)x); }
+
 INLINE vector vector_of_f16(halves x) { return _mm256_cvtph_ps((__m128i)x); }
 
 INLINE halves f16_of_vector(vector x) {

@@ -49,11 +49,19 @@ INLINE void interleave(vector a, vector b, vector pair[2]) {
 #if REAL_BITS == 32
 INLINE words words_of_halves(halves x) { return (words)_mm512_cvtepu16_epi32((__m256i)x); }
 
+INLINE vector vector_of_pairs(halves x) { return _mm512_castps256_ps512((__m256)x); }
+
 INLINE vector vector_of_f16(halves x) { return _mm512_cvtph_ps((__m256i)x); }
 
 INLINE halves f16_of_vector(vector x) {
   return (halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
 }
+#endif
+
+#if REAL_BITS == 32 && defined(__AVX512BF16__)
+#define HAS_BF16_OF_VECTOR
+/* This flushes subnormal numbers, as the products of pairs do. */
+INLINE halves bf16_of_vector(vector x) { return (halves)_mm512_cvtneps_pbh(one_nan(x)); }
 #endif
 
 #endif

@@ -2,18 +2,13 @@
 #ifndef COVEY_CPU_KERNELS_BLOCK_H
 #define COVEY_CPU_KERNELS_BLOCK_H
 
-/* Each row of A takes an integer register. */
-enum { MOST_ROWS = 8 };
+#include "cpu/kernels/panel.h"
 
-/* The slab's formula, for one block. Pitches count elements. */
-typedef struct block {
-  const real *a, *b, *start, *addend;
-  real *panel, *out;
-  int64_t a_pitch, a_step, b_pitch, start_pitch, addend_pitch, out_pitch;
-  int depth, last_lanes; /* Of the last vector in a row. */
-  real alpha, factor;
-  covey_cpu_ahead *ahead;
-} block;
+enum {
+  MOST_ROWS = 8, /* Each row of A takes an integer register. */
+  PANEL_VECTORS = MOST_VECTORS,
+  MOST_LINES_IN_STEP = COVEY_CPU_PREFETCHES
+};
 
 /* A block reads B from the packed panel. One that `packs` reads B where it lies instead, and fills
  * the panel on its way. */
@@ -42,9 +37,9 @@ INLINE void take_step(block_shape shape, const block *x, block_state *s) {
       __builtin_prefetch(s->panel + (COVEY_CPU_PANEL_LEAD * shape.vectors + at) * LANES);
   }
   UNROLLED for (int row = 0; row < shape.rows; ++row) {
-    const vector a = splat(s->a[row * x->a_pitch]);
+    const vector a = splat_word(s->a + row * x->a_pitch);
     UNROLLED for (int at = 0; at < shape.vectors; ++at) s->sums[row][at] =
-        multiply_add(a, b[at], s->sums[row][at]);
+        add_terms(a, b[at], s->sums[row][at]);
   }
   s->a += x->a_step;
   s->panel += shape.vectors * LANES;
@@ -56,7 +51,7 @@ INLINE void sum_through_k(block_shape shape, const block *given, block_state *s)
   int64_t left = x.depth;
   while (COVEY_CPU_PREFETCHES && left > 0 && x.ahead->count > 0) {
     int64_t steps = left;
-    uintptr_t wanted = covey_cpu_take_stretch(x.ahead, &steps);
+    uintptr_t wanted = covey_cpu_take_stretch(x.ahead, x.ahead->pace, &steps);
     const uintptr_t stride = (uintptr_t)1 << x.ahead->pace;
     const real *end = s->panel + steps * shape.vectors * LANES;
     left -= steps;
@@ -71,8 +66,29 @@ INLINE void sum_through_k(block_shape shape, const block *given, block_state *s)
     take_step(shape, &x, s);
 }
 
+INLINE void write_block(block_shape shape, covey_dtype dtype, const block *x, block_state *s) {
+  const int last = shape.vectors - 1, last_lanes = x->last_lanes;
+  const int64_t vector_bytes = LANES * size_of(dtype), out_bytes = x->out_bytes;
+  if (x->addend) {
+    UNROLLED for (int row = 0; row < shape.rows; ++row) {
+      UNROLLED for (int at = 0; at < shape.vectors; ++at) {
+        const char *from = x->addend + row * x->addend_bytes + at * vector_bytes;
+        const vector addend = read_dense(dtype, from, at == last ? last_lanes : LANES);
+        s->sums[row][at] = multiply_add(splat(x->factor), addend, s->sums[row][at]);
+      }
+    }
+  }
+  char *const out = x->out;
+  UNROLLED for (int row = 0; row < shape.rows; ++row) {
+    UNROLLED for (int at = 0; at < shape.vectors; ++at)
+        write_dense(dtype, out + row * out_bytes + at * vector_bytes, s->sums[row][at],
+                    at == last ? last_lanes : LANES);
+  }
+}
+
 INLINE void multiply_block(block_shape shape, const block *x) {
   if (shape.vectors > MOST_VECTORS || shape.rows * shape.vectors > MOST_SUMS) return;
+  if (shape.packs && !BLOCKS_MAY_PACK) return;
   const int last_lanes = x->last_lanes;
   block_state s;
   s.a = x->a, s.b = x->b, s.panel = x->panel;
@@ -93,21 +109,10 @@ INLINE void multiply_block(block_shape shape, const block *x) {
       UNROLLED for (int at = 0; at < shape.vectors; ++at) s.sums[row][at] *= x->alpha;
     }
   }
-  if (x->addend) {
-    UNROLLED for (int row = 0; row < shape.rows; ++row) {
-      UNROLLED for (int at = 0; at < shape.vectors; ++at) {
-        const vector addend = load_part(shape, x->addend + row * x->addend_pitch, at, last_lanes);
-        s.sums[row][at] = multiply_add(splat(x->factor), addend, s.sums[row][at]);
-      }
-    }
-  }
-  real *const out = x->out;
-  const int64_t pitch = x->out_pitch;
-  const int last = shape.vectors - 1;
-  UNROLLED for (int row = 0; row < shape.rows; ++row) {
-    UNROLLED for (int at = 0; at < last; ++at)
-        store(out + row * pitch + at * LANES, one_nan(s.sums[row][at]));
-    store_first(out + row * pitch + last * LANES, one_nan(s.sums[row][last]), last_lanes);
+  if (NARROW_DTYPE != REAL_DTYPE && x->is_narrow) {
+    write_block(shape, NARROW_DTYPE, x, &s);
+  } else {
+    write_block(shape, REAL_DTYPE, x, &s);
   }
 }
 
@@ -130,5 +135,26 @@ FOR_SHAPES(DEFINE_BLOCK)
 #define LIST_BLOCK(rows, vectors, packs)                                                           \
   [packs][(vectors) - 1][(rows) - 1] = block_##rows##_##vectors##_##packs,
 static void (*const block_kernels[2][4][MOST_ROWS])(const block *) = {FOR_SHAPES(LIST_BLOCK)};
+
+INLINE int most_rows(int vectors) { return (int)covey_min(MOST_ROWS, MOST_SUMS / vectors); }
+
+/* Of all the blocks in a panel. */
+INLINE int64_t steps_in_panel(int rows, int vectors, int depth) {
+  const int height = most_rows(vectors);
+  return (int64_t)depth * ((rows + height - 1) / height);
+}
+
+static void multiply_panel(block *x, int rows, int vectors, bool packs) {
+  const even_cut blocks = cut_evenly(rows, most_rows(vectors));
+  for (int part = 0;; packs = false) {
+    const int height = part_size(blocks, part);
+    block_kernels[packs][vectors - 1][height - 1](x);
+    if (++part == blocks.parts) return;
+    x->a += height * x->a_pitch;
+    x->out += height * x->out_bytes;
+    if (x->start) x->start += height * x->start_pitch;
+    if (x->addend) x->addend += height * x->addend_bytes;
+  }
+}
 
 #endif

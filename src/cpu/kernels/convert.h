@@ -4,6 +4,9 @@
 
 INLINE int lanes_within(int64_t left) { return left < LANES ? (int)left : LANES; }
 
+/* A test at run time would cost more than a mask does. */
+INLINE bool is_surely_whole(int count) { return __builtin_constant_p(count) && count == LANES; }
+
 INLINE int64_t size_of(covey_dtype dtype) {
   return REAL_BITS == 64 || dtype == REAL_DTYPE ? (int64_t)sizeof(real) : 2;
 }
@@ -17,10 +20,46 @@ INLINE int64_t size_of(covey_dtype dtype) {
    : (dtype) == COVEY_F16 ? function(COVEY_F16, __VA_ARGS__)                                       \
                           : function(COVEY_BF16, __VA_ARGS__))
 
+#ifndef HAS_BF16_OF_VECTOR
+/* All NaNs get the same bits. */
 INLINE halves bf16_of_vector(vector x) {
-  const words bits = (words)x, rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-  const words is_nan = (words)((bits & 0x7FFFFFFF) > 0x7F800000);
-  return __builtin_convertvector((rounded & ~is_nan) | (is_nan & 0x7FFF), halves);
+  const words bits = (words)x, rounded = bits + 0x7FFF + ((bits >> 16) & 1);
+  /* NOLINTNEXTLINE(misc-redundant-expression) */
+  return __builtin_convertvector((rounded | (words)(x != x)) >> 16, halves);
+}
+#endif
+
+INLINE halves halves_of_vector(covey_dtype dtype, vector x) {
+  return dtype == COVEY_F16 ? f16_of_vector(one_nan(x)) : bf16_of_vector(x);
+}
+
+/* Up to 2 LANES 16-bit elements, and zeros after them. No memory past them is touched. */
+INLINE words load_pairs(const char *from, int count) {
+  words pairs = {0};
+  if (count > 1) pairs = (words)load_first((const real *)from, count / 2);
+  if (count % 2 == 0) return pairs;
+  return pairs | ((words)(lane_numbers() == (word)count / 2) & ((const uint16_t *)from)[count - 1]);
+}
+
+INLINE halves load_halves(const char *from, int count) {
+  halves x;
+  if (count == LANES) {
+    memcpy(&x, from, sizeof x);
+  } else {
+    const words pairs = load_pairs(from, count);
+    memcpy(&x, &pairs, sizeof x);
+  }
+  return x;
+}
+
+INLINE void store_halves(char *to, halves x, int count) {
+  if (count == LANES) {
+    memcpy(to, &x, sizeof x);
+    return;
+  }
+  const vector pairs = vector_of_pairs(x);
+  if (count > 1) store_first((real *)to, pairs, count / 2);
+  if (count % 2) ((uint16_t *)to)[count - 1] = x[count - 1];
 }
 #endif
 
@@ -28,19 +67,27 @@ INLINE halves bf16_of_vector(vector x) {
 INLINE vector read_dense(covey_dtype dtype, const char *from, int count) {
 #if REAL_BITS == 32
   if (dtype != COVEY_F32) {
-    halves x = {0};
-    if (count == LANES) {
-      memcpy(&x, from, sizeof x);
-    } else {
-      uint16_t few[LANES] = {0};
-      for (int lane = 0; lane < count; ++lane) few[lane] = ((const uint16_t *)from)[lane];
-      memcpy(&x, few, sizeof x);
-    }
+    const halves x = load_halves(from, count);
     return dtype == COVEY_F16 ? vector_of_f16(x) : (vector)(words_of_halves(x) << 16);
   }
 #endif
   (void)dtype;
-  return count == LANES ? load((const real *)from) : load_first((const real *)from, count);
+  return is_surely_whole(count) ? load((const real *)from) : load_first((const real *)from, count);
+}
+
+INLINE void write_dense(covey_dtype dtype, char *to, vector x, int count) {
+#if REAL_BITS == 32
+  if (dtype != COVEY_F32) {
+    store_halves(to, halves_of_vector(dtype, x), count);
+    return;
+  }
+#endif
+  (void)dtype;
+  if (is_surely_whole(count)) {
+    store((real *)to, one_nan(x));
+  } else {
+    store_first((real *)to, one_nan(x), count);
+  }
 }
 
 static vector read_spread(covey_dtype dtype, const char *from, int64_t stride, int count) {
@@ -64,23 +111,18 @@ INLINE vector read_row(const covey_cpu_matrix *x, int row, int col, int count) {
 
 INLINE void write_row(const covey_cpu_matrix *x, int row, int col, vector values, int count) {
   char *to = address_of(x, row, col);
-  values = one_nan(values);
-  if (x->col_stride == 1 && x->dtype == REAL_DTYPE) {
-    store_first((real *)to, values, count);
+  if (x->col_stride == 1) {
+    write_dense(x->dtype, to, values, count);
     return;
   }
 #if REAL_BITS == 32
   if (x->dtype != COVEY_F32) {
-    const halves rounded = x->dtype == COVEY_F16 ? f16_of_vector(values) : bf16_of_vector(values);
-    if (x->col_stride == 1 && count == LANES) {
-      memcpy(to, &rounded, sizeof rounded);
-    } else {
-      for (int lane = 0; lane < count; ++lane)
-        ((uint16_t *)to)[lane * x->col_stride] = rounded[lane];
-    }
+    const halves rounded = halves_of_vector(x->dtype, values);
+    for (int lane = 0; lane < count; ++lane) ((uint16_t *)to)[lane * x->col_stride] = rounded[lane];
     return;
   }
 #endif
+  values = one_nan(values);
   for (int lane = 0; lane < count; ++lane) ((real *)to)[lane * x->col_stride] = values[lane];
 }
 

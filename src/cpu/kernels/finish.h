@@ -16,10 +16,26 @@ INLINE void finish_lanes(const covey_cpu_epilogue *e, real alpha, int row, int c
   write_row(&e->d, row, col, total, count);
 }
 
+/* With no addend and a dense D, whose dtype is a constant. */
+INLINE void finish_plain_row(covey_dtype dtype, const real *sums, real alpha, char *to, int cols) {
+  int col = 0;
+  for (; col + LANES <= cols; col += LANES)
+    write_dense(dtype, to + col * size_of(dtype), load(sums + col) * alpha, LANES);
+  if (col < cols)
+    write_dense(dtype, to + col * size_of(dtype), load_first(sums + col, cols - col) * alpha,
+                cols - col);
+}
+
 static void finish(const covey_cpu_epilogue *epilogue) {
   const covey_cpu_epilogue e = *epilogue; /* A copy, which the stores cannot change. */
+  const bool is_plain = e.sums.data && !e.c.data && !e.bias.data && e.d.col_stride == 1;
   for (int row = 0; row < e.rows; ++row) {
     const real alpha = (real)(e.alphas ? e.alphas[row] : e.alpha);
+    if (is_plain && alpha != 0) {
+      const real *sums = (const real *)e.sums.data + row * e.sums.row_stride;
+      WITH_CONSTANT(e.d.dtype, finish_plain_row, sums, alpha, address_of(&e.d, row, 0), e.cols);
+      continue;
+    }
     int col = 0;
     for (; col + LANES <= e.cols; col += LANES) finish_lanes(&e, alpha, row, col, LANES);
     if (col < e.cols) finish_lanes(&e, alpha, row, col, e.cols - col);

@@ -3,6 +3,7 @@
 #define COVEY_CPU_KERNELS_PACK_H
 
 #include "cpu/kernels/convert.h"
+#include "cpu/kernels/transpose.h"
 
 INLINE void pack_rows(covey_dtype dtype, covey_cpu_matrix x, int rows, int cols, real *to,
                       int64_t pitch) {
@@ -13,16 +14,6 @@ INLINE void pack_rows(covey_dtype dtype, covey_cpu_matrix x, int rows, int cols,
     for (; col + LANES <= cols; col += LANES)
       store(to + col, read_dense(dtype, from + col * size, LANES));
     if (col < cols) store(to + col, read_dense(dtype, from + col * size, cols - col));
-  }
-}
-
-/* Each round moves the top bit of an element's line number to the bottom of its lane number. */
-INLINE void transpose(vector square[LANES]) {
-  UNROLLED for (int round = 0; round < __builtin_ctz(LANES); ++round) {
-    vector mixed[LANES];
-    UNROLLED for (int at = 0; at < LANES / 2; ++at)
-        interleave(square[at], square[at + LANES / 2], &mixed[2 * at]);
-    UNROLLED for (int at = 0; at < LANES; ++at) square[at] = mixed[at];
   }
 }
 

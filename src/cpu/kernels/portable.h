@@ -37,7 +37,8 @@ INLINE vector one_nan(vector x) { return (vector)((words)x | (words)(x != x)); }
 INLINE vector load_first(const real *from, int count) {
   if (count == LANES) return load(from);
   vector x = {0};
-  UNROLLED for (int lane = 0; lane < LANES - 1; ++lane) x[lane] = lane < count ? from[lane] : 0;
+  UNROLLED for (int lane = 0; lane < LANES - 1; ++lane) x[lane] =
+      lane < count ? ((const loose_real *)from)[lane] : 0;
   return x;
 }
 
@@ -45,7 +46,8 @@ INLINE void store_first(real *to, vector x, int count) {
   if (count == LANES) {
     store(to, x);
   } else {
-    UNROLLED for (int lane = 0; lane < LANES - 1; ++lane) if (lane < count) to[lane] = x[lane];
+    UNROLLED for (int lane = 0; lane < LANES - 1;
+                  ++lane) if (lane < count)((loose_real *)to)[lane] = x[lane];
   }
 }
 
@@ -62,6 +64,13 @@ INLINE void interleave(vector a, vector b, vector pair[2]) {
 
 #if REAL_BITS == 32
 INLINE words words_of_halves(halves x) { return __builtin_convertvector(x, words); }
+
+/* The same bits, in a vector's first half. The other may hold anything. */
+INLINE vector vector_of_pairs(halves x) {
+  vector pairs = {0};
+  memcpy(&pairs, &x, sizeof x);
+  return pairs;
+}
 
 INLINE vector vector_of_f16(halves x) {
   return (vector){covey_float_of_f16(x[0]), covey_float_of_f16(x[1]), covey_float_of_f16(x[2]),

@@ -18,6 +18,7 @@ typedef uint32_t word;
 
 enum { LANES = VECTOR_BYTES / sizeof(real) };
 
+typedef real loose_real __attribute__((aligned(2))); /* It may stand for two 16-bit elements. */
 typedef real vector __attribute__((vector_size(VECTOR_BYTES)));
 typedef word words __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));

@@ -1,0 +1,37 @@
+/* The loop nest's operands, where a word is one element in the kernels' dtype. */
+#ifndef COVEY_CPU_KERNELS_ELEMENTS_H
+#define COVEY_CPU_KERNELS_ELEMENTS_H
+
+#include "cpu/kernels/pack.h"
+
+enum { BLOCKS_MAY_PACK = true };
+#define NARROW_DTYPE REAL_DTYPE /* What blocks can write besides REAL_DTYPE. */
+
+INLINE vector splat_word(const real *from) { return splat(*from); }
+
+INLINE vector add_terms(vector a, vector b, vector sums) { return multiply_add(a, b, sums); }
+
+INLINE int depth_in_words(const covey_cpu_slab *slab) { return slab->depth; }
+
+static bool is_crowded(const covey_cpu_matrix *x) {
+  const int64_t most = COVEY_CPU_CROWDED_PITCH / sizeof(real);
+  return x->row_stride > most || x->row_stride < -most || x->col_stride > most ||
+         x->col_stride < -most;
+}
+
+INLINE covey_cpu_matrix a_for_blocks(const covey_cpu_slab *slab, int panels,
+                                     covey_cpu_scratch *scratch) {
+  const bool packs = slab->a.dtype != REAL_DTYPE || (panels > 1 && is_crowded(&slab->a));
+  return packs ? packed_a(slab, scratch) : slab->a;
+}
+
+/* False if that is left to the panel's first block. */
+INLINE bool fill_panel(const covey_cpu_slab *slab, const covey_cpu_matrix *b, int cols, real *panel,
+                       int pitch, covey_cpu_ahead *ahead) {
+  (void)ahead;
+  if (b->dtype == REAL_DTYPE && b->col_stride == 1) return false;
+  pack(b, slab->depth, cols, panel, pitch);
+  return true;
+}
+
+#endif

@@ -1,0 +1,187 @@
+/* The loop nest's operands, where a word is a pair of 16-bit numbers, and one instruction adds both
+ * of their products to an f32 sum. Such an instruction set defines PAIR_DTYPE and, unless
+ * it has tiles, that instruction as add_terms(a, b, sums). */
+#ifndef COVEY_CPU_KERNELS_PAIRS_H
+#define COVEY_CPU_KERNELS_PAIRS_H
+
+#include "cpu/kernels/convert.h"
+#include "cpu/kernels/transpose.h"
+
+enum { BLOCKS_MAY_PACK = false };
+#define NARROW_DTYPE PAIR_DTYPE
+
+#ifdef TILE_SIDE
+enum { DEPTH_UNIT = TILE_SIDE, SPLITS_F32 = PAIR_DTYPE == COVEY_BF16 };
+#else
+enum { DEPTH_UNIT = 1, SPLITS_F32 = false };
+#endif
+
+typedef enum word_form {
+  NEIGHBOURS, /* Two elements that follow each other along K. */
+  SPLIT,      /* An f32 element, as a high and a low part. */
+  DOUBLED     /* One element twice, to meet both of those parts. */
+} word_form;
+
+/* As an integer, since a pair's bits may look like a signalling NaN or a subnormal number. */
+INLINE vector splat_word(const real *from) {
+  word pair;
+  memcpy(&pair, from, sizeof pair);
+  return (vector)((words){0} + pair);
+}
+
+INLINE bool is_split(const covey_cpu_slab *slab) {
+  return SPLITS_F32 && slab->a.dtype == COVEY_F32;
+}
+
+INLINE int words_for(word_form form, int depth) {
+  const int filled = form == NEIGHBOURS ? (depth + 1) / 2 : depth;
+  return (filled + DEPTH_UNIT - 1) / DEPTH_UNIT * DEPTH_UNIT;
+}
+
+INLINE int depth_in_words(const covey_cpu_slab *slab) {
+  return words_for(is_split(slab) ? SPLIT : NEIGHBOURS, slab->depth);
+}
+
+/* The parts add up to within about 2^-16 of x. The low one is made a trifle larger, so that it has
+ * x's sign and is not 0, which would turn an infinite product into NaN. */
+INLINE words split(vector x) {
+  const words high = (words)x & 0xFFFF0000;
+  const vector low = multiply_add(x, splat(1 + 0x1p-23F), -(vector)high);
+  return high | ((words)low + 0x8000) >> 16;
+}
+
+/* `count` elements, each in the low half of its word. */
+INLINE words read_halves(const char *from, int64_t stride, int count) {
+  if (stride == 1) return words_of_halves(load_halves(from, count));
+  word few[LANES] = {0};
+  for (int lane = 0; lane < count; ++lane) few[lane] = ((const uint16_t *)from)[lane * stride];
+  return (words)load((const real *)few);
+}
+
+/* For a form whose words hold one element each. */
+INLINE vector read_singles(word_form form, const char *from, int64_t stride, int count) {
+  if (form == SPLIT) {
+    return (vector)split(stride == 1 ? read_dense(COVEY_F32, from, count)
+                                     : read_spread(COVEY_F32, from, stride, count));
+  }
+  const words x = read_halves(from, stride, count);
+  return (vector)(x | x << 16);
+}
+
+/* A's rows or B's columns. Words past their ends read as 0. */
+typedef struct lines {
+  const char *data;
+  int64_t line_stride, k_stride;
+  int count, depth;
+} lines;
+
+INLINE const char *element_at(word_form form, lines x, int line, int k) {
+  return x.data + (line * x.line_stride + k * x.k_stride) * (form == SPLIT ? 4 : 2);
+}
+
+/* One dense line's words, from `first` on. */
+INLINE vector read_along(word_form form, lines x, int line, int first) {
+  if (form != NEIGHBOURS)
+    return read_singles(form, element_at(form, x, line, first), 1, lanes_within(x.depth - first));
+  const char *from = element_at(form, x, line, 2 * first);
+  const int left = x.depth - 2 * first;
+  if (left < 2 * LANES) return (vector)load_pairs(from, left);
+  vector whole;
+  memcpy(&whole, from, sizeof whole);
+  return whole;
+}
+
+/* One word of each line, from `first` on. */
+INLINE vector read_across(word_form form, lines x, int first, int at) {
+  const int k = form == NEIGHBOURS ? 2 * at : at, count = lanes_within(x.count - first);
+  if (k >= x.depth) return splat(0);
+  const char *from = element_at(form, x, first, k);
+  if (form != NEIGHBOURS) return read_singles(form, from, x.line_stride, count);
+  const words even = read_halves(from, x.line_stride, count);
+  if (k + 1 == x.depth) return (vector)even;
+  return (vector)(even | read_halves(element_at(form, x, first, k + 1), x.line_stride, count)
+                             << 16);
+}
+
+INLINE void store_turned(vector square[LANES], real *to, int64_t pitch) {
+  transpose(square);
+  UNROLLED for (int row = 0; row < LANES; ++row) store(to + row * pitch, square[row]);
+}
+
+/* Both of these write whole squares, for which scratch has room. */
+INLINE void pack_lines_as_rows(word_form form, lines x, real *to, int64_t pitch) {
+  const int depth = words_for(form, x.depth);
+  if (x.k_stride == 1) {
+    for (int line = 0; line < x.count; ++line) {
+      for (int at = 0; at < depth; at += LANES)
+        store(to + line * pitch + at, read_along(form, x, line, at));
+    }
+    return;
+  }
+  for (int at = 0; at < depth; at += LANES) {
+    for (int line = 0; line < x.count; line += LANES) {
+      vector square[LANES];
+      for (int row = 0; row < LANES; ++row) square[row] = read_across(form, x, line, at + row);
+      store_turned(square, to + line * pitch + at, pitch);
+    }
+  }
+}
+
+INLINE void pack_lines_as_columns(word_form form, lines x, real *to, int64_t pitch,
+                                  covey_cpu_ahead *ahead) {
+  const int depth = words_for(form, x.depth);
+  if (x.k_stride != 1) {
+    for (int at = 0; at < depth; ++at) {
+      covey_cpu_fetch_spare(ahead, pitch * sizeof(real) / COVEY_CPU_LINE);
+      for (int line = 0; line < x.count; line += LANES)
+        store(to + at * pitch + line, read_across(form, x, line, at));
+    }
+    return;
+  }
+  for (int line = 0; line < x.count; line += LANES) {
+    for (int at = 0; at < depth; at += LANES) {
+      covey_cpu_fetch_spare(ahead, LANES * VECTOR_BYTES / COVEY_CPU_LINE);
+      vector square[LANES];
+      UNROLLED for (int row = 0; row < LANES; ++row) square[row] =
+          line + row < x.count ? read_along(form, x, line + row, at) : splat(0);
+      store_turned(square, to + at * pitch + line, pitch);
+    }
+  }
+}
+
+static covey_cpu_matrix a_for_blocks(const covey_cpu_slab *slab, int panels,
+                                     covey_cpu_scratch *scratch) {
+  (void)panels;
+  const lines rows = {slab->a.data, slab->a.row_stride, slab->a.col_stride, slab->rows,
+                      slab->depth};
+  const covey_cpu_matrix a = covey_cpu_padded(scratch->a, REAL_DTYPE, depth_in_words(slab));
+  if (is_split(slab)) {
+    pack_lines_as_rows(SPLIT, rows, (real *)a.data, a.row_stride);
+  } else {
+    pack_lines_as_rows(NEIGHBOURS, rows, (real *)a.data, a.row_stride);
+  }
+  return a;
+}
+
+static bool fill_panel(const covey_cpu_slab *slab, const covey_cpu_matrix *b, int cols, real *panel,
+                       int pitch, covey_cpu_ahead *ahead) {
+  const lines columns = {b->data, b->col_stride, b->row_stride, cols, slab->depth};
+  if (is_split(slab)) {
+    pack_lines_as_columns(DOUBLED, columns, panel, pitch, ahead);
+  } else {
+    pack_lines_as_columns(NEIGHBOURS, columns, panel, pitch, ahead);
+  }
+  return true;
+}
+
+/* For an instruction set that takes pairs in its vector registers. */
+#define VECTOR_PAIR_KERNEL                                                                         \
+  {.dtype = PAIR_DTYPE,                                                                            \
+   .multiply = multiply,                                                                           \
+   .speed = 2,                                                                                     \
+   .row_unit = 1,                                                                                  \
+   .tile_rows = COVEY_CPU_TILE_ROWS,                                                               \
+   .tile_cols = COVEY_CPU_PAIR_COLS,                                                               \
+   .slab_depth = COVEY_CPU_PAIR_DEPTH}
+
+#endif
