@@ -5,7 +5,7 @@ enum {
   LEAST_TILE_ROWS = 24,
   LEAST_DOT_DEPTH = 32, /* A shorter dot product spends its time adding up lanes. */
   LEAST_STREAM = 256,   /* Columns or rows. Fewer of both are read as fast by panels. */
-  STREAM_DEPTH = 8 * COVEY_CPU_RUNS_IN_CARRY, /* Streams make a run of each 8 rows. */
+  STREAM_DEPTH = 8 * COVEY_CPU_RUNS_IN_CARRY, /* A run of streams has 8 rows or more. */
   THIN_RUN = 32, /* A thin product often stands for a plain sum, which torch takes in short runs. */
   LEAST_PART_DEPTH = 4096, /* A shorter part of K spends too much on its partial sums. */
   MOST_PARTS = 128,
@@ -46,12 +46,35 @@ static void orient(const covey_gemm_problem *p, covey_dtypes dtypes, covey_cpu_p
   product->beta = p->beta;
 }
 
+static bool has_dense_rows_of(const covey_cpu_matrix *x, covey_dtype dtype) {
+  return !x->data || (x->dtype == dtype && x->col_stride == 1);
+}
+
+/* Whether D and at most one addend are all that a kernel that writes this dtype has to deal with.
+ */
+static bool has_simple_epilogue(const covey_cpu_product *p, covey_dtype dtype) {
+  return !(p->c.data && p->bias.data) && has_dense_rows_of(&p->d, dtype) &&
+         has_dense_rows_of(&p->c, dtype) && has_dense_rows_of(&p->bias, dtype);
+}
+
+static bool is_outer(const covey_cpu_product *p) {
+  /* Blocks cannot write 16 bits, so there even short rows are worth it. */
+  const bool is_worthwhile = p->n > LEAST_STREAM || covey_dtype_size(p->d.dtype) == 2;
+  return p->k > 0 && p->k <= COVEY_CPU_THIN_ROWS && is_worthwhile &&
+         has_simple_epilogue(p, p->d.dtype);
+}
+
 static covey_cpu_method method_for(const covey_cpu_product *p) {
-  if (p->m > COVEY_CPU_THIN_ROWS)
-    return p->pairs && p->k >= COVEY_CPU_LEAST_PAIRED ? COVEY_CPU_PAIRS : COVEY_CPU_BLOCKS;
-  if (p->b.row_stride == 1 && p->k >= LEAST_DOT_DEPTH * covey_min(p->m, 2)) return COVEY_CPU_DOTS;
+  if (is_outer(p)) return COVEY_CPU_OUTER;
+  const bool may_pair = p->pairs && p->k >= COVEY_CPU_LEAST_PAIRED;
+  if (p->m > COVEY_CPU_THIN_ROWS) return may_pair ? COVEY_CPU_PAIRS : COVEY_CPU_BLOCKS;
+  /* Pairs halve the time to turn B round, so dots of several rows gain only on a longer K. */
+  if (p->b.row_stride == 1 && p->k >= LEAST_DOT_DEPTH * (may_pair ? p->m : covey_min(p->m, 2)))
+    return COVEY_CPU_DOTS;
   const bool is_large = p->n > LEAST_STREAM || p->k >= LEAST_STREAM;
-  return p->b.col_stride == 1 && is_large ? COVEY_CPU_STREAMS : COVEY_CPU_BLOCKS;
+  if (p->b.col_stride == 1 && is_large) return COVEY_CPU_STREAMS;
+  return may_pair && p->b.row_stride == 1 && p->k < LEAST_STREAM ? COVEY_CPU_PAIRS
+                                                                 : COVEY_CPU_BLOCKS;
 }
 
 static int64_t parts_of(int64_t whole, int64_t most) {
@@ -100,19 +123,34 @@ size_t covey_cpu_partial_bytes(const covey_gemm_problem *problem, covey_dtypes d
   return p.parts > 1 ? (size_t)(p.parts * p.m * p.n * sum_bytes(dtypes)) : 0;
 }
 
+static bool can_write_from_registers(const covey_cpu_product *p, covey_dtypes dtypes) {
+  if (!covey_cpu_takes_blocks(p)) return p->method == COVEY_CPU_OUTER;
+  const covey_dtype sums_dtype = dtypes.in == COVEY_F64 ? COVEY_F64 : COVEY_F32;
+  const bool is_short = p->parts == 1 && p->k <= (int64_t)p->slab_depth * p->slabs_in_carry;
+  return p->k > 0 && is_short &&
+         has_simple_epilogue(p, p->method == COVEY_CPU_PAIRS ? p->d.dtype : sums_dtype);
+}
+
+static int64_t most_tile_cols(const covey_cpu_product *p, int64_t panel) {
+  /* Streams pass over their sums all the time, and outer products over B. Those should fit the L1
+   * cache. */
+  if (p->method == COVEY_CPU_STREAMS) return COVEY_CPU_THIN_SIDE / p->m / panel * panel;
+  if (p->method == COVEY_CPU_OUTER) return COVEY_CPU_THIN_SIDE / p->k / panel * panel;
+  return p->method == COVEY_CPU_PAIRS ? p->pairs->tile_cols : COVEY_CPU_TILE_COLS;
+}
+
 void covey_cpu_cut_product(const covey_gemm_problem *problem, covey_dtypes dtypes,
                            const covey_cpu_pair_kernel *pairs, int64_t jobs_wanted,
                            covey_cpu_split *split, covey_cpu_product *product) {
   orient(problem, dtypes, product);
   cut_k(product, dtypes, pairs);
+  product->writes_from_registers = can_write_from_registers(product, dtypes);
   product->split = split;
   const int64_t tiles_wanted = split ? covey_ceil_div(jobs_wanted, product->parts) : jobs_wanted;
   const int64_t m = product->m, n = product->n, panel = COVEY_CPU_PANEL_BYTES / sum_bytes(dtypes);
   const covey_cpu_method method = product->method;
   const int64_t most_rows = method == COVEY_CPU_PAIRS ? pairs->tile_rows : COVEY_CPU_TILE_ROWS;
-  int64_t most_cols = method == COVEY_CPU_PAIRS ? pairs->tile_cols : COVEY_CPU_TILE_COLS;
-  /* Streams pass over their sums all the time, so those should fit the L1 cache. */
-  if (method == COVEY_CPU_STREAMS) most_cols = COVEY_CPU_THIN_SIDE / m / panel * panel;
+  const int64_t most_cols = most_tile_cols(product, panel);
   const int64_t least_cols = method == COVEY_CPU_DOTS ? 8 : panel;
 
   int64_t down = parts_of(m, most_rows), across = parts_of(n, most_cols);

@@ -48,6 +48,9 @@ typedef struct covey_cpu_kernels {
    * runs of their own. */
   void (*multiply_by_dots)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
   void (*multiply_by_streams)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
+  /* For a K of at most COVEY_CPU_THIN_ROWS, with no `start`. `out` and `addend` have dense rows,
+   * and share any dtype. */
+  void (*multiply_outer)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
   void (*finish)(const covey_cpu_epilogue *epilogue);
   /* totals = factor totals + sums, for a row in scratch. `sums` keeps what that addition lost. */
   void (*carry)(void *totals, double factor, void *sums, int count);
@@ -68,6 +71,8 @@ typedef struct covey_cpu_pair_kernel {
   covey_dtype dtype; /* Of A and B. */
   bool splits_f32;   /* Whether A may be f32 instead, of which 16 bits then count. */
   void (*multiply)(const covey_cpu_slab *slab, covey_cpu_ahead *ahead, covey_cpu_scratch *scratch);
+  /* Null where the f32 kernels' is as fast. */
+  void (*multiply_by_dots)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
   int speed;                            /* Roughly, as a multiple of f32's. */
   int row_unit;                         /* A tile should have a multiple of this. */
   int tile_rows, tile_cols, slab_depth; /* The most that suit it. */

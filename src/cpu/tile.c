@@ -17,17 +17,6 @@ static void expect_slab(covey_cpu_ahead *ahead, const covey_cpu_tile *tile, int6
   covey_cpu_expect(ahead, covey_cpu_from(p->b, k, tile->col), depth, tile->cols);
 }
 
-static bool suits_blocks(const covey_cpu_matrix *x, covey_dtype dtype) {
-  return !x->data || (x->dtype == dtype && x->col_stride == 1);
-}
-
-static bool finishes_in_registers(const covey_cpu_product *p, covey_dtype sums_dtype) {
-  const covey_dtype dtype = p->method == COVEY_CPU_PAIRS ? p->d.dtype : sums_dtype;
-  const bool is_short = p->parts == 1 && p->k <= (int64_t)p->slab_depth * p->slabs_in_carry;
-  return p->k > 0 && is_short && covey_cpu_takes_blocks(p) && !(p->c.data && p->bias.data) &&
-         suits_blocks(&p->d, dtype) && suits_blocks(&p->c, dtype) && suits_blocks(&p->bias, dtype);
-}
-
 static covey_cpu_long_sums sums_for(const covey_cpu_kernels *kernels, const covey_cpu_tile *tile,
                                     covey_cpu_scratch *scratch) {
   const covey_cpu_matrix running = covey_cpu_padded(scratch->sums, kernels->dtype, tile->cols);
@@ -36,8 +25,7 @@ static covey_cpu_long_sums sums_for(const covey_cpu_kernels *kernels, const cove
 
 /* Returns the sums over the tile's part of K, unless they go from the registers into D. */
 static covey_cpu_matrix sum_part(const covey_cpu_kernels *kernels, const covey_cpu_tile *tile,
-                                 const covey_cpu_tile *next, bool in_registers,
-                                 covey_cpu_scratch *scratch) {
+                                 const covey_cpu_tile *next, covey_cpu_scratch *scratch) {
   const covey_cpu_product *p = tile->product;
   const int64_t row = tile->row, col = tile->col;
   const int64_t first = tile->part * p->part_depth, end = end_of_part(p, tile->part);
@@ -49,7 +37,7 @@ static covey_cpu_matrix sum_part(const covey_cpu_kernels *kernels, const covey_c
       covey_cpu_carry(kernels, &sums, NULL);
       slabs = 0;
     }
-    const bool is_last = k + p->slab_depth >= end, writes_d = is_last && in_registers;
+    const bool is_last = k + p->slab_depth >= end, writes_d = is_last && p->writes_from_registers;
     const covey_cpu_slab slab = {
         .rows = tile->rows,
         .cols = tile->cols,
@@ -61,7 +49,11 @@ static covey_cpu_matrix sum_part(const covey_cpu_kernels *kernels, const covey_c
         .out = writes_d ? covey_cpu_from(p->d, row, col) : sums.running.matrix,
         .alpha = writes_d ? p->alpha : 1,
         .factor = p->c.data ? p->beta : 1};
-    if (p->method == COVEY_CPU_DOTS) kernels->multiply_by_dots(&slab, scratch);
+    if (p->method == COVEY_CPU_DOTS) {
+      const bool in_pairs = p->pairs && p->pairs->multiply_by_dots;
+      (in_pairs ? p->pairs->multiply_by_dots : kernels->multiply_by_dots)(&slab, scratch);
+    }
+    if (p->method == COVEY_CPU_OUTER) kernels->multiply_outer(&slab, scratch);
     if (p->method == COVEY_CPU_STREAMS) kernels->multiply_by_streams(&slab, scratch);
     if (!covey_cpu_takes_blocks(p)) continue;
     covey_cpu_ahead ahead;
@@ -100,7 +92,7 @@ static void keep_part(const covey_cpu_kernels *kernels, const covey_cpu_tile *ti
   kernels->finish(
       &(covey_cpu_epilogue){.rows = tile->rows,
                             .cols = tile->cols,
-                            .sums = sum_part(kernels, tile, next, false, scratch),
+                            .sums = sum_part(kernels, tile, next, scratch),
                             .d = partial_sums_of(tile, tile->part, kernels->dtype, scratch),
                             .alpha = 1});
 }
@@ -151,8 +143,7 @@ void covey_cpu_compute_tile(const covey_cpu_kernels *kernels, const covey_cpu_ti
   } else if (p->parts > 1) {
     take_all_parts(kernels, *tile, next, scratch);
   } else {
-    const bool in_registers = finishes_in_registers(p, kernels->dtype);
-    const covey_cpu_matrix sums = sum_part(kernels, tile, next, in_registers, scratch);
-    if (!in_registers) write_d(kernels, tile, sums);
+    const covey_cpu_matrix sums = sum_part(kernels, tile, next, scratch);
+    if (!p->writes_from_registers) write_d(kernels, tile, sums);
   }
 }

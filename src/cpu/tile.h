@@ -10,7 +10,8 @@ typedef enum covey_cpu_method {
   COVEY_CPU_BLOCKS,
   COVEY_CPU_PAIRS,
   COVEY_CPU_DOTS,
-  COVEY_CPU_STREAMS
+  COVEY_CPU_STREAMS,
+  COVEY_CPU_OUTER
 } covey_cpu_method;
 
 /* A problem that has an output, turned round if that suits the kernels, and cut into tiles. What
@@ -21,6 +22,7 @@ typedef struct covey_cpu_product {
   double alpha, beta;
   covey_cpu_method method;
   const covey_cpu_pair_kernel *pairs; /* Null if the dtype has none. */
+  bool writes_from_registers;         /* Otherwise the sums reach D through scratch. */
   int slab_depth, slabs_in_carry;
   int64_t parts, part_depth; /* Of K. Each part is summed on its own. */
   int tile_rows, tile_cols;

@@ -20,6 +20,8 @@ static const list_shape shapes[] = {
     {"crowded rows", 2, 2, 0, 0, 2, 30, 120, 800},
     {"narrow and deep", 3, 3, 0, 0, 3, 4, 6, 900},
     {"tall and narrow", 2, 2, 0, 0, 2, 400, 2, 90},
+    {"outer products", 3, 3, 0, 0, 3, 30, 900, 8},
+    {"very wide outer products", 1, 1, 0, 0, 1, 3, 5800, 1},
     {"carried sums", 1, 1, 0, 0, 1, 14, 20, 7500},
     {"parts of K", 2, 2, 0, 0, 2, 13, 13, 12000},
 };
@@ -76,7 +78,8 @@ static bool multiplies_ones(const arena *memory, rng *r, covey_dtype dtype, cons
   return CHECK_THAT(wrong == 0, "%d wrong in %d by %d by %d", wrong, (int)m, (int)n, (int)k);
 }
 
-/* Every width and height of block; then narrow inputs, whose short lines are read as whole vectors.
+/* Every width and height of block; outer products; then narrow inputs, whose short lines are read
+ * as whole vectors.
  */
 static void test_edges(arena *memory, covey_dtype dtype, const char *kernel) {
   if (!kernel) return;
@@ -85,6 +88,11 @@ static void test_edges(arena *memory, covey_dtype dtype, const char *kernel) {
     for (int64_t n = 1; n <= 67 || (n <= 280 && m <= 2); n++) {
       if (!multiplies_ones(memory, &r, dtype, kernel, m, n, rng_between(&r, 1, 90))) return;
     }
+  }
+  for (int64_t n = 1; n <= 330; n++) {
+    if (!multiplies_ones(memory, &r, dtype, kernel, rng_between(&r, 1, 20), n,
+                         rng_between(&r, 1, 8)))
+      return;
   }
   for (int64_t m = 1; m <= 8; m++) {
     for (int64_t n = 1; n <= 20; n++) {

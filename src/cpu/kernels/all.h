@@ -6,11 +6,20 @@
 #include "cpu/kernels/dots.h"
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/multiply.h"
+#include "cpu/kernels/outer.h"
 #include "cpu/kernels/softmax.h"
 #include "cpu/kernels/streams.h"
 
 #define ALL_KERNELS                                                                                \
-  {REAL_DTYPE,    multiply, multiply_by_dots, multiply_by_streams, finish, carry, weigh,           \
-   differentiate, dot}
+  {REAL_DTYPE,                                                                                     \
+   multiply,                                                                                       \
+   multiply_by_dots,                                                                               \
+   multiply_by_streams,                                                                            \
+   multiply_outer,                                                                                 \
+   finish,                                                                                         \
+   carry,                                                                                          \
+   weigh,                                                                                          \
+   differentiate,                                                                                  \
+   dot}
 
 #endif

@@ -7,6 +7,6 @@ INLINE vector add_terms(vector a, vector b, vector sums) {
   return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
 }
 
-#include "cpu/kernels/multiply.h"
+#include "cpu/kernels/all_pairs.h"
 
-const covey_cpu_pair_kernel covey_cpu_avx512_bf16 = VECTOR_PAIR_KERNEL;
+const covey_cpu_pair_kernel covey_cpu_avx512_bf16 = ALL_PAIR_KERNELS;

@@ -4,9 +4,14 @@
 #define COVEY_CPU_KERNELS_DOTS_H
 
 #include "cpu/kernels/fold.h"
-#include "cpu/kernels/pack.h"
+#include "cpu/kernels/operands.h"
 
-enum { DOT_ROWS = 4, DOT_COLS = MOST_SUMS < 16 || LANES < 4 ? 2 : 4, DOT_RUN = 32 * LANES };
+enum {
+  DOT_ROWS = 4,
+  DOT_COLS = MOST_SUMS < 16 || LANES < 4 ? 2 : 4,
+  DOT_STEP = TERMS_IN_WORD * LANES,
+  DOT_RUN = 32 * LANES
+};
 
 typedef struct dots {
   const real *a;
@@ -14,20 +19,22 @@ typedef struct dots {
   const char *b[DOT_COLS];
   int64_t bytes_to_next; /* From each column to what is read in its place next. */
   int depth;
-  real sums[DOT_ROWS][DOT_COLS];
+  real *out; /* Columns past the slab's land in its padding. */
+  int64_t out_pitch;
+  bool adds;
 } dots;
 
 INLINE void add_to_dots(covey_dtype dtype, int rows, int cols, const dots *x, int k, int count,
                         vector sums[DOT_ROWS][DOT_COLS]) {
   vector a[DOT_ROWS];
   UNROLLED for (int row = 0; row < rows; ++row) a[row] =
-      read_dense(REAL_DTYPE, (const char *)(x->a + row * x->a_pitch + k), count);
+      read_terms(REAL_DTYPE, (const char *)(x->a + row * x->a_pitch + k / TERMS_IN_WORD), count);
   UNROLLED for (int col = 0; col < cols; ++col) {
     const char *from = x->b[col] + k * size_of(dtype);
     __builtin_prefetch((const char *)((uintptr_t)from + (uintptr_t)x->bytes_to_next), 0, 2);
-    const vector b = read_dense(dtype, from, count);
+    const vector b = read_terms(dtype, from, count);
     UNROLLED for (int row = 0; row < rows; ++row) sums[row][col] =
-        multiply_add(a[row], b, sums[row][col]);
+        add_terms(a[row], b, sums[row][col]);
   }
 }
 
@@ -36,9 +43,10 @@ INLINE void take_run(covey_dtype dtype, int rows, int cols, const dots *x, int f
   UNROLLED for (int row = 0; row < rows; ++row) {
     UNROLLED for (int col = 0; col < cols; ++col) sums[row][col] = splat(0);
   }
-  const int end = (int)covey_min(first + DOT_RUN, x->depth), whole = end / LANES * LANES;
+  const int end = (int)covey_min(first + DOT_RUN, x->depth), whole = end / DOT_STEP * DOT_STEP;
   if (whole < end) add_to_dots(dtype, rows, cols, x, whole, end - whole, sums);
-  for (int k = first; k < whole; k += LANES) add_to_dots(dtype, rows, cols, x, k, LANES, sums);
+  for (int k = first; k < whole; k += DOT_STEP)
+    add_to_dots(dtype, rows, cols, x, k, DOT_STEP, sums);
 }
 
 INLINE void take_dots(covey_dtype dtype, int rows, int cols, dots *x) {
@@ -54,21 +62,23 @@ INLINE void take_dots(covey_dtype dtype, int rows, int cols, dots *x) {
   }
   UNROLLED for (int row = 0; row < rows; ++row) {
     const vector folded = sums_of_lanes(sums[row], cols);
-    UNROLLED for (int col = 0; col < cols; ++col) x->sums[row][col] = folded[col * LANES / cols];
+    real *out = x->out + row * x->out_pitch;
+    UNROLLED for (int col = 0; col < cols; ++col) out[col] =
+        (x->adds ? out[col] : 0) + folded[col * LANES / cols];
   }
 }
 
 static void take_dots_of_shape(covey_dtype dtype, int rows, int cols, dots *x) {
   (void)dtype;
   if (rows == 1 && cols == 1) {
-    WITH_CONSTANT(dtype, take_dots, 1, 1, x);
+    WITH_OPERAND_DTYPE(dtype, take_dots, 1, 1, x);
     return;
   }
   switch (rows) {
-  case 1: WITH_CONSTANT(dtype, take_dots, 1, DOT_COLS, x); break;
-  case 2: WITH_CONSTANT(dtype, take_dots, 2, DOT_COLS, x); break;
-  case 3: WITH_CONSTANT(dtype, take_dots, 3, DOT_COLS, x); break;
-  default: WITH_CONSTANT(dtype, take_dots, DOT_ROWS, DOT_COLS, x); break;
+  case 1: WITH_OPERAND_DTYPE(dtype, take_dots, 1, DOT_COLS, x); break;
+  case 2: WITH_OPERAND_DTYPE(dtype, take_dots, 2, DOT_COLS, x); break;
+  case 3: WITH_OPERAND_DTYPE(dtype, take_dots, 3, DOT_COLS, x); break;
+  default: WITH_OPERAND_DTYPE(dtype, take_dots, DOT_ROWS, DOT_COLS, x); break;
   }
 }
 
@@ -77,7 +87,10 @@ static void multiply_by_dots(const covey_cpu_slab *slab, covey_cpu_scratch *scra
   const bool is_narrow = slab->cols <= DOT_COLS;
   const bool stays = is_narrow && slab->a.dtype == REAL_DTYPE && slab->a.col_stride == 1;
   const covey_cpu_matrix a = stays ? slab->a : packed_a(slab, scratch);
-  dots x = {.a_pitch = a.row_stride, .depth = slab->depth};
+  dots x = {.a_pitch = a.row_stride,
+            .depth = slab->depth,
+            .out_pitch = slab->out.row_stride,
+            .adds = slab->start.data != NULL};
   x.bytes_to_next =
       (is_narrow ? slab->depth : DOT_COLS * slab->b.col_stride) * size_of(slab->b.dtype);
   for (int col = 0; col < slab->cols; col += DOT_COLS) {
@@ -86,25 +99,10 @@ static void multiply_by_dots(const covey_cpu_slab *slab, covey_cpu_scratch *scra
     for (int row = 0; row < slab->rows; row += DOT_ROWS) {
       const int rows = (int)covey_min(DOT_ROWS, slab->rows - row);
       x.a = (const real *)address_of(&a, row, 0);
+      x.out = (real *)address_of(&slab->out, row, col);
       take_dots_of_shape(slab->b.dtype, rows, cols, &x);
-      for (int i = 0; i < rows; ++i) {
-        for (int j = 0; j < cols; ++j) {
-          const real start =
-              slab->start.data ? *(real *)address_of(&slab->start, row + i, col + j) : 0;
-          *(real *)address_of(&slab->out, row + i, col + j) = start + x.sums[i][j];
-        }
-      }
     }
   }
-}
-
-static double dot(const covey_cpu_matrix *x, const covey_cpu_matrix *y, int count) {
-  vector sums = splat(0);
-  for (int at = 0; at < count; at += LANES) {
-    const int lanes = lanes_within(count - at);
-    sums = multiply_add(read_row(x, 0, at, lanes), read_row(y, 0, at, lanes), sums);
-  }
-  return sum_of_lanes(sums);
 }
 
 #endif

@@ -4,10 +4,15 @@
 
 #include "cpu/kernels/pack.h"
 
-enum { BLOCKS_MAY_PACK = true };
+enum { TERMS_IN_WORD = 1, BLOCKS_MAY_PACK = true };
+#define WITH_OPERAND_DTYPE WITH_CONSTANT
 #define NARROW_DTYPE REAL_DTYPE /* What blocks can write besides REAL_DTYPE. */
 
 INLINE vector splat_word(const real *from) { return splat(*from); }
+
+INLINE vector read_terms(covey_dtype dtype, const char *from, int count) {
+  return read_dense(dtype, from, count);
+}
 
 INLINE vector add_terms(vector a, vector b, vector sums) { return multiply_add(a, b, sums); }
 

@@ -2,11 +2,7 @@
 #ifndef COVEY_CPU_KERNELS_MULTIPLY_H
 #define COVEY_CPU_KERNELS_MULTIPLY_H
 
-#ifdef PAIR_DTYPE
-#include "cpu/kernels/pairs.h"
-#else
-#include "cpu/kernels/elements.h"
-#endif
+#include "cpu/kernels/operands.h"
 
 #ifdef TILE_SIDE
 #include "cpu/kernels/tile_block.h"

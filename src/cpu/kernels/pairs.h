@@ -7,7 +7,8 @@
 #include "cpu/kernels/convert.h"
 #include "cpu/kernels/transpose.h"
 
-enum { BLOCKS_MAY_PACK = false };
+enum { TERMS_IN_WORD = 2, BLOCKS_MAY_PACK = false };
+#define WITH_OPERAND_DTYPE(dtype, function, ...) function(PAIR_DTYPE, __VA_ARGS__)
 #define NARROW_DTYPE PAIR_DTYPE
 
 #ifdef TILE_SIDE
@@ -27,6 +28,15 @@ INLINE vector splat_word(const real *from) {
   word pair;
   memcpy(&pair, from, sizeof pair);
   return (vector)((words){0} + pair);
+}
+
+/* Up to 2 LANES neighbours. */
+INLINE vector read_terms(covey_dtype dtype, const char *from, int count) {
+  (void)dtype;
+  if (count < 2 * LANES) return (vector)load_pairs(from, count);
+  vector whole;
+  memcpy(&whole, from, sizeof whole);
+  return whole;
 }
 
 INLINE bool is_split(const covey_cpu_slab *slab) {
@@ -83,12 +93,7 @@ INLINE const char *element_at(word_form form, lines x, int line, int k) {
 INLINE vector read_along(word_form form, lines x, int line, int first) {
   if (form != NEIGHBOURS)
     return read_singles(form, element_at(form, x, line, first), 1, lanes_within(x.depth - first));
-  const char *from = element_at(form, x, line, 2 * first);
-  const int left = x.depth - 2 * first;
-  if (left < 2 * LANES) return (vector)load_pairs(from, left);
-  vector whole;
-  memcpy(&whole, from, sizeof whole);
-  return whole;
+  return read_terms(PAIR_DTYPE, element_at(form, x, line, 2 * first), x.depth - 2 * first);
 }
 
 /* One word of each line, from `first` on. */
@@ -119,9 +124,21 @@ INLINE void pack_lines_as_rows(word_form form, lines x, real *to, int64_t pitch)
     return;
   }
   for (int at = 0; at < depth; at += LANES) {
+    /* A whole vector is read faster than part of one, if the elements of later steps are there to
+     * fill it. */
+    const int terms = form == NEIGHBOURS ? 2 : 1, first_k = at * terms,
+              later = x.depth - first_k - LANES * terms;
+    const bool may_read_on =
+        x.line_stride == 1 && x.k_stride == x.count && later * x.count >= LANES;
     for (int line = 0; line < x.count; line += LANES) {
       vector square[LANES];
-      for (int row = 0; row < LANES; ++row) square[row] = read_across(form, x, line, at + row);
+      if (later >= 0 && x.line_stride == 1 && (may_read_on || line + LANES <= x.count)) {
+        const lines whole = {element_at(form, x, line, first_k), 1, x.k_stride, LANES, 2 * LANES};
+        UNROLLED for (int row = 0; row < LANES; ++row) square[row] =
+            read_across(form, whole, 0, row);
+      } else {
+        for (int row = 0; row < LANES; ++row) square[row] = read_across(form, x, line, at + row);
+      }
       store_turned(square, to + line * pitch + at, pitch);
     }
   }
@@ -149,9 +166,7 @@ INLINE void pack_lines_as_columns(word_form form, lines x, real *to, int64_t pit
   }
 }
 
-static covey_cpu_matrix a_for_blocks(const covey_cpu_slab *slab, int panels,
-                                     covey_cpu_scratch *scratch) {
-  (void)panels;
+static covey_cpu_matrix packed_a(const covey_cpu_slab *slab, covey_cpu_scratch *scratch) {
   const lines rows = {slab->a.data, slab->a.row_stride, slab->a.col_stride, slab->rows,
                       slab->depth};
   const covey_cpu_matrix a = covey_cpu_padded(scratch->a, REAL_DTYPE, depth_in_words(slab));
@@ -161,6 +176,12 @@ static covey_cpu_matrix a_for_blocks(const covey_cpu_slab *slab, int panels,
     pack_lines_as_rows(NEIGHBOURS, rows, (real *)a.data, a.row_stride);
   }
   return a;
+}
+
+INLINE covey_cpu_matrix a_for_blocks(const covey_cpu_slab *slab, int panels,
+                                     covey_cpu_scratch *scratch) {
+  (void)panels;
+  return packed_a(slab, scratch);
 }
 
 static bool fill_panel(const covey_cpu_slab *slab, const covey_cpu_matrix *b, int cols, real *panel,
@@ -173,15 +194,5 @@ static bool fill_panel(const covey_cpu_slab *slab, const covey_cpu_matrix *b, in
   }
   return true;
 }
-
-/* For an instruction set that takes pairs in its vector registers. */
-#define VECTOR_PAIR_KERNEL                                                                         \
-  {.dtype = PAIR_DTYPE,                                                                            \
-   .multiply = multiply,                                                                           \
-   .speed = 2,                                                                                     \
-   .row_unit = 1,                                                                                  \
-   .tile_rows = COVEY_CPU_TILE_ROWS,                                                               \
-   .tile_cols = COVEY_CPU_PAIR_COLS,                                                               \
-   .slab_depth = COVEY_CPU_PAIR_DEPTH}
 
 #endif

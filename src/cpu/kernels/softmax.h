@@ -2,6 +2,7 @@
 #ifndef COVEY_CPU_KERNELS_SOFTMAX_H
 #define COVEY_CPU_KERNELS_SOFTMAX_H
 
+#include "cpu/kernels/convert.h"
 #include "cpu/kernels/exponential.h"
 #include "cpu/kernels/fold.h"
 
@@ -82,6 +83,15 @@ static void differentiate(const covey_cpu_scores *row, double lse, double baseli
     store(weights + key, where_seen(how, key, weight, 0));
     store(gradients + key, where_seen(how, key, gradient, 0));
   }
+}
+
+static double dot(const covey_cpu_matrix *x, const covey_cpu_matrix *y, int count) {
+  vector sums = splat(0);
+  for (int at = 0; at < count; at += LANES) {
+    const int lanes = lanes_within(count - at);
+    sums = multiply_add(read_row(x, 0, at, lanes), read_row(y, 0, at, lanes), sums);
+  }
+  return sum_of_lanes(sums);
 }
 
 #endif

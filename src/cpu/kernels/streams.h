@@ -3,10 +3,16 @@
 #ifndef COVEY_CPU_KERNELS_STREAMS_H
 #define COVEY_CPU_KERNELS_STREAMS_H
 
+#include <stdlib.h>
+
 #include "cpu/kernels/pack.h"
 
-/* Rows of B that are read together, and summed as one run; the fewest bytes to prefetch ahead. */
-enum { STREAMS = 8, LEAST_LEAD = 4096 };
+enum {
+  LEAST_LEAD = 4096, /* The fewest bytes to prefetch ahead. */
+  NARROW_PITCH = 512 /* Rows of B that are no more bytes apart make one stream. */
+};
+
+enum { STREAM_ROWS = MOST_SUMS < 16 ? 4 : COVEY_CPU_THIN_ROWS, STREAM_VECTORS = 4 };
 
 typedef struct streams {
   const real *a;
@@ -14,41 +20,66 @@ typedef struct streams {
   real *sums;
   int64_t a_pitch, a_step, b_bytes, sums_pitch;
   uintptr_t lead;
-  int rows, cols;
+  int cols, depth, run;
 } streams;
 
-INLINE void add_to_columns(covey_dtype dtype, int steps, const streams *x, int col, int count) {
-  vector b[STREAMS];
-  UNROLLED for (int step = 0; step < steps; ++step) {
-    const char *from = x->b + step * x->b_bytes + col * size_of(dtype);
-    __builtin_prefetch((const char *)((uintptr_t)from + x->lead), 0, 2);
-    b[step] = read_dense(dtype, from, count);
+/* One run, for some vectors' width of B. `count` is of the last one's lanes. */
+INLINE void add_to_columns(covey_dtype dtype, int rows, int vectors, const streams *x, int col,
+                           int count) {
+  vector runs[STREAM_ROWS][STREAM_VECTORS];
+  UNROLLED for (int row = 0; row < rows; ++row) {
+    UNROLLED for (int at = 0; at < vectors; ++at) runs[row][at] = splat(0);
   }
-  for (int row = 0; row < x->rows; ++row) {
-    real *at = x->sums + row * x->sums_pitch + col;
-    vector run = splat(0);
-    UNROLLED for (int step = 0; step < steps; ++step) run =
-        multiply_add(splat(x->a[row * x->a_pitch + step * x->a_step]), b[step], run);
-    store(at, load(at) + run);
+  const char *from = x->b + col * size_of(dtype);
+  const real *a = x->a;
+  for (int left = x->run; left > 0; --left, from += x->b_bytes, a += x->a_step) {
+    vector b[STREAM_VECTORS];
+    UNROLLED for (int at = 0; at < vectors; ++at) {
+      const int64_t skipped = at * LANES * size_of(dtype);
+      if (skipped % COVEY_CPU_LINE == 0)
+        __builtin_prefetch((const char *)((uintptr_t)from + x->lead) + skipped, 0, 2);
+      b[at] = read_dense(dtype, from + skipped, at == vectors - 1 ? count : LANES);
+    }
+    UNROLLED for (int row = 0; row < rows; ++row) {
+      UNROLLED for (int at = 0; at < vectors; ++at) runs[row][at] =
+          multiply_add(splat(a[row * x->a_pitch]), b[at], runs[row][at]);
+    }
+  }
+  UNROLLED for (int row = 0; row < rows; ++row) {
+    real *sums = x->sums + row * x->sums_pitch + col;
+    UNROLLED for (int at = 0; at < vectors; ++at)
+        store(sums + at * LANES, load(sums + at * LANES) + runs[row][at]);
   }
 }
 
-INLINE void add_streams(covey_dtype dtype, int steps, streams x, int first, int end) {
-  const real *const a = x.a;
-  const char *const b = x.b;
-  for (int k = first; k < end; k += steps) {
-    x.a = a + k * x.a_step;
-    x.b = b + k * x.b_bytes;
+INLINE void add_streams(covey_dtype dtype, int rows, streams x) {
+  const int widest = rows * STREAM_VECTORS <= MOST_SUMS - STREAM_VECTORS ? STREAM_VECTORS : 2;
+  for (int left = x.depth; left > 0; left -= x.run) {
+    x.run = (int)covey_min(x.run, left);
     int col = 0;
-    for (; col + LANES <= x.cols; col += LANES) add_to_columns(dtype, steps, &x, col, LANES);
-    if (col < x.cols) add_to_columns(dtype, steps, &x, col, x.cols - col);
+    for (; col + widest * LANES <= x.cols; col += widest * LANES)
+      add_to_columns(dtype, rows, widest, &x, col, LANES);
+    for (; col + LANES < x.cols; col += 2 * LANES)
+      add_to_columns(dtype, rows, 2, &x, col, lanes_within(x.cols - col - LANES));
+    if (col < x.cols) add_to_columns(dtype, rows, 1, &x, col, x.cols - col);
+    if (left == x.run) break;
+    x.a += x.run * x.a_step;
+    x.b += x.run * x.b_bytes;
   }
 }
 
-static void add_runs(covey_dtype dtype, const streams *x, int first, int end) {
-  (void)dtype;
-  WITH_CONSTANT(dtype, add_streams, STREAMS, *x, first, end);
-}
+/* One function for each height, so that each gets the registers to itself. */
+#define DEFINE_STREAMS(rows)                                                                       \
+  static void streams_##rows(covey_dtype dtype, const streams *x) {                                \
+    (void)dtype;                                                                                   \
+    if ((rows) <= STREAM_ROWS) WITH_CONSTANT(dtype, add_streams, rows, *x);                        \
+  }
+/* clang-format off */
+DEFINE_STREAMS(1) DEFINE_STREAMS(2) DEFINE_STREAMS(3) DEFINE_STREAMS(4)
+DEFINE_STREAMS(5) DEFINE_STREAMS(6) DEFINE_STREAMS(7) DEFINE_STREAMS(8)
+static void (*const stream_kernels[COVEY_CPU_THIN_ROWS])(covey_dtype, const streams *) = {
+    streams_1, streams_2, streams_3, streams_4, streams_5, streams_6, streams_7, streams_8};
+/* clang-format on */
 
 /* Beside a narrow B, packing A would take as long as multiplying by it. */
 static covey_cpu_matrix a_for_streams(const covey_cpu_slab *slab, covey_cpu_scratch *scratch) {
@@ -61,30 +92,45 @@ static covey_cpu_matrix a_for_streams(const covey_cpu_slab *slab, covey_cpu_scra
   return (covey_cpu_matrix){(char *)scratch->a, 1, slab->rows, REAL_DTYPE};
 }
 
+/* Rows of B that are read together, and summed as one run. Prefetchers follow only a few, but each
+ * run passes over the sums. The slab's columns must not count, since they depend on the threads. */
+INLINE int run_for(int rows, int64_t b_bytes) {
+  if (llabs(b_bytes) <= NARROW_PITCH) return 32;
+  return rows > COVEY_CPU_THIN_ROWS / 2 ? 16 : 8;
+}
+
+static void add_rows(const covey_cpu_slab *slab, const covey_cpu_matrix *a, int first, int end,
+                     int cols) {
+  if (first == end) return;
+  const int64_t size = size_of(slab->b.dtype);
+  streams x = {.b = address_of(&slab->b, first, 0),
+               .a_pitch = a->row_stride,
+               .a_step = a->col_stride,
+               .b_bytes = slab->b.row_stride * size,
+               .sums_pitch = slab->out.row_stride,
+               .cols = cols,
+               .depth = end - first};
+  x.run = run_for(slab->rows, x.b_bytes);
+  x.lead = (uintptr_t)x.b_bytes * ((size_t)x.run + LEAST_LEAD / (size_t)(slab->cols * size));
+  for (int row = 0; row < slab->rows; row += STREAM_ROWS) {
+    x.a = (const real *)address_of(a, row, first);
+    x.sums = (real *)address_of(&slab->out, row, 0);
+    stream_kernels[covey_min(STREAM_ROWS, slab->rows - row) - 1](slab->b.dtype, &x);
+  }
+}
+
 static void multiply_by_streams(const covey_cpu_slab *slab, covey_cpu_scratch *scratch) {
-  const covey_cpu_matrix a = a_for_streams(slab, scratch), b = slab->b, out = slab->out;
-  streams x = {.a = (const real *)a.data,
-               .b = b.data,
-               .sums = (real *)out.data,
-               .a_pitch = a.row_stride,
-               .a_step = a.col_stride,
-               .b_bytes = b.row_stride * size_of(b.dtype),
-               .sums_pitch = out.row_stride,
-               .rows = slab->rows,
-               .cols = slab->cols};
-  x.lead = (uintptr_t)x.b_bytes * (STREAMS + LEAST_LEAD / (size_t)(x.cols * size_of(b.dtype)));
-  if (!slab->start.data) memset(out.data, 0, (size_t)(x.rows * x.sums_pitch) * sizeof(real));
+  const covey_cpu_matrix a = a_for_streams(slab, scratch), out = slab->out;
+  if (!slab->start.data) memset(out.data, 0, (size_t)(slab->rows * out.row_stride) * sizeof(real));
 
   /* A whole vector is read faster than part of one. Where B's rows lie end to end, all but the last
    * few may read on into the next, since those lanes land in the padding of the sums. */
-  const int whole = slab->depth / STREAMS * STREAMS;
-  streams widened = x;
-  widened.cols = (x.cols + LANES - 1) / LANES * LANES;
-  const int followed = slab->depth - (widened.cols - 1) / x.cols;
-  const int quick = b.row_stride == x.cols && followed > 0 ? followed / STREAMS * STREAMS : 0;
-  add_runs(b.dtype, &widened, 0, quick);
-  add_runs(b.dtype, &x, quick, whole);
-  add_streams(b.dtype, 1, x, whole, slab->depth);
+  const int widened = (slab->cols + LANES - 1) / LANES * LANES;
+  const int followed = slab->depth - (widened - 1) / slab->cols;
+  const int run = run_for(slab->rows, slab->b.row_stride * size_of(slab->b.dtype));
+  const int quick = slab->b.row_stride == slab->cols && followed > 0 ? followed / run * run : 0;
+  add_rows(slab, &a, 0, quick, widened);
+  add_rows(slab, &a, quick, slab->depth, slab->cols);
 }
 
 #endif
