@@ -57,6 +57,7 @@ add_library(covey_objects OBJECT
   src/cpu/parallel.c
   src/cpu/pool.c
   src/cpu/products.c
+  src/cpu/quota.c
   src/cpu/ragged.c
   src/cpu/route.c
   src/cpu/scratch.c

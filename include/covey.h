@@ -85,7 +85,8 @@ typedef struct covey_context_options {
   int32_t device; /* CUDA's number for the GPU, whose primary context is used. 0 on the CPU. */
   covey_allocator allocator; /* Both functions or neither. The default is a CUDA memory pool. */
   /* For the CPU, whose results do not depend on them. By default covey starts threads of its own
-   * when a call first needs them, one for each processor that the process may use. */
+   * when a call first needs them, one for each processor that the process may use, within its CPU
+   * quota. */
   covey_threads threads; /* Both functions or neither. */
   int64_t max_threads;   /* The caller's among them. 0 for no limit. */
 } covey_context_options;

@@ -109,7 +109,7 @@ if(COVEY_HAS_CUDA)
 endif()
 
 # The CPU back end's kernels, threads and memory, partly from the inside.
-foreach(name cpu_kernels cpu_scratch cpu_shapes cpu_threads)
+foreach(name cpu_kernels cpu_quota cpu_scratch cpu_shapes cpu_threads)
   add_executable(test_${name} c/test_${name}.c)
   target_include_directories(test_${name} PRIVATE ../src)
   target_link_libraries(test_${name} PRIVATE test_support covey_static)

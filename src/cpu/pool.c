@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/inline.h"
+#include "cpu/quota.h"
 
 /* Long enough to bridge the gap between two calls, since waking takes about as long. */
 enum { SPIN_NANOSECONDS = 100000, SPINS_BETWEEN_YIELDS = 128 };
@@ -110,7 +111,8 @@ void covey_cpu_pool_open(covey_cpu_pool *pool) {
   const long count = sched_getaffinity(0, sizeof allowed, &allowed) == 0
                          ? CPU_COUNT(&allowed)
                          : sysconf(_SC_NPROCESSORS_ONLN);
-  pool->processors = (int32_t)covey_min(count, COVEY_CPU_MOST_THREADS);
+  const int64_t quota = covey_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup");
+  pool->processors = (int32_t)covey_min(covey_min(count, quota), COVEY_CPU_MOST_THREADS);
 }
 
 void covey_cpu_pool_run(covey_cpu_pool *pool, int32_t workers,

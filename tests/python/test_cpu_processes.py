@@ -64,7 +64,8 @@ def test_calls_follow_torchs_count_and_start_no_threads_beside_its_own():
 
 def test_arrays_get_coveys_threads_until_torch_is_imported():
     run("""
-        others = len(os.sched_getaffinity(0)) - 1
+        others = int(covey._native.describe(None).split()[-2]) - 1  # A quota may lower it.
+        assert others < len(os.sched_getaffinity(0))
         assert min(others, 1) <= threads_started_by(multiply) <= others
         in_child(multiply)
         assert "torch" not in sys.modules
