@@ -94,6 +94,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   add_cpu_kernels(avx2 "f32;f64" -mavx2 -mfma -mf16c)
   add_cpu_kernels(avx512 "f32;f64" -mavx512f)
   add_cpu_kernels(avx512 bf16 -mavx512f -mavx512bf16)
+  add_cpu_kernels(amx "bf16;f16" -mavx512f -mavx512bf16)
+  target_sources(covey_objects PRIVATE src/cpu/amx_permission.c)
   target_compile_definitions(covey_objects PRIVATE COVEY_CPU_X86)
 endif()
 

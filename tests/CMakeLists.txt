@@ -117,6 +117,32 @@ foreach(name cpu_kernels cpu_quota cpu_scratch cpu_shapes cpu_threads)
 endforeach()
 target_link_options(test_cpu_scratch PRIVATE LINKER:--wrap=aligned_alloc,--wrap=malloc,--wrap=free)
 
+# The AMX kernels on a model of their instructions. Its objects take the place of the library's.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  add_library(amx_model OBJECT
+    c/amx_model/model.c ../src/cpu/kernels/amx_bf16.c ../src/cpu/kernels/amx_f16.c)
+  target_include_directories(amx_model PUBLIC ../src)
+  target_compile_options(amx_model PRIVATE -mavx512f -mavx512bf16 -ffp-contract=off
+    -fno-strict-aliasing "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/c/amx_model/instructions.h")
+  target_link_libraries(amx_model PUBLIC test_support covey_static)
+  foreach(name random attention_random cpu_shapes cpu_threads)
+    add_executable(test_${name}_amx_model c/test_${name}.c)
+    target_link_libraries(test_${name}_amx_model PRIVATE amx_model)
+  endforeach()
+  set(model_tests cpu_threads_amx_model)
+  add_test(NAME cpu_threads_amx_model COMMAND test_cpu_threads_amx_model)
+  foreach(dtype bf16 f16)
+    add_test(NAME cpu_shapes_amx_${dtype}_model COMMAND test_cpu_shapes_amx_model cpu_amx_${dtype})
+    foreach(name random attention_random)
+      add_test(NAME ${name}_amx_${dtype}_model
+        COMMAND test_${name}_amx_model --backend cpu --dtype ${dtype} --kernel cpu_amx_${dtype})
+    endforeach()
+    list(APPEND model_tests cpu_shapes_amx_${dtype}_model random_amx_${dtype}_model
+      attention_random_amx_${dtype}_model)
+  endforeach()
+  set_tests_properties(${model_tests} PROPERTIES SKIP_RETURN_CODE 77)
+endif()
+
 # On a copy of the library whose memory and threads come from c/any/heap.c.
 set(counted ${CMAKE_CURRENT_BINARY_DIR}/libcovey_counted.a)
 set(renames malloc calloc aligned_alloc free pthread_create)

@@ -68,9 +68,15 @@ covey_cpu_matrix covey_cpu_of_keys(const covey_cpu_sequence *sequence, covey_hea
   return x;
 }
 
-/* Scores depend on the dim alone for this, so both passes round them alike. */
+/* A split weight is within 2^-16 of itself, as much as a run of this many terms may round anyway.
+ * With fewer rows, packing takes all the time that splitting would save. */
+enum { LEAST_SPLIT_DEPTH = 128, LEAST_SPLIT_ROWS = 16 };
+
+/* For scores only the dim decides, so both passes round them alike. */
 static bool takes_pairs(const covey_cpu_pair_kernel *pairs, const covey_cpu_slab *slab) {
-  return pairs && slab->a.dtype == pairs->dtype && slab->depth >= COVEY_CPU_LEAST_PAIRED;
+  if (!pairs) return false;
+  if (slab->a.dtype == pairs->dtype) return slab->depth >= COVEY_CPU_LEAST_PAIRED;
+  return pairs->splits_f32 && slab->depth >= LEAST_SPLIT_DEPTH && slab->rows >= LEAST_SPLIT_ROWS;
 }
 
 void covey_cpu_multiply(const covey_cpu_sequence *sequence, covey_cpu_matrix a, covey_cpu_matrix b,

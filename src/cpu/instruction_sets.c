@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "cpu/amx_permission.h"
 #include "cpu/state.h"
 
 #ifdef COVEY_CPU_X86
@@ -16,12 +17,18 @@ static bool has_avx2(void) {
 static bool has_avx512(void) { return has_avx2() && __builtin_cpu_supports("avx512f"); }
 
 static bool has_avx512_bf16(void) { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+
+static bool has_amx_bf16(void) { return has_avx512_bf16() && covey_cpu_may_use_amx(COVEY_BF16); }
+
+static bool has_amx_f16(void) { return has_amx_bf16() && covey_cpu_may_use_amx(COVEY_F16); }
 #endif
 
 static bool always(void) { return true; }
 
 static const covey_cpu_instruction_set sets[] = {
 #ifdef COVEY_CPU_X86
+    {"cpu_amx_f16", "AMX", has_amx_f16, &covey_cpu_avx512_f32, NULL, &covey_cpu_amx_f16},
+    {"cpu_amx_bf16", "AMX", has_amx_bf16, &covey_cpu_avx512_f32, NULL, &covey_cpu_amx_bf16},
     {"cpu_avx512_bf16", "AVX-512 BF16", has_avx512_bf16, &covey_cpu_avx512_f32, NULL,
      &covey_cpu_avx512_bf16},
     {"cpu_avx512", "AVX-512", has_avx512, &covey_cpu_avx512_f32, &covey_cpu_avx512_f64, NULL},

@@ -9,9 +9,12 @@
 
 enum { LISTS = 3 };
 
+static const char *only_kernel;
+
 /* All of a list's problems are "large", and so between 3/4 of the size given and all of it. */
 static const list_shape shapes[] = {
     {"several tiles and slabs", 1, 1, 0, 0, 1, 280, 720, 360},
+    {"several tall tiles and deep slabs", 1, 1, 0, 0, 1, 560, 50, 750},
     {"few rows", 3, 3, 0, 0, 3, 8, 400, 200},
     {"few rows, very wide", 2, 2, 0, 0, 2, 2, 5800, 50},
     {"few rows, very deep", 3, 3, 0, 0, 3, 4, 30, 5800},
@@ -27,7 +30,7 @@ static const list_shape shapes[] = {
 };
 
 static void test_special_shapes(arena *memory, covey_dtype dtype, const char *kernel) {
-  if (!kernel) return;
+  if (!kernel || !selects(only_kernel, kernel)) return;
   for (const list_shape *shape = shapes; shape < shapes + COUNT_OF(shapes); shape++) {
     rng r = {mix_name(mix_name(dtype, kernel), shape->name)};
     for (int round = 0; round < (shape == shapes ? 1 : LISTS); round++) {
@@ -82,7 +85,7 @@ static bool multiplies_ones(const arena *memory, rng *r, covey_dtype dtype, cons
  * as whole vectors.
  */
 static void test_edges(arena *memory, covey_dtype dtype, const char *kernel) {
-  if (!kernel) return;
+  if (!kernel || !selects(only_kernel, kernel)) return;
   rng r = {dtype};
   for (int64_t m = 1; m <= 17; m++) {
     for (int64_t n = 1; n <= 67 || (n <= 280 && m <= 2); n++) {
@@ -101,7 +104,9 @@ static void test_edges(arena *memory, covey_dtype dtype, const char *kernel) {
   }
 }
 
-int main(void) {
+/* An argument names the one kernel to test. */
+int main(int argc, char **argv) {
+  if (argc > 1) only_kernel = argv[1];
   start_tester();
   device on = device_open("cpu");
   arena memory = {.device = &on};

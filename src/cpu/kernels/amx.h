@@ -1,0 +1,63 @@
+/* AMX, for the PAIR_DTYPE that was defined before this, with AVX-512 for packing and the epilogue.
+ */
+#ifndef COVEY_CPU_KERNELS_AMX_H
+#define COVEY_CPU_KERNELS_AMX_H
+
+#define REAL_BITS 32
+#define TILE_SIDE 16
+#include "cpu/kernels/amx_instructions.h"
+#include "cpu/kernels/avx512.h"
+
+#include "cpu/kernels/multiply.h"
+
+/* A taller tile packs B less often. A deeper slab passes over the sums less often, but its panel
+ * should fit the L1 cache. */
+#ifndef COVEY_CPU_AMX_ROWS
+#define COVEY_CPU_AMX_ROWS 384
+#endif
+#ifndef COVEY_CPU_AMX_COLS
+#define COVEY_CPU_AMX_COLS 256
+#endif
+#ifndef COVEY_CPU_AMX_DEPTH
+#define COVEY_CPU_AMX_DEPTH 512
+#endif
+
+#define ROOM_OF(array) sizeof(((covey_cpu_scratch *)0)->array)
+static_assert(sizeof(real) * COVEY_CPU_AMX_ROWS * (COVEY_CPU_AMX_DEPTH / 2 + LANES) <= ROOM_OF(a),
+              "a slab's A must fit the scratch");
+static_assert(COVEY_CPU_AMX_DEPTH / 2 * PANEL_VECTORS * VECTOR_BYTES <= ROOM_OF(b),
+              "a panel must fit the scratch");
+static_assert(sizeof(real) * COVEY_CPU_AMX_ROWS * (COVEY_CPU_AMX_COLS + LANES) <= ROOM_OF(sums),
+              "a tile's sums must fit the scratch");
+
+typedef struct tile_config {
+  uint8_t palette, start_row, reserved[14];
+  uint16_t row_bytes[16];
+  uint8_t rows[16];
+} tile_config;
+static_assert(sizeof(tile_config) == 64, "LDTILECFG reads 64 bytes");
+
+#define FOR_EACH_TILE(x) {x, x, x, x, x, x, x, x}
+
+/* The thread may be lent, and its owner may shape the tiles otherwise between two calls. Released
+ * tiles are also not saved at a context switch. */
+static void multiply_in_tiles(const covey_cpu_slab *slab, covey_cpu_ahead *ahead,
+                              covey_cpu_scratch *scratch) {
+  static const _Alignas(COVEY_CPU_LINE) tile_config whole_tiles = {
+      .palette = 1, .row_bytes = FOR_EACH_TILE(VECTOR_BYTES), .rows = FOR_EACH_TILE(TILE_SIDE)};
+  TILE_CONFIGURE(&whole_tiles);
+  multiply(slab, ahead, scratch);
+  TILE_RELEASE();
+}
+
+#define AMX_KERNELS                                                                                \
+  {.dtype = PAIR_DTYPE,                                                                            \
+   .splits_f32 = SPLITS_F32,                                                                       \
+   .multiply = multiply_in_tiles,                                                                  \
+   .speed = 6,                                                                                     \
+   .row_unit = BLOCK_ROWS,                                                                         \
+   .tile_rows = COVEY_CPU_AMX_ROWS,                                                                \
+   .tile_cols = COVEY_CPU_AMX_COLS,                                                                \
+   .slab_depth = COVEY_CPU_AMX_DEPTH}
+
+#endif
