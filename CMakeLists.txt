@@ -64,6 +64,7 @@ add_library(covey_objects OBJECT
   src/cpu/split_k.c
   src/cpu/steps.c
   src/cpu/tile.c
+  src/cpu/vector_steps.c
   src/layer/backward.c
   src/layer/call.c
   src/layer/forward.c

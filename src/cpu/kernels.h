@@ -62,6 +62,10 @@ typedef struct covey_cpu_kernels {
   void (*differentiate)(const covey_cpu_scores *row, double lse, double baseline, void *d_scores);
   /* Of the first rows of x and y. */
   double (*dot)(const covey_cpu_matrix *x, const covey_cpu_matrix *y, int count);
+
+  /* to = activation(gate) up, in their first rows. `up` may be absent. Not for the exact GELU. */
+  void (*activate)(covey_activation activation, covey_cpu_matrix gate, covey_cpu_matrix up,
+                   covey_cpu_matrix to, int count);
 } covey_cpu_kernels;
 
 /* A faster `multiply` for the f32 kernels, from instructions that take 16-bit elements in pairs.

@@ -8,6 +8,7 @@
 #include "cpu/element.h"
 #include "cpu/long_sum.h"
 #include "cpu/parallel.h"
+#include "cpu/vector_steps.h"
 
 enum {
   CACHE_LINE = 64,
@@ -182,6 +183,7 @@ static void write_rows(void *given, int64_t first, int64_t end) {
 
 covey_status covey_cpu_step(covey_context *context, const covey_step *step, covey_stream stream) {
   (void)stream;
+  if (covey_cpu_step_in_vectors(context, step)) return COVEY_OK;
   row_job job = job_of(step);
   covey_cpu_for_ranges(context, job.rows, job.element_cost * (step->cols + 1), write_rows, &job);
   return COVEY_OK;

@@ -2,6 +2,7 @@
 #ifndef COVEY_CPU_KERNELS_ALL_H
 #define COVEY_CPU_KERNELS_ALL_H
 
+#include "cpu/kernels/activate.h"
 #include "cpu/kernels/carry.h"
 #include "cpu/kernels/dots.h"
 #include "cpu/kernels/finish.h"
@@ -20,6 +21,7 @@
    carry,                                                                                          \
    weigh,                                                                                          \
    differentiate,                                                                                  \
-   dot}
+   dot,                                                                                            \
+   activate}
 
 #endif
