@@ -23,6 +23,14 @@ static bool has_amx_bf16(void) { return has_avx512_bf16() && covey_cpu_may_use_a
 static bool has_amx_f16(void) { return has_amx_bf16() && covey_cpu_may_use_amx(COVEY_F16); }
 #endif
 
+#ifdef COVEY_CPU_ARM
+#include <sys/auxv.h>
+
+enum { HAS_BF16 = 1 << 14 }; /* HWCAP2_BF16, which older headers lack. */
+
+static bool has_neon_bf16(void) { return getauxval(AT_HWCAP2) & HAS_BF16; }
+#endif
+
 static bool always(void) { return true; }
 
 static const covey_cpu_instruction_set sets[] = {
@@ -33,6 +41,10 @@ static const covey_cpu_instruction_set sets[] = {
      &covey_cpu_avx512_bf16},
     {"cpu_avx512", "AVX-512", has_avx512, &covey_cpu_avx512_f32, &covey_cpu_avx512_f64, NULL},
     {"cpu_avx2", "AVX2", has_avx2, &covey_cpu_avx2_f32, &covey_cpu_avx2_f64, NULL},
+#endif
+#ifdef COVEY_CPU_ARM
+    {"cpu_neon_bf16", "NEON BF16", has_neon_bf16, &covey_cpu_neon_f32, NULL, &covey_cpu_neon_bf16},
+    {"cpu_neon", "NEON", always, &covey_cpu_neon_f32, &covey_cpu_neon_f64, NULL},
 #endif
     {"cpu_portable", "portable", always, &covey_cpu_portable_f32, &covey_cpu_portable_f64, NULL}};
 

@@ -1,9 +1,12 @@
-/* What an instruction set supplies, here in plain C for the 128-bit vectors of any 64-bit CPU. */
+/* What an instruction set supplies, here in plain C for the 128-bit vectors of any 64-bit CPU.
+ * maskless.h has the rest. */
 #ifndef COVEY_CPU_KERNELS_PORTABLE_H
 #define COVEY_CPU_KERNELS_PORTABLE_H
 
 #define VECTOR_BYTES 16
 #include "cpu/kernels/vector.h"
+
+#include "cpu/kernels/maskless.h"
 
 /* A block's greatest width, up to 4 vectors, and the registers that its sums may fill. */
 #ifdef __aarch64__
@@ -24,33 +27,6 @@ INLINE vector multiply_add(vector a, vector b, vector c) {
 #endif
 }
 
-/* b wherever either is NaN. */
-INLINE vector greater(vector a, vector b) { return choose((words)(a > b), a, b); }
-
-/* Gives all NaNs the same bits. Which of two NaNs an instruction passes on depends on the order of
- * its operands, which differs between copies of a loop, and so with how the work was shared out. */
-/* NOLINTNEXTLINE(misc-redundant-expression) */
-INLINE vector one_nan(vector x) { return (vector)((words)x | (words)(x != x)); }
-
-/* The first `count` lanes, from 1 to all. No memory past them is touched, and the rest load as 0.
- */
-INLINE vector load_first(const real *from, int count) {
-  if (count == LANES) return load(from);
-  vector x = {0};
-  UNROLLED for (int lane = 0; lane < LANES - 1; ++lane) x[lane] =
-      lane < count ? ((const loose_real *)from)[lane] : 0;
-  return x;
-}
-
-INLINE void store_first(real *to, vector x, int count) {
-  if (count == LANES) {
-    store(to, x);
-  } else {
-    UNROLLED for (int lane = 0; lane < LANES - 1;
-                  ++lane) if (lane < count)((loose_real *)to)[lane] = x[lane];
-  }
-}
-
 /* The lanes of a and b in turn: the first half of them, then the second. */
 INLINE void interleave(vector a, vector b, vector pair[2]) {
 #if REAL_BITS == 64
@@ -64,13 +40,6 @@ INLINE void interleave(vector a, vector b, vector pair[2]) {
 
 #if REAL_BITS == 32
 INLINE words words_of_halves(halves x) { return __builtin_convertvector(x, words); }
-
-/* The same bits, in a vector's first half. The other may hold anything. */
-INLINE vector vector_of_pairs(halves x) {
-  vector pairs = {0};
-  memcpy(&pairs, &x, sizeof x);
-  return pairs;
-}
 
 INLINE vector vector_of_f16(halves x) {
   return (vector){covey_float_of_f16(x[0]), covey_float_of_f16(x[1]), covey_float_of_f16(x[2]),

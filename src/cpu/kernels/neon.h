@@ -1,0 +1,37 @@
+/* Arm's Advanced SIMD: 32 registers. See portable.h for what each part means. */
+#ifndef COVEY_CPU_KERNELS_NEON_H
+#define COVEY_CPU_KERNELS_NEON_H
+
+#include <arm_neon.h>
+
+#define VECTOR_BYTES 16
+#include "cpu/kernels/vector.h"
+
+#include "cpu/kernels/maskless.h"
+
+/* Each row of a block takes a register for A too, so 24 sums would spill. */
+enum { MOST_VECTORS = 4, MOST_SUMS = 20 };
+
+#if REAL_BITS == 64
+#define INTRINSIC(name) name##_f64
+#else
+#define INTRINSIC(name) name##_f32
+#endif
+
+INLINE vector multiply_add(vector a, vector b, vector c) { return INTRINSIC(vfmaq)(c, a, b); }
+
+INLINE void interleave(vector a, vector b, vector pair[2]) {
+  pair[0] = INTRINSIC(vzip1q)(a, b);
+  pair[1] = INTRINSIC(vzip2q)(a, b);
+}
+
+#if REAL_BITS == 32
+INLINE words words_of_halves(halves x) { return vmovl_u16(x); }
+
+INLINE vector vector_of_f16(halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
+
+/* Unlike the others, this follows the thread's rounding mode. */
+INLINE halves f16_of_vector(vector x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
+#endif
+
+#endif
