@@ -1,4 +1,5 @@
-/* How a CPU kernel is chosen, the accuracy of each one's exp and tanh, and its NaNs. */
+/* How a CPU kernel is chosen, the accuracy of each one's exp, tanh and split weights, and its NaNs
+ * and subnormal numbers. */
 #include <stdlib.h>
 
 #include "cpu/instruction_sets.h"
@@ -102,9 +103,68 @@ static void test_nans_are_alike(const char *kernel, covey_dtype dtype, int64_t m
   CHECK_THAT(are_alike, "%s, %s, m %d, step %d", kernel, facts_of(dtype)->name, (int)m, (int)step);
 }
 
+/* Weights times the identity, whose last column is made infinite. */
+static void test_split_weights(const covey_cpu_instruction_set *set) {
+  enum { ROWS = 20, SIDE = 130 };
+  static float weights[ROWS * SIDE], out[ROWS * SIDE];
+  static uint16_t values[SIDE * SIDE];
+  rng r = {5};
+  for (int at = 0; at < ROWS * SIDE; at++)
+    weights[at] =
+        at % 7 ? ldexpf((float)rng_between(&r, 1 << 23, 1 << 24), -(int)rng_between(&r, 24, 90))
+               : 1;
+  for (int at = 0; at < SIDE; at++)
+    element_store(COVEY_BF16, &values[at * SIDE + at], at + 1 < SIDE ? 1 : INFINITY);
+  const covey_cpu_slab slab = {.rows = ROWS,
+                               .cols = SIDE,
+                               .depth = SIDE,
+                               .a = {(char *)weights, SIDE, 1, COVEY_F32},
+                               .b = {(char *)values, SIDE, 1, COVEY_BF16},
+                               .out = {(char *)out, SIDE, 1, COVEY_F32},
+                               .alpha = 1};
+  static covey_cpu_shelf shelf;
+  covey_cpu_scratch *scratch = covey_cpu_take_scratch(&shelf);
+  if (!scratch) give_up("no scratch");
+  set->pairs->multiply(&slab, &(covey_cpu_ahead){0}, scratch);
+  free(scratch);
+  for (int at = 0; at < ROWS * SIDE; at++) {
+    const bool is_right = at % SIDE + 1 < SIDE
+                              ? fabsf(out[at] - weights[at]) <= weights[at] * (0x1p-16F + 0x1p-22F)
+                              : out[at] == INFINITY;
+    if (!CHECK_THAT(is_right, "%s: %a became %a", set->kernel, weights[at], out[at])) break;
+  }
+}
+
+/* The manual offers the sets without pairs to those who need bf16's subnormal numbers. */
+static void test_subnormals(const covey_cpu_instruction_set *set) {
+  enum { SIDE = 32 };
+  uint16_t a[SIDE * SIDE], b[SIDE * SIDE];
+  float d[SIDE * SIDE];
+  for (int at = 0; at < SIDE * SIDE; at++) {
+    element_store(COVEY_BF16, &a[at], 0x1p-130);
+    element_store(COVEY_BF16, &b[at], 0x1p125);
+  }
+  const covey_gemm_problem problem = {.m = SIDE,
+                                      .n = SIDE,
+                                      .k = SIDE,
+                                      .alpha = 1,
+                                      .a = {a, SIDE, 1},
+                                      .b = {b, SIDE, 1},
+                                      .d = {d, SIDE, 1}};
+  const covey_gemm_options options = {
+      .size = sizeof options, .dtype = COVEY_BF16, .out_dtype = COVEY_F32, .kernel = set->kernel};
+  covey_context *context = NULL;
+  REQUIRE_OK(covey_context_create(NULL, &context));
+  REQUIRE_OK(covey_gemm(context, &options, &problem, 1, NULL));
+  covey_context_destroy(context);
+  CHECK_THAT(d[0] == (set->pairs ? 0.0F : 1.0F), "%s gave %a", set->kernel, d[0]);
+}
+
 static void test_set(const covey_cpu_instruction_set *set, covey_dtype dtype) {
   test_default(set->kernel, dtype, set);
   if (facts_of(dtype)->size > 2) test_functions(set->kernel, covey_cpu_kernels_of(set, dtype));
+  if (dtype == COVEY_BF16) test_subnormals(set);
+  if (set->pairs && set->pairs->splits_f32) test_split_weights(set);
   for (int form = 0; form < 4; form++)
     test_nans_are_alike(set->kernel, dtype, form & 1 ? 3 : 19, form & 2 ? 2 : 1);
 }

@@ -108,61 +108,101 @@ INLINE vector read_across(word_form form, lines x, int first, int at) {
                              << 16);
 }
 
+INLINE int terms_in(word_form form) { return form == NEIGHBOURS ? 2 : 1; }
+
+/* The square of words that starts at `line` and `at`, if it is whole. Its sizes are constants, so
+ * reading it takes no tests. */
+INLINE lines whole_square(word_form form, lines x, int line, int at) {
+  return (lines){element_at(form, x, line, at * terms_in(form)), x.line_stride, x.k_stride, LANES,
+                 LANES * terms_in(form)};
+}
+
 INLINE void store_turned(vector square[LANES], real *to, int64_t pitch) {
   transpose(square);
   UNROLLED for (int row = 0; row < LANES; ++row) store(to + row * pitch, square[row]);
 }
 
-/* Both of these write whole squares, for which scratch has room. */
-INLINE void pack_lines_as_rows(word_form form, lines x, real *to, int64_t pitch) {
-  const int depth = words_for(form, x.depth);
-  if (x.k_stride == 1) {
-    for (int line = 0; line < x.count; ++line) {
-      for (int at = 0; at < depth; at += LANES)
-        store(to + line * pitch + at, read_along(form, x, line, at));
-    }
-    return;
+INLINE void copy_lines(word_form form, lines x, real *to, int64_t pitch) {
+  const int whole = x.depth / terms_in(form) / LANES * LANES;
+  const bool has_rest = whole * terms_in(form) < x.depth;
+  for (int line = 0; line < x.count; ++line, to += pitch) {
+    for (int at = 0; at < whole; at += LANES)
+      store(to + at, read_along(form, whole_square(form, x, line, at), 0, 0));
+    if (has_rest) store(to + whole, read_along(form, x, line, whole));
   }
-  for (int at = 0; at < depth; at += LANES) {
-    /* A whole vector is read faster than part of one, if the elements of later steps are there to
-     * fill it. */
-    const int terms = form == NEIGHBOURS ? 2 : 1, first_k = at * terms,
-              later = x.depth - first_k - LANES * terms;
-    const bool may_read_on =
-        x.line_stride == 1 && x.k_stride == x.count && later * x.count >= LANES;
+}
+
+/* This and turn_lines write whole squares, for which scratch has room. */
+INLINE void gather_lines(word_form form, lines x, real *to, int64_t pitch) {
+  for (int at = 0; at < words_for(form, x.depth); at += LANES) {
+    /* A whole vector is read faster than part of one, if later elements are there to fill it. */
+    const int later = x.depth - (at + LANES) * terms_in(form);
+    const bool may_read_on = x.k_stride == x.count && later * x.count >= LANES;
     for (int line = 0; line < x.count; line += LANES) {
       vector square[LANES];
       if (later >= 0 && x.line_stride == 1 && (may_read_on || line + LANES <= x.count)) {
-        const lines whole = {element_at(form, x, line, first_k), 1, x.k_stride, LANES, 2 * LANES};
         UNROLLED for (int row = 0; row < LANES; ++row) square[row] =
-            read_across(form, whole, 0, row);
+            read_across(form, whole_square(form, x, line, at), 0, row);
+        store_turned(square, to + line * pitch + at, pitch);
       } else {
         for (int row = 0; row < LANES; ++row) square[row] = read_across(form, x, line, at + row);
+        store_turned(square, to + line * pitch + at, pitch);
       }
-      store_turned(square, to + line * pitch + at, pitch);
     }
   }
 }
 
-INLINE void pack_lines_as_columns(word_form form, lines x, real *to, int64_t pitch,
-                                  covey_cpu_ahead *ahead) {
-  const int depth = words_for(form, x.depth);
-  if (x.k_stride != 1) {
-    for (int at = 0; at < depth; ++at) {
-      covey_cpu_fetch_spare(ahead, pitch * sizeof(real) / COVEY_CPU_LINE);
-      for (int line = 0; line < x.count; line += LANES)
-        store(to + at * pitch + line, read_across(form, x, line, at));
-    }
-    return;
-  }
+INLINE void turn_lines(word_form form, lines x, real *to, int64_t pitch, covey_cpu_ahead *ahead) {
   for (int line = 0; line < x.count; line += LANES) {
-    for (int at = 0; at < depth; at += LANES) {
+    for (int at = 0; at < words_for(form, x.depth); at += LANES) {
       covey_cpu_fetch_spare(ahead, LANES * VECTOR_BYTES / COVEY_CPU_LINE);
       vector square[LANES];
-      UNROLLED for (int row = 0; row < LANES; ++row) square[row] =
-          line + row < x.count ? read_along(form, x, line + row, at) : splat(0);
-      store_turned(square, to + at * pitch + line, pitch);
+      if (line + LANES <= x.count && (at + LANES) * terms_in(form) <= x.depth) {
+        UNROLLED for (int row = 0; row < LANES; ++row) square[row] =
+            read_along(form, whole_square(form, x, line, at), row, 0);
+        store_turned(square, to + at * pitch + line, pitch);
+      } else {
+        for (int row = 0; row < LANES; ++row)
+          square[row] = line + row < x.count ? read_along(form, x, line + row, at) : splat(0);
+        store_turned(square, to + at * pitch + line, pitch);
+      }
     }
+  }
+}
+
+INLINE void weave_lines(word_form form, lines x, real *to, int64_t pitch, covey_cpu_ahead *ahead) {
+  const int depth = words_for(form, x.depth);
+  for (int at = 0; at < depth; at += LANES) {
+    const int rows = lanes_within(depth - at);
+    covey_cpu_fetch_spare(ahead, rows * pitch * (int64_t)sizeof(real) / COVEY_CPU_LINE);
+    for (int line = 0; line < x.count; line += LANES) {
+      real *square = to + at * pitch + line;
+      if (x.line_stride == 1 && line + LANES <= x.count &&
+          (at + LANES) * terms_in(form) <= x.depth) {
+        UNROLLED for (int row = 0; row < LANES; ++row)
+            store(square + row * pitch, read_across(form, whole_square(form, x, line, at), 0, row));
+      } else {
+        for (int row = 0; row < rows; ++row)
+          store(square + row * pitch, read_across(form, x, line, at + row));
+      }
+    }
+  }
+}
+
+INLINE void pack_as_rows(word_form form, lines x, real *to, int64_t pitch) {
+  if (x.k_stride == 1) {
+    copy_lines(form, x, to, pitch);
+  } else {
+    gather_lines(form, x, to, pitch);
+  }
+}
+
+INLINE void pack_as_columns(word_form form, lines x, real *to, int64_t pitch,
+                            covey_cpu_ahead *ahead) {
+  if (x.k_stride == 1) {
+    turn_lines(form, x, to, pitch, ahead);
+  } else {
+    weave_lines(form, x, to, pitch, ahead);
   }
 }
 
@@ -171,9 +211,9 @@ static covey_cpu_matrix packed_a(const covey_cpu_slab *slab, covey_cpu_scratch *
                       slab->depth};
   const covey_cpu_matrix a = covey_cpu_padded(scratch->a, REAL_DTYPE, depth_in_words(slab));
   if (is_split(slab)) {
-    pack_lines_as_rows(SPLIT, rows, (real *)a.data, a.row_stride);
+    pack_as_rows(SPLIT, rows, (real *)a.data, a.row_stride);
   } else {
-    pack_lines_as_rows(NEIGHBOURS, rows, (real *)a.data, a.row_stride);
+    pack_as_rows(NEIGHBOURS, rows, (real *)a.data, a.row_stride);
   }
   return a;
 }
@@ -188,9 +228,9 @@ static bool fill_panel(const covey_cpu_slab *slab, const covey_cpu_matrix *b, in
                        int pitch, covey_cpu_ahead *ahead) {
   const lines columns = {b->data, b->col_stride, b->row_stride, cols, slab->depth};
   if (is_split(slab)) {
-    pack_lines_as_columns(DOUBLED, columns, panel, pitch, ahead);
+    pack_as_columns(DOUBLED, columns, panel, pitch, ahead);
   } else {
-    pack_lines_as_columns(NEIGHBOURS, columns, panel, pitch, ahead);
+    pack_as_columns(NEIGHBOURS, columns, panel, pitch, ahead);
   }
   return true;
 }
