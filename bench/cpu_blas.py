@@ -34,6 +34,12 @@ def _openblas(name: str) -> Any:
     return _function("numpy._core._multiarray_umath", f"scipy_{name}64_")
 
 
+def _gemm_for(operands: Operands) -> tuple[str, Any]:
+    if operands.case.dtype not in GEMMS:
+        raise NotImplementedError(f"this call takes no {operands.case.dtype}")
+    return GEMMS[operands.case.dtype]
+
+
 def _array(kind: Any, values: Iterable[float]) -> Any:
     listed = list(values)
     return (kind * len(listed))(*listed)
@@ -41,7 +47,7 @@ def _array(kind: Any, values: Iterable[float]) -> Any:
 
 def mkl_batch(operands: Operands, out: list[Tensor]) -> Callable[[], object]:
     """cblas_?gemm_batch with a group for each product. torch.set_num_threads sets its threads."""
-    gemm, real = GEMMS[operands.case.dtype]
+    gemm, real = _gemm_for(operands)
     count = len(out)
     m, n, k = (_array(ctypes.c_int, side) for side in zip(*operands.case.sizes, strict=True))
     a, b, d = (
@@ -56,7 +62,7 @@ def mkl_batch(operands: Operands, out: list[Tensor]) -> Callable[[], object]:
 
 def openblas_loop(operands: Operands, out: list[Tensor], blas_loop: Path) -> Callable[[], object]:
     """cblas_?gemm on each product from host/blas_loop.c. It gives OpenBLAS torch's thread count."""
-    gemm, _ = GEMMS[operands.case.dtype]
+    gemm, _ = _gemm_for(operands)
     threads = torch.get_num_threads()
     _openblas("openblas_set_num_threads")(threads)
     if (granted := _openblas("openblas_get_num_threads")()) != threads:

@@ -38,5 +38,9 @@ def derive(
         CpuCase(ListCase("square", "f32", [(LARGE_SIDE, LARGE_SIDE, LARGE_SIDE)])),
         CpuCase(short_bert, ("cpu-one",)),
         CpuCase(bert, ("cpu-all",)),
+        CpuCase(ListCase("bf16-groups", "bf16", [(m, 1024, 1024) for m in range(64, 185, 8)])),
+        CpuCase(ListCase("bf16-square", "bf16", [(LARGE_SIDE, LARGE_SIDE, LARGE_SIDE)])),
+        CpuCase(ListCase("bf16-rows", "bf16", [(1, 1024, 1024)] * 16)),
+        CpuCase(AttentionCase("bf16-attention", "bf16", 12, 12, 64, [512] * 8, [512] * 8)),
     ]
     return {case.name: case for case in cases}

@@ -10,7 +10,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import attention_cases, cpu_blas, cpu_cases, cpu_suite, cpu_timing, list_cases, targets
+from bench import (
+    attention_cases,
+    cpu_blas,
+    cpu_cases,
+    cpu_model,
+    cpu_suite,
+    cpu_timing,
+    list_cases,
+    targets,
+)
 from bench.cpu_cases import CpuCase
 from bench.list_cases import ListCase
 from bench.results import CPU_VARIANTS
@@ -43,6 +52,24 @@ def test_every_variant_is_right_and_gets_the_same_threads(dtype):
         timed = {name: e["threads"] for name, e in measures[measure].items() if "us" in e}
         assert timed == dict.fromkeys(VARIANTS, threads), measures
     assert torch.get_num_threads() == 2
+
+
+def test_bf16_is_compared_with_torch_alone():
+    entries = measures_of(ListCase("few", "bf16", SIZES))["cpu-one"]
+    assert [name for name, entry in entries.items() if "us" in entry] == ["covey", "torch"]
+    assert entries["openblas"]["absent"] == "refused"
+
+
+def test_models_are_timed_only_if_they_agree():
+    sizes = cpu_model.SIZES | {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 4}
+    both, tokens = cpu_model.models(sizes), torch.arange(12).view(2, 6)
+    config = both["covey"].config
+    assert (config._attn_implementation, config._experts_implementation) == ("covey", "covey")
+    assert both["default"].config._experts_implementation != "covey"
+    assert min(cpu_model.times_us(both, tokens, 1).values()) > 0
+    both["covey"].norm.weight.data *= 1.1
+    with pytest.raises(ArithmeticError, match="differ"):
+        cpu_model.times_us(both, tokens, 1)
 
 
 def test_attention_is_compared_with_torchs_loop():
