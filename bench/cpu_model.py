@@ -36,7 +36,8 @@ def models(sizes: dict[str, int]) -> dict[str, PreTrainedModel]:
     """The same random weights under both implementations."""
     covey.hf.register()
     torch.manual_seed(0)
-    default = AutoModel.from_config(Qwen3MoeConfig.from_dict(sizes), dtype=torch.bfloat16).eval()
+    config = Qwen3MoeConfig.from_dict(sizes)
+    default = AutoModel.from_config(config, dtype=torch.bfloat16).eval()  # type: ignore[no-untyped-call]
     with_covey = deepcopy(default)
     with_covey.set_attn_implementation("covey")
     with_covey.set_experts_implementation("covey")

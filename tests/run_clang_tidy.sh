@@ -17,7 +17,7 @@ package_folder() {
 print(*(s.submodule_search_locations if s else ()))"
 }
 
-built=$(sed -n 's/^ *"file": "\(.*\.c\)",\{0,1\}$/\1/p' "$build/compile_commands.json")
+built=$(sed -n 's/^ *"file": "\(.*\.c\)",\{0,1\}$/\1/p' "$build/compile_commands.json" | sort -u)
 tidy "$built src/cuda/left_out.c" -p "$build" --extra-arg=-fno-caret-diagnostics
 tidy tests/install/consumer/main.c -- -std=c11 -Iinclude -fno-caret-diagnostics
 

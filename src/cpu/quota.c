@@ -68,7 +68,8 @@ int64_t covey_cpu_quota(const char *memberships, const char *mounts) {
   int64_t least = INT64_MAX;
   /* Each line is "number:controllers:group", and version 2's names no controller. */
   for (char line[LONGEST_PATH]; fgets(line, sizeof line, file);) {
-    line[strcspn(line, "\n")] = 0;
+    char *end = strchr(line, '\n');
+    if (end) *end = 0;
     char *controllers = strchr(line, ':'), *group = controllers ? strchr(++controllers, ':') : NULL;
     if (!group) continue;
     *group++ = 0;

@@ -18,8 +18,9 @@ static covey_dtype work_dtype;
 static inline void draw_work_inputs(covey_dtype dtype) {
   work_dtype = dtype;
   rng r = {1};
-  for (size_t at = 0; at < sizeof work_inputs; at += (size_t)facts_of(dtype)->size)
-    element_store(dtype, (char *)work_inputs + at, (double)rng_between(&r, -999, 999) / 999);
+  const int64_t size = facts_of(dtype)->size, count = (int64_t)sizeof work_inputs / size;
+  for (int64_t at = 0; at < count; at++)
+    element_store(dtype, (char *)work_inputs + at * size, (double)rng_between(&r, -999, 999) / 999);
 }
 
 static inline float *take(float **out, int64_t count) {

@@ -9,13 +9,14 @@
 #define TILE_RELEASE() __asm__ volatile("tilerelease")
 #define TILE_ZERO(tile) __asm__ volatile("tilezero %%tmm%c0" : : "i"(tile))
 
-#define TILE_MOVE(text, tile, address, pitch)                                                      \
-  __asm__ volatile(text : : "i"(tile), "r"(address), "r"((int64_t)(pitch)) : "memory")
-#define TILE_LOAD(tile, from, pitch) TILE_MOVE("tileloadd (%1,%2,1), %%tmm%c0", tile, from, pitch)
-#define TILE_STORE(tile, to, pitch) TILE_MOVE("tilestored %%tmm%c0, (%1,%2,1)", tile, to, pitch)
-/* For what should not push other lines out of the L1 cache. */
-#define TILE_STREAM(tile, from, pitch)                                                             \
-  TILE_MOVE("tileloaddt1 (%1,%2,1), %%tmm%c0", tile, from, pitch)
+#define TILE_AND_MEMORY(tile, address, pitch) "i"(tile), "r"(address), "r"((int64_t)(pitch))
+#define TILE_LOAD(...)                                                                             \
+  __asm__ volatile("tileloadd (%1,%2,1), %%tmm%c0" : : TILE_AND_MEMORY(__VA_ARGS__) : "memory")
+#define TILE_STORE(...)                                                                            \
+  __asm__ volatile("tilestored %%tmm%c0, (%1,%2,1)" : : TILE_AND_MEMORY(__VA_ARGS__) : "memory")
+/* A load of what should not push other lines out of the L1 cache. */
+#define TILE_STREAM(...)                                                                           \
+  __asm__ volatile("tileloaddt1 (%1,%2,1), %%tmm%c0" : : TILE_AND_MEMORY(__VA_ARGS__) : "memory")
 
 /* sums += a b, by TDPBF16PS or TDPFP16PS. They differ only in the prefix that their third byte
  * implies, and are spelled out since few assemblers know the second. */

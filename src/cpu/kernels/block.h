@@ -109,11 +109,13 @@ INLINE void multiply_block(block_shape shape, const block *x) {
       UNROLLED for (int at = 0; at < shape.vectors; ++at) s.sums[row][at] *= x->alpha;
     }
   }
-  if (NARROW_DTYPE != REAL_DTYPE && x->is_narrow) {
-    write_block(shape, NARROW_DTYPE, x, &s);
-  } else {
-    write_block(shape, REAL_DTYPE, x, &s);
+#ifdef PAIR_DTYPE
+  if (x->is_narrow) {
+    write_block(shape, PAIR_DTYPE, x, &s);
+    return;
   }
+#endif
+  write_block(shape, REAL_DTYPE, x, &s);
 }
 
 /* One function for each shape, so that each gets the registers to itself. */

@@ -6,7 +6,6 @@
 
 enum { TERMS_IN_WORD = 1, BLOCKS_MAY_PACK = true };
 #define WITH_OPERAND_DTYPE WITH_CONSTANT
-#define NARROW_DTYPE REAL_DTYPE /* What blocks can write besides REAL_DTYPE. */
 
 INLINE vector splat_word(const real *from) { return splat(*from); }
 

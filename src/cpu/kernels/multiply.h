@@ -25,8 +25,7 @@ static void multiply(const covey_cpu_slab *slab, covey_cpu_ahead *ahead,
   covey_cpu_set_pace(ahead, panels.parts * steps_in_panel(slab->rows, panels.size, depth),
                      MOST_LINES_IN_STEP);
 
-  const bool is_narrow = NARROW_DTYPE != REAL_DTYPE && slab->out.dtype == NARROW_DTYPE;
-  const int64_t out_size = size_of(is_narrow ? NARROW_DTYPE : REAL_DTYPE);
+  const int64_t out_size = size_of(slab->out.dtype);
   block x = {.panel = (real *)scratch->b,
              .a_pitch = a.row_stride,
              .a_step = a.col_stride,
@@ -34,7 +33,7 @@ static void multiply(const covey_cpu_slab *slab, covey_cpu_ahead *ahead,
              .start_pitch = slab->start.row_stride,
              .addend_bytes = slab->addend.row_stride * out_size,
              .out_bytes = slab->out.row_stride * out_size,
-             .is_narrow = is_narrow,
+             .is_narrow = slab->out.dtype != REAL_DTYPE,
              .depth = depth,
              .alpha = (real)slab->alpha,
              .factor = (real)slab->factor,

@@ -9,7 +9,6 @@
 
 enum { TERMS_IN_WORD = 2, BLOCKS_MAY_PACK = false };
 #define WITH_OPERAND_DTYPE(dtype, function, ...) function(PAIR_DTYPE, __VA_ARGS__)
-#define NARROW_DTYPE PAIR_DTYPE
 
 #ifdef TILE_SIDE
 enum { DEPTH_UNIT = TILE_SIDE, SPLITS_F32 = PAIR_DTYPE == COVEY_BF16 };

@@ -11,7 +11,7 @@ typedef struct block {
   char *out;
   int64_t a_pitch, a_step, b_pitch, start_pitch;
   int64_t addend_bytes, out_bytes; /* From row to row. */
-  bool is_narrow;                  /* Whether those two are in NARROW_DTYPE. */
+  bool is_narrow;                  /* Whether those two are in PAIR_DTYPE, and not f32. */
   int depth, last_lanes;           /* Of the last vector in a row. */
   real alpha, factor;
   covey_cpu_ahead *ahead;

@@ -40,7 +40,7 @@ INLINE void write_spilled_rows(covey_dtype dtype, int vectors, const block *x, c
 INLINE void drain(int vectors, const block *x, spill *s, int most_rows) {
   const int end = (int)covey_min(s->next_row + most_rows, s->end_row);
   if (x->is_narrow) {
-    write_spilled_rows(NARROW_DTYPE, vectors, x, s, end);
+    write_spilled_rows(PAIR_DTYPE, vectors, x, s, end);
   } else {
     write_spilled_rows(REAL_DTYPE, vectors, x, s, end);
   }
