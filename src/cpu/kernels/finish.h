@@ -28,7 +28,8 @@ INLINE void finish_plain_row(covey_dtype dtype, const real *sums, real alpha, ch
 
 static void finish(const covey_cpu_epilogue *epilogue) {
   const covey_cpu_epilogue e = *epilogue; /* A copy, which the stores cannot change. */
-  const bool is_plain = e.sums.data && !e.c.data && !e.bias.data && e.d.col_stride == 1;
+  const bool is_plain =
+      e.cols > 0 && e.sums.data && !e.c.data && !e.bias.data && e.d.col_stride == 1;
   for (int row = 0; row < e.rows; ++row) {
     const real alpha = (real)(e.alphas ? e.alphas[row] : e.alpha);
     if (is_plain && alpha != 0) {
