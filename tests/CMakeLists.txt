@@ -127,7 +127,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   add_library(amx_model OBJECT
     c/amx_model/model.c ../src/cpu/kernels/amx_bf16.c ../src/cpu/kernels/amx_f16.c)
   target_include_directories(amx_model PUBLIC ../src)
-  target_compile_options(amx_model PRIVATE -mavx512f -mavx512bf16 -ffp-contract=off
+  target_compile_options(amx_model PRIVATE -mavx512dq -mavx512bf16 -ffp-contract=off
     -fno-strict-aliasing "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/c/amx_model/instructions.h")
   target_link_libraries(amx_model PUBLIC test_support covey_static)
   foreach(name random attention_random cpu_kernels cpu_shapes cpu_threads)

@@ -77,6 +77,8 @@ typedef struct covey_cpu_pair_kernel {
   void (*multiply)(const covey_cpu_slab *slab, covey_cpu_ahead *ahead, covey_cpu_scratch *scratch);
   /* Null where the f32 kernels' is as fast. */
   void (*multiply_by_dots)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
+  /* It takes no pairs, but may round to bf16 faster. */
+  void (*multiply_outer)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
   int speed;                            /* Roughly, as a multiple of f32's. */
   int row_unit;                         /* A tile should have a multiple of this. */
   int tile_rows, tile_cols, slab_depth; /* The most that suit it. */

@@ -53,7 +53,8 @@ static covey_cpu_matrix sum_part(const covey_cpu_kernels *kernels, const covey_c
       const bool in_pairs = p->pairs && p->pairs->multiply_by_dots;
       (in_pairs ? p->pairs->multiply_by_dots : kernels->multiply_by_dots)(&slab, scratch);
     }
-    if (p->method == COVEY_CPU_OUTER) kernels->multiply_outer(&slab, scratch);
+    if (p->method == COVEY_CPU_OUTER)
+      (p->pairs ? p->pairs->multiply_outer : kernels->multiply_outer)(&slab, scratch);
     if (p->method == COVEY_CPU_STREAMS) kernels->multiply_by_streams(&slab, scratch);
     if (!covey_cpu_takes_blocks(p)) continue;
     covey_cpu_ahead ahead;

@@ -4,11 +4,13 @@
 
 #include "cpu/kernels/dots.h"
 #include "cpu/kernels/multiply.h"
+#include "cpu/kernels/outer.h"
 
 #define ALL_PAIR_KERNELS                                                                           \
   {.dtype = PAIR_DTYPE,                                                                            \
    .multiply = multiply,                                                                           \
    .multiply_by_dots = multiply_by_dots,                                                           \
+   .multiply_outer = multiply_outer,                                                               \
    .speed = 2,                                                                                     \
    .row_unit = 1,                                                                                  \
    .tile_rows = COVEY_CPU_TILE_ROWS,                                                               \

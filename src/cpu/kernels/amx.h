@@ -9,6 +9,7 @@
 #include "cpu/kernels/avx512.h"
 
 #include "cpu/kernels/multiply.h"
+#include "cpu/kernels/outer.h"
 
 /* A taller tile packs B less often. A deeper slab passes over the sums less often, but its panel
  * should fit the L1 cache. */
@@ -54,6 +55,7 @@ static void multiply_in_tiles(const covey_cpu_slab *slab, covey_cpu_ahead *ahead
   {.dtype = PAIR_DTYPE,                                                                            \
    .splits_f32 = SPLITS_F32,                                                                       \
    .multiply = multiply_in_tiles,                                                                  \
+   .multiply_outer = multiply_outer,                                                               \
    .speed = 6,                                                                                     \
    .row_unit = BLOCK_ROWS,                                                                         \
    .tile_rows = COVEY_CPU_AMX_ROWS,                                                                \

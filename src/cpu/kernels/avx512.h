@@ -58,10 +58,15 @@ INLINE halves f16_of_vector(vector x) {
 }
 #endif
 
-#if REAL_BITS == 32 && defined(__AVX512BF16__)
-#define HAS_BF16_OF_VECTOR
-/* This flushes subnormal numbers, as the products of pairs do. */
-INLINE halves bf16_of_vector(vector x) { return (halves)_mm512_cvtneps_pbh(one_nan(x)); }
+#if defined(PAIR_DTYPE) && defined(__AVX512BF16__)
+#define HAS_QUICK_BF16
+/* To nearest, with ties to even. It flushes subnormal numbers, and keeps a NaN's payload. */
+INLINE halves quick_bf16_of_vector(vector x) { return (halves)_mm512_cvtneps_pbh(x); }
+
+/* The classes are quiet NaNs, subnormal numbers and signalling NaNs. This needs AVX-512DQ. */
+INLINE bool suits_quick_bf16(vector x) {
+  return _mm512_fpclass_ps_mask(x, 0x01 | 0x20 | 0x80) == 0;
+}
 #endif
 
 #endif

@@ -20,14 +20,15 @@ INLINE int64_t size_of(covey_dtype dtype) {
    : (dtype) == COVEY_F16 ? function(COVEY_F16, __VA_ARGS__)                                       \
                           : function(COVEY_BF16, __VA_ARGS__))
 
-#ifndef HAS_BF16_OF_VECTOR
 /* All NaNs get the same bits. */
 INLINE halves bf16_of_vector(vector x) {
+#ifdef HAS_QUICK_BF16
+  if (__builtin_expect(suits_quick_bf16(x), true)) return quick_bf16_of_vector(x);
+#endif
   const words bits = (words)x, rounded = bits + 0x7FFF + ((bits >> 16) & 1);
   /* NOLINTNEXTLINE(misc-redundant-expression) */
   return __builtin_convertvector((rounded | (words)(x != x)) >> 16, halves);
 }
-#endif
 
 INLINE halves halves_of_vector(covey_dtype dtype, vector x) {
   return dtype == COVEY_F16 ? f16_of_vector(one_nan(x)) : bf16_of_vector(x);

@@ -17,6 +17,12 @@ INLINE vector add_terms(vector a, vector b, vector sums) { return multiply_add(a
 
 INLINE int depth_in_words(const covey_cpu_slab *slab) { return slab->depth; }
 
+static covey_cpu_matrix packed_a(const covey_cpu_slab *slab, covey_cpu_scratch *scratch) {
+  const covey_cpu_matrix a = covey_cpu_padded(scratch->a, REAL_DTYPE, slab->depth);
+  pack(&slab->a, slab->rows, slab->depth, (real *)a.data, a.row_stride);
+  return a;
+}
+
 static bool is_crowded(const covey_cpu_matrix *x) {
   const int64_t most = COVEY_CPU_CROWDED_PITCH / sizeof(real);
   return x->row_stride > most || x->row_stride < -most || x->col_stride > most ||

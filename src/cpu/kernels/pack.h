@@ -66,10 +66,4 @@ static void pack(const covey_cpu_matrix *x, int rows, int cols, real *to, int64_
   }
 }
 
-static covey_cpu_matrix packed_a(const covey_cpu_slab *slab, covey_cpu_scratch *scratch) {
-  const covey_cpu_matrix a = covey_cpu_padded(scratch->a, REAL_DTYPE, slab->depth);
-  pack(&slab->a, slab->rows, slab->depth, (real *)a.data, a.row_stride);
-  return a;
-}
-
 #endif

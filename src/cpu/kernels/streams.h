@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-#include "cpu/kernels/pack.h"
+#include "cpu/kernels/elements.h"
 
 enum {
   LEAST_LEAD = 4096, /* The fewest bytes to prefetch ahead. */
