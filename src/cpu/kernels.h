@@ -40,17 +40,18 @@ typedef struct covey_cpu_softmax {
   double greatest, total;
 } covey_cpu_softmax;
 
+typedef void covey_cpu_thin_multiply(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
+
 typedef struct covey_cpu_kernels {
   covey_dtype dtype;
   void (*multiply)(const covey_cpu_slab *slab, covey_cpu_ahead *ahead, covey_cpu_scratch *scratch);
   /* out = start + A B for a thin slab, where `out` is in scratch and `start` is it or is absent.
    * Dots are for a B with dense columns, and streams for one with dense rows. Both sum in short
    * runs of their own. */
-  void (*multiply_by_dots)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
-  void (*multiply_by_streams)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
+  covey_cpu_thin_multiply *multiply_by_dots, *multiply_by_streams;
   /* For a K of at most COVEY_CPU_THIN_ROWS, with no `start`. `out` and `addend` have dense rows,
    * and share any dtype. */
-  void (*multiply_outer)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
+  covey_cpu_thin_multiply *multiply_outer;
   void (*finish)(const covey_cpu_epilogue *epilogue);
   /* totals = factor totals + sums, for a row in scratch. `sums` keeps what that addition lost. */
   void (*carry)(void *totals, double factor, void *sums, int count);
@@ -75,10 +76,10 @@ typedef struct covey_cpu_pair_kernel {
   covey_dtype dtype; /* Of A and B. */
   bool splits_f32;   /* Whether A may be f32 instead, of which 16 bits then count. */
   void (*multiply)(const covey_cpu_slab *slab, covey_cpu_ahead *ahead, covey_cpu_scratch *scratch);
-  /* Null where the f32 kernels' is as fast. */
-  void (*multiply_by_dots)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
+  /* Both null where the f32 kernels' are as fast. */
+  covey_cpu_thin_multiply *multiply_by_dots, *multiply_by_streams;
   /* It takes no pairs, but may round to bf16 faster. */
-  void (*multiply_outer)(const covey_cpu_slab *slab, covey_cpu_scratch *scratch);
+  covey_cpu_thin_multiply *multiply_outer;
   int speed;                            /* Roughly, as a multiple of f32's. */
   int row_unit;                         /* A tile should have a multiple of this. */
   int tile_rows, tile_cols, slab_depth; /* The most that suit it. */

@@ -17,6 +17,18 @@ static void expect_slab(covey_cpu_ahead *ahead, const covey_cpu_tile *tile, int6
   covey_cpu_expect(ahead, covey_cpu_from(p->b, k, tile->col), depth, tile->cols);
 }
 
+static covey_cpu_thin_multiply *thin_kernel_for(const covey_cpu_kernels *kernels,
+                                                const covey_cpu_product *p) {
+  const covey_cpu_pair_kernel *pairs = p->pairs;
+  if (p->method == COVEY_CPU_OUTER) return pairs ? pairs->multiply_outer : kernels->multiply_outer;
+  /* One or two rows only wait for memory, which serves the plain kernels' steadier pace better. */
+  const bool in_pairs =
+      p->m > 2 && pairs && pairs->multiply_by_dots && p->k >= COVEY_CPU_LEAST_PAIRED;
+  if (p->method == COVEY_CPU_DOTS)
+    return in_pairs ? pairs->multiply_by_dots : kernels->multiply_by_dots;
+  return in_pairs ? pairs->multiply_by_streams : kernels->multiply_by_streams;
+}
+
 static covey_cpu_long_sums sums_for(const covey_cpu_kernels *kernels, const covey_cpu_tile *tile,
                                     covey_cpu_scratch *scratch) {
   const covey_cpu_matrix running = covey_cpu_padded(scratch->sums, kernels->dtype, tile->cols);
@@ -49,14 +61,10 @@ static covey_cpu_matrix sum_part(const covey_cpu_kernels *kernels, const covey_c
         .out = writes_d ? covey_cpu_from(p->d, row, col) : sums.running.matrix,
         .alpha = writes_d ? p->alpha : 1,
         .factor = p->c.data ? p->beta : 1};
-    if (p->method == COVEY_CPU_DOTS) {
-      const bool in_pairs = p->pairs && p->pairs->multiply_by_dots;
-      (in_pairs ? p->pairs->multiply_by_dots : kernels->multiply_by_dots)(&slab, scratch);
+    if (!covey_cpu_takes_blocks(p)) {
+      thin_kernel_for(kernels, p)(&slab, scratch);
+      continue;
     }
-    if (p->method == COVEY_CPU_OUTER)
-      (p->pairs ? p->pairs->multiply_outer : kernels->multiply_outer)(&slab, scratch);
-    if (p->method == COVEY_CPU_STREAMS) kernels->multiply_by_streams(&slab, scratch);
-    if (!covey_cpu_takes_blocks(p)) continue;
     covey_cpu_ahead ahead;
     covey_cpu_expect_nothing(&ahead);
     if (!is_last) expect_slab(&ahead, tile, k + p->slab_depth);

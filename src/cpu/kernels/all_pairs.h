@@ -5,11 +5,13 @@
 #include "cpu/kernels/dots.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/outer.h"
+#include "cpu/kernels/streams.h"
 
 #define ALL_PAIR_KERNELS                                                                           \
   {.dtype = PAIR_DTYPE,                                                                            \
    .multiply = multiply,                                                                           \
    .multiply_by_dots = multiply_by_dots,                                                           \
+   .multiply_by_streams = multiply_by_streams,                                                     \
    .multiply_outer = multiply_outer,                                                               \
    .speed = 2,                                                                                     \
    .row_unit = 1,                                                                                  \

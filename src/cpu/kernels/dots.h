@@ -32,7 +32,7 @@ INLINE void add_to_dots(covey_dtype dtype, int rows, int cols, const dots *x, in
   UNROLLED for (int col = 0; col < cols; ++col) {
     const char *from = x->b[col] + k * size_of(dtype);
     __builtin_prefetch((const char *)((uintptr_t)from + (uintptr_t)x->bytes_to_next), 0, 2);
-    const vector b = read_terms(dtype, from, count);
+    const vector b = held(read_terms(dtype, from, count));
     UNROLLED for (int row = 0; row < rows; ++row) sums[row][col] =
         add_terms(a[row], b, sums[row][col]);
   }

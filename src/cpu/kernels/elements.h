@@ -13,6 +13,12 @@ INLINE vector read_terms(covey_dtype dtype, const char *from, int count) {
   return read_dense(dtype, from, count);
 }
 
+/* A word of each of `count` columns, from `terms` rows that are `pitch` bytes apart. */
+INLINE vector read_rows(covey_dtype dtype, const char *from, int64_t pitch, int terms, int count) {
+  (void)pitch, (void)terms;
+  return read_dense(dtype, from, count);
+}
+
 INLINE vector add_terms(vector a, vector b, vector sums) { return multiply_add(a, b, sums); }
 
 INLINE int depth_in_words(const covey_cpu_slab *slab) { return slab->depth; }

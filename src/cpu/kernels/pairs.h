@@ -38,6 +38,13 @@ INLINE vector read_terms(covey_dtype dtype, const char *from, int count) {
   return whole;
 }
 
+INLINE vector read_rows(covey_dtype dtype, const char *from, int64_t pitch, int terms, int count) {
+  (void)dtype;
+  const words even = words_of_halves(load_halves(from, count));
+  return (vector)(terms == 1 ? even
+                             : even | words_of_halves(load_halves(from + pitch, count)) << 16);
+}
+
 INLINE bool is_split(const covey_cpu_slab *slab) {
   return SPLITS_F32 && slab->a.dtype == COVEY_F32;
 }

@@ -5,7 +5,8 @@
 
 #include <stdlib.h>
 
-#include "cpu/kernels/elements.h"
+#include "cpu/kernels/operands.h"
+#include "cpu/kernels/pack.h"
 
 enum {
   LEAST_LEAD = 4096, /* The fewest bytes to prefetch ahead. */
@@ -23,48 +24,66 @@ typedef struct streams {
   int cols, depth, run;
 } streams;
 
+typedef struct run_shape {
+  covey_dtype dtype;
+  int rows, vectors;
+} run_shape;
+
+/* One word of each row of A, and the `terms` rows of B that it stands for. */
+INLINE void add_to_runs(run_shape shape, const streams *x, const real *a, const char *from,
+                        int terms, int count, vector runs[STREAM_ROWS][STREAM_VECTORS]) {
+  vector b[STREAM_VECTORS];
+  UNROLLED for (int at = 0; at < shape.vectors; ++at) {
+    const int64_t skipped = at * LANES * size_of(shape.dtype);
+    const uintptr_t wanted = (uintptr_t)(from + skipped) + x->lead;
+    if (skipped % COVEY_CPU_LINE == 0) {
+      __builtin_prefetch((const char *)wanted, 0, 2);
+      if (terms == 2) __builtin_prefetch((const char *)(wanted + (uintptr_t)x->b_bytes), 0, 2);
+    }
+    b[at] = read_rows(shape.dtype, from + skipped, x->b_bytes, terms,
+                      at == shape.vectors - 1 ? count : LANES);
+    b[at] = held(b[at]);
+  }
+  UNROLLED for (int row = 0; row < shape.rows; ++row) {
+    UNROLLED for (int at = 0; at < shape.vectors; ++at) runs[row][at] =
+        add_terms(splat_word(a + row * x->a_pitch), b[at], runs[row][at]);
+  }
+}
+
 /* One run, for some vectors' width of B. `count` is of the last one's lanes. */
-INLINE void add_to_columns(covey_dtype dtype, int rows, int vectors, const streams *x, int col,
-                           int count) {
+INLINE void add_to_columns(run_shape shape, const streams *x, int run, int col, int count) {
   vector runs[STREAM_ROWS][STREAM_VECTORS];
-  UNROLLED for (int row = 0; row < rows; ++row) {
-    UNROLLED for (int at = 0; at < vectors; ++at) runs[row][at] = splat(0);
+  UNROLLED for (int row = 0; row < shape.rows; ++row) {
+    UNROLLED for (int at = 0; at < shape.vectors; ++at) runs[row][at] = splat(0);
   }
-  const char *from = x->b + col * size_of(dtype);
-  const real *a = x->a;
-  for (int left = x->run; left > 0; --left, from += x->b_bytes, a += x->a_step) {
-    vector b[STREAM_VECTORS];
-    UNROLLED for (int at = 0; at < vectors; ++at) {
-      const int64_t skipped = at * LANES * size_of(dtype);
-      if (skipped % COVEY_CPU_LINE == 0)
-        __builtin_prefetch((const char *)((uintptr_t)from + x->lead) + skipped, 0, 2);
-      b[at] = read_dense(dtype, from + skipped, at == vectors - 1 ? count : LANES);
-    }
-    UNROLLED for (int row = 0; row < rows; ++row) {
-      UNROLLED for (int at = 0; at < vectors; ++at) runs[row][at] =
-          multiply_add(splat(a[row * x->a_pitch]), b[at], runs[row][at]);
-    }
-  }
-  UNROLLED for (int row = 0; row < rows; ++row) {
+  const char *b = x->b + col * size_of(shape.dtype);
+  const int steps = run / TERMS_IN_WORD;
+  const int64_t step_bytes = TERMS_IN_WORD * x->b_bytes;
+  for (int step = 0; step < steps; ++step)
+    add_to_runs(shape, x, x->a + step * x->a_step, b + step * step_bytes, TERMS_IN_WORD, count,
+                runs);
+  if (run % TERMS_IN_WORD)
+    add_to_runs(shape, x, x->a + steps * x->a_step, b + steps * step_bytes, 1, count, runs);
+  UNROLLED for (int row = 0; row < shape.rows; ++row) {
     real *sums = x->sums + row * x->sums_pitch + col;
-    UNROLLED for (int at = 0; at < vectors; ++at)
+    UNROLLED for (int at = 0; at < shape.vectors; ++at)
         store(sums + at * LANES, load(sums + at * LANES) + runs[row][at]);
   }
 }
 
 INLINE void add_streams(covey_dtype dtype, int rows, streams x) {
-  const int widest = rows * STREAM_VECTORS <= MOST_SUMS - STREAM_VECTORS ? STREAM_VECTORS : 2;
+  const int widest = (rows + 1) * STREAM_VECTORS <= MOST_SUMS ? STREAM_VECTORS : 2;
   for (int left = x.depth; left > 0; left -= x.run) {
-    x.run = (int)covey_min(x.run, left);
+    const int run = (int)covey_min(x.run, left);
     int col = 0;
     for (; col + widest * LANES <= x.cols; col += widest * LANES)
-      add_to_columns(dtype, rows, widest, &x, col, LANES);
+      add_to_columns((run_shape){dtype, rows, widest}, &x, run, col, LANES);
     for (; col + LANES < x.cols; col += 2 * LANES)
-      add_to_columns(dtype, rows, 2, &x, col, lanes_within(x.cols - col - LANES));
-    if (col < x.cols) add_to_columns(dtype, rows, 1, &x, col, x.cols - col);
-    if (left == x.run) break;
-    x.a += x.run * x.a_step;
-    x.b += x.run * x.b_bytes;
+      add_to_columns((run_shape){dtype, rows, 2}, &x, run, col, lanes_within(x.cols - col - LANES));
+    if (col < x.cols) add_to_columns((run_shape){dtype, rows, 1}, &x, run, col, x.cols - col);
+    if (left == run) break;
+    x.a += run / TERMS_IN_WORD * x.a_step;
+    x.b += run * x.b_bytes;
   }
 }
 
@@ -72,7 +91,7 @@ INLINE void add_streams(covey_dtype dtype, int rows, streams x) {
 #define DEFINE_STREAMS(rows)                                                                       \
   static void streams_##rows(covey_dtype dtype, const streams *x) {                                \
     (void)dtype;                                                                                   \
-    if ((rows) <= STREAM_ROWS) WITH_CONSTANT(dtype, add_streams, rows, *x);                        \
+    if ((rows) <= STREAM_ROWS) WITH_OPERAND_DTYPE(dtype, add_streams, rows, *x);                   \
   }
 /* clang-format off */
 DEFINE_STREAMS(1) DEFINE_STREAMS(2) DEFINE_STREAMS(3) DEFINE_STREAMS(4)
@@ -85,7 +104,8 @@ static void (*const stream_kernels[COVEY_CPU_THIN_ROWS])(covey_dtype, const stre
 static covey_cpu_matrix a_for_streams(const covey_cpu_slab *slab, covey_cpu_scratch *scratch) {
   const covey_cpu_matrix a = slab->a;
   if (a.dtype == REAL_DTYPE && slab->cols <= LANES) return a;
-  if (a.row_stride != 1 || a.col_stride != slab->rows) return packed_a(slab, scratch);
+  if (TERMS_IN_WORD > 1 || a.row_stride != 1 || a.col_stride != slab->rows)
+    return packed_a(slab, scratch);
   /* Its columns lie end to end, and are converted as one line. */
   pack(&(covey_cpu_matrix){a.data, 0, 1, a.dtype}, 1, slab->rows * slab->depth, (real *)scratch->a,
        0);
@@ -113,7 +133,7 @@ static void add_rows(const covey_cpu_slab *slab, const covey_cpu_matrix *a, int 
   x.run = run_for(slab->rows, x.b_bytes);
   x.lead = (uintptr_t)x.b_bytes * ((size_t)x.run + LEAST_LEAD / (size_t)(slab->cols * size));
   for (int row = 0; row < slab->rows; row += STREAM_ROWS) {
-    x.a = (const real *)address_of(a, row, first);
+    x.a = (const real *)address_of(a, row, first / TERMS_IN_WORD);
     x.sums = (real *)address_of(&slab->out, row, 0);
     stream_kernels[covey_min(STREAM_ROWS, slab->rows - row) - 1](slab->b.dtype, &x);
   }

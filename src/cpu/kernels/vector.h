@@ -39,6 +39,14 @@ INLINE vector load(const real *from) {
 
 INLINE void store(real *to, vector x) { memcpy(to, &x, sizeof x); }
 
+/* For a vector with a few uses. GCC would rather load it again in each, which takes longer. */
+INLINE vector held(vector x) {
+#ifdef __AVX__
+  __asm__("" : "+v"(x));
+#endif
+  return x;
+}
+
 /* Taking 0 away changes no bit, and makes the compiler fill each lane. */
 INLINE vector splat(real value) { return value - (vector){0}; }
 
