@@ -40,15 +40,22 @@ static_assert(sizeof(tile_config) == 64, "LDTILECFG reads 64 bytes");
 
 #define FOR_EACH_TILE(x) {x, x, x, x, x, x, x, x}
 
-/* The thread may be lent, and its owner may shape the tiles otherwise between two calls. Released
- * tiles are also not saved at a context switch. */
+/* Other code on this thread may shape the tiles otherwise, and may remember that it has, as torch's
+ * brgemm does. So its configuration is put back. If there was none the tiles are released, and are
+ * then not saved at a context switch. */
 static void multiply_in_tiles(const covey_cpu_slab *slab, covey_cpu_ahead *ahead,
                               covey_cpu_scratch *scratch) {
   static const _Alignas(COVEY_CPU_LINE) tile_config whole_tiles = {
       .palette = 1, .row_bytes = FOR_EACH_TILE(VECTOR_BYTES), .rows = FOR_EACH_TILE(TILE_SIDE)};
+  _Alignas(COVEY_CPU_LINE) tile_config found;
+  TILE_SAVE_CONFIG(&found);
   TILE_CONFIGURE(&whole_tiles);
   multiply(slab, ahead, scratch);
-  TILE_RELEASE();
+  if (found.palette) {
+    TILE_CONFIGURE(&found);
+  } else {
+    TILE_RELEASE();
+  }
 }
 
 #define AMX_KERNELS                                                                                \

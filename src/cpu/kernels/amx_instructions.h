@@ -6,6 +6,7 @@
 #define COVEY_CPU_KERNELS_AMX_INSTRUCTIONS_H
 
 #define TILE_CONFIGURE(config) __asm__ volatile("ldtilecfg (%0)" : : "r"(config) : "memory")
+#define TILE_SAVE_CONFIG(config) __asm__ volatile("sttilecfg %0" : "=m"(*(config)))
 #define TILE_RELEASE() __asm__ volatile("tilerelease")
 #define TILE_ZERO(tile) __asm__ volatile("tilezero %%tmm%c0" : : "i"(tile))
 

@@ -6,6 +6,7 @@
 #include "covey.h"
 
 void model_configure(const void *config);
+void model_save_config(void *config);
 void model_release(void);
 void model_zero(int number);
 void model_load(int number, const void *from, int64_t pitch);
@@ -13,6 +14,7 @@ void model_store(int number, void *to, int64_t pitch);
 void model_multiply(covey_dtype dtype, int sums, int a, int b);
 
 #define TILE_CONFIGURE model_configure
+#define TILE_SAVE_CONFIG model_save_config
 #define TILE_RELEASE model_release
 #define TILE_ZERO model_zero
 #define TILE_LOAD model_load

@@ -22,6 +22,7 @@ typedef struct tile {
 } tile;
 
 static _Thread_local tile tiles[TILES];
+static _Thread_local uint8_t loaded_config[64];
 
 __attribute__((constructor)) static void skip_without_vectors(void) {
   __builtin_cpu_init();
@@ -30,13 +31,19 @@ __attribute__((constructor)) static void skip_without_vectors(void) {
 
 bool covey_cpu_may_use_amx(covey_dtype dtype) { return dtype == COVEY_F16 || dtype == COVEY_BF16; }
 
-void model_release(void) { memset(tiles, 0, sizeof tiles); }
+void model_release(void) {
+  memset(tiles, 0, sizeof tiles);
+  memset(loaded_config, 0, sizeof loaded_config);
+}
+
+void model_save_config(void *config) { memcpy(config, loaded_config, sizeof loaded_config); }
 
 void model_configure(const void *config) {
   uint8_t bytes[64];
   memcpy(bytes, config, sizeof bytes);
   if (bytes[PALETTE_AT]-- != 1) give_up("LDTILECFG: not palette 1");
   model_release();
+  memcpy(loaded_config, config, sizeof loaded_config);
   for (int at = 0; at < TILES; at++) {
     uint8_t *width = bytes + ROW_BYTES_AT + 2 * at, *height = bytes + ROWS_AT + at;
     tile *t = &tiles[at];
