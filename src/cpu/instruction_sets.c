@@ -16,8 +16,10 @@ static bool has_avx2(void) {
 
 static bool has_avx512(void) { return has_avx2() && __builtin_cpu_supports("avx512f"); }
 
+/* -mavx512bf16 lets the compiler use AVX-512BW too. */
 static bool has_avx512_bf16(void) {
-  return has_avx512() && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bf16");
+  return has_avx512() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512bf16");
 }
 
 static bool has_amx_bf16(void) { return has_avx512_bf16() && covey_cpu_may_use_amx(COVEY_BF16); }
