@@ -6,7 +6,9 @@ list(JOIN version "." version)
 project(covey VERSION ${version} LANGUAGES C)
 
 set(COVEY_CUDA AUTO CACHE STRING "GPU code: ON, OFF, or AUTO for wherever nvcc is found")
-set(COVEY_FATBINS "" CACHE PATH "Another build's kernels folder, to use in place of compiling them")
+set(COVEY_GPU_TARGETS "sm_80 sm_90a compute_80" CACHE STRING "The GPU code to build, of these")
+set(COVEY_GPU_DTYPES "f16 bf16 f32 f64" CACHE STRING "The dtypes that get GPU kernels, of these")
+set(COVEY_FATBINS "" CACHE PATH "Another build's kernels folder: what it holds is not compiled again")
 option(COVEY_WERROR "Treat warnings as errors" OFF)
 option(COVEY_BUILD_PYTHON "Build the Python package" OFF)
 option(COVEY_BUILD_TESTS "Build the C tests and examples" OFF)
@@ -20,6 +22,10 @@ set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 find_package(Threads REQUIRED)
+find_program(COVEY_CCACHE ccache)
+if(COVEY_CCACHE AND NOT DEFINED CMAKE_C_COMPILER_LAUNCHER)
+  set(CMAKE_C_COMPILER_LAUNCHER ${COVEY_CCACHE})
+endif()
 
 add_library(covey_warnings INTERFACE)
 set(warnings -Wall -Wextra -Wpedantic -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla)
@@ -28,54 +34,10 @@ if(COVEY_WERROR)
 endif()
 target_compile_options(covey_warnings INTERFACE "$<$<COMPILE_LANGUAGE:C>:${warnings}>")
 
-add_library(covey_objects OBJECT
-  src/api/array.c
-  src/api/attention.c
-  src/api/attention_check.c
-  src/api/attention_options.c
-  src/api/context.c
-  src/api/error_flag.c
-  src/api/gemm.c
-  src/api/gemm_check.c
-  src/api/gemm_options.c
-  src/api/options.c
-  src/api/overlap/footprint.c
-  src/api/overlap/ranges.c
-  src/api/overlap/search.c
-  src/api/plan.c
-  src/api/ragged.c
-  src/api/version.c
-  src/base/error.c
-  src/cpu/attention.c
-  src/cpu/attention_backward.c
-  src/cpu/attention_forward.c
-  src/cpu/attention_tile.c
-  src/cpu/context.c
-  src/cpu/cut.c
-  src/cpu/deal.c
-  src/cpu/instruction_sets.c
-  src/cpu/parallel.c
-  src/cpu/pool.c
-  src/cpu/products.c
-  src/cpu/quota.c
-  src/cpu/ragged.c
-  src/cpu/route.c
-  src/cpu/scratch.c
-  src/cpu/split_k.c
-  src/cpu/steps.c
-  src/cpu/tile.c
-  src/cpu/vector_steps.c
-  src/layer/backward.c
-  src/layer/call.c
-  src/layer/forward.c
-  src/layer/layer.c
-  src/schedule/attention_choice.c
-  src/schedule/attention_record.c
-  src/schedule/balance.c
-  src/schedule/layer_choice.c
-  src/schedule/pack.c
-  src/schedule/ragged_choice.c
-  src/schedule/schedule.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.c src/gemm/*.c src/attention/*.c src/moe/*.c)
+file(GLOB cpu_sources CONFIGURE_DEPENDS src/cpu/*.c)
+list(FILTER cpu_sources EXCLUDE REGEX "/amx_permission.c$")
+add_library(covey_objects OBJECT ${sources} ${cpu_sources})
 set_target_properties(covey_objects PROPERTIES
   POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
 target_include_directories(covey_objects PRIVATE include src)
@@ -109,8 +71,9 @@ if(COVEY_HAS_CUDA)
   include(cmake/kernels.cmake)
 else()
   target_sources(covey_objects PRIVATE src/cuda/left_out.c)
+  set(COVEY_GPU_TARGETS "")
 endif()
-set_source_files_properties(src/api/version.c PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(src/core/version.c PROPERTIES COMPILE_DEFINITIONS
   "COVEY_VERSION_TEXT=\"${PROJECT_VERSION}\";COVEY_GPU_TARGETS=\"${COVEY_GPU_TARGETS}\"")
 
 add_library(covey SHARED $<TARGET_OBJECTS:covey_objects>)

@@ -12,13 +12,14 @@ configure = $(tools)/cmake -S . -B $(BUILD) -G Ninja -DCMAKE_MAKE_PROGRAM=$(tool
   -DCOVEY_BUILD_TESTS=ON $(CMAKE_ARGS)
 for_development = -DCOVEY_WERROR=ON -DCOVEY_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(tools)/python
 compile = $(tools)/cmake --build $(BUILD) --parallel $(JOBS)
+ctest = $(tools)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
 pytest = COVEY_BUILD_DIR=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD))/python \
   $(tools)/python -m pytest -q
 c_sources = $(shell find include src python tests examples bench -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)')
 
 .PHONY: demo test test-aarch64 test-cpu test-newest-torch test-gpu test-gpu-soak test-gpu-sanitizers
 .PHONY: test-wheel build lint format bench-build bench clean
-.PHONY: test-sanitizers
+.PHONY: check test-sanitizers
 .NOTPARALLEL:
 
 demo: $(VENV)/build.installed
@@ -26,11 +27,24 @@ demo: $(VENV)/build.installed
 	$(compile) --target demo
 	$(BUILD)/examples/demo
 
+# One folder's tests, in a build of its own that has few GPU kernels.
+OP ?= gemm
+TARGETS ?= sm_90a
+DTYPES ?= bf16
+check: override BUILD := $(BUILD)-check
+check: $(VENV)/dev.installed
+	@test -d tests/c/$(OP) -a "$(OP)" != support || \
+	  { echo 'OP must be one of: $(filter-out support,$(notdir $(wildcard tests/c/*)))'; exit 2; }
+	$(configure) $(for_development) -DCOVEY_GPU_TARGETS='$(TARGETS)' -DCOVEY_GPU_DTYPES='$(DTYPES)'
+	$(compile) --target tests_$(OP) covey_python_package
+	$(ctest) --label-regex '^$(OP)$$' --exclude-regex '_cuda$$'
+	$(if $(wildcard tests/python/$(OP)),$(pytest) -n $(JOBS) -m 'not gpu' tests/python/$(OP))
+
 test: lint
-	$(tools)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(ctest)
 	tests/run_on_cpu.sh $(BUILD) $(tools)/python
 	$(pytest) tests/python -m gpu
-	$(pytest) --ignore tests/python
+	$(pytest) -n $(JOBS) --dist loadfile --ignore tests/python
 
 # The CPU back end and its C tests, cross-compiled and run under QEMU. QEMU 7.2 aborts when a
 # forked child of a threaded program starts a thread, as one does in cpu_threads.
@@ -38,8 +52,7 @@ test-aarch64: override BUILD := $(BUILD)-aarch64
 test-aarch64: $(VENV)/build.installed
 	$(configure) --toolchain cmake/aarch64.cmake -DCOVEY_CUDA=OFF -DCOVEY_WERROR=ON
 	$(compile)
-	$(tools)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS) \
-	  --exclude-regex 'cpu_threads$(if $(SKIP),|$(SKIP))'
+	$(ctest) --exclude-regex 'cpu_threads$(if $(SKIP),|$(SKIP))'
 
 # The C tests and a short run of the fuzzer, with clang's sanitizers and the kernels of `build`.
 test-sanitizers: build
@@ -54,9 +67,13 @@ test-newest-torch: build
 	  '$(NEWEST_TORCH)' '$(NEWEST_TRANSFORMERS)'
 
 # A wheel from the source archive. The system's CUDA is hidden, so that the pinned nvcc builds it.
+# If there is a `build`, that nvcc compiles only the expert layer's kernels, and the rest are reused.
 test-wheel: $(VENV)/dev.installed
-	rm -rf dist
+	rm -rf dist $(BUILD)/wheel-kernels && mkdir -p $(BUILD)/wheel-kernels
+	$(if $(wildcard $(BUILD)/kernels),$(MAKE) build && \
+	  cp $(BUILD)/kernels/gemm_*.fatbin $(BUILD)/kernels/attention_*.fatbin $(BUILD)/wheel-kernels)
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(tools)/python -m build \
+	  -Ccmake.define.COVEY_FATBINS=$(abspath $(BUILD))/wheel-kernels \
 	  -Ccmake.define.CMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON
 	$(tools)/python -m pytest -q tests/install/check_wheel.py
 
@@ -98,7 +115,7 @@ format: $(VENV)/dev.installed
 	$(tools)/ruff format
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-aarch64 $(BUILD)-sanitizers
+	rm -rf $(BUILD) $(BUILD)-check $(BUILD)-aarch64 $(BUILD)-sanitizers
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -1,76 +1,90 @@
-# Compiles each kernel file to a compressed fatbin and adds the GPU back end to covey_objects.
-set(COVEY_GPU_TARGETS "sm_80 sm_90a compute_80")
+# Compiles each image of src/core/registry.h to compressed fatbins, and adds the GPU back end to
+# covey_objects.
 set(fatbin_folder ${PROJECT_BINARY_DIR}/kernels)
-if(COVEY_FATBINS)
-  set(fatbin_folder ${COVEY_FATBINS})
-endif()
 file(MAKE_DIRECTORY ${fatbin_folder})
 
-set(hopper -gencode=arch=compute_90a,code=sm_90a)
-set(everywhere ${hopper} -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
+set(registry ${PROJECT_SOURCE_DIR}/src/core/registry.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${registry})
+file(READ ${registry} registry)
 
-function(covey_add_kernel name)
-  set(source ${PROJECT_SOURCE_DIR}/src/kernels/${name}.cu)
-  set(fatbin ${fatbin_folder}/${name}.fatbin)
-  set_property(SOURCE src/cuda/embed.c APPEND PROPERTY OBJECT_DEPENDS ${fatbin})
-  if(COVEY_FATBINS)
-    return()
+# Sets `result` to the words of the option, which must be some of ARGN.
+function(covey_read_choice option result)
+  separate_arguments(words UNIX_COMMAND "${${option}}")
+  set(unknown ${words})
+  list(REMOVE_ITEM unknown ${ARGN})
+  if(unknown OR NOT words)
+    list(JOIN ARGN " " known)
+    message(FATAL_ERROR "covey: ${option} is \"${${option}}\", but must be some of: ${known}.")
   endif()
-  set(command ${CUDAToolkit_NVCC_EXECUTABLE} --fatbin -std=c++17 -O3 ${ARGN}
+  set(${result} ${words} PARENT_SCOPE)
+endfunction()
+
+foreach(set NONE HALVES ALL)
+  string(REGEX MATCH "#define COVEY_IMAGE_DTYPES_${set}[^#]*" definition "${registry}")
+  string(REGEX MATCHALL "X\\(image, [a-z0-9]+" dtypes_${set} "${definition}")
+  list(TRANSFORM dtypes_${set} REPLACE ".* " "")
+endforeach()
+list(PREPEND dtypes_ALL ${dtypes_HALVES})
+covey_read_choice(COVEY_GPU_DTYPES wanted_dtypes ${dtypes_ALL})
+covey_read_choice(COVEY_GPU_TARGETS targets_ANY sm_80 sm_90a compute_80)
+set(targets_SM90 ${targets_ANY})
+list(FILTER targets_SM90 INCLUDE REGEX sm_90a)
+
+function(covey_copy_fatbin from fatbin)
+  add_custom_command(OUTPUT ${fatbin} DEPENDS ${from} COMMENT "" VERBATIM
+    COMMAND ${CMAKE_COMMAND} -E copy ${from} ${fatbin})
+endfunction()
+
+function(covey_compile_fatbin fatbin source targets frames)
+  list(TRANSFORM targets REPLACE "^[a-z]+_(.*)" "-gencode=arch=compute_\\1,code=\\0")
+  set(command ${CUDAToolkit_NVCC_EXECUTABLE} --fatbin -std=c++17 -O3 ${targets} ${ARGN}
     -Xfatbin=-compress-all -Xptxas=-v -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
     -MD -MF ${fatbin}.d -o ${fatbin} ${source})
   if(COVEY_WERROR)
     list(APPEND command -Werror=all-warnings)
   endif()
-  # The local memory of kernels/second_level.cuh.
-  set(frames 0)
-  if(name MATCHES "general")
-    set(frames 256)
-  elseif(name MATCHES "^wide")
-    set(frames 512)
-  elseif(name MATCHES "backward_hopper")
-    set(frames 256,512)
-  endif()
   set(script ${PROJECT_SOURCE_DIR}/cmake/compile_kernel.cmake)
+  cmake_path(GET fatbin STEM name)
   add_custom_command(OUTPUT ${fatbin}
     COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${command}" -DFATBIN=${fatbin} -DSTRICT=${COVEY_WERROR}
             -DFRAMES=${frames} -P ${script}
     DEPENDS ${source} ${script} DEPFILE ${fatbin}.d
-    COMMENT "Compiling kernels: ${name}.cu" VERBATIM)
-  target_sources(covey_objects PRIVATE ${fatbin})
+    COMMENT "Compiling kernels: ${name}" VERBATIM)
 endfunction()
 
-set(list ${PROJECT_SOURCE_DIR}/src/kernels/list.h)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${list})
-file(READ ${list} images)
-string(REGEX MATCHALL "X\\([a-z_]+, [a-z0-9]+, COVEY_" images "${images}")
-foreach(image IN LISTS images)
-  string(REGEX MATCH "([a-z_]+), ([a-z0-9]+)," image "${image}")
-  set(name ${CMAKE_MATCH_1}_${CMAKE_MATCH_2})
-  if(name MATCHES "wide|hopper")
-    covey_add_kernel(${name} ${hopper})
-  else()
-    covey_add_kernel(${name} ${everywhere})
-  endif()
+set(row "X\\(([a-z0-9_]+), +\"([a-z0-9_/]+\\.cu)\", +([A-Z0-9]+), +([A-Z]+), +\"([0-9,]+)\"\\)")
+string(REGEX MATCHALL "${row}" images "${registry}")
+set(lint_lines "")
+foreach(image_row IN LISTS images)
+  string(REGEX MATCH "${row}" matched "${image_row}")
+  set(image ${CMAKE_MATCH_1})
+  set(source ${PROJECT_SOURCE_DIR}/src/kernels/${CMAKE_MATCH_2})
+  set(targets ${targets_${CMAKE_MATCH_3}})
+  set(frames ${CMAKE_MATCH_5})
+  foreach(dtype IN LISTS dtypes_${CMAKE_MATCH_4})
+    set(name ${image}_${dtype}.fatbin)
+    set(fatbin ${fatbin_folder}/${name})
+    set(defines -DCOVEY_KERNELS=COVEY_KERNELS_${image} -DCOVEY_ELEMENT=${dtype})
+    if(COVEY_FATBINS AND EXISTS ${COVEY_FATBINS}/${name})
+      covey_copy_fatbin(${COVEY_FATBINS}/${name} ${fatbin})
+    elseif(targets AND (dtype STREQUAL "any" OR dtype IN_LIST wanted_dtypes))
+      covey_compile_fatbin(${fatbin} ${source} "${targets}" ${frames} ${defines})
+    else()
+      # A stand-in, in which the loader finds none of this image's kernels.
+      covey_copy_fatbin(${fatbin_folder}/gemm_index_groups_any.fatbin ${fatbin})
+    endif()
+    target_sources(covey_objects PRIVATE ${fatbin})
+    set_property(SOURCE src/cuda/embed.c APPEND PROPERTY OBJECT_DEPENDS ${fatbin})
+    list(JOIN defines " " defines)
+    string(APPEND lint_lines "${source} ${defines}\n")
+  endforeach()
 endforeach()
-foreach(name prepare sort add_parts index_groups tiny_batch)
-  covey_add_kernel(${name} ${everywhere})
-endforeach()
+# For run_clang_tidy.sh.
+file(WRITE ${fatbin_folder}/images.txt "${lint_lines}")
 
-target_sources(covey_objects PRIVATE
-  src/cuda/attention.c
-  src/cuda/context.c
-  src/cuda/device_table.c
-  src/cuda/driver.c
-  src/cuda/embed.c
-  src/cuda/kernels.c
-  src/cuda/layer.c
-  src/cuda/list.c
-  src/cuda/plan.c
-  src/cuda/pool.c
-  src/cuda/ragged.c
-  src/cuda/scratch.c
-  src/cuda/tensor_map.c)
+file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.c)
+list(FILTER cuda_sources EXCLUDE REGEX "/left_out.c$")
+target_sources(covey_objects PRIVATE ${cuda_sources})
 set_property(SOURCE src/cuda/embed.c PROPERTY COMPILE_DEFINITIONS
   "COVEY_FATBIN_FOLDER=\"${fatbin_folder}\"")
 target_include_directories(covey_objects SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})

@@ -5,35 +5,9 @@ set(package_dir ${CMAKE_CURRENT_BINARY_DIR}/covey)
 set(header ${PROJECT_SOURCE_DIR}/include/covey.h)
 set(library_name $<TARGET_SONAME_FILE_NAME:covey>)
 
-add_library(covey_python MODULE
-  native/arguments.c
-  native/arrays.c
-  native/attention_arguments.c
-  native/attention_gradients.c
-  native/attention_list.c
-  native/attention_packed.c
-  native/attention_problem.c
-  native/binding.c
-  native/call.c
-  native/contexts.c
-  native/experts.c
-  native/experts_problem.c
-  native/gemm.c
-  native/gemm_arguments.c
-  native/launch.c
-  native/module.c
-  native/outputs.c
-  native/plan.c
-  native/problems.c
-  native/ragged.c
-  native/ragged_problem.c
-  native/route.c
-  native/scratch.c
-  native/table.c
-  native/tensors.c
-  native/threads.c
-  native/torch_direct.c
-  native/torch_public.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.c)
+add_library(covey_python MODULE ${sources})
+target_include_directories(covey_python PRIVATE . ../src)
 target_compile_definitions(covey_python PRIVATE Py_LIMITED_API=0x030B0000)
 # torch's exceptions pass through torch_direct.c.
 target_compile_options(covey_python PRIVATE -fexceptions)
@@ -48,9 +22,9 @@ set_target_properties(covey_python PROPERTIES
   BUILD_WITH_INSTALL_RPATH ON
   INSTALL_RPATH $ORIGIN)
 
-file(GLOB package_files CONFIGURE_DEPENDS covey/*.py covey/*.pyi covey/py.typed)
 add_custom_target(covey_python_package ALL
-  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${package_files} ${package_dir}
+  COMMAND ${CMAKE_COMMAND} -DFROM=${CMAKE_CURRENT_SOURCE_DIR}/covey -DTO=${package_dir}
+          -P ${PROJECT_SOURCE_DIR}/cmake/copy_package.cmake
   COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:covey> ${package_dir}/${library_name}
   COMMAND ${CMAKE_COMMAND} -E copy_if_different ${header} ${package_dir}/include/covey.h
   COMMENT "Assembling the Python package"

@@ -1,35 +1,31 @@
-add_library(test_support STATIC
-  c/any/call.c
-  c/any/workload.c
-  c/attention/call.c
-  c/attention/describe.c
-  c/attention/draw.c
-  c/attention/examples.c
-  c/attention/findings.c
-  c/attention/gradient_reference.c
-  c/attention/heads.c
-  c/attention/reference.c
-  c/attention/verify.c
-  c/attention/verify_gradients.c
-  c/experts/bounded.c
-  c/experts/call.c
-  c/experts/describe.c
-  c/experts/draw.c
-  c/experts/examples.c
-  c/experts/inputs.c
-  c/experts/reference.c
-  c/experts/scratch.c
-  c/experts/verify.c
-  c/gemm/chain.c
-  c/gemm/draw.c
-  c/gemm/list.c
-  c/gemm/run.c
-  c/gemm/table.c
-  c/gemm/tally.c
-  c/gemm/verify.c
-  c/ragged/call.c
-  c/ragged/draw.c
-  c/ragged/layer.c
+# A test's folder is its label, and the target tests_FOLDER builds that folder's programs.
+set(folders core gemm attention moe cpu cuda)
+foreach(folder IN LISTS folders)
+  add_custom_target(tests_${folder})
+  file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/c/${folder} c/${folder}/test_*.c)
+  foreach(source IN LISTS sources)
+    string(REGEX REPLACE "^test_(.*)\\.c$" "\\1" name ${source})
+    set(folder_of_${name} ${folder})
+  endforeach()
+endforeach()
+
+function(add_program name)
+  add_executable(test_${name} c/${folder_of_${name}}/test_${name}.c)
+  target_link_libraries(test_${name} PRIVATE ${ARGN})
+  add_dependencies(tests_${folder_of_${name}} test_${name})
+endfunction()
+
+# The test NAME or NAME_SUFFIX, which runs a program with these arguments.
+function(add_run name suffix)
+  add_test(NAME ${name}${suffix} COMMAND test_${name} ${ARGN})
+  set_tests_properties(${name}${suffix} PROPERTIES LABELS ${folder_of_${name}})
+endfunction()
+
+file(GLOB sources CONFIGURE_DEPENDS
+  c/support/gemm/*.c c/support/ragged/*.c c/support/attention/*.c c/support/moe/*.c)
+add_library(test_support STATIC ${sources}
+  c/support/any/call.c
+  c/support/any/workload.c
   c/support/arena.c
   c/support/census.c
   c/support/check.c
@@ -58,9 +54,8 @@ if(COVEY_HAS_CUDA)
   list(APPEND cuda_tests graphs streams ragged_streams experts_streams)
 endif()
 foreach(name IN LISTS cuda_tests)
-  add_executable(test_${name} c/test_${name}.c)
-  target_link_libraries(test_${name} PRIVATE test_support covey)
-  add_test(NAME ${name}_cuda COMMAND test_${name} --backend cuda)
+  add_program(${name} test_support covey)
+  add_run(${name} _cuda --backend cuda)
   set_tests_properties(${name}_cuda PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
 foreach(name IN LISTS backend_tests)
@@ -69,15 +64,14 @@ foreach(name IN LISTS backend_tests)
   if(CMAKE_CROSSCOMPILING_EMULATOR AND name MATCHES "^(|ragged_|attention_)random$")
     set(kernels --kernel auto)
   endif()
-  add_test(NAME ${name}_cpu COMMAND test_${name} --backend cpu ${kernels})
+  add_run(${name} _cpu --backend cpu ${kernels})
 endforeach()
 
 # It counts the library's calls to the driver, from the inside.
 if(COVEY_HAS_CUDA)
-  add_executable(test_endurance c/test_endurance.c)
+  add_program(endurance test_support covey_static)
   target_include_directories(test_endurance PRIVATE ../src)
-  target_link_libraries(test_endurance PRIVATE test_support covey_static)
-  add_test(NAME endurance_cuda COMMAND test_endurance --backend cuda)
+  add_run(endurance _cuda --backend cuda)
   set_tests_properties(endurance_cuda PROPERTIES SKIP_RETURN_CODE 77 RUN_SERIAL ON)
 endif()
 
@@ -88,25 +82,24 @@ list(JOIN cuda_tests " " names)
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/cuda_tests.txt "${names}\n")
 
 # The GPU back end's host code, from the inside and without a GPU.
-add_library(test_without_gpu STATIC c/without_gpu/coverage.c c/without_gpu/paper_list.c)
+add_library(test_without_gpu STATIC c/support/without_gpu/coverage.c c/support/without_gpu/paper_list.c)
 target_include_directories(test_without_gpu PUBLIC ../src)
 target_compile_options(test_without_gpu PUBLIC -fno-strict-aliasing) # As for the library's tables.
 target_link_libraries(test_without_gpu PUBLIC test_support covey_static)
 set(host_tests schedule short_cuts overlap_search ragged_schedule)
 if(COVEY_HAS_CUDA)
   target_sources(test_without_gpu PRIVATE
-    c/without_gpu/fake_driver.c
-    c/without_gpu/fake_memory.c
-    c/without_gpu/fake_streams.c
-    c/without_gpu/lender.c
-    c/without_gpu/watch.c)
+    c/support/without_gpu/fake_driver.c
+    c/support/without_gpu/fake_memory.c
+    c/support/without_gpu/fake_streams.c
+    c/support/without_gpu/lender.c
+    c/support/without_gpu/watch.c)
   list(APPEND host_tests launches driver_use plan_blocks table_scratch ragged_launches
     attention_launches attention_scratch experts_launches unusable_gpus every_kernel)
 endif()
 foreach(name IN LISTS host_tests)
-  add_executable(test_${name} c/test_${name}.c)
-  target_link_libraries(test_${name} PRIVATE test_without_gpu)
-  add_test(NAME ${name} COMMAND test_${name})
+  add_program(${name} test_without_gpu)
+  add_run(${name} "")
 endforeach()
 
 if(COVEY_HAS_CUDA)
@@ -115,23 +108,22 @@ endif()
 
 # The CPU back end's kernels, threads and memory, partly from the inside.
 foreach(name cpu_kernels cpu_quota cpu_scratch cpu_shapes cpu_threads)
-  add_executable(test_${name} c/test_${name}.c)
+  add_program(${name} test_support covey_static)
   target_include_directories(test_${name} PRIVATE ../src)
-  target_link_libraries(test_${name} PRIVATE test_support covey_static)
-  add_test(NAME ${name} COMMAND test_${name})
+  add_run(${name} "")
 endforeach()
 target_link_options(test_cpu_scratch PRIVATE LINKER:--wrap=aligned_alloc,--wrap=malloc,--wrap=free)
 
 # The AMX kernels on a model of their instructions. Its objects take the place of the library's.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   add_library(amx_model OBJECT
-    c/amx_model/model.c ../src/cpu/kernels/amx_bf16.c ../src/cpu/kernels/amx_f16.c)
+    c/support/amx_model/model.c ../src/cpu/kernels/amx_bf16.c ../src/cpu/kernels/amx_f16.c)
   target_include_directories(amx_model PUBLIC ../src)
   target_compile_options(amx_model PRIVATE -mavx512dq -mavx512bf16 -ffp-contract=off
-    -fno-strict-aliasing "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/c/amx_model/instructions.h")
+    -fno-strict-aliasing "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/c/support/amx_model/instructions.h")
   target_link_libraries(amx_model PUBLIC test_support covey_static)
   foreach(name random attention_random cpu_kernels cpu_shapes cpu_threads cpu_tile_config)
-    add_executable(test_${name}_amx_model c/test_${name}.c)
+    add_executable(test_${name}_amx_model c/${folder_of_${name}}/test_${name}.c)
     target_link_libraries(test_${name}_amx_model PRIVATE amx_model)
   endforeach()
   function(add_model_test name suffix)
@@ -149,22 +141,21 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   endforeach()
 endif()
 
-# On a copy of the library whose memory and threads come from c/any/heap.c.
+# On a copy of the library whose memory and threads come from c/support/any/heap.c.
 set(counted ${CMAKE_CURRENT_BINARY_DIR}/libcovey_counted.a)
 set(renames malloc calloc aligned_alloc free pthread_create)
 list(TRANSFORM renames REPLACE ".+" "--redefine-sym=\\0=heap_\\0")
 add_custom_command(OUTPUT ${counted} DEPENDS covey_static VERBATIM
   COMMAND ${CMAKE_OBJCOPY} ${renames} $<TARGET_FILE:covey_static> ${counted})
-add_library(test_heap OBJECT c/any/heap.c ${counted})
+add_library(test_heap OBJECT c/support/any/heap.c ${counted})
 target_link_libraries(test_heap PUBLIC $<LINK_LIBRARY:WHOLE_ARCHIVE,${counted}> test_without_gpu)
 set(counting_tests out_of_memory scaling)
 if(COVEY_HAS_CUDA)
   list(APPEND counting_tests gpu_out_of_memory)
 endif()
 foreach(name IN LISTS counting_tests)
-  add_executable(test_${name} c/test_${name}.c)
-  target_link_libraries(test_${name} PRIVATE test_heap)
-  add_test(NAME ${name} COMMAND test_${name})
+  add_program(${name} test_heap)
+  add_run(${name} "")
 endforeach()
 
 # Every build compiles the fuzzer; only one with libFuzzer's instrumentation links it.
@@ -177,14 +168,12 @@ if(CMAKE_C_FLAGS MATCHES "fuzzer-no-link")
     -verbosity=0 -print_funcs=0)
 endif()
 
-add_executable(test_pending_faults c/test_pending_faults.c)
-target_link_libraries(test_pending_faults PRIVATE test_support covey)
-add_test(NAME pending_faults COMMAND test_pending_faults)
+add_program(pending_faults test_support covey)
+add_run(pending_faults "")
 
 # The header and the library, as a user's build meets them.
-add_executable(test_interface c/test_interface.c)
-target_link_libraries(test_interface PRIVATE test_support covey)
-add_test(NAME interface COMMAND test_interface)
+add_program(interface test_support covey)
+add_run(interface "")
 
 set(header ${PROJECT_SOURCE_DIR}/include/covey.h)
 set(strictly -fsyntax-only -Wall -Wextra -Wundef -Werror -pedantic-errors)
@@ -195,7 +184,7 @@ add_test(NAME header_as_cxx COMMAND ${CMAKE_CXX_COMPILER} ${strictly} -std=c++11
 if(NOT CMAKE_CXX_COMPILER)
   set_tests_properties(header_as_cxx PROPERTIES DISABLED ON)
 endif()
-add_test(NAME linkage COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/c/check_linkage.sh
+add_test(NAME linkage COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/c/core/check_linkage.sh
   ${header} $<TARGET_FILE:covey> $<TARGET_FILE:covey_static>)
 
 # For run_clang_tidy.sh. It is empty in a build without GPU code.

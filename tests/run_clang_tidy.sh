@@ -30,8 +30,10 @@ cxx="-std=c++17 -Iinclude -Isrc -isystem $cuda/include -fno-caret-diagnostics"
 cu="$cxx -xcuda --cuda-gpu-arch=sm_90a --cuda-path=$cuda -nocudalib -isystem $cuda/include/cccl
   -Wno-unknown-cuda-version"
 
-# That check takes any two asm statements for the same.
-tidy "src/kernels/*.cu" --checks=-bugprone-branch-clone -- $cu --cuda-device-only
+# That check takes any two asm statements for the same. bf16 has no code that f16 lacks.
+grep -v '=bf16$' "$build/kernels/images.txt" | while read -r source defines; do
+  echo "$source" --checks=-bugprone-branch-clone -- $cu --cuda-device-only $defines
+done | xargs -P "$jobs" -L 1 "$tools/clang-tidy" --quiet || failed=1
 torch="$cxx -isystem $(package_folder torch)/include"
 tidy "bench/peers/*.cpp" -- $torch
 tidy "examples/extension/*.cpp" -- $torch -DUSE_CUDA

@@ -1,14 +1,14 @@
 /* covey._native: the table of functions, and the small ones. _native.pyi has their signatures. */
-#include "attention.h"
-#include "contexts.h"
-#include "experts.h"
-#include "gemm.h"
-#include "gemm_arguments.h"
-#include "plan.h"
-#include "ragged.h"
-#include "table.h"
-#include "torch_direct.h"
-#include "torch_public.h"
+#include "native/attention/attention.h"
+#include "native/core/contexts.h"
+#include "native/core/torch_direct.h"
+#include "native/core/torch_public.h"
+#include "native/gemm/arguments.h"
+#include "native/gemm/gemm.h"
+#include "native/gemm/plan.h"
+#include "native/gemm/ragged.h"
+#include "native/gemm/table.h"
+#include "native/moe/experts.h"
 
 /* `gpu` is CUDA's number for a GPU, or None for the CPU. */
 static covey_context *context_named(PyObject *gpu) {

@@ -1,11 +1,11 @@
 /* Cuts a call into sequences, and deals them out. */
 #include "cpu/attention.h"
 
-#include "base/fault.h"
+#include "core/fault.h"
 #include "cpu/attention_passes.h"
-#include "cpu/deal.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/offsets.h"
+#include "cpu/tile_scheduler.h"
 
 typedef struct batch {
   const covey_attention_call *call;
@@ -123,5 +123,5 @@ covey_status covey_cpu_attention(covey_context *context, const covey_attention_c
                      call->gradients ? &covey_cpu_backward_pass : &covey_cpu_forward_pass};
   const int64_t count =
       call->packing ? call->packing->queries.count * ITEMS_FOR_A_SEQUENCE - 1 : call->count;
-  return covey_cpu_deal_out(context, &(covey_cpu_job){&all, count, cost_of, attend});
+  return covey_cpu_run_tiles(context, &(covey_cpu_job){&all, count, cost_of, attend});
 }

@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/backend.h"
-#include "base/error.h"
-#include "base/fault.h"
+#include "core/backend.h"
+#include "core/error.h"
+#include "core/fault.h"
 #include "cpu/attention.h"
 #include "cpu/products.h"
 #include "cpu/ragged.h"
@@ -69,8 +69,8 @@ static covey_status explain(const covey_context *context, const covey_gemm_call 
 
 /* NOLINTNEXTLINE(readability-non-const-parameter): the GPU's sets it */
 static const char *explain_ragged(const covey_context *context, const covey_ragged_call *call,
-                                  int32_t *k_parts) {
-  (void)k_parts;
+                                  int32_t *split_k) {
+  (void)split_k;
   return covey_cpu_instruction_set_for(context, call->options.kernel, call->options.dtypes.in)
       ->kernel;
 }

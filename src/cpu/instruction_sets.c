@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/error.h"
+#include "core/error.h"
 #include "cpu/amx_permission.h"
 #include "cpu/state.h"
 

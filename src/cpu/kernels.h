@@ -2,7 +2,7 @@
 #ifndef COVEY_CPU_KERNELS_H
 #define COVEY_CPU_KERNELS_H
 
-#include "base/attention_call.h"
+#include "attention/call.h"
 #include "cpu/ahead.h"
 #include "cpu/scratch.h"
 

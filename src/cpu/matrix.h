@@ -2,7 +2,7 @@
 #ifndef COVEY_CPU_MATRIX_H
 #define COVEY_CPU_MATRIX_H
 
-#include "base/dtype.h"
+#include "core/dtype.h"
 #include "cpu/blocking.h"
 
 /* Null data stands for a matrix that is absent or has no elements. */

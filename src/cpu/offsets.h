@@ -4,8 +4,8 @@
 
 #include <inttypes.h>
 
-#include "base/error.h"
-#include "base/offsets.h"
+#include "core/error.h"
+#include "core/offsets.h"
 
 static inline covey_status covey_cpu_check_offsets(const char *name, const covey_offsets *offsets) {
   for (int64_t at = 0; at < offsets->count; ++at) {

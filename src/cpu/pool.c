@@ -6,7 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "base/inline.h"
+#include "core/inline.h"
 #include "cpu/quota.h"
 
 /* Long enough to bridge the gap between two calls, since waking takes about as long. */

@@ -1,8 +1,8 @@
 #include "cpu/products.h"
 
-#include "cpu/deal.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/tile.h"
+#include "cpu/tile_scheduler.h"
 
 typedef struct products {
   const covey_cpu_kernels *kernels;
@@ -83,7 +83,7 @@ covey_status covey_cpu_products(covey_context *context, const covey_gemm_call *o
                   .problem_at = problem_at,
                   .source = source};
   const covey_cpu_job job = {&all, count, cost_of, compute_tiles};
-  const covey_status status = covey_cpu_prepare_and_deal_out(context, &job, split_k, &all);
+  const covey_status status = covey_cpu_prepare_and_run_tiles(context, &job, split_k, &all);
   covey_cpu_free_splits(all.splits);
   return status;
 }

@@ -2,7 +2,7 @@
 #ifndef COVEY_CPU_PRODUCTS_H
 #define COVEY_CPU_PRODUCTS_H
 
-#include "base/gemm_call.h"
+#include "gemm/call.h"
 
 /* The index-th problem of `source`, which may be built in `room`; null for one to skip. */
 typedef const covey_gemm_problem *covey_cpu_problem_finder(const void *source, int64_t index,

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/inline.h"
+#include "core/inline.h"
 
 enum { LONGEST_PATH = 4096 };
 

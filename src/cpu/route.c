@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "base/error.h"
+#include "core/error.h"
 
 static int64_t expert_of(const covey_choices *choices, int32_t choice) {
   const int32_t top_k = (int32_t)choices->top_k;

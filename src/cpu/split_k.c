@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/error.h"
+#include "core/error.h"
 
 covey_status covey_cpu_add_split(covey_cpu_split **list, int64_t index, size_t bytes) {
   covey_cpu_split *split = malloc(sizeof *split + bytes);

@@ -2,7 +2,7 @@
 #ifndef COVEY_CPU_STATE_H
 #define COVEY_CPU_STATE_H
 
-#include "base/backend.h"
+#include "core/backend.h"
 #include "cpu/instruction_sets.h"
 
 typedef struct covey_cpu_context {

@@ -2,13 +2,13 @@
 
 #include <stdlib.h>
 
-#include "base/activation.h"
-#include "base/error.h"
-#include "base/ragged_call.h"
+#include "core/error.h"
 #include "cpu/element.h"
 #include "cpu/long_sum.h"
 #include "cpu/parallel.h"
 #include "cpu/vector_steps.h"
+#include "gemm/ragged_call.h"
+#include "moe/activation.h"
 
 enum {
   CACHE_LINE = 64,

@@ -2,7 +2,7 @@
 #ifndef COVEY_CPU_STEPS_H
 #define COVEY_CPU_STEPS_H
 
-#include "base/layer_step.h"
+#include "moe/step.h"
 
 covey_status covey_cpu_allocate(covey_context *context, size_t bytes, covey_stream stream,
                                 char **scratch);

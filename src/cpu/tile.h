@@ -2,9 +2,9 @@
 #ifndef COVEY_CPU_TILE_H
 #define COVEY_CPU_TILE_H
 
-#include "base/gemm_call.h"
 #include "cpu/kernels.h"
 #include "cpu/split_k.h"
+#include "gemm/call.h"
 
 typedef enum covey_cpu_method {
   COVEY_CPU_BLOCKS,

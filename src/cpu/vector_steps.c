@@ -1,9 +1,9 @@
 #include "cpu/vector_steps.h"
 
-#include "base/gemm_call.h"
 #include "cpu/element.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/parallel.h"
+#include "gemm/call.h"
 
 enum {
   STRETCH = 1024,     /* Columns that are taken at once. */

@@ -3,7 +3,7 @@
 #ifndef COVEY_CPU_VECTOR_STEPS_H
 #define COVEY_CPU_VECTOR_STEPS_H
 
-#include "base/layer_step.h"
+#include "moe/step.h"
 
 /* False, with nothing done, if the step has no such form. */
 bool covey_cpu_step_in_vectors(covey_context *context, const covey_step *step);

@@ -1,9 +1,9 @@
 /* Attention on a GPU: records and tensor maps travel in the kernels' parameters. */
+#include "attention/choose.h"
 #include "cuda/calls.h"
 #include "cuda/scope.h"
 #include "cuda/scratch.h"
 #include "cuda/tensor_map.h"
-#include "schedule/attention_choice.h"
 
 /* A map holds no address, so one serves all members that are laid out alike. */
 enum { MOST_MAPS = 32, MAPS_OF_RECORD = COVEY_ATTENTION_MAPS + 2 };
@@ -60,6 +60,17 @@ static void place_maps(batch *b, covey_attention_record *r) {
                                             more->second_gradient.head_stride);
 }
 
+#define KERNEL_ID(family, variant, threads, shared, bytes, pass, tile)                             \
+  [pass][tile][(bytes) == COVEY_LARGE_TABLE] = COVEY_KERNEL_##family##_##variant,
+
+static const covey_kernel *loaded_kernel(const batch *b, uint32_t table_bytes) {
+  static const covey_kernel_id ids[COVEY_PASS_COUNT][COVEY_ATTENTION_KERNEL_COUNT][2] = {
+      [COVEY_QUERY_GRADIENT][COVEY_GENERIC_ATTENTION][0] = COVEY_KERNEL_attention_general_GRADIENTS,
+      COVEY_ATTENTION_KERNELS(KERNEL_ID)};
+  const bool is_large = b->pass == COVEY_FORWARD && table_bytes > COVEY_SMALL_ATTENTION_TABLE;
+  return &b->context->kernels.all[b->call->dtype][ids[b->pass][b->kernel][is_large]];
+}
+
 /* The driver copies the parameters before a launch returns, so the batch is then free again. */
 static covey_status launch(batch *b) {
   const covey_cuda_context *context = b->context;
@@ -85,10 +96,8 @@ static covey_status launch(batch *b) {
   }
   b->records = b->maps = 0;
   b->follows = true;
-  const bool is_large = b->pass == COVEY_FORWARD && bytes > COVEY_SMALL_ATTENTION_TABLE;
-  return covey_launch_clusters(
-      context->driver, &context->kernels.attention[b->pass][b->kernel][b->call->dtype][is_large],
-      blocks, table->key_parts, table, b->stream);
+  return covey_launch_clusters(context->driver, loaded_kernel(b, bytes), blocks, table->key_parts,
+                               table, b->stream);
 }
 
 static bool is_full(const batch *b) {
@@ -111,7 +120,7 @@ static covey_status launch_kernel(batch *b, uint32_t *kernels) {
     if (*kernels == 0) b->kernel = kernel;
     *kernels |= 1U << kernel;
     if (kernel != b->kernel) continue;
-    if (kernel != COVEY_GENERAL_ATTENTION) place_maps(b, record);
+    if (kernel != COVEY_GENERIC_ATTENTION) place_maps(b, record);
     ++b->records;
     if (is_full(b)) COVEY_TRY(launch(b));
   }
@@ -149,11 +158,11 @@ static covey_status redo_long_sequences(batch *b, covey_attention_pass pass) {
   const covey_attention_call *call = b->call;
   if (!call->packing) return COVEY_OK;
   const int64_t summed = covey_rows_are_keys(pass) ? call->problems->queries : call->problems->keys;
-  if (!covey_is_too_long_for_hopper(call, summed) ||
-      kernel_of(call, 0, b->context->gpu) >= COVEY_GENERAL_ATTENTION)
+  if (!covey_is_too_long_for_sm90(call, summed) ||
+      kernel_of(call, 0, b->context->gpu) >= COVEY_GENERIC_ATTENTION)
     return COVEY_OK;
   covey_attention_call general = *call;
-  general.kernel = covey_attention_name(COVEY_GENERAL_ATTENTION);
+  general.kernel = covey_attention_name(COVEY_GENERIC_ATTENTION);
   b->call = &general;
   b->pass = pass;
   b->follows = false;

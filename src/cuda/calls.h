@@ -2,7 +2,7 @@
 #ifndef COVEY_CUDA_CALLS_H
 #define COVEY_CUDA_CALLS_H
 
-#include "base/backend.h"
+#include "core/backend.h"
 
 covey_status covey_cuda_gemm(covey_context *base, const covey_gemm_call *call, covey_stream stream);
 covey_status covey_cuda_explain(const covey_context *base, const covey_gemm_call *call,
@@ -21,7 +21,7 @@ covey_status covey_cuda_gemm_ragged(covey_context *base, const covey_ragged_call
                                     covey_stream stream);
 size_t covey_cuda_ragged_scratch(const covey_context *base, const covey_ragged_call *call);
 const char *covey_cuda_explain_ragged(const covey_context *base, const covey_ragged_call *call,
-                                      int32_t *k_parts);
+                                      int32_t *split_k);
 
 covey_status covey_cuda_attention(covey_context *base, const covey_attention_call *call,
                                   covey_stream stream);
@@ -38,8 +38,8 @@ covey_status covey_cuda_release(covey_context *base, char *scratch, covey_stream
 covey_status covey_cuda_route(covey_context *base, const covey_route_problem *route,
                               covey_route_use use, covey_stream stream);
 covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_stream stream);
-covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_layer *layer);
+covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_moe *layer);
 covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
-                                  const covey_fused_layer *layer, covey_stream stream);
+                                  const covey_fused_moe *layer, covey_stream stream);
 
 #endif

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/error.h"
+#include "core/error.h"
 #include "cuda/calls.h"
 #include "cuda/open.h"
 #include "cuda/scope.h"
@@ -86,22 +86,22 @@ static covey_status make_blank_map(covey_cuda_context *context) {
   return COVEY_OK;
 }
 
-static covey_status read_environment(bool *only_general) {
+static covey_status read_environment(bool *only_generic) {
   const char *wanted = getenv("COVEY_GPU_KERNEL");
-  *only_general = wanted && *wanted;
-  if (!*only_general || strcmp(wanted, "general") == 0) return COVEY_OK;
+  *only_generic = wanted && *wanted;
+  if (!*only_generic || strcmp(wanted, "general") == 0) return COVEY_OK;
   return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
                     "COVEY_GPU_KERNEL is \"%.64s\", but it must be \"general\" or empty", wanted);
 }
 
 static covey_status equip(covey_cuda_context *context, bool *made_pool) {
-  bool only_general = false;
-  COVEY_TRY(read_environment(&only_general));
-  COVEY_TRY(covey_load_kernels(context->driver, only_general, &context->kernels));
-  context->gpu.has_wide = context->kernels.has_hoppers;
+  bool only_generic = false;
+  COVEY_TRY(read_environment(&only_generic));
+  COVEY_TRY(covey_load_kernels(context->driver, only_generic, &context->kernels));
+  context->gpu.has_sm90 = context->kernels.has_sm90;
   COVEY_TRY(covey_pool_of(context->driver, context->primary, &context->pool, made_pool));
   COVEY_TRY(covey_pool_take_flag(context->pool, &context->base.error_flag));
-  return context->gpu.has_wide ? make_blank_map(context) : COVEY_OK;
+  return context->gpu.has_sm90 ? make_blank_map(context) : COVEY_OK;
 }
 
 static covey_status set_up(covey_cuda_context *context, int32_t ordinal) {

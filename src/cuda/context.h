@@ -2,12 +2,12 @@
 #ifndef COVEY_CUDA_CONTEXT_H
 #define COVEY_CUDA_CONTEXT_H
 
-#include "base/backend.h"
+#include "core/backend.h"
 #include "cuda/driver.h"
 #include "cuda/kernels.h"
 #include "cuda/pool.h"
-#include "schedule/choose.h"
-#include "schedule/table.h"
+#include "gemm/choose.h"
+#include "gemm/table.h"
 
 typedef struct covey_cuda_context {
   covey_context base;

@@ -3,8 +3,8 @@
 #include "cuda/calls.h"
 #include "cuda/scope.h"
 #include "cuda/scratch.h"
-#include "schedule/resident.h"
-#include "schedule/schedule.h"
+#include "gemm/resident.h"
+#include "gemm/schedule.h"
 
 /* The host cannot know how many tiles there are, so a family gets as many blocks as can run.
  * Nor can it know how long their K is. */
@@ -19,8 +19,8 @@ static covey_status launch_family(const covey_cuda_context *context,
                              .follows = follows,
                              .prepared = true};
   const uint32_t multiprocessors = (uint32_t)context->gpu.multiprocessors;
-  const uint32_t blocks = wide ? multiprocessors / COVEY_WIDE_CLUSTER * COVEY_WIDE_CLUSTER
-                               : multiprocessors * COVEY_GENERAL_BLOCKS_PER_SM;
+  const uint32_t blocks = wide ? multiprocessors / COVEY_SM90_CLUSTER * COVEY_SM90_CLUSTER
+                               : multiprocessors * COVEY_GENERIC_BLOCKS_PER_SM;
   return covey_launch_kernel(context->driver,
                              covey_product_kernel(&context->kernels, wide,
                                                   preparation->call.dtypes.in,
@@ -29,27 +29,28 @@ static covey_status launch_family(const covey_cuda_context *context,
 }
 
 static covey_status launch_all(const covey_cuda_context *context, covey_preparation *preparation,
-                               uint32_t segments, bool with_wide, CUstream stream) {
-  COVEY_TRY(covey_launch_kernel(context->driver, &context->kernels.prepare, segments, preparation,
-                                stream));
+                               uint32_t segments, bool with_sm90, CUstream stream) {
+  COVEY_TRY(covey_launch_kernel(context->driver,
+                                covey_shared_kernel(&context->kernels, COVEY_KERNEL_prepare_table),
+                                segments, preparation, stream));
   /* The families cannot share a multiprocessor, so an idle one delays the other less if it comes
    * second. In a short table light products ride with the wide ones; a long one is mostly light, or
    * else so much work that the order hardly matters. */
-  const bool wide_first = with_wide && preparation->call.count <= COVEY_RIDERS;
-  COVEY_TRY(launch_family(context, preparation, segments, wide_first, false, stream));
-  return with_wide ? launch_family(context, preparation, segments, !wide_first, true, stream)
+  const bool sm90_first = with_sm90 && preparation->call.count <= COVEY_RIDERS;
+  COVEY_TRY(launch_family(context, preparation, segments, sm90_first, false, stream));
+  return with_sm90 ? launch_family(context, preparation, segments, !sm90_first, true, stream)
                    : COVEY_OK;
 }
 
 static covey_status run(const covey_cuda_context *context, covey_preparation *preparation,
                         CUstream stream) {
   const covey_survey *survey = &preparation->survey;
-  const bool with_wide = covey_has_shape(survey->gpu, survey->dtype, COVEY_WIDE_128X256);
+  const bool with_sm90 = covey_has_shape(survey->gpu, survey->dtype, COVEY_SM90_128X256);
   const int64_t capacity = preparation->call.count;
   /* One even with no capacity, since the count may still be wrong. */
   const uint32_t segments = capacity ? (uint32_t)covey_ceil_div(capacity, COVEY_SEGMENT) : 1;
   const size_t turns_bytes = covey_table_aligned(3 * segments * (uint32_t)sizeof(uint32_t));
-  preparation->layout = covey_segment_layout_of(capacity, with_wide);
+  preparation->layout = covey_segment_layout_of(capacity, with_sm90);
 
   char *scratch = NULL;
   COVEY_TRY(covey_allocate_scratch(
@@ -59,7 +60,7 @@ static covey_status run(const covey_cuda_context *context, covey_preparation *pr
   preparation->turns = (uint32_t *)(scratch + COVEY_MAX_PARTS_BYTES);
   preparation->segments = (char *)preparation->turns + turns_bytes;
   return covey_release_scratch(context, scratch, stream,
-                               launch_all(context, preparation, segments, with_wide, stream));
+                               launch_all(context, preparation, segments, with_sm90, stream));
 }
 
 covey_status covey_cuda_gemm_table(covey_context *base, const covey_gemm_call *call,

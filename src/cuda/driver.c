@@ -6,7 +6,7 @@
 #include <pthread.h>
 #include <stdio.h>
 
-#include "base/error.h"
+#include "core/error.h"
 
 /* Any driver of a major version runs the machine code of all its toolkits. */
 enum { CUDA_MAJOR = CUDA_VERSION / 1000 };

@@ -4,42 +4,51 @@
 
 #include <stdbool.h>
 
+#include "core/registry.h"
 #include "cuda/driver.h"
-#include "kernels/list.h"
-#include "schedule/attention.h"
-#include "schedule/layer.h"
 
-#define COVEY_KIND_ENUMERATOR(family, element, kind) COVEY_KIND_##kind,
+#define COVEY_KERNEL_ENUMERATOR(family, variant, ...) COVEY_KERNEL_##family##_##variant,
+#define COVEY_KERNEL_ENUMERATORS(image, ...) COVEY_KERNELS_##image(COVEY_KERNEL_ENUMERATOR)
+typedef enum covey_kernel_id {
+  COVEY_IMAGES(COVEY_KERNEL_ENUMERATORS) COVEY_KERNEL_COUNT
+} covey_kernel_id;
+
+/* A product's variant, which is also its kernel's place in its family. */
+#define COVEY_KIND_ENUMERATOR(family, variant, ...) COVEY_KIND_##variant,
 typedef enum covey_table_kind {
-  COVEY_PRODUCT_KINDS(COVEY_KIND_ENUMERATOR, , ) COVEY_KIND_COUNT
+  COVEY_GEMM_VARIANTS(COVEY_KIND_ENUMERATOR, , , )
+      COVEY_LONG_GEMM_VARIANTS(COVEY_KIND_ENUMERATOR, , , )
 } covey_table_kind;
 
-/* These follow the kernels of the steps. */
-enum { COVEY_FEW_UP = COVEY_STEP_KINDS, COVEY_FEW_DOWN, COVEY_LAYER_KERNELS };
-
 typedef struct covey_kernel {
-  CUfunction function;
+  CUfunction function; /* Null if the build left it out. */
   unsigned threads, shared_bytes;
   bool starts_early; /* Whether its code waits for the stream's previous kernel by itself. */
 } covey_kernel;
 
 typedef struct covey_kernels {
-  covey_kernel products[2][COVEY_F64 + 1][COVEY_KIND_COUNT]; /* [wide][dtype][kind] */
-  /* [pass][kernel][dtype][large] */
-  covey_kernel attention[COVEY_PASS_COUNT][COVEY_ATTENTION_KERNEL_COUNT][COVEY_F64 + 1][2];
-  covey_kernel layer[COVEY_F64 + 1][COVEY_LAYER_KERNELS], gated[COVEY_BF16 + 1]; /* [dtype] */
-  covey_kernel add_parts[COVEY_KIND_RAGGED + 1];
-  covey_kernel prepare, sort, index_groups, tiny_batch[COVEY_F64 + 1];
-  bool has_hoppers; /* The kernels that only Hopper can run. */
+  /* Those that serve every dtype are under COVEY_DTYPE_DEFAULT. */
+  covey_kernel all[COVEY_F64 + 1][COVEY_KERNEL_COUNT];
+  bool has_sm90;
 } covey_kernels;
 
-static inline const covey_kernel *covey_product_kernel(const covey_kernels *kernels, bool wide,
+static inline const covey_kernel *covey_shared_kernel(const covey_kernels *kernels,
+                                                      covey_kernel_id id) {
+  return &kernels->all[COVEY_DTYPE_DEFAULT][id];
+}
+
+static inline const covey_kernel *covey_product_kernel(const covey_kernels *kernels, bool sm90,
                                                        covey_dtype dtype, covey_table_kind kind) {
-  return &kernels->products[wide][dtype][kind];
+  return &kernels->all[dtype][(sm90 ? COVEY_KERNEL_wide_SMALL : COVEY_KERNEL_general_SMALL) + kind];
+}
+
+static inline const covey_kernel *covey_split_k_reducer(const covey_kernels *kernels,
+                                                        covey_table_kind kind) {
+  return &kernels->all[COVEY_DTYPE_DEFAULT][COVEY_KERNEL_split_k_reduce_SMALL + kind];
 }
 
 /* The GPU's context must be current, from here on. */
-covey_status covey_load_kernels(covey_driver *driver, bool only_general, covey_kernels *kernels);
+covey_status covey_load_kernels(covey_driver *driver, bool only_generic, covey_kernels *kernels);
 
 /* Each kernel has one parameter. All the bytes that it declares must be readable. */
 covey_status covey_launch_clusters(const covey_driver *driver, const covey_kernel *kernel,

@@ -1,5 +1,5 @@
 /* Stands in for this folder in a build without GPU code. */
-#include "base/error.h"
+#include "core/error.h"
 #include "cuda/open.h"
 
 covey_status covey_cuda_open(int32_t device, covey_context **context) {

@@ -24,7 +24,7 @@ static covey_status launch_all(const covey_cuda_context *context, covey_schedule
                              launch.is_long ? COVEY_KIND_LONG_LARGE : kind);
     COVEY_TRY(covey_launch_kernel(context->driver, kernel, launch.blocks, table, stream));
     if (launch.adding_blocks)
-      COVEY_TRY(covey_launch_kernel(context->driver, &kernels->add_parts[kind],
+      COVEY_TRY(covey_launch_kernel(context->driver, covey_split_k_reducer(kernels, kind),
                                     launch.adding_blocks, table, stream));
   }
   /* The next piece uses the same scratch, so it must wait for this one. */

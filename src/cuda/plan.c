@@ -5,7 +5,7 @@
 #include "cuda/calls.h"
 #include "cuda/scope.h"
 #include "cuda/tensor_map.h"
-#include "schedule/resident.h"
+#include "gemm/resident.h"
 
 enum { FAMILIES = 2 };
 
@@ -33,7 +33,7 @@ static covey_status pack_tables(const covey_cuda_context *context, covey_schedul
   b->bytes = sizeof(covey_block_head);
   bool has_launch[FAMILIES] = {false, false};
   while (schedule->packed < schedule->count) {
-    const bool wide = covey_is_wide(schedule->entries[schedule->packed].shape);
+    const bool wide = covey_is_sm90(schedule->entries[schedule->packed].shape);
     if (has_launch[wide]) {
       return COVEY_FAIL(COVEY_UNSUPPORTED, "the plan passes the limit of 2^31 tiles");
     }
@@ -223,7 +223,7 @@ static covey_status run(const covey_cuda_context *context, const binding *b, cha
                             b->launches[at].blocks, parameter, stream));
     if (b->launches[at].adding_blocks)
       COVEY_TRY(launch_reader(driver, graph ? NULL : block, 2 * at + 1,
-                              &context->kernels.add_parts[COVEY_KIND_RESIDENT],
+                              covey_split_k_reducer(&context->kernels, COVEY_KIND_RESIDENT),
                               b->launches[at].adding_blocks, parameter, stream));
   }
   return COVEY_OK;

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/error.h"
+#include "core/error.h"
 
 /* Small blocks are cut from slabs, since pinning memory takes about a millisecond a call. */
 enum { SMALLEST_CLASS = 11, SLAB_BYTES = 2 << 20, FLAG_PAGE_BYTES = 4096 };

@@ -9,7 +9,7 @@
 #include <stdbool.h>
 
 #include "cuda/driver.h"
-#include "schedule/resident.h"
+#include "gemm/resident.h"
 
 /* How a block's host and device memory both begin: see covey_resident. */
 typedef struct covey_block_head {

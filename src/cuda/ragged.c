@@ -3,7 +3,7 @@
 #include "cuda/calls.h"
 #include "cuda/scope.h"
 #include "cuda/tensor_map.h"
-#include "schedule/ragged_choice.h"
+#include "gemm/choose_ragged.h"
 
 /* `cuts_side` and `cuts_k` say which of the operand's sides the groups share out. */
 static covey_status encode(const covey_driver *driver, const covey_ragged *r, covey_operand operand,
@@ -34,20 +34,22 @@ static covey_status launch_all(const covey_cuda_context *context, covey_dtype dt
   const covey_kernels *kernels = &context->kernels;
   const covey_ragged *r = &launch->product;
   if (r->lanes_of_element)
-    return covey_launch_kernel(driver, &kernels->tiny_batch[dtype], r->blocks, launch, stream);
-  const bool wide = covey_is_wide(r->shape);
+    return covey_launch_kernel(driver, &kernels->all[dtype][COVEY_KERNEL_tiny_batch_RAGGED],
+                               r->blocks, launch, stream);
+  const bool wide = covey_is_sm90(r->shape);
   if (wide) COVEY_TRY(encode_maps(driver, launch));
   if (launch->window_jobs)
-    COVEY_TRY(covey_launch_kernel(driver, &kernels->index_groups, 1, launch, stream));
+    COVEY_TRY(covey_launch_kernel(driver, covey_shared_kernel(kernels, COVEY_KERNEL_index_groups),
+                                  1, launch, stream));
   COVEY_TRY(covey_launch_clusters(
       driver,
       covey_product_kernel(kernels, wide, dtype,
                            r->is_long ? COVEY_KIND_LONG_RAGGED : COVEY_KIND_RAGGED),
-      r->blocks, wide && r->k_parts == 1 ? COVEY_WIDE_CLUSTER : r->k_parts, launch, stream));
+      r->blocks, wide && r->split_k == 1 ? COVEY_SM90_CLUSTER : r->split_k, launch, stream));
   if (adding_blocks == 0) return COVEY_OK;
   launch->error_flag = NULL; /* Bad offsets have been reported. */
-  return covey_launch_kernel(driver, &kernels->add_parts[COVEY_KIND_RAGGED], adding_blocks, launch,
-                             stream);
+  return covey_launch_kernel(driver, covey_split_k_reducer(kernels, COVEY_KIND_RAGGED),
+                             adding_blocks, launch, stream);
 }
 
 static covey_status run(const covey_cuda_context *context, const covey_ragged_call *call,
@@ -84,8 +86,8 @@ size_t covey_cuda_ragged_scratch(const covey_context *base, const covey_ragged_c
 }
 
 const char *covey_cuda_explain_ragged(const covey_context *base, const covey_ragged_call *call,
-                                      int32_t *k_parts) {
+                                      int32_t *split_k) {
   const covey_ragged r = covey_choose_ragged(call, ((const covey_cuda_context *)base)->gpu);
-  *k_parts = (int32_t)(r.split_parts ? r.split_parts : r.k_parts);
+  *split_k = (int32_t)(r.split_parts ? r.split_parts : r.split_k);
   return r.lanes_of_element ? "tiny_batch" : covey_shape_name(r.shape);
 }

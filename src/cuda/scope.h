@@ -2,7 +2,7 @@
 #ifndef COVEY_CUDA_SCOPE_H
 #define COVEY_CUDA_SCOPE_H
 
-#include "base/error.h"
+#include "core/error.h"
 #include "cuda/context.h"
 
 typedef struct covey_scope {

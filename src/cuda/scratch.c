@@ -1,6 +1,6 @@
 #include "cuda/scratch.h"
 
-#include "base/error.h"
+#include "core/error.h"
 #include "cuda/scope.h"
 
 covey_status covey_allocate_scratch(const covey_cuda_context *context, size_t bytes,

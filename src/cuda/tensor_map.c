@@ -1,13 +1,13 @@
 #include "cuda/tensor_map.h"
 
-#include "schedule/layer.h"
+#include "moe/schedule.h"
 
 static_assert(sizeof(CUtensorMap) == COVEY_TENSOR_MAP_BYTES, "tables make room for this size");
 
 enum { STREAMING_ELEMENTS = 24 << 20 /* About what L2 holds. */, LONG_LINE = 2048 };
 
 /* One box shape serves every tile shape and both majors of a product. */
-static const cuuint32_t square[] = {COVEY_WIDE_BOX, COVEY_WIDE_BOX, 1, 1};
+static const cuuint32_t square[] = {COVEY_SM90_BOX, COVEY_SM90_BOX, 1, 1};
 
 /* TMA fills what is out of bounds with zeros, which ends K cleanly in both operands. */
 static covey_status encode(const covey_driver *driver, const void *data, cuuint32_t rank,
@@ -21,7 +21,7 @@ static covey_status encode(const covey_driver *driver, const void *data, cuuint3
   const CUtensorMapL2promotion promotion =
       streams ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   const CUtensorMapSwizzle swizzle =
-      box[0] == COVEY_WIDE_BOX ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+      box[0] == COVEY_SM90_BOX ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   return COVEY_CU(driver, cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
                   (void *)data, extents, pitch_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                   swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
@@ -61,14 +61,14 @@ covey_status covey_encode_clipping_map(const covey_driver *driver, const void *d
 
 covey_status covey_encode_strip_map(const covey_driver *driver, const void *data,
                                     covey_map_layout layout, void *map) {
-  static const cuuint32_t strip[] = {COVEY_GATED_BOX_COLS, 4 * COVEY_WIDE_BOX, 1, 1};
+  static const cuuint32_t strip[] = {COVEY_GATED_BOX_COLS, 4 * COVEY_SM90_BOX, 1, 1};
   return encode_clipping(driver, data, layout, strip, map);
 }
 
 covey_status covey_encode_pairs_map(const covey_driver *driver, const void *data,
                                     covey_pairs_layout layout, int64_t count, int64_t stride_bytes,
                                     void *map) {
-  static const cuuint32_t box[] = {COVEY_WIDE_BOX, 8, 2, COVEY_GATED_BOX_COLS / 8, 1};
+  static const cuuint32_t box[] = {COVEY_SM90_BOX, 8, 2, COVEY_GATED_BOX_COLS / 8, 1};
   const cuuint64_t pitch = (cuuint64_t)layout.pitch * 2;
   const cuuint64_t extents[] = {(cuuint64_t)layout.length, 8, 2, (cuuint64_t)layout.pairs / 8,
                                 stride_bytes ? (cuuint64_t)count : 1};
@@ -85,11 +85,11 @@ covey_status covey_encode_heads_map(const covey_driver *driver, const void *base
   if (heads == 0) {
     return encode(driver, base, 4, (cuuint64_t[]){dim, COVEY_CLIP, COVEY_CLIP, COVEY_CLIP},
                   (cuuint64_t[]){token_bytes, fine, coarse},
-                  (cuuint32_t[]){COVEY_WIDE_BOX, tokens, 1, 1}, map);
+                  (cuuint32_t[]){COVEY_SM90_BOX, tokens, 1, 1}, map);
   }
   return encode(driver, base, 5, (cuuint64_t[]){dim, heads, COVEY_CLIP, COVEY_CLIP, COVEY_CLIP},
                 (cuuint64_t[]){(cuuint64_t)layout.head_stride * 2, token_bytes, fine, coarse},
-                (cuuint32_t[]){COVEY_WIDE_BOX, heads, tokens, 1, 1}, map);
+                (cuuint32_t[]){COVEY_SM90_BOX, heads, tokens, 1, 1}, map);
 }
 
 covey_status covey_pack_with_maps(const covey_driver *driver, covey_schedule *schedule,

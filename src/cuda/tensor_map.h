@@ -3,7 +3,7 @@
 #define COVEY_CUDA_TENSOR_MAP_H
 
 #include "cuda/driver.h"
-#include "schedule/schedule.h"
+#include "gemm/schedule.h"
 
 /* `map` is aligned to 64 bytes. */
 covey_status covey_encode_map(const covey_driver *driver, const void *data, covey_map_layout layout,

@@ -3,7 +3,7 @@
 #ifndef TESTS_FUZZ_DRAW_H
 #define TESTS_FUZZ_DRAW_H
 
-#include "any/call.h"
+#include "support/any/call.h"
 
 typedef struct drawing {
   const uint8_t *next, *end;

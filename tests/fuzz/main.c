@@ -5,8 +5,8 @@
 #include "support/check.h"
 #include "support/rng.h"
 #ifdef COVEY_HAS_CUDA
-#include "without_gpu/lender.h"
-#include "without_gpu/watch.h"
+#include "support/without_gpu/lender.h"
+#include "support/without_gpu/watch.h"
 #endif
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
@@ -65,7 +65,7 @@ static void fuzz_gpu(drawing *d) {
     context->allocator = paper_lender();
   }
   covey_gpu_facts *gpu = &((covey_cuda_context *)context)->gpu;
-  gpu->has_wide = draw_below(d, 4) < 3;
+  gpu->has_sm90 = draw_below(d, 4) < 3;
   gpu->multiprocessors = multiprocessors[draw_below(d, COUNT_OF(multiprocessors))];
   fake.launches = fake.calls = 0;
   d->for_gpu = true;

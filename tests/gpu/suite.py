@@ -26,7 +26,7 @@ NO_TEST_SELECTED = 5  # pytest's exit code.
 def pytest_parts() -> dict[str, list[Path]]:
     """Files that compile C++, and those that import transformers, keep together."""
     parts: dict[str, list[Path]] = {}
-    for number, path in enumerate(sorted(TESTS.glob("*/test_*.py"))):
+    for number, path in enumerate(sorted(TESTS.rglob("test_*.py"))):
         if path.parent.name == "install":
             part = "install"
         elif path.name.startswith(("test_hf_", "test_embed_")):
@@ -73,7 +73,7 @@ class Mode:
         return [*jobs, self.c_test("every_kernel"), self.example("device_table")]
 
     def memory_watchers(self) -> Job:
-        files = [path for path in TESTS.glob("*/test_*.py") if "mark.alone" in path.read_text()]
+        files = [path for path in TESTS.rglob("test_*.py") if "mark.alone" in path.read_text()]
         return self.pytest("alone", "gpu and alone", files)
 
 

@@ -48,7 +48,7 @@ def test_an_exit_code_of_zero_is_not_enough(name, output, passes):
 def test_reports_are_told_apart():
     output = """========= COMPUTE-SANITIZER
 ========= Uninitialized __global__ memory read of size 16 bytes
-=========     at covey_layer_f16_COMBINE+0x1f0
+=========     at covey_moe_f16_COMBINE+0x1f0
 =========
 ran covey_prepare
 ========= Error: Race reported between Write access at covey_sort_choices+0x20
@@ -57,7 +57,7 @@ ran covey_prepare
 ========= ERROR SUMMARY: 2 errors
 """
     assert sanitizers.reports_in(output) == [
-        ("covey_layer_f16_COMBINE", "Uninitialized __global__ memory read of size bytes", False),
+        ("covey_moe_f16_COMBINE", "Uninitialized __global__ memory read of size bytes", False),
         ("covey_sort_choices", "Error: Race reported between Write access", False),
     ]
 

@@ -43,7 +43,7 @@ def test_it_is_small_and_serves_every_python_from_3_11(wheel):
 def test_it_holds_the_package_with_its_header_types_and_licence(wheel):
     archive = zipfile.ZipFile(wheel)
     files = {entry.filename for entry in archive.infolist() if not entry.is_dir()}
-    modules = {f"covey/{path.name}" for path in (ROOT / "python" / "covey").glob("*.py")}
+    modules = {str(path.relative_to(ROOT / "python")) for path in ROOT.glob("python/covey/**/*.py")}
     others = "_native.abi3.so", "_native.pyi", "py.typed", "libcovey.so", "include/covey.h"
     info = f"covey-{VERSION}.dist-info/"
     assert {name for name in files if not name.startswith(info)} == modules | {

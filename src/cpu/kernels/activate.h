@@ -2,9 +2,9 @@
 #ifndef COVEY_CPU_KERNELS_ACTIVATE_H
 #define COVEY_CPU_KERNELS_ACTIVATE_H
 
-#include "base/activation.h"
 #include "cpu/kernels/convert.h"
 #include "cpu/kernels/exponential.h"
+#include "moe/activation.h"
 
 /* From exp(-|x|), which cannot overflow. */
 INLINE vector sigmoid_of(vector x) {

@@ -1,9 +1,9 @@
 /* Loads and stores through the maps of covey_encode_heads_map. */
 #pragma once
 
-#include "kernels/barrier.cuh"
-#include "kernels/hopper_ptx.cuh"
-#include "schedule/attention.h"
+#include "attention/schedule.h"
+#include "kernels/common/barrier.cuh"
+#include "kernels/common/sm90_ptx.cuh"
 
 constexpr int PANEL_DIM = 64, LINE_BYTES = 128; /* A box holds this much of each row. */
 

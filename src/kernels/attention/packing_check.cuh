@@ -1,8 +1,8 @@
 /* The check of a packed batch's offsets and used keys, as faults.cuh takes it. */
 #pragma once
 
-#include "kernels/faults.cuh"
-#include "schedule/attention_backward.h"
+#include "attention/backward_schedule.h"
+#include "kernels/common/faults.cuh"
 
 /* Each pass spoils what it would have written. PIECES is covey_pieces_of the kernel. */
 template <class Element, bool IS_FORWARD, int PIECES = 1>

@@ -1,8 +1,8 @@
 /* The two numbers that the backward pass needs of each query: its lse and its delta. */
 #pragma once
 
+#include "attention/backward_schedule.h"
 #include "kernels/attention/softmax.cuh"
-#include "schedule/attention_backward.h"
 
 template <class Sum>
 struct QueryTerms {

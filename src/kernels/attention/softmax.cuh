@@ -4,8 +4,8 @@
 
 #include <cuda/std/limits>
 
-#include "kernels/offsets.cuh"
-#include "schedule/attention.h"
+#include "attention/schedule.h"
+#include "kernels/common/offsets.cuh"
 
 template <class Sum>
 constexpr Sum MINUS_INFINITY = -cuda::std::numeric_limits<Sum>::infinity();

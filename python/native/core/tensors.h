@@ -1,0 +1,79 @@
+/* Reads the tensors of one call: where their values lie, and that they share a device. */
+#ifndef COVEY_PYTHON_TENSORS_H
+#define COVEY_PYTHON_TENSORS_H
+
+#include "native/core/matrix.h"
+#include "native/core/torch_public.h"
+
+typedef enum tensor_use {
+  /* A public call. It hands over to Python if autograd, autocast, a mode or a subclass has a say.
+   */
+  USE_OR_HAND_OVER,
+  USE_DIRECTLY, /* They have had their say. */
+  USE_IN_PLAN,  /* It takes no stand-ins: they would go stale. */
+  USE_IN_RUN,   /* The same, and it refuses a tensor whose gradient it would drop. */
+  USE_SHAPES,   /* The members are covey._rule.Description objects, which have no memory. */
+} tensor_use;
+
+static inline bool is_for_a_plan(tensor_use use) { return use == USE_IN_PLAN || use == USE_IN_RUN; }
+
+typedef struct tensor_reader {
+  tensor_use use;
+  bool reads_arrays;              /* The members are NumPy's. */
+  bool grad_enabled;              /* Asked only where it can cause a hand-over or a refusal. */
+  bool inspect_all;               /* Every tensor takes the slow path. */
+  bool hands_over;                /* Why a function failed, if it set no exception. */
+  int32_t device_type, device_id; /* Of the first tensor read. Zero before. */
+  const char *first_name;         /* What errors call that tensor. */
+  PyObject *dtypes;               /* torch's or NumPy's, by covey_dtype. Borrowed. */
+  PyObject *copies;               /* Null, or a list of stand-ins that must outlive the launch. */
+} tensor_reader;
+
+/* `first` is the tensor to be read first, which tells NumPy's calls from torch's. */
+bool tensor_reader_open(tensor_reader *reader, tensor_use use, PyObject *first,
+                        const char *first_name);
+void tensor_reader_close(tensor_reader *reader);
+
+/* Closes the reader and gives `result`, or None if the call hands over. */
+PyObject *tensor_reader_finish(tensor_reader *reader, PyObject *result);
+
+/* CUDA's number for the call's GPU, or -1 for the CPU. */
+int tensor_reader_gpu(const tensor_reader *reader);
+
+enum { NOT_IN_A_LIST = -1 };
+
+typedef struct name_text {
+  char text[32];
+} name_text;
+
+/* Errors call a tensor argument[index], or just argument if it is NOT_IN_A_LIST. */
+name_text name_in_call(const char *argument, Py_ssize_t index);
+
+bool tensor_read(tensor_reader *reader, PyObject *tensor, const char *argument, Py_ssize_t index,
+                 matrix *result);
+
+/* Reads a new contiguous copy of a torch tensor, which lives until the reader is closed. */
+bool tensor_read_copy(tensor_reader *reader, PyObject *tensor, const char *argument,
+                      Py_ssize_t index, matrix *result);
+
+/* Under USE_SHAPES it is just the length. */
+bool tensor_read_offsets(tensor_reader *reader, PyObject *tensor, const char *name,
+                         offset_list *result);
+
+/* An int32 or int64 tensor with any shape and strides. The matrix has no dtype. */
+bool tensor_read_integers(tensor_reader *reader, PyObject *tensor, const char *name, matrix *result,
+                          covey_index_type *type);
+
+/* Raises TypeError unless the tensor `name` has the dtype that `model` has. */
+bool tensor_check_dtype(const tensor_reader *reader, const char *name, covey_dtype dtype,
+                        const char *model, covey_dtype wanted);
+
+/* A new tensor or array, like those that were read. As output_create, it sets layout->data. */
+PyObject *tensor_create(const tensor_reader *reader, matrix *layout);
+
+/* The same for a vector of int32. */
+PyObject *tensor_create_indices(const tensor_reader *reader, int64_t length, int32_t **data);
+
+bool tensor_parse_out_dtype(const tensor_reader *reader, PyObject *given, covey_dtype *dtype);
+
+#endif

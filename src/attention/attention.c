@@ -1,0 +1,165 @@
+/* Attention over lists and packed batches: check what the host can see, and hand over to the back
+ * end. */
+#include <inttypes.h>
+
+#include "attention/check.h"
+#include "core/backend.h"
+#include "core/error.h"
+#include "core/error_flag.h"
+#include "core/options.h"
+
+enum { FIRST_VARLEN_PROBLEM_SIZE = 320 };
+
+static covey_status read_list(const covey_context *context, const covey_attention_options *options,
+                              const covey_attention_problem *problems, int64_t count,
+                              covey_attention_call *call) {
+  COVEY_TRY(covey_read_attention_options(context, options, call));
+  COVEY_TRY(covey_check_counted("problems", problems, "count", count));
+  call->problems = problems;
+  call->count = count;
+  return COVEY_OK;
+}
+
+static covey_status read_gradients(const covey_attention_gradients *gradients,
+                                   covey_attention_call *call) {
+  call->gradients = gradients;
+  return covey_check_counted("gradients", gradients, "count", call->count);
+}
+
+static covey_status run_list(covey_context *context, const covey_attention_call *call,
+                             covey_stream stream) {
+  COVEY_TRY(covey_check_attentions(call));
+  return context->backend->attention(context, call, stream);
+}
+
+static covey_status explain_list(const covey_context *context, const covey_attention_call *call,
+                                 const char **kernels) {
+  COVEY_TRY(covey_check_attentions(call));
+  if (call->count > 0 && !kernels) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "kernels is null");
+  int32_t key_parts = 1;
+  return context->backend->explain_attention(context, call, kernels, &key_parts);
+}
+
+covey_status covey_attention(covey_context *context, const covey_attention_options *options,
+                             const covey_attention_problem *problems, int64_t count,
+                             covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
+  covey_attention_call call;
+  COVEY_TRY(read_list(context, options, problems, count, &call));
+  return run_list(context, &call, stream);
+}
+
+covey_status covey_attention_backward(covey_context *context,
+                                      const covey_attention_options *options,
+                                      const covey_attention_problem *problems,
+                                      const covey_attention_gradients *gradients, int64_t count,
+                                      covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
+  covey_attention_call call;
+  COVEY_TRY(read_list(context, options, problems, count, &call));
+  COVEY_TRY(read_gradients(gradients, &call));
+  return run_list(context, &call, stream);
+}
+
+covey_status covey_attention_explain(const covey_context *context,
+                                     const covey_attention_options *options,
+                                     const covey_attention_problem *problems, int64_t count,
+                                     const char **kernels) {
+  covey_attention_call call;
+  COVEY_TRY(read_list(context, options, problems, count, &call));
+  return explain_list(context, &call, kernels);
+}
+
+covey_status covey_attention_backward_explain(const covey_context *context,
+                                              const covey_attention_options *options,
+                                              const covey_attention_problem *problems,
+                                              const covey_attention_gradients *gradients,
+                                              int64_t count, const char **kernels) {
+  covey_attention_call call;
+  COVEY_TRY(read_list(context, options, problems, count, &call));
+  COVEY_TRY(read_gradients(gradients, &call));
+  return explain_list(context, &call, kernels);
+}
+
+/* A call, and what it points to. */
+typedef struct packed_call {
+  covey_attention_call call;
+  covey_varlen_problem problem;
+  covey_packing packing;
+} packed_call;
+
+static covey_status read_packing(const covey_varlen_problem *p, covey_packing *packing) {
+  if (p->sequences < 0)
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "sequences is negative: %" PRId64, p->sequences);
+  if (p->sequences > COVEY_MAX_TOKENS) {
+    return COVEY_FAIL(COVEY_UNSUPPORTED, "sequences is %" PRId64 "; the limit is %" PRId64,
+                      p->sequences, COVEY_MAX_TOKENS);
+  }
+  const covey_indices q = p->q_offsets, k = p->k_offsets, used = p->used_keys;
+  const int64_t count = p->sequences + 1;
+  COVEY_TRY(covey_check_counted("q_offsets", q.data, "sequences + 1", count));
+  COVEY_TRY(covey_check_counted("k_offsets", k.data, "sequences + 1", count));
+  COVEY_TRY(covey_check_indices("q_offsets", q.data, "q_offsets.type", q.type));
+  COVEY_TRY(covey_check_indices("k_offsets", k.data, "k_offsets.type", k.type));
+  COVEY_TRY(covey_check_indices("used_keys", used.data, "used_keys.type", used.type));
+  *packing = (covey_packing){.queries = {q.data, count, p->whole.queries, q.type},
+                             .keys = {k.data, count, p->whole.keys, k.type},
+                             .used_keys = {p->sequences > 0 ? used.data : NULL, used.type}};
+  return COVEY_OK;
+}
+
+static covey_status read_packed(const covey_context *context,
+                                const covey_attention_options *options,
+                                const covey_varlen_problem *given, packed_call *packed) {
+  COVEY_TRY(covey_read_attention_options(context, options, &packed->call));
+  COVEY_TRY(covey_read_sized(given, &packed->problem, sizeof packed->problem,
+                             FIRST_VARLEN_PROBLEM_SIZE, "problem", "covey_varlen_problem"));
+  COVEY_TRY(read_packing(&packed->problem, &packed->packing));
+  packed->call.problems = &packed->problem.whole;
+  packed->call.count = 1;
+  packed->call.packing = &packed->packing;
+  return COVEY_OK;
+}
+
+static covey_status run_packed(covey_context *context, const covey_attention_call *call,
+                               covey_stream stream) {
+  COVEY_TRY(covey_check_attentions(call));
+  if (!covey_pass_writes(call, call->problems)) return COVEY_OK;
+  return context->backend->attention(context, call, stream);
+}
+
+covey_status covey_varlen_attention(covey_context *context, const covey_attention_options *options,
+                                    const covey_varlen_problem *problem, covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
+  packed_call packed;
+  COVEY_TRY(read_packed(context, options, problem, &packed));
+  return run_packed(context, &packed.call, stream);
+}
+
+covey_status covey_varlen_attention_backward(covey_context *context,
+                                             const covey_attention_options *options,
+                                             const covey_varlen_problem *problem,
+                                             const covey_attention_gradients *gradients,
+                                             covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
+  packed_call packed;
+  COVEY_TRY(read_packed(context, options, problem, &packed));
+  if (!gradients) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "gradients is null");
+  packed.call.gradients = gradients;
+  return run_packed(context, &packed.call, stream);
+}
+
+covey_status covey_varlen_attention_explain(const covey_context *context,
+                                            const covey_attention_options *options,
+                                            const covey_varlen_problem *problem,
+                                            const char **kernel, int32_t *key_parts) {
+  packed_call packed;
+  COVEY_TRY(read_packed(context, options, problem, &packed));
+  COVEY_TRY(covey_check_attentions(&packed.call));
+  if (!kernel || !key_parts)
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is null", kernel ? "key_parts" : "kernel");
+  *kernel = COVEY_NO_KERNEL;
+  *key_parts = 1;
+  if (!covey_attention_has_output(&packed.problem.whole)) return COVEY_OK;
+  return context->backend->explain_attention(context, &packed.call, kernel, key_parts);
+}

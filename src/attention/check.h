@@ -1,0 +1,15 @@
+/* Checks on attention's options and problems. */
+#ifndef COVEY_ATTENTION_CHECK_H
+#define COVEY_ATTENTION_CHECK_H
+
+#include "attention/call.h"
+
+/* Checks the context and the options, and makes `call` an empty list under them. */
+covey_status covey_read_attention_options(const covey_context *context,
+                                          const covey_attention_options *given,
+                                          covey_attention_call *call);
+
+/* All checks on the call's problems, before any work starts. */
+covey_status covey_check_attentions(const covey_attention_call *call);
+
+#endif

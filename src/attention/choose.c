@@ -1,0 +1,79 @@
+#include "attention/choose.h"
+
+#include "core/cluster.h"
+
+enum {
+  /* A share of the keys must be long enough to pay for merging the shares. */
+  LEAST_KEYS_OF_PART = 512,
+  /* Up to here, a block passes over all sequences quickly. Beyond, their order hardly matters. */
+  FEW_SEQUENCES = 160,
+  /* Ordering and dealing take a block about a microsecond for each window and each sequence. That
+   * pays only if sequences have this many keys and jobs. */
+  LEAST_KEYS_TO_BALANCE = 768,
+  LEAST_JOBS_TO_DEAL = 4,
+  MOST_HELPER_BLOCKS = 1 << 14,
+  MOST_BLOCKS = 1 << 20
+};
+
+/* Each sequence that has queries can begin one more tile. */
+static int64_t most_tiles(const covey_attention_record *record, int bands, int64_t sequences) {
+  const int64_t busy = covey_min(sequences, record->queries);
+  return record->head_sets * (busy + (record->queries - busy) / (bands * record->band_tokens));
+}
+
+/* A helper's blocks take turns among the records, and ignore sequences. */
+static uint32_t helper_blocks(const covey_attention_table *table) {
+  int64_t most = 1;
+  for (int32_t at = 0; at < table->sequences; ++at) {
+    const covey_attention_record *record = covey_attention_record_at(table, at);
+    const int64_t blocks = covey_ceil_div(
+        (int64_t)record->queries * record->head_sets * record->pack, COVEY_HELPER_ROWS);
+    if (blocks > most) most = blocks;
+  }
+  return (uint32_t)(covey_min(most, MOST_HELPER_BLOCKS / table->sequences) * table->sequences);
+}
+
+uint32_t covey_plan_attention(const covey_attention_call *call, covey_gpu_facts gpu,
+                              covey_attention_pass pass, covey_attention_kernel kernel,
+                              covey_attention_table *table, int32_t records) {
+  const covey_attention_shape shape = covey_attention_shape_of(pass, kernel);
+  *table = (covey_attention_table){.mask = call->mask,
+                                   .sequences = records,
+                                   .softcap = call->softcap,
+                                   .key_parts = 1,
+                                   .record_bytes = covey_attention_record_bytes(pass),
+                                   .rows_are_keys = covey_rows_are_keys(pass)};
+  if (covey_is_helper(pass)) return helper_blocks(table);
+  if (table->rows_are_keys)
+    table->mask = (covey_mask){call->mask.right, call->mask.left, call->mask.top_left};
+  if (call->packing) {
+    table->packing = *call->packing;
+    table->sequences = (int32_t)call->packing->queries.count + 1;
+  }
+  int64_t tiles = 0, keys = 0;
+  for (int32_t at = 0; at < records; ++at) {
+    const covey_attention_record *record = covey_attention_record_at(table, at);
+    tiles += most_tiles(record, shape.bands, call->packing ? table->sequences : 1);
+    keys += record->keys;
+  }
+  /* Unused keys are sequences of their own, which can each begin one more tile too. */
+  table->has_unused_rows = table->rows_are_keys && table->packing.used_keys.data;
+  table->most_jobs = table->has_unused_rows ? 2 * tiles : tiles;
+  const int64_t sequences = records * covey_sequences_of(call->packing);
+  const int64_t places = (int64_t)gpu.multiprocessors * shape.blocks_per_multiprocessor;
+  const bool is_few = sequences <= FEW_SEQUENCES;
+  const bool balances = tiles > places && keys >= LEAST_KEYS_TO_BALANCE * sequences;
+  if (balances && is_few && sequences > 1) table->sweep_keys = (int32_t)(keys / sequences);
+  if (kernel == COVEY_GENERIC_ATTENTION)
+    return (uint32_t)covey_min(tiles, is_few ? MOST_BLOCKS : places);
+
+  const int64_t reach = (int64_t)call->mask.left + call->mask.right;
+  if (pass == COVEY_FORWARD)
+    table->key_parts =
+        covey_parts_for(tiles, places, covey_min(keys / sequences, reach) / LEAST_KEYS_OF_PART);
+  table->pairs_tiles = tiles > 2 * places &&
+                       (call->mask.left < COVEY_ALL_KEYS) != (call->mask.right < COVEY_ALL_KEYS);
+  table->deals_by_cost = balances && tiles >= LEAST_JOBS_TO_DEAL * sequences &&
+                         gpu.multiprocessors <= COVEY_MOST_ATTENTION_WORKERS;
+  return (uint32_t)covey_min(tiles, places) * table->key_parts;
+}

@@ -1,0 +1,202 @@
+#include "attention/record.h"
+
+#include <float.h>
+
+/* Adding d_q up in scratch saves two of seven products, and costs three more passes over its size.
+ * That pays from about this many keys for each query. */
+enum { LEAST_KEYS_TO_FUSE = 3072 };
+enum { MOST_SEQUENCES_WITHOUT_SCRATCH = 16 };
+
+static const char *const names[] = {COVEY_ATTENTION_TILES(COVEY_TILE_NAME)};
+
+const char *covey_attention_name(covey_attention_kernel kernel) { return names[kernel]; }
+
+bool covey_has_attention_kernel(covey_gpu_facts gpu, covey_dtype dtype,
+                                covey_attention_kernel kernel) {
+  return kernel == COVEY_GENERIC_ATTENTION || (gpu.has_sm90 && covey_dtype_size(dtype) == 2);
+}
+
+static covey_heads_input tidied(covey_heads_input given, int64_t tokens, int64_t heads,
+                                int64_t dim) {
+  const int64_t harmless = COVEY_MAX_HEAD_DIM;
+  if (tokens == 0 || dim == 0) return (covey_heads_input){NULL, harmless, harmless, 1};
+  return (covey_heads_input){given.data, tokens > 1 ? given.token_stride : harmless,
+                             heads > 1 ? given.head_stride : harmless,
+                             dim > 1 ? given.dim_stride : 1};
+}
+
+static bool is_map_stride(int64_t stride) { return stride > 0 && stride < INT64_C(1) << 39; }
+
+/* TMA's rules, for 16-bit elements. A head's address is worked out, so its stride may be 0. */
+static bool has_map(covey_heads_input heads, int64_t dim) {
+  return dim > 0 && heads.dim_stride == 1 && is_map_stride(heads.token_stride) &&
+         (uintptr_t)heads.data % 16 == 0 && (dim | heads.token_stride | heads.head_stride) % 8 == 0;
+}
+
+/* The Hopper kernels find a row's largest score before they scale it. */
+static bool keeps_order(double factor) { return factor >= 2 * FLT_MIN && factor <= FLT_MAX / 2; }
+
+/* A caller who names a kernel gets it. */
+bool covey_is_too_long_for_sm90(const covey_attention_call *call, int64_t tokens) {
+  const int64_t window = (int64_t)call->mask.left + call->mask.right + 1;
+  return !call->kernel && covey_min(window, tokens) > COVEY_MOST_TOKENS_IN_ONE_LEVEL;
+}
+
+/* Of a packed batch the host knows only the average. */
+static bool needs_two_levels(const covey_attention_call *call, int64_t tokens) {
+  return tokens > COVEY_MOST_TOKENS_IN_ONE_LEVEL &&
+         covey_is_too_long_for_sm90(call,
+                                    covey_ceil_div(tokens, covey_sequences_of(call->packing)));
+}
+
+/* The most heads of a group that fill a band nearly whole. Few queries fill no band anyway. */
+static int pack_of(int64_t group, int64_t typical_queries) {
+  for (int pack = (int)covey_min(group, COVEY_BAND_ROWS); pack > 1; --pack) {
+    if (group % pack != 0) continue;
+    if (COVEY_BAND_ROWS % pack <= 4 || typical_queries <= COVEY_BAND_ROWS / pack) return pack;
+  }
+  return 1;
+}
+
+static void set_pack(covey_attention_record *record, int64_t heads, int64_t group, int pack) {
+  record->head_sets = (int32_t)heads / pack;
+  record->sets_per_kv = (int32_t)group / pack;
+  record->pack_inverse = 65536 / pack + 1;
+  record->pack = (uint8_t)pack;
+  record->band_tokens = (uint8_t)(COVEY_BAND_ROWS / pack);
+}
+
+static covey_attention_kernel choose(const covey_attention_call *call,
+                                     const covey_attention_problem *p, covey_gpu_facts gpu,
+                                     covey_attention_record *record) {
+  const covey_heads_input out =
+      tidied(covey_heads_as_input(p->out), p->queries, p->heads, p->v_dim);
+  const covey_heads_input q = tidied(p->q, p->keys > 0 ? p->queries : 0, p->heads, p->dim);
+  const int64_t group = p->heads / p->kv_heads;
+  const int pack =
+      group > 1 && is_map_stride(q.head_stride) && is_map_stride(out.head_stride)
+          ? pack_of(group, covey_ceil_div(p->queries, covey_sequences_of(call->packing)))
+          : 1;
+  *record = (covey_attention_record){
+      .q = q,
+      .k = tidied(p->k, p->keys, p->kv_heads, p->dim),
+      .v = tidied(p->v, p->keys, p->kv_heads, p->v_dim),
+      .out = {p->out.data, out.token_stride, out.head_stride, out.dim_stride},
+      .lse = p->lse,
+      .scale = covey_scale_of(call, p->dim),
+      .queries = (int32_t)p->queries,
+      .keys = (int32_t)p->keys,
+      .dim = (int16_t)p->dim,
+      .v_dim = (int16_t)p->v_dim};
+  set_pack(record, p->heads, group, pack);
+
+  const double factor = call->softcap > 0 ? call->softcap : record->scale;
+  const bool fits_sm90 = covey_has_attention_kernel(gpu, call->dtype, COVEY_SM90_64) &&
+                         has_map(q, p->dim) && has_map(record->k, p->dim) &&
+                         has_map(record->v, p->v_dim) && has_map(out, p->v_dim) &&
+                         keeps_order(factor) && keeps_order(record->scale / factor);
+  if (!fits_sm90 || call->kernel == names[COVEY_GENERIC_ATTENTION] ||
+      needs_two_levels(call, p->keys))
+    return COVEY_GENERIC_ATTENTION;
+  const double cap_scale = call->softcap > 0 ? record->scale / factor : 0;
+  record->log2_factor = (float)(factor * COVEY_LOG2_E);
+  record->cap_scale = (float)cap_scale;
+  const int64_t dim = p->dim > p->v_dim ? p->dim : p->v_dim;
+  covey_attention_kernel kernel = COVEY_SM90_256;
+  while (kernel != COVEY_SM90_64 && call->kernel != names[kernel] &&
+         dim <= covey_attention_shape_of(COVEY_FORWARD, kernel + 1).dim) {
+    ++kernel;
+  }
+  return kernel;
+}
+
+covey_attention_kernel covey_choose_attention(const covey_attention_call *call,
+                                              const covey_attention_problem *problem,
+                                              covey_gpu_facts gpu, covey_attention_record *record) {
+  return covey_attention_has_output(problem) ? choose(call, problem, gpu, record)
+                                             : COVEY_NO_ATTENTION_KERNEL;
+}
+
+static covey_heads_output output_of(covey_heads_input heads) {
+  return (covey_heads_output){(void *)heads.data, heads.token_stride, heads.head_stride,
+                              heads.dim_stride};
+}
+
+static uintptr_t take(uintptr_t *scratch, int64_t bytes) {
+  const uintptr_t start = *scratch;
+  *scratch += (uintptr_t)(bytes + 15) / 16 * 16;
+  return start;
+}
+
+/* Makes keys the rows, of a record that has queries for them. */
+static void transpose(covey_backward_record *record, const covey_attention_problem *p,
+                      covey_heads_input d_k, covey_heads_input d_v) {
+  covey_attention_record *r = &record->first;
+  const covey_heads_input q = r->q, d_out = record->second;
+  r->q = r->k;
+  record->second = r->v;
+  r->k = q;
+  r->v = d_out;
+  r->out = output_of(d_k);
+  record->second_gradient = output_of(d_v);
+  r->queries = (int32_t)p->keys;
+  r->keys = (int32_t)p->queries;
+  set_pack(r, p->kv_heads, 1, 1);
+  record->column_heads = (int32_t)(p->heads / p->kv_heads);
+}
+
+covey_attention_kernel covey_choose_backward(const covey_attention_call *call, int64_t index,
+                                             covey_attention_pass pass, covey_gpu_facts gpu,
+                                             uintptr_t *scratch, covey_backward_record *record) {
+  const covey_attention_problem *p = &call->problems[index];
+  const covey_attention_gradients *g = &call->gradients[index];
+  if (!covey_pass_writes(call, p)) return COVEY_NO_ATTENTION_KERNEL;
+  *record = (covey_backward_record){.second = tidied(g->d_out, p->queries, p->heads, p->v_dim),
+                                    .d_lse = g->d_lse,
+                                    .scale = covey_scale_of(call, p->dim),
+                                    .column_heads = 1};
+  covey_attention_record *r = &record->first;
+  covey_attention_kernel kernel = choose(call, p, gpu, r);
+  const covey_heads_input d_q = tidied(covey_heads_as_input(g->d_q), p->queries, p->heads, p->dim);
+  const covey_heads_input d_k = tidied(covey_heads_as_input(g->d_k), p->keys, p->kv_heads, p->dim);
+  const covey_heads_input d_v =
+      tidied(covey_heads_as_input(g->d_v), p->keys, p->kv_heads, p->v_dim);
+  const bool has_scores = p->queries > 0 && p->heads > 0 && p->keys > 0;
+  if (!has_scores || !has_map(record->second, p->v_dim) || !has_map(d_q, p->dim) ||
+      !has_map(d_k, p->dim) || !has_map(d_v, p->v_dim) || needs_two_levels(call, p->queries)) {
+    kernel = COVEY_GENERIC_ATTENTION;
+  }
+  if (!is_map_stride(record->second.head_stride) || !is_map_stride(d_q.head_stride))
+    set_pack(r, p->heads, p->heads / p->kv_heads, 1);
+  record->result = covey_heads_as_input(r->out);
+  r->out = output_of(d_q);
+
+  const int64_t rows = p->queries * p->heads, reach = (int64_t)call->mask.left + call->mask.right;
+  /* A packed batch of short sequences may hide a long one, which only a small batch can afford. */
+  const int64_t short_sequences =
+      covey_min(covey_sequences_of(call->packing), MOST_SEQUENCES_WITHOUT_SCRATCH);
+  const bool has_deltas = has_scores && p->keys > COVEY_KEYS_WITHOUT_SCRATCH * short_sequences;
+  /* The fused kernel cannot keep out the NaN of first keys that no query sees. */
+  const bool sees_first_key = call->mask.top_left || call->mask.left == COVEY_ALL_KEYS;
+  const bool fuses =
+      kernel == COVEY_SM90_128 && sees_first_key && !call->deterministic &&
+      covey_min(p->keys / covey_sequences_of(call->packing), reach) >= LEAST_KEYS_TO_FUSE;
+  /* NOLINTBEGIN(performance-no-int-to-ptr): the same sums first find the scratch's size */
+  if (has_deltas) record->deltas = (void *)take(scratch, rows * (call->dtype == COVEY_F64 ? 8 : 4));
+  if (fuses) record->q_sums = (float *)take(scratch, rows * covey_q_sums_pitch(r->dim) * 4);
+  /* NOLINTEND(performance-no-int-to-ptr) */
+
+  const bool has_work[COVEY_PASS_COUNT] = {
+      [COVEY_DELTAS] = has_deltas,
+      [COVEY_ALL_GRADIENTS] = fuses,
+      [COVEY_KEY_GRADIENTS] = !fuses && covey_has_key_gradients(p),
+      [COVEY_QUERY_GRADIENT] = !fuses && covey_has_query_gradient(p),
+      [COVEY_ROUNDING] = fuses};
+  if (!has_work[pass]) return COVEY_NO_ATTENTION_KERNEL;
+  if (covey_is_helper(pass)) return COVEY_GENERIC_ATTENTION;
+  if (covey_rows_are_keys(pass)) {
+    transpose(record, p, d_k, d_v);
+    r->head_sets *= covey_pieces_of(pass, kernel);
+  }
+  return kernel;
+}

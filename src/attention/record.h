@@ -1,0 +1,36 @@
+/* Which kernel an attention gets in each pass, and its record there: pure functions of one problem.
+ */
+#ifndef COVEY_ATTENTION_RECORD_H
+#define COVEY_ATTENTION_RECORD_H
+
+#include "attention/backward_schedule.h"
+#include "gemm/choose.h"
+
+/* Of a problem that has nothing to do in a pass. */
+#define COVEY_NO_ATTENTION_KERNEL COVEY_ATTENTION_KERNEL_COUNT
+
+const char *covey_attention_name(covey_attention_kernel kernel);
+
+bool covey_has_attention_kernel(covey_gpu_facts gpu, covey_dtype dtype,
+                                covey_attention_kernel kernel);
+
+/* Of each record: a list's member is one. At least 1. */
+static inline int64_t covey_sequences_of(const covey_packing *packing) {
+  return packing && packing->queries.count > 1 ? packing->queries.count - 1 : 1;
+}
+
+/* Whether a sum over a sequence of that many tokens needs the general kernel's two levels. */
+bool covey_is_too_long_for_sm90(const covey_attention_call *call, int64_t tokens);
+
+/* Fills in all of the record but the maps. */
+covey_attention_kernel covey_choose_attention(const covey_attention_call *call,
+                                              const covey_attention_problem *problem,
+                                              covey_gpu_facts gpu, covey_attention_record *record);
+
+/* The same for a pass after the forward one. The problem's scratch starts at *scratch, which moves
+ * on past it, by the same amount in every pass. */
+covey_attention_kernel covey_choose_backward(const covey_attention_call *call, int64_t index,
+                                             covey_attention_pass pass, covey_gpu_facts gpu,
+                                             uintptr_t *scratch, covey_backward_record *record);
+
+#endif

@@ -1,0 +1,207 @@
+/* All that one launch of attention is told, and how tiles cover a sequence. Shared by host and
+ * device.
+ *
+ *   header | records | tensor maps
+ *
+ * A tile's rows are tokens times some of the query heads that share a KV head, with the heads
+ * varying fastest. So a single query still fills several rows, and reads its keys once. */
+#ifndef COVEY_ATTENTION_SCHEDULE_H
+#define COVEY_ATTENTION_SCHEDULE_H
+
+#include "attention/call.h"
+#include "gemm/table.h"
+
+typedef enum covey_attention_kernel {
+  COVEY_ATTENTION_TILES(COVEY_TILE_ENUMERATOR) COVEY_ATTENTION_KERNEL_COUNT
+} covey_attention_kernel;
+
+/* In the order of launch. A problem has either the third, or the two after it. */
+typedef enum covey_attention_pass {
+  COVEY_FORWARD,
+  COVEY_DELTAS,        /* Writes each query's delta to scratch, and clears its sums there. */
+  COVEY_ALL_GRADIENTS, /* d_k and d_v; and adds up d_q in scratch, in no fixed order. */
+  COVEY_KEY_GRADIENTS,
+  COVEY_QUERY_GRADIENT,
+  COVEY_ROUNDING, /* Turns the sums in scratch into d_q. */
+  COVEY_PASS_COUNT
+} covey_attention_pass;
+
+COVEY_CONSTANT bool covey_is_helper(covey_attention_pass pass) {
+  return pass == COVEY_DELTAS || pass == COVEY_ROUNDING;
+}
+
+COVEY_CONSTANT bool covey_rows_are_keys(covey_attention_pass pass) {
+  return pass == COVEY_ALL_GRADIENTS || pass == COVEY_KEY_GRADIENTS;
+}
+
+/* Two whole gradients of dim 256 would not fit the registers, so each half is a tile of its own. */
+COVEY_CONSTANT int covey_pieces_of(covey_attention_pass pass, covey_attention_kernel kernel) {
+  return covey_rows_are_keys(pass) && kernel == COVEY_SM90_256 ? 2 : 1;
+}
+
+/* The smaller of the forward parameter's two sizes. The other is COVEY_LARGE_TABLE, and that of the
+ * other passes COVEY_MEDIUM_TABLE. */
+#define COVEY_SMALL_ATTENTION_TABLE 4096
+
+#define COVEY_LOG2_E 1.4426950408889634
+
+enum {
+  COVEY_BAND_ROWS = 64, /* A warpgroup's share of a tile. */
+  COVEY_MOST_ATTENTION_WORKERS =
+      160, /* For each block of a multiprocessor, that a dealer follows. */
+  /* Sequences are taken in this many sweeps, longest first, so that short jobs even out the end. */
+  COVEY_SWEEPS = 5,
+  /* The Hopper kernels add up a head's tokens in one level, in which tensor cores lose about 6e-9
+   * of the sum for each. Beyond this many, that outweighs the general kernel's slowness. */
+  COVEY_MOST_TOKENS_IN_ONE_LEVEL = 1 << 20
+};
+
+/* How a kernel cuts up its work, and what it needs for that. */
+typedef struct covey_attention_shape {
+  int dim;   /* The most that it takes. */
+  int bands; /* Of a tile. */
+  int keys;  /* Of a step. */
+  int threads, shared_bytes;
+  int blocks_per_multiprocessor;
+} covey_attention_shape;
+
+#define COVEY_PASS_FIELDS(bands, keys, threads, shared_kb, blocks)                                 \
+  bands, keys, threads, (shared_kb) * 1024, blocks
+#define COVEY_FORWARD_SHAPE(tile, name, dim, forward, backward) {dim, COVEY_PASS_FIELDS forward},
+#define COVEY_BACKWARD_SHAPE(tile, name, dim, forward, backward) {dim, COVEY_PASS_FIELDS backward},
+
+COVEY_CONSTANT covey_attention_shape covey_attention_shape_of(covey_attention_pass pass,
+                                                              covey_attention_kernel kernel) {
+  const covey_attention_shape shapes[] = {COVEY_ATTENTION_TILES(COVEY_FORWARD_SHAPE)};
+  const covey_attention_shape backward[] = {COVEY_ATTENTION_TILES(COVEY_BACKWARD_SHAPE)};
+  return pass == COVEY_FORWARD ? shapes[kernel] : backward[kernel];
+}
+
+enum { COVEY_MAP_Q, COVEY_MAP_K, COVEY_MAP_V, COVEY_MAP_OUT, COVEY_ATTENTION_MAPS };
+
+/* A stride along a side of length 1 or 0 is replaced by a harmless one. */
+typedef struct covey_attention_record {
+  covey_heads_input q, k, v;
+  covey_heads_output out;
+  covey_output lse;
+  union {
+    double scale; /* For the general kernel. */
+    /* For Hopper's: weights are 2^(log2_factor * s), where s is q . k; or, if cap_scale is not 0,
+     * tanh(cap_scale * q . k). */
+    struct {
+      float log2_factor, cap_scale;
+    };
+  };
+  int32_t queries, keys;
+  int32_t head_sets;    /* The heads, in sets of `pack`. */
+  int32_t sets_per_kv;  /* Those that share a KV head. */
+  int32_t pack_inverse; /* See covey_token_of_row. */
+  int16_t dim, v_dim;
+  uint8_t pack, band_tokens;
+  uint8_t maps[COVEY_ATTENTION_MAPS]; /* Their places in the table. */
+} covey_attention_record;
+
+typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_attention_table {
+  covey_packing packing; /* Null offsets for a list. */
+  covey_mask mask;
+  int32_t
+      sequences; /* A list's records; or a packed batch's sequences, and the rows around them. */
+  int64_t most_jobs; /* Whatever the offsets are. */
+  double softcap;
+  uint64_t *error_flag;
+  const void *map_base; /* What all maps count from. */
+  uint32_t record_bytes, maps_at;
+  uint32_t key_parts;   /* Above 1, a cluster of that many blocks has one job: one tile. */
+  int32_t sweep_keys;   /* The average sequence's keys, or 0 for a single sweep. */
+  bool pairs_tiles;     /* A job is a late tile and an early one, which evens out a causal mask. */
+  bool deals_by_cost;   /* Jobs go to the blocks that should be free first, not in turn. */
+  bool rows_are_keys;   /* The offsets of queries and of keys change places too. */
+  bool has_unused_rows; /* Then a last sweep takes the keys that sequences do not use. */
+  bool
+      redoes_long; /* It takes only sequences that were too long for the Hopper kernel before it. */
+  bool follows;    /* An earlier launch belongs to the same call. */
+} covey_attention_table;
+
+static_assert(sizeof(covey_attention_record) % COVEY_TABLE_ALIGNMENT == 0, "maps follow records");
+
+COVEY_INLINE const covey_attention_record *
+covey_attention_record_at(const covey_attention_table *table, int32_t index) {
+  return (const covey_attention_record *)((const char *)(table + 1) +
+                                          (size_t)(table->record_bytes * (uint32_t)index));
+}
+
+/* A GPU takes over a hundred cycles to divide, and the first tile waits for several quotients. */
+COVEY_INLINE uint32_t covey_quotient(uint32_t dividend, uint32_t divisor) {
+#ifdef __CUDA_ARCH__
+  if ((divisor & (divisor - 1)) == 0) return dividend >> (31 - __clz((int)divisor));
+#endif
+  return dividend / divisor;
+}
+
+/* row / pack, for a row of a band. */
+COVEY_INLINE int covey_token_of_row(const covey_attention_record *record, int row) {
+  return row * record->pack_inverse >> 16;
+}
+
+/* A part of a record's tokens. */
+typedef struct covey_sequence {
+  int32_t record;
+  int32_t first_query, queries, first_key, keys;
+} covey_sequence;
+
+/* `token` and `keys` count from the sequence's first. */
+typedef struct covey_attention_tile {
+  covey_sequence sequence;
+  int32_t token, head, kv_head;
+  covey_key_range keys; /* All that any of its rows sees. `end` is not below `first`. */
+} covey_attention_tile;
+
+/* For each set of heads. */
+COVEY_INLINE uint32_t covey_query_tiles(const covey_attention_record *record, int bands,
+                                        int32_t queries) {
+  const uint32_t tokens = (uint32_t)bands * record->band_tokens;
+  return covey_quotient((uint32_t)queries + tokens - 1, tokens);
+}
+
+COVEY_INLINE uint32_t covey_jobs_of_tiles(const covey_attention_table *table, uint32_t tiles) {
+  return table->pairs_tiles ? (tiles + 1) / 2 : tiles;
+}
+
+COVEY_INLINE int covey_sweep_of(const covey_attention_table *table, int32_t keys) {
+  const float own = (float)keys, mean = (float)table->sweep_keys;
+  return (own < 2 * mean) + (own < 1.3F * mean) + (own < 0.7F * mean) + (own < 0.35F * mean);
+}
+
+/* What tokens from `first` on see together, `count` of them or as many as there are. */
+COVEY_INLINE covey_key_range covey_keys_of_tokens(covey_mask mask, covey_sequence s, int32_t first,
+                                                  int32_t count) {
+  const int32_t last = (first + count < s.queries ? first + count : s.queries) - 1;
+  covey_key_range range = {covey_keys_seen(mask, s.queries, s.keys, first).first,
+                           covey_keys_seen(mask, s.queries, s.keys, last).end};
+  if (range.end < range.first) range.end = range.first;
+  return range;
+}
+
+COVEY_INLINE covey_attention_tile covey_attention_tile_at(const covey_attention_table *table,
+                                                          int bands, covey_sequence sequence,
+                                                          uint32_t head_set, uint32_t tile) {
+  const covey_attention_record *record = covey_attention_record_at(table, sequence.record);
+  const int32_t tokens = bands * record->band_tokens, token = (int32_t)tile * tokens;
+  const covey_attention_tile found = {
+      sequence, token, (int32_t)head_set * record->pack,
+      (int32_t)covey_quotient(head_set, (uint32_t)record->sets_per_kv),
+      covey_keys_of_tokens(table->mask, sequence, token, tokens)};
+  return found;
+}
+
+/* One of `parts` shares of a tile's keys, in whole steps. */
+COVEY_INLINE covey_key_range covey_part_of_keys(covey_key_range keys, int step, uint32_t part,
+                                                uint32_t parts) {
+  const uint32_t steps = (uint32_t)(keys.end - keys.first + step - 1) / (uint32_t)step;
+  const covey_key_range share = {
+      keys.first + step * (int32_t)(steps * part / parts),
+      covey_clamped(keys.first + step * (int32_t)(steps * (part + 1) / parts), keys.end)};
+  return share;
+}
+
+#endif

@@ -1,0 +1,156 @@
+/* Every GPU kernel, listed once. The build, the loader, the choosers and the tests' fake driver
+ * expand these lists. Tests and the benchmark get the tiles' names from the library. */
+#ifndef COVEY_CORE_REGISTRY_H
+#define COVEY_CORE_REGISTRY_H
+
+/* clang-format off */
+
+/* A product's tiles, in the order of launch: X(enumerator, public name, rows, columns). STRIDED
+ * alone reads large fields, so that the others can be lean. 32X32 is one warp's tile. */
+#define COVEY_GEMM_TILES(X)                               \
+  X(COVEY_SM90_128X256,    "wide_128x256",    128, 256)   \
+  X(COVEY_SM90_128X192,    "wide_128x192",    128, 192)   \
+  X(COVEY_SM90_128X128,    "wide_128x128",    128, 128)   \
+  X(COVEY_SM90_128X64,     "wide_128x64",     128, 64)    \
+  X(COVEY_GENERIC_64X128,  "general_64x128",  64,  128)   \
+  X(COVEY_GENERIC_64X64,   "general_64x64",   64,  64)    \
+  X(COVEY_GENERIC_STRIDED, "general_strided", 64,  64)    \
+  X(COVEY_GENERIC_32X32,   "general_32x32",   32,  32)
+
+/* Attention's tiles: X(enumerator, public name, most dim, forward, backward). A pass is
+ * (bands of a tile, keys of a step, threads, KB of shared memory, blocks on a multiprocessor).
+ * At dim 64 the exponentials take as long as the products. Four warpgroups on a multiprocessor
+ * overlap the two, and hide each other's starts and ends on short sequences. */
+#define COVEY_ATTENTION_TILES(X)                                                              \
+  X(COVEY_SM90_256,          "hopper_256", 256, (2, 64,  384, 227, 1), (2, 32, 384, 227, 1))  \
+  X(COVEY_SM90_128,          "hopper_128", 128, (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
+  X(COVEY_SM90_64,           "hopper_64",  64,  (2, 64,  320, 99,  2), (2, 64, 384, 227, 1))  \
+  X(COVEY_GENERIC_ATTENTION, "general",    256, (1, 64,  128, 64,  2), (1, 64, 128, 96,  2))
+
+#define COVEY_TILE_ENUMERATOR(enumerator, ...) enumerator,
+#define COVEY_TILE_NAME(enumerator, name, ...) name,
+
+/* An image is what one run of nvcc makes of a file in src/kernels, for one dtype:
+ * X(image, source, GPUs, dtypes, stack frames in bytes that second_level.cuh may take).
+ * The code that the driver picks for the first image decides whether SM90 ones are loaded. */
+#define COVEY_IMAGES(X)                                                                     \
+  X(gemm_prepare,               "gemm/prepare.cu",               ANY,  NONE,   "0")         \
+  X(gemm_split_k_reduce,        "gemm/split_k_reduce.cu",        ANY,  NONE,   "0")         \
+  X(gemm_index_groups,          "gemm/index_groups.cu",          ANY,  NONE,   "0")         \
+  X(gemm_tiny_batch,            "gemm/tiny_batch.cu",            ANY,  ALL,    "0")         \
+  X(gemm_generic,               "gemm/generic.cu",               ANY,  ALL,    "256")       \
+  X(gemm_generic_long,          "gemm/generic.cu",               ANY,  ALL,    "256")       \
+  X(gemm_sm90,                  "gemm/sm90.cu",                  SM90, HALVES, "512")       \
+  X(gemm_sm90_long,             "gemm/sm90.cu",                  SM90, HALVES, "512")       \
+  X(attention_generic,          "attention/generic.cu",          ANY,  ALL,    "256")       \
+  X(attention_generic_backward, "attention/generic_backward.cu", ANY,  ALL,    "256")       \
+  X(attention_deltas,           "attention/backward_helpers.cu", ANY,  ALL,    "0")         \
+  X(attention_rounding,         "attention/backward_helpers.cu", ANY,  HALVES, "0")         \
+  X(attention_sm90,             "attention/sm90.cu",             SM90, HALVES, "0")         \
+  X(attention_sm90_backward,    "attention/sm90_backward.cu",    SM90, HALVES, "256,512")   \
+  X(moe_sort,                   "moe/sort.cu",                   ANY,  NONE,   "0")         \
+  X(moe_steps,                  "moe/steps.cu",                  ANY,  ALL,    "0")         \
+  X(moe_few_tokens,             "moe/few_tokens.cu",             ANY,  ALL,    "0")         \
+  X(moe_gated,                  "moe/gated.cu",                  SM90, HALVES, "0")
+
+/* An image's kernels: X(family, variant, threads, shared bytes, parameter bytes, ...). The rest of
+ * a row is for the image's source. Profilers show a kernel as covey_FAMILY_DTYPE_VARIANT, and a
+ * family carries its tiles' public name. */
+
+/* A product's problems come from a table in the kernel's parameters, in three sizes; from one in
+ * device memory; or from offsets. The long variants have all that a long K needs: two levels,
+ * split K, and shorter ways for thin tiles. That code would slow a short K down. */
+#define COVEY_GEMM_VARIANTS(X, family, threads, shared)                       \
+  X(family, SMALL,         threads, shared, COVEY_SMALL_TABLE, false)         \
+  X(family, MEDIUM,        threads, shared, COVEY_MEDIUM_TABLE, false)        \
+  X(family, LARGE,         threads, shared, COVEY_LARGE_TABLE, false)         \
+  X(family, RESIDENT,      threads, shared, sizeof(covey_resident), false)    \
+  X(family, RAGGED,        threads, shared, sizeof(covey_ragged_launch), false)
+#define COVEY_LONG_GEMM_VARIANTS(X, family, threads, shared)                  \
+  X(family, LONG_LARGE,    threads, shared, COVEY_LARGE_TABLE, true)          \
+  X(family, LONG_RESIDENT, threads, shared, sizeof(covey_resident), true)     \
+  X(family, LONG_RAGGED,   threads, shared, sizeof(covey_ragged_launch), true)
+
+#define COVEY_KERNELS_gemm_prepare(X) \
+  X(prepare, table, COVEY_SEGMENT, COVEY_PREPARE_SHARED_BYTES, sizeof(covey_preparation), )
+#define COVEY_KERNELS_gemm_split_k_reduce(X) \
+  COVEY_GEMM_VARIANTS(X, split_k_reduce, COVEY_ADD_THREADS, 0)
+#define COVEY_KERNELS_gemm_index_groups(X) \
+  X(index, groups, COVEY_INDEX_THREADS, 0, sizeof(covey_ragged_launch), )
+#define COVEY_KERNELS_gemm_tiny_batch(X) \
+  X(tiny_batch, RAGGED, COVEY_TINY_BATCH_THREADS, 0, sizeof(covey_ragged_launch), )
+#define COVEY_KERNELS_gemm_generic(X) \
+  COVEY_GEMM_VARIANTS(X, general, COVEY_GENERIC_THREADS, COVEY_GENERIC_SHARED_BYTES)
+#define COVEY_KERNELS_gemm_generic_long(X) \
+  COVEY_LONG_GEMM_VARIANTS(X, general, COVEY_GENERIC_THREADS, COVEY_GENERIC_SHARED_BYTES)
+#define COVEY_KERNELS_gemm_sm90(X) \
+  COVEY_GEMM_VARIANTS(X, wide, COVEY_SM90_THREADS, COVEY_SM90_SHARED_BYTES)
+#define COVEY_KERNELS_gemm_sm90_long(X) \
+  COVEY_LONG_GEMM_VARIANTS(X, wide, COVEY_SM90_THREADS, COVEY_SM90_SHARED_BYTES)
+
+/* Attention's rows end in their pass and their tile. */
+#define COVEY_ATTENTION_ROW(X, family, variant, parameter_bytes, pass, tile)  \
+  X(family, variant, covey_attention_shape_of(pass, tile).threads,            \
+    covey_attention_shape_of(pass, tile).shared_bytes, parameter_bytes, pass, tile)
+#define COVEY_FORWARD_ROWS(X, family, tile)                                                 \
+  COVEY_ATTENTION_ROW(X, family, SMALL, COVEY_SMALL_ATTENTION_TABLE, COVEY_FORWARD, tile)   \
+  COVEY_ATTENTION_ROW(X, family, LARGE, COVEY_LARGE_TABLE, COVEY_FORWARD, tile)
+#define COVEY_BACKWARD_ROW(X, family, pass, tile) \
+  COVEY_ATTENTION_ROW(X, family, pass, COVEY_MEDIUM_TABLE, COVEY_##pass, tile)
+#define COVEY_HELPER_ROW(X, pass)                                           \
+  X(attention_general, pass, COVEY_HELPER_THREADS, 0, COVEY_MEDIUM_TABLE,   \
+    COVEY_##pass, COVEY_GENERIC_ATTENTION)
+
+#define COVEY_KERNELS_attention_generic(X) \
+  COVEY_FORWARD_ROWS(X, attention_general, COVEY_GENERIC_ATTENTION)
+/* It also serves for the queries' gradient. */
+#define COVEY_KERNELS_attention_generic_backward(X)                         \
+  COVEY_ATTENTION_ROW(X, attention_general, GRADIENTS, COVEY_MEDIUM_TABLE,  \
+                      COVEY_KEY_GRADIENTS, COVEY_GENERIC_ATTENTION)
+#define COVEY_KERNELS_attention_deltas(X) COVEY_HELPER_ROW(X, DELTAS)
+#define COVEY_KERNELS_attention_rounding(X) COVEY_HELPER_ROW(X, ROUNDING)
+#define COVEY_KERNELS_attention_sm90(X)                         \
+  COVEY_FORWARD_ROWS(X, attention_hopper_64,  COVEY_SM90_64)    \
+  COVEY_FORWARD_ROWS(X, attention_hopper_128, COVEY_SM90_128)   \
+  COVEY_FORWARD_ROWS(X, attention_hopper_256, COVEY_SM90_256)
+#define COVEY_KERNELS_attention_sm90_backward(X)                                \
+  COVEY_BACKWARD_ROW(X, attention_hopper_64,  QUERY_GRADIENT, COVEY_SM90_64)    \
+  COVEY_BACKWARD_ROW(X, attention_hopper_64,  KEY_GRADIENTS,  COVEY_SM90_64)    \
+  COVEY_BACKWARD_ROW(X, attention_hopper_128, QUERY_GRADIENT, COVEY_SM90_128)   \
+  COVEY_BACKWARD_ROW(X, attention_hopper_128, KEY_GRADIENTS,  COVEY_SM90_128)   \
+  COVEY_BACKWARD_ROW(X, attention_hopper_128, ALL_GRADIENTS,  COVEY_SM90_128)   \
+  COVEY_BACKWARD_ROW(X, attention_hopper_256, QUERY_GRADIENT, COVEY_SM90_256)   \
+  COVEY_BACKWARD_ROW(X, attention_hopper_256, KEY_GRADIENTS,  COVEY_SM90_256)
+#define COVEY_ATTENTION_KERNELS(X)                                                \
+  COVEY_KERNELS_attention_generic(X) COVEY_KERNELS_attention_generic_backward(X)  \
+  COVEY_KERNELS_attention_deltas(X) COVEY_KERNELS_attention_rounding(X)           \
+  COVEY_KERNELS_attention_sm90(X) COVEY_KERNELS_attention_sm90_backward(X)
+
+/* An expert layer's rows end in the function that does the work. Steps are in the order of
+ * covey_step_kind. */
+#define COVEY_MOE_ROW(X, variant, launch, function) \
+  X(moe, variant, COVEY_STEP_THREADS, 0, sizeof(launch), function)
+
+#define COVEY_KERNELS_moe_sort(X) \
+  X(sort, choices, COVEY_SORT_THREADS, 0, sizeof(covey_sort_launch), )
+#define COVEY_KERNELS_moe_steps(X)                                          \
+  COVEY_MOE_ROW(X, GATHER,            covey_step_launch, gather)            \
+  COVEY_MOE_ROW(X, ACTIVATE,          covey_step_launch, activate)          \
+  COVEY_MOE_ROW(X, COMBINE,           covey_step_launch, combine)           \
+  COVEY_MOE_ROW(X, SUM_ROWS,          covey_step_launch, sum_rows)          \
+  COVEY_MOE_ROW(X, ACTIVATE_BACKWARD, covey_step_launch, activate_backward)
+#define COVEY_KERNELS_moe_few_tokens(X)                   \
+  COVEY_MOE_ROW(X, FEW_UP,   covey_few_launch, few_up)    \
+  COVEY_MOE_ROW(X, FEW_DOWN, covey_few_launch, few_down)
+#define COVEY_KERNELS_moe_gated(X) \
+  X(gated_wide, GATE_UP, COVEY_SM90_THREADS, COVEY_SM90_SHARED_BYTES, sizeof(covey_gated_launch), )
+
+/* An image's dtypes: X(image, name, dtype). */
+#define COVEY_IMAGE_DTYPES_NONE(X, image) X(image, any, COVEY_DTYPE_DEFAULT)
+#define COVEY_IMAGE_DTYPES_HALVES(X, image) X(image, f16, COVEY_F16) X(image, bf16, COVEY_BF16)
+#define COVEY_IMAGE_DTYPES_ALL(X, image) \
+  COVEY_IMAGE_DTYPES_HALVES(X, image) X(image, f32, COVEY_F32) X(image, f64, COVEY_F64)
+
+/* clang-format on */
+
+#endif

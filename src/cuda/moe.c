@@ -1,0 +1,144 @@
+/* An expert layer's scratch, routing, steps and fusions on a GPU. Each launch waits for the one
+ * before it. */
+#include "cuda/calls.h"
+#include "cuda/scope.h"
+#include "cuda/scratch.h"
+#include "cuda/tensor_map.h"
+#include "moe/choose.h"
+
+covey_status covey_cuda_allocate(covey_context *base, size_t bytes, covey_stream stream,
+                                 char **scratch) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  covey_scope scope;
+  COVEY_TRY(covey_enter_relaxed(context, &scope));
+  const covey_status allocated = covey_allocate_scratch(context, bytes, stream, scratch);
+  const covey_status status = covey_leave(&scope, allocated);
+  return status && !allocated ? covey_release_scratch(context, *scratch, stream, status) : status;
+}
+
+/* Memory goes back even if the driver fails. */
+covey_status covey_cuda_release(covey_context *base, char *scratch, covey_stream stream,
+                                covey_status status) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  covey_scope scope;
+  const covey_status entered = covey_enter_relaxed(context, &scope);
+  status = covey_release_scratch(context, scratch, stream, status ? status : entered);
+  return entered ? status : covey_leave(&scope, status);
+}
+
+static covey_status launch_kernel(const covey_cuda_context *context, const covey_kernel *kernel,
+                                  uint32_t blocks, void *parameter, CUstream stream) {
+  covey_scope scope;
+  COVEY_TRY(covey_enter(context, &scope));
+  return covey_leave(&scope,
+                     covey_launch_kernel(context->driver, kernel, blocks, parameter, stream));
+}
+
+static covey_status sort(const covey_cuda_context *context, covey_sort_launch launch,
+                         bool only_counts, CUstream stream) {
+  launch.only_counts = only_counts;
+  return launch_kernel(context, covey_shared_kernel(&context->kernels, COVEY_KERNEL_sort_choices),
+                       (uint32_t)launch.blocks, &launch, stream);
+}
+
+static covey_status count_and_sort(const covey_cuda_context *context, covey_sort_launch launch,
+                                   CUstream stream) {
+  COVEY_TRY(sort(context, launch, true, stream));
+  return sort(context, launch, false, stream);
+}
+
+static covey_status sort_chunks(const covey_cuda_context *context, covey_sort_launch launch,
+                                CUstream stream) {
+  COVEY_TRY(count_and_sort(context, launch, stream));
+  if (launch.pass == COVEY_SORT_BY_EXPERT) return COVEY_OK;
+  launch.pass = COVEY_SORT_BY_HIGH_DIGIT;
+  COVEY_TRY(count_and_sort(context, launch, stream));
+  launch.pass = COVEY_SORT_FINISH;
+  const int64_t for_offsets = covey_ceil_div(launch.route.choices.experts, COVEY_SORT_THREADS);
+  if (for_offsets > launch.blocks) launch.blocks = (int32_t)for_offsets;
+  return sort(context, launch, false, stream);
+}
+
+covey_status covey_cuda_route(covey_context *base, const covey_route_problem *route,
+                              covey_route_use use, covey_stream stream) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  covey_sort_launch launch = covey_choose_sort(route);
+  launch.use = use;
+  launch.error_flag = (uint64_t *)base->error_flag;
+  if (launch.chunks == 1) return sort(context, launch, false, stream);
+
+  char *scratch = NULL;
+  const size_t bytes = (size_t)launch.blocks * COVEY_SORT_COUNTS * sizeof *launch.counts;
+  COVEY_TRY(covey_cuda_allocate(base, bytes, stream, &scratch));
+  launch.counts = (int32_t *)scratch;
+  return covey_cuda_release(base, scratch, stream, sort_chunks(context, launch, stream));
+}
+
+covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_stream stream) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  covey_step_launch launch = covey_choose_step(step);
+  if (launch.blocks == 0) return COVEY_OK;
+  const covey_kernel *kernel =
+      &context->kernels.all[step->dtype][COVEY_KERNEL_moe_GATHER + step->kind];
+  if (launch.slab_rows > 0) {
+    covey_step_launch slabs = covey_slabs_launch(launch);
+    COVEY_TRY(launch_kernel(context, kernel, slabs.blocks, &slabs, stream));
+  }
+  return launch_kernel(context, kernel, launch.blocks, &launch, stream);
+}
+
+covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_moe *layer) {
+  return covey_choose_fusion(layer, ((const covey_cuda_context *)base)->gpu);
+}
+
+static covey_status run_few_tokens(const covey_cuda_context *context, const covey_fused_moe *layer,
+                                   CUstream stream) {
+  const covey_experts_problem *p = &layer->problem;
+  const covey_kernel *kernels = context->kernels.all[layer->dtype];
+  covey_few_launch launch = {*layer, (uint64_t *)context->base.error_flag};
+  const int64_t dots =
+      covey_choice_count(&p->choices) * covey_projected_width(layer->gate.gating, p->width);
+  const int64_t up = covey_ceil_div(dots, COVEY_STEP_WARPS);
+  const int64_t down = covey_ceil_div(p->choices.tokens * p->hidden_size,
+                                      COVEY_STEP_WARPS / covey_warps_of_sum(p->choices.top_k));
+  COVEY_TRY(covey_launch_kernel(context->driver, &kernels[COVEY_KERNEL_moe_FEW_UP], (uint32_t)up,
+                                &launch, stream));
+  return covey_launch_kernel(context->driver, &kernels[COVEY_KERNEL_moe_FEW_DOWN], (uint32_t)down,
+                             &launch, stream);
+}
+
+static covey_status run_gated(const covey_cuda_context *context, const covey_fused_moe *layer,
+                              CUstream stream) {
+  const covey_driver *driver = context->driver;
+  const int64_t width = layer->problem.width;
+  covey_gated_launch launch = {.ragged = {.product = covey_choose_gated(layer, context->gpu)},
+                               .gate = layer->gate,
+                               .hidden = layer->problem.hidden.data,
+                               .order = layer->order,
+                               .top_k = (uint32_t)layer->problem.choices.top_k,
+                               .token_pitch =
+                                   (uint32_t)(layer->problem.hidden.row_stride / COVEY_TMA_STEP)};
+  const covey_ragged *r = &launch.ragged.product;
+  const covey_product *p = &r->whole;
+  const covey_map_layout activated = {.length = width, .lines = p->m, .pitch = p->d.row_stride};
+  const covey_pairs_layout weights = {.length = p->k,
+                                      .pairs = width,
+                                      .pitch = p->b.pitch * covey_gate_col(layer->gate.gating, 1),
+                                      .partner_stride =
+                                          p->b.pitch * covey_up_col(layer->gate.gating, 0, width)};
+  COVEY_TRY(covey_encode_pairs_map(driver, p->b.data, weights, r->offsets.count, r->strides.b,
+                                   launch.ragged.b_map));
+  COVEY_TRY(covey_encode_strip_map(driver, p->d.data, activated, launch.ragged.d_map));
+  return covey_launch_kernel(driver,
+                             &context->kernels.all[layer->dtype][COVEY_KERNEL_gated_wide_GATE_UP],
+                             r->blocks, &launch, stream);
+}
+
+covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
+                                  const covey_fused_moe *layer, covey_stream stream) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  covey_scope scope;
+  COVEY_TRY(covey_enter(context, &scope));
+  return covey_leave(&scope, fusion == COVEY_FEW_TOKENS ? run_few_tokens(context, layer, stream)
+                                                        : run_gated(context, layer, stream));
+}

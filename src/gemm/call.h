@@ -1,0 +1,63 @@
+/* A checked list of products, as the API hands it down, and what a problem touches. */
+#ifndef COVEY_GEMM_CALL_H
+#define COVEY_GEMM_CALL_H
+
+#include "core/inline.h"
+#include "covey.h"
+
+static_assert(sizeof(covey_gemm_problem) == 192, "the public record's size is fixed");
+
+/* Defaults are resolved. */
+typedef struct covey_dtypes {
+  covey_dtype in, out, bias;
+} covey_dtypes;
+
+typedef struct covey_gemm_call {
+  covey_dtypes dtypes;
+  bool allow_tf32, fresh_outputs;
+  const char *kernel; /* One of the context's own static names, or null. */
+  const covey_gemm_problem *problems;
+  int64_t count;
+} covey_gemm_call;
+
+/* The kernel of a problem with an empty output. */
+#define COVEY_NO_KERNEL "none"
+
+COVEY_INLINE covey_input covey_input_of(covey_output matrix) {
+  const covey_input input = {matrix.data, matrix.row_stride, matrix.col_stride};
+  return input;
+}
+
+COVEY_INLINE bool covey_has_output(const covey_gemm_problem *problem) {
+  return problem->m > 0 && problem->n > 0;
+}
+
+/* Whether A and B are read, given that there is an output. */
+COVEY_INLINE bool covey_has_product(const covey_gemm_problem *problem) {
+  return problem->k > 0 && problem->alpha != 0;
+}
+
+/* The usual problem, for which checks and packing have short cuts: a bare product of row-major A
+ * into row-major D, B in either major, no side under 2, and no value near a limit. */
+COVEY_INLINE bool covey_is_usual(const covey_gemm_problem *p) {
+  const uint64_t sizes = ((uint64_t)p->m - 2) | ((uint64_t)p->n - 2) | ((uint64_t)p->k - 2);
+  const uint64_t strides = (uint64_t)(p->a.row_stride | p->b.row_stride | p->b.col_stride) |
+                           ((uint64_t)p->d.row_stride - 1);
+  const uint64_t unusual = sizes >> 18 | strides >> 29 |
+                           (uint64_t)((p->a.col_stride ^ 1) | (p->d.col_stride ^ 1)) |
+                           (uintptr_t)p->bias.data;
+  return !unusual && (p->b.col_stride == 1 || p->b.row_stride == 1) && p->alpha != 0 &&
+         p->beta == 0;
+}
+
+#ifndef __CUDACC__
+/* For a pass over a list too long for the caches. Processors stop looking ahead at each page. */
+static inline void covey_prefetch_problem(const covey_gemm_call *call, int64_t index) {
+  const int64_t ahead = index + 24;
+  if (ahead >= call->count) return;
+  for (size_t at = 0; at < sizeof(covey_gemm_problem); at += 64)
+    __builtin_prefetch((const char *)&call->problems[ahead] + at);
+}
+#endif
+
+#endif

@@ -1,0 +1,203 @@
+/* Which tile shape a product gets: a pure function of the product and a summary of its list.
+ * Shared by host and device. */
+#ifndef COVEY_GEMM_CHOOSE_H
+#define COVEY_GEMM_CHOOSE_H
+
+#include <string.h>
+
+#include "core/dtype.h"
+#include "gemm/record.h"
+
+typedef struct covey_gpu_facts {
+  int multiprocessors;
+  bool has_sm90;
+} covey_gpu_facts;
+
+/* What the choice knows of a product. */
+typedef struct covey_traits {
+  int64_t m, n, k;
+  bool may_go_sm90; /* It can, and is heavy, a rider or forced. */
+  bool has_large_fields;
+} covey_traits;
+
+/* Sums over a list's products. */
+typedef struct covey_totals {
+  float heavy_cycles; /* The time on one cluster of those that are worth the wide kernel. */
+  float light_tiles;  /* 64 by 64 tiles of all the others. */
+  float work;         /* Of all: see covey_work_of. */
+} covey_totals;
+
+/* What all choices of one call share. */
+typedef struct covey_survey {
+  covey_gpu_facts gpu;
+  covey_dtype dtype;
+  covey_shape forced; /* COVEY_SHAPE_COUNT for none. */
+  int64_t count;      /* Of problems. */
+  covey_totals totals;
+} covey_survey;
+
+enum {
+  /* Below this m n k, the wide kernel's slower start and larger records outweigh its speed. */
+  COVEY_HEAVY_VOLUME = 1 << 25,
+  /* Up to this many products fit one wide launch, so light ones ride along and save a launch. */
+  COVEY_RIDERS = 64
+};
+
+COVEY_INLINE bool covey_has_shape(covey_gpu_facts gpu, covey_dtype dtype, covey_shape shape) {
+  if (covey_is_sm90(shape)) return gpu.has_sm90 && covey_dtype_size(dtype) == 2;
+  return shape != COVEY_GENERIC_64X128 || dtype != COVEY_F64; /* Its sums would not fit. */
+}
+
+/* An operand as a tensor map describes it, in elements. */
+typedef struct covey_map_layout {
+  int64_t length, lines, pitch;
+} covey_map_layout;
+
+COVEY_INLINE covey_map_layout covey_map_layout_of(covey_operand operand, int64_t side, int64_t k) {
+  covey_map_layout layout = {operand.k_major ? k : side, operand.k_major ? side : k, operand.pitch};
+  if (layout.lines == 1) layout.pitch = (layout.length + 7) & -8;
+  return layout;
+}
+
+/* TMA's rules, for 16-bit elements. */
+COVEY_INLINE bool covey_has_tensor_map(covey_operand operand, int64_t side, int64_t k) {
+  const covey_map_layout layout = covey_map_layout_of(operand, side, k);
+  return operand.step == 1 && (uintptr_t)operand.data % 16 == 0 && layout.pitch % 8 == 0 &&
+         layout.pitch >= layout.length && layout.pitch < INT64_C(1) << 39;
+}
+
+COVEY_INLINE bool covey_fits_sm90(const covey_product *p) {
+  const int64_t coordinate_limit = INT64_C(1) << 30; /* TMA's have 32 bits, overhang included. */
+  return p->k > 0 && (p->m | p->n | p->k) < coordinate_limit &&
+         covey_has_tensor_map(p->a, p->m, p->k) && covey_has_tensor_map(p->b, p->n, p->k);
+}
+
+/* A thin side costs a kernel as much as one of 64. */
+COVEY_INLINE bool covey_is_heavy(const covey_traits *p) {
+  if ((p->m | p->n | p->k) < 256) return false; /* A short cut for the longest lists. */
+  const float m = (float)(p->m < 64 ? 64 : p->m), n = (float)(p->n < 64 ? 64 : p->n);
+  return m * n * (float)p->k >= (float)COVEY_HEAVY_VOLUME;
+}
+
+/* Such a product is bound by memory, and a wide tile of it would keep few bytes in flight. */
+COVEY_INLINE bool covey_is_slender(covey_dtype dtype, int64_t m, int64_t n, int64_t k) {
+  return k >= covey_long_k(dtype) && m <= COVEY_SM90_BOX && n <= COVEY_SM90_BOX;
+}
+
+COVEY_INLINE covey_traits covey_traits_of(const covey_survey *survey, const covey_product *p,
+                                          uint32_t flags) {
+  covey_traits traits = {p->m, p->n, p->k, false, (flags & COVEY_TAG_LARGE) != 0};
+  const bool wanted = survey->forced == COVEY_SHAPE_COUNT
+                          ? (survey->count <= COVEY_RIDERS || covey_is_heavy(&traits)) &&
+                                !covey_is_slender(survey->dtype, p->m, p->n, p->k)
+                          : covey_is_sm90(survey->forced);
+  traits.may_go_sm90 = wanted && covey_has_shape(survey->gpu, survey->dtype, COVEY_SM90_128X256) &&
+                       covey_fits_sm90(p);
+  return traits;
+}
+
+/* Roughly the clock cycles of a tile that has `cols` columns. Only ratios matter: they order and
+ * share out the work. A narrow tile saves less than its width, since it still loads all of A. */
+COVEY_INLINE int64_t covey_tile_cycles(int64_t cols, int64_t k) {
+  const uint64_t boxes = (uint64_t)(cols + COVEY_SM90_BOX - 1) / COVEY_SM90_BOX;
+  const uint64_t steps = (uint64_t)(k + COVEY_SM90_BOX - 1) / COVEY_SM90_BOX;
+  return (int64_t)(steps * (600 + 130 * boxes) + 800 + 600 * boxes);
+}
+
+COVEY_INLINE int64_t covey_longest_tile_cycles(const covey_traits *p, covey_shape shape) {
+  return covey_tile_cycles(covey_min(p->n, covey_shape_cols(shape)), p->k);
+}
+
+/* In multiply-adds, of which a GPU does some 64 while it loads an element. */
+COVEY_INLINE float covey_work_of(const covey_traits *p) {
+  return (float)(p->m * p->n + 64 * (p->m + p->n + 16)) * (float)(p->k + 32);
+}
+
+COVEY_INLINE void covey_add_to_totals(covey_totals *totals, const covey_traits *p) {
+  totals->work += covey_work_of(p);
+  if (p->may_go_sm90 && covey_is_heavy(p)) {
+    const covey_shape shape = COVEY_SM90_128X256;
+    totals->heavy_cycles += (float)covey_job_count(shape, covey_grid_of(shape, p->m, p->n)) *
+                            (float)covey_longest_tile_cycles(p, shape);
+  } else {
+    const covey_grid grid = covey_grid_of(COVEY_GENERIC_64X64, p->m, p->n);
+    totals->light_tiles += (float)(grid.down * grid.across);
+  }
+}
+
+/* The widest tile loads least. A narrower one pays only while clusters would otherwise be idle. */
+COVEY_INLINE covey_shape covey_choose_sm90(const covey_survey *survey, const covey_traits *p) {
+  const float widest_across = (float)covey_tiles_along(p->n, covey_shape_cols(COVEY_SM90_128X256));
+  const float busy_multiprocessors = COVEY_SM90_CLUSTER * survey->totals.heavy_cycles /
+                                     (float)covey_longest_tile_cycles(p, COVEY_SM90_128X256);
+  covey_shape shape = COVEY_SM90_128X64;
+  for (; shape != COVEY_SM90_128X256; shape = (covey_shape)(shape - 1)) {
+    const float across = (float)covey_tiles_along(p->n, covey_shape_cols(shape));
+    if (busy_multiprocessors * across <= (float)survey->gpu.multiprocessors * widest_across) break;
+  }
+  return shape;
+}
+
+/* It is bound by memory, and long enough for the kernels that have a shorter way for it. */
+COVEY_INLINE bool covey_is_thin(covey_dtype dtype, const covey_traits *p) {
+  return (p->k >= covey_long_k(dtype)) & (covey_min(p->m, p->n) <= COVEY_THIN_SIDE);
+}
+
+/* The short way for thin f32 tiles serves only 64 by 64. */
+COVEY_INLINE bool covey_has_wider_tile(const covey_survey *survey, const covey_traits *p) {
+  return covey_has_shape(survey->gpu, survey->dtype, COVEY_GENERIC_64X128) &&
+         (survey->dtype != COVEY_F32 || !covey_is_thin(survey->dtype, p));
+}
+
+/* While every block is resident at once, only a tile's latency counts, and four warps on 64 by 64
+ * have the least. Beyond that, small products waste less as warps' tiles, and others load less as
+ * 64 by 128. */
+COVEY_INLINE covey_shape covey_choose_generic(const covey_survey *survey, const covey_traits *p) {
+  const int resident = survey->gpu.multiprocessors * COVEY_GENERIC_BLOCKS_PER_SM;
+  if (survey->totals.light_tiles <= (float)resident) return COVEY_GENERIC_64X64;
+  /* An f32 tile takes so much longer that wide ones even out only over many waves. */
+  const bool has_128 =
+      covey_has_wider_tile(survey, p) &&
+      (survey->dtype != COVEY_F32 || survey->totals.light_tiles > 8 * (float)resident);
+  const covey_shape of_block = has_128 && p->n > 64 ? COVEY_GENERIC_64X128 : COVEY_GENERIC_64X64;
+  /* No branches here: on mixed sizes the host would guess them wrong. */
+  const int64_t shorter = covey_min(p->m, p->n), longer = p->m + p->n - shorter;
+  const int is_small = ((p->k <= 64) & (shorter <= 32)) | (longer <= COVEY_DOTS_SIDE) |
+                       (covey_is_thin(survey->dtype, p) & (longer <= 32));
+  return (covey_shape)(of_block + is_small * (COVEY_GENERIC_32X32 - of_block));
+}
+
+COVEY_INLINE covey_shape covey_choose_shape(const covey_survey *survey, const covey_traits *p) {
+  const covey_shape forced = survey->forced;
+  if (p->may_go_sm90 && forced != COVEY_SHAPE_COUNT) return forced;
+  if (p->may_go_sm90 && survey->totals.heavy_cycles > 0) return covey_choose_sm90(survey, p);
+  if (p->has_large_fields) return COVEY_GENERIC_STRIDED;
+  if (forced != COVEY_SHAPE_COUNT && !covey_is_sm90(forced)) return forced;
+  return covey_choose_generic(survey, p);
+}
+
+/* Products run in rising rank: wide ones, then blocks' tiles, then warps' tiles; in each group the
+ * split ones, and then the longest tiles first. Levels an eighth of an octave apart are close
+ * enough to balance by, and few enough to sort by counting. */
+enum {
+  COVEY_SHORTEST_OCTAVE = 10, /* No tile takes under 2^10 cycles. */
+  COVEY_LEVEL_BITS = 3,
+  COVEY_LEVELS = 10 << COVEY_LEVEL_BITS,
+  COVEY_RANKS = 3 * COVEY_LEVELS
+};
+
+COVEY_INLINE int covey_split_rank(covey_shape shape) {
+  return COVEY_LEVELS * (!covey_is_sm90(shape) + (shape == COVEY_GENERIC_32X32));
+}
+
+COVEY_INLINE int covey_rank_of(const covey_traits *p, covey_shape shape) {
+  /* A float's exponent and leading bits are its logarithm, near enough. */
+  const float cycles = (float)covey_longest_tile_cycles(p, shape);
+  uint32_t bits;
+  memcpy(&bits, &cycles, sizeof bits);
+  const int level =
+      (int)((bits - ((127U + COVEY_SHORTEST_OCTAVE) << 23)) >> (23 - COVEY_LEVEL_BITS));
+  return covey_split_rank(shape) + (level < COVEY_LEVELS - 1 ? COVEY_LEVELS - 1 - level : 1);
+}
+
+#endif

@@ -1,0 +1,45 @@
+/* The calls on lists and tables: check what the host can see, and hand over to the back end. */
+#include "core/backend.h"
+#include "core/error.h"
+#include "core/error_flag.h"
+#include "core/options.h"
+#include "gemm/check.h"
+#include "gemm/options.h"
+
+static covey_status read_list(const covey_context *context, const covey_gemm_options *options,
+                              const covey_gemm_problem *problems, int64_t count,
+                              covey_gemm_call *call) {
+  COVEY_TRY(covey_read_gemm_options(context, options, call));
+  COVEY_TRY(covey_set_problems(call, problems, "problems", count, "count"));
+  return covey_check_list(call);
+}
+
+covey_status covey_gemm(covey_context *context, const covey_gemm_options *options,
+                        const covey_gemm_problem *problems, int64_t count, covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
+  covey_gemm_call call;
+  COVEY_TRY(read_list(context, options, problems, count, &call));
+  return context->backend->gemm(context, &call, stream);
+}
+
+covey_status covey_gemm_explain(const covey_context *context, const covey_gemm_options *options,
+                                const covey_gemm_problem *problems, int64_t count,
+                                const char **kernels) {
+  covey_gemm_call call;
+  COVEY_TRY(read_list(context, options, problems, count, &call));
+  if (count > 0 && !kernels) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "kernels is null");
+  return context->backend->explain(context, &call, kernels);
+}
+
+covey_status covey_gemm_table(covey_context *context, const covey_gemm_options *options,
+                              const covey_gemm_problem *table, int64_t capacity, const void *count,
+                              covey_index_type count_type, covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
+  covey_gemm_call call;
+  COVEY_TRY(covey_read_gemm_options(context, options, &call));
+  COVEY_TRY(covey_set_problems(&call, table, "table", capacity, "capacity"));
+  COVEY_TRY(covey_check_resident_count(capacity, "capacity"));
+  COVEY_TRY(covey_check_indices("count", count, "count_type", count_type));
+  COVEY_TRY(covey_check_aligned("table", table, _Alignof(covey_gemm_problem)));
+  return context->backend->gemm_table(context, &call, count, count_type, stream);
+}

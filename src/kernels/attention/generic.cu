@@ -1,0 +1,133 @@
+/* The general attention kernel: Ampere and later, any dtype, dims, strides and alignment.
+ *
+ * A block takes one band, and each warp 16 of its rows. Long rows go in pieces: those of Q and K
+ * add up to the scores, and each of V's takes a pass of its own over the keys. */
+
+#include "kernels/attention/generic_tile.cuh"
+#include "kernels/common/image.cuh"
+
+/* The second level of the output's sums and of the softmax's. It stays relative to the largest
+ * scores of the last handover, so the steps between two need not touch it. */
+template <class Element>
+struct ForwardTotals {
+  using Sum = Real<Element>;
+  using Outputs = BandTotals<Element>;
+  Outputs &outputs;
+  Softmax<Sum> earlier = {};
+
+  DEVICE void take(Softmax<Sum> &softmax, Sum *sums, uint32_t steps) {
+    catch_up(softmax, steps);
+    outputs.take(sums, steps);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) hand_over(softmax.total[half], earlier.total[half]);
+  }
+
+  DEVICE void give_back(Softmax<Sum> &softmax, Sum *sums, uint32_t steps) {
+    if (!Outputs::has_taken(steps)) return;
+    catch_up(softmax, steps);
+    outputs.give_back(sums);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) softmax.total[half] += earlier.total[half];
+  }
+
+private:
+  DEVICE void catch_up(const Softmax<Sum> &softmax, uint32_t steps) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      earlier.raise_largest(half, softmax.largest[half], Sum(COVEY_LOG2_E));
+    if (!Outputs::has_taken(steps)) return;
+    auto *totals = reinterpret_cast<Sum *>(outputs.level.memory);
+#pragma unroll 1
+    for (int at = 0; at < Outputs::COUNT; at += 16) earlier.template shrink_sums<16>(totals + at);
+  }
+};
+
+/* Writes the output's elements from `v_first` on, as many as a piece has. */
+template <class Element>
+DEVICE void attend(const covey_attention_table &table, const covey_attention_tile &tile,
+                   int v_first, uint32_t shared) {
+  using Sum = Real<Element>;
+  using Operand = Rows<Element>;
+  constexpr int KEYS = Operand::KEYS, PIECE = Operand::PIECE;
+  static_assert((COVEY_BAND_ROWS + 2 * KEYS) * Operand::PITCH <=
+                covey_attention_shape_of(COVEY_FORWARD, COVEY_GENERIC_ATTENTION).shared_bytes);
+  const Operand q = {shared}, k = {q.address + COVEY_BAND_ROWS * Operand::PITCH},
+                v = {k.address + KEYS * Operand::PITCH};
+  const covey_attention_record &record = record_of(table, tile.sequence);
+  const int top = 16 * warp_index(), v_length = min(record.v_dim - v_first, PIECE);
+  const bool has_rows = row_of(record, tile, 0, top).exists;
+  const RowMasks masks = {table.mask, record, tile, 0, top};
+  Softmax<Sum> softmax;
+  Sum sums[PIECE / 2] = {};
+  BandTotals<Element> output_totals;
+  ForwardTotals<Element> totals = {output_totals};
+  uint32_t steps = 0;
+
+#pragma unroll 1
+  for (int key = tile.keys.first; key < tile.keys.end; key += KEYS, ++steps) {
+    if (has_rows && output_totals.is_due(steps)) totals.take(softmax, sums, steps);
+    const auto load_keys = [&](Operand to, const covey_heads_input &from, int first, int length) {
+      to.load(KEYS, first, length, from.dim_stride, [&](int row) {
+        return key + row < tile.keys.end
+                   ? row_start<const Element>(from, tile.sequence.first_key + key + row,
+                                              tile.kv_head)
+                   : nullptr;
+      });
+    };
+    Sum scores[KEYS / 2] = {};
+#pragma unroll 1
+    for (int first = 0; first == 0 || first < record.dim; first += PIECE) {
+      const int length = min(record.dim - first, PIECE);
+      __syncthreads(); /* All warps have finished with what the loads overwrite. */
+      if (key == tile.keys.first || record.dim > PIECE) {
+        q.load(COVEY_BAND_ROWS, first, length, record.q.dim_stride, [&](int at) {
+          const Row row = row_of(record, tile, 0, at);
+          return row.exists ? row_start<const Element>(
+                                  record.q, tile.sequence.first_query + row.token, row.head)
+                            : nullptr;
+        });
+      }
+      load_keys(k, record.k, first, length);
+      commit_copies();
+      if (first == 0) load_keys(v, record.v, v_first, v_length);
+      commit_copies();
+      wait_for_copies<1>();
+      __syncthreads();
+      if (has_rows) add_scores(scores, q, top, k, length);
+    }
+    if (has_rows) {
+      scale_scores<KEYS / 2>(scores, record.scale, table.softcap);
+      masks.hide<KEYS / 2>(scores, key);
+      softmax.template weigh<KEYS / 2, false>(scores, Sum(COVEY_LOG2_E));
+      softmax.template shrink_sums<PIECE / 2>(sums);
+    }
+    wait_for_copies<0>();
+    __syncthreads();
+    if (has_rows) add_weighted(sums, scores, v, v_length);
+  }
+
+  if (has_rows) totals.give_back(softmax, sums, steps);
+  softmax.template normalise<PIECE / 2>(sums);
+  if (v_first == 0) softmax.store_lse(record, tile, 0, top, 1);
+  store_band<Element>(sums, masks, record.out, v_first, v_length);
+}
+
+template <class Element>
+DEVICE void run_generic_attention(const covey_attention_table &table) {
+  for_each_tile<Element, COVEY_FORWARD>(
+      table, [&](const covey_attention_tile &tile, uint32_t shared) {
+#pragma unroll 1
+        for (int first = 0; first == 0 || first < record_of(table, tile.sequence).v_dim;
+             first += Rows<Element>::PIECE)
+          attend<Element>(table, tile, first, shared);
+      });
+}
+
+#define DEFINE_KERNEL(family, variant, threads, shared, bytes, pass, tile)                         \
+  extern "C" __global__ void __launch_bounds__(                                                    \
+      threads, covey_attention_shape_of(pass, tile).blocks_per_multiprocessor)                     \
+      COVEY_SYMBOL(family, variant)(const __grid_constant__ AttentionParameter<bytes> parameter) { \
+    run_generic_attention<COVEY_ELEMENT>(parameter.table());                                       \
+  }
+
+COVEY_KERNELS(DEFINE_KERNEL)

@@ -1,0 +1,250 @@
+/* What the general attention kernels share: operands in shared memory, two products, and the way to
+ * their tiles. */
+#pragma once
+
+#include "kernels/attention/packing_check.cuh"
+#include "kernels/attention/softmax.cuh"
+#include "kernels/attention/tile_scheduler.cuh"
+#include "kernels/common/launch_order.cuh"
+#include "kernels/common/second_level.cuh"
+
+constexpr int GENERIC_THREADS =
+    covey_attention_shape_of(COVEY_FORWARD, COVEY_GENERIC_ATTENTION).threads;
+
+/* Rows of up to PIECE elements. Their 16-byte chunks swap places by row, to spread over the banks.
+ */
+template <class Element>
+struct Rows {
+  static constexpr int SIZE = sizeof(Element), CHUNK = 16 / SIZE;
+  static constexpr int PIECE = SIZE == 8 ? 64 : 128, PITCH = PIECE * SIZE;
+  static constexpr int KEYS = 128 / SIZE;
+  uint32_t address;
+
+  DEVICE uint32_t at(int row, int element) const {
+    return address + row * PITCH + (element * SIZE ^ row % 8 * 16);
+  }
+
+  /* Starts loading `length` elements of each row from `first` on, and zeros up to a multiple of 16.
+   * `start_of` gives a row's first element, or null for a row of zeros. */
+  template <class Start>
+  DEVICE void load(int rows, int first, int length, int64_t stride, Start start_of) const {
+    constexpr int LANES = 8;
+    for (int row = static_cast<int>(threadIdx.x) / LANES; row < rows;
+         row += GENERIC_THREADS / LANES) {
+      const Element *start = start_of(row);
+      const int valid = start ? length : 0;
+      for (int element = static_cast<int>(threadIdx.x) % LANES * CHUNK;
+           element < (length + 15) / 16 * 16; element += LANES * CHUNK) {
+        /* NOLINTNEXTLINE(*NullPointerArithm): a row of zeros is not read */
+        load_chunk(at(row, element), in_global_memory(start + (first + element) * stride), stride,
+                   valid - element);
+      }
+    }
+  }
+
+private:
+  /* cp.async moves 4, 8 or 16 aligned bytes. */
+  static DEVICE void load_chunk(uint32_t to, const Element *from, int64_t stride, int valid) {
+    constexpr int WORD = SIZE < 4 ? 4 : SIZE;
+    const auto bits = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(from));
+    if (stride == 1 && bits % 16 == 0 && valid >= CHUNK) {
+      copy_async_if<16>(true, to, from);
+    } else if (SIZE == WORD || (stride == 1 && (bits | min(valid, CHUNK) * SIZE) % WORD == 0)) {
+#pragma unroll
+      for (int i = 0; i < CHUNK; i += WORD / SIZE)
+        copy_async_if<WORD>(i < valid, to + i * SIZE, from + i * stride);
+    } else {
+      struct alignas(16) {
+        Element values[CHUNK];
+      } chunk;
+#pragma unroll
+      for (int i = 0; i < CHUNK; ++i) chunk.values[i] = i < valid ? from[i * stride] : Element(0);
+      store_shared(to, chunk);
+    }
+  }
+};
+
+/* The second level of a lane's sums. A shorter run is more exact, and hands over more often. A
+ * 16-bit result hides what a far longer one loses. */
+template <class Element>
+struct BandTotals {
+  using Sum = Real<Element>;
+  static constexpr int COUNT = Rows<Element>::PIECE / 2, BATCH_BYTES = 64;
+  static constexpr uint32_t RUN_STEPS = (sizeof(Element) == 2 ? 8192 : 512) / Rows<Element>::KEYS;
+  SecondLevel<COUNT * sizeof(Sum)> level;
+
+  static DEVICE bool is_due(uint32_t steps) { return steps % RUN_STEPS == 0 && steps > 0; }
+
+  /* Before a step, where `steps` came earlier and is_due. */
+  DEVICE void take(Sum *sums, uint32_t steps) {
+    level.template take<COUNT, BATCH_BYTES>(sums, COUNT, steps == RUN_STEPS);
+  }
+
+  static DEVICE bool has_taken(uint32_t steps) { return steps > RUN_STEPS; }
+  DEVICE void give_back(Sum *sums) { level.template give_back<COUNT, BATCH_BYTES>(sums, COUNT); }
+};
+
+/* scores += the warp's 16 rows of q, from `top`, times k^T; over `length` elements. */
+template <class Element>
+DEVICE void add_scores(Real<Element> *scores, Rows<Element> q, int top, Rows<Element> k,
+                       int length) {
+  constexpr int KEYS = Rows<Element>::KEYS, CHUNK = Rows<Element>::CHUNK;
+  const int lane = lane_index();
+  if constexpr (sizeof(Element) == 2) {
+#pragma unroll 2
+    for (int element = 0; element < length; element += 16) {
+      uint32_t a[4], b[4];
+      load_matrices<false>(a, q.at(top + lane % 16, element + lane / 16 * 8));
+#pragma unroll
+      for (int key = 0; key < KEYS; key += 16) {
+        load_matrices<false>(b, k.at(key + lane / 16 * 8 + lane % 8, element + lane / 8 % 2 * 8));
+        mma_16x8x16<Element>(scores + key / 2, a, b[0], b[1]);
+        mma_16x8x16<Element>(scores + key / 2 + 4, a, b[2], b[3]);
+      }
+    }
+  } else {
+    struct alignas(16) Chunk {
+      Element values[CHUNK];
+    };
+#pragma unroll 2
+    for (int element = 0; element < length; element += CHUNK) {
+      const Chunk a[2] = {load_shared<Chunk>(q.at(top + lane / 4, element)),
+                          load_shared<Chunk>(q.at(top + lane / 4 + 8, element))};
+#pragma unroll
+      for (int at = 0; at < KEYS / 2; ++at) {
+        const auto b = load_shared<Chunk>(k.at(lane % 4 * 2 + column_of(at), element));
+#pragma unroll
+        for (int i = 0; i < CHUNK; ++i)
+          scores[at] = fma(a[half_of(at)].values[i], b.values[i], scores[at]);
+      }
+    }
+  }
+}
+
+/* sums += weights times v, whose rows have `length` elements. */
+template <class Element>
+DEVICE void add_weighted(Real<Element> *sums, const Real<Element> *weights, Rows<Element> v,
+                         int length) {
+  constexpr int KEYS = Rows<Element>::KEYS, PIECE = Rows<Element>::PIECE;
+  const int lane = lane_index();
+  if constexpr (sizeof(Element) == 2) {
+    uint32_t a[KEYS / 16][4], b[4];
+    round_weights<Element, KEYS / 2>(weights, a);
+#pragma unroll
+    for (int element = 0; element < PIECE; element += 16) {
+      if (element >= length) break;
+#pragma unroll
+      for (int key = 0; key < KEYS; key += 16) {
+        load_matrices<true>(b, v.at(key + lane % 16, element + lane / 16 * 8));
+        mma_16x8x16<Element>(sums + element / 2, a[key / 16], b[0], b[1]);
+        mma_16x8x16<Element>(sums + element / 2 + 4, a[key / 16], b[2], b[3]);
+      }
+    }
+  } else {
+    struct alignas(2 * sizeof(Element)) Pair {
+      Element values[2];
+    };
+    /* Each lane of a quad in turn shares its weights. */
+#pragma unroll 1
+    for (int owner = 0; owner < 4; ++owner) {
+      Element shared[KEYS / 2];
+#pragma unroll
+      for (int at = 0; at < KEYS / 2; ++at)
+        shared[at] = __shfl_sync(ALL_LANES, weights[at], owner, 4);
+#pragma unroll
+      for (int element = 0; element < PIECE; element += 16) {
+        if (element >= length) break;
+#pragma unroll
+        for (int at = 0; at < KEYS / 2; ++at) {
+#pragma unroll
+          for (int eight = element; eight < element + 16; eight += 8) {
+            const auto b = load_shared<Pair>(v.at(2 * owner + column_of(at), eight + lane % 4 * 2));
+            Element *to = sums + eight / 2 + 2 * half_of(at);
+            to[0] = fma(shared[at], b.values[0], to[0]);
+            to[1] = fma(shared[at], b.values[1], to[1]);
+          }
+        }
+      }
+    }
+  }
+}
+
+/* Writes a warp's rows of sums: `length` elements from `first` on. */
+template <class Element>
+DEVICE void store_band(const Real<Element> *sums, const RowMasks &rows,
+                       const covey_heads_output &to, int first, int length) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Row row = row_of(rows.record, rows.tile, 0, rows.top + lane_index() / 4 + 8 * half);
+    if (!row.exists) continue;
+    Element *start = in_global_memory(
+        row_start<Element>(to, rows.tile.sequence.first_query + row.token, row.head));
+#pragma unroll
+    for (int at = 0; at < Rows<Element>::PIECE / 2; ++at) {
+      const int element = lane_index() % 4 * 2 + column_of(at);
+      if (half_of(at) == half && element < length)
+        start[(first + element) * to.dim_stride] = Element(sums[at]);
+    }
+  }
+}
+
+/* What the softmax takes of raw scores, with a factor of 1. Both passes round them alike. */
+template <int COUNT, class Sum>
+DEVICE void scale_scores(Sum *scores, double scale, double softcap) {
+  if (softcap > 0) {
+    const auto inner = static_cast<Sum>(scale / softcap), outer = static_cast<Sum>(softcap);
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at)
+      scores[at] = rounded_product(outer, tanh(inner * scores[at]));
+  } else {
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at)
+      scores[at] = rounded_product(scores[at], static_cast<Sum>(scale));
+  }
+}
+
+template <covey_attention_pass PASS>
+struct GenericTiles : RowTiles<PASS, COVEY_GENERIC_ATTENTION> {
+  static DEVICE SequenceJobs jobs_of(const covey_attention_table &table, const covey_sequence &s) {
+    SequenceJobs jobs = RowTiles<PASS, COVEY_GENERIC_ATTENTION>::jobs_of(table, s);
+    if (table.redoes_long && s.keys <= COVEY_MOST_TOKENS_IN_ONE_LEVEL) jobs.each = 0;
+    return jobs;
+  }
+};
+
+/* The whole block looks, which is much quicker than a walk. */
+DEVICE bool has_long_sequence(const covey_attention_table &table) {
+  const covey_offsets &offsets = table.rows_are_keys ? table.packing.queries : table.packing.keys;
+  const auto at = [&](int64_t index) {
+    return static_cast<uint64_t>(
+        covey_index_at(in_global_memory(offsets.ends), offsets.type, index));
+  };
+  bool found = false;
+#pragma unroll 4
+  for (int64_t index = threadIdx.x + 1; index < offsets.count; index += GENERIC_THREADS)
+    found |= at(index) - at(index - 1) > COVEY_MOST_TOKENS_IN_ONE_LEVEL;
+  return __syncthreads_or(found);
+}
+
+/* Calls work(tile, shared memory's address) for each of the block's tiles. */
+template <class Element, covey_attention_pass PASS, class Work>
+DEVICE void for_each_tile(const covey_attention_table &table, Work work) {
+  extern __shared__ __align__(1024) char attention_shared[];
+  using Tiles = GenericTiles<PASS>;
+  TileScheduler<Tiles> walk = {table};
+  begin_launch(table.follows);
+  if (table.redoes_long && !has_long_sequence(table)) return;
+  const PackingCheck<Element, PASS == COVEY_FORWARD> check = {table};
+  if (table.packing.queries.ends && !block_passes_check<GENERIC_THREADS>(check)) {
+    end_launch(table.follows);
+    return;
+  }
+  typename TileScheduler<Tiles>::Found found;
+  for (int64_t job = blockIdx.x; job < table.most_jobs && walk.find(job, found); job += gridDim.x) {
+    const uint32_t tiles =
+        covey_query_tiles(&record_of(table, found.sequence), 1, found.sequence.queries);
+    work(Tiles::tile_at(table, found.sequence, found.set, found.at, tiles),
+         shared_address(attention_shared));
+  }
+  end_launch(table.follows);
+}

@@ -1,0 +1,244 @@
+/* Attention's forward pass on Hopper: f16 and bf16 that TMA can load.
+ *
+ * A block is persistent. Each of its two consumer warpgroups takes one band of a tile through the
+ * tile's keys: scores = Q K^T, weights = their softmax so far, sums += weights V. */
+
+#include "kernels/attention/sm90_band.cuh"
+#include "kernels/common/image.cuh"
+
+/* A warpgroup's work on one band. */
+template <class Element, class Shared>
+struct Band {
+  static constexpr int SCORES = Shared::KEYS / 2, SUMS = Shared::DIM / 2;
+  /* Whether the softmax takes its short cut, which needs registers for scores and weights at once.
+   */
+  static constexpr bool LOWERS = Shared::DIM == 128;
+  using KeyRing = Ring<Shared::STAGES>;
+  using Weights = uint32_t[SCORES / 8][4];
+
+  Shared &shared;
+  const int band;
+  BandPanel *const rows; /* Q, and then the output. */
+  const RowMasks masks;
+  const f32 log2_factor, cap_scale; /* The second is 0 without a softcap. */
+  Softmax<f32> softmax = {};
+  f32 sums[SUMS] = {};
+
+  /* The short cut has scores scaled before the softmax sees them. */
+  DEVICE f32 softmax_factor() const { return LOWERS ? 1 : log2_factor; }
+
+  DEVICE void start_scores(f32 *scores, KeyRing stage) const {
+    wgmma_fence();
+    multiply_rows<Element, Shared>(scores, rows, shared.stages[stage.stage()]);
+    wgmma_commit();
+  }
+
+  DEVICE void start_sums(const Weights &weights, KeyRing stage) {
+    pin_registers<SUMS>(sums);
+    wgmma_fence();
+    multiply_weights<Element, Shared::DIM, Shared::KEYS>(sums, weights,
+                                                         shared.stages[stage.stage()]);
+    wgmma_commit();
+  }
+
+  template <int PENDING>
+  DEVICE void finish_scores(f32 *scores, KeyRing stage) {
+    wgmma_wait<PENDING>();
+    pin_registers<SCORES>(scores);
+    release(&shared.empty[stage.stage()]);
+    const bool caps = cap_scale != 0;
+    const f32 lowering[2] = {softmax.lowering(0), softmax.lowering(1)};
+    if constexpr (LOWERS) {
+      const f32 factor = caps ? cap_scale : log2_factor;
+      const f32 addends[2] = {caps ? 0 : -lowering[0], caps ? 0 : -lowering[1]};
+#pragma unroll
+      for (int at = 0; at < SCORES; ++at)
+        scores[at] = fma(scores[at], factor, addends[half_of(at)]);
+    }
+    if (!caps) return;
+#pragma unroll
+    for (int at = 0; at < SCORES; ++at) {
+      scores[at] = LOWERS ? fma(rough_tanh(scores[at]), log2_factor, -lowering[half_of(at)])
+                          : rough_tanh(scores[at] * cap_scale);
+    }
+  }
+
+  DEVICE void finish_sums(KeyRing stage) {
+    wgmma_wait<0>();
+    pin_registers<SUMS>(sums);
+    release(&shared.empty[stage.stage()]);
+  }
+
+  DEVICE void weigh(f32 *scores, Weights &weights) {
+    softmax.weigh<SCORES, !LOWERS>(scores, softmax_factor());
+    round_weights<Element, SCORES>(scores, weights);
+  }
+
+  /* One step after the other, where other warpgroups fill the gaps. */
+  DEVICE void step(KeyRing &ring, int key) {
+    f32 scores[SCORES];
+    Weights weights;
+    const KeyRing k = shared.next_stage(ring);
+    start_scores(scores, k);
+    finish_scores<0>(scores, k);
+    masks.hide<SCORES>(scores, key);
+    weigh(scores, weights);
+    softmax.shrink_sums<SUMS>(sums);
+    const KeyRing v = shared.next_stage(ring);
+    start_sums(weights, v);
+    finish_sums(v);
+  }
+
+  /* A step's first product starts together with the last step's second. The other warpgroup's
+   * products then run beside this one's softmax. */
+  DEVICE void overlapped_steps(KeyRing &ring, int steps, int key) {
+    f32 scores[SCORES];
+    Weights weights;
+    const int rows_left =
+        masks.record.pack * masks.record.band_tokens - masks.top - lane_index() / 4;
+    KeyRing k = shared.next_stage(ring);
+    start_scores(scores, k);
+    finish_scores<0>(scores, k);
+    masks.hide<SCORES>(scores, key);
+    weigh(scores, weights);
+#pragma unroll 1
+    while (--steps > 0) {
+      k = shared.next_stage(ring);
+      start_scores(scores, k);
+      const KeyRing v = shared.next_stage(ring);
+      start_sums(weights, v);
+      finish_scores<1>(scores, k);
+      finish_sums(v);
+      /* Its branch also keeps ptxas from putting off V's release until after the exponentials. */
+      masks.hide<SCORES>(scores, key -= Shared::KEYS);
+      if (!LOWERS || !softmax.weigh_lowered<Element, SCORES>(scores, weights, rows_left)) {
+        weigh(scores, weights);
+        softmax.shrink_sums<SUMS>(sums);
+      }
+    }
+    const KeyRing v = shared.next_stage(ring);
+    start_sums(weights, v);
+    finish_sums(v);
+  }
+
+  /* Brings all parts to the same largest scores, and adds them up. True in the block that ends up
+   * with the whole. */
+  DEVICE bool merge_parts(uint32_t parts, bool has_rows) {
+    shared.largest[thread_index()] = {softmax.largest[0], softmax.largest[1]};
+    sync_cluster();
+    float2 peak = shared.largest[thread_index()];
+#pragma unroll 1
+    for (uint32_t part = 0; part < parts; ++part) {
+      const float2 other =
+          *static_cast<float2 *>(__cluster_map_shared_rank(&shared.largest[thread_index()], part));
+      peak = {fmax(peak.x, other.x), fmax(peak.y, other.y)};
+    }
+    softmax.raise_largest(0, peak.x, softmax_factor());
+    softmax.raise_largest(1, peak.y, softmax_factor());
+    softmax.shrink_sums<SUMS>(sums);
+    f32 all[4 + SUMS] = {softmax.total[0], softmax.total[1]};
+#pragma unroll
+    for (int at = 0; at < SUMS; ++at) all[4 + at] = sums[at];
+    static_assert(sizeof all * 32 * Shared::CONSUMER_WARPS <= sizeof shared.stages);
+    const bool has_whole = reduce_in_cluster<4 + SUMS, 32 * Shared::CONSUMER_WARPS>(
+        all, has_rows ? 4 + SUMS : 0, parts, shared.stages, thread_index());
+    softmax.total[0] = all[0];
+    softmax.total[1] = all[1];
+#pragma unroll
+    for (int at = 0; at < SUMS; ++at) sums[at] = all[4 + at];
+    return has_whole;
+  }
+
+  DEVICE void stage_output() {
+    softmax.normalise<SUMS>(sums);
+    sync_threads<128>(1 + band); /* All four warps have finished with Q. */
+    stage_rows<Element, SUMS>(sums, rows);
+  }
+};
+
+/* It reads the tile again, so that nothing of it takes registers through the steps. */
+template <class Band>
+DEVICE void finish_band(const covey_attention_table &table, const covey_attention_tile &tile,
+                        Band &work) {
+  const covey_attention_record &record = record_of(table, tile.sequence);
+  const bool has_rows = work.band < warp_uniform(bands_of(record, tile));
+  const bool has_whole = table.key_parts == 1 || work.merge_parts(table.key_parts, has_rows);
+  if (!has_whole || !has_rows) return;
+  work.stage_output();
+  /* The backward pass repeats these roundings: see round_as_lse. */
+  for (f32 &largest : work.softmax.largest) largest = __fmul_rn(largest, work.softmax_factor());
+  work.softmax.store_lse(record, tile, work.band, 16 * warp_in_band(), f32(1 / COVEY_LOG2_E));
+}
+
+template <class Element, class Shared>
+DEVICE void attend(const covey_attention_table &table, Shared &shared,
+                   typename Shared::KeyRing &ring, const covey_attention_tile &tile,
+                   const covey_attention_record &record, int band, BandPanel *rows) {
+  const int steps = warp_uniform(Shared::steps_of(tile));
+  Band<Element, Shared> work = {shared,
+                                band,
+                                rows,
+                                {table.mask, record, tile, band, warp_uniform(16 * warp_in_band())},
+                                record.log2_factor,
+                                record.cap_scale};
+  if (band >= warp_uniform(bands_of(record, tile))) {
+    shared.skip(ring, steps);
+  } else if constexpr (Shared::OVERLAPS) {
+    work.overlapped_steps(ring, steps, warp_uniform(tile.keys.first) + (steps - 1) * Shared::KEYS);
+  } else {
+    const covey_key_range own = steps_of_band<Shared::KEYS>(table, record, tile, band);
+    int key = warp_uniform(tile.keys.first) + (own.end - 1) * Shared::KEYS;
+    shared.skip(ring, steps - own.end);
+#pragma unroll 1
+    for (int step = own.end; step > own.first; --step, key -= Shared::KEYS) work.step(ring, key);
+    shared.skip(ring, own.first);
+  }
+  finish_band(table, tile, work);
+}
+
+/* One thread loads K and V, from a tile's last keys to its first. The maps end at the tile's last
+ * key, so the zeros after it keep other rows' NaN out. */
+template <class Shared>
+DEVICE void load_keys(const covey_attention_table &table, Shared &shared) {
+  typename Shared::KeyRing ring;
+  const auto load = [&](const MappedTokens &keys, int step) {
+    shared.wait_until_empty(ring);
+    shared.load_step(keys, step, ring.take());
+  };
+  for (uint32_t index = 0; const covey_attention_tile *posted = posted_tile(shared, index);
+       ++index) {
+    const covey_attention_tile tile = *posted;
+    const covey_attention_record &record = record_of(table, tile.sequence);
+    const int first = tile.sequence.first_key + tile.keys.first,
+              count = tile.keys.end - tile.keys.first;
+    const MappedTokens k(table, record.maps[COVEY_MAP_K], record.k, tile.kv_head, first, count);
+    const MappedTokens v(table, record.maps[COVEY_MAP_V], record.v, tile.kv_head, first, count);
+    /* In the order of use: overlapped steps want each K before the last step's V. */
+    int step = Shared::steps_of(tile) - 1;
+    if (Shared::OVERLAPS) load(k, step);
+#pragma unroll 1
+    for (; step >= 0; --step) {
+      if (step >= Shared::OVERLAPS) load(k, step - Shared::OVERLAPS);
+      load(v, step);
+    }
+  }
+}
+
+template <class Element, class Shared>
+DEVICE void run_sm90_attention(const covey_attention_table &table) {
+  run_block<Element, Shared>(
+      table,
+      [&](Shared &shared, int loader) {
+        if (loader == 0 && elect_one_lane()) load_keys(table, shared);
+      },
+      [&](auto &&...work) { attend<Element>(table, work...); });
+}
+
+#define DEFINE_KERNEL(family, variant, threads, shared, bytes, pass, tile)                         \
+  extern "C" __global__ void __launch_bounds__(                                                    \
+      threads, covey_attention_shape_of(pass, tile).blocks_per_multiprocessor)                     \
+      COVEY_SYMBOL(family, variant)(const __grid_constant__ AttentionParameter<bytes> parameter) { \
+    run_sm90_attention<COVEY_ELEMENT, Sm90Shared<pass, tile>>(parameter.table());                  \
+  }
+
+COVEY_KERNELS(DEFINE_KERNEL)

@@ -1,0 +1,282 @@
+/* Attention's backward pass on Hopper, in the terms of attention/backward_schedule.h.
+ *
+ * Each of a block's two consumer warpgroups holds one band of rows and takes it through the tile's
+ * columns, for each head of columns in turn. */
+
+#include "kernels/attention/sm90_backward_loads.cuh"
+#include "kernels/attention/sm90_band.cuh"
+#include "kernels/attention/sm90_query_sums.cuh"
+#include "kernels/common/image.cuh"
+#include "kernels/common/second_level.cuh"
+
+template <class Element, class Shared>
+struct BandGradients {
+  static constexpr bool ROWS_ARE_KEYS = covey_rows_are_keys(Shared::PASS);
+  static constexpr int KEYS = Shared::KEYS, SCORES = KEYS / 2;
+  static constexpr int OUT_DIM = Shared::DIM / Shared::PIECES, SUMS = OUT_DIM / 2;
+  /* Whether there are registers to start a step while the last one's products still run. */
+  static constexpr bool RUNS_AHEAD = SUMS * (1 + ROWS_ARE_KEYS) < 128;
+  using KeyRing = typename Shared::KeyRing;
+  using Weights = uint32_t[SCORES / 8][4];
+
+  Shared &shared;
+  BandPanel *const rows; /* The first operand's panels, then the second's. */
+  const RowMasks masks;
+  const f32 log2_factor, cap_scale; /* The second is 0 without a softcap. */
+  const int out_panel;
+  float2 own[2] = {}; /* Where the rows are queries: their lse in bits, and their delta. */
+  f32 first_sums[SUMS] = {}, second_sums[ROWS_ARE_KEYS ? SUMS : 1] = {};
+
+  DEVICE void start_products(f32 *scores, f32 *slopes, KeyRing first, KeyRing second) const {
+    wgmma_fence();
+    multiply_rows<Element, Shared>(scores, rows, shared.stages[first.stage()]);
+    multiply_rows<Element, Shared>(slopes, rows + Shared::PANELS, shared.stages[second.stage()]);
+    wgmma_commit();
+  }
+
+  /* Applies change(score, slope, lse in bits, delta) to all of a step's. */
+  template <class Change>
+  DEVICE void each(f32 *scores, f32 *slopes, KeyRing stage, Change change) const {
+    const auto *columns =
+        reinterpret_cast<const float4 *>(shared.columns[stage.stage() / 2]) + lane_index() % 4;
+#pragma unroll
+    for (int four = 0; four < SCORES; four += 4) {
+      const float4 pair = ROWS_ARE_KEYS ? columns[four] : float4{};
+#pragma unroll
+      for (int at = four; at < four + 4; ++at) {
+        const float2 column = at % 2 ? float2{pair.z, pair.w} : float2{pair.x, pair.y};
+        const float2 terms = ROWS_ARE_KEYS ? column : own[half_of(at)];
+        change(scores[at], slopes[at], terms.x, terms.y);
+      }
+    }
+  }
+
+  DEVICE bool has_large_lse(KeyRing stage) const {
+    return __any_sync(ALL_LANES, ROWS_ARE_KEYS ? shared.has_large_lse[stage.stage() / 2]
+                                               : is_large_lse(own[0].x) || is_large_lse(own[1].x));
+  }
+
+  /* One last place of a large lse is a large factor in a weight. So each score takes the roundings
+   * that the row's largest took on its way into lse and back into bits, and the two cancel. */
+  DEVICE void round_as_lse(f32 *exponents, KeyRing stage) const {
+    /* Volatile, so that the terms are read again: no registers are free to keep them. */
+    const volatile float2 *columns = shared.columns[stage.stage() / 2] + lane_index() % 4 * 2;
+#pragma unroll
+    for (int at = 0; at < SCORES; ++at) {
+      const f32 lse = ROWS_ARE_KEYS ? f32{columns[column_of(at)].x} : own[half_of(at)].x;
+      const f32 as_stored = __fmul_rn(exponents[at] + lse, f32(1 / COVEY_LOG2_E));
+      exponents[at] = at_most_zero(__fmul_rn(as_stored, f32(COVEY_LOG2_E)) - lse);
+    }
+  }
+
+  DEVICE void weigh(f32 *scores, f32 *slopes, KeyRing stage, int key, bool is_large,
+                    Weights &weights, Weights &rounded_slopes) const {
+    pin_registers<SCORES>(scores);
+    pin_registers<SCORES>(slopes);
+    if (cap_scale == 0) {
+      each(scores, slopes, stage, [&](f32 &score, f32 &slope, f32 lse, f32 delta) {
+        score = fma(score, log2_factor, -lse);
+        slope -= delta;
+      });
+    } else {
+      each(scores, slopes, stage, [&](f32 &score, f32 &slope, f32 lse, f32 delta) {
+        const f32 bend = rough_tanh(score * cap_scale);
+        score = fma(bend, log2_factor, -lse);
+        slope = (slope - delta) * fma(-bend, bend, 1.F);
+      });
+    }
+    if (__builtin_expect(is_large, false)) round_as_lse(scores, stage);
+    masks.hide<SCORES>(scores, key);
+#pragma unroll
+    for (int at = 0; at < SCORES; ++at) {
+      scores[at] = power_of_two(scores[at]);
+      slopes[at] *= scores[at];
+    }
+    if constexpr (ROWS_ARE_KEYS) round_weights<Element, SCORES>(scores, weights);
+    round_weights<Element, SCORES>(slopes, rounded_slopes);
+  }
+
+  DEVICE void start_sums(const Weights &weights, const Weights &slopes, KeyRing first,
+                         KeyRing second) {
+    wgmma_fence();
+    if constexpr (ROWS_ARE_KEYS)
+      multiply_weights<Element, OUT_DIM, KEYS>(second_sums, weights,
+                                               shared.stages[second.stage()][out_panel]);
+    multiply_weights<Element, OUT_DIM, KEYS>(first_sums, slopes,
+                                             shared.stages[first.stage()][out_panel]);
+    wgmma_commit();
+  }
+
+  /* A step's two stages follow each other, and the first is even. */
+  DEVICE void release_step(KeyRing first) const {
+    release(&shared.empty[first.stage()]);
+    release(&shared.empty[first.stage() + 1]);
+  }
+
+  DEVICE void finish_sums(KeyRing first) {
+    wgmma_wait<0>();
+    pin_registers<SUMS>(first_sums);
+    if constexpr (ROWS_ARE_KEYS) pin_registers<SUMS>(second_sums);
+    release_step(first);
+  }
+
+  /* For steps > 0. `also` is a QuerySums, or does nothing. */
+  template <class Also>
+  DEVICE void run_steps(KeyRing &ring, int steps, int key, Also &also) {
+    KeyRing last = ring;
+    int step = 0;
+#pragma unroll 1
+    do {
+      f32 scores[SCORES], slopes[SCORES];
+      Weights weights, rounded_slopes;
+      const KeyRing first = shared.next_stage(ring), second = shared.next_stage(ring);
+      start_products(scores, slopes, first, second);
+      const bool is_large = has_large_lse(first);
+      wgmma_wait<0>();
+      if (RUNS_AHEAD && step > 0) release_step(last);
+      weigh(scores, slopes, first, key, is_large, weights, rounded_slopes);
+      f32 more[Also::SUMS];
+      also.share(rounded_slopes);
+      also.start(more);
+      start_sums(weights, rounded_slopes, first, second);
+      also.template finish<1>(more);
+      also.owe(key);
+      if constexpr (!RUNS_AHEAD) finish_sums(first);
+      last = first;
+      key += KEYS;
+    } while (++step < steps);
+    if constexpr (RUNS_AHEAD) finish_sums(last);
+  }
+
+  DEVICE void stage_gradients() {
+    masks.scale_or_clear<SUMS>(first_sums,
+                               static_cast<f32>(covey_backward_of(&masks.record)->scale));
+    stage_rows<Element, SUMS>(first_sums, rows);
+    if constexpr (ROWS_ARE_KEYS) {
+      masks.scale_or_clear<SUMS>(second_sums, 1.F);
+      stage_rows<Element, SUMS>(second_sums, rows + Shared::PANELS);
+    }
+  }
+};
+
+/* The second level of d_k and d_v, whose sums go on through all query heads of a KV head. It takes
+ * them only between two heads, where a step's registers are free. */
+template <class Band>
+struct HeadTotals {
+  /* A 16-bit result hides what tensor cores lose over this many columns. */
+  static constexpr int RUN_STEPS = 65536 / Band::KEYS, SUMS = Band::SUMS, BATCH_BYTES = 64;
+  SecondLevel<SUMS * sizeof(f32)> first, second;
+
+  /* Each head has `steps`. */
+  static DEVICE int runs_before(int head, int steps) {
+    return static_cast<int>(static_cast<uint32_t>(head * steps) / RUN_STEPS);
+  }
+
+  /* It must follow run_steps in the same branch, or ptxas serialises the products. */
+  DEVICE void after_head(Band &work, int head, int heads, int steps) {
+    if constexpr (Band::ROWS_ARE_KEYS) {
+      const int earlier = runs_before(head, steps);
+      if (__builtin_expect(head + 1 == heads || runs_before(head + 1, steps) == earlier, true))
+        return;
+      first.template take<SUMS, BATCH_BYTES>(work.first_sums, SUMS, earlier == 0);
+      second.template take<SUMS, BATCH_BYTES>(work.second_sums, SUMS, earlier == 0);
+    }
+  }
+
+  DEVICE void give_back(Band &work, int heads, int steps) {
+    if constexpr (Band::ROWS_ARE_KEYS) {
+      if (__builtin_expect(runs_before(heads - 1, steps) == 0, true)) return;
+      first.template give_back<SUMS, BATCH_BYTES>(work.first_sums, SUMS);
+      second.template give_back<SUMS, BATCH_BYTES>(work.second_sums, SUMS);
+    }
+  }
+};
+
+template <class Element, class Shared>
+DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Shared> &counts,
+                           Shared &shared, typename Shared::KeyRing &ring,
+                           const covey_attention_tile &tile, const covey_attention_record &record,
+                           int band, BandPanel *rows) {
+  using Band = BandGradients<Element, Shared>;
+  const covey_backward_record &backward = *covey_backward_of(&record);
+  const int steps = warp_uniform(Shared::steps_of(tile)),
+            heads = Band::ROWS_ARE_KEYS ? backward.column_heads : 1;
+  if (!Shared::FUSES && band >= warp_uniform(bands_of(record, tile))) {
+#pragma unroll 1
+    for (int head = 0; head < heads; ++head) shared.skip(ring, steps);
+    return;
+  }
+  Band work = {shared,
+               rows,
+               {table.mask, record, tile, band, warp_uniform(16 * warp_in_band()), Shared::FUSES,
+                Band::RUNS_AHEAD},
+               record.log2_factor,
+               record.cap_scale,
+               warp_uniform(tile.head % Shared::PIECES * Band::OUT_DIM / PANEL_DIM)};
+  if constexpr (!Band::ROWS_ARE_KEYS) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      work.own[half] =
+          shared.row_terms[(&tile - shared.notices) % Shared::BUFFERS]
+                          [COVEY_BAND_ROWS * band + work.masks.top + lane_index() / 4 + 8 * half];
+  }
+
+  HeadTotals<Band> totals;
+  if constexpr (Shared::FUSES) {
+    QuerySums<Element, Shared> d_q = {shared, tile, backward, band, counts.buffer, counts.steps};
+#pragma unroll 1
+    for (int head = 0; head < heads; ++head) {
+      d_q.head = warp_uniform(tile.head) * heads + head;
+      work.run_steps(ring, steps, warp_uniform(tile.keys.first), d_q);
+      totals.after_head(work, head, heads, steps);
+    }
+    f32 last[decltype(d_q)::SUMS];
+    d_q.wait_for_last_slopes();
+    d_q.start(last);
+    d_q.template finish<0>(last);
+    totals.give_back(work, heads, steps);
+    sync_threads<256>(1); /* Both warpgroups have finished with k. */
+  } else {
+    const covey_key_range own = steps_of_band<Shared::KEYS>(table, record, tile, band);
+    const NothingMore nothing;
+#pragma unroll 1
+    for (int head = 0; head < heads; ++head) {
+      shared.skip(ring, own.first);
+      if (own.end > own.first) {
+        work.run_steps(ring, own.end - own.first,
+                       warp_uniform(tile.keys.first) + own.first * Shared::KEYS, nothing);
+        totals.after_head(work, head, heads, own.end - own.first);
+      }
+      shared.skip(ring, steps - own.end);
+    }
+    totals.give_back(work, heads, max(own.end - own.first, 0));
+    sync_threads<128>(1 + band); /* All four warps have finished with the rows. */
+  }
+  work.stage_gradients();
+}
+
+template <class Element, class Shared>
+DEVICE void run_sm90_backward(const covey_attention_table &table) {
+  static_assert(Shared::STAGES % 2 == 0);
+  SlopeCounts<Shared> counts;
+  run_block<Element, Shared>(
+      table,
+      [&](Shared &shared, int loader) {
+        if (loader == 0 && elect_one_lane()) load_columns(table, shared);
+        if constexpr (covey_rows_are_keys(Shared::PASS)) {
+          if (loader == 1) load_column_terms<Element>(table, shared);
+        } else {
+          if (loader == 1) load_row_terms<Element>(table, shared);
+        }
+      },
+      [&](auto &&...work) { find_gradients<Element>(table, counts, work...); });
+}
+
+#define DEFINE_KERNEL(family, variant, threads, shared, bytes, pass, tile)                         \
+  extern "C" __global__ void __launch_bounds__(                                                    \
+      threads, covey_attention_shape_of(pass, tile).blocks_per_multiprocessor)                     \
+      COVEY_SYMBOL(family, variant)(const __grid_constant__ AttentionParameter<bytes> parameter) { \
+    run_sm90_backward<COVEY_ELEMENT, Sm90Shared<pass, tile>>(parameter.table());                   \
+  }
+
+COVEY_KERNELS(DEFINE_KERNEL)

@@ -1,0 +1,194 @@
+/* How a warp finds attention's jobs, in a list or a packed batch. They are numbered through all
+ * sweeps and sequences, and a lane looks at one sequence of a window of 32. */
+#pragma once
+
+#include "attention/backward_schedule.h"
+#include "kernels/common/offsets.cuh"
+
+/* A table passed by value. */
+template <int BYTES>
+struct alignas(covey_attention_table) AttentionParameter {
+  unsigned char bytes[BYTES];
+
+  DEVICE const covey_attention_table &table() const {
+    return *reinterpret_cast<const covey_attention_table *>(bytes);
+  }
+};
+
+DEVICE const covey_attention_record &record_of(const covey_attention_table &table,
+                                               const covey_sequence &sequence) {
+  return *covey_attention_record_at(&table, sequence.record);
+}
+
+DEVICE void prefetch_packing(const covey_packing &packing) {
+  prefetch_offsets(packing.queries, 16 * lane_index());
+  prefetch_offsets(packing.keys, 16 * lane_index());
+  prefetch_offsets({packing.used_keys.data, packing.keys.count - 1, 0, packing.used_keys.type},
+                   16 * lane_index());
+}
+
+/* Where a window of sequences starts. */
+struct SequenceCursor {
+  int32_t sequence, query, key;
+};
+
+/* What a packed batch's arrays hold for one sequence. */
+struct GivenEnds {
+  int64_t queries, keys, used;
+};
+
+DEVICE bool has_used_keys(const covey_packing &packing, int32_t index) {
+  return packing.used_keys.data && index > 0 && index < packing.queries.count;
+}
+
+/* All three loads start before any is waited for. */
+DEVICE GivenEnds given_ends(const covey_packing &packing, int32_t index) {
+  const covey_indices &used = packing.used_keys;
+  return {given_end(packing.queries, index), given_end(packing.keys, index),
+          has_used_keys(packing, index)
+              ? covey_index_at(in_global_memory(used.data), used.type, index - 1)
+              : 0};
+}
+
+/* Lane l's is sequence l of the window. `next` becomes the window after it. */
+DEVICE covey_sequence read_sequences(const covey_attention_table &table, SequenceCursor window,
+                                     bool takes_unused, SequenceCursor &next, GivenEnds &given) {
+  const int32_t index = window.sequence + lane_index();
+  const covey_packing &packing = table.packing;
+  next = {window.sequence + 32, 0, 0};
+  if (!packing.queries.ends) {
+    if (index >= table.sequences) return {0, 0, 0, 0, 0};
+    const covey_attention_record &record = *covey_attention_record_at(&table, index);
+    return {index, 0, record.queries, 0, record.keys};
+  }
+  const bool is_sequence = index > 0 && index < packing.queries.count;
+  given = given_ends(packing, index);
+  const covey_group q =
+      clamp_groups(given.queries, packing.queries.limit, window.sequence, window.query);
+  const covey_group k = clamp_groups(given.keys, packing.keys.limit, window.sequence, window.key);
+  int64_t keys = is_sequence ? k.end - k.start : 0;
+  if (has_used_keys(packing, index)) keys = min(max(given.used, int64_t{0}), keys);
+  next.query = from_lane(static_cast<int32_t>(q.end), 31);
+  next.key = from_lane(static_cast<int32_t>(k.end), 31);
+  const auto first_query = static_cast<int32_t>(q.start),
+             queries = static_cast<int32_t>(q.end - q.start);
+  const auto first_key = static_cast<int32_t>(k.start),
+             all_keys = static_cast<int32_t>(k.end - k.start), seen = static_cast<int32_t>(keys);
+  if (!table.rows_are_keys) return {0, first_query, queries, first_key, seen};
+  if (takes_unused) return {0, first_key + seen, is_sequence ? all_keys - seen : 0, 0, 0};
+  return {0, first_key, is_sequence ? seen : all_keys, first_query, is_sequence ? queries : 0};
+}
+
+DEVICE covey_sequence from_lane(const covey_sequence &s, int lane) {
+  return {from_lane(s.record, lane), from_lane(s.first_query, lane), from_lane(s.queries, lane),
+          from_lane(s.first_key, lane), from_lane(s.keys, lane)};
+}
+
+/* A sequence's jobs: the same number for each of its sets of heads. */
+struct SequenceJobs {
+  uint32_t each, sets;
+  uint32_t cost; /* Of one, in any unit, from 1 to 2^30. */
+};
+
+/* `Work` has jobs_of(table, sequence), which gives a SequenceJobs. */
+template <class Work>
+struct TileScheduler {
+  const covey_attention_table &table;
+  SequenceCursor next = {0, 0, 0};
+  bool guesses = false; /* The offsets may not be final yet. */
+  int sweep = 0;
+  /* This lane's: */
+  covey_sequence sequence = {};
+  GivenEnds given = {};
+  SequenceJobs jobs = {};
+  int64_t end = 0; /* The number after its last job's. */
+
+  /* Moves the window on to `job`, and returns its sequence's lane; or -1 past the last job. */
+  DEVICE int seek(int64_t job) {
+    for (;;) {
+      const uint32_t lanes = __ballot_sync(ALL_LANES, job < end);
+      if (lanes) return __ffs(static_cast<int>(lanes)) - 1;
+      if (next.sequence >= table.sequences) {
+        sweep = table.sweep_keys > 0 ? sweep + 1 : max(sweep + 1, int{COVEY_SWEEPS});
+        if (sweep >= COVEY_SWEEPS + table.has_unused_rows) return -1;
+        next = {0, 0, 0};
+      }
+      sequence = read_sequences(table, next, sweep == COVEY_SWEEPS, next, given);
+      jobs = Work::jobs_of(table, sequence);
+      if (table.sweep_keys > 0 && sweep < COVEY_SWEEPS &&
+          covey_sweep_of(&table, sequence.keys) != sweep)
+        jobs.each = 0;
+      end = from_lane(end, 31) + running_sum(int64_t{jobs.each} * jobs.sets);
+    }
+  }
+
+  /* Whether a first job may be looked for before the previous kernel has finished: all that it
+   * depends on must then be in one window. */
+  DEVICE bool may_guess() const {
+    return !table.packing.queries.ends ||
+           (table.sequences <= 32 && table.sweep_keys == 0 && !table.has_unused_rows);
+  }
+
+  /* Once the offsets are final. If they are not what was guessed from, the walk starts again. */
+  DEVICE bool confirm_guess() {
+    guesses = false;
+    if (!table.packing.queries.ends) return true;
+    drop_cached_data();
+    const GivenEnds now = given_ends(table.packing, lane_index());
+    const bool holds = __all_sync(ALL_LANES, now.queries == given.queries &&
+                                                 now.keys == given.keys && now.used == given.used);
+    if (!holds) next = {0, 0, 0}, sweep = 0, end = 0;
+    return holds;
+  }
+
+  /* Job `at` of the set of heads `set`. */
+  struct Found {
+    covey_sequence sequence;
+    uint32_t set, at;
+  };
+
+  DEVICE bool find(int64_t job, Found &found) {
+    const int lane = seek(job);
+    if (lane < 0) return false;
+    const uint32_t each = from_lane(jobs.each, lane);
+    /* A sequence's jobs are under 2^32: the limit on rows, or the size of d_k, sees to that. */
+    const auto number =
+        static_cast<uint32_t>(job - from_lane(end - int64_t{jobs.each} * jobs.sets, lane));
+    const uint32_t set = covey_quotient(number, each);
+    found = {from_lane(sequence, lane), set, number - set * each};
+    return true;
+  }
+};
+
+/* Jobs are tiles of rows, in each set of heads those that a causal mask makes longest first. */
+template <covey_attention_pass PASS, covey_attention_kernel KERNEL>
+struct RowTiles {
+  static constexpr int BANDS = covey_attention_shape_of(PASS, KERNEL).bands;
+  static constexpr int KEYS = covey_attention_shape_of(PASS, KERNEL).keys;
+
+  static DEVICE covey_attention_tile tile_at(const covey_attention_table &table,
+                                             const covey_sequence &s, uint32_t set, uint32_t place,
+                                             uint32_t tiles) {
+    return covey_attention_tile_at(&table, BANDS, s, set,
+                                   table.rows_are_keys ? place : tiles - 1 - place);
+  }
+
+  /* A tile costs the keys that an average one sees, and a little more for its start and end. */
+  static DEVICE SequenceJobs jobs_of(const covey_attention_table &table, const covey_sequence &s) {
+    const covey_attention_record &record = record_of(table, s);
+    const uint32_t tiles = covey_query_tiles(&record, BANDS, s.queries);
+    const uint32_t jobs = covey_jobs_of_tiles(&table, tiles);
+    if (!table.deals_by_cost) return {jobs, static_cast<uint32_t>(record.head_sets), 1};
+    const int tokens = BANDS * record.band_tokens;
+    const covey_key_range keys =
+        covey_keys_of_tokens(table.mask, s, max(s.queries - tokens, 0) / 2, tokens);
+    const int heads = PASS == COVEY_FORWARD ? 1 : covey_backward_of(&record)->column_heads;
+    const float steps =
+        (static_cast<float>(keys.end - keys.first) / KEYS + 0.4F) * static_cast<float>(heads) +
+        128.F / KEYS;
+    const float cost =
+        16 * steps * __fdividef(static_cast<float>(tiles), static_cast<float>(max(jobs, 1U)));
+    return {jobs, static_cast<uint32_t>(record.head_sets),
+            static_cast<uint32_t>(min(cost, 0x1p29F)) + 1};
+  }
+};

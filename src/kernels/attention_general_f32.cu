@@ -1,3 +1,0 @@
-#include "kernels/attention/general.cuh"
-
-COVEY_ATTENTION_SIZES(COVEY_DEFINE_GENERAL_ATTENTION, f32)

@@ -1,0 +1,56 @@
+/* The totals of a tile's long sums. The loops have no registers or shared memory to spare, so they
+ * lie in local memory. */
+#pragma once
+
+#include "kernels/common/hand_over.cuh"
+#include "kernels/gemm/epilogue.cuh"
+
+template <int BYTES>
+struct SecondLevel {
+  alignas(16) unsigned char memory[BYTES];
+
+  /* Of COUNT sums, the first `used` are set. `is_first` if nothing has been taken yet. BATCH bytes
+   * are loaded at a time: more hide more latency, and need as many registers. */
+  template <int COUNT, int BATCH, class Sum>
+  DEVICE void take(Sum *sums, int used, bool is_first) {
+    using Batch = Run<Sum, BATCH / sizeof(Sum)>;
+    /* A real loop, or the compiler would overlap all batches. Registers take only fixed indices. */
+#pragma unroll 1
+    for (int batch = 0; batch * BATCH < used * static_cast<int>(sizeof(Sum)); ++batch) {
+      Batch &place = batches<COUNT, Batch>()[batch];
+      Batch totals = {};
+      if (!is_first) totals = place;
+      in_batch<COUNT>(batch, sums, totals, [](Sum &sum, Sum &total) { hand_over(sum, total); });
+      place = totals;
+    }
+  }
+
+  template <int COUNT, int BATCH, class Sum>
+  DEVICE void give_back(Sum *sums, int used) {
+    using Batch = Run<Sum, BATCH / sizeof(Sum)>;
+#pragma unroll 1
+    for (int batch = 0; batch * BATCH < used * static_cast<int>(sizeof(Sum)); ++batch) {
+      Batch totals = batches<COUNT, Batch>()[batch];
+      in_batch<COUNT>(batch, sums, totals, [](Sum &sum, Sum &total) { sum += total; });
+    }
+  }
+
+private:
+  template <int COUNT, class Batch>
+  DEVICE Batch *batches() {
+    static_assert(COUNT * sizeof(Batch::values[0]) <= BYTES &&
+                  COUNT * sizeof(Batch::values[0]) % sizeof(Batch) == 0);
+    return reinterpret_cast<Batch *>(memory);
+  }
+
+  template <int COUNT, class Sum, int LENGTH, class Use>
+  static DEVICE void in_batch(int batch, Sum *sums, Run<Sum, LENGTH> &totals, Use use) {
+#pragma unroll
+    for (int fixed = 0; fixed < COUNT / LENGTH; ++fixed) {
+      if (fixed != batch) continue;
+#pragma unroll
+      /* NOLINTNEXTLINE(*uninitialized*,*CallAndMessage): unset past the width, never stored */
+      for (int at = 0; at < LENGTH; ++at) use(sums[LENGTH * fixed + at], totals.values[at]);
+    }
+  }
+};

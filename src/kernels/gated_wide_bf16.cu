@@ -1,3 +1,0 @@
-#include "kernels/layer/gated.cuh"
-
-COVEY_DEFINE_GATED_KERNEL(bf16)

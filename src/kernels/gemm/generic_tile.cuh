@@ -1,0 +1,196 @@
+/* One tile of the general kernel with one level of sums, and the steps that long tiles share. */
+#pragma once
+
+#include "kernels/common/cluster_reduce.cuh"
+#include "kernels/gemm/loop_f32_f64.cuh"
+#include "kernels/gemm/loop_mma.cuh"
+#include "kernels/gemm/table_source.cuh"
+#include "kernels/gemm/team.cuh"
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "kernels/gemm/loop_wgmma.cuh"
+template <class Element, class Threads>
+using NarrowLoop = cuda::std::conditional_t<Threads::IS_WARP, MmaLoop<Element, Threads>,
+                                            WgmmaLoop<Element, Threads>>;
+constexpr int GENERIC_BLOCKS = COVEY_GENERIC_BLOCKS_PER_SM;
+#else
+template <class Element, class Threads>
+using NarrowLoop = MmaLoop<Element, Threads>;
+constexpr int GENERIC_BLOCKS = 2; /* What an A100's shared memory allows. */
+#endif
+
+template <class Element, class Threads>
+using LoopFor = cuda::std::conditional_t<sizeof(Element) == 2, NarrowLoop<Element, Threads>,
+                                         FloatLoop<Element, Threads>>;
+
+/* Parameters can be read again for nothing. What a warp got from device memory waits here, since
+ * the main loop has no registers to spare. */
+template <class T>
+DEVICE T &parked(int warp) {
+  __shared__ T places[COVEY_GENERIC_WARPS];
+  return places[warp];
+}
+
+template <class T>
+DEVICE void park(T &place, const T &value) {
+  __syncwarp(); /* Every lane has read the previous value, and below, will see this one. */
+  if (lane_index() == 0) place = value;
+  __syncwarp();
+}
+
+template <class Loop>
+DEVICE bool has_sums_in(int rows, int cols, int warp) {
+  return Loop::top(warp) < rows && Loop::left(warp) < cols;
+}
+
+template <class Loop, class Sum>
+DEVICE void multiply_stage(const GenericInput &input, Sum *sums, const Stage &stage) {
+  if (input.a.k_major && input.b.k_major) {
+    Loop::template multiply<true, true>(sums, stage);
+  } else if (input.a.k_major) {
+    Loop::template multiply<true, false>(sums, stage);
+  } else if (input.b.k_major) {
+    Loop::template multiply<false, true>(sums, stage);
+  } else {
+    Loop::template multiply<false, false>(sums, stage);
+  }
+}
+
+/* Adds the extent's products to `sums`, in one level. It calls `begin` before it reads a matrix,
+ * and `refresh` with both loaders before each step's loads. */
+template <class Element, class Threads, class Begin, class Refresh>
+DEVICE void multiply_span(const GenericInput &input, const covey_extent &extent, int warp,
+                          char *shared, Real<Element> *sums, Begin begin, Refresh refresh) {
+  using Loop = LoopFor<Element, Threads>;
+  constexpr int DEPTH = Loop::DEPTH, STAGES = Threads::SHARED_BYTES / Loop::STAGE_BYTES;
+  static_assert(STAGES >= 2);
+  const bool has_sums = has_sums_in<Loop>(extent.rows, extent.cols, warp);
+  const uint32_t thread = Threads::thread();
+  typename Loop::LoaderA a(thread, input.a, extent.row, extent.rows);
+  typename Loop::LoaderB b(thread, input.b, extent.col, extent.cols);
+  begin();
+
+  /* Loads run AHEAD steps ahead, so the first rounds only load. A round commits a group even if it
+   * loads nothing, so that the wait always counts back to the right one. A loop that is bound by
+   * arithmetic refills the stage of the round before, which costs depth and saves a barrier. */
+  constexpr bool REFILLS_LATE = sizeof(Element) == 4 && STAGES > 2;
+  constexpr int AHEAD = STAGES - REFILLS_LATE;
+  const uint32_t first_stage = shared_address(shared);
+  uint32_t to_fill = first_stage;
+  bool filled = false;
+#pragma unroll 1
+  for (auto unloaded = static_cast<int>(input.k); unloaded + AHEAD * DEPTH > 0; unloaded -= DEPTH) {
+    const int ahead = min(unloaded, DEPTH);
+    const bool wraps = to_fill == first_stage + (STAGES - 1) * Loop::STAGE_BYTES;
+    const uint32_t next = wraps ? first_stage : to_fill + Loop::STAGE_BYTES;
+    const uint32_t current = REFILLS_LATE ? next : to_fill;
+    const auto load = [&] {
+      if (ahead > 0) {
+        refresh(a, b);
+        const bool near_end = unloaded < DEPTH + 8;
+        a.load(to_fill, ahead, near_end);
+        b.load(to_fill + Loop::B_AT, ahead, near_end);
+      }
+      commit_copies();
+    };
+    if (REFILLS_LATE) filled |= wraps;
+    if (filled) {
+      wait_for_copies<AHEAD - 1>();
+      a.settle(current);
+      b.settle(current + Loop::B_AT);
+      Loop::publish_stage();
+      Threads::sync(); /* Every thread's loads have landed, and all are done with the last round. */
+    }
+    if constexpr (REFILLS_LATE) load();
+    if (filled && (has_sums || Loop::NEEDS_ALL_WARPS)) {
+      multiply_stage<Loop>(input, sums,
+                           {current, warp, min(ahead + AHEAD * DEPTH, DEPTH), input.allow_tf32,
+                            extent.rows, extent.cols});
+    }
+    if constexpr (!REFILLS_LATE) {
+      if (filled) Threads::sync(); /* The next loads, or the epilogue, overwrite the stage. */
+      load();
+      filled |= wraps;
+    }
+    to_fill = next;
+  }
+  if constexpr (REFILLS_LATE) Threads::sync(); /* The epilogue overwrites the stages. */
+}
+
+/* Where a cluster shares the tile, adds up its blocks' sums. True in the block that has the total.
+ */
+template <class Loop, class Threads, class Source, class Sum>
+DEVICE bool gather_sums(const Source &source, Sum *sums, char *shared) {
+  if (Threads::IS_WARP || source.split_k() == 1) return true;
+  if (!reduce_in_cluster<Loop::SUMS, Threads::THREADS>(sums, Loop::SUMS, source.split_k(), shared,
+                                                       Threads::thread()))
+    return false;
+  Threads::sync(); /* The epilogue overwrites what was added. */
+  return true;
+}
+
+template <class Element, class Threads>
+DEVICE void finish_tile(const TileOutput &output, const Real<Element> *sums, bool has_quads,
+                        int warp, char *shared) {
+  using Loop = LoopFor<Element, Threads>;
+  static_assert(STAGING_BYTES<Element> * (Threads::THREADS / 32) <= Threads::SHARED_BYTES);
+  char *staging = shared + (Threads::IS_WARP ? 0 : warp * STAGING_BYTES<Element>);
+  Loop::Finish::run(output, sums, {staging, lane_index(), has_quads}, Loop::top(warp),
+                    Loop::left(warp));
+}
+
+template <class Element, covey_shape SHAPE, class Source, class Job>
+DEVICE void run_generic_tile(const Source &source, const Job &job, const covey_extent &extent,
+                             int warp, char *shared) {
+  using Threads = Team<SHAPE, false>;
+  using Loop = LoopFor<Element, Threads>;
+  if constexpr (Threads::IS_WARP) shared += warp * Threads::SHARED_BYTES;
+  const bool has_sums = has_sums_in<Loop>(extent.rows, extent.cols, warp);
+  const GenericInput input = job.generic_input(SHAPE, sizeof(Element));
+  Real<Element> sums[Loop::SUMS] = {};
+  const auto begin = [&] {
+    if constexpr (Source::IN_DEVICE_MEMORY)
+      park(parked<TileOutput>(warp), job.output(SHAPE, extent));
+    source.begin();
+  };
+  const auto refresh = [&](auto &a, auto &b) {
+    /* Inside a long kernel, f64 has no registers to keep these. */
+    if constexpr (sizeof(Element) == 8 &&
+                  cuda::std::is_same_v<Source, ResidentSource<false, false, true>> &&
+                  !Threads::IS_WARP) {
+      a.length = parked<TileOutput>(warp).extent.rows;
+      b.length = parked<TileOutput>(warp).extent.cols;
+    }
+  };
+  multiply_span<Element, Threads>(input, extent, warp, shared, sums, begin, refresh);
+
+  if (!gather_sums<Loop, Threads>(source, sums, shared) || !has_sums) return;
+  if constexpr (Source::IN_DEVICE_MEMORY) {
+    finish_tile<Element, Threads>(parked<TileOutput>(warp), sums, Loop::has_quads(input), warp,
+                                  shared);
+  } else {
+    finish_tile<Element, Threads>(job.output(SHAPE, extent), sums, Loop::has_quads(input), warp,
+                                  shared);
+  }
+}
+
+/* Unless HAS_WIDER, the job is not 64 by 128. */
+template <class Element, bool HAS_WIDER = (sizeof(Element) < 8), class Source, class Job>
+DEVICE void run_generic_job(const Source &source, const Job &job, int warp, char *shared) {
+  const covey_shape shape = job.shape();
+  if (shape == COVEY_GENERIC_32X32) {
+    run_generic_tile<Element, COVEY_GENERIC_32X32>(source, job, job.extent(COVEY_GENERIC_32X32),
+                                                   warp, shared);
+  } else if (shape == COVEY_GENERIC_STRIDED) {
+    run_generic_tile<Element, COVEY_GENERIC_STRIDED>(source, job, job.extent(COVEY_GENERIC_STRIDED),
+                                                     warp, shared);
+  } else {
+    const covey_extent extent =
+        job.extent(shape == COVEY_GENERIC_64X64 ? COVEY_GENERIC_64X64 : COVEY_GENERIC_64X128);
+    if (extent.cols <= 64) { /* The last of a row of wider tiles too. */
+      run_generic_tile<Element, COVEY_GENERIC_64X64>(source, job, extent, warp, shared);
+    } else if constexpr (HAS_WIDER) {
+      run_generic_tile<Element, COVEY_GENERIC_64X128>(source, job, extent, warp, shared);
+    }
+  }
+}

@@ -1,0 +1,178 @@
+/* The general kernel's loop for f32 and f64: tensor cores for f64 and TF32, and fused multiply-adds
+ * for true f32. */
+#pragma once
+
+#include "kernels/gemm/loop.cuh"
+
+template <class Element, class Threads>
+struct FloatLoop : WarpLoop<Element, Threads> {
+  using Base = WarpLoop<Element, Threads>;
+  using Layout = typename Base::Layout;
+
+  /* A thin tile would spend most of its time on padding, and not keep up with memory. */
+  template <bool A_K_MAJOR, bool B_K_MAJOR>
+  static DEVICE void multiply(Element *sums, const Stage &stage) {
+    constexpr bool MAY_BE_THIN = Threads::IS_LONG && Base::COLS == 32 && !Threads::IS_STRIDED;
+    constexpr int THIN = MAY_BE_THIN ? COVEY_THIN_SIDE : 32;
+    if (sizeof(Element) == 4 && stage.allow_tf32) {
+      multiply_by_mma<A_K_MAJOR, B_K_MAJOR, Base::ROWS, Base::COLS>(sums, stage.address, stage.warp,
+                                                                    stage.depth);
+    } else if (sizeof(Element) == 4 && MAY_BE_THIN && min(stage.rows, stage.cols) == 1) {
+      if constexpr (sizeof(Element) == 4) multiply_vector<A_K_MAJOR, B_K_MAJOR>(sums, stage);
+    } else if (MAY_BE_THIN && stage.rows <= THIN) {
+      multiply_exactly<A_K_MAJOR, B_K_MAJOR, THIN, Base::COLS>(sums, stage);
+    } else if (MAY_BE_THIN && stage.cols <= THIN) {
+      multiply_exactly<A_K_MAJOR, B_K_MAJOR, Base::ROWS, THIN>(sums, stage);
+    } else {
+      multiply_exactly<A_K_MAJOR, B_K_MAJOR, Base::ROWS, Base::COLS>(sums, stage);
+    }
+  }
+
+  /* Where B's columns are neighbours, fused multiply-adds load them four at a time. */
+  static DEVICE bool has_quads(const GenericInput &input) {
+    return sizeof(Element) == 4 && !input.allow_tf32 && !input.b.k_major;
+  }
+
+private:
+  /* Here and below, the warp's first ROWS by COLS sums count. */
+  template <bool A_K_MAJOR, bool B_K_MAJOR, int ROWS, int COLS>
+  static DEVICE void multiply_exactly(Element *sums, const Stage &stage) {
+    if constexpr (sizeof(Element) == 8) {
+      multiply_by_mma<A_K_MAJOR, B_K_MAJOR, ROWS, COLS>(sums, stage.address, stage.warp,
+                                                        stage.depth);
+    } else if constexpr (ROWS == Base::ROWS && COLS == Base::COLS) {
+      multiply_by_fma<A_K_MAJOR, B_K_MAJOR, ROWS, COLS>(sums, stage.address, stage.warp,
+                                                        stage.depth);
+    } else {
+      /* With few sums there are registers for one more level, as torch's own sums of rows have.
+       * Negative zeros are what the compiler knows to add nothing. */
+      f32 own[Base::SUMS];
+#pragma unroll
+      for (f32 &sum : own) sum = -0.0F;
+      multiply_by_fma<A_K_MAJOR, B_K_MAJOR, ROWS, COLS>(own, stage.address, stage.warp,
+                                                        stage.depth);
+#pragma unroll
+      for (int at = 0; at < Base::SUMS; ++at) sums[at] += own[at];
+    }
+  }
+
+  /* As Layout::moved, for a k that is no constant, so that the loop over K can stay a loop. */
+  template <bool K_MAJOR>
+  static DEVICE uint32_t at_depth(uint32_t address, int k) {
+    return Layout::template moved<K_MAJOR>(address, 0, k);
+  }
+
+  template <bool A_K_MAJOR, bool B_K_MAJOR, int ROWS, int COLS>
+  static DEVICE void multiply_by_mma(Element *sums, uint32_t stage, int warp, int depth) {
+    constexpr int DOWN = (ROWS + 15) / 16, ACROSS = COLS / 8; /* Fragments. */
+    constexpr int QUADS = sizeof(Element) == 4 ? 2 : 1;       /* Of K, in one instruction. */
+    const int lane = lane_index(), side = lane / 4, own_k = lane % 4;
+    const uint32_t a_first = stage + Layout::offset(A_K_MAJOR, Base::top(warp) + side, own_k);
+    const uint32_t b_first =
+        stage + Base::B_AT + Layout::offset(B_K_MAJOR, Base::left(warp) + side, own_k);
+#pragma unroll 1
+    for (int k = 0; k < depth; k += 4 * QUADS) {
+      const uint32_t a = at_depth<A_K_MAJOR>(a_first, k), b = at_depth<B_K_MAJOR>(b_first, k);
+      Element a_parts[DOWN][2 * QUADS];
+#pragma unroll
+      for (int at = 0; at < DOWN * 2 * QUADS; ++at) {
+        const int i = at / (2 * QUADS), part = at % (2 * QUADS);
+        a_parts[i][part] = for_tensor_cores(load_shared<Element>(
+            Layout::template moved<A_K_MAJOR>(a, 16 * i + part % 2 * 8, part / 2 * 4)));
+      }
+#pragma unroll
+      for (int j = 0; j < ACROSS; ++j) {
+        Element b_parts[QUADS];
+#pragma unroll
+        for (int part = 0; part < QUADS; ++part) {
+          b_parts[part] = for_tensor_cores(
+              load_shared<Element>(Layout::template moved<B_K_MAJOR>(b, 8 * j, 4 * part)));
+        }
+#pragma unroll
+        for (int i = 0; i < DOWN; ++i) mma_16x8(Base::fragment(sums, i, j), a_parts[i], b_parts);
+      }
+    }
+  }
+
+  /* values[s][k] for SIDES neighbours along M or N and four along K, in the widest loads. */
+  template <bool K_MAJOR, int SIDES>
+  static DEVICE void load_patch(f32 (&values)[SIDES][4], uint32_t first, int side) {
+    constexpr int LOADS = K_MAJOR ? SIDES : 4, WIDTH = K_MAJOR ? 4 : SIDES;
+#pragma unroll
+    for (int load = 0; load < LOADS; ++load) {
+      const auto run = load_shared<Run<f32, WIDTH>>(
+          Layout::template moved<K_MAJOR>(first, side + (K_MAJOR ? load : 0), K_MAJOR ? 0 : load));
+#pragma unroll
+      for (int at = 0; at < WIDTH; ++at)
+        values[K_MAJOR ? load : at][K_MAJOR ? at : load] = run.values[at];
+    }
+  }
+
+  /* For one row or column. Each lane sums one of its elements, which reads the stage only once, and
+   * then hands it to the lanes whose sums those are. */
+  template <bool A_K_MAJOR, bool B_K_MAJOR>
+  static DEVICE void multiply_vector(f32 *sums, const Stage &stage) {
+    const int lane = lane_index();
+    const bool is_row = stage.rows == 1;
+    const uint32_t a_first =
+        stage.address + Layout::offset(A_K_MAJOR, Base::top(stage.warp) + (is_row ? 0 : lane), 0);
+    const uint32_t b_first =
+        stage.address + Base::B_AT +
+        Layout::offset(B_K_MAJOR, Base::left(stage.warp) + (is_row ? lane : 0), 0);
+    f32 own = 0;
+#pragma unroll 2
+    for (int k = 0; k < stage.depth; k += 4) {
+      f32 a[1][4], b[1][4];
+      load_patch<A_K_MAJOR>(a, at_depth<A_K_MAJOR>(a_first, k), 0);
+      load_patch<B_K_MAJOR>(b, at_depth<B_K_MAJOR>(b_first, k), 0);
+      own += (a[0][0] * b[0][0] + a[0][1] * b[0][1]) + (a[0][2] * b[0][2] + a[0][3] * b[0][3]);
+    }
+    if (is_row) {
+#pragma unroll
+      for (int at = 0; at < 8; ++at) {
+        const int col =
+            B_K_MAJOR ? at / 2 * 8 + lane % 4 * 2 + at % 2 : at / 4 * 16 + lane % 4 * 4 + at % 4;
+        Base::fragment(sums, 0, at / 2)[at % 2] += __shfl_sync(ALL_LANES, own, col);
+      }
+    } else {
+#pragma unroll
+      for (int at = 0; at < 4; ++at)
+        Base::fragment(sums, at / 2, 0)[at % 2 * 2] +=
+            __shfl_sync(ALL_LANES, own, 8 * at + lane / 4);
+    }
+  }
+
+  /* A lane has the rows that mma.sync would give it, and but for quads the columns too. */
+  template <bool A_K_MAJOR, bool B_K_MAJOR, int ROWS, int COLS>
+  static DEVICE void multiply_by_fma(f32 *sums, uint32_t stage, int warp, int depth) {
+    constexpr int OWN_ROWS = ROWS / 8, ACROSS = COLS / 8;
+    constexpr int SIDES = B_K_MAJOR ? 2 : 4; /* Neighbouring columns of a lane. */
+    const int lane = lane_index();
+    const uint32_t a_first = stage + Layout::offset(A_K_MAJOR, Base::top(warp) + lane / 4, 0);
+    const uint32_t b_first =
+        stage + Base::B_AT + Layout::offset(B_K_MAJOR, Base::left(warp) + lane % 4 * SIDES, 0);
+    /* Narrow warps have registers to load ahead, unless long strides and spans take them. */
+    constexpr int UNROLLED = Base::COLS == 32 && !(Threads::IS_LONG && Threads::IS_STRIDED) ? 2 : 1;
+#pragma unroll UNROLLED
+    for (int k = 0; k < depth; k += 4) {
+      const uint32_t a = at_depth<A_K_MAJOR>(a_first, k), b = at_depth<B_K_MAJOR>(b_first, k);
+      f32 rows[OWN_ROWS][1][4];
+#pragma unroll
+      for (int i = 0; i < OWN_ROWS; ++i) load_patch<A_K_MAJOR>(rows[i], a, 8 * i);
+#pragma unroll
+      for (int j = 0; j < ACROSS; j += SIDES / 2) {
+        f32 cols[SIDES][4];
+        load_patch<B_K_MAJOR>(cols, b, 8 * j);
+#pragma unroll
+        for (int step = 0; step < 4; ++step) {
+#pragma unroll
+          for (int at = 0; at < OWN_ROWS * SIDES; ++at) {
+            const int row = at / SIDES, col = at % SIDES;
+            Base::fragment(sums, row / 2, j + col / 2)[row % 2 * 2 + col % 2] +=
+                rows[row][0][step] * cols[col][step];
+          }
+        }
+      }
+    }
+  }
+};

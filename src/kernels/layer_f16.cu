@@ -1,3 +1,0 @@
-#include "kernels/layer/kernels.cuh"
-
-COVEY_DEFINE_LAYER_KERNELS(f16)

@@ -1,0 +1,103 @@
+/* The wide kernel as an expert layer's first product: it gathers the tokens as it loads them, and
+ * has the gated activation in its epilogue.
+ *
+ * As in any ragged product, the weights are wgmma's A and the tokens its N. A tensor map deals the
+ * weights' rows out as 8 gates, their 8 ups, and so on. Each thread then holds the gate and the up
+ * of the same outputs, and a warpgroup's 64 rows give 32 columns of D. */
+
+#include "kernels/common/image.cuh"
+#include "kernels/gemm/sm90.cuh"
+#include "kernels/moe/activation_choice.cuh"
+#include "kernels/moe/token_loads.cuh"
+
+template <class Element>
+struct GatedSource : RaggedSource<true, false, sizeof(Element)> {
+  static constexpr bool IS_GATED = true;
+  const covey_gated_launch &gated;
+
+  DEVICE explicit GatedSource(const covey_gated_launch &parameter)
+      : RaggedSource<true, false, sizeof(Element)>(parameter.ragged), gated(parameter) {}
+
+  DEVICE uint32_t split_k() const { return 1; }
+  DEVICE bool trims_k() const { return false; }
+
+  /* The forward pass's own routing has no bad offsets. */
+  DEVICE bool consumers_check_offsets(uint32_t /* thread */) const { return true; }
+  DEVICE bool offsets_passed() const { return true; }
+
+  DEVICE void prefetch() const {
+    prefetch_offsets(gated.ragged.product.offsets, 16 * lane_index());
+    if (lane_index() < 2)
+      prefetch_tensor_map(lane_index() ? gated.ragged.d_map : gated.ragged.b_map);
+  }
+
+  DEVICE void load_tokens(Shared &shared, int warp) const {
+    TokenLoader{gated, shared, 4 * warp + lane_index() / 8, lane_index() % 8}.run();
+  }
+
+  /* The bias of this lane's gate, and of its up. */
+  DEVICE RowBias bias_of(const TileOutput &out, int warp) const {
+    RowBias bias;
+    if (!out.addends.bias.data) return bias;
+    const int64_t width = this->launch.product.whole.n / 2;
+    const int64_t col = out.extent.col / 2 + 8 * warp + lane_index() / 4;
+    if (col >= width) return bias;
+    const auto *row = static_cast<const Element *>(out.addends.bias.data);
+    bias.values[0] = f32(row[covey_gate_col(gated.gate.gating, col) * out.addends.bias.col_stride]);
+    bias.values[1] =
+        f32(row[covey_up_col(gated.gate.gating, col, width) * out.addends.bias.col_stride]);
+    return bias;
+  }
+
+  /* All of the warpgroup's staging memory is one box, which leaves while the next tile runs. */
+  DEVICE void finish(const Sm90Tile &tile, const f32 *sums, const RowBias &bias, Warpgroup group,
+                     int tokens) const {
+    constexpr int LINE_BYTES = COVEY_GATED_BOX_COLS * sizeof(Element);
+    static_assert(B_BOXES * BOX * LINE_BYTES == 4 * STAGING_BYTES<Element>);
+    const uint32_t box = shared_address(group.staging), lane = lane_index();
+    const uint32_t own = box + lane * LINE_BYTES + (group.warp ^ lane / 2 % 4) * 16;
+    if (group.warp == 0) wait_for_stored_boxes<0>();
+    group.sync(); /* The last tile has left this memory. */
+    with_activation(gated.gate.activation, [&](covey_activation activation) {
+#pragma unroll
+      for (int first = 0; first < B_BOXES * BOX; first += 32) {
+        if (first >= tokens) break;
+        uint32_t pairs[4];
+#pragma unroll
+        for (int at = 0; at < 4; ++at) {
+          const f32 *square = sums + first / 2 + 4 * at;
+          pairs[at] = round_pair<Element>(activated(activation, square, bias),
+                                          activated(activation, square + 1, bias));
+        }
+        store_matrices<true>(own + first * LINE_BYTES, pairs);
+      }
+    });
+    ptx::fence_proxy_async(ptx::space_shared); /* TMA reads through the async proxy. */
+    group.sync();
+    if (group.warp == 0 && elect_one_lane()) {
+      const int *first = tile.finish.corner;
+      const int corner[4] = {first[0] / 2 + COVEY_GATED_BOX_COLS * group.index, first[1], first[2],
+                             first[3]};
+      store_box(tile.finish.map, corner, box);
+    }
+  }
+
+private:
+  /* The projection is rounded first, so the result has the bits that the two halves give. */
+  static DEVICE f32 activated(covey_activation activation, const f32 *gate_sum,
+                              const RowBias &bias) {
+    const uint32_t bits =
+        round_pair<Element>(gate_sum[0] + bias.values[0], gate_sum[2] + bias.values[1]);
+    Element both[2];
+    memcpy(both, &bits, sizeof bits);
+    return covey_activate(activation, f32(both[0])) * f32(both[1]);
+  }
+};
+
+#define DEFINE_KERNEL(family, variant, threads, ...)                                               \
+  extern "C" __global__ void __launch_bounds__(threads, 1) __cluster_dims__(COVEY_SM90_CLUSTER)    \
+      COVEY_SYMBOL(family, variant)(const __grid_constant__ covey_gated_launch launch) {           \
+    run_sm90<COVEY_ELEMENT>(GatedSource<COVEY_ELEMENT>(launch));                                   \
+  }
+
+COVEY_KERNELS(DEFINE_KERNEL)

@@ -1,0 +1,193 @@
+/* The steps that copy and add up rows. */
+#pragma once
+
+#include "kernels/moe/run.cuh"
+
+/* A thread's run: its warp has one piece of a row. */
+struct Spot {
+  int64_t row;
+  int col;
+};
+
+template <int RUN>
+DEVICE Spot spot_of(const covey_step_launch &launch, int64_t piece) {
+  const int64_t row = piece / launch.pieces;
+  return {row, (static_cast<int>(piece - row * launch.pieces) * 32 + lane_index()) * RUN};
+}
+
+/* By token, so that each is read once. */
+template <class Element, int RUN>
+DEVICE void gather(const covey_step_launch &launch) {
+  const covey_step &step = launch.step;
+  const Spot spot = spot_of<RUN>(launch, warp_number());
+  if (spot.row >= step.route.choices.tokens || spot.col >= step.cols) return;
+  const auto run = Run<Element, RUN>::load(step.from, spot.row, spot.col);
+  const int live = covey_live_rows(&step.route), top_k = static_cast<int>(step.route.choices.top_k);
+  const int32_t *rows = step.route.rows + spot.row * top_k;
+  for (int nth = 0; nth < top_k; ++nth) {
+    const int row = rows[nth];
+    if (row >= live) continue;
+    if (!step.weights.data) {
+      run.store(step.to, row, spot.col);
+      continue;
+    }
+    const auto weight = load_weight<Real<Element>>(step.weights, step.weights_dtype, spot.row, nth);
+    Real<Element> weighted[RUN];
+#pragma unroll
+    for (int at = 0; at < RUN; ++at) weighted[at] = weight * run[at];
+    Run<Element, RUN>::rounded(weighted).store(step.to, row, spot.col);
+  }
+}
+
+/* A weighted sum of rows. A lane looks up one of 32 rows for its whole warp. */
+template <class Element, int RUN>
+struct RowSum {
+  static constexpr int BATCH = 4; /* Rows whose loads overlap. */
+  Real<Element> sums[RUN] = {};
+
+  /* Adds the rows of the first `lanes` lanes, in order. Row -1 is left out. */
+  DEVICE void add(const covey_step &step, int col, int own_row, Real<Element> own_weight,
+                  int lanes) {
+#pragma unroll 1
+    for (int first = 0; first < min(lanes, 32); first += BATCH) {
+      Run<Element, RUN> runs[BATCH] = {};
+#pragma unroll
+      for (int at = 0; at < BATCH; ++at) {
+        const int row = from_lane(own_row, first + at);
+        if (row >= 0 && col < step.cols) runs[at] = Run<Element, RUN>::load(step.from, row, col);
+      }
+#pragma unroll
+      for (int at = 0; at < BATCH; ++at) {
+        const Real<Element> weight = from_lane(own_row >= 0 ? own_weight : 0, first + at);
+#pragma unroll
+        for (int j = 0; j < RUN; ++j) sums[j] += weight * runs[at][j];
+      }
+    }
+  }
+
+  DEVICE void hand_over_to(RowSum &total) {
+#pragma unroll
+    for (int at = 0; at < RUN; ++at) hand_over(sums[at], total.sums[at]);
+  }
+
+  DEVICE void spoil() {
+#pragma unroll
+    for (Real<Element> &sum : sums) sum = NAN;
+  }
+
+  DEVICE void store(const covey_step &step, Spot spot) const {
+    if (spot.col < step.cols) Run<Element, RUN>::rounded(sums).store(step.to, spot.row, spot.col);
+  }
+};
+
+template <class Element, int RUN>
+DEVICE void combine(const covey_step_launch &launch) {
+  const covey_step &step = launch.step;
+  const Spot spot = spot_of<RUN>(launch, warp_number());
+  if (spot.row >= step.route.choices.tokens) return;
+  const int live = covey_live_rows(&step.route), top_k = static_cast<int>(step.route.choices.top_k);
+  /* A second level for whole runs would cost a resident block: see covey_choose_step. */
+  constexpr bool HAS_LEVELS = RUN == 1;
+  RowSum<Element, RUN> sum, total;
+  for (int first = 0; first < top_k; first += 32) {
+    const int nth = min(first + lane_index(), top_k - 1);
+    const int row = step.route.rows[spot.row * top_k + nth];
+    sum.add(step, spot.col, row < live && first + lane_index() < top_k ? row : -1,
+            load_weight<Real<Element>>(step.weights, step.weights_dtype, spot.row, nth),
+            top_k - first);
+    if (__any_sync(ALL_LANES, row >= live && is_in_doubt(step.route, spot.row, nth))) sum.spoil();
+    if constexpr (HAS_LEVELS) sum.hand_over_to(total);
+  }
+  (HAS_LEVELS ? total : sum).store(step, spot);
+}
+
+/* Where the sums of the slab that starts at `row` lie. */
+template <class Sum>
+DEVICE Sum *slab_sums(const covey_step &step, int row) {
+  return reinterpret_cast<Sum *>(in_global_memory(step.route.rows) + row);
+}
+
+DEVICE int64_t expert_of_row(const covey_route_problem &route, int row) {
+  const uint32_t choice = route.order[row], top_k = route.choices.top_k;
+  return covey_chosen(&route.choices, choice / top_k, choice % top_k);
+}
+
+/* The rows that a block sums. Those from `slabs_first` to `slabs_end` have been summed in slabs. */
+struct SummedRows {
+  int first, slabs_first, slabs_end, end;
+
+  static DEVICE SummedRows of_expert(const covey_step_launch &launch, int64_t expert) {
+    const int first = covey_first_row(&launch.step.route, expert);
+    const int end = launch.step.route.offsets[expert], slab = launch.slab_rows;
+    if (slab == 0 || end == COVEY_SPOILED_OFFSET) return {first, end, end, end};
+    const int slabs_first = min((first + slab - 1) / slab * slab, end);
+    return {first, slabs_first, max(end / slab * slab, slabs_first), end};
+  }
+
+  /* None, unless all belong to one expert. */
+  static DEVICE SummedRows of_slab(const covey_step_launch &launch, int64_t slab) {
+    const covey_route_problem &route = launch.step.route;
+    const int first = static_cast<int>(slab) * launch.slab_rows,
+              last = first + launch.slab_rows - 1;
+    const int64_t expert = expert_of_row(route, first);
+    const bool is_whole =
+        covey_is_expert(&route.choices, expert) && expert == expert_of_row(route, last);
+    return {first, first, first, is_whole ? last + 1 : first};
+  }
+};
+
+/* A warp's share: a block's warps take turns, at 32 rows or one slab each. */
+template <class Element, int RUN>
+DEVICE RowSum<Element, RUN> sum_in_warp(const covey_step_launch &launch, SummedRows rows, int col) {
+  const covey_step &step = launch.step;
+  const auto top_k = static_cast<uint32_t>(step.route.choices.top_k);
+  const int skipped = rows.slabs_end - rows.slabs_first, end = rows.end - skipped;
+  const int warp = warp_index(); /* A shuffle, so it must come before any lane leaves. */
+  RowSum<Element, RUN> sum, total;
+  for (int first = rows.first + 32 * warp; first < end; first += COVEY_STEP_THREADS) {
+    int row = min(first + lane_index(), end - 1);
+    if (row >= rows.slabs_first) row += skipped;
+    const uint32_t choice = step.route.order[row];
+    const auto weight = load_weight<Real<Element>>(step.weights, step.weights_dtype, choice / top_k,
+                                                   choice % top_k);
+    sum.add(step, col, first + lane_index() < end ? row : -1, weight, end - first);
+    sum.hand_over_to(total);
+  }
+  if (col >= step.cols) return total;
+#pragma unroll 1
+  for (int row = rows.slabs_first + launch.slab_rows * warp; row < rows.slabs_end;
+       row += launch.slab_rows * COVEY_STEP_WARPS) {
+#pragma unroll
+    for (int at = 0; at < RUN; ++at) sum.sums[at] += slab_sums<Real<Element>>(step, row)[col + at];
+    sum.hand_over_to(total);
+  }
+  return total;
+}
+
+/* A block has one piece of an expert's sums, or of a slab's. */
+template <class Element, int RUN>
+DEVICE void sum_rows(const covey_step_launch &launch) {
+  __shared__ Real<Element> of_warp[COVEY_STEP_WARPS][RUN][32];
+  const covey_step &step = launch.step;
+  const Spot spot = spot_of<RUN>(launch, blockIdx.x);
+  const SummedRows rows = launch.sums_slabs ? SummedRows::of_slab(launch, spot.row)
+                                            : SummedRows::of_expert(launch, spot.row);
+  if (launch.sums_slabs && rows.end == rows.first) return;
+  const int warp = warp_index(), lane = lane_index();
+  auto sum = sum_in_warp<Element, RUN>(launch, rows, spot.col);
+#pragma unroll
+  for (int at = 0; at < RUN; ++at) of_warp[warp][at][lane] = sum.sums[at];
+  __syncthreads();
+  if (warp > 0 || spot.col >= step.cols) return;
+#pragma unroll
+  for (int at = RUN; at < COVEY_STEP_WARPS * RUN; ++at)
+    sum.sums[at % RUN] += of_warp[at / RUN][at % RUN][lane];
+  if (launch.sums_slabs) {
+#pragma unroll
+    for (int at = 0; at < RUN; ++at)
+      slab_sums<Real<Element>>(step, rows.first)[spot.col + at] = sum.sums[at];
+    return;
+  }
+  if (rows.end == COVEY_SPOILED_OFFSET) sum.spoil();
+  sum.store(step, spot);
+}

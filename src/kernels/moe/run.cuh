@@ -1,0 +1,94 @@
+/* Runs of neighbouring elements of a row, which a thread moves at once. */
+#pragma once
+
+#include "kernels/common/hand_over.cuh"
+#include "kernels/common/offsets.cuh"
+#include "kernels/moe/activation_choice.cuh"
+#include "moe/schedule.h"
+
+template <class Element>
+constexpr int ALIGNED_RUN = COVEY_RUN_BYTES / sizeof(Element);
+
+template <class Element, int RUN>
+struct alignas(sizeof(Element) * RUN) Run {
+  using Bits = cuda::std::conditional_t<RUN == 1, Element, uint4>;
+  Element elements[RUN];
+
+  static DEVICE Run load(covey_input matrix, int64_t row, int64_t col) {
+    const Bits bits = *reinterpret_cast<const Bits *>(address(matrix, row, col));
+    Run run;
+    memcpy(&run, &bits, sizeof bits);
+    return run;
+  }
+
+  static DEVICE Run rounded(const Real<Element> *values) {
+    Run run;
+#pragma unroll
+    for (int at = 0; at < RUN; ++at) run.elements[at] = Element(values[at]);
+    return run;
+  }
+
+  DEVICE void store(covey_output matrix, int64_t row, int64_t col) const {
+    Bits bits;
+    memcpy(&bits, this, sizeof bits);
+    *reinterpret_cast<Bits *>(const_cast<Element *>(address(covey_input_of(matrix), row, col))) =
+        bits;
+  }
+
+  DEVICE Real<Element> operator[](int at) const { return Real<Element>(elements[at]); }
+
+private:
+  static DEVICE const Element *address(covey_input matrix, int64_t row, int64_t col) {
+    return in_global_memory(static_cast<const Element *>(matrix.data)) + row * matrix.row_stride +
+           (RUN == 1 ? col * matrix.col_stride : col);
+  }
+};
+
+template <class Element>
+DEVICE Real<Element> load_one(covey_input matrix, int64_t row, int64_t col) {
+  return Run<Element, 1>::load(matrix, row, col)[0];
+}
+
+template <class Element, class Value>
+DEVICE void store_one(covey_output matrix, int64_t row, int64_t col, Value value) {
+  Run<Element, 1>{{Element(value)}}.store(matrix, row, col);
+}
+
+/* Routing weights have a dtype of their own. Without any, all are 1. */
+template <class Value>
+DEVICE Value load_weight(covey_input weights, covey_dtype dtype, int64_t token, int64_t nth) {
+  if (!weights.data) return 1;
+  if (dtype == COVEY_F32) return load_one<f32>(weights, token, nth);
+  if (dtype == COVEY_F64) return static_cast<Value>(load_one<f64>(weights, token, nth));
+  return dtype == COVEY_F16 ? load_one<f16>(weights, token, nth)
+                            : load_one<bf16>(weights, token, nth);
+}
+
+template <class Value>
+DEVICE void store_weight(covey_output weights, covey_dtype dtype, int64_t token, int64_t nth,
+                         Value value) {
+  switch (dtype) {
+  case COVEY_F16: store_one<f16>(weights, token, nth, value); break;
+  case COVEY_BF16: store_one<bf16>(weights, token, nth, value); break;
+  case COVEY_F32: store_one<f32>(weights, token, nth, value); break;
+  default: store_one<f64>(weights, token, nth, value); break;
+  }
+}
+
+/* Whether a choice that is not live gives NaN instead of 0. */
+DEVICE bool is_in_doubt(const covey_route_problem &route, int64_t token, int64_t nth) {
+  return covey_live_rows(&route) == COVEY_SPOILED_OFFSET ||
+         covey_is_bad_choice(&route.choices, covey_chosen(&route.choices, token, nth));
+}
+
+/* In a fixed order. Every lane gets the sum. */
+template <class Value>
+DEVICE Value warp_sum(Value value) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(ALL_LANES, value, distance);
+  return value;
+}
+
+/* Among all of the launch's. */
+DEVICE int64_t warp_number() { return int64_t{blockIdx.x} * COVEY_STEP_WARPS + warp_index(); }

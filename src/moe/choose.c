@@ -1,0 +1,155 @@
+#include "moe/choose.h"
+
+#include "gemm/choose_ragged.h"
+
+enum {
+  /* One block sorts this many choices in the time of a second launch. */
+  MOST_IN_ONE_CHUNK = 4096,
+  /* Every block reads the counts of all chunks. */
+  MOST_CHUNKS = 64,
+  LEAST_CHUNK = 2 * COVEY_SORT_THREADS,
+
+  /* A token's longer sums go by single elements, which have the registers for a second level. */
+  MOST_CHOICES_IN_ONE_LEVEL = 256,
+  /* Shorter slabs fill the GPU sooner, and leave more sums for an expert's one block to add up. */
+  LEAST_SLAB_ROWS = 1024,
+  /* Fewer would seldom pay for their launch. */
+  LEAST_SLABS = 16,
+
+  /* Reading this many bytes of weights a second time costs as much as the launches saved. */
+  MOST_REPEATED_BYTES = 32 << 20
+};
+
+static_assert(COVEY_MAX_EXPERTS / COVEY_SORT_BUCKETS < COVEY_MOST_SORT_BLOCKS,
+              "one chunk takes one launch, however many experts there are");
+
+covey_sort_launch covey_choose_sort(const covey_route_problem *route) {
+  const int64_t count = covey_choice_count(&route->choices);
+  int64_t chunks = 1;
+  if (count > MOST_IN_ONE_CHUNK)
+    chunks = covey_min(covey_ceil_div(count, LEAST_CHUNK), MOST_CHUNKS);
+  int64_t ranges = route->choices.experts / COVEY_SORT_BUCKETS + 1;
+  const bool by_digits = chunks * ranges > COVEY_MOST_SORT_BLOCKS;
+  if (by_digits) {
+    chunks = covey_min(covey_ceil_div(count, MOST_IN_ONE_CHUNK), COVEY_MOST_SORT_BLOCKS);
+    ranges = 1;
+  }
+  const int64_t length = covey_ceil_div(count, chunks * COVEY_SORT_THREADS) * COVEY_SORT_THREADS;
+  return (covey_sort_launch){.route = *route,
+                             .chunks = (int32_t)chunks,
+                             .chunk_length = (int32_t)length,
+                             .blocks = (int32_t)(chunks * ranges),
+                             .pass = by_digits ? COVEY_SORT_BY_LOW_DIGIT : COVEY_SORT_BY_EXPERT};
+}
+
+static int64_t run_length(covey_dtype dtype) { return COVEY_RUN_BYTES / covey_dtype_size(dtype); }
+
+/* A slab has an int32_t of room for each row, and needs a sum for each column. */
+static int32_t slab_rows_of(const covey_step *step) {
+  if (step->kind != COVEY_SUM_ROWS) return 0;
+  const int64_t words = step->cols * (step->dtype == COVEY_F64 ? 2 : 1);
+  const int64_t rows = covey_ceil_div(words, LEAST_SLAB_ROWS) * LEAST_SLAB_ROWS;
+  return covey_choice_count(&step->route.choices) >= LEAST_SLABS * rows ? (int32_t)rows : 0;
+}
+
+/* The matrices in a step's gradients that go by runs are scratch, which is always aligned. */
+covey_step_launch covey_choose_step(const covey_step *step) {
+  const covey_choices *choices = &step->route.choices;
+  const bool is_long = step->kind == COVEY_COMBINE && choices->top_k > MOST_CHOICES_IN_ONE_LEVEL;
+  const bool is_aligned = !is_long && step->cols % run_length(step->dtype) == 0 &&
+                          covey_has_aligned_rows(step->from, step->dtype) &&
+                          covey_has_aligned_rows(covey_input_of(step->to), step->dtype);
+  const int64_t pieces =
+      covey_ceil_div(step->cols, 32 * (is_aligned ? run_length(step->dtype) : 1));
+  const int64_t warps[] = {[COVEY_GATHER] = choices->top_k ? choices->tokens * pieces : 0,
+                           [COVEY_ACTIVATE] = covey_choice_count(choices) * pieces,
+                           [COVEY_COMBINE] = choices->tokens * pieces,
+                           [COVEY_SUM_ROWS] = choices->experts * pieces * COVEY_STEP_WARPS,
+                           [COVEY_ACTIVATE_BACKWARD] = covey_choice_count(choices)};
+  return (covey_step_launch){.step = *step,
+                             .is_aligned = is_aligned,
+                             .pieces = (uint32_t)pieces,
+                             .blocks =
+                                 (uint32_t)covey_ceil_div(warps[step->kind], COVEY_STEP_WARPS),
+                             .slab_rows = slab_rows_of(step)};
+}
+
+covey_step_launch covey_slabs_launch(covey_step_launch launch) {
+  const int64_t slabs = covey_choice_count(&launch.step.route.choices) / launch.slab_rows;
+  launch.blocks = (uint32_t)slabs * launch.pieces;
+  launch.sums_slabs = true;
+  return launch;
+}
+
+static bool has_whole_runs(covey_stack_input stack, int64_t cols, covey_dtype dtype) {
+  const covey_input first = {stack.data, stack.row_stride, stack.col_stride};
+  return cols % run_length(dtype) == 0 && stack.expert_stride % run_length(dtype) == 0 &&
+         covey_has_aligned_rows(first, dtype);
+}
+
+/* The choices of different tokens are taken to fall on the experts evenly. */
+static bool has_few_tokens(const covey_fused_moe *layer) {
+  const covey_experts_problem *p = &layer->problem;
+  const int64_t choices = covey_choice_count(&p->choices);
+  if (choices > COVEY_MOST_FEW_CHOICES) return false;
+  const int64_t pairs = choices * (choices - p->choices.top_k) / 2;
+  const int64_t expert_bytes = (covey_projected_width(layer->gate.gating, p->width) + p->width) *
+                               p->hidden_size * covey_dtype_size(layer->dtype);
+  return pairs * expert_bytes <= MOST_REPEATED_BYTES * p->choices.experts &&
+         has_whole_runs(p->gate_up, p->hidden_size, layer->dtype) &&
+         has_whole_runs(p->down, p->width, layer->dtype) &&
+         covey_has_aligned_rows(p->hidden, layer->dtype);
+}
+
+/* The pitches stand in for ones that suit TMA, as the scratch's always do. */
+covey_ragged covey_choose_gated(const covey_fused_moe *layer, covey_gpu_facts gpu) {
+  const covey_experts_problem *p = &layer->problem;
+  const int64_t rows = covey_choice_count(&p->choices), size = covey_dtype_size(layer->dtype);
+  const bool has_bias = p->gate_up_bias.data != NULL, is_stacked = p->choices.experts > 1;
+  const covey_ragged_call call = {
+      .options = {.dtypes = {layer->dtype, layer->dtype, layer->dtype}},
+      .whole = {.m = rows,
+                .n = 2 * p->width,
+                .k = p->hidden_size,
+                .a = {NULL, COVEY_MAX_LAYER_SIDE, 1},
+                .b = {p->gate_up.data, p->gate_up.col_stride, p->gate_up.row_stride},
+                .bias = {p->gate_up_bias.data, 0, p->gate_up_bias.col_stride},
+                .d = {layer->activated.data, 2 * COVEY_MAX_LAYER_SIDE, 1},
+                .alpha = 1},
+      .strides = {.b = is_stacked ? p->gate_up.expert_stride * size : 0,
+                  .bias = is_stacked && has_bias ? p->gate_up_bias.row_stride * size : 0},
+      .offsets = {layer->offsets, p->choices.experts, rows, COVEY_INT32},
+      .cut = COVEY_CUT_M,
+      .accumulates = true /* Which leaves out the rows of skipped choices. */};
+  covey_ragged r = covey_choose_ragged(&call, gpu);
+  r.packs_steps = false;
+  r.whole.d.row_stride = layer->activated.row_stride;
+  return r;
+}
+
+/* A token's offset in runs must fit 32 bits. */
+static bool can_gather(const covey_fused_moe *layer) {
+  const covey_experts_problem *p = &layer->problem;
+  const int64_t run = run_length(layer->dtype), pitch = p->hidden.row_stride / run;
+  return p->hidden_size % run == 0 && covey_has_aligned_rows(p->hidden, layer->dtype) &&
+         pitch >= 0 && pitch <= UINT32_MAX / p->choices.tokens;
+}
+
+static bool can_fuse_gate(const covey_fused_moe *layer, covey_gpu_facts gpu) {
+  const covey_experts_problem *p = &layer->problem;
+  const bool has_map = p->width % COVEY_TMA_STEP == 0 && p->gate_up.col_stride == 1 &&
+                       p->gate_up.row_stride > 0 &&
+                       p->gate_up.row_stride < (INT64_C(1) << 38) / p->width;
+  if (layer->gate.gating == COVEY_GATE_NONE || !has_map || !can_gather(layer)) return false;
+  const covey_ragged r = covey_choose_gated(layer, gpu);
+  return r.stores_by_map && r.whole.k <= covey_sm90_span(layer->dtype, 1) && r.whole.a.k_major &&
+         r.whole.b.k_major;
+}
+
+covey_fusion covey_choose_fusion(const covey_fused_moe *layer, covey_gpu_facts gpu) {
+  const covey_experts_problem *p = &layer->problem;
+  if (!p->choices.top_k || !p->choices.experts || !p->hidden_size || !p->width)
+    return COVEY_COMPOSED;
+  if (has_few_tokens(layer)) return COVEY_FEW_TOKENS;
+  return can_fuse_gate(layer, gpu) ? COVEY_FUSED_GATE : COVEY_COMPOSED;
+}

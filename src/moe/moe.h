@@ -1,0 +1,55 @@
+/* A layer at work: its scratch, its routing, and the products and steps that it is made of. */
+#ifndef COVEY_MOE_MOE_H
+#define COVEY_MOE_MOE_H
+
+#include "core/backend.h"
+#include "core/error.h"
+#include "moe/call.h"
+
+/* Columns of the scratch matrices, each with a row for every choice. */
+typedef struct covey_scratch_cols {
+  int64_t tokens, projected, activated;
+} covey_scratch_cols;
+
+typedef struct covey_moe {
+  covey_context *context;
+  covey_stream stream;
+  covey_moe_call call;
+  covey_route_problem route;
+  covey_output tokens, projected, activated; /* Scratch. */
+  /* A pass with several outputs must not run out of memory after the first. So it is rehearsed:
+   * while `product_bytes` is set nothing is launched, and the products say what they will need. */
+  bool is_rehearsed;
+  size_t *product_bytes;
+  char *product_scratch;
+} covey_moe;
+
+typedef covey_status covey_moe_work(const covey_moe *layer);
+
+/* Calls `work` while the layer has its scratch. */
+covey_status covey_with_scratch(covey_moe *layer, covey_scratch_cols cols, covey_moe_work *work);
+
+covey_status covey_route_moe(const covey_moe *layer, covey_route_use use);
+
+covey_step covey_step_of(const covey_moe *layer, covey_step_kind kind, covey_input from,
+                         covey_output to, int64_t cols);
+covey_status covey_take_step(const covey_moe *layer, covey_step step);
+
+/* Each row of `to`, of n columns, becomes its expert's n by k weights times that row of `from`,
+ * plus its expert's row of `bias`. */
+typedef struct covey_projection {
+  covey_input from;
+  covey_stack_input weights;
+  covey_input bias;
+  covey_output to;
+  int64_t n, k;
+  covey_dtype to_dtype; /* The layer's by default. */
+} covey_projection;
+
+covey_status covey_project(const covey_moe *layer, covey_projection projection);
+
+/* The gradient of a projection's weights, from those of its `to` and its `from`. */
+covey_status covey_weight_gradient(const covey_moe *layer, covey_input d_to, covey_input from,
+                                   covey_stack_output d_weights, int64_t n, int64_t k);
+
+#endif

@@ -1,0 +1,265 @@
+/* The host's part in attention: launches and nothing else, which hold each problem once, with sound
+ * tensor maps. */
+#include <stdlib.h>
+
+#include "attention/schedule.h"
+#include "core/fault.h"
+#include "support/without_gpu/watch.h"
+
+/* After the library's headers, whose local names would shadow these types. */
+#include "support/attention/draw.h"
+#include "support/check.h"
+#include "support/each_kernel.h"
+
+#define STREAM fake_stream(1)
+
+static const attention_shape few = {"few", {0, 6}, {0, 300}, {0, 300}, 10, 30000, 0};
+static const attention_shape split = {"split", {1, 2}, {1, 4}, {1000, 5000}, 0, 30000, 0};
+static const attention_shape swarm = {"swarm", {400, 900}, {1, 8}, {1, 8}, 50, 30000, 1};
+
+static struct {
+  const attention_call *call;
+  int launches;
+  int *records; /* For each problem. */
+  uint64_t *error_flag;
+} seen;
+
+/* A map ends with its head's dims, so that padding stays out of the sums and is never written. */
+static void check_map(const fake_launch *launch, const covey_attention_record *r, int which,
+                      int64_t dim, int64_t token_stride, int64_t head_stride) {
+  const covey_attention_table *table = launch->parameters;
+  size_t at = table->maps_at + r->maps[which] * sizeof(CUtensorMap);
+  if (!CHECK(at % 64 == 0 && at + sizeof(CUtensorMap) <= (size_t)launch->kernel->parameter_bytes))
+    return;
+  fake_tensor_map map;
+  memcpy(&map, (const char *)table + at, sizeof map);
+  bool has_heads = which == COVEY_MAP_Q || which == COVEY_MAP_OUT;
+  CHECK(map.data == table->map_base && map.extents[0] == (uint64_t)dim);
+  CHECK(map.rank == 4U + has_heads && map.pitch_bytes[has_heads] == 2 * (uint64_t)token_stride);
+  if (!has_heads) return;
+  CHECK(map.extents[1] == r->pack && map.box[1] == r->pack && map.box[2] == r->band_tokens);
+  CHECK(r->pack == 1 || map.pitch_bytes[0] == 2 * (uint64_t)head_stride);
+}
+
+static const covey_attention_problem *problem_at(int64_t index) {
+  return seen.call->form == FORM_LIST ? &seen.call->problems[index] : &seen.call->batch.whole;
+}
+
+static int64_t problem_count(void) { return seen.call->form == FORM_LIST ? seen.call->count : 1; }
+
+static void check_record(const fake_launch *launch, const covey_attention_record *r) {
+  int64_t index = 0;
+  while (index < problem_count() &&
+         (problem_at(index)->out.data != r->out.data || problem_at(index)->lse.data != r->lse.data))
+    index++;
+  if (!CHECK(index < problem_count())) return;
+  const covey_attention_problem *p = problem_at(index);
+  seen.records[index]++;
+  CHECK_THAT(strstr(launch->kernel->name, seen.call->kernels[index]), "%s ran, not %s",
+             launch->kernel->name, seen.call->kernels[index]);
+  CHECK(r->queries == p->queries && r->keys == p->keys && r->dim == p->dim && r->v_dim == p->v_dim);
+  CHECK((int64_t)r->head_sets * r->pack == p->heads &&
+        r->head_sets == r->sets_per_kv * p->kv_heads);
+  CHECK(r->band_tokens > 0 && r->pack * r->band_tokens <= COVEY_BAND_ROWS);
+  for (int row = 0; row < COVEY_BAND_ROWS; row++)
+    CHECK(covey_token_of_row(r, row) == row / r->pack);
+  if (!launch->kernel->wide) return;
+  check_map(launch, r, COVEY_MAP_Q, r->dim, r->q.token_stride, r->q.head_stride);
+  check_map(launch, r, COVEY_MAP_K, r->dim, r->k.token_stride, 0);
+  check_map(launch, r, COVEY_MAP_V, r->v_dim, r->v.token_stride, 0);
+  check_map(launch, r, COVEY_MAP_OUT, r->v_dim, r->out.token_stride, r->out.head_stride);
+}
+
+static void on_launch(const fake_launch *launch) {
+  const covey_attention_table *table = launch->parameters;
+  const attention_call *call = seen.call;
+  CHECK(launch->stream == STREAM && launch->kernel->attention);
+  CHECK(launch->kernel->dtype == call->options.dtype && table->follows == (seen.launches > 0));
+  CHECK(launch->cluster_blocks == table->key_parts);
+  CHECK(table->key_parts == 1 || launch->blocks == table->most_jobs * table->key_parts);
+  CHECK(fake_room_at(table->error_flag, FAKE_PINNED) >= sizeof(uint64_t));
+  CHECK(table->packing.queries.ends == call->batch.q_offsets.data);
+  CHECK(call->form == FORM_LIST || (int32_t)table->key_parts == call->key_parts);
+  seen.launches++;
+  seen.error_flag = table->error_flag;
+  int32_t records = call->form == FORM_LIST ? table->sequences : 1;
+  const char *end = (const char *)covey_attention_record_at(table, records);
+  if (!CHECK(end - (const char *)table <= launch->kernel->parameter_bytes)) return;
+  for (int32_t at = 0; at < records; at++)
+    check_record(launch, covey_attention_record_at(table, at));
+}
+
+static covey_status launch_watched(const attention_call *call) {
+  seen.call = call;
+  seen.launches = 0;
+  free(seen.records);
+  seen.records = must_allocate((size_t)problem_count() + 1, sizeof *seen.records);
+  return attention_launch(call);
+}
+
+static void check_call(attention_call *call) {
+  int calls = fake.calls;
+  CHECK(strcmp(attention_explain(call), "refused") != 0 && fake.calls == calls);
+  REQUIRE_OK(launch_watched(call));
+  int64_t busy = 0;
+  for (int64_t i = 0; i < problem_count(); i++) {
+    bool has_output = covey_attention_has_output(problem_at(i));
+    CHECK(seen.records[i] == has_output);
+    busy += has_output;
+  }
+  /* A short list takes a launch for each kernel; a batch has one kernel. */
+  int64_t most = call->form == FORM_PACKED ? 1 : COVEY_ATTENTION_KERNEL_COUNT;
+  CHECK(seen.launches <= (busy < most || call->count > 6 ? busy : most));
+}
+
+static void check_draws(arena *memory, covey_dtype dtype, const char *kernel) {
+  const attention_shape *shapes[] = {&few, &few, &split, &swarm};
+  kernel_reach reach = attention_reach(memory, dtype, kernel);
+  rng r = {dtype};
+  for (int i = 0; i < 32; i++) {
+    attention_call call = attention_draw(memory, &r, shapes[i / 2 % 4], PASS_FORWARD,
+                                         (attention_form)(i % 2), &reach);
+    check_call(&call);
+    attention_free(&call);
+  }
+}
+
+static void calls_only_launch(int capability) {
+  device on = open_fake_device(capability, on_launch, STREAM, false);
+  arena memory = {.device = &on};
+  int allocations = fake.allocations;
+  for_each_kernel(&memory, covey_attention_kernel_name, check_draws);
+  CHECK(fake.allocations == allocations && fake.scratch_in_use == 0 && !fake.scratch_stream);
+  CHECK(fake.copies == 0 && fake.synchronisations == 0 && fake.waits == 0 && fake.depth == 0);
+  for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
+    CHECK_THAT((kernel->launches > 0) ==
+                   (kernel->attention && !kernel->backward && (!kernel->wide || capability == 90)),
+               "%s was launched %d times on sm_%d", kernel->name, kernel->launches, capability);
+  arena_free(&memory);
+  device_close(&on);
+}
+
+/* A list's two members need different kernels. */
+static attention_call plain_call(arena *memory, attention_form form) {
+  attention_call call = attention_create(memory, COVEY_BF16, form, 2);
+  for (int64_t i = 0; i < (form == FORM_LIST ? 2 : 1); i++) {
+    attention *a = form == FORM_LIST ? &call.members[i] : &call.whole;
+    *a = (attention){50, 50, .heads = 4, .kv_heads = 2, .dim = 64 << i, .v_dim = 64};
+    attention_shape_arrays(a, COVEY_BF16);
+    attention_reserve_arrays(a, memory, VALUES_PADDING, i);
+  }
+  attention_commit(&call);
+  attention_explain(&call);
+  return call;
+}
+
+static void each_driver_failure_is_reported(const attention_call *call) {
+  int failing = 0;
+  do {
+    fake.failed = NULL;
+    fake.failing_call = fake.calls + ++failing;
+    covey_status status = launch_watched(call);
+    CHECK(status == (fake.failed ? COVEY_DRIVER_ERROR : COVEY_OK) && fake.depth == 0);
+    CHECK_THAT(!fake.failed || strstr(covey_last_error(), fake.failed), "%s", covey_last_error());
+  } while (fake.failed);
+  CHECK(failing > 2 * problem_count()); /* Each launch, and its maps. */
+  fake.failing_call = 0;
+}
+
+static void a_graph_has_only_kernels_and_can_report(const attention_call *call) {
+  covey_context *context = call->memory->device->context;
+  fake_queue *graph = fake_begin_capture(STREAM);
+  REQUIRE_OK(launch_watched(call));
+  fake_end_capture(STREAM);
+  CHECK(graph->count == problem_count() && graph->object_count == 0 && !graph->invalidated);
+  fake_replay(graph, STREAM);
+  CHECK(covey_check_errors(context, STREAM) == COVEY_OK);
+  if (CHECK(seen.launches == problem_count()))
+    *seen.error_flag = covey_fault_report(6, COVEY_FAULT_USED_KEYS);
+  CHECK(covey_check_errors(context, STREAM) == COVEY_INVALID_ARGUMENT);
+  CHECK(strstr(covey_last_error(), "used_keys[6]"));
+  fake_destroy_graph(graph);
+}
+
+/* Nothing runs, so the keys need no memory. */
+static covey_attention_problem one_query(int64_t keys) {
+  static _Alignas(16) char memory[2][128];
+  const covey_heads_input in = {memory[0], 64, 64, 1};
+  return (covey_attention_problem){.queries = 1,
+                                   .keys = keys,
+                                   .heads = 1,
+                                   .kv_heads = 1,
+                                   .dim = 64,
+                                   .v_dim = 64,
+                                   .q = in,
+                                   .k = in,
+                                   .v = in,
+                                   .out = {memory[1], 64, 64, 1}};
+}
+
+static bool gets_generic(covey_context *context, covey_attention_options options, int64_t keys) {
+  const covey_attention_problem p = one_query(keys);
+  options.size = sizeof options;
+  options.dtype = COVEY_BF16;
+  options.fresh_outputs = 1;
+  const char *kernel = NULL;
+  REQUIRE_OK(covey_attention_explain(context, &options, &p, 1, &kernel));
+  return strcmp(kernel, "general") == 0;
+}
+
+static void only_extreme_sums_leave_hoppers_kernels(covey_context *context) {
+  const int64_t most = 1 << 20;
+  CHECK(!gets_generic(context, (covey_attention_options){0}, most));
+  CHECK(gets_generic(context, (covey_attention_options){0}, most + 1));
+  CHECK(!gets_generic(context, (covey_attention_options){.causal = 1, .window_left = most},
+                      8 * most));
+  CHECK(!gets_generic(context, (covey_attention_options){.kernel = "hopper_64"}, 8 * most));
+}
+
+static void check_redoing(const fake_launch *launch) {
+  const covey_attention_table *table = launch->parameters;
+  const bool is_second = seen.launches++ > 0;
+  CHECK(table->redoes_long == is_second && !table->error_flag == is_second && !table->follows);
+  CHECK(!is_second || !launch->kernel->wide);
+}
+
+static int launches_of_batch(covey_context *context, int64_t sequences, int64_t keys) {
+  static const int32_t unread[64];
+  const covey_attention_options options = {
+      .size = sizeof options, .dtype = COVEY_BF16, .fresh_outputs = 1};
+  const covey_varlen_problem batch = {.size = sizeof batch,
+                                      .whole = one_query(keys),
+                                      .sequences = sequences,
+                                      .q_offsets = {.data = unread},
+                                      .k_offsets = {.data = unread}};
+  seen.launches = 0;
+  fake.on_launch = check_redoing;
+  REQUIRE_OK(covey_varlen_attention(context, &options, &batch, STREAM));
+  return seen.launches;
+}
+
+static void a_batch_that_may_hide_a_long_sequence_is_searched(covey_context *context) {
+  const int64_t most = 1 << 20;
+  CHECK(launches_of_batch(context, 50, most) == 1);
+  CHECK(launches_of_batch(context, 50, most + 1) == 2);
+  CHECK(launches_of_batch(context, 2, 2 * most + 1) == 1); /* It gets the general kernel at once. */
+}
+
+int main(void) {
+  calls_only_launch(90);
+  calls_only_launch(80);
+  device on = open_fake_device(90, on_launch, STREAM, false);
+  arena memory = {.device = &on};
+  for (attention_form form = FORM_LIST; form < FORM_COUNT; form++) {
+    attention_call call = plain_call(&memory, form);
+    each_driver_failure_is_reported(&call);
+    a_graph_has_only_kernels_and_can_report(&call);
+    attention_free(&call);
+  }
+  only_extreme_sums_leave_hoppers_kernels(on.context);
+  a_batch_that_may_hide_a_long_sequence_is_searched(on.context);
+  free(seen.records);
+  arena_free(&memory);
+  device_close(&on);
+  return check_summary();
+}

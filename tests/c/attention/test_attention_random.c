@@ -1,0 +1,196 @@
+/* The seeded random tester of attention: every kernel, form and pass, against f64. */
+#include "support/attention/describe.h"
+#include "support/attention/draw.h"
+#include "support/attention/verify.h"
+
+static const char usage[] =
+    "usage: test_attention_random --backend cpu|cuda [--seed N] [--rounds N] [--kernel NAME|auto]\n"
+    "                             [--dtype f16|bf16|f32|f64] [--form list|packed]\n"
+    "                             [--pass forward|backward] [--shape NAME] [--case N] [--memcheck]";
+
+/* On a GPU, 16-bit calls that are not forced onto a general kernel have the most paths, and get the
+ * cases of SCALE_FAST too. */
+enum { SCALE_CPU = 1, SCALE_GPU = 2, SCALE_FAST = 4, SCALE_MEMCHECK = 8 };
+enum { THOUSAND = 1000, MILLION = 1000000 };
+
+typedef struct suite {
+  unsigned scales;
+  int64_t cases; /* Of each form. */
+  attention_shape shape;
+} suite;
+
+/* "split" and "eighths" have so few tiles that blocks
+ * share keys; "swarm" has more members than one launch's parameters hold; "many" gives each block
+ * several long tiles; "skewed" has over 1,500 tiles whose lengths differ a hundredfold. */
+static const suite forward_suites[] = {
+    {SCALE_GPU | SCALE_CPU, 3, {"small", {0, 4}, {0, 70}, {0, 70}, 10, 200 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 3, {"few", {1, 4}, {0, 300}, {0, 300}, 5, 400 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"long", {1, 2}, {200, 1200}, {0, 1200}, 0, 600 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"decode", {1, 4}, {1, 4}, {0, 3000}, 5, 500 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"dozens", {20, 70}, {0, 40}, {0, 70}, 40, 400 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"swarm", {410, 3000}, {0, 20}, {0, 20}, 97, 400 * THOUSAND, 1}},
+
+    {SCALE_GPU, 4, {"few", {1, 4}, {0, 200}, {0, 300}, 5, 300 * THOUSAND, 0}},
+    {SCALE_GPU, 1, {"swarm", {170, 500}, {0, 100}, {0, 100}, 90, 400 * THOUSAND, 2}},
+
+    {SCALE_FAST, 6, {"few", {1, 6}, {0, 400}, {0, 530}, 10, 800 * THOUSAND, 0}},
+    {SCALE_FAST, 1, {"long", {1, 3}, {0, 1200}, {500, 1200}, 0, 2 * MILLION, 0}},
+    {SCALE_FAST, 2, {"decode", {2, 12}, {1, 4}, {0, 1500}, 10, MILLION, 0}},
+    {SCALE_FAST, 2, {"split", {1, 2}, {1, 200}, {1024, 3000}, 0, MILLION, 0}},
+    {SCALE_FAST, 2, {"eighths", {1, 2}, {1, 4}, {4100, 5000}, 0, MILLION, 0}},
+    {SCALE_FAST, 2, {"many", {40, 70}, {0, 300}, {0, 400}, 20, 4 * MILLION, 4}},
+    {SCALE_FAST, 1, {"skewed", {110, 160}, {100, 500}, {100, 900}, 95, 2 * MILLION, 14}},
+    {SCALE_FAST, 1, {"skewed", {250, 380}, {100, 500}, {100, 900}, 97, 2 * MILLION, 8}},
+
+    {SCALE_CPU, 10, {"small", {0, 6}, {0, 40}, {0, 140}, 20, 100 * THOUSAND, 0}},
+    {SCALE_CPU, 4, {"few", {1, 4}, {0, 300}, {0, 530}, 5, 400 * THOUSAND, 0}},
+    {SCALE_CPU, 1, {"skewed", {100, 200}, {100, 300}, {100, 600}, 97, 300 * THOUSAND, 2}},
+
+    {SCALE_MEMCHECK, 3, {"few", {0, 4}, {0, 200}, {0, 270}, 10, 150 * THOUSAND, 0}},
+    {SCALE_MEMCHECK, 1, {"split", {1, 2}, {1, 4}, {500, 2500}, 0, 100 * THOUSAND, 0}},
+    {SCALE_MEMCHECK, 1, {"dozens", {30, 60}, {0, 20}, {0, 20}, 70, 100 * THOUSAND, 4}},
+};
+
+/* A problem of up to 128 keys takes no scratch, as all of "short" do. "mixed" has both kinds, and
+ * more members than one launch holds. */
+static const suite backward_suites[] = {
+    {SCALE_GPU | SCALE_CPU, 3, {"small", {0, 4}, {0, 70}, {0, 70}, 10, 100 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 2, {"short", {1, 5}, {0, 300}, {0, 128}, 5, 200 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 4, {"few", {1, 4}, {0, 300}, {0, 300}, 5, 250 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"long", {1, 2}, {200, 900}, {0, 900}, 0, 300 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"decode", {1, 4}, {1, 4}, {0, 1500}, 5, 250 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"mixed", {61, 130}, {0, 70}, {0, 260}, 75, 400 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"swarm", {300, 1200}, {0, 20}, {0, 20}, 97, 200 * THOUSAND, 1}},
+
+    {SCALE_FAST, 3, {"short", {1, 12}, {0, 128}, {0, 128}, 10, 500 * THOUSAND, 0}},
+    {SCALE_FAST, 5, {"few", {1, 5}, {0, 400}, {0, 530}, 10, 600 * THOUSAND, 0}},
+    {SCALE_FAST, 1, {"long", {1, 3}, {0, 1200}, {500, 1200}, 0, MILLION, 0}},
+    {SCALE_FAST, 1, {"mixed", {61, 130}, {0, 200}, {0, 300}, 60, MILLION, 0}},
+    {SCALE_FAST, 1, {"many", {40, 70}, {0, 300}, {0, 400}, 20, 2 * MILLION, 3}},
+    {SCALE_FAST, 1, {"skewed", {110, 300}, {100, 500}, {100, 900}, 96, MILLION, 6}},
+
+    {SCALE_CPU, 8, {"small", {0, 6}, {0, 40}, {0, 140}, 20, 100 * THOUSAND, 0}},
+
+    {SCALE_MEMCHECK, 3, {"few", {0, 4}, {0, 200}, {0, 270}, 10, 100 * THOUSAND, 0}},
+    {SCALE_MEMCHECK, 1, {"dozens", {30, 70}, {0, 20}, {0, 140}, 85, 100 * THOUSAND, 2}},
+};
+
+/* Sequences of over 3,072 keys at these dims may add d_q up with atomics. */
+static const range atomic_dims = {72, 128};
+static const suite atomic_suites[] = {
+    {SCALE_FAST, 4, {"atomic", {1, 2}, {1, 400}, {3100, 3500}, 0, 2 * MILLION, 1}},
+    {SCALE_FAST, 1, {"atomic", {1, 1}, {3100, 3300}, {3100, 3300}, 0, 2 * MILLION, 2}},
+    {SCALE_MEMCHECK, 1, {"atomic", {1, 1}, {1, 70}, {3100, 3200}, 0, MILLION, 1}},
+};
+
+/* Long sums: over keys for out and d_q, and over queries for d_k and d_v. Each is one case, in
+ * either form. */
+typedef struct long_suite {
+  unsigned scales;
+  attention_pass pass;
+  attention_shape shape;
+} long_suite;
+
+static const long_suite far_suites[] = {
+    {SCALE_GPU | SCALE_CPU,
+     PASS_FORWARD,
+     {"far", {1, 2}, {1, 20}, {20 * THOUSAND, 60 * THOUSAND}, 0, MILLION, 1}},
+    {SCALE_GPU | SCALE_CPU,
+     PASS_BACKWARD,
+     {"far", {1, 1}, {1, 4}, {10 * THOUSAND, 30 * THOUSAND}, 0, 500 * THOUSAND, 1}},
+    {SCALE_GPU | SCALE_CPU,
+     PASS_BACKWARD,
+     {"far", {1, 1}, {10 * THOUSAND, 30 * THOUSAND}, {2, 6}, 0, 400, 1}},
+    {SCALE_MEMCHECK,
+     PASS_BACKWARD,
+     {"far", {1, 1}, {1, 2}, {9 * THOUSAND, 10 * THOUSAND}, 0, 100, 1}},
+    {SCALE_MEMCHECK,
+     PASS_BACKWARD,
+     {"far", {1, 1}, {9 * THOUSAND, 10 * THOUSAND}, {2, 6}, 0, 100, 1}},
+};
+
+/* These take about a second each, so only covey's own choice of kernel gets them, and on the CPU,
+ * where 16-bit inputs take the same paths, only f32 does. */
+static const long_suite million_suites[] = {
+    {SCALE_GPU | SCALE_CPU,
+     PASS_FORWARD,
+     {"millions", {1, 1}, {1, 2}, {MILLION, 2 * MILLION}, 0, 0, 1}},
+    {SCALE_GPU | SCALE_CPU,
+     PASS_BACKWARD,
+     {"millions", {1, 1}, {MILLION, 3 * MILLION / 2}, {2, 3}, 0, 0, 1}},
+};
+
+static unsigned scales_of(const series *s, const kernel_reach *reach) {
+  if (s->asked->memcheck) return SCALE_MEMCHECK;
+  if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
+  bool is_fast = facts_of(reach->dtype)->size == 2 && (!reach->kernel || reach->needs_alignment);
+  return is_fast ? SCALE_GPU | SCALE_FAST : SCALE_GPU;
+}
+
+static int64_t busy_members(const attention_call *call) {
+  if (call->has_bad_indices) return 0;
+  int64_t busy = 0;
+  for (const attention *a = call->members; a < call->members + call->member_count; a++)
+    busy += a->queries > 0 && a->keys > 0 && a->heads > 0;
+  return busy;
+}
+
+static void run_case(series *s, attention_call *call) {
+  static const char *const kinds[PASS_COUNT] = {"attention forward", "attention backward"};
+  static const char *const paths[PASS_COUNT][FORM_COUNT] = {{"list", "packed"},
+                                                            {"d_list", "d_packed"}};
+  char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES];
+  const char *kernel = attention_explain(call);
+  attention_describe(call, description);
+  if (series_begin(s, kernel, paths[call->pass][call->form], call->key_parts, description))
+    series_end(s, kinds[call->pass], busy_members(call),
+               attention_try(call, verdict) ? NULL : verdict);
+}
+
+static void run_suites(series *s, const kernel_reach *reach, attention_pass pass,
+                       const suite *suites, int64_t count) {
+  s->pass = pass_names[pass];
+  for (const suite *row = suites; row < suites + count; row++) {
+    if (!(row->scales & scales_of(s, reach))) continue;
+    for (int64_t i = 0; i < row->cases * FORM_COUNT; i++) {
+      attention_form form = (attention_form)(i % FORM_COUNT);
+      rng r;
+      if (!series_next(s, form_names[form], row->shape.name, &r)) continue;
+      attention_call call = attention_draw(s->memory, &r, &row->shape, pass, form, reach);
+      run_case(s, &call);
+      attention_free(&call);
+    }
+  }
+}
+
+static void run_long_suites(series *s, const kernel_reach *reach, const long_suite *suites,
+                            int64_t count) {
+  for (const long_suite *row = suites; row < suites + count; row++) {
+    if (!(row->scales & scales_of(s, reach))) continue;
+    uint64_t seed = mix_name(s->asked->seed, s->sums->name);
+    attention_form form = (attention_form)(rng_at(seed, (uint64_t)s->number) % FORM_COUNT);
+    s->pass = pass_names[row->pass];
+    rng r;
+    if (!series_next(s, form_names[form], row->shape.name, &r)) continue;
+    attention_call call = attention_draw(s->memory, &r, &row->shape, row->pass, form, reach);
+    run_case(s, &call);
+    attention_free(&call);
+  }
+}
+
+static void run_round(series *s) {
+  kernel_reach reach = attention_reach(s->memory, s->sums->dtype, s->kernel);
+  run_suites(s, &reach, PASS_FORWARD, forward_suites, COUNT_OF(forward_suites));
+  run_suites(s, &reach, PASS_BACKWARD, backward_suites, COUNT_OF(backward_suites));
+  run_long_suites(s, &reach, far_suites, COUNT_OF(far_suites));
+  if (!reach.kernel && (reach.dtype == COVEY_F32 || scales_of(s, &reach) != SCALE_CPU))
+    run_long_suites(s, &reach, million_suites, COUNT_OF(million_suites));
+  if (reach.kernel && reach.dims.most != atomic_dims.most) return;
+  reach.dims = atomic_dims;
+  run_suites(s, &reach, PASS_BACKWARD, atomic_suites, COUNT_OF(atomic_suites));
+}
+
+int main(int argc, char **argv) {
+  const series_tester tester = {usage, "form", false, covey_attention_kernel_name, run_round};
+  return series_main(&tester, argc, argv);
+}

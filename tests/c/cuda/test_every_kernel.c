@@ -1,0 +1,316 @@
+/* Runs each GPU kernel on as few and as small cases as will do, for tools that slow kernels down.
+ * Without --backend it only shows, on the fake driver, that the cases reach them all. */
+#include <time.h>
+
+#include "cuda/context.h"
+#include "support/without_gpu/watch.h"
+
+/* These come second, since their types would be shadowed by the library's parameters. */
+#include "support/attention/describe.h"
+#include "support/attention/draw.h"
+#include "support/attention/verify.h"
+#include "support/gemm/draw.h"
+#include "support/gemm/run.h"
+#include "support/moe/draw.h"
+#include "support/moe/scratch.h"
+#include "support/moe/verify.h"
+#include "support/ragged/draw.h"
+#include "support/tour.h"
+
+static const char usage[] =
+    "usage: test_every_kernel [--backend cuda] [--seed N] [--rounds N] [--memcheck]\n"
+    "           [--dtype f16|bf16|f32|tf32|f64] [--operation lists|ragged|attention|experts]";
+
+/* With so few multiprocessors, even a small case gives a block several tiles. */
+enum { MULTIPROCESSORS = 16, DRAWS = 40 };
+
+static series_settings asked;
+static const precision *sums;
+static arena for_rehearsal, for_real;
+static time_t start;
+
+typedef struct row {
+  const char *kernel, *label; /* Either may be null. */
+  const void *shape;
+  int variant; /* A source, cut, form or function. */
+  attention_pass pass;
+} row;
+
+/* Draws a case. It runs and checks it; or only makes the call, and returns its label, which is null
+ * if the case does not serve the row. */
+typedef const char *trial(const row *of, arena *memory, rng r, bool is_real);
+
+static void expect_right(bool is_right, const char *description, const char *verdict) {
+  CHECK_THAT(is_right, "%s => %s", description, verdict);
+}
+
+static void launch_list(const gemm_list *list, source from) {
+  const device *on = list->memory->device;
+  covey_plan *plan = NULL;
+  void *table = NULL;
+  if (from == SOURCE_LIST) {
+    REQUIRE_OK(covey_gemm(on->context, &list->options, list->problems, list->count, on->stream));
+  } else if (from == SOURCE_PLAN) {
+    REQUIRE_OK(covey_plan_create(on->context, &list->options, list->problems, list->count,
+                                 on->stream, &plan));
+    REQUIRE_OK(covey_plan_run(plan, on->stream));
+  } else {
+    table = device_copy_of(on, list->problems, (size_t)list->count * sizeof *list->problems);
+    REQUIRE_OK(covey_gemm_table(on->context, &list->options, table, list->count, NULL, COVEY_INT32,
+                                on->stream));
+  }
+  device_finish(on);
+  covey_plan_destroy(plan);
+  if (table) on->memory->release(table);
+}
+
+static const char *try_list(const row *of, arena *memory, rng r, bool is_real) {
+  gemm_list list = gemm_list_draw(memory, &r, of->shape, sums->dtype, of->kernel);
+  list.options.allow_tf32 = sums->allow_tf32;
+  if (is_real) {
+    gemm_list_fill(&list);
+    arena_upload(memory);
+  }
+  launch_list(&list, (source)of->variant);
+  if (is_real) {
+    arena_download(memory, memory->after);
+    CHECK(gemm_list_verify(&list));
+  }
+  gemm_list_free(&list);
+  return of->label;
+}
+
+static const char shared[] = "blocks share a tile";
+
+static const char *try_ragged(const row *of, arena *memory, rng r, bool is_real) {
+  ragged_call call =
+      ragged_draw(memory, &r, of->shape, (covey_cut)of->variant, sums->dtype, of->kernel);
+  call.pieces.options.allow_tf32 = sums->allow_tf32;
+  char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES] = "";
+  ragged_explain(&call);
+  ragged_describe(&call, description);
+  if (is_real)
+    expect_right(ragged_try(&call, verdict), description, verdict);
+  else
+    REQUIRE_OK(ragged_launch(&call));
+  const bool serves = strcmp(call.kernel, of->kernel ? of->kernel : of->label) == 0 &&
+                      call.whole.alpha != 0 && !call.has_bad_offsets &&
+                      (of->label == shared) == (call.split_k > 1);
+  ragged_free(&call);
+  return serves ? of->label : NULL;
+}
+
+static kernel_reach reach;
+
+static const char *try_attention(const row *of, arena *memory, rng r, bool is_real) {
+  attention_call call =
+      attention_draw(memory, &r, of->shape, of->pass, (attention_form)of->variant, &reach);
+  char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES] = "";
+  const bool serves = strcmp(attention_explain(&call), of->kernel) == 0 && !call.has_bad_indices &&
+                      (of->label == shared) == (call.key_parts > 1);
+  attention_describe(&call, description);
+  if (is_real)
+    expect_right(attention_try(&call, verdict), description, verdict);
+  else
+    REQUIRE_OK(attention_launch(&call));
+  attention_free(&call);
+  return serves ? of->label : NULL;
+}
+
+static const char *try_experts(const row *of, arena *memory, rng r, bool is_real) {
+  experts_call call = experts_draw(memory, &r, of->shape, (layer_function)of->variant, sums->dtype);
+  call.options.allow_tf32 = sums->allow_tf32;
+  char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES] = "";
+  experts_describe(&call, description);
+  if (is_real)
+    expect_right(experts_try(&call, verdict), description, verdict);
+  else
+    REQUIRE_OK(experts_launch(&call));
+  const char *label = of->label ? of->label : experts_path(&call);
+  experts_free(&call);
+  return call.has_bad_choice ? NULL : label;
+}
+
+static void visit(trial *run, int64_t draws, row of) {
+  for (int64_t draw = 0; draw < draws; draw++) {
+    const rng r = {mix_name(rng_at(asked.seed, (uint64_t)draw), of.kernel ? of.kernel : unforced)};
+    tour_rehearse();
+    const char *label = run(&of, &for_rehearsal, r, false);
+    if (!label || !tour_is_new(label)) continue;
+    printf("%3lds %s %s: %s\n", (long)(time(NULL) - start), sums->name,
+           of.kernel ? of.kernel : unforced, label);
+    if (asked.backend) run(&of, &for_real, r, true);
+    tour_arrive();
+  }
+}
+
+static const char *product_kernel(int32_t index) {
+  return covey_kernel_name(for_real.device->context, sums->dtype, index);
+}
+
+static bool leads_its_family(const char *kernel) {
+  return strcmp(kernel, "wide_128x256") == 0 || strcmp(kernel, "general_64x64") == 0;
+}
+
+/* "one" has a K that takes a kernel round its ring of stages. The others fill each size of
+ * parameter, for a wide kernel and for a general one. */
+static void visit_lists(void) {
+  static const list_shape one = {"one", 1, 1, 0, 0, 1, 150, 270, 420};
+  static const list_shape few = {"few", 3, 3, 70, 70, 1, 150, 140, 140};
+  static const list_shape longer[2][2] = {
+      {{"medium", 36, 40, 20, 20, 0, 0, 0, 0}, {"large", 150, 160, 12, 12, 0, 0, 0, 0}},
+      {{"medium", 12, 14, 40, 40, 0, 0, 0, 0}, {"large", 36, 40, 20, 20, 0, 0, 0, 0}}};
+  /* One long product, beside enough short ones to fill each size of parameter. */
+  static const list_shape split[] = {{"split", 1, 1, 0, 0, 1, 70, 70, 9000},
+                                     {"split, medium", 36, 40, 8, 8, 1, 20, 20, 9000},
+                                     {"split, large", 150, 160, 8, 8, 1, 4, 4, 9000}};
+  const char *kernel = NULL;
+  for (int32_t index = 0; (kernel = product_kernel(index)); index++) {
+    visit(try_list, asked.rounds, (row){kernel, kernel, &one, .variant = SOURCE_LIST});
+    if (!leads_its_family(kernel)) continue;
+    for (int from = SOURCE_PLAN; from <= SOURCE_TABLE; from++)
+      visit(try_list, asked.rounds, (row){kernel, source_names[from], &few, .variant = from});
+    for (int from = SOURCE_LIST; from <= SOURCE_PLAN; from++)
+      visit(try_list, DRAWS, (row){kernel, "split", split, .variant = from});
+    for (int size = 0; size < 2; size++)
+      visit(try_list, 4,
+            (row){kernel, "a long list", &longer[strncmp(kernel, "wide", 4) == 0][size],
+                  .variant = SOURCE_LIST});
+  }
+  for (int size = 0; size < COUNT_OF(split); size++)
+    visit(try_list, DRAWS, (row){NULL, split[size].name, &split[size], .variant = SOURCE_LIST});
+  for (int from = SOURCE_PLAN; from <= SOURCE_TABLE; from++)
+    visit(try_list, DRAWS, (row){NULL, "split", split, .variant = from});
+}
+
+static void visit_ragged(void) {
+  static const ragged_shape few = {"few", {2, 3}, {30, 140}, {65, 136}, {65, 200}, true};
+  static const ragged_shape deep = {"deep", {1, 2}, {8, 40}, {8, 64}, {1030, 1100}, true};
+  static const ragged_shape longest = {"longest", {2, 3}, {8, 16}, {8, 16}, {30000, 40000}, true};
+  static const ragged_shape swarm = {"swarm", {2100, 2200}, {0, 2}, {8, 8}, {8, 8}, true};
+  const char *kernel = NULL;
+  for (int32_t index = 0; (kernel = product_kernel(index)); index++) {
+    visit(try_ragged, DRAWS, (row){kernel, kernel, &few, .variant = COVEY_CUT_M});
+    if (!leads_its_family(kernel)) continue;
+    for (int cut = 0; cut < CUT_COUNT; cut++)
+      if (cut != COVEY_CUT_M)
+        visit(try_ragged, DRAWS, (row){kernel, cut_names[cut], &few, .variant = cut});
+    visit(try_ragged, DRAWS, (row){kernel, shared, &deep, .variant = COVEY_CUT_M});
+    visit(try_ragged, DRAWS, (row){kernel, shared, &longest, .variant = COVEY_CUT_K});
+    visit(try_ragged, DRAWS, (row){kernel, "indexed", &swarm, .variant = COVEY_CUT_M});
+  }
+  static const ragged_shape tiny = {"tiny", {50, 90}, {1, 4}, {1, 4}, {1, 200}, false};
+  visit(try_ragged, DRAWS, (row){NULL, "tiny_batch", &tiny, .variant = COVEY_CUT_NONE});
+}
+
+static void visit_attention(void) {
+  enum { ELEMENTS = 2000000 }; /* So many that no dim is cut down. */
+  static const attention_shape few = {"few", {2, 2}, {40, 140}, {130, 270}, 0, ELEMENTS, 1};
+  static const attention_shape dozens = {"dozens", {24, 28}, {1, 8}, {1, 8}, 0, ELEMENTS, 1};
+  static const attention_shape split = {"split", {1, 1}, {1, 4}, {1030, 1100}, 0, ELEMENTS, 1};
+  static const attention_shape brief = {"short", {2, 2}, {20, 70}, {20, 70}, 0, ELEMENTS, 1};
+  static const attention_shape atomic = {"atomic", {1, 1}, {9, 40}, {3080, 3100}, 0, ELEMENTS, 1};
+  const covey_context *context = for_real.device->context;
+  const char *kernel = NULL;
+  for (int32_t index = 0; (kernel = covey_attention_kernel_name(context, sums->dtype, index));
+       index++) {
+    if (sums->allow_tf32) return;
+    reach = attention_reach(&for_rehearsal, sums->dtype, kernel);
+    visit(try_attention, DRAWS, (row){kernel, "packed", &few, FORM_PACKED, PASS_FORWARD});
+    visit(try_attention, DRAWS, (row){kernel, "list", &dozens, FORM_LIST, PASS_FORWARD});
+    visit(try_attention, DRAWS, (row){kernel, "d_packed", &few, FORM_PACKED, PASS_BACKWARD});
+    visit(try_attention, DRAWS, (row){kernel, "d_list", &brief, FORM_LIST, PASS_BACKWARD});
+    if (strcmp(kernel, "hopper_128") != 0) continue;
+    visit(try_attention, DRAWS, (row){kernel, shared, &split, FORM_PACKED, PASS_FORWARD});
+    visit(try_attention, DRAWS, (row){kernel, "d_packed", &atomic, FORM_PACKED, PASS_BACKWARD});
+  }
+}
+
+/* initcheck does not see TMA's stores, so scratch that TMA writes starts out poisoned. Where the
+ * general kernels are forced, the same layer runs on scratch that the tool can watch. */
+static void visit_fused_moe(const layer_shape *shape) {
+  covey_context *context = for_real.device->context;
+  const bool poisons = asked.backend && ((covey_cuda_context *)context)->gpu.has_sm90;
+  device poisoned = {0};
+  if (poisons) {
+    poisoned = scratch_open(for_real.device, asked.memcheck);
+    context->allocator = poisoned.context->allocator;
+  }
+  visit(try_experts, DRAWS, (row){.shape = shape, .variant = CALL_WHOLE});
+  context->allocator = (covey_allocator){0};
+  if (poisons) scratch_close(&poisoned);
+}
+
+static void visit_experts(void) {
+  static const layer_shape block = {"one block", .choices = {200, 300}, .experts = {5, 40}};
+  static const layer_shape several = {"several", .choices = {4100, 4200}, .experts = {5, 40}};
+  static const layer_shape few = {"few", {4, 8}, {2, 4}, {32, 64}, {16, 32}, 100};
+  static const layer_shape small = {"small", {66, 80}, {2, 3}, {16, 40}, {16, 40}, 50};
+  static const layer_shape fused = {"fused", {264, 280}, {1, 2}, {128, 136}, {136, 144}, 100};
+  visit(try_experts, asked.rounds, (row){NULL, block.name, &block, .variant = CALL_ROUTE});
+  visit(try_experts, asked.rounds, (row){NULL, several.name, &several, .variant = CALL_ROUTE});
+  visit(try_experts, DRAWS, (row){.shape = &few, .variant = CALL_WHOLE});
+  for (int function = CALL_WHOLE; function < FUNCTION_COUNT; function++)
+    visit(try_experts, DRAWS, (row){.shape = &small, .variant = function});
+  visit_fused_moe(&fused);
+}
+
+/* Only Hopper's fused backward kernel leaves sums to round. */
+static bool is_due(const char *kernel, bool has_sm90) {
+  if (!has_sm90 && strstr(kernel, "ROUNDING")) return false;
+  char word[16];
+  snprintf(word, sizeof word, "_%s", asked.dtype ? asked.dtype : "");
+  return strstr(kernel, word) || strstr(kernel, "prepare") || strstr(kernel, "sort") ||
+         strstr(kernel, "split_k_reduce") || strstr(kernel, "index");
+}
+
+static device open_watched(void) {
+  covey_driver *driver = &fake.table;
+  if (!asked.backend)
+    fake_reset(90, MULTIPROCESSORS);
+  else if (covey_system_driver(&driver) != COVEY_OK)
+    skip_test(covey_last_error());
+  tour_open(driver, (int)asked.rounds);
+  device on = {.backend = COVEY_BACKEND_CUDA, .memory = &host_memory};
+  if (asked.backend)
+    on = device_open("cuda");
+  else
+    on.context = open_fake_gpu();
+  on.may_be_slow = true;
+  return on;
+}
+
+int main(int argc, char **argv) {
+  static const struct {
+    const char *name;
+    void (*visit)(void);
+  } operations[] = {{"lists", visit_lists},
+                    {"ragged", visit_ragged},
+                    {"attention", visit_attention},
+                    {"experts", visit_experts}};
+  start_tester();
+  start = time(NULL);
+  asked = (series_settings){.seed = 1, .rounds = 1};
+  if (argc > 1) asked = series_arguments(usage, "operation", "shape", argc, argv);
+  device on = open_watched();
+  covey_gpu_facts *gpu = &((covey_cuda_context *)on.context)->gpu;
+  if (gpu->multiprocessors > MULTIPROCESSORS) gpu->multiprocessors = MULTIPROCESSORS;
+  for_rehearsal = (arena){.device = &on};
+  for_real = (arena){.device = &on, .separate = asked.memcheck};
+
+  bool has_run = false;
+  const char *kernel = NULL;
+  for (int index = 0; (kernel = tour_kernel(index, &has_run)); index++)
+    if (is_due(kernel, gpu->has_sm90)) printf("due %s\n", kernel);
+  for (sums = precisions; sums < precisions + COUNT_OF(precisions); sums++) {
+    tour_forget_visits();
+    for (int64_t i = 0; i < COUNT_OF(operations) && selects(asked.dtype, sums->name); i++)
+      if (selects(asked.variant, operations[i].name)) operations[i].visit();
+  }
+  for (int index = 0; !asked.variant && (kernel = tour_kernel(index, &has_run)); index++)
+    CHECK_THAT(has_run || !is_due(kernel, gpu->has_sm90), "no case reaches %s", kernel);
+  arena_free(&for_rehearsal);
+  arena_free(&for_real);
+  device_close(&on);
+  return check_summary();
+}

@@ -1,0 +1,99 @@
+/* The seeded random tester of routing and expert layers: each function alone, against f64. */
+#include "support/moe/draw.h"
+#include "support/moe/scratch.h"
+#include "support/moe/verify.h"
+
+static const char usage[] =
+    "usage: test_experts_random --backend cpu|cuda [--seed N] [--rounds N]\n"
+    "           [--dtype f16|bf16|f32|tf32|f64] [--pass forward|backward]\n"
+    "           [--function route|whole|up|down|down_backward|up_backward]\n"
+    "           [--shape NAME] [--case N] [--memcheck]";
+
+/* SCALE_WIDE is for 16-bit layers on a GPU, which have the most paths. */
+typedef enum scale { SCALE_CPU, SCALE_GPU, SCALE_WIDE, SCALE_MEMCHECK, SCALE_COUNT } scale;
+
+typedef struct suite {
+  int64_t cases[SCALE_COUNT]; /* Of each function. */
+  layer_shape shape;
+} suite;
+
+static const suite routings[] = {
+    {{16, 12, 12, 2}, {"small", .choices = {0, 300}, .experts = {0, 40}}},
+    {{4, 6, 6, 1}, {"block", .choices = {300, 4096}, .experts = {1, 700}}},
+    {{4, 6, 6, 1}, {"edge", .choices = {4094, 4099}, .experts = {254, 258}}},
+    {{4, 6, 6, 1}, {"several", .choices = {4097, 20000}, .experts = {0, 600}}},
+    {{1, 2, 2, 0}, {"long", .choices = {20000, 300000}, .experts = {1, 300}}},
+    {{2, 3, 3, 1}, {"sparse", .choices = {0, 9000}, .experts = {600, 65536}}},
+    {{1, 1, 1, 0}, {"limit", .choices = {0, 150000}, .experts = {65535, 65536}}},
+};
+
+/* In "large" and "broad" an expert has over 2^22 multiplications. */
+static const suite layers[] = {
+    {{30, 8, 8, 2}, {"tiny", {0, 12}, {0, 4}, {0, 7}, {0, 7}, 0}},
+    {{20, 8, 8, 2}, {"small", {0, 150}, {1, 8}, {0, 70}, {0, 70}, 40}},
+    {{4, 8, 10, 2}, {"decode", {1, 64}, {1, 12}, {1, 200}, {1, 100}, 90}},
+    {{1, 2, 3, 1}, {"deep", {1, 16}, {1, 4}, {500, 2600}, {1, 40}, 90}},
+    {{1, 2, 3, 1}, {"fat", {1, 16}, {1, 4}, {1, 40}, {500, 2600}, 90}},
+    {{2, 2, 2, 0}, {"edge", {63, 66}, {1, 8}, {8, 100}, {8, 70}, 90}},
+    {{2, 2, 2, 1}, {"medium", {65, 500}, {1, 8}, {1, 200}, {1, 140}, 50}},
+    {{1, 1, 1, 1}, {"swarm", {3500, 6000}, {100, 400}, {1, 24}, {1, 16}, 50}},
+    {{0, 0, 3, 0}, {"large", {700, 1000}, {2, 4}, {192, 260}, {128, 200}, 90}},
+    {{0, 0, 1, 1}, {"broad", {200, 260}, {2, 4}, {320, 400}, {264, 330}, 100}},
+};
+
+/* Only the whole layer can skip the routing, or fuse the activation. */
+static const suite whole_layers[] = {
+    {{20, 40, 40, 4}, {"few", {1, 64}, {1, 12}, {1, 140}, {1, 70}, 95}},
+    {{0, 0, 30, 3}, {"fused", {200, 700}, {1, 5}, {64, 200}, {136, 264}, 100}},
+};
+
+static scale scale_of(const series *s) {
+  if (s->asked->memcheck) return SCALE_MEMCHECK;
+  if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
+  return facts_of(s->sums->dtype)->size == 2 ? SCALE_WIDE : SCALE_GPU;
+}
+
+static const char *kind_of(layer_function function) {
+  if (function == CALL_ROUTE) return "routing";
+  return function < CALL_DOWN_BACKWARD ? "expert layer forward" : "expert layer backward";
+}
+
+static void run_case(series *s, const layer_shape *shape, layer_function function) {
+  rng r;
+  s->pass = function < CALL_DOWN_BACKWARD ? "forward" : "backward";
+  if (!series_next(s, function_names[function], shape->name, &r)) return;
+  experts_call call = experts_draw(s->memory, &r, shape, function, s->sums->dtype);
+  call.options.allow_tf32 = s->sums->allow_tf32;
+  char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES];
+  experts_describe(&call, description);
+  if (series_begin(s, experts_path(&call), shape->name, 1, description))
+    series_end(s, kind_of(function), 1, experts_try(&call, verdict) ? NULL : verdict);
+  experts_free(&call);
+}
+
+static void run_suite(series *s, const suite *of, layer_function function) {
+  for (int64_t i = 0; i < of->cases[scale_of(s)]; i++) run_case(s, &of->shape, function);
+}
+
+static void run_round(series *s) {
+  const device *usual = s->memory->device;
+  device poisoned = scratch_open(usual, s->asked->memcheck);
+  s->memory->device = &poisoned;
+  for (int64_t i = 0; i < COUNT_OF(routings); i++) run_suite(s, &routings[i], CALL_ROUTE);
+  for (int64_t i = 0; i < COUNT_OF(layers); i++)
+    for (layer_function f = CALL_WHOLE; f < FUNCTION_COUNT; f++) run_suite(s, &layers[i], f);
+  for (int64_t i = 0; i < COUNT_OF(whole_layers); i++) run_suite(s, &whole_layers[i], CALL_WHOLE);
+  s->memory->device = usual;
+  scratch_close(&poisoned);
+}
+
+/* A layer's kernels cannot be forced. */
+static const char *no_kernel(const covey_context *context, covey_dtype dtype, int32_t index) {
+  (void)context, (void)dtype, (void)index;
+  return NULL;
+}
+
+int main(int argc, char **argv) {
+  const series_tester tester = {usage, "function", true, no_kernel, run_round};
+  return series_main(&tester, argc, argv);
+}

@@ -1,0 +1,77 @@
+#include "support/attention/describe.h"
+
+#include <inttypes.h>
+
+enum { MOST_SHOWN = 10 };
+
+/* As in "q (512,64,1)@2": the token, head and dim strides, and bytes past a multiple of 16. */
+static void describe_heads(FILE *line, const char *role, const heads_array *x) {
+  if (!matrix_exists(&x->first)) return;
+  fprintf(line, " %s(%" PRId64 ",%" PRId64 ",%" PRId64 ")@%" PRId64, role, x->first.row_stride,
+          x->head_stride, x->first.col_stride, x->first.origin % 16);
+}
+
+static void describe_layout(FILE *line, const char *kernel, const attention *a) {
+  fprintf(line, " on %s, heads %" PRId64 "/%" PRId64 ", dims %" PRId64 "/%" PRId64 ",",
+          kernel ? kernel : "?", a->heads, a->kv_heads, a->dim, a->v_dim);
+  describe_heads(line, "q", &a->q);
+  describe_heads(line, "k", &a->k);
+  describe_heads(line, "v", &a->v);
+  describe_heads(line, "out", &a->out);
+  if (matrix_exists(&a->lse))
+    fprintf(line, " lse(%" PRId64 ",%" PRId64 ")", a->lse.row_stride, a->lse.col_stride);
+  describe_heads(line, "d_out", &a->d_out);
+  describe_heads(line, "d_q", &a->d_q);
+  describe_heads(line, "d_k", &a->d_k);
+  describe_heads(line, "d_v", &a->d_v);
+  if (matrix_exists(&a->d_lse))
+    fprintf(line, " d_lse(%" PRId64 ",%" PRId64 ")", a->d_lse.row_stride, a->d_lse.col_stride);
+}
+
+void attention_describe_member(FILE *line, const attention_call *call, int64_t member) {
+  const attention *a = &call->members[member];
+  fprintf(line, "%" PRId64 "x%" PRId64, a->queries, a->keys);
+  if (call->form == FORM_LIST) describe_layout(line, call->kernels[member], a);
+  if (member >= call->count)
+    fprintf(line, ", %s the sequences", member > call->count ? "after" : "before");
+}
+
+static void describe_indices(FILE *line, const char *role, const index_array *x, int64_t count) {
+  if (!x->values) return;
+  fprintf(line, "; %s %s", role, x->type == COVEY_INT64 ? "i64" : "i32");
+  for (int64_t i = 0; i < count; i++) {
+    bool is_shown = i < MOST_SHOWN || i == count - 1;
+    if (is_shown) fprintf(line, " %" PRId64, x->values[i]);
+    if (!is_shown && i == MOST_SHOWN) fprintf(line, " ..");
+  }
+}
+
+void attention_describe(const attention_call *call, char text[DESCRIPTION_BYTES]) {
+  const covey_attention_options *options = &call->options;
+  FILE *line = fmemopen(text, DESCRIPTION_BYTES, "w");
+  if (!line) give_up("fmemopen failed");
+  fprintf(line, "%s, %s of %" PRId64, pass_names[call->pass], form_names[call->form], call->count);
+  if (options->deterministic) fprintf(line, ", deterministic");
+  if (call->nan_member >= 0) fprintf(line, " (%" PRId64 " is NaN)", call->nan_member);
+  if (options->causal) fprintf(line, ", causal");
+  if (options->anchor == COVEY_TOP_LEFT) fprintf(line, ", top left");
+  if (options->window_left || options->window_right)
+    fprintf(line, ", window %" PRId64 "/%" PRId64, options->window_left, options->window_right);
+  if (options->has_scale) fprintf(line, ", scale %.4g", options->scale);
+  if (options->softcap > 0) fprintf(line, ", softcap %g", options->softcap);
+  if (call->form == FORM_PACKED) {
+    fprintf(line, "; key_parts %d, %" PRId64 "x%" PRId64, call->key_parts, call->whole.queries,
+            call->whole.keys);
+    describe_layout(line, call->kernels[0], &call->whole);
+    if (call->has_bad_indices) fprintf(line, "; BAD indices");
+    describe_indices(line, "q_offsets", &call->q_offsets, call->count + 1);
+    describe_indices(line, "k_offsets", &call->k_offsets, call->count + 1);
+    describe_indices(line, "used_keys", &call->used_keys, call->count);
+  } else if (call->count > 0) {
+    fprintf(line, "; ");
+    attention_describe_member(line, call, 0);
+    for (int64_t i = 1; i < call->count && i < MOST_SHOWN; i++)
+      fprintf(line, "; %" PRId64 "x%" PRId64, call->members[i].queries, call->members[i].keys);
+  }
+  fclose(line);
+}

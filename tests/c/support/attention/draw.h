@@ -1,0 +1,36 @@
+/* Random attention calls. */
+#ifndef TESTS_ATTENTION_DRAW_H
+#define TESTS_ATTENTION_DRAW_H
+
+#include "support/attention/call.h"
+#include "support/range.h"
+
+typedef struct attention_shape {
+  const char *name;
+  range members, queries, keys;
+  int short_percent; /* Of the members have at most 6 queries and 6 keys. */
+  /* Roughly the most elements of q, and of k. With kv_heads = 0, heads and dims are drawn freely
+   * and queries are cut down to fit; else dims are. */
+  int64_t elements, kv_heads;
+} attention_shape;
+
+/* What a kernel takes when it is forced. */
+typedef struct kernel_reach {
+  const char *kernel; /* Null lets covey choose. */
+  covey_dtype dtype;
+  range dims;
+  bool needs_alignment;
+} kernel_reach;
+
+/* Found by asking the library to explain problems. */
+kernel_reach attention_reach(arena *memory, covey_dtype dtype, const char *kernel);
+
+/* A committed call, most of which is within the kernel's reach. */
+attention_call attention_draw(arena *memory, rng *r, const attention_shape *shape,
+                              attention_pass pass, attention_form form, const kernel_reach *reach);
+
+/* A shape with this many queries or keys has long sums. Its q, v and d_out are positive, and no
+ * mask shortens the sums. */
+enum { LEAST_LONG_SIDE = 10000 };
+
+#endif

@@ -1,0 +1,31 @@
+/* Random lists of products. */
+#ifndef TESTS_GEMM_DRAW_H
+#define TESTS_GEMM_DRAW_H
+
+#include "support/gemm/list.h"
+#include "support/long_sums.h"
+
+typedef struct list_shape {
+  const char *name;
+  int64_t least_count, most_count;
+  int64_t most_side, most_k;
+  /* The first `large_count` problems are between 3/4 of this size and all of it. */
+  int64_t large_count, large_m, large_n, large_k;
+} list_shape;
+
+layout_style draw_style(rng *r);
+
+/* An alpha or a beta. An exact one has few bits. */
+double draw_scale(rng *r, bool exact, int zero_percent);
+
+/* `kernel` is the one to force, or null. The list is committed but not filled. */
+gemm_list gemm_list_draw(arena *memory, rng *r, const list_shape *shape, covey_dtype dtype,
+                         const char *kernel);
+
+gemm_list gemm_list_draw_long(arena *memory, rng *r, const long_shape *shape, covey_dtype dtype,
+                              const char *kernel);
+
+/* Keeps the options and sizes, and draws all else anew. */
+gemm_list gemm_list_draw_like(arena *memory, rng *r, const gemm_list *model);
+
+#endif

@@ -1,0 +1,131 @@
+#include "support/moe/bounded.h"
+
+#include <stdlib.h>
+
+#include "support/check.h"
+
+static const double tf32_roundoff = 0x1p-11;
+
+/* No activation is steeper than this. */
+static const double steepest = 1.13;
+
+/* Operations in a smooth activation. Their errors scale with x rather than with the result, since
+ * 1 + erf and 1 + tanh cancel. */
+static const double activation_steps = 16;
+
+static const double cubic_factor = 0.044715;
+
+grid grid_create(int64_t rows, int64_t cols) {
+  return (grid){rows, cols, must_allocate((size_t)(rows * cols), sizeof(bounded))};
+}
+
+grid grid_transposed(grid x) {
+  grid result = grid_create(x.cols, x.rows);
+  for (int64_t i = 0; i < x.rows; i++)
+    for (int64_t j = 0; j < x.cols; j++) grid_row(result, j)[i] = grid_row(x, i)[j];
+  return result;
+}
+
+static double largest_of(bounded x) { return fabs(x.value) + x.error; }
+
+/* The relative error of each term of a sum, in any order. f32 adds integers below 2^24 exactly. */
+static double sum_unit(const arithmetic *how, int64_t terms, double magnitude) {
+  return how->exact && magnitude < 0x1p24 ? 0 : (double)(terms + 3) * how->unit;
+}
+
+static void add_multiples(int64_t n, const double *restrict b, double factor, double slack,
+                          double *restrict values, double *restrict errors) {
+  for (int64_t j = 0; j < n; j++) {
+    values[j] += factor * b[j];
+    errors[j] += slack * fabs(b[j]);
+  }
+}
+
+grid grid_product(const arithmetic *how, grid a, grid b, const bounded *bias) {
+  int64_t k = b.rows, n = b.cols;
+  grid result = grid_create(a.rows, n);
+  double *plain = must_allocate((size_t)((k + 2) * n), sizeof *plain);
+  double *values = plain + k * n, *errors = values + n;
+  for (int64_t i = 0; i < k * n; i++) plain[i] = b.at[i].value;
+  for (int64_t i = 0; i < a.rows; i++) {
+    const bounded *row = grid_row(a, i);
+    double magnitude = 1;
+    for (int64_t l = 0; l < k; l++) magnitude += largest_of(row[l]);
+    double unit = sum_unit(how, k, magnitude);
+    for (int64_t j = 0; j < n; j++) {
+      values[j] = bias ? bias[j].value : 0;
+      errors[j] = unit * fabs(values[j]);
+    }
+    for (int64_t l = 0; l < k; l++) {
+      double largest = largest_of(row[l]);
+      bool loses_bits = how->tf32 && !(how->exact && largest * tf32_roundoff <= 1);
+      double slack = row[l].error + largest * (unit + (loses_bits ? 2 * tf32_roundoff : 0));
+      add_multiples(n, plain + l * n, row[l].value, slack, values, errors);
+    }
+    for (int64_t j = 0; j < n; j++) grid_row(result, i)[j] = (bounded){values[j], errors[j]};
+  }
+  free(plain);
+  return result;
+}
+
+bounded bounded_times(const arithmetic *how, bounded x, bounded y) {
+  double largest = largest_of(x) * largest_of(y);
+  return (bounded){x.value * y.value, x.error * largest_of(y) + fabs(x.value) * y.error +
+                                          sum_unit(how, 0, largest) * largest};
+}
+
+bounded bounded_round(covey_dtype dtype, bounded x) {
+  if (isnan(x.value) || dtype == COVEY_F64) return x;
+  double low = element_round(dtype, x.value - x.error);
+  double high = element_round(dtype, x.value + x.error);
+  if (!isfinite(high - low)) return (bounded){0, INFINITY};
+  return (bounded){(low + high) / 2, (high - low) / 2};
+}
+
+bounded bounded_may_round(const arithmetic *how, bounded x) {
+  const dtype_facts *facts = facts_of(how->dtype);
+  double largest = largest_of(x);
+  if (largest > facts->largest) return (bounded){x.value, INFINITY};
+  if (how->exact && largest * facts->roundoff <= 1) return x;
+  return (bounded){x.value, x.error + facts->roundoff * fmax(largest, facts->smallest_normal)};
+}
+
+void bounded_add(bounded_sum *sum, bounded term) {
+  sum->total.value += term.value;
+  sum->total.error += term.error;
+  sum->magnitude += largest_of(term);
+  sum->terms++;
+}
+
+bounded bounded_total(const arithmetic *how, bounded_sum sum) {
+  sum.total.error += sum_unit(how, sum.terms, sum.magnitude) * sum.magnitude;
+  return sum.total;
+}
+
+static double tanh_argument(double x) { return sqrt(2 / M_PI) * (x + cubic_factor * x * x * x); }
+
+/* Each smooth activation is x times this. */
+static double share_of(covey_activation f, double x) {
+  if (f == COVEY_SILU) return 1 / (1 + exp(-x));
+  return f == COVEY_GELU ? erfc(-x / M_SQRT2) / 2 : 1 / (1 + exp(-2 * tanh_argument(x)));
+}
+
+static double slope_of_share(covey_activation f, double x) {
+  if (f == COVEY_GELU) return exp(-x * x / 2) / sqrt(2 * M_PI);
+  double spread = share_of(f, x) * share_of(f, -x);
+  return f == COVEY_SILU ? spread : 2 * spread * sqrt(2 / M_PI) * (1 + 3 * cubic_factor * x * x);
+}
+
+bounded bounded_activation(const arithmetic *how, covey_activation f, bounded x) {
+  if (f == COVEY_IDENTITY) return x;
+  if (f == COVEY_RELU) return (bounded){x.value < 0 ? 0 : x.value, x.error};
+  return (bounded){x.value * share_of(f, x.value),
+                   steepest * x.error + activation_steps * how->unit * largest_of(x)};
+}
+
+bounded bounded_slope(const arithmetic *how, covey_activation f, double x) {
+  if (isnan(x)) return (bounded){x, 0};
+  if (f == COVEY_IDENTITY || f == COVEY_RELU) return (bounded){f == COVEY_IDENTITY || x > 0, 0};
+  return (bounded){share_of(f, x) + x * slope_of_share(f, x),
+                   activation_steps * how->unit * (1 + fabs(x))};
+}

@@ -1,0 +1,20 @@
+/* Random routings and expert layers. */
+#ifndef TESTS_EXPERTS_DRAW_H
+#define TESTS_EXPERTS_DRAW_H
+
+#include "support/moe/call.h"
+#include "support/range.h"
+
+typedef struct layer_shape {
+  const char *name;
+  range choices, experts, hidden_size, width;
+  /* How often the width is a multiple of 8, and the experts' matrices have aligned rows. At 100, a
+   * whole layer is also gated. */
+  int tidy_percent;
+} layer_shape;
+
+/* The call is committed and filled. */
+experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer_function function,
+                          covey_dtype dtype);
+
+#endif
