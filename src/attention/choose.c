@@ -37,15 +37,14 @@ uint32_t covey_plan_attention(const covey_attention_call *call, covey_gpu_facts 
                               covey_attention_pass pass, covey_attention_kernel kernel,
                               covey_attention_table *table, int32_t records) {
   const covey_attention_shape shape = covey_attention_shape_of(pass, kernel);
-  *table = (covey_attention_table){.mask = call->mask,
+  *table = (covey_attention_table){.mask = call->scores.mask,
                                    .sequences = records,
-                                   .softcap = call->softcap,
+                                   .scores = covey_launch_scores_of(&call->scores),
                                    .key_parts = 1,
                                    .record_bytes = covey_attention_record_bytes(pass),
                                    .rows_are_keys = covey_rows_are_keys(pass)};
   if (covey_is_helper(pass)) return helper_blocks(table);
-  if (table->rows_are_keys)
-    table->mask = (covey_mask){call->mask.right, call->mask.left, call->mask.top_left};
+  if (table->rows_are_keys) table->mask = covey_transposed_mask(table->mask);
   if (call->packing) {
     table->packing = *call->packing;
     table->sequences = (int32_t)call->packing->queries.count + 1;
@@ -67,12 +66,11 @@ uint32_t covey_plan_attention(const covey_attention_call *call, covey_gpu_facts 
   if (kernel == COVEY_GENERIC_ATTENTION)
     return (uint32_t)covey_min(tiles, is_few ? MOST_BLOCKS : places);
 
-  const int64_t reach = (int64_t)call->mask.left + call->mask.right;
+  const int64_t reach = covey_mask_reach(table->mask);
   if (pass == COVEY_FORWARD)
     table->key_parts =
         covey_parts_for(tiles, places, covey_min(keys / sequences, reach) / LEAST_KEYS_OF_PART);
-  table->pairs_tiles = tiles > 2 * places &&
-                       (call->mask.left < COVEY_ALL_KEYS) != (call->mask.right < COVEY_ALL_KEYS);
+  table->pairs_tiles = tiles > 2 * places && covey_mask_is_triangular(table->mask);
   table->deals_by_cost = balances && tiles >= LEAST_JOBS_TO_DEAL * sequences &&
                          gpu.multiprocessors <= COVEY_MOST_ATTENTION_WORKERS;
   return (uint32_t)covey_min(tiles, places) * table->key_parts;

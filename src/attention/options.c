@@ -1,4 +1,4 @@
-/* Checks attention's options, and resolves them into a mask and a scale. */
+/* Checks attention's options, and resolves them into a covey_scores. */
 #include <float.h>
 #include <inttypes.h>
 
@@ -74,12 +74,12 @@ covey_status covey_read_attention_options(const covey_context *context,
   COVEY_TRY(covey_check_flag("deterministic", options.deterministic));
   COVEY_TRY(covey_check_flag("fresh_outputs", options.fresh_outputs));
   *call = (covey_attention_call){.dtype = options.dtype,
-                                 .has_scale = options.has_scale,
                                  .deterministic = options.deterministic,
                                  .fresh_outputs = options.fresh_outputs,
-                                 .scale = options.scale,
-                                 .softcap = options.softcap};
-  COVEY_TRY(read_mask(&options, &call->mask));
+                                 .scores = {.has_scale = options.has_scale,
+                                            .scale = options.scale,
+                                            .softcap = options.softcap}};
+  COVEY_TRY(read_mask(&options, &call->scores.mask));
   return covey_find_kernel(context, covey_attention_kernel_name, call->dtype, options.kernel,
                            &call->kernel);
 }

@@ -1,7 +1,5 @@
 #include "attention/record.h"
 
-#include <float.h>
-
 /* Adding d_q up in scratch saves two of seven products, and costs three more passes over its size.
  * That pays from about this many keys for each query. */
 enum { LEAST_KEYS_TO_FUSE = 3072 };
@@ -33,12 +31,9 @@ static bool has_map(covey_heads_input heads, int64_t dim) {
          (uintptr_t)heads.data % 16 == 0 && (dim | heads.token_stride | heads.head_stride) % 8 == 0;
 }
 
-/* The Hopper kernels find a row's largest score before they scale it. */
-static bool keeps_order(double factor) { return factor >= 2 * FLT_MIN && factor <= FLT_MAX / 2; }
-
 /* A caller who names a kernel gets it. */
 bool covey_is_too_long_for_sm90(const covey_attention_call *call, int64_t tokens) {
-  const int64_t window = (int64_t)call->mask.left + call->mask.right + 1;
+  const int64_t window = covey_mask_reach(call->scores.mask) + 1;
   return !call->kernel && covey_min(window, tokens) > COVEY_MOST_TOKENS_IN_ONE_LEVEL;
 }
 
@@ -83,24 +78,20 @@ static covey_attention_kernel choose(const covey_attention_call *call,
       .v = tidied(p->v, p->keys, p->kv_heads, p->v_dim),
       .out = {p->out.data, out.token_stride, out.head_stride, out.dim_stride},
       .lse = p->lse,
-      .scale = covey_scale_of(call, p->dim),
+      .scores = {.scale = covey_scale_of(&call->scores, p->dim)},
       .queries = (int32_t)p->queries,
       .keys = (int32_t)p->keys,
       .dim = (int16_t)p->dim,
       .v_dim = (int16_t)p->v_dim};
   set_pack(record, p->heads, group, pack);
 
-  const double factor = call->softcap > 0 ? call->softcap : record->scale;
   const bool fits_sm90 = covey_has_attention_kernel(gpu, call->dtype, COVEY_SM90_64) &&
                          has_map(q, p->dim) && has_map(record->k, p->dim) &&
-                         has_map(record->v, p->v_dim) && has_map(out, p->v_dim) &&
-                         keeps_order(factor) && keeps_order(record->scale / factor);
+                         has_map(record->v, p->v_dim) && has_map(out, p->v_dim);
   if (!fits_sm90 || call->kernel == names[COVEY_GENERIC_ATTENTION] ||
-      needs_two_levels(call, p->keys))
+      needs_two_levels(call, p->keys) ||
+      !covey_convert_scores_for_sm90(&call->scores, &record->scores))
     return COVEY_GENERIC_ATTENTION;
-  const double cap_scale = call->softcap > 0 ? record->scale / factor : 0;
-  record->log2_factor = (float)(factor * COVEY_LOG2_E);
-  record->cap_scale = (float)cap_scale;
   const int64_t dim = p->dim > p->v_dim ? p->dim : p->v_dim;
   covey_attention_kernel kernel = COVEY_SM90_256;
   while (kernel != COVEY_SM90_64 && call->kernel != names[kernel] &&
@@ -153,7 +144,7 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
   if (!covey_pass_writes(call, p)) return COVEY_NO_ATTENTION_KERNEL;
   *record = (covey_backward_record){.second = tidied(g->d_out, p->queries, p->heads, p->v_dim),
                                     .d_lse = g->d_lse,
-                                    .scale = covey_scale_of(call, p->dim),
+                                    .scale = covey_scale_of(&call->scores, p->dim),
                                     .column_heads = 1};
   covey_attention_record *r = &record->first;
   covey_attention_kernel kernel = choose(call, p, gpu, r);
@@ -171,13 +162,13 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
   record->result = covey_heads_as_input(r->out);
   r->out = output_of(d_q);
 
-  const int64_t rows = p->queries * p->heads, reach = (int64_t)call->mask.left + call->mask.right;
+  const int64_t rows = p->queries * p->heads, reach = covey_mask_reach(call->scores.mask);
   /* A packed batch of short sequences may hide a long one, which only a small batch can afford. */
   const int64_t short_sequences =
       covey_min(covey_sequences_of(call->packing), MOST_SEQUENCES_WITHOUT_SCRATCH);
   const bool has_deltas = has_scores && p->keys > COVEY_KEYS_WITHOUT_SCRATCH * short_sequences;
   /* The fused kernel cannot keep out the NaN of first keys that no query sees. */
-  const bool sees_first_key = call->mask.top_left || call->mask.left == COVEY_ALL_KEYS;
+  const bool sees_first_key = covey_mask_shows_first_key(call->scores.mask);
   const bool fuses =
       kernel == COVEY_SM90_128 && sees_first_key && !call->deterministic &&
       covey_min(p->keys / covey_sequences_of(call->packing), reach) >= LEAST_KEYS_TO_FUSE;

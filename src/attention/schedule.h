@@ -43,8 +43,6 @@ COVEY_CONSTANT int covey_pieces_of(covey_attention_pass pass, covey_attention_ke
  * other passes COVEY_MEDIUM_TABLE. */
 #define COVEY_SMALL_ATTENTION_TABLE 4096
 
-#define COVEY_LOG2_E 1.4426950408889634
-
 enum {
   COVEY_BAND_ROWS = 64, /* A warpgroup's share of a tile. */
   COVEY_MOST_ATTENTION_WORKERS =
@@ -84,14 +82,7 @@ typedef struct covey_attention_record {
   covey_heads_input q, k, v;
   covey_heads_output out;
   covey_output lse;
-  union {
-    double scale; /* For the general kernel. */
-    /* For Hopper's: weights are 2^(log2_factor * s), where s is q . k; or, if cap_scale is not 0,
-     * tanh(cap_scale * q . k). */
-    struct {
-      float log2_factor, cap_scale;
-    };
-  };
+  covey_record_scores scores;
   int32_t queries, keys;
   int32_t head_sets;    /* The heads, in sets of `pack`. */
   int32_t sets_per_kv;  /* Those that share a KV head. */
@@ -107,7 +98,7 @@ typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_attention_t
   int32_t
       sequences; /* A list's records; or a packed batch's sequences, and the rows around them. */
   int64_t most_jobs; /* Whatever the offsets are. */
-  double softcap;
+  covey_launch_scores scores;
   uint64_t *error_flag;
   const void *map_base; /* What all maps count from. */
   uint32_t record_bytes, maps_at;

@@ -95,7 +95,8 @@ static double cost_of(const void *items, int64_t index) {
   const covey_cpu_sequence s = sequence_at(all, index);
   if (s.queries == 0 && (s.keys == 0 || !s.gradients)) return 0;
   const covey_attention_problem *p = s.problem;
-  const covey_cpu_span seen = covey_keys_seen(s.call->mask, s.queries, s.keys, s.queries / 2);
+  const covey_cpu_span seen =
+      covey_keys_seen(s.call->scores.mask, s.queries, s.keys, s.queries / 2);
   const double rows = (double)s.queries * (double)p->heads,
                keys = (double)s.keys * (double)p->kv_heads;
   const double scores = rows * (seen.end - seen.first), dims = (double)(p->dim + p->v_dim);

@@ -54,7 +54,7 @@ static void add_to_keys(const covey_cpu_sequence *s, const covey_cpu_sums *facto
 static void sweep_keys(const covey_cpu_rows *rows, const key_sums *sums, bool writes_d_q) {
   const covey_cpu_sequence *s = rows->sequence;
   const covey_attention_problem *p = s->problem;
-  const double scale = covey_scale_of(s->call, p->dim);
+  const double scale = covey_scale_of(&s->call->scores, p->dim);
   const covey_cpu_matrix q = covey_cpu_of_rows(rows, p->q),
                          d_out = covey_cpu_of_rows(rows, s->gradients->d_out);
   covey_cpu_long_sums d_q =
@@ -79,7 +79,7 @@ static void sweep_keys(const covey_cpu_rows *rows, const key_sums *sums, bool wr
     covey_cpu_multiply(s, q, covey_cpu_transposed(k), p->dim, &weights, false, &ahead);
     covey_cpu_multiply(s, d_out, covey_cpu_transposed(v), p->v_dim, &d_scores, false, NULL);
     for (int row = 0; row < rows->count; ++row) {
-      const covey_cpu_scores scores = covey_cpu_scores_of(rows, row, key, &weights, scale);
+      const covey_cpu_score_row scores = covey_cpu_score_row_of(rows, row, key, &weights, scale);
       s->kernels->differentiate(&scores, terms[row].lse, terms[row].baseline,
                                 covey_cpu_row_of(&d_scores, row));
     }
@@ -98,12 +98,8 @@ static void sweep_keys(const covey_cpu_rows *rows, const key_sums *sums, bool wr
   covey_cpu_write(s, &d_q, factors, to);
 }
 
-/* Exactly those that see one of `keys`: covey_keys_seen, turned round. */
 static covey_cpu_span queries_that_see(const covey_cpu_sequence *s, covey_cpu_span keys) {
-  const covey_mask mask = s->call->mask;
-  const int32_t shift = mask.top_left ? 0 : s->keys - s->queries;
-  return (covey_cpu_span){covey_clamped(keys.first - shift - mask.right, s->queries),
-                          covey_clamped(keys.end - shift + mask.left, s->queries)};
+  return covey_queries_that_see(s->call->scores.mask, s->queries, s->keys, keys);
 }
 
 /* Either each of the keys is seen or none is, so that no unseen key shares a block with a NaN. */
@@ -144,8 +140,8 @@ typedef struct cut {
 static cut cut_of(const covey_cpu_sequence *s) {
   covey_cpu_span seen = {0, 0}, swept = {0, 0};
   if (s->queries > 0) {
-    seen.first = covey_keys_seen(s->call->mask, s->queries, s->keys, 0).first;
-    seen.end = covey_keys_seen(s->call->mask, s->queries, s->keys, s->queries - 1).end;
+    seen.first = covey_keys_seen(s->call->scores.mask, s->queries, s->keys, 0).first;
+    seen.end = covey_keys_seen(s->call->scores.mask, s->queries, s->keys, s->queries - 1).end;
   }
   const bool in_one_sweep = seen.first < seen.end && seen.end - seen.first <= COVEY_CPU_SPAN_KEYS;
   if (in_one_sweep) swept = queries_that_see(s, seen);

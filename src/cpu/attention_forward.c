@@ -51,7 +51,7 @@ static void finish(const covey_cpu_rows *rows, const covey_cpu_softmax *softmax,
 static void attend_tile(const covey_cpu_rows *rows, const covey_cpu_rows *next) {
   const covey_cpu_sequence *s = rows->sequence;
   const covey_attention_problem *p = s->problem;
-  const double scale = covey_scale_of(s->call, p->dim);
+  const double scale = covey_scale_of(&s->call->scores, p->dim);
   const covey_cpu_matrix q = covey_cpu_of_rows(rows, p->q);
   covey_cpu_long_sums values = covey_cpu_long_sums_in(
       s, s->scratch->row_sums, s->scratch->row_totals, rows->count, p->v_dim);
@@ -76,7 +76,7 @@ static void attend_tile(const covey_cpu_rows *rows, const covey_cpu_rows *next) 
     covey_cpu_multiply(s, q, covey_cpu_transposed(k), p->dim, &weights, false, &ahead);
 
     for (int row = 0; row < rows->count; ++row) {
-      const covey_cpu_scores scores = covey_cpu_scores_of(rows, row, key, &weights, scale);
+      const covey_cpu_score_row scores = covey_cpu_score_row_of(rows, row, key, &weights, scale);
       s->kernels->weigh(&scores, &softmax[row], covey_cpu_row_of(&values.running, row),
                         (int)p->v_dim);
     }

@@ -33,7 +33,7 @@ covey_cpu_rows covey_cpu_rows_at(const covey_cpu_sequence *sequence, covey_cpu_s
 
 static inline covey_cpu_span covey_cpu_keys_seen(const covey_cpu_rows *rows, int row) {
   const covey_cpu_sequence *s = rows->sequence;
-  return covey_keys_seen(s->call->mask, s->queries, s->keys,
+  return covey_keys_seen(s->call->scores.mask, s->queries, s->keys,
                          rows->query + (rows->across_heads ? 0 : row));
 }
 
@@ -78,14 +78,16 @@ void covey_cpu_write(const covey_cpu_sequence *sequence, covey_cpu_long_sums *su
                      const double *factors, covey_cpu_matrix to);
 
 /* One row of a tile's products with the block of keys that starts at `key`. */
-static inline covey_cpu_scores covey_cpu_scores_of(const covey_cpu_rows *rows, int row, int32_t key,
-                                                   const covey_cpu_sums *products, double scale) {
+static inline covey_cpu_score_row covey_cpu_score_row_of(const covey_cpu_rows *rows, int row,
+                                                         int32_t key,
+                                                         const covey_cpu_sums *products,
+                                                         double scale) {
   const covey_cpu_span seen = covey_cpu_keys_seen(rows, row);
-  return (covey_cpu_scores){covey_cpu_row_of(products, row),
-                            products->cols,
-                            {seen.first - key, seen.end - key},
-                            scale,
-                            rows->sequence->call->softcap};
+  return (covey_cpu_score_row){covey_cpu_row_of(products, row),
+                               products->cols,
+                               {seen.first - key, seen.end - key},
+                               scale,
+                               &rows->sequence->call->scores};
 }
 
 #endif

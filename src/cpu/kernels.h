@@ -29,12 +29,13 @@ typedef struct covey_cpu_epilogue {
 } covey_cpu_epilogue;
 
 /* One row's dot products with a block of keys, in scratch, and how they become scores. */
-typedef struct covey_cpu_scores {
+typedef struct covey_cpu_score_row {
   void *products;
   int keys;
   covey_cpu_span seen; /* Counted from the block's start. It may pass either end. */
-  double scale, softcap;
-} covey_cpu_scores;
+  double scale;        /* The problem's own. */
+  const covey_scores *scores;
+} covey_cpu_score_row;
 
 typedef struct covey_cpu_softmax {
   double greatest, total;
@@ -58,9 +59,11 @@ typedef struct covey_cpu_kernels {
 
   /* Replaces the products with their weights, and those of hidden keys with 0. If the greatest
    * score rises, shrinks the total and the `count` values that the row has summed. */
-  void (*weigh)(const covey_cpu_scores *row, covey_cpu_softmax *softmax, void *values, int count);
+  void (*weigh)(const covey_cpu_score_row *row, covey_cpu_softmax *softmax, void *values,
+                int count);
   /* Replaces the products with weights, and each d_out . v with its score's gradient. */
-  void (*differentiate)(const covey_cpu_scores *row, double lse, double baseline, void *d_scores);
+  void (*differentiate)(const covey_cpu_score_row *row, double lse, double baseline,
+                        void *d_scores);
   /* Of the first rows of x and y. */
   double (*dot)(const covey_cpu_matrix *x, const covey_cpu_matrix *y, int count);
 

@@ -5,40 +5,18 @@
 #include "cpu/kernels/convert.h"
 #include "cpu/kernels/exponential.h"
 #include "cpu/kernels/fold.h"
-
-/* A row's settings, in the kernels' own types. */
-typedef struct scoring {
-  int first, end; /* The keys that are seen, within the block. */
-  real factor, softcap;
-} scoring;
-
-INLINE scoring scoring_of(const covey_cpu_scores *row) {
-  const int first = covey_clamped(row->seen.first, row->keys),
-            end = covey_clamped(row->seen.end, row->keys);
-  return (scoring){first, end < first ? first : end,
-                   (real)(row->softcap > 0 ? row->scale / row->softcap : row->scale),
-                   (real)row->softcap};
-}
-
-/* x for those of the keys from `key` on that are seen. */
-INLINE vector where_seen(scoring how, int key, vector x, real otherwise) {
-  if (key >= how.first && key + LANES <= how.end) return x;
-  const words seen =
-      (words)(lane_numbers() + (word)(key - how.first) < (word)(how.end - how.first));
-  return choose(seen, x, splat(otherwise));
-}
+#include "cpu/kernels/scores.h"
 
 /* A NaN score is never the greatest, but its weight makes the total NaN. */
-static void weigh(const covey_cpu_scores *row, covey_cpu_softmax *softmax, void *values,
+static void weigh(const covey_cpu_score_row *row, covey_cpu_softmax *softmax, void *values,
                   int count) {
   const scoring how = scoring_of(row);
   real *scores = row->products;
   const int keys = row->keys;
   vector peaks = splat((real)softmax->greatest);
   for (int key = 0; key < keys; key += LANES) {
-    vector score = load(scores + key) * how.factor;
-    if (how.softcap > 0) score = tanh_of(score) * how.softcap;
-    score = where_seen(how, key, score, -INFINITY);
+    const vector score =
+        where_seen(how, key, score_products(how, load(scores + key)).score, -INFINITY);
     store(scores + key, score);
     peaks = greater(score, peaks);
   }
@@ -65,21 +43,15 @@ static void weigh(const covey_cpu_scores *row, covey_cpu_softmax *softmax, void 
 
 /* Scores are rounded as they were for lse, however large both are. One that is still above it, as
  * when lse comes from another kernel, weighs 1. */
-static void differentiate(const covey_cpu_scores *row, double lse, double baseline,
+static void differentiate(const covey_cpu_score_row *row, double lse, double baseline,
                           void *d_scores) {
   scoring how = scoring_of(row);
   if (lse == -INFINITY) how.end = how.first;
   real *weights = row->products, *gradients = d_scores;
-  const real scale = (real)row->scale;
   for (int key = 0, keys = row->keys; key < keys; key += LANES) {
-    vector score = load(weights + key) * how.factor, slope = splat(scale);
-    if (how.softcap > 0) {
-      const vector saturation = tanh_of(score);
-      score = saturation * how.softcap;
-      slope *= (1 - saturation) * (1 + saturation);
-    }
-    const vector weight = exp_of(-greater(splat(0), (real)lse - score));
-    const vector gradient = weight * (load(gradients + key) - (real)baseline) * slope;
+    const scored at = score_products(how, load(weights + key));
+    const vector weight = exp_of(-greater(splat(0), (real)lse - at.score));
+    const vector gradient = weight * (load(gradients + key) - (real)baseline) * at.slope;
     store(weights + key, where_seen(how, key, weight, 0));
     store(gradients + key, where_seen(how, key, gradient, 0));
   }

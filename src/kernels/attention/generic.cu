@@ -96,7 +96,7 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
       if (has_rows) add_scores(scores, q, top, k, length);
     }
     if (has_rows) {
-      scale_scores<KEYS / 2>(scores, record.scale, table.softcap);
+      scale_scores<KEYS / 2>(scores, record.scores.scale, table.scores.softcap);
       masks.hide<KEYS / 2>(scores, key);
       softmax.template weigh<KEYS / 2, false>(scores, Sum(COVEY_LOG2_E));
       softmax.template shrink_sums<PIECE / 2>(sums);

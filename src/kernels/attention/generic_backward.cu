@@ -63,11 +63,12 @@ struct GenericGradient {
   /* Turns products into weights, or into slopes. terms(at) belong to product `at`. */
   template <class Terms>
   DEVICE void weigh(Sum *scores, Sum *slopes, const RowMasks &masks, int key, Terms terms) const {
-    scale_scores<SCORES>(scores, record.scale, table.softcap);
-    const auto inverse_cap = static_cast<Sum>(table.softcap > 0 ? 1 / table.softcap : 0);
+    scale_scores<SCORES>(scores, record.scale, table.scores.softcap);
+    const auto inverse_cap =
+        static_cast<Sum>(table.scores.softcap > 0 ? 1 / table.scores.softcap : 0);
 #pragma unroll
     for (int at = 0; at < SCORES; ++at) {
-      const Sum bend = table.softcap > 0 ? scores[at] * inverse_cap : 0;
+      const Sum bend = table.scores.softcap > 0 ? scores[at] * inverse_cap : 0;
       slopes[at] = (slopes[at] - terms(at).delta) * (1 - bend * bend);
       scores[at] = at_most_zero(scores[at] - terms(at).lse);
     }

@@ -179,8 +179,8 @@ DEVICE void attend(const covey_attention_table &table, Shared &shared,
                                 band,
                                 rows,
                                 {table.mask, record, tile, band, warp_uniform(16 * warp_in_band())},
-                                record.log2_factor,
-                                record.cap_scale};
+                                record.scores.sm90.log2_factor,
+                                record.scores.sm90.cap_scale};
   if (band >= warp_uniform(bands_of(record, tile))) {
     shared.skip(ring, steps);
   } else if constexpr (Shared::OVERLAPS) {

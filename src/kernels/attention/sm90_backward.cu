@@ -210,8 +210,8 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
                rows,
                {table.mask, record, tile, band, warp_uniform(16 * warp_in_band()), Shared::FUSES,
                 Band::RUNS_AHEAD},
-               record.log2_factor,
-               record.cap_scale,
+               record.scores.sm90.log2_factor,
+               record.scores.sm90.cap_scale,
                warp_uniform(tile.head % Shared::PIECES * Band::OUT_DIM / PANEL_DIM)};
   if constexpr (!Band::ROWS_ARE_KEYS) {
 #pragma unroll

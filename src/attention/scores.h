@@ -1,0 +1,122 @@
+/* All that changes attention's scores, and which keys a query sees. Shared by host and device.
+ *
+ *   score = scale * q . k, or with a softcap, softcap * tanh(scale * q . k / softcap)
+ *
+ * options.c fills in a covey_scores. Only kernels/attention/scores.cuh and cpu/kernels/scores.h
+ * apply it; all other code hands it on. */
+#ifndef COVEY_ATTENTION_SCORES_H
+#define COVEY_ATTENTION_SCORES_H
+
+#include <float.h>
+#include <math.h>
+
+#include "core/inline.h"
+
+#define COVEY_LOG2_E 1.4426950408889634
+
+/* Beyond any key, yet small enough that sums with token numbers fit 32 bits. */
+enum { COVEY_ALL_KEYS = 1 << 30 };
+
+typedef struct covey_mask {
+  /* The keys that a query sees before and after its place, up to COVEY_ALL_KEYS. */
+  int32_t left, right;
+  bool top_left;
+} covey_mask;
+
+typedef struct covey_scores {
+  covey_mask mask;
+  bool has_scale; /* Otherwise each problem's dim decides. */
+  double scale;
+  double softcap; /* 0 for none. */
+} covey_scores;
+
+static inline double covey_scale_of(const covey_scores *scores, int64_t dim) {
+  if (scores->has_scale) return scores->scale;
+  return dim > 0 ? 1 / sqrt((double)dim) : 1;
+}
+
+/* Empty if `end` is not above `first`. */
+typedef struct covey_key_range {
+  int32_t first, end;
+} covey_key_range;
+
+COVEY_INLINE int32_t covey_clamped(int32_t key, int32_t keys) {
+  return key < 0 ? 0 : (key > keys ? keys : key);
+}
+
+/* Neither bound falls as `query` rises. */
+COVEY_INLINE covey_key_range covey_keys_seen(covey_mask mask, int32_t queries, int32_t keys,
+                                             int32_t query) {
+  const int32_t place = mask.top_left ? query : query + keys - queries;
+  const covey_key_range range = {covey_clamped(place - mask.left, keys),
+                                 covey_clamped(place + mask.right + 1, keys)};
+  return range;
+}
+
+/* Exactly the queries that see a key of `some`. */
+static inline covey_key_range covey_queries_that_see(covey_mask mask, int32_t queries, int32_t keys,
+                                                     covey_key_range some) {
+  const int32_t shift = mask.top_left ? 0 : keys - queries;
+  const covey_key_range range = {covey_clamped(some.first - shift - mask.right, queries),
+                                 covey_clamped(some.end - shift + mask.left, queries)};
+  return range;
+}
+
+/* The same mask, for a pass in which queries and keys change places. */
+static inline covey_mask covey_transposed_mask(covey_mask mask) {
+  const covey_mask transposed = {mask.right, mask.left, mask.top_left};
+  return transposed;
+}
+
+/* The most keys that a query sees beside the one at its place. */
+static inline int64_t covey_mask_reach(covey_mask mask) { return (int64_t)mask.left + mask.right; }
+
+/* Whether what a query sees grows or shrinks with its place, as under a causal mask. */
+static inline bool covey_mask_is_triangular(covey_mask mask) {
+  return (mask.left < COVEY_ALL_KEYS) != (mask.right < COVEY_ALL_KEYS);
+}
+
+/* Whether a sequence's first key is seen, however many keys there are for each query. */
+static inline bool covey_mask_shows_first_key(covey_mask mask) {
+  return mask.top_left || mask.left == COVEY_ALL_KEYS;
+}
+
+/* A GPU kernel gets the mask, and the rest in two parts. This one serves a whole launch. */
+typedef struct covey_launch_scores {
+  double softcap;
+} covey_launch_scores;
+
+/* This one is in each problem's record, in the form that its kernel wants. */
+typedef union covey_record_scores {
+  double scale; /* For the generic kernels. */
+  /* Weights are 2^(log2_factor * s), where s is q . k; or, if cap_scale is not 0,
+   * tanh(cap_scale * q . k). */
+  struct {
+    float log2_factor, cap_scale;
+  } sm90;
+} covey_record_scores;
+
+static inline covey_launch_scores covey_launch_scores_of(const covey_scores *scores) {
+  const covey_launch_scores launch = {scores->softcap};
+  return launch;
+}
+
+static inline bool covey_factor_keeps_order(double factor) {
+  return factor >= 2 * FLT_MIN && factor <= FLT_MAX / 2;
+}
+
+/* Turns a record's part from the generic form into the sm90 one, or returns false and leaves it.
+ * The sm90 kernels find a row's largest score before they scale it. */
+static inline bool covey_convert_scores_for_sm90(const covey_scores *scores,
+                                                 covey_record_scores *record) {
+  const bool caps = scores->softcap > 0;
+  const double outer = caps ? scores->softcap : record->scale;
+  if (!covey_factor_keeps_order(outer)) return false;
+  const double inner = record->scale / outer;
+  if (!covey_factor_keeps_order(inner)) return false;
+  record->sm90.log2_factor = (float)(outer * COVEY_LOG2_E);
+  record->sm90.cap_scale = caps ? (float)inner : 0;
+  return true;
+}
+
+#endif
