@@ -59,7 +59,7 @@ static bool has_simple_epilogue(const covey_cpu_product *p, covey_dtype dtype) {
 
 static bool is_outer(const covey_cpu_product *p) {
   /* Blocks cannot write 16 bits, so there even short rows are worth it. */
-  const bool is_worthwhile = p->n > LEAST_STREAM || covey_dtype_size(p->d.dtype) == 2;
+  const bool is_worthwhile = p->n > LEAST_STREAM || covey_dtype_is_half(p->d.dtype);
   return p->k > 0 && p->k <= COVEY_CPU_THIN_ROWS && is_worthwhile &&
          has_simple_epilogue(p, p->d.dtype);
 }
@@ -87,14 +87,16 @@ static int part_size(int64_t whole, int64_t parts, int64_t unit, int64_t most) {
   return (int)covey_min(most, covey_ceil_div(whole, parts * unit) * unit);
 }
 
-static int64_t sum_bytes(covey_dtypes dtypes) { return dtypes.in == COVEY_F64 ? 8 : 4; }
+static int64_t sums_in(int bytes, covey_dtypes dtypes) {
+  return covey_cpu_elements_in(bytes, covey_accumulator_dtype(dtypes.in));
+}
 
 static int64_t most_slab_depth(const covey_cpu_product *p, covey_dtypes dtypes) {
   if (p->method == COVEY_CPU_PAIRS) return p->pairs->slab_depth;
   if (p->method == COVEY_CPU_DOTS) return COVEY_CPU_THIN_SIDE;
   if (p->method == COVEY_CPU_STREAMS) return STREAM_DEPTH;
   if (p->m <= COVEY_CPU_THIN_ROWS && p->k >= LEAST_STREAM) return THIN_RUN;
-  return COVEY_CPU_SLAB_BYTES / sum_bytes(dtypes);
+  return sums_in(COVEY_CPU_SLAB_BYTES, dtypes);
 }
 
 /* This decides the result's bits, so it may depend on nothing but the problem. */
@@ -104,7 +106,7 @@ static void cut_k(covey_cpu_product *p, covey_dtypes dtypes, const covey_cpu_pai
   p->parts = 1;
   p->part_depth = p->k;
   if (p->k >= 2 * LEAST_PART_DEPTH) {
-    const int64_t fitting = COVEY_CPU_PARTIAL_BYTES / sum_bytes(dtypes) / p->m / p->n;
+    const int64_t fitting = sums_in(COVEY_CPU_PARTIAL_BYTES, dtypes) / p->m / p->n;
     const int64_t parts = covey_min(covey_min(fitting, MOST_PARTS), p->k / LEAST_PART_DEPTH);
     if (parts > 1) p->part_depth = covey_ceil_div(p->k, parts * DEPTH_UNIT) * DEPTH_UNIT;
     p->parts = covey_ceil_div(p->k, p->part_depth);
@@ -120,15 +122,15 @@ size_t covey_cpu_partial_bytes(const covey_gemm_problem *problem, covey_dtypes d
   covey_cpu_product p;
   orient(problem, dtypes, &p);
   cut_k(&p, dtypes, pairs);
-  return p.parts > 1 ? (size_t)(p.parts * p.m * p.n * sum_bytes(dtypes)) : 0;
+  return p.parts > 1 ? (size_t)(p.parts * p.m * p.n * covey_accumulator_size(dtypes.in)) : 0;
 }
 
 static bool can_write_from_registers(const covey_cpu_product *p, covey_dtypes dtypes) {
   if (!covey_cpu_takes_blocks(p)) return p->method == COVEY_CPU_OUTER;
-  const covey_dtype sums_dtype = dtypes.in == COVEY_F64 ? COVEY_F64 : COVEY_F32;
+  const covey_dtype accumulator = covey_accumulator_dtype(dtypes.in);
   const bool is_short = p->parts == 1 && p->k <= (int64_t)p->slab_depth * p->slabs_in_carry;
   return p->k > 0 && is_short &&
-         has_simple_epilogue(p, p->method == COVEY_CPU_PAIRS ? p->d.dtype : sums_dtype);
+         has_simple_epilogue(p, p->method == COVEY_CPU_PAIRS ? p->d.dtype : accumulator);
 }
 
 static int64_t most_tile_cols(const covey_cpu_product *p, int64_t panel) {
@@ -147,7 +149,7 @@ void covey_cpu_cut_product(const covey_gemm_problem *problem, covey_dtypes dtype
   product->writes_from_registers = can_write_from_registers(product, dtypes);
   product->split = split;
   const int64_t tiles_wanted = split ? covey_ceil_div(jobs_wanted, product->parts) : jobs_wanted;
-  const int64_t m = product->m, n = product->n, panel = COVEY_CPU_PANEL_BYTES / sum_bytes(dtypes);
+  const int64_t m = product->m, n = product->n, panel = sums_in(COVEY_CPU_PANEL_BYTES, dtypes);
   const covey_cpu_method method = product->method;
   const int64_t most_rows = method == COVEY_CPU_PAIRS ? pairs->tile_rows : COVEY_CPU_TILE_ROWS;
   const int64_t most_cols = most_tile_cols(product, panel);

@@ -60,8 +60,10 @@ static inline double covey_load_element(const void *data, int64_t at, covey_dtyp
   case COVEY_F16: return covey_float_of_f16(((const uint16_t *)data)[at]);
   case COVEY_BF16: return covey_float_of_bits((uint32_t)((const uint16_t *)data)[at] << 16);
   case COVEY_F32: return ((const float *)data)[at];
-  default: return ((const double *)data)[at];
+  case COVEY_F64: return ((const double *)data)[at];
+  case COVEY_DTYPE_DEFAULT: break;
   }
+  __builtin_unreachable();
 }
 
 /* Unless the dtype is f64, `value` is an f32 already, so it is rounded once. All NaNs get the same
@@ -69,11 +71,13 @@ static inline double covey_load_element(const void *data, int64_t at, covey_dtyp
 static inline void covey_store_element(void *data, int64_t at, covey_dtype dtype, double value) {
   if (isnan(value)) value = NAN;
   switch (dtype) {
-  case COVEY_F16: ((uint16_t *)data)[at] = covey_f16_of_float((float)value); break;
-  case COVEY_BF16: ((uint16_t *)data)[at] = covey_bf16_of_float((float)value); break;
-  case COVEY_F32: ((float *)data)[at] = (float)value; break;
-  default: ((double *)data)[at] = value; break;
+  case COVEY_F16: ((uint16_t *)data)[at] = covey_f16_of_float((float)value); return;
+  case COVEY_BF16: ((uint16_t *)data)[at] = covey_bf16_of_float((float)value); return;
+  case COVEY_F32: ((float *)data)[at] = (float)value; return;
+  case COVEY_F64: ((double *)data)[at] = value; return;
+  case COVEY_DTYPE_DEFAULT: break;
   }
+  __builtin_unreachable();
 }
 
 #endif

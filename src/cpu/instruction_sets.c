@@ -89,7 +89,7 @@ covey_status covey_cpu_choose_defaults(covey_cpu_defaults *defaults) {
   const char *wanted = getenv("COVEY_CPU_KERNEL");
   const covey_cpu_instruction_set *first = wanted && *wanted ? named(wanted) : sets;
   if (!first) return refuse(wanted);
-  for (covey_dtype dtype = COVEY_F16; dtype <= COVEY_F64; ++dtype)
+  for (covey_dtype dtype = COVEY_FIRST_DTYPE; covey_dtype_is_known(dtype); ++dtype)
     defaults->of_dtype[dtype] = counted_from(first, dtype, 0);
   return COVEY_OK;
 }

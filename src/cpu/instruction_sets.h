@@ -13,7 +13,7 @@ typedef struct covey_cpu_instruction_set {
 
 /* What a context uses unless a call forces another. */
 typedef struct covey_cpu_defaults {
-  const covey_cpu_instruction_set *of_dtype[COVEY_F64 + 1];
+  const covey_cpu_instruction_set *of_dtype[COVEY_DTYPE_COUNT];
 } covey_cpu_defaults;
 
 /* The index-th that this processor has for `dtype`, fastest first; null past the last. */
@@ -28,7 +28,7 @@ covey_cpu_instruction_set_for(const covey_context *context, const char *kernel, 
 
 static inline const covey_cpu_kernels *covey_cpu_kernels_of(const covey_cpu_instruction_set *set,
                                                             covey_dtype dtype) {
-  return dtype == COVEY_F64 ? set->f64 : set->f32;
+  return covey_accumulator_dtype(dtype) == COVEY_F64 ? set->f64 : set->f32;
 }
 
 #endif

@@ -26,9 +26,14 @@ static inline covey_cpu_matrix covey_cpu_transposed(covey_cpu_matrix x) {
   return (covey_cpu_matrix){x.data, x.col_stride, x.row_stride, x.dtype};
 }
 
+/* By a shift, since a division would show in the time of a tiny product. */
+static inline int covey_cpu_elements_in(int bytes, covey_dtype dtype) {
+  return bytes * 8 >> __builtin_ctz((unsigned)covey_dtype_bits(dtype));
+}
+
 /* Row-major in scratch memory. Rows are an odd number of cache lines apart, to use every set. */
 static inline covey_cpu_matrix covey_cpu_padded(void *memory, covey_dtype dtype, int cols) {
-  const int per_line = dtype == COVEY_F64 ? COVEY_CPU_LINE / 8 : COVEY_CPU_LINE / 4;
+  const int per_line = covey_cpu_elements_in(COVEY_CPU_LINE, dtype);
   return (covey_cpu_matrix){memory, (((cols + per_line - 1) & -per_line) | per_line), 1, dtype};
 }
 

@@ -7,7 +7,7 @@
 typedef struct products {
   const covey_cpu_kernels *kernels;
   const covey_cpu_pair_kernel *pairs;
-  double cost_of_term;
+  double cost_of_term, f32s_in_sum;
   covey_dtypes dtypes;
   covey_cpu_problem_finder *problem_at;
   const void *source;
@@ -22,7 +22,7 @@ static double cost_of(const void *items, int64_t index) {
   if (!p || !covey_has_output(p)) return 0;
   const double m = (double)p->m, n = (double)p->n, k = covey_has_product(p) ? (double)p->k : 0;
   const double in_f32 = all->cost_of_term * m * n * k + 0.15 * (m * k + k * n + m * n);
-  return 100 + (all->dtypes.in == COVEY_F64 ? 2 * in_f32 : in_f32);
+  return 100 + in_f32 * all->f32s_in_sum;
 }
 
 static covey_status split_k(void *items, int64_t index) {
@@ -79,6 +79,7 @@ covey_status covey_cpu_products(covey_context *context, const covey_gemm_call *o
   products all = {.kernels = covey_cpu_kernels_of(set, options->dtypes.in),
                   .pairs = set->pairs,
                   .cost_of_term = set->pairs ? 0.016 / set->pairs->speed : 0.016,
+                  .f32s_in_sum = covey_accumulator_size(options->dtypes.in) / (double)sizeof(float),
                   .dtypes = options->dtypes,
                   .problem_at = problem_at,
                   .source = source};

@@ -65,7 +65,7 @@ bool covey_cpu_step_in_vectors(covey_context *context, const covey_step *step) {
   const covey_choices *choices = &step->route.choices;
   const bool activates = step->kind == COVEY_ACTIVATE && step->gate.activation != COVEY_GELU;
   const bool combines = step->kind == COVEY_COMBINE && choices->top_k <= MOST_CHOICES;
-  if (covey_dtype_size(step->dtype) != 2 || !(activates || combines)) return false;
+  if (!covey_dtype_is_half(step->dtype) || !(activates || combines)) return false;
   vector_job job = {step, covey_cpu_instruction_set_for(context, NULL, step->dtype)->f32,
                     covey_cpu_matrix_of(step->from, step->dtype),
                     covey_cpu_matrix_of(covey_input_of(step->to), step->dtype),

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "core/dtype.h"
 #include "core/registry.h"
 #include "cuda/driver.h"
 
@@ -28,7 +29,7 @@ typedef struct covey_kernel {
 
 typedef struct covey_kernels {
   /* Those that serve every dtype are under COVEY_DTYPE_DEFAULT. */
-  covey_kernel all[COVEY_F64 + 1][COVEY_KERNEL_COUNT];
+  covey_kernel all[COVEY_DTYPE_COUNT][COVEY_KERNEL_COUNT];
   bool has_sm90;
 } covey_kernels;
 

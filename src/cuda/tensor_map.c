@@ -4,6 +4,8 @@
 
 static_assert(sizeof(CUtensorMap) == COVEY_TENSOR_MAP_BYTES, "tables make room for this size");
 
+enum { HALF_BYTES = 2 }; /* Maps move the bits of any 16-bit dtype alike. */
+
 enum { STREAMING_ELEMENTS = 24 << 20 /* About what L2 holds. */, LONG_LINE = 2048 };
 
 /* One box shape serves every tile shape and both majors of a product. */
@@ -30,14 +32,14 @@ static covey_status encode(const covey_driver *driver, const void *data, cuuint3
 covey_status covey_encode_map(const covey_driver *driver, const void *data, covey_map_layout layout,
                               void *map) {
   const cuuint64_t extents[] = {(cuuint64_t)layout.length, (cuuint64_t)layout.lines};
-  const cuuint64_t pitch_bytes[] = {(cuuint64_t)layout.pitch * 2};
+  const cuuint64_t pitch_bytes[] = {(cuuint64_t)layout.pitch * HALF_BYTES};
   return encode(driver, data, 2, extents, pitch_bytes, square, map);
 }
 
 covey_status covey_encode_stack_map(const covey_driver *driver, const void *data,
                                     covey_map_layout layout, int64_t count, int64_t stride_bytes,
                                     void *map) {
-  const cuuint64_t pitch = (cuuint64_t)layout.pitch * 2;
+  const cuuint64_t pitch = (cuuint64_t)layout.pitch * HALF_BYTES;
   const cuuint64_t extents[] = {(cuuint64_t)layout.length, (cuuint64_t)layout.lines, 1,
                                 stride_bytes ? (cuuint64_t)count : 1};
   const cuuint64_t pitch_bytes[] = {pitch, pitch, stride_bytes ? (cuuint64_t)stride_bytes : pitch};
@@ -47,7 +49,7 @@ covey_status covey_encode_stack_map(const covey_driver *driver, const void *data
 /* The third coordinate moves by 2^64 bytes, which is nowhere, less COVEY_CLIP lines. */
 static covey_status encode_clipping(const covey_driver *driver, const void *data,
                                     covey_map_layout layout, const cuuint32_t *box, void *map) {
-  const cuuint64_t pitch = (cuuint64_t)layout.pitch * 2;
+  const cuuint64_t pitch = (cuuint64_t)layout.pitch * HALF_BYTES;
   const cuuint64_t extents[] = {(cuuint64_t)layout.length, COVEY_CLIP, COVEY_CLIP + 1,
                                 COVEY_CLIP + 1};
   const cuuint64_t pitch_bytes[] = {pitch, (UINT64_C(1) << 34) - pitch, pitch};
@@ -69,17 +71,18 @@ covey_status covey_encode_pairs_map(const covey_driver *driver, const void *data
                                     covey_pairs_layout layout, int64_t count, int64_t stride_bytes,
                                     void *map) {
   static const cuuint32_t box[] = {COVEY_SM90_BOX, 8, 2, COVEY_GATED_BOX_COLS / 8, 1};
-  const cuuint64_t pitch = (cuuint64_t)layout.pitch * 2;
+  const cuuint64_t pitch = (cuuint64_t)layout.pitch * HALF_BYTES;
   const cuuint64_t extents[] = {(cuuint64_t)layout.length, 8, 2, (cuuint64_t)layout.pairs / 8,
                                 stride_bytes ? (cuuint64_t)count : 1};
-  const cuuint64_t pitch_bytes[] = {pitch, (cuuint64_t)layout.partner_stride * 2, 8 * pitch,
-                                    stride_bytes ? (cuuint64_t)stride_bytes : pitch};
+  const cuuint64_t pitch_bytes[] = {pitch, (cuuint64_t)layout.partner_stride * HALF_BYTES,
+                                    8 * pitch, stride_bytes ? (cuuint64_t)stride_bytes : pitch};
   return encode(driver, data, 5, extents, pitch_bytes, box, map);
 }
 
 covey_status covey_encode_heads_map(const covey_driver *driver, const void *base,
                                     covey_heads_layout layout, void *map) {
-  const cuuint64_t dim = (cuuint64_t)layout.dim, token_bytes = (cuuint64_t)layout.token_stride * 2;
+  const cuuint64_t dim = (cuuint64_t)layout.dim,
+                   token_bytes = (cuuint64_t)layout.token_stride * HALF_BYTES;
   const cuuint64_t fine = 16, coarse = fine * COVEY_CLIP;
   const cuuint32_t tokens = (cuuint32_t)layout.box_tokens, heads = (cuuint32_t)layout.box_heads;
   if (heads == 0) {
@@ -87,9 +90,10 @@ covey_status covey_encode_heads_map(const covey_driver *driver, const void *base
                   (cuuint64_t[]){token_bytes, fine, coarse},
                   (cuuint32_t[]){COVEY_SM90_BOX, tokens, 1, 1}, map);
   }
-  return encode(driver, base, 5, (cuuint64_t[]){dim, heads, COVEY_CLIP, COVEY_CLIP, COVEY_CLIP},
-                (cuuint64_t[]){(cuuint64_t)layout.head_stride * 2, token_bytes, fine, coarse},
-                (cuuint32_t[]){COVEY_SM90_BOX, heads, tokens, 1, 1}, map);
+  return encode(
+      driver, base, 5, (cuuint64_t[]){dim, heads, COVEY_CLIP, COVEY_CLIP, COVEY_CLIP},
+      (cuuint64_t[]){(cuuint64_t)layout.head_stride * HALF_BYTES, token_bytes, fine, coarse},
+      (cuuint32_t[]){COVEY_SM90_BOX, heads, tokens, 1, 1}, map);
 }
 
 covey_status covey_pack_with_maps(const covey_driver *driver, covey_schedule *schedule,

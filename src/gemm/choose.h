@@ -44,8 +44,9 @@ enum {
 };
 
 COVEY_INLINE bool covey_has_shape(covey_gpu_facts gpu, covey_dtype dtype, covey_shape shape) {
-  if (covey_is_sm90(shape)) return gpu.has_sm90 && covey_dtype_size(dtype) == 2;
-  return shape != COVEY_GENERIC_64X128 || dtype != COVEY_F64; /* Its sums would not fit. */
+  if (covey_is_sm90(shape)) return gpu.has_sm90 && covey_dtype_is_half(dtype);
+  /* Accumulators of f64 would not fit the registers. */
+  return shape != COVEY_GENERIC_64X128 || covey_accumulator_dtype(dtype) != COVEY_F64;
 }
 
 /* An operand as a tensor map describes it, in elements. */

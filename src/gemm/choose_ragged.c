@@ -97,7 +97,7 @@ static void split_among_cluster(covey_ragged *r, int64_t places) {
 
 static int64_t part_bytes(const covey_ragged *r) {
   const int64_t matrices = r->cut == COVEY_CUT_NONE ? r->offsets.count : 1;
-  return matrices * r->whole.m * r->whole.n * covey_sum_size(r->out_dtype);
+  return matrices * r->whole.m * r->whole.n * covey_accumulator_size(r->out_dtype);
 }
 
 /* All of K may be one group's, so places are cut as if it were. A group's parts are one to two
@@ -167,7 +167,7 @@ static bool can_store_by_map(const covey_ragged *r) {
   const bool is_row_bias = r->cut == COVEY_CUT_M && p->addends.bias.row_stride == 0;
   const bool has_whole_lines = r->cut != COVEY_CUT_N && p->n % COVEY_TMA_STEP == 0;
   return has_whole_lines && !(r->cut == COVEY_CUT_M && r->cuts_lines) && r->split_k == 1 &&
-         covey_dtype_size(r->out_dtype) == 2 && has_map(d, p->m, p->n, r->strides.d) &&
+         covey_dtype_is_half(r->out_dtype) && has_map(d, p->m, p->n, r->strides.d) &&
          !p->addends.c.data && (!p->addends.bias.data || is_row_bias);
 }
 

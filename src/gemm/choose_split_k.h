@@ -27,7 +27,7 @@ COVEY_INLINE int covey_worker_count(covey_gpu_facts gpu, covey_shape shape) {
 }
 
 COVEY_INLINE float covey_part_bytes(const covey_survey *survey, const covey_traits *p) {
-  return (float)p->m * (float)p->n * (float)covey_sum_size(survey->dtype);
+  return (float)p->m * (float)p->n * (float)covey_accumulator_size(survey->dtype);
 }
 
 /* For each tile, or pair of wide ones, the workers that the product is owed. */
@@ -126,12 +126,12 @@ COVEY_INLINE bool covey_needs_long_kernel(covey_dtypes dtypes, const covey_trait
   const bool are_dots = p->m <= COVEY_DOTS_SIDE && p->n <= COVEY_DOTS_SIDE;
   return p->k > covey_generic_span(covey_dtype_size(dtypes.in)) ||
          (are_dots && shape == COVEY_GENERIC_32X32) ||
-         (covey_dtype_size(dtypes.in) > 2 && covey_is_thin(dtypes.in, p));
+         (!covey_dtype_is_half(dtypes.in) && covey_is_thin(dtypes.in, p));
 }
 
 /* Each product's start is aligned for the widest loads. */
 COVEY_INLINE uint32_t covey_split_bytes(covey_dtype dtype, const covey_traits *p, uint32_t parts) {
-  return ((uint32_t)(p->m * p->n) * parts * (uint32_t)covey_sum_size(dtype) + 31) / 32 * 32;
+  return ((uint32_t)(p->m * p->n) * parts * (uint32_t)covey_accumulator_size(dtype) + 31) / 32 * 32;
 }
 
 #endif

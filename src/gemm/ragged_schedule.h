@@ -157,7 +157,7 @@ COVEY_INLINE covey_split covey_group_split(const covey_ragged *r, covey_group gr
   } else {
     split.at = (uint32_t)group.start * split.parts * (r->cut == COVEY_CUT_M ? n : m);
   }
-  split.at *= (uint32_t)covey_sum_size(r->out_dtype);
+  split.at *= (uint32_t)covey_accumulator_size(r->out_dtype);
   return split;
 }
 

@@ -9,34 +9,25 @@
 
 enum { COVEY_ADD_THREADS = 256 };
 
-/* The parts' sums are dense m by n matrices, one after the other, in f32 or else in f64. */
+/* The parts' sums are dense m by n matrices, one after the other, in the accumulator's dtype. */
 typedef struct covey_split {
   uint32_t parts;
   uint32_t at; /* The bytes of scratch before them. */
 } covey_split;
 
-COVEY_INLINE covey_dtype covey_sum_dtype(covey_dtype dtype) {
-  return dtype == COVEY_F64 ? COVEY_F64 : COVEY_F32;
-}
-
-COVEY_INLINE int covey_sum_size(covey_dtype dtype) {
-  return covey_dtype_size(covey_sum_dtype(dtype));
-}
-
 /* The K from which a tile takes long enough to be worth a second launch. */
 COVEY_INLINE int64_t covey_long_k(covey_dtype dtype) {
-  return covey_dtype_size(dtype) == 2 ? 2048 : 512;
+  return covey_dtype_is_half(dtype) ? 2048 : 512;
 }
 
 /* Shorter parts would spend their time on starting and on storing. */
 COVEY_INLINE int64_t covey_most_parts(covey_dtype dtype, int64_t k) {
-  return k >> (covey_dtype_size(dtype) == 2 ? 9 : 7);
+  return k >> (covey_dtype_is_half(dtype) ? 9 : 7);
 }
 
-/* The terms that go into one first-level sum. Fewer are more exact, and cost more handovers. */
-COVEY_CONSTANT int covey_generic_span(int element_bytes) {
-  return element_bytes == 2 ? 4096 : 1024;
-}
+/* The terms that go into one first-level sum. Fewer are more exact, and cost more handovers.
+ * Inputs that are narrower than f32 hide more of the error in their own. */
+COVEY_CONSTANT int covey_generic_span(int element_bytes) { return element_bytes < 4 ? 4096 : 1024; }
 
 /* Tensor cores lose about 6e-9 of a sum for each term, which a 16-bit result hides for long. A
  * handover stalls the wide kernel's multiprocessor, so an output that fills the GPU, and whose K

@@ -47,7 +47,7 @@ static int64_t run_length(covey_dtype dtype) { return COVEY_RUN_BYTES / covey_dt
 /* A slab has an int32_t of room for each row, and needs a sum for each column. */
 static int32_t slab_rows_of(const covey_step *step) {
   if (step->kind != COVEY_SUM_ROWS) return 0;
-  const int64_t words = step->cols * (step->dtype == COVEY_F64 ? 2 : 1);
+  const int64_t words = step->cols * covey_accumulator_size(step->dtype) / (int)sizeof(int32_t);
   const int64_t rows = covey_ceil_div(words, LEAST_SLAB_ROWS) * LEAST_SLAB_ROWS;
   return covey_choice_count(&step->route.choices) >= LEAST_SLABS * rows ? (int32_t)rows : 0;
 }

@@ -90,7 +90,7 @@ COVEY_INLINE bool covey_is_expert(const covey_choices *choices, int64_t expert) 
 
 /* Before the routing weight scales it down, that gradient can pass f16's range. */
 COVEY_INLINE covey_dtype covey_d_activated_dtype(covey_dtype dtype) {
-  return dtype == COVEY_F16 ? COVEY_F32 : dtype;
+  return covey_dtype_has_short_range(dtype) ? covey_accumulator_dtype(dtype) : dtype;
 }
 
 /* Where an expert's rows start. Those of the skipped choices follow the last expert's. */

@@ -1,4 +1,5 @@
-/* Between vectors and memory of any dtype and stride. A constant dtype leaves no test behind. */
+/* Between vectors and memory of any dtype and stride. A constant dtype leaves no test behind.
+ * The f64 kernels meet only f64, and the f32 kernels meet all other dtypes. */
 #ifndef COVEY_CPU_KERNELS_CONVERT_H
 #define COVEY_CPU_KERNELS_CONVERT_H
 
@@ -8,7 +9,7 @@ INLINE int lanes_within(int64_t left) { return left < LANES ? (int)left : LANES;
 INLINE bool is_surely_whole(int count) { return __builtin_constant_p(count) && count == LANES; }
 
 INLINE int64_t size_of(covey_dtype dtype) {
-  return REAL_BITS == 64 || dtype == REAL_DTYPE ? (int64_t)sizeof(real) : 2;
+  return REAL_BITS == 64 ? (int64_t)sizeof(real) : covey_dtype_size(dtype);
 }
 
 /* Calls function(dtype, ...) with the dtype as a constant. */
@@ -16,9 +17,15 @@ INLINE int64_t size_of(covey_dtype dtype) {
 #define WITH_CONSTANT(dtype, function, ...) function(COVEY_F64, __VA_ARGS__)
 #else
 #define WITH_CONSTANT(dtype, function, ...)                                                        \
-  ((dtype) == COVEY_F32   ? function(COVEY_F32, __VA_ARGS__)                                       \
-   : (dtype) == COVEY_F16 ? function(COVEY_F16, __VA_ARGS__)                                       \
-                          : function(COVEY_BF16, __VA_ARGS__))
+  do {                                                                                             \
+    switch (dtype) {                                                                               \
+    case COVEY_F32: function(COVEY_F32, __VA_ARGS__); break;                                       \
+    case COVEY_F16: function(COVEY_F16, __VA_ARGS__); break;                                       \
+    case COVEY_BF16: function(COVEY_BF16, __VA_ARGS__); break;                                     \
+    case COVEY_F64:                                                                                \
+    case COVEY_DTYPE_DEFAULT: __builtin_unreachable();                                             \
+    }                                                                                              \
+  } while (0)
 
 /* All NaNs get the same bits. */
 INLINE halves bf16_of_vector(vector x) {
@@ -31,7 +38,25 @@ INLINE halves bf16_of_vector(vector x) {
 }
 
 INLINE halves halves_of_vector(covey_dtype dtype, vector x) {
-  return dtype == COVEY_F16 ? f16_of_vector(one_nan(x)) : bf16_of_vector(x);
+  switch (dtype) {
+  case COVEY_F16: return f16_of_vector(one_nan(x));
+  case COVEY_BF16: return bf16_of_vector(x);
+  case COVEY_F32:
+  case COVEY_F64:
+  case COVEY_DTYPE_DEFAULT: break;
+  }
+  __builtin_unreachable();
+}
+
+INLINE vector vector_of_halves(covey_dtype dtype, halves x) {
+  switch (dtype) {
+  case COVEY_F16: return vector_of_f16(x);
+  case COVEY_BF16: return (vector)(words_of_halves(x) << 16);
+  case COVEY_F32:
+  case COVEY_F64:
+  case COVEY_DTYPE_DEFAULT: break;
+  }
+  __builtin_unreachable();
 }
 
 /* Up to 2 LANES 16-bit elements, and zeros after them. No memory past them is touched. */
@@ -67,10 +92,7 @@ INLINE void store_halves(char *to, halves x, int count) {
 /* `count` neighbours, and zeros after them. */
 INLINE vector read_dense(covey_dtype dtype, const char *from, int count) {
 #if REAL_BITS == 32
-  if (dtype != COVEY_F32) {
-    const halves x = load_halves(from, count);
-    return dtype == COVEY_F16 ? vector_of_f16(x) : (vector)(words_of_halves(x) << 16);
-  }
+  if (dtype != COVEY_F32) return vector_of_halves(dtype, load_halves(from, count));
 #endif
   (void)dtype;
   return is_surely_whole(count) ? load((const real *)from) : load_first((const real *)from, count);

@@ -89,8 +89,8 @@ DEVICE covey_choice split_record(const covey_preparation &p, Order &order,
 
   uint32_t sum_bytes = 0, nodes = 0, at = 0;
   if (choice.parts > 1) {
-    sum_bytes =
-        static_cast<uint32_t>(traits.m * traits.n) * choice.parts * covey_sum_size(survey.dtype);
+    sum_bytes = static_cast<uint32_t>(traits.m * traits.n) * choice.parts *
+                covey_accumulator_size(survey.dtype);
     nodes = covey_job_count(choice.shape, covey_grid_of(choice.shape, traits.m, traits.n)) *
             covey_tree_nodes(choice.parts);
   }

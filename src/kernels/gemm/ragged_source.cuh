@@ -61,8 +61,8 @@ private:
     if (__builtin_expect(parts > 1, false)) {
       const covey_product p = covey_group_product(&r, group, ELEMENT_BYTES);
       const int64_t before = (piece.start - group.start) * (r.cut == COVEY_CUT_M ? p.n : 1);
-      char *sums =
-          launch.parts + covey_group_split(&r, group).at + before * covey_sum_size(r.out_dtype);
+      char *sums = launch.parts + covey_group_split(&r, group).at +
+                   before * covey_accumulator_size(r.out_dtype);
       return output_of_part(sums, r.out_dtype, p.m, p.n, part, extent);
     }
     const covey_product p = covey_group_product(&r, piece, ELEMENT_BYTES);

@@ -17,7 +17,7 @@ struct TileOutput {
 /* The output of one part of a split m by n product: its bare sums, in scratch. */
 DEVICE TileOutput output_of_part(char *sums, covey_dtype out_dtype, int64_t m, int64_t n,
                                  uint32_t part, const covey_extent &extent) {
-  const covey_dtype dtype = covey_sum_dtype(out_dtype);
+  const covey_dtype dtype = covey_accumulator_dtype(out_dtype);
   const uint32_t elements = static_cast<uint32_t>(m) * static_cast<uint32_t>(n) * part;
   const covey_input none = {nullptr, 0, 1};
   return {
