@@ -2,8 +2,8 @@
  * end. */
 #include <inttypes.h>
 
+#include "attention/backend.h"
 #include "attention/check.h"
-#include "core/backend.h"
 #include "core/error.h"
 #include "core/error_flag.h"
 #include "core/options.h"
@@ -29,7 +29,7 @@ static covey_status read_gradients(const covey_attention_gradients *gradients,
 static covey_status run_list(covey_context *context, const covey_attention_call *call,
                              covey_stream stream) {
   COVEY_TRY(covey_check_attentions(call));
-  return context->backend->attention(context, call, stream);
+  return context->backend->attention->run(context, call, stream);
 }
 
 static covey_status explain_list(const covey_context *context, const covey_attention_call *call,
@@ -37,7 +37,7 @@ static covey_status explain_list(const covey_context *context, const covey_atten
   COVEY_TRY(covey_check_attentions(call));
   if (call->count > 0 && !kernels) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "kernels is null");
   int32_t key_parts = 1;
-  return context->backend->explain_attention(context, call, kernels, &key_parts);
+  return context->backend->attention->explain(context, call, kernels, &key_parts);
 }
 
 covey_status covey_attention(covey_context *context, const covey_attention_options *options,
@@ -125,7 +125,7 @@ static covey_status run_packed(covey_context *context, const covey_attention_cal
                                covey_stream stream) {
   COVEY_TRY(covey_check_attentions(call));
   if (!covey_pass_writes(call, call->problems)) return COVEY_OK;
-  return context->backend->attention(context, call, stream);
+  return context->backend->attention->run(context, call, stream);
 }
 
 covey_status covey_varlen_attention(covey_context *context, const covey_attention_options *options,
@@ -161,5 +161,5 @@ covey_status covey_varlen_attention_explain(const covey_context *context,
   *kernel = COVEY_NO_KERNEL;
   *key_parts = 1;
   if (!covey_attention_has_output(&packed.problem.whole)) return COVEY_OK;
-  return context->backend->explain_attention(context, &packed.call, kernel, key_parts);
+  return context->backend->attention->explain(context, &packed.call, kernel, key_parts);
 }

@@ -3,6 +3,7 @@
 #define COVEY_ATTENTION_CALL_H
 
 #include "attention/scores.h"
+#include "core/fault.h"
 #include "core/offsets.h"
 
 static_assert(sizeof(covey_attention_problem) == 256, "the public record's size is fixed");
@@ -50,6 +51,23 @@ static inline covey_heads_input covey_heads_as_input(covey_heads_output heads) {
   const covey_heads_input input = {heads.data, heads.token_stride, heads.head_stride,
                                    heads.dim_stride};
   return input;
+}
+
+/* The report on entry `at` of a packed batch's offsets, and on the sequence that ends there; or 0.
+ * It holds if all earlier entries are good. */
+COVEY_INLINE uint64_t covey_packing_report(const covey_packing *packing, int64_t at) {
+  const covey_offsets *keys = &packing->keys;
+  const bool has_used = packing->used_keys.data && at > 0;
+  const uint64_t used =
+      has_used ? (uint64_t)covey_index_at(packing->used_keys.data, packing->used_keys.type, at - 1)
+               : 0;
+  const uint64_t length = (uint64_t)covey_index_at(keys->ends, keys->type, at) -
+                          (uint64_t)covey_index_at(keys->ends, keys->type, at - (at > 0));
+  const bool in_queries = covey_is_bad_offset(&packing->queries, at),
+             in_keys = covey_is_bad_offset(keys, at);
+  if (in_queries) return covey_fault_report(at, COVEY_FAULT_Q_OFFSET);
+  if (in_keys) return covey_fault_report(at, COVEY_FAULT_K_OFFSET);
+  return used > length ? covey_fault_report(at - 1, COVEY_FAULT_USED_KEYS) : 0;
 }
 
 #endif

@@ -1,13 +1,22 @@
 #include <inttypes.h>
+#include <pthread.h>
 
 #include "core/backend.h"
 #include "core/dtype.h"
 #include "core/error.h"
 #include "core/options.h"
-#include "cpu/context.h"
-#include "cuda/open.h"
 
 enum { FIRST_CONTEXT_OPTIONS_SIZE = 72 };
+
+static unsigned fork_depth;
+
+static void count_fork(void) { ++fork_depth; }
+
+__attribute__((constructor)) static void watch_forks(void) {
+  pthread_atfork(NULL, NULL, count_fork);
+}
+
+unsigned covey_fork_depth(void) { return fork_depth; }
 
 static covey_status open_device(const covey_context_options *where, covey_context **context) {
   if (where->device < 0) {
@@ -24,7 +33,7 @@ static covey_status open_device(const covey_context_options *where, covey_contex
                       "for a GPU set it to COVEY_BACKEND_CUDA",
                       where->device);
   }
-  return covey_cpu_context_create(where, context);
+  return covey_cpu_open(where, context);
 }
 
 covey_status covey_context_create(const covey_context_options *options, covey_context **context) {

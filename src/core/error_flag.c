@@ -6,7 +6,6 @@
 #include "core/backend.h"
 #include "core/error.h"
 #include "core/fault.h"
-#include "gemm/check.h"
 
 #define OUT_OF_ORDER "was negative, fell or passed the end"
 #define NO_EXPERT "had an index below -1 or above the number of experts"
@@ -38,6 +37,12 @@ static const char *const record_faults[COVEY_FAULT_KIND + 1] = {
     [COVEY_FAULT_OVERFLOW] = "'s strides overflow the address space",
     [COVEY_FAULT_ZERO_STRIDE] = " has a zero stride along a side longer than 1"};
 
+/* "A", "B" and so on, or "" for a fault that is in no matrix. */
+static const char *faulty_matrix(int fault) {
+  static const char *const names[] = {"", "A", "B", "C", "bias", "D"};
+  return names[(fault & COVEY_FAULT_MATRIX) / COVEY_IN_A];
+}
+
 static covey_status take_report(covey_context *context, const char *ending) {
   const uint64_t report = atomic_exchange(context->error_flag, 0);
   if (report == 0) return COVEY_OK;
@@ -49,7 +54,7 @@ static covey_status take_report(covey_context *context, const char *ending) {
   }
   return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
                     "problem %" PRId64 " of an earlier table was not computed: %s%s%s", index,
-                    covey_faulty_matrix(fault), record_faults[kind], ending);
+                    faulty_matrix(fault), record_faults[kind], ending);
 }
 
 covey_status covey_take_fault(covey_context *context) {

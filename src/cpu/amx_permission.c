@@ -1,10 +1,11 @@
+/* Whether this process may use AMX. A file of its own, so that the tests' model can replace it. */
 #define _GNU_SOURCE /* syscall */
-#include "cpu/amx_permission.h"
-
 #include <cpuid.h>
 #include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+#include "cpu/instruction_sets.h"
 
 /* CPUID's leaf of extended features, with bits of EDX in its subleaf 0 and of EAX in its subleaf 1.
  */

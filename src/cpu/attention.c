@@ -1,10 +1,8 @@
 /* Cuts a call into sequences, and deals them out. */
-#include "cpu/attention.h"
-
 #include "core/fault.h"
 #include "cpu/attention_passes.h"
-#include "cpu/instruction_sets.h"
-#include "cpu/offsets.h"
+#include "cpu/calls.h"
+#include "cpu/context.h"
 #include "cpu/tile_scheduler.h"
 
 typedef struct batch {

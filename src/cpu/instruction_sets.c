@@ -5,8 +5,6 @@
 #include <string.h>
 
 #include "core/error.h"
-#include "cpu/amx_permission.h"
-#include "cpu/state.h"
 
 #ifdef COVEY_CPU_X86
 /* Every processor with both of these has F16C too. */
@@ -67,7 +65,7 @@ const covey_cpu_instruction_set *covey_cpu_instruction_set_at(covey_dtype dtype,
   return counted_from(sets, dtype, index);
 }
 
-static const covey_cpu_instruction_set *named(const char *kernel) {
+const covey_cpu_instruction_set *covey_cpu_instruction_set_named(const char *kernel) {
   for (const covey_cpu_instruction_set *set = sets; set < sets + SET_COUNT; ++set) {
     if (strcmp(set->kernel, kernel) == 0 && set->is_available()) return set;
   }
@@ -87,14 +85,10 @@ static covey_status refuse(const char *wanted) {
 
 covey_status covey_cpu_choose_defaults(covey_cpu_defaults *defaults) {
   const char *wanted = getenv("COVEY_CPU_KERNEL");
-  const covey_cpu_instruction_set *first = wanted && *wanted ? named(wanted) : sets;
+  const covey_cpu_instruction_set *first =
+      wanted && *wanted ? covey_cpu_instruction_set_named(wanted) : sets;
   if (!first) return refuse(wanted);
   for (covey_dtype dtype = COVEY_FIRST_DTYPE; covey_dtype_is_known(dtype); ++dtype)
     defaults->of_dtype[dtype] = counted_from(first, dtype, 0);
   return COVEY_OK;
-}
-
-const covey_cpu_instruction_set *
-covey_cpu_instruction_set_for(const covey_context *context, const char *kernel, covey_dtype dtype) {
-  return kernel ? named(kernel) : ((const covey_cpu_context *)context)->defaults.of_dtype[dtype];
 }

@@ -22,9 +22,12 @@ const covey_cpu_instruction_set *covey_cpu_instruction_set_at(covey_dtype dtype,
 /* For each dtype the fastest, leaving out those before the one that COVEY_CPU_KERNEL names. */
 covey_status covey_cpu_choose_defaults(covey_cpu_defaults *defaults);
 
-/* For a call that forces `kernel`, which has been checked; or that leaves it null. */
-const covey_cpu_instruction_set *
-covey_cpu_instruction_set_for(const covey_context *context, const char *kernel, covey_dtype dtype);
+/* Null unless this processor has it. */
+const covey_cpu_instruction_set *covey_cpu_instruction_set_named(const char *kernel);
+
+/* For f16 or bf16, on x86-64. The first call asks Linux, whose answer holds for all threads and
+ * forked children. */
+bool covey_cpu_may_use_amx(covey_dtype dtype);
 
 static inline const covey_cpu_kernels *covey_cpu_kernels_of(const covey_cpu_instruction_set *set,
                                                             covey_dtype dtype) {

@@ -2,14 +2,14 @@
 
 #include <fenv.h>
 
-#include "cpu/state.h"
+#include "cpu/context.h"
 
 /* Less work than this does not pay for handing it to another thread. */
 enum { LEAST_COST_OF_A_WORKER = 15000, RANGES_FOR_A_WORKER = 4 };
 
 /* The lender's threads did not survive the fork, and some runtimes would wait for them for ever. */
 static bool uses_lent_threads(const covey_cpu_context *cpu) {
-  return cpu->lent.run && covey_cpu_fork_depth() == 0;
+  return cpu->lent.run && covey_fork_depth() == 0;
 }
 
 static int32_t most_workers(const covey_context *context) {

@@ -6,6 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "core/backend.h"
 #include "core/inline.h"
 #include "cpu/quota.h"
 
@@ -14,15 +15,7 @@ enum { SPIN_NANOSECONDS = 100000, SPINS_BETWEEN_YIELDS = 128 };
 
 enum { EVERYONE = -1 };
 
-static unsigned fork_depth;
-
-static void count_fork(void) { ++fork_depth; }
-
-__attribute__((constructor)) static void watch_forks(void) {
-  pthread_atfork(NULL, NULL, count_fork);
-}
-
-unsigned covey_cpu_fork_depth(void) { return fork_depth; }
+static unsigned this_process(void) { return covey_fork_depth() + 1; }
 
 static int64_t nanoseconds(void) {
   struct timespec now;
@@ -87,8 +80,8 @@ static void *serve(void *argument) {
 }
 
 static void start_threads(covey_cpu_pool *pool, int32_t wanted) {
-  if (pool->set_up != fork_depth + 1) {
-    pool->set_up = fork_depth + 1;
+  if (pool->set_up != this_process()) {
+    pool->set_up = this_process();
     pool->started = 0;
     pool->unclaimed = 0;
     pthread_mutex_init(&pool->lock, NULL);
@@ -117,7 +110,7 @@ void covey_cpu_pool_open(covey_cpu_pool *pool) {
 
 void covey_cpu_pool_run(covey_cpu_pool *pool, int32_t workers,
                         void (*work)(void *job, int32_t worker), void *job) {
-  if (atomic_exchange(&pool->holder, fork_depth + 1) == fork_depth + 1) {
+  if (atomic_exchange(&pool->holder, this_process()) == this_process()) {
     for (int32_t worker = 0; worker < workers; ++worker) work(job, worker);
     return;
   }
@@ -135,7 +128,7 @@ void covey_cpu_pool_run(covey_cpu_pool *pool, int32_t workers,
 }
 
 void covey_cpu_pool_close(covey_cpu_pool *pool) {
-  if (pool->set_up != fork_depth + 1) return;
+  if (pool->set_up != this_process()) return;
   pool->stopping = true;
   announce(pool, &pool->posted, EVERYONE);
   for (int32_t at = 0; at < pool->started; ++at) pthread_join(pool->threads[at], NULL);

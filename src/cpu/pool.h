@@ -29,9 +29,6 @@ typedef struct covey_cpu_pool {
   pthread_t threads[COVEY_CPU_MOST_THREADS];
 } covey_cpu_pool;
 
-/* How many forks lie between the process that loaded covey and this one. */
-unsigned covey_cpu_fork_depth(void);
-
 /* For a zeroed pool. */
 void covey_cpu_pool_open(covey_cpu_pool *pool);
 

@@ -1,8 +1,37 @@
 #include "cpu/products.h"
 
-#include "cpu/instruction_sets.h"
+#include <stdlib.h>
+
+#include "core/error.h"
+#include "cpu/context.h"
 #include "cpu/tile.h"
 #include "cpu/tile_scheduler.h"
+
+/* Puts a new one at the head of the list. */
+static covey_status add_split(covey_cpu_split **list, int64_t index, size_t bytes) {
+  covey_cpu_split *split = malloc(sizeof *split + bytes);
+  if (!split)
+    return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for %zu bytes of partial sums", bytes);
+  split->index = index;
+  atomic_init(&split->finished, 0);
+  split->next = *list;
+  *list = split;
+  return COVEY_OK;
+}
+
+/* Null for a problem that is not split. */
+static covey_cpu_split *find_split(covey_cpu_split *list, int64_t index) {
+  while (list && list->index != index) list = list->next;
+  return list;
+}
+
+static void free_splits(covey_cpu_split *list) {
+  while (list) {
+    covey_cpu_split *next = list->next;
+    free(list);
+    list = next;
+  }
+}
 
 typedef struct products {
   const covey_cpu_kernels *kernels;
@@ -30,7 +59,7 @@ static covey_status split_k(void *items, int64_t index) {
   covey_gemm_problem room;
   const size_t bytes =
       covey_cpu_partial_bytes(all->problem_at(all->source, index, &room), all->dtypes, all->pairs);
-  return bytes ? covey_cpu_add_split(&all->splits, index, bytes) : COVEY_OK;
+  return bytes ? add_split(&all->splits, index, bytes) : COVEY_OK;
 }
 
 /* A worker's way through its tiles. It is a tile ahead, and so may be in two products. */
@@ -50,7 +79,7 @@ static bool next_tile(walk *w, int64_t in_hand, covey_cpu_tile *tile) {
     if (!covey_cpu_next_share(w->hand, in_hand, &share)) return false;
     covey_cpu_cut_product(w->all->problem_at(w->all->source, share.index, &room), w->all->dtypes,
                           w->all->pairs, share.parts_wanted,
-                          covey_cpu_find_split(w->all->splits, share.index), spare);
+                          find_split(w->all->splits, share.index), spare);
     const int64_t jobs = covey_cpu_jobs_of(spare);
     w->tile = covey_cpu_parts_before(&share, share.from, jobs);
     w->end = covey_cpu_parts_before(&share, share.to, jobs);
@@ -85,6 +114,6 @@ covey_status covey_cpu_products(covey_context *context, const covey_gemm_call *o
                   .source = source};
   const covey_cpu_job job = {&all, count, cost_of, compute_tiles};
   const covey_status status = covey_cpu_prepare_and_run_tiles(context, &job, split_k, &all);
-  covey_cpu_free_splits(all.splits);
+  free_splits(all.splits);
   return status;
 }

@@ -2,8 +2,9 @@
 #ifndef COVEY_CPU_TILE_H
 #define COVEY_CPU_TILE_H
 
+#include <stdatomic.h>
+
 #include "cpu/kernels.h"
-#include "cpu/split_k.h"
 #include "gemm/call.h"
 
 typedef enum covey_cpu_method {
@@ -13,6 +14,16 @@ typedef enum covey_cpu_method {
   COVEY_CPU_STREAMS,
   COVEY_CPU_OUTER
 } covey_cpu_method;
+
+/* A product whose parts of K go to different workers. It has the same parts, added in the same
+ * order, as it has on one worker. So whether it is split may depend on the threads and on the rest
+ * of the call, and no bit changes. */
+typedef struct covey_cpu_split {
+  int64_t index;            /* Of the problem. */
+  _Atomic int64_t finished; /* Pairs of a tile and a part. */
+  struct covey_cpu_split *next;
+  double partial_sums[]; /* [parts][m][n], in the kernels' dtype. */
+} covey_cpu_split;
 
 /* A problem that has an output, turned round if that suits the kernels, and cut into tiles. What
  * is not read is absent. */

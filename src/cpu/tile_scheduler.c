@@ -1,8 +1,8 @@
 #include "cpu/tile_scheduler.h"
 
 #include "core/error.h"
+#include "cpu/context.h"
 #include "cpu/parallel.h"
-#include "cpu/state.h"
 
 enum { LANDMARKS = 256, LEAST_CLAIM = 3000, LEAST_PART = 10000, LARGE_ITEMS_IN_SHARE = 4 };
 

@@ -1,8 +1,7 @@
 /* Attention on a GPU: records and tensor maps travel in the kernels' parameters. */
 #include "attention/choose.h"
 #include "cuda/calls.h"
-#include "cuda/scope.h"
-#include "cuda/scratch.h"
+#include "cuda/context.h"
 #include "cuda/tensor_map.h"
 
 /* A map holds no address, so one serves all members that are laid out alike. */

@@ -1,8 +1,10 @@
-/* The GPU back end's covey_backend_functions. */
+/* The functions in the GPU back end's tables, which context.c puts together. */
 #ifndef COVEY_CUDA_CALLS_H
 #define COVEY_CUDA_CALLS_H
 
-#include "core/backend.h"
+#include "attention/backend.h"
+#include "gemm/backend.h"
+#include "moe/backend.h"
 
 covey_status covey_cuda_gemm(covey_context *base, const covey_gemm_call *call, covey_stream stream);
 covey_status covey_cuda_explain(const covey_context *base, const covey_gemm_call *call,
@@ -27,14 +29,10 @@ covey_status covey_cuda_attention(covey_context *base, const covey_attention_cal
                                   covey_stream stream);
 covey_status covey_cuda_explain_attention(const covey_context *base,
                                           const covey_attention_call *call, const char **kernels,
-                                          int32_t *key_parts);
+                                          int32_t *split_kv);
 const char *covey_cuda_attention_kernel_name(const covey_context *base, covey_dtype dtype,
                                              int32_t index);
 
-covey_status covey_cuda_allocate(covey_context *base, size_t bytes, covey_stream stream,
-                                 char **scratch);
-covey_status covey_cuda_release(covey_context *base, char *scratch, covey_stream stream,
-                                covey_status status);
 covey_status covey_cuda_route(covey_context *base, const covey_route_problem *route,
                               covey_route_use use, covey_stream stream);
 covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_stream stream);

@@ -5,11 +5,58 @@
 
 #include "core/error.h"
 #include "cuda/calls.h"
-#include "cuda/open.h"
-#include "cuda/scope.h"
 #include "cuda/tensor_map.h"
 
 enum { AMPERE = 80 };
+
+covey_status covey_allocate_scratch(const covey_cuda_context *context, size_t bytes,
+                                    CUstream stream, char **scratch) {
+  const covey_allocator *lent = &context->base.allocator;
+  if (lent->allocate) {
+    *scratch = lent->allocate(lent->user, bytes, stream);
+    return *scratch ? COVEY_OK
+                    : COVEY_FAIL(COVEY_OUT_OF_MEMORY, "the allocator has no %zu bytes of scratch",
+                                 bytes);
+  }
+  CUmemoryPool pool = NULL;
+  CUdeviceptr memory = 0;
+  COVEY_TRY(covey_pool_scratch(context->pool, context->device, &pool));
+  COVEY_TRY(
+      COVEY_CU_ALLOCATE(context->driver, cuMemAllocFromPoolAsync, &memory, bytes, pool, stream));
+  *scratch = covey_pointer_of(memory);
+  return COVEY_OK;
+}
+
+covey_status covey_release_scratch(const covey_cuda_context *context, char *scratch,
+                                   CUstream stream, covey_status status) {
+  const covey_allocator *lent = &context->base.allocator;
+  if (lent->release) {
+    lent->release(lent->user, scratch, stream);
+    return status;
+  }
+  const CUresult result = context->driver->cuMemFreeAsync((uintptr_t)scratch, stream);
+  return covey_first_failure(status, context->driver, "cuMemFreeAsync", result);
+}
+
+covey_status covey_cuda_allocate(covey_context *base, size_t bytes, covey_stream stream,
+                                 char **scratch) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  covey_scope scope;
+  COVEY_TRY(covey_enter_relaxed(context, &scope));
+  const covey_status allocated = covey_allocate_scratch(context, bytes, stream, scratch);
+  const covey_status status = covey_leave(&scope, allocated);
+  return status && !allocated ? covey_release_scratch(context, *scratch, stream, status) : status;
+}
+
+/* Memory goes back even if the driver fails. */
+covey_status covey_cuda_release(covey_context *base, char *scratch, covey_stream stream,
+                                covey_status status) {
+  const covey_cuda_context *context = (covey_cuda_context *)base;
+  covey_scope scope;
+  const covey_status entered = covey_enter_relaxed(context, &scope);
+  status = covey_release_scratch(context, scratch, stream, status ? status : entered);
+  return entered ? status : covey_leave(&scope, status);
+}
 
 static const char *kernel_name(const covey_context *base, covey_dtype dtype, int32_t index) {
   const covey_gpu_facts gpu = ((const covey_cuda_context *)base)->gpu;
@@ -119,31 +166,38 @@ static covey_status set_up(covey_cuda_context *context, int32_t ordinal) {
   return status;
 }
 
+static const covey_gemm_backend gemm = {.list = covey_cuda_gemm,
+                                        .explain = covey_cuda_explain,
+                                        .bind = covey_cuda_bind,
+                                        .run = covey_cuda_run,
+                                        .unbind = covey_cuda_unbind,
+                                        .table = covey_cuda_gemm_table,
+                                        .ragged = covey_cuda_gemm_ragged,
+                                        .explain_ragged = covey_cuda_explain_ragged,
+                                        .ragged_scratch = covey_cuda_ragged_scratch};
+
+static const covey_attention_backend attention = {.run = covey_cuda_attention,
+                                                  .explain = covey_cuda_explain_attention};
+
+static const covey_moe_backend moe = {.route = covey_cuda_route,
+                                      .step = covey_cuda_step,
+                                      .choose_fusion = covey_cuda_choose_fusion,
+                                      .run_fused = covey_cuda_run_fused};
+
+static const covey_backend_functions functions = {.gemm = &gemm,
+                                                  .attention = &attention,
+                                                  .moe = &moe,
+                                                  .kernel_name = kernel_name,
+                                                  .attention_kernel_name =
+                                                      covey_cuda_attention_kernel_name,
+                                                  .allocate = covey_cuda_allocate,
+                                                  .release = covey_cuda_release,
+                                                  .wait = wait,
+                                                  .is_inherited = is_inherited,
+                                                  .destroy = destroy};
+
 covey_status covey_cuda_context_create(covey_driver *driver, int32_t device,
                                        covey_context **context) {
-  static const covey_backend_functions functions = {
-      .gemm = covey_cuda_gemm,
-      .explain = covey_cuda_explain,
-      .kernel_name = kernel_name,
-      .bind = covey_cuda_bind,
-      .run = covey_cuda_run,
-      .unbind = covey_cuda_unbind,
-      .gemm_table = covey_cuda_gemm_table,
-      .gemm_ragged = covey_cuda_gemm_ragged,
-      .explain_ragged = covey_cuda_explain_ragged,
-      .ragged_scratch = covey_cuda_ragged_scratch,
-      .attention = covey_cuda_attention,
-      .explain_attention = covey_cuda_explain_attention,
-      .attention_kernel_name = covey_cuda_attention_kernel_name,
-      .allocate = covey_cuda_allocate,
-      .release = covey_cuda_release,
-      .route = covey_cuda_route,
-      .step = covey_cuda_step,
-      .choose_fusion = covey_cuda_choose_fusion,
-      .run_fused = covey_cuda_run_fused,
-      .wait = wait,
-      .is_inherited = is_inherited,
-      .destroy = destroy};
   covey_cuda_context *created = calloc(1, sizeof *created);
   if (!created) return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for a context");
   created->base.backend = &functions;

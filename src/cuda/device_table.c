@@ -1,8 +1,7 @@
 /* The call on a table in device memory: the preparing kernel, then each family that the dtype has.
  */
 #include "cuda/calls.h"
-#include "cuda/scope.h"
-#include "cuda/scratch.h"
+#include "cuda/context.h"
 #include "gemm/resident.h"
 #include "gemm/schedule.h"
 

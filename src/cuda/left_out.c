@@ -1,6 +1,6 @@
 /* Stands in for this folder in a build without GPU code. */
+#include "core/backend.h"
 #include "core/error.h"
-#include "cuda/open.h"
 
 covey_status covey_cuda_open(int32_t device, covey_context **context) {
   (void)context;

@@ -1,6 +1,6 @@
 /* The list call on a GPU: tables travel in the kernels' parameters. */
 #include "cuda/calls.h"
-#include "cuda/scope.h"
+#include "cuda/context.h"
 #include "cuda/tensor_map.h"
 
 static covey_table_kind smallest_kind(uint32_t bytes) {

@@ -1,30 +1,9 @@
-/* An expert layer's scratch, routing, steps and fusions on a GPU. Each launch waits for the one
+/* An expert layer's routing, steps and fusions on a GPU. Each launch waits for the one
  * before it. */
 #include "cuda/calls.h"
-#include "cuda/scope.h"
-#include "cuda/scratch.h"
+#include "cuda/context.h"
 #include "cuda/tensor_map.h"
 #include "moe/choose.h"
-
-covey_status covey_cuda_allocate(covey_context *base, size_t bytes, covey_stream stream,
-                                 char **scratch) {
-  const covey_cuda_context *context = (covey_cuda_context *)base;
-  covey_scope scope;
-  COVEY_TRY(covey_enter_relaxed(context, &scope));
-  const covey_status allocated = covey_allocate_scratch(context, bytes, stream, scratch);
-  const covey_status status = covey_leave(&scope, allocated);
-  return status && !allocated ? covey_release_scratch(context, *scratch, stream, status) : status;
-}
-
-/* Memory goes back even if the driver fails. */
-covey_status covey_cuda_release(covey_context *base, char *scratch, covey_stream stream,
-                                covey_status status) {
-  const covey_cuda_context *context = (covey_cuda_context *)base;
-  covey_scope scope;
-  const covey_status entered = covey_enter_relaxed(context, &scope);
-  status = covey_release_scratch(context, scratch, stream, status ? status : entered);
-  return entered ? status : covey_leave(&scope, status);
-}
 
 static covey_status launch_kernel(const covey_cuda_context *context, const covey_kernel *kernel,
                                   uint32_t blocks, void *parameter, CUstream stream) {

@@ -3,7 +3,7 @@
 #include <stddef.h>
 
 #include "cuda/calls.h"
-#include "cuda/scope.h"
+#include "cuda/context.h"
 #include "cuda/tensor_map.h"
 #include "gemm/resident.h"
 

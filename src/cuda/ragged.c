@@ -1,7 +1,7 @@
 /* The ragged product on a GPU: one launch, whose parameter describes all groups. Very many groups
  * are indexed before it, and a split K is added up after it. */
 #include "cuda/calls.h"
-#include "cuda/scope.h"
+#include "cuda/context.h"
 #include "cuda/tensor_map.h"
 #include "gemm/choose_ragged.h"
 

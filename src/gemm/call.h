@@ -20,14 +20,6 @@ typedef struct covey_gemm_call {
   int64_t count;
 } covey_gemm_call;
 
-/* The kernel of a problem with an empty output. */
-#define COVEY_NO_KERNEL "none"
-
-COVEY_INLINE covey_input covey_input_of(covey_output matrix) {
-  const covey_input input = {matrix.data, matrix.row_stride, matrix.col_stride};
-  return input;
-}
-
 COVEY_INLINE bool covey_has_output(const covey_gemm_problem *problem) {
   return problem->m > 0 && problem->n > 0;
 }

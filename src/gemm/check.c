@@ -2,15 +2,10 @@
 #include "gemm/check.h"
 
 #include "core/error.h"
-#include "core/fault.h"
 #include "core/overlap/overlap.h"
+#include "gemm/fault.h"
 
 #define SIZES "m = %" PRId64 ", n = %" PRId64 ", k = %" PRId64
-
-const char *covey_faulty_matrix(int fault) {
-  static const char *const names[] = {"", "A", "B", "C", "bias", "D"};
-  return names[(fault & COVEY_FAULT_MATRIX) / COVEY_IN_A];
-}
 
 static covey_status refuse(const covey_gemm_call *call, int64_t index, int fault) {
   const covey_gemm_problem *p = &call->problems[index];

@@ -40,7 +40,4 @@ static inline void covey_excuse_in_place(covey_array *all) {
   if (covey_same_elements(&all[COVEY_BIAS], &all[COVEY_D])) all[COVEY_BIAS].role = COVEY_UNUSED;
 }
 
-/* "A", "B" and so on, or "" for a fault that is in no matrix. */
-const char *covey_faulty_matrix(int fault);
-
 #endif

@@ -1,8 +1,8 @@
 /* The calls on lists and tables: check what the host can see, and hand over to the back end. */
-#include "core/backend.h"
 #include "core/error.h"
 #include "core/error_flag.h"
 #include "core/options.h"
+#include "gemm/backend.h"
 #include "gemm/check.h"
 #include "gemm/options.h"
 
@@ -19,7 +19,7 @@ covey_status covey_gemm(covey_context *context, const covey_gemm_options *option
   COVEY_TRY(covey_take_fault(context));
   covey_gemm_call call;
   COVEY_TRY(read_list(context, options, problems, count, &call));
-  return context->backend->gemm(context, &call, stream);
+  return context->backend->gemm->list(context, &call, stream);
 }
 
 covey_status covey_gemm_explain(const covey_context *context, const covey_gemm_options *options,
@@ -28,7 +28,7 @@ covey_status covey_gemm_explain(const covey_context *context, const covey_gemm_o
   covey_gemm_call call;
   COVEY_TRY(read_list(context, options, problems, count, &call));
   if (count > 0 && !kernels) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "kernels is null");
-  return context->backend->explain(context, &call, kernels);
+  return context->backend->gemm->explain(context, &call, kernels);
 }
 
 covey_status covey_gemm_table(covey_context *context, const covey_gemm_options *options,
@@ -41,5 +41,5 @@ covey_status covey_gemm_table(covey_context *context, const covey_gemm_options *
   COVEY_TRY(covey_check_resident_count(capacity, "capacity"));
   COVEY_TRY(covey_check_indices("count", count, "count_type", count_type));
   COVEY_TRY(covey_check_aligned("table", table, _Alignof(covey_gemm_problem)));
-  return context->backend->gemm_table(context, &call, count, count_type, stream);
+  return context->backend->gemm->table(context, &call, count, count_type, stream);
 }

@@ -3,10 +3,9 @@
 #include <sched.h>
 #include <stdlib.h>
 
-#include "core/backend.h"
 #include "core/error.h"
 #include "core/error_flag.h"
-#include "cpu/pool.h"
+#include "gemm/backend.h"
 #include "gemm/check.h"
 #include "gemm/options.h"
 
@@ -25,7 +24,7 @@ struct covey_plan {
 };
 
 static void lock(covey_plan *plan) {
-  const unsigned this_process = covey_cpu_fork_depth() + 1;
+  const unsigned this_process = covey_fork_depth() + 1;
   while (atomic_exchange(&plan->holder, this_process) == this_process) (void)sched_yield();
 }
 
@@ -42,13 +41,13 @@ static covey_binding *retain_binding(covey_plan *plan) {
 }
 
 static void release_binding(const covey_plan *plan, covey_binding *binding) {
-  if (atomic_fetch_sub(&binding->references, 1) == 1) plan->context->backend->unbind(binding);
+  if (atomic_fetch_sub(&binding->references, 1) == 1) plan->context->backend->gemm->unbind(binding);
 }
 
 static covey_status bind(const covey_plan *plan, const covey_gemm_call *call, covey_stream stream,
                          covey_binding **binding) {
   COVEY_TRY(covey_check_list(call));
-  COVEY_TRY(plan->context->backend->bind(plan->context, call, stream, binding));
+  COVEY_TRY(plan->context->backend->gemm->bind(plan->context, call, stream, binding));
   atomic_init(&(*binding)->references, 1);
   return COVEY_OK;
 }
@@ -96,7 +95,7 @@ covey_status covey_plan_run(covey_plan *plan, covey_stream stream) {
   if (!plan) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "plan is null");
   COVEY_TRY(covey_take_fault(plan->context));
   covey_binding *binding = retain_binding(plan);
-  const covey_status status = plan->context->backend->run(plan->context, binding, stream);
+  const covey_status status = plan->context->backend->gemm->run(plan->context, binding, stream);
   release_binding(plan, binding);
   return status;
 }

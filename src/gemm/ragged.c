@@ -3,13 +3,13 @@
 
 #include <inttypes.h>
 
-#include "core/backend.h"
 #include "core/error.h"
 #include "core/error_flag.h"
-#include "core/fault.h"
 #include "core/options.h"
 #include "core/overlap/overlap.h"
+#include "gemm/backend.h"
 #include "gemm/check.h"
+#include "gemm/fault.h"
 #include "gemm/options.h"
 
 enum { FIRST_RAGGED_PROBLEM_SIZE = 264 };
@@ -143,7 +143,7 @@ static covey_status run(covey_context *context, const covey_gemm_options *option
   if (!covey_has_output(&call.whole)) return COVEY_OK;
   call.is_inner = is_inner;
   call.scratch = scratch;
-  return context->backend->gemm_ragged(context, &call, stream);
+  return context->backend->gemm->ragged(context, &call, stream);
 }
 
 covey_status covey_gemm_ragged(covey_context *context, const covey_gemm_options *options,
@@ -164,7 +164,7 @@ covey_status covey_measure_gemm_ragged(const covey_context *context,
   covey_ragged_call call;
   COVEY_TRY(read_call(context, options, problem, &call));
   const size_t bytes =
-      covey_has_output(&call.whole) ? context->backend->ragged_scratch(context, &call) : 0;
+      covey_has_output(&call.whole) ? context->backend->gemm->ragged_scratch(context, &call) : 0;
   if (bytes > *most_bytes) *most_bytes = bytes;
   return COVEY_OK;
 }
@@ -179,7 +179,7 @@ covey_status covey_gemm_ragged_explain(const covey_context *context,
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is null", kernel ? "split_k" : "kernel");
   *split_k = 1;
   *kernel = covey_has_output(&call.whole)
-                ? context->backend->explain_ragged(context, &call, split_k)
+                ? context->backend->gemm->explain_ragged(context, &call, split_k)
                 : COVEY_NO_KERNEL;
   return COVEY_OK;
 }

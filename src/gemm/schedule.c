@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "core/backend.h"
+
 static const char *const shape_names[] = {COVEY_GEMM_TILES(COVEY_TILE_NAME)};
 
 const char *covey_shape_name(covey_shape shape) { return shape_names[shape]; }

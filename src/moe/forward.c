@@ -7,7 +7,7 @@ covey_status covey_route(covey_context *context, const covey_route_problem *prob
   COVEY_TRY(covey_take_fault(context));
   covey_route_problem route;
   COVEY_TRY(covey_read_route(context, problem, &route));
-  return context->backend->route(context, &route, COVEY_ROUTE_FOR_CALLER, stream);
+  return context->backend->moe->route(context, &route, COVEY_ROUTE_FOR_CALLER, stream);
 }
 
 static covey_status gather(const covey_moe *layer) {
@@ -82,14 +82,14 @@ static covey_fused_moe fused_moe_of(const covey_moe *layer) {
 }
 
 static covey_fusion fusion_of(const covey_context *context, const covey_moe *layer) {
-  if (!context->backend->choose_fusion) return COVEY_COMPOSED;
+  if (!context->backend->moe->choose_fusion) return COVEY_COMPOSED;
   const covey_fused_moe fused = fused_moe_of(layer);
-  return context->backend->choose_fusion(context, &fused);
+  return context->backend->moe->choose_fusion(context, &fused);
 }
 
 static covey_status run_fused(const covey_moe *layer, covey_fusion fusion) {
   const covey_fused_moe fused = fused_moe_of(layer);
-  return layer->context->backend->run_fused(layer->context, fusion, &fused, layer->stream);
+  return layer->context->backend->moe->run_fused(layer->context, fusion, &fused, layer->stream);
 }
 
 static covey_status run_with_fused_gate(const covey_moe *layer) {

@@ -1,5 +1,6 @@
 #include "moe/moe.h"
 
+#include "gemm/backend.h"
 #include "gemm/ragged.h"
 
 /* Scratch rows start on whole cache lines, and suit TMA. */
@@ -40,7 +41,7 @@ covey_status covey_with_scratch(covey_moe *layer, covey_scratch_cols cols, covey
   const covey_backend_functions *backend = layer->context->backend;
   const size_t own_bytes = lay_out(layer, cols, REHEARSAL_ADDRESS);
   size_t product_bytes = 0;
-  if (layer->is_rehearsed && backend->ragged_scratch) {
+  if (layer->is_rehearsed && backend->gemm->ragged_scratch) {
     layer->product_bytes = &product_bytes;
     const covey_status status = work(layer);
     layer->product_bytes = NULL;
@@ -55,7 +56,7 @@ covey_status covey_with_scratch(covey_moe *layer, covey_scratch_cols cols, covey
 
 covey_status covey_route_moe(const covey_moe *layer, covey_route_use use) {
   if (layer->product_bytes) return COVEY_OK;
-  return layer->context->backend->route(layer->context, &layer->route, use, layer->stream);
+  return layer->context->backend->moe->route(layer->context, &layer->route, use, layer->stream);
 }
 
 covey_step covey_step_of(const covey_moe *layer, covey_step_kind kind, covey_input from,
@@ -73,7 +74,7 @@ covey_step covey_step_of(const covey_moe *layer, covey_step_kind kind, covey_inp
 
 covey_status covey_take_step(const covey_moe *layer, covey_step step) {
   if (layer->product_bytes) return COVEY_OK;
-  return layer->context->backend->step(layer->context, &step, layer->stream);
+  return layer->context->backend->moe->step(layer->context, &step, layer->stream);
 }
 
 static covey_status multiply(const covey_moe *layer, covey_cut cut, covey_gemm_problem whole,

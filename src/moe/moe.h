@@ -2,8 +2,8 @@
 #ifndef COVEY_MOE_MOE_H
 #define COVEY_MOE_MOE_H
 
-#include "core/backend.h"
 #include "core/error.h"
+#include "moe/backend.h"
 #include "moe/call.h"
 
 /* Columns of the scratch matrices, each with a row for every choice. */

@@ -4,6 +4,7 @@
 #include <cub/block/block_scan.cuh>
 #include <cuda/ptx>
 
+#include "gemm/fault.h"
 #include "gemm/resident.h"
 #include "kernels/common/faults.cuh"
 

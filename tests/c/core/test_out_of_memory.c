@@ -2,7 +2,7 @@
 #include <limits.h>
 #include <string.h>
 
-#include "cpu/state.h"
+#include "cpu/context.h"
 #include "support/any/heap.h"
 #include "support/any/workload.h"
 #include "support/check.h"

@@ -2,7 +2,7 @@
  * and subnormal numbers. */
 #include <stdlib.h>
 
-#include "cpu/instruction_sets.h"
+#include "cpu/context.h"
 #include "support/check.h"
 #include "support/element.h"
 #include "support/rng.h"

@@ -2,7 +2,7 @@
  */
 #include <string.h>
 
-#include "core/fault.h"
+#include "gemm/fault.h"
 #include "gemm/record.h"
 #include "support/check.h"
 #include "support/rng.h"

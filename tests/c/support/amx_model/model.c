@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cpu/amx_permission.h"
+#include "cpu/instruction_sets.h"
 #include "support/amx_model/instructions.h"
 #include "support/check.h"
 

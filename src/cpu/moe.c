@@ -1,39 +1,68 @@
-#include "cpu/steps.h"
+/* An expert layer's routing and small steps on the CPU. */
+#include <inttypes.h>
 
-#include <stdlib.h>
-
-#include "core/error.h"
+#include "cpu/calls.h"
+#include "cpu/context.h"
 #include "cpu/element.h"
 #include "cpu/long_sum.h"
 #include "cpu/parallel.h"
-#include "cpu/vector_steps.h"
 #include "gemm/ragged_call.h"
 #include "moe/activation.h"
 
+static int64_t expert_of(const covey_choices *choices, int32_t choice) {
+  const int32_t top_k = (int32_t)choices->top_k;
+  return covey_chosen(choices, choice / top_k, choice % top_k);
+}
+
+static covey_status check_choices(const covey_choices *choices, int32_t count) {
+  for (int32_t choice = 0; choice < count; ++choice) {
+    if (!covey_is_bad_choice(choices, expert_of(choices, choice))) continue;
+    return COVEY_FAIL(
+        COVEY_INVALID_ARGUMENT,
+        "choice %" PRId32 " (token %" PRId64 ") has the index %" PRId64 "; with %" PRId64
+        " experts it must be from -1 to that number, and both ends mean no expert",
+        choice, choice / choices->top_k, expert_of(choices, choice), choices->experts);
+  }
+  return COVEY_OK;
+}
+
+/* A counting sort. Each offset starts as its expert's first row, and moves on to its end. */
+static covey_status sort_choices(covey_context *context, const covey_route_problem *route,
+                                 covey_route_use use, covey_stream stream) {
+  (void)context;
+  (void)use;
+  (void)stream;
+  const covey_choices *choices = &route->choices;
+  const int32_t count = (int32_t)covey_choice_count(choices);
+  COVEY_TRY(check_choices(choices, count));
+  for (int64_t expert = 0; expert < choices->experts; ++expert) route->offsets[expert] = 0;
+  for (int32_t choice = 0; choice < count; ++choice) {
+    const int64_t expert = expert_of(choices, choice);
+    if (covey_is_expert(choices, expert)) ++route->offsets[expert];
+  }
+  int32_t next_row = 0;
+  for (int64_t expert = 0; expert < choices->experts; ++expert) {
+    const int32_t rows = route->offsets[expert];
+    route->offsets[expert] = next_row;
+    next_row += rows;
+  }
+  for (int32_t choice = 0; choice < count; ++choice) {
+    const int64_t expert = expert_of(choices, choice);
+    const int32_t row = covey_is_expert(choices, expert) ? route->offsets[expert]++ : next_row++;
+    route->order[row] = choice;
+    route->rows[choice] = row;
+  }
+  return COVEY_OK;
+}
+
+/* Every step, in f64. */
+
 enum {
-  CACHE_LINE = 64,
   RUN = 256, /* Columns that are summed together. */
   /* Rough nanoseconds for an element. */
   SUM_COST = 1,
   ACTIVATION_COST = 10
 };
-
-covey_status covey_cpu_allocate(covey_context *context, size_t bytes, covey_stream stream,
-                                char **scratch) {
-  (void)context;
-  (void)stream;
-  *scratch = aligned_alloc(CACHE_LINE, bytes);
-  return *scratch ? COVEY_OK
-                  : COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for %zu bytes of scratch", bytes);
-}
-
-covey_status covey_cpu_release(covey_context *context, char *scratch, covey_stream stream,
-                               covey_status status) {
-  (void)context;
-  (void)stream;
-  free(scratch);
-  return status;
-}
 
 static inline double load(covey_input matrix, covey_dtype dtype, int64_t row, int64_t col) {
   return covey_load_element(matrix.data, row * matrix.row_stride + col * matrix.col_stride, dtype);
@@ -171,9 +200,11 @@ static row_job job_of(const covey_step *step) {
   case COVEY_COMBINE: return (row_job){step, combine, c->tokens, SUM_COST * (c->top_k + 1)};
   case COVEY_SUM_ROWS:
     return (row_job){step, sum_rows, c->experts, SUM_COST * (live / (c->experts + 1) + 1)};
-  default:
+  case COVEY_ACTIVATE_BACKWARD:
     return (row_job){step, activate_backward, covey_choice_count(c), 2 * (int64_t)ACTIVATION_COST};
+  case COVEY_STEP_KINDS: break;
   }
+  __builtin_unreachable();
 }
 
 static void write_rows(void *given, int64_t first, int64_t end) {
@@ -181,10 +212,88 @@ static void write_rows(void *given, int64_t first, int64_t end) {
   for (int64_t row = first; row < end; ++row) job->write_row(job->step, row);
 }
 
-covey_status covey_cpu_step(covey_context *context, const covey_step *step, covey_stream stream) {
+/* Two steps of a 16-bit forward pass, in f32 vectors. Beside products in pairs, the steps in f64
+ * would take a large share of its time. */
+
+enum {
+  STRETCH = 1024,     /* Columns that are taken at once. */
+  MOST_CHOICES = 256, /* One run of an f32 sum. */
+  /* Rough counts of the elements that a nanosecond takes. */
+  ACTIVATED_IN_NANOSECOND = 2,
+  SUMMED_IN_NANOSECOND = 4
+};
+
+typedef struct vector_job {
+  const covey_step *step;
+  const covey_cpu_kernels *kernels;
+  covey_cpu_matrix from, to;
+  void (*write_stretch)(const struct vector_job *job, int64_t row, int64_t col, int count);
+} vector_job;
+
+static void activate_stretch(const vector_job *job, int64_t row, int64_t col, int count) {
+  const covey_gating gating = job->step->gate.gating;
+  covey_cpu_matrix gate = covey_cpu_from(job->from, row, covey_gate_col(gating, col)), up = {0};
+  if (gating != COVEY_GATE_NONE)
+    up = covey_cpu_from(job->from, row, covey_up_col(gating, col, job->step->cols));
+  if (gating == COVEY_GATE_INTERLEAVED) up.col_stride = gate.col_stride *= 2;
+  job->kernels->activate(job->step->gate.activation, gate, up, covey_cpu_from(job->to, row, col),
+                         count);
+}
+
+static void combine_stretch(const vector_job *job, int64_t token, int64_t col, int count) {
+  const covey_step *step = job->step;
+  const covey_cpu_matrix weights = covey_cpu_matrix_of(step->weights, step->weights_dtype);
+  const int64_t top_k = step->route.choices.top_k;
+  _Alignas(COVEY_CPU_LINE) float room[STRETCH];
+  const covey_cpu_matrix running = {(char *)room, 0, 1, COVEY_F32};
+  covey_cpu_epilogue sum = {.rows = 1, .cols = count, .d = running, .alpha = 1};
+  for (int64_t nth = 0; nth < top_k; ++nth) {
+    const int64_t row = step->route.rows[token * top_k + nth];
+    if (row >= covey_live_rows(&step->route)) continue;
+    sum.c = covey_cpu_from(job->from, row, col);
+    sum.beta = weights.data
+                   ? covey_load_element(covey_cpu_from(weights, token, nth).data, 0, weights.dtype)
+                   : 1;
+    job->kernels->finish(&sum);
+    sum.sums = running;
+  }
+  sum.c.data = NULL;
+  sum.d = covey_cpu_from(job->to, token, col);
+  job->kernels->finish(&sum);
+}
+
+static void write_stretches(void *given, int64_t first, int64_t end) {
+  const vector_job *job = given;
+  const int64_t cols = job->step->cols;
+  for (int64_t row = first; row < end; ++row) {
+    for (int64_t col = 0; col < cols; col += STRETCH)
+      job->write_stretch(job, row, col, (int)covey_min(STRETCH, cols - col));
+  }
+}
+
+/* False, with nothing done, if the step has no such form. */
+static bool step_in_vectors(covey_context *context, const covey_step *step) {
+  const covey_choices *choices = &step->route.choices;
+  const bool activates = step->kind == COVEY_ACTIVATE && step->gate.activation != COVEY_GELU;
+  const bool combines = step->kind == COVEY_COMBINE && choices->top_k <= MOST_CHOICES;
+  if (!covey_dtype_is_half(step->dtype) || !(activates || combines)) return false;
+  vector_job job = {step, covey_cpu_instruction_set_for(context, NULL, step->dtype)->f32,
+                    covey_cpu_matrix_of(step->from, step->dtype),
+                    covey_cpu_matrix_of(covey_input_of(step->to), step->dtype),
+                    activates ? activate_stretch : combine_stretch};
+  const int64_t rows = activates ? covey_live_rows(&step->route) : choices->tokens;
+  const int64_t cost = activates ? step->cols / ACTIVATED_IN_NANOSECOND
+                                 : step->cols * (choices->top_k + 1) / SUMMED_IN_NANOSECOND;
+  covey_cpu_for_ranges(context, rows, cost + 1, write_stretches, &job);
+  return true;
+}
+
+static covey_status take_step(covey_context *context, const covey_step *step, covey_stream stream) {
   (void)stream;
-  if (covey_cpu_step_in_vectors(context, step)) return COVEY_OK;
+  if (step_in_vectors(context, step)) return COVEY_OK;
   row_job job = job_of(step);
   covey_cpu_for_ranges(context, job.rows, job.element_cost * (step->cols + 1), write_rows, &job);
   return COVEY_OK;
 }
+
+const covey_moe_backend covey_cpu_moe = {.route = sort_choices, .step = take_step};

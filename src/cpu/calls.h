@@ -1,12 +1,21 @@
-/* The CPU can read offsets at once, so it refuses what a GPU would report later. */
-#ifndef COVEY_CPU_OFFSETS_H
-#define COVEY_CPU_OFFSETS_H
+/* The operations on the CPU, which context.c puts together. */
+#ifndef COVEY_CPU_CALLS_H
+#define COVEY_CPU_CALLS_H
 
 #include <inttypes.h>
 
+#include "attention/backend.h"
 #include "core/error.h"
-#include "core/offsets.h"
+#include "gemm/backend.h"
+#include "moe/backend.h"
 
+extern const covey_gemm_backend covey_cpu_gemm;
+extern const covey_moe_backend covey_cpu_moe;
+
+covey_status covey_cpu_attention(covey_context *context, const covey_attention_call *call,
+                                 covey_stream stream);
+
+/* The CPU can read offsets at once, so it refuses what a GPU would report later. */
 static inline covey_status covey_cpu_check_offsets(const char *name, const covey_offsets *offsets) {
   for (int64_t at = 0; at < offsets->count; ++at) {
     if (!covey_is_bad_offset(offsets, at)) continue;

@@ -1,0 +1,38 @@
+/* What a back end supplies for products. */
+#ifndef COVEY_GEMM_BACKEND_H
+#define COVEY_GEMM_BACKEND_H
+
+#include "core/backend.h"
+#include "gemm/ragged_call.h"
+
+/* One set of a plan's problems, ready to run. A back end's own binding begins with this. */
+typedef struct covey_binding {
+  atomic_long references; /* The plan's, and one for each call that is using it. */
+  const char **kernels;   /* As covey_gemm_explain names them. */
+} covey_binding;
+
+typedef struct covey_gemm_backend {
+  covey_status (*list)(covey_context *context, const covey_gemm_call *call, covey_stream stream);
+  covey_status (*explain)(const covey_context *context, const covey_gemm_call *call,
+                          const char **kernels);
+
+  covey_status (*bind)(covey_context *context, const covey_gemm_call *call, covey_stream stream,
+                       covey_binding **binding);
+  covey_status (*run)(covey_context *context, covey_binding *binding, covey_stream stream);
+  /* Runs may still be queued or captured. It may not call the driver. */
+  void (*unbind)(covey_binding *binding);
+
+  /* The call's problems are unchecked and in the device's memory; its count is their capacity. */
+  covey_status (*table)(covey_context *context, const covey_gemm_call *call, const void *count,
+                        covey_index_type count_type, covey_stream stream);
+
+  /* Both for a call that has an output. *split_k starts at 1. */
+  covey_status (*ragged)(covey_context *context, const covey_ragged_call *call,
+                         covey_stream stream);
+  const char *(*explain_ragged)(const covey_context *context, const covey_ragged_call *call,
+                                int32_t *split_k);
+  /* Only a GPU has it. The bytes that `ragged` allocates, unless its call brings them. */
+  size_t (*ragged_scratch)(const covey_context *context, const covey_ragged_call *call);
+} covey_gemm_backend;
+
+#endif
