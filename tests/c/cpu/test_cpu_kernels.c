@@ -45,7 +45,8 @@ static void test_unknown_default(void) {
 static double exp_by(const covey_cpu_kernels *kernels, double x) {
   double row[8] = {0}, gradients[8] = {0};
   element_store(kernels->dtype, row, x);
-  kernels->differentiate(&(covey_cpu_scores){row, 1, {0, 1}, 1, 0}, 0, 0, gradients);
+  const covey_scores plain = {.softcap = 0};
+  kernels->differentiate(&(covey_cpu_score_row){row, 1, {0, 1}, 1, &plain}, 0, 0, gradients);
   return element_load(kernels->dtype, row);
 }
 
@@ -54,7 +55,8 @@ static double tanh_by(const covey_cpu_kernels *kernels, double x) {
   double row[8] = {0};
   covey_cpu_softmax softmax = {-INFINITY, 0};
   element_store(kernels->dtype, row, x);
-  kernels->weigh(&(covey_cpu_scores){row, 1, {0, 1}, 1, 1}, &softmax, NULL, 0);
+  const covey_scores capped = {.softcap = 1};
+  kernels->weigh(&(covey_cpu_score_row){row, 1, {0, 1}, 1, &capped}, &softmax, NULL, 0);
   return softmax.greatest;
 }
 
