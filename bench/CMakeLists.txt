@@ -1,54 +1,17 @@
-# The benchmark's compiled peers, cuBLAS and CUTLASS, as one library of torch operators.
+# The loop from which the CPU suite calls a BLAS.
+add_library(covey_bench_blas_loop MODULE peers/blas_loop.c)
+target_link_libraries(covey_bench_blas_loop PRIVATE covey_warnings)
+
+# The benchmark's program for host time from C. It needs CUDA, but neither torch nor CUTLASS.
 if(NOT COVEY_HAS_CUDA)
-  message(STATUS "covey: no CUDA, so the benchmark leaves out cuBLAS and CUTLASS")
-  return()
-endif()
-
-find_package(Python REQUIRED COMPONENTS Interpreter)
-
-# Sets `variable` to a Python package's folder, or to nothing if it is not installed.
-function(find_python_package variable name)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c
-            "import importlib.util as u; print(*u.find_spec('${name}').submodule_search_locations)"
-    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  set(${variable} "${folder}" PARENT_SCOPE)
-endfunction()
-
-find_python_package(torch_folder torch)
-if(NOT EXISTS "${torch_folder}/lib/libc10_cuda.so")
-  message(WARNING "covey: ${Python_EXECUTABLE} has no CUDA build of torch, "
-                  "so the benchmark leaves out cuBLAS and CUTLASS")
-  return()
-endif()
-
-enable_language(CXX)
-add_library(covey_bench_peers MODULE peers/operators.cpp peers/cublas.cpp)
-target_include_directories(covey_bench_peers SYSTEM PRIVATE "${torch_folder}/include")
-target_link_directories(covey_bench_peers PRIVATE "${torch_folder}/lib")
-target_link_libraries(covey_bench_peers PRIVATE torch_cpu c10 c10_cuda CUDA::cudart CUDA::cublas)
-target_link_options(covey_bench_peers PRIVATE -s LINKER:--no-undefined)
-target_compile_options(covey_bench_peers PRIVATE
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${COVEY_WERROR}>:-Werror>>")
-# No search path: importing torch has already loaded every library that this one needs.
-set_target_properties(covey_bench_peers PROPERTIES
-  CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden SKIP_BUILD_RPATH ON)
-
-find_python_package(cutlass_folder cutlass_library)
-if(NOT cutlass_folder)
-  message(STATUS "covey: ${Python_EXECUTABLE} has no nvidia-cutlass package, "
-                 "so the benchmark leaves out CUTLASS")
   return()
 endif()
 
 set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
 enable_language(CUDA)
-target_sources(covey_bench_peers PRIVATE
-  peers/ampere_16_bit.cu peers/ampere_f32_f64.cu peers/hopper_f16.cu peers/hopper_bf16.cu)
-target_include_directories(covey_bench_peers SYSTEM PRIVATE "${cutlass_folder}/source/include")
-# CUTLASS's device-side assertions serialise wgmma, so NDEBUG holds in every build type.
-target_compile_definitions(covey_bench_peers PRIVATE COVEY_BENCH_CUTLASS NDEBUG)
-target_compile_options(covey_bench_peers PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;--expt-relaxed-constexpr>")
-set_target_properties(covey_bench_peers PROPERTIES
-  CUDA_STANDARD 17 CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Shared CUDA_VISIBILITY_PRESET hidden)
+set(sources calls.c empty_kernel.cu main.c workload.c)
+list(TRANSFORM sources PREPEND suites/host_program/)
+add_executable(covey_bench_host ${sources})
+target_compile_definitions(covey_bench_host PRIVATE _POSIX_C_SOURCE=200809L)
+target_link_libraries(covey_bench_host PRIVATE covey covey_warnings CUDA::cudart_static)
+set_target_properties(covey_bench_host PROPERTIES CUDA_ARCHITECTURES "80;90-real")

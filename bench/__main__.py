@@ -4,23 +4,15 @@ import argparse
 import json
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
-from bench import (
-    attention_cases,
-    cpu_cases,
-    cpu_suite,
-    experts_cases,
-    host_cases,
-    host_program,
-    list_cases,
-    ragged_cases,
-    tables,
-    targets,
-    timing,
-    training_cases,
-)
-from bench.results import (
+import torch
+
+from bench.harness import tables, targets, timing
+from bench.harness.cases import Case, Settings
+from bench.harness.results import (
     ATTENTION_VARIANTS,
     COVEY_C_CALLS,
     CPU_VARIANTS,
@@ -35,31 +27,53 @@ from bench.results import (
     Results,
     all_cases,
 )
-from bench.supervisor import BenchmarkError, Supervisor
-from bench.worker import Activity, Case, Settings
+from bench.harness.supervisor import Activity, BenchmarkError, Supervisor, common_versions
+from bench.peers.compiled import load_peers
+from bench.suites import attention, cpu, experts, host, lists, ragged, training
+
+# Where a case's result goes in results.json.
+Section = Literal[
+    "cases",
+    "training_cases",
+    "host_cases",
+    "ragged_cases",
+    "attention_cases",
+    "experts_cases",
+    "cpu_cases",
+]
+
+
+def load_cases(seed: int | None = None) -> dict[Section, Mapping[str, Case | cpu.CpuCase]]:
+    """In the order in which they run."""
+    listed, attentions = lists.load_cases(seed), attention.load_cases(seed)
+    return {
+        "cases": listed,
+        "training_cases": training.derive(listed),
+        "host_cases": host.derive(listed),
+        "ragged_cases": ragged.load_cases(seed),
+        "attention_cases": attentions,
+        "experts_cases": experts.load_cases(seed),
+        "cpu_cases": cpu.derive(listed, attentions),
+    }
+
 
 BUILD_FOLDER = Path(__file__).parent.parent / "build" / "bench"
-LIST_CASES = list_cases.load_cases()
-HOST_CASES = host_cases.derive(LIST_CASES)
-TRAINING_CASES = training_cases.derive(LIST_CASES)
-RAGGED_CASES = ragged_cases.load_cases()
-ATTENTION_CASES = attention_cases.load_cases()
-EXPERTS_CASES = experts_cases.load_cases()
-CPU_CASES = cpu_cases.derive(LIST_CASES, ATTENTION_CASES)
+LISTED = load_cases()
+SECTION_OF = {name: section for section, cases in LISTED.items() for name in cases}
 SUITES = {
-    "lists": [*LIST_CASES, *TRAINING_CASES, *HOST_CASES],
-    "ragged": list(RAGGED_CASES),
-    "attention": list(ATTENTION_CASES),
-    "experts": list(EXPERTS_CASES),
-    "cpu": list(CPU_CASES),
+    "lists": [*LISTED["cases"], *LISTED["training_cases"], *LISTED["host_cases"]],
+    "ragged": list(LISTED["ragged_cases"]),
+    "attention": list(LISTED["attention_cases"]),
+    "experts": list(LISTED["experts_cases"]),
+    "cpu": list(LISTED["cpu_cases"]),
 }
-CASES = [name for suite in SUITES.values() for name in suite]
+CASES = list(SECTION_OF)
 ALL_VARIANTS = list(
     VARIANTS | RAGGED_VARIANTS | ATTENTION_VARIANTS | CPU_VARIANTS | EXPERTS_VARIANTS
 )
 DEFAULT_CASES = {
     "cuda": CASES,
-    "cpu": ["f32-128", "f64-512", "lora-shrink", "lora-decode", "tiny-16", *CPU_CASES],
+    "cpu": ["f32-128", "f64-512", "lora-shrink", "lora-decode", "tiny-16", *SUITES["cpu"]],
 }
 DEFAULT_VARIANTS = {
     "cuda": ALL_VARIANTS,
@@ -110,8 +124,8 @@ def _parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     for name in [*(arguments.cases or []), *(arguments.variants or [])]:
         if arguments.device == "cpu" and name in (
-            *HOST_CASES,
-            training_cases.TF32_CASE,
+            *LISTED["host_cases"],
+            training.TF32_CASE,
             *RESIDENT_SOURCES,
             "deepgemm",
             "cudnn",
@@ -174,18 +188,7 @@ class Recorder:
         self._path.write_text(json.dumps(self.results, indent=1) + "\n")
 
     def case(self, case: CaseResult) -> None:
-        if case["name"] in RAGGED_CASES:
-            self.results["ragged_cases"].append(case)
-        elif case["name"] in ATTENTION_CASES:
-            self.results["attention_cases"].append(case)
-        elif case["name"] in EXPERTS_CASES:
-            self.results["experts_cases"].append(case)
-        elif case["name"] in CPU_CASES:
-            self.results["cpu_cases"].append(case)
-        elif case["name"] in TRAINING_CASES:
-            self.results["training_cases"].append(case)
-        else:
-            self.results["host_cases" if case["name"] in HOST_CASES else "cases"].append(case)
+        self.results[SECTION_OF[case["name"]]].append(case)
         self._save(case)
         place = f"{len(all_cases(self.results))}/{self._case_count}"
         for measure, entries in case["measures"].items():
@@ -197,6 +200,14 @@ class Recorder:
             case["measures"]["c"] = entries_by_case[case["name"]]
             self._save(case)
         self._say("the C program has ended")
+
+
+def _environment(settings: Settings) -> Environment:
+    versions = common_versions()
+    if settings.device.type == "cpu":
+        return {"device": f"CPU, {torch.get_num_threads()} threads", "versions": versions}
+    versions |= {"CUDA": str(torch.version.cuda), **load_peers(settings.peer_library).versions}
+    return {"device": torch.cuda.get_device_name(), "versions": versions}
 
 
 def _covey_failed(results: Results) -> bool:
@@ -211,37 +222,31 @@ def _covey_failed(results: Results) -> bool:
 
 def main() -> None:
     arguments = _parse_arguments()
-    listed = LIST_CASES
-    if arguments.seed is not None:
-        listed = {name: case.redrawn(arguments.seed) for name, case in listed.items()}
-    host = host_cases.derive(listed)
-    known: dict[str, Case] = {**listed, **host, **training_cases.derive(listed)}
-    known |= ragged_cases.load_cases(arguments.seed)
-    attentions = attention_cases.load_cases(arguments.seed)
-    known |= attentions
-    known |= experts_cases.load_cases(arguments.seed)
+    drawn = load_cases(arguments.seed)
     names = dict.fromkeys(arguments.cases or DEFAULT_CASES[arguments.device])
-    chosen = [name for name in names if name in SUITES.get(arguments.suite, CASES)]
-    cases = [known[name] for name in chosen if name not in CPU_CASES]
-    for_cpu = cpu_cases.derive(listed, attentions)
+    suite = SUITES.get(arguments.suite, CASES)
+    chosen = [drawn[SECTION_OF[name]][name] for name in names if name in suite]
+    on_cpu = [case for case in chosen if isinstance(case, cpu.CpuCase)]
+    supervised: list[Case] = [case for case in chosen if not isinstance(case, cpu.CpuCase)]
     variants = list(dict.fromkeys(arguments.variants or DEFAULT_VARIANTS[arguments.device]))
-    settings = Settings(arguments.device, variants, arguments.rounds, arguments.peers)
+    settings = Settings(torch.device(arguments.device), variants, arguments.rounds, arguments.peers)
 
     path = arguments.out / "results.json"
     recorder = Recorder(path, len(chosen), arguments.rounds, arguments.seed)
     try:
         arguments.out.mkdir(parents=True, exist_ok=True)
-        Supervisor(settings, recorder.environment, recorder.case, recorder.failure).run(cases)
-        if for_c := [host[case.name] for case in cases if case.name in host]:
+        supervisor = Supervisor(
+            settings, _environment, recorder.environment, recorder.case, recorder.failure
+        )
+        supervisor.run(supervised)
+        if for_c := [case for case in chosen if isinstance(case, host.HostCase)]:
             bursts = arguments.rounds * timing.BURSTS_PER_ROUND
-            recorder.times_from_c(host_program.measure(arguments.host_program, for_c, bursts))
+            recorder.times_from_c(host.times_from_c(arguments.host_program, for_c, bursts))
         # Last, since this process can fork no worker once it has used torch's threads.
-        if on_cpu := [for_cpu[name] for name in chosen if name in for_cpu]:
-            recorder.cpu_environment(cpu_suite.environment())
+        if on_cpu:
+            recorder.cpu_environment(cpu.environment())
             for case in on_cpu:
-                recorder.case(
-                    cpu_suite.run_case(case, variants, arguments.rounds, arguments.blas_loop)
-                )
+                recorder.case(cpu.run_case(case, variants, arguments.rounds, arguments.blas_loop))
     except (BenchmarkError, OSError) as error:
         sys.exit(f"bench: {error}")
     print(tables.markdown(recorder.results))

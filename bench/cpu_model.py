@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import AutoModel, PreTrainedModel, Qwen3MoeConfig
 
 import covey
-from bench import cpu_timing
+from bench.harness.timing import take_cpu_turns
 
 SIZES = {
     "vocab_size": 1000,
@@ -58,7 +58,7 @@ def times_us(both: dict[str, PreTrainedModel], tokens: Tensor, rounds: int) -> d
     difference = float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
     if not difference <= MOST_DIFFERENCE:
         raise ArithmeticError(f"the models' results differ by {difference:.3g} of their size")
-    return {name: median(times) for name, times in cpu_timing.rounds_us(calls, rounds).items()}
+    return {name: median(times) for name, times in take_cpu_turns(calls, rounds).items()}
 
 
 def main() -> None:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 import covey
-from bench.list_operands import DTYPES
-from bench.timing import Job, replayed, take_turns
+from bench.harness.checking import DTYPES
+from bench.harness.timing import Job, replayed, take_turns
 
 Call = Callable[[], Sequence[Tensor]]
 GRAPHED_BELOW_US = 400

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from bench import chart, tables
+from bench.harness import chart, tables
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 /* The peers as torch operators. Tensors are read and made in C++, as an extension would do it:
  * Python glue for each tensor would slow the peers and flatter covey.
  *
- * bench/peers.py picks a kernel that suits the operands' dtype and alignment. */
+ * compiled.py picks a kernel that suits the operands' dtype and alignment. */
 #include <memory>
 #include <tuple>
 

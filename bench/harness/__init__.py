@@ -1,0 +1,1 @@
+"""Runs, times, judges and reports cases. It imports no suite and no peer."""

@@ -1,0 +1,1 @@
+"""The peers that need compiled code or a C interface."""
