@@ -40,7 +40,7 @@ tidy "examples/extension/*.cpp" -- $torch -DUSE_CUDA
 
 # Clang asks for the SDK's version, and CUTLASS for nvcc's.
 host="$cu --cuda-host-only -Xclang -target-sdk-version=12.9"
-tidy "examples/*.cu bench/host/*.cu" -- $host
+tidy "examples/*.cu bench/suites/host_program/*.cu" -- $host
 cutlass=$(package_folder cutlass_library)
 tidy "bench/peers/*.cu" -- $host -isystem "$cutlass/source/include" \
   -D__CUDACC_VER_MAJOR__=13 -D__CUDACC_VER_MINOR__=0
