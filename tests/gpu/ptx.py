@@ -43,7 +43,7 @@ def only_ptx(fatbin: bytes) -> bytes | None:
 
 def strip_machine_code(library: bytes, carrier: bytes) -> bytes:
     """Rewrites the library's fatbins in place. A program may hold others, which are CUDA's."""
-    for fatbin in fatbins_in(library):
+    for fatbin in set(fatbins_in(library)):  # A build for some dtypes repeats a stand-in.
         if ptx := only_ptx(fatbin):
             if fatbin not in carrier:
                 raise ValueError("the built files hold different kernels: build again")

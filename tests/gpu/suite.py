@@ -1,5 +1,6 @@
 """Runs every GPU test of a built tree, wherever that tree now lies. A skip is a failure."""
 
+import itertools
 import re
 import sys
 import tempfile
@@ -24,17 +25,22 @@ NO_TEST_SELECTED = 5  # pytest's exit code.
 
 
 def pytest_parts() -> dict[str, list[Path]]:
-    """Files that compile C++, and those that import transformers, keep together."""
+    """Files that compile C++, those that import transformers, and the tools' tests keep together.
+
+    The package's other files are dealt out from the longest down, which evens out the parts.
+    """
     parts: dict[str, list[Path]] = {}
-    for number, path in enumerate(sorted(TESTS.rglob("test_*.py"))):
-        if path.parent.name == "install":
-            part = "install"
-        elif path.name.startswith(("test_hf_", "test_embed_")):
+    numbers = itertools.cycle(range(PYTEST_PARTS))
+    for path in sorted(TESTS.rglob("test_*.py"), key=lambda path: (-path.stat().st_size, path)):
+        folder = path.relative_to(TESTS).parts[0]
+        if folder != "python":
+            part = "install" if folder == "install" else "tools"
+        elif path.parent.name == "hf" or path.name.startswith("test_embed_"):
             part = "transformers"
         else:
-            part = str(number % PYTEST_PARTS)
+            part = str(next(numbers))
         parts.setdefault(part, []).append(path)
-    return parts
+    return {part: sorted(paths) for part, paths in parts.items()}
 
 
 class Mode:
