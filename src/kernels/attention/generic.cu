@@ -3,7 +3,7 @@
  * A block takes one band, and each warp 16 of its rows. Long rows go in pieces: those of Q and K
  * add up to the scores, and each of V's takes a pass of its own over the keys. */
 
-#include "kernels/attention/generic_tile.cuh"
+#include "kernels/attention/generic.cuh"
 #include "kernels/common/image.cuh"
 
 /* The second level of the output's sums and of the softmax's. It stays relative to the largest

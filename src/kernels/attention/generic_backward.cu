@@ -2,7 +2,7 @@
  *
  * A block takes one band. Each piece of each gradient takes a pass of its own over the columns. */
 
-#include "kernels/attention/generic_tile.cuh"
+#include "kernels/attention/generic.cuh"
 #include "kernels/attention/query_terms.cuh"
 #include "kernels/common/image.cuh"
 

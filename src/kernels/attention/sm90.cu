@@ -3,8 +3,40 @@
  * A block is persistent. Each of its two consumer warpgroups takes one band of a tile through the
  * tile's keys: scores = Q K^T, weights = their softmax so far, sums += weights V. */
 
-#include "kernels/attention/sm90_band.cuh"
+#include "kernels/attention/sm90.cuh"
 #include "kernels/common/image.cuh"
+
+/* ---- Producer ---- */
+
+/* One thread loads K and V, from a tile's last keys to its first. The maps end at the tile's last
+ * key, so the zeros after it keep other rows' NaN out. */
+template <class Shared>
+DEVICE void load_keys(const covey_attention_table &table, Shared &shared) {
+  typename Shared::KeyRing ring;
+  const auto load = [&](const MappedTokens &keys, int step) {
+    shared.wait_until_empty(ring);
+    shared.load_step(keys, step, ring.take());
+  };
+  for (uint32_t index = 0; const covey_attention_tile *posted = posted_tile(shared, index);
+       ++index) {
+    const covey_attention_tile tile = *posted;
+    const covey_attention_record &record = record_of(table, tile.sequence);
+    const int first = tile.sequence.first_key + tile.keys.first,
+              count = tile.keys.end - tile.keys.first;
+    const MappedTokens k(table, record.maps[COVEY_MAP_K], record.k, tile.kv_head, first, count);
+    const MappedTokens v(table, record.maps[COVEY_MAP_V], record.v, tile.kv_head, first, count);
+    /* In the order of use: overlapped steps want each K before the last step's V. */
+    int step = Shared::steps_of(tile) - 1;
+    if (Shared::OVERLAPS) load(k, step);
+#pragma unroll 1
+    for (; step >= 0; --step) {
+      if (step >= Shared::OVERLAPS) load(k, step - Shared::OVERLAPS);
+      load(v, step);
+    }
+  }
+}
+
+/* ---- Consumers ---- */
 
 /* A warpgroup's work on one band. */
 template <class Element, class Shared>
@@ -194,34 +226,6 @@ DEVICE void attend(const covey_attention_table &table, Shared &shared,
     shared.skip(ring, own.first);
   }
   finish_band(table, tile, work);
-}
-
-/* One thread loads K and V, from a tile's last keys to its first. The maps end at the tile's last
- * key, so the zeros after it keep other rows' NaN out. */
-template <class Shared>
-DEVICE void load_keys(const covey_attention_table &table, Shared &shared) {
-  typename Shared::KeyRing ring;
-  const auto load = [&](const MappedTokens &keys, int step) {
-    shared.wait_until_empty(ring);
-    shared.load_step(keys, step, ring.take());
-  };
-  for (uint32_t index = 0; const covey_attention_tile *posted = posted_tile(shared, index);
-       ++index) {
-    const covey_attention_tile tile = *posted;
-    const covey_attention_record &record = record_of(table, tile.sequence);
-    const int first = tile.sequence.first_key + tile.keys.first,
-              count = tile.keys.end - tile.keys.first;
-    const MappedTokens k(table, record.maps[COVEY_MAP_K], record.k, tile.kv_head, first, count);
-    const MappedTokens v(table, record.maps[COVEY_MAP_V], record.v, tile.kv_head, first, count);
-    /* In the order of use: overlapped steps want each K before the last step's V. */
-    int step = Shared::steps_of(tile) - 1;
-    if (Shared::OVERLAPS) load(k, step);
-#pragma unroll 1
-    for (; step >= 0; --step) {
-      if (step >= Shared::OVERLAPS) load(k, step - Shared::OVERLAPS);
-      load(v, step);
-    }
-  }
 }
 
 template <class Element, class Shared>

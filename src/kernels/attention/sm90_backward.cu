@@ -3,11 +3,211 @@
  * Each of a block's two consumer warpgroups holds one band of rows and takes it through the tile's
  * columns, for each head of columns in turn. */
 
-#include "kernels/attention/sm90_backward_loads.cuh"
-#include "kernels/attention/sm90_band.cuh"
-#include "kernels/attention/sm90_query_sums.cuh"
+#include "kernels/attention/query_terms.cuh"
+#include "kernels/attention/sm90.cuh"
 #include "kernels/common/image.cuh"
 #include "kernels/common/second_level.cuh"
+
+/* ---- Producers: the columns, and the queries' terms ---- */
+
+DEVICE float2 in_bits(QueryTerms<f32> terms) {
+  return {terms.lse * f32(COVEY_LOG2_E), terms.delta};
+}
+
+/* Whether the roundings of an lse in bits could put a weight noticeably above 1. */
+DEVICE bool is_large_lse(f32 lse) {
+  return !Softmax<f32>::is_modest(lse) && lse > MINUS_INFINITY<f32>;
+}
+
+/* Calls load(record, head, first column, columns, ring) for each head of each tile's columns. */
+template <class Shared, class Load>
+DEVICE void for_all_columns(const covey_attention_table &table, Shared &shared, Load load) {
+  typename Shared::KeyRing ring;
+  for (uint32_t index = 0; const covey_attention_tile *tile = posted_tile(shared, index); ++index) {
+    const covey_backward_record &record = *covey_backward_of(&record_of(table, tile->sequence));
+    const int first = tile->sequence.first_key + tile->keys.first,
+              count = tile->keys.end - tile->keys.first;
+    const int first_head = tile->kv_head / Shared::PIECES * record.column_heads;
+#pragma unroll 1
+    for (int head = first_head; head < first_head + record.column_heads; ++head)
+      load(record, head, first, count, ring);
+  }
+}
+
+/* By one thread. The maps end at the tile's last column, so the zeros after it keep other rows' NaN
+ * out. */
+template <class Shared>
+DEVICE void load_columns(const covey_attention_table &table, Shared &shared) {
+  for_all_columns(
+      table, shared,
+      [&](const covey_backward_record &record, int head, int first, int count, auto &ring) {
+        const covey_attention_record &r = record.first;
+        const MappedTokens operands[] = {{table, r.maps[COVEY_MAP_K], r.k, head, first, count},
+                                         {table, r.maps[COVEY_MAP_V], r.v, head, first, count}};
+#pragma unroll 1
+        for (int step = 0; step == 0 || step * Shared::KEYS < count; ++step) {
+#pragma unroll
+          for (const MappedTokens &operand : operands) {
+            shared.wait_until_empty(ring);
+            shared.load_step(operand, step, ring.take());
+          }
+        }
+      });
+}
+
+/* By a warp, where the columns are queries. Their terms count as part of a step's second stage. */
+template <class Element, class Shared>
+DEVICE void load_column_terms(const covey_attention_table &table, Shared &shared) {
+  for_all_columns(
+      table, shared,
+      [&](const covey_backward_record &record, int head, int first, int count, auto &ring) {
+        /* This warp waits for each step's terms in turn, which main memory would make too slow. */
+        for (int column = 32 * lane_index(); column < count && record.deltas; column += 32 * 32) {
+          const covey_output &lse = record.first.lse;
+          prefetch_to_l2(static_cast<const f32 *>(lse.data) + head * lse.row_stride +
+                         (first + column) * lse.col_stride);
+          prefetch_to_l2(static_cast<const f32 *>(record.deltas) +
+                         int64_t{head} * record.first.keys + first + column);
+        }
+#pragma unroll 1
+        for (int start = 0; start == 0 || start < count; start += Shared::KEYS) {
+          QueryTerms<f32> terms[Shared::KEYS / 32];
+          read_terms<Element, Shared::KEYS / 32>(terms, record, true, [&](int at) {
+            const int column = start + 32 * at + lane_index();
+            return Row{first + column, head, column < count};
+          });
+          ring.take();
+          const auto stage = ring.take();
+          shared.wait_until_empty(stage);
+          bool is_large = false;
+#pragma unroll
+          for (int at = 0; at < Shared::KEYS / 32; ++at) {
+            shared.columns[stage.stage() / 2][32 * at + lane_index()] = in_bits(terms[at]);
+            is_large |= is_large_lse(in_bits(terms[at]).x);
+          }
+          is_large = __any_sync(ALL_LANES, is_large);
+          if (lane_index() == 0) shared.has_large_lse[stage.stage() / 2] = is_large;
+          __syncwarp();
+          release(&shared.full[stage.stage()]);
+        }
+      });
+}
+
+/* By a warp, where the rows are queries. Their terms count as part of the rows. */
+template <class Element, class Shared>
+DEVICE void load_row_terms(const covey_attention_table &table, Shared &shared) {
+  constexpr int COUNT = Shared::BANDS * COVEY_BAND_ROWS / 32;
+  for (uint32_t index = 0;; ++index) {
+    const covey_attention_tile *tile = posted_tile(shared, index);
+    const uint32_t buffer = index % Shared::BUFFERS;
+    QueryTerms<f32> terms[COUNT] = {};
+    if (tile) {
+      const covey_attention_record &record = record_of(table, tile->sequence);
+      read_terms<Element, COUNT>(terms, *covey_backward_of(&record), false, [&](int at) {
+        return query_of_row(record, *tile, at / 2, at % 2 * 32 + lane_index());
+      });
+    }
+    wait(&shared.out_full[buffer], (index / Shared::BUFFERS + 1) % 2); /* The buffer's last tile. */
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at)
+      shared.row_terms[buffer][32 * at + lane_index()] = in_bits(terms[at]);
+    __syncwarp();
+    release(&shared.rows_full[buffer]);
+    if (!tile) return;
+  }
+}
+
+/* ---- How the fused kernel adds up d_q beside d_k and d_v ---- */
+
+/* A step's part of d_q, slopes^T k, needs both bands' slopes. So they meet in shared memory, and
+ * each warpgroup then takes one panel of k. It does so a step late, which lets the two run out of
+ * step. */
+template <class Element, class Shared>
+struct QuerySums {
+  static_assert(Shared::PANELS == Shared::BANDS && Shared::KEYS == COVEY_BAND_ROWS &&
+                Shared::BUFFERS == 1);
+  static constexpr int SUMS = PANEL_DIM / 2;
+  Shared &shared;
+  const covey_attention_tile &tile;
+  const covey_backward_record &record;
+  const int band;
+  Ring<Shared::SLOPE_BUFFERS> &buffer; /* For the next step's slopes. */
+  uint32_t &shared_steps;              /* So far, in all tiles. */
+  int head = 0;
+  /* The step that is owed. At first it is one without queries. */
+  int owed_head = 0, owed_key = COVEY_ALL_KEYS;
+  uint32_t owed_buffer = 0, latest_buffer = 0;
+
+  DEVICE void wait_for_last_slopes() const { wait(&shared.slopes_full, (shared_steps - 1) % 2); }
+
+  /* Whoever has shared the last step's slopes has finished with those of two steps before it. */
+  DEVICE void share(const uint32_t (&slopes)[4][4]) {
+    wait_for_last_slopes();
+    latest_buffer = buffer.take().stage();
+    stage_pairs<false>(slopes, shared_address(shared.slopes[latest_buffer][band]), warp_in_band());
+    ptx::fence_proxy_async(ptx::space_shared); /* wgmma reads through the async proxy. */
+    __syncwarp();
+    release(&shared.slopes_full);
+    ++shared_steps;
+  }
+
+  DEVICE void start(f32 *sums) const {
+    const uint64_t a = wgmma_descriptor(shared_address(shared.slopes[owed_buffer]), 0);
+    const uint64_t b = wgmma_descriptor(fresh(shared_address(shared.bands[0][0][0][band])), 0);
+    wgmma_fence();
+#pragma unroll
+    for (int slice = 0; slice < 8; ++slice) {
+      const int in_bands =
+          slice / 4 * static_cast<int>(sizeof shared.bands[0][0]) / 16 + slice % 4 * LINE_BYTES;
+      wgmma<Element, PANEL_DIM, false, false>(sums, a + slice * LINE_BYTES, b + in_bands,
+                                              slice > 0);
+    }
+    wgmma_commit();
+  }
+
+  /* Adds the owed step's part to the sums in scratch, while PENDING later groups run on. */
+  template <int PENDING>
+  DEVICE void finish(f32 *sums) const {
+    const int lane = lane_index(), pitch = covey_q_sums_pitch(record.first.dim);
+    const int query = owed_key + 16 * warp_in_band() + lane / 4;
+    const int64_t row = int64_t{owed_head} * record.first.keys + tile.sequence.first_key + query;
+    f32 *to = record.q_sums + row * pitch + PANEL_DIM * band + lane % 4 * 4;
+    const int queries_left = tile.keys.end - query;
+    wgmma_wait<PENDING>();
+    pin_registers<SUMS>(sums);
+#pragma unroll
+    for (int half = 0; half < 2; ++half, to += 8 * pitch) {
+#pragma unroll
+      for (int sixteen = 0; sixteen < 4; ++sixteen) {
+        const f32 *from = sums + 8 * sixteen + 2 * half;
+        add_to_global_if(8 * half < queries_left && PANEL_DIM * band + 16 * sixteen < pitch,
+                         to + 16 * sixteen, {from[0], from[1], from[4], from[5]});
+      }
+    }
+  }
+
+  DEVICE void owe(int key) { owed_head = head, owed_key = key, owed_buffer = latest_buffer; }
+};
+
+/* In place of QuerySums. */
+struct NothingMore {
+  static constexpr int SUMS = 1;
+  template <class Slopes>
+  DEVICE void share(const Slopes & /* slopes */) const {}
+  DEVICE void start(f32 * /* sums */) const {}
+  template <int PENDING>
+  DEVICE void finish(f32 * /* sums */) const {}
+  DEVICE void owe(int /* key */) const {}
+};
+
+/* What a consumer warp keeps from tile to tile, where it adds up d_q too. */
+template <class Shared>
+struct SlopeCounts {
+  Ring<Shared::SLOPE_BUFFERS> buffer;
+  uint32_t steps = 0;
+};
+
+/* ---- Consumers ---- */
 
 template <class Element, class Shared>
 struct BandGradients {

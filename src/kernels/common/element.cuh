@@ -29,3 +29,9 @@ DEVICE uint32_t round_pair(f32 low, f32 high) {
   }
   return pair;
 }
+
+/* Neighbours that one instruction moves, up to 16 bytes at a time. */
+template <class T, int COUNT>
+struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) AlignedArray {
+  T values[COUNT];
+};

@@ -1,10 +1,21 @@
-/* The totals of a tile's long sums. The loops have no registers or shared memory to spare, so they
- * lie in local memory. */
+/* A long sum's second level.
+ *
+ * One accumulator loses ever more of each term as it grows, and tensor cores lose it always in the
+ * same direction. So a loop hands its sums over every so many terms. What that addition rounds away
+ * is left in the sums, and the error then does not grow with the number of handovers. */
 #pragma once
 
-#include "kernels/common/hand_over.cuh"
-#include "kernels/gemm/epilogue.cuh"
+#include "kernels/common/ptx.cuh"
 
+template <class Sum>
+DEVICE void hand_over(Sum &sum, Sum &total) {
+  const Sum added = total + sum;
+  sum = isfinite(added) ? (total - added) + sum : Sum(0); /* Infinity has lost no NaN. */
+  total = added;
+}
+
+/* The totals of a tile's long sums. The loops have no registers or shared memory to spare, so they
+ * lie in local memory. */
 template <int BYTES>
 struct SecondLevel {
   alignas(16) unsigned char memory[BYTES];
@@ -13,7 +24,7 @@ struct SecondLevel {
    * are loaded at a time: more hide more latency, and need as many registers. */
   template <int COUNT, int BATCH, class Sum>
   DEVICE void take(Sum *sums, int used, bool is_first) {
-    using Batch = Run<Sum, BATCH / sizeof(Sum)>;
+    using Batch = AlignedArray<Sum, BATCH / sizeof(Sum)>;
     /* A real loop, or the compiler would overlap all batches. Registers take only fixed indices. */
 #pragma unroll 1
     for (int batch = 0; batch * BATCH < used * static_cast<int>(sizeof(Sum)); ++batch) {
@@ -27,7 +38,7 @@ struct SecondLevel {
 
   template <int COUNT, int BATCH, class Sum>
   DEVICE void give_back(Sum *sums, int used) {
-    using Batch = Run<Sum, BATCH / sizeof(Sum)>;
+    using Batch = AlignedArray<Sum, BATCH / sizeof(Sum)>;
 #pragma unroll 1
     for (int batch = 0; batch * BATCH < used * static_cast<int>(sizeof(Sum)); ++batch) {
       Batch totals = batches<COUNT, Batch>()[batch];
@@ -44,7 +55,7 @@ private:
   }
 
   template <int COUNT, class Sum, int LENGTH, class Use>
-  static DEVICE void in_batch(int batch, Sum *sums, Run<Sum, LENGTH> &totals, Use use) {
+  static DEVICE void in_batch(int batch, Sum *sums, AlignedArray<Sum, LENGTH> &totals, Use use) {
 #pragma unroll
     for (int fixed = 0; fixed < COUNT / LENGTH; ++fixed) {
       if (fixed != batch) continue;

@@ -4,6 +4,7 @@
 
 #include "kernels/common/offsets.cuh"
 #include "kernels/common/second_level.cuh"
+#include "kernels/gemm/tile.cuh"
 
 template <class Element>
 struct Dots {

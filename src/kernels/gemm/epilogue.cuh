@@ -5,6 +5,7 @@
  * through the warp's own piece of shared memory, so that D, C and bias are accessed along rows. */
 #pragma once
 
+#include "gemm/ragged_call.h"
 #include "kernels/common/ptx.cuh"
 #include "kernels/gemm/tile.cuh"
 
@@ -13,11 +14,6 @@ constexpr int STAGING_PITCH = 64;
 
 template <class Element>
 constexpr int STAGING_BYTES = static_cast<int>(sizeof(Real<Element>)) * BLOCK_ROWS * STAGING_PITCH;
-
-template <class T, int COUNT>
-struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) Run {
-  T values[COUNT];
-};
 
 /* A warp's STAGING_BYTES of shared memory, and the thread's lane in that warp. */
 struct Staging {
@@ -58,7 +54,7 @@ DEVICE bool has_whole_runs(const TileOutput &out) {
  * matrix's loads are issued before any is used, so that their latencies overlap. */
 template <class Sum, int RUN, int ROWS, int STEP>
 struct Share {
-  Run<Sum, RUN> totals[ROWS];
+  AlignedArray<Sum, RUN> totals[ROWS];
   int row, col;
 
   DEVICE bool has(const covey_extent &extent, int at) const {
@@ -70,7 +66,7 @@ struct Share {
     const T *first = element_at<const T>(matrix, extent, row, col);
     /* As whole words: the compiler would give each 16-bit element a register of its own. */
     using Word = cuda::std::conditional_t<RUN == 1, T, uint32_t>;
-    using Words = Run<Word, sizeof(T) * RUN / sizeof(Word)>;
+    using Words = AlignedArray<Word, sizeof(T) * RUN / sizeof(Word)>;
     Words loaded[ROWS] = {};
 #pragma unroll
     for (int at = 0; at < ROWS; ++at) {
@@ -79,7 +75,7 @@ struct Share {
     }
 #pragma unroll
     for (int at = 0; at < ROWS; ++at) {
-      Run<T, RUN> run;
+      AlignedArray<T, RUN> run;
       memcpy(&run, &loaded[at], sizeof run);
 #pragma unroll
       for (int i = 0; i < RUN; ++i) totals[at].values[i] += factor * Sum(run.values[i]);
@@ -91,10 +87,10 @@ struct Share {
     T *first = element_at<T>(matrix, extent, row, col);
 #pragma unroll
     for (int at = 0; at < ROWS; ++at) {
-      Run<T, RUN> run;
+      AlignedArray<T, RUN> run;
 #pragma unroll
       for (int i = 0; i < RUN; ++i) run.values[i] = T(totals[at].values[i]);
-      auto *to = reinterpret_cast<Run<T, RUN> *>(first + matrix.row_stride * STEP * at);
+      auto *to = reinterpret_cast<AlignedArray<T, RUN> *>(first + matrix.row_stride * STEP * at);
       if (has(extent, at)) *in_global_memory(to) = run;
     }
   }
@@ -125,7 +121,7 @@ DEVICE void finish_block(const TileOutput &out, Staging staging, int top, int le
 #pragma unroll
       for (int at = 0; at < ROWS; ++at) {
         share.totals[at] =
-            *reinterpret_cast<Run<Sum, RUN> *>(staged<Sum>(staging, row + at * STEP, col));
+            *reinterpret_cast<AlignedArray<Sum, RUN> *>(staged<Sum>(staging, row + at * STEP, col));
 #pragma unroll
         for (Sum &total : share.totals[at].values) total *= alpha;
       }
@@ -207,7 +203,8 @@ private:
   static DEVICE void stage_sums(const Sum *sums, Staging staging) {
 #pragma unroll
     for (int at = 0; at < BLOCK_SUMS; at += 2) {
-      *reinterpret_cast<Run<Sum, 2> *>(staged_pair<Sum>(staging, at)) = {sums[at], sums[at + 1]};
+      *reinterpret_cast<AlignedArray<Sum, 2> *>(staged_pair<Sum>(staging, at)) = {sums[at],
+                                                                                  sums[at + 1]};
     }
   }
 
@@ -286,3 +283,43 @@ private:
     }
   }
 };
+
+/* ---- Totals that lie in no tile's layout ---- */
+
+template <class Sum>
+DEVICE Sum read_element(covey_input matrix, covey_dtype dtype, int64_t row, int64_t col) {
+  const void *from = covey_element_of(matrix, dtype, 0, row, col);
+  if (sizeof(Sum) == 4 && dtype == COVEY_F16) return f32(*static_cast<const f16 *>(from));
+  if (sizeof(Sum) == 4 && dtype == COVEY_BF16) return f32(*static_cast<const bf16 *>(from));
+  return *static_cast<const Sum *>(from);
+}
+
+template <class Sum>
+DEVICE void write_element(covey_output matrix, covey_dtype dtype, int64_t row, int64_t col,
+                          Sum value) {
+  void *to = const_cast<void *>(covey_element_of(covey_input_of(matrix), dtype, 0, row, col));
+  if (sizeof(Sum) == 4 && dtype == COVEY_F16) {
+    *static_cast<f16 *>(to) = f16(static_cast<f32>(value));
+  } else if (sizeof(Sum) == 4 && dtype == COVEY_BF16) {
+    *static_cast<bf16 *>(to) = bf16(static_cast<f32>(value));
+  } else {
+    *static_cast<Sum *>(to) = value;
+  }
+}
+
+/* RUN neighbours of a row of D, from their whole sums. */
+template <class Sum, int RUN>
+DEVICE void finish_elements(const covey_product &p, covey_dtypes dtypes, uint32_t row, uint32_t col,
+                            const f64 (&totals)[RUN]) {
+  Sum values[RUN];
+#pragma unroll
+  for (int at = 0; at < RUN; ++at) {
+    values[at] = static_cast<Sum>(totals[at]) * static_cast<Sum>(p.alpha);
+    if (p.addends.c.data)
+      values[at] += Sum(p.addends.beta) * read_element<Sum>(p.addends.c, dtypes.out, row, col + at);
+    if (p.addends.bias.data)
+      values[at] += read_element<Sum>(p.addends.bias, dtypes.bias, row, col + at);
+  }
+#pragma unroll
+  for (int at = 0; at < RUN; ++at) write_element(p.d, dtypes.out, row, col + at, values[at]);
+}

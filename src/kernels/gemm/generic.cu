@@ -4,7 +4,7 @@
  * and several blocks share a multiprocessor, which hides one tile's start behind another's work. */
 
 #include "kernels/common/image.cuh"
-#include "kernels/gemm/generic_long_tile.cuh"
+#include "kernels/gemm/generic_tile.cuh"
 #include "kernels/gemm/ragged_source.cuh"
 #include "kernels/gemm/split_k_tree.cuh"
 #include "kernels/gemm/table_source.cuh"

@@ -7,20 +7,305 @@
  * K. */
 #pragma once
 
+#include "gemm/table.h"
+#include "kernels/common/barrier.cuh"
 #include "kernels/common/cluster_reduce.cuh"
 #include "kernels/common/second_level.cuh"
+#include "kernels/common/sm90_ptx.cuh"
 #include "kernels/common/wgmma.cuh"
+#include "kernels/gemm/epilogue.cuh"
 #include "kernels/gemm/ragged_source.cuh"
-#include "kernels/gemm/sm90_epilogue.cuh"
-#include "kernels/gemm/sm90_loads.cuh"
 #include "kernels/gemm/table_source.cuh"
 
-/* Together the 64K registers of a multiprocessor, less what rounding to eights leaves. Walking
- * offsets takes more than walking a table. */
+/* ---- Shared memory: a ring of stages, and notices that say what they hold ---- */
+
+constexpr int BOX = COVEY_SM90_BOX, BOX_BYTES = BOX * BOX * 2;
+constexpr int STAGES = 4;
+constexpr int CONSUMER_WARPS = 4 * A_BOXES;
+/* The scheduler writes a notice at most STAGES + 3 tiles after one that a consumer still reads. */
+constexpr int NOTICES = 2 * STAGES;
+
+using Box = char[BOX_BYTES];
+
+struct Shared {
+  Box stages[STAGES]
+            [STAGE_BOXES]; /* The swizzle repeats every 1024 bytes, so boxes are aligned to that. */
+  char staging[CONSUMER_WARPS][STAGING_BYTES<f16>];
+  /* Consumers may read one once its tile's first stage is full. k is 0 after the last tile. */
+  Sm90Tile notices[NOTICES];
+  uint64_t posted, taken;     /* The scheduler has written a notice; the producer has read it. */
+  uint64_t full[STAGES];      /* The producer has arrived and all boxes have landed. */
+  uint64_t untrimmed[STAGES]; /* The same, where the trimmer comes before the consumers. */
+  uint64_t empty[STAGES]; /* The consumer warps of both blocks are done: a load writes to both. */
+};
+
+static_assert(sizeof(Shared) <= COVEY_SM90_SHARED_BYTES);
+static_assert(COVEY_SM90_THREADS == 32 * (4 + CONSUMER_WARPS));
+
+using StageRing = Ring<STAGES>;
+
+DEVICE uint32_t pair_member() { return blockIdx.x % COVEY_SM90_CLUSTER; }
+
+/* A constant for tables, whose lists seldom have long thin tiles. */
 template <class Source>
-constexpr int PRODUCER_REGISTERS = Source::IS_RAGGED ? 88 : 56;
+DEVICE Packing packing_of(const Sm90Input &input) {
+  return Source::IS_RAGGED ? input.packing : Packing::single();
+}
+
+/* ---- Scheduler ---- */
+
+template <bool IN_DEVICE_MEMORY>
+DEVICE void fetch_map(const void *map) {
+  /* Another map may have lain at this address, and TMA's cache would not notice the change.
+   * A plan's come from the host, hence the scope. */
+  if constexpr (IN_DEVICE_MEMORY) {
+    ptx::fence_proxy_tensormap_generic(ptx::sem_acquire, ptx::scope_sys, map,
+                                       ptx::n32_t<COVEY_TENSOR_MAP_BYTES>{});
+  }
+  prefetch_tensor_map(map);
+}
+
+/* Finding a tile takes several trips to memory, which would starve the stages if the producer made
+ * them. One thread walks a table, and a warp walks offsets. */
 template <class Source>
-constexpr int CONSUMER_REGISTERS = (504 - PRODUCER_REGISTERS<Source>) / 2;
+DEVICE void schedule(Source source, Shared &shared) {
+  const bool posts = !Source::IS_RAGGED || lane_index() == 0;
+  source.open();
+  for (uint32_t tiles = 0;; ++tiles) {
+    bool has_tile = source.next_turn();
+    Sm90Tile &notice = shared.notices[tiles % NOTICES];
+    if (has_tile) source.job().describe(notice, pair_member());
+    if (has_tile && !Source::IS_RAGGED) {
+      fetch_map<Source::IN_DEVICE_MEMORY>(notice.input.a.map);
+      fetch_map<Source::IN_DEVICE_MEMORY>(notice.input.b.map);
+    }
+    if constexpr (Source::IS_RAGGED) {
+      if (tiles == 0 && !source.offsets_passed()) has_tile = false;
+    }
+    if (posts) {
+      if (!has_tile) notice.input.k = 0;
+      wait(&shared.taken, (tiles + 1) % 2);
+      ptx::mbarrier_arrive(&shared.posted);
+    }
+    if (!has_tile) return;
+  }
+}
+
+template <class Source>
+DEVICE void schedule_all(const Source &source, Shared &shared) {
+  schedule(source, shared);
+}
+
+/* A device table has no wide parts, and its first tile waits for the scheduler's every step. */
+DEVICE void schedule_all(const ResidentSource<true, true> &source, Shared &shared) {
+  if (source.is_prepared()) {
+    schedule(ResidentSource<true, false, true>(source.resident), shared);
+  } else {
+    schedule(source, shared);
+  }
+}
+
+/* ---- Producer ---- */
+
+/* A table's maps have two dimensions, a ragged product's four, and a map of pairs five. */
+template <int RANK, int BOXES>
+DEVICE void load_boxes(Box *boxes, const Sm90Operand &operand, int k, uint64_t *landed) {
+#pragma unroll
+  for (int box = 0; box < BOXES; ++box) {
+    if (box * BOX >= operand.length) break;
+    const int side = operand.first + box * BOX;
+    int32_t corner[RANK] = {operand.k_major ? k : side, operand.k_major ? side : k};
+    if constexpr (RANK == 4) corner[2] = operand.outer[0], corner[3] = operand.outer[1];
+    if constexpr (RANK == 5) corner[1] = 0, corner[3] = side / 16, corner[4] = operand.outer[1];
+    if (!operand.shared) {
+      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, boxes[box], operand.map,
+                                corner, landed);
+    } else if (box % COVEY_SM90_CLUSTER == pair_member()) {
+      constexpr uint16_t both_blocks = 0b11;
+      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, boxes[box], operand.map,
+                                corner, landed, both_blocks);
+    }
+  }
+}
+
+DEVICE void wait_until_empty(Shared &shared, StageRing ring) {
+  wait(&shared.empty[ring.stage()], ring.phase() ^ 1);
+}
+
+template <class Source>
+DEVICE void produce(const Source &source, Shared &shared) {
+  constexpr int RANK = Source::IS_RAGGED ? 4 : 2;
+  constexpr bool MOVES_K = !Source::IS_GATED && (Source::IS_RAGGED || Source::IS_LONG);
+  uint64_t *const landings = source.trims_k() ? shared.untrimmed : shared.full;
+  StageRing ring;
+  for (uint32_t tiles = 0;; ++tiles) {
+    wait(&shared.posted, tiles % 2);
+    const Sm90Input input = shared.notices[tiles % NOTICES].input;
+    ptx::mbarrier_arrive(&shared.taken);
+    if (input.k == 0) break;
+    if (tiles == 0) source.begin();
+
+    /* A block without a tile loads nothing, but keeps step so that the barriers stay in phase. */
+    const int b_boxes = Source::IS_GATED ? 0 : box_count(input.b.length);
+    const uint32_t bytes = (box_count(input.a.length) + b_boxes) * BOX_BYTES;
+    const Packing packing = packing_of<Source>(input);
+    for (int k = 0; k < input.k; ++ring.count) {
+      const int steps = packing.steps == 1 ? 1 : min(packing.steps, box_count(input.k - k));
+      Box *boxes = shared.stages[ring.stage()];
+      uint64_t *landed = &landings[ring.stage()];
+      wait_until_empty(shared, ring);
+      expect_bytes(landed, steps * bytes);
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, k += BOX, boxes += packing.step_boxes) {
+        load_boxes<RANK + Source::IS_GATED, A_BOXES>(boxes, input.a,
+                                                     k + (MOVES_K ? input.a.first_k : 0), landed);
+        if constexpr (!Source::IS_GATED)
+          load_boxes<RANK, B_BOXES>(boxes + packing.a_boxes, input.b,
+                                    k + (MOVES_K ? input.b.first_k : 0), landed);
+      }
+    }
+  }
+
+  wait_until_empty(shared, ring);
+  ptx::mbarrier_arrive(&landings[ring.stage()]);
+  /* This block must live until the other's consumers have made their last arrivals in it. */
+  for (int stage = 1; stage < STAGES; ++stage)
+    wait_until_empty(shared, StageRing{ring.count + stage});
+  source.end(true);
+}
+
+/* ---- Trimmer ---- */
+
+/* Zeroes K from `first` up to `end` in a stage of one step. */
+DEVICE void zero_k(Box *stage, const Sm90Input &input, int first, int end) {
+  for (int side = lane_index(); side < STAGE_BOXES * BOX; side += 32) {
+    const bool k_major = side < A_BOXES * BOX ? input.a.k_major : input.b.k_major;
+    for (int k = first; k < end; ++k) {
+      const int line = k_major ? side % BOX : k, element = k_major ? k : side % BOX;
+      reinterpret_cast<uint16_t *>(stage[side / BOX])[line * BOX + (element ^ line % 8 * 8)] = 0;
+    }
+  }
+  ptx::fence_proxy_async(ptx::space_shared); /* wgmma reads through the async proxy. */
+}
+
+/* TMA cannot start or stop at will inside a line. So where groups cut K-major lines, a tile's first
+ * and last stages hold some of its neighbours' K, which a warp zeroes before it passes them on. */
+DEVICE void trim(Shared &shared) {
+  StageRing ring;
+  for (uint32_t tiles = 0;; ++tiles) {
+    wait(&shared.untrimmed[ring.stage()], ring.phase());
+    const Sm90Input &input = shared.notices[tiles % NOTICES].input;
+    const int end = input.k;
+    for (int k = 0; k == 0 || k < end; k += BOX, ++ring.count) {
+      wait(&shared.untrimmed[ring.stage()], ring.phase());
+      Box *stage = shared.stages[ring.stage()];
+      if (k == 0 && end > 0 && input.k_head > 0) zero_k(stage, input, 0, input.k_head);
+      if (end - k < BOX && end % 16 != 0) zero_k(stage, input, end - k, (end - k + 15) / 16 * 16);
+      __syncwarp();
+      if (lane_index() == 0) ptx::mbarrier_arrive(&shared.full[ring.stage()]);
+    }
+    if (end == 0) return;
+  }
+}
+
+/* ---- Epilogues ---- */
+
+/* The ways to D that only ragged tiles take: through TMA, and transposed. The
+ * four warps of a warpgroup share their staging memory for both. */
+
+constexpr int BOX_SUMS = BOX * BOX / 128; /* Of each thread. */
+
+/* A consumer warpgroup, as one of its warps sees it. */
+struct Warpgroup {
+  int index, warp;
+  char *staging;
+
+  DEVICE void sync() const { sync_threads<128>(1 + index); }
+};
+
+/* A transposed tile's bias for the two rows of sums that a lane has. */
+struct RowBias {
+  f32 values[2] = {};
+
+  template <class Element>
+  DEVICE void load(const TileOutput &out, int top) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int col = top + lane_index() / 4 + 8 * half;
+      if (!out.addends.bias.data || col >= out.extent.cols) continue;
+      values[half] = f32(*element_at<const Element>(out.addends.bias, out.extent, 0, col));
+    }
+  }
+};
+
+template <class Element, bool TRANSPOSED>
+DEVICE void stage_box(const f32 *sums, f32 alpha, const RowBias &bias, uint32_t box, int warp) {
+  uint32_t pairs[4][4];
+#pragma unroll
+  for (int at = 0; at < BOX_SUMS; at += 2) {
+    const f32 addend = bias.values[at / 2 % 2];
+    pairs[at / 8][at / 2 % 4] =
+        round_pair<Element>(fmaf(alpha, sums[at], addend), fmaf(alpha, sums[at + 1], addend));
+  }
+  stage_pairs<TRANSPOSED>(pairs, box, warp);
+}
+
+/* The staging memory holds two boxes, so a tile's last two leave while the next tile is multiplied.
+ * `stored` counts the warpgroup's boxes. */
+template <class Element, bool TRANSPOSED>
+DEVICE void store_by_map(const Sm90Tile &tile, const f32 *sums, const RowBias &bias,
+                         Warpgroup group, int boxes, uint32_t &stored) {
+  const auto alpha = static_cast<f32>(tile.output.alpha);
+#pragma unroll
+  for (int at = 0; at < B_BOXES; ++at, ++stored) {
+    if (at >= boxes) break;
+    const uint32_t box = shared_address(group.staging) + stored % 2 * BOX_BYTES;
+    if (group.warp == 0) wait_for_stored_boxes<1>();
+    group.sync(); /* The box before last has left this memory. */
+    stage_box<Element, TRANSPOSED>(sums + at * BOX_SUMS, alpha, bias, box, group.warp);
+    ptx::fence_proxy_async(ptx::space_shared); /* TMA reads through the async proxy. */
+    group.sync();
+    if (group.warp == 0 && elect_one_lane()) {
+      const int *first = tile.finish.corner;
+      const int corner[4] = {first[0] + BOX * (TRANSPOSED ? group.index : at),
+                             first[1] + BOX * (TRANSPOSED ? at : group.index), first[2], first[3]};
+      store_box(tile.finish.map, corner, box);
+    }
+  }
+}
+
+/* Each box is transposed on its way into the staging memory, where a warp then finds 16 rows of D.
+ */
+template <class Element>
+DEVICE void finish_transposed(const Sm90Tile &tile, const f32 *sums, Warpgroup group, int boxes) {
+  const int lane = lane_index();
+  const bool whole_runs = has_whole_runs(tile.output);
+  const Staging all = {group.staging, lane, false};
+  const Staging own = {group.staging + group.warp * STAGING_BYTES<Element>, lane, false};
+#pragma unroll 1
+  for (int box = 0; box < boxes; ++box) {
+#pragma unroll
+    for (int fixed = 0; fixed < B_BOXES; ++fixed) {
+      if (fixed != box) continue;
+#pragma unroll
+      for (int at = 0; at < BOX_SUMS; ++at) {
+        const int row = lane % 4 * 2 + at % 2, col = 16 * group.warp + lane / 4 + at / 2 % 2 * 8;
+        /* NOLINTNEXTLINE(*uninitialized*): unset past the width, never stored */
+        staged<f32>(all, row, col)[at / 4 * 8 * STAGING_PITCH] = sums[fixed * BOX_SUMS + at];
+      }
+    }
+    group.sync();
+    const int top = BOX * box + BLOCK_ROWS * group.warp - tile.finish.head;
+    if (whole_runs) {
+      finish_block<Element, BOX, 8, 32>(tile.output, own, top, BOX * group.index);
+    } else {
+      finish_block<Element, BOX, 1, 32>(tile.output, own, top, BOX * group.index);
+    }
+    group.sync(); /* The next box overwrites this one. */
+  }
+}
+
+/* ---- Consumers ---- */
 
 constexpr int TILE_SUMS = B_BOXES * BOX_SUMS;
 
@@ -210,19 +495,14 @@ DEVICE void consume(const Source &source, Shared &shared, int warp) {
   if (IS_RAGGED) wait_for_stored_boxes<0>(); /* Shared memory must outlast them. */
 }
 
-template <class Source>
-DEVICE void schedule_all(const Source &source, Shared &shared) {
-  schedule(source, shared);
-}
+/* ---- The block ---- */
 
-/* A device table has no wide parts, and its first tile waits for the scheduler's every step. */
-DEVICE void schedule_all(const ResidentSource<true, true> &source, Shared &shared) {
-  if (source.is_prepared()) {
-    schedule(ResidentSource<true, false, true>(source.resident), shared);
-  } else {
-    schedule(source, shared);
-  }
-}
+/* Together the 64K registers of a multiprocessor, less what rounding to eights leaves. Walking
+ * offsets takes more than walking a table. */
+template <class Source>
+constexpr int PRODUCER_REGISTERS = Source::IS_RAGGED ? 88 : 56;
+template <class Source>
+constexpr int CONSUMER_REGISTERS = (504 - PRODUCER_REGISTERS<Source>) / 2;
 
 template <class Element, class Source>
 DEVICE void run_sm90(const Source &source) {

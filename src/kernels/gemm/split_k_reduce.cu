@@ -3,7 +3,6 @@
  * split product, which share out that product's elements. */
 #include "kernels/common/image.cuh"
 #include "kernels/gemm/epilogue.cuh"
-#include "kernels/gemm/finish_elements.cuh"
 #include "kernels/gemm/ragged_source.cuh"
 #include "kernels/gemm/table_source.cuh"
 
@@ -27,13 +26,13 @@ DEVICE void add_runs(const Slice &slice) {
   while (width < min(least, 32U)) width *= 2;
   const uint32_t each = (least + width - 1) / width * width, ways = 32 / width;
   const uint32_t lane = lane_index(), end = min((slice.adder + 1) * each, runs);
-  const auto *sums = reinterpret_cast<const Run<Sum, RUN> *>(slice.sums);
+  const auto *sums = reinterpret_cast<const AlignedArray<Sum, RUN> *>(slice.sums);
 
   for (uint32_t first = slice.adder * each; first < end; first += width) {
     const uint32_t run = first + lane % width;
     f64 totals[RUN] = {};
     for (uint32_t part = lane / width; part < slice.parts && run < end; part += AT_ONCE * ways) {
-      Run<Sum, RUN> loaded[AT_ONCE] = {};
+      AlignedArray<Sum, RUN> loaded[AT_ONCE] = {};
 #pragma unroll
       for (uint32_t at = 0; at < AT_ONCE; ++at) {
         const uint32_t own = part + at * ways;

@@ -6,8 +6,8 @@
  * depend on who is last. */
 #pragma once
 
-#include "kernels/gemm/finish_elements.cuh"
-#include "kernels/gemm/generic_long_tile.cuh"
+#include "kernels/gemm/epilogue.cuh"
+#include "kernels/gemm/generic_tile.cuh"
 #include "kernels/gemm/table_source.cuh"
 
 /* A block, or one warp. */

@@ -5,7 +5,7 @@
 #include "kernels/common/image.cuh"
 #include "kernels/common/launch_order.cuh"
 #include "kernels/common/offsets.cuh"
-#include "kernels/gemm/finish_elements.cuh"
+#include "kernels/gemm/epilogue.cuh"
 
 namespace {
 

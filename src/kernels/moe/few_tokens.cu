@@ -4,7 +4,7 @@
 #include "kernels/common/faults.cuh"
 #include "kernels/common/image.cuh"
 #include "kernels/common/launch_order.cuh"
-#include "kernels/moe/run.cuh"
+#include "kernels/moe/common.cuh"
 
 template <class Element>
 DEVICE covey_input matrix_of(covey_stack_input stack, int64_t expert) {

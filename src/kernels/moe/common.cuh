@@ -1,14 +1,16 @@
-/* Runs of neighbouring elements of a row, which a thread moves at once. */
+/* What the moe kernels share: access to rows and routing weights, and the choice of activation. */
 #pragma once
 
-#include "kernels/common/hand_over.cuh"
+#include "kernels/common/element.cuh"
 #include "kernels/common/offsets.cuh"
-#include "kernels/moe/activation_choice.cuh"
+#include "kernels/common/second_level.cuh"
+#include "moe/activation.h"
 #include "moe/schedule.h"
 
 template <class Element>
 constexpr int ALIGNED_RUN = COVEY_RUN_BYTES / sizeof(Element);
 
+/* Neighbouring elements of a row, which a thread moves at once. */
 template <class Element, int RUN>
 struct alignas(sizeof(Element) * RUN) Run {
   using Bits = cuda::std::conditional_t<RUN == 1, Element, uint4>;
@@ -92,3 +94,16 @@ DEVICE Value warp_sum(Value value) {
 
 /* Among all of the launch's. */
 DEVICE int64_t warp_number() { return int64_t{blockIdx.x} * COVEY_STEP_WARPS + warp_index(); }
+
+/* Calls `work` with the activation as a constant, which takes the choice out of its unrolled loops.
+ */
+template <class Work>
+DEVICE void with_activation(covey_activation activation, Work work) {
+  switch (activation) {
+  case COVEY_SILU: work(COVEY_SILU); break;
+  case COVEY_GELU: work(COVEY_GELU); break;
+  case COVEY_GELU_TANH: work(COVEY_GELU_TANH); break;
+  case COVEY_RELU: work(COVEY_RELU); break;
+  default: work(COVEY_IDENTITY); break;
+  }
+}

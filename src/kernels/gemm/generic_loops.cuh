@@ -1,8 +1,159 @@
-/* The general kernel's loop for f32 and f64: tensor cores for f64 and TF32, and fused multiply-adds
- * for true f32. */
+/* The generic kernel's inner loops. A loop multiplies one stage, which holds A's panels and then
+ * B's, into a warp's sums. */
 #pragma once
 
-#include "kernels/gemm/loop.cuh"
+#include "gemm/shape.h"
+#include "kernels/common/ptx.cuh"
+#include "kernels/gemm/epilogue.cuh"
+#include "kernels/gemm/panel.cuh"
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include <cuda/ptx>
+
+#include "kernels/common/wgmma.cuh"
+#endif
+
+/* The threads that work on one tile: a block, or one warp. */
+template <covey_shape SHAPE, bool LONG>
+struct Team {
+  static constexpr bool IS_LONG = LONG; /* Its kernel is of a long kind. */
+  static constexpr bool IS_WARP = SHAPE == COVEY_GENERIC_32X32;
+  static constexpr bool IS_STRIDED = SHAPE == COVEY_GENERIC_STRIDED;
+  static constexpr int THREADS = IS_WARP ? 32 : COVEY_GENERIC_THREADS;
+  static constexpr int ROWS = covey_shape_rows(SHAPE), COLS = covey_shape_cols(SHAPE);
+  static constexpr int SHARED_BYTES =
+      COVEY_GENERIC_SHARED_BYTES / (COVEY_GENERIC_THREADS / THREADS);
+  /* Long lines load best; short ones leave a warp room for more than one stage. */
+  static constexpr int LINE_BYTES = IS_WARP ? 64 : 128;
+
+  static DEVICE uint32_t thread() { return thread_index() % THREADS; }
+
+  static DEVICE void sync() {
+    if constexpr (IS_WARP) {
+      __syncwarp();
+    } else {
+      __syncthreads();
+    }
+  }
+};
+
+/* What a loop is told about the stage at `address`. */
+struct Stage {
+  uint32_t address;
+  int warp, depth;
+  bool allow_tf32;
+  int rows, cols; /* Of the tile. */
+};
+
+template <class Element, class Threads>
+struct StageLayout {
+  using LoaderA = PanelLoader<Element, Threads::ROWS, Threads>;
+  using LoaderB = PanelLoader<Element, Threads::COLS, Threads>;
+  using Layout = typename LoaderA::Layout;
+  static constexpr int DEPTH = Layout::SIDE;
+  static constexpr int B_AT = LoaderA::BYTES, STAGE_BYTES = B_AT + LoaderB::BYTES;
+
+  /* See Staging. */
+  static DEVICE bool has_quads(const GenericInput & /* input */) { return false; }
+};
+
+/* For loops in which each warp has 32 rows of its own, and a block is 2 by 2 warps. */
+template <class Element, class Threads>
+struct WarpLoop : StageLayout<Element, Threads> {
+  static constexpr int ROWS = 32, COLS = Threads::IS_WARP ? 32 : Threads::COLS / 2;
+  static constexpr int SUMS = ROWS * COLS / 32;
+  static constexpr bool NEEDS_ALL_WARPS = false;
+  using Finish = Epilogue<Element, ROWS / BLOCK_ROWS, COLS, true>;
+
+  static DEVICE int top(int warp) { return Threads::IS_WARP ? 0 : warp % 2 * ROWS; }
+  static DEVICE int left(int warp) { return Threads::IS_WARP ? 0 : warp / 2 * COLS; }
+
+  /* The four sums of the 16 by 8 fragment at (16 i, 8 j). */
+  static DEVICE Real<Element> *fragment(Real<Element> *sums, int i, int j) {
+    return sums + (i * COLS / 8 + j) * 4;
+  }
+
+  static DEVICE void publish_stage() {}
+};
+
+/* ---- f16 and bf16 through mma.sync ---- */
+
+template <class Element, class Threads>
+struct MmaLoop : WarpLoop<Element, Threads> {
+  using Base = WarpLoop<Element, Threads>;
+  using Layout = typename Base::Layout;
+
+  /* A row of the 8 by 8 matrix that starts at (side, k). */
+  template <bool K_MAJOR>
+  static DEVICE uint32_t matrix_row(int row, int side, int k) {
+    return Layout::offset(K_MAJOR, side + (K_MAJOR ? row : 0), k + (K_MAJOR ? 0 : row));
+  }
+
+  template <bool A_K_MAJOR, bool B_K_MAJOR>
+  static DEVICE void multiply(f32 *sums, const Stage &given) {
+    const uint32_t stage = given.address;
+    const int warp = given.warp, depth = given.depth;
+    constexpr int DOWN = Base::ROWS / 16, ACROSS = Base::COLS / 16;
+    /* mma.sync wants A's four matrices down M first, and B's along K first. */
+    const int lane = lane_index(), first = lane / 8 % 2 * 8, second = lane / 16 * 8;
+    const uint32_t a = stage + matrix_row<A_K_MAJOR>(lane % 8, Base::top(warp) + first, second);
+    const uint32_t b =
+        stage + Base::B_AT + matrix_row<B_K_MAJOR>(lane % 8, Base::left(warp) + second, first);
+#pragma unroll
+    for (int k = 0; k < Base::DEPTH; k += 16) {
+      if (k > 0 && k >= depth) break;
+      uint32_t a_squares[DOWN][4], b_squares[ACROSS][4];
+#pragma unroll
+      for (int i = 0; i < DOWN; ++i)
+        load_matrices<!A_K_MAJOR>(a_squares[i], Layout::template moved<A_K_MAJOR>(a, 16 * i, k));
+#pragma unroll
+      for (int j = 0; j < ACROSS; ++j)
+        load_matrices<!B_K_MAJOR>(b_squares[j], Layout::template moved<B_K_MAJOR>(b, 16 * j, k));
+#pragma unroll
+      for (int j = 0; j < 2 * ACROSS; ++j) {
+        const uint32_t *b_half = b_squares[j / 2] + j % 2 * 2;
+#pragma unroll
+        for (int i = 0; i < DOWN; ++i)
+          mma_16x8x16<Element>(Base::fragment(sums, i, j), a_squares[i], b_half[0], b_half[1]);
+      }
+    }
+  }
+};
+
+/* ---- f16 and bf16 through wgmma ---- */
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+/* For a block's tiles on sm90. The block is one warpgroup,
+ * and wgmma reads the panels in place, which saves most of mma.sync's instructions. */
+
+template <class Element, class Threads>
+struct WgmmaLoop : StageLayout<Element, Threads> {
+  using Base = StageLayout<Element, Threads>;
+  static constexpr int SUMS = Threads::COLS / 2;
+  static constexpr bool NEEDS_ALL_WARPS = true;
+  using Finish = Epilogue<Element, Threads::COLS / 64, 64, false>;
+  static_assert(Base::B_AT % 1024 == 0 && Base::STAGE_BYTES % 1024 == 0, "the swizzle's period");
+
+  static DEVICE int top(int warp) { return warp * BLOCK_ROWS; }
+  static DEVICE int left(int /* warp */) { return 0; }
+
+  /* wgmma reads through the async proxy, which does not otherwise see this thread's writes. */
+  static DEVICE void publish_stage() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
+
+  template <bool A_K_MAJOR, bool B_K_MAJOR>
+  static DEVICE void multiply(f32 *sums, const Stage &stage) {
+    wgmma_panels<Element, Threads::COLS, A_K_MAJOR, B_K_MAJOR>(sums, stage.address,
+                                                               stage.address + Base::B_AT, true);
+    wgmma_wait<0>();
+    pin_registers<SUMS>(sums);
+  }
+};
+#endif
+
+/* ---- f32 and f64 ---- */
+
+/* Tensor cores for f64 and TF32, and fused multiply-adds
+ * for true f32. */
 
 template <class Element, class Threads>
 struct FloatLoop : WarpLoop<Element, Threads> {
@@ -100,7 +251,7 @@ private:
     constexpr int LOADS = K_MAJOR ? SIDES : 4, WIDTH = K_MAJOR ? 4 : SIDES;
 #pragma unroll
     for (int load = 0; load < LOADS; ++load) {
-      const auto run = load_shared<Run<f32, WIDTH>>(
+      const auto run = load_shared<AlignedArray<f32, WIDTH>>(
           Layout::template moved<K_MAJOR>(first, side + (K_MAJOR ? load : 0), K_MAJOR ? 0 : load));
 #pragma unroll
       for (int at = 0; at < WIDTH; ++at)
@@ -176,3 +327,20 @@ private:
     }
   }
 };
+
+/* ---- Which loop a tile gets ---- */
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+template <class Element, class Threads>
+using HalfLoop = cuda::std::conditional_t<Threads::IS_WARP, MmaLoop<Element, Threads>,
+                                          WgmmaLoop<Element, Threads>>;
+constexpr int GENERIC_BLOCKS = COVEY_GENERIC_BLOCKS_PER_SM;
+#else
+template <class Element, class Threads>
+using HalfLoop = MmaLoop<Element, Threads>;
+constexpr int GENERIC_BLOCKS = 2; /* What an A100's shared memory allows. */
+#endif
+
+template <class Element, class Threads>
+using LoopFor = cuda::std::conditional_t<sizeof(Element) == 2, HalfLoop<Element, Threads>,
+                                         FloatLoop<Element, Threads>>;

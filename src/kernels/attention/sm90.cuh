@@ -1,0 +1,390 @@
+/* What attention's sm90 kernels share. sm90.cu and sm90_backward.cu add the producers of columns,
+ * and the consumers. */
+#pragma once
+
+#include "kernels/attention/heads_map.cuh"
+#include "kernels/attention/packing_check.cuh"
+#include "kernels/attention/softmax.cuh"
+#include "kernels/attention/tile_scheduler.cuh"
+#include "kernels/common/cluster_reduce.cuh"
+#include "kernels/common/faults.cuh"
+#include "kernels/common/launch_order.cuh"
+#include "kernels/common/wgmma.cuh"
+
+/* ---- Shared memory, and the barriers that guard it ---- */
+
+using BandPanel = char[COVEY_BAND_ROWS * LINE_BYTES];
+
+template <covey_attention_pass OWN_PASS, covey_attention_kernel KERNEL>
+struct Sm90Shared {
+  static constexpr covey_attention_pass PASS = OWN_PASS;
+  static constexpr covey_attention_shape SHAPE = covey_attention_shape_of(PASS, KERNEL);
+  static constexpr bool IS_FORWARD = PASS == COVEY_FORWARD, FUSES = PASS == COVEY_ALL_GRADIENTS;
+  static constexpr int DIM = SHAPE.dim, KEYS = SHAPE.keys, BANDS = SHAPE.bands;
+  static constexpr int PANELS = DIM / PANEL_DIM, CONSUMER_WARPS = 4 * BANDS;
+  static constexpr int PIECES = covey_pieces_of(PASS, KERNEL), OPERANDS = IS_FORWARD ? 1 : 2;
+  /* As many as fit. With more buffers, a tile's rows arrive while earlier tiles run. */
+  static constexpr int STAGES = DIM == 64 ? (IS_FORWARD ? 8 : 10) : (IS_FORWARD ? 5 : 6);
+  static constexpr int BUFFERS = DIM == 256 || FUSES ? 1 : (DIM == 64 && !IS_FORWARD ? 4 : 2);
+  /* A block that has a multiprocessor to itself must overlap its own work, and has the registers
+   * to. */
+  static constexpr bool OVERLAPS = SHAPE.blocks_per_multiprocessor == 1;
+  /* Consumers get the rest of the 64K, and need all they can get if they have 128 sums. */
+  static constexpr bool IS_TIGHT = DIM * (1 + covey_rows_are_keys(PASS)) >= 256;
+  static constexpr int LOADER_REGISTERS = IS_TIGHT ? 56 : 88;
+  /* Finding a short tile takes about as long as computing it, and so does moving its rows. Where
+   * there is a warp to spare, it takes the second job off the scheduler. */
+  static constexpr bool HAS_PORTER = !IS_FORWARD;
+  static constexpr int NOTICES = 2 * BUFFERS, SLOPE_BUFFERS = 3;
+
+  using Tiles = RowTiles<PASS, KERNEL>;
+  using Step = char[PANELS][KEYS * LINE_BYTES];
+  using KeyRing = Ring<STAGES>;
+
+  Step stages[STAGES]; /* Each holds one of the two operands of some columns. */
+  BandPanel bands[BUFFERS][BANDS][OPERANDS][PANELS]; /* A band's operands, and then its outputs. */
+  union {
+    char slopes[SLOPE_BUFFERS][BANDS][FUSES ? sizeof(BandPanel) : 16];
+    float2 largest[IS_FORWARD ? 32 * CONSUMER_WARPS : 1]; /* For the blocks that share the tile. */
+  };
+  /* Queries' lse in bits, and their delta. */
+  union {
+    alignas(16) float2 columns[STAGES / 2][covey_rows_are_keys(PASS) ? KEYS : 2];
+    float2 row_terms[BUFFERS][PASS == COVEY_QUERY_GRADIENT ? BANDS * COVEY_BAND_ROWS : 1];
+  };
+  bool has_large_lse[STAGES / 2];        /* For each step's columns. */
+  covey_attention_tile notices[NOTICES]; /* No queries after the last tile. */
+  /* Those that loaders arrive at, and those that each consumer warp does. */
+  uint64_t posted[NOTICES], freed[NOTICES], rows_full[BUFFERS], full[STAGES];
+  uint64_t out_full[BUFFERS], empty[STAGES], slopes_full;
+
+  /* By one warp. */
+  DEVICE void init() {
+    constexpr int SINGLE = 2 * NOTICES + BUFFERS + STAGES, ALL = SINGLE + BUFFERS + STAGES + 1;
+    auto *barriers =
+        reinterpret_cast<uint64_t *>(reinterpret_cast<char *>(this) + offsetof(Sm90Shared, posted));
+    for (int at = lane_index(); at < ALL; at += 32) {
+      /* The loaders of terms arrive too: at each step's second stage, or at the rows. */
+      int loaders = 1;
+      if (covey_rows_are_keys(PASS) && at >= SINGLE - STAGES)
+        loaders += (SINGLE - at) % 2 * WARP_ARRIVALS;
+      if (PASS == COVEY_QUERY_GRADIENT && at >= 2 * NOTICES && at < SINGLE - STAGES)
+        loaders += WARP_ARRIVALS;
+      ptx::mbarrier_init(barriers + at, at < SINGLE ? loaders : CONSUMER_WARPS * WARP_ARRIVALS);
+    }
+    ptx::fence_proxy_async(ptx::space_shared); /* TMA signals some through the async proxy. */
+  }
+
+  /* Even a tile that sees no key takes a step, of zeros. So no warp gets far ahead of another. */
+  static DEVICE int steps_of(const covey_attention_tile &tile) {
+    return max((tile.keys.end - tile.keys.first + KEYS - 1) / KEYS, 1);
+  }
+
+  DEVICE KeyRing next_stage(KeyRing &ring) {
+    wait(&full[ring.stage()], ring.phase());
+    return ring.take();
+  }
+
+  /* For a consumer warp, and columns that none of its band's rows sees. */
+  DEVICE void skip(KeyRing &ring, int steps) {
+#pragma unroll 1
+    for (int left = 2 * steps; left > 0; --left) {
+      const KeyRing stage = next_stage(ring);
+      __syncwarp(); /* No lane may still wait for this phase when the stage is filled again. */
+      release(&empty[stage.stage()]);
+    }
+  }
+
+  DEVICE void wait_until_empty(KeyRing ring) { wait(&empty[ring.stage()], ring.phase() ^ 1); }
+
+  /* For the producer, once the stage is empty. */
+  DEVICE void load_step(const MappedTokens &columns_of_tile, int step, KeyRing stage) {
+    expect_bytes(&full[stage.stage()], sizeof(Step));
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel)
+      columns_of_tile.load_keys(stages[stage.stage()][panel], panel, step * KEYS,
+                                &full[stage.stage()]);
+  }
+};
+
+DEVICE int warp_in_band() { return static_cast<int>(thread_index() / 32 % 4); }
+
+/* The steps of a tile in which a band's rows see anything. */
+template <int KEYS>
+DEVICE covey_key_range steps_of_band(const covey_attention_table &table,
+                                     const covey_attention_record &record,
+                                     const covey_attention_tile &tile, int band) {
+  const covey_key_range keys = covey_keys_of_tokens(
+      table.mask, tile.sequence, tile.token + band * record.band_tokens, record.band_tokens);
+  const int first = min(max(keys.first, tile.keys.first), tile.keys.end),
+            end = max(min(keys.end, tile.keys.end), first);
+  return {warp_uniform((first - tile.keys.first) / KEYS),
+          warp_uniform((end - tile.keys.first + KEYS - 1) / KEYS)};
+}
+
+/* Those of a tile's bands that have any token. */
+DEVICE int bands_of(const covey_attention_record &record, const covey_attention_tile &tile) {
+  return tile.sequence.queries - tile.token > record.band_tokens ? 2 : 1;
+}
+
+DEVICE uint32_t key_part(const covey_attention_table &table) {
+  return blockIdx.x & (table.key_parts - 1);
+}
+
+/* ---- The tile scheduler, which also loads rows and stores outputs ---- */
+
+template <class Shared>
+struct TileSource {
+  static constexpr covey_attention_shape SHAPE = Shared::SHAPE;
+  using Walk = TileScheduler<typename Shared::Tiles>;
+  Walk walk;
+  Balancer<COVEY_MOST_ATTENTION_WORKERS * SHAPE.blocks_per_multiprocessor> dealer = {};
+  typename Walk::Found found = {};
+  uint32_t turn = 0, tiles = 0;
+  bool owes_second_tile = false;
+
+  DEVICE bool next(covey_attention_tile &tile) {
+    const covey_attention_table &table = walk.table;
+    if (owes_second_tile) {
+      owes_second_tile = false;
+      found.at = tiles - 1 - found.at;
+    } else {
+      const int shift = __ffs(static_cast<int>(table.key_parts)) - 1;
+      const int64_t job = table.deals_by_cost ? dealer.next_job(walk)
+                                              : (blockIdx.x + int64_t{turn++} * gridDim.x) >> shift;
+      if (!walk.find(job, found)) return false;
+      tiles =
+          covey_query_tiles(&record_of(table, found.sequence), SHAPE.bands, found.sequence.queries);
+      owes_second_tile = table.pairs_tiles && 2 * found.at + 1 != tiles;
+    }
+    tile = Shared::Tiles::tile_at(table, found.sequence, found.set, found.at, tiles);
+    if (Shared::IS_FORWARD && table.key_parts > 1)
+      tile.keys = covey_part_of_keys(tile.keys, SHAPE.keys, key_part(table), table.key_parts);
+    return true;
+  }
+};
+
+template <class Shared>
+DEVICE void load_rows(const covey_attention_table &table, Shared &shared, uint32_t index) {
+  const covey_attention_tile &tile = shared.notices[index % Shared::NOTICES];
+  const covey_attention_record &record = record_of(table, tile.sequence);
+  const covey_backward_record &backward = *covey_backward_of(&record);
+  const int bands = Shared::FUSES ? Shared::BANDS : bands_of(record, tile);
+  int end = tile.sequence.queries;
+  /* d_q is summed over all of a tile's keys, so those that no query sees must be zeros, not NaN. */
+  if (Shared::FUSES && table.mask.top_left) end = min(end, tile.sequence.keys + table.mask.left);
+  uint64_t *landed = &shared.rows_full[index % Shared::BUFFERS];
+  expect_bytes(landed, bands * Shared::OPERANDS * Shared::PANELS * record.pack *
+                           record.band_tokens * LINE_BYTES);
+#pragma unroll 1
+  for (int operand = 0; operand < Shared::OPERANDS; ++operand) {
+    const MappedTokens rows(table, operand ? backward.second_map : record.maps[COVEY_MAP_Q],
+                            operand ? backward.second : record.q, tile.head / Shared::PIECES,
+                            tile.sequence.first_query + tile.token,
+                            record.q.data ? max(end - tile.token, 0) : 0);
+#pragma unroll 1
+    for (int at = 0; at < bands * Shared::PANELS; ++at) {
+      const int band = at / Shared::PANELS, panel = at % Shared::PANELS;
+      rows.load_band(shared.bands[index % Shared::BUFFERS][band][operand][panel], panel,
+                     band * record.band_tokens, landed);
+    }
+  }
+}
+
+/* Returns when the tile's buffer is free again. */
+template <class Shared>
+DEVICE void store_rows(const covey_attention_table &table, Shared &shared, uint32_t index) {
+  constexpr int PANELS = Shared::PANELS / Shared::PIECES;
+  const covey_attention_tile &tile = shared.notices[index % Shared::NOTICES];
+  const covey_attention_record &record = record_of(table, tile.sequence);
+  const covey_backward_record &backward = *covey_backward_of(&record);
+  const int bands = key_part(table) == 0 ? bands_of(record, tile) : 0;
+#pragma unroll 1
+  for (int output = 0; output < 1 + covey_rows_are_keys(Shared::PASS); ++output) {
+    const MappedTokens rows(
+        table, output ? backward.second_gradient_map : record.maps[COVEY_MAP_OUT],
+        output ? backward.second_gradient : record.out, tile.head / Shared::PIECES,
+        tile.sequence.first_query + tile.token, tile.sequence.queries - tile.token);
+    wait(&shared.out_full[index % Shared::BUFFERS], index / Shared::BUFFERS % 2);
+#pragma unroll 1
+    for (int at = 0; at < bands * PANELS; ++at) {
+      const int band = at / PANELS, panel = at % PANELS;
+      rows.store_band(shared.bands[index % Shared::BUFFERS][band][output][panel],
+                      tile.head % Shared::PIECES * PANELS + panel, band * record.band_tokens);
+    }
+  }
+  ptx::cp_async_bulk_commit_group();
+  wait_for_stored_boxes<0>();
+}
+
+/* By one thread: frees a buffer and loads tile `index` into it, or else stores all that is left. */
+template <class Shared>
+DEVICE void move_rows(const covey_attention_table &table, Shared &shared, uint32_t index,
+                      bool has_tile) {
+  if (index >= Shared::BUFFERS) {
+    store_rows(table, shared, index - Shared::BUFFERS);
+    if (Shared::HAS_PORTER)
+      ptx::mbarrier_arrive(&shared.freed[(index - Shared::BUFFERS) % Shared::NOTICES]);
+  }
+  if (has_tile) {
+    load_rows(table, shared, index);
+    return;
+  }
+  ptx::mbarrier_arrive(&shared.rows_full[index % Shared::BUFFERS]);
+#pragma unroll 1
+  for (uint32_t left = min(index, Shared::BUFFERS - 1U); left > 0; --left)
+    store_rows(table, shared, index - left);
+  end_launch(table.follows);
+}
+
+template <class Shared>
+DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
+  TileSource<Shared> source = {{table}};
+  /* Finding the first tile takes two microseconds, which a block that starts early has to spare. */
+  source.walk.guesses = !Shared::IS_TIGHT && source.walk.may_guess() && !table.deals_by_cost;
+  if (!source.walk.guesses) begin_launch(table.follows);
+  for (uint32_t index = 0;;) {
+    covey_attention_tile tile = {};
+    bool has_tile = source.next(tile);
+    if (source.walk.guesses) {
+      begin_launch(table.follows);
+      if (!source.walk.confirm_guess()) {
+        source.turn = 0;
+        source.owes_second_tile = false;
+        continue;
+      }
+    }
+    if (index == 0 && table.packing.queries.ends && !CheckMeeting::as_scheduler()) {
+      has_tile = false;
+      tile.sequence.queries = 0;
+    }
+    if (lane_index() == 0) {
+      if (Shared::HAS_PORTER)
+        wait(&shared.freed[index % Shared::NOTICES], (index / Shared::NOTICES + 1) % 2);
+      shared.notices[index % Shared::NOTICES] = tile;
+      ptx::mbarrier_arrive(&shared.posted[index % Shared::NOTICES]);
+    }
+    __syncwarp();
+    if (Shared::IS_FORWARD && !has_tile && index > 0 && table.key_parts > 1) {
+      /* This warp outlives the consumers' merging, so its barriers count it in. */
+      for (int barrier = 0; barrier < 1 + barriers_to_add(table.key_parts); ++barrier)
+        sync_cluster();
+    }
+    if (!Shared::HAS_PORTER && elect_one_lane()) move_rows(table, shared, index, has_tile);
+    __syncwarp();
+    if (!has_tile) return;
+    ++index;
+  }
+}
+
+/* A loader's next tile, or null. */
+template <class Shared>
+DEVICE const covey_attention_tile *posted_tile(Shared &shared, uint32_t index) {
+  wait(&shared.posted[index % Shared::NOTICES], index / Shared::NOTICES % 2);
+  const covey_attention_tile &tile = shared.notices[index % Shared::NOTICES];
+  return tile.sequence.queries > 0 ? &tile : nullptr;
+}
+
+template <class Shared>
+DEVICE void port(const covey_attention_table &table, Shared &shared) {
+  for (uint32_t index = 0, has_tile = 1; has_tile; ++index) {
+    has_tile = posted_tile(shared, index) != nullptr;
+    move_rows(table, shared, index, has_tile);
+  }
+}
+
+/* ---- A consumer warpgroup's products ---- */
+
+/* Rounds a warp's sums into its band's panels, for the scheduler to store. */
+template <class Element, int COUNT>
+DEVICE void stage_rows(const f32 *sums, BandPanel *panels) {
+#pragma unroll
+  for (int panel = 0; panel < COUNT / 32; ++panel) {
+    uint32_t pairs[4][4];
+    round_weights<Element, 32>(sums + 32 * panel, pairs);
+    stage_pairs<false>(pairs, shared_address(panels[panel]), warp_in_band());
+  }
+  ptx::fence_proxy_async(ptx::space_shared); /* TMA reads through the async proxy. */
+}
+
+/* Keeps the compiler from working out all that follows from an address ahead of the loops. */
+DEVICE uint32_t fresh(uint32_t address) {
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
+/* Where 16 elements of each row start among panels of `lines` rows. Descriptors count 16 bytes. */
+DEVICE constexpr int slice_at(int slice, int lines) {
+  return slice / 4 * lines * LINE_BYTES / 16 + slice % 4 * 2;
+}
+
+/* Starts scores = a band's rows times a stage's columns, as part of a group. Holding the rows in
+ * registers would gain 2%, but ptxas 13.0 may then overwrite them while later steps need them. */
+template <class Element, class Shared>
+DEVICE void multiply_rows(f32 *scores, const BandPanel *rows,
+                          const typename Shared::Step &columns) {
+  const uint64_t a = wgmma_descriptor(fresh(shared_address(rows)), 0),
+                 b = wgmma_descriptor(shared_address(columns), 0);
+#pragma unroll
+  for (int slice = 0; slice < Shared::DIM / 16; ++slice) {
+    wgmma<Element, Shared::KEYS, true, true>(scores, a + slice_at(slice, COVEY_BAND_ROWS),
+                                             b + slice_at(slice, Shared::KEYS), slice > 0);
+  }
+}
+
+/* Starts sums += weights times DIM elements of a stage's columns, from `panel` on. */
+template <class Element, int DIM, int KEYS>
+DEVICE void multiply_weights(f32 *sums, const uint32_t (&weights)[KEYS / 16][4],
+                             const void *panel) {
+  const uint64_t b = wgmma_descriptor(shared_address(panel), KEYS * LINE_BYTES);
+#pragma unroll
+  for (int slice = 0; slice < KEYS / 16; ++slice)
+    wgmma_from_registers<Element, DIM, false>(sums, weights[slice], b + slice * LINE_BYTES, true);
+}
+
+/* ---- The block: which warp does what ---- */
+
+/* The spare warps call produce(shared, their number). For each tile, each consumer warp calls
+ * consume(shared, ring, tile, record, band, that band's memory). */
+template <class Element, class Shared, class Produce, class Consume>
+DEVICE void run_block(const covey_attention_table &table, Produce produce, Consume consume) {
+  static_assert(sizeof(Shared) <= Shared::SHAPE.shared_bytes && Shared::BANDS == 2);
+  extern __shared__ __align__(1024) char attention_shared[];
+  Shared &shared = *reinterpret_cast<Shared *>(attention_shared);
+  const int warp = warp_index();
+  if (warp == 0) shared.init();
+  if (warp == 1) prefetch_packing(table.packing);
+  if (warp == 2 && lane_index() < COVEY_ATTENTION_MAPS) {
+    prefetch_tensor_map(map_of(table, covey_attention_record_at(&table, 0)->maps[lane_index()]));
+  }
+  __syncthreads();
+
+  if (warp >= Shared::CONSUMER_WARPS) {
+    if constexpr (Shared::OVERLAPS) shrink_registers<Shared::LOADER_REGISTERS>();
+    if (warp == Shared::CONSUMER_WARPS) schedule(table, shared);
+    if (Shared::HAS_PORTER && warp == Shared::CONSUMER_WARPS + 3 && elect_one_lane())
+      port(table, shared);
+    if (warp > Shared::CONSUMER_WARPS) produce(shared, warp - Shared::CONSUMER_WARPS - 1);
+  } else {
+    if constexpr (Shared::OVERLAPS) grow_registers<(504 - Shared::LOADER_REGISTERS) / 2>();
+    if (table.packing.queries.ends) {
+      static_assert(32 * Shared::CONSUMER_WARPS == CheckMeeting::CONSUMERS);
+      begin_launch(table.follows);
+      drop_cached_data(); /* The scheduler's guess may have cached earlier offsets. */
+      const PackingCheck<Element, Shared::IS_FORWARD, Shared::PIECES> check = {table};
+      if (!CheckMeeting::as_consumer(check, thread_index())) return;
+    }
+    typename Shared::KeyRing ring;
+    for (uint32_t index = 0;; ++index) {
+      const uint32_t buffer = index % Shared::BUFFERS;
+      wait(&shared.rows_full[buffer], index / Shared::BUFFERS % 2);
+      const covey_attention_tile &tile = shared.notices[index % Shared::NOTICES];
+      if (warp_uniform(tile.sequence.queries) == 0) return;
+      consume(shared, ring, tile,
+              *covey_attention_record_at(&table, warp_uniform(tile.sequence.record)), warp / 4,
+              shared.bands[buffer][warp / 4][0]);
+      __syncwarp();
+      release(&shared.out_full[buffer]);
+    }
+  }
+}
