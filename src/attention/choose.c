@@ -4,13 +4,13 @@
 
 enum {
   /* A share of the keys must be long enough to pay for merging the shares. */
-  LEAST_KEYS_OF_PART = 512,
+  LEAST_KEYS_OF_SPLIT = 512,
   /* Up to here, a block passes over all sequences quickly. Beyond, their order hardly matters. */
   FEW_SEQUENCES = 160,
-  /* Ordering and dealing take a block about a microsecond for each window and each sequence. That
-   * pays only if sequences have this many keys and jobs. */
+  /* Ordering and scheduling by cost take a block about a microsecond for each window and each
+   * sequence. That pays only if sequences have this many keys and jobs. */
   LEAST_KEYS_TO_BALANCE = 768,
-  LEAST_JOBS_TO_DEAL = 4,
+  LEAST_JOBS_TO_SCHEDULE_BY_COST = 4,
   MOST_HELPER_BLOCKS = 1 << 14,
   MOST_BLOCKS = 1 << 20
 };
@@ -40,7 +40,7 @@ uint32_t covey_plan_attention(const covey_attention_call *call, covey_gpu_facts 
   *table = (covey_attention_table){.mask = call->scores.mask,
                                    .sequences = records,
                                    .scores = covey_launch_scores_of(&call->scores),
-                                   .key_parts = 1,
+                                   .split_kv = 1,
                                    .record_bytes = covey_attention_record_bytes(pass),
                                    .rows_are_keys = covey_rows_are_keys(pass)};
   if (covey_is_helper(pass)) return helper_blocks(table);
@@ -68,10 +68,10 @@ uint32_t covey_plan_attention(const covey_attention_call *call, covey_gpu_facts 
 
   const int64_t reach = covey_mask_reach(table->mask);
   if (pass == COVEY_FORWARD)
-    table->key_parts =
-        covey_parts_for(tiles, places, covey_min(keys / sequences, reach) / LEAST_KEYS_OF_PART);
+    table->split_kv =
+        covey_parts_for(tiles, places, covey_min(keys / sequences, reach) / LEAST_KEYS_OF_SPLIT);
   table->pairs_tiles = tiles > 2 * places && covey_mask_is_triangular(table->mask);
-  table->deals_by_cost = balances && tiles >= LEAST_JOBS_TO_DEAL * sequences &&
-                         gpu.multiprocessors <= COVEY_MOST_ATTENTION_WORKERS;
-  return (uint32_t)covey_min(tiles, places) * table->key_parts;
+  table->schedules_by_cost = balances && tiles >= LEAST_JOBS_TO_SCHEDULE_BY_COST * sequences &&
+                             gpu.multiprocessors <= COVEY_MOST_ATTENTION_WORKERS;
+  return (uint32_t)covey_min(tiles, places) * table->split_kv;
 }

@@ -19,7 +19,7 @@ static inline int64_t covey_sequences_of(const covey_packing *packing) {
   return packing && packing->queries.count > 1 ? packing->queries.count - 1 : 1;
 }
 
-/* Whether a sum over a sequence of that many tokens needs the general kernel's two levels. */
+/* Whether a sum over a sequence of that many tokens needs the generic kernel's two levels. */
 bool covey_is_too_long_for_sm90(const covey_attention_call *call, int64_t tokens);
 
 /* Fills in all of the record but the maps. */

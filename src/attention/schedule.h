@@ -45,12 +45,12 @@ COVEY_CONSTANT int covey_pieces_of(covey_attention_pass pass, covey_attention_ke
 
 enum {
   COVEY_BAND_ROWS = 64, /* A warpgroup's share of a tile. */
-  COVEY_MOST_ATTENTION_WORKERS =
-      160, /* For each block of a multiprocessor, that a dealer follows. */
+  /* The most multiprocessors whose blocks can be scheduled by cost. */
+  COVEY_MOST_ATTENTION_WORKERS = 160,
   /* Sequences are taken in this many sweeps, longest first, so that short jobs even out the end. */
   COVEY_SWEEPS = 5,
-  /* The Hopper kernels add up a head's tokens in one level, in which tensor cores lose about 6e-9
-   * of the sum for each. Beyond this many, that outweighs the general kernel's slowness. */
+  /* The sm90 kernels add up a head's tokens in one level, in which tensor cores lose about 6e-9
+   * of the sum for each. Beyond this many, that outweighs the generic kernel's slowness. */
   COVEY_MOST_TOKENS_IN_ONE_LEVEL = 1 << 20
 };
 
@@ -95,22 +95,21 @@ typedef struct covey_attention_record {
 typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_attention_table {
   covey_packing packing; /* Null offsets for a list. */
   covey_mask mask;
-  int32_t
-      sequences; /* A list's records; or a packed batch's sequences, and the rows around them. */
+  /* A list's records; or a packed batch's sequences, and the rows around them. */
+  int32_t sequences;
   int64_t most_jobs; /* Whatever the offsets are. */
   covey_launch_scores scores;
   uint64_t *error_flag;
   const void *map_base; /* What all maps count from. */
   uint32_t record_bytes, maps_at;
-  uint32_t key_parts;   /* Above 1, a cluster of that many blocks has one job: one tile. */
-  int32_t sweep_keys;   /* The average sequence's keys, or 0 for a single sweep. */
-  bool pairs_tiles;     /* A job is a late tile and an early one, which evens out a causal mask. */
-  bool deals_by_cost;   /* Jobs go to the blocks that should be free first, not in turn. */
-  bool rows_are_keys;   /* The offsets of queries and of keys change places too. */
-  bool has_unused_rows; /* Then a last sweep takes the keys that sequences do not use. */
-  bool
-      redoes_long; /* It takes only sequences that were too long for the Hopper kernel before it. */
-  bool follows;    /* An earlier launch belongs to the same call. */
+  uint32_t split_kv;  /* Above 1, a cluster of that many blocks has one job: one tile. */
+  int32_t sweep_keys; /* The average sequence's keys, or 0 for a single sweep. */
+  bool pairs_tiles;   /* A job is a late tile and an early one, which evens out a causal mask. */
+  bool schedules_by_cost; /* Jobs go to the blocks that should be free first, not in turn. */
+  bool rows_are_keys;     /* The offsets of queries and of keys change places too. */
+  bool has_unused_rows;   /* Then a last sweep takes the keys that sequences do not use. */
+  bool redoes_long;       /* It takes only sequences that were too long for the sm90 kernel. */
+  bool follows;           /* An earlier launch belongs to the same call. */
 } covey_attention_table;
 
 static_assert(sizeof(covey_attention_record) % COVEY_TABLE_ALIGNMENT == 0, "maps follow records");
@@ -186,8 +185,8 @@ COVEY_INLINE covey_attention_tile covey_attention_tile_at(const covey_attention_
 }
 
 /* One of `parts` shares of a tile's keys, in whole steps. */
-COVEY_INLINE covey_key_range covey_part_of_keys(covey_key_range keys, int step, uint32_t part,
-                                                uint32_t parts) {
+COVEY_INLINE covey_key_range covey_kv_split_of(covey_key_range keys, int step, uint32_t part,
+                                               uint32_t parts) {
   const uint32_t steps = (uint32_t)(keys.end - keys.first + step - 1) / (uint32_t)step;
   const covey_key_range share = {
       keys.first + step * (int32_t)(steps * part / parts),

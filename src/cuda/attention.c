@@ -95,7 +95,7 @@ static covey_status launch(batch *b) {
   }
   b->records = b->maps = 0;
   b->follows = true;
-  return covey_launch_clusters(context->driver, loaded_kernel(b, bytes), blocks, table->key_parts,
+  return covey_launch_clusters(context->driver, loaded_kernel(b, bytes), blocks, table->split_kv,
                                table, b->stream);
 }
 
@@ -151,8 +151,8 @@ static covey_attention_kernel kernel_of(const covey_attention_call *call, int64_
   return kernel;
 }
 
-/* A packed batch may hide a sequence that is too long for the Hopper kernel that it got. The
- * general kernel then looks for such sequences, and overwrites their results. */
+/* A packed batch may hide a sequence that is too long for the sm90 kernel that it got. The
+ * generic kernel then looks for such sequences, and overwrites their results. */
 static covey_status redo_long_sequences(batch *b, covey_attention_pass pass) {
   const covey_attention_call *call = b->call;
   if (!call->packing) return COVEY_OK;
@@ -160,9 +160,9 @@ static covey_status redo_long_sequences(batch *b, covey_attention_pass pass) {
   if (!covey_is_too_long_for_sm90(call, summed) ||
       kernel_of(call, 0, b->context->gpu) >= COVEY_GENERIC_ATTENTION)
     return COVEY_OK;
-  covey_attention_call general = *call;
-  general.kernel = covey_attention_name(COVEY_GENERIC_ATTENTION);
-  b->call = &general;
+  covey_attention_call generic = *call;
+  generic.kernel = covey_attention_name(COVEY_GENERIC_ATTENTION);
+  b->call = &generic;
   b->pass = pass;
   b->follows = false;
   b->redoes_long = true;
@@ -225,7 +225,7 @@ covey_status covey_cuda_explain_attention(const covey_context *base,
         kernel == COVEY_NO_ATTENTION_KERNEL ? COVEY_NO_KERNEL : covey_attention_name(kernel);
     if (!call->packing || call->gradients || kernel == COVEY_NO_ATTENTION_KERNEL) continue;
     (void)covey_plan_attention(call, gpu, COVEY_FORWARD, kernel, &one.table, 1);
-    *key_parts = (int32_t)one.table.key_parts;
+    *key_parts = (int32_t)one.table.split_kv;
   }
   return COVEY_OK;
 }

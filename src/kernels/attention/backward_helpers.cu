@@ -34,10 +34,10 @@ DEVICE float4 *q_sums_of(const covey_backward_record &record, int token, int hea
 
 template <class Element>
 DEVICE void find_deltas(const covey_backward_record &record, int first, int head) {
-  using Sum = Real<Element>;
+  using Accum = Accumulator<Element>;
   const int lane = lane_index() % ROW_LANES, queries = record.first.queries;
   const uint32_t lanes = 0xFFU << (lane_index() - lane);
-  Sum dots[ROWS_AT_ONCE];
+  Accum dots[ROWS_AT_ONCE];
 #pragma unroll
   for (int at = 0; at < ROWS_AT_ONCE; ++at)
     dots[at] = dot_part<Element, ROW_LANES>(record, record.second, min(first + at, queries - 1),
@@ -50,7 +50,7 @@ DEVICE void find_deltas(const covey_backward_record &record, int first, int head
     for (int distance = 1; distance < ROW_LANES; distance *= 2)
       dots[at] += __shfl_xor_sync(lanes, dots[at], distance);
     if (lane == 0)
-      in_global_memory(static_cast<Sum *>(record.deltas))[int64_t{head} * queries + token] =
+      in_global_memory(static_cast<Accum *>(record.deltas))[int64_t{head} * queries + token] =
           delta_of(record, dots[at], token, head);
     if (!record.q_sums) continue;
     for (int four = lane; 4 * four < covey_q_sums_pitch(record.first.dim); four += ROW_LANES)
@@ -58,7 +58,7 @@ DEVICE void find_deltas(const covey_backward_record &record, int first, int head
   }
 }
 
-/* Only for what the Hopper kernel takes: 16-bit elements, in aligned eights. */
+/* Only for what the sm90 kernel takes: 16-bit elements, in aligned eights. */
 template <class Element>
 DEVICE void round_q_sums(const covey_backward_record &record, int first, int head) {
   static_assert(sizeof(Element) == 2);

@@ -1,4 +1,4 @@
-/* The general attention kernel: Ampere and later, any dtype, dims, strides and alignment.
+/* The generic attention kernel: Ampere and later, any dtype, dims, strides and alignment.
  *
  * A block takes one band, and each warp 16 of its rows. Long rows go in pieces: those of Q and K
  * add up to the scores, and each of V's takes a pass of its own over the keys. */
@@ -6,39 +6,39 @@
 #include "kernels/attention/generic.cuh"
 #include "kernels/common/image.cuh"
 
-/* The second level of the output's sums and of the softmax's. It stays relative to the largest
- * scores of the last handover, so the steps between two need not touch it. */
+/* The second level of the output's accumulators and of the softmax's sums. It stays relative to the
+ * largest scores of the last handover, so the steps between two need not touch it. */
 template <class Element>
 struct ForwardTotals {
-  using Sum = Real<Element>;
+  using Accum = Accumulator<Element>;
   using Outputs = BandTotals<Element>;
   Outputs &outputs;
-  Softmax<Sum> earlier = {};
+  Softmax<Accum> earlier = {};
 
-  DEVICE void take(Softmax<Sum> &softmax, Sum *sums, uint32_t steps) {
+  DEVICE void take(Softmax<Accum> &softmax, Accum *accum, uint32_t steps) {
     catch_up(softmax, steps);
-    outputs.take(sums, steps);
+    outputs.take(accum, steps);
 #pragma unroll
     for (int half = 0; half < 2; ++half) hand_over(softmax.total[half], earlier.total[half]);
   }
 
-  DEVICE void give_back(Softmax<Sum> &softmax, Sum *sums, uint32_t steps) {
+  DEVICE void give_back(Softmax<Accum> &softmax, Accum *accum, uint32_t steps) {
     if (!Outputs::has_taken(steps)) return;
     catch_up(softmax, steps);
-    outputs.give_back(sums);
+    outputs.give_back(accum);
 #pragma unroll
     for (int half = 0; half < 2; ++half) softmax.total[half] += earlier.total[half];
   }
 
 private:
-  DEVICE void catch_up(const Softmax<Sum> &softmax, uint32_t steps) {
+  DEVICE void catch_up(const Softmax<Accum> &softmax, uint32_t steps) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      earlier.raise_largest(half, softmax.largest[half], Sum(COVEY_LOG2_E));
+      earlier.raise_largest(half, softmax.largest[half], Accum(COVEY_LOG2_E));
     if (!Outputs::has_taken(steps)) return;
-    auto *totals = reinterpret_cast<Sum *>(outputs.level.memory);
+    auto *totals = reinterpret_cast<Accum *>(outputs.level.memory);
 #pragma unroll 1
-    for (int at = 0; at < Outputs::COUNT; at += 16) earlier.template shrink_sums<16>(totals + at);
+    for (int at = 0; at < Outputs::COUNT; at += 16) earlier.template shrink_accum<16>(totals + at);
   }
 };
 
@@ -46,7 +46,7 @@ private:
 template <class Element>
 DEVICE void attend(const covey_attention_table &table, const covey_attention_tile &tile,
                    int v_first, uint32_t shared) {
-  using Sum = Real<Element>;
+  using Accum = Accumulator<Element>;
   using Operand = Rows<Element>;
   constexpr int KEYS = Operand::KEYS, PIECE = Operand::PIECE;
   static_assert((COVEY_BAND_ROWS + 2 * KEYS) * Operand::PITCH <=
@@ -57,15 +57,15 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
   const int top = 16 * warp_index(), v_length = min(record.v_dim - v_first, PIECE);
   const bool has_rows = row_of(record, tile, 0, top).exists;
   const RowMasks masks = {table.mask, record, tile, 0, top};
-  Softmax<Sum> softmax;
-  Sum sums[PIECE / 2] = {};
+  Softmax<Accum> softmax;
+  Accum accum[PIECE / 2] = {};
   BandTotals<Element> output_totals;
   ForwardTotals<Element> totals = {output_totals};
   uint32_t steps = 0;
 
 #pragma unroll 1
   for (int key = tile.keys.first; key < tile.keys.end; key += KEYS, ++steps) {
-    if (has_rows && output_totals.is_due(steps)) totals.take(softmax, sums, steps);
+    if (has_rows && output_totals.is_due(steps)) totals.take(softmax, accum, steps);
     const auto load_keys = [&](Operand to, const covey_heads_input &from, int first, int length) {
       to.load(KEYS, first, length, from.dim_stride, [&](int row) {
         return key + row < tile.keys.end
@@ -74,7 +74,7 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
                    : nullptr;
       });
     };
-    Sum scores[KEYS / 2] = {};
+    Accum scores[KEYS / 2] = {};
 #pragma unroll 1
     for (int first = 0; first == 0 || first < record.dim; first += PIECE) {
       const int length = min(record.dim - first, PIECE);
@@ -98,18 +98,18 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
     if (has_rows) {
       scale_scores<KEYS / 2>(scores, record.scores.scale, table.scores.softcap);
       masks.hide<KEYS / 2>(scores, key);
-      softmax.template weigh<KEYS / 2, false>(scores, Sum(COVEY_LOG2_E));
-      softmax.template shrink_sums<PIECE / 2>(sums);
+      softmax.template weigh<KEYS / 2, false>(scores, Accum(COVEY_LOG2_E));
+      softmax.template shrink_accum<PIECE / 2>(accum);
     }
     wait_for_copies<0>();
     __syncthreads();
-    if (has_rows) add_weighted(sums, scores, v, v_length);
+    if (has_rows) add_weighted(accum, scores, v, v_length);
   }
 
-  if (has_rows) totals.give_back(softmax, sums, steps);
-  softmax.template normalise<PIECE / 2>(sums);
+  if (has_rows) totals.give_back(softmax, accum, steps);
+  softmax.template normalise<PIECE / 2>(accum);
   if (v_first == 0) softmax.store_lse(record, tile, 0, top, 1);
-  store_band<Element>(sums, masks, record.out, v_first, v_length);
+  store_band<Element>(accum, masks, record.out, v_first, v_length);
 }
 
 template <class Element>

@@ -1,4 +1,4 @@
-/* What the general attention kernels share: operands in shared memory, two products, and the way to
+/* What the generic attention kernels share: operands in shared memory, two products, and the way to
  * their tiles. */
 #pragma once
 
@@ -64,29 +64,31 @@ private:
   }
 };
 
-/* The second level of a lane's sums. A shorter run is more exact, and hands over more often. A
- * 16-bit result hides what a far longer one loses. */
+/* The second level of a lane's accumulators. A shorter run is more exact, and hands over more
+ * often. A 16-bit result hides what a far longer one loses. */
 template <class Element>
 struct BandTotals {
-  using Sum = Real<Element>;
+  using Accum = Accumulator<Element>;
   static constexpr int COUNT = Rows<Element>::PIECE / 2, BATCH_BYTES = 64;
   static constexpr uint32_t RUN_STEPS = (sizeof(Element) == 2 ? 8192 : 512) / Rows<Element>::KEYS;
-  SecondLevel<COUNT * sizeof(Sum)> level;
+  SecondLevel<COUNT * sizeof(Accum)> level;
 
   static DEVICE bool is_due(uint32_t steps) { return steps % RUN_STEPS == 0 && steps > 0; }
 
   /* Before a step, where `steps` came earlier and is_due. */
-  DEVICE void take(Sum *sums, uint32_t steps) {
-    level.template take<COUNT, BATCH_BYTES>(sums, COUNT, steps == RUN_STEPS);
+  DEVICE void take(Accum *accum, uint32_t steps) {
+    level.template take<COUNT, BATCH_BYTES>(accum, COUNT, steps == RUN_STEPS);
   }
 
   static DEVICE bool has_taken(uint32_t steps) { return steps > RUN_STEPS; }
-  DEVICE void give_back(Sum *sums) { level.template give_back<COUNT, BATCH_BYTES>(sums, COUNT); }
+  DEVICE void give_back(Accum *accum) {
+    level.template give_back<COUNT, BATCH_BYTES>(accum, COUNT);
+  }
 };
 
 /* scores += the warp's 16 rows of q, from `top`, times k^T; over `length` elements. */
 template <class Element>
-DEVICE void add_scores(Real<Element> *scores, Rows<Element> q, int top, Rows<Element> k,
+DEVICE void add_scores(Accumulator<Element> *scores, Rows<Element> q, int top, Rows<Element> k,
                        int length) {
   constexpr int KEYS = Rows<Element>::KEYS, CHUNK = Rows<Element>::CHUNK;
   const int lane = lane_index();
@@ -121,10 +123,10 @@ DEVICE void add_scores(Real<Element> *scores, Rows<Element> q, int top, Rows<Ele
   }
 }
 
-/* sums += weights times v, whose rows have `length` elements. */
+/* accum += weights times v, whose rows have `length` elements. */
 template <class Element>
-DEVICE void add_weighted(Real<Element> *sums, const Real<Element> *weights, Rows<Element> v,
-                         int length) {
+DEVICE void add_weighted(Accumulator<Element> *accum, const Accumulator<Element> *weights,
+                         Rows<Element> v, int length) {
   constexpr int KEYS = Rows<Element>::KEYS, PIECE = Rows<Element>::PIECE;
   const int lane = lane_index();
   if constexpr (sizeof(Element) == 2) {
@@ -136,8 +138,8 @@ DEVICE void add_weighted(Real<Element> *sums, const Real<Element> *weights, Rows
 #pragma unroll
       for (int key = 0; key < KEYS; key += 16) {
         load_matrices<true>(b, v.at(key + lane % 16, element + lane / 16 * 8));
-        mma_16x8x16<Element>(sums + element / 2, a[key / 16], b[0], b[1]);
-        mma_16x8x16<Element>(sums + element / 2 + 4, a[key / 16], b[2], b[3]);
+        mma_16x8x16<Element>(accum + element / 2, a[key / 16], b[0], b[1]);
+        mma_16x8x16<Element>(accum + element / 2 + 4, a[key / 16], b[2], b[3]);
       }
     }
   } else {
@@ -159,7 +161,7 @@ DEVICE void add_weighted(Real<Element> *sums, const Real<Element> *weights, Rows
 #pragma unroll
           for (int eight = element; eight < element + 16; eight += 8) {
             const auto b = load_shared<Pair>(v.at(2 * owner + column_of(at), eight + lane % 4 * 2));
-            Element *to = sums + eight / 2 + 2 * half_of(at);
+            Element *to = accum + eight / 2 + 2 * half_of(at);
             to[0] = fma(shared[at], b.values[0], to[0]);
             to[1] = fma(shared[at], b.values[1], to[1]);
           }
@@ -169,9 +171,9 @@ DEVICE void add_weighted(Real<Element> *sums, const Real<Element> *weights, Rows
   }
 }
 
-/* Writes a warp's rows of sums: `length` elements from `first` on. */
+/* Writes a warp's rows of accumulators: `length` elements from `first` on. */
 template <class Element>
-DEVICE void store_band(const Real<Element> *sums, const RowMasks &rows,
+DEVICE void store_band(const Accumulator<Element> *accum, const RowMasks &rows,
                        const covey_heads_output &to, int first, int length) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -183,23 +185,23 @@ DEVICE void store_band(const Real<Element> *sums, const RowMasks &rows,
     for (int at = 0; at < Rows<Element>::PIECE / 2; ++at) {
       const int element = lane_index() % 4 * 2 + column_of(at);
       if (half_of(at) == half && element < length)
-        start[(first + element) * to.dim_stride] = Element(sums[at]);
+        start[(first + element) * to.dim_stride] = Element(accum[at]);
     }
   }
 }
 
 /* What the softmax takes of raw scores, with a factor of 1. Both passes round them alike. */
-template <int COUNT, class Sum>
-DEVICE void scale_scores(Sum *scores, double scale, double softcap) {
+template <int COUNT, class Accum>
+DEVICE void scale_scores(Accum *scores, double scale, double softcap) {
   if (softcap > 0) {
-    const auto inner = static_cast<Sum>(scale / softcap), outer = static_cast<Sum>(softcap);
+    const auto inner = static_cast<Accum>(scale / softcap), outer = static_cast<Accum>(softcap);
 #pragma unroll
     for (int at = 0; at < COUNT; ++at)
       scores[at] = rounded_product(outer, tanh(inner * scores[at]));
   } else {
 #pragma unroll
     for (int at = 0; at < COUNT; ++at)
-      scores[at] = rounded_product(scores[at], static_cast<Sum>(scale));
+      scores[at] = rounded_product(scores[at], static_cast<Accum>(scale));
   }
 }
 
@@ -212,7 +214,7 @@ struct GenericTiles : RowTiles<PASS, COVEY_GENERIC_ATTENTION> {
   }
 };
 
-/* The whole block looks, which is much quicker than a walk. */
+/* The whole block looks, which is much quicker than the tile scheduler. */
 DEVICE bool has_long_sequence(const covey_attention_table &table) {
   const covey_offsets &offsets = table.rows_are_keys ? table.packing.queries : table.packing.keys;
   const auto at = [&](int64_t index) {
@@ -231,7 +233,7 @@ template <class Element, covey_attention_pass PASS, class Work>
 DEVICE void for_each_tile(const covey_attention_table &table, Work work) {
   extern __shared__ __align__(1024) char attention_shared[];
   using Tiles = GenericTiles<PASS>;
-  TileScheduler<Tiles> walk = {table};
+  TileScheduler<Tiles> scheduler = {table};
   begin_launch(table.follows);
   if (table.redoes_long && !has_long_sequence(table)) return;
   const PackingCheck<Element, PASS == COVEY_FORWARD> check = {table};
@@ -240,7 +242,8 @@ DEVICE void for_each_tile(const covey_attention_table &table, Work work) {
     return;
   }
   typename TileScheduler<Tiles>::Found found;
-  for (int64_t job = blockIdx.x; job < table.most_jobs && walk.find(job, found); job += gridDim.x) {
+  for (int64_t job = blockIdx.x; job < table.most_jobs && scheduler.find(job, found);
+       job += gridDim.x) {
     const uint32_t tiles =
         covey_query_tiles(&record_of(table, found.sequence), 1, found.sequence.queries);
     work(Tiles::tile_at(table, found.sequence, found.set, found.at, tiles),

@@ -1,4 +1,4 @@
-/* The general kernel of attention's backward pass, in the terms of attention/backward_schedule.h.
+/* The generic kernel of attention's backward pass, in the terms of attention/backward_schedule.h.
  *
  * A block takes one band. Each piece of each gradient takes a pass of its own over the columns. */
 
@@ -8,7 +8,7 @@
 
 template <class Element>
 struct GenericGradient {
-  using Sum = Real<Element>;
+  using Accum = Accumulator<Element>;
   using Operand = Rows<Element>;
   static constexpr int KEYS = Operand::KEYS, PIECE = Operand::PIECE, SCORES = KEYS / 2;
   static_assert(
@@ -62,35 +62,36 @@ struct GenericGradient {
 
   /* Turns products into weights, or into slopes. terms(at) belong to product `at`. */
   template <class Terms>
-  DEVICE void weigh(Sum *scores, Sum *slopes, const RowMasks &masks, int key, Terms terms) const {
+  DEVICE void weigh(Accum *scores, Accum *slopes, const RowMasks &masks, int key,
+                    Terms terms) const {
     scale_scores<SCORES>(scores, record.scale, table.scores.softcap);
     const auto inverse_cap =
-        static_cast<Sum>(table.scores.softcap > 0 ? 1 / table.scores.softcap : 0);
+        static_cast<Accum>(table.scores.softcap > 0 ? 1 / table.scores.softcap : 0);
 #pragma unroll
     for (int at = 0; at < SCORES; ++at) {
-      const Sum bend = table.scores.softcap > 0 ? scores[at] * inverse_cap : 0;
+      const Accum bend = table.scores.softcap > 0 ? scores[at] * inverse_cap : 0;
       slopes[at] = (slopes[at] - terms(at).delta) * (1 - bend * bend);
       scores[at] = at_most_zero(scores[at] - terms(at).lse);
     }
     masks.hide<SCORES>(scores, key);
 #pragma unroll
     for (int at = 0; at < SCORES; ++at)
-      scores[at] = power_of_two(scores[at] * Sum(COVEY_LOG2_E)) * (of_second ? 1 : slopes[at]);
+      scores[at] = power_of_two(scores[at] * Accum(COVEY_LOG2_E)) * (of_second ? 1 : slopes[at]);
   }
 
   DEVICE void run() const {
-    __shared__ QueryTerms<Sum> column_terms[KEYS];
+    __shared__ QueryTerms<Accum> column_terms[KEYS];
     const int top = 16 * warp_index(), thread = static_cast<int>(threadIdx.x);
     const bool has_rows = row_of(record.first, tile, 0, top).exists,
                transposed = table.rows_are_keys;
     const RowMasks masks = {table.mask, record.first, tile, 0, top};
-    QueryTerms<Sum> own[2] = {};
+    QueryTerms<Accum> own[2] = {};
     if (!transposed && tile.keys.end > tile.keys.first) {
       read_terms<Element, 2>(own, record, false, [&](int half) {
         return query_of_row(record.first, tile, 0, top + lane_index() / 4 + 8 * half);
       });
     }
-    Sum sums[PIECE / 2] = {};
+    Accum accum[PIECE / 2] = {};
     BandTotals<Element> totals;
     uint32_t steps = 0;
 
@@ -99,8 +100,8 @@ struct GenericGradient {
          head < (tile.kv_head + 1) * record.column_heads; ++head) {
 #pragma unroll 1
       for (int key = tile.keys.first; key < tile.keys.end; key += KEYS, ++steps) {
-        if (totals.is_due(steps)) totals.take(sums, steps);
-        Sum scores[SCORES] = {}, slopes[SCORES] = {};
+        if (totals.is_due(steps)) totals.take(accum, steps);
+        Accum scores[SCORES] = {}, slopes[SCORES] = {};
 #pragma unroll 1
         for (int first = 0; first == 0 || first < max(dim(0), dim(1)); first += PIECE) {
           __syncthreads(); /* All warps have finished with what the loads overwrite. */
@@ -127,16 +128,16 @@ struct GenericGradient {
         }
         if (!has_rows) continue;
         weigh(scores, slopes, masks, key, [&](int at) {
-          return transposed ? QueryTerms<Sum>(column_terms[lane_index() % 4 * 2 + column_of(at)])
-                            : QueryTerms<Sum>(own[half_of(at)]);
+          return transposed ? QueryTerms<Accum>(column_terms[lane_index() % 4 * 2 + column_of(at)])
+                            : QueryTerms<Accum>(own[half_of(at)]);
         });
-        add_weighted(sums, scores, columns(of_second), length(of_second, out_first));
+        add_weighted(accum, scores, columns(of_second), length(of_second, out_first));
       }
     }
 
-    if (totals.has_taken(steps)) totals.give_back(sums);
-    masks.scale_or_clear<PIECE / 2>(sums, of_second ? Sum(1) : static_cast<Sum>(record.scale));
-    store_band<Element>(sums, masks, of_second ? record.second_gradient : record.first.out,
+    if (totals.has_taken(steps)) totals.give_back(accum);
+    masks.scale_or_clear<PIECE / 2>(accum, of_second ? Accum(1) : static_cast<Accum>(record.scale));
+    store_band<Element>(accum, masks, of_second ? record.second_gradient : record.first.out,
                         out_first, length(of_second, out_first));
   }
 };

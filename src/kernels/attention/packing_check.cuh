@@ -26,7 +26,7 @@ struct PackingCheck {
       filler.fill(to.data, SIZE, {heads, SIZE * to.head_stride},
                   {record.queries, SIZE * to.token_stride}, {dim, SIZE * to.dim_stride});
     };
-    constexpr int SUM = sizeof(Real<Element>);
+    constexpr int SUM = sizeof(Accumulator<Element>);
     fill(record.out, IS_FORWARD ? record.v_dim : record.dim);
     if constexpr (IS_FORWARD) {
       filler.fill(record.lse.data, SUM, {1, 0}, {heads, SUM * record.lse.row_stride},

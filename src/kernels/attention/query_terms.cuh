@@ -4,21 +4,22 @@
 #include "attention/backward_schedule.h"
 #include "kernels/attention/softmax.cuh"
 
-template <class Sum>
+template <class Accum>
 struct QueryTerms {
-  Sum lse, delta;
+  Accum lse, delta;
 };
 
 /* Lane `lane`'s part of d_out . out, where LANES lanes share a row. */
 template <class Element, int LANES>
-DEVICE Real<Element> dot_part(const covey_backward_record &record, const covey_heads_input &d_out,
-                              int token, int head, int lane) {
-  using Sum = Real<Element>;
+DEVICE Accumulator<Element> dot_part(const covey_backward_record &record,
+                                     const covey_heads_input &d_out, int token, int head,
+                                     int lane) {
+  using Accum = Accumulator<Element>;
   constexpr int CHUNK = 16 / sizeof(Element);
   const Element *a = in_global_memory(row_start<const Element>(d_out, token, head));
   const Element *b = in_global_memory(row_start<const Element>(record.result, token, head));
   const int length = record.first.v_dim;
-  Sum sum = 0;
+  Accum sum = 0;
   if (d_out.dim_stride == 1 && record.result.dim_stride == 1 && length % CHUNK == 0 &&
       (reinterpret_cast<uintptr_t>(a) | reinterpret_cast<uintptr_t>(b)) % 16 == 0) {
 #pragma unroll 2
@@ -28,51 +29,52 @@ DEVICE Real<Element> dot_part(const covey_backward_record &record, const covey_h
       Element values[2][CHUNK];
       memcpy(values, words, sizeof values);
 #pragma unroll
-      for (int i = 0; i < CHUNK; ++i) sum = fma(Sum(values[0][i]), Sum(values[1][i]), sum);
+      for (int i = 0; i < CHUNK; ++i) sum = fma(Accum(values[0][i]), Accum(values[1][i]), sum);
     }
   } else {
 #pragma unroll 1
     for (int at = lane; at < length; at += LANES)
-      sum = fma(Sum(a[at * d_out.dim_stride]), Sum(b[at * record.result.dim_stride]), sum);
+      sum = fma(Accum(a[at * d_out.dim_stride]), Accum(b[at * record.result.dim_stride]), sum);
   }
   return sum;
 }
 
 /* Of an array that is heads by queries. */
-template <class Sum, class Matrix>
-DEVICE Sum query_value(const Matrix &matrix, int token, int head) {
-  return in_global_memory(
-      static_cast<const Sum *>(matrix.data))[head * matrix.row_stride + token * matrix.col_stride];
+template <class Accum, class Matrix>
+DEVICE Accum query_value(const Matrix &matrix, int token, int head) {
+  return in_global_memory(static_cast<const Accum *>(
+      matrix.data))[head * matrix.row_stride + token * matrix.col_stride];
 }
 
-template <class Sum>
-DEVICE Sum delta_of(const covey_backward_record &record, Sum dot, int token, int head) {
-  return record.d_lse.data ? dot - query_value<Sum>(record.d_lse, token, head) : dot;
+template <class Accum>
+DEVICE Accum delta_of(const covey_backward_record &record, Accum dot, int token, int head) {
+  return record.d_lse.data ? dot - query_value<Accum>(record.d_lse, token, head) : dot;
 }
 
 /* The terms of COUNT queries, of which query_at(i) gives each, with its token counted from the
  * record's first. Zeros for one that does not exist. */
 template <class Element, int COUNT, class QueryAt>
-DEVICE void read_terms(QueryTerms<Real<Element>> *terms, const covey_backward_record &record,
+DEVICE void read_terms(QueryTerms<Accumulator<Element>> *terms, const covey_backward_record &record,
                        bool rows_are_keys, QueryAt query_at) {
-  using Sum = Real<Element>;
+  using Accum = Accumulator<Element>;
   const covey_input deltas = {record.deltas,
                               rows_are_keys ? record.first.keys : record.first.queries, 1};
   /* No branch comes between these loads, so that their latencies overlap. */
 #pragma unroll
   for (int at = 0; at < COUNT; ++at) {
     const Row query = query_at(at);
-    terms[at].lse = query.exists ? query_value<Sum>(record.first.lse, query.token, query.head) : 0;
+    terms[at].lse =
+        query.exists ? query_value<Accum>(record.first.lse, query.token, query.head) : 0;
     terms[at].delta =
-        query.exists && deltas.data ? query_value<Sum>(deltas, query.token, query.head) : 0;
+        query.exists && deltas.data ? query_value<Accum>(deltas, query.token, query.head) : 0;
   }
   if (deltas.data) return;
 #pragma unroll
   for (int at = 0; at < COUNT; ++at) {
     const Row query = query_at(at);
     if (!query.exists) continue;
-    const Sum dot = dot_part<Element, 1>(record, rows_are_keys ? record.first.v : record.second,
-                                         query.token, query.head, 0);
+    const Accum dot = dot_part<Element, 1>(record, rows_are_keys ? record.first.v : record.second,
+                                           query.token, query.head, 0);
     terms[at].delta = delta_of(record, dot, query.token, query.head);
   }
 }

@@ -1,7 +1,7 @@
-/* Attention's forward pass on Hopper: f16 and bf16 that TMA can load.
+/* Attention's forward pass on sm90: f16 and bf16 that TMA can load.
  *
  * A block is persistent. Each of its two consumer warpgroups takes one band of a tile through the
- * tile's keys: scores = Q K^T, weights = their softmax so far, sums += weights V. */
+ * tile's keys: scores = Q K^T, weights = their softmax so far, accum += weights V. */
 
 #include "kernels/attention/sm90.cuh"
 #include "kernels/common/image.cuh"
@@ -41,7 +41,7 @@ DEVICE void load_keys(const covey_attention_table &table, Shared &shared) {
 /* A warpgroup's work on one band. */
 template <class Element, class Shared>
 struct Band {
-  static constexpr int SCORES = Shared::KEYS / 2, SUMS = Shared::DIM / 2;
+  static constexpr int SCORES = Shared::KEYS / 2, ACCUMS = Shared::DIM / 2;
   /* Whether the softmax takes its short cut, which needs registers for scores and weights at once.
    */
   static constexpr bool LOWERS = Shared::DIM == 128;
@@ -54,7 +54,7 @@ struct Band {
   const RowMasks masks;
   const f32 log2_factor, cap_scale; /* The second is 0 without a softcap. */
   Softmax<f32> softmax = {};
-  f32 sums[SUMS] = {};
+  f32 accum[ACCUMS] = {};
 
   /* The short cut has scores scaled before the softmax sees them. */
   DEVICE f32 softmax_factor() const { return LOWERS ? 1 : log2_factor; }
@@ -65,10 +65,10 @@ struct Band {
     wgmma_commit();
   }
 
-  DEVICE void start_sums(const Weights &weights, KeyRing stage) {
-    pin_registers<SUMS>(sums);
+  DEVICE void start_accum(const Weights &weights, KeyRing stage) {
+    pin_registers<ACCUMS>(accum);
     wgmma_fence();
-    multiply_weights<Element, Shared::DIM, Shared::KEYS>(sums, weights,
+    multiply_weights<Element, Shared::DIM, Shared::KEYS>(accum, weights,
                                                          shared.stages[stage.stage()]);
     wgmma_commit();
   }
@@ -95,9 +95,9 @@ struct Band {
     }
   }
 
-  DEVICE void finish_sums(KeyRing stage) {
+  DEVICE void finish_accum(KeyRing stage) {
     wgmma_wait<0>();
-    pin_registers<SUMS>(sums);
+    pin_registers<ACCUMS>(accum);
     release(&shared.empty[stage.stage()]);
   }
 
@@ -115,10 +115,10 @@ struct Band {
     finish_scores<0>(scores, k);
     masks.hide<SCORES>(scores, key);
     weigh(scores, weights);
-    softmax.shrink_sums<SUMS>(sums);
+    softmax.shrink_accum<ACCUMS>(accum);
     const KeyRing v = shared.next_stage(ring);
-    start_sums(weights, v);
-    finish_sums(v);
+    start_accum(weights, v);
+    finish_accum(v);
   }
 
   /* A step's first product starts together with the last step's second. The other warpgroup's
@@ -138,24 +138,24 @@ struct Band {
       k = shared.next_stage(ring);
       start_scores(scores, k);
       const KeyRing v = shared.next_stage(ring);
-      start_sums(weights, v);
+      start_accum(weights, v);
       finish_scores<1>(scores, k);
-      finish_sums(v);
+      finish_accum(v);
       /* Its branch also keeps ptxas from putting off V's release until after the exponentials. */
       masks.hide<SCORES>(scores, key -= Shared::KEYS);
       if (!LOWERS || !softmax.weigh_lowered<Element, SCORES>(scores, weights, rows_left)) {
         weigh(scores, weights);
-        softmax.shrink_sums<SUMS>(sums);
+        softmax.shrink_accum<ACCUMS>(accum);
       }
     }
     const KeyRing v = shared.next_stage(ring);
-    start_sums(weights, v);
-    finish_sums(v);
+    start_accum(weights, v);
+    finish_accum(v);
   }
 
   /* Brings all parts to the same largest scores, and adds them up. True in the block that ends up
    * with the whole. */
-  DEVICE bool merge_parts(uint32_t parts, bool has_rows) {
+  DEVICE bool merge_kv_splits(uint32_t parts, bool has_rows) {
     shared.largest[thread_index()] = {softmax.largest[0], softmax.largest[1]};
     sync_cluster();
     float2 peak = shared.largest[thread_index()];
@@ -167,24 +167,24 @@ struct Band {
     }
     softmax.raise_largest(0, peak.x, softmax_factor());
     softmax.raise_largest(1, peak.y, softmax_factor());
-    softmax.shrink_sums<SUMS>(sums);
-    f32 all[4 + SUMS] = {softmax.total[0], softmax.total[1]};
+    softmax.shrink_accum<ACCUMS>(accum);
+    f32 all[4 + ACCUMS] = {softmax.total[0], softmax.total[1]};
 #pragma unroll
-    for (int at = 0; at < SUMS; ++at) all[4 + at] = sums[at];
+    for (int at = 0; at < ACCUMS; ++at) all[4 + at] = accum[at];
     static_assert(sizeof all * 32 * Shared::CONSUMER_WARPS <= sizeof shared.stages);
-    const bool has_whole = reduce_in_cluster<4 + SUMS, 32 * Shared::CONSUMER_WARPS>(
-        all, has_rows ? 4 + SUMS : 0, parts, shared.stages, thread_index());
+    const bool has_whole = reduce_in_cluster<4 + ACCUMS, 32 * Shared::CONSUMER_WARPS>(
+        all, has_rows ? 4 + ACCUMS : 0, parts, shared.stages, thread_index());
     softmax.total[0] = all[0];
     softmax.total[1] = all[1];
 #pragma unroll
-    for (int at = 0; at < SUMS; ++at) sums[at] = all[4 + at];
+    for (int at = 0; at < ACCUMS; ++at) accum[at] = all[4 + at];
     return has_whole;
   }
 
   DEVICE void stage_output() {
-    softmax.normalise<SUMS>(sums);
+    softmax.normalise<ACCUMS>(accum);
     sync_threads<128>(1 + band); /* All four warps have finished with Q. */
-    stage_rows<Element, SUMS>(sums, rows);
+    stage_rows<Element, ACCUMS>(accum, rows);
   }
 };
 
@@ -194,7 +194,7 @@ DEVICE void finish_band(const covey_attention_table &table, const covey_attentio
                         Band &work) {
   const covey_attention_record &record = record_of(table, tile.sequence);
   const bool has_rows = work.band < warp_uniform(bands_of(record, tile));
-  const bool has_whole = table.key_parts == 1 || work.merge_parts(table.key_parts, has_rows);
+  const bool has_whole = table.split_kv == 1 || work.merge_kv_splits(table.split_kv, has_rows);
   if (!has_whole || !has_rows) return;
   work.stage_output();
   /* The backward pass repeats these roundings: see round_as_lse. */

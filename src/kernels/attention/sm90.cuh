@@ -29,7 +29,7 @@ struct Sm90Shared {
   /* A block that has a multiprocessor to itself must overlap its own work, and has the registers
    * to. */
   static constexpr bool OVERLAPS = SHAPE.blocks_per_multiprocessor == 1;
-  /* Consumers get the rest of the 64K, and need all they can get if they have 128 sums. */
+  /* Consumers get the rest of the 64K, and need all they can get if they have 128 accumulators. */
   static constexpr bool IS_TIGHT = DIM * (1 + covey_rows_are_keys(PASS)) >= 256;
   static constexpr int LOADER_REGISTERS = IS_TIGHT ? 56 : 88;
   /* Finding a short tile takes about as long as computing it, and so does moving its rows. Where
@@ -127,8 +127,8 @@ DEVICE int bands_of(const covey_attention_record &record, const covey_attention_
   return tile.sequence.queries - tile.token > record.band_tokens ? 2 : 1;
 }
 
-DEVICE uint32_t key_part(const covey_attention_table &table) {
-  return blockIdx.x & (table.key_parts - 1);
+DEVICE uint32_t kv_split_index(const covey_attention_table &table) {
+  return blockIdx.x & (table.split_kv - 1);
 }
 
 /* ---- The tile scheduler, which also loads rows and stores outputs ---- */
@@ -136,30 +136,31 @@ DEVICE uint32_t key_part(const covey_attention_table &table) {
 template <class Shared>
 struct TileSource {
   static constexpr covey_attention_shape SHAPE = Shared::SHAPE;
-  using Walk = TileScheduler<typename Shared::Tiles>;
-  Walk walk;
-  Balancer<COVEY_MOST_ATTENTION_WORKERS * SHAPE.blocks_per_multiprocessor> dealer = {};
-  typename Walk::Found found = {};
+  using Scheduler = TileScheduler<typename Shared::Tiles>;
+  Scheduler scheduler;
+  Balancer<COVEY_MOST_ATTENTION_WORKERS * SHAPE.blocks_per_multiprocessor> balancer = {};
+  typename Scheduler::Found found = {};
   uint32_t turn = 0, tiles = 0;
   bool owes_second_tile = false;
 
   DEVICE bool next(covey_attention_tile &tile) {
-    const covey_attention_table &table = walk.table;
+    const covey_attention_table &table = scheduler.table;
     if (owes_second_tile) {
       owes_second_tile = false;
       found.at = tiles - 1 - found.at;
     } else {
-      const int shift = __ffs(static_cast<int>(table.key_parts)) - 1;
-      const int64_t job = table.deals_by_cost ? dealer.next_job(walk)
-                                              : (blockIdx.x + int64_t{turn++} * gridDim.x) >> shift;
-      if (!walk.find(job, found)) return false;
+      const int shift = __ffs(static_cast<int>(table.split_kv)) - 1;
+      const int64_t job = table.schedules_by_cost
+                              ? balancer.next_job(scheduler)
+                              : (blockIdx.x + int64_t{turn++} * gridDim.x) >> shift;
+      if (!scheduler.find(job, found)) return false;
       tiles =
           covey_query_tiles(&record_of(table, found.sequence), SHAPE.bands, found.sequence.queries);
       owes_second_tile = table.pairs_tiles && 2 * found.at + 1 != tiles;
     }
     tile = Shared::Tiles::tile_at(table, found.sequence, found.set, found.at, tiles);
-    if (Shared::IS_FORWARD && table.key_parts > 1)
-      tile.keys = covey_part_of_keys(tile.keys, SHAPE.keys, key_part(table), table.key_parts);
+    if (Shared::IS_FORWARD && table.split_kv > 1)
+      tile.keys = covey_kv_split_of(tile.keys, SHAPE.keys, kv_split_index(table), table.split_kv);
     return true;
   }
 };
@@ -198,7 +199,7 @@ DEVICE void store_rows(const covey_attention_table &table, Shared &shared, uint3
   const covey_attention_tile &tile = shared.notices[index % Shared::NOTICES];
   const covey_attention_record &record = record_of(table, tile.sequence);
   const covey_backward_record &backward = *covey_backward_of(&record);
-  const int bands = key_part(table) == 0 ? bands_of(record, tile) : 0;
+  const int bands = kv_split_index(table) == 0 ? bands_of(record, tile) : 0;
 #pragma unroll 1
   for (int output = 0; output < 1 + covey_rows_are_keys(Shared::PASS); ++output) {
     const MappedTokens rows(
@@ -241,14 +242,15 @@ template <class Shared>
 DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
   TileSource<Shared> source = {{table}};
   /* Finding the first tile takes two microseconds, which a block that starts early has to spare. */
-  source.walk.guesses = !Shared::IS_TIGHT && source.walk.may_guess() && !table.deals_by_cost;
-  if (!source.walk.guesses) begin_launch(table.follows);
+  source.scheduler.guesses =
+      !Shared::IS_TIGHT && source.scheduler.may_guess() && !table.schedules_by_cost;
+  if (!source.scheduler.guesses) begin_launch(table.follows);
   for (uint32_t index = 0;;) {
     covey_attention_tile tile = {};
     bool has_tile = source.next(tile);
-    if (source.walk.guesses) {
+    if (source.scheduler.guesses) {
       begin_launch(table.follows);
-      if (!source.walk.confirm_guess()) {
+      if (!source.scheduler.confirm_guess()) {
         source.turn = 0;
         source.owes_second_tile = false;
         continue;
@@ -265,9 +267,9 @@ DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
       ptx::mbarrier_arrive(&shared.posted[index % Shared::NOTICES]);
     }
     __syncwarp();
-    if (Shared::IS_FORWARD && !has_tile && index > 0 && table.key_parts > 1) {
+    if (Shared::IS_FORWARD && !has_tile && index > 0 && table.split_kv > 1) {
       /* This warp outlives the consumers' merging, so its barriers count it in. */
-      for (int barrier = 0; barrier < 1 + barriers_to_add(table.key_parts); ++barrier)
+      for (int barrier = 0; barrier < 1 + barriers_to_add(table.split_kv); ++barrier)
         sync_cluster();
     }
     if (!Shared::HAS_PORTER && elect_one_lane()) move_rows(table, shared, index, has_tile);
@@ -295,13 +297,13 @@ DEVICE void port(const covey_attention_table &table, Shared &shared) {
 
 /* ---- A consumer warpgroup's products ---- */
 
-/* Rounds a warp's sums into its band's panels, for the scheduler to store. */
+/* Rounds a warp's accumulators into its band's panels, for the scheduler to store. */
 template <class Element, int COUNT>
-DEVICE void stage_rows(const f32 *sums, BandPanel *panels) {
+DEVICE void stage_rows(const f32 *accum, BandPanel *panels) {
 #pragma unroll
   for (int panel = 0; panel < COUNT / 32; ++panel) {
     uint32_t pairs[4][4];
-    round_weights<Element, 32>(sums + 32 * panel, pairs);
+    round_weights<Element, 32>(accum + 32 * panel, pairs);
     stage_pairs<false>(pairs, shared_address(panels[panel]), warp_in_band());
   }
   ptx::fence_proxy_async(ptx::space_shared); /* TMA reads through the async proxy. */
@@ -332,14 +334,14 @@ DEVICE void multiply_rows(f32 *scores, const BandPanel *rows,
   }
 }
 
-/* Starts sums += weights times DIM elements of a stage's columns, from `panel` on. */
+/* Starts accum += weights times DIM elements of a stage's columns, from `panel` on. */
 template <class Element, int DIM, int KEYS>
-DEVICE void multiply_weights(f32 *sums, const uint32_t (&weights)[KEYS / 16][4],
+DEVICE void multiply_weights(f32 *accum, const uint32_t (&weights)[KEYS / 16][4],
                              const void *panel) {
   const uint64_t b = wgmma_descriptor(shared_address(panel), KEYS * LINE_BYTES);
 #pragma unroll
   for (int slice = 0; slice < KEYS / 16; ++slice)
-    wgmma_from_registers<Element, DIM, false>(sums, weights[slice], b + slice * LINE_BYTES, true);
+    wgmma_from_registers<Element, DIM, false>(accum, weights[slice], b + slice * LINE_BYTES, true);
 }
 
 /* ---- The block: which warp does what ---- */

@@ -1,4 +1,4 @@
-/* Attention's backward pass on Hopper, in the terms of attention/backward_schedule.h.
+/* Attention's backward pass on sm90, in the terms of attention/backward_schedule.h.
  *
  * Each of a block's two consumer warpgroups holds one band of rows and takes it through the tile's
  * columns, for each head of columns in turn. */
@@ -126,7 +126,7 @@ template <class Element, class Shared>
 struct QuerySums {
   static_assert(Shared::PANELS == Shared::BANDS && Shared::KEYS == COVEY_BAND_ROWS &&
                 Shared::BUFFERS == 1);
-  static constexpr int SUMS = PANEL_DIM / 2;
+  static constexpr int ACCUMS = PANEL_DIM / 2;
   Shared &shared;
   const covey_attention_tile &tile;
   const covey_backward_record &record;
@@ -151,7 +151,7 @@ struct QuerySums {
     ++shared_steps;
   }
 
-  DEVICE void start(f32 *sums) const {
+  DEVICE void start(f32 *accum) const {
     const uint64_t a = wgmma_descriptor(shared_address(shared.slopes[owed_buffer]), 0);
     const uint64_t b = wgmma_descriptor(fresh(shared_address(shared.bands[0][0][0][band])), 0);
     wgmma_fence();
@@ -159,7 +159,7 @@ struct QuerySums {
     for (int slice = 0; slice < 8; ++slice) {
       const int in_bands =
           slice / 4 * static_cast<int>(sizeof shared.bands[0][0]) / 16 + slice % 4 * LINE_BYTES;
-      wgmma<Element, PANEL_DIM, false, false>(sums, a + slice * LINE_BYTES, b + in_bands,
+      wgmma<Element, PANEL_DIM, false, false>(accum, a + slice * LINE_BYTES, b + in_bands,
                                               slice > 0);
     }
     wgmma_commit();
@@ -167,19 +167,19 @@ struct QuerySums {
 
   /* Adds the owed step's part to the sums in scratch, while PENDING later groups run on. */
   template <int PENDING>
-  DEVICE void finish(f32 *sums) const {
+  DEVICE void finish(f32 *accum) const {
     const int lane = lane_index(), pitch = covey_q_sums_pitch(record.first.dim);
     const int query = owed_key + 16 * warp_in_band() + lane / 4;
     const int64_t row = int64_t{owed_head} * record.first.keys + tile.sequence.first_key + query;
     f32 *to = record.q_sums + row * pitch + PANEL_DIM * band + lane % 4 * 4;
     const int queries_left = tile.keys.end - query;
     wgmma_wait<PENDING>();
-    pin_registers<SUMS>(sums);
+    pin_registers<ACCUMS>(accum);
 #pragma unroll
     for (int half = 0; half < 2; ++half, to += 8 * pitch) {
 #pragma unroll
       for (int sixteen = 0; sixteen < 4; ++sixteen) {
-        const f32 *from = sums + 8 * sixteen + 2 * half;
+        const f32 *from = accum + 8 * sixteen + 2 * half;
         add_to_global_if(8 * half < queries_left && PANEL_DIM * band + 16 * sixteen < pitch,
                          to + 16 * sixteen, {from[0], from[1], from[4], from[5]});
       }
@@ -191,12 +191,12 @@ struct QuerySums {
 
 /* In place of QuerySums. */
 struct NothingMore {
-  static constexpr int SUMS = 1;
+  static constexpr int ACCUMS = 1;
   template <class Slopes>
   DEVICE void share(const Slopes & /* slopes */) const {}
-  DEVICE void start(f32 * /* sums */) const {}
+  DEVICE void start(f32 * /* accum */) const {}
   template <int PENDING>
-  DEVICE void finish(f32 * /* sums */) const {}
+  DEVICE void finish(f32 * /* accum */) const {}
   DEVICE void owe(int /* key */) const {}
 };
 
@@ -213,9 +213,9 @@ template <class Element, class Shared>
 struct BandGradients {
   static constexpr bool ROWS_ARE_KEYS = covey_rows_are_keys(Shared::PASS);
   static constexpr int KEYS = Shared::KEYS, SCORES = KEYS / 2;
-  static constexpr int OUT_DIM = Shared::DIM / Shared::PIECES, SUMS = OUT_DIM / 2;
+  static constexpr int OUT_DIM = Shared::DIM / Shared::PIECES, ACCUMS = OUT_DIM / 2;
   /* Whether there are registers to start a step while the last one's products still run. */
-  static constexpr bool RUNS_AHEAD = SUMS * (1 + ROWS_ARE_KEYS) < 128;
+  static constexpr bool RUNS_AHEAD = ACCUMS * (1 + ROWS_ARE_KEYS) < 128;
   using KeyRing = typename Shared::KeyRing;
   using Weights = uint32_t[SCORES / 8][4];
 
@@ -225,7 +225,7 @@ struct BandGradients {
   const f32 log2_factor, cap_scale; /* The second is 0 without a softcap. */
   const int out_panel;
   float2 own[2] = {}; /* Where the rows are queries: their lse in bits, and their delta. */
-  f32 first_sums[SUMS] = {}, second_sums[ROWS_ARE_KEYS ? SUMS : 1] = {};
+  f32 first_accum[ACCUMS] = {}, second_accum[ROWS_ARE_KEYS ? ACCUMS : 1] = {};
 
   DEVICE void start_products(f32 *scores, f32 *slopes, KeyRing first, KeyRing second) const {
     wgmma_fence();
@@ -296,13 +296,13 @@ struct BandGradients {
     round_weights<Element, SCORES>(slopes, rounded_slopes);
   }
 
-  DEVICE void start_sums(const Weights &weights, const Weights &slopes, KeyRing first,
-                         KeyRing second) {
+  DEVICE void start_accum(const Weights &weights, const Weights &slopes, KeyRing first,
+                          KeyRing second) {
     wgmma_fence();
     if constexpr (ROWS_ARE_KEYS)
-      multiply_weights<Element, OUT_DIM, KEYS>(second_sums, weights,
+      multiply_weights<Element, OUT_DIM, KEYS>(second_accum, weights,
                                                shared.stages[second.stage()][out_panel]);
-    multiply_weights<Element, OUT_DIM, KEYS>(first_sums, slopes,
+    multiply_weights<Element, OUT_DIM, KEYS>(first_accum, slopes,
                                              shared.stages[first.stage()][out_panel]);
     wgmma_commit();
   }
@@ -313,10 +313,10 @@ struct BandGradients {
     release(&shared.empty[first.stage() + 1]);
   }
 
-  DEVICE void finish_sums(KeyRing first) {
+  DEVICE void finish_accum(KeyRing first) {
     wgmma_wait<0>();
-    pin_registers<SUMS>(first_sums);
-    if constexpr (ROWS_ARE_KEYS) pin_registers<SUMS>(second_sums);
+    pin_registers<ACCUMS>(first_accum);
+    if constexpr (ROWS_ARE_KEYS) pin_registers<ACCUMS>(second_accum);
     release_step(first);
   }
 
@@ -335,26 +335,26 @@ struct BandGradients {
       wgmma_wait<0>();
       if (RUNS_AHEAD && step > 0) release_step(last);
       weigh(scores, slopes, first, key, is_large, weights, rounded_slopes);
-      f32 more[Also::SUMS];
+      f32 more[Also::ACCUMS];
       also.share(rounded_slopes);
       also.start(more);
-      start_sums(weights, rounded_slopes, first, second);
+      start_accum(weights, rounded_slopes, first, second);
       also.template finish<1>(more);
       also.owe(key);
-      if constexpr (!RUNS_AHEAD) finish_sums(first);
+      if constexpr (!RUNS_AHEAD) finish_accum(first);
       last = first;
       key += KEYS;
     } while (++step < steps);
-    if constexpr (RUNS_AHEAD) finish_sums(last);
+    if constexpr (RUNS_AHEAD) finish_accum(last);
   }
 
   DEVICE void stage_gradients() {
-    masks.scale_or_clear<SUMS>(first_sums,
-                               static_cast<f32>(covey_backward_of(&masks.record)->scale));
-    stage_rows<Element, SUMS>(first_sums, rows);
+    masks.scale_or_clear<ACCUMS>(first_accum,
+                                 static_cast<f32>(covey_backward_of(&masks.record)->scale));
+    stage_rows<Element, ACCUMS>(first_accum, rows);
     if constexpr (ROWS_ARE_KEYS) {
-      masks.scale_or_clear<SUMS>(second_sums, 1.F);
-      stage_rows<Element, SUMS>(second_sums, rows + Shared::PANELS);
+      masks.scale_or_clear<ACCUMS>(second_accum, 1.F);
+      stage_rows<Element, ACCUMS>(second_accum, rows + Shared::PANELS);
     }
   }
 };
@@ -364,8 +364,8 @@ struct BandGradients {
 template <class Band>
 struct HeadTotals {
   /* A 16-bit result hides what tensor cores lose over this many columns. */
-  static constexpr int RUN_STEPS = 65536 / Band::KEYS, SUMS = Band::SUMS, BATCH_BYTES = 64;
-  SecondLevel<SUMS * sizeof(f32)> first, second;
+  static constexpr int RUN_STEPS = 65536 / Band::KEYS, ACCUMS = Band::ACCUMS, BATCH_BYTES = 64;
+  SecondLevel<ACCUMS * sizeof(f32)> first, second;
 
   /* Each head has `steps`. */
   static DEVICE int runs_before(int head, int steps) {
@@ -378,16 +378,16 @@ struct HeadTotals {
       const int earlier = runs_before(head, steps);
       if (__builtin_expect(head + 1 == heads || runs_before(head + 1, steps) == earlier, true))
         return;
-      first.template take<SUMS, BATCH_BYTES>(work.first_sums, SUMS, earlier == 0);
-      second.template take<SUMS, BATCH_BYTES>(work.second_sums, SUMS, earlier == 0);
+      first.template take<ACCUMS, BATCH_BYTES>(work.first_accum, ACCUMS, earlier == 0);
+      second.template take<ACCUMS, BATCH_BYTES>(work.second_accum, ACCUMS, earlier == 0);
     }
   }
 
   DEVICE void give_back(Band &work, int heads, int steps) {
     if constexpr (Band::ROWS_ARE_KEYS) {
       if (__builtin_expect(runs_before(heads - 1, steps) == 0, true)) return;
-      first.template give_back<SUMS, BATCH_BYTES>(work.first_sums, SUMS);
-      second.template give_back<SUMS, BATCH_BYTES>(work.second_sums, SUMS);
+      first.template give_back<ACCUMS, BATCH_BYTES>(work.first_accum, ACCUMS);
+      second.template give_back<ACCUMS, BATCH_BYTES>(work.second_accum, ACCUMS);
     }
   }
 };
@@ -430,7 +430,7 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
       work.run_steps(ring, steps, warp_uniform(tile.keys.first), d_q);
       totals.after_head(work, head, heads, steps);
     }
-    f32 last[decltype(d_q)::SUMS];
+    f32 last[decltype(d_q)::ACCUMS];
     d_q.wait_for_last_slopes();
     d_q.start(last);
     d_q.template finish<0>(last);

@@ -7,8 +7,8 @@
 #include "attention/schedule.h"
 #include "kernels/common/offsets.cuh"
 
-template <class Sum>
-constexpr Sum MINUS_INFINITY = -cuda::std::numeric_limits<Sum>::infinity();
+template <class Accum>
+constexpr Accum MINUS_INFINITY = -cuda::std::numeric_limits<Accum>::infinity();
 
 DEVICE f32 power_of_two(f32 exponent) {
   f32 power;
@@ -27,12 +27,13 @@ DEVICE f32 rounded_product(f32 a, f32 b) { return __fmul_rn(a, b); }
 DEVICE f64 rounded_product(f64 a, f64 b) { return __dmul_rn(a, b); }
 
 /* For a weight's exponent. Unlike fmin, it keeps a NaN. */
-template <class Sum>
-DEVICE Sum at_most_zero(Sum exponent) {
+template <class Accum>
+DEVICE Accum at_most_zero(Accum exponent) {
   return exponent > 0 ? 0 : exponent;
 }
 
-/* Which of its two rows a lane's sum `at` belongs to, and its column less the lane's first. */
+/* Which of its two rows a lane's accumulator `at` belongs to, and its column less the lane's first.
+ */
 DEVICE constexpr int half_of(int at) { return at / 2 % 2; }
 DEVICE constexpr int column_of(int at) { return at / 4 * 8 + at % 2; }
 
@@ -82,45 +83,46 @@ struct RowMasks {
             hides_spare_rows && token >= tile.sequence.queries ? 0 : min(seen.end, tile.keys.end)};
   }
 
-  /* Multiplies a lane's sums; but a row that sees nothing becomes 0, even if it held NaN. */
-  template <int COUNT, class Sum>
-  DEVICE void scale_or_clear(Sum *sums, Sum factor) const {
+  /* Multiplies a lane's accumulators; but a row that sees nothing becomes 0, even if it held NaN.
+   */
+  template <int COUNT, class Accum>
+  DEVICE void scale_or_clear(Accum *accum, Accum factor) const {
     const covey_key_range seen[2] = {seen_by_own(0), seen_by_own(1)};
 #pragma unroll
     for (int at = 0; at < COUNT; ++at)
-      sums[at] = seen[half_of(at)].end > seen[half_of(at)].first ? factor * sums[at] : 0;
+      accum[at] = seen[half_of(at)].end > seen[half_of(at)].first ? factor * accum[at] : 0;
   }
 
   /* The scores are those of COUNT * 2 keys from `key` on. */
-  template <int COUNT, class Sum>
-  DEVICE void hide(Sum *scores, int key) const {
+  template <int COUNT, class Accum>
+  DEVICE void hide(Accum *scores, int key) const {
     if (key >= common.first && key + 2 * COUNT <= common.end) return;
     const int own_key = key + lane_index() % 4 * 2;
     const covey_key_range seen[2] = {seen_by_own(0), seen_by_own(1)};
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) {
-      if (column_of(at) >= seen[half_of(at)].end - own_key) scores[at] = MINUS_INFINITY<Sum>;
+      if (column_of(at) >= seen[half_of(at)].end - own_key) scores[at] = MINUS_INFINITY<Accum>;
     }
     if (key >= common.first) return;
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) {
-      if (column_of(at) < seen[half_of(at)].first - own_key) scores[at] = MINUS_INFINITY<Sum>;
+      if (column_of(at) < seen[half_of(at)].first - own_key) scores[at] = MINUS_INFINITY<Accum>;
     }
   }
 };
 
 /* Of exp(factor * score), where factor > 0. */
-template <class Sum>
+template <class Accum>
 struct Softmax {
   /* What weights are relative to: a row's largest score, or one not far below it. */
-  Sum largest[2] = {MINUS_INFINITY<Sum>, MINUS_INFINITY<Sum>};
-  Sum total[2] = {};  /* Of this lane's weights. */
-  Sum shrink[2] = {}; /* What the latest step multiplied all earlier weights by. */
+  Accum largest[2] = {MINUS_INFINITY<Accum>, MINUS_INFINITY<Accum>};
+  Accum total[2] = {};  /* Of this lane's weights. */
+  Accum shrink[2] = {}; /* What the latest step multiplied all earlier weights by. */
 
   /* Whether its rounding is too small to matter. */
-  static DEVICE bool is_modest(Sum offset) { return fabs(offset) <= 1024; }
+  static DEVICE bool is_modest(Accum offset) { return fabs(offset) <= 1024; }
 
-  DEVICE void raise_largest(int half, Sum to, Sum log2_factor) {
+  DEVICE void raise_largest(int half, Accum to, Accum log2_factor) {
     shrink[half] = to == largest[half] ? 1 : power_of_two((largest[half] - to) * log2_factor);
     largest[half] = to;
     total[half] *= shrink[half];
@@ -129,17 +131,18 @@ struct Softmax {
   /* Turns scores into weights, of which a row's largest is 1. FUSED saves a subtraction for each
    * score, and costs the rounding of log2_factor * largest while that is small. */
   template <int COUNT, bool FUSED>
-  DEVICE void weigh(Sum *scores, Sum log2_factor) {
-    Sum peaks[2] = {largest[0], largest[1]}, offsets[2];
+  DEVICE void weigh(Accum *scores, Accum log2_factor) {
+    Accum peaks[2] = {largest[0], largest[1]}, offsets[2];
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) peaks[half_of(at)] = fmax(peaks[half_of(at)], scores[at]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Sum &peak = peaks[half];
+      Accum &peak = peaks[half];
       peak = fmax(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
       peak = fmax(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
       raise_largest(half, peak, log2_factor);
-      if (peak == MINUS_INFINITY<Sum>) peak = 0; /* No key so far: the weights become 0, not NaN. */
+      if (peak == MINUS_INFINITY<Accum>)
+        peak = 0; /* No key so far: the weights become 0, not NaN. */
       offsets[half] = peak * log2_factor;
     }
     if (!FUSED || __any_sync(ALL_LANES, !is_modest(offsets[0]) || !is_modest(offsets[1]))) {
@@ -162,8 +165,8 @@ struct Softmax {
 
   /* The next two are a short cut for a softmax whose log2_factor is 1. The caller takes this from
    * each score, and they weigh against earlier steps' largest, which saves finding this step's and
-   * shrinking the sums. */
-  DEVICE Sum lowering(int half) const { return is_modest(largest[half]) ? largest[half] : 0; }
+   * shrinking the accumulators. */
+  DEVICE Accum lowering(int half) const { return is_modest(largest[half]) ? largest[half] : 0; }
 
   /* Returns false if any of the warp's weights grew too large, or a row has no modest largest score
    * yet. Then nothing is counted, and the lowering is undone. The band has `rows_left` rows from
@@ -192,40 +195,40 @@ struct Softmax {
   }
 
   template <int COUNT>
-  DEVICE void shrink_sums(Sum *sums) const {
+  DEVICE void shrink_accum(Accum *accum) const {
 #pragma unroll
-    for (int at = 0; at < COUNT; ++at) sums[at] *= shrink[half_of(at)];
+    for (int at = 0; at < COUNT; ++at) accum[at] *= shrink[half_of(at)];
   }
 
   /* A row that has seen no key becomes 0, even if a hidden value was NaN. */
   template <int COUNT>
-  DEVICE void normalise(Sum *sums) {
+  DEVICE void normalise(Accum *accum) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       total[half] += __shfl_xor_sync(ALL_LANES, total[half], 1);
       total[half] += __shfl_xor_sync(ALL_LANES, total[half], 2);
       shrink[half] = reciprocal(total[half]);
     }
-    shrink_sums<COUNT>(sums);
+    shrink_accum<COUNT>(accum);
     if (!__any_sync(ALL_LANES, total[0] == 0 || total[1] == 0)) return;
 #pragma unroll
-    for (int at = 0; at < COUNT; ++at) sums[at] = total[half_of(at)] == 0 ? 0 : sums[at];
+    for (int at = 0; at < COUNT; ++at) accum[at] = total[half_of(at)] == 0 ? 0 : accum[at];
   }
 
   /* After normalise. Two lanes of a quad write a row each. */
   DEVICE void store_lse(const covey_attention_record &record, const covey_attention_tile &tile,
-                        int band, int top, Sum factor) const {
+                        int band, int top, Accum factor) const {
     const int half = lane_index() % 4;
     if (!record.lse.data || half > 1) return;
     const Row row = row_of(record, tile, band, top + lane_index() / 4 + 8 * half);
     const int64_t at = row.head * record.lse.row_stride +
                        (tile.sequence.first_query + row.token) * record.lse.col_stride;
-    const Sum lse = (half ? largest[1] : largest[0]) * factor + log(half ? total[1] : total[0]);
-    if (row.exists) in_global_memory(static_cast<Sum *>(record.lse.data))[at] = lse;
+    const Accum lse = (half ? largest[1] : largest[0]) * factor + log(half ? total[1] : total[0]);
+    if (row.exists) in_global_memory(static_cast<Accum *>(record.lse.data))[at] = lse;
   }
 };
 
-/* Weights as the A operand of the next product: a warp's sums have its layout already. */
+/* Weights as the A operand of the next product: a warp's accumulators have its layout already. */
 template <class Element, int COUNT>
 DEVICE void round_weights(const f32 *weights, uint32_t (&operand)[COUNT / 8][4]) {
 #pragma unroll

@@ -129,7 +129,7 @@ struct TileScheduler {
            (table.sequences <= 32 && table.sweep_keys == 0 && !table.has_unused_rows);
   }
 
-  /* Once the offsets are final. If they are not what was guessed from, the walk starts again. */
+  /* Once the offsets are final. If they are not what was guessed from, the search starts again. */
   DEVICE bool confirm_guess() {
     guesses = false;
     if (!table.packing.queries.ends) return true;
@@ -178,7 +178,7 @@ struct RowTiles {
     const covey_attention_record &record = record_of(table, s);
     const uint32_t tiles = covey_query_tiles(&record, BANDS, s.queries);
     const uint32_t jobs = covey_jobs_of_tiles(&table, tiles);
-    if (!table.deals_by_cost) return {jobs, static_cast<uint32_t>(record.head_sets), 1};
+    if (!table.schedules_by_cost) return {jobs, static_cast<uint32_t>(record.head_sets), 1};
     const int tokens = BANDS * record.band_tokens;
     const covey_key_range keys =
         covey_keys_of_tokens(table.mask, s, max(s.queries - tokens, 0) / 2, tokens);
@@ -200,7 +200,7 @@ struct Balancer {
   static constexpr int PER_LANE = MOST_WORKERS / 32;
   static constexpr uint32_t NEVER = UINT32_MAX;
   uint32_t clocks[PER_LANE]; /* When each block is free, from the earliest. */
-  int64_t dealt = 0;
+  int64_t assigned = 0;
 
   DEVICE Balancer() {
 #pragma unroll
@@ -210,11 +210,11 @@ struct Balancer {
 
   /* This block's next job, or a number past the last. In a round, each block that is free soon
    * after the earliest gets one. */
-  template <class Walk>
-  DEVICE int64_t next_job(Walk &walk) {
-    for (int lane; (lane = walk.seek(dealt)) >= 0;) {
-      const uint32_t cost = from_lane(walk.jobs.cost, lane);
-      const auto left = static_cast<uint32_t>(from_lane(walk.end, lane) - dealt);
+  template <class Scheduler>
+  DEVICE int64_t next_job(Scheduler &scheduler) {
+    for (int lane; (lane = scheduler.seek(assigned)) >= 0;) {
+      const uint32_t cost = from_lane(scheduler.jobs.cost, lane);
+      const auto left = static_cast<uint32_t>(from_lane(scheduler.end, lane) - assigned);
       const uint32_t soon = cost / 4 + 1;
       uint32_t earliest = NEVER, given = 0, own = NEVER;
 #pragma unroll
@@ -232,10 +232,10 @@ struct Balancer {
         given += __popc(free);
       }
       own = from_lane(own, static_cast<int>(blockIdx.x % 32));
-      const int64_t first = dealt;
-      dealt += min(given, left);
+      const int64_t first = assigned;
+      assigned += min(given, left);
       if (own != NEVER) return first + own;
     }
-    return dealt;
+    return assigned;
   }
 };

@@ -1,4 +1,4 @@
-/* Barriers in shared memory, and rings of stages that they guard. Hopper only. */
+/* Barriers in shared memory, and rings of stages that they guard. It needs sm90. */
 #pragma once
 
 #include <cuda/ptx>

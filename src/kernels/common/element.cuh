@@ -13,7 +13,7 @@ using f32 = float;
 using f64 = double;
 
 template <class Element>
-using Real = cuda::std::conditional_t<sizeof(Element) == 8, f64, f32>;
+using Accumulator = cuda::std::conditional_t<sizeof(Element) == 8, f64, f32>;
 
 template <class Element>
 constexpr bool is_f16 = cuda::std::is_same_v<Element, f16>;

@@ -82,7 +82,7 @@ DEVICE bool block_passes_check(const Check &check) {
       check, thread_index(), [](bool own) { return __any_sync(ALL_LANES, __syncthreads_or(own)); });
 }
 
-/* In Hopper's kernels the consumer warps check while the scheduler warp finds the first tile, so
+/* In the sm90 kernels the consumer warps check while the scheduler warp finds the first tile, so
  * the check takes no time. They meet once, before that tile is posted, and all learn the verdict.
  */
 struct CheckMeeting {

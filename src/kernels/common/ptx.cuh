@@ -96,7 +96,7 @@ DEVICE void load_matrices(uint32_t (&to)[4], uint32_t from) {
   }
 }
 
-/* The reverse of load_matrices, from the lane's pair of each matrix. Hopper only. */
+/* The reverse of load_matrices, from the lane's pair of each matrix. It needs sm90. */
 template <bool TRANSPOSE>
 DEVICE void store_matrices(uint32_t to, const uint32_t (&from)[4]) {
   if constexpr (TRANSPOSE) {
@@ -110,18 +110,18 @@ DEVICE void store_matrices(uint32_t to, const uint32_t (&from)[4]) {
   }
 }
 
-/* Of the cluster's threads that have not exited. Hopper only. */
+/* Of the cluster's threads that have not exited. It needs sm90. */
 DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-/* sums (16 by 8) += a (16 by 16) b (16 by 8) */
+/* accum (16 by 8) += a (16 by 16) b (16 by 8) */
 template <class Element>
-DEVICE void mma_16x8x16(f32 *sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+DEVICE void mma_16x8x16(f32 *accum, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #define COVEY_MMA(type)                                                                            \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                               \
       "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                      \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \
+      : "+f"(accum[0]), "+f"(accum[1]), "+f"(accum[2]), "+f"(accum[3])                             \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (is_f16<Element>) {
     COVEY_MMA("f16");
@@ -140,27 +140,27 @@ DEVICE f32 for_tensor_cores(f32 value) {
 
 DEVICE f64 for_tensor_cores(f64 value) { return value; }
 
-/* sums (16 by 8) += a (16 by 8) b (8 by 8), in TF32 */
-DEVICE void mma_16x8(f32 *sums, const f32 (&a)[4], const f32 (&b)[2]) {
+/* accum (16 by 8) += a (16 by 8) b (8 by 8), in TF32 */
+DEVICE void mma_16x8(f32 *accum, const f32 (&a)[4], const f32 (&b)[2]) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
       "{%0,%1,%2,%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+f"(accum[0]), "+f"(accum[1]), "+f"(accum[2]), "+f"(accum[3])
       : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
         "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b[0])), "r"(__float_as_uint(b[1])));
 }
 
-/* sums (16 by 8) += a (16 by 4) b (4 by 8) */
-DEVICE void mma_16x8(f64 *sums, const f64 (&a)[2], const f64 (&b)[1]) {
+/* accum (16 by 8) += a (16 by 4) b (4 by 8) */
+DEVICE void mma_16x8(f64 *accum, const f64 (&a)[2], const f64 (&b)[1]) {
 #if __CUDA_ARCH__ >= 900
   asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
       "{%0,%1,%2,%3};"
-      : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
+      : "+d"(accum[0]), "+d"(accum[1]), "+d"(accum[2]), "+d"(accum[3])
       : "d"(a[0]), "d"(a[1]), "d"(b[0]));
 #else
 #pragma unroll
-  for (int half = 0; half < 2; ++half, sums += 2) {
+  for (int half = 0; half < 2; ++half, accum += 2) {
     asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
-        : "+d"(sums[0]), "+d"(sums[1])
+        : "+d"(accum[0]), "+d"(accum[1])
         : "d"(a[half]), "d"(b[0]));
   }
 #endif

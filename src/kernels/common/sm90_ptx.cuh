@@ -1,4 +1,4 @@
-/* Hopper's instructions that cuda::ptx lacks. */
+/* The sm90 instructions that cuda::ptx lacks. */
 #pragma once
 
 #include "kernels/common/ptx.cuh"
@@ -61,7 +61,7 @@ DEVICE f32 rough_tanh(f32 value) {
   return value;
 }
 
-/* Puts a warp's rounded sums, 16 by 64, into its warpgroup's swizzled box of 64 by 64. */
+/* Puts a warp's rounded accumulators, 16 by 64, into its warpgroup's swizzled box of 64 by 64. */
 template <bool TRANSPOSED>
 DEVICE void stage_pairs(const uint32_t (&pairs)[4][4], uint32_t box, int warp) {
   const int lane = lane_index();

@@ -12,11 +12,11 @@ DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-/* Keeps the compiler from moving reads of the sums above the wait that makes them valid. */
+/* Keeps the compiler from moving reads of the accumulators above the wait that makes them valid. */
 template <int COUNT>
-DEVICE void pin_registers(f32 *sums) {
+DEVICE void pin_registers(f32 *accum) {
 #pragma unroll
-  for (int at = 0; at < COUNT; ++at) asm volatile("" : "+f"(sums[at])::"memory");
+  for (int at = 0; at < COUNT; ++at) asm volatile("" : "+f"(accum[at])::"memory");
 }
 
 /* Describes 128-byte lines under the 128-byte swizzle, in groups of eight lines that follow each
@@ -27,7 +27,7 @@ DEVICE uint64_t wgmma_descriptor(uint32_t address, uint32_t panel_bytes) {
   return low | (group_bytes >> 4) << 32 | swizzle_128 << 62;
 }
 
-/* The names and the operands of the N / 2 sums that a thread has of a tile N wide. */
+/* The names and the operands of the N / 2 accumulators that a thread has of a tile N wide. */
 #define COVEY_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define COVEY_NAMES_32 COVEY_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define COVEY_NAMES_48 COVEY_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
@@ -44,40 +44,41 @@ DEVICE uint64_t wgmma_descriptor(uint32_t address, uint32_t panel_bytes) {
 #define COVEY_NAMES_224 COVEY_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
 #define COVEY_NAMES_240 COVEY_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
 #define COVEY_NAMES_256 COVEY_NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
-#define COVEY_SUMS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
-#define COVEY_SUMS_OF_16 COVEY_SUMS_4(0), COVEY_SUMS_4(4)
-#define COVEY_SUMS_OF_32 COVEY_SUMS_OF_16, COVEY_SUMS_4(8), COVEY_SUMS_4(12)
-#define COVEY_SUMS_OF_48 COVEY_SUMS_OF_32, COVEY_SUMS_4(16), COVEY_SUMS_4(20)
-#define COVEY_SUMS_OF_64 COVEY_SUMS_OF_48, COVEY_SUMS_4(24), COVEY_SUMS_4(28)
-#define COVEY_SUMS_OF_80 COVEY_SUMS_OF_64, COVEY_SUMS_4(32), COVEY_SUMS_4(36)
-#define COVEY_SUMS_OF_96 COVEY_SUMS_OF_80, COVEY_SUMS_4(40), COVEY_SUMS_4(44)
-#define COVEY_SUMS_OF_112 COVEY_SUMS_OF_96, COVEY_SUMS_4(48), COVEY_SUMS_4(52)
-#define COVEY_SUMS_OF_128 COVEY_SUMS_OF_112, COVEY_SUMS_4(56), COVEY_SUMS_4(60)
-#define COVEY_SUMS_OF_144 COVEY_SUMS_OF_128, COVEY_SUMS_4(64), COVEY_SUMS_4(68)
-#define COVEY_SUMS_OF_160 COVEY_SUMS_OF_144, COVEY_SUMS_4(72), COVEY_SUMS_4(76)
-#define COVEY_SUMS_OF_176 COVEY_SUMS_OF_160, COVEY_SUMS_4(80), COVEY_SUMS_4(84)
-#define COVEY_SUMS_OF_192 COVEY_SUMS_OF_176, COVEY_SUMS_4(88), COVEY_SUMS_4(92)
-#define COVEY_SUMS_OF_208 COVEY_SUMS_OF_192, COVEY_SUMS_4(96), COVEY_SUMS_4(100)
-#define COVEY_SUMS_OF_224 COVEY_SUMS_OF_208, COVEY_SUMS_4(104), COVEY_SUMS_4(108)
-#define COVEY_SUMS_OF_240 COVEY_SUMS_OF_224, COVEY_SUMS_4(112), COVEY_SUMS_4(116)
-#define COVEY_SUMS_OF_256 COVEY_SUMS_OF_240, COVEY_SUMS_4(120), COVEY_SUMS_4(124)
+#define COVEY_ACCUMS_4(i)                                                                          \
+  "+f"(accum[i]), "+f"(accum[(i) + 1]), "+f"(accum[(i) + 2]), "+f"(accum[(i) + 3])
+#define COVEY_ACCUMS_OF_16 COVEY_ACCUMS_4(0), COVEY_ACCUMS_4(4)
+#define COVEY_ACCUMS_OF_32 COVEY_ACCUMS_OF_16, COVEY_ACCUMS_4(8), COVEY_ACCUMS_4(12)
+#define COVEY_ACCUMS_OF_48 COVEY_ACCUMS_OF_32, COVEY_ACCUMS_4(16), COVEY_ACCUMS_4(20)
+#define COVEY_ACCUMS_OF_64 COVEY_ACCUMS_OF_48, COVEY_ACCUMS_4(24), COVEY_ACCUMS_4(28)
+#define COVEY_ACCUMS_OF_80 COVEY_ACCUMS_OF_64, COVEY_ACCUMS_4(32), COVEY_ACCUMS_4(36)
+#define COVEY_ACCUMS_OF_96 COVEY_ACCUMS_OF_80, COVEY_ACCUMS_4(40), COVEY_ACCUMS_4(44)
+#define COVEY_ACCUMS_OF_112 COVEY_ACCUMS_OF_96, COVEY_ACCUMS_4(48), COVEY_ACCUMS_4(52)
+#define COVEY_ACCUMS_OF_128 COVEY_ACCUMS_OF_112, COVEY_ACCUMS_4(56), COVEY_ACCUMS_4(60)
+#define COVEY_ACCUMS_OF_144 COVEY_ACCUMS_OF_128, COVEY_ACCUMS_4(64), COVEY_ACCUMS_4(68)
+#define COVEY_ACCUMS_OF_160 COVEY_ACCUMS_OF_144, COVEY_ACCUMS_4(72), COVEY_ACCUMS_4(76)
+#define COVEY_ACCUMS_OF_176 COVEY_ACCUMS_OF_160, COVEY_ACCUMS_4(80), COVEY_ACCUMS_4(84)
+#define COVEY_ACCUMS_OF_192 COVEY_ACCUMS_OF_176, COVEY_ACCUMS_4(88), COVEY_ACCUMS_4(92)
+#define COVEY_ACCUMS_OF_208 COVEY_ACCUMS_OF_192, COVEY_ACCUMS_4(96), COVEY_ACCUMS_4(100)
+#define COVEY_ACCUMS_OF_224 COVEY_ACCUMS_OF_208, COVEY_ACCUMS_4(104), COVEY_ACCUMS_4(108)
+#define COVEY_ACCUMS_OF_240 COVEY_ACCUMS_OF_224, COVEY_ACCUMS_4(112), COVEY_ACCUMS_4(116)
+#define COVEY_ACCUMS_OF_256 COVEY_ACCUMS_OF_240, COVEY_ACCUMS_4(120), COVEY_ACCUMS_4(124)
 
-/* The arguments after `n` number the operands that follow the sums. */
+/* The arguments after `n` number the operands that follow the accumulators. */
 #define COVEY_WGMMA_OF(type, n, a_at, b_at, keep_at, a_major_at, b_major_at)                       \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #keep_at ", 0;"                                  \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                     \
                " {" COVEY_NAMES_##n "}, %" #a_at ", %" #b_at ", p, 1, 1, %" #a_major_at            \
                                     ", %" #b_major_at "; }"                                        \
-               : COVEY_SUMS_OF_##n                                                                 \
-               : "l"(a), "l"(b), "r"(static_cast<int>(keep_sums)), "n"(A_K_MAJOR ? 0 : 1),         \
+               : COVEY_ACCUMS_OF_##n                                                               \
+               : "l"(a), "l"(b), "r"(static_cast<int>(keep_accum)), "n"(A_K_MAJOR ? 0 : 1),        \
                  "n"(B_K_MAJOR ? 0 : 1))
 #define COVEY_WGMMA(n, ...)                                                                        \
   if constexpr (N == (n) && is_f16<Element>) COVEY_WGMMA_OF("f16", n, __VA_ARGS__);                \
   if constexpr (N == (n) && !is_f16<Element>) COVEY_WGMMA_OF("bf16", n, __VA_ARGS__)
 
-/* sums (64 by N) = a (64 by 16) b (16 by N) + (keep_sums ? sums : 0), by a whole warpgroup. */
+/* accum (64 by N) = a (64 by 16) b (16 by N) + (keep_accum ? accum : 0), by a whole warpgroup. */
 template <class Element, int N, bool A_K_MAJOR, bool B_K_MAJOR>
-DEVICE void wgmma(f32 *sums, uint64_t a, uint64_t b, bool keep_sums) {
+DEVICE void wgmma(f32 *accum, uint64_t a, uint64_t b, bool keep_accum) {
   static_assert(N % 16 == 0 && N > 0 && N <= 256);
   COVEY_WGMMA(16, 8, 9, 10, 11, 12);
   COVEY_WGMMA(32, 16, 17, 18, 19, 20);
@@ -101,27 +102,27 @@ DEVICE void wgmma(f32 *sums, uint64_t a, uint64_t b, bool keep_sums) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #keep_at ", 0;"                                  \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                     \
                " {" COVEY_NAMES_##n "}, {" a_names "}, %" #b_at ", p, 1, 1, %" #b_major_at "; }"   \
-               : COVEY_SUMS_OF_##n                                                                 \
+               : COVEY_ACCUMS_OF_##n                                                               \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),                               \
-                 "r"(static_cast<int>(keep_sums)), "n"(B_K_MAJOR ? 0 : 1))
+                 "r"(static_cast<int>(keep_accum)), "n"(B_K_MAJOR ? 0 : 1))
 #define COVEY_WGMMA_FROM_REGISTERS(n, ...)                                                         \
   if constexpr (N == (n) && is_f16<Element>) COVEY_WGMMA_FROM_REGISTERS_OF("f16", n, __VA_ARGS__); \
   if constexpr (N == (n) && !is_f16<Element>) COVEY_WGMMA_FROM_REGISTERS_OF("bf16", n, __VA_ARGS__)
 
 /* The same, where a is in registers, in mma.sync's layout. */
 template <class Element, int N, bool B_K_MAJOR>
-DEVICE void wgmma_from_registers(f32 *sums, const uint32_t (&a)[4], uint64_t b, bool keep_sums) {
+DEVICE void wgmma_from_registers(f32 *accum, const uint32_t (&a)[4], uint64_t b, bool keep_accum) {
   static_assert(N == 64 || N == 128 || N == 256);
   COVEY_WGMMA_FROM_REGISTERS(64, "%32, %33, %34, %35", 36, 37, 38);
   COVEY_WGMMA_FROM_REGISTERS(128, "%64, %65, %66, %67", 68, 69, 70);
   COVEY_WGMMA_FROM_REGISTERS(256, "%128, %129, %130, %131", 132, 133, 134);
 }
 
-/* Starts sums (64 by N) = a (64 by 64) b (64 by N) + (keep_sums ? sums : 0) as one group. Operands
- * are swizzled panels of 64 by 64 in shared memory; B's follow each other. Of K, only the 16s that
- * begin below `depth` count. */
+/* Starts accum (64 by N) = a (64 by 64) b (64 by N) + (keep_accum ? accum : 0) as one group.
+ * Operands are swizzled panels of 64 by 64 in shared memory; B's follow each other. Of K, only the
+ * 16s that begin below `depth` count. */
 template <class Element, int N, bool A_K_MAJOR, bool B_K_MAJOR>
-DEVICE void wgmma_panels(f32 *sums, uint32_t a_address, uint32_t b_address, bool keep_sums,
+DEVICE void wgmma_panels(f32 *accum, uint32_t a_address, uint32_t b_address, bool keep_accum,
                          int depth = 64) {
   constexpr uint32_t PANEL_BYTES = 64 * 128;
   /* 16 of K is 32 bytes along a K-major line, or else 16 lines. Descriptors count 16 bytes. */
@@ -132,8 +133,8 @@ DEVICE void wgmma_panels(f32 *sums, uint32_t a_address, uint32_t b_address, bool
     wgmma_fence();
 #pragma unroll
     for (int slice = 0; slice < 4; ++slice) {
-      wgmma<Element, N, A_K_MAJOR, B_K_MAJOR>(sums, a + slice * A_ADVANCE, b + slice * B_ADVANCE,
-                                              keep_sums || slice > 0);
+      wgmma<Element, N, A_K_MAJOR, B_K_MAJOR>(accum, a + slice * A_ADVANCE, b + slice * B_ADVANCE,
+                                              keep_accum || slice > 0);
     }
     wgmma_commit();
     return;
@@ -141,8 +142,8 @@ DEVICE void wgmma_panels(f32 *sums, uint32_t a_address, uint32_t b_address, bool
 #pragma unroll 1
   do {
     wgmma_fence();
-    wgmma<Element, N, A_K_MAJOR, B_K_MAJOR>(sums, a, b, keep_sums);
+    wgmma<Element, N, A_K_MAJOR, B_K_MAJOR>(accum, a, b, keep_accum);
     wgmma_commit();
-    a += A_ADVANCE, b += B_ADVANCE, keep_sums = true;
+    a += A_ADVANCE, b += B_ADVANCE, keep_accum = true;
   } while ((depth -= 16) > 0);
 }

@@ -1,4 +1,4 @@
-/* The general kernel's way for a warp's output of at most 4 by 4, such as a dot product. Lanes
+/* The generic kernel's way for a warp's output of at most 4 by 4, such as a dot product. Lanes
  * share out K and read global memory directly, since panels would be nearly all padding. */
 #pragma once
 
@@ -8,24 +8,24 @@
 
 template <class Element>
 struct Dots {
-  using Sum = Real<Element>;
+  using Accum = Accumulator<Element>;
 
-  /* Adds to the lane's first two sums, in the epilogue's layout without quads. */
+  /* Adds to the lane's first two accumulators, in the epilogue's layout without quads. */
   template <class Upper>
-  static DEVICE void multiply(const GenericInput &input, int rows, int cols, Sum *sums,
+  static DEVICE void multiply(const GenericInput &input, int rows, int cols, Accum *accum,
                               Upper &upper) {
     const Vectors a = vectors_of(input.a, rows);
     const Vectors b = vectors_of(input.b, cols);
     constexpr int RUN = 16 / sizeof(Element);
     const int64_t in_runs = a.has_runs() && b.has_runs() ? input.k & -RUN : 0;
     if (a.count == 1 && b.count == 1) {
-      if (in_runs > 0) add_up<1, RUN, 4>(a, b, 0, in_runs, sums, upper);
-      if (in_runs < input.k) add_up<1, 1, 8>(a, b, in_runs, input.k, sums, upper);
+      if (in_runs > 0) add_up<1, RUN, 4>(a, b, 0, in_runs, accum, upper);
+      if (in_runs < input.k) add_up<1, 1, 8>(a, b, in_runs, input.k, accum, upper);
       return;
     }
-    if (in_runs > 0) add_up<COVEY_DOTS_SIDE, RUN, 1>(a, b, 0, in_runs, sums, upper);
+    if (in_runs > 0) add_up<COVEY_DOTS_SIDE, RUN, 1>(a, b, 0, in_runs, accum, upper);
     if (in_runs < input.k)
-      add_up<COVEY_DOTS_SIDE, 1, SIZE == 2 ? 4 : 2>(a, b, in_runs, input.k, sums, upper);
+      add_up<COVEY_DOTS_SIDE, 1, SIZE == 2 ? 4 : 2>(a, b, in_runs, input.k, accum, upper);
   }
 
 private:
@@ -61,18 +61,18 @@ private:
   }
 
   template <int RUN, class Bits>
-  static DEVICE Sum dot(const Bits &a_bits, const Bits &b_bits, Sum sum) {
+  static DEVICE Accum dot(const Bits &a_bits, const Bits &b_bits, Accum sum) {
     Element a[RUN], b[RUN];
     memcpy(a, &a_bits, sizeof a);
     memcpy(b, &b_bits, sizeof b);
 #pragma unroll
-    for (int at = 0; at < RUN; ++at) sum += Sum(a[at]) * Sum(b[at]);
+    for (int at = 0; at < RUN; ++at) sum += Accum(a[at]) * Accum(b[at]);
     return sum;
   }
 
   /* A lane loads LOADS runs of RUN elements from each of SIDE vectors of both operands. */
   template <int SIDE, int RUN, int LOADS>
-  static DEVICE void add_round(const Vectors &a, const Vectors &b, int left, Sum *own) {
+  static DEVICE void add_round(const Vectors &a, const Vectors &b, int left, Accum *own) {
     const int lane = lane_index();
     decltype(a.template load<RUN>(0, 0, false)) rows[LOADS][SIDE], cols[LOADS][SIDE];
 #pragma unroll
@@ -83,7 +83,7 @@ private:
     }
 #pragma unroll
     for (int at = 0; at < SIDE * SIDE; ++at) {
-      Sum sum = SIDE > 1 ? own[at] : 0; /* A lone dot product has long rounds. */
+      Accum sum = SIDE > 1 ? own[at] : 0; /* A lone dot product has long rounds. */
 #pragma unroll
       for (int load = 0; load < LOADS; ++load)
         sum = dot<RUN>(rows[load][at / SIDE], cols[load][at % SIDE], sum);
@@ -92,11 +92,11 @@ private:
   }
 
   template <int SIDE, int RUN, int LOADS, class Upper>
-  static DEVICE void add_up(Vectors a, Vectors b, int64_t first, int64_t end, Sum *sums,
+  static DEVICE void add_up(Vectors a, Vectors b, int64_t first, int64_t end, Accum *accum,
                             Upper &upper) {
     constexpr int COUNT = SIDE * SIDE, ROUND = 32 * RUN * LOADS;
     constexpr int64_t SPAN = ROUNDS_OF_LEVEL * ROUND;
-    Sum own[COUNT] = {}, lone_total = 0;
+    Accum own[COUNT] = {}, lone_total = 0;
     a.skip(first);
     b.skip(first);
     const int64_t length = end - first;
@@ -127,7 +127,7 @@ private:
       for (int distance = 1; distance < 32; distance *= 2)
         own[at] += __shfl_xor_sync(ALL_LANES, own[at], distance);
       const int row = at / SIDE, col = at % SIDE;
-      if (lane_index() == 4 * row + col / 2) sums[col % 2] += own[at];
+      if (lane_index() == 4 * row + col / 2) accum[col % 2] += own[at];
     }
   }
 };

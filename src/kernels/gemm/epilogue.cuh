@@ -1,8 +1,9 @@
-/* From a warp's sums to D, for both kernel families.
+/* From a warp's accumulators to D, for both kernel families.
  *
- * Sums come in blocks of 16 rows, in the layout that mma.sync and wgmma share: sums 4j to 4j + 3 of
- * lane l are columns 8j + 2 (l % 4) and the next, of row l / 4 and of row l / 4 + 8. A block passes
- * through the warp's own piece of shared memory, so that D, C and bias are accessed along rows. */
+ * Accumulators come in blocks of 16 rows, in the layout that mma.sync and wgmma share: accumulators
+ * 4j to 4j + 3 of lane l are columns 8j + 2 (l % 4) and the next, of row l / 4 and of row l / 4
+ * + 8. A block passes through the warp's own piece of shared memory, so that D, C and bias are
+ * accessed along rows. */
 #pragma once
 
 #include "gemm/ragged_call.h"
@@ -13,7 +14,8 @@ constexpr int BLOCK_ROWS = 16;
 constexpr int STAGING_PITCH = 64;
 
 template <class Element>
-constexpr int STAGING_BYTES = static_cast<int>(sizeof(Real<Element>)) * BLOCK_ROWS * STAGING_PITCH;
+constexpr int STAGING_BYTES =
+    static_cast<int>(sizeof(Accumulator<Element>)) * BLOCK_ROWS * STAGING_PITCH;
 
 /* A warp's STAGING_BYTES of shared memory, and the thread's lane in that warp. */
 struct Staging {
@@ -52,9 +54,9 @@ DEVICE bool has_whole_runs(const TileOutput &out) {
 
 /* A lane's share of a block: RUN columns of each of ROWS rows that lie STEP apart. All of a
  * matrix's loads are issued before any is used, so that their latencies overlap. */
-template <class Sum, int RUN, int ROWS, int STEP>
+template <class Accum, int RUN, int ROWS, int STEP>
 struct Share {
-  AlignedArray<Sum, RUN> totals[ROWS];
+  AlignedArray<Accum, RUN> totals[ROWS];
   int row, col;
 
   DEVICE bool has(const covey_extent &extent, int at) const {
@@ -62,7 +64,7 @@ struct Share {
   }
 
   template <class T>
-  DEVICE void add(const covey_input &matrix, const covey_extent &extent, Sum factor) {
+  DEVICE void add(const covey_input &matrix, const covey_extent &extent, Accum factor) {
     const T *first = element_at<const T>(matrix, extent, row, col);
     /* As whole words: the compiler would give each 16-bit element a register of its own. */
     using Word = cuda::std::conditional_t<RUN == 1, T, uint32_t>;
@@ -78,7 +80,7 @@ struct Share {
       AlignedArray<T, RUN> run;
       memcpy(&run, &loaded[at], sizeof run);
 #pragma unroll
-      for (int i = 0; i < RUN; ++i) totals[at].values[i] += factor * Sum(run.values[i]);
+      for (int i = 0; i < RUN; ++i) totals[at].values[i] += factor * Accum(run.values[i]);
     }
   }
 
@@ -100,14 +102,14 @@ struct Share {
  * `top` may be negative if RUN is above 1. */
 template <class Element, int COLS, int RUN, int AT_ONCE>
 DEVICE void finish_block(const TileOutput &out, Staging staging, int top, int left) {
-  using Sum = Real<Element>;
+  using Accum = Accumulator<Element>;
   constexpr bool MAY_BE_NARROW = sizeof(Element) == 2;
   constexpr int LANES = COLS / RUN < 32 ? COLS / RUN : 32; /* Along a row. */
   constexpr int STEP = 32 / LANES;
   constexpr int ROWS = RUN == 1 ? 8 : AT_ONCE / RUN;
   static_assert(BLOCK_ROWS % (ROWS * STEP) == 0);
   const covey_extent &extent = out.extent;
-  const auto alpha = static_cast<Sum>(out.alpha);
+  const auto alpha = static_cast<Accum>(out.alpha);
 
 #pragma unroll 1
   for (int col = staging.lane % LANES * RUN; col < COLS && left + col < extent.cols;
@@ -115,31 +117,31 @@ DEVICE void finish_block(const TileOutput &out, Staging staging, int top, int le
     if (RUN == 1 && left + col < 0) continue;
 #pragma unroll 1
     for (int row = staging.lane / LANES; row < BLOCK_ROWS; row += ROWS * STEP) {
-      Share<Sum, RUN, ROWS, STEP> share;
+      Share<Accum, RUN, ROWS, STEP> share;
       share.row = top + row;
       share.col = left + col;
 #pragma unroll
       for (int at = 0; at < ROWS; ++at) {
-        share.totals[at] =
-            *reinterpret_cast<AlignedArray<Sum, RUN> *>(staged<Sum>(staging, row + at * STEP, col));
+        share.totals[at] = *reinterpret_cast<AlignedArray<Accum, RUN> *>(
+            staged<Accum>(staging, row + at * STEP, col));
 #pragma unroll
-        for (Sum &total : share.totals[at].values) total *= alpha;
+        for (Accum &total : share.totals[at].values) total *= alpha;
       }
 #pragma unroll 1
       for (int pass = 0; pass < 2; ++pass) {
         const covey_input addend = pass == 0 ? out.addends.c : out.addends.bias;
         if (!addend.data) continue;
-        const Sum factor = pass == 0 ? Sum(out.addends.beta) : Sum(1);
+        const Accum factor = pass == 0 ? Accum(out.addends.beta) : Accum(1);
         if (MAY_BE_NARROW && is_narrow(pass == 0 ? out.out_dtype : out.bias_dtype)) {
           share.template add<Element>(addend, extent, factor);
         } else {
-          share.template add<Sum>(addend, extent, factor);
+          share.template add<Accum>(addend, extent, factor);
         }
       }
       if (MAY_BE_NARROW && is_narrow(out.out_dtype)) {
         share.template store<Element>(out.d, extent);
       } else {
-        share.template store<Sum>(out.d, extent);
+        share.template store<Accum>(out.d, extent);
       }
     }
   }
@@ -148,37 +150,37 @@ DEVICE void finish_block(const TileOutput &out, Staging staging, int top, int le
 /* A warp's BLOCKS blocks of COLS columns, one below the other if STACKED and else side by side. */
 template <class Element, int BLOCKS, int COLS, bool STACKED>
 struct Epilogue {
-  using Sum = Real<Element>;
-  static constexpr int BLOCK_SUMS = BLOCK_ROWS * COLS / 32;
+  using Accum = Accumulator<Element>;
+  static constexpr int BLOCK_ACCUMS = BLOCK_ROWS * COLS / 32;
   static constexpr int DOWN = STACKED ? BLOCK_ROWS : 0, ACROSS = STACKED ? 0 : COLS;
-  static constexpr bool IS_WIDE = BLOCKS > 2;
+  static constexpr bool IS_SM90 = BLOCKS > 2;
   /* Elements that a lane finishes at a time: more hide more latency, in registers that only the
-   * wide kernel has. */
-  static constexpr int AT_ONCE = IS_WIDE ? 32 : 16;
+   * sm90 kernel has. */
+  static constexpr int AT_ONCE = IS_SM90 ? 32 : 16;
   static_assert(COLS <= STAGING_PITCH);
 
-  /* The warp's first sum is element (top, left) of the tile. */
-  static DEVICE void run(const TileOutput &out, const Sum *sums, Staging staging, int top,
+  /* The warp's first accumulator is element (top, left) of the tile. */
+  static DEVICE void run(const TileOutput &out, const Accum *accum, Staging staging, int top,
                          int left) {
     if constexpr (sizeof(Element) == 2) {
       if (!out.addends.c.data && !out.addends.bias.data && is_narrow(out.out_dtype) &&
-          out.d.col_stride == 1 && (!IS_WIDE || left >= 0)) {
+          out.d.col_stride == 1 && (!IS_SM90 || left >= 0)) {
         if (out.extent.cols % 8 == 0 && has_aligned_rows(out.d, true)) {
-          store_plain<8>(out, sums, staging, top, left);
+          store_plain<8>(out, accum, staging, top, left);
         } else {
-          store_plain<1>(out, sums, staging, top, left);
+          store_plain<1>(out, accum, staging, top, left);
         }
         return;
       }
     }
-    const bool whole_runs = has_whole_runs(out) && (!IS_WIDE || left >= 0);
+    const bool whole_runs = has_whole_runs(out) && (!IS_SM90 || left >= 0);
     /* A real loop, so that there is one copy of finish_block. Registers take only fixed indices. */
 #pragma unroll 1
     for (int block = 0; block < BLOCKS; ++block, top += DOWN, left += ACROSS) {
       if (top >= out.extent.rows || left >= out.extent.cols) break;
 #pragma unroll
       for (int fixed = 0; fixed < BLOCKS; ++fixed) {
-        if (fixed == block) stage_sums(sums + fixed * BLOCK_SUMS, staging);
+        if (fixed == block) stage_accum(accum + fixed * BLOCK_ACCUMS, staging);
       }
       __syncwarp(); /* Other lanes read what this one staged. */
       if (whole_runs) {
@@ -191,7 +193,7 @@ struct Epilogue {
   }
 
 private:
-  /* Where sums `at` and `at` + 1 of this lane go. */
+  /* Where accumulators `at` and `at` + 1 of this lane go. */
   template <class T>
   static DEVICE T *staged_pair(Staging staging, int at) {
     const int pair = at / 4, in_row = staging.lane % 4;
@@ -200,22 +202,22 @@ private:
     return staged<T>(staging, staging.lane / 4, col) + at % 4 * 4 * STAGING_PITCH;
   }
 
-  static DEVICE void stage_sums(const Sum *sums, Staging staging) {
+  static DEVICE void stage_accum(const Accum *accum, Staging staging) {
 #pragma unroll
-    for (int at = 0; at < BLOCK_SUMS; at += 2) {
-      *reinterpret_cast<AlignedArray<Sum, 2> *>(staged_pair<Sum>(staging, at)) = {sums[at],
-                                                                                  sums[at + 1]};
+    for (int at = 0; at < BLOCK_ACCUMS; at += 2) {
+      *reinterpret_cast<AlignedArray<Accum, 2> *>(staged_pair<Accum>(staging, at)) = {
+          accum[at], accum[at + 1]};
     }
   }
 
-  static DEVICE void stage_rounded(const Sum *sums, Sum alpha, Staging staging) {
+  static DEVICE void stage_rounded(const Accum *accum, Accum alpha, Staging staging) {
 #pragma unroll
-    for (int square = 0; square < BLOCK_SUMS; square += 8) {
+    for (int square = 0; square < BLOCK_ACCUMS; square += 8) {
       uint32_t pairs[4];
 #pragma unroll
       for (int pair = 0, at = square; pair < 4; ++pair, at += 2) {
         /* NOLINTNEXTLINE(*UndefinedBinary*): unset past the width, never stored */
-        pairs[pair] = round_pair<Element>(alpha * sums[at], alpha * sums[at + 1]);
+        pairs[pair] = round_pair<Element>(alpha * accum[at], alpha * accum[at + 1]);
 #if __CUDA_ARCH__ < 900
         *reinterpret_cast<uint32_t *>(staged_pair<Element>(staging, at)) = pairs[pair];
 #endif
@@ -228,34 +230,34 @@ private:
     }
   }
 
-  /* The wide kernel's lists often outgrow L2, and there D should give way to A and B, which other
+  /* The sm90 kernel's lists often outgrow L2, and there D should give way to A and B, which other
    * tiles will read again. */
   template <class Bits>
   static DEVICE void store_bits(Bits *to, Bits bits) {
-    if constexpr (IS_WIDE) {
+    if constexpr (IS_SM90) {
       store_streaming(to, bits);
     } else {
       *in_global_memory(to) = bits;
     }
   }
 
-  /* With nothing to add, sums are rounded before staging, which halves its traffic. A lane stores
-   * RUN elements at a time. */
+  /* With nothing to add, accumulators are rounded before staging, which halves its traffic. A lane
+   * stores RUN elements at a time. */
   template <int RUN>
-  static DEVICE void store_plain(const TileOutput &out, const Sum *sums, Staging staging, int top,
-                                 int left) {
+  static DEVICE void store_plain(const TileOutput &out, const Accum *accum, Staging staging,
+                                 int top, int left) {
     using Bits = cuda::std::conditional_t<RUN == 8, uint4, uint16_t>;
     constexpr int LANES = RUN == 8 ? COLS / 8 : 32, STEP = 32 / LANES;
     constexpr int PER_ROW = COLS / (LANES * RUN), BATCH = RUN == 8 ? BLOCK_ROWS : BLOCK_ROWS / 2;
     const int row = staging.lane / LANES, col = staging.lane % LANES * RUN;
     const int rows = out.extent.rows - top, cols = out.extent.cols - left;
     const int64_t pitch = out.d.row_stride;
-    const auto alpha = static_cast<Sum>(out.alpha);
+    const auto alpha = static_cast<Accum>(out.alpha);
     Element *first = element_at<Element>(out.d, out.extent, top + row, left + col);
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block, first += DOWN * pitch + ACROSS) {
       if (block * DOWN >= rows || block * ACROSS >= cols) break;
-      stage_rounded(sums + block * BLOCK_SUMS, alpha, staging);
+      stage_rounded(accum + block * BLOCK_ACCUMS, alpha, staging);
       __syncwarp(); /* Other lanes read what this one staged. */
       Element *to = first;
 #pragma unroll 1
@@ -286,39 +288,40 @@ private:
 
 /* ---- Totals that lie in no tile's layout ---- */
 
-template <class Sum>
-DEVICE Sum read_element(covey_input matrix, covey_dtype dtype, int64_t row, int64_t col) {
+template <class Accum>
+DEVICE Accum read_element(covey_input matrix, covey_dtype dtype, int64_t row, int64_t col) {
   const void *from = covey_element_of(matrix, dtype, 0, row, col);
-  if (sizeof(Sum) == 4 && dtype == COVEY_F16) return f32(*static_cast<const f16 *>(from));
-  if (sizeof(Sum) == 4 && dtype == COVEY_BF16) return f32(*static_cast<const bf16 *>(from));
-  return *static_cast<const Sum *>(from);
+  if (sizeof(Accum) == 4 && dtype == COVEY_F16) return f32(*static_cast<const f16 *>(from));
+  if (sizeof(Accum) == 4 && dtype == COVEY_BF16) return f32(*static_cast<const bf16 *>(from));
+  return *static_cast<const Accum *>(from);
 }
 
-template <class Sum>
+template <class Accum>
 DEVICE void write_element(covey_output matrix, covey_dtype dtype, int64_t row, int64_t col,
-                          Sum value) {
+                          Accum value) {
   void *to = const_cast<void *>(covey_element_of(covey_input_of(matrix), dtype, 0, row, col));
-  if (sizeof(Sum) == 4 && dtype == COVEY_F16) {
+  if (sizeof(Accum) == 4 && dtype == COVEY_F16) {
     *static_cast<f16 *>(to) = f16(static_cast<f32>(value));
-  } else if (sizeof(Sum) == 4 && dtype == COVEY_BF16) {
+  } else if (sizeof(Accum) == 4 && dtype == COVEY_BF16) {
     *static_cast<bf16 *>(to) = bf16(static_cast<f32>(value));
   } else {
-    *static_cast<Sum *>(to) = value;
+    *static_cast<Accum *>(to) = value;
   }
 }
 
-/* RUN neighbours of a row of D, from their whole sums. */
-template <class Sum, int RUN>
+/* RUN neighbours of a row of D, from their totals. */
+template <class Accum, int RUN>
 DEVICE void finish_elements(const covey_product &p, covey_dtypes dtypes, uint32_t row, uint32_t col,
                             const f64 (&totals)[RUN]) {
-  Sum values[RUN];
+  Accum values[RUN];
 #pragma unroll
   for (int at = 0; at < RUN; ++at) {
-    values[at] = static_cast<Sum>(totals[at]) * static_cast<Sum>(p.alpha);
+    values[at] = static_cast<Accum>(totals[at]) * static_cast<Accum>(p.alpha);
     if (p.addends.c.data)
-      values[at] += Sum(p.addends.beta) * read_element<Sum>(p.addends.c, dtypes.out, row, col + at);
+      values[at] +=
+          Accum(p.addends.beta) * read_element<Accum>(p.addends.c, dtypes.out, row, col + at);
     if (p.addends.bias.data)
-      values[at] += read_element<Sum>(p.addends.bias, dtypes.bias, row, col + at);
+      values[at] += read_element<Accum>(p.addends.bias, dtypes.bias, row, col + at);
   }
 #pragma unroll
   for (int at = 0; at < RUN; ++at) write_element(p.d, dtypes.out, row, col + at, values[at]);

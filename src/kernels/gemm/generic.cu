@@ -1,4 +1,4 @@
-/* The general kernel: Ampere and later, any dtype, strides and alignment.
+/* The generic kernel: Ampere and later, any dtype, strides and alignment.
  *
  * In a turn a block takes one tile, or four small ones of a warp each. Tiles come longest first,
  * and several blocks share a multiprocessor, which hides one tile's start behind another's work. */
@@ -32,7 +32,7 @@ DEVICE void run_job(const ResidentSource<false, true> &source, int warp, char *s
   }
   run_long_job<Element>(source, source.job(warp), warp, shared);
   if (source.resident.prepared)
-    add_on_arrival<Real<Element>>(source.prepared_job(parked<covey_cursor>(warp), warp));
+    add_on_arrival<Accumulator<Element>>(source.prepared_job(parked<covey_cursor>(warp), warp));
 }
 
 template <class Element, class Source>

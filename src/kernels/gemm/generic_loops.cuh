@@ -1,5 +1,5 @@
 /* The generic kernel's inner loops. A loop multiplies one stage, which holds A's panels and then
- * B's, into a warp's sums. */
+ * B's, into a warp's accumulators. */
 #pragma once
 
 #include "gemm/shape.h"
@@ -61,16 +61,16 @@ struct StageLayout {
 template <class Element, class Threads>
 struct WarpLoop : StageLayout<Element, Threads> {
   static constexpr int ROWS = 32, COLS = Threads::IS_WARP ? 32 : Threads::COLS / 2;
-  static constexpr int SUMS = ROWS * COLS / 32;
+  static constexpr int ACCUMS = ROWS * COLS / 32;
   static constexpr bool NEEDS_ALL_WARPS = false;
   using Finish = Epilogue<Element, ROWS / BLOCK_ROWS, COLS, true>;
 
   static DEVICE int top(int warp) { return Threads::IS_WARP ? 0 : warp % 2 * ROWS; }
   static DEVICE int left(int warp) { return Threads::IS_WARP ? 0 : warp / 2 * COLS; }
 
-  /* The four sums of the 16 by 8 fragment at (16 i, 8 j). */
-  static DEVICE Real<Element> *fragment(Real<Element> *sums, int i, int j) {
-    return sums + (i * COLS / 8 + j) * 4;
+  /* The four accumulators of the 16 by 8 fragment at (16 i, 8 j). */
+  static DEVICE Accumulator<Element> *fragment(Accumulator<Element> *accum, int i, int j) {
+    return accum + (i * COLS / 8 + j) * 4;
   }
 
   static DEVICE void publish_stage() {}
@@ -90,7 +90,7 @@ struct MmaLoop : WarpLoop<Element, Threads> {
   }
 
   template <bool A_K_MAJOR, bool B_K_MAJOR>
-  static DEVICE void multiply(f32 *sums, const Stage &given) {
+  static DEVICE void multiply(f32 *accum, const Stage &given) {
     const uint32_t stage = given.address;
     const int warp = given.warp, depth = given.depth;
     constexpr int DOWN = Base::ROWS / 16, ACROSS = Base::COLS / 16;
@@ -114,7 +114,7 @@ struct MmaLoop : WarpLoop<Element, Threads> {
         const uint32_t *b_half = b_squares[j / 2] + j % 2 * 2;
 #pragma unroll
         for (int i = 0; i < DOWN; ++i)
-          mma_16x8x16<Element>(Base::fragment(sums, i, j), a_squares[i], b_half[0], b_half[1]);
+          mma_16x8x16<Element>(Base::fragment(accum, i, j), a_squares[i], b_half[0], b_half[1]);
       }
     }
   }
@@ -129,7 +129,7 @@ struct MmaLoop : WarpLoop<Element, Threads> {
 template <class Element, class Threads>
 struct WgmmaLoop : StageLayout<Element, Threads> {
   using Base = StageLayout<Element, Threads>;
-  static constexpr int SUMS = Threads::COLS / 2;
+  static constexpr int ACCUMS = Threads::COLS / 2;
   static constexpr bool NEEDS_ALL_WARPS = true;
   using Finish = Epilogue<Element, Threads::COLS / 64, 64, false>;
   static_assert(Base::B_AT % 1024 == 0 && Base::STAGE_BYTES % 1024 == 0, "the swizzle's period");
@@ -141,11 +141,11 @@ struct WgmmaLoop : StageLayout<Element, Threads> {
   static DEVICE void publish_stage() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
 
   template <bool A_K_MAJOR, bool B_K_MAJOR>
-  static DEVICE void multiply(f32 *sums, const Stage &stage) {
-    wgmma_panels<Element, Threads::COLS, A_K_MAJOR, B_K_MAJOR>(sums, stage.address,
+  static DEVICE void multiply(f32 *accum, const Stage &stage) {
+    wgmma_panels<Element, Threads::COLS, A_K_MAJOR, B_K_MAJOR>(accum, stage.address,
                                                                stage.address + Base::B_AT, true);
     wgmma_wait<0>();
-    pin_registers<SUMS>(sums);
+    pin_registers<ACCUMS>(accum);
   }
 };
 #endif
@@ -162,20 +162,20 @@ struct FloatLoop : WarpLoop<Element, Threads> {
 
   /* A thin tile would spend most of its time on padding, and not keep up with memory. */
   template <bool A_K_MAJOR, bool B_K_MAJOR>
-  static DEVICE void multiply(Element *sums, const Stage &stage) {
+  static DEVICE void multiply(Element *accum, const Stage &stage) {
     constexpr bool MAY_BE_THIN = Threads::IS_LONG && Base::COLS == 32 && !Threads::IS_STRIDED;
     constexpr int THIN = MAY_BE_THIN ? COVEY_THIN_SIDE : 32;
     if (sizeof(Element) == 4 && stage.allow_tf32) {
-      multiply_by_mma<A_K_MAJOR, B_K_MAJOR, Base::ROWS, Base::COLS>(sums, stage.address, stage.warp,
-                                                                    stage.depth);
+      multiply_by_mma<A_K_MAJOR, B_K_MAJOR, Base::ROWS, Base::COLS>(accum, stage.address,
+                                                                    stage.warp, stage.depth);
     } else if (sizeof(Element) == 4 && MAY_BE_THIN && min(stage.rows, stage.cols) == 1) {
-      if constexpr (sizeof(Element) == 4) multiply_vector<A_K_MAJOR, B_K_MAJOR>(sums, stage);
+      if constexpr (sizeof(Element) == 4) multiply_vector<A_K_MAJOR, B_K_MAJOR>(accum, stage);
     } else if (MAY_BE_THIN && stage.rows <= THIN) {
-      multiply_exactly<A_K_MAJOR, B_K_MAJOR, THIN, Base::COLS>(sums, stage);
+      multiply_exactly<A_K_MAJOR, B_K_MAJOR, THIN, Base::COLS>(accum, stage);
     } else if (MAY_BE_THIN && stage.cols <= THIN) {
-      multiply_exactly<A_K_MAJOR, B_K_MAJOR, Base::ROWS, THIN>(sums, stage);
+      multiply_exactly<A_K_MAJOR, B_K_MAJOR, Base::ROWS, THIN>(accum, stage);
     } else {
-      multiply_exactly<A_K_MAJOR, B_K_MAJOR, Base::ROWS, Base::COLS>(sums, stage);
+      multiply_exactly<A_K_MAJOR, B_K_MAJOR, Base::ROWS, Base::COLS>(accum, stage);
     }
   }
 
@@ -185,25 +185,25 @@ struct FloatLoop : WarpLoop<Element, Threads> {
   }
 
 private:
-  /* Here and below, the warp's first ROWS by COLS sums count. */
+  /* Here and below, the warp's first ROWS by COLS accumulators count. */
   template <bool A_K_MAJOR, bool B_K_MAJOR, int ROWS, int COLS>
-  static DEVICE void multiply_exactly(Element *sums, const Stage &stage) {
+  static DEVICE void multiply_exactly(Element *accum, const Stage &stage) {
     if constexpr (sizeof(Element) == 8) {
-      multiply_by_mma<A_K_MAJOR, B_K_MAJOR, ROWS, COLS>(sums, stage.address, stage.warp,
+      multiply_by_mma<A_K_MAJOR, B_K_MAJOR, ROWS, COLS>(accum, stage.address, stage.warp,
                                                         stage.depth);
     } else if constexpr (ROWS == Base::ROWS && COLS == Base::COLS) {
-      multiply_by_fma<A_K_MAJOR, B_K_MAJOR, ROWS, COLS>(sums, stage.address, stage.warp,
+      multiply_by_fma<A_K_MAJOR, B_K_MAJOR, ROWS, COLS>(accum, stage.address, stage.warp,
                                                         stage.depth);
     } else {
-      /* With few sums there are registers for one more level, as torch's own sums of rows have.
-       * Negative zeros are what the compiler knows to add nothing. */
-      f32 own[Base::SUMS];
+      /* With few accumulators there are registers for one more level, as torch's own sums of rows
+       * have. Negative zeros are what the compiler knows to add nothing. */
+      f32 own[Base::ACCUMS];
 #pragma unroll
       for (f32 &sum : own) sum = -0.0F;
       multiply_by_fma<A_K_MAJOR, B_K_MAJOR, ROWS, COLS>(own, stage.address, stage.warp,
                                                         stage.depth);
 #pragma unroll
-      for (int at = 0; at < Base::SUMS; ++at) sums[at] += own[at];
+      for (int at = 0; at < Base::ACCUMS; ++at) accum[at] += own[at];
     }
   }
 
@@ -214,7 +214,7 @@ private:
   }
 
   template <bool A_K_MAJOR, bool B_K_MAJOR, int ROWS, int COLS>
-  static DEVICE void multiply_by_mma(Element *sums, uint32_t stage, int warp, int depth) {
+  static DEVICE void multiply_by_mma(Element *accum, uint32_t stage, int warp, int depth) {
     constexpr int DOWN = (ROWS + 15) / 16, ACROSS = COLS / 8; /* Fragments. */
     constexpr int QUADS = sizeof(Element) == 4 ? 2 : 1;       /* Of K, in one instruction. */
     const int lane = lane_index(), side = lane / 4, own_k = lane % 4;
@@ -240,7 +240,7 @@ private:
               load_shared<Element>(Layout::template moved<B_K_MAJOR>(b, 8 * j, 4 * part)));
         }
 #pragma unroll
-        for (int i = 0; i < DOWN; ++i) mma_16x8(Base::fragment(sums, i, j), a_parts[i], b_parts);
+        for (int i = 0; i < DOWN; ++i) mma_16x8(Base::fragment(accum, i, j), a_parts[i], b_parts);
       }
     }
   }
@@ -260,9 +260,9 @@ private:
   }
 
   /* For one row or column. Each lane sums one of its elements, which reads the stage only once, and
-   * then hands it to the lanes whose sums those are. */
+   * then hands it to the lanes whose accumulators those are. */
   template <bool A_K_MAJOR, bool B_K_MAJOR>
-  static DEVICE void multiply_vector(f32 *sums, const Stage &stage) {
+  static DEVICE void multiply_vector(f32 *accum, const Stage &stage) {
     const int lane = lane_index();
     const bool is_row = stage.rows == 1;
     const uint32_t a_first =
@@ -283,19 +283,19 @@ private:
       for (int at = 0; at < 8; ++at) {
         const int col =
             B_K_MAJOR ? at / 2 * 8 + lane % 4 * 2 + at % 2 : at / 4 * 16 + lane % 4 * 4 + at % 4;
-        Base::fragment(sums, 0, at / 2)[at % 2] += __shfl_sync(ALL_LANES, own, col);
+        Base::fragment(accum, 0, at / 2)[at % 2] += __shfl_sync(ALL_LANES, own, col);
       }
     } else {
 #pragma unroll
       for (int at = 0; at < 4; ++at)
-        Base::fragment(sums, at / 2, 0)[at % 2 * 2] +=
+        Base::fragment(accum, at / 2, 0)[at % 2 * 2] +=
             __shfl_sync(ALL_LANES, own, 8 * at + lane / 4);
     }
   }
 
   /* A lane has the rows that mma.sync would give it, and but for quads the columns too. */
   template <bool A_K_MAJOR, bool B_K_MAJOR, int ROWS, int COLS>
-  static DEVICE void multiply_by_fma(f32 *sums, uint32_t stage, int warp, int depth) {
+  static DEVICE void multiply_by_fma(f32 *accum, uint32_t stage, int warp, int depth) {
     constexpr int OWN_ROWS = ROWS / 8, ACROSS = COLS / 8;
     constexpr int SIDES = B_K_MAJOR ? 2 : 4; /* Neighbouring columns of a lane. */
     const int lane = lane_index();
@@ -319,7 +319,7 @@ private:
 #pragma unroll
           for (int at = 0; at < OWN_ROWS * SIDES; ++at) {
             const int row = at / SIDES, col = at % SIDES;
-            Base::fragment(sums, row / 2, j + col / 2)[row % 2 * 2 + col % 2] +=
+            Base::fragment(accum, row / 2, j + col / 2)[row % 2 * 2 + col % 2] +=
                 rows[row][0][step] * cols[col][step];
           }
         }

@@ -23,32 +23,32 @@ DEVICE void park(T &place, const T &value) {
 }
 
 template <class Loop>
-DEVICE bool has_sums_in(int rows, int cols, int warp) {
+DEVICE bool has_accum_in(int rows, int cols, int warp) {
   return Loop::top(warp) < rows && Loop::left(warp) < cols;
 }
 
-template <class Loop, class Sum>
-DEVICE void multiply_stage(const GenericInput &input, Sum *sums, const Stage &stage) {
+template <class Loop, class Accum>
+DEVICE void multiply_stage(const GenericInput &input, Accum *accum, const Stage &stage) {
   if (input.a.k_major && input.b.k_major) {
-    Loop::template multiply<true, true>(sums, stage);
+    Loop::template multiply<true, true>(accum, stage);
   } else if (input.a.k_major) {
-    Loop::template multiply<true, false>(sums, stage);
+    Loop::template multiply<true, false>(accum, stage);
   } else if (input.b.k_major) {
-    Loop::template multiply<false, true>(sums, stage);
+    Loop::template multiply<false, true>(accum, stage);
   } else {
-    Loop::template multiply<false, false>(sums, stage);
+    Loop::template multiply<false, false>(accum, stage);
   }
 }
 
-/* Adds the extent's products to `sums`, in one level. It calls `begin` before it reads a matrix,
+/* Adds the extent's products to `accum`, in one level. It calls `begin` before it reads a matrix,
  * and `refresh` with both loaders before each step's loads. */
 template <class Element, class Threads, class Begin, class Refresh>
 DEVICE void multiply_span(const GenericInput &input, const covey_extent &extent, int warp,
-                          char *shared, Real<Element> *sums, Begin begin, Refresh refresh) {
+                          char *shared, Accumulator<Element> *accum, Begin begin, Refresh refresh) {
   using Loop = LoopFor<Element, Threads>;
   constexpr int DEPTH = Loop::DEPTH, STAGES = Threads::SHARED_BYTES / Loop::STAGE_BYTES;
   static_assert(STAGES >= 2);
-  const bool has_sums = has_sums_in<Loop>(extent.rows, extent.cols, warp);
+  const bool has_accum = has_accum_in<Loop>(extent.rows, extent.cols, warp);
   const uint32_t thread = Threads::thread();
   typename Loop::LoaderA a(thread, input.a, extent.row, extent.rows);
   typename Loop::LoaderB b(thread, input.b, extent.col, extent.cols);
@@ -86,8 +86,8 @@ DEVICE void multiply_span(const GenericInput &input, const covey_extent &extent,
       Threads::sync(); /* Every thread's loads have landed, and all are done with the last round. */
     }
     if constexpr (REFILLS_LATE) load();
-    if (filled && (has_sums || Loop::NEEDS_ALL_WARPS)) {
-      multiply_stage<Loop>(input, sums,
+    if (filled && (has_accum || Loop::NEEDS_ALL_WARPS)) {
+      multiply_stage<Loop>(input, accum,
                            {current, warp, min(ahead + AHEAD * DEPTH, DEPTH), input.allow_tf32,
                             extent.rows, extent.cols});
     }
@@ -101,25 +101,26 @@ DEVICE void multiply_span(const GenericInput &input, const covey_extent &extent,
   if constexpr (REFILLS_LATE) Threads::sync(); /* The epilogue overwrites the stages. */
 }
 
-/* Where a cluster shares the tile, adds up its blocks' sums. True in the block that has the total.
+/* Where a cluster shares the tile, adds up its blocks' accumulators. True in the block that has the
+ * total.
  */
-template <class Loop, class Threads, class Source, class Sum>
-DEVICE bool gather_sums(const Source &source, Sum *sums, char *shared) {
+template <class Loop, class Threads, class Source, class Accum>
+DEVICE bool gather_accum(const Source &source, Accum *accum, char *shared) {
   if (Threads::IS_WARP || source.split_k() == 1) return true;
-  if (!reduce_in_cluster<Loop::SUMS, Threads::THREADS>(sums, Loop::SUMS, source.split_k(), shared,
-                                                       Threads::thread()))
+  if (!reduce_in_cluster<Loop::ACCUMS, Threads::THREADS>(accum, Loop::ACCUMS, source.split_k(),
+                                                         shared, Threads::thread()))
     return false;
   Threads::sync(); /* The epilogue overwrites what was added. */
   return true;
 }
 
 template <class Element, class Threads>
-DEVICE void finish_tile(const TileOutput &output, const Real<Element> *sums, bool has_quads,
+DEVICE void finish_tile(const TileOutput &output, const Accumulator<Element> *accum, bool has_quads,
                         int warp, char *shared) {
   using Loop = LoopFor<Element, Threads>;
   static_assert(STAGING_BYTES<Element> * (Threads::THREADS / 32) <= Threads::SHARED_BYTES);
   char *staging = shared + (Threads::IS_WARP ? 0 : warp * STAGING_BYTES<Element>);
-  Loop::Finish::run(output, sums, {staging, lane_index(), has_quads}, Loop::top(warp),
+  Loop::Finish::run(output, accum, {staging, lane_index(), has_quads}, Loop::top(warp),
                     Loop::left(warp));
 }
 
@@ -129,9 +130,9 @@ DEVICE void run_generic_tile(const Source &source, const Job &job, const covey_e
   using Threads = Team<SHAPE, false>;
   using Loop = LoopFor<Element, Threads>;
   if constexpr (Threads::IS_WARP) shared += warp * Threads::SHARED_BYTES;
-  const bool has_sums = has_sums_in<Loop>(extent.rows, extent.cols, warp);
+  const bool has_accum = has_accum_in<Loop>(extent.rows, extent.cols, warp);
   const GenericInput input = job.generic_input(SHAPE, sizeof(Element));
-  Real<Element> sums[Loop::SUMS] = {};
+  Accumulator<Element> accum[Loop::ACCUMS] = {};
   const auto begin = [&] {
     if constexpr (Source::IN_DEVICE_MEMORY)
       park(parked<TileOutput>(warp), job.output(SHAPE, extent));
@@ -146,14 +147,14 @@ DEVICE void run_generic_tile(const Source &source, const Job &job, const covey_e
       b.length = parked<TileOutput>(warp).extent.cols;
     }
   };
-  multiply_span<Element, Threads>(input, extent, warp, shared, sums, begin, refresh);
+  multiply_span<Element, Threads>(input, extent, warp, shared, accum, begin, refresh);
 
-  if (!gather_sums<Loop, Threads>(source, sums, shared) || !has_sums) return;
+  if (!gather_accum<Loop, Threads>(source, accum, shared) || !has_accum) return;
   if constexpr (Source::IN_DEVICE_MEMORY) {
-    finish_tile<Element, Threads>(parked<TileOutput>(warp), sums, Loop::has_quads(input), warp,
+    finish_tile<Element, Threads>(parked<TileOutput>(warp), accum, Loop::has_quads(input), warp,
                                   shared);
   } else {
-    finish_tile<Element, Threads>(job.output(SHAPE, extent), sums, Loop::has_quads(input), warp,
+    finish_tile<Element, Threads>(job.output(SHAPE, extent), accum, Loop::has_quads(input), warp,
                                   shared);
   }
 }
@@ -193,13 +194,14 @@ DEVICE bool are_dots(const Rest &tile) {
   return Threads::IS_WARP && max(tile.rows, tile.cols) <= COVEY_DOTS_SIDE;
 }
 
-/* Room for the most sums that a thread has. */
+/* Room for the most accumulators that a thread has. */
 using GenericUpper = SecondLevel<256>;
 
 /* Goes through K a span at a time. Other blocks hide the gaps between spans. */
 template <class Element, class Threads>
-DEVICE void multiply_in_spans(int warp, char *shared, Real<Element> *sums, GenericUpper &upper) {
-  constexpr int SIZE = sizeof(Element), SUMS = LoopFor<Element, Threads>::SUMS;
+DEVICE void multiply_in_spans(int warp, char *shared, Accumulator<Element> *accum,
+                              GenericUpper &upper) {
+  constexpr int SIZE = sizeof(Element), ACCUMS = LoopFor<Element, Threads>::ACCUMS;
   constexpr int64_t SPAN = covey_generic_span(SIZE);
   const auto refresh = [&](auto &a, auto &b) {
     if constexpr (SIZE == 4 && Threads::COLS > 64) { /* It has no registers to keep these. */
@@ -209,16 +211,16 @@ DEVICE void multiply_in_spans(int warp, char *shared, Real<Element> *sums, Gener
     }
   };
 #pragma unroll
-  for (int at = 0; at < SUMS; ++at) sums[at] = 0;
+  for (int at = 0; at < ACCUMS; ++at) accum[at] = 0;
 #pragma unroll 1
   for (;;) {
     Rest span = parked<Rest>(warp);
     span.input.k = min(span.input.k, SPAN);
     if (!Threads::IS_STRIDED) span.input.a.step = span.input.b.step = 1;
     multiply_span<Element, Threads>(
-        span.input, {0, 0, span.rows, span.cols}, warp, shared, sums, [] {}, refresh);
+        span.input, {0, 0, span.rows, span.cols}, warp, shared, accum, [] {}, refresh);
     if (__builtin_expect(__all_sync(ALL_LANES, parked<Rest>(warp).input.k <= SPAN), true)) break;
-    upper.take<SUMS, 32>(sums, SUMS, !parked<Rest>(warp).has_upper);
+    upper.take<ACCUMS, 32>(accum, ACCUMS, !parked<Rest>(warp).has_upper);
     Rest next = parked<Rest>(warp);
     next.input.a = covey_operand_from(next.input.a, SIZE, 0, 0, SPAN);
     next.input.b = covey_operand_from(next.input.b, SIZE, 0, 0, SPAN);
@@ -226,7 +228,7 @@ DEVICE void multiply_in_spans(int warp, char *shared, Real<Element> *sums, Gener
     next.has_upper = true;
     park(parked<Rest>(warp), next);
   }
-  if (parked<Rest>(warp).has_upper) upper.give_back<SUMS, 32>(sums, SUMS);
+  if (parked<Rest>(warp).has_upper) upper.give_back<ACCUMS, 32>(accum, ACCUMS);
 }
 
 template <class Element, covey_shape SHAPE, class Source>
@@ -235,21 +237,21 @@ DEVICE void run_long_tile(const Source &source, int warp, char *shared, GenericU
   using Loop = LoopFor<Element, Threads>;
   if constexpr (Threads::IS_WARP) shared += warp * Threads::SHARED_BYTES;
   const Rest &tile = parked<Rest>(warp);
-  Real<Element> sums[Loop::SUMS];
+  Accumulator<Element> accum[Loop::ACCUMS];
   if (are_dots<Threads>(tile)) {
-    Real<Element> pair[2] = {};
+    Accumulator<Element> pair[2] = {};
     Dots<Element>::multiply(tile.input, tile.rows, tile.cols, pair, upper);
 #pragma unroll
-    for (int at = 0; at < Loop::SUMS; ++at) sums[at] = pair[at % 2];
+    for (int at = 0; at < Loop::ACCUMS; ++at) accum[at] = pair[at % 2];
   } else {
-    multiply_in_spans<Element, Threads>(warp, shared, sums, upper);
+    multiply_in_spans<Element, Threads>(warp, shared, accum, upper);
   }
 
-  if (!gather_sums<Loop, Threads>(source, sums, shared) ||
-      !has_sums_in<Loop>(tile.rows, tile.cols, warp))
+  if (!gather_accum<Loop, Threads>(source, accum, shared) ||
+      !has_accum_in<Loop>(tile.rows, tile.cols, warp))
     return;
   const bool has_quads = !are_dots<Threads>(tile) && Loop::has_quads(tile.input);
-  finish_tile<Element, Threads>(parked<TileOutput>(warp), sums, has_quads, warp, shared);
+  finish_tile<Element, Threads>(parked<TileOutput>(warp), accum, has_quads, warp, shared);
 }
 
 /* With constant shapes, so that divisions become shifts. */

@@ -1,4 +1,4 @@
-/* How the general kernel keeps an operand in shared memory.
+/* How the generic kernel keeps an operand in shared memory.
  *
  * One step's part of an operand is a row of square panels. A panel keeps the operand's major: its
  * lines are pieces of the operand's lines. Being square, it looks the same in both majors. Lines

@@ -131,27 +131,27 @@ DEVICE uint32_t take_place(Order &order, int rank, uint64_t size) {
   return place;
 }
 
-DEVICE uint32_t header_at(bool wide) { return wide ? 0 : sizeof(covey_table); }
+DEVICE uint32_t header_at(bool is_sm90) { return is_sm90 ? 0 : sizeof(covey_table); }
 
 /* The header of a family's table, which has the places from `begin` to `end`. */
-DEVICE covey_table header_of(const covey_preparation &p, const Order &order, bool wide) {
-  const uint32_t generals = order.rank_starts[COVEY_LEVELS],
+DEVICE covey_table header_of(const covey_preparation &p, const Order &order, bool is_sm90) {
+  const uint32_t first_generic = order.rank_starts[COVEY_LEVELS],
                  warps = order.rank_starts[2 * COVEY_LEVELS];
-  const uint32_t begin = wide ? 0 : generals,
-                 end = wide ? generals : order.rank_starts[COVEY_RANKS];
+  const uint32_t begin = is_sm90 ? 0 : first_generic,
+                 end = is_sm90 ? first_generic : order.rank_starts[COVEY_RANKS];
   covey_table table = covey_table_for(&p.call);
   table.record_count = end - begin;
   table.jobs = static_cast<uint32_t>(order.jobs_before(end) - order.jobs_before(begin));
   table.block_jobs =
       static_cast<uint32_t>(order.jobs_before(min(end, warps)) - order.jobs_before(begin));
   table.turns = covey_turn_count(&table);
-  table.index_at = p.layout.index_at - header_at(wide) +
+  table.index_at = p.layout.index_at - header_at(is_sm90) +
                    begin * COVEY_INDEX_ENTRIES_PER_RECORD * sizeof(uint32_t);
   table.index_shift =
       table.jobs
           ? covey_index_shift(table.jobs, table.record_count * COVEY_INDEX_ENTRIES_PER_RECORD)
           : 0;
-  table.maps_at = p.layout.maps_at - header_at(wide);
+  table.maps_at = p.layout.maps_at - header_at(is_sm90);
   return table;
 }
 
@@ -184,7 +184,7 @@ DEVICE void write_maps(const covey_product &product, const uint4 *blank, uint4 *
   copy_map(to, edited);
   edit_map(edited, product.b, product.n, product.k);
   copy_map(to + MAP_PIECES, edited);
-  /* TMA reads maps through a proxy of its own. The wide kernel has the matching acquire. */
+  /* TMA reads maps through a proxy of its own. The sm90 kernel has the matching acquire. */
   ptx::fence_proxy_tensormap_generic(ptx::sem_release, ptx::scope_gpu);
 }
 #endif
@@ -207,21 +207,21 @@ DEVICE covey_traits pack_problem(const covey_survey &survey, void *slot) {
   return pack(survey, product, covey_flags_of(&product), static_cast<covey_record *>(slot));
 }
 
-DEVICE uint32_t &turns_of(const covey_preparation &p, bool wide) {
-  return p.turns[(wide ? 0 : gridDim.x) + blockIdx.x];
+DEVICE uint32_t &turns_of(const covey_preparation &p, bool is_sm90) {
+  return p.turns[(is_sm90 ? 0 : gridDim.x) + blockIdx.x];
 }
 
 /* Gives the record its jobs in its family's table, and enters it in that table's index. The
  * family's first record brings the header. */
 DEVICE void place_record(const covey_preparation &p, Order &order, covey_record *record,
                          covey_shape shape, uint32_t place, char *segment) {
-  const bool wide = covey_is_sm90(shape);
-  const covey_table table = header_of(p, order, wide);
-  const uint32_t begin = wide ? 0 : order.rank_starts[COVEY_LEVELS];
+  const bool is_sm90 = covey_is_sm90(shape);
+  const covey_table table = header_of(p, order, is_sm90);
+  const uint32_t begin = is_sm90 ? 0 : order.rank_starts[COVEY_LEVELS];
   if (place == begin) {
     *reinterpret_cast<covey_table *>(
-        __builtin_assume_aligned(segment + header_at(wide), COVEY_TABLE_ALIGNMENT)) = table;
-    turns_of(p, wide) = table.turns;
+        __builtin_assume_aligned(segment + header_at(is_sm90), COVEY_TABLE_ALIGNMENT)) = table;
+    turns_of(p, is_sm90) = table.turns;
   }
   const auto first_job = static_cast<uint32_t>(order.jobs_before(place) - order.jobs_before(begin));
   const auto job_end =
@@ -229,7 +229,7 @@ DEVICE void place_record(const covey_preparation &p, Order &order, covey_record 
   covey_place_record(record, shape, place, job_end);
   covey_index_record(reinterpret_cast<uint32_t *>(order.index + begin), table.index_shift,
                      first_job, job_end,
-                     p.layout.records_at + order.bytes_before(place) - header_at(wide));
+                     p.layout.records_at + order.bytes_before(place) - header_at(is_sm90));
 }
 
 /* Eight threads to a record and in the order of places, so that a warp's stores are contiguous. */
@@ -325,12 +325,12 @@ extern "C" __global__ void __launch_bounds__(COVEY_SEGMENT, 1)
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   if (order.rank_starts[COVEY_LEVELS] == 0) return;
-  const bool wide = has_work && covey_is_sm90(shape);
+  const bool is_sm90 = has_work && covey_is_sm90(shape);
   const covey_product product =
-      wide ? covey_unpack_as(record, COVEY_SM90_128X256) : covey_product{};
+      is_sm90 ? covey_unpack_as(record, COVEY_SM90_128X256) : covey_product{};
   __syncthreads(); /* Maps overwrite the records. */
   auto *maps =
       reinterpret_cast<uint4 *>(segment + p.layout.maps_at) + size_t{place} * 2 * MAP_PIECES;
-  if (wide) write_maps(product, order.blank_map, staging.maps[threadIdx.x], maps);
+  if (is_sm90) write_maps(product, order.blank_map, staging.maps[threadIdx.x], maps);
 #endif
 }

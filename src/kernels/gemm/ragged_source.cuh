@@ -1,5 +1,5 @@
 /* The source of a ragged product's tiles, which it works out from the offsets. table_source.cuh
- * describes what a source does; here whole warps walk it. */
+ * describes what a source does; here whole warps call it. */
 #pragma once
 
 #include "gemm/ragged_schedule.h"
@@ -186,10 +186,10 @@ private:
   }
 };
 
-template <bool WIDE, bool LONG, int ELEMENT_BYTES>
+template <bool SM90, bool LONG, int ELEMENT_BYTES>
 struct RaggedSource {
   static constexpr bool IS_RAGGED = true, IS_GATED = false, IS_LONG = LONG,
-                        IN_DEVICE_MEMORY = !WIDE;
+                        IN_DEVICE_MEMORY = !SM90;
   struct Cursor {
     GroupCursor window;
     int64_t next_job;
@@ -197,18 +197,18 @@ struct RaggedSource {
 
   const covey_ragged_launch &launch;
   Cursor cursor = {{0, 0, 0}, 0};
-  RaggedTileScheduler<LONG> walk; /* The wide kernel's. */
+  RaggedTileScheduler<LONG> scheduler; /* The sm90 kernel's. */
   GroupJobs found;
   int64_t current = 0;
   int pace = 0;
   bool is_found = false;
 
   DEVICE explicit RaggedSource(const covey_ragged_launch &parameter)
-      : launch(parameter), walk{parameter, {0, 0, 0}, {}, 0} {}
+      : launch(parameter), scheduler{parameter, {0, 0, 0}, {}, 0} {}
 
   DEVICE uint32_t split_k() const { return launch.product.split_k; }
 
-  /* Whether the wide kernel must zero what it loaded of other groups' K. */
+  /* Whether the sm90 kernel must zero what it loaded of other groups' K. */
   DEVICE bool trims_k() const {
     return launch.product.cut == COVEY_CUT_K && launch.product.cuts_lines;
   }
@@ -217,24 +217,24 @@ struct RaggedSource {
   DEVICE void prefetch() const {
     prefetch_offsets(launch.product.offsets, 16 * lane_index());
 #if __CUDA_ARCH__ >= 900
-    if (WIDE && lane_index() < 2 + launch.product.stores_by_map)
+    if (SM90 && lane_index() < 2 + launch.product.stores_by_map)
       prefetch_tensor_map(launch.a_map + lane_index() * COVEY_TENSOR_MAP_BYTES);
 #endif
   }
 
   DEVICE void open() {
-    if constexpr (!WIDE) prefetch();
+    if constexpr (!SM90) prefetch();
     cursor.next_job = jobs_of_turn() * worker() + (jobs_of_turn() > 1 ? warp_index() : 0);
     begin_launch(false);
-    if constexpr (WIDE) walk.read_window();
+    if constexpr (SM90) scheduler.read_window();
   }
 
-  /* A block of the general kernel calls this once it is open, and does no tile if it is false. */
+  /* A block of the generic kernel calls this once it is open, and does no tile if it is false. */
   DEVICE bool block_checks_offsets() const {
     return !has_offsets() || block_passes_check<COVEY_GENERIC_THREADS>(RaggedCheck<LONG>{launch});
   }
 
-  /* The wide kernel's consumers call the first, and its scheduler the second. */
+  /* The sm90 kernel's consumers call the first, and its scheduler the second. */
   DEVICE bool consumers_check_offsets(uint32_t thread) const {
     if (!has_offsets()) return true;
     begin_launch(false);
@@ -246,21 +246,21 @@ struct RaggedSource {
   /* Whoever gets a tile from `open`'s caller comes after the previous kernel too. */
   DEVICE void begin() const {}
 
-  /* The general kernel keeps only the cursor between turns. */
+  /* The generic kernel keeps only the cursor between turns. */
   DEVICE bool next_turn() {
     found = {}; /* Or the last turn's would stay in registers. */
     current = cursor.next_job;
     cursor.next_job += int64_t{jobs_of_turn()} * workers();
-    if constexpr (WIDE) {
-      if (!walk.find(current, found)) return false;
+    if constexpr (SM90) {
+      if (!scheduler.find(current, found)) return false;
       if (launch.product.keeps_pace)
-        pace = walk.widest_tile(current - worker(), cursor.next_job - worker());
+        pace = scheduler.widest_tile(current - worker(), cursor.next_job - worker());
       return true;
     } else {
       is_found = false;
       if (current < launch.product.most_jobs) {
-        /* The index is 0. Not knowing that, the compiler keeps nothing of the walk in registers
-         * through the main loop. */
+        /* The index is 0. Not knowing that, the compiler keeps nothing of the scheduler in
+         * registers through the main loop. */
         RaggedTileScheduler<LONG> fresh = {(&launch)[current < 0], cursor.window, {}, 0};
         fresh.read_window();
         is_found = fresh.find(current, found);
@@ -289,20 +289,20 @@ private:
   DEVICE bool has_offsets() const { return launch.product.cut != COVEY_CUT_NONE; }
 
   DEVICE uint32_t worker_shift() const {
-    return WIDE && split_k() == 1 ? 1 : __ffs(static_cast<int>(split_k())) - 1;
+    return SM90 && split_k() == 1 ? 1 : __ffs(static_cast<int>(split_k())) - 1;
   }
   DEVICE uint32_t worker() const { return blockIdx.x >> worker_shift(); }
   DEVICE uint32_t workers() const { return gridDim.x >> worker_shift(); }
 
   DEVICE uint32_t jobs_of_turn() const {
-    return !WIDE && launch.product.shape == COVEY_GENERIC_32X32 ? COVEY_GENERIC_WARPS : 1;
+    return !SM90 && launch.product.shape == COVEY_GENERIC_32X32 ? COVEY_GENERIC_WARPS : 1;
   }
 };
 
 using Parameter_RAGGED = covey_ragged_launch;
 using Parameter_LONG_RAGGED = Parameter_RAGGED;
 
-template <bool WIDE, bool LONG, class Element>
-DEVICE RaggedSource<WIDE, LONG, sizeof(Element)> source_of(const covey_ragged_launch &parameter) {
-  return RaggedSource<WIDE, LONG, sizeof(Element)>(parameter);
+template <bool SM90, bool LONG, class Element>
+DEVICE RaggedSource<SM90, LONG, sizeof(Element)> source_of(const covey_ragged_launch &parameter) {
+  return RaggedSource<SM90, LONG, sizeof(Element)>(parameter);
 }

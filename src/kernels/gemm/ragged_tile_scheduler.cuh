@@ -61,7 +61,7 @@ struct RaggedTileScheduler {
     }
   }
 
-  /* The widest wide tile of the window's jobs from `first` up to `end`. */
+  /* The widest sm90 tile of the window's jobs from `first` up to `end`. */
   DEVICE int widest_tile(int64_t first, int64_t end) const {
     const bool has_any = max(own.first, first) < min(own_end, end);
     return __reduce_max_sync(

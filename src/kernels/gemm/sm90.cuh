@@ -1,10 +1,10 @@
-/* The wide kernel: Hopper, f16 and bf16, operands that TMA can load.
+/* The sm90 kernel: Hopper, f16 and bf16, operands that TMA can load.
  *
- * A block is persistent. Its scheduler walks the source, its producer thread loads A and B into a
- * ring of stages, and its two consumer warpgroups each multiply 64 of a tile's rows by up to 256
- * columns. The two blocks of a pair take neighbouring tiles of one product in step, and each loads
- * half of the operand that they share for both; or, where a cluster shares one tile, a part of its
- * K. */
+ * A block is persistent. Its tile scheduler reads the source, its producer thread loads A and B
+ * into a ring of stages, and its two consumer warpgroups each multiply 64 of a tile's rows by up to
+ * 256 columns. The two blocks of a pair take neighbouring tiles of one product in step, and each
+ * loads half of the operand that they share for both; or, where a cluster shares one tile, a part
+ * of its K. */
 #pragma once
 
 #include "gemm/table.h"
@@ -66,7 +66,7 @@ DEVICE void fetch_map(const void *map) {
 }
 
 /* Finding a tile takes several trips to memory, which would starve the stages if the producer made
- * them. One thread walks a table, and a warp walks offsets. */
+ * them. One thread schedules from a table, and a warp from offsets. */
 template <class Source>
 DEVICE void schedule(Source source, Shared &shared) {
   const bool posts = !Source::IS_RAGGED || lane_index() == 0;
@@ -96,7 +96,7 @@ DEVICE void schedule_all(const Source &source, Shared &shared) {
   schedule(source, shared);
 }
 
-/* A device table has no wide parts, and its first tile waits for the scheduler's every step. */
+/* A device table has no sm90 parts, and its first tile waits for the scheduler's every step. */
 DEVICE void schedule_all(const ResidentSource<true, true> &source, Shared &shared) {
   if (source.is_prepared()) {
     schedule(ResidentSource<true, false, true>(source.resident), shared);
@@ -213,7 +213,7 @@ DEVICE void trim(Shared &shared) {
 /* The ways to D that only ragged tiles take: through TMA, and transposed. The
  * four warps of a warpgroup share their staging memory for both. */
 
-constexpr int BOX_SUMS = BOX * BOX / 128; /* Of each thread. */
+constexpr int BOX_ACCUMS = BOX * BOX / 128; /* Of each thread. */
 
 /* A consumer warpgroup, as one of its warps sees it. */
 struct Warpgroup {
@@ -223,7 +223,7 @@ struct Warpgroup {
   DEVICE void sync() const { sync_threads<128>(1 + index); }
 };
 
-/* A transposed tile's bias for the two rows of sums that a lane has. */
+/* A transposed tile's bias for the two rows of accumulators that a lane has. */
 struct RowBias {
   f32 values[2] = {};
 
@@ -239,13 +239,13 @@ struct RowBias {
 };
 
 template <class Element, bool TRANSPOSED>
-DEVICE void stage_box(const f32 *sums, f32 alpha, const RowBias &bias, uint32_t box, int warp) {
+DEVICE void stage_box(const f32 *accum, f32 alpha, const RowBias &bias, uint32_t box, int warp) {
   uint32_t pairs[4][4];
 #pragma unroll
-  for (int at = 0; at < BOX_SUMS; at += 2) {
+  for (int at = 0; at < BOX_ACCUMS; at += 2) {
     const f32 addend = bias.values[at / 2 % 2];
     pairs[at / 8][at / 2 % 4] =
-        round_pair<Element>(fmaf(alpha, sums[at], addend), fmaf(alpha, sums[at + 1], addend));
+        round_pair<Element>(fmaf(alpha, accum[at], addend), fmaf(alpha, accum[at + 1], addend));
   }
   stage_pairs<TRANSPOSED>(pairs, box, warp);
 }
@@ -253,7 +253,7 @@ DEVICE void stage_box(const f32 *sums, f32 alpha, const RowBias &bias, uint32_t 
 /* The staging memory holds two boxes, so a tile's last two leave while the next tile is multiplied.
  * `stored` counts the warpgroup's boxes. */
 template <class Element, bool TRANSPOSED>
-DEVICE void store_by_map(const Sm90Tile &tile, const f32 *sums, const RowBias &bias,
+DEVICE void store_by_map(const Sm90Tile &tile, const f32 *accum, const RowBias &bias,
                          Warpgroup group, int boxes, uint32_t &stored) {
   const auto alpha = static_cast<f32>(tile.output.alpha);
 #pragma unroll
@@ -262,7 +262,7 @@ DEVICE void store_by_map(const Sm90Tile &tile, const f32 *sums, const RowBias &b
     const uint32_t box = shared_address(group.staging) + stored % 2 * BOX_BYTES;
     if (group.warp == 0) wait_for_stored_boxes<1>();
     group.sync(); /* The box before last has left this memory. */
-    stage_box<Element, TRANSPOSED>(sums + at * BOX_SUMS, alpha, bias, box, group.warp);
+    stage_box<Element, TRANSPOSED>(accum + at * BOX_ACCUMS, alpha, bias, box, group.warp);
     ptx::fence_proxy_async(ptx::space_shared); /* TMA reads through the async proxy. */
     group.sync();
     if (group.warp == 0 && elect_one_lane()) {
@@ -277,7 +277,7 @@ DEVICE void store_by_map(const Sm90Tile &tile, const f32 *sums, const RowBias &b
 /* Each box is transposed on its way into the staging memory, where a warp then finds 16 rows of D.
  */
 template <class Element>
-DEVICE void finish_transposed(const Sm90Tile &tile, const f32 *sums, Warpgroup group, int boxes) {
+DEVICE void finish_transposed(const Sm90Tile &tile, const f32 *accum, Warpgroup group, int boxes) {
   const int lane = lane_index();
   const bool whole_runs = has_whole_runs(tile.output);
   const Staging all = {group.staging, lane, false};
@@ -288,10 +288,10 @@ DEVICE void finish_transposed(const Sm90Tile &tile, const f32 *sums, Warpgroup g
     for (int fixed = 0; fixed < B_BOXES; ++fixed) {
       if (fixed != box) continue;
 #pragma unroll
-      for (int at = 0; at < BOX_SUMS; ++at) {
+      for (int at = 0; at < BOX_ACCUMS; ++at) {
         const int row = lane % 4 * 2 + at % 2, col = 16 * group.warp + lane / 4 + at / 2 % 2 * 8;
         /* NOLINTNEXTLINE(*uninitialized*): unset past the width, never stored */
-        staged<f32>(all, row, col)[at / 4 * 8 * STAGING_PITCH] = sums[fixed * BOX_SUMS + at];
+        staged<f32>(all, row, col)[at / 4 * 8 * STAGING_PITCH] = accum[fixed * BOX_ACCUMS + at];
       }
     }
     group.sync();
@@ -307,7 +307,7 @@ DEVICE void finish_transposed(const Sm90Tile &tile, const f32 *sums, Warpgroup g
 
 /* ---- Consumers ---- */
 
-constexpr int TILE_SUMS = B_BOXES * BOX_SUMS;
+constexpr int TILE_ACCUMS = B_BOXES * BOX_ACCUMS;
 
 /* A tile's width is a multiple of this. */
 template <class Source>
@@ -320,7 +320,7 @@ struct Pass {
   Packing packing;
   int k, group;
   uint32_t empty;       /* For a warp's first lanes: the barriers of that member of the pair. */
-  bool carries = false; /* The sums start from what they hold. */
+  bool carries = false; /* The accumulators start from what they hold. */
 };
 
 /* Relaxed, because the wgmma wait before it has already ended this warp's reads of the stage. */
@@ -330,7 +330,7 @@ DEVICE void release(const Pass &pass, uint32_t stage) {
 }
 
 template <class Element, class Source, int N, bool A_K_MAJOR, bool B_K_MAJOR>
-DEVICE void multiply(f32 *sums, const Pass &pass) {
+DEVICE void multiply(f32 *accum, const Pass &pass) {
   /* Narrow tiles wait for memory, so they give a stage back as soon as they can. */
   constexpr bool IS_THIN = Source::IS_RAGGED && N <= 2 * BOX;
   Shared &shared = pass.shared;
@@ -346,7 +346,7 @@ DEVICE void multiply(f32 *sums, const Pass &pass) {
 #pragma unroll 1
     do {
       wgmma_panels<Element, N, A_K_MAJOR, B_K_MAJOR>(
-          sums, shared_address(boxes[pass.group]), shared_address(boxes[pass.packing.a_boxes]),
+          accum, shared_address(boxes[pass.group]), shared_address(boxes[pass.packing.a_boxes]),
           k > 0 || pass.carries, Source::IS_RAGGED ? pass.k - k : BOX);
       k += BOX;
       boxes += pass.packing.step_boxes;
@@ -360,44 +360,44 @@ DEVICE void multiply(f32 *sums, const Pass &pass) {
     wgmma_wait<0>();
     release(pass, (ring.count - 1) % STAGES);
   }
-  pin_registers<N / 2>(sums);
+  pin_registers<N / 2>(accum);
 }
 
 /* Finds the loop for `cols` columns among the widths from LEAST to MOST. */
 template <class Element, class Source, int LEAST, int MOST>
-DEVICE void multiply(f32 *sums, const Pass &pass, int cols, int majors) {
+DEVICE void multiply(f32 *accum, const Pass &pass, int cols, int majors) {
   constexpr int STEP = LEAST_WIDTH<Source>;
   constexpr int MIDDLE = (LEAST + MOST) / 2 / STEP * STEP;
   if constexpr (LEAST == MOST && Source::IS_GATED) {
-    multiply<Element, Source, MOST, true, true>(sums, pass);
+    multiply<Element, Source, MOST, true, true>(accum, pass);
   } else if constexpr (LEAST == MOST) {
     switch (majors) {
-    case 0b11: multiply<Element, Source, MOST, true, true>(sums, pass); break;
-    case 0b10: multiply<Element, Source, MOST, true, false>(sums, pass); break;
-    case 0b01: multiply<Element, Source, MOST, false, true>(sums, pass); break;
-    default: multiply<Element, Source, MOST, false, false>(sums, pass); break;
+    case 0b11: multiply<Element, Source, MOST, true, true>(accum, pass); break;
+    case 0b10: multiply<Element, Source, MOST, true, false>(accum, pass); break;
+    case 0b01: multiply<Element, Source, MOST, false, true>(accum, pass); break;
+    default: multiply<Element, Source, MOST, false, false>(accum, pass); break;
     }
   } else if (cols > MIDDLE) {
-    multiply<Element, Source, MIDDLE + STEP, MOST>(sums, pass, cols, majors);
+    multiply<Element, Source, MIDDLE + STEP, MOST>(accum, pass, cols, majors);
   } else {
-    multiply<Element, Source, LEAST, MIDDLE>(sums, pass, cols, majors);
+    multiply<Element, Source, LEAST, MIDDLE>(accum, pass, cols, majors);
   }
 }
 
 /* Goes through K a span at a time. */
 template <class Element, class Source>
-DEVICE void multiply_in_spans(f32 *sums, Pass pass, int span, int cols, int majors) {
+DEVICE void multiply_in_spans(f32 *accum, Pass pass, int span, int cols, int majors) {
   constexpr int BATCH = 128;
-  SecondLevel<TILE_SUMS * sizeof(f32)> upper;
+  SecondLevel<TILE_ACCUMS * sizeof(f32)> upper;
 #pragma unroll 1
   for (int left = pass.k;; left -= span) {
     pass.k = min(left, span);
-    multiply<Element, Source, LEAST_WIDTH<Source>, B_BOXES * BOX>(sums, pass, cols, majors);
+    multiply<Element, Source, LEAST_WIDTH<Source>, B_BOXES * BOX>(accum, pass, cols, majors);
     if (__builtin_expect(left <= span, true)) break;
-    upper.template take<TILE_SUMS, BATCH>(sums, (cols + 1) / 2, !pass.carries);
+    upper.template take<TILE_ACCUMS, BATCH>(accum, (cols + 1) / 2, !pass.carries);
     pass.carries = true;
   }
-  if (pass.carries) upper.template give_back<TILE_SUMS, BATCH>(sums, (cols + 1) / 2);
+  if (pass.carries) upper.template give_back<TILE_ACCUMS, BATCH>(accum, (cols + 1) / 2);
 }
 
 /* A device table's K is not known when its kernel is chosen, so that kind has the short way too. */
@@ -459,36 +459,36 @@ DEVICE void consume(const Source &source, Shared &shared, int warp) {
       if (has_map) bias.load<Element>(tile.output, warp * BLOCK_ROWS);
       prefetch_c(tile.output, warp);
     }
-    f32 sums[TILE_SUMS];
+    f32 accum[TILE_ACCUMS];
     if (cols > 0) {
       const int width = IS_RAGGED ? warp_uniform(input.width) : cols;
       if (takes_spans<Source>(pass.k, input)) {
-        multiply_in_spans<Element, Source>(sums, pass, warp_uniform(input.span), width, majors);
+        multiply_in_spans<Element, Source>(accum, pass, warp_uniform(input.span), width, majors);
       } else {
-        multiply<Element, Source, LEAST_WIDTH<Source>, B_BOXES * BOX>(sums, pass, width, majors);
+        multiply<Element, Source, LEAST_WIDTH<Source>, B_BOXES * BOX>(accum, pass, width, majors);
       }
     } else {
       skip(pass);
     }
     const int boxes = box_count(cols);
     if (source.split_k() > 1 &&
-        !reduce_in_cluster<TILE_SUMS, 32 * CONSUMER_WARPS>(
-            sums, (cols + 7) / 8 * 4, source.split_k(), shared.stages, 32 * warp + lane_index())) {
+        !reduce_in_cluster<TILE_ACCUMS, 32 * CONSUMER_WARPS>(
+            accum, (cols + 7) / 8 * 4, source.split_k(), shared.stages, 32 * warp + lane_index())) {
       continue;
     }
     if (cols == 0) continue;
 
     if constexpr (Source::IS_GATED) {
-      source.finish(tile, sums, bias, group, cols);
+      source.finish(tile, accum, bias, group, cols);
     } else if (has_map && transposed) {
-      store_by_map<Element, true>(tile, sums, bias, group, boxes, stored);
+      store_by_map<Element, true>(tile, accum, bias, group, boxes, stored);
     } else if (has_map) {
-      store_by_map<Element, false>(tile, sums, bias, group, boxes, stored);
+      store_by_map<Element, false>(tile, accum, bias, group, boxes, stored);
     } else if (transposed) {
-      finish_transposed<Element>(tile, sums, group, boxes);
+      finish_transposed<Element>(tile, accum, group, boxes);
     } else {
       Epilogue<Element, B_BOXES, BOX, false>::run(
-          tile.output, sums, {shared.staging[warp], lane_index(), false}, warp * BLOCK_ROWS,
+          tile.output, accum, {shared.staging[warp], lane_index(), false}, warp * BLOCK_ROWS,
           IS_RAGGED ? -tile.finish.head : 0);
     }
   }
@@ -497,8 +497,8 @@ DEVICE void consume(const Source &source, Shared &shared, int warp) {
 
 /* ---- The block ---- */
 
-/* Together the 64K registers of a multiprocessor, less what rounding to eights leaves. Walking
- * offsets takes more than walking a table. */
+/* Together the 64K registers of a multiprocessor, less what rounding to eights leaves. Scheduling
+ * from offsets takes more than from a table. */
 template <class Source>
 constexpr int PRODUCER_REGISTERS = Source::IS_RAGGED ? 88 : 56;
 template <class Source>

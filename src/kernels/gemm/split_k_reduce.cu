@@ -17,7 +17,7 @@ struct Slice {
 };
 
 /* Lanes take neighbouring runs of elements. Where a warp has few, they share out the parts too. */
-template <class Sum, int RUN>
+template <class Accum, int RUN>
 DEVICE void add_runs(const Slice &slice) {
   constexpr uint32_t AT_ONCE = 8;
   const uint32_t runs = static_cast<uint32_t>(slice.product.m * slice.product.n) / RUN;
@@ -26,13 +26,13 @@ DEVICE void add_runs(const Slice &slice) {
   while (width < min(least, 32U)) width *= 2;
   const uint32_t each = (least + width - 1) / width * width, ways = 32 / width;
   const uint32_t lane = lane_index(), end = min((slice.adder + 1) * each, runs);
-  const auto *sums = reinterpret_cast<const AlignedArray<Sum, RUN> *>(slice.sums);
+  const auto *sums = reinterpret_cast<const AlignedArray<Accum, RUN> *>(slice.sums);
 
   for (uint32_t first = slice.adder * each; first < end; first += width) {
     const uint32_t run = first + lane % width;
     f64 totals[RUN] = {};
     for (uint32_t part = lane / width; part < slice.parts && run < end; part += AT_ONCE * ways) {
-      AlignedArray<Sum, RUN> loaded[AT_ONCE] = {};
+      AlignedArray<Accum, RUN> loaded[AT_ONCE] = {};
 #pragma unroll
       for (uint32_t at = 0; at < AT_ONCE; ++at) {
         const uint32_t own = part + at * ways;
@@ -50,17 +50,17 @@ DEVICE void add_runs(const Slice &slice) {
     }
     const auto n = static_cast<uint32_t>(slice.product.n);
     if (lane < width && run < end)
-      finish_elements<Sum>(slice.product, slice.dtypes, run * RUN / n, run * RUN % n, totals);
+      finish_elements<Accum>(slice.product, slice.dtypes, run * RUN / n, run * RUN % n, totals);
   }
 }
 
-template <class Sum>
+template <class Accum>
 DEVICE void add_as(const Slice &slice) {
-  constexpr int RUN = 16 / sizeof(Sum);
+  constexpr int RUN = 16 / sizeof(Accum);
   if (slice.product.n % RUN == 0 && reinterpret_cast<uintptr_t>(slice.sums) % 16 == 0) {
-    add_runs<Sum, RUN>(slice);
+    add_runs<Accum, RUN>(slice);
   } else {
-    add_runs<Sum, 1>(slice);
+    add_runs<Accum, 1>(slice);
   }
 }
 
@@ -142,9 +142,9 @@ DEVICE bool find_by_place(const covey_ragged &r, uint32_t job, GroupJobs &found)
 }
 
 DEVICE bool find_by_job(const covey_ragged_launch &launch, uint32_t job, GroupJobs &found) {
-  RaggedTileScheduler<true> walk = {launch, {0, 0, 0}, {}, 0};
-  walk.read_window();
-  return walk.find(job, found);
+  RaggedTileScheduler<true> scheduler = {launch, {0, 0, 0}, {}, 0};
+  scheduler.read_window();
+  return scheduler.find(job, found);
 }
 
 DEVICE void add_parts(const covey_ragged_launch &launch) {

@@ -40,13 +40,13 @@ struct Adders {
 };
 
 /* `children` matrices of sums, `apart` elements from one to the next. */
-template <class Sum>
+template <class Accum>
 struct Node {
-  Sum *first;
+  Accum *first;
   uint32_t children, apart;
 
   /* Past L1, which other multiprocessors' stores do not reach. */
-  DEVICE void load(uint32_t element, Sum (&values)[COVEY_TREE_WIDTH]) const {
+  DEVICE void load(uint32_t element, Accum (&values)[COVEY_TREE_WIDTH]) const {
 #pragma unroll
     for (uint32_t child = 0; child < COVEY_TREE_WIDTH; ++child)
       values[child] = child < children ? __ldcg(first + (child * apart + element)) : 0;
@@ -54,15 +54,15 @@ struct Node {
 };
 
 /* Calls `use` with the row, column and total of each of the tile's elements. */
-template <class Sum, class Use>
-DEVICE void add_children(const Node<Sum> &node, const covey_extent &tile, uint32_t n, Adders adders,
-                         Use use) {
-  constexpr int AT_ONCE = 8 / sizeof(Sum);
+template <class Accum, class Use>
+DEVICE void add_children(const Node<Accum> &node, const covey_extent &tile, uint32_t n,
+                         Adders adders, Use use) {
+  constexpr int AT_ONCE = 8 / sizeof(Accum);
   const uint32_t cols = tile.cols, elements = tile.rows * cols;
 #pragma unroll 1
   for (uint32_t round = 0; round < elements; round += AT_ONCE * adders.count()) {
     const uint32_t first = round + adders.thread(); /* Lanes stay together: see faults.cuh. */
-    Sum values[AT_ONCE][COVEY_TREE_WIDTH];
+    Accum values[AT_ONCE][COVEY_TREE_WIDTH];
     uint32_t rows[AT_ONCE], columns[AT_ONCE];
 #pragma unroll
     for (int at = 0; at < AT_ONCE; ++at) {
@@ -82,7 +82,7 @@ DEVICE void add_children(const Node<Sum> &node, const covey_extent &tile, uint32
 }
 
 /* All threads that worked on a job call this when they have stored its sums. */
-template <class Sum>
+template <class Accum>
 DEVICE void add_on_arrival(const TableJob<true> &job) {
   const covey_split split = covey_split_of(job.record);
   if (split.parts == 1) return;
@@ -91,7 +91,7 @@ DEVICE void add_on_arrival(const TableJob<true> &job) {
   const covey_job_place place = covey_place_of_job(job.record, job.shape(), split.parts, job.job);
   const covey_extent tile = generic_extent(job);
   const Adders adders = {job.shape() == COVEY_GENERIC_32X32};
-  Sum *sums = reinterpret_cast<Sum *>(job.scratch + split.at);
+  Accum *sums = reinterpret_cast<Accum *>(job.scratch + split.at);
   uint32_t *arrivals = reinterpret_cast<uint32_t *>(sums + elements * split.parts) +
                        place.job * covey_tree_nodes(split.parts);
 
@@ -99,18 +99,18 @@ DEVICE void add_on_arrival(const TableJob<true> &job) {
   for (uint32_t own = place.part, count = split.parts, apart = elements;;
        apart *= COVEY_TREE_WIDTH) {
     const uint32_t first = own / COVEY_TREE_WIDTH * COVEY_TREE_WIDTH;
-    const Node<Sum> node = {sums + first * apart, min(count - first, uint32_t{COVEY_TREE_WIDTH}),
-                            apart};
+    const Node<Accum> node = {sums + first * apart, min(count - first, uint32_t{COVEY_TREE_WIDTH}),
+                              apart};
     own /= COVEY_TREE_WIDTH;
     count = covey_parents_of(count);
     if (!adders.arrive_last(arrivals + own, node.children)) return;
-    add_children(node, tile, n, adders, [&](uint32_t row, uint32_t col, Sum total) {
+    add_children(node, tile, n, adders, [&](uint32_t row, uint32_t col, Accum total) {
       if (count > 1) {
         node.first[row * n + col] = total;
       } else {
-        finish_elements<Sum, 1>(covey_unpack_record(job.record),
-                                {COVEY_DTYPE_DEFAULT, job.table->out_dtype, job.table->bias_dtype},
-                                row, col, {total});
+        finish_elements<Accum, 1>(
+            covey_unpack_record(job.record),
+            {COVEY_DTYPE_DEFAULT, job.table->out_dtype, job.table->bias_dtype}, row, col, {total});
       }
     });
     if (count == 1) return;

@@ -1,7 +1,7 @@
 /* The sources of tiles that read packed tables: from kernel parameters, or from device memory.
  *
- * A worker is a general block or a wide cluster. It calls open, then next_turn until that is false,
- * with begin before it first touches a matrix, and at last end. */
+ * A worker is a generic block or an sm90 cluster. It calls open, then next_turn until that is
+ * false, with begin before it first touches a matrix, and at last end. */
 #pragma once
 
 #include "gemm/resident.h"
@@ -68,7 +68,7 @@ private:
   }
 };
 
-template <bool WIDE, bool LONG>
+template <bool SM90, bool LONG>
 struct TableSource {
   static constexpr bool IS_RAGGED = false, IS_GATED = false, IS_LONG = LONG;
   using Cursor = covey_cursor;
@@ -77,9 +77,9 @@ struct TableSource {
   bool follows = false;
 
   static DEVICE uint32_t worker() {
-    return WIDE ? blockIdx.x / COVEY_SM90_CLUSTER : covey_generic_worker(blockIdx.x, gridDim.x);
+    return SM90 ? blockIdx.x / COVEY_SM90_CLUSTER : covey_generic_worker(blockIdx.x, gridDim.x);
   }
-  static DEVICE uint32_t workers() { return gridDim.x / (WIDE ? COVEY_SM90_CLUSTER : 1); }
+  static DEVICE uint32_t workers() { return gridDim.x / (SM90 ? COVEY_SM90_CLUSTER : 1); }
 
   static DEVICE uint32_t split_k() { return 1; }
   static DEVICE bool trims_k() { return false; }
@@ -91,7 +91,7 @@ struct TableSource {
 
 protected:
   DEVICE TableJob<LONG> job_with(char *parts, int warp) const {
-    const uint32_t number = WIDE ? turn : covey_generic_job(table, turn, warp);
+    const uint32_t number = SM90 ? turn : covey_generic_job(table, turn, warp);
     return {table, covey_find_record(table, number), number, parts};
   }
 
@@ -110,8 +110,8 @@ struct alignas(COVEY_TABLE_ALIGNMENT) TableParameter {
   static_assert(BYTES % COVEY_TABLE_ALIGNMENT == 0);
 };
 
-template <bool WIDE, bool LONG>
-struct ParameterSource : TableSource<WIDE, LONG> {
+template <bool SM90, bool LONG>
+struct ParameterSource : TableSource<SM90, LONG> {
   static constexpr bool IN_DEVICE_MEMORY = false;
   bool first = true;
 
@@ -124,11 +124,11 @@ struct ParameterSource : TableSource<WIDE, LONG> {
 
   DEVICE TableJob<LONG> job(int warp = 0) const { return this->job_with(this->table->parts, warp); }
 
-  /* The general kernel has a block for each turn. */
+  /* The generic kernel has a block for each turn. */
   DEVICE bool next_turn() {
     const bool was_first = first;
     first = false;
-    if constexpr (WIDE) return this->follow_chain(was_first);
+    if constexpr (SM90) return this->follow_chain(was_first);
     this->turn = this->worker();
     return was_first;
   }
@@ -147,8 +147,8 @@ DEVICE void report_table_read(const covey_resident &resident) {
 }
 
 /* IS_PREPARED says at compile time that the preparing kernel wrote the tables. */
-template <bool WIDE, bool LONG, bool IS_PREPARED = false>
-struct ResidentSource : TableSource<WIDE, LONG> {
+template <bool SM90, bool LONG, bool IS_PREPARED = false>
+struct ResidentSource : TableSource<SM90, LONG> {
   static constexpr bool IN_DEVICE_MEMORY = true;
   const covey_resident &resident;
   covey_cursor cursor = {0, 0, 0};
@@ -161,7 +161,7 @@ struct ResidentSource : TableSource<WIDE, LONG> {
 
   DEVICE void open() const {
     if (is_prepared()) {
-      TableSource<WIDE, LONG>::begin();
+      TableSource<SM90, LONG>::begin();
     } else {
       /* A plan's table may be read while the previous kernel runs, but another plan's lay here. */
       drop_cached_data();
@@ -169,14 +169,14 @@ struct ResidentSource : TableSource<WIDE, LONG> {
   }
 
   DEVICE void begin() const {
-    if (!is_prepared()) TableSource<WIDE, LONG>::begin();
+    if (!is_prepared()) TableSource<SM90, LONG>::begin();
   }
 
   DEVICE bool next_turn() {
-    /* A plan has a general block for each turn, which must not look at the table again. */
-    if (!WIDE && !is_prepared() && cursor.round > 0) return false;
-    const bool chained = WIDE && !is_prepared();
-    if (WIDE && is_prepared() && cursor.round == 0 && !has_turns()) return false;
+    /* A plan has a generic block for each turn, which must not look at the table again. */
+    if (!SM90 && !is_prepared() && cursor.round > 0) return false;
+    const bool chained = SM90 && !is_prepared();
+    if (SM90 && is_prepared() && cursor.round == 0 && !has_turns()) return false;
     if (!chained) {
       if (!covey_next_turn(&resident, &cursor, this->worker(), this->workers())) return false;
       this->turn = cursor.turn;
@@ -211,7 +211,7 @@ struct ResidentSource : TableSource<WIDE, LONG> {
     return is_prepared() && !resident.turns[resident.segments + cursor.segment];
   }
 
-  /* Whether no general product needs a long kernel. A whole warp asks. */
+  /* Whether no generic product needs a long kernel. A whole warp asks. */
   DEVICE bool is_short() const {
     if (!is_prepared()) return false;
     uint32_t any = 0;
@@ -221,7 +221,7 @@ struct ResidentSource : TableSource<WIDE, LONG> {
     return !__any_sync(~0U, any);
   }
 
-  /* An idle wide kernel should leave at once. These loads overlap, where the
+  /* An idle sm90 kernel should leave at once. These loads overlap, where the
    * cursor's would each wait for the last. */
   DEVICE bool has_turns() const {
     uint32_t any = 0;
@@ -245,12 +245,12 @@ using Parameter_RESIDENT = covey_resident;
 using Parameter_LONG_LARGE = Parameter_LARGE;
 using Parameter_LONG_RESIDENT = Parameter_RESIDENT;
 
-template <bool WIDE, bool LONG, class Element, int BYTES>
-DEVICE ParameterSource<WIDE, LONG> source_of(const TableParameter<BYTES> &parameter) {
-  return ParameterSource<WIDE, LONG>(parameter.header);
+template <bool SM90, bool LONG, class Element, int BYTES>
+DEVICE ParameterSource<SM90, LONG> source_of(const TableParameter<BYTES> &parameter) {
+  return ParameterSource<SM90, LONG>(parameter.header);
 }
 
-template <bool WIDE, bool LONG, class Element>
-DEVICE ResidentSource<WIDE, LONG> source_of(const covey_resident &parameter) {
-  return ResidentSource<WIDE, LONG>(parameter);
+template <bool SM90, bool LONG, class Element>
+DEVICE ResidentSource<SM90, LONG> source_of(const covey_resident &parameter) {
+  return ResidentSource<SM90, LONG>(parameter);
 }

@@ -5,7 +5,8 @@
 #include "gemm/split_k.h"
 #include "kernels/common/ptx.cuh"
 
-/* Where a tile's sums go: D = alpha * sums + beta * C + bias, over `extent` of those matrices. */
+/* Where a tile's accumulators go: D = alpha * accum + beta * C + bias, over `extent` of those
+ * matrices. */
 struct TileOutput {
   covey_output d;
   covey_addends addends;
@@ -15,16 +16,16 @@ struct TileOutput {
 };
 
 /* The output of one part of a split m by n product: its bare sums, in scratch. */
-DEVICE TileOutput output_of_part(char *sums, covey_dtype out_dtype, int64_t m, int64_t n,
+DEVICE TileOutput output_of_part(char *accum, covey_dtype out_dtype, int64_t m, int64_t n,
                                  uint32_t part, const covey_extent &extent) {
   const covey_dtype dtype = covey_accumulator_dtype(out_dtype);
   const uint32_t elements = static_cast<uint32_t>(m) * static_cast<uint32_t>(n) * part;
   const covey_input none = {nullptr, 0, 1};
   return {
-      {sums + elements * covey_dtype_size(dtype), n, 1}, {none, none, 0}, 1, extent, dtype, dtype};
+      {accum + elements * covey_dtype_size(dtype), n, 1}, {none, none, 0}, 1, extent, dtype, dtype};
 }
 
-/* The general kernel multiplies the extent's rows of `a` by its columns of `b`, over 0 to k. */
+/* The generic kernel multiplies the extent's rows of `a` by its columns of `b`, over 0 to k. */
 struct GenericInput {
   covey_operand a, b;
   int64_t k;
@@ -37,7 +38,7 @@ DEVICE GenericInput input_of_range(const covey_product &p, int element_bytes, co
           covey_operand_from(p.b, element_bytes, 0, 0, range.first), range.length, allow_tf32};
 }
 
-/* The wide kernel multiplies `length` lines or elements of each map, from `first` on. */
+/* The sm90 kernel multiplies `length` lines or elements of each map, from `first` on. */
 struct Sm90Operand {
   const void *map;
   int first, length;
@@ -76,12 +77,12 @@ struct Sm90Input {
   Packing packing;
 };
 
-/* What a ragged product adds to a wide tile's output. */
+/* What a ragged product adds to an sm90 tile's output. */
 struct Sm90Finish {
   const void *map; /* D's, or null; and the tile's first element in it. */
   int corner[4];
-  int head;        /* Columns of sums that come before the output's extent. */
-  bool transposed; /* The sums' columns are the output's rows. */
+  int head;        /* Columns of accumulators that come before the output's extent. */
+  bool transposed; /* The accumulators' columns are the output's rows. */
 };
 
 struct Sm90Tile {

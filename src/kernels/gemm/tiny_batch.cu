@@ -11,8 +11,9 @@ namespace {
 
 /* Terms `first`, `first` + `apart` and so on, of one element. */
 template <class Element>
-DEVICE Real<Element> sum_terms(const covey_product &p, int row, int col, int first, int apart) {
-  using Sum = Real<Element>;
+DEVICE Accumulator<Element> sum_terms(const covey_product &p, int row, int col, int first,
+                                      int apart) {
+  using Accum = Accumulator<Element>;
   constexpr int AT_ONCE = 4;
   const auto *a =
       static_cast<const Element *>(covey_operand_from(p.a, sizeof(Element), 0, row, first).data);
@@ -20,7 +21,7 @@ DEVICE Real<Element> sum_terms(const covey_product &p, int row, int col, int fir
       static_cast<const Element *>(covey_operand_from(p.b, sizeof(Element), 0, col, first).data);
   const int64_t a_step = apart * (p.a.k_major ? p.a.step : p.a.pitch);
   const int64_t b_step = apart * (p.b.k_major ? p.b.step : p.b.pitch);
-  Sum sum = 0;
+  Accum sum = 0;
 #pragma unroll 1
   for (int left = static_cast<int>(p.k) - first; left > 0; left -= AT_ONCE * apart) {
     Element x[AT_ONCE] = {}, y[AT_ONCE] = {};
@@ -29,7 +30,7 @@ DEVICE Real<Element> sum_terms(const covey_product &p, int row, int col, int fir
       if (at * apart < left) x[at] = *in_global_memory(a), y[at] = *in_global_memory(b);
     }
 #pragma unroll
-    for (int at = 0; at < AT_ONCE; ++at) sum += Sum(x[at]) * Sum(y[at]);
+    for (int at = 0; at < AT_ONCE; ++at) sum += Accum(x[at]) * Accum(y[at]);
   }
   return sum;
 }
@@ -45,15 +46,15 @@ DEVICE void run_tiny_batch(const covey_ragged &r) {
   const auto product = [&] { return covey_group_product(&r, {group, 0, 0}, sizeof(Element)); };
   begin_launch(false);
 
-  Real<Element> sum =
+  Accumulator<Element> sum =
       exists ? sum_terms<Element>(product(), static_cast<int>(row), static_cast<int>(col),
                                   static_cast<int>(lane), static_cast<int>(lanes))
              : 0;
   for (uint32_t distance = 1; distance < lanes; distance *= 2)
     sum += __shfl_xor_sync(ALL_LANES, sum, static_cast<int>(distance));
   if (exists && lane == 0)
-    finish_elements<Real<Element>, 1>(product(), {COVEY_DTYPE_DEFAULT, r.out_dtype, r.bias_dtype},
-                                      row, col, {sum});
+    finish_elements<Accumulator<Element>, 1>(
+        product(), {COVEY_DTYPE_DEFAULT, r.out_dtype, r.bias_dtype}, row, col, {sum});
 }
 
 } // namespace

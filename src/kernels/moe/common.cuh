@@ -23,7 +23,7 @@ struct alignas(sizeof(Element) * RUN) Run {
     return run;
   }
 
-  static DEVICE Run rounded(const Real<Element> *values) {
+  static DEVICE Run rounded(const Accumulator<Element> *values) {
     Run run;
 #pragma unroll
     for (int at = 0; at < RUN; ++at) run.elements[at] = Element(values[at]);
@@ -37,7 +37,9 @@ struct alignas(sizeof(Element) * RUN) Run {
         bits;
   }
 
-  DEVICE Real<Element> operator[](int at) const { return Real<Element>(elements[at]); }
+  DEVICE Accumulator<Element> operator[](int at) const {
+    return Accumulator<Element>(elements[at]);
+  }
 
 private:
   static DEVICE const Element *address(covey_input matrix, int64_t row, int64_t col) {
@@ -47,7 +49,7 @@ private:
 };
 
 template <class Element>
-DEVICE Real<Element> load_one(covey_input matrix, int64_t row, int64_t col) {
+DEVICE Accumulator<Element> load_one(covey_input matrix, int64_t row, int64_t col) {
   return Run<Element, 1>::load(matrix, row, col)[0];
 }
 

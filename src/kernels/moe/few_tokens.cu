@@ -1,5 +1,5 @@
-/* The whole layer for a few tokens, in two launches. Its time is that of reading the weights, so
- * each warp simply works out one dot product, and a block puts its warps' together. */
+/* The whole moe layer for a few tokens, in two launches. Its time is that of reading the weights,
+ * so each warp simply works out one dot product, and a block puts its warps' together. */
 
 #include "kernels/common/faults.cuh"
 #include "kernels/common/image.cuh"
@@ -14,13 +14,13 @@ DEVICE covey_input matrix_of(covey_stack_input stack, int64_t expert) {
 
 /* Element `col` of an expert's projection of one row, rounded as a product's result is. */
 template <class Element>
-DEVICE Real<Element> project(covey_stack_input weights, covey_input bias, int64_t expert,
-                             int64_t col, covey_input from, int64_t row, int64_t length) {
+DEVICE Accumulator<Element> project(covey_stack_input weights, covey_input bias, int64_t expert,
+                                    int64_t col, covey_input from, int64_t row, int64_t length) {
   constexpr int RUN = ALIGNED_RUN<Element>, BATCH = 4;
   using Part = Run<Element, RUN>;
   const covey_input matrix = matrix_of<Element>(weights, expert);
-  const Real<Element> addend = bias.data ? load_one<Element>(bias, expert, col) : 0;
-  Real<Element> sum = 0, total = 0;
+  const Accumulator<Element> addend = bias.data ? load_one<Element>(bias, expert, col) : 0;
+  Accumulator<Element> sum = 0, total = 0;
 #pragma unroll 1
   for (int first = lane_index() * RUN; first < length; first += 32 * RUN * BATCH) {
     /* All loads from main memory are under way before the first is used. */
@@ -38,15 +38,15 @@ DEVICE Real<Element> project(covey_stack_input weights, covey_input bias, int64_
     }
     hand_over(sum, total);
   }
-  return Real<Element>(Element(warp_sum(total) + addend));
+  return Accumulator<Element>(Element(warp_sum(total) + addend));
 }
 
 template <class Element>
 DEVICE void few_up(const covey_few_launch &launch) {
-  __shared__ Real<Element> projected[COVEY_STEP_WARPS];
-  const covey_fused_moe &layer = launch.layer;
-  const covey_experts_problem &p = layer.problem;
-  const covey_gating gating = layer.gate.gating;
+  __shared__ Accumulator<Element> projected[COVEY_STEP_WARPS];
+  const covey_fused_moe &moe = launch.layer;
+  const covey_experts_problem &p = moe.problem;
+  const covey_gating gating = moe.gate.gating;
   const uint32_t has_up = gating != COVEY_GATE_NONE, width = p.width, top_k = p.choices.top_k;
   const uint32_t number = warp_number(), element = number >> has_up, is_up = number & has_up;
   const uint32_t choice = element / width, col = element % width, token = choice / top_k;
@@ -60,14 +60,14 @@ DEVICE void few_up(const covey_few_launch &launch) {
   const bool writes = covey_is_expert(&p.choices, expert) && lane_index() == 0;
   if (covey_is_expert(&p.choices, expert)) {
     const int64_t row = is_up ? covey_up_col(gating, col, width) : covey_gate_col(gating, col);
-    const Real<Element> value =
+    const Accumulator<Element> value =
         project<Element>(p.gate_up, p.gate_up_bias, expert, row, p.hidden, token, p.hidden_size);
     if (writes) projected[warp] = value;
   }
   __syncthreads();
   if (!writes || is_up) return;
-  store_one<Element>(layer.activated, choice, col,
-                     covey_activate(layer.gate.activation, projected[warp]) *
+  store_one<Element>(moe.activated, choice, col,
+                     covey_activate(moe.gate.activation, projected[warp]) *
                          (has_up ? projected[warp + 1] : 1));
 }
 
@@ -85,9 +85,9 @@ DEVICE void prefetch_down(const covey_experts_problem &p, int64_t token, int nth
 
 template <class Element>
 DEVICE void few_down(const covey_few_launch &launch) {
-  __shared__ Real<Element> terms[COVEY_MOST_FEW_CHOICES];
-  const covey_fused_moe &layer = launch.layer;
-  const covey_experts_problem &p = layer.problem;
+  __shared__ Accumulator<Element> terms[COVEY_MOST_FEW_CHOICES];
+  const covey_fused_moe &moe = launch.layer;
+  const covey_experts_problem &p = moe.problem;
   const int top_k = static_cast<int>(p.choices.top_k), warps = covey_warps_of_sum(top_k);
   const int sums = COVEY_STEP_WARPS / warps, sum = warp_index() / warps,
             first = warp_index() % warps;
@@ -99,17 +99,17 @@ DEVICE void few_down(const covey_few_launch &launch) {
 
   for (int nth = first; has_element && nth < top_k; nth += warps) {
     const int64_t expert = covey_chosen(&p.choices, token, nth);
-    Real<Element> term = covey_is_bad_choice(&p.choices, expert) ? NAN : 0;
+    Accumulator<Element> term = covey_is_bad_choice(&p.choices, expert) ? NAN : 0;
     if (covey_is_expert(&p.choices, expert)) {
-      term = load_weight<Real<Element>>(p.weights, layer.weights_dtype, token, nth) *
-             project<Element>(p.down, p.down_bias, expert, col, covey_input_of(layer.activated),
+      term = load_weight<Accumulator<Element>>(p.weights, moe.weights_dtype, token, nth) *
+             project<Element>(p.down, p.down_bias, expert, col, covey_input_of(moe.activated),
                               token * top_k + nth, p.width);
     }
     if (lane_index() == 0) terms[sum * top_k + nth] = term;
   }
   __syncthreads();
   if (!has_element || first > 0 || lane_index() > 0) return;
-  Real<Element> total = 0;
+  Accumulator<Element> total = 0;
   for (int nth = 0; nth < top_k; ++nth) total += terms[sum * top_k + nth];
   store_one<Element>(p.out, token, col, total);
 }

@@ -1,7 +1,7 @@
-/* The wide kernel as an expert layer's first product: it gathers the tokens as it loads them, and
+/* The sm90 kernel as moe's first product: it gathers the tokens as it loads them, and
  * has the gated activation in its epilogue.
  *
- * As in any ragged product, the weights are wgmma's A and the tokens its N. A tensor map deals the
+ * As in any ragged product, the weights are wgmma's A and the tokens its N. A tensor map lays the
  * weights' rows out as 8 gates, their 8 ups, and so on. Each thread then holds the gate and the up
  * of the same outputs, and a warpgroup's 64 rows give 32 columns of D. */
 
@@ -130,7 +130,7 @@ struct GatedSource : RaggedSource<true, false, sizeof(Element)> {
   }
 
   /* All of the warpgroup's staging memory is one box, which leaves while the next tile runs. */
-  DEVICE void finish(const Sm90Tile &tile, const f32 *sums, const RowBias &bias, Warpgroup group,
+  DEVICE void finish(const Sm90Tile &tile, const f32 *accum, const RowBias &bias, Warpgroup group,
                      int tokens) const {
     constexpr int LINE_BYTES = COVEY_GATED_BOX_COLS * sizeof(Element);
     static_assert(B_BOXES * BOX * LINE_BYTES == 4 * STAGING_BYTES<Element>);
@@ -145,7 +145,7 @@ struct GatedSource : RaggedSource<true, false, sizeof(Element)> {
         uint32_t pairs[4];
 #pragma unroll
         for (int at = 0; at < 4; ++at) {
-          const f32 *square = sums + first / 2 + 4 * at;
+          const f32 *square = accum + first / 2 + 4 * at;
           pairs[at] = round_pair<Element>(activated(activation, square, bias),
                                           activated(activation, square + 1, bias));
         }
@@ -164,10 +164,10 @@ struct GatedSource : RaggedSource<true, false, sizeof(Element)> {
 
 private:
   /* The projection is rounded first, so the result has the bits that the two halves give. */
-  static DEVICE f32 activated(covey_activation activation, const f32 *gate_sum,
+  static DEVICE f32 activated(covey_activation activation, const f32 *gate_accum,
                               const RowBias &bias) {
     const uint32_t bits =
-        round_pair<Element>(gate_sum[0] + bias.values[0], gate_sum[2] + bias.values[1]);
+        round_pair<Element>(gate_accum[0] + bias.values[0], gate_accum[2] + bias.values[1]);
     Element both[2];
     memcpy(both, &bits, sizeof bits);
     return covey_activate(activation, f32(both[0])) * f32(both[1]);

@@ -1,4 +1,4 @@
-/* Sorts an expert layer's choices by expert: a counting sort, which is stable because each warp
+/* Sorts moe's choices by expert: a counting sort, which is stable because each warp
  * takes a span of neighbouring choices in order. With several chunks, a first launch only counts.
  *
  * Very many experts take two such sorts, by the low and then the high digit of their number. */

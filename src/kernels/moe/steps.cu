@@ -1,4 +1,4 @@
-/* The kernels of the small steps between an expert layer's products. */
+/* The kernels of the small steps between moe's products. */
 
 #include "kernels/common/image.cuh"
 #include "kernels/common/launch_order.cuh"
@@ -34,8 +34,9 @@ DEVICE void gather(const covey_step_launch &launch) {
       run.store(step.to, row, spot.col);
       continue;
     }
-    const auto weight = load_weight<Real<Element>>(step.weights, step.weights_dtype, spot.row, nth);
-    Real<Element> weighted[RUN];
+    const auto weight =
+        load_weight<Accumulator<Element>>(step.weights, step.weights_dtype, spot.row, nth);
+    Accumulator<Element> weighted[RUN];
 #pragma unroll
     for (int at = 0; at < RUN; ++at) weighted[at] = weight * run[at];
     Run<Element, RUN>::rounded(weighted).store(step.to, row, spot.col);
@@ -46,10 +47,10 @@ DEVICE void gather(const covey_step_launch &launch) {
 template <class Element, int RUN>
 struct RowSum {
   static constexpr int BATCH = 4; /* Rows whose loads overlap. */
-  Real<Element> sums[RUN] = {};
+  Accumulator<Element> sums[RUN] = {};
 
   /* Adds the rows of the first `lanes` lanes, in order. Row -1 is left out. */
-  DEVICE void add(const covey_step &step, int col, int own_row, Real<Element> own_weight,
+  DEVICE void add(const covey_step &step, int col, int own_row, Accumulator<Element> own_weight,
                   int lanes) {
 #pragma unroll 1
     for (int first = 0; first < min(lanes, 32); first += BATCH) {
@@ -61,7 +62,7 @@ struct RowSum {
       }
 #pragma unroll
       for (int at = 0; at < BATCH; ++at) {
-        const Real<Element> weight = from_lane(own_row >= 0 ? own_weight : 0, first + at);
+        const Accumulator<Element> weight = from_lane(own_row >= 0 ? own_weight : 0, first + at);
 #pragma unroll
         for (int j = 0; j < RUN; ++j) sums[j] += weight * runs[at][j];
       }
@@ -75,7 +76,7 @@ struct RowSum {
 
   DEVICE void spoil() {
 #pragma unroll
-    for (Real<Element> &sum : sums) sum = NAN;
+    for (Accumulator<Element> &sum : sums) sum = NAN;
   }
 
   DEVICE void store(const covey_step &step, Spot spot) const {
@@ -96,7 +97,7 @@ DEVICE void combine(const covey_step_launch &launch) {
     const int nth = min(first + lane_index(), top_k - 1);
     const int row = step.route.rows[spot.row * top_k + nth];
     sum.add(step, spot.col, row < live && first + lane_index() < top_k ? row : -1,
-            load_weight<Real<Element>>(step.weights, step.weights_dtype, spot.row, nth),
+            load_weight<Accumulator<Element>>(step.weights, step.weights_dtype, spot.row, nth),
             top_k - first);
     if (__any_sync(ALL_LANES, row >= live && is_in_doubt(step.route, spot.row, nth))) sum.spoil();
     if constexpr (HAS_LEVELS) sum.hand_over_to(total);
@@ -105,9 +106,9 @@ DEVICE void combine(const covey_step_launch &launch) {
 }
 
 /* Where the sums of the slab that starts at `row` lie. */
-template <class Sum>
-DEVICE Sum *slab_sums(const covey_step &step, int row) {
-  return reinterpret_cast<Sum *>(in_global_memory(step.route.rows) + row);
+template <class Accum>
+DEVICE Accum *slab_sums(const covey_step &step, int row) {
+  return reinterpret_cast<Accum *>(in_global_memory(step.route.rows) + row);
 }
 
 DEVICE int64_t expert_of_row(const covey_route_problem &route, int row) {
@@ -151,8 +152,8 @@ DEVICE RowSum<Element, RUN> sum_in_warp(const covey_step_launch &launch, SummedR
     int row = min(first + lane_index(), end - 1);
     if (row >= rows.slabs_first) row += skipped;
     const uint32_t choice = step.route.order[row];
-    const auto weight = load_weight<Real<Element>>(step.weights, step.weights_dtype, choice / top_k,
-                                                   choice % top_k);
+    const auto weight = load_weight<Accumulator<Element>>(step.weights, step.weights_dtype,
+                                                          choice / top_k, choice % top_k);
     sum.add(step, col, first + lane_index() < end ? row : -1, weight, end - first);
     sum.hand_over_to(total);
   }
@@ -161,7 +162,8 @@ DEVICE RowSum<Element, RUN> sum_in_warp(const covey_step_launch &launch, SummedR
   for (int row = rows.slabs_first + launch.slab_rows * warp; row < rows.slabs_end;
        row += launch.slab_rows * COVEY_STEP_WARPS) {
 #pragma unroll
-    for (int at = 0; at < RUN; ++at) sum.sums[at] += slab_sums<Real<Element>>(step, row)[col + at];
+    for (int at = 0; at < RUN; ++at)
+      sum.sums[at] += slab_sums<Accumulator<Element>>(step, row)[col + at];
     sum.hand_over_to(total);
   }
   return total;
@@ -170,7 +172,7 @@ DEVICE RowSum<Element, RUN> sum_in_warp(const covey_step_launch &launch, SummedR
 /* A block has one piece of an expert's sums, or of a slab's. */
 template <class Element, int RUN>
 DEVICE void sum_rows(const covey_step_launch &launch) {
-  __shared__ Real<Element> of_warp[COVEY_STEP_WARPS][RUN][32];
+  __shared__ Accumulator<Element> of_warp[COVEY_STEP_WARPS][RUN][32];
   const covey_step &step = launch.step;
   const Spot spot = spot_of<RUN>(launch, blockIdx.x);
   const SummedRows rows = launch.sums_slabs ? SummedRows::of_slab(launch, spot.row)
@@ -188,7 +190,7 @@ DEVICE void sum_rows(const covey_step_launch &launch) {
   if (launch.sums_slabs) {
 #pragma unroll
     for (int at = 0; at < RUN; ++at)
-      slab_sums<Real<Element>>(step, rows.first)[spot.col + at] = sum.sums[at];
+      slab_sums<Accumulator<Element>>(step, rows.first)[spot.col + at] = sum.sums[at];
     return;
   }
   if (rows.end == COVEY_SPOILED_OFFSET) sum.spoil();
@@ -202,7 +204,7 @@ DEVICE void sum_rows(const covey_step_launch &launch) {
 template <class Element, int RUN>
 struct GateAndUp {
   using Half = Run<Element, RUN>;
-  Real<Element> gate[RUN], up[RUN];
+  Accumulator<Element> gate[RUN], up[RUN];
 
   static DEVICE GateAndUp load(const covey_step &step, int64_t row, int col) {
     const covey_gating gating = step.gate.gating;
@@ -222,11 +224,11 @@ struct GateAndUp {
 
   DEVICE void store(const covey_step &step, int64_t row, int col) const {
     const covey_gating gating = step.gate.gating;
-    Real<Element> values[2 * RUN];
+    Accumulator<Element> values[2 * RUN];
 #pragma unroll
     for (int at = 0; at < 2 * RUN; ++at) {
-      const Real<Element> mixed = at % 2 ? up[at / 2] : gate[at / 2];
-      const Real<Element> apart = at / RUN ? up[at % RUN] : gate[at % RUN];
+      const Accumulator<Element> mixed = at % 2 ? up[at / 2] : gate[at / 2];
+      const Accumulator<Element> apart = at / RUN ? up[at % RUN] : gate[at % RUN];
       values[at] = gating == COVEY_GATE_INTERLEAVED ? mixed : apart;
     }
     Half::rounded(values).store(step.to, row, covey_gate_col(gating, col));
@@ -267,23 +269,23 @@ struct ActivatedGradient {
       parts[at / LENGTH] = Run<Stored, LENGTH>::load(from, row, col + at);
   }
 
-  DEVICE Real<Element> operator[](int at) const { return parts[at / LENGTH][at % LENGTH]; }
+  DEVICE Accumulator<Element> operator[](int at) const { return parts[at / LENGTH][at % LENGTH]; }
 };
 
 /* Returns the run's part of the routing weight's gradient. */
 template <class Element, int RUN>
-DEVICE Real<Element> activate_run_backward(const covey_step &step, int64_t row, int col,
-                                           Real<Element> weight) {
+DEVICE Accumulator<Element> activate_run_backward(const covey_step &step, int64_t row, int col,
+                                                  Accumulator<Element> weight) {
   using Part = Run<Element, RUN>;
   const covey_step_gradients &g = step.gradients;
   auto both = GateAndUp<Element, RUN>::load(step, row, col);
   const ActivatedGradient<Element, RUN> given(g.d_activated, row, col);
-  Real<Element> weighted[RUN], d_weight = 0;
+  Accumulator<Element> weighted[RUN], d_weight = 0;
   with_activation(step.gate.activation, [&](covey_activation activation) {
 #pragma unroll
     for (int at = 0; at < RUN; ++at) {
-      const Real<Element> opened = covey_activate(activation, both.gate[at]);
-      const Real<Element> activated = opened * both.up[at], d_activated = weight * given[at];
+      const Accumulator<Element> opened = covey_activate(activation, both.gate[at]);
+      const Accumulator<Element> activated = opened * both.up[at], d_activated = weight * given[at];
       d_weight += given[at] * activated;
       weighted[at] = weight * activated;
       both.gate[at] = d_activated * (covey_slope(activation, both.gate[at]) * both.up[at]);
@@ -304,10 +306,11 @@ DEVICE void activate_backward(const covey_step_launch &launch) {
   if (row >= covey_choice_count(&step.route.choices)) return;
   const uint32_t choice = step.route.order[row], top_k = step.route.choices.top_k;
   const uint32_t token = choice / top_k, nth = choice % top_k;
-  Real<Element> d_weight = 0;
+  Accumulator<Element> d_weight = 0;
   if (row < covey_live_rows(&step.route)) {
-    const auto weight = load_weight<Real<Element>>(step.weights, step.weights_dtype, token, nth);
-    Real<Element> part = 0;
+    const auto weight =
+        load_weight<Accumulator<Element>>(step.weights, step.weights_dtype, token, nth);
+    Accumulator<Element> part = 0;
 #pragma unroll 1
     for (int col = lane_index() * RUN; col < step.cols; col += 32 * RUN) {
       part += activate_run_backward<Element, RUN>(step, row, col, weight);

@@ -75,11 +75,11 @@ static void on_launch(const fake_launch *launch) {
   const attention_call *call = seen.call;
   CHECK(launch->stream == STREAM && launch->kernel->attention);
   CHECK(launch->kernel->dtype == call->options.dtype && table->follows == (seen.launches > 0));
-  CHECK(launch->cluster_blocks == table->key_parts);
-  CHECK(table->key_parts == 1 || launch->blocks == table->most_jobs * table->key_parts);
+  CHECK(launch->cluster_blocks == table->split_kv);
+  CHECK(table->split_kv == 1 || launch->blocks == table->most_jobs * table->split_kv);
   CHECK(fake_room_at(table->error_flag, FAKE_PINNED) >= sizeof(uint64_t));
   CHECK(table->packing.queries.ends == call->batch.q_offsets.data);
-  CHECK(call->form == FORM_LIST || (int32_t)table->key_parts == call->key_parts);
+  CHECK(call->form == FORM_LIST || (int32_t)table->split_kv == call->key_parts);
   seen.launches++;
   seen.error_flag = table->error_flag;
   int32_t records = call->form == FORM_LIST ? table->sequences : 1;
