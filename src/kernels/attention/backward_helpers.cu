@@ -2,7 +2,6 @@
  * whether or not those belong to a sequence. */
 
 #include "kernels/attention/query_terms.cuh"
-#include "kernels/attention/tile_scheduler.cuh"
 #include "kernels/common/image.cuh"
 #include "kernels/common/launch_order.cuh"
 
@@ -61,7 +60,7 @@ DEVICE void find_deltas(const covey_backward_record &record, int first, int head
 /* Only for what the sm90 kernel takes: 16-bit elements, in aligned eights. */
 template <class Element>
 DEVICE void round_q_sums(const covey_backward_record &record, int first, int head) {
-  static_assert(sizeof(Element) == 2);
+  static_assert(is_half<Element>);
   const auto scale = static_cast<f32>(record.scale);
   const int sixteen = lane_index() % ROW_LANES, left = record.first.dim - 16 * sixteen;
 #pragma unroll 2

@@ -34,7 +34,7 @@ private:
   DEVICE void catch_up(const Softmax<Accum> &softmax, uint32_t steps) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      earlier.raise_largest(half, softmax.largest[half], Accum(COVEY_LOG2_E));
+      earlier.raise_largest(half, softmax.largest[half], GenericScores<Accum>::SOFTMAX_FACTOR);
     if (!Outputs::has_taken(steps)) return;
     auto *totals = reinterpret_cast<Accum *>(outputs.level.memory);
 #pragma unroll 1
@@ -56,7 +56,7 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
   const covey_attention_record &record = record_of(table, tile.sequence);
   const int top = 16 * warp_index(), v_length = min(record.v_dim - v_first, PIECE);
   const bool has_rows = row_of(record, tile, 0, top).exists;
-  const RowMasks masks = {table.mask, record, tile, 0, top};
+  const GenericScores<Accum> scoring(table, record, tile, top);
   Softmax<Accum> softmax;
   Accum accum[PIECE / 2] = {};
   BandTotals<Element> output_totals;
@@ -67,12 +67,8 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
   for (int key = tile.keys.first; key < tile.keys.end; key += KEYS, ++steps) {
     if (has_rows && output_totals.is_due(steps)) totals.take(softmax, accum, steps);
     const auto load_keys = [&](Operand to, const covey_heads_input &from, int first, int length) {
-      to.load(KEYS, first, length, from.dim_stride, [&](int row) {
-        return key + row < tile.keys.end
-                   ? row_start<const Element>(from, tile.sequence.first_key + key + row,
-                                              tile.kv_head)
-                   : nullptr;
-      });
+      to.load(KEYS, first, length, from.dim_stride,
+              [&](int row) { return TileKeys{tile}.start<Element>(from, tile.kv_head, key, row); });
     };
     Accum scores[KEYS / 2] = {};
 #pragma unroll 1
@@ -96,9 +92,9 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
       if (has_rows) add_scores(scores, q, top, k, length);
     }
     if (has_rows) {
-      scale_scores<KEYS / 2>(scores, record.scores.scale, table.scores.softcap);
-      masks.hide<KEYS / 2>(scores, key);
-      softmax.template weigh<KEYS / 2, false>(scores, Accum(COVEY_LOG2_E));
+      scoring.template from_products<KEYS / 2>(scores, key);
+      scoring.template hide<KEYS / 2>(scores, key);
+      scoring.template weigh<KEYS / 2>(softmax, scores, key);
       softmax.template shrink_accum<PIECE / 2>(accum);
     }
     wait_for_copies<0>();
@@ -107,9 +103,9 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
   }
 
   if (has_rows) totals.give_back(softmax, accum, steps);
-  softmax.template normalise<PIECE / 2>(accum);
+  scoring.template normalise<PIECE / 2>(softmax, accum);
   if (v_first == 0) softmax.store_lse(record, tile, 0, top, 1);
-  store_band<Element>(accum, masks, record.out, v_first, v_length);
+  store_band<Element>(accum, scoring.masks, record.out, v_first, v_length);
 }
 
 template <class Element>

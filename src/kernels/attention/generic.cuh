@@ -2,8 +2,7 @@
  * their tiles. */
 #pragma once
 
-#include "kernels/attention/packing_check.cuh"
-#include "kernels/attention/softmax.cuh"
+#include "kernels/attention/scores.cuh"
 #include "kernels/attention/tile_scheduler.cuh"
 #include "kernels/common/launch_order.cuh"
 #include "kernels/common/second_level.cuh"
@@ -70,7 +69,7 @@ template <class Element>
 struct BandTotals {
   using Accum = Accumulator<Element>;
   static constexpr int COUNT = Rows<Element>::PIECE / 2, BATCH_BYTES = 64;
-  static constexpr uint32_t RUN_STEPS = (sizeof(Element) == 2 ? 8192 : 512) / Rows<Element>::KEYS;
+  static constexpr uint32_t RUN_STEPS = (is_half<Element> ? 8192 : 512) / Rows<Element>::KEYS;
   SecondLevel<COUNT * sizeof(Accum)> level;
 
   static DEVICE bool is_due(uint32_t steps) { return steps % RUN_STEPS == 0 && steps > 0; }
@@ -92,7 +91,7 @@ DEVICE void add_scores(Accumulator<Element> *scores, Rows<Element> q, int top, R
                        int length) {
   constexpr int KEYS = Rows<Element>::KEYS, CHUNK = Rows<Element>::CHUNK;
   const int lane = lane_index();
-  if constexpr (sizeof(Element) == 2) {
+  if constexpr (is_half<Element>) {
 #pragma unroll 2
     for (int element = 0; element < length; element += 16) {
       uint32_t a[4], b[4];
@@ -129,7 +128,7 @@ DEVICE void add_weighted(Accumulator<Element> *accum, const Accumulator<Element>
                          Rows<Element> v, int length) {
   constexpr int KEYS = Rows<Element>::KEYS, PIECE = Rows<Element>::PIECE;
   const int lane = lane_index();
-  if constexpr (sizeof(Element) == 2) {
+  if constexpr (is_half<Element>) {
     uint32_t a[KEYS / 16][4], b[4];
     round_weights<Element, KEYS / 2>(weights, a);
 #pragma unroll
@@ -187,21 +186,6 @@ DEVICE void store_band(const Accumulator<Element> *accum, const RowMasks &rows,
       if (half_of(at) == half && element < length)
         start[(first + element) * to.dim_stride] = Element(accum[at]);
     }
-  }
-}
-
-/* What the softmax takes of raw scores, with a factor of 1. Both passes round them alike. */
-template <int COUNT, class Accum>
-DEVICE void scale_scores(Accum *scores, double scale, double softcap) {
-  if (softcap > 0) {
-    const auto inner = static_cast<Accum>(scale / softcap), outer = static_cast<Accum>(softcap);
-#pragma unroll
-    for (int at = 0; at < COUNT; ++at)
-      scores[at] = rounded_product(outer, tanh(inner * scores[at]));
-  } else {
-#pragma unroll
-    for (int at = 0; at < COUNT; ++at)
-      scores[at] = rounded_product(scores[at], static_cast<Accum>(scale));
   }
 }
 

@@ -48,9 +48,7 @@ struct GenericGradient {
   DEVICE void load_columns(int operand, int first, int head, int key) const {
     const covey_heads_input &from = operand ? record.first.v : record.first.k;
     columns(operand).load(KEYS, first, length(operand, first), from.dim_stride, [&](int at) {
-      return key + at < tile.keys.end
-                 ? row_start<const Element>(from, tile.sequence.first_key + key + at, head)
-                 : nullptr;
+      return TileKeys{tile}.start<Element>(from, head, key, at);
     });
   }
 
@@ -62,18 +60,10 @@ struct GenericGradient {
 
   /* Turns products into weights, or into slopes. terms(at) belong to product `at`. */
   template <class Terms>
-  DEVICE void weigh(Accum *scores, Accum *slopes, const RowMasks &masks, int key,
+  DEVICE void weigh(Accum *scores, Accum *slopes, const GenericScores<Accum> &scoring, int key,
                     Terms terms) const {
-    scale_scores<SCORES>(scores, record.scale, table.scores.softcap);
-    const auto inverse_cap =
-        static_cast<Accum>(table.scores.softcap > 0 ? 1 / table.scores.softcap : 0);
-#pragma unroll
-    for (int at = 0; at < SCORES; ++at) {
-      const Accum bend = table.scores.softcap > 0 ? scores[at] * inverse_cap : 0;
-      slopes[at] = (slopes[at] - terms(at).delta) * (1 - bend * bend);
-      scores[at] = at_most_zero(scores[at] - terms(at).lse);
-    }
-    masks.hide<SCORES>(scores, key);
+    scoring.template differentiate<SCORES>(scores, slopes, key, terms);
+    scoring.template hide<SCORES>(scores, key);
 #pragma unroll
     for (int at = 0; at < SCORES; ++at)
       scores[at] = power_of_two(scores[at] * Accum(COVEY_LOG2_E)) * (of_second ? 1 : slopes[at]);
@@ -84,7 +74,7 @@ struct GenericGradient {
     const int top = 16 * warp_index(), thread = static_cast<int>(threadIdx.x);
     const bool has_rows = row_of(record.first, tile, 0, top).exists,
                transposed = table.rows_are_keys;
-    const RowMasks masks = {table.mask, record.first, tile, 0, top};
+    const GenericScores<Accum> scoring(table, record, tile, top);
     QueryTerms<Accum> own[2] = {};
     if (!transposed && tile.keys.end > tile.keys.first) {
       read_terms<Element, 2>(own, record, false, [&](int half) {
@@ -112,8 +102,7 @@ struct GenericGradient {
           }
           if (transposed && first == 0 && thread < KEYS) {
             read_terms<Element, 1>(&column_terms[thread], record, true, [&](int /* at */) {
-              return Row{tile.sequence.first_key + key + thread, head,
-                         key + thread < tile.keys.end};
+              return TileKeys{tile}.row(head, key, thread);
             });
           }
           await_loads();
@@ -127,7 +116,7 @@ struct GenericGradient {
           await_loads();
         }
         if (!has_rows) continue;
-        weigh(scores, slopes, masks, key, [&](int at) {
+        weigh(scores, slopes, scoring, key, [&](int at) {
           return transposed ? QueryTerms<Accum>(column_terms[lane_index() % 4 * 2 + column_of(at)])
                             : QueryTerms<Accum>(own[half_of(at)]);
         });
@@ -136,8 +125,8 @@ struct GenericGradient {
     }
 
     if (totals.has_taken(steps)) totals.give_back(accum);
-    masks.scale_or_clear<PIECE / 2>(accum, of_second ? Accum(1) : static_cast<Accum>(record.scale));
-    store_band<Element>(accum, masks, of_second ? record.second_gradient : record.first.out,
+    scoring.template scale_gradient<PIECE / 2>(accum, of_second);
+    store_band<Element>(accum, scoring.masks, of_second ? record.second_gradient : record.first.out,
                         out_first, length(of_second, out_first));
   }
 };

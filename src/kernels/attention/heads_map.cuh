@@ -3,7 +3,6 @@
 
 #include "attention/schedule.h"
 #include "kernels/common/barrier.cuh"
-#include "kernels/common/sm90_ptx.cuh"
 
 constexpr int PANEL_DIM = 64, LINE_BYTES = 128; /* A box holds this much of each row. */
 
@@ -29,7 +28,7 @@ struct MappedTokens {
     place[1] = static_cast<int>(bytes / 16 / COVEY_CLIP);
   }
 
-  DEVICE void load_keys(void *box, int panel, int token, uint64_t *landed) const {
+  DEVICE void load_tokens(void *box, int panel, int token, uint64_t *landed) const {
     const int32_t corner[] = {PANEL_DIM * panel, first + token, place[0], place[1]};
     ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, box, map, corner, landed);
   }

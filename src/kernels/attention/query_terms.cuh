@@ -1,13 +1,7 @@
 /* The two numbers that the backward pass needs of each query: its lse and its delta. */
 #pragma once
 
-#include "attention/backward_schedule.h"
-#include "kernels/attention/softmax.cuh"
-
-template <class Accum>
-struct QueryTerms {
-  Accum lse, delta;
-};
+#include "kernels/attention/scores.cuh"
 
 /* Lane `lane`'s part of d_out . out, where LANES lanes share a row. */
 template <class Element, int LANES>

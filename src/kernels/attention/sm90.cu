@@ -8,12 +8,11 @@
 
 /* ---- Producer ---- */
 
-/* One thread loads K and V, from a tile's last keys to its first. The maps end at the tile's last
- * key, so the zeros after it keep other rows' NaN out. */
+/* One thread loads K and V, from a tile's last keys to its first. */
 template <class Shared>
 DEVICE void load_keys(const covey_attention_table &table, Shared &shared) {
   typename Shared::KeyRing ring;
-  const auto load = [&](const MappedTokens &keys, int step) {
+  const auto load = [&](const MappedKeys &keys, int step) {
     shared.wait_until_empty(ring);
     shared.load_step(keys, step, ring.take());
   };
@@ -21,10 +20,9 @@ DEVICE void load_keys(const covey_attention_table &table, Shared &shared) {
        ++index) {
     const covey_attention_tile tile = *posted;
     const covey_attention_record &record = record_of(table, tile.sequence);
-    const int first = tile.sequence.first_key + tile.keys.first,
-              count = tile.keys.end - tile.keys.first;
-    const MappedTokens k(table, record.maps[COVEY_MAP_K], record.k, tile.kv_head, first, count);
-    const MappedTokens v(table, record.maps[COVEY_MAP_V], record.v, tile.kv_head, first, count);
+    const TileKeys::Span keys = TileKeys{tile}.span();
+    const MappedKeys k(table, record, COVEY_MAP_K, tile.kv_head, keys);
+    const MappedKeys v(table, record, COVEY_MAP_V, tile.kv_head, keys);
     /* In the order of use: overlapped steps want each K before the last step's V. */
     int step = Shared::steps_of(tile) - 1;
     if (Shared::OVERLAPS) load(k, step);
@@ -51,13 +49,9 @@ struct Band {
   Shared &shared;
   const int band;
   BandPanel *const rows; /* Q, and then the output. */
-  const RowMasks masks;
-  const f32 log2_factor, cap_scale; /* The second is 0 without a softcap. */
+  const Sm90Scores<LOWERS> scoring;
   Softmax<f32> softmax = {};
   f32 accum[ACCUMS] = {};
-
-  /* The short cut has scores scaled before the softmax sees them. */
-  DEVICE f32 softmax_factor() const { return LOWERS ? 1 : log2_factor; }
 
   DEVICE void start_scores(f32 *scores, KeyRing stage) const {
     wgmma_fence();
@@ -74,25 +68,11 @@ struct Band {
   }
 
   template <int PENDING>
-  DEVICE void finish_scores(f32 *scores, KeyRing stage) {
+  DEVICE void finish_scores(f32 *scores, KeyRing stage, int key) {
     wgmma_wait<PENDING>();
     pin_registers<SCORES>(scores);
     release(&shared.empty[stage.stage()]);
-    const bool caps = cap_scale != 0;
-    const f32 lowering[2] = {softmax.lowering(0), softmax.lowering(1)};
-    if constexpr (LOWERS) {
-      const f32 factor = caps ? cap_scale : log2_factor;
-      const f32 addends[2] = {caps ? 0 : -lowering[0], caps ? 0 : -lowering[1]};
-#pragma unroll
-      for (int at = 0; at < SCORES; ++at)
-        scores[at] = fma(scores[at], factor, addends[half_of(at)]);
-    }
-    if (!caps) return;
-#pragma unroll
-    for (int at = 0; at < SCORES; ++at) {
-      scores[at] = LOWERS ? fma(rough_tanh(scores[at]), log2_factor, -lowering[half_of(at)])
-                          : rough_tanh(scores[at] * cap_scale);
-    }
+    scoring.template from_products<SCORES>(scores, key, softmax);
   }
 
   DEVICE void finish_accum(KeyRing stage) {
@@ -101,8 +81,8 @@ struct Band {
     release(&shared.empty[stage.stage()]);
   }
 
-  DEVICE void weigh(f32 *scores, Weights &weights) {
-    softmax.weigh<SCORES, !LOWERS>(scores, softmax_factor());
+  DEVICE void weigh(f32 *scores, Weights &weights, int key) {
+    scoring.template weigh<SCORES>(softmax, scores, key);
     round_weights<Element, SCORES>(scores, weights);
   }
 
@@ -112,9 +92,9 @@ struct Band {
     Weights weights;
     const KeyRing k = shared.next_stage(ring);
     start_scores(scores, k);
-    finish_scores<0>(scores, k);
-    masks.hide<SCORES>(scores, key);
-    weigh(scores, weights);
+    finish_scores<0>(scores, k, key);
+    scoring.template hide<SCORES>(scores, key);
+    weigh(scores, weights, key);
     softmax.shrink_accum<ACCUMS>(accum);
     const KeyRing v = shared.next_stage(ring);
     start_accum(weights, v);
@@ -126,25 +106,26 @@ struct Band {
   DEVICE void overlapped_steps(KeyRing &ring, int steps, int key) {
     f32 scores[SCORES];
     Weights weights;
+    const RowMasks &masks = scoring.masks;
     const int rows_left =
         masks.record.pack * masks.record.band_tokens - masks.top - lane_index() / 4;
     KeyRing k = shared.next_stage(ring);
     start_scores(scores, k);
-    finish_scores<0>(scores, k);
-    masks.hide<SCORES>(scores, key);
-    weigh(scores, weights);
+    finish_scores<0>(scores, k, key);
+    scoring.template hide<SCORES>(scores, key);
+    weigh(scores, weights, key);
 #pragma unroll 1
     while (--steps > 0) {
       k = shared.next_stage(ring);
       start_scores(scores, k);
       const KeyRing v = shared.next_stage(ring);
       start_accum(weights, v);
-      finish_scores<1>(scores, k);
+      finish_scores<1>(scores, k, key - Shared::KEYS);
       finish_accum(v);
       /* Its branch also keeps ptxas from putting off V's release until after the exponentials. */
-      masks.hide<SCORES>(scores, key -= Shared::KEYS);
+      scoring.template hide<SCORES>(scores, key -= Shared::KEYS);
       if (!LOWERS || !softmax.weigh_lowered<Element, SCORES>(scores, weights, rows_left)) {
-        weigh(scores, weights);
+        weigh(scores, weights, key);
         softmax.shrink_accum<ACCUMS>(accum);
       }
     }
@@ -165,8 +146,8 @@ struct Band {
           *static_cast<float2 *>(__cluster_map_shared_rank(&shared.largest[thread_index()], part));
       peak = {fmax(peak.x, other.x), fmax(peak.y, other.y)};
     }
-    softmax.raise_largest(0, peak.x, softmax_factor());
-    softmax.raise_largest(1, peak.y, softmax_factor());
+    softmax.raise_largest(0, peak.x, scoring.softmax_factor());
+    softmax.raise_largest(1, peak.y, scoring.softmax_factor());
     softmax.shrink_accum<ACCUMS>(accum);
     f32 all[4 + ACCUMS] = {softmax.total[0], softmax.total[1]};
 #pragma unroll
@@ -182,7 +163,7 @@ struct Band {
   }
 
   DEVICE void stage_output() {
-    softmax.normalise<ACCUMS>(accum);
+    scoring.template normalise<ACCUMS>(softmax, accum);
     sync_threads<128>(1 + band); /* All four warps have finished with Q. */
     stage_rows<Element, ACCUMS>(accum, rows);
   }
@@ -198,7 +179,8 @@ DEVICE void finish_band(const covey_attention_table &table, const covey_attentio
   if (!has_whole || !has_rows) return;
   work.stage_output();
   /* The backward pass repeats these roundings: see round_as_lse. */
-  for (f32 &largest : work.softmax.largest) largest = __fmul_rn(largest, work.softmax_factor());
+  for (f32 &largest : work.softmax.largest)
+    largest = __fmul_rn(largest, work.scoring.softmax_factor());
   work.softmax.store_lse(record, tile, work.band, 16 * warp_in_band(), f32(1 / COVEY_LOG2_E));
 }
 
@@ -207,12 +189,8 @@ DEVICE void attend(const covey_attention_table &table, Shared &shared,
                    typename Shared::KeyRing &ring, const covey_attention_tile &tile,
                    const covey_attention_record &record, int band, BandPanel *rows) {
   const int steps = warp_uniform(Shared::steps_of(tile));
-  Band<Element, Shared> work = {shared,
-                                band,
-                                rows,
-                                {table.mask, record, tile, band, warp_uniform(16 * warp_in_band())},
-                                record.scores.sm90.log2_factor,
-                                record.scores.sm90.cap_scale};
+  Band<Element, Shared> work = {
+      shared, band, rows, {{table.mask, record, tile, band, warp_uniform(16 * warp_in_band())}}};
   if (band >= warp_uniform(bands_of(record, tile))) {
     shared.skip(ring, steps);
   } else if constexpr (Shared::OVERLAPS) {

@@ -2,13 +2,12 @@
  * and the consumers. */
 #pragma once
 
-#include "kernels/attention/heads_map.cuh"
-#include "kernels/attention/packing_check.cuh"
-#include "kernels/attention/softmax.cuh"
+#include "kernels/attention/scores.cuh"
 #include "kernels/attention/tile_scheduler.cuh"
 #include "kernels/common/cluster_reduce.cuh"
 #include "kernels/common/faults.cuh"
 #include "kernels/common/launch_order.cuh"
+#include "kernels/common/sm90_ptx.cuh"
 #include "kernels/common/wgmma.cuh"
 
 /* ---- Shared memory, and the barriers that guard it ---- */
@@ -98,12 +97,11 @@ struct Sm90Shared {
   DEVICE void wait_until_empty(KeyRing ring) { wait(&empty[ring.stage()], ring.phase() ^ 1); }
 
   /* For the producer, once the stage is empty. */
-  DEVICE void load_step(const MappedTokens &columns_of_tile, int step, KeyRing stage) {
+  DEVICE void load_step(const MappedKeys &keys, int step, KeyRing stage) {
     expect_bytes(&full[stage.stage()], sizeof(Step));
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel)
-      columns_of_tile.load_keys(stages[stage.stage()][panel], panel, step * KEYS,
-                                &full[stage.stage()]);
+      keys.load(stages[stage.stage()][panel], panel, step * KEYS, &full[stage.stage()]);
   }
 };
 
@@ -171,9 +169,8 @@ DEVICE void load_rows(const covey_attention_table &table, Shared &shared, uint32
   const covey_attention_record &record = record_of(table, tile.sequence);
   const covey_backward_record &backward = *covey_backward_of(&record);
   const int bands = Shared::FUSES ? Shared::BANDS : bands_of(record, tile);
-  int end = tile.sequence.queries;
   /* d_q is summed over all of a tile's keys, so those that no query sees must be zeros, not NaN. */
-  if (Shared::FUSES && table.mask.top_left) end = min(end, tile.sequence.keys + table.mask.left);
+  const int end = Shared::FUSES ? end_of_seen_rows(table, tile.sequence) : tile.sequence.queries;
   uint64_t *landed = &shared.rows_full[index % Shared::BUFFERS];
   expect_bytes(landed, bands * Shared::OPERANDS * Shared::PANELS * record.pack *
                            record.band_tokens * LINE_BYTES);

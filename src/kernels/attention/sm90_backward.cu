@@ -19,40 +19,38 @@ DEVICE bool is_large_lse(f32 lse) {
   return !Softmax<f32>::is_modest(lse) && lse > MINUS_INFINITY<f32>;
 }
 
-/* Calls load(record, head, first column, columns, ring) for each head of each tile's columns. */
+/* Calls load(record, head, columns, ring) for each head of each tile's columns. */
 template <class Shared, class Load>
 DEVICE void for_all_columns(const covey_attention_table &table, Shared &shared, Load load) {
   typename Shared::KeyRing ring;
   for (uint32_t index = 0; const covey_attention_tile *tile = posted_tile(shared, index); ++index) {
     const covey_backward_record &record = *covey_backward_of(&record_of(table, tile->sequence));
-    const int first = tile->sequence.first_key + tile->keys.first,
-              count = tile->keys.end - tile->keys.first;
+    const TileKeys::Span columns = TileKeys{*tile}.span();
     const int first_head = tile->kv_head / Shared::PIECES * record.column_heads;
 #pragma unroll 1
     for (int head = first_head; head < first_head + record.column_heads; ++head)
-      load(record, head, first, count, ring);
+      load(record, head, columns, ring);
   }
 }
 
-/* By one thread. The maps end at the tile's last column, so the zeros after it keep other rows' NaN
- * out. */
+/* By one thread. */
 template <class Shared>
 DEVICE void load_columns(const covey_attention_table &table, Shared &shared) {
-  for_all_columns(
-      table, shared,
-      [&](const covey_backward_record &record, int head, int first, int count, auto &ring) {
-        const covey_attention_record &r = record.first;
-        const MappedTokens operands[] = {{table, r.maps[COVEY_MAP_K], r.k, head, first, count},
-                                         {table, r.maps[COVEY_MAP_V], r.v, head, first, count}};
+  for_all_columns(table, shared,
+                  [&](const covey_backward_record &record, int head, const TileKeys::Span &columns,
+                      auto &ring) {
+                    const MappedKeys operands[] = {
+                        {table, record.first, COVEY_MAP_K, head, columns},
+                        {table, record.first, COVEY_MAP_V, head, columns}};
 #pragma unroll 1
-        for (int step = 0; step == 0 || step * Shared::KEYS < count; ++step) {
+                    for (int step = 0; step == 0 || step * Shared::KEYS < columns.count; ++step) {
 #pragma unroll
-          for (const MappedTokens &operand : operands) {
-            shared.wait_until_empty(ring);
-            shared.load_step(operand, step, ring.take());
-          }
-        }
-      });
+                      for (const MappedKeys &operand : operands) {
+                        shared.wait_until_empty(ring);
+                        shared.load_step(operand, step, ring.take());
+                      }
+                    }
+                  });
 }
 
 /* By a warp, where the columns are queries. Their terms count as part of a step's second stage. */
@@ -60,21 +58,22 @@ template <class Element, class Shared>
 DEVICE void load_column_terms(const covey_attention_table &table, Shared &shared) {
   for_all_columns(
       table, shared,
-      [&](const covey_backward_record &record, int head, int first, int count, auto &ring) {
+      [&](const covey_backward_record &record, int head, const TileKeys::Span &columns,
+          auto &ring) {
         /* This warp waits for each step's terms in turn, which main memory would make too slow. */
-        for (int column = 32 * lane_index(); column < count && record.deltas; column += 32 * 32) {
+        for (int column = 32 * lane_index(); column < columns.count && record.deltas;
+             column += 32 * 32) {
           const covey_output &lse = record.first.lse;
           prefetch_to_l2(static_cast<const f32 *>(lse.data) + head * lse.row_stride +
-                         (first + column) * lse.col_stride);
+                         (columns.first + column) * lse.col_stride);
           prefetch_to_l2(static_cast<const f32 *>(record.deltas) +
-                         int64_t{head} * record.first.keys + first + column);
+                         int64_t{head} * record.first.keys + columns.first + column);
         }
 #pragma unroll 1
-        for (int start = 0; start == 0 || start < count; start += Shared::KEYS) {
+        for (int start = 0; start == 0 || start < columns.count; start += Shared::KEYS) {
           QueryTerms<f32> terms[Shared::KEYS / 32];
           read_terms<Element, Shared::KEYS / 32>(terms, record, true, [&](int at) {
-            const int column = start + 32 * at + lane_index();
-            return Row{first + column, head, column < count};
+            return columns.row(head, start + 32 * at + lane_index());
           });
           ring.take();
           const auto stage = ring.take();
@@ -221,8 +220,7 @@ struct BandGradients {
 
   Shared &shared;
   BandPanel *const rows; /* The first operand's panels, then the second's. */
-  const RowMasks masks;
-  const f32 log2_factor, cap_scale; /* The second is 0 without a softcap. */
+  const Sm90Scores<> scoring;
   const int out_panel;
   float2 own[2] = {}; /* Where the rows are queries: their lse in bits, and their delta. */
   f32 first_accum[ACCUMS] = {}, second_accum[ROWS_ARE_KEYS ? ACCUMS : 1] = {};
@@ -273,20 +271,9 @@ struct BandGradients {
                     Weights &weights, Weights &rounded_slopes) const {
     pin_registers<SCORES>(scores);
     pin_registers<SCORES>(slopes);
-    if (cap_scale == 0) {
-      each(scores, slopes, stage, [&](f32 &score, f32 &slope, f32 lse, f32 delta) {
-        score = fma(score, log2_factor, -lse);
-        slope -= delta;
-      });
-    } else {
-      each(scores, slopes, stage, [&](f32 &score, f32 &slope, f32 lse, f32 delta) {
-        const f32 bend = rough_tanh(score * cap_scale);
-        score = fma(bend, log2_factor, -lse);
-        slope = (slope - delta) * fma(-bend, bend, 1.F);
-      });
-    }
+    scoring.differentiate(key, [&](auto change) { each(scores, slopes, stage, change); });
     if (__builtin_expect(is_large, false)) round_as_lse(scores, stage);
-    masks.hide<SCORES>(scores, key);
+    scoring.hide<SCORES>(scores, key);
 #pragma unroll
     for (int at = 0; at < SCORES; ++at) {
       scores[at] = power_of_two(scores[at]);
@@ -349,11 +336,10 @@ struct BandGradients {
   }
 
   DEVICE void stage_gradients() {
-    masks.scale_or_clear<ACCUMS>(first_accum,
-                                 static_cast<f32>(covey_backward_of(&masks.record)->scale));
+    scoring.scale_gradient<ACCUMS>(first_accum, false);
     stage_rows<Element, ACCUMS>(first_accum, rows);
     if constexpr (ROWS_ARE_KEYS) {
-      masks.scale_or_clear<ACCUMS>(second_accum, 1.F);
+      scoring.scale_gradient<ACCUMS>(second_accum, true);
       stage_rows<Element, ACCUMS>(second_accum, rows + Shared::PANELS);
     }
   }
@@ -408,17 +394,15 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
   }
   Band work = {shared,
                rows,
-               {table.mask, record, tile, band, warp_uniform(16 * warp_in_band()), Shared::FUSES,
-                Band::RUNS_AHEAD},
-               record.scores.sm90.log2_factor,
-               record.scores.sm90.cap_scale,
+               {{table.mask, record, tile, band, warp_uniform(16 * warp_in_band()), Shared::FUSES,
+                 Band::RUNS_AHEAD}},
                warp_uniform(tile.head % Shared::PIECES * Band::OUT_DIM / PANEL_DIM)};
   if constexpr (!Band::ROWS_ARE_KEYS) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      work.own[half] =
-          shared.row_terms[(&tile - shared.notices) % Shared::BUFFERS]
-                          [COVEY_BAND_ROWS * band + work.masks.top + lane_index() / 4 + 8 * half];
+      work.own[half] = shared.row_terms[(&tile - shared.notices) % Shared::BUFFERS]
+                                       [COVEY_BAND_ROWS * band + work.scoring.masks.top +
+                                        lane_index() / 4 + 8 * half];
   }
 
   HeadTotals<Band> totals;

@@ -1,11 +1,10 @@
-/* The online softmax, on scores in the layout that epilogue.cuh describes: a lane has parts of two
- * rows, and the four lanes of a quad share them. */
+/* The online softmax, on scores in the layout that gemm/epilogue.cuh describes: a lane has parts of
+ * two rows, and the four lanes of a quad share them. */
 #pragma once
 
 #include <cuda/std/limits>
 
-#include "attention/schedule.h"
-#include "kernels/common/offsets.cuh"
+#include "kernels/attention/tile.cuh"
 
 template <class Accum>
 constexpr Accum MINUS_INFINITY = -cuda::std::numeric_limits<Accum>::infinity();
@@ -22,94 +21,11 @@ DEVICE f64 power_of_two(f64 exponent) { return exp2(exponent); }
 DEVICE f32 reciprocal(f32 value) { return __fdividef(1, value); }
 DEVICE f64 reciprocal(f64 value) { return 1 / value; }
 
-/* Never fused with a sum that follows. */
-DEVICE f32 rounded_product(f32 a, f32 b) { return __fmul_rn(a, b); }
-DEVICE f64 rounded_product(f64 a, f64 b) { return __dmul_rn(a, b); }
-
 /* For a weight's exponent. Unlike fmin, it keeps a NaN. */
 template <class Accum>
 DEVICE Accum at_most_zero(Accum exponent) {
   return exponent > 0 ? 0 : exponent;
 }
-
-/* Which of its two rows a lane's accumulator `at` belongs to, and its column less the lane's first.
- */
-DEVICE constexpr int half_of(int at) { return at / 2 % 2; }
-DEVICE constexpr int column_of(int at) { return at / 4 * 8 + at % 2; }
-
-/* A row of a band. Its token counts from the sequence's first, and may be past its last. */
-struct Row {
-  int token, head;
-  bool exists;
-};
-
-DEVICE Row row_of(const covey_attention_record &record, const covey_attention_tile &tile, int band,
-                  int row) {
-  const int in_band = covey_token_of_row(&record, row);
-  const int token = tile.token + band * record.band_tokens + in_band;
-  return {token, tile.head + row - in_band * record.pack,
-          in_band < record.band_tokens && token < tile.sequence.queries};
-}
-
-/* Row `token` of one head. */
-template <class Element, class Heads>
-DEVICE Element *row_start(const Heads &heads, int token, int head) {
-  /* NOLINTNEXTLINE(*NullPointerArithm): null only if rows are empty */
-  return static_cast<Element *>(heads.data) + token * heads.token_stride + head * heads.head_stride;
-}
-
-/* Hides keys from a warp's rows. Few steps need it, so it holds little and works out the rest. */
-struct RowMasks {
-  const covey_mask &mask;
-  const covey_attention_record &record;
-  const covey_attention_tile &tile;
-  int band, top;                 /* `top` is the warp's first row in the band. */
-  bool hides_spare_rows = false; /* Those past the sequence's end, which most kernels just drop. */
-  bool keeps_own = false;        /* For kernels that have the registers. */
-  covey_key_range own[2] = {seen_by(lane_index() / 4), seen_by(lane_index() / 4 + 8)};
-  covey_key_range common = {
-      from_lane(own[1].first, 31),
-      min(from_lane(own[0].end, 0), hides_spare_rows ? from_lane(own[1].end, 31) : COVEY_ALL_KEYS)};
-
-  DEVICE covey_key_range seen_by_own(int half) const {
-    return keeps_own ? own[half] : seen_by(lane_index() / 4 + 8 * half);
-  }
-
-  DEVICE covey_key_range seen_by(int row) const {
-    const int token = row_of(record, tile, band, top + row).token;
-    const covey_key_range seen =
-        covey_keys_seen(mask, tile.sequence.queries, tile.sequence.keys, token);
-    return {seen.first,
-            hides_spare_rows && token >= tile.sequence.queries ? 0 : min(seen.end, tile.keys.end)};
-  }
-
-  /* Multiplies a lane's accumulators; but a row that sees nothing becomes 0, even if it held NaN.
-   */
-  template <int COUNT, class Accum>
-  DEVICE void scale_or_clear(Accum *accum, Accum factor) const {
-    const covey_key_range seen[2] = {seen_by_own(0), seen_by_own(1)};
-#pragma unroll
-    for (int at = 0; at < COUNT; ++at)
-      accum[at] = seen[half_of(at)].end > seen[half_of(at)].first ? factor * accum[at] : 0;
-  }
-
-  /* The scores are those of COUNT * 2 keys from `key` on. */
-  template <int COUNT, class Accum>
-  DEVICE void hide(Accum *scores, int key) const {
-    if (key >= common.first && key + 2 * COUNT <= common.end) return;
-    const int own_key = key + lane_index() % 4 * 2;
-    const covey_key_range seen[2] = {seen_by_own(0), seen_by_own(1)};
-#pragma unroll
-    for (int at = 0; at < COUNT; ++at) {
-      if (column_of(at) >= seen[half_of(at)].end - own_key) scores[at] = MINUS_INFINITY<Accum>;
-    }
-    if (key >= common.first) return;
-#pragma unroll
-    for (int at = 0; at < COUNT; ++at) {
-      if (column_of(at) < seen[half_of(at)].first - own_key) scores[at] = MINUS_INFINITY<Accum>;
-    }
-  }
-};
 
 /* Of exp(factor * score), where factor > 0. */
 template <class Accum>

@@ -1,0 +1,160 @@
+/* Where a sequence's keys live: in a list member's own arrays, or in a part of a packed batch's.
+ *
+ * The tile scheduler gets sequences from read_sequences. Kernels then count keys from a sequence's
+ * first, and reach K and V only through TileKeys and MappedKeys. Where the backward pass makes keys
+ * the rows, those two serve the queries instead. */
+#pragma once
+
+#include "kernels/attention/heads_map.cuh"
+#include "kernels/attention/tile.cuh"
+#include "kernels/common/faults.cuh"
+
+/* ---- Finding sequences ---- */
+
+DEVICE void prefetch_packing(const covey_packing &packing) {
+  prefetch_offsets(packing.queries, 16 * lane_index());
+  prefetch_offsets(packing.keys, 16 * lane_index());
+  prefetch_offsets({packing.used_keys.data, packing.keys.count - 1, 0, packing.used_keys.type},
+                   16 * lane_index());
+}
+
+/* Where a window of sequences starts. */
+struct SequenceCursor {
+  int32_t sequence, query, key;
+};
+
+/* What a packed batch's arrays hold for one sequence. */
+struct GivenEnds {
+  int64_t queries, keys, used;
+};
+
+DEVICE bool has_used_keys(const covey_packing &packing, int32_t index) {
+  return packing.used_keys.data && index > 0 && index < packing.queries.count;
+}
+
+/* All three loads start before any is waited for. */
+DEVICE GivenEnds given_ends(const covey_packing &packing, int32_t index) {
+  const covey_indices &used = packing.used_keys;
+  return {given_end(packing.queries, index), given_end(packing.keys, index),
+          has_used_keys(packing, index)
+              ? covey_index_at(in_global_memory(used.data), used.type, index - 1)
+              : 0};
+}
+
+/* Lane l's is sequence l of the window. `next` becomes the window after it. */
+DEVICE covey_sequence read_sequences(const covey_attention_table &table, SequenceCursor window,
+                                     bool takes_unused, SequenceCursor &next, GivenEnds &given) {
+  const int32_t index = window.sequence + lane_index();
+  const covey_packing &packing = table.packing;
+  next = {window.sequence + 32, 0, 0};
+  if (!packing.queries.ends) {
+    if (index >= table.sequences) return {0, 0, 0, 0, 0};
+    const covey_attention_record &record = *covey_attention_record_at(&table, index);
+    return {index, 0, record.queries, 0, record.keys};
+  }
+  const bool is_sequence = index > 0 && index < packing.queries.count;
+  given = given_ends(packing, index);
+  const covey_group q =
+      clamp_groups(given.queries, packing.queries.limit, window.sequence, window.query);
+  const covey_group k = clamp_groups(given.keys, packing.keys.limit, window.sequence, window.key);
+  int64_t keys = is_sequence ? k.end - k.start : 0;
+  if (has_used_keys(packing, index)) keys = min(max(given.used, int64_t{0}), keys);
+  next.query = from_lane(static_cast<int32_t>(q.end), 31);
+  next.key = from_lane(static_cast<int32_t>(k.end), 31);
+  const auto first_query = static_cast<int32_t>(q.start),
+             queries = static_cast<int32_t>(q.end - q.start);
+  const auto first_key = static_cast<int32_t>(k.start),
+             all_keys = static_cast<int32_t>(k.end - k.start), seen = static_cast<int32_t>(keys);
+  if (!table.rows_are_keys) return {0, first_query, queries, first_key, seen};
+  if (takes_unused) return {0, first_key + seen, is_sequence ? all_keys - seen : 0, 0, 0};
+  return {0, first_key, is_sequence ? seen : all_keys, first_query, is_sequence ? queries : 0};
+}
+
+/* The check of a packed batch's offsets and used keys, as faults.cuh takes it. Each pass spoils
+ * what it would have written. PIECES is covey_pieces_of the kernel. */
+template <class Element, bool IS_FORWARD, int PIECES = 1>
+struct PackingCheck {
+  const covey_attention_table &table;
+
+  DEVICE int64_t count() const { return table.packing.queries.count; }
+
+  /* The call's first pass reports for all. */
+  DEVICE uint64_t *error_flag() const { return table.follows ? nullptr : table.error_flag; }
+
+  DEVICE uint64_t report_at(int64_t index) const {
+    return covey_packing_report(&table.packing, index);
+  }
+
+  DEVICE void spoil_outputs(NanFiller filler) const {
+    const covey_attention_record &record = *covey_attention_record_at(&table, 0);
+    const int64_t heads = record.head_sets * record.pack / PIECES;
+    const auto fill = [&](const covey_heads_output &to, int dim) {
+      constexpr int SIZE = sizeof(Element);
+      filler.fill(to.data, SIZE, {heads, SIZE * to.head_stride},
+                  {record.queries, SIZE * to.token_stride}, {dim, SIZE * to.dim_stride});
+    };
+    constexpr int SUM = sizeof(Accumulator<Element>);
+    fill(record.out, IS_FORWARD ? record.v_dim : record.dim);
+    if constexpr (IS_FORWARD) {
+      filler.fill(record.lse.data, SUM, {1, 0}, {heads, SUM * record.lse.row_stride},
+                  {record.queries, SUM * record.lse.col_stride});
+    } else if (table.rows_are_keys) {
+      const covey_backward_record &backward = *covey_backward_of(&record);
+      const int64_t pitch = covey_q_sums_pitch(record.dim);
+      fill(backward.second_gradient, record.v_dim);
+      filler.fill(backward.q_sums, SUM, {1, 0},
+                  {heads * backward.column_heads * record.keys, SUM * pitch}, {pitch, SUM});
+    }
+  }
+};
+
+/* ---- Reaching a tile's keys ---- */
+
+/* The keys that a tile sees. */
+struct TileKeys {
+  const covey_attention_tile &tile;
+
+  /* Key `key` + `at` as a token of the record's arrays. It exists if the tile sees it. */
+  DEVICE Row row(int head, int key, int at) const {
+    return {tile.sequence.first_key + key + at, head, key + at < tile.keys.end};
+  }
+
+  /* That key's first element in K or V, or null if the tile does not see it. */
+  template <class Element>
+  DEVICE const Element *start(const covey_heads_input &from, int head, int key, int at) const {
+    return key + at < tile.keys.end
+               ? row_start<const Element>(from, tile.sequence.first_key + key + at, head)
+               : nullptr;
+  }
+
+  /* The same keys, for a producer that takes them all in turn. */
+  struct Span {
+    int first, count;
+
+    /* The tile's key number `at`, as `row` gives it. */
+    DEVICE Row row(int head, int at) const { return {first + at, head, at < count}; }
+  };
+
+  DEVICE Span span() const {
+    return {tile.sequence.first_key + tile.keys.first, tile.keys.end - tile.keys.first};
+  }
+};
+
+/* One head's K or V of a tile's keys, for TMA. The map ends at the tile's last key, so the zeros
+ * after it keep other rows' NaN out. */
+class MappedKeys {
+public:
+  /* `operand` is COVEY_MAP_K or COVEY_MAP_V. */
+  DEVICE MappedKeys(const covey_attention_table &table, const covey_attention_record &record,
+                    int operand, int head, TileKeys::Span keys)
+      : tokens(table, record.maps[operand], operand == COVEY_MAP_K ? record.k : record.v, head,
+               keys.first, keys.count) {}
+
+  /* Starts loading one panel of a step's keys, from the tile's key number `at` on. */
+  DEVICE void load(void *box, int panel, int at, uint64_t *landed) const {
+    tokens.load_tokens(box, panel, at, landed);
+  }
+
+private:
+  MappedTokens tokens;
+};
