@@ -118,6 +118,7 @@ DEVICE void sync_cluster() {
 /* accum (16 by 8) += a (16 by 16) b (16 by 8) */
 template <class Element>
 DEVICE void mma_16x8x16(f32 *accum, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  static_assert(is_half<Element>);
 #define COVEY_MMA(type)                                                                            \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                               \
       "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                      \

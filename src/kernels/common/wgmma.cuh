@@ -79,7 +79,7 @@ DEVICE uint64_t wgmma_descriptor(uint32_t address, uint32_t panel_bytes) {
 /* accum (64 by N) = a (64 by 16) b (16 by N) + (keep_accum ? accum : 0), by a whole warpgroup. */
 template <class Element, int N, bool A_K_MAJOR, bool B_K_MAJOR>
 DEVICE void wgmma(f32 *accum, uint64_t a, uint64_t b, bool keep_accum) {
-  static_assert(N % 16 == 0 && N > 0 && N <= 256);
+  static_assert(is_half<Element> && N % 16 == 0 && N > 0 && N <= 256);
   COVEY_WGMMA(16, 8, 9, 10, 11, 12);
   COVEY_WGMMA(32, 16, 17, 18, 19, 20);
   COVEY_WGMMA(48, 24, 25, 26, 27, 28);
@@ -112,7 +112,7 @@ DEVICE void wgmma(f32 *accum, uint64_t a, uint64_t b, bool keep_accum) {
 /* The same, where a is in registers, in mma.sync's layout. */
 template <class Element, int N, bool B_K_MAJOR>
 DEVICE void wgmma_from_registers(f32 *accum, const uint32_t (&a)[4], uint64_t b, bool keep_accum) {
-  static_assert(N == 64 || N == 128 || N == 256);
+  static_assert(is_half<Element> && (N == 64 || N == 128 || N == 256));
   COVEY_WGMMA_FROM_REGISTERS(64, "%32, %33, %34, %35", 36, 37, 38);
   COVEY_WGMMA_FROM_REGISTERS(128, "%64, %65, %66, %67", 68, 69, 70);
   COVEY_WGMMA_FROM_REGISTERS(256, "%128, %129, %130, %131", 132, 133, 134);

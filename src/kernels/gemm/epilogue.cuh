@@ -37,19 +37,17 @@ DEVICE T *element_at(const Matrix &matrix, const covey_extent &extent, int row, 
 }
 
 template <class Matrix>
-DEVICE bool has_aligned_rows(const Matrix &matrix, bool narrow) {
+DEVICE bool has_aligned_rows(const Matrix &matrix, bool of_halves) {
   const auto low_bits = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(matrix.data)) |
-                        static_cast<uint32_t>(matrix.row_stride) * (narrow ? 2 : 4);
+                        static_cast<uint32_t>(matrix.row_stride) * (of_halves ? 2 : 4);
   return !matrix.data || (matrix.col_stride == 1 && low_bits % 16 == 0);
 }
 
-DEVICE bool is_narrow(covey_dtype dtype) { return dtype == COVEY_F16 || dtype == COVEY_BF16; }
-
 /* Whether all matrices can be accessed 8 elements at a time. */
 DEVICE bool has_whole_runs(const TileOutput &out) {
-  return out.extent.cols % 8 == 0 && has_aligned_rows(out.d, is_narrow(out.out_dtype)) &&
-         has_aligned_rows(out.addends.c, is_narrow(out.out_dtype)) &&
-         has_aligned_rows(out.addends.bias, is_narrow(out.bias_dtype));
+  return out.extent.cols % 8 == 0 && has_aligned_rows(out.d, is_half_dtype(out.out_dtype)) &&
+         has_aligned_rows(out.addends.c, is_half_dtype(out.out_dtype)) &&
+         has_aligned_rows(out.addends.bias, is_half_dtype(out.bias_dtype));
 }
 
 /* A lane's share of a block: RUN columns of each of ROWS rows that lie STEP apart. All of a
@@ -103,7 +101,7 @@ struct Share {
 template <class Element, int COLS, int RUN, int AT_ONCE>
 DEVICE void finish_block(const TileOutput &out, Staging staging, int top, int left) {
   using Accum = Accumulator<Element>;
-  constexpr bool MAY_BE_NARROW = sizeof(Element) == 2;
+  constexpr bool MAY_BE_HALF = is_half<Element>;
   constexpr int LANES = COLS / RUN < 32 ? COLS / RUN : 32; /* Along a row. */
   constexpr int STEP = 32 / LANES;
   constexpr int ROWS = RUN == 1 ? 8 : AT_ONCE / RUN;
@@ -132,13 +130,13 @@ DEVICE void finish_block(const TileOutput &out, Staging staging, int top, int le
         const covey_input addend = pass == 0 ? out.addends.c : out.addends.bias;
         if (!addend.data) continue;
         const Accum factor = pass == 0 ? Accum(out.addends.beta) : Accum(1);
-        if (MAY_BE_NARROW && is_narrow(pass == 0 ? out.out_dtype : out.bias_dtype)) {
+        if (MAY_BE_HALF && is_half_dtype(pass == 0 ? out.out_dtype : out.bias_dtype)) {
           share.template add<Element>(addend, extent, factor);
         } else {
           share.template add<Accum>(addend, extent, factor);
         }
       }
-      if (MAY_BE_NARROW && is_narrow(out.out_dtype)) {
+      if (MAY_BE_HALF && is_half_dtype(out.out_dtype)) {
         share.template store<Element>(out.d, extent);
       } else {
         share.template store<Accum>(out.d, extent);
@@ -162,8 +160,8 @@ struct Epilogue {
   /* The warp's first accumulator is element (top, left) of the tile. */
   static DEVICE void run(const TileOutput &out, const Accum *accum, Staging staging, int top,
                          int left) {
-    if constexpr (sizeof(Element) == 2) {
-      if (!out.addends.c.data && !out.addends.bias.data && is_narrow(out.out_dtype) &&
+    if constexpr (is_half<Element>) {
+      if (!out.addends.c.data && !out.addends.bias.data && is_half_dtype(out.out_dtype) &&
           out.d.col_stride == 1 && (!IS_SM90 || left >= 0)) {
         if (out.extent.cols % 8 == 0 && has_aligned_rows(out.d, true)) {
           store_plain<8>(out, accum, staging, top, left);
@@ -291,22 +289,18 @@ private:
 template <class Accum>
 DEVICE Accum read_element(covey_input matrix, covey_dtype dtype, int64_t row, int64_t col) {
   const void *from = covey_element_of(matrix, dtype, 0, row, col);
-  if (sizeof(Accum) == 4 && dtype == COVEY_F16) return f32(*static_cast<const f16 *>(from));
-  if (sizeof(Accum) == 4 && dtype == COVEY_BF16) return f32(*static_cast<const bf16 *>(from));
-  return *static_cast<const Accum *>(from);
+  return with_element_of<Accum>(
+      dtype, [&](auto element) { return Accum(*static_cast<const decltype(element) *>(from)); });
 }
 
 template <class Accum>
 DEVICE void write_element(covey_output matrix, covey_dtype dtype, int64_t row, int64_t col,
                           Accum value) {
   void *to = const_cast<void *>(covey_element_of(covey_input_of(matrix), dtype, 0, row, col));
-  if (sizeof(Accum) == 4 && dtype == COVEY_F16) {
-    *static_cast<f16 *>(to) = f16(static_cast<f32>(value));
-  } else if (sizeof(Accum) == 4 && dtype == COVEY_BF16) {
-    *static_cast<bf16 *>(to) = bf16(static_cast<f32>(value));
-  } else {
-    *static_cast<Accum *>(to) = value;
-  }
+  with_element_of<Accum>(dtype, [&](auto element) {
+    using Element = decltype(element);
+    *static_cast<Element *>(to) = Element(value);
+  });
 }
 
 /* RUN neighbours of a row of D, from their totals. */

@@ -342,5 +342,5 @@ constexpr int GENERIC_BLOCKS = 2; /* What an A100's shared memory allows. */
 #endif
 
 template <class Element, class Threads>
-using LoopFor = cuda::std::conditional_t<sizeof(Element) == 2, HalfLoop<Element, Threads>,
+using LoopFor = cuda::std::conditional_t<is_half<Element>, HalfLoop<Element, Threads>,
                                          FloatLoop<Element, Threads>>;

@@ -420,7 +420,7 @@ DEVICE void skip(const Pass &pass) {
 /* Nothing overlaps a tile's epilogue, so it should not have to wait for main memory. */
 DEVICE void prefetch_c(const TileOutput &out, int warp) {
   if (!out.addends.c.data || out.addends.c.col_stride != 1) return;
-  const int size = is_narrow(out.out_dtype) ? 2 : 4;
+  const int size = is_half_dtype(out.out_dtype) ? 2 : 4;
   for (int row = warp * BLOCK_ROWS + lane_index() / 2; row < out.extent.rows;
        row += CONSUMER_WARPS * BLOCK_ROWS) {
     const char *line = static_cast<const char *>(out.addends.c.data) +

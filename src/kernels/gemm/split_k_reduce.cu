@@ -65,11 +65,7 @@ DEVICE void add_as(const Slice &slice) {
 }
 
 DEVICE void add(const Slice &slice) {
-  if (slice.dtypes.out == COVEY_F64) {
-    add_as<f64>(slice);
-  } else {
-    add_as<f32>(slice);
-  }
+  with_accumulator(slice.dtypes.out, [&](auto accum) { add_as<decltype(accum)>(slice); });
 }
 
 constexpr uint32_t WARPS = COVEY_ADD_THREADS / 32;

@@ -62,21 +62,16 @@ DEVICE void store_one(covey_output matrix, int64_t row, int64_t col, Value value
 template <class Value>
 DEVICE Value load_weight(covey_input weights, covey_dtype dtype, int64_t token, int64_t nth) {
   if (!weights.data) return 1;
-  if (dtype == COVEY_F32) return load_one<f32>(weights, token, nth);
-  if (dtype == COVEY_F64) return static_cast<Value>(load_one<f64>(weights, token, nth));
-  return dtype == COVEY_F16 ? load_one<f16>(weights, token, nth)
-                            : load_one<bf16>(weights, token, nth);
+  return with_element_mostly_f32(dtype, [&](auto element) {
+    return static_cast<Value>(load_one<decltype(element)>(weights, token, nth));
+  });
 }
 
 template <class Value>
 DEVICE void store_weight(covey_output weights, covey_dtype dtype, int64_t token, int64_t nth,
                          Value value) {
-  switch (dtype) {
-  case COVEY_F16: store_one<f16>(weights, token, nth, value); break;
-  case COVEY_BF16: store_one<bf16>(weights, token, nth, value); break;
-  case COVEY_F32: store_one<f32>(weights, token, nth, value); break;
-  default: store_one<f64>(weights, token, nth, value); break;
-  }
+  with_element(dtype,
+               [&](auto element) { store_one<decltype(element)>(weights, token, nth, value); });
 }
 
 /* Whether a choice that is not live gives NaN instead of 0. */

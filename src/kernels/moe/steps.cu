@@ -258,7 +258,7 @@ DEVICE void activate(const covey_step_launch &launch) {
 /* A run of d_activated, which may be wider than Element: see covey_d_activated_dtype. */
 template <class Element, int RUN>
 struct ActivatedGradient {
-  using Stored = cuda::std::conditional_t<is_f16<Element>, f32, Element>;
+  using Stored = cuda::std::conditional_t<has_short_range<Element>, Accumulator<Element>, Element>;
   static constexpr int LENGTH = RUN == 1 ? 1 : ALIGNED_RUN<Stored>;
   Run<Stored, LENGTH> parts[RUN / LENGTH] = {};
 
