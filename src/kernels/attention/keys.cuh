@@ -130,9 +130,6 @@ struct TileKeys {
   /* The same keys, for a producer that takes them all in turn. */
   struct Span {
     int first, count;
-
-    /* The tile's key number `at`, as `row` gives it. */
-    DEVICE Row row(int head, int at) const { return {first + at, head, at < count}; }
   };
 
   DEVICE Span span() const {

@@ -19,7 +19,7 @@ DEVICE bool is_large_lse(f32 lse) {
   return !Softmax<f32>::is_modest(lse) && lse > MINUS_INFINITY<f32>;
 }
 
-/* Calls load(record, head, columns, ring) for each head of each tile's columns. */
+/* Calls load(record, head, first column, columns, ring) for each head of each tile's columns. */
 template <class Shared, class Load>
 DEVICE void for_all_columns(const covey_attention_table &table, Shared &shared, Load load) {
   typename Shared::KeyRing ring;
@@ -29,28 +29,27 @@ DEVICE void for_all_columns(const covey_attention_table &table, Shared &shared, 
     const int first_head = tile->kv_head / Shared::PIECES * record.column_heads;
 #pragma unroll 1
     for (int head = first_head; head < first_head + record.column_heads; ++head)
-      load(record, head, columns, ring);
+      load(record, head, columns.first, columns.count, ring);
   }
 }
 
 /* By one thread. */
 template <class Shared>
 DEVICE void load_columns(const covey_attention_table &table, Shared &shared) {
-  for_all_columns(table, shared,
-                  [&](const covey_backward_record &record, int head, const TileKeys::Span &columns,
-                      auto &ring) {
-                    const MappedKeys operands[] = {
-                        {table, record.first, COVEY_MAP_K, head, columns},
-                        {table, record.first, COVEY_MAP_V, head, columns}};
+  for_all_columns(
+      table, shared,
+      [&](const covey_backward_record &record, int head, int first, int count, auto &ring) {
+        const MappedKeys operands[] = {{table, record.first, COVEY_MAP_K, head, {first, count}},
+                                       {table, record.first, COVEY_MAP_V, head, {first, count}}};
 #pragma unroll 1
-                    for (int step = 0; step == 0 || step * Shared::KEYS < columns.count; ++step) {
+        for (int step = 0; step == 0 || step * Shared::KEYS < count; ++step) {
 #pragma unroll
-                      for (const MappedKeys &operand : operands) {
-                        shared.wait_until_empty(ring);
-                        shared.load_step(operand, step, ring.take());
-                      }
-                    }
-                  });
+          for (const MappedKeys &operand : operands) {
+            shared.wait_until_empty(ring);
+            shared.load_step(operand, step, ring.take());
+          }
+        }
+      });
 }
 
 /* By a warp, where the columns are queries. Their terms count as part of a step's second stage. */
@@ -58,22 +57,21 @@ template <class Element, class Shared>
 DEVICE void load_column_terms(const covey_attention_table &table, Shared &shared) {
   for_all_columns(
       table, shared,
-      [&](const covey_backward_record &record, int head, const TileKeys::Span &columns,
-          auto &ring) {
+      [&](const covey_backward_record &record, int head, int first, int count, auto &ring) {
         /* This warp waits for each step's terms in turn, which main memory would make too slow. */
-        for (int column = 32 * lane_index(); column < columns.count && record.deltas;
-             column += 32 * 32) {
+        for (int column = 32 * lane_index(); column < count && record.deltas; column += 32 * 32) {
           const covey_output &lse = record.first.lse;
           prefetch_to_l2(static_cast<const f32 *>(lse.data) + head * lse.row_stride +
-                         (columns.first + column) * lse.col_stride);
+                         (first + column) * lse.col_stride);
           prefetch_to_l2(static_cast<const f32 *>(record.deltas) +
-                         int64_t{head} * record.first.keys + columns.first + column);
+                         int64_t{head} * record.first.keys + first + column);
         }
 #pragma unroll 1
-        for (int start = 0; start == 0 || start < columns.count; start += Shared::KEYS) {
+        for (int start = 0; start == 0 || start < count; start += Shared::KEYS) {
           QueryTerms<f32> terms[Shared::KEYS / 32];
           read_terms<Element, Shared::KEYS / 32>(terms, record, true, [&](int at) {
-            return columns.row(head, start + 32 * at + lane_index());
+            const int column = start + 32 * at + lane_index();
+            return Row{first + column, head, column < count};
           });
           ring.take();
           const auto stage = ring.take();
