@@ -30,6 +30,9 @@ template <> struct ElementTraits<f32>  : ElementRow<COVEY_F32,  f32> {};
 template <> struct ElementTraits<f64>  : ElementRow<COVEY_F64,  f64> {};
 /* clang-format on */
 
+static_assert(COVEY_DTYPE_COUNT == 1 + 4,
+              "a new dtype needs a row, and a place in the lists below");
+
 template <class Element>
 using Accumulator = typename ElementTraits<Element>::Accumulator;
 
@@ -87,7 +90,7 @@ DEVICE auto with_element_of(covey_dtype dtype, Work work) {
 /* The same for the type that `dtype` accumulates in. */
 template <class Work>
 DEVICE void with_accumulator(covey_dtype dtype, Work work) {
-  with_element_among<f64, f32>(dtype, work);
+  with_element_among<f64, f32>(covey_accumulator_dtype(dtype), work);
 }
 
 /* Two 16-bit elements in one register, `low` at the lower address. */
