@@ -1,4 +1,4 @@
-/* Cuts a call into sequences, and deals them out. */
+/* Cuts a call into sequences, and hands them to the tile scheduler. */
 #include "core/fault.h"
 #include "cpu/attention_passes.h"
 #include "cpu/calls.h"

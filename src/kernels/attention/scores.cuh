@@ -42,8 +42,7 @@ struct RowMasks {
             hides_spare_rows && token >= tile.sequence.queries ? 0 : min(seen.end, tile.keys.end)};
   }
 
-  /* Multiplies a lane's accumulators; but a row that sees nothing becomes 0, even if it held NaN.
-   */
+  /* Multiplies accumulators; but a row that sees nothing becomes 0, even if it held NaN. */
   template <int COUNT, class Accum>
   DEVICE void scale_or_clear(Accum *accum, Accum factor) const {
     const covey_key_range seen[2] = {seen_by_own(0), seen_by_own(1)};

@@ -19,8 +19,7 @@ DEVICE const covey_attention_record &record_of(const covey_attention_table &tabl
   return *covey_attention_record_at(&table, sequence.record);
 }
 
-/* Which of its two rows a lane's accumulator `at` belongs to, and its column less the lane's first.
- */
+/* Which of a lane's two rows holds accumulator `at`, and its column less the lane's first. */
 DEVICE constexpr int half_of(int at) { return at / 2 % 2; }
 DEVICE constexpr int column_of(int at) { return at / 4 * 8 + at % 2; }
 

@@ -87,12 +87,6 @@ DEVICE auto with_element_of(covey_dtype dtype, Work work) {
   }
 }
 
-/* The same for the type that `dtype` accumulates in. */
-template <class Work>
-DEVICE void with_accumulator(covey_dtype dtype, Work work) {
-  with_element_among<f64, f32>(covey_accumulator_dtype(dtype), work);
-}
-
 /* Two 16-bit elements in one register, `low` at the lower address. */
 template <class Element>
 DEVICE uint32_t round_pair(f32 low, f32 high) {

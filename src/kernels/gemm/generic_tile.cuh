@@ -102,8 +102,7 @@ DEVICE void multiply_span(const GenericInput &input, const covey_extent &extent,
 }
 
 /* Where a cluster shares the tile, adds up its blocks' accumulators. True in the block that has the
- * total.
- */
+ * total. */
 template <class Loop, class Threads, class Source, class Accum>
 DEVICE bool gather_accum(const Source &source, Accum *accum, char *shared) {
   if (Threads::IS_WARP || source.split_k() == 1) return true;

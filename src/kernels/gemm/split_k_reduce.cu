@@ -65,7 +65,11 @@ DEVICE void add_as(const Slice &slice) {
 }
 
 DEVICE void add(const Slice &slice) {
-  with_accumulator(slice.dtypes.out, [&](auto accum) { add_as<decltype(accum)>(slice); });
+  if (covey_accumulator_dtype(slice.dtypes.out) == COVEY_F64) {
+    add_as<f64>(slice);
+  } else {
+    add_as<f32>(slice);
+  }
 }
 
 constexpr uint32_t WARPS = COVEY_ADD_THREADS / 32;

@@ -92,8 +92,7 @@ DEVICE Value warp_sum(Value value) {
 /* Among all of the launch's. */
 DEVICE int64_t warp_number() { return int64_t{blockIdx.x} * COVEY_STEP_WARPS + warp_index(); }
 
-/* Calls `work` with the activation as a constant, which takes the choice out of its unrolled loops.
- */
+/* Calls `work` with the activation as a constant, so that its unrolled loops hold no choice. */
 template <class Work>
 DEVICE void with_activation(covey_activation activation, Work work) {
   switch (activation) {
