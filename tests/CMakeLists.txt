@@ -159,7 +159,7 @@ foreach(name IN LISTS counting_tests)
 endforeach()
 
 # Every build compiles the fuzzer; only one with libFuzzer's instrumentation links it.
-add_library(fuzz_target OBJECT fuzz/attentions.c fuzz/draw.c fuzz/layer.c fuzz/main.c fuzz/products.c)
+add_library(fuzz_target OBJECT fuzz/attentions.c fuzz/draw.c fuzz/main.c fuzz/moe.c fuzz/products.c)
 target_link_libraries(fuzz_target PUBLIC test_without_gpu)
 if(CMAKE_C_FLAGS MATCHES "fuzzer-no-link")
   add_executable(fuzz)

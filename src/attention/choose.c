@@ -1,6 +1,6 @@
 #include "attention/choose.h"
 
-#include "core/cluster.h"
+#include "gemm/split_k.h"
 
 enum {
   /* A share of the keys must be long enough to pay for merging the shares. */

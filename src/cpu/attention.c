@@ -101,11 +101,11 @@ static double cost_of(const void *items, int64_t index) {
   return 200 + all->pass->products * (0.008 * scores * (dims + 30) + 0.2 * (rows + keys) * dims);
 }
 
-static void attend(const void *items, covey_cpu_hand *hand) {
+static void attend(const void *items, covey_cpu_worker *worker) {
   const batch *all = items;
-  for (covey_cpu_share share; covey_cpu_next_share(hand, 0, &share);) {
+  for (covey_cpu_share share; covey_cpu_next_share(worker, 0, &share);) {
     covey_cpu_sequence sequence = sequence_at(all, share.index);
-    sequence.scratch = hand->scratch;
+    sequence.scratch = worker->scratch;
     const int64_t parts = all->pass->parts_of(&sequence);
     all->pass->compute(&sequence, covey_cpu_parts_before(&share, share.from, parts),
                        covey_cpu_parts_before(&share, share.to, parts));

@@ -6,7 +6,7 @@
 #include "cpu/element.h"
 #include "cpu/long_sum.h"
 #include "cpu/parallel.h"
-#include "gemm/ragged_call.h"
+#include "gemm/call.h"
 #include "moe/activation.h"
 
 static int64_t expert_of(const covey_choices *choices, int32_t choice) {

@@ -65,7 +65,7 @@ static covey_status split_k(void *items, int64_t index) {
 /* A worker's way through its tiles. It is a tile ahead, and so may be in two products. */
 typedef struct walk {
   const products *all;
-  covey_cpu_hand *hand;
+  covey_cpu_worker *worker;
   covey_cpu_product products[2];
   int latest;
   int64_t tile, end, cost_of_tile;
@@ -76,7 +76,7 @@ static bool next_tile(walk *w, int64_t in_hand, covey_cpu_tile *tile) {
   while (w->tile == w->end) {
     covey_cpu_share share;
     covey_gemm_problem room;
-    if (!covey_cpu_next_share(w->hand, in_hand, &share)) return false;
+    if (!covey_cpu_next_share(w->worker, in_hand, &share)) return false;
     covey_cpu_cut_product(w->all->problem_at(w->all->source, share.index, &room), w->all->dtypes,
                           w->all->pairs, share.parts_wanted,
                           find_split(w->all->splits, share.index), spare);
@@ -90,13 +90,13 @@ static bool next_tile(walk *w, int64_t in_hand, covey_cpu_tile *tile) {
   return true;
 }
 
-static void compute_tiles(const void *items, covey_cpu_hand *hand) {
-  walk w = {.all = items, .hand = hand};
+static void compute_tiles(const void *items, covey_cpu_worker *worker) {
+  walk w = {.all = items, .worker = worker};
   covey_cpu_tile tile, next;
   while (next_tile(&w, 0, &tile)) {
     for (; next_tile(&w, w.cost_of_tile, &next); tile = next)
-      covey_cpu_compute_tile(w.all->kernels, &tile, &next, hand->scratch);
-    covey_cpu_compute_tile(w.all->kernels, &tile, NULL, hand->scratch);
+      covey_cpu_compute_tile(w.all->kernels, &tile, &next, worker->scratch);
+    covey_cpu_compute_tile(w.all->kernels, &tile, NULL, worker->scratch);
   }
 }
 

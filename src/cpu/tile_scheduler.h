@@ -14,13 +14,13 @@ typedef struct covey_cpu_place {
   int64_t index, start;
 } covey_cpu_place;
 
-/* One worker's part in a deal. */
-typedef struct covey_cpu_hand {
-  struct covey_cpu_tile_scheduler *deal;
+/* What one worker has claimed, and its memory. */
+typedef struct covey_cpu_worker {
+  struct covey_cpu_tile_scheduler *scheduler;
   covey_cpu_scratch *scratch;
   covey_cpu_place place;
   int64_t from, to; /* What is left of its claim. */
-} covey_cpu_hand;
+} covey_cpu_worker;
 
 /* The part of one item that lies in a claim. */
 typedef struct covey_cpu_share {
@@ -35,7 +35,7 @@ typedef struct covey_cpu_job {
   /* In rough nanoseconds, and the same each time. An item that costs 0 is skipped. */
   double (*cost_of)(const void *items, int64_t index);
   /* Takes shares until there are none. */
-  void (*work)(const void *items, covey_cpu_hand *hand);
+  void (*work)(const void *items, covey_cpu_worker *worker);
 } covey_cpu_job;
 
 /* Fails only for lack of memory, and then before any work. */
@@ -49,7 +49,7 @@ covey_status covey_cpu_prepare_and_run_tiles(covey_context *context, const covey
 
 /* False if there is none. A worker that only looks ahead, with work of the cost `in_hand` still to
  * do, gets no new claim that another could start sooner. */
-bool covey_cpu_next_share(covey_cpu_hand *hand, int64_t in_hand, covey_cpu_share *share);
+bool covey_cpu_next_share(covey_cpu_worker *worker, int64_t in_hand, covey_cpu_share *share);
 
 /* With an item cut into equal `parts`, how many lie mostly before `point`, a share's `from` or
  * `to`. */

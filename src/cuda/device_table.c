@@ -9,19 +9,19 @@
  * Nor can it know how long their K is. */
 static covey_status launch_family(const covey_cuda_context *context,
                                   const covey_preparation *preparation, uint32_t segments,
-                                  bool wide, bool follows, CUstream stream) {
-  covey_resident resident = {.tables = preparation->segments + (wide ? 0 : sizeof(covey_table)),
-                             .turns = preparation->turns + (wide ? 0 : segments),
+                                  bool is_sm90, bool follows, CUstream stream) {
+  covey_resident resident = {.tables = preparation->segments + (is_sm90 ? 0 : sizeof(covey_table)),
+                             .turns = preparation->turns + (is_sm90 ? 0 : segments),
                              .parts = preparation->parts,
                              .segments = segments,
                              .stride = preparation->layout.bytes,
                              .follows = follows,
                              .prepared = true};
   const uint32_t multiprocessors = (uint32_t)context->gpu.multiprocessors;
-  const uint32_t blocks = wide ? multiprocessors / COVEY_SM90_CLUSTER * COVEY_SM90_CLUSTER
-                               : multiprocessors * COVEY_GENERIC_BLOCKS_PER_SM;
+  const uint32_t blocks = is_sm90 ? multiprocessors / COVEY_SM90_CLUSTER * COVEY_SM90_CLUSTER
+                                  : multiprocessors * COVEY_GENERIC_BLOCKS_PER_SM;
   return covey_launch_kernel(context->driver,
-                             covey_product_kernel(&context->kernels, wide,
+                             covey_product_kernel(&context->kernels, is_sm90,
                                                   preparation->call.dtypes.in,
                                                   COVEY_KIND_LONG_RESIDENT),
                              blocks, &resident, stream);
@@ -33,7 +33,7 @@ static covey_status launch_all(const covey_cuda_context *context, covey_preparat
                                 covey_shared_kernel(&context->kernels, COVEY_KERNEL_prepare_table),
                                 segments, preparation, stream));
   /* The families cannot share a multiprocessor, so an idle one delays the other less if it comes
-   * second. In a short table light products ride with the wide ones; a long one is mostly light, or
+   * second. In a short table light products ride with the sm90 ones; a long one is mostly light, or
    * else so much work that the order hardly matters. */
   const bool sm90_first = with_sm90 && preparation->call.count <= COVEY_RIDERS;
   COVEY_TRY(launch_family(context, preparation, segments, sm90_first, false, stream));

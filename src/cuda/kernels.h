@@ -38,9 +38,10 @@ static inline const covey_kernel *covey_shared_kernel(const covey_kernels *kerne
   return &kernels->all[COVEY_DTYPE_DEFAULT][id];
 }
 
-static inline const covey_kernel *covey_product_kernel(const covey_kernels *kernels, bool sm90,
+static inline const covey_kernel *covey_product_kernel(const covey_kernels *kernels, bool is_sm90,
                                                        covey_dtype dtype, covey_table_kind kind) {
-  return &kernels->all[dtype][(sm90 ? COVEY_KERNEL_wide_SMALL : COVEY_KERNEL_general_SMALL) + kind];
+  return &kernels
+              ->all[dtype][(is_sm90 ? COVEY_KERNEL_wide_SMALL : COVEY_KERNEL_general_SMALL) + kind];
 }
 
 static inline const covey_kernel *covey_split_k_reducer(const covey_kernels *kernels,

@@ -20,7 +20,7 @@ static covey_status launch_all(const covey_cuda_context *context, covey_schedule
     table->parts = parts;
     const covey_table_kind kind = smallest_kind(launch.bytes);
     const covey_kernel *kernel =
-        covey_product_kernel(kernels, launch.wide, schedule->call->dtypes.in,
+        covey_product_kernel(kernels, launch.is_sm90, schedule->call->dtypes.in,
                              launch.is_long ? COVEY_KIND_LONG_LARGE : kind);
     COVEY_TRY(covey_launch_kernel(context->driver, kernel, launch.blocks, table, stream));
     if (launch.adding_blocks)

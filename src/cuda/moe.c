@@ -66,17 +66,17 @@ covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_
   return launch_kernel(context, kernel, launch.blocks, &launch, stream);
 }
 
-covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_moe *layer) {
-  return covey_choose_fusion(layer, ((const covey_cuda_context *)base)->gpu);
+covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_moe *moe) {
+  return covey_choose_fusion(moe, ((const covey_cuda_context *)base)->gpu);
 }
 
-static covey_status run_few_tokens(const covey_cuda_context *context, const covey_fused_moe *layer,
+static covey_status run_few_tokens(const covey_cuda_context *context, const covey_fused_moe *moe,
                                    CUstream stream) {
-  const covey_experts_problem *p = &layer->problem;
-  const covey_kernel *kernels = context->kernels.all[layer->dtype];
-  covey_few_launch launch = {*layer, (uint64_t *)context->base.error_flag};
+  const covey_experts_problem *p = &moe->problem;
+  const covey_kernel *kernels = context->kernels.all[moe->dtype];
+  covey_few_launch launch = {*moe, (uint64_t *)context->base.error_flag};
   const int64_t dots =
-      covey_choice_count(&p->choices) * covey_projected_width(layer->gate.gating, p->width);
+      covey_choice_count(&p->choices) * covey_projected_width(moe->gate.gating, p->width);
   const int64_t up = covey_ceil_div(dots, COVEY_STEP_WARPS);
   const int64_t down = covey_ceil_div(p->choices.tokens * p->hidden_size,
                                       COVEY_STEP_WARPS / covey_warps_of_sum(p->choices.top_k));
@@ -86,38 +86,38 @@ static covey_status run_few_tokens(const covey_cuda_context *context, const cove
                              &launch, stream);
 }
 
-static covey_status run_gated(const covey_cuda_context *context, const covey_fused_moe *layer,
+static covey_status run_gated(const covey_cuda_context *context, const covey_fused_moe *moe,
                               CUstream stream) {
   const covey_driver *driver = context->driver;
-  const int64_t width = layer->problem.width;
-  covey_gated_launch launch = {.ragged = {.product = covey_choose_gated(layer, context->gpu)},
-                               .gate = layer->gate,
-                               .hidden = layer->problem.hidden.data,
-                               .order = layer->order,
-                               .top_k = (uint32_t)layer->problem.choices.top_k,
+  const int64_t width = moe->problem.width;
+  covey_gated_launch launch = {.ragged = {.product = covey_choose_gated(moe, context->gpu)},
+                               .gate = moe->gate,
+                               .hidden = moe->problem.hidden.data,
+                               .order = moe->order,
+                               .top_k = (uint32_t)moe->problem.choices.top_k,
                                .token_pitch =
-                                   (uint32_t)(layer->problem.hidden.row_stride / COVEY_TMA_STEP)};
+                                   (uint32_t)(moe->problem.hidden.row_stride / COVEY_TMA_STEP)};
   const covey_ragged *r = &launch.ragged.product;
   const covey_product *p = &r->whole;
   const covey_map_layout activated = {.length = width, .lines = p->m, .pitch = p->d.row_stride};
   const covey_pairs_layout weights = {.length = p->k,
                                       .pairs = width,
-                                      .pitch = p->b.pitch * covey_gate_col(layer->gate.gating, 1),
+                                      .pitch = p->b.pitch * covey_gate_col(moe->gate.gating, 1),
                                       .partner_stride =
-                                          p->b.pitch * covey_up_col(layer->gate.gating, 0, width)};
+                                          p->b.pitch * covey_up_col(moe->gate.gating, 0, width)};
   COVEY_TRY(covey_encode_pairs_map(driver, p->b.data, weights, r->offsets.count, r->strides.b,
                                    launch.ragged.b_map));
   COVEY_TRY(covey_encode_strip_map(driver, p->d.data, activated, launch.ragged.d_map));
   return covey_launch_kernel(driver,
-                             &context->kernels.all[layer->dtype][COVEY_KERNEL_gated_wide_GATE_UP],
+                             &context->kernels.all[moe->dtype][COVEY_KERNEL_gated_wide_GATE_UP],
                              r->blocks, &launch, stream);
 }
 
 covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
-                                  const covey_fused_moe *layer, covey_stream stream) {
+                                  const covey_fused_moe *moe, covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_scope scope;
   COVEY_TRY(covey_enter(context, &scope));
-  return covey_leave(&scope, fusion == COVEY_FEW_TOKENS ? run_few_tokens(context, layer, stream)
-                                                        : run_gated(context, layer, stream));
+  return covey_leave(&scope, fusion == COVEY_FEW_TOKENS ? run_few_tokens(context, moe, stream)
+                                                        : run_gated(context, moe, stream));
 }

@@ -33,17 +33,17 @@ static covey_status pack_tables(const covey_cuda_context *context, covey_schedul
   b->bytes = sizeof(covey_block_head);
   bool has_launch[FAMILIES] = {false, false};
   while (schedule->packed < schedule->count) {
-    const bool wide = covey_is_sm90(schedule->entries[schedule->packed].shape);
-    if (has_launch[wide]) {
+    const bool is_sm90 = covey_is_sm90(schedule->entries[schedule->packed].shape);
+    if (has_launch[is_sm90]) {
       return COVEY_FAIL(COVEY_UNSUPPORTED, "the plan passes the limit of 2^31 tiles");
     }
-    has_launch[wide] = true;
+    has_launch[is_sm90] = true;
     covey_launch launch;
     COVEY_TRY(covey_pack_with_maps(context->driver, schedule, (covey_table *)(image + b->bytes),
                                    (uint32_t)(sizeof(covey_block_head) + room - b->bytes),
                                    &launch));
     b->launches[b->launch_count].kernel =
-        covey_product_kernel(&context->kernels, wide, schedule->call->dtypes.in,
+        covey_product_kernel(&context->kernels, is_sm90, schedule->call->dtypes.in,
                              launch.is_long ? COVEY_KIND_LONG_RESIDENT : COVEY_KIND_RESIDENT);
     b->launches[b->launch_count].blocks = launch.blocks;
     b->launches[b->launch_count].adding_blocks = launch.adding_blocks;

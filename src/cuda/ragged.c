@@ -36,16 +36,16 @@ static covey_status launch_all(const covey_cuda_context *context, covey_dtype dt
   if (r->lanes_of_element)
     return covey_launch_kernel(driver, &kernels->all[dtype][COVEY_KERNEL_tiny_batch_RAGGED],
                                r->blocks, launch, stream);
-  const bool wide = covey_is_sm90(r->shape);
-  if (wide) COVEY_TRY(encode_maps(driver, launch));
+  const bool is_sm90 = covey_is_sm90(r->shape);
+  if (is_sm90) COVEY_TRY(encode_maps(driver, launch));
   if (launch->window_jobs)
     COVEY_TRY(covey_launch_kernel(driver, covey_shared_kernel(kernels, COVEY_KERNEL_index_groups),
                                   1, launch, stream));
   COVEY_TRY(covey_launch_clusters(
       driver,
-      covey_product_kernel(kernels, wide, dtype,
+      covey_product_kernel(kernels, is_sm90, dtype,
                            r->is_long ? COVEY_KIND_LONG_RAGGED : COVEY_KIND_RAGGED),
-      r->blocks, wide && r->split_k == 1 ? COVEY_SM90_CLUSTER : r->split_k, launch, stream));
+      r->blocks, is_sm90 && r->split_k == 1 ? COVEY_SM90_CLUSTER : r->split_k, launch, stream));
   if (adding_blocks == 0) return COVEY_OK;
   launch->error_flag = NULL; /* Bad offsets have been reported. */
   return covey_launch_kernel(driver, covey_split_k_reducer(kernels, COVEY_KIND_RAGGED),

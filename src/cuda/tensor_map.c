@@ -100,7 +100,7 @@ covey_status covey_pack_with_maps(const covey_driver *driver, covey_schedule *sc
                                   covey_table *table, uint32_t room, covey_launch *launch) {
   *launch = covey_pack_launch(schedule, table, room);
   const covey_record *record = covey_first_record(table);
-  for (uint32_t place = 0; launch->wide && place < table->record_count; ++place) {
+  for (uint32_t place = 0; launch->is_sm90 && place < table->record_count; ++place) {
     const covey_product p = covey_unpack_record(record);
     char *maps = (char *)table + covey_maps_at(table, record);
     COVEY_TRY(covey_encode_map(driver, p.a.data, covey_map_layout_of(p.a, p.m, p.k), maps));

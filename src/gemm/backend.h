@@ -3,7 +3,7 @@
 #define COVEY_GEMM_BACKEND_H
 
 #include "core/backend.h"
-#include "gemm/ragged_call.h"
+#include "gemm/call.h"
 
 /* One set of a plan's problems, ready to run. A back end's own binding begins with this. */
 typedef struct covey_binding {

@@ -22,7 +22,7 @@ typedef struct covey_traits {
 
 /* Sums over a list's products. */
 typedef struct covey_totals {
-  float heavy_cycles; /* The time on one cluster of those that are worth the wide kernel. */
+  float heavy_cycles; /* The time on one cluster of those that are worth the sm90 kernel. */
   float light_tiles;  /* 64 by 64 tiles of all the others. */
   float work;         /* Of all: see covey_work_of. */
 } covey_totals;
@@ -37,9 +37,9 @@ typedef struct covey_survey {
 } covey_survey;
 
 enum {
-  /* Below this m n k, the wide kernel's slower start and larger records outweigh its speed. */
+  /* Below this m n k, the sm90 kernel's slower start and larger records outweigh its speed. */
   COVEY_HEAVY_VOLUME = 1 << 25,
-  /* Up to this many products fit one wide launch, so light ones ride along and save a launch. */
+  /* Up to this many products fit one sm90 launch, so light ones ride along and save a launch. */
   COVEY_RIDERS = 64
 };
 
@@ -80,7 +80,7 @@ COVEY_INLINE bool covey_is_heavy(const covey_traits *p) {
   return m * n * (float)p->k >= (float)COVEY_HEAVY_VOLUME;
 }
 
-/* Such a product is bound by memory, and a wide tile of it would keep few bytes in flight. */
+/* Such a product is bound by memory, and an sm90 tile of it would keep few bytes in flight. */
 COVEY_INLINE bool covey_is_slender(covey_dtype dtype, int64_t m, int64_t n, int64_t k) {
   return k >= covey_long_k(dtype) && m <= COVEY_SM90_BOX && n <= COVEY_SM90_BOX;
 }
@@ -177,7 +177,7 @@ COVEY_INLINE covey_shape covey_choose_shape(const covey_survey *survey, const co
   return covey_choose_generic(survey, p);
 }
 
-/* Products run in rising rank: wide ones, then blocks' tiles, then warps' tiles; in each group the
+/* Products run in rising rank: sm90 ones, then blocks' tiles, then warps' tiles; in each group the
  * split ones, and then the longest tiles first. Levels an eighth of an octave apart are close
  * enough to balance by, and few enough to sort by counting. */
 enum {

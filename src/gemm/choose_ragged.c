@@ -1,17 +1,16 @@
 #include "gemm/choose_ragged.h"
 
-#include "core/cluster.h"
 #include "gemm/schedule.h"
 
 enum {
-  /* Below this m n k of a typical group, the general kernel's smaller tiles waste less. */
+  /* Below this m n k of a typical group, the generic kernel's smaller tiles waste less. */
   SM90_VOLUME = 1 << 22,
   /* A part of K must be long enough to pay for adding up the parts. */
   LEAST_K_OF_PART = 512,
   /* From here on, tiles of different widths drift so far apart that what one has loaded leaves L2
    * before its neighbours want it. */
   DRIFTING_K = 6000,
-  /* With few groups a general block finds its tile quickly, so each can have just one and the
+  /* With few groups a generic block finds its tile quickly, so each can have just one and the
    * hardware can balance them. */
   FEW_GROUPS = 256,
   /* From here on, walking past all groups costs each worker more than a launch that indexes them.

@@ -14,7 +14,7 @@ typedef struct covey_choice {
 } covey_choice;
 
 enum {
-  /* What adding up costs a wide product: a launch, and its sums' way to L2 and back. */
+  /* What adding up costs an sm90 product: a launch, and its sums' way to L2 and back. */
   COVEY_ADD_CYCLES = 7000,
   COVEY_ADDED_BYTES_PER_CYCLE = 1000
 };
@@ -30,7 +30,7 @@ COVEY_INLINE float covey_part_bytes(const covey_survey *survey, const covey_trai
   return (float)p->m * (float)p->n * (float)covey_accumulator_size(survey->dtype);
 }
 
-/* For each tile, or pair of wide ones, the workers that the product is owed. */
+/* For each tile, or pair of sm90 ones, the workers that the product is owed. */
 COVEY_INLINE float covey_workers_for_each(const covey_survey *survey, const covey_traits *p,
                                           covey_shape shape, float share) {
   return share * (float)covey_worker_count(survey->gpu, shape) /
@@ -105,7 +105,7 @@ COVEY_INLINE covey_choice covey_choose(const covey_survey *survey, const covey_t
   return covey_choose_split(survey, p, whole.shape, covey_work_of(p) / survey->totals.work);
 }
 
-/* In a device table only the general kernel adds parts up. It takes over a wide product that would
+/* In a device table only the generic kernel adds parts up. It takes over an sm90 product that would
  * leave most of its share of the GPU idle. */
 COVEY_INLINE covey_choice covey_choose_for_table(const covey_survey *survey, const covey_traits *p,
                                                  covey_shape shape, float share) {

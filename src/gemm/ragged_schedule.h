@@ -1,17 +1,17 @@
 /* A ragged product as the GPU kernels know it, and how tiles cover its groups. Shared by host and
  * device.
  *
- * The wide kernel always has the cut side of an output as wgmma's N, which can be any multiple of
+ * The sm90 kernel always has the cut side of an output as wgmma's N, which can be any multiple of
  * 16; so it computes a cut along M transposed. */
 #ifndef COVEY_GEMM_RAGGED_SCHEDULE_H
 #define COVEY_GEMM_RAGGED_SCHEDULE_H
 
+#include "gemm/call.h"
 #include "gemm/product.h"
-#include "gemm/ragged_call.h"
 #include "gemm/table.h"
 
 enum {
-  COVEY_CUT_STEP = 16, /* Wide tiles along a cut are multiples of this. */
+  COVEY_CUT_STEP = 16, /* The sm90 tiles along a cut are multiples of this. */
   COVEY_TMA_STEP = 8,  /* TMA enters a line only at multiples of this. */
   COVEY_INDEX_THREADS = 1024,
   COVEY_TINY_BATCH_THREADS = 256
@@ -34,7 +34,7 @@ typedef struct covey_ragged {
   uint32_t lanes_of_element; /* If not 0, the kernel for tiny batches runs, and has no tiles. */
   bool allow_tf32, accumulates;
   bool is_indexed, is_long; /* Only a long kernel splits K through scratch, or uses an index. */
-  /* For the wide kernel alone: */
+  /* For the sm90 kernel alone: */
   uint32_t band;      /* As COVEY_BAND. */
   bool cuts_lines;    /* Groups may start inside a line of A or B. */
   bool packs_steps;   /* Thin tiles have several steps through K in a stage. */
@@ -120,7 +120,7 @@ COVEY_INLINE covey_sides covey_group_sides(const covey_ragged *r, covey_group gr
   return sides;
 }
 
-/* covey_grid_of. A scheduler has little time for each wide tile, so those take no division. */
+/* covey_grid_of. A scheduler has little time for each sm90 tile, so those take no division. */
 COVEY_INLINE covey_grid covey_group_grid(const covey_ragged *r, covey_sides sides) {
   if (!covey_is_sm90(r->shape)) return covey_grid_of(r->shape, sides.m, sides.n);
   const uint32_t each = (uint32_t)covey_shape_cols(r->shape) / COVEY_SM90_BOX;
@@ -179,7 +179,7 @@ COVEY_INLINE uint32_t covey_group_jobs(const covey_ragged *r, covey_group group)
   return covey_unsplit_jobs(r, group) * covey_group_parts(r, group);
 }
 
-/* The wide kernel's tile `member` of a group's job, in that kernel's orientation. Along a cut it
+/* The sm90 kernel's tile `member` of a group's job, in that kernel's orientation. Along a cut it
  * counts from the start of the whole, and may begin with the group's head. There a group's tiles
  * are equally wide, since a narrow last one would wait for its loads. */
 COVEY_INLINE covey_extent covey_sm90_group_extent(const covey_ragged *r, covey_group group,

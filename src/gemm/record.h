@@ -27,7 +27,7 @@ typedef struct covey_large_fields {
 
 static_assert(sizeof(covey_record) == 64, "500 plain records must fit one launch");
 static_assert(sizeof(covey_addends) == 56, "256 records with addends must fit one launch");
-static_assert(sizeof(covey_large_fields) == 72, "64 wide records of any kind must fit one launch");
+static_assert(sizeof(covey_large_fields) == 72, "64 sm90 records of any kind must fit one launch");
 
 enum {
   COVEY_TAG_SHAPE = 0x07,

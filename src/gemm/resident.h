@@ -14,7 +14,7 @@ enum { COVEY_FINISHED_SLOTS = 8 };
 /* The parameter of a kernel that reads resident tables. */
 typedef struct covey_resident {
   const char *tables; /* Segment s has its table `stride` * s bytes on. */
-  /* Each table's, side by side so that empty ones are passed quickly. Prepared general tables have
+  /* Each table's, side by side so that empty ones are passed quickly. Prepared generic tables have
    * `segments` more entries, which are nonzero where a table has a long product. */
   const uint32_t *turns;
   char *parts; /* The scratch of split products. */
@@ -52,7 +52,7 @@ COVEY_INLINE bool covey_next_turn(const covey_resident *resident, covey_cursor *
 /* A longer segment is ordered better and passed faster; a shorter one is prepared sooner. */
 enum { COVEY_SEGMENT = 256, COVEY_PREPARE_SHARED_BYTES = 50 * 1024 };
 
-/* Offsets in a segment:  wide header | general header | index | records | tensor maps */
+/* Offsets in a segment:  sm90 header | generic header | index | records | tensor maps */
 typedef struct covey_segment_layout {
   uint32_t index_at, records_at, maps_at, bytes;
 } covey_segment_layout;
@@ -77,7 +77,7 @@ typedef struct covey_preparation {
   covey_survey survey; /* Without its count and totals. */
   covey_segment_layout layout;
   char *segments;
-  /* The wide tables' turns, the general ones', and whether each of those needs a long kernel. */
+  /* The sm90 tables' turns, the generic ones', and whether each of those needs a long kernel. */
   uint32_t *turns;
   char *parts; /* COVEY_MAX_PARTS_BYTES, of which each segment in use has an equal share. */
   uint64_t *error_flag;

@@ -31,7 +31,7 @@ typedef struct covey_schedule {
 } covey_schedule;
 
 typedef struct covey_launch {
-  bool wide, is_long; /* The second: it needs a long kernel. */
+  bool is_sm90, is_long; /* The second: it needs a long kernel. */
   uint32_t blocks;
   uint32_t bytes;         /* Of the table, tensor maps included. */
   uint32_t adding_blocks; /* Of the launch that must follow, if a product is split. */

@@ -8,7 +8,7 @@
 typedef enum covey_shape { COVEY_GEMM_TILES(COVEY_TILE_ENUMERATOR) COVEY_SHAPE_COUNT } covey_shape;
 
 enum {
-  COVEY_SM90_BOX = 64, /* The wide kernel loads squares of this side, and steps through K by it. */
+  COVEY_SM90_BOX = 64, /* The sm90 kernel loads squares of this side, and steps through K by it. */
   COVEY_SM90_CLUSTER = 2,
   COVEY_SM90_THREADS = 384,
   COVEY_SM90_SHARED_BYTES = 227 * 1024,
@@ -16,7 +16,7 @@ enum {
   COVEY_GENERIC_THREADS = 32 * COVEY_GENERIC_WARPS,
   COVEY_GENERIC_BLOCKS_PER_SM = 4,
   COVEY_GENERIC_SHARED_BYTES = 54 * 1024,
-  /* The general kernel has shorter ways for a tile with a side of at most 8, and for a warp's tile
+  /* The generic kernel has shorter ways for a tile with a side of at most 8, and for a warp's tile
    * with both sides of at most 4. */
   COVEY_THIN_SIDE = 8,
   COVEY_DOTS_SIDE = 4,
@@ -60,7 +60,7 @@ COVEY_INLINE covey_grid covey_grid_of(covey_shape shape, int64_t m, int64_t n) {
   return grid;
 }
 
-/* A job is what one worker takes at a time: a tile, or for a wide cluster a pair of tiles. */
+/* A job is what one worker takes at a time: a tile, or for an sm90 cluster a pair of tiles. */
 COVEY_INLINE uint32_t covey_job_count(covey_shape shape, covey_grid grid) {
   const uint32_t tiles = grid.down * grid.across;
   return covey_is_sm90(shape) ? (tiles + 1) / COVEY_SM90_CLUSTER : tiles;

@@ -30,7 +30,7 @@ COVEY_INLINE int64_t covey_most_parts(covey_dtype dtype, int64_t k) {
 COVEY_CONSTANT int covey_generic_span(int element_bytes) { return element_bytes < 4 ? 4096 : 1024; }
 
 /* Tensor cores lose about 6e-9 of a sum for each term, which a 16-bit result hides for long. A
- * handover stalls the wide kernel's multiprocessor, so an output that fills the GPU, and whose K
+ * handover stalls the sm90 kernel's multiprocessor, so an output that fills the GPU, and whose K
  * nobody would split, has fewer. Spans end on whole stages under any packing. */
 COVEY_INLINE int covey_sm90_span(covey_dtype out_dtype, int64_t elements) {
   const int unit = 6 * COVEY_SM90_BOX;
@@ -75,6 +75,18 @@ COVEY_INLINE uint32_t covey_adders_of_job(covey_shape shape) {
 
 COVEY_INLINE uint32_t covey_adding_blocks(int64_t adders) {
   return (uint32_t)covey_ceil_div(adders, COVEY_ADD_THREADS / 32);
+}
+
+/* Where tiles are few and long, a cluster of blocks shares each one. */
+enum { COVEY_MOST_PARTS = 8 }; /* The largest cluster that every Hopper GPU runs. */
+
+/* The blocks for each tile: a power of two, and at most `worthwhile` if above 1. A cluster needs
+ * its blocks' places side by side, so large ones leave some of `places` unused. */
+static inline uint32_t covey_parts_for(int64_t tiles, int64_t places, int64_t worthwhile) {
+  uint32_t parts = COVEY_MOST_PARTS;
+  while (parts > 1 && (parts > worthwhile || tiles * parts > (parts > 2 ? places * 7 / 8 : places)))
+    parts /= 2;
+  return parts;
 }
 
 #endif

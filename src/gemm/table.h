@@ -3,7 +3,7 @@
  *   header | records | index | chain | tensor maps
  *
  * The parts refer to each other by byte offset, so a table may lie anywhere. The last two are the
- * wide kernel's. */
+ * sm90 kernel's. */
 #ifndef COVEY_GEMM_TABLE_H
 #define COVEY_GEMM_TABLE_H
 
@@ -29,7 +29,7 @@ enum {
 
 typedef struct covey_table {
   uint32_t jobs;
-  uint32_t block_jobs; /* Jobs before this take a turn each, the rest a general warp each. */
+  uint32_t block_jobs; /* Jobs before this take a turn each, the rest a generic warp each. */
   uint32_t index_at;   /* uint32_t[]: entry i is the offset of job (i << index_shift)'s record. */
   uint32_t index_shift;
   uint32_t chain_at; /* uint16_t[]: see covey_next_job. */
@@ -38,7 +38,7 @@ typedef struct covey_table {
   uint32_t record_count;
   covey_dtype out_dtype, bias_dtype;
   uint32_t
-      turns; /* What workers take one at a time: wide jobs, or general blocks' worth of jobs. */
+      turns; /* What workers take one at a time: sm90 jobs, or generic blocks' worth of jobs. */
   uint8_t follows; /* Nonzero if an earlier launch belongs to the same call. */
   uint8_t allow_tf32;
   uint16_t adders_of_job; /* Of the blocks' split jobs. */
@@ -125,15 +125,15 @@ COVEY_INLINE uint32_t covey_generic_worker(uint32_t block, uint32_t blocks) {
   return which * quarter + (which % 2 ? quarter - 1 - group : group);
 }
 
-/* The job of a warp of the general kernel. There is none if it is not below table->jobs. */
+/* The job of a warp of the generic kernel. There is none if it is not below table->jobs. */
 COVEY_INLINE uint32_t covey_generic_job(const covey_table *table, uint32_t turn, uint32_t warp) {
   if (turn < table->block_jobs) return turn;
   return table->block_jobs + (turn - table->block_jobs) * COVEY_GENERIC_WARPS + warp;
 }
 
-/* Wide cluster w starts at job w and goes on by this rule while its job is below table->jobs.
- * Early jobs are dealt in turn. From chain_from on, the chain holds the distance to the next job,
- * so the host can give the last ones to whoever is free first. */
+/* The sm90 cluster w starts at job w and goes on by this rule while its job is below table->jobs.
+ * Early jobs go to the clusters in turn. From chain_from on, the chain holds the distance to the
+ * next job, so the host can give the last ones to whoever is free first. */
 COVEY_INLINE uint32_t covey_next_job(const covey_table *table, uint32_t job, uint32_t clusters) {
   if (job < table->chain_from) return job + clusters;
   return job + ((const uint16_t *)covey_table_at(table, table->chain_at))[job - table->chain_from];
@@ -157,7 +157,7 @@ COVEY_INLINE covey_job_place covey_place_of_job(const covey_record *record, cove
   return place;
 }
 
-/* Tile `member` of a job, which has two if it is wide and otherwise one. The second tile of a
+/* Tile `member` of a job, which has two if it is sm90 and otherwise one. The second tile of a
  * product's last pair may not exist: then the extent is empty. */
 COVEY_INLINE covey_extent covey_job_extent(const covey_record *record, covey_shape shape,
                                            uint32_t parts, uint32_t job, uint32_t member) {

@@ -1,7 +1,7 @@
 /* The expert layer's backward pass, composed once for every back end. It keeps nothing from the
  * forward pass but the projection: routing and gathering again cost little beside their memory. */
 #include "core/error_flag.h"
-#include "gemm/ragged_call.h"
+#include "gemm/call.h"
 #include "moe/moe.h"
 
 enum {

@@ -88,68 +88,68 @@ static bool has_whole_runs(covey_stack_input stack, int64_t cols, covey_dtype dt
 }
 
 /* The choices of different tokens are taken to fall on the experts evenly. */
-static bool has_few_tokens(const covey_fused_moe *layer) {
-  const covey_experts_problem *p = &layer->problem;
+static bool has_few_tokens(const covey_fused_moe *moe) {
+  const covey_experts_problem *p = &moe->problem;
   const int64_t choices = covey_choice_count(&p->choices);
   if (choices > COVEY_MOST_FEW_CHOICES) return false;
   const int64_t pairs = choices * (choices - p->choices.top_k) / 2;
-  const int64_t expert_bytes = (covey_projected_width(layer->gate.gating, p->width) + p->width) *
-                               p->hidden_size * covey_dtype_size(layer->dtype);
+  const int64_t expert_bytes = (covey_projected_width(moe->gate.gating, p->width) + p->width) *
+                               p->hidden_size * covey_dtype_size(moe->dtype);
   return pairs * expert_bytes <= MOST_REPEATED_BYTES * p->choices.experts &&
-         has_whole_runs(p->gate_up, p->hidden_size, layer->dtype) &&
-         has_whole_runs(p->down, p->width, layer->dtype) &&
-         covey_has_aligned_rows(p->hidden, layer->dtype);
+         has_whole_runs(p->gate_up, p->hidden_size, moe->dtype) &&
+         has_whole_runs(p->down, p->width, moe->dtype) &&
+         covey_has_aligned_rows(p->hidden, moe->dtype);
 }
 
 /* The pitches stand in for ones that suit TMA, as the scratch's always do. */
-covey_ragged covey_choose_gated(const covey_fused_moe *layer, covey_gpu_facts gpu) {
-  const covey_experts_problem *p = &layer->problem;
-  const int64_t rows = covey_choice_count(&p->choices), size = covey_dtype_size(layer->dtype);
+covey_ragged covey_choose_gated(const covey_fused_moe *moe, covey_gpu_facts gpu) {
+  const covey_experts_problem *p = &moe->problem;
+  const int64_t rows = covey_choice_count(&p->choices), size = covey_dtype_size(moe->dtype);
   const bool has_bias = p->gate_up_bias.data != NULL, is_stacked = p->choices.experts > 1;
   const covey_ragged_call call = {
-      .options = {.dtypes = {layer->dtype, layer->dtype, layer->dtype}},
+      .options = {.dtypes = {moe->dtype, moe->dtype, moe->dtype}},
       .whole = {.m = rows,
                 .n = 2 * p->width,
                 .k = p->hidden_size,
                 .a = {NULL, COVEY_MAX_LAYER_SIDE, 1},
                 .b = {p->gate_up.data, p->gate_up.col_stride, p->gate_up.row_stride},
                 .bias = {p->gate_up_bias.data, 0, p->gate_up_bias.col_stride},
-                .d = {layer->activated.data, 2 * COVEY_MAX_LAYER_SIDE, 1},
+                .d = {moe->activated.data, 2 * COVEY_MAX_LAYER_SIDE, 1},
                 .alpha = 1},
       .strides = {.b = is_stacked ? p->gate_up.expert_stride * size : 0,
                   .bias = is_stacked && has_bias ? p->gate_up_bias.row_stride * size : 0},
-      .offsets = {layer->offsets, p->choices.experts, rows, COVEY_INT32},
+      .offsets = {moe->offsets, p->choices.experts, rows, COVEY_INT32},
       .cut = COVEY_CUT_M,
       .accumulates = true /* Which leaves out the rows of skipped choices. */};
   covey_ragged r = covey_choose_ragged(&call, gpu);
   r.packs_steps = false;
-  r.whole.d.row_stride = layer->activated.row_stride;
+  r.whole.d.row_stride = moe->activated.row_stride;
   return r;
 }
 
 /* A token's offset in runs must fit 32 bits. */
-static bool can_gather(const covey_fused_moe *layer) {
-  const covey_experts_problem *p = &layer->problem;
-  const int64_t run = run_length(layer->dtype), pitch = p->hidden.row_stride / run;
-  return p->hidden_size % run == 0 && covey_has_aligned_rows(p->hidden, layer->dtype) &&
-         pitch >= 0 && pitch <= UINT32_MAX / p->choices.tokens;
+static bool can_gather(const covey_fused_moe *moe) {
+  const covey_experts_problem *p = &moe->problem;
+  const int64_t run = run_length(moe->dtype), pitch = p->hidden.row_stride / run;
+  return p->hidden_size % run == 0 && covey_has_aligned_rows(p->hidden, moe->dtype) && pitch >= 0 &&
+         pitch <= UINT32_MAX / p->choices.tokens;
 }
 
-static bool can_fuse_gate(const covey_fused_moe *layer, covey_gpu_facts gpu) {
-  const covey_experts_problem *p = &layer->problem;
+static bool can_fuse_gate(const covey_fused_moe *moe, covey_gpu_facts gpu) {
+  const covey_experts_problem *p = &moe->problem;
   const bool has_map = p->width % COVEY_TMA_STEP == 0 && p->gate_up.col_stride == 1 &&
                        p->gate_up.row_stride > 0 &&
                        p->gate_up.row_stride < (INT64_C(1) << 38) / p->width;
-  if (layer->gate.gating == COVEY_GATE_NONE || !has_map || !can_gather(layer)) return false;
-  const covey_ragged r = covey_choose_gated(layer, gpu);
-  return r.stores_by_map && r.whole.k <= covey_sm90_span(layer->dtype, 1) && r.whole.a.k_major &&
+  if (moe->gate.gating == COVEY_GATE_NONE || !has_map || !can_gather(moe)) return false;
+  const covey_ragged r = covey_choose_gated(moe, gpu);
+  return r.stores_by_map && r.whole.k <= covey_sm90_span(moe->dtype, 1) && r.whole.a.k_major &&
          r.whole.b.k_major;
 }
 
-covey_fusion covey_choose_fusion(const covey_fused_moe *layer, covey_gpu_facts gpu) {
-  const covey_experts_problem *p = &layer->problem;
+covey_fusion covey_choose_fusion(const covey_fused_moe *moe, covey_gpu_facts gpu) {
+  const covey_experts_problem *p = &moe->problem;
   if (!p->choices.top_k || !p->choices.experts || !p->hidden_size || !p->width)
     return COVEY_COMPOSED;
-  if (has_few_tokens(layer)) return COVEY_FEW_TOKENS;
-  return can_fuse_gate(layer, gpu) ? COVEY_FUSED_GATE : COVEY_COMPOSED;
+  if (has_few_tokens(moe)) return COVEY_FEW_TOKENS;
+  return can_fuse_gate(moe, gpu) ? COVEY_FUSED_GATE : COVEY_COMPOSED;
 }

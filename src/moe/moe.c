@@ -21,84 +21,83 @@ static covey_output take_matrix(uintptr_t *next, int64_t col_bytes, int64_t cols
 
 /* Returns the bytes that the layer takes from `start` on. They are never 0, so that an allocator
  * has no reason to return null. */
-static size_t lay_out(covey_moe *layer, covey_scratch_cols cols, uintptr_t start) {
-  const covey_choices *choices = &layer->call.problem.choices;
+static size_t lay_out(covey_moe *moe, covey_scratch_cols cols, uintptr_t start) {
+  const covey_choices *choices = &moe->call.problem.choices;
   const int64_t rows = covey_choice_count(choices);
-  const int64_t col_bytes = rows * covey_dtype_size(layer->call.options.dtype);
+  const int64_t col_bytes = rows * covey_dtype_size(moe->call.options.dtype);
   uintptr_t next = start;
   int32_t *order = take(&next, padded(rows) * (int64_t)sizeof(int32_t));
   int32_t *row_of_choice = take(&next, padded(rows) * (int64_t)sizeof(int32_t));
   int32_t *offsets = take(&next, padded(choices->experts + 1) * (int64_t)sizeof(int32_t));
-  layer->route =
-      (covey_route_problem){sizeof layer->route, *choices, offsets, order, row_of_choice};
-  layer->tokens = take_matrix(&next, col_bytes, cols.tokens);
-  layer->projected = take_matrix(&next, col_bytes, cols.projected);
-  layer->activated = take_matrix(&next, col_bytes, cols.activated);
+  moe->route = (covey_route_problem){sizeof moe->route, *choices, offsets, order, row_of_choice};
+  moe->tokens = take_matrix(&next, col_bytes, cols.tokens);
+  moe->projected = take_matrix(&next, col_bytes, cols.projected);
+  moe->activated = take_matrix(&next, col_bytes, cols.activated);
   return next - start;
 }
 
-covey_status covey_with_scratch(covey_moe *layer, covey_scratch_cols cols, covey_moe_work *work) {
-  const covey_backend_functions *backend = layer->context->backend;
-  const size_t own_bytes = lay_out(layer, cols, REHEARSAL_ADDRESS);
+covey_status covey_with_scratch(covey_moe *moe, covey_scratch_cols cols, covey_moe_work *work) {
+  const covey_backend_functions *backend = moe->context->backend;
+  const size_t own_bytes = lay_out(moe, cols, REHEARSAL_ADDRESS);
   size_t product_bytes = 0;
-  if (layer->is_rehearsed && backend->gemm->ragged_scratch) {
-    layer->product_bytes = &product_bytes;
-    const covey_status status = work(layer);
-    layer->product_bytes = NULL;
+  if (moe->is_rehearsed && backend->gemm->ragged_scratch) {
+    moe->product_bytes = &product_bytes;
+    const covey_status status = work(moe);
+    moe->product_bytes = NULL;
     COVEY_TRY(status);
   }
   char *scratch = NULL;
-  COVEY_TRY(backend->allocate(layer->context, own_bytes + product_bytes, layer->stream, &scratch));
-  lay_out(layer, cols, (uintptr_t)scratch);
-  if (product_bytes) layer->product_scratch = scratch + own_bytes;
-  return backend->release(layer->context, scratch, layer->stream, work(layer));
+  COVEY_TRY(backend->allocate(moe->context, own_bytes + product_bytes, moe->stream, &scratch));
+  lay_out(moe, cols, (uintptr_t)scratch);
+  if (product_bytes) moe->product_scratch = scratch + own_bytes;
+  return backend->release(moe->context, scratch, moe->stream, work(moe));
 }
 
-covey_status covey_route_moe(const covey_moe *layer, covey_route_use use) {
-  if (layer->product_bytes) return COVEY_OK;
-  return layer->context->backend->moe->route(layer->context, &layer->route, use, layer->stream);
+covey_status covey_route_moe(const covey_moe *moe, covey_route_use use) {
+  if (moe->product_bytes) return COVEY_OK;
+  return moe->context->backend->moe->route(moe->context, &moe->route, use, moe->stream);
 }
 
-covey_step covey_step_of(const covey_moe *layer, covey_step_kind kind, covey_input from,
+covey_step covey_step_of(const covey_moe *moe, covey_step_kind kind, covey_input from,
                          covey_output to, int64_t cols) {
-  const covey_experts_options *options = &layer->call.options;
+  const covey_experts_options *options = &moe->call.options;
   return (covey_step){.kind = kind,
                       .dtype = options->dtype,
                       .weights_dtype = options->weights_dtype,
                       .gate = {options->activation, options->gating},
-                      .route = layer->route,
+                      .route = moe->route,
                       .cols = cols,
                       .from = from,
                       .to = to};
 }
 
-covey_status covey_take_step(const covey_moe *layer, covey_step step) {
-  if (layer->product_bytes) return COVEY_OK;
-  return layer->context->backend->moe->step(layer->context, &step, layer->stream);
+covey_status covey_take_step(const covey_moe *moe, covey_step step) {
+  if (moe->product_bytes) return COVEY_OK;
+  return moe->context->backend->moe->step(moe->context, &step, moe->stream);
 }
 
-static covey_status multiply(const covey_moe *layer, covey_cut cut, covey_gemm_problem whole,
+static covey_status multiply(const covey_moe *moe, covey_cut cut, covey_gemm_problem whole,
                              covey_group_strides strides, covey_dtype out_dtype) {
   const covey_gemm_options options = {.size = sizeof options,
-                                      .dtype = layer->call.options.dtype,
+                                      .dtype = moe->call.options.dtype,
                                       .out_dtype = out_dtype,
-                                      .allow_tf32 = (int32_t)layer->call.options.allow_tf32,
+                                      .allow_tf32 = (int32_t)moe->call.options.allow_tf32,
                                       .fresh_outputs = 1 /* The layer's own check covers them. */};
   const covey_ragged_problem problem = {.size = sizeof problem,
                                         .whole = whole,
                                         .group_strides = strides,
-                                        .groups = layer->route.choices.experts,
-                                        .offsets = layer->route.offsets,
+                                        .groups = moe->route.choices.experts,
+                                        .offsets = moe->route.offsets,
                                         .cut = cut};
-  if (layer->product_bytes)
-    return covey_measure_gemm_ragged(layer->context, &options, &problem, layer->product_bytes);
-  return covey_inner_gemm_ragged(layer->context, &options, &problem, layer->product_scratch,
-                                 layer->stream);
+  if (moe->product_bytes)
+    return covey_measure_gemm_ragged(moe->context, &options, &problem, moe->product_bytes);
+  return covey_inner_gemm_ragged(moe->context, &options, &problem, moe->product_scratch,
+                                 moe->stream);
 }
 
-covey_status covey_project(const covey_moe *layer, covey_projection p) {
+covey_status covey_project(const covey_moe *moe, covey_projection p) {
   const covey_gemm_problem whole = {
-      .m = covey_choice_count(&layer->route.choices),
+      .m = covey_choice_count(&moe->route.choices),
       .n = p.n,
       .k = p.k,
       .a = p.from,
@@ -106,21 +105,21 @@ covey_status covey_project(const covey_moe *layer, covey_projection p) {
       .bias = {p.bias.data, 0, p.bias.col_stride},
       .d = p.to,
       .alpha = 1};
-  return multiply(layer, COVEY_CUT_M, whole,
+  return multiply(moe, COVEY_CUT_M, whole,
                   (covey_group_strides){.b = p.weights.expert_stride, .bias = p.bias.row_stride},
                   p.to_dtype);
 }
 
-covey_status covey_weight_gradient(const covey_moe *layer, covey_input d_to, covey_input from,
+covey_status covey_weight_gradient(const covey_moe *moe, covey_input d_to, covey_input from,
                                    covey_stack_output d_weights, int64_t n, int64_t k) {
   const covey_gemm_problem whole = {
       .m = n,
       .n = k,
-      .k = covey_choice_count(&layer->route.choices),
+      .k = covey_choice_count(&moe->route.choices),
       .a = {d_to.data, d_to.col_stride, d_to.row_stride},
       .b = from,
       .d = {d_weights.data, d_weights.row_stride, d_weights.col_stride},
       .alpha = 1};
-  return multiply(layer, COVEY_CUT_K, whole, (covey_group_strides){.d = d_weights.expert_stride},
+  return multiply(moe, COVEY_CUT_K, whole, (covey_group_strides){.d = d_weights.expert_stride},
                   COVEY_DTYPE_DEFAULT);
 }

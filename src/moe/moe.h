@@ -24,16 +24,16 @@ typedef struct covey_moe {
   char *product_scratch;
 } covey_moe;
 
-typedef covey_status covey_moe_work(const covey_moe *layer);
+typedef covey_status covey_moe_work(const covey_moe *moe);
 
 /* Calls `work` while the layer has its scratch. */
-covey_status covey_with_scratch(covey_moe *layer, covey_scratch_cols cols, covey_moe_work *work);
+covey_status covey_with_scratch(covey_moe *moe, covey_scratch_cols cols, covey_moe_work *work);
 
-covey_status covey_route_moe(const covey_moe *layer, covey_route_use use);
+covey_status covey_route_moe(const covey_moe *moe, covey_route_use use);
 
-covey_step covey_step_of(const covey_moe *layer, covey_step_kind kind, covey_input from,
+covey_step covey_step_of(const covey_moe *moe, covey_step_kind kind, covey_input from,
                          covey_output to, int64_t cols);
-covey_status covey_take_step(const covey_moe *layer, covey_step step);
+covey_status covey_take_step(const covey_moe *moe, covey_step step);
 
 /* Each row of `to`, of n columns, becomes its expert's n by k weights times that row of `from`,
  * plus its expert's row of `bias`. */
@@ -46,10 +46,10 @@ typedef struct covey_projection {
   covey_dtype to_dtype; /* The layer's by default. */
 } covey_projection;
 
-covey_status covey_project(const covey_moe *layer, covey_projection projection);
+covey_status covey_project(const covey_moe *moe, covey_projection projection);
 
 /* The gradient of a projection's weights, from those of its `to` and its `from`. */
-covey_status covey_weight_gradient(const covey_moe *layer, covey_input d_to, covey_input from,
+covey_status covey_weight_gradient(const covey_moe *moe, covey_input d_to, covey_input from,
                                    covey_stack_output d_weights, int64_t n, int64_t k);
 
 #endif

@@ -55,7 +55,7 @@ typedef struct covey_step_launch {
 } covey_step_launch;
 
 typedef struct covey_few_launch {
-  covey_fused_moe layer;
+  covey_fused_moe moe;
   uint64_t *error_flag;
 } covey_few_launch;
 

@@ -6,7 +6,7 @@
  * accessed along rows. */
 #pragma once
 
-#include "gemm/ragged_call.h"
+#include "gemm/call.h"
 #include "kernels/common/ptx.cuh"
 #include "kernels/gemm/tile.cuh"
 

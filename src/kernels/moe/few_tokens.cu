@@ -44,7 +44,7 @@ DEVICE Accumulator<Element> project(covey_stack_input weights, covey_input bias,
 template <class Element>
 DEVICE void few_up(const covey_few_launch &launch) {
   __shared__ Accumulator<Element> projected[COVEY_STEP_WARPS];
-  const covey_fused_moe &moe = launch.layer;
+  const covey_fused_moe &moe = launch.moe;
   const covey_experts_problem &p = moe.problem;
   const covey_gating gating = moe.gate.gating;
   const uint32_t has_up = gating != COVEY_GATE_NONE, width = p.width, top_k = p.choices.top_k;
@@ -86,7 +86,7 @@ DEVICE void prefetch_down(const covey_experts_problem &p, int64_t token, int nth
 template <class Element>
 DEVICE void few_down(const covey_few_launch &launch) {
   __shared__ Accumulator<Element> terms[COVEY_MOST_FEW_CHOICES];
-  const covey_fused_moe &moe = launch.layer;
+  const covey_fused_moe &moe = launch.moe;
   const covey_experts_problem &p = moe.problem;
   const int top_k = static_cast<int>(p.choices.top_k), warps = covey_warps_of_sum(top_k);
   const int sums = COVEY_STEP_WARPS / warps, sum = warp_index() / warps,

@@ -63,7 +63,7 @@ static void check_record(const fake_launch *launch, const covey_attention_record
   CHECK(r->band_tokens > 0 && r->pack * r->band_tokens <= COVEY_BAND_ROWS);
   for (int row = 0; row < COVEY_BAND_ROWS; row++)
     CHECK(covey_token_of_row(r, row) == row / r->pack);
-  if (!launch->kernel->wide) return;
+  if (!launch->kernel->is_sm90) return;
   check_map(launch, r, COVEY_MAP_Q, r->dim, r->q.token_stride, r->q.head_stride);
   check_map(launch, r, COVEY_MAP_K, r->dim, r->k.token_stride, 0);
   check_map(launch, r, COVEY_MAP_V, r->v_dim, r->v.token_stride, 0);
@@ -132,8 +132,8 @@ static void calls_only_launch(int capability) {
   CHECK(fake.allocations == allocations && fake.scratch_in_use == 0 && !fake.scratch_stream);
   CHECK(fake.copies == 0 && fake.synchronisations == 0 && fake.waits == 0 && fake.depth == 0);
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
-    CHECK_THAT((kernel->launches > 0) ==
-                   (kernel->attention && !kernel->backward && (!kernel->wide || capability == 90)),
+    CHECK_THAT((kernel->launches > 0) == (kernel->attention && !kernel->backward &&
+                                          (!kernel->is_sm90 || capability == 90)),
                "%s was launched %d times on sm_%d", kernel->name, kernel->launches, capability);
   arena_free(&memory);
   device_close(&on);
@@ -220,7 +220,7 @@ static void check_redoing(const fake_launch *launch) {
   const covey_attention_table *table = launch->parameters;
   const bool is_second = seen.launches++ > 0;
   CHECK(table->redoes_long == is_second && !table->error_flag == is_second && !table->follows);
-  CHECK(!is_second || !launch->kernel->wide);
+  CHECK(!is_second || !launch->kernel->is_sm90);
 }
 
 static int launches_of_batch(covey_context *context, int64_t sequences, int64_t keys) {

@@ -160,7 +160,7 @@ static void calls_only_launch(int capability, bool lends) {
   CHECK(fake.copies == 0 && fake.synchronisations == 0 && fake.waits == 0 && fake.depth == 0);
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++) {
     bool has_sm90 = capability == 90 && facts_of(kernel->dtype)->size == 2;
-    bool needs_sm90 = kernel->wide || strstr(kernel->name, "ROUNDING");
+    bool needs_sm90 = kernel->is_sm90 || strstr(kernel->name, "ROUNDING");
     CHECK_THAT((kernel->launches > 0) == (kernel->backward && (has_sm90 || !needs_sm90)),
                "%s was launched %d times on sm_%d", kernel->name, kernel->launches, capability);
   }

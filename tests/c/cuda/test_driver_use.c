@@ -200,7 +200,7 @@ static void the_environment_can_rule_out_hoppers_kernels(const paper_list *list)
   setenv("COVEY_GPU_KERNEL", "", 1);
   covey_context *earlier = open_fake_gpu(), *refused = NULL;
   setenv("COVEY_GPU_KERNEL", "general", 1);
-  covey_context *general = open_fake_gpu();
+  covey_context *generic = open_fake_gpu();
   setenv("COVEY_GPU_KERNEL", "wide", 1);
   CHECK(covey_cuda_context_create(&fake.table, 0, &refused) == COVEY_INVALID_ARGUMENT);
   CHECK(strstr(covey_last_error(), "COVEY_GPU_KERNEL is \"wide\""));
@@ -208,11 +208,11 @@ static void the_environment_can_rule_out_hoppers_kernels(const paper_list *list)
 
   CHECK(count_names(earlier, "wide", covey_kernel_name) > 0);
   CHECK(count_names(earlier, "hopper", covey_attention_kernel_name) > 0);
-  CHECK(count_names(general, "wide", covey_kernel_name) == 0);
-  CHECK(count_names(general, "hopper", covey_attention_kernel_name) == 0);
-  CHECK(run(general, list) == COVEY_OK && fake.launches > 0);
+  CHECK(count_names(generic, "wide", covey_kernel_name) == 0);
+  CHECK(count_names(generic, "hopper", covey_attention_kernel_name) == 0);
+  CHECK(run(generic, list) == COVEY_OK && fake.launches > 0);
   covey_context_destroy(earlier);
-  covey_context_destroy(general);
+  covey_context_destroy(generic);
   expect_balance();
 }
 

@@ -153,7 +153,7 @@ static bool leads_its_family(const char *kernel) {
 }
 
 /* "one" has a K that takes a kernel round its ring of stages. The others fill each size of
- * parameter, for a wide kernel and for a general one. */
+ * parameter, for an sm90 kernel and for a generic one. */
 static void visit_lists(void) {
   static const list_shape one = {"one", 1, 1, 0, 0, 1, 150, 270, 420};
   static const list_shape few = {"few", 3, 3, 70, 70, 1, 150, 140, 140};
@@ -227,7 +227,7 @@ static void visit_attention(void) {
 }
 
 /* initcheck does not see TMA's stores, so scratch that TMA writes starts out poisoned. Where the
- * general kernels are forced, the same layer runs on scratch that the tool can watch. */
+ * generic kernels are forced, the same layer runs on scratch that the tool can watch. */
 static void visit_fused_moe(const layer_shape *shape) {
   covey_context *context = for_real.device->context;
   const bool poisons = asked.backend && ((covey_cuda_context *)context)->gpu.has_sm90;

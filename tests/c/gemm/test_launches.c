@@ -28,8 +28,8 @@ static void run_as_plan(const paper_list *list, const char **names) {
     watch_begin(list, stream);
     CHECK_THAT(covey_plan_run(plan, stream) == COVEY_OK, "%s", covey_last_error());
     trace run = watch_end(names);
-    CHECK(run.wide <= 1 && run.general <= 1 && run.parameter_bytes <= 256);
-    CHECK(fake.copies == copies + (run.wide || run.general) &&
+    CHECK(run.sm90 <= 1 && run.generic <= 1 && run.parameter_bytes <= 256);
+    CHECK(fake.copies == copies + (run.sm90 || run.generic) &&
           (round == 0 || fake.queries == queries));
   }
   CHECK(fake.allocations == allocations && fake.scratch_in_use == 0 && fake.waits == 0 &&
@@ -68,8 +68,8 @@ static void up_to_64_problems_take_one_launch_a_family(void) {
     rng r = {(uint64_t)seed};
     paper_list list = paper_list_draw(&r, &shapes[seed % 3], all_dtypes[seed % 4]);
     trace call = run(list);
-    CHECK_THAT(call.wide <= 1 && call.general <= 1, "seed %d", seed);
-    with_both += call.wide && call.general;
+    CHECK_THAT(call.sm90 <= 1 && call.generic <= 1, "seed %d", seed);
+    with_both += call.sm90 && call.generic;
   }
   CHECK(with_both > 0);
 
@@ -82,7 +82,7 @@ static void up_to_64_problems_take_one_launch_a_family(void) {
       list.problems[i].d.col_stride = 2;
     }
     trace call = run(list);
-    CHECK(call.wide == (side > 8) && call.wide + call.general == 1);
+    CHECK(call.sm90 == (side > 8) && call.sm90 + call.generic == 1);
   }
 }
 
@@ -96,7 +96,7 @@ static void small_problems_by_the_hundred_take_one_launch(void) {
       paper_list_add_addends(&list, i);
     }
     trace call = run(list);
-    CHECK(call.wide <= 1 && call.general <= 1);
+    CHECK(call.sm90 <= 1 && call.generic <= 1);
   }
 }
 
@@ -106,7 +106,7 @@ static void short_lists_take_small_parameters(void) {
   /* Every length up to several launches crosses each boundary between sizes. */
   for (int64_t count = 1; count < 1100; count++) {
     trace call = run(paper_list_of(COVEY_F32, count, 9, 9, 9));
-    CHECK(call.general <= 1 + count / 400);
+    CHECK(call.generic <= 1 + count / 400);
     if (count < 220) run(paper_list_of(COVEY_F16, count, 512, 512, 512));
   }
 }
@@ -114,15 +114,15 @@ static void short_lists_take_small_parameters(void) {
 static void a_hundred_thousand_problems(void) {
   static const list_shape shape = {"mixed", 100000, 100000, 48, 80, 300, 900, 900, 900};
   rng r = {1};
-  CHECK(run(paper_list_draw(&r, &shape, COVEY_BF16)).wide > 0);
-  run(paper_list_of(COVEY_F16, 100000, 128, 512, 512)); /* All on the wide kernel. */
+  CHECK(run(paper_list_draw(&r, &shape, COVEY_BF16)).sm90 > 0);
+  run(paper_list_of(COVEY_F16, 100000, 128, 512, 512)); /* All on the sm90 kernel. */
 }
 
 static void few_long_products_are_split(void) {
   for (int64_t d = 0; d < COUNT_OF(all_dtypes); d++) {
     for (int64_t side = 1; side <= 512; side *= 8) {
       const trace call = run(paper_list_of(all_dtypes[d], 2, side, side, 100000));
-      CHECK(call.adding == 1 && call.wide + call.general == 1);
+      CHECK(call.adding == 1 && call.sm90 + call.generic == 1);
     }
     CHECK(run(paper_list_of(all_dtypes[d], 1, 4096, 4096, 8192)).adding == 0);
     CHECK(run(paper_list_of(all_dtypes[d], 1, 64, 64, 500)).adding == 0);
@@ -182,8 +182,8 @@ static void every_kernel_is_reachable(int capability, int multiprocessors) {
     } while (name);
   }
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
-    CHECK_THAT(!kernel->dtype || kernel->ragged || kernel->attention || kernel->layer ||
-                   (kernel->launches > 0) == (!kernel->wide || capability == 90),
+    CHECK_THAT(!kernel->dtype || kernel->ragged || kernel->attention || kernel->moe ||
+                   (kernel->launches > 0) == (!kernel->is_sm90 || capability == 90),
                "%s was launched %d times on sm_%d", kernel->name, kernel->launches, capability);
 }
 

@@ -52,7 +52,7 @@ static void on_launch(const fake_launch *launch) {
     CHECK(launch->blocks == extras.adding_blocks && !launched.error_flag);
     return;
   }
-  CHECK(launch->kernel->wide == is_sm90);
+  CHECK(launch->kernel->is_sm90 == is_sm90);
   CHECK((r->lanes_of_element > 0) == (launch->kernel->threads == COVEY_TINY_BATCH_THREADS));
   CHECK(launch->kernel->is_long || (!extras.index_bytes && !extras.parts_bytes && p->k < 100000));
   CHECK(launch->blocks == r->blocks);
@@ -138,7 +138,7 @@ static void each_call_only_launches(int capability) {
   CHECK(fake.allocations == allocations + 1 /* The pool of scratch. */ && fake.scratch_in_use == 0);
   CHECK(fake.copies == 0 && fake.synchronisations == 0 && fake.waits == 0 && fake.depth == 0);
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
-    CHECK_THAT((kernel->launches > 0) == (kernel->ragged && (!kernel->wide || capability == 90)),
+    CHECK_THAT((kernel->launches > 0) == (kernel->ragged && (!kernel->is_sm90 || capability == 90)),
                "%s was launched %d times on sm_%d", kernel->name, kernel->launches, capability);
   covey_context_destroy(context);
 }

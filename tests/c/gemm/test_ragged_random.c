@@ -6,7 +6,7 @@ static const char usage[] =
     "                          [--dtype f16|bf16|f32|tf32|f64] [--cut none|m|n|k]\n"
     "                          [--shape NAME] [--case N] [--memcheck]";
 
-/* On a GPU, 16-bit products that are not forced onto a general kernel have the most paths, and get
+/* On a GPU, 16-bit products that are not forced onto a generic kernel have the most paths, and get
  * the cases of SCALE_WIDE too. */
 typedef enum scale { SCALE_CPU = 1, SCALE_GPU = 2, SCALE_WIDE = 4, SCALE_MEMCHECK = 8 } scale;
 

@@ -5,9 +5,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "core/cluster.h"
 #include "gemm/choose_ragged.h"
 #include "gemm/schedule.h"
+#include "gemm/split_k.h"
 #include "support/check.h"
 #include "support/rng.h"
 
@@ -103,7 +103,7 @@ static bool check_product(const covey_ragged_call *call, const covey_product *go
   return true;
 }
 
-/* The part of the group's own D that a wide tile writes. */
+/* The part of the group's own D that an sm90 tile writes. */
 static covey_extent wide_output(const covey_ragged *r, covey_group group, uint32_t job,
                                 uint32_t member) {
   covey_extent own = covey_sm90_group_extent(r, group, job, member);

@@ -14,7 +14,7 @@ static const char usage[] =
     "                   [--dtype f16|bf16|f32|tf32|f64] [--source list|plan|table]\n"
     "                   [--list NAME] [--memcheck]";
 
-/* Lists with long chains of jobs are slow to check, so a forced general kernel gets them only if
+/* Lists with long chains of jobs are slow to check, so a forced generic kernel gets them only if
  * they are asked for by name. */
 typedef enum scale {
   SCALE_CPU = 1,
@@ -37,7 +37,7 @@ static bool try_list(gemm_list list, const precision *sums, const char *source_n
 }
 
 /* Simple lists come first: a kernel's first failure is the one reported. The middle size of kernel
- * parameters is for "dozen" on a wide kernel and "dozens" on a general one. "segment" fills a
+ * parameters is for "dozen" on an sm90 kernel and "dozens" on a generic one. "segment" fills a
  * table's first segment, "swarm" several launches; "tiles" and "tall" give each block many tiles.
  */
 static const struct suite {

@@ -38,7 +38,7 @@ static void check_schedule(const paper_list *list, covey_gpu_facts gpu) {
                launch.bytes <= sizeof room.bytes))
       break;
     /* A persistent block that had to wait for a multiprocessor would double the time. */
-    if (launch.wide) CHECK(gpu.has_sm90 && launch.blocks <= (uint32_t)gpu.multiprocessors);
+    if (launch.is_sm90) CHECK(gpu.has_sm90 && launch.blocks <= (uint32_t)gpu.multiprocessors);
     coverage_add(&sum, table, launch);
   }
   coverage_check(&sum);
@@ -105,7 +105,7 @@ static void small_grids(void) {
 static void sides_past_31_bits(void) {
   int64_t side = (INT64_C(1) << 31) + 77;
   paper_list list = paper_list_of(COVEY_F16, 4, 3, side, 100);
-  paper_list_resize(&list, 1, (1 << 30) - 1, 9, 8); /* The tallest for the wide kernel. */
+  paper_list_resize(&list, 1, (1 << 30) - 1, 9, 8); /* The tallest for the sm90 kernel. */
   paper_list_resize(&list, 2, 200, 300, side);
   paper_list_resize(&list, 3, 200, 300, COVEY_MAX_EXTENT);
   check_schedule(&list, h100);
@@ -125,7 +125,7 @@ static void largest_outputs(covey_shape shape, int64_t m, int64_t n) {
     covey_shape used = covey_record_shape(last);
     int64_t rows = covey_shape_rows(used), cols = covey_shape_cols(used);
     int64_t tiles = covey_ceil_div(m, rows) * covey_ceil_div(n, cols);
-    int64_t jobs = launch.wide ? covey_ceil_div(tiles, COVEY_SM90_CLUSTER) : tiles;
+    int64_t jobs = launch.is_sm90 ? covey_ceil_div(tiles, COVEY_SM90_CLUSTER) : tiles;
     CHECK(launch.blocks <= INT32_MAX && table->jobs == jobs * table->record_count);
     covey_extent tile = covey_job_extent(last, used, 1, table->jobs - 1, 0);
     CHECK(tile.rows > 0 && tile.row < m && tile.row + COVEY_BAND * rows >= m);

@@ -50,14 +50,14 @@ static void on_launch(const fake_launch *launch) {
   }
   if (!CHECK(kernel->resident && kernel->dtype == prepared.call.dtypes.in)) return;
   const covey_resident *resident = launch->parameters;
-  uint32_t family = !kernel->wide;
+  uint32_t family = !kernel->is_sm90;
   CHECK(resident->tables == prepared.segments + family * sizeof(covey_table));
   CHECK(kernel->is_long && resident->parts == prepared.parts);
   CHECK(resident->turns == prepared.turns + family * segments);
   CHECK(resident->segments == segments && resident->stride == prepared.layout.bytes);
   CHECK(resident->prepared && !resident->readers && (resident->follows != 0) == (products > 0));
   products++;
-  if (!kernel->wide) return;
+  if (!kernel->is_sm90) return;
   CHECK(launch->blocks % COVEY_SM90_CLUSTER == 0 &&
         launch->blocks <= (uint32_t)fake.multiprocessors);
   CHECK(prepared.layout.bytes - prepared.layout.maps_at >=

@@ -108,7 +108,7 @@ static void calls_only_launch(int capability, bool lends) {
     experts_free(&call);
   }
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
-    CHECK_THAT(!kernel->layer || (kernel->launches > 0) == (!kernel->wide || capability == 90),
+    CHECK_THAT(!kernel->moe || (kernel->launches > 0) == (!kernel->is_sm90 || capability == 90),
                "%s was launched %d times on sm_%d", kernel->name, kernel->launches, capability);
   CHECK(fake.allocations <= allocations + !lends); /* The pool. */
   CHECK(lends == (lender.loans > 0) && lends == !fake.scratch_stream);

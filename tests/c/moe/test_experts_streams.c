@@ -4,7 +4,7 @@
 
 enum { EXPERTS = 4, SOURCE_CHOICES = 4096 };
 
-/* One token; a few; a general product; a wide one; and too many choices for one block to sort. */
+/* One token; a few; a generic product; an sm90 one; and too many choices for one block to sort. */
 static const layer_sizes layers[] = {{1, 3, EXPERTS, 32, 16},
                                      {20, 2, EXPERTS, 32, 16},
                                      {50, 2, EXPERTS, 21, 9},

@@ -9,7 +9,7 @@ static void draw_links(gemm_list *list, rng *r) {
   matrix ones = matrix_of(memory, COVEY_F16, n, n, n, 1, 1);
   matrix start = matrix_of(memory, COVEY_F16, m, n, n, 1, 0);
   matrix one = matrix_of(memory, COVEY_F16, m, n, 0, 0, 1);
-  /* An odd pitch sends its reader to the general kernel. */
+  /* An odd pitch sends its reader to the generic kernel. */
   matrix outputs[2 * CHAIN_LANES][2];
   for (int i = 0; i < 2 * CHAIN_LANES; i++)
     for (int odd = 0; odd < 2; odd++)

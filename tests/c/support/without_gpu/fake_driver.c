@@ -157,7 +157,7 @@ CUresult fake_cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char
   CHECK(library != NULL);
   for (fake_kernel *known = fake.kernels; known < fake.kernels + fake.kernel_count; known++) {
     if (strcmp(known->name, name) != 0) continue;
-    CHECK_THAT(!known->wide || fake.capability == 90, "%s has no code for this GPU", name);
+    CHECK_THAT(!known->is_sm90 || fake.capability == 90, "%s has no code for this GPU", name);
     *kernel = (CUkernel)known;
     return CUDA_SUCCESS;
   }
@@ -269,13 +269,13 @@ static void add_kernels(const char *image, bool is_sm90, covey_dtype dtype, cons
     *kernel = (fake_kernel){.dtype = dtype,
                             .parameter_bytes = rows->parameter_bytes,
                             .threads = rows->threads,
-                            .wide = is_sm90,
+                            .is_sm90 = is_sm90,
                             .is_long = strstr(rows->variant, "LONG") != NULL,
                             .resident = strstr(rows->variant, "RESIDENT") != NULL,
                             .ragged = strstr(rows->variant, "RAGGED") || strstr(image, "index"),
                             .attention = is_attention,
                             .backward = is_attention && rows->parameter_bytes == COVEY_MEDIUM_TABLE,
-                            .layer = strstr(image, "moe_") == image,
+                            .moe = strstr(image, "moe_") == image,
                             .adds_parts = strstr(image, "split_k_reduce") != NULL,
                             .indexes_groups = strstr(image, "index") != NULL};
     const bool is_typed = dtype != COVEY_DTYPE_DEFAULT;

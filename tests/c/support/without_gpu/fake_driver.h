@@ -14,8 +14,8 @@ typedef struct fake_kernel {
   char name[64];     /* Empty past the last kernel. */
   covey_dtype dtype; /* COVEY_DTYPE_DEFAULT for a kernel that serves all. */
   int parameter_bytes, threads;
-  bool wide; /* It has code for Hopper alone. */
-  bool is_long, resident, ragged, attention, backward, layer, adds_parts, indexes_groups;
+  bool is_sm90; /* It has code for Hopper alone. */
+  bool is_long, resident, ragged, attention, backward, moe, adds_parts, indexes_groups;
   int allowed_shared_bytes; /* 0 until it is loaded. */
   int launches;
 } fake_kernel;

@@ -41,7 +41,7 @@ static const covey_table *resident_table(const fake_launch *launch, uint32_t *by
     give_up("a kernel reads a table that was never copied");
   CHECK((uintptr_t)table % COVEY_TABLE_ALIGNMENT == 0);
   CHECK(resident->segments == 1 && !resident->prepared);
-  CHECK(launch->kernel->wide || *resident->turns == launch->blocks);
+  CHECK(launch->kernel->is_sm90 || *resident->turns == launch->blocks);
   CHECK((resident->follows != 0) == (sum.launches > 0));
   /* The host cannot count replays, so they must not report. */
   CHECK((resident->readers == NULL) == launch->captured);
@@ -75,9 +75,9 @@ static void on_launch(const fake_launch *launch) {
   adding_blocks_due = covey_adding_blocks(covey_adder_count(table));
   coverage_add(
       &sum, table,
-      (covey_launch){kernel->wide, kernel->is_long, launch->blocks, bytes, adding_blocks_due});
-  if (kernel->wide) check_maps(table, bytes);
-  ++*(kernel->wide ? &seen.wide : &seen.general);
+      (covey_launch){kernel->is_sm90, kernel->is_long, launch->blocks, bytes, adding_blocks_due});
+  if (kernel->is_sm90) check_maps(table, bytes);
+  ++*(kernel->is_sm90 ? &seen.sm90 : &seen.generic);
 }
 
 void watch_begin(const paper_list *list, CUstream stream) {
