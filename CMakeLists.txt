@@ -45,12 +45,28 @@ target_link_libraries(covey_objects PRIVATE covey_warnings)
 # Tables are laid out in byte buffers and read through their parts' types.
 target_compile_options(covey_objects PRIVATE -fno-strict-aliasing)
 
-# Only these files may use an instruction set's extensions. Fusing is left to multiply_add, so that
-# every kernel of a set rounds alike.
+# Writes and compiles a small file for each dtype, which src/cpu/kernels/all.h describes. Only those
+# files may use an instruction set's extensions. Fusing is left to multiply_add, so that every kernel
+# of a set rounds alike.
+set(cpu_kernel_folder ${PROJECT_BINARY_DIR}/cpu_kernels)
 function(add_cpu_kernels instruction_set dtypes)
-  list(TRANSFORM dtypes REPLACE ".+" "src/cpu/kernels/${instruction_set}_\\0.c" OUTPUT_VARIABLE sources)
-  target_sources(covey_objects PRIVATE ${sources})
-  set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;${ARGN}")
+  foreach(dtype IN LISTS dtypes)
+    if(dtype MATCHES "^f(32|64)$")
+      set(types "#define REAL_BITS ${CMAKE_MATCH_1}")
+    else()
+      string(TOUPPER "COVEY_${dtype}" enumerator)
+      set(types "#define REAL_BITS 32\n#define PAIR_DTYPE ${enumerator}")
+    endif()
+    set(source ${cpu_kernel_folder}/${instruction_set}_${dtype}.c)
+    file(CONFIGURE OUTPUT ${source} CONTENT [[
+#define KERNELS covey_cpu_${instruction_set}_${dtype}
+${types}
+#include "cpu/kernels/${instruction_set}.h"
+#include "cpu/kernels/all.h"
+]])
+    target_sources(covey_objects PRIVATE ${source})
+    set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;${ARGN}")
+  endforeach()
 endfunction()
 add_cpu_kernels(portable "f32;f64")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")

@@ -117,7 +117,7 @@ target_link_options(test_cpu_scratch PRIVATE LINKER:--wrap=aligned_alloc,--wrap=
 # The AMX kernels on a model of their instructions. Its objects take the place of the library's.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   add_library(amx_model OBJECT
-    c/support/amx_model/model.c ../src/cpu/kernels/amx_bf16.c ../src/cpu/kernels/amx_f16.c)
+    c/support/amx_model/model.c ${cpu_kernel_folder}/amx_bf16.c ${cpu_kernel_folder}/amx_f16.c)
   target_include_directories(amx_model PUBLIC ../src)
   target_compile_options(amx_model PRIVATE -mavx512dq -mavx512bf16 -ffp-contract=off
     -fno-strict-aliasing "SHELL:-include ${CMAKE_CURRENT_SOURCE_DIR}/c/support/amx_model/instructions.h")

@@ -6,7 +6,14 @@
 
 #include "core/error.h"
 
+/* The build defines these tables: see kernels/all.h. */
+extern const covey_cpu_kernels covey_cpu_portable_f32, covey_cpu_portable_f64;
+
 #ifdef COVEY_CPU_X86
+extern const covey_cpu_kernels covey_cpu_avx2_f32, covey_cpu_avx2_f64, covey_cpu_avx512_f32,
+    covey_cpu_avx512_f64;
+extern const covey_cpu_pair_kernel covey_cpu_avx512_bf16, covey_cpu_amx_bf16, covey_cpu_amx_f16;
+
 /* Every processor with both of these has F16C too. */
 static bool has_avx2(void) {
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
@@ -27,6 +34,9 @@ static bool has_amx_f16(void) { return has_amx_bf16() && covey_cpu_may_use_amx(C
 
 #ifdef COVEY_CPU_ARM
 #include <sys/auxv.h>
+
+extern const covey_cpu_kernels covey_cpu_neon_f32, covey_cpu_neon_f64;
+extern const covey_cpu_pair_kernel covey_cpu_neon_bf16;
 
 enum { HAS_BF16 = 1 << 14 }; /* HWCAP2_BF16, which older headers lack. */
 

@@ -88,11 +88,4 @@ typedef struct covey_cpu_pair_kernel {
   int tile_rows, tile_cols, slab_depth; /* The most that suit it. */
 } covey_cpu_pair_kernel;
 
-extern const covey_cpu_pair_kernel covey_cpu_amx_f16, covey_cpu_amx_bf16, covey_cpu_avx512_bf16,
-    covey_cpu_neon_bf16;
-
-extern const covey_cpu_kernels covey_cpu_avx512_f32, covey_cpu_avx512_f64, covey_cpu_avx2_f32,
-    covey_cpu_avx2_f64, covey_cpu_neon_f32, covey_cpu_neon_f64, covey_cpu_portable_f32,
-    covey_cpu_portable_f64;
-
 #endif

@@ -1,9 +1,7 @@
-/* AMX, for the PAIR_DTYPE that was defined before this, with AVX-512 for packing and the epilogue.
- */
+/* AMX, with AVX-512 for packing and the epilogue. */
 #ifndef COVEY_CPU_KERNELS_AMX_H
 #define COVEY_CPU_KERNELS_AMX_H
 
-#define REAL_BITS 32
 #define TILE_SIDE 16
 #include "cpu/kernels/amx_instructions.h"
 #include "cpu/kernels/avx512.h"
@@ -58,15 +56,14 @@ static void multiply_in_tiles(const covey_cpu_slab *slab, covey_cpu_ahead *ahead
   }
 }
 
-#define AMX_KERNELS                                                                                \
-  {.dtype = PAIR_DTYPE,                                                                            \
-   .splits_f32 = SPLITS_F32,                                                                       \
-   .multiply = multiply_in_tiles,                                                                  \
-   .multiply_outer = multiply_outer,                                                               \
-   .speed = 6,                                                                                     \
-   .row_unit = BLOCK_ROWS,                                                                         \
-   .tile_rows = COVEY_CPU_AMX_ROWS,                                                                \
-   .tile_cols = COVEY_CPU_AMX_COLS,                                                                \
-   .slab_depth = COVEY_CPU_AMX_DEPTH}
+const covey_cpu_pair_kernel KERNELS = {.dtype = PAIR_DTYPE,
+                                       .splits_f32 = SPLITS_F32,
+                                       .multiply = multiply_in_tiles,
+                                       .multiply_outer = multiply_outer,
+                                       .speed = 6,
+                                       .row_unit = BLOCK_ROWS,
+                                       .tile_rows = COVEY_CPU_AMX_ROWS,
+                                       .tile_cols = COVEY_CPU_AMX_COLS,
+                                       .slab_depth = COVEY_CPU_AMX_DEPTH};
 
 #endif

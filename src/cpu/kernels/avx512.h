@@ -59,6 +59,11 @@ INLINE halves f16_of_vector(vector x) {
 #endif
 
 #if defined(PAIR_DTYPE) && defined(__AVX512BF16__)
+/* VDPBF16PS adds a pair's two products one after the other. AMX does not use it. */
+INLINE vector add_terms(vector a, vector b, vector sums) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+}
+
 #define HAS_QUICK_BF16
 /* To nearest, with ties to even. It flushes subnormal numbers, and keeps a NaN's payload. */
 INLINE halves quick_bf16_of_vector(vector x) { return (halves)_mm512_cvtneps_pbh(x); }

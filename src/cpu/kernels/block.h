@@ -2,8 +2,6 @@
 #ifndef COVEY_CPU_KERNELS_BLOCK_H
 #define COVEY_CPU_KERNELS_BLOCK_H
 
-#include "cpu/kernels/panel.h"
-
 enum {
   MOST_ROWS = 8, /* Each row of A takes an integer register. */
   PANEL_VECTORS = MOST_VECTORS,

@@ -3,7 +3,7 @@
 #ifndef COVEY_CPU_KERNELS_DOTS_H
 #define COVEY_CPU_KERNELS_DOTS_H
 
-#include "cpu/kernels/fold.h"
+#include "cpu/kernels/lanes.h"
 #include "cpu/kernels/operands.h"
 
 enum {

@@ -1,4 +1,4 @@
-/* The epilogue for what a block cannot write from its registers. */
+/* What becomes of sums in scratch: the epilogue that a block cannot apply, and the carry. */
 #ifndef COVEY_CPU_KERNELS_FINISH_H
 #define COVEY_CPU_KERNELS_FINISH_H
 
@@ -40,6 +40,18 @@ static void finish(const covey_cpu_epilogue *epilogue) {
     int col = 0;
     for (; col + LANES <= e.cols; col += LANES) finish_lanes(&e, alpha, row, col, LANES);
     if (col < e.cols) finish_lanes(&e, alpha, row, col, e.cols - col);
+  }
+}
+
+/* The upper level of a long sum; see long_sum.h. Rows in scratch are padded to whole vectors. */
+static void carry(void *totals, double factor, void *sums, int count) {
+  for (int at = 0; at < count; at += LANES) {
+    const vector old = load((real *)totals + at) * (real)factor, more = load((real *)sums + at);
+    const vector total = old + more, taken = total - old;
+    const vector lost = (old - (total - taken)) + (more - taken);
+    store((real *)totals + at, total);
+    /* Beside an infinite total, what was lost comes out as NaN. */
+    store((real *)sums + at, choose((words)(lost * 0 == 0), lost, splat(0)));
   }
 }
 

@@ -34,4 +34,11 @@ INLINE vector vector_of_f16(halves x) { return vcvt_f32_f16(vreinterpret_f16_u16
 INLINE halves f16_of_vector(vector x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 #endif
 
+#ifdef PAIR_DTYPE
+/* BFDOT adds a pair's two products together first, and rounds to odd. */
+INLINE vector add_terms(vector a, vector b, vector sums) {
+  return vbfdotq_f32(sums, vreinterpretq_bf16_f32(a), vreinterpretq_bf16_f32(b));
+}
+#endif
+
 #endif

@@ -3,7 +3,7 @@
 #define COVEY_CPU_KERNELS_PACK_H
 
 #include "cpu/kernels/convert.h"
-#include "cpu/kernels/transpose.h"
+#include "cpu/kernels/lanes.h"
 
 INLINE void pack_rows(covey_dtype dtype, covey_cpu_matrix x, int rows, int cols, real *to,
                       int64_t pitch) {

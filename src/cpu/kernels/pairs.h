@@ -5,7 +5,7 @@
 #define COVEY_CPU_KERNELS_PAIRS_H
 
 #include "cpu/kernels/convert.h"
-#include "cpu/kernels/transpose.h"
+#include "cpu/kernels/lanes.h"
 
 enum { TERMS_IN_WORD = 2, BLOCKS_MAY_PACK = false };
 #define WITH_OPERAND_DTYPE(dtype, function, ...) function(PAIR_DTYPE, __VA_ARGS__)

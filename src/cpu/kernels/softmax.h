@@ -4,7 +4,7 @@
 
 #include "cpu/kernels/convert.h"
 #include "cpu/kernels/exponential.h"
-#include "cpu/kernels/fold.h"
+#include "cpu/kernels/lanes.h"
 #include "cpu/kernels/scores.h"
 
 /* A NaN score is never the greatest, but its weight makes the total NaN. */

@@ -3,8 +3,6 @@
 #ifndef COVEY_CPU_KERNELS_TILE_BLOCK_H
 #define COVEY_CPU_KERNELS_TILE_BLOCK_H
 
-#include "cpu/kernels/panel.h"
-
 enum {
   PANEL_VECTORS = 2,
   BLOCK_ROWS = 2 * TILE_SIDE,

@@ -1,6 +1,6 @@
-/* From a vector's lanes to one number. */
-#ifndef COVEY_CPU_KERNELS_FOLD_H
-#define COVEY_CPU_KERNELS_FOLD_H
+/* Moves across lanes: folding a vector into one number, and transposing a square of vectors. */
+#ifndef COVEY_CPU_KERNELS_LANES_H
+#define COVEY_CPU_KERNELS_LANES_H
 
 /* Interleaving sets lane i beside lane i + LANES / 2, so each round halves the lanes that a vector
  * needs, and two vectors can become one. `count` is a power of two up to LANES. The sum of x[i]
@@ -26,6 +26,16 @@ INLINE real greatest_of_lanes(vector x) {
     x = greater(pair[0], pair[1]);
   }
   return x[0];
+}
+
+/* Each round moves the top bit of an element's line number to the bottom of its lane number. */
+INLINE void transpose(vector square[LANES]) {
+  UNROLLED for (int round = 0; round < __builtin_ctz(LANES); ++round) {
+    vector mixed[LANES];
+    UNROLLED for (int at = 0; at < LANES / 2; ++at)
+        interleave(square[at], square[at + LANES / 2], &mixed[2 * at]);
+    UNROLLED for (int at = 0; at < LANES; ++at) square[at] = mixed[at];
+  }
 }
 
 #endif

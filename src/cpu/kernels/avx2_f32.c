@@ -1,6 +1,0 @@
-#define REAL_BITS 32
-#include "cpu/kernels/avx2.h"
-
-#include "cpu/kernels/all.h"
-
-const covey_cpu_kernels covey_cpu_avx2_f32 = ALL_KERNELS;
