@@ -55,15 +55,17 @@ static inline uint16_t covey_bf16_of_float(float value) {
   return (uint16_t)covey_round_shift(bits, 16);
 }
 
+/* These switches name every dtype, so that the compiler finds one that is missing. The last case
+ * follows its switch, because GCC makes slower loops of one that ends in an unreachable place. */
 static inline double covey_load_element(const void *data, int64_t at, covey_dtype dtype) {
   switch (dtype) {
   case COVEY_F16: return covey_float_of_f16(((const uint16_t *)data)[at]);
   case COVEY_BF16: return covey_float_of_bits((uint32_t)((const uint16_t *)data)[at] << 16);
   case COVEY_F32: return ((const float *)data)[at];
-  case COVEY_F64: return ((const double *)data)[at];
+  case COVEY_F64:
   case COVEY_DTYPE_DEFAULT: break;
   }
-  __builtin_unreachable();
+  return ((const double *)data)[at];
 }
 
 /* Unless the dtype is f64, `value` is an f32 already, so it is rounded once. All NaNs get the same
@@ -74,10 +76,10 @@ static inline void covey_store_element(void *data, int64_t at, covey_dtype dtype
   case COVEY_F16: ((uint16_t *)data)[at] = covey_f16_of_float((float)value); return;
   case COVEY_BF16: ((uint16_t *)data)[at] = covey_bf16_of_float((float)value); return;
   case COVEY_F32: ((float *)data)[at] = (float)value; return;
-  case COVEY_F64: ((double *)data)[at] = value; return;
+  case COVEY_F64:
   case COVEY_DTYPE_DEFAULT: break;
   }
-  __builtin_unreachable();
+  ((double *)data)[at] = value;
 }
 
 #endif

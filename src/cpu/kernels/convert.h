@@ -37,26 +37,27 @@ INLINE halves bf16_of_vector(vector x) {
   return __builtin_convertvector((rounded | (words)(x != x)) >> 16, halves);
 }
 
+/* For f16 and bf16. The switches have the form that element.h explains. */
 INLINE halves halves_of_vector(covey_dtype dtype, vector x) {
   switch (dtype) {
   case COVEY_F16: return f16_of_vector(one_nan(x));
-  case COVEY_BF16: return bf16_of_vector(x);
+  case COVEY_BF16:
   case COVEY_F32:
   case COVEY_F64:
   case COVEY_DTYPE_DEFAULT: break;
   }
-  __builtin_unreachable();
+  return bf16_of_vector(x);
 }
 
 INLINE vector vector_of_halves(covey_dtype dtype, halves x) {
   switch (dtype) {
   case COVEY_F16: return vector_of_f16(x);
-  case COVEY_BF16: return (vector)(words_of_halves(x) << 16);
+  case COVEY_BF16:
   case COVEY_F32:
   case COVEY_F64:
   case COVEY_DTYPE_DEFAULT: break;
   }
-  __builtin_unreachable();
+  return (vector)(words_of_halves(x) << 16);
 }
 
 /* Up to 2 LANES 16-bit elements, and zeros after them. No memory past them is touched. */
