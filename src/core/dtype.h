@@ -68,7 +68,7 @@ COVEY_INLINE int covey_accumulator_size(covey_dtype dtype) {
 }
 
 COVEY_INLINE bool covey_dtype_is_known(covey_dtype dtype) {
-  return dtype >= COVEY_FIRST_DTYPE && (int)dtype < COVEY_DTYPE_COUNT;
+  return dtype >= COVEY_FIRST_DTYPE && (unsigned)dtype < COVEY_DTYPE_COUNT;
 }
 
 #endif
