@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from covey import _inspection, _torch
+from covey import _torch
+from covey._torch import inspection
 
 _TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
 
@@ -32,7 +33,7 @@ def refuse_tangents(named: Callable[[Any, None], list[tuple[str, Any]]], call: A
     _torch.refuse_transforms()
     if forward_ad._current_level >= 0:
         for name, tensor in named(call, None):
-            _inspection.refuse_tangent(tensor, name)
+            inspection.refuse_tangent(tensor, name)
 
 
 class FirstOrderGradients(torch.autograd.Function):

@@ -10,7 +10,7 @@ from covey import _native, _torch
 from covey._attention_call import Options, leading_values, named_members, named_packed
 from covey._experts_call import Stage, named_arguments
 from covey._gemm_call import Call, named_tensors
-from covey._inspection import check_kind, strided
+from covey._torch.inspection import check_kind, strided
 from covey._ragged_call import RaggedCall, named_operands
 
 _UNKNOWN_SIDE = -1

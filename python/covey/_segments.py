@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from covey._call import is_eager
-from covey._inspection import strided
+from covey._torch.inspection import strided
 
 
 def offsets_for(inputs: Tensor, ptr: Tensor, other: Tensor) -> Tensor:

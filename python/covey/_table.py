@@ -103,7 +103,7 @@ def _is_integer(value: object) -> bool:
 
 
 def _check_memory(tensor: torch.Tensor, name: str) -> None:
-    from covey._inspection import dense, refuse_freed
+    from covey._torch.inspection import dense, refuse_freed
 
     refuse_freed(dense(tensor, name), name)
     if tensor.is_neg():

@@ -56,8 +56,8 @@ bool torch_load(void) {
   };
   const wanted_name slow_path[] = {
       {"in_memory", &found.in_memory}, {"bases_of", &found.bases_of}, {0}};
-  if (!import_names("covey._torch", wanted) || !import_names("covey._inspection", slow_path) ||
-      !find_exchange_table(capsule, &found))
+  if (!import_names("covey._torch", wanted) ||
+      !import_names("covey._torch.inspection", slow_path) || !find_exchange_table(capsule, &found))
     return false;
   found.watching_keys = PyLong_AsUnsignedLongLongMask(watching_keys);
   found.autocast_keys = PyLong_AsUnsignedLongLongMask(autocast_keys);
