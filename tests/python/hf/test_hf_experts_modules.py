@@ -19,7 +19,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
 
 import covey
-from covey import _hf_flags
+from covey.hf import _attributes
 from hf_checks import assert_same, refused
 
 TOKENS, HIDDEN, WIDTH, EXPERTS, TOP_K = 9, 16, 12, 5, 2
@@ -258,7 +258,7 @@ def test_an_unknown_flag_is_refused_unless_it_is_off(kind):
 
 def test_a_new_option_of_the_decorator_must_have_its_default(monkeypatch):
     module = build()
-    monkeypatch.setitem(_hf_flags.DEFAULTS, "is_weighted", True)
+    monkeypatch.setitem(_attributes.DEFAULTS, "is_weighted", True)
     module.is_weighted = True
     compare(module)
     module.is_weighted, module.config._experts_implementation = False, "covey"

@@ -6,15 +6,16 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.import_utils import is_tracing
 
-from covey._hf_cache import checks_of_past
-from covey._hf_checks import Check, enforce, spoiled_unless, unless
-from covey._hf_mask import Mask
-from covey._hf_mixing import why_inseparable
-from covey._hf_packing import Layout, row_offsets, split
+from covey.hf._cache import Call, checks_of_past
+from covey.hf._mask import Mask
+from covey.hf._packing import Layout, row_offsets, split
+from covey.hf._refusals import HARMLESS, Check, enforce, spoiled_unless, unless
 
 SOURCES = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k")
 TOWER_KEYS = ("vision", "visual", "video", "audio")
 TOWER_FIELDS = ("patch_size", "image_size", "num_mel_bins")
+LAYER_LISTS = ("layer_types", "layers_block_type")
+MIXING_LAYERS = ("conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba", "recurrent")
 
 
 def layout_of(
@@ -71,7 +72,7 @@ def _new_layout(
             checks.append(unless(packed, message))
 
     if mask.causal and packed is not False:
-        fault = why_inseparable(mask.config, mask.call, options.get("seq_idx") is not None)
+        fault = _why_inseparable(mask.config, mask.call, options.get("seq_idx") is not None)
         if fault is not None:
             checks.append(unless(packed, fault))
     cu_q = spoiled_unless(enforce(checks), layout.cu_q)
@@ -151,3 +152,22 @@ def _restarts(positions: Tensor, real: Tensor) -> Tensor:
     counts_on = own == positions[:, :-1] + 1  # generate() does so from the 0 of right padding.
     restarts = real[:, 1:] & (before >= 0) & ((own == 0) | (falls & ~counts_on))
     return torch.nn.functional.pad(restarts, (1, 0))
+
+
+def _why_inseparable(config: Any, call: Call | None, has_seq_idx: bool) -> str | None:
+    """In some models, separate attention is not enough to separate a packed row's sequences."""
+    for name in LAYER_LISTS:
+        for kind in getattr(config, name, None) or ():
+            # Only some kernels read seq_idx. transformers' own code drops it without a word.
+            if kind in MIXING_LAYERS and not (has_seq_idx and kind in HARMLESS):
+                return (
+                    f"this model's {kind} layers would mix a packed row's sequences; give each "
+                    "sequence a row of its own, or, if those layers run kernels that separate "
+                    f'them, pass seq_idx and call covey.hf.register(harmless=["{kind}"])'
+                )
+    if call is not None and not call.takes_positions:
+        return (
+            "this model takes no position_ids, so a packed row's sequences cannot each start at "
+            "position 0; give each sequence a row of its own"
+        )
+    return None

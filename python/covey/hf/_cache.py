@@ -4,16 +4,38 @@ A cache does not record where its sequences start, so one that has taken a packe
 The mark is a tensor where the host could not tell whether the row was packed.
 """
 
+import threading
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import Cache
 
-from covey._hf_checks import Check, unless
-from covey._hf_pattern import Request
+from covey.hf._refusals import Check, unless
 
 MARK = "_covey_packed"
+
+
+@dataclass
+class Call:
+    """What a model was called with, which its mask builder and its layers may not be told."""
+
+    outer: "Call | None"  # That of the model which holds this one.
+    positions: Tensor | None
+    takes_positions: bool  # Otherwise the model numbers a row's tokens itself.
+    may_cache: bool
+    packed_before: bool | Tensor  # The mark on its cache.
+    packed: bool | Tensor | None = None  # The next mark, once a causal layer has run.
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.call: Call | None = None  # torch.compile misreads a default that is on the class.
+
+
+# A checkpointed layer runs again after its call has ended, and then only its mask has that call.
+RUNNING = _Running()
 
 
 class Past(NamedTuple):
@@ -23,23 +45,6 @@ class Past(NamedTuple):
     # These are [batch, 1], or [1, 1] for all rows.
     tokens: Tensor  # Without padding; 0 for a row whose queries are all padding.
     first_query: Tensor  # The first that is not padding.
-
-
-def read_past(request: Request, padding: Tensor | None) -> Past | None:
-    offset = request.q_offset
-    if not isinstance(offset, Tensor) and offset == 0:
-        return None
-    any_columns = (offset > 0).any() if isinstance(offset, Tensor) else True
-    # Tensors, so that a compiled step sees no new constant; a copy, since the cache will move on.
-    zero = torch.zeros(1, 1, dtype=torch.int64, device=request.device)
-    length = zero + offset
-    if padding is None:
-        return Past(any_columns, length, zero)
-    columns = torch.arange(padding.shape[1], device=padding.device)
-    has_query, first = padding.gather(
-        1, (columns[: request.q_length] + length).expand(len(padding), -1)
-    ).max(1, keepdim=True)
-    return Past(any_columns, (padding & (columns < length)).sum(1, keepdim=True) * has_query, first)
 
 
 def past_of_unmasked(query: Tensor, key: Tensor) -> Past | None:

@@ -7,9 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from covey._hf_cache import cache_among, mark_of, set_mark
-from covey._hf_call import RUNNING, Call
-from covey._hf_mask import Mask
+from covey.hf._cache import RUNNING, Call, cache_among, mark_of, set_mark
+from covey.hf._mask import Mask
 
 HANDLES = "_covey_hooks"  # Kept on the model, so that a copy has handles to its own hooks.
 

@@ -1,10 +1,19 @@
-"""Refusals that depend on a tensor's values, which the host cannot always read."""
+"""Refusals of names that covey does not know, and of values that the host cannot always read."""
 
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
+
+HARMLESS: set[str] = set()  # The keywords and attributes that the user has vouched for.
+
+
+def refuse_unknown(name: str, role: str) -> NoReturn:
+    raise NotImplementedError(
+        f"covey does not know {name}, {role}, and ignoring it might change the answer; "
+        f'if it cannot, call covey.hf.register(harmless=["{name}"])'
+    )
 
 
 class Check(NamedTuple):

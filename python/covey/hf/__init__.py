@@ -21,11 +21,11 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.moe import ExpertsInterface
 
-    from covey._hf_attention import attend
-    from covey._hf_experts import run_experts
-    from covey._hf_hooks import hook_models_that_choose_covey
-    from covey._hf_mask import make_mask
-    from covey._hf_names import HARMLESS
+    from covey.hf._attention import attend
+    from covey.hf._experts import run_experts
+    from covey.hf._hooks import hook_models_that_choose_covey
+    from covey.hf._mask import make_mask
+    from covey.hf._refusals import HARMLESS
 
     HARMLESS.update(harmless)
     AttentionInterface.register("covey", attend)
