@@ -7,8 +7,7 @@ from covey import _native, compat, hf
 from covey._attention import attention, varlen_attention
 from covey._config import get_include, get_library_dir, kernels, show_config
 from covey._experts import Routing, experts, route
-from covey._gemm import explain, gemm, plan
-from covey._grouped_mm import grouped_mm
+from covey._gemm import explain, gemm, grouped_mm, plan
 from covey._native import Plan
 from covey._record import RECORD_OFFSETS, RECORD_WORDS
 from covey._table import check_errors, gemm_table, new_table, table_fields

@@ -11,6 +11,10 @@ from covey._gemm import Matrix
 
 Causal = bool | Literal["bottom_right", "top_left"]
 
+# The options travel as one tuple: causal, scale, window, and then these, which only the extension
+# interprets. Each has its type in the operators' schemas.
+PLAIN_OPTIONS = {"softcap": "Scalar", "return_lse": "bool", "deterministic": "bool"}
+
 
 @overload
 def attention(
@@ -96,15 +100,16 @@ def attention(
         TypeError: A dtype or a kind of object is wrong.
         RuntimeError: out is given, and a tensor needs a gradient.
     """
-    leading = causal, scale, window, softcap, return_lse, deterministic, out
+    options = causal, scale, window, softcap, return_lse, deterministic
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
-        result = _native.attention(*leading, Q, K, V, share_storage)
+        result = _native.attention(*options, out, Q, K, V, share_storage)
         if result is not None:
             return result
-    from covey import _attention_dispatch
+    from covey.ops import _OPERATORS
 
-    return _attention_dispatch.attention(leading, Q, K, V, share_storage)
+    result = _OPERATORS["attention"].dispatch((Q, K, V), options, out, share_storage)
+    return result[0] if isinstance(result, tuple) and not return_lse else result
 
 
 @overload
@@ -184,12 +189,13 @@ def varlen_attention(
 
     A query in no sequence sees no key. lse is [heads, tokens].
     """
-    leading = causal, scale, window, softcap, return_lse, deterministic, out
+    options = causal, scale, window, softcap, return_lse, deterministic
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
-        result = _native.varlen_attention(*leading, q, k, v, cu_q, cu_k, seqused_k)
+        result = _native.varlen_attention(*options, out, q, k, v, cu_q, cu_k, seqused_k)
         if result is not None:
             return result
-    from covey import _attention_dispatch
+    from covey.ops import _OPERATORS
 
-    return _attention_dispatch.varlen_attention(leading, q, k, v, cu_q, cu_k, seqused_k)
+    result = _OPERATORS["varlen_attention"].dispatch((q, k, v, cu_q, cu_k, seqused_k), options, out)
+    return result[0] if isinstance(result, tuple) and not return_lse else result

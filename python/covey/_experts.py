@@ -66,14 +66,15 @@ def experts(
         TypeError: A dtype or a kind of object is wrong.
     """
     tensors = hidden, top_k_index, top_k_weights, gate_up, down, gate_up_bias, down_bias
+    options = activation, gating, transposed
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
-        out: Matrix | None = _native.experts(*tensors, activation, gating, transposed)
+        out: Matrix | None = _native.experts(*tensors, *options)
         if out is not None:
             return out
-    from covey import _experts_dispatch
+    from covey.ops import _OPERATORS
 
-    return _experts_dispatch.experts(tensors, activation, gating, transposed)  # type: ignore[no-any-return]
+    return _OPERATORS["experts"].dispatch(tensors, options)  # type: ignore[no-any-return]
 
 
 def route(top_k_index: Matrix, experts: int) -> Routing[Matrix]:
@@ -96,6 +97,6 @@ def route(top_k_index: Matrix, experts: int) -> Routing[Matrix]:
         vectors = _native.route(top_k_index, experts)
         if vectors is not None:
             return Routing(*vectors)
-    from covey import _experts_dispatch
+    from covey.ops import _OPERATORS
 
-    return Routing(*_experts_dispatch.route(top_k_index, experts))
+    return Routing(*_OPERATORS["route"].dispatch((top_k_index,), (experts,)))

@@ -5,9 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from covey import _dtypes
+
 ARRAY_TYPE = np.ndarray
-_CODES = {np.float16: 1, np.float32: 3, np.float64: 4}
-DTYPES = (None, np.dtype(np.float16), None, np.dtype(np.float32), np.dtype(np.float64))
+_ROWS = [row for row in _dtypes.DTYPES if hasattr(np, row.name)]
+DTYPES = (None, *(np.dtype(row.name) if row in _ROWS else None for row in _dtypes.DTYPES))
+_CODES = {dtype.type: code for code, dtype in enumerate(DTYPES) if dtype is not None}
 
 empty = np.empty
 
@@ -18,7 +21,7 @@ def dtype_code(out_dtype: Any) -> int:
         return _CODES[np.dtype(out_dtype).type]
     except (TypeError, KeyError):
         raise TypeError(
-            f"out_dtype must be NumPy's float16, float32 or float64, not {out_dtype!r}"
+            f"out_dtype must be NumPy's {_dtypes.in_words(_ROWS, 'or')}, not {out_dtype!r}"
         ) from None
 
 
@@ -47,7 +50,8 @@ def in_memory(array: object, argument: str, index: int, first: str) -> NDArray[A
     name = argument if index < 0 else f"{argument}[{index}]"
     array = _unmasked(array, name, first)
     if array.dtype.type not in _CODES:
-        raise TypeError(f"{name} has dtype {array.dtype}; covey takes float16, float32 and float64")
+        taken = _dtypes.in_words(_ROWS, "and")
+        raise TypeError(f"{name} has dtype {array.dtype}; covey takes {taken}")
     if argument == "out":
         if not array.flags.writeable:
             raise ValueError(f"{name} is read-only")

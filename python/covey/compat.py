@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from covey._attention import varlen_attention
 from covey._gemm import gemm
-from covey._grouped_mm import grouped_mm as _grouped_mm
+from covey._gemm import grouped_mm as _grouped_mm
 
 if TYPE_CHECKING:
     import torch
@@ -103,8 +103,9 @@ def grouped_matmul(
         return gemm(inputs, others, bias=fused)
     import torch
 
-    is_16_bit = dtype in (torch.float16, torch.bfloat16)
-    if is_16_bit and all(_is_bias_of(x, torch.float32) for x in addends):
+    from covey._torch import WIDENING_DTYPES
+
+    if dtype in WIDENING_DTYPES and all(_is_bias_of(x, torch.float32) for x in addends):
         return gemm(inputs, others, bias=addends, out_dtype=torch.float32)
     # One call's results share a dtype, so any other bias is added afterwards.
     return [
@@ -165,7 +166,7 @@ def segment_matmul(
     `ptr` begins with 0 and may be on either device. The result has the dtype of `inputs`, whatever
     the bias has. Errors call ptr[1:] offs.
     """
-    from covey._segments import bias_for, offsets_for
+    from covey._torch.segments import bias_for, offsets_for
 
     return _grouped_mm(
         inputs, other, offsets_for(inputs, ptr, other), bias_for(inputs, bias, other.shape[0])

@@ -3,6 +3,13 @@
 Importing this module registers them, which loading an exported program needs.
 """
 
-from covey import _attention_ops, _experts_ops, _gemm_ops, _ragged_ops  # noqa: F401
+import covey._torch.attention
+import covey._torch.experts
+import covey._torch.gemm
+import covey._torch.operator
+import covey._torch.ragged
 
 __all__: list[str] = []
+
+# The public functions take theirs from here, so that the first to need one registers them all.
+_OPERATORS = covey._torch.operator.OPERATORS

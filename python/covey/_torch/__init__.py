@@ -1,14 +1,17 @@
-"""What the extension needs from torch.
+"""The part of covey that needs torch.
 
-The extension imports this module on its first call and looks these names up.
+The extension imports this module on its first call and looks names up in it, so it loads none of
+its submodules, nor torch's compiler.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet, _DisableTorchDispatch
+
+from covey import _dtypes, _native
 
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"covey needs torch 2.10 or later, not {torch.__version__}")
@@ -17,7 +20,12 @@ EXCHANGE_TABLE = torch.Tensor.__dlpack_c_exchange_api__
 LIBRARY_PATH = torch._C.__file__
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 LIST_TYPES = (list, tuple, torch.nn.ParameterList)
-DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)  # by covey_dtype
+_PLAIN_OR_ABSENT = {*PLAIN_TYPES, type(None)}
+
+_TRAITS = {getattr(torch, row.name): row for row in _dtypes.DTYPES}
+DTYPES = (None, *_TRAITS)  # by covey_dtype
+WIDENING_DTYPES = tuple(dtype for dtype, row in _TRAITS.items() if row.widens)
+AUTOCAST_DTYPES = tuple(dtype for dtype, row in _TRAITS.items() if row.autocasts)
 
 
 def _bits(*keys: DispatchKey) -> int:
@@ -132,6 +140,33 @@ def record_streams(
             for tensor in tensors:
                 if tensor is not None:
                     tensor.record_stream(stream)
+
+
+def is_eager(tensors: Sequence[torch.Tensor | None]) -> bool:
+    """Whether nothing needs to see an operator: no tracer, mode, subclass or meta device."""
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or not _PLAIN_OR_ABSENT.issuperset(map(type, tensors))
+        or _native.is_watched()
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None:
+            return not tensor.is_meta
+    return True
+
+
+def is_unseen(tensors: Sequence[torch.Tensor | None]) -> bool:
+    """Whether neither autograd nor anything else needs to see work on these."""
+    return not torch.is_grad_enabled() and is_eager(tensors)
+
+
+def needs_gradients(tensors: Sequence[torch.Tensor | None]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:  # A generator would take three times as long.
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def refuse_transforms() -> None:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from covey import _dtypes
 from covey._torch import DTYPES, PLAIN_TYPES
 
-_OFFSET_NAMES = ("offs", "cu_q", "cu_k", "seqused_k")
-_INTEGER_NAMES = (*_OFFSET_NAMES, "top_k_index")
+OFFSET_NAMES = ("offs", "cu_q", "cu_k", "seqused_k")
+_INTEGER_NAMES = (*OFFSET_NAMES, "top_k_index")
 _unpack_dual: Callable[[torch.Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual
 
 
@@ -43,7 +44,7 @@ def in_memory(
             raise ValueError(f"{name} is {kind}, which a plan cannot read in place; clone it")
         tensor = tensor.new_zeros(tensor.shape) if is_zero else tensor.resolve_neg()
     refuse_freed(tensor, name)
-    return tensor.contiguous() if name in _OFFSET_NAMES else tensor
+    return tensor.contiguous() if name in OFFSET_NAMES else tensor
 
 
 def refuse_freed(tensor: torch.Tensor, name: str) -> None:
@@ -120,12 +121,11 @@ def check_kind(tensor: torch.Tensor, name: str) -> None:
             raise TypeError(
                 f"{name} has dtype {tensor.dtype}; it must be torch.int32 or torch.int64"
             )
-        if tensor.ndim != 1 and name in _OFFSET_NAMES:
+        if tensor.ndim != 1 and name in OFFSET_NAMES:
             raise ValueError(f"{name} must be 1-D, not {tensor.ndim}-D")
     elif tensor.dtype not in DTYPES:
-        raise TypeError(
-            f"{name} has dtype {tensor.dtype}; covey takes float16, bfloat16, float32 and float64"
-        )
+        taken = _dtypes.in_words(_dtypes.DTYPES, "and")
+        raise TypeError(f"{name} has dtype {tensor.dtype}; covey takes {taken}")
 
 
 def refuse_tangent(tensor: torch.Tensor, name: str) -> None:

@@ -146,6 +146,15 @@ def test_arrays_break_the_graph():
     assert (compiled(np.ones((4, 4))) == 5).all()
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_arrays_still_work_after_another_operations_mistake():
+    x = torch.ones(4, 4, requires_grad=True)
+    with pytest.raises(RuntimeError, match="requires a gradient"):
+        torch.compile(lambda: covey.gemm([x], [x], out=[x]), backend="eager")()
+    compiled = torch.compile(lambda a: covey.grouped_mm(a, a), backend="eager")
+    assert (compiled(np.ones((2, 4, 4))) == 4).all()
+
+
 def test_a_processs_first_call_may_be_compiled():
     script = (
         "import covey, torch\n"

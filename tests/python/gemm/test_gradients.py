@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import covey
 from covey import _native
+from covey._torch.gemm import GEMM
 from gemm_checks import DTYPES, assert_exact_products, assert_full, integers, mixed_sizes, operands
 from training_checks import (
     FACTORS,
@@ -37,6 +38,7 @@ def launches(monkeypatch):
 
     for name in ("gemm", "compute"):
         monkeypatch.setattr(_native, name, partial(counting, getattr(_native, name)))
+    monkeypatch.setattr(GEMM, "compute", _native.compute)
     return lengths
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from covey._call import is_eager
+from covey._torch import is_eager
 from covey._torch.inspection import strided
 
 

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from covey import _native
 from covey._torch import example_of
+from covey._torch.gemm import GEMM
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -43,7 +44,7 @@ def _overlap(tensors: Sequence[Tensor]) -> bool:
         D = [d for x in stand_ins for d in (x.unbind(1) if x.ndim == 3 else [x])]
         A, B = [d[:, :0] for d in D], [d[:0] for d in D]
         try:
-            _native.explain(A, B, None, 1.0, None, None, D, None, None, False)
+            GEMM.invoke(_native.explain, (A, B, None, None), (1.0, None, None, None), D, False)
         except ValueError:
             return True
     return False

@@ -1,4 +1,4 @@
-"""Changes the dtypes of many tensors in a few launches, in the backward pass too."""
+"""Casts operands as autocast casts torch.addmm's, in a few launches, in the backward pass too."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -7,7 +7,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey._call import is_eager
+from covey._torch import AUTOCAST_DTYPES, LIST_TYPES, is_eager
+
+
+def lowered(
+    factors: Sequence[Any], addends: Sequence[Any] = (), out_dtype: Any = None
+) -> list[Any]:
+    """Takes and gives lists of tensors. What is amiss passes through, to be refused by name."""
+    first = factors[0]
+    if not (isinstance(first, LIST_TYPES) and first and isinstance(first[0], Tensor)):
+        return [*factors, *addends]
+    device = first[0].device
+    if device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device.type):
+        return [*factors, *addends]
+    low = torch.get_autocast_dtype(device.type)
+    output = torch.float32 if out_dtype is torch.float32 else low
+    lists = []
+    for members in factors:
+        lists.append(_in_dtype(members, low, device))
+    for members in addends:
+        lists.append(_in_dtype(members, output, device))
+    return lists
+
+
+def _in_dtype(members: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    if not isinstance(members, LIST_TYPES):
+        return members
+    chosen = [
+        i
+        for i, x in enumerate(members)
+        if isinstance(x, Tensor)
+        and x.dtype != dtype
+        and x.dtype in AUTOCAST_DTYPES
+        and x.device == device
+        and x.layout == torch.strided
+        and not x.is_nested
+    ]
+    copies = list(members)
+    for at, copy in enumerate(cast([members[i] for i in chosen], [dtype] * len(chosen))):
+        copies[chosen[at]] = copy
+    return copies
 
 
 def cast(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> Sequence[Tensor]:

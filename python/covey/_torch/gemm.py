@@ -1,4 +1,4 @@
-"""The backward formula of D = alpha A B + beta C + bias, for eager and traced calls alike.
+"""A list of products, D = alpha A B + beta C + bias.
 
 dA = alpha dD Bᵀ        dB = alpha Aᵀ dD        dC = beta sum(dD)        dbias = sum(dD)
 
@@ -6,7 +6,7 @@ Each is grouped over the problems that need it. The sums undo broadcasting. Host
 so the usual case, in which every problem needs the same, runs no Python code for each tensor.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from covey import _native
-from covey._call import is_unseen
-from covey._cast import cast
-from covey._gemm_call import Call
+from covey._torch import as_float, is_unseen
+from covey._torch.autocast import cast, lowered
+from covey._torch.operator import Call, Native, Operands, Operator, Options, flatten
 
 T = TypeVar("T")
-Multiply = Callable[[Call], Sequence[Tensor]]
 
 
 class Record(NamedTuple):
@@ -36,23 +35,102 @@ class Record(NamedTuple):
     addend_shapes: dict[int, torch.Size]  # By place among C and bias, where a gradient is needed.
 
 
-def remember(call: Call, needs: Sequence[bool], eager: bool) -> tuple[Record, list[Tensor | None]]:
-    """`needs` covers A, B, C and bias. The list has each factor's partner, if it will be used."""
-    count, dtype = len(call.A), call.A[0].dtype
-    a_needs, b_needs, addend_needs = needs[:count], needs[count : 2 * count], needs[2 * count :]
-    addends: list[Any] = [*call.C, *call.bias]
-    record = Record(
-        dtype,
-        call.out_dtype not in (None, dtype),
-        call.alpha,
-        call.beta[: len(call.C)] if call.beta else (),
-        # A look at a traced tensor's strides would add guards.
-        _by_columns(call.A) if eager and any(a_needs) else None,
-        _by_columns(call.B) if eager and any(b_needs) else None,
-        len(addends),
-        {i: x.shape for i, x in compress(enumerate(addends), addend_needs)},
-    )
-    return record, [*_where(a_needs, call.B), *_where(b_needs, call.A)]
+class Gemm(Operator):
+    """The options are alpha, beta, out_dtype and kernel."""
+
+    entry, compute, check = _native.gemm, _native.compute, _native.check
+
+    def invoke(
+        self,
+        function: Native,
+        operands: Operands,
+        options: Options,
+        out: Any,
+        share_storage: bool,
+        *more: Any,
+    ) -> Any:
+        A, B, C, bias = operands
+        alpha, beta, out_dtype, kernel = options
+        return function(A, B, C, alpha, beta, bias, out, out_dtype, kernel, share_storage, *more)
+
+    def suits(self, operands: Operands, options: Options, out: Any) -> bool:
+        alpha, beta = options[0], 0 if options[1] is None else options[1]
+        return (
+            all(len(x) == len(operands[0]) for x in (alpha, beta) if isinstance(x, (list, tuple)))
+            and all(isinstance(x, (int, float)) for x in (*_listed(alpha), *_listed(beta)))
+            and (operands[2] is not None or all(x == 0 for x in _listed(beta)))
+        )
+
+    def autocast(self, operands: Operands, options: Options) -> Operands:
+        return lowered(operands[:2], operands[2:], options[2])
+
+    def settle(self, operands: Operands, options: Options) -> Options:
+        count, beta = len(operands[0]), options[1]
+        # Not [], since torch.export.save cannot write an empty list of scalars.
+        betas = _floats(1.0 if beta is None else beta, count) if operands[2] else None
+        return _floats(options[0], count), betas, *options[2:]
+
+    def to_schema(self, operands: Operands, options: Options, out: Any) -> tuple[Any, ...]:
+        A, B, C, bias = operands
+        out_dtype = options[2] if out is None else options[2] or out[0].dtype
+        return A, B, C or [], bias or [], *options[:2], out_dtype, *options[3:]
+
+    def from_schema(self, arguments: tuple[Any, ...]) -> Call:
+        A, B, C, bias = arguments[:4]
+        return (A, B, C or None, bias or None), arguments[4:]
+
+    def new_results(self, operands: Operands, options: Options) -> list[Tensor]:
+        dtype, D = self.check_shapes(operands, options), []
+        for a, b in zip(operands[0], operands[1], strict=True):
+            torch._check(a.shape[1] == b.shape[0])  # type: ignore[no-untyped-call]
+            D.append(a.new_empty((a.shape[0], b.shape[1]), dtype=dtype))
+        return D
+
+    def remember(
+        self, operands: Operands, options: Options, outputs: Any, needs: Sequence[bool], eager: bool
+    ) -> tuple[Record, list[Tensor | None]]:
+        """Saves each factor's partner, if it will be used."""
+        (A, B, C, bias), (alpha, beta, out_dtype) = operands, options[:3]
+        count, dtype, addends = len(A), A[0].dtype, flatten((C, bias))
+        a_needs, b_needs, addend_needs = needs[:count], needs[count : 2 * count], needs[2 * count :]
+        record = Record(
+            dtype,
+            out_dtype not in (None, dtype),
+            alpha,
+            beta if C and beta else (),
+            # A look at a traced tensor's strides would add guards.
+            _by_columns(A) if eager and any(a_needs) else None,
+            _by_columns(B) if eager and any(b_needs) else None,
+            len(addends),
+            {i: x.shape for i, x in compress(enumerate(addends), addend_needs)},
+        )
+        return record, [*_where(a_needs, B), *_where(b_needs, A)]
+
+    def gradients(self, record: Record, saved: Sequence[Any], incoming: Sequence[Any]) -> Any:
+        count = len(incoming)
+        must_narrow = record.widens and any(x is not None for x in saved)
+        narrow = _in_dtype(_dense(incoming), record.dtype) if must_narrow else incoming
+        dA = _products(record, narrow, saved[:count], _native.FLAG_TRANSPOSE_B)
+        dB = _products(record, saved[count:], narrow, _native.FLAG_TRANSPOSE_A)
+        return [*dA, *dB, *_addend_gradients(record, incoming)]
+
+
+# A Scalar may be computed from a dynamic size. A float would be fixed at its traced value.
+GEMM = Gemm(
+    "gemm",
+    "(Tensor[] A, Tensor[] B, Tensor?[] C, Tensor?[] bias, Scalar[] alpha, Scalar[]? beta, "
+    "ScalarType? out_dtype, str? kernel) -> Tensor[]",
+)
+
+
+def _listed(factor: Any) -> Any:
+    return factor if isinstance(factor, (list, tuple)) else [factor]
+
+
+def _floats(factor: Any, count: int) -> list[float]:
+    if isinstance(factor, (list, tuple)):
+        return [x if type(x) is float else as_float(x) for x in factor]
+    return [factor if type(factor) is float else as_float(factor)] * count
 
 
 def _where(needs: Sequence[bool], tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
@@ -66,21 +144,6 @@ def _by_columns(tensors: Sequence[Tensor]) -> list[bool] | None:
     if all(map(Tensor.is_contiguous, tensors)):
         return None
     return [not x.is_contiguous() and x.stride(0) == 1 for x in tensors]
-
-
-def gradients(
-    record: Record,
-    partners: Sequence[Tensor | None],
-    dD: Sequence[Tensor | None],
-    multiply: Multiply,
-) -> list[Tensor | None]:
-    """Of A, B, C and bias in turn. `multiply` is a gemm that torch can differentiate and trace."""
-    count = len(dD)
-    must_narrow = record.widens and any(x is not None for x in partners)
-    narrow = _in_dtype(_dense(dD), record.dtype) if must_narrow else dD
-    dA = _products(record, narrow, partners[:count], _native.FLAG_TRANSPOSE_B, multiply)
-    dB = _products(record, partners[count:], narrow, _native.FLAG_TRANSPOSE_A, multiply)
-    return [*dA, *dB, *_addend_gradients(record, dD)]
 
 
 def _dense(tensors: Sequence[Any]) -> list[Any]:
@@ -106,18 +169,12 @@ def _in_dtype(grads: Sequence[Tensor | None], dtype: torch.dtype) -> Sequence[Te
     return _put(list(grads), list(wide), cast(list(wide.values()), [dtype] * len(wide)))
 
 
-def _products(
-    record: Record,
-    lefts: Sequence[Any],
-    rights: Sequence[Any],
-    transpose: int,
-    multiply: Multiply,
-) -> list[Tensor | None]:
+def _products(record: Record, lefts: Sequence[Any], rights: Sequence[Any], transpose: int) -> Any:
     """alpha times left times right, with one side transposed, wherever neither is None."""
     is_dB = transpose == _native.FLAG_TRANSPOSE_A
     by_columns = record.b_by_columns if is_dB else record.a_by_columns
     if not torch.compiler.is_dynamo_compiling():
-        usual = _native.gemm(*_values(lefts, rights, record.alpha, transpose, by_columns))
+        usual = _bare(_native.gemm, lefts, rights, record.alpha, transpose, by_columns)
         if usual is not None:
             return usual
 
@@ -128,21 +185,23 @@ def _products(
     A, B = _dense(_picked(lefts, live)), _dense(_picked(rights, live))
     alpha = _picked(record.alpha, live)
     if is_unseen(A + B):
-        values = _values(A, B, alpha, transpose, by_columns and _picked(by_columns, live))
-        return _put(results, live, _native.compute(*values))
+        by_columns = by_columns and _picked(by_columns, live)
+        return _put(results, live, _bare(_native.compute, A, B, alpha, transpose, by_columns))
     A, B = ([x.t() for x in A], B) if is_dB else (A, [x.t() for x in B])
-    return _put(results, live, multiply(Call(A, B, [], [], alpha, None, None, None)))
+    return _put(results, live, GEMM.run((A, B, None, None), (alpha, None, None, None)))
 
 
-def _values(
+def _bare(
+    function: Native,
     A: Sequence[Any],
     B: Sequence[Any],
     alpha: float | Sequence[float],
     flags: int,
     by_columns: list[bool] | None = None,
-) -> tuple[object, ...]:
-    """The extension's arguments for bare products."""
-    return A, B, None, alpha, None, None, None, None, None, False, flags, by_columns
+) -> Any:
+    """Products with no addend, straight from the extension."""
+    operands, options = (A, B, None, None), (alpha, None, None, None)
+    return GEMM.invoke(function, operands, options, None, False, flags, by_columns)
 
 
 def _addend_gradients(record: Record, dD: Sequence[Any]) -> list[Tensor | None]:
@@ -203,8 +262,9 @@ def _grouped_sums(grads: list[Tensor], shapes: list[torch.Size]) -> list[Tensor]
         rows = {length: longest.narrow(1, 0, length) for length in set(lengths.values())}
         ones, terms = [rows[length] for length in lengths.values()], [sums[i] for i in lengths]
         if side == -2:
-            values = _values(ones, terms, 1.0, _native.FLAG_TRUE_F32)
+            products = _bare(_native.compute, ones, terms, 1.0, _native.FLAG_TRUE_F32)
         else:
-            values = _values(terms, ones, 1.0, _native.FLAG_TRUE_F32 | _native.FLAG_TRANSPOSE_B)
-        sums = _put(sums, list(lengths), _native.compute(*values))
+            flags = _native.FLAG_TRUE_F32 | _native.FLAG_TRANSPOSE_B
+            products = _bare(_native.compute, terms, ones, 1.0, flags)
+        sums = _put(sums, list(lengths), products)
     return [x if len(shape) == 2 else x.view(shape) for x, shape in zip(sums, shapes, strict=True)]

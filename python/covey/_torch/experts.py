@@ -1,0 +1,211 @@
+"""An expert layer, its two halves, and its routing.
+
+Training takes a node for each half, so that torch frees the projection before gate_up's gradient is
+allocated. The options are activation, gating and transposed; the first half has only the last.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from covey import _native, _torch
+from covey._torch import needs_gradients, tracing
+from covey._torch.autocast import lowered
+from covey._torch.operator import Backward, Call, Native, Operands, Operator, Options
+from covey._torch.ragged import dense_gradient
+
+
+class _Stage(Operator):
+    """The layer or a part of it. top_k_index is always the second operand."""
+
+    def __init__(self, name: str, schema: str) -> None:
+        super().__init__(name, schema, labels={"projected": "activation's result"})
+        self.compute = partial(_native.compute_experts, name)
+        self.check = partial(_native.check_experts, name)
+
+
+class Layer(_Stage):
+    entry = _native.experts
+
+    def suits(self, operands: Operands, options: Options, out: Any) -> bool:
+        activation, gating, transposed = options
+        return (
+            (isinstance(activation, str) or callable(activation))
+            and gating in ("concatenated", "interleaved", "none")
+            and isinstance(transposed, bool)
+        )
+
+    def autocast(self, operands: Operands, options: Options) -> Operands:
+        (copies,) = lowered([[operands[0], *operands[3:]]])
+        return copies[0], *operands[1:3], *copies[1:]
+
+    def new_results(self, operands: Operands, options: Options) -> Any:
+        self.check_shapes(operands, options)
+        return operands[0].new_empty(operands[0].shape)
+
+    def differentiable(
+        self,
+        operands: Operands,
+        options: Options,
+        tensors: Sequence[Any],
+        eager: bool,
+        share_storage: bool,
+    ) -> Any:
+        if isinstance(options[0], str) and not needs_gradients(tensors):
+            return super().differentiable(operands, options, tensors, eager, False)
+        # Neither half sees whether gate_up and down agree.
+        if eager:
+            self.invoke(_native.verify_experts, operands, options, None, False)
+        else:
+            self.check_shapes(operands, options)
+        if not isinstance(options[0], str):
+            return _around_function(operands, options)
+        hidden, index, weights, gate_up, down, gate_up_bias, down_bias = operands
+        first = hidden, index, gate_up, gate_up_bias
+        projected = UP.differentiable(first, options[-1:], first, eager, False)
+        second = projected, index, weights, down, down_bias
+        return DOWN.differentiable(second, options, second, eager, False)
+
+    def traced(self, operands: Operands, options: Options) -> Any:
+        if isinstance(options[0], str):
+            return super().traced(operands, options)
+        hidden, _, _, gate_up, down = operands[:5]
+        out = _around_function(operands, options)
+        if torch.compiler.is_dynamo_compiling() and (
+            guard_or_false(gate_up.shape[0] != down.shape[0]) or not tracing.fits(hidden, out)
+        ):
+            return self.uncompiled(operands, options, None, False)
+        return out
+
+
+class Half(_Stage):
+    def __init__(self, name: str, arguments: str, incoming: str) -> None:
+        super().__init__(name, f"({arguments}) -> Tensor")
+        schema = f"({arguments}, Tensor {incoming}, bool[] needs) -> Tensor[]"
+        self.backward = Gradients(f"{name}_backward", schema)
+
+    def new_results(self, operands: Operands, options: Options) -> Any:
+        self.check_shapes(operands, options)
+        index, stack, transposed = operands[1], operands[-2], options[-1]
+        rows = index.numel() if self is UP else index.shape[0]
+        return operands[0].new_empty((rows, stack.shape[2 if transposed else 1]))
+
+    def remember(
+        self, operands: Operands, options: Options, outputs: Any, needs: Sequence[bool], eager: bool
+    ) -> tuple[Any, Operands]:
+        return (options, needs), operands
+
+    def gradients(self, record: Any, saved: Sequence[Any], incoming: Sequence[Any]) -> Any:
+        options, needs = record
+        operands = *saved, dense_gradient(incoming[0])
+        needed = iter(self.backward.run(operands, (options, [needs[0], *needs[2:]])))
+        return [next(needed) if need else None for need in needs]
+
+
+class Gradients(_Stage, Backward):
+    """Takes a half's operands and its result's gradient; and the half's options and `needs`.
+
+    `needs` has an entry for each of the half's floating-point operands. Just the needed come back.
+    """
+
+    operation = "expert layer"
+
+    def invoke(
+        self, function: Native, operands: Operands, options: Options, out: Any, share_storage: bool
+    ) -> Any:
+        written = _new_gradients(operands, options[1])
+        function(*operands[:-1], *options[0], operands[-1], *written)
+        return [gradient for gradient in written if gradient is not None]
+
+    def to_schema(self, operands: Operands, options: Options, out: Any) -> tuple[Any, ...]:
+        return *operands[:-1], *options[0], operands[-1], options[1]
+
+    def from_schema(self, arguments: tuple[Any, ...]) -> Call:
+        count = len(self.labels) - 1
+        return (*arguments[:count], arguments[-2]), (arguments[count:-2], arguments[-1])
+
+    def new_results(self, operands: Operands, options: Options) -> Any:
+        return [x for x in _new_gradients(operands, options[1]) if x is not None]
+
+
+class Route(Operator):
+    """The option is the number of experts."""
+
+    entry, compute, check = _native.route, _native.compute_route, _native.check_route
+
+    def suits(self, operands: Operands, options: Options, out: Any) -> bool:
+        return isinstance(options[0], int)
+
+    def new_results(self, operands: Operands, options: Options) -> Any:
+        self.check_shapes(operands, options)
+        (index,), (experts,) = operands, options
+        lengths = experts, index.numel(), index.numel()
+        return tuple(index.new_empty(length, dtype=torch.int32) for length in lengths)
+
+    def check_shapes(self, operands: Operands, options: Options, out: Any = None) -> Any:
+        return super().check_shapes(operands, (_torch.example_of(options[0]),))
+
+    def refuse_tangents(self, operands: Operands) -> None:
+        """Integers have none."""
+
+
+_OPTIONS = "str activation, str gating, bool transposed"
+LAYER = Layer(
+    "experts",
+    "(Tensor hidden, Tensor top_k_index, Tensor top_k_weights, Tensor gate_up, Tensor down, "
+    f"Tensor? gate_up_bias, Tensor? down_bias, {_OPTIONS}) -> Tensor",
+)
+UP = Half(
+    "experts_up",
+    "Tensor hidden, Tensor top_k_index, Tensor gate_up, Tensor? gate_up_bias, bool transposed",
+    "d_projected",
+)
+DOWN = Half(
+    "experts_down",
+    "Tensor projected, Tensor top_k_index, Tensor top_k_weights, Tensor down, Tensor? down_bias, "
+    f"{_OPTIONS}",
+    "d_out",
+)
+ROUTE = Route(
+    "route", "(Tensor top_k_index, SymInt experts) -> (Tensor offsets, Tensor order, Tensor rows)"
+)
+
+
+def _new_gradients(operands: Operands, needs: Sequence[bool]) -> list[Any]:
+    """For each floating-point input, None or a tensor in its layout, which torch need not copy."""
+    inputs = operands[0], *operands[2:-1]
+    return [torch.empty_like(x) if need else None for x, need in zip(inputs, needs, strict=True)]
+
+
+def _around_function(operands: Operands, options: Options) -> Any:
+    """The layer, where its activation is a function of the caller's."""
+    hidden, index, weights, gate_up, down, gate_up_bias, down_bias = operands
+    activation, _, transposed = options
+    # Nothing here keeps the projection: the function may have no more use for it.
+    activated = activation(_projection(hidden, index, gate_up, gate_up_bias, transposed))
+    if not isinstance(activated, Tensor):
+        raise TypeError(f"activation must return a torch.Tensor, not {type(activated).__name__}")
+    if torch.compiler.is_dynamo_compiling() or _torch.is_autocasting():
+        activated = lowered([[activated]])[0][0]
+    return DOWN.run((activated, index, weights, down, down_bias), ("identity", "none", transposed))
+
+
+def _projection(hidden: Any, index: Any, gate_up: Any, bias: Any, transposed: Any) -> Any:
+    """What a function of the caller's gets.
+
+    A skipped choice's row adds 0 times the function's slopes there to its parameters' gradients.
+    On zeros those slopes may not be finite, so in grad mode the first live row stands in.
+    """
+    projected = UP.run((hidden, index, gate_up, bias), (transposed,))
+    if not torch.is_grad_enabled():
+        return projected
+    rows, columns = (torch.arange(side, device=projected.device) for side in projected.shape)
+    is_live = (rows < ((index >= 0) & (index < gate_up.shape[0])).sum())[:, None]
+    # With no live row at all: positive numbers that differ, which suit roots and norms.
+    filler = (columns % 7 + 1).to(projected.dtype) / 8
+    stand_in = torch.where(is_live[:1], projected[:1].detach(), filler)
+    return torch.where(is_live, projected, stand_in)

@@ -1,0 +1,324 @@
+"""What every operation does when autograd, autocast, a tracer, a mode or a subclass has a say.
+
+A call is two tuples, its operands and its options, in the form that its public function makes.
+Either every operand is a tensor, or every one is a list with a member for each problem. An absent
+operand is None. torch.compile traces `Operator.dispatch` and what it calls, so keep those plain.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from covey import _torch
+from covey._torch import inspection, is_eager, needs_gradients, tracing
+
+Operands = Sequence[Any]
+Options = tuple[Any, ...]
+Call = tuple[Operands, Options]
+Native = Callable[..., Any]
+
+OPERATORS: dict[str, "Operator"] = {}
+
+_TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
+
+
+class Operator:
+    """The torch operator covey::`name`. A subclass says what is particular to its operation.
+
+    The schema's tensors are the operands. Of the extension's functions, `entry` is the one that the
+    public function tries first, `compute` runs unseen by torch, and `check` takes descriptions.
+    """
+
+    entry: Native
+    compute: Native
+    check: Native
+
+    def __init__(self, name: str, schema: str, labels: dict[str, str] | None = None) -> None:
+        """`labels` has the operands that errors name otherwise than the schema does."""
+        arguments, results = schema.split("->")
+        found = re.findall(r"Tensor(\??)(\[\])? (\w+)", arguments)
+        self.labels = tuple((labels or {}).get(label, label) for _, _, label in found)
+        self.optional = tuple(bool(mark) for mark, _, _ in found)
+        self.takes_lists, self.gives_lists = bool(found[0][1]), "[]" in results
+        self.result_count = results.count("Tensor")
+
+        # The class gives the node its name in profiles and errors. Function.apply would first look
+        # at each argument for torch.func's wrappers, in Python; those have been refused by then.
+        node: Any = type(name.title().replace("_", ""), (_Node,), {})
+        self.apply_node = super(torch.autograd.Function, node).apply  # type: ignore[misc]
+
+        qualified = f"covey::{name}"
+        torch.library.define(qualified, schema, tags=_TAGS)
+        torch.library.impl(qualified, "default", self._kernel)
+        # torch.library.register_autograd would not see the tensors of a list that holds a None.
+        torch.library.impl(qualified, "Autograd", self._autograd_kernel)
+        torch.library.register_fake(qualified, self._fake_kernel)
+        self.overload = getattr(torch.ops.covey, name).default
+        OPERATORS[name] = self
+
+    # What an operation may declare.
+
+    def invoke(
+        self, function: Native, operands: Operands, options: Options, out: Any, share_storage: bool
+    ) -> Any:
+        """Call one of the extension's functions, with the arguments in its order."""
+        return function(*operands, *options)
+
+    def suits(self, operands: Operands, options: Options, out: Any) -> bool:
+        """Whether the options are of the kinds that the schema names. `check` does the rest."""
+        return True
+
+    def autocast(self, operands: Operands, options: Options) -> Operands:
+        return operands
+
+    def settle(self, operands: Operands, options: Options) -> Options:
+        """The options as a graph keeps them: plain or traced numbers, in no list of the caller."""
+        return options
+
+    def to_schema(self, operands: Operands, options: Options, out: Any) -> tuple[Any, ...]:
+        """The torch operator's arguments. Its result will be copied to `out`, if that is given."""
+        return *operands, *options
+
+    def from_schema(self, arguments: tuple[Any, ...]) -> Call:
+        return arguments[: len(self.labels)], arguments[len(self.labels) :]
+
+    def new_results(self, operands: Operands, options: Options) -> Any:
+        """Check a call on fake tensors, and make its empty results."""
+        raise NotImplementedError
+
+    def remember(
+        self,
+        operands: Operands,
+        options: Options,
+        outputs: Any,
+        needs: Sequence[bool],
+        eager: bool,
+    ) -> tuple[Any, Sequence[Tensor | None]]:
+        """A record and the tensors that `gradients` will get. `needs` follows `flatten`."""
+        return None, ()
+
+    def gradients(self, record: Any, saved: Sequence[Any], incoming: Sequence[Any]) -> Any:
+        """A gradient or None for each tensor, in the order of `flatten`."""
+        raise NotImplementedError
+
+    # What all operations share.
+
+    def dispatch(
+        self, operands: Operands, options: Options, out: Any = None, share_storage: bool = False
+    ) -> Any:
+        """Take over a public call.
+
+        Except under torch.compile, `entry` has checked the options and the lists' lengths, but not
+        yet the tensors.
+        """
+        compiling = torch.compiler.is_dynamo_compiling()
+        if compiling and not (
+            isinstance(share_storage, bool)
+            and self._are_tensors(operands, out)
+            and self.suits(operands, options, out)
+        ):
+            return self.uncompiled(operands, options, out, share_storage)
+        if self.takes_lists and len(operands[0]) == 0:
+            return [] if self.result_count == 1 else ([], [])
+        if out is None and (compiling or _torch.is_autocasting()):
+            operands = self.autocast(operands, options)
+        tensors = operands
+        if self.takes_lists:
+            operands = [None if members is None else list(members) for members in operands]
+            tensors = flatten(operands)
+
+        if out is None:
+            if is_eager(tensors):
+                return self.differentiable(operands, options, tensors, True, share_storage)
+        elif is_eager([*tensors, *out] if self.takes_lists else [*tensors, out]):
+            self._refuse_gradients(operands, out)
+            return self.invoke(self.compute, operands, options, out, share_storage)
+
+        if not compiling:
+            # torch.compile may have traced the public function past `entry`, and given up on this
+            # one after an error or too many graphs, even another operation's.
+            results = self.invoke(self.entry, operands, options, out, share_storage)
+            if results is not None:
+                return results
+        settled = self.settle(operands, options)
+        if not compiling:
+            _torch.refuse_transforms()
+            self.check_shapes(operands, settled, out)
+        if out is None:  # Compilers plan memory for outputs that are separate, so none are shared.
+            return self.traced(operands, settled)
+
+        # No operator writes in place: Inductor would drop the clone in `out = [a.clone()]`, and
+        # have it overwrite its own input.
+        self._refuse_gradients(operands, out)
+        results = self.overload(*self.to_schema(operands, settled, out))
+        first = results if self.result_count == 1 else results[0]
+        written = tracing.copy_all(out, first) if self.takes_lists else tracing.copy(out, first)
+        if written is None:
+            return self.uncompiled(operands, options, out, share_storage)
+        return written if self.result_count == 1 else (written, *results[1:])
+
+    def uncompiled(self, *call: Any) -> Any:
+        """Break the graph, so that arrays are computed, and mistakes named, as in an eager call."""
+        return torch.compiler.disable(_start_again)(self, *call)  # type: ignore[no-untyped-call]
+
+    def run(self, operands: Operands, options: Options) -> Any:
+        """The operation below autocast, for a formula that torch may differentiate and trace."""
+        tensors = flatten(operands) if self.takes_lists else operands
+        if is_eager(tensors):
+            return self.differentiable(operands, options, tensors, True, False)
+        return self.traced(operands, options)
+
+    def traced(self, operands: Operands, options: Options) -> Any:
+        return self.overload(*self.to_schema(operands, options, None))
+
+    def differentiable(
+        self,
+        operands: Operands,
+        options: Options,
+        tensors: Sequence[Any],
+        eager: bool,
+        share_storage: bool,
+    ) -> Any:
+        """The results, with one node in torch's graph if a tensor needs a gradient."""
+        if not needs_gradients(tensors):
+            if eager:
+                return self.invoke(self.compute, operands, options, None, share_storage)
+            return self.below_autograd(operands, options)
+        call = self, operands, self.settle(operands, options) if eager else options
+        outputs = self.apply_node((call, eager, share_storage), *tensors)
+        if not self.gives_lists:
+            return outputs
+        if self.result_count == 1:
+            return list(outputs)
+        return tuple(split(list(outputs), self.result_count))
+
+    def below_autograd(self, operands: Operands, options: Options) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.overload(*self.to_schema(operands, options, None))
+
+    def check_shapes(self, operands: Operands, options: Options, out: Any = None) -> Any:
+        """Refuse what an eager call would before it looks at addresses. Products give a dtype."""
+        tracing.check_kinds(self._named(operands, out))
+        labelled = zip(self.labels, operands, strict=True)
+        described = [tracing.describe(label, operand) for label, operand in labelled]
+        return self.invoke(self.check, described, options, tracing.describe("out", out), False)
+
+    def _named(self, operands: Operands, out: Any) -> list[tuple[str, Any]]:
+        """Only what is optional is left out: a None elsewhere is a mistake to be named."""
+        named: list[tuple[str, Any]] = []
+        for at, operand in enumerate(operands):
+            named.extend(self._members(self.labels[at], operand, self.optional[at]))
+        return named if out is None else named + self._members("out", out, False)
+
+    def _members(self, label: str, operand: Any, optional: bool) -> list[tuple[str, Any]]:
+        if not self.takes_lists:
+            return [] if optional and operand is None else [(label, operand)]
+        members = enumerate(() if operand is None else operand)
+        return [(f"{label}[{i}]", x) for i, x in members if x is not None or not optional]
+
+    def _are_tensors(self, operands: Operands, out: Any) -> bool:
+        if self.takes_lists:
+            for at, members in enumerate((*operands, out)):
+                if members is None and (at == len(operands) or self.optional[at]):
+                    continue
+                if not isinstance(members, _torch.LIST_TYPES) or len(members) != len(operands[0]):
+                    return False
+        return all(isinstance(x, Tensor) for _, x in self._named(operands, out))
+
+    def _refuse_gradients(self, operands: Operands, out: Any) -> None:
+        if not torch.is_grad_enabled():
+            return
+        for label, tensor in self._named(operands, out):
+            if tensor is not None and tensor.requires_grad:
+                raise RuntimeError(
+                    f"{label} requires a gradient, but a call with out= cannot be differentiated; "
+                    "leave out= out, or call under torch.no_grad()"
+                )
+
+    def _kernel(self, *arguments: Any) -> Any:
+        operands, options = self.from_schema(arguments)
+        return self.invoke(self.compute, operands, options, None, False)
+
+    def _fake_kernel(self, *arguments: Any) -> Any:
+        return self.new_results(*self.from_schema(arguments))
+
+    def _autograd_kernel(self, *arguments: Any) -> Any:
+        operands, options = self.from_schema(arguments)
+        self.refuse_tangents(operands)
+        tensors = flatten(operands) if self.takes_lists else operands
+        return self.differentiable(operands, options, tensors, False, False)
+
+    def refuse_tangents(self, operands: Operands) -> None:
+        """Traced programs skip `dispatch`, and torch would take a missing tangent for zero."""
+        _torch.refuse_transforms()
+        if forward_ad._current_level >= 0:
+            for label, tensor in self._named(operands, None):
+                inspection.refuse_tangent(tensor, label)
+
+
+class Backward(Operator):
+    """An operator that computes gradients, and cannot be differentiated in turn."""
+
+    operation: str  # As the error names it.
+
+    def gradients(self, record: Any, saved: Sequence[Any], incoming: Sequence[Any]) -> Any:
+        raise NotImplementedError(f"covey's {self.operation} has no second derivative")
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, how: Any, *_tensors: Tensor | None) -> Any:
+        (operator, operands, options), eager, share_storage = how
+        if eager:
+            outputs = operator.invoke(operator.compute, operands, options, None, share_storage)
+        else:
+            outputs = operator.below_autograd(operands, options)
+        needs = ctx.needs_input_grad[1:]
+        if operator.gives_lists:
+            outputs = tuple(outputs if operator.result_count == 1 else flatten(outputs))
+        if type(outputs) is tuple:
+            ctx.set_materialize_grads(False)
+        if operator.takes_lists and not all(needs[: len(operands[0])]):
+            ctx.mark_non_differentiable(*_constant(outputs, needs, len(operands[0])))
+        ctx.operator = operator
+        ctx.record, saved = operator.remember(operands, options, outputs, needs, eager)
+        ctx.save_for_backward(*saved)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.operator.gradients(ctx.record, ctx.saved_tensors, incoming)
+
+
+def _constant(outputs: Sequence[Tensor], needs: Sequence[bool], count: int) -> list[Tensor]:
+    """The outputs of the problems in which nothing needs a gradient."""
+    if all(needs[count : 2 * count]):
+        return []
+    return [x for i in range(count) if not any(needs[i::count]) for x in outputs[i::count]]
+
+
+def _start_again(operator: Operator, *call: Any) -> Any:
+    results = operator.invoke(operator.entry, *call)
+    return operator.dispatch(*call) if results is None else results
+
+
+def flatten(lists: Sequence[Any]) -> list[Any]:
+    members: list[Any] = []
+    for each in lists:
+        if each is not None:
+            members += each
+    return members
+
+
+def split(members: Sequence[Any], parts: int) -> list[Sequence[Any]]:
+    count = len(members) // parts
+    return [members[i * count : (i + 1) * count] for i in range(parts)]
+
+
+def dense(gradient: Any) -> Any:
+    """An embedding's gradient may be sparse."""
+    return gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
