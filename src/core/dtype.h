@@ -36,7 +36,7 @@ enum { COVEY_DTYPE_DEFAULT_ROW, COVEY_DTYPES(COVEY_ROW_ENUMERATOR, ) COVEY_DTYPE
 #define COVEY_IF_FIRST(column, enumerator, ...)                                                    \
   (enumerator) == COVEY_FIRST_DTYPE ? column(__VA_ARGS__):
 #define COVEY_IF_OTHER(column, enumerator, ...)                                                    \
-  column(__VA_ARGS__) != first &&dtype == (enumerator) ? column(__VA_ARGS__):
+  (column(__VA_ARGS__) != first && dtype == (enumerator)) ? column(__VA_ARGS__):
 #define COVEY_DTYPE_READER(type, function, column)                                                 \
   COVEY_INLINE type function(covey_dtype dtype) {                                                  \
     constexpr type first = COVEY_DTYPES(COVEY_IF_FIRST, column)(type) 0;                           \

@@ -141,7 +141,7 @@ COVEY_INLINE covey_shape covey_choose_sm90(const covey_survey *survey, const cov
 
 /* It is bound by memory, and long enough for the kernels that have a shorter way for it. */
 COVEY_INLINE bool covey_is_thin(covey_dtype dtype, const covey_traits *p) {
-  return (p->k >= covey_long_k(dtype)) & (covey_min(p->m, p->n) <= COVEY_THIN_SIDE);
+  return (int)(p->k >= covey_long_k(dtype)) & (covey_min(p->m, p->n) <= COVEY_THIN_SIDE);
 }
 
 /* The short way for thin f32 tiles serves only 64 by 64. */
