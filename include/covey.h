@@ -49,6 +49,13 @@ COVEY_API const char *covey_status_name(covey_status status);
  * Empty before any failure. Valid until the thread's next call into covey. */
 COVEY_API const char *covey_last_error(void);
 
+typedef enum covey_language { COVEY_LANGUAGE_C = 0, COVEY_LANGUAGE_PYTHON = 1 } covey_language;
+
+/* The same failure, with the arguments named as that language's interface names them. Where C has
+ * "problem 3: the output D overlaps A of problem 1", Python has "out[3] overlaps A[1]".
+ * A language that this version lacks gets C's message. */
+COVEY_API const char *covey_last_error_in(covey_language language);
+
 /* ---- Contexts -------------------------------------------------------------------------------- */
 
 typedef enum covey_backend { COVEY_BACKEND_CPU = 0, COVEY_BACKEND_CUDA = 1 } covey_backend;

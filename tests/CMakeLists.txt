@@ -169,6 +169,7 @@ if(CMAKE_C_FLAGS MATCHES "fuzzer-no-link")
 endif()
 
 add_program(pending_faults test_support covey)
+target_include_directories(test_pending_faults PRIVATE ../src)
 add_run(pending_faults "")
 
 # The header and the library, as a user's build meets them.

@@ -99,9 +99,6 @@ static covey_status read_packing(const covey_varlen_problem *p, covey_packing *p
   const int64_t count = p->sequences + 1;
   COVEY_TRY(covey_check_counted("q_offsets", q.data, "sequences + 1", count));
   COVEY_TRY(covey_check_counted("k_offsets", k.data, "sequences + 1", count));
-  COVEY_TRY(covey_check_indices("q_offsets", q.data, "q_offsets.type", q.type));
-  COVEY_TRY(covey_check_indices("k_offsets", k.data, "k_offsets.type", k.type));
-  COVEY_TRY(covey_check_indices("used_keys", used.data, "used_keys.type", used.type));
   *packing = (covey_packing){.queries = {q.data, count, p->whole.queries, q.type},
                              .keys = {k.data, count, p->whole.keys, k.type},
                              .used_keys = {p->sequences > 0 ? used.data : NULL, used.type}};
@@ -121,11 +118,11 @@ static covey_status read_packed(const covey_context *context,
   return COVEY_OK;
 }
 
-static covey_status run_packed(covey_context *context, const covey_attention_call *call,
+static covey_status run_packed(covey_context *context, const packed_call *packed,
                                covey_stream stream) {
-  COVEY_TRY(covey_check_attentions(call));
-  if (!covey_pass_writes(call, call->problems)) return COVEY_OK;
-  return context->backend->attention->run(context, call, stream);
+  COVEY_TRY(covey_check_packed(&packed->call, &packed->problem));
+  if (!covey_pass_writes(&packed->call, &packed->problem.whole)) return COVEY_OK;
+  return context->backend->attention->run(context, &packed->call, stream);
 }
 
 covey_status covey_varlen_attention(covey_context *context, const covey_attention_options *options,
@@ -133,7 +130,7 @@ covey_status covey_varlen_attention(covey_context *context, const covey_attentio
   COVEY_TRY(covey_take_fault(context));
   packed_call packed;
   COVEY_TRY(read_packed(context, options, problem, &packed));
-  return run_packed(context, &packed.call, stream);
+  return run_packed(context, &packed, stream);
 }
 
 covey_status covey_varlen_attention_backward(covey_context *context,
@@ -146,7 +143,7 @@ covey_status covey_varlen_attention_backward(covey_context *context,
   COVEY_TRY(read_packed(context, options, problem, &packed));
   if (!gradients) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "gradients is null");
   packed.call.gradients = gradients;
-  return run_packed(context, &packed.call, stream);
+  return run_packed(context, &packed, stream);
 }
 
 covey_status covey_varlen_attention_explain(const covey_context *context,
@@ -155,7 +152,7 @@ covey_status covey_varlen_attention_explain(const covey_context *context,
                                             const char **kernel, int32_t *key_parts) {
   packed_call packed;
   COVEY_TRY(read_packed(context, options, problem, &packed));
-  COVEY_TRY(covey_check_attentions(&packed.call));
+  COVEY_TRY(covey_check_packed(&packed.call, &packed.problem));
   if (!kernel || !key_parts)
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is null", kernel ? "key_parts" : "kernel");
   *kernel = COVEY_NO_KERNEL;

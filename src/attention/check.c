@@ -1,88 +1,27 @@
 /* Checks attentions' sizes and arrays. */
 #include "attention/check.h"
 
-#include "core/error.h"
-#include "core/fault.h"
+#include "attention/operands.h"
+#include "core/error_flag.h"
+#include "core/options.h"
 #include "core/overlap/overlap.h"
 
-static covey_status check_sizes(int64_t index, const covey_attention_problem *p) {
-  COVEY_TRY(covey_check_size(index, "queries", p->queries, COVEY_MAX_TOKENS));
-  COVEY_TRY(covey_check_size(index, "keys", p->keys, COVEY_MAX_TOKENS));
-  COVEY_TRY(covey_check_size(index, "heads", p->heads, COVEY_MAX_HEADS));
-  COVEY_TRY(covey_check_size(index, "kv_heads", p->kv_heads, COVEY_MAX_HEADS));
-  COVEY_TRY(covey_check_size(index, "dim", p->dim, COVEY_MAX_HEAD_DIM));
-  COVEY_TRY(covey_check_size(index, "v_dim", p->v_dim, COVEY_MAX_HEAD_DIM));
-  COVEY_TRY(covey_check_size(index, "queries * heads", p->queries * p->heads, COVEY_MAX_ROWS));
-  if (p->heads == 0 || (p->kv_heads > 0 && p->heads % p->kv_heads == 0)) return COVEY_OK;
-  return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                    COVEY_PROBLEM "kv_heads is %" PRId64 ", which does not divide heads, %" PRId64,
-                    index, p->kv_heads, p->heads);
-}
-
-/* A problem's arrays: the forward pass's, then the gradients, then a packed batch's own. */
-enum { FORWARD_ARRAYS = 5, BACKWARD_ARRAYS = 10, PACKING_ARRAYS = 3 };
-
-static inline covey_array heads_array(const char *name, covey_role role, covey_heads_input given,
-                                      covey_dtype dtype, int64_t tokens, int64_t heads,
-                                      int64_t dim) {
-  return (covey_array){.name = name,
-                       .data = given.data,
-                       .dtype = dtype,
-                       .sides = 3,
-                       .lengths = {tokens, heads, dim},
-                       .strides = {given.token_stride, given.head_stride, given.dim_stride},
-                       .role = role};
-}
-
-static inline covey_array lse_array(const char *name, covey_role role, covey_input given,
-                                    covey_dtype dtype, const covey_attention_problem *p) {
-  return covey_matrix(name, role, given, dtype == COVEY_F64 ? COVEY_F64 : COVEY_F32, p->heads,
-                      p->queries);
-}
-
-static inline void describe_forward(const void *list, int64_t index, covey_array *all) {
-  const covey_attention_call *call = list;
+static inline covey_problem_view view_of(const covey_attention_call *call, int64_t index,
+                                         int pass) {
   const covey_attention_problem *p = &call->problems[index];
-  const covey_dtype dtype = call->dtype;
-  const bool has_work = covey_pass_writes(call, p);
-  const covey_role input = has_work ? COVEY_READ : COVEY_UNUSED;
-  const covey_role result = call->gradients ? input : COVEY_WRITTEN;
-  const covey_role lse = call->gradients || p->lse.data ? result : COVEY_UNUSED;
-  all[0] = heads_array("q", input, p->q, dtype, p->queries, p->heads, p->dim);
-  all[1] = heads_array("k", input, p->k, dtype, p->keys, p->kv_heads, p->dim);
-  all[2] = heads_array("v", input, p->v, dtype, p->keys, p->kv_heads, p->v_dim);
-  all[3] = heads_array("out", result, covey_heads_as_input(p->out), dtype, p->queries, p->heads,
-                       p->v_dim);
-  all[4] = lse_array("lse", lse, covey_input_of(p->lse), dtype, p);
-}
-
-static inline void describe_backward(const void *list, int64_t index, covey_array *all) {
-  const covey_attention_call *call = list;
-  const covey_attention_problem *p = &call->problems[index];
-  const covey_attention_gradients *g = &call->gradients[index];
-  const covey_dtype dtype = call->dtype;
-  const covey_role input = covey_pass_writes(call, p) ? COVEY_READ : COVEY_UNUSED;
-  const covey_heads_input d_q = covey_heads_as_input(g->d_q), d_k = covey_heads_as_input(g->d_k),
-                          d_v = covey_heads_as_input(g->d_v);
-  describe_forward(call, index, all);
-  all[5] = heads_array("d_out", input, g->d_out, dtype, p->queries, p->heads, p->v_dim);
-  all[6] = lse_array("d_lse", g->d_lse.data ? input : COVEY_UNUSED, g->d_lse, dtype, p);
-  all[7] = heads_array("d_q", COVEY_WRITTEN, d_q, dtype, p->queries, p->heads, p->dim);
-  all[8] = heads_array("d_k", COVEY_WRITTEN, d_k, dtype, p->keys, p->kv_heads, p->dim);
-  all[9] = heads_array("d_v", COVEY_WRITTEN, d_v, dtype, p->keys, p->kv_heads, p->v_dim);
-}
-
-static covey_status check_packed_overlaps(const covey_operands *operands,
-                                          const covey_packing *packing) {
-  const covey_offsets q = packing->queries, k = packing->keys;
-  const covey_indices used = packing->used_keys;
-  covey_array all[BACKWARD_ARRAYS + PACKING_ARRAYS], *own = all + operands->per_problem;
-  operands->describe(operands->call, 0, all);
-  own[0] = covey_index_array("q_offsets", COVEY_READ, q.ends, q.type, q.count);
-  own[1] = covey_index_array("k_offsets", COVEY_READ, k.ends, k.type, k.count);
-  own[2] = covey_index_array("used_keys", used.data ? COVEY_READ : COVEY_UNUSED, used.data,
-                             used.type, k.count - 1);
-  return covey_check_overlaps_among(all, operands->per_problem + PACKING_ARRAYS);
+  return (covey_problem_view){
+      .records = {[COVEY_ATTENTION_RECORD] = p,
+                  [COVEY_GRADIENTS_RECORD] =
+                      pass == COVEY_BACKWARD ? &call->gradients[index] : NULL},
+      .sides = {[COVEY_SIDE_QUERIES] = p->queries,
+                [COVEY_SIDE_KEYS] = p->keys,
+                [COVEY_SIDE_HEADS] = p->heads,
+                [COVEY_SIDE_KV_HEADS] = p->kv_heads,
+                [COVEY_SIDE_DIM] = p->dim,
+                [COVEY_SIDE_V_DIM] = p->v_dim},
+      .dtypes = {[COVEY_INPUT_DTYPE] = call->dtype,
+                 [COVEY_ACCUMULATOR_DTYPE] = covey_accumulator_dtype(call->dtype)},
+      .uses = pass};
 }
 
 static covey_status check_reserved(int64_t index, const char *name, const int64_t *reserved,
@@ -90,36 +29,122 @@ static covey_status check_reserved(int64_t index, const char *name, const int64_
   int64_t all = 0;
   for (size_t at = 0; at < bytes / sizeof *reserved; ++at) all |= reserved[at];
   if (all == 0) return COVEY_OK;
-  return COVEY_FAIL(COVEY_INVALID_ARGUMENT, COVEY_PROBLEM "%s must be zero", index, name);
+  return COVEY_FAIL_PROBLEM(index, COVEY_INVALID_ARGUMENT, "%s must be zero", name);
 }
 
-static inline covey_status check_pass(const covey_attention_call *call, covey_operands operands) {
-  const bool needs_survey = !call->fresh_outputs && !call->packing;
+/* All but the arrays. */
+static inline covey_status check_numbers(int64_t index, const covey_problem_view *view) {
+  const covey_attention_problem *p = view->records[COVEY_ATTENTION_RECORD];
+  const covey_attention_gradients *g = view->records[COVEY_GRADIENTS_RECORD];
+  COVEY_TRY(covey_check_sides(index, &covey_attention_operands, view));
+  COVEY_TRY(covey_check_size(index, "queries * heads", p->queries * p->heads, COVEY_MAX_ROWS));
+  if (p->heads != 0 && (p->kv_heads == 0 || p->heads % p->kv_heads != 0)) {
+    return COVEY_FAIL_PROBLEM(index, COVEY_INVALID_ARGUMENT,
+                              "kv_heads is %" PRId64 ", which does not divide heads, %" PRId64,
+                              p->kv_heads, p->heads);
+  }
+  COVEY_TRY(check_reserved(index, "reserved", p->reserved, sizeof p->reserved));
+  if (!(view->uses & COVEY_BACKWARD)) return COVEY_OK;
+  return check_reserved(index, "gradients.reserved", g->reserved, sizeof g->reserved);
+}
+
+/* ---- Lists ----------------------------------------------------------------------------------- */
+
+static inline int operands_of(int pass) {
+  return pass == COVEY_BACKWARD ? COVEY_BACKWARD_OPERANDS : COVEY_FORWARD_OPERANDS;
+}
+
+/* A problem with nothing to write reads nothing. */
+static inline void describe(const covey_attention_call *call, int64_t index, int pass,
+                            covey_array *arrays) {
+  covey_problem_view view = view_of(call, index, pass);
+  if (!covey_pass_writes(call, &call->problems[index])) view.uses = 0;
+  covey_arrays_of(&covey_attention_operands, operands_of(pass), &view, arrays);
+}
+
+__attribute__((flatten)) static void describe_forward(const void *call, int64_t index,
+                                                      covey_array *arrays) {
+  describe(call, index, COVEY_FORWARD, arrays);
+}
+
+__attribute__((flatten)) static void describe_backward(const void *call, int64_t index,
+                                                       covey_array *arrays) {
+  describe(call, index, COVEY_BACKWARD, arrays);
+}
+
+static inline covey_status check_list(const covey_attention_call *call, int pass) {
+  const int count = operands_of(pass);
   covey_survey survey;
-  covey_survey_start(&survey, operands.per_problem);
+  covey_survey_start(&survey, count);
   for (int64_t index = 0; index < call->count; ++index) {
-    const covey_attention_problem *p = &call->problems[index];
-    const covey_attention_gradients *g = call->gradients ? &call->gradients[index] : NULL;
-    COVEY_TRY(check_sizes(index, p));
-    COVEY_TRY(check_reserved(index, "reserved", p->reserved, sizeof p->reserved));
-    if (g) COVEY_TRY(check_reserved(index, "gradients.reserved", g->reserved, sizeof g->reserved));
-    covey_array arrays[BACKWARD_ARRAYS];
-    operands.describe(call, index, arrays);
-    COVEY_UNROLLED for (int at = 0; at < operands.per_problem; ++at) {
+    const covey_problem_view view = view_of(call, index, pass);
+    COVEY_TRY(check_numbers(index, &view));
+    if (!covey_pass_writes(call, &call->problems[index])) continue;
+    covey_array arrays[COVEY_BACKWARD_OPERANDS];
+    covey_arrays_of(&covey_attention_operands, count, &view, arrays);
+    COVEY_UNROLLED for (int at = 0; at < count; ++at) {
       COVEY_TRY(covey_check_array(index, arrays[at]));
     }
-    if (needs_survey && !survey.in_doubt) covey_survey_add(&survey, arrays, operands.per_problem);
+    if (!call->fresh_outputs && !survey.in_doubt) covey_survey_add(&survey, arrays, count);
   }
-  if (call->fresh_outputs) return COVEY_OK;
-  if (call->packing) return check_packed_overlaps(&operands, call->packing);
-  return covey_survey_is_clear(&survey, operands.per_problem) ? COVEY_OK
-                                                              : covey_check_overlaps(&operands);
+  if (call->fresh_outputs || covey_survey_is_clear(&survey, count)) return COVEY_OK;
+  return covey_check_overlaps(&(covey_call_arrays){
+      .call = call,
+      .problems = call->count,
+      .per_problem = count,
+      .most_outputs = covey_count_outputs(&covey_attention_operands, pass),
+      .describe = pass == COVEY_BACKWARD ? describe_backward : describe_forward,
+      .is_list = true});
 }
 
 /* Flattened, so that each pass gets loops of its own length. */
 __attribute__((flatten)) covey_status covey_check_attentions(const covey_attention_call *call) {
-  if (call->gradients)
-    return check_pass(call,
-                      (covey_operands){call, call->count, BACKWARD_ARRAYS, 3, describe_backward});
-  return check_pass(call, (covey_operands){call, call->count, FORWARD_ARRAYS, 2, describe_forward});
+  return call->gradients ? check_list(call, COVEY_BACKWARD) : check_list(call, COVEY_FORWARD);
+}
+
+/* ---- Packed batches -------------------------------------------------------------------------- */
+
+static inline covey_status check_packed(const covey_attention_call *call,
+                                        const covey_varlen_problem *packed, int pass) {
+  covey_problem_view view = view_of(call, 0, pass);
+  view.records[COVEY_VARLEN_RECORD] = packed;
+  view.sides[COVEY_SIDE_SEQUENCES] = packed->sequences;
+  view.sides[COVEY_SIDE_OFFSETS] = packed->sequences + 1;
+  view.uses |= COVEY_IS_PACKED;
+  COVEY_UNROLLED for (int at = COVEY_BACKWARD_OPERANDS; at < COVEY_ATTENTION_OPERANDS; ++at) {
+    const covey_operand_row *row = &covey_attention_rows[at];
+    COVEY_TRY(covey_check_indices(&row->names, covey_address_of(row, &view), row->type_name,
+                                  covey_index_type_of(row, &view)));
+  }
+  COVEY_TRY(check_numbers(COVEY_NOT_IN_A_LIST, &view));
+  if (!covey_pass_writes(call, call->problems)) return COVEY_OK;
+  return covey_check_operands(&covey_attention_operands, &view, call->fresh_outputs);
+}
+
+__attribute__((flatten)) covey_status covey_check_packed(const covey_attention_call *call,
+                                                         const covey_varlen_problem *packed) {
+  return call->gradients ? check_packed(call, packed, COVEY_BACKWARD)
+                         : check_packed(call, packed, COVEY_FORWARD);
+}
+
+/* ---- Faults that only the device could see --------------------------------------------------- */
+
+static const struct {
+  int fault, operand;
+  const char *words;
+} late_faults[] = {{COVEY_FAULT_Q_OFFSET, COVEY_ATTENTION_Q_OFFSETS, COVEY_OUT_OF_ORDER},
+                   {COVEY_FAULT_K_OFFSET, COVEY_ATTENTION_K_OFFSETS, COVEY_OUT_OF_ORDER},
+                   {COVEY_FAULT_USED_KEYS, COVEY_ATTENTION_USED_KEYS,
+                    "was negative or passed its sequence's keys"}};
+
+covey_status covey_word_attention_fault(int fault, int64_t index, const char *ending) {
+  for (size_t at = 0; at < sizeof late_faults / sizeof *late_faults; ++at) {
+    if (late_faults[at].fault != fault) continue;
+    const covey_names *names = &covey_attention_rows[late_faults[at].operand].names;
+    return COVEY_FAIL_IN(language, COVEY_INVALID_ARGUMENT,
+                         "%s[%" PRId64
+                         "] of an earlier packed attention %s, so its outputs are NaN%s",
+                         covey_name_in(language, names), index, late_faults[at].words, ending);
+  }
+  return COVEY_OK;
 }

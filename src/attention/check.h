@@ -9,7 +9,11 @@ covey_status covey_read_attention_options(const covey_context *context,
                                           const covey_attention_options *given,
                                           covey_attention_call *call);
 
-/* All checks on the call's problems, before any work starts. */
+/* All checks on a list's problems, before any work starts. */
 covey_status covey_check_attentions(const covey_attention_call *call);
+
+/* The same for a packed batch, whose number of sequences is sound. */
+covey_status covey_check_packed(const covey_attention_call *call,
+                                const covey_varlen_problem *packed);
 
 #endif

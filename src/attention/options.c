@@ -10,8 +10,8 @@ enum { FIRST_ATTENTION_OPTIONS_SIZE = 72 };
 
 static covey_status read_window(const char *field, int64_t window, int32_t *beyond_place) {
   if (window < 0) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      "options.%s is negative: %" PRId64 "; 0 means no window", field, window);
+    return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT,
+                             "%s is negative: %" PRId64 "; 0 means no window", field, window);
   }
   *beyond_place = window == 0 ? COVEY_ALL_KEYS : (int32_t)covey_min(window - 1, COVEY_ALL_KEYS);
   return COVEY_OK;
@@ -20,9 +20,9 @@ static covey_status read_window(const char *field, int64_t window, int32_t *beyo
 static covey_status read_mask(const covey_attention_options *options, covey_mask *mask) {
   COVEY_TRY(covey_check_flag("causal", options->causal));
   if (options->anchor != COVEY_BOTTOM_RIGHT && options->anchor != COVEY_TOP_LEFT) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      "options.anchor is %d; it must be COVEY_BOTTOM_RIGHT or COVEY_TOP_LEFT",
-                      (int)options->anchor);
+    return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT,
+                             "anchor is %d; it must be COVEY_BOTTOM_RIGHT or COVEY_TOP_LEFT",
+                             (int)options->anchor);
   }
   mask->top_left = options->anchor == COVEY_TOP_LEFT;
   COVEY_TRY(read_window("window_left", options->window_left, &mask->left));
@@ -33,33 +33,34 @@ static covey_status read_mask(const covey_attention_options *options, covey_mask
 
 /* Each comparison is written so that NaN fails it. */
 static covey_status check_factors(const covey_attention_options *options) {
-  const bool is_f64 = options->dtype == COVEY_F64;
-  const char *sums = is_f64 ? "f64" : "f32";
+  const covey_dtype accumulator = covey_accumulator_dtype(options->dtype);
+  const bool is_f64 = accumulator == COVEY_F64;
+  const char *held_in = covey_dtype_name(accumulator);
   const double smallest = is_f64 ? DBL_TRUE_MIN : FLT_TRUE_MIN,
                largest = is_f64 ? DBL_MAX : FLT_MAX;
   const double scale = options->scale, softcap = options->softcap;
   COVEY_TRY(covey_check_flag("has_scale", options->has_scale));
   if (!options->has_scale && scale != 0) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.scale is %g but options.has_scale is 0",
-                      scale);
+    return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT, "scale is %g but options.has_scale is 0",
+                             scale);
   }
   if (!(fabs(scale) <= largest)) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      "options.scale is %g; it must be a finite number that %s holds", scale, sums);
+    return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT,
+                             "scale is %g; it must be a finite number that %s holds", scale,
+                             held_in);
   }
   if (softcap == 0) return COVEY_OK;
   if (!(softcap >= smallest && softcap <= largest)) {
-    return COVEY_FAIL(
+    return COVEY_FAIL_OPTION(
         COVEY_INVALID_ARGUMENT,
-        "options.softcap is %g; it must be 0, or a positive finite number that %s holds", softcap,
-        sums);
+        "softcap is %g; it must be 0, or a positive finite number that %s holds", softcap, held_in);
   }
   const double greatest_scale = options->has_scale ? fabs(scale) : 1;
   if (greatest_scale / softcap <= largest) return COVEY_OK;
-  return COVEY_FAIL(
+  return COVEY_FAIL_OPTION(
       COVEY_INVALID_ARGUMENT,
-      "options.softcap is %g; with a scale of up to %g, %s cannot hold scale / softcap", softcap,
-      greatest_scale, sums);
+      "softcap is %g; with a scale of up to %g, %s cannot hold scale / softcap", softcap,
+      greatest_scale, held_in);
 }
 
 covey_status covey_read_attention_options(const covey_context *context,

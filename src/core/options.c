@@ -1,8 +1,10 @@
 #include "core/options.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
+#include "core/array.h"
 #include "core/backend.h"
 #include "core/dtype.h"
 #include "core/error.h"
@@ -32,19 +34,20 @@ covey_status covey_read_sized(const void *given, void *ours, size_t our_size, si
   return COVEY_OK;
 }
 
-covey_status covey_check_aligned(const char *name, const void *address, size_t bytes) {
+covey_status covey_check_aligned(const covey_names *names, const void *address, size_t bytes) {
   if ((uintptr_t)address % bytes == 0) return COVEY_OK;
-  return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s's address %p is not aligned to %zu bytes", name,
-                    address, bytes);
+  return COVEY_FAIL_IN(language, COVEY_INVALID_ARGUMENT,
+                       "%s's address %p is not aligned to %zu bytes",
+                       covey_name_in(language, names), address, bytes);
 }
 
-covey_status covey_check_indices(const char *name, const void *address, const char *type_name,
-                                 covey_index_type type) {
+covey_status covey_check_indices(const covey_names *names, const void *address,
+                                 const char *type_name, covey_index_type type) {
   if (type != COVEY_INT32 && type != COVEY_INT64) {
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is %d; it must be COVEY_INT32 or COVEY_INT64",
                       type_name, (int)type);
   }
-  return covey_check_aligned(name, address, (size_t)covey_index_size(type));
+  return covey_check_aligned(names, address, (size_t)covey_index_size(type));
 }
 
 covey_status covey_check_counted(const char *name, const void *address, const char *count_name,
@@ -60,17 +63,30 @@ covey_status covey_check_counted(const char *name, const void *address, const ch
                     count);
 }
 
+/* "COVEY_F16, COVEY_BF16, COVEY_F32 or COVEY_F64". */
+static void list_dtypes(char *text, size_t size) {
+#define ENUMERATOR(unused, enumerator, ...) [enumerator] = #enumerator,
+  static const char *const enumerators[COVEY_DTYPE_COUNT] = {COVEY_DTYPES(ENUMERATOR, )};
+#undef ENUMERATOR
+  size_t length = 0;
+  for (int dtype = 1; dtype < COVEY_DTYPE_COUNT && length < size; ++dtype) {
+    const char *separator = dtype == 1 ? "" : (dtype == COVEY_DTYPE_COUNT - 1 ? " or " : ", ");
+    length += (size_t)snprintf(text + length, size - length, "%s%s", separator, enumerators[dtype]);
+  }
+}
+
 covey_status covey_check_dtype(const char *field, covey_dtype dtype) {
   if (covey_dtype_is_known(dtype)) return COVEY_OK;
-  return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                    "options.%s is %d; it must be COVEY_F16, COVEY_BF16, COVEY_F32 or COVEY_F64",
-                    field, (int)dtype);
+  char dtypes[256];
+  list_dtypes(dtypes, sizeof dtypes);
+  return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT, "%s is %d; it must be %s", field, (int)dtype,
+                           dtypes);
 }
 
 covey_status covey_check_flag(const char *field, int64_t flag) {
   if (flag == 0 || flag == 1) return COVEY_OK;
-  return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "options.%s is %" PRId64 "; it must be 0 or 1", field,
-                    flag);
+  return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT, "%s is %" PRId64 "; it must be 0 or 1", field,
+                           flag);
 }
 
 covey_status covey_find_kernel(const covey_context *context, covey_kernel_lister *name_at,

@@ -2,7 +2,7 @@
 #ifndef COVEY_CORE_OPTIONS_H
 #define COVEY_CORE_OPTIONS_H
 
-#include "covey.h"
+#include "core/operand.h"
 
 /* Copies the caller's struct, which begins with its size, into ours. Fields that it lacks become
  * zero; fields that we lack must be zero. `first_size` is the struct's size in its first release.
@@ -10,11 +10,11 @@
 covey_status covey_read_sized(const void *given, void *ours, size_t our_size, size_t first_size,
                               const char *name, const char *type_name);
 
-covey_status covey_check_aligned(const char *name, const void *address, size_t bytes);
+covey_status covey_check_aligned(const covey_names *names, const void *address, size_t bytes);
 
 /* An array of counts or offsets, which may be null, and its type. */
-covey_status covey_check_indices(const char *name, const void *address, const char *type_name,
-                                 covey_index_type type);
+covey_status covey_check_indices(const covey_names *names, const void *address,
+                                 const char *type_name, covey_index_type type);
 
 /* An array that may be null only if it is empty. */
 covey_status covey_check_counted(const char *name, const void *address, const char *count_name,

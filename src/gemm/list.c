@@ -34,12 +34,14 @@ covey_status covey_gemm_explain(const covey_context *context, const covey_gemm_o
 covey_status covey_gemm_table(covey_context *context, const covey_gemm_options *options,
                               const covey_gemm_problem *table, int64_t capacity, const void *count,
                               covey_index_type count_type, covey_stream stream) {
+  static const covey_names count_names = {"count", "count", NULL},
+                           table_names = {"table", "table", NULL};
   COVEY_TRY(covey_take_fault(context));
   covey_gemm_call call;
   COVEY_TRY(covey_read_gemm_options(context, options, &call));
   COVEY_TRY(covey_set_problems(&call, table, "table", capacity, "capacity"));
   COVEY_TRY(covey_check_resident_count(capacity, "capacity"));
-  COVEY_TRY(covey_check_indices("count", count, "count_type", count_type));
-  COVEY_TRY(covey_check_aligned("table", table, _Alignof(covey_gemm_problem)));
+  COVEY_TRY(covey_check_indices(&count_names, count, "count_type", count_type));
+  COVEY_TRY(covey_check_aligned(&table_names, table, _Alignof(covey_gemm_problem)));
   return context->backend->gemm->table(context, &call, count, count_type, stream);
 }

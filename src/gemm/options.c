@@ -12,7 +12,7 @@ static covey_status check_dtypes(const covey_gemm_call *call) {
   COVEY_TRY(covey_check_dtype("dtype", call->dtypes.in));
   COVEY_TRY(covey_check_dtype("out_dtype", call->dtypes.out));
   COVEY_TRY(covey_check_dtype("bias_dtype", call->dtypes.bias));
-  const bool widens = covey_dtype_size(call->dtypes.in) == 2 && call->dtypes.out == COVEY_F32;
+  const bool widens = call->dtypes.out == covey_accumulator_dtype(call->dtypes.in);
   if (call->dtypes.out != call->dtypes.in && !widens) {
     return COVEY_FAIL(COVEY_UNSUPPORTED,
                       "out_dtype is %s for %s inputs; it must be theirs, or f32 for 16-bit inputs",

@@ -2,6 +2,7 @@
 #include "gemm/ragged.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "core/error.h"
 #include "core/error_flag.h"
@@ -23,7 +24,8 @@ static covey_status read_cut(const covey_ragged_problem *p, covey_ragged_call *c
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "groups is negative: %" PRId64, p->groups);
   if (p->groups > COVEY_MAX_EXTENT)
     return COVEY_FAIL(COVEY_UNSUPPORTED, "groups is %" PRId64 "; the limit is 2^35", p->groups);
-  COVEY_TRY(covey_check_indices("offsets", p->offsets, "offset_type", p->offset_type));
+  const covey_operand_row *offsets = &covey_gemm_rows[COVEY_GEMM_OFFSETS];
+  COVEY_TRY(covey_check_indices(&offsets->names, p->offsets, offsets->type_name, p->offset_type));
   if (p->cut == COVEY_CUT_NONE && p->offsets)
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "offsets is given but cut is COVEY_CUT_NONE");
   if (p->cut != COVEY_CUT_NONE)
@@ -43,9 +45,7 @@ static covey_status read_whole(const covey_ragged_problem *p, covey_ragged_call 
     whole->k = 0;
     whole->bias.data = NULL;
   }
-  covey_gemm_call list = call->options;
-  list.problems = whole;
-  COVEY_TRY(covey_check_problem(&list, 0));
+  COVEY_TRY(covey_check_product(COVEY_NOT_IN_A_LIST, whole, call->options.dtypes));
   const double elements = (double)whole->m * (double)whole->n * (double)p->groups;
   if (!covey_cuts_output(p->cut) && elements > (double)COVEY_MAX_OUTPUT_ELEMENTS) {
     return COVEY_FAIL(COVEY_UNSUPPORTED,
@@ -56,49 +56,53 @@ static covey_status read_whole(const covey_ragged_problem *p, covey_ragged_call 
   return COVEY_OK;
 }
 
-static covey_status read_stride(const char *name, int64_t stride, bool is_cut, int64_t groups,
-                                covey_dtype dtype, int64_t *bytes) {
-  if (is_cut && stride != 0) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      "group_strides.%s is %" PRId64 "; it must be 0, since that matrix is cut",
-                      name, stride);
-  }
-  if (groups < 2) return COVEY_OK;
-  if (!covey_reach_fits(groups, stride)) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      "group_strides.%s is %" PRId64 ", which over %" PRId64
-                      " groups overflows the address space",
-                      name, stride, groups);
-  }
-  *bytes = stride * covey_dtype_size(dtype);
-  return COVEY_OK;
+/* "group_strides.d", or "out's stride between groups". */
+__attribute__((cold, noinline)) static covey_phrase stride_name(covey_language language,
+                                                                int matrix) {
+  static const char *const fields[COVEY_GEMM_MATRICES] = {"a", "b", "c", "bias", "d"};
+  covey_phrase name;
+  if (language == COVEY_LANGUAGE_C)
+    snprintf(name.text, sizeof name.text, "group_strides.%s", fields[matrix]);
+  else
+    snprintf(name.text, sizeof name.text, "%s's stride between groups",
+             covey_gemm_rows[matrix].names.python);
+  return name;
 }
 
-static covey_status read_strides(const covey_ragged_problem *p, covey_ragged_call *call) {
-  const covey_group_strides given = p->group_strides;
-  const covey_dtypes dtypes = call->options.dtypes;
-  const bool m = p->cut == COVEY_CUT_M, n = p->cut == COVEY_CUT_N, k = p->cut == COVEY_CUT_K;
-  covey_group_strides *bytes = &call->strides;
-  if (covey_has_product(&call->whole)) {
-    COVEY_TRY(read_stride("a", given.a, m || k, p->groups, dtypes.in, &bytes->a));
-    COVEY_TRY(read_stride("b", given.b, n || k, p->groups, dtypes.in, &bytes->b));
+/* A bias may move on with the groups even so. */
+static inline bool is_cut(int matrix, covey_cut cut) {
+  static const int sides[] = {[COVEY_CUT_NONE] = -1,
+                              [COVEY_CUT_M] = COVEY_SIDE_M,
+                              [COVEY_CUT_N] = COVEY_SIDE_N,
+                              [COVEY_CUT_K] = COVEY_SIDE_K};
+  const covey_operand_row *row = &covey_gemm_rows[matrix];
+  return matrix != COVEY_GEMM_BIAS && (row->sides[0] == sides[cut] || row->sides[1] == sides[cut]);
+}
+
+static inline covey_status check_stride(const covey_ragged_problem *p, int matrix, int64_t stride) {
+  if (is_cut(matrix, p->cut)) {
+    if (stride == 0) return COVEY_OK;
+    return COVEY_FAIL_IN(language, COVEY_INVALID_ARGUMENT,
+                         "%s is %" PRId64 "; it must be 0, since that matrix is cut",
+                         stride_name(language, matrix).text, stride);
   }
-  if (call->whole.beta != 0)
-    COVEY_TRY(read_stride("c", given.c, m || n, p->groups, dtypes.out, &bytes->c));
-  if (call->whole.bias.data)
-    COVEY_TRY(read_stride("bias", given.bias, false, p->groups, dtypes.bias, &bytes->bias));
-  if (!covey_cuts_output(p->cut) && p->groups > 1 && given.d == 0) {
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      "group_strides.d is 0, so all %" PRId64 " groups would write to one output",
-                      p->groups);
+  if (p->groups < 2) return COVEY_OK;
+  if (stride == 0 && covey_gemm_rows[matrix].writers) {
+    return COVEY_FAIL_IN(language, COVEY_INVALID_ARGUMENT,
+                         "%s is 0, so all %" PRId64 " groups would write to one output",
+                         stride_name(language, matrix).text, p->groups);
   }
-  return read_stride("d", given.d, m || n, p->groups, dtypes.out, &bytes->d);
+  if (covey_reach_fits(p->groups, stride)) return COVEY_OK;
+  return COVEY_FAIL_IN(language, COVEY_INVALID_ARGUMENT,
+                       "%s is %" PRId64 ", which over %" PRId64
+                       " groups overflows the address space",
+                       stride_name(language, matrix).text, stride, p->groups);
 }
 
 /* Makes the groups the first side of a matrix that moves on with them. */
-static void stack_up(covey_array *matrix, int64_t groups, int64_t group_bytes) {
+static inline void stack_up(covey_array *matrix, int64_t groups, int64_t group_bytes) {
   if (group_bytes == 0) return;
-  for (int side = matrix->sides++; side > 0; --side) {
+  for (int side = matrix->rank++; side > 0; --side) {
     matrix->lengths[side] = matrix->lengths[side - 1];
     matrix->strides[side] = matrix->strides[side - 1];
   }
@@ -106,18 +110,31 @@ static void stack_up(covey_array *matrix, int64_t groups, int64_t group_bytes) {
   matrix->strides[0] = group_bytes / covey_dtype_size(matrix->dtype);
 }
 
-/* The offsets are not read, so each matrix counts whole. */
-static covey_status check_overlaps(const covey_ragged_call *call) {
-  const covey_offsets offsets = call->offsets;
-  const covey_group_strides s = call->strides;
-  const int64_t group_bytes[COVEY_MATRICES] = {s.a, s.b, s.c, s.bias, s.d};
-  covey_array all[COVEY_MATRICES + 1];
-  covey_matrices_of(&call->whole, call->options.dtypes, all);
-  for (int at = 0; at < COVEY_MATRICES; ++at) stack_up(&all[at], offsets.count, group_bytes[at]);
+/* Turns the strides between groups into bytes, and looks for overlaps. The offsets are not read, so
+ * each matrix counts whole. Flattened, so that the table's rows become constants. */
+__attribute__((flatten)) static covey_status read_groups(covey_ragged_problem *p,
+                                                         covey_ragged_call *call) {
+  covey_problem_view view = covey_view_of_product(&call->whole, call->options.dtypes);
+  view.records[COVEY_RAGGED_RECORD] = p;
+  view.sides[COVEY_SIDE_GROUPS] = p->groups;
+  if (p->offsets) view.uses |= COVEY_IS_CUT;
+  COVEY_UNROLLED for (int at = 0; at < COVEY_GEMM_MATRICES; ++at) {
+    const covey_operand_row *row = &covey_gemm_rows[at];
+    if (covey_role_of(row, &view) == COVEY_UNUSED) continue;
+    const int64_t stride = *covey_group_stride_of(&p->group_strides, at);
+    COVEY_TRY(check_stride(p, at, stride));
+    if (p->groups > 1)
+      *covey_group_stride_of(&call->strides, at) =
+          stride * covey_dtype_size(covey_dtype_of(row, &view));
+  }
+  if (call->options.fresh_outputs) return COVEY_OK;
+
+  covey_array all[COVEY_GEMM_OPERANDS];
+  covey_arrays_of(&covey_gemm_operands, COVEY_GEMM_OPERANDS, &view, all);
+  for (int at = 0; at < COVEY_GEMM_MATRICES; ++at)
+    stack_up(&all[at], p->groups, *covey_group_stride_of(&call->strides, at));
   covey_excuse_in_place(all);
-  all[COVEY_MATRICES] = covey_index_array("offsets", offsets.ends ? COVEY_READ : COVEY_UNUSED,
-                                          offsets.ends, offsets.type, offsets.count);
-  return covey_check_overlaps_among(all, COVEY_MATRICES + 1);
+  return covey_check_overlaps_among(all, COVEY_GEMM_OPERANDS);
 }
 
 static covey_status read_call(const covey_context *context, const covey_gemm_options *options,
@@ -130,9 +147,8 @@ static covey_status read_call(const covey_context *context, const covey_gemm_opt
   COVEY_TRY(read_cut(&problem, call));
   COVEY_TRY(read_whole(&problem, call));
   if (!covey_has_output(&call->whole)) return COVEY_OK;
-  COVEY_TRY(read_strides(&problem, call));
   call->accumulates = call->whole.beta == 1 && call->whole.c.data == call->whole.d.data;
-  return call->options.fresh_outputs ? COVEY_OK : check_overlaps(call);
+  return read_groups(&problem, call);
 }
 
 static covey_status run(covey_context *context, const covey_gemm_options *options,

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 enum {
-  MOST_TERMS = 2 * (COVEY_MOST_SIDES + 1),
+  MOST_TERMS = 2 * (COVEY_MAX_RANK + 1),
   /* Some milliseconds. It is enough for any matrix against itself, whose shorter side is at most
    * 2^19. Dense arrays and blocks of one array take a few steps, whatever their size. */
   MOST_STEPS = 1 << 21
@@ -80,7 +80,7 @@ static covey_term term_of(const covey_array *array, int side, uint64_t unit) {
 covey_footprint covey_footprint_of(const covey_array *array) {
   const uint64_t size = (uint64_t)covey_dtype_size(array->dtype);
   covey_footprint all = {(uintptr_t)array->data, 1, {{1, size - 1}}};
-  for (int side = 0; side < array->sides; ++side) {
+  for (int side = 0; side < array->rank; ++side) {
     const covey_term term = term_of(array, side, size);
     if (array->strides[side] < 0) all.first -= term.stride * term.steps;
     all.count = insert(all.terms, all.count, term);
@@ -102,14 +102,14 @@ covey_sharing covey_sharing_between(const covey_footprint *a, const covey_footpr
 /* Two elements meet if one or more steps along a side are undone by steps, either way, along finer
  * sides. Those are counted from their far ends, so that no value is negative. */
 covey_sharing covey_sharing_within(const covey_array *array) {
-  covey_term sides[COVEY_MOST_SIDES];
+  covey_term sides[COVEY_MAX_RANK];
   int side_count = 0;
-  for (int side = 0; side < array->sides; ++side)
+  for (int side = 0; side < array->rank; ++side)
     side_count = insert(sides, side_count, term_of(array, side, 1));
   for (int side = 1; side < side_count; ++side) {
     const uint64_t finer = covey_reach_of(sides, side);
     if (sides[side].stride > finer) continue;
-    covey_term terms[COVEY_MOST_SIDES];
+    covey_term terms[COVEY_MAX_RANK];
     for (int at = 0; at < side; ++at)
       terms[at] = (covey_term){sides[at].stride, 2 * sides[at].steps};
     const int count = insert(terms, side, (covey_term){sides[side].stride, sides[side].steps - 1});

@@ -14,7 +14,7 @@ typedef struct covey_term {
 typedef struct covey_footprint {
   uint64_t first;
   int count;
-  covey_term terms[COVEY_MOST_SIDES + 1];
+  covey_term terms[COVEY_MAX_RANK + 1];
 } covey_footprint;
 
 /* The question is hard in general, so a search gives up after two million steps. */

@@ -10,25 +10,39 @@
 
 #include "core/array.h"
 
-enum { COVEY_MOST_OPERANDS = 20 };
-
 /* The arrays of a call, all of them sound. */
-typedef struct covey_operands {
+typedef struct covey_call_arrays {
   const void *call;
   int64_t problems;
   int per_problem, most_outputs; /* Of one problem. */
   /* Sets `per_problem` arrays. An input that is rightly its problem's output counts as unused. */
   void (*describe)(const void *call, int64_t problem, covey_array *arrays);
-} covey_operands;
+  bool is_list; /* Whether the caller gave a list, even of one. */
+} covey_call_arrays;
 
 /* The last two stages. */
-covey_status covey_check_overlaps(const covey_operands *operands);
+covey_status covey_check_overlaps(const covey_call_arrays *operands);
 
 /* The same for a call that is one problem. */
 covey_status covey_check_overlaps_among(const covey_array *arrays, int count);
 
 /* The last stage alone. */
-covey_status covey_search_overlaps(const covey_operands *operands);
+covey_status covey_search_overlaps(const covey_call_arrays *operands);
+
+/* All checks on the arrays of a call that is one problem, whose sides are sound. */
+static inline covey_status covey_check_operands(const covey_operand_table *table,
+                                                const covey_problem_view *problem,
+                                                bool fresh_outputs) {
+  covey_array used[COVEY_MOST_OPERANDS];
+  int count = 0;
+  COVEY_UNROLLED for (int at = 0; at < table->operand_count; ++at) {
+    if (covey_role_of(&table->operands[at], problem) == COVEY_UNUSED) continue;
+    const covey_array array = covey_array_of(&table->operands[at], problem);
+    COVEY_TRY(covey_check_array(COVEY_NOT_IN_A_LIST, array));
+    if (!fresh_outputs) used[count++] = array;
+  }
+  return count ? covey_check_overlaps_among(used, count) : COVEY_OK;
+}
 
 /* From one byte to another, both included. */
 typedef struct covey_range {
@@ -52,7 +66,7 @@ static inline covey_range covey_range_from(uint64_t first, int64_t bytes) {
 static inline covey_range covey_range_of(const covey_array *array) {
   const int64_t size = covey_dtype_size(array->dtype);
   int64_t back = 0, across = 0;
-  COVEY_UNROLLED for (int side = 0; side < array->sides; ++side) {
+  COVEY_UNROLLED for (int side = 0; side < array->rank; ++side) {
     const int64_t reach = (array->lengths[side] - 1) * array->strides[side];
     back += covey_min(reach, 0);
     across += llabs(reach);
@@ -63,10 +77,10 @@ static inline covey_range covey_range_of(const covey_array *array) {
 /* Whether each stride steps over all the finer sides, which keeps the array's elements apart. */
 static inline bool covey_sides_nest(const covey_array *array) {
   bool nest = true;
-  COVEY_UNROLLED for (int side = 0; side < array->sides; ++side) {
+  COVEY_UNROLLED for (int side = 0; side < array->rank; ++side) {
     const int64_t stride = llabs(array->strides[side]);
     int64_t finer = 0;
-    COVEY_UNROLLED for (int other = 0; other < array->sides; ++other) {
+    COVEY_UNROLLED for (int other = 0; other < array->rank; ++other) {
       const int64_t other_stride = llabs(array->strides[other]);
       if (other != side && other_stride <= stride)
         finer += (array->lengths[other] - 1) * other_stride;

@@ -68,7 +68,7 @@ static bool meets_an_output(covey_range input, range_list outputs) {
 }
 
 /* `room` is for the outputs twice over, and then for the inputs. */
-static bool ranges_are_apart(const covey_operands *operands, covey_range *room) {
+static bool ranges_are_apart(const covey_call_arrays *operands, covey_range *room) {
   const size_t most_outputs = (size_t)operands->problems * (size_t)operands->most_outputs;
   range_list outputs = {room, 0}, inputs = {room + 2 * most_outputs, 0};
   for (int64_t problem = 0; problem < operands->problems; ++problem) {
@@ -90,7 +90,7 @@ static bool ranges_are_apart(const covey_operands *operands, covey_range *room) 
   return true;
 }
 
-covey_status covey_check_overlaps(const covey_operands *operands) {
+covey_status covey_check_overlaps(const covey_call_arrays *operands) {
   const size_t ranges_each = (size_t)operands->per_problem + 2 * (size_t)operands->most_outputs;
   covey_workspace workspace;
   COVEY_TRY(covey_workspace_acquire(&workspace, (size_t)operands->problems,
@@ -118,5 +118,5 @@ covey_status covey_check_overlaps_among(const covey_array *arrays, int count) {
   covey_survey_add(&survey, arrays, count);
   if (covey_survey_is_clear(&survey, count)) return COVEY_OK;
   const array_list list = {arrays, count};
-  return covey_search_overlaps(&(covey_operands){&list, 1, count, count, copy_arrays});
+  return covey_search_overlaps(&(covey_call_arrays){&list, 1, count, count, copy_arrays, false});
 }

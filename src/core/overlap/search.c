@@ -23,7 +23,7 @@ typedef struct node {
 } node;
 
 typedef struct tree {
-  const covey_operands *operands;
+  const covey_call_arrays *operands;
   member *outputs;
   bounds *inner; /* Of each node that has children, at its middle. */
 } tree;
@@ -76,25 +76,30 @@ static const bounds *bounds_of(const tree *t, node n) {
   return is_leaf(n) ? &t->outputs[n.first].bounds : &t->inner[middle_of(n)];
 }
 
-static covey_array array_numbered(const covey_operands *operands, int64_t number) {
+static covey_array array_numbered(const covey_call_arrays *operands, int64_t number) {
   covey_array arrays[COVEY_MOST_OPERANDS];
   operands->describe(operands->call, number / COVEY_MOST_OPERANDS, arrays);
   return arrays[number % COVEY_MOST_OPERANDS];
 }
 
+/* A problem's number as messages take it. */
+static int64_t index_of(const covey_call_arrays *operands, int64_t problem) {
+  return operands->is_list ? problem : COVEY_NOT_IN_A_LIST;
+}
+
 #define TOO_TANGLED ". Such strides take too long to check; use an output of its own"
 
-static covey_status check_alone(int64_t problem, const covey_array *output) {
+static covey_status check_alone(int64_t index, const covey_array *output) {
   const covey_sharing found = covey_sharing_within(output);
   if (found == COVEY_APART) return COVEY_OK;
   const bool sure = found == COVEY_SHARED;
-  return COVEY_FAIL(sure ? COVEY_INVALID_ARGUMENT : COVEY_UNSUPPORTED,
-                    COVEY_PROBLEM "the output %s %s itself: it is %s%s", problem, output->name,
-                    sure ? "overlaps" : "may overlap", covey_layout_of(output).text,
-                    sure ? "" : TOO_TANGLED);
+  return COVEY_FAIL_IN(
+      language, sure ? COVEY_INVALID_ARGUMENT : COVEY_UNSUPPORTED, "%s %s itself: it is %s%s",
+      covey_subject(language, index, "the output ", output).text, sure ? "overlaps" : "may overlap",
+      covey_layout_of(output).text, sure ? "" : TOO_TANGLED);
 }
 
-static covey_status check_pair(const covey_operands *operands, int64_t output_number,
+static covey_status check_pair(const covey_call_arrays *operands, int64_t output_number,
                                int64_t other_number) {
   const covey_array output = array_numbered(operands, output_number);
   const covey_array other = array_numbered(operands, other_number);
@@ -105,12 +110,14 @@ static covey_status check_pair(const covey_operands *operands, int64_t output_nu
   const covey_sharing found = covey_sharing_between(&written, &met);
   if (found == COVEY_APART) return COVEY_OK;
   const bool sure = found == COVEY_SHARED;
-  return COVEY_FAIL(
-      sure ? COVEY_INVALID_ARGUMENT : COVEY_UNSUPPORTED,
-      COVEY_PROBLEM "the output %s %s %s of problem %" PRId64 ": the first is %s, the second %s%s",
-      output_number / COVEY_MOST_OPERANDS, output.name, sure ? "overlaps" : "may overlap",
-      other.name, other_number / COVEY_MOST_OPERANDS, covey_layout_of(&output).text,
-      covey_layout_of(&other).text, sure ? "" : TOO_TANGLED);
+  const int64_t index = index_of(operands, output_number / COVEY_MOST_OPERANDS);
+  const int64_t other_index = index_of(operands, other_number / COVEY_MOST_OPERANDS);
+  return COVEY_FAIL_IN(
+      language, sure ? COVEY_INVALID_ARGUMENT : COVEY_UNSUPPORTED,
+      "%s %s %s: the first is %s, the second %s%s",
+      covey_subject(language, index, "the output ", &output).text,
+      sure ? "overlaps" : "may overlap", covey_object(language, other_index, &other).text,
+      covey_layout_of(&output).text, covey_layout_of(&other).text, sure ? "" : TOO_TANGLED);
 }
 
 static covey_status check_against(const tree *t, node n, const member *other) {
@@ -144,14 +151,14 @@ static int by_address(const void *left, const void *right) {
 }
 
 static covey_status collect_outputs(const tree *t, size_t *count) {
-  const covey_operands *operands = t->operands;
+  const covey_call_arrays *operands = t->operands;
   bool in_order = true;
   for (int64_t problem = 0; problem < operands->problems; ++problem) {
     covey_array arrays[COVEY_MOST_OPERANDS];
     operands->describe(operands->call, problem, arrays);
     for (int at = 0; at < operands->per_problem; ++at) {
       if (arrays[at].role != COVEY_WRITTEN || covey_array_is_empty(&arrays[at])) continue;
-      COVEY_TRY(check_alone(problem, &arrays[at]));
+      COVEY_TRY(check_alone(index_of(operands, problem), &arrays[at]));
       member *output = &t->outputs[(*count)++];
       *output = (member){bounds_of_array(&arrays[at]), problem * COVEY_MOST_OPERANDS + at};
       in_order &= output == t->outputs || by_address(output - 1, output) < 0;
@@ -162,7 +169,7 @@ static covey_status collect_outputs(const tree *t, size_t *count) {
 }
 
 static covey_status check_inputs(const tree *t, node root) {
-  const covey_operands *operands = t->operands;
+  const covey_call_arrays *operands = t->operands;
   const covey_range written = bounds_of(t, root)->range;
   for (int64_t problem = 0; problem < operands->problems; ++problem) {
     covey_array arrays[COVEY_MOST_OPERANDS];
@@ -185,7 +192,7 @@ static covey_status check_all(const tree *t) {
   return check_inputs(t, root);
 }
 
-covey_status covey_search_overlaps(const covey_operands *operands) {
+covey_status covey_search_overlaps(const covey_call_arrays *operands) {
   const size_t most = (size_t)operands->problems * (size_t)operands->most_outputs;
   covey_workspace workspace;
   COVEY_TRY(covey_workspace_acquire(&workspace, most, sizeof(member) + sizeof(bounds)));

@@ -32,7 +32,8 @@ static bool mark(marks *all, const covey_array *array, int amount) {
 
 static covey_array array_at(uint64_t address, covey_dtype dtype, const int64_t *lengths,
                             const int64_t *strides) {
-  covey_array array = {"x", (void *)(uintptr_t)address, dtype, 3, .role = COVEY_WRITTEN};
+  static const covey_names names = {"x", "y", "Y"};
+  covey_array array = {&names, (void *)(uintptr_t)address, dtype, 3, .role = COVEY_WRITTEN};
   memcpy(array.lengths, lengths, sizeof array.lengths);
   memcpy(array.strides, strides, sizeof array.strides);
   return array;
@@ -113,6 +114,10 @@ static void large_arrays(void) {
   CHECK(covey_sharing_within(&skewed) == COVEY_SHARED);
 }
 
+static bool begins_in_python(const char *words) {
+  return strncmp(covey_last_error_in(COVEY_LANGUAGE_PYTHON), words, strlen(words)) == 0;
+}
+
 static void tangled_strides_are_refused(void) {
   const int64_t length = 1 << 24, pitch = 1 << 26;
   const uint64_t base = UINT64_C(1) << 40;
@@ -120,6 +125,36 @@ static void tangled_strides_are_refused(void) {
                         ARRAY(base + 4, SIDES(1, 1, length), SIDES(0, 0, pitch + 1))};
   FAILS(covey_check_overlaps_among(both, 2), COVEY_UNSUPPORTED, "x may overlap x", "too long",
         "67108865");
+  CHECK(begins_in_python("y may overlap y: the first is"));
+}
+
+/* Only the search can say "may overlap", and no tensor is large enough to make it give up. */
+static void a_search_that_gave_up_is_told_in_pythons_names(void) {
+  const int64_t length = 1 << 24, pitch = 1 << 26;
+  const uint64_t base = UINT64_C(1) << 40;
+  const covey_input tangled = {(void *)(uintptr_t)(base + 4), pitch + 1, 1};
+  const covey_gemm_problem product = {.m = length,
+                                      .n = 1,
+                                      .k = 1,
+                                      .alpha = 1,
+                                      .a = tangled,
+                                      .b = {(void *)64, 1, 1},
+                                      .d = {(void *)(uintptr_t)base, pitch, 1}};
+  const covey_gemm_problem list[] = {{0}, product};
+  const covey_ragged_problem ragged = {.size = sizeof ragged, .whole = product, .groups = 1};
+  const covey_gemm_options options = {.size = sizeof options, .dtype = COVEY_F32};
+  covey_context *context = NULL;
+  const char *kernels[2];
+  int32_t parts;
+  CHECK(covey_context_create(NULL, &context) == COVEY_OK);
+  FAILS(covey_gemm_explain(context, &options, list, 2, kernels), COVEY_UNSUPPORTED,
+        "problem 1: the output D may overlap A of problem 1: the first is");
+  CHECK(begins_in_python("out[1] may overlap A[1]: the first is"));
+  FAILS(covey_gemm_ragged_explain(context, &options, &ragged, kernels, &parts), COVEY_UNSUPPORTED,
+        "problem 0: the output D may overlap A of problem 0: the first is");
+  CHECK(begins_in_python("out may overlap a: the first is"));
+  CHECK(strcmp(covey_last_error_in((covey_language)7), covey_last_error()) == 0);
+  covey_context_destroy(context);
 }
 
 /* Mostly one cell of a grid, or a run of its own; now and then moved, or with other steps. */
@@ -227,7 +262,7 @@ static void describe_blocks(const void *call, int64_t problem, covey_array *arra
 static void blocks_are_not_compared_in_pairs(int64_t down, int64_t across) {
   int64_t descriptions = 0;
   grid g = {down, across, -1, &descriptions};
-  const covey_operands operands = {&g, down * across, 2, 1, describe_blocks};
+  const covey_call_arrays operands = {&g, down * across, 2, 1, describe_blocks, true};
   CHECK(covey_check_overlaps(&operands) == COVEY_OK);
   CHECK_THAT(descriptions <= 4 * operands.problems, "%" PRId64 " descriptions", descriptions);
   g.stray = 1234;
@@ -239,6 +274,7 @@ int main(void) {
   pairs();
   large_arrays();
   tangled_strides_are_refused();
+  a_search_that_gave_up_is_told_in_pythons_names();
   lists();
   blocks_are_not_compared_in_pairs(1, 4096);
   blocks_are_not_compared_in_pairs(4096, 1);

@@ -1,0 +1,103 @@
+/* The operands of attention, in a list or packed, and of its backward pass. */
+#ifndef COVEY_ATTENTION_OPERANDS_H
+#define COVEY_ATTENTION_OPERANDS_H
+
+#include "core/operand.h"
+
+enum {
+  COVEY_SIDE_QUERIES,
+  COVEY_SIDE_KEYS,
+  COVEY_SIDE_HEADS,
+  COVEY_SIDE_KV_HEADS,
+  COVEY_SIDE_DIM,
+  COVEY_SIDE_V_DIM,
+  COVEY_SIDE_SEQUENCES,
+  COVEY_SIDE_OFFSETS /* One more than the sequences. */
+};
+
+/* clang-format off */
+static const covey_side_row covey_attention_sides[] = {
+    [COVEY_SIDE_QUERIES]   = {"queries",  "tokens", "lengths differ",          COVEY_MAX_TOKENS,   "tokens"},
+    [COVEY_SIDE_KEYS]      = {"keys",     "tokens", "lengths differ",          COVEY_MAX_TOKENS,   "tokens"},
+    [COVEY_SIDE_HEADS]     = {"heads",    "heads",  "numbers of heads differ", COVEY_MAX_HEADS,    "heads"},
+    [COVEY_SIDE_KV_HEADS]  = {"kv_heads", "heads",  "numbers of heads differ", COVEY_MAX_HEADS,    "heads"},
+    [COVEY_SIDE_DIM]       = {"dim",      "dim",    "dims differ",             COVEY_MAX_HEAD_DIM, "for a head's dim"},
+    [COVEY_SIDE_V_DIM]     = {"v_dim",    "dim",    "dims differ",             COVEY_MAX_HEAD_DIM, "for a head's dim"},
+    [COVEY_SIDE_SEQUENCES] = {.limit = COVEY_MAX_TOKENS},
+    [COVEY_SIDE_OFFSETS]   = {.limit = COVEY_MAX_TOKENS + 1}};
+/* clang-format on */
+
+/* What a call does. */
+enum { COVEY_FORWARD = 1, COVEY_BACKWARD = 2, COVEY_IS_PACKED = 4 };
+
+enum { COVEY_ATTENTION_RECORD, COVEY_GRADIENTS_RECORD, COVEY_VARLEN_RECORD };
+
+/* In three runs: the forward pass's, the gradients, and a packed batch's own. */
+enum {
+  COVEY_ATTENTION_Q,
+  COVEY_ATTENTION_K,
+  COVEY_ATTENTION_V,
+  COVEY_ATTENTION_OUT,
+  COVEY_ATTENTION_LSE,
+  COVEY_FORWARD_OPERANDS,
+
+  COVEY_ATTENTION_D_OUT = COVEY_FORWARD_OPERANDS,
+  COVEY_ATTENTION_D_LSE,
+  COVEY_ATTENTION_D_Q,
+  COVEY_ATTENTION_D_K,
+  COVEY_ATTENTION_D_V,
+  COVEY_BACKWARD_OPERANDS,
+
+  COVEY_ATTENTION_Q_OFFSETS = COVEY_BACKWARD_OPERANDS,
+  COVEY_ATTENTION_K_OFFSETS,
+  COVEY_ATTENTION_USED_KEYS,
+  COVEY_ATTENTION_OPERANDS
+};
+
+#define HEADS(tokens, heads, dim)                                                                  \
+  COVEY_SIDES(COVEY_SIDE_##tokens, COVEY_SIDE_##heads, COVEY_SIDE_##dim)
+#define LSE COVEY_SIDES(COVEY_SIDE_HEADS, COVEY_SIDE_QUERIES), .dtype = COVEY_ACCUMULATOR_DTYPE
+#define PROBLEM(member) COVEY_AT(COVEY_ATTENTION_RECORD, covey_attention_problem, member)
+#define GRADIENT(member) COVEY_AT(COVEY_GRADIENTS_RECORD, covey_attention_gradients, member)
+/* NOLINTBEGIN(bugprone-macro-parentheses) */
+#define PACKING(side, member)                                                                      \
+  COVEY_SIDES(COVEY_SIDE_##side), COVEY_AT(COVEY_VARLEN_RECORD, covey_varlen_problem, member),     \
+      COVEY_INDEX_TYPE_AT(covey_varlen_problem, member.type), .is_dense = true,                    \
+      .readers = COVEY_IS_PACKED
+/* NOLINTEND(bugprone-macro-parentheses) */
+#define INPUT .readers = (COVEY_FORWARD | COVEY_BACKWARD)
+#define RESULT .writers = COVEY_FORWARD, .readers = COVEY_BACKWARD
+
+/* clang-format off */
+static const covey_operand_row covey_attention_rows[COVEY_ATTENTION_OPERANDS] = {
+    [COVEY_ATTENTION_Q]   = {{"q", "q", "Q"},      HEADS(QUERIES, HEADS, DIM),   PROBLEM(q),   INPUT},
+    [COVEY_ATTENTION_K]   = {{"k", "k", "K"},      HEADS(KEYS, KV_HEADS, DIM),   PROBLEM(k),   INPUT},
+    [COVEY_ATTENTION_V]   = {{"v", "v", "V"},      HEADS(KEYS, KV_HEADS, V_DIM), PROBLEM(v),   INPUT},
+    [COVEY_ATTENTION_OUT] = {{"out", "out", NULL}, HEADS(QUERIES, HEADS, V_DIM), PROBLEM(out), RESULT},
+    [COVEY_ATTENTION_LSE] = {{"lse", "lse", NULL}, LSE,                          PROBLEM(lse), RESULT,
+                             .optional_for = COVEY_FORWARD},
+
+    [COVEY_ATTENTION_D_OUT] = {{"d_out", "d_out", NULL}, HEADS(QUERIES, HEADS, V_DIM), GRADIENT(d_out), .readers = COVEY_BACKWARD},
+    [COVEY_ATTENTION_D_LSE] = {{"d_lse", "d_lse", NULL}, LSE,                          GRADIENT(d_lse), .readers = COVEY_BACKWARD,
+                               .optional_for = COVEY_BACKWARD},
+    [COVEY_ATTENTION_D_Q]   = {{"d_q", "d_q", NULL},     HEADS(QUERIES, HEADS, DIM),   GRADIENT(d_q),   .writers = COVEY_BACKWARD},
+    [COVEY_ATTENTION_D_K]   = {{"d_k", "d_k", NULL},     HEADS(KEYS, KV_HEADS, DIM),   GRADIENT(d_k),   .writers = COVEY_BACKWARD},
+    [COVEY_ATTENTION_D_V]   = {{"d_v", "d_v", NULL},     HEADS(KEYS, KV_HEADS, V_DIM), GRADIENT(d_v),   .writers = COVEY_BACKWARD},
+
+    [COVEY_ATTENTION_Q_OFFSETS] = {{"q_offsets", "cu_q", NULL},      PACKING(OFFSETS, q_offsets)},
+    [COVEY_ATTENTION_K_OFFSETS] = {{"k_offsets", "cu_k", NULL},      PACKING(OFFSETS, k_offsets)},
+    [COVEY_ATTENTION_USED_KEYS] = {{"used_keys", "seqused_k", NULL}, PACKING(SEQUENCES, used_keys),
+                                   .optional_for = COVEY_IS_PACKED}};
+/* clang-format on */
+
+#undef HEADS
+#undef LSE
+#undef PROBLEM
+#undef GRADIENT
+#undef PACKING
+#undef INPUT
+#undef RESULT
+
+COVEY_DEFINE_OPERAND_TABLE(covey_attention_operands, covey_attention_rows, covey_attention_sides);
+
+#endif
