@@ -1,4 +1,5 @@
 /* Cuts a call into sequences, and hands them to the tile scheduler. */
+#include "attention/operands.h"
 #include "core/fault.h"
 #include "cpu/attention_passes.h"
 #include "cpu/calls.h"
@@ -27,15 +28,18 @@ static int64_t used_keys_at(const covey_packing *packing, int64_t at) {
 }
 
 static covey_status check_packing(const covey_packing *packing) {
-  COVEY_TRY(covey_cpu_check_offsets("q_offsets", &packing->queries));
-  COVEY_TRY(covey_cpu_check_offsets("k_offsets", &packing->keys));
+  COVEY_TRY(
+      covey_cpu_check_offsets(&covey_attention_rows[COVEY_ATTENTION_Q_OFFSETS], &packing->queries));
+  COVEY_TRY(
+      covey_cpu_check_offsets(&covey_attention_rows[COVEY_ATTENTION_K_OFFSETS], &packing->keys));
   for (int64_t at = 0; at < packing->keys.count - 1; ++at) {
     if (!covey_packing_report(packing, at + 1)) continue;
     const int64_t used = used_keys_at(packing, at), keys = length_at(&packing->keys, at);
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
-                      "used_keys[%" PRId64 "] is %" PRId64
-                      ", which %s; it must be from 0 to %" PRId64,
-                      at, used, used < 0 ? "is negative" : "passes its sequence's keys", keys);
+    return COVEY_FAIL_IN(
+        language, COVEY_INVALID_ARGUMENT,
+        "%s[%" PRId64 "] is %" PRId64 ", which %s; it must be from 0 to %" PRId64,
+        covey_name_in(language, &covey_attention_rows[COVEY_ATTENTION_USED_KEYS].names), at, used,
+        used < 0 ? "is negative" : "passes its sequence's keys", keys);
   }
   return COVEY_OK;
 }

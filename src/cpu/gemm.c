@@ -7,6 +7,7 @@
 #include "cpu/context.h"
 #include "cpu/products.h"
 #include "gemm/fault.h"
+#include "gemm/operands.h"
 
 static const covey_gemm_problem *listed_at(const void *source, int64_t index,
                                            covey_gemm_problem *room) {
@@ -126,7 +127,8 @@ static const covey_gemm_problem *group_at(const void *source, int64_t index,
 static covey_status ragged(covey_context *context, const covey_ragged_call *call,
                            covey_stream stream) {
   (void)stream;
-  if (call->offsets.ends) COVEY_TRY(covey_cpu_check_offsets("offsets", &call->offsets));
+  if (call->offsets.ends)
+    COVEY_TRY(covey_cpu_check_offsets(&covey_gemm_rows[COVEY_GEMM_OFFSETS], &call->offsets));
   return covey_cpu_products(context, &call->options, group_at, call,
                             call->offsets.count + covey_cuts_output(call->cut));
 }
