@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from covey import _native
 from covey._record import FLOAT_FIELDS, RECORD_WORDS, Fields
-from covey._wording import in_python_names
 
 if TYPE_CHECKING:
     import torch
@@ -92,10 +91,7 @@ def check_errors() -> None:
         ValueError: Earlier work met a bad record, count, offset or expert index that has not been
             reported yet. The message tells of the first, and the device's others are forgotten.
     """
-    try:
-        _native.check_errors()
-    except ValueError as error:
-        raise ValueError(in_python_names(str(error), has_lists=False)) from None
+    _native.check_errors()
 
 
 def _is_integer(value: object) -> bool:

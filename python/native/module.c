@@ -1,14 +1,8 @@
-/* covey._native: the table of functions, and the small ones. _native.pyi has their signatures. */
-#include "native/attention/attention.h"
+/* covey._native: the module, and its functions that belong to no operation. */
 #include "native/core/contexts.h"
+#include "native/core/dtypes.h"
 #include "native/core/torch_direct.h"
-#include "native/core/torch_public.h"
-#include "native/gemm/arguments.h"
-#include "native/gemm/gemm.h"
-#include "native/gemm/plan.h"
-#include "native/gemm/ragged.h"
-#include "native/gemm/table.h"
-#include "native/moe/experts.h"
+#include "native/operations.h"
 
 /* `gpu` is CUDA's number for a GPU, or None for the CPU. */
 static covey_context *context_named(PyObject *gpu) {
@@ -66,33 +60,7 @@ static PyObject *is_watched(PyObject *module, PyObject *unused) {
   return torch_load() && torch_find_watcher(&watcher) ? PyBool_FromLong(watcher != NULL) : NULL;
 }
 
-#define FASTCALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
-
 static PyMethodDef functions[] = {
-    {"gemm", FASTCALL(python_gemm), "covey.gemm by position, or None if torch must take part."},
-    {"compute", FASTCALL(python_compute), "gemm below autograd, autocast and modes."},
-    {"check", FASTCALL(python_check), "Checks descriptions as gemm would, and gives the dtype."},
-    {"explain", FASTCALL(python_explain), "covey.explain, with every argument given by position."},
-    {"plan", FASTCALL(python_plan), "covey.plan, with every argument given by position."},
-    {"grouped_mm", FASTCALL(python_grouped_mm), "As gemm, for covey.grouped_mm."},
-    {"compute_ragged", FASTCALL(python_compute_ragged), "As compute, for covey.grouped_mm."},
-    {"check_ragged", FASTCALL(python_check_ragged), "As check, for covey.grouped_mm."},
-    {"attention", FASTCALL(python_attention), "As gemm, for covey.attention."},
-    {"compute_attention", FASTCALL(python_compute_attention), "As compute, for covey.attention."},
-    {"check_attention", FASTCALL(python_check_attention), "As check, for covey.attention."},
-    {"attention_gradients", FASTCALL(python_attention_gradients), "The backward pass of a list."},
-    {"varlen_attention", FASTCALL(python_varlen_attention), "As gemm, for packed attention."},
-    {"compute_varlen", FASTCALL(python_compute_varlen), "As compute, for packed attention."},
-    {"check_varlen", FASTCALL(python_check_varlen), "As check, for packed attention."},
-    {"varlen_gradients", FASTCALL(python_varlen_gradients), "The backward pass of a packed call."},
-    {"experts", FASTCALL(python_experts), "As gemm, for covey.experts."},
-    {"verify_experts", FASTCALL(python_verify_experts), "Checks tensors as experts would."},
-    {"compute_experts", FASTCALL(python_compute_experts), "As compute, for a stage of the layer."},
-    {"check_experts", FASTCALL(python_check_experts), "As check, for a stage of the layer."},
-    {"route", FASTCALL(python_route), "As gemm, for covey.route."},
-    {"compute_route", FASTCALL(python_compute_route), "As compute, for covey.route."},
-    {"check_route", FASTCALL(python_check_route), "As check, for covey.route."},
-    {"gemm_table", python_gemm_table, METH_VARARGS, "covey.gemm_table, on checked addresses."},
     {"check_errors", check_errors, METH_NOARGS, "covey.check_errors."},
     {"check_modes", check_modes, METH_NOARGS, "Refuses tracers that would not see covey's work."},
     {"is_watched", is_watched, METH_NOARGS, "Whether check_modes would refuse."},
@@ -108,17 +76,29 @@ static PyModuleDef definition = {.m_base = PyModuleDef_HEAD_INIT,
                                  .m_size = -1,
                                  .m_methods = functions};
 
+/* A tuple that a covey_dtype indexes. It has None for the default, and where NumPy has no name. */
+static bool add_dtype_names(PyObject *module, const char *attribute, bool is_for_numpy) {
+  PyObject *names = PyTuple_New(COVEY_DTYPE_COUNT);
+  for (int dtype = 0; names && dtype < COVEY_DTYPE_COUNT; dtype++) {
+    const struct python_dtype *row = &python_dtypes[dtype];
+    PyObject *name = Py_BuildValue("z", is_for_numpy && !row->buffer_format ? NULL : row->name);
+    if (!name || PyTuple_SetItem(names, dtype, name) != 0) Py_CLEAR(names);
+  }
+  const bool ok = names && PyModule_AddObjectRef(module, attribute, names) == 0;
+  Py_XDECREF(names);
+  return ok;
+}
+
 PyMODINIT_FUNC PyInit__native(void);
 
 PyMODINIT_FUNC PyInit__native(void) {
   PyObject *module = PyModule_Create(&definition);
-  if (module &&
-      (PyModule_AddStringConstant(module, "VERSION", covey_version()) != 0 ||
-       PyModule_AddStringConstant(module, "GPU_TARGETS", covey_gpu_targets()) != 0 ||
-       PyModule_AddIntMacro(module, FLAG_TRANSPOSE_A) != 0 ||
-       PyModule_AddIntMacro(module, FLAG_TRANSPOSE_B) != 0 ||
-       PyModule_AddIntMacro(module, FLAG_TRUE_F32) != 0 ||
-       PyModule_AddObjectRef(module, "Plan", plan_type()) != 0 || !table_add_layout(module)))
+  if (module && (PyModule_AddStringConstant(module, "VERSION", covey_version()) != 0 ||
+                 PyModule_AddStringConstant(module, "GPU_TARGETS", covey_gpu_targets()) != 0 ||
+                 !add_dtype_names(module, "TORCH_DTYPE_NAMES", false) ||
+                 !add_dtype_names(module, "NUMPY_DTYPE_NAMES", true) || !gemm_add_to(module) ||
+                 !plan_add_to(module) || !table_add_to(module) || !ragged_add_to(module) ||
+                 !attention_add_to(module) || !moe_add_to(module)))
     Py_CLEAR(module);
   return module;
 }

@@ -1,5 +1,6 @@
 #include "native/core/arrays.h"
 
+#include "native/core/dtypes.h"
 #include "native/core/imports.h"
 
 numpy_public numpy;
@@ -29,18 +30,9 @@ bool numpy_parse_dtype(PyObject *object, covey_dtype *dtype) {
   return true;
 }
 
-/* NumPy puts a character before the letter if the array is misaligned or byte-swapped. */
-static covey_dtype dtype_of(const char *format) {
-  switch (format[0]) {
-  case 'e': return COVEY_F16;
-  case 'f': return COVEY_F32;
-  case 'd': return COVEY_F64;
-  default: return COVEY_DTYPE_DEFAULT;
-  }
-}
-
 static matrix matrix_of(const Py_buffer *view) {
-  matrix x = matrix_from(view->buf, view->ndim, view->shape, view->strides, dtype_of(view->format));
+  matrix x = matrix_from(view->buf, view->ndim, view->shape, view->strides,
+                         dtype_from_buffer(view->format));
   const int64_t size = view->itemsize ? view->itemsize : 1;
   x.group_stride /= size;
   x.row_stride /= size;

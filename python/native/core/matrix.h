@@ -5,6 +5,9 @@
 #include <Python.h>
 #include <covey.h>
 #include <stdbool.h>
+#include <string.h>
+
+#include "core/operand.h"
 
 /* A side of a traced tensor that only the run will know. */
 enum { UNKNOWN_SIDE = -1 };
@@ -39,12 +42,9 @@ static inline matrix matrix_transposed(matrix x) {
                   x.col_stride, x.row_stride, x.ndim,    x.dtype};
 }
 
-static inline covey_input input_of(const matrix *x) {
-  return (covey_input){x->data, x->row_stride, x->col_stride};
-}
-
-static inline covey_output output_of(const matrix *x) {
-  return (covey_output){x->data, x->row_stride, x->col_stride};
+static inline bool shapes_differ(const matrix *one, const matrix *other) {
+  return sides_differ(one->groups, other->groups) || sides_differ(one->rows, other->rows) ||
+         sides_differ(one->columns, other->columns);
 }
 
 /* The shape and the strides, padded to three. The last ndim of each are the matrix's own. */
@@ -57,9 +57,10 @@ static inline dimensions matrix_dimensions(const matrix *x) {
                       {x->group_stride, x->row_stride, x->col_stride}};
 }
 
-/* A new tuple of the last two or three. */
+/* A new tuple of the last `ndim`. */
 static inline PyObject *dimensions_tuple(const int64_t padded[3], int ndim) {
   const long long groups = padded[0], rows = padded[1], columns = padded[2];
+  if (ndim == 1) return Py_BuildValue("(L)", columns);
   return ndim == 3 ? Py_BuildValue("LLL", groups, rows, columns)
                    : Py_BuildValue("LL", rows, columns);
 }
@@ -86,18 +87,6 @@ static inline matrix matrix_contiguous(int ndim, int64_t groups, int64_t rows, i
                                        covey_dtype dtype) {
   const int64_t pitch = columns ? columns : 1;
   return (matrix){NULL, groups, rows, columns, (rows ? rows : 1) * pitch, pitch, 1, ndim, dtype};
-}
-
-/* A contiguous 1-D tensor or array of integers. */
-typedef struct offset_list {
-  const void *data;
-  int64_t length;
-  covey_index_type type;
-} offset_list;
-
-static inline int64_t dtype_size(covey_dtype dtype) {
-  if (dtype == COVEY_F64) return 8;
-  return dtype == COVEY_F32 ? 4 : 2;
 }
 
 #endif

@@ -1,6 +1,5 @@
 #include "native/core/outputs.h"
 
-#include "native/core/contexts.h"
 #include "native/core/torch_direct.h"
 
 enum {
@@ -33,7 +32,7 @@ static int64_t elements_of(const making *job, Py_ssize_t index) {
 
 /* Where an output lies in a block that is taken up to `used`. */
 static byte_range place(const making *job, Py_ssize_t index, int64_t used) {
-  const int64_t bytes = elements_of(job, index) * dtype_size(job->form.dtype);
+  const int64_t bytes = elements_of(job, index) * covey_dtype_size(job->form.dtype);
   const int64_t alignment = bytes < TINY_BYTES ? TINY_ALIGNMENT : ALIGNMENT;
   const int64_t start = (used + alignment - 1) & -alignment;
   return (byte_range){start, start + bytes};
@@ -111,7 +110,7 @@ static bool allocate_each(const making *job, Py_ssize_t count) {
 }
 
 static bool allocate_together(const making *job, Py_ssize_t first, Py_ssize_t end, int64_t bytes) {
-  const int size_shift = __builtin_ctzll((unsigned long long)dtype_size(job->form.dtype));
+  const int size_shift = __builtin_ctzll((unsigned long long)covey_dtype_size(job->form.dtype));
   matrix whole = matrix_contiguous(1, 1, 1, bytes >> size_shift, job->form.dtype);
   direct_tensor *block = NULL;
   if (!direct_allocate(&whole, 1, job->form.gpu, &block))
@@ -149,7 +148,6 @@ static bool allocate(const making *job, Py_ssize_t count) {
 }
 
 static PyObject *create_all(making job, Py_ssize_t count) {
-  if (!check_device_usable(job.form.gpu)) return NULL;
   job.list = PyList_New(count);
   if (!job.list) return NULL;
   if (allocate(&job, count)) return job.list;
@@ -166,14 +164,12 @@ PyObject *outputs_create_as(matrix *layouts, Py_ssize_t count, output_form form)
 }
 
 PyObject *output_create(matrix *d, int gpu) {
-  if (!check_device_usable(gpu)) return NULL;
   direct_tensor *made = NULL;
   if (direct_is_open() && direct_allocate(d, 1, gpu, &made)) return direct_wrap(made);
   return create_through_python(d, gpu);
 }
 
 PyObject *output_create_indices(int64_t length, int gpu, int32_t **data) {
-  if (!check_device_usable(gpu)) return NULL;
   void *address = NULL;
   PyObject *tensor =
       located(PyObject_CallFunction(torch.empty_indices, "Li", (long long)length, gpu), &address);

@@ -1,4 +1,5 @@
-/* Makes the outputs of a call that was given none. */
+/* Makes torch's tensors for a call that was given no outputs. A GPU must have its context already:
+ * see check_device_usable. */
 #ifndef COVEY_PYTHON_OUTPUTS_H
 #define COVEY_PYTHON_OUTPUTS_H
 
@@ -18,7 +19,7 @@ PyObject *outputs_create(covey_gemm_problem *problems, Py_ssize_t count, output_
 /* The same for contiguous layouts of the form's dtype, whose data it sets. */
 PyObject *outputs_create_as(matrix *layouts, Py_ssize_t count, output_form form);
 
-/* Returns one uninitialised tensor, 2-D or 3-D, as `d` describes it, and sets d->data. */
+/* Returns one uninitialised tensor, as `d` describes it, and sets d->data. */
 PyObject *output_create(matrix *d, int gpu);
 
 /* The same for a vector of int32. */

@@ -4,7 +4,8 @@
 
 #include "native/core/arguments.h"
 #include "native/core/arrays.h"
-#include "native/core/outputs.h"
+#include "native/core/contexts.h"
+#include "native/core/dtypes.h"
 #include "native/core/torch_direct.h"
 
 static bool hand_over(tensor_reader *reader) {
@@ -60,19 +61,9 @@ name_text name_in_call(const char *argument, Py_ssize_t index) {
   return name;
 }
 
-static covey_dtype dtype_of(const dlpack_tensor *view) {
-  if (view->type_code == DLPACK_BFLOAT && view->type_bits == 16) return COVEY_BF16;
-  if (view->type_code != DLPACK_FLOAT) return COVEY_DTYPE_DEFAULT;
-  switch (view->type_bits) {
-  case 16: return COVEY_F16;
-  case 32: return COVEY_F32;
-  case 64: return COVEY_F64;
-  default: return COVEY_DTYPE_DEFAULT;
-  }
-}
-
 static matrix matrix_of(const dlpack_tensor *view) {
-  return matrix_from(dlpack_data(view), view->ndim, view->shape, view->strides, dtype_of(view));
+  return matrix_from(dlpack_data(view), view->ndim, view->shape, view->strides,
+                     dtype_from_dlpack(view));
 }
 
 /* Fills `view` if nothing about the tensor needs Python's attention. */
@@ -225,42 +216,44 @@ static bool read_integers(tensor_reader *reader, PyObject *tensor, const char *n
   return is_on_the_device(reader, &view) || refuse_device(reader, tensor, name, NOT_IN_A_LIST);
 }
 
-bool tensor_read_offsets(tensor_reader *reader, PyObject *tensor, const char *name,
-                         offset_list *result) {
-  if (reader->use == USE_SHAPES) {
-    *result = (offset_list){.length = PyLong_AsLongLong(tensor)};
-    return !PyErr_Occurred();
-  }
-  matrix vector;
-  if (!read_integers(reader, tensor, name, true, &vector, &result->type)) return false;
-  result->data = vector.data;
-  result->length = vector.columns;
-  return true;
-}
-
-bool tensor_read_integers(tensor_reader *reader, PyObject *tensor, const char *name, matrix *result,
-                          covey_index_type *type) {
-  return reader->use == USE_SHAPES ? read_description(tensor, result)
-                                   : read_integers(reader, tensor, name, false, result, type);
-}
-
-bool tensor_check_dtype(const tensor_reader *reader, const char *name, covey_dtype dtype,
-                        const char *model, covey_dtype wanted) {
-  if (dtype == wanted) return true;
-  PyErr_Format(PyExc_TypeError, "%s has dtype %S, but %s has %S", name,
-               PyTuple_GetItem(reader->dtypes, dtype), model,
-               PyTuple_GetItem(reader->dtypes, wanted));
-  return false;
+bool tensor_read_integers(tensor_reader *reader, PyObject *tensor, const char *name,
+                          bool are_offsets, matrix *result, covey_index_type *type) {
+  if (reader->use != USE_SHAPES)
+    return read_integers(reader, tensor, name, are_offsets, result, type);
+  *type = COVEY_INT32;
+  if (!are_offsets) return read_description(tensor, result);
+  *result = matrix_contiguous(1, 1, 1, PyLong_AsLongLong(tensor), COVEY_DTYPE_DEFAULT);
+  return !PyErr_Occurred();
 }
 
 PyObject *tensor_create(const tensor_reader *reader, matrix *layout) {
-  return reader->reads_arrays ? array_create(layout)
-                              : output_create(layout, tensor_reader_gpu(reader));
+  if (reader->reads_arrays) return array_create(layout);
+  const int gpu = tensor_reader_gpu(reader);
+  return check_device_usable(gpu) ? output_create(layout, gpu) : NULL;
 }
 
 PyObject *tensor_create_indices(const tensor_reader *reader, int64_t length, int32_t **data) {
-  return reader->reads_arrays ? array_create_indices(length, data)
-                              : output_create_indices(length, tensor_reader_gpu(reader), data);
+  if (reader->reads_arrays) return array_create_indices(length, data);
+  const int gpu = tensor_reader_gpu(reader);
+  return check_device_usable(gpu) ? output_create_indices(length, gpu, data) : NULL;
+}
+
+PyObject *tensors_create(const tensor_reader *reader, matrix *layouts, Py_ssize_t count,
+                         bool shares_storage) {
+  if (count == 0) return PyList_New(0);
+  if (reader->reads_arrays) return arrays_create_as(layouts, count);
+  const output_form form = {layouts[0].dtype, tensor_reader_gpu(reader), shares_storage, NULL};
+  return check_device_usable(form.gpu) ? outputs_create_as(layouts, count, form) : NULL;
+}
+
+PyObject *tensors_create_products(const tensor_reader *reader, covey_gemm_problem *problems,
+                                  Py_ssize_t count, output_form form) {
+  if (reader->reads_arrays) return arrays_create(problems, count, form.dtype);
+  return check_device_usable(form.gpu) ? outputs_create(problems, count, form) : NULL;
+}
+
+bool tensor_note_written(const tensor_reader *reader, PyObject *written) {
+  return reader->reads_arrays || torch_increment_version(written);
 }
 
 bool tensor_parse_out_dtype(const tensor_reader *reader, PyObject *given, covey_dtype *dtype) {

@@ -2,8 +2,7 @@
 #ifndef COVEY_PYTHON_TENSORS_H
 #define COVEY_PYTHON_TENSORS_H
 
-#include "native/core/matrix.h"
-#include "native/core/torch_public.h"
+#include "native/core/outputs.h"
 
 typedef enum tensor_use {
   /* A public call. It hands over to Python if autograd, autocast, a mode or a subclass has a say.
@@ -40,10 +39,10 @@ PyObject *tensor_reader_finish(tensor_reader *reader, PyObject *result);
 /* CUDA's number for the call's GPU, or -1 for the CPU. */
 int tensor_reader_gpu(const tensor_reader *reader);
 
-enum { NOT_IN_A_LIST = -1 };
+enum { NOT_IN_A_LIST = COVEY_NOT_IN_A_LIST };
 
 typedef struct name_text {
-  char text[32];
+  char text[48];
 } name_text;
 
 /* Errors call a tensor argument[index], or just argument if it is NOT_IN_A_LIST. */
@@ -56,23 +55,25 @@ bool tensor_read(tensor_reader *reader, PyObject *tensor, const char *argument, 
 bool tensor_read_copy(tensor_reader *reader, PyObject *tensor, const char *argument,
                       Py_ssize_t index, matrix *result);
 
-/* Under USE_SHAPES it is just the length. */
-bool tensor_read_offsets(tensor_reader *reader, PyObject *tensor, const char *name,
-                         offset_list *result);
-
-/* An int32 or int64 tensor with any shape and strides. The matrix has no dtype. */
-bool tensor_read_integers(tensor_reader *reader, PyObject *tensor, const char *name, matrix *result,
-                          covey_index_type *type);
-
-/* Raises TypeError unless the tensor `name` has the dtype that `model` has. */
-bool tensor_check_dtype(const tensor_reader *reader, const char *name, covey_dtype dtype,
-                        const char *model, covey_dtype wanted);
+/* An int32 or int64 tensor. The matrix has no dtype. Offsets must be a vector, and come dense;
+ * under USE_SHAPES they are just their length. Others may have any shape and strides. */
+bool tensor_read_integers(tensor_reader *reader, PyObject *tensor, const char *name,
+                          bool are_offsets, matrix *result, covey_index_type *type);
 
 /* A new tensor or array, like those that were read. As output_create, it sets layout->data. */
 PyObject *tensor_create(const tensor_reader *reader, matrix *layout);
 
 /* The same for a vector of int32. */
 PyObject *tensor_create_indices(const tensor_reader *reader, int64_t length, int32_t **data);
+
+/* A new list of them, as outputs_create_as and outputs_create make. */
+PyObject *tensors_create(const tensor_reader *reader, matrix *layouts, Py_ssize_t count,
+                         bool shares_storage);
+PyObject *tensors_create_products(const tensor_reader *reader, covey_gemm_problem *problems,
+                                  Py_ssize_t count, output_form form);
+
+/* Bumps the version of a tensor that the caller gave as an output, or of each in a list. */
+bool tensor_note_written(const tensor_reader *reader, PyObject *written);
 
 bool tensor_parse_out_dtype(const tensor_reader *reader, PyObject *given, covey_dtype *dtype);
 

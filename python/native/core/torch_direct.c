@@ -4,6 +4,8 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "native/core/dtypes.h"
+
 /* ---- torch's objects, as far as covey reads them --------------------------------------------- */
 
 /* c10::StorageImpl */
@@ -63,7 +65,7 @@ static struct {
   int32_t (*release)(direct_tensor *tensor);
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain,
                           void (*function)(int64_t begin, int64_t end, void *user), void *user);
-  int32_t (*dtype[COVEY_F64 + 1])(void);
+  int32_t (*dtype[COVEY_DTYPE_COUNT])(void);
   int32_t (*cuda)(void);
   /* Private C++. The mangled names pin the parameter types. */
   PyObject *(*wrap)(direct_tensor *moved);
@@ -90,10 +92,6 @@ static const struct {
     {"aoti_torch_get_sizes", (void *)&call.sizes},
     {"aoti_torch_delete_tensor_object", (void *)&call.release},
     {"torch_parallel_for", (void *)&call.parallel_for},
-    {"aoti_torch_dtype_float16", (void *)&call.dtype[COVEY_F16]},
-    {"aoti_torch_dtype_bfloat16", (void *)&call.dtype[COVEY_BF16]},
-    {"aoti_torch_dtype_float32", (void *)&call.dtype[COVEY_F32]},
-    {"aoti_torch_dtype_float64", (void *)&call.dtype[COVEY_F64]},
     {"aoti_torch_device_type_cuda", (void *)&call.cuda},
     {"_Z16THPVariable_WrapON2at10TensorBaseE", (void *)&call.wrap},
     {"_ZN2at6native6is_negERKNS_6TensorE", (void *)&call.is_neg},
@@ -133,6 +131,11 @@ static bool has_symbols(const char *path) {
   if (!library || !dlsym(library, thread_keys_symbol)) return false;
   for (size_t i = 0; i < sizeof symbols / sizeof symbols[0]; i++)
     if (!find_symbol(symbols[i].name, symbols[i].slot)) return false;
+  FOR_EACH_DTYPE(dtype) {
+    char name[64];
+    PyOS_snprintf(name, sizeof name, "aoti_torch_dtype_%s", python_dtypes[dtype].name);
+    if (!find_symbol(name, (void *)&call.dtype[dtype])) return false;
+  }
   (void)find_symbol("_ZN2at4cuda22getCUDADeviceAllocatorEv", (void *)&call.gpu_allocator);
   (void)find_symbol("_ZN3c104cuda14current_deviceEv", (void *)&call.current_gpu);
   return true;

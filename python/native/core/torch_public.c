@@ -1,5 +1,6 @@
 #include "native/core/torch_public.h"
 
+#include "native/core/dtypes.h"
 #include "native/core/imports.h"
 #include "native/core/torch_direct.h"
 
@@ -77,10 +78,12 @@ bool torch_load(void) {
 PyObject *torch_dtype_object(covey_dtype dtype) { return PyTuple_GetItem(torch.dtypes, dtype); }
 
 bool torch_parse_dtype(PyObject *object, const char *argument, covey_dtype *dtype) {
-  for (*dtype = COVEY_F16; *dtype <= COVEY_F64; ++*dtype)
-    if (object == torch_dtype_object(*dtype)) return true;
-  PyErr_Format(PyExc_TypeError, "%s must be torch.float16, bfloat16, float32 or float64, not %R",
-               argument, object);
+  FOR_EACH_DTYPE(known) {
+    *dtype = known;
+    if (object == torch_dtype_object(known)) return true;
+  }
+  PyErr_Format(PyExc_TypeError, "%s must be torch.%s, not %R", argument, dtypes_in_words().text,
+               object);
   return false;
 }
 

@@ -1,18 +1,70 @@
-/* The calls on a list of products. Each takes the values that arguments_parse lists. */
+/* A list of products on its way from Python's arguments to the library. */
 #ifndef COVEY_PYTHON_GEMM_H
 #define COVEY_PYTHON_GEMM_H
 
-#include <Python.h>
+#include "native/core/arguments.h"
+#include "native/core/operands.h"
 
-/* None, with nothing done, if the call needs Python's help, as in covey/_dispatch.py. */
-PyObject *python_gemm(PyObject *module, PyObject *const *values, Py_ssize_t value_count);
+#include "gemm/operands.h"
 
-/* The same below autograd, autocast and modes, which it ignores. */
-PyObject *python_compute(PyObject *module, PyObject *const *values, Py_ssize_t value_count);
+/* The order in which Python passes them. */
+enum { VALUE_A, VALUE_B, VALUE_C, VALUE_ALPHA, VALUE_BETA, VALUE_BIAS, VALUE_OUT, VALUE_OPTIONS };
 
-/* Checks descriptions of tensors as gemm checks tensors, and returns the outputs' dtype. */
-PyObject *python_check(PyObject *module, PyObject *const *values, Py_ssize_t value_count);
+/* These follow. */
+enum {
+  OPTION_OUT_DTYPE,
+  OPTION_KERNEL,
+  OPTION_SHARE_STORAGE,
+  OPTION_COUNT,
+  /* covey's own Python code may add these two. */
+  OPTION_FLAGS = OPTION_COUNT,
+  OPTION_BY_COLUMNS,
+  OPTION_COUNT_WITH_FLAGS
+};
 
-PyObject *python_explain(PyObject *module, PyObject *const *values, Py_ssize_t value_count);
+/* Which value holds each matrix. */
+static const int matrix_values[COVEY_GEMM_MATRICES] = {[COVEY_GEMM_A] = VALUE_A,
+                                                       [COVEY_GEMM_B] = VALUE_B,
+                                                       [COVEY_GEMM_C] = VALUE_C,
+                                                       [COVEY_GEMM_BIAS] = VALUE_BIAS,
+                                                       [COVEY_GEMM_D] = VALUE_OUT};
+
+/* alpha or beta. */
+typedef struct factor {
+  double shared;
+  double *each; /* One per problem, or null. */
+} factor;
+
+typedef struct gemm_call {
+  Py_ssize_t count;
+  /* Tuples, so that the tensors stay alive whatever happens to the caller's lists meanwhile.
+   * Null where the argument was None. */
+  PyObject *lists[COVEY_GEMM_MATRICES];
+  factor alpha, beta;
+  PyObject *out_dtype; /* Borrowed, and not yet checked. Null if not given. */
+  bool shares_storage;
+  long flags;
+  PyObject *by_columns; /* Null, or a tuple that is True where a new output is column-major. */
+
+  tensor_reader tensors;
+  covey_gemm_options options;   /* Each dtype is zero until a tensor has settled it. */
+  covey_gemm_problem *problems; /* Null for an empty list, as is the context. */
+  covey_context *context;
+  int gpu;           /* CUDA's number, or -1 for the CPU. */
+  PyObject *outputs; /* A new list, of `out` or of new tensors. */
+} gemm_call;
+
+/* Does all up to the call into the library. Release after a failure too. */
+bool gemm_prepare(PyObject *const *values, Py_ssize_t value_count, tensor_use use, gemm_call *call);
+
+void gemm_release(gemm_call *call);
+
+/* Checks that inputs of `dtype` can give `out_dtype`, which errors call `source`. `dtypes` has the
+ * objects that they show. */
+bool check_out_dtype(PyObject *dtypes, const char *source, covey_dtype out_dtype,
+                     covey_dtype dtype);
+
+/* A new list of str. */
+PyObject *list_of_names(const char *const *names, Py_ssize_t count);
 
 #endif

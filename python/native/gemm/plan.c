@@ -1,8 +1,30 @@
-#include "native/gemm/plan.h"
+/* covey.Plan. */
+#include "native/core/contexts.h"
+#include "native/core/torch_direct.h"
+#include "native/gemm/gemm.h"
+#include "native/operations.h"
 
-#include "native/core/launch.h"
-#include "native/core/threads.h"
-#include "native/gemm/binding.h"
+enum { BINDABLE_COUNT = VALUE_OPTIONS };
+
+static const char *const bindable_names[BINDABLE_COUNT] = {
+    [VALUE_A] = "A",       [VALUE_B] = "B",       [VALUE_C] = "C",    [VALUE_ALPHA] = "alpha",
+    [VALUE_BETA] = "beta", [VALUE_BIAS] = "bias", [VALUE_OUT] = "out"};
+
+/* All null where an argument is not bound. */
+typedef struct bound_argument {
+  PyObject *value; /* A number, a tuple of them, or a tuple of the caller's own tensors. */
+  /* The storages that queued runs use, whatever set_() or an assignment to .data has done to the
+   * caller's tensors since: a tuple of tensors that no caller has. */
+  PyObject *aliases;
+  PyObject *bases; /* A tuple of the tensors that those are views of. */
+  /* Of the tensors and then the bases, when they were bound. Null if the route was closed. */
+  direct_state *states;
+  Py_ssize_t tensor_count, state_count;
+} bound_argument;
+
+typedef struct binding {
+  bound_argument arguments[BINDABLE_COUNT]; /* Indexed as gemm's values are. */
+} binding;
 
 typedef struct plan_object {
   PyObject ob_base;
@@ -21,6 +43,143 @@ typedef struct plan_object {
   unsigned lock_fork_depth; /* Of the process that took the lock last. */
 } plan_object;
 
+/* ---- The Python objects that a plan is bound to ---------------------------------------------- */
+
+static PyObject *alias_of(PyObject *tensor) {
+  if (tensor == Py_None) return Py_NewRef(tensor);
+  if (!direct_is_open()) return PyObject_GetAttrString(tensor, "data");
+  dlpack_tensor view;
+  return torch.exchange->view(tensor, &view) == 0 ? direct_alias(tensor, &view) : NULL;
+}
+
+static bool note_states(bound_argument *held, Py_ssize_t count) {
+  const Py_ssize_t base_count = PyTuple_Size(held->bases);
+  held->states = PyMem_Malloc((size_t)(count + base_count) * sizeof *held->states);
+  if (!held->states) {
+    PyErr_NoMemory();
+    return false;
+  }
+  for (Py_ssize_t i = 0; i < count; i++) {
+    PyObject *tensor = PyTuple_GetItem(held->value, i);
+    if (tensor != Py_None) held->states[held->state_count++] = direct_state_of(tensor);
+  }
+  held->tensor_count = held->state_count;
+  for (Py_ssize_t i = 0; i < base_count; i++)
+    held->states[held->state_count++] = direct_state_of(PyTuple_GetItem(held->bases, i));
+  return true;
+}
+
+static bool hold_tensors(bound_argument *held, int argument, PyObject *tensors) {
+  if (!tensors) return true;
+  held->value = PySequence_Tuple(tensors);
+  if (!held->value) return false;
+  held->bases = PyObject_CallFunction(torch.bases_of, "Os", held->value, bindable_names[argument]);
+  if (!held->bases) return false;
+  const Py_ssize_t count = PyTuple_Size(held->value);
+  if (direct_is_open() && !note_states(held, count)) return false;
+  held->aliases = PyTuple_New(count);
+  for (Py_ssize_t i = 0; held->aliases && i < count; i++) {
+    PyObject *alias = alias_of(PyTuple_GetItem(held->value, i));
+    if (!alias || PyTuple_SetItem(held->aliases, i, alias) != 0) return false;
+  }
+  return held->aliases != NULL;
+}
+
+static bool hold_factor(bound_argument *held, const factor *given, Py_ssize_t count) {
+  held->value = given->each ? PyTuple_New(count) : PyFloat_FromDouble(given->shared);
+  for (Py_ssize_t i = 0; held->value && given->each && i < count; i++) {
+    PyObject *number = PyFloat_FromDouble(given->each[i]);
+    if (!number || PyTuple_SetItem(held->value, i, number) != 0) return false;
+  }
+  return held->value != NULL;
+}
+
+static bool hold(bound_argument *held, const gemm_call *call, int argument) {
+  if (argument == VALUE_ALPHA) return hold_factor(held, &call->alpha, call->count);
+  if (argument == VALUE_BETA) return hold_factor(held, &call->beta, call->count);
+  if (argument == VALUE_OUT) return hold_tensors(held, argument, call->outputs);
+  int which = 0;
+  while (matrix_values[which] != argument) which++;
+  return hold_tensors(held, argument, call->lists[which]);
+}
+
+/* Holds each argument of a prepared call for which `wanted` is not null. Release after a failure
+ * too. */
+static bool binding_hold(binding *held, const gemm_call *call, PyObject *const *wanted) {
+  for (int i = 0; i < BINDABLE_COUNT; i++)
+    if (wanted[i] && !hold(&held->arguments[i], call, i)) return false;
+  return true;
+}
+
+static bool has_states(const bound_argument *held) { return held->states && direct_is_open(); }
+
+/* Where `changes` is null and a run cannot go ahead with that argument's tensors unread, puts their
+ * tuple there, borrowed, and sets *any. */
+static bool binding_find_stale(const binding *held, PyObject **changes, bool *any) {
+  bool may_have_tangents = false;
+  if (!torch_in_dual_level(&may_have_tangents)) return false;
+  for (int i = 0; i < BINDABLE_COUNT; i++) {
+    const bound_argument *argument = &held->arguments[i];
+    if (changes[i] || !argument->aliases) continue;
+    if (!may_have_tangents && has_states(argument) &&
+        direct_are_settled(argument->states, argument->state_count, argument->tensor_count))
+      continue;
+    changes[i] = argument->value;
+    *any = true;
+  }
+  return true;
+}
+
+static bool binding_increment_versions(const binding *held) {
+  const bound_argument *out = &held->arguments[VALUE_OUT];
+  if (!has_states(out)) return torch_increment_version(out->value);
+  direct_increment_versions(out->states, out->tensor_count);
+  return true;
+}
+
+/* Moves what `fresh` holds into `held`, and what that replaces into `fresh`. */
+static void binding_exchange(binding *held, binding *fresh) {
+  for (int i = 0; i < BINDABLE_COUNT; i++) {
+    if (!fresh->arguments[i].value) continue;
+    const bound_argument replaced = held->arguments[i];
+    held->arguments[i] = fresh->arguments[i];
+    fresh->arguments[i] = replaced;
+  }
+}
+
+/* torch hands freed memory straight to the next user on the stream that allocated it, unless it
+ * has been told of other streams. */
+static void record_streams(PyObject *tensors, PyObject *streams) {
+  const saved_error earlier = error_save();
+  PyObject *none = PyObject_CallFunctionObjArgs(torch.record_streams, tensors, streams, NULL);
+  if (!none) PyErr_WriteUnraisable(torch.record_streams);
+  Py_XDECREF(none);
+  error_restore(earlier);
+}
+
+/* `streams` is null, or a dict whose values are the torch streams that may still use the tensors.
+ * It waits for nothing, and keeps a pending exception. */
+static void binding_release(binding *held, PyObject *streams) {
+  for (int i = 0; i < BINDABLE_COUNT; i++) {
+    const bound_argument released = held->arguments[i];
+    held->arguments[i] = (bound_argument){0};
+    if (streams && released.aliases) record_streams(released.aliases, streams);
+    PyMem_Free(released.states);
+    Py_XDECREF(released.aliases);
+    Py_XDECREF(released.bases);
+    Py_XDECREF(released.value);
+  }
+}
+
+/* The aliases are in no cycle. Hidden from the collector, they are whole at binding_release. */
+static int binding_traverse(const binding *held, visitproc visit, void *arg) {
+  for (int i = 0; i < BINDABLE_COUNT; i++) {
+    Py_VISIT(held->arguments[i].value);
+    Py_VISIT(held->arguments[i].bases);
+  }
+  return 0;
+}
+
 /* ---- Running --------------------------------------------------------------------------------- */
 
 /* A forked child takes the lock over from its parent's thread. That may have been halfway through a
@@ -28,7 +187,7 @@ typedef struct plan_object {
 static bool lock(plan_object *self, bool *rebinds) {
   const unsigned long this_thread = PyThread_get_thread_ident();
   const bool is_held = !PyThread_acquire_lock(self->lock, NOWAIT_LOCK);
-  if (is_held && self->lock_fork_depth != threads_fork_depth()) {
+  if (is_held && self->lock_fork_depth != process_fork_depth()) {
     *rebinds = true;
   } else if (is_held) {
     if (self->lock_owner == this_thread) {
@@ -40,7 +199,7 @@ static bool lock(plan_object *self, bool *rebinds) {
     PyEval_RestoreThread(thread);
   }
   self->lock_owner = this_thread;
-  self->lock_fork_depth = threads_fork_depth();
+  self->lock_fork_depth = process_fork_depth();
   return true;
 }
 
@@ -82,7 +241,7 @@ static bool launch(const plan_object *self, covey_stream stream) {
   if (!self->plan) return true;
   if (!binding_increment_versions(&self->bound)) return false;
   const launch_site site = launch_begin_at(NULL, stream);
-  return launch_end_of_lists(&site, covey_plan_run(self->plan, site.stream));
+  return launch_end(&site, covey_plan_run(self->plan, site.stream));
 }
 
 /* A plan's tables lie outside torch's memory, so its cache may have left no room for them. After
@@ -145,21 +304,23 @@ static bool rebind_problems(const plan_object *self, const gemm_call *call, cove
   if (!self->plan) return true;
   const launch_site site = launch_begin_at(call->context, stream);
   const covey_status status =
-      covey_plan_rebind(self->plan, call->problems, call->arguments.count, site.stream);
-  return launch_end_of_lists(&site, status);
+      covey_plan_rebind(self->plan, call->problems, call->count, site.stream);
+  return launch_end(&site, status);
 }
 
 /* On success `replaced` holds what the plan was bound to. On failure nothing has changed. */
 static bool rebind(plan_object *self, PyObject *const *changes, covey_stream stream,
                    binding *replaced) {
-  PyObject *values[VALUE_COUNT] = {
-      [VALUE_OUT_DTYPE] = Py_None, [VALUE_KERNEL] = Py_None, [VALUE_SHARE_STORAGE] = Py_False};
+  PyObject *values[VALUE_OPTIONS + OPTION_COUNT] = {[VALUE_OPTIONS + OPTION_OUT_DTYPE] = Py_None,
+                                                    [VALUE_OPTIONS + OPTION_KERNEL] = Py_None,
+                                                    [VALUE_OPTIONS + OPTION_SHARE_STORAGE] =
+                                                        Py_False};
   for (int i = 0; i < BINDABLE_COUNT; i++) {
     PyObject *value = changes[i] ? changes[i] : self->bound.arguments[i].value;
     values[i] = value ? value : Py_None;
   }
   gemm_call call;
-  const bool ok = call_prepare(values, VALUE_COUNT, USE_IN_RUN, &call) &&
+  const bool ok = gemm_prepare(values, VALUE_OPTIONS + OPTION_COUNT, USE_IN_RUN, &call) &&
                   check_device_stays(self, call.gpu) &&
                   check_dtype_stays("A", call.options.dtype, self->dtype) &&
                   check_dtype_stays("out", call.options.out_dtype, self->out_dtype) &&
@@ -171,7 +332,7 @@ static bool rebind(plan_object *self, PyObject *const *changes, covey_stream str
     binding_exchange(&self->bound, replaced);
   else
     binding_release(replaced, NULL);
-  call_release(&call);
+  gemm_release(&call);
   return ok;
 }
 
@@ -239,7 +400,8 @@ static void deallocate(PyObject *object) {
   Py_DECREF(type);
 }
 
-PyObject *plan_type(void) {
+/* Makes the type, once. Borrowed. */
+static PyObject *plan_type(void) {
   static PyMethodDef methods[] = {
       {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL | METH_KEYWORDS,
        "run($self, /, *, A=None, B=None, C=None, bias=None, out=None, alpha=None, beta=None)\n"
@@ -273,7 +435,7 @@ PyObject *plan_type(void) {
 
 static bool create(plan_object *self, const gemm_call *call, PyObject *const *values) {
   const covey_gemm_options *options = &call->options;
-  self->count = call->arguments.count;
+  self->count = call->count;
   self->gpu = call->gpu;
   self->dtype = options->dtype;
   self->out_dtype = options->out_dtype;
@@ -297,24 +459,31 @@ static bool create(plan_object *self, const gemm_call *call, PyObject *const *va
   const launch_site site = launch_begin_at(call->context, stream);
   const covey_status status = covey_plan_create(site.context, options, call->problems, self->count,
                                                 site.stream, &self->plan);
-  return launch_end_of_lists(&site, status);
+  return launch_end(&site, status);
 }
 
 static PyObject *try_to_make(PyObject *const *values, Py_ssize_t value_count, int *gpu) {
   gemm_call call;
   PyObject *plan = NULL;
-  if (call_prepare(values, value_count, USE_IN_PLAN, &call) && torch_load() && torch_check_modes())
+  if (gemm_prepare(values, value_count, USE_IN_PLAN, &call) && torch_load() && torch_check_modes())
     plan = PyType_GenericAlloc((PyTypeObject *)plan_type(), 0);
   if (plan && !create((plan_object *)plan, &call, values)) Py_CLEAR(plan);
   *gpu = call.gpu;
-  call_release(&call);
+  gemm_release(&call);
   return plan;
 }
 
 /* The second try makes new outputs: the first ones may have been cut from the cache's one block. */
-PyObject *python_plan(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {
+static PyObject *make_plan(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {
   (void)module;
   int gpu = -1;
   PyObject *plan = try_to_make(values, value_count, &gpu);
   return plan || !make_room(gpu) ? plan : try_to_make(values, value_count, &gpu);
+}
+
+bool plan_add_to(PyObject *module) {
+  static PyMethodDef functions[] = {
+      {"plan", FASTCALL(make_plan), "covey.plan, with every argument given by position."}, {0}};
+  return PyModule_AddFunctions(module, functions) == 0 &&
+         PyModule_AddObjectRef(module, "Plan", plan_type()) == 0;
 }

@@ -1,8 +1,10 @@
-#include "native/gemm/ragged.h"
-
+/* covey.grouped_mm. */
 #include "native/core/arguments.h"
-#include "native/core/launch.h"
-#include "native/gemm/ragged_problem.h"
+#include "native/core/contexts.h"
+#include "native/gemm/gemm.h"
+#include "native/operations.h"
+
+static const covey_operand_table *const table = &covey_gemm_operands;
 
 /* The order in which Python passes them. */
 enum {
@@ -20,32 +22,237 @@ enum {
   RAGGED_COUNT_WITH_EXTRAS
 };
 
+/* Those of them that are options. */
+enum { RAGGED_OPTION_OUT_DTYPE, RAGGED_OPTION_ACCUMULATE, RAGGED_OPTION_TRUE_F32, RAGGED_OPTIONS };
+
+typedef struct ragged_call {
+  /* Borrowed. All but a and b are null if not given. C is what is added to: out itself, or in a
+   * traced call out's earlier value. */
+  PyObject *given[COVEY_GEMM_OPERANDS];
+  PyObject *out_dtype;
+  bool accumulates;
+  bool true_f32; /* Whatever torch's setting. */
+  tensor_reader tensors;
+  covey_gemm_options options;
+  covey_ragged_problem problem;
+  matrix d; /* out; or else the layout of a new output, with no memory yet. */
+} ragged_call;
+
+/* ---- Arguments ------------------------------------------------------------------------------- */
+
 static PyObject *if_given(PyObject *value) { return value == Py_None ? NULL : value; }
 
-static bool parse(PyObject *const *values, Py_ssize_t value_count, ragged_arguments *given) {
-  const bool has_extras = value_count == RAGGED_COUNT_WITH_EXTRAS;
-  if (!has_extras && !arguments_check_count(value_count, RAGGED_COUNT)) return false;
-  *given = (ragged_arguments){.a = values[RAGGED_A],
-                              .b = values[RAGGED_B],
-                              .offs = if_given(values[RAGGED_OFFS]),
-                              .bias = if_given(values[RAGGED_BIAS]),
-                              .out_dtype = if_given(values[RAGGED_OUT_DTYPE]),
-                              .out = if_given(values[RAGGED_OUT]),
-                              .c = has_extras ? if_given(values[RAGGED_C]) : NULL,
-                              .true_f32 = has_extras && values[RAGGED_TRUE_F32] == Py_True};
-  bool accumulates = false;
-  if (!arguments_parse_switch(values[RAGGED_ACCUMULATE], "accumulate", &accumulates)) return false;
-  if (!accumulates) return true;
-  given->c = given->out;
-  if (!given->out) PyErr_SetString(PyExc_ValueError, "accumulate is True, but there is no out");
-  return given->out != NULL;
+static bool parse_options(PyObject *const values[RAGGED_OPTIONS], ragged_call *call) {
+  call->options.size = sizeof call->options;
+  call->out_dtype = if_given(values[RAGGED_OPTION_OUT_DTYPE]);
+  call->true_f32 = values[RAGGED_OPTION_TRUE_F32] == Py_True;
+  return arguments_parse_switch(values[RAGGED_OPTION_ACCUMULATE], "accumulate", &call->accumulates);
 }
 
-static bool launch(ragged_call *call, int gpu) {
-  if (!call->given.true_f32 && !torch_follow_tf32(gpu, &call->options)) return false;
-  call->problem.whole.d = output_of(&call->d);
-  call->problem.group_strides.d = call->d.group_stride;
-  call->options.fresh_outputs = !call->given.out;
+static bool parse(PyObject *const *values, Py_ssize_t value_count, ragged_call *call) {
+  const bool has_extras = value_count == RAGGED_COUNT_WITH_EXTRAS;
+  if (!has_extras && !arguments_check_count(value_count, RAGGED_COUNT)) return false;
+  PyObject *const options[RAGGED_OPTIONS] = {values[RAGGED_OUT_DTYPE], values[RAGGED_ACCUMULATE],
+                                             has_extras ? values[RAGGED_TRUE_F32] : Py_False};
+  if (!parse_options(options, call)) return false;
+  PyObject **given = call->given;
+  given[COVEY_GEMM_A] = values[RAGGED_A];
+  given[COVEY_GEMM_B] = values[RAGGED_B];
+  given[COVEY_GEMM_C] = has_extras ? if_given(values[RAGGED_C]) : NULL;
+  given[COVEY_GEMM_BIAS] = if_given(values[RAGGED_BIAS]);
+  given[COVEY_GEMM_D] = if_given(values[RAGGED_OUT]);
+  given[COVEY_GEMM_OFFSETS] = if_given(values[RAGGED_OFFS]);
+  if (!call->accumulates) return true;
+  given[COVEY_GEMM_C] = given[COVEY_GEMM_D];
+  if (!given[COVEY_GEMM_D])
+    PyErr_SetString(PyExc_ValueError, "accumulate is True, but there is no out");
+  return given[COVEY_GEMM_D] != NULL;
+}
+
+/* ---- The rule for shapes and dtypes ---------------------------------------------------------- */
+
+/* `format` has a %s for each shape. */
+static bool refuse_shapes(const char *format, const matrix *one, const matrix *other) {
+  PyErr_Format(PyExc_ValueError, format, shape_of(one).text, shape_of(other).text);
+  return false;
+}
+
+/* A matrix may be a stack of them, with one for each group. */
+ROW_FUNCTION bool read_stack(const ragged_call *call, operand_reader *reader, int which) {
+  if (!operand_read(reader, table, which, call->given[which])) return false;
+  const int ndim = reader->x[which].ndim, least_ndim = which == COVEY_GEMM_BIAS ? 1 : 2;
+  if (least_ndim <= ndim && ndim <= 3) return true;
+  PyErr_Format(PyExc_ValueError, "%s must be %s2-D or 3-D, not %d-D",
+               table->operands[which].names.python, least_ndim == 1 ? "1-D, " : "", ndim);
+  return false;
+}
+
+ROW_FUNCTION void store_stack(ragged_call *call, int which, const matrix *x) {
+  operand_store_as(table, which, x, &call->problem.whole);
+  *covey_group_stride_of(&call->problem.group_strides, which) = x->group_stride;
+}
+
+/* A 2-D operand has the side that is cut. */
+static covey_cut cut_of(const matrix *a, const matrix *b) {
+  if (a->ndim == 2) return b->ndim == 2 ? COVEY_CUT_K : COVEY_CUT_M;
+  return b->ndim == 2 ? COVEY_CUT_N : COVEY_CUT_NONE;
+}
+
+static bool fill_equal_groups(ragged_call *call, const operand_reader *reader) {
+  const matrix *a = &reader->x[COVEY_GEMM_A], *b = &reader->x[COVEY_GEMM_B];
+  if (call->given[COVEY_GEMM_OFFSETS])
+    return refuse_shapes("offs must be None if a and b are both 3-D, as %s and %s are", a, b);
+  call->problem.groups = a->groups;
+  return !sides_differ(a->groups, b->groups) ||
+         FAIL(operand_refuse_shapes(reader, table, table->sides[COVEY_SIDE_GROUPS].mismatch,
+                                    COVEY_GEMM_A, COVEY_GEMM_B));
+}
+
+static bool fill_offsets(ragged_call *call, operand_reader *reader) {
+  const matrix *a = &reader->x[COVEY_GEMM_A], *b = &reader->x[COVEY_GEMM_B];
+  PyObject *offs = call->given[COVEY_GEMM_OFFSETS];
+  if (!offs)
+    return refuse_shapes("offs is needed if a or b is 2-D: a has shape %s and b has %s", a, b);
+  if (!operand_read(reader, table, COVEY_GEMM_OFFSETS, offs)) return false;
+  operand_store(reader, table, COVEY_GEMM_OFFSETS, &call->problem);
+  const int64_t groups = call->problem.groups = reader->x[COVEY_GEMM_OFFSETS].columns;
+
+  const matrix *stack = a->ndim == 3 ? a : b;
+  if (stack->ndim == 2 || !sides_differ(stack->groups, groups)) return true;
+  PyErr_Format(PyExc_ValueError, "%s: offs has length %lld and %s has shape %s",
+               table->sides[COVEY_SIDE_GROUPS].mismatch, (long long)groups, stack == a ? "a" : "b",
+               shape_of(stack).text);
+  return false;
+}
+
+static bool fill_product(ragged_call *call, operand_reader *reader) {
+  const matrix *a = &reader->x[COVEY_GEMM_A], *b = &reader->x[COVEY_GEMM_B];
+  if (!read_stack(call, reader, COVEY_GEMM_A) || !read_stack(call, reader, COVEY_GEMM_B) ||
+      !operand_match_dtype(reader, table, COVEY_GEMM_A) ||
+      !operand_match_dtype(reader, table, COVEY_GEMM_B) ||
+      !operand_match_sides(reader, table, COVEY_GEMM_A) ||
+      !operand_match_sides(reader, table, COVEY_GEMM_B))
+    return false;
+  covey_ragged_problem *problem = &call->problem;
+  call->options.dtype = a->dtype;
+  problem->size = sizeof *problem;
+  problem->whole.m = a->rows;
+  problem->whole.n = b->columns;
+  problem->whole.k = a->columns;
+  problem->whole.alpha = 1;
+  problem->cut = cut_of(a, b);
+  store_stack(call, COVEY_GEMM_A, a);
+  store_stack(call, COVEY_GEMM_B, b);
+  return problem->cut == COVEY_CUT_NONE ? fill_equal_groups(call, reader)
+                                        : fill_offsets(call, reader);
+}
+
+/* The library checks the limit too, but only after the output would have been allocated. */
+static bool lay_out_result(const covey_ragged_problem *problem, matrix *d) {
+  const bool is_stack = problem->cut == COVEY_CUT_K || problem->cut == COVEY_CUT_NONE;
+  *d = (matrix){.groups = is_stack ? problem->groups : 1,
+                .rows = problem->whole.m,
+                .columns = problem->whole.n,
+                .row_stride = problem->whole.n ? problem->whole.n : 1,
+                .col_stride = 1,
+                .ndim = is_stack ? 3 : 2};
+  int64_t each = 0, all = 0;
+  if (__builtin_mul_overflow(d->rows, d->columns, &each) ||
+      __builtin_mul_overflow(each, d->groups, &all) || all > COVEY_MAX_OUTPUT_ELEMENTS) {
+    PyErr_Format(PyExc_ValueError, "the product has shape %s, over the limit of %lld elements",
+                 shape_of(d).text, (long long)COVEY_MAX_OUTPUT_ELEMENTS);
+    return false;
+  }
+  if (is_stack) d->group_stride = d->rows ? d->rows * d->row_stride : d->row_stride;
+  return true;
+}
+
+/* Reads a tensor that must have the shape of call->d. */
+ROW_FUNCTION bool read_result(const ragged_call *call, operand_reader *reader, int which) {
+  const matrix *x = &reader->x[which];
+  if (!read_stack(call, reader, which)) return false;
+  return (x->ndim == call->d.ndim && !shapes_differ(x, &call->d)) ||
+         FAIL(operand_refuse_result(reader, table, which, "the product", &call->d));
+}
+
+static bool fill_output(ragged_call *call, operand_reader *reader) {
+  covey_gemm_options *options = &call->options;
+  const bool has_out = call->given[COVEY_GEMM_D] != NULL;
+  if (!lay_out_result(&call->problem, &call->d)) return false;
+  options->out_dtype = options->dtype;
+  if (call->out_dtype &&
+      !tensor_parse_out_dtype(&call->tensors, call->out_dtype, &options->out_dtype))
+    return false;
+  call->d.dtype = options->out_dtype;
+  if (has_out) {
+    if (!read_result(call, reader, COVEY_GEMM_D)) return false;
+    call->d = reader->x[COVEY_GEMM_D];
+    if (!call->out_dtype) options->out_dtype = call->d.dtype;
+  }
+  return check_out_dtype(call->tensors.dtypes, call->out_dtype ? "out_dtype" : "out's dtype",
+                         options->out_dtype, options->dtype) &&
+         (!has_out ||
+          operand_check_dtype(reader, table, COVEY_GEMM_D, "out_dtype", options->out_dtype));
+}
+
+static bool fill_c(ragged_call *call, operand_reader *reader) {
+  if (!call->given[COVEY_GEMM_C]) return true;
+  if (call->given[COVEY_GEMM_C] == call->given[COVEY_GEMM_D])
+    reader->x[COVEY_GEMM_C] = call->d;
+  else if (!read_result(call, reader, COVEY_GEMM_C))
+    return false;
+  call->problem.whole.beta = 1;
+  store_stack(call, COVEY_GEMM_C, &reader->x[COVEY_GEMM_C]);
+  return operand_check_dtype(reader, table, COVEY_GEMM_C, "out_dtype", call->options.out_dtype);
+}
+
+/* Whether `side` broadcasts to `wanted`. A side of 1 loses its stride. */
+static bool broadcasts(int64_t side, int64_t wanted, int64_t *stride) {
+  if (side == 1) *stride = 0;
+  return side == 1 || !sides_differ(side, wanted);
+}
+
+static bool fill_bias(ragged_call *call, operand_reader *reader) {
+  if (!call->given[COVEY_GEMM_BIAS]) return true;
+  if (!read_stack(call, reader, COVEY_GEMM_BIAS)) return false;
+  const covey_ragged_problem *problem = &call->problem;
+  const matrix *given = &reader->x[COVEY_GEMM_BIAS];
+  matrix bias = *given;
+  if (given->ndim == 2) { /* A row for each group. */
+    bias.groups = given->rows;
+    bias.group_stride = given->row_stride;
+    bias.rows = 1;
+  }
+  const matrix all = {
+      .groups = problem->groups, .rows = problem->whole.m, .columns = problem->whole.n, .ndim = 3};
+  if (!broadcasts(bias.groups, all.groups, &bias.group_stride) ||
+      !broadcasts(bias.rows, all.rows, &bias.row_stride) ||
+      !broadcasts(bias.columns, all.columns, &bias.col_stride))
+    return refuse_shapes("bias has shape %s, but must broadcast to [n], [groups, n] or "
+                         "[groups, m, n], which is %s",
+                         given, &all);
+  store_stack(call, COVEY_GEMM_BIAS, &bias);
+  call->options.bias_dtype = bias.dtype;
+  return bias.dtype == call->options.dtype ||
+         operand_check_dtype(reader, table, COVEY_GEMM_BIAS, "the output", call->options.out_dtype);
+}
+
+/* Fills the options, d, and all of the problem but its D. */
+static bool fill_problem(ragged_call *call, tensor_use use) {
+  operand_reader reader;
+  operands_start(&reader, &call->tensors);
+  return tensor_reader_open(&call->tensors, use, call->given[COVEY_GEMM_A], "a") &&
+         fill_product(call, &reader) && fill_output(call, &reader) && fill_c(call, &reader) &&
+         fill_bias(call, &reader);
+}
+
+/* ---- Running --------------------------------------------------------------------------------- */
+
+static bool launch(ragged_call *call) {
+  const int gpu = tensor_reader_gpu(&call->tensors);
+  if (!call->true_f32 && !torch_follow_tf32(gpu, &call->options)) return false;
+  store_stack(call, COVEY_GEMM_D, &call->d);
+  call->options.fresh_outputs = !call->given[COVEY_GEMM_D];
   launch_site site;
   return launch_begin(gpu, &site) &&
          launch_end(&site,
@@ -53,41 +260,30 @@ static bool launch(ragged_call *call, int gpu) {
 }
 
 static PyObject *run(ragged_call *call) {
-  const int gpu = tensor_reader_gpu(&call->reader);
-  const bool is_array = call->reader.reads_arrays;
-  PyObject *out = call->given.out;
-  if (out)
-    return launch(call, gpu) && (is_array || torch_increment_version(out)) ? Py_NewRef(out) : NULL;
-  PyObject *made = tensor_create(&call->reader, &call->d);
-  if (made && !launch(call, gpu)) Py_CLEAR(made);
+  PyObject *out = call->given[COVEY_GEMM_D];
+  if (out) return launch(call) && tensor_note_written(&call->tensors, out) ? Py_NewRef(out) : NULL;
+  PyObject *made = tensor_create(&call->tensors, &call->d);
+  if (made && !launch(call)) Py_CLEAR(made);
   return made;
 }
 
-static PyObject *result_dtype(ragged_call *call) {
-  return Py_NewRef(torch_dtype_object(call->options.out_dtype));
-}
-
-static PyObject *with_call(PyObject *const *values, Py_ssize_t value_count, tensor_use use,
-                           PyObject *(*finish)(ragged_call *)) {
+static PyObject *with_call(PyObject *const *values, Py_ssize_t value_count, tensor_use use) {
   ragged_call call = {0};
   PyObject *result = NULL;
-  if (parse(values, value_count, &call.given) &&
-      tensor_reader_open(&call.reader, use, call.given.a, "a") && ragged_problem_fill(&call))
-    result = finish(&call);
-  return tensor_reader_finish(&call.reader, result);
+  if (parse(values, value_count, &call) && fill_problem(&call, use))
+    result = use == USE_SHAPES ? Py_NewRef(torch_dtype_object(call.options.out_dtype)) : run(&call);
+  return tensor_reader_finish(&call.tensors, result);
 }
 
-PyObject *python_grouped_mm(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {
-  (void)module;
-  return with_call(values, value_count, USE_OR_HAND_OVER, run);
-}
+DEFINE_ENTRY(grouped_mm, with_call, USE_OR_HAND_OVER)
+DEFINE_ENTRY(compute_ragged, with_call, USE_DIRECTLY)
+DEFINE_ENTRY(check_ragged, with_call, USE_SHAPES)
 
-PyObject *python_compute_ragged(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {
-  (void)module;
-  return with_call(values, value_count, USE_DIRECTLY, run);
-}
-
-PyObject *python_check_ragged(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {
-  (void)module;
-  return with_call(values, value_count, USE_SHAPES, result_dtype);
+bool ragged_add_to(PyObject *module) {
+  static PyMethodDef functions[] = {
+      {"grouped_mm", FASTCALL(grouped_mm), "As gemm, for covey.grouped_mm."},
+      {"compute_ragged", FASTCALL(compute_ragged), "As compute, for covey.grouped_mm."},
+      {"check_ragged", FASTCALL(check_ragged), "As check, for covey.grouped_mm."},
+      {0}};
+  return PyModule_AddFunctions(module, functions) == 0;
 }

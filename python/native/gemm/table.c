@@ -1,9 +1,7 @@
-#include "native/gemm/table.h"
-
-#include <stddef.h>
-
-#include "native/core/launch.h"
-#include "native/gemm/problems.h"
+/* Device tables. covey/_table.py checks the tensors, and passes their addresses. */
+#include "native/core/contexts.h"
+#include "native/gemm/gemm.h"
+#include "native/operations.h"
 
 #define WORD(member) (offsetof(covey_gemm_problem, member) / sizeof(int64_t))
 
@@ -33,7 +31,8 @@ static const struct {
     {"beta", WORD(beta)},
 };
 
-bool table_add_layout(PyObject *module) {
+/* Adds RECORD_WORDS, and RECORD_OFFSETS: a dict from each field's name to its word. */
+static bool add_layout(PyObject *module) {
   PyObject *offsets = PyDict_New();
   bool ok = offsets != NULL;
   for (size_t i = 0; ok && i < sizeof fields / sizeof fields[0]; i++) {
@@ -74,7 +73,7 @@ static bool parse_options(PyObject *dtype, PyObject *out_dtype, PyObject *bias_d
   return false;
 }
 
-PyObject *python_gemm_table(PyObject *module, PyObject *values) {
+static PyObject *gemm_table(PyObject *module, PyObject *values) {
   (void)module;
   int gpu = -1, count_is_64_bit = 0;
   long long capacity = 0;
@@ -92,4 +91,10 @@ PyObject *python_gemm_table(PyObject *module, PyObject *values) {
       covey_gemm_table(site.context, &options, table, capacity, count,
                        count_is_64_bit ? COVEY_INT64 : COVEY_INT32, site.stream);
   return launch_end(&site, status) ? Py_NewRef(Py_None) : NULL;
+}
+
+bool table_add_to(PyObject *module) {
+  static PyMethodDef functions[] = {
+      {"gemm_table", gemm_table, METH_VARARGS, "covey.gemm_table, on checked addresses."}, {0}};
+  return PyModule_AddFunctions(module, functions) == 0 && add_layout(module);
 }

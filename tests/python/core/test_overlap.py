@@ -6,7 +6,6 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import covey
-from covey._wording import in_python_names
 
 
 def integers(*shape, device="cpu"):
@@ -113,13 +112,6 @@ def test_attention(device):
     )
     covey.varlen_attention(q, k, v, cu, cu, out=out)
     torch.testing.assert_close(out, covey.varlen_attention(q, k, v, cu, cu))
-
-
-def test_a_search_that_gave_up_is_told_in_pythons_names():
-    message = "problem 3: the output D may overlap q of problem 1: the first is"
-    assert in_python_names(message, has_lists=True) == "out[3] may overlap Q[1]: the first is"
-    message = "problem 0: the output D may overlap offsets of problem 0: the first is"
-    assert in_python_names(message, has_lists=False) == "out may overlap offs: the first is"
 
 
 @pytest.mark.usefixtures("_compile_afresh")
