@@ -458,7 +458,7 @@ DEVICE void run_sm90_backward(const covey_attention_table &table) {
   extern "C" __global__ void __launch_bounds__(                                                    \
       threads, covey_attention_shape_of(pass, tile).blocks_per_multiprocessor)                     \
       COVEY_SYMBOL(family, variant)(const __grid_constant__ AttentionParameter<bytes> parameter) { \
-    run_sm90_backward<COVEY_ELEMENT, Sm90Shared<pass, tile>>(parameter.table());                   \
+    run_sm90_backward<COVEY_ELEMENT, Sm90Shared<(pass), (tile)>>(parameter.table());               \
   }
 
 COVEY_KERNELS(DEFINE_KERNEL)

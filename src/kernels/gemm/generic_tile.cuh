@@ -137,7 +137,7 @@ DEVICE void run_generic_tile(const Source &source, const Job &job, const covey_e
       park(parked<TileOutput>(warp), job.output(SHAPE, extent));
     source.begin();
   };
-  const auto refresh = [&](auto &a, auto &b) {
+  const auto refresh = [&]([[maybe_unused]] auto &a, [[maybe_unused]] auto &b) {
     /* Inside a long kernel, f64 has no registers to keep these. */
     if constexpr (sizeof(Element) == 8 &&
                   cuda::std::is_same_v<Source, ResidentSource<false, false, true>> &&
@@ -202,7 +202,7 @@ DEVICE void multiply_in_spans(int warp, char *shared, Accumulator<Element> *accu
                               GenericUpper &upper) {
   constexpr int SIZE = sizeof(Element), ACCUMS = LoopFor<Element, Threads>::ACCUMS;
   constexpr int64_t SPAN = covey_generic_span(SIZE);
-  const auto refresh = [&](auto &a, auto &b) {
+  const auto refresh = [&]([[maybe_unused]] auto &a, [[maybe_unused]] auto &b) {
     if constexpr (SIZE == 4 && Threads::COLS > 64) { /* It has no registers to keep these. */
       const Rest &tile = parked<Rest>(warp);
       a.pitch = static_cast<int32_t>(tile.input.a.pitch), a.length = tile.rows;

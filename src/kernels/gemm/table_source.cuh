@@ -218,7 +218,7 @@ struct ResidentSource : TableSource<SM90, LONG> {
 #pragma unroll 1
     for (uint32_t first = 0; first < resident.segments; first += 32) /* Lanes stay together. */
       any |= resident.turns[resident.segments + min(first + lane_index(), resident.segments - 1)];
-    return !__any_sync(~0U, any);
+    return !__any_sync(~0U, any != 0);
   }
 
   /* An idle sm90 kernel should leave at once. These loads overlap, where the
