@@ -46,7 +46,8 @@ DEVICE void add_runs(const Slice &slice) {
     }
     for (uint32_t distance = width; distance < 32; distance *= 2) {
 #pragma unroll
-      for (f64 &total : totals) total += __shfl_xor_sync(ALL_LANES, total, distance);
+      for (f64 &total : totals)
+        total += __shfl_xor_sync(ALL_LANES, total, static_cast<int>(distance));
     }
     const auto n = static_cast<uint32_t>(slice.product.n);
     if (lane < width && run < end)
