@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from covey import _dtypes
+from covey import _native
 
 ARRAY_TYPE = np.ndarray
-_ROWS = [row for row in _dtypes.DTYPES if hasattr(np, row.name)]
-DTYPES = (None, *(np.dtype(row.name) if row in _ROWS else None for row in _dtypes.DTYPES))
+DTYPES = tuple(np.dtype(name) if name else None for name in _native.NUMPY_DTYPE_NAMES)
 _CODES = {dtype.type: code for code, dtype in enumerate(DTYPES) if dtype is not None}
 
 empty = np.empty
@@ -20,9 +19,12 @@ def dtype_code(out_dtype: Any) -> int:
     try:
         return _CODES[np.dtype(out_dtype).type]
     except (TypeError, KeyError):
-        raise TypeError(
-            f"out_dtype must be NumPy's {_dtypes.in_words(_ROWS, 'or')}, not {out_dtype!r}"
-        ) from None
+        raise TypeError(f"out_dtype must be NumPy's {_in_words('or')}, not {out_dtype!r}") from None
+
+
+def _in_words(conjunction: str) -> str:
+    *most, last = filter(None, _native.NUMPY_DTYPE_NAMES)
+    return f"{', '.join(most)} {conjunction} {last}"
 
 
 def _unmasked(array: object, name: str, first: str) -> NDArray[Any]:
@@ -50,8 +52,7 @@ def in_memory(array: object, argument: str, index: int, first: str) -> NDArray[A
     name = argument if index < 0 else f"{argument}[{index}]"
     array = _unmasked(array, name, first)
     if array.dtype.type not in _CODES:
-        taken = _dtypes.in_words(_ROWS, "and")
-        raise TypeError(f"{name} has dtype {array.dtype}; covey takes {taken}")
+        raise TypeError(f"{name} has dtype {array.dtype}; covey takes {_in_words('and')}")
     if argument == "out":
         if not array.flags.writeable:
             raise ValueError(f"{name} is read-only")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet, _DisableTorchDispatch
 
-from covey import _dtypes, _native
+from covey import _native
 
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"covey needs torch 2.10 or later, not {torch.__version__}")
@@ -22,10 +22,10 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 LIST_TYPES = (list, tuple, torch.nn.ParameterList)
 _PLAIN_OR_ABSENT = {*PLAIN_TYPES, type(None)}
 
-_TRAITS = {getattr(torch, row.name): row for row in _dtypes.DTYPES}
-DTYPES = (None, *_TRAITS)  # by covey_dtype
-WIDENING_DTYPES = tuple(dtype for dtype, row in _TRAITS.items() if row.widens)
-AUTOCAST_DTYPES = tuple(dtype for dtype, row in _TRAITS.items() if row.autocasts)
+DTYPES: tuple[Any, ...] = tuple(name and getattr(torch, name) for name in _native.TORCH_DTYPE_NAMES)
+# Products of these may give float32.
+WIDENING_DTYPES = tuple(dtype for dtype in DTYPES if dtype and dtype.itemsize == 2)
+AUTOCAST_DTYPES = (*WIDENING_DTYPES, torch.float32)
 
 
 def _bits(*keys: DispatchKey) -> int:

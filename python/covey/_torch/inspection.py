@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from covey import _dtypes
+from covey import _native
 from covey._torch import DTYPES, PLAIN_TYPES
 
 OFFSET_NAMES = ("offs", "cu_q", "cu_k", "seqused_k")
@@ -124,8 +124,10 @@ def check_kind(tensor: torch.Tensor, name: str) -> None:
         if tensor.ndim != 1 and name in OFFSET_NAMES:
             raise ValueError(f"{name} must be 1-D, not {tensor.ndim}-D")
     elif tensor.dtype not in DTYPES:
-        taken = _dtypes.in_words(_dtypes.DTYPES, "and")
-        raise TypeError(f"{name} has dtype {tensor.dtype}; covey takes {taken}")
+        *most, last = filter(None, _native.TORCH_DTYPE_NAMES)
+        raise TypeError(
+            f"{name} has dtype {tensor.dtype}; covey takes {', '.join(most)} and {last}"
+        )
 
 
 def refuse_tangent(tensor: torch.Tensor, name: str) -> None:

@@ -11,7 +11,7 @@ typedef enum tensor_use {
   USE_DIRECTLY, /* They have had their say. */
   USE_IN_PLAN,  /* It takes no stand-ins: they would go stale. */
   USE_IN_RUN,   /* The same, and it refuses a tensor whose gradient it would drop. */
-  USE_SHAPES,   /* The members are covey._rule.Description objects, which have no memory. */
+  USE_SHAPES,   /* Members are covey._torch.tracing's Descriptions, with no memory. */
 } tensor_use;
 
 static inline bool is_for_a_plan(tensor_use use) { return use == USE_IN_PLAN || use == USE_IN_RUN; }

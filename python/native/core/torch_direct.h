@@ -1,7 +1,7 @@
 /* The direct route: calls into torch's libraries, and reads of its tensors, that skip Python.
  *
  * All that covey knows of torch's internals is in torch_direct.c. It is checked when torch is
- * loaded; if a check fails the route stays closed, and covey/_torch.py does the same jobs slowly.
+ * loaded; if a check fails the route stays closed, and covey._torch does the same jobs slowly.
  */
 #ifndef COVEY_PYTHON_TORCH_DIRECT_H
 #define COVEY_PYTHON_TORCH_DIRECT_H

@@ -7,7 +7,7 @@
 #include <covey.h>
 #include <stdbool.h>
 
-/* The Python objects are those of covey/_torch.py and _inspection.py, held for the life of the
+/* The Python objects are those of covey._torch and its inspection.py, held for the life of the
  * process. */
 typedef struct torch_public {
   const dlpack_exchange_table *exchange;
