@@ -8,6 +8,8 @@ GPU_TARGETS: str
 FLAG_TRANSPOSE_A: int
 FLAG_TRANSPOSE_B: int
 FLAG_TRUE_F32: int
+TORCH_DTYPE_NAMES: tuple[str | None, ...]  # Both by covey_dtype.
+NUMPY_DTYPE_NAMES: tuple[str | None, ...]
 RECORD_WORDS: int
 RECORD_OFFSETS: dict[str, int]
 

@@ -1,5 +1,6 @@
 /* covey._native: the module, and its functions that belong to no operation. */
 #include "native/core/contexts.h"
+#include "native/core/dtypes.h"
 #include "native/core/torch_direct.h"
 #include "native/operations.h"
 
@@ -75,14 +76,29 @@ static PyModuleDef definition = {.m_base = PyModuleDef_HEAD_INIT,
                                  .m_size = -1,
                                  .m_methods = functions};
 
+/* A tuple that a covey_dtype indexes. It has None for the default, and where NumPy has no name. */
+static bool add_dtype_names(PyObject *module, const char *attribute, bool is_for_numpy) {
+  PyObject *names = PyTuple_New(COVEY_DTYPE_COUNT);
+  for (int dtype = 0; names && dtype < COVEY_DTYPE_COUNT; dtype++) {
+    const struct python_dtype *row = &python_dtypes[dtype];
+    PyObject *name = Py_BuildValue("z", is_for_numpy && !row->buffer_format ? NULL : row->name);
+    if (!name || PyTuple_SetItem(names, dtype, name) != 0) Py_CLEAR(names);
+  }
+  const bool ok = names && PyModule_AddObjectRef(module, attribute, names) == 0;
+  Py_XDECREF(names);
+  return ok;
+}
+
 PyMODINIT_FUNC PyInit__native(void);
 
 PyMODINIT_FUNC PyInit__native(void) {
   PyObject *module = PyModule_Create(&definition);
   if (module && (PyModule_AddStringConstant(module, "VERSION", covey_version()) != 0 ||
                  PyModule_AddStringConstant(module, "GPU_TARGETS", covey_gpu_targets()) != 0 ||
-                 !gemm_add_to(module) || !plan_add_to(module) || !table_add_to(module) ||
-                 !ragged_add_to(module) || !attention_add_to(module) || !moe_add_to(module)))
+                 !add_dtype_names(module, "TORCH_DTYPE_NAMES", false) ||
+                 !add_dtype_names(module, "NUMPY_DTYPE_NAMES", true) || !gemm_add_to(module) ||
+                 !plan_add_to(module) || !table_add_to(module) || !ragged_add_to(module) ||
+                 !attention_add_to(module) || !moe_add_to(module)))
     Py_CLEAR(module);
   return module;
 }

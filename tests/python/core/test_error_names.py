@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import covey
-from covey import _dtypes, attention, gemm, grouped_mm, varlen_attention
+from covey import _native, attention, gemm, grouped_mm, varlen_attention
 from table_checks import table_of
 
 
@@ -72,11 +72,15 @@ def test_a_tables_records_keep_their_names():
     )
 
 
-def test_the_extension_lists_the_packages_dtypes():
-    with pytest.raises(TypeError) as caught:
-        gemm([torch.ones(1, 1)], [torch.ones(1, 1)], out_dtype=torch.int8)
-    names = _dtypes.in_words(_dtypes.DTYPES, "or")
-    assert str(caught.value) == f"out_dtype must be torch.{names}, not torch.int8"
+def test_the_extensions_dtypes_are_torchs_and_numpys():
+    for name, numpy_name in zip(_native.TORCH_DTYPE_NAMES, _native.NUMPY_DTYPE_NAMES, strict=True):
+        if name is None:
+            continue
+        x = torch.ones(2, 2, dtype=getattr(torch, name))
+        assert gemm([x], [x])[0].dtype == x.dtype
+        assert numpy_name == (name if hasattr(np, name) else None)
+        if numpy_name:
+            assert gemm([x.numpy()], [x.numpy()])[0].dtype == np.dtype(numpy_name)
 
 
 def test_numpys_bool_is_told_from_pythons():
