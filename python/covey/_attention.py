@@ -103,7 +103,7 @@ def attention(
     options = causal, scale, window, softcap, return_lse, deterministic
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
-        result = _native.attention(*options, out, Q, K, V, share_storage)
+        result = _native.attention(options, out, Q, K, V, share_storage)
         if result is not None:
             return result
     from covey.ops import _OPERATORS
@@ -192,7 +192,7 @@ def varlen_attention(
     options = causal, scale, window, softcap, return_lse, deterministic
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
-        result = _native.varlen_attention(*options, out, q, k, v, cu_q, cu_k, seqused_k)
+        result = _native.varlen_attention(options, out, q, k, v, cu_q, cu_k, seqused_k)
         if result is not None:
             return result
     from covey.ops import _OPERATORS

@@ -69,7 +69,7 @@ def experts(
     options = activation, gating, transposed
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
-        out: Matrix | None = _native.experts(*tensors, *options)
+        out: Matrix | None = _native.experts(options, *tensors)
         if out is not None:
             return out
     from covey.ops import _OPERATORS
@@ -94,7 +94,7 @@ def route(top_k_index: Matrix, experts: int) -> Routing[Matrix]:
     """
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
-        vectors = _native.route(top_k_index, experts)
+        vectors = _native.route((experts,), top_k_index)
         if vectors is not None:
             return Routing(*vectors)
     from covey.ops import _OPERATORS

@@ -50,14 +50,14 @@ def gemm(
         TypeError: A dtype or a kind of object is wrong.
         RuntimeError: `out` is given, and a tensor needs a gradient.
     """
+    options = alpha, beta, out_dtype, kernel
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
-        D = _native.gemm(A, B, C, alpha, beta, bias, out, out_dtype, kernel, share_storage)
+        D = _native.gemm(options, out, A, B, C, bias, share_storage)
         if D is not None:
             return D
     from covey.ops import _OPERATORS
 
-    options = alpha, beta, out_dtype, kernel
     return _OPERATORS["gemm"].dispatch((A, B, C, bias), options, out, share_storage)  # type: ignore[no-any-return]
 
 
@@ -82,7 +82,7 @@ def explain(
         from covey._torch.autocast import lowered
 
         A, B, C, bias = lowered((A, B), (C, bias), out_dtype)
-    return _native.explain(A, B, C, alpha, beta, bias, out, out_dtype, kernel, share_storage)
+    return _native.explain((alpha, beta, out_dtype, kernel), out, A, B, C, bias, share_storage)
 
 
 def plan(
@@ -103,7 +103,7 @@ def plan(
     layout changes. It computes no gradients, so in grad mode a run refuses a tensor that requires
     one. It keeps the TF32 setting that torch has now.
     """
-    return _native.plan(A, B, C, alpha, beta, bias, out, out_dtype, kernel, False)
+    return _native.plan((alpha, beta, out_dtype, kernel), out, A, B, C, bias, False)
 
 
 def grouped_mm(
@@ -143,12 +143,12 @@ def grouped_mm(
         TypeError: A dtype or a kind of object is wrong.
         RuntimeError: `out` is given, and a tensor needs a gradient.
     """
+    options = out_dtype, False, accumulate
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
-        d: Matrix | None = _native.grouped_mm(a, b, offs, bias, out_dtype, out, accumulate)
+        d: Matrix | None = _native.grouped_mm(options, out, a, b, offs, bias, None)
         if d is not None:
             return d
     from covey.ops import _OPERATORS
 
-    options = out_dtype, False, accumulate
     return _OPERATORS["grouped_mm"].dispatch((a, b, offs, bias, None), options, out)  # type: ignore[no-any-return]

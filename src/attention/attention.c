@@ -36,8 +36,8 @@ static covey_status explain_list(const covey_context *context, const covey_atten
                                  const char **kernels) {
   COVEY_TRY(covey_check_attentions(call));
   if (call->count > 0 && !kernels) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "kernels is null");
-  int32_t key_parts = 1;
-  return context->backend->attention->explain(context, call, kernels, &key_parts);
+  int32_t split_kv = 1;
+  return context->backend->attention->explain(context, call, kernels, &split_kv);
 }
 
 covey_status covey_attention(covey_context *context, const covey_attention_options *options,

@@ -11,7 +11,7 @@ const char *covey_attention_name(covey_attention_kernel kernel) { return names[k
 
 bool covey_has_attention_kernel(covey_gpu_facts gpu, covey_dtype dtype,
                                 covey_attention_kernel kernel) {
-  return kernel == COVEY_GENERIC_ATTENTION || (gpu.has_sm90 && covey_dtype_size(dtype) == 2);
+  return kernel == COVEY_GENERIC_ATTENTION || (gpu.has_sm90 && covey_dtype_is_half(dtype));
 }
 
 static covey_heads_input tidied(covey_heads_input given, int64_t tokens, int64_t heads,
@@ -173,7 +173,8 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
       kernel == COVEY_SM90_128 && sees_first_key && !call->deterministic &&
       covey_min(p->keys / covey_sequences_of(call->packing), reach) >= LEAST_KEYS_TO_FUSE;
   /* NOLINTBEGIN(performance-no-int-to-ptr): the same sums first find the scratch's size */
-  if (has_deltas) record->deltas = (void *)take(scratch, rows * (call->dtype == COVEY_F64 ? 8 : 4));
+  if (has_deltas)
+    record->deltas = (void *)take(scratch, rows * covey_accumulator_size(call->dtype));
   if (fuses) record->q_sums = (float *)take(scratch, rows * covey_q_sums_pitch(r->dim) * 4);
   /* NOLINTEND(performance-no-int-to-ptr) */
 

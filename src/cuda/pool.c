@@ -158,8 +158,9 @@ static covey_block *take_busy(covey_pool *pool, int size_class, unsigned long lo
   size_t backlog = 0;
   covey_block *previous = NULL;
   for (covey_block *block = pool->spare[size_class].first; block; block = block->next) {
-    if (block->stream == stream && block->state != COVEY_NOT_UPLOADED &&
-        ++backlog >= BACKLOG_BLOCKS && backlog << size_class >= BACKLOG_BYTES)
+    const bool is_queued_here = block->stream == stream && block->state != COVEY_NOT_UPLOADED;
+    backlog += is_queued_here;
+    if (is_queued_here && backlog >= BACKLOG_BLOCKS && backlog << size_class >= BACKLOG_BYTES)
       return take_after(pool, size_class, previous);
     previous = block;
   }

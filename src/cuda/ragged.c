@@ -56,7 +56,7 @@ static covey_status run(const covey_cuda_context *context, const covey_ragged_ca
                         covey_ragged_launch *launch, char *scratch, CUstream stream) {
   const covey_ragged_extras extras = covey_extras_of(&launch->product);
   if (extras.index_bytes) launch->window_jobs = (int64_t *)scratch;
-  if (extras.parts_bytes) launch->parts = scratch + extras.index_bytes;
+  if (scratch && extras.parts_bytes) launch->parts = scratch + extras.index_bytes;
   covey_scope scope;
   COVEY_TRY(covey_enter(context, &scope));
   return covey_leave(

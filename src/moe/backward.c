@@ -28,7 +28,9 @@ static int64_t d_activated_span(const covey_moe *layer) {
 
 /* d_down needs the routing weight in one of its factors. The activation takes it for free. But that
  * product may pass f16's range where the weighted d_out, which plain autograd forms, does not. */
-static bool weighs_d_out(const covey_moe *layer) { return layer->call.options.dtype == COVEY_F16; }
+static bool weighs_d_out(const covey_moe *layer) {
+  return covey_dtype_has_short_range(layer->call.options.dtype);
+}
 
 /* With y = down a + bias, a routing weight's gradient is d_out . y = (d_out down) . a + d_out .
  * bias. So y is not needed, and the weight is applied after the product. */

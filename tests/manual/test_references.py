@@ -51,7 +51,7 @@ def test_the_package_has_the_extras(page):
 
 @each_page
 def test_files_and_programs_exist(page):
-    folders = "src|tests|examples|bench|include|cmake"
+    folders = "src|python|tests|examples|bench|include|cmake"
     paths = named(page, rf"(?:^| )((?:{folders})/[\w./*-]*[\w*])")
     paths |= {f"tests/c/*/{name}.c" for name in named(page, r"^build/tests/(test_\w+)")}
     paths |= {f"bench/{name}.py" for name in named(page, r"-m bench\.(\w+)")}

@@ -66,7 +66,7 @@ class _Attention(Operator):
     ) -> Any:
         if self.takes_lists:
             operands = *operands[:3], share_storage, *operands[3:]
-        return function(*options, out, *operands)
+        return function(options, out, *operands)
 
 
 class Lists(_Attention):

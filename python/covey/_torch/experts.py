@@ -118,7 +118,7 @@ class Gradients(_Stage, Backward):
         self, function: Native, operands: Operands, options: Options, out: Any, share_storage: bool
     ) -> Any:
         written = _new_gradients(operands, options[1])
-        function(*operands[:-1], *options[0], operands[-1], *written)
+        function(options[0], *operands, *written)
         return [gradient for gradient in written if gradient is not None]
 
     def to_schema(self, operands: Operands, options: Options, out: Any) -> tuple[Any, ...]:

@@ -41,17 +41,9 @@ class Gemm(Operator):
     entry, compute, check = _native.gemm, _native.compute, _native.check
 
     def invoke(
-        self,
-        function: Native,
-        operands: Operands,
-        options: Options,
-        out: Any,
-        share_storage: bool,
-        *more: Any,
+        self, function: Native, operands: Operands, options: Options, out: Any, share_storage: bool
     ) -> Any:
-        A, B, C, bias = operands
-        alpha, beta, out_dtype, kernel = options
-        return function(A, B, C, alpha, beta, bias, out, out_dtype, kernel, share_storage, *more)
+        return function(options, out, *operands, share_storage)
 
     def suits(self, operands: Operands, options: Options, out: Any) -> bool:
         alpha, beta = options[0], 0 if options[1] is None else options[1]
@@ -200,8 +192,7 @@ def _bare(
     by_columns: list[bool] | None = None,
 ) -> Any:
     """Products with no addend, straight from the extension."""
-    operands, options = (A, B, None, None), (alpha, None, None, None)
-    return GEMM.invoke(function, operands, options, None, False, flags, by_columns)
+    return function((alpha, None, None, None), None, A, B, None, None, False, flags, by_columns)
 
 
 def _addend_gradients(record: Record, dD: Sequence[Any]) -> list[Tensor | None]:

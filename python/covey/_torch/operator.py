@@ -66,7 +66,7 @@ class Operator:
         self, function: Native, operands: Operands, options: Options, out: Any, share_storage: bool
     ) -> Any:
         """Call one of the extension's functions, with the arguments in its order."""
-        return function(*operands, *options)
+        return function(options, *operands)
 
     def suits(self, operands: Operands, options: Options, out: Any) -> bool:
         """Whether the options are of the kinds that the schema names. `check` does the rest."""

@@ -48,9 +48,7 @@ class GroupedMm(Operator):
     def invoke(
         self, function: Native, operands: Operands, options: Options, out: Any, share_storage: bool
     ) -> Any:
-        a, b, offs, bias, c = operands
-        out_dtype, true_f32, accumulate = options
-        return function(a, b, offs, bias, out_dtype, out, accumulate, c, true_f32)
+        return function(options, out, *operands)
 
     def suits(self, operands: Operands, options: Options, out: Any) -> bool:
         accumulate = options[-1]

@@ -9,7 +9,7 @@
 
 static const covey_operand_table *const table = &covey_attention_operands;
 
-/* The order in which Python passes them. */
+/* The order of Python's tuple. */
 enum {
   OPTION_CAUSAL,
   OPTION_SCALE,
@@ -92,7 +92,9 @@ static bool parse_window(PyObject *value, covey_attention_options *options) {
   return ok;
 }
 
-static bool parse_options(PyObject *const values[OPTION_COUNT], attention_call *call) {
+static bool parse_options(PyObject *tuple, attention_call *call) {
+  PyObject *values[OPTION_COUNT];
+  if (!arguments_read_options(tuple, OPTION_COUNT, values)) return false;
   covey_attention_options *options = &call->options;
   options->size = sizeof *options;
   bool is_deterministic = false;
@@ -139,13 +141,11 @@ static bool snapshot_lists(attention_call *call, PyObject *const *lists, PyObjec
 static bool parse(PyObject *const *values, Py_ssize_t value_count, attention_call *call) {
   const int pass = call->pass, own_count = call->is_packed ? LENGTH(packed_values) : 1;
   const int backward_count = pass == COVEY_BACKWARD ? LENGTH(backward_values) : 0;
-  if (!arguments_check_count(value_count,
-                             OPTION_COUNT + LENGTH(shared_values) + own_count + backward_count) ||
-      !parse_options(values, call))
+  if (!arguments_check_count(value_count, 1 + LENGTH(shared_values) + own_count + backward_count) ||
+      !parse_options(values[0], call))
     return false;
   PyObject *lists[COVEY_BACKWARD_OPERANDS] = {0}, **given = call->is_packed ? call->given : lists;
-  PyObject *const *own =
-      take(values + OPTION_COUNT, shared_values, LENGTH(shared_values), pass, given);
+  PyObject *const *own = take(values + 1, shared_values, LENGTH(shared_values), pass, given);
   if (backward_count) take(own + own_count, backward_values, LENGTH(backward_values), pass, given);
   call->options.fresh_outputs = pass == COVEY_BACKWARD || !given[COVEY_ATTENTION_OUT];
   if (!call->is_packed) return snapshot_lists(call, lists, own[0]);

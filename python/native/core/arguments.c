@@ -28,6 +28,15 @@ bool arguments_check_count(Py_ssize_t value_count, Py_ssize_t wanted) {
   return false;
 }
 
+bool arguments_read_options(PyObject *tuple, Py_ssize_t count, PyObject **options) {
+  if (!PyTuple_CheckExact(tuple) || Py_SIZE(tuple) != count) {
+    PyErr_Format(PyExc_TypeError, "expected a tuple of %zd options", count);
+    return false;
+  }
+  for (Py_ssize_t i = 0; i < count; i++) options[i] = PyTuple_GetItem(tuple, i);
+  return true;
+}
+
 bool arguments_parse_switch(PyObject *value, const char *name, bool *is_on) {
   *is_on = value == Py_True;
   return *is_on || value == Py_False || refuse_type(name, -1, "a bool", value);

@@ -8,6 +8,10 @@
 bool refuse_type(const char *name, Py_ssize_t index, const char *wanted, PyObject *value);
 
 bool arguments_check_count(Py_ssize_t value_count, Py_ssize_t wanted);
+
+/* An operation's options come first, as one tuple of `count` values. They are borrowed from it. */
+bool arguments_read_options(PyObject *tuple, Py_ssize_t count, PyObject **options);
+
 bool arguments_parse_switch(PyObject *value, const char *name, bool *is_on);
 
 static inline bool is_list(PyObject *value) { return PyList_Check(value) || PyTuple_Check(value); }

@@ -63,22 +63,38 @@ static bool parse_beta(PyObject *value, gemm_call *call) {
   return true;
 }
 
-static bool parse_options(PyObject *const *values, Py_ssize_t value_count, gemm_call *call) {
-  call->options.size = sizeof call->options;
-  if (values[OPTION_OUT_DTYPE] != Py_None) call->out_dtype = values[OPTION_OUT_DTYPE];
-  if (!arguments_parse_kernel(values[OPTION_KERNEL], &call->options.kernel) ||
-      !arguments_parse_switch(values[OPTION_SHARE_STORAGE], "share_storage", &call->shares_storage))
+bool gemm_sort_values(PyObject *const *passed, Py_ssize_t count, PyObject *values[VALUE_COUNT]) {
+  static const int in_options[] = {VALUE_ALPHA, VALUE_BETA, VALUE_OUT_DTYPE, VALUE_KERNEL};
+  static const int after_options[] = {VALUE_OUT,   VALUE_A,         VALUE_B,
+                                      VALUE_C,     VALUE_BIAS,      VALUE_SHARE_STORAGE,
+                                      VALUE_FLAGS, VALUE_BY_COLUMNS};
+  enum {
+    OPTIONS = sizeof in_options / sizeof *in_options,
+    OTHERS = VALUE_COUNT - OPTIONS,
+    PRIVATE = VALUE_COUNT - VALUE_FLAGS
+  };
+  PyObject *options[OPTIONS];
+  if ((count != 1 + OTHERS && !arguments_check_count(count, 1 + OTHERS - PRIVATE)) ||
+      !arguments_read_options(passed[0], OPTIONS, options))
     return false;
-  if (value_count == OPTION_COUNT) return true;
-  call->flags = PyLong_AsLong(values[OPTION_FLAGS]);
-  return !PyErr_Occurred() &&
-         snapshot_if_given(values[OPTION_BY_COLUMNS], "by_columns", call->count, &call->by_columns);
+  for (int i = 0; i < OPTIONS; i++) values[in_options[i]] = options[i];
+  for (int i = 0; i < OTHERS; i++) values[after_options[i]] = 1 + i < count ? passed[1 + i] : NULL;
+  return true;
 }
 
-static bool parse(PyObject *const *values, Py_ssize_t value_count, gemm_call *call) {
-  if (value_count != VALUE_OPTIONS + OPTION_COUNT_WITH_FLAGS &&
-      !arguments_check_count(value_count, VALUE_OPTIONS + OPTION_COUNT))
+static bool parse_options(PyObject *const *values, gemm_call *call) {
+  call->options.size = sizeof call->options;
+  if (values[VALUE_OUT_DTYPE] != Py_None) call->out_dtype = values[VALUE_OUT_DTYPE];
+  if (!arguments_parse_kernel(values[VALUE_KERNEL], &call->options.kernel) ||
+      !arguments_parse_switch(values[VALUE_SHARE_STORAGE], "share_storage", &call->shares_storage))
     return false;
+  if (!values[VALUE_FLAGS]) return true;
+  call->flags = PyLong_AsLong(values[VALUE_FLAGS]);
+  return !PyErr_Occurred() &&
+         snapshot_if_given(values[VALUE_BY_COLUMNS], "by_columns", call->count, &call->by_columns);
+}
+
+static bool parse(PyObject *const *values, gemm_call *call) {
   if (!snapshot(values[VALUE_A], "A", -1, &call->lists[COVEY_GEMM_A])) return false;
   call->count = PyTuple_Size(call->lists[COVEY_GEMM_A]);
   COVEY_UNROLLED for (int which = COVEY_GEMM_A + 1; which < COVEY_GEMM_MATRICES; which++) {
@@ -89,8 +105,7 @@ static bool parse(PyObject *const *values, Py_ssize_t value_count, gemm_call *ca
       return false;
   }
   return parse_factor(values[VALUE_ALPHA], "alpha", call->count, &call->alpha) &&
-         parse_beta(values[VALUE_BETA], call) &&
-         parse_options(values + VALUE_OPTIONS, value_count - VALUE_OPTIONS, call);
+         parse_beta(values[VALUE_BETA], call) && parse_options(values, call);
 }
 
 /* ---- The rule for shapes and dtypes ---------------------------------------------------------- */
@@ -241,10 +256,9 @@ static bool check_plan_length(Py_ssize_t count) {
   return false;
 }
 
-static bool read_call(PyObject *const *values, Py_ssize_t value_count, tensor_use use,
-                      gemm_call *call) {
+static bool read_call(PyObject *const *values, tensor_use use, gemm_call *call) {
   *call = (gemm_call){.gpu = -1};
-  if (!parse(values, value_count, call)) return false;
+  if (!parse(values, call)) return false;
   if (call->count == 0) return true;
   if (use == USE_IN_PLAN && !check_plan_length(call->count)) return false;
   call->problems = PyMem_Malloc((size_t)call->count * sizeof *call->problems);
@@ -272,9 +286,8 @@ static PyObject *find_outputs(const gemm_call *call) {
   return tensors_create_products(&call->tensors, call->problems, call->count, form);
 }
 
-bool gemm_prepare(PyObject *const *values, Py_ssize_t value_count, tensor_use use,
-                  gemm_call *call) {
-  if (!read_call(values, value_count, use, call)) return false;
+bool gemm_prepare(PyObject *const values[VALUE_COUNT], tensor_use use, gemm_call *call) {
+  if (!read_call(values, use, call)) return false;
   if (call->count > 0 && !find_context(call)) return false;
   call->options.fresh_outputs = !call->lists[COVEY_GEMM_D];
   call->outputs = find_outputs(call);
@@ -325,11 +338,13 @@ static PyObject *name_kernels(const gemm_call *call) {
   return list;
 }
 
-static PyObject *with_call(PyObject *const *values, Py_ssize_t value_count, tensor_use use,
+static PyObject *with_call(PyObject *const *passed, Py_ssize_t count, tensor_use use,
                            PyObject *(*finish)(const gemm_call *)) {
+  PyObject *values[VALUE_COUNT];
+  if (!gemm_sort_values(passed, count, values)) return NULL;
   gemm_call call;
   PyObject *result = NULL;
-  if (gemm_prepare(values, value_count, use, &call))
+  if (gemm_prepare(values, use, &call))
     result = call.count == 0 ? PyList_New(0) : finish(&call);
   else if (call.tensors.hands_over)
     result = Py_NewRef(Py_None);
@@ -337,9 +352,11 @@ static PyObject *with_call(PyObject *const *values, Py_ssize_t value_count, tens
   return result;
 }
 
-static PyObject *with_shapes(PyObject *const *values, Py_ssize_t value_count, tensor_use use) {
+static PyObject *with_shapes(PyObject *const *passed, Py_ssize_t count, tensor_use use) {
+  PyObject *values[VALUE_COUNT];
+  if (!gemm_sort_values(passed, count, values)) return NULL;
   gemm_call call;
-  const bool ok = read_call(values, value_count, use, &call) && torch_load();
+  const bool ok = read_call(values, use, &call) && torch_load();
   PyObject *dtype = ok ? Py_NewRef(torch_dtype_object(call.options.out_dtype)) : NULL;
   gemm_release(&call);
   return dtype;

@@ -7,19 +7,22 @@
 
 #include "gemm/operands.h"
 
-/* The order in which Python passes them. */
-enum { VALUE_A, VALUE_B, VALUE_C, VALUE_ALPHA, VALUE_BETA, VALUE_BIAS, VALUE_OUT, VALUE_OPTIONS };
-
-/* These follow. */
+/* A call's arguments. A plan can rebind those before VALUE_OUT_DTYPE. */
 enum {
-  OPTION_OUT_DTYPE,
-  OPTION_KERNEL,
-  OPTION_SHARE_STORAGE,
-  OPTION_COUNT,
-  /* covey's own Python code may add these two. */
-  OPTION_FLAGS = OPTION_COUNT,
-  OPTION_BY_COLUMNS,
-  OPTION_COUNT_WITH_FLAGS
+  VALUE_A,
+  VALUE_B,
+  VALUE_C,
+  VALUE_ALPHA,
+  VALUE_BETA,
+  VALUE_BIAS,
+  VALUE_OUT,
+  VALUE_OUT_DTYPE,
+  VALUE_KERNEL,
+  VALUE_SHARE_STORAGE,
+  /* Only covey's own Python code gives these two. They may be null. */
+  VALUE_FLAGS,
+  VALUE_BY_COLUMNS,
+  VALUE_COUNT
 };
 
 /* Which value holds each matrix. */
@@ -54,8 +57,11 @@ typedef struct gemm_call {
   PyObject *outputs; /* A new list, of `out` or of new tensors. */
 } gemm_call;
 
+/* Puts what Python passed in the order above. The values are borrowed. */
+bool gemm_sort_values(PyObject *const *passed, Py_ssize_t count, PyObject *values[VALUE_COUNT]);
+
 /* Does all up to the call into the library. Release after a failure too. */
-bool gemm_prepare(PyObject *const *values, Py_ssize_t value_count, tensor_use use, gemm_call *call);
+bool gemm_prepare(PyObject *const values[VALUE_COUNT], tensor_use use, gemm_call *call);
 
 void gemm_release(gemm_call *call);
 

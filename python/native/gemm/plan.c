@@ -4,7 +4,7 @@
 #include "native/gemm/gemm.h"
 #include "native/operations.h"
 
-enum { BINDABLE_COUNT = VALUE_OPTIONS };
+enum { BINDABLE_COUNT = VALUE_OUT_DTYPE };
 
 static const char *const bindable_names[BINDABLE_COUNT] = {
     [VALUE_A] = "A",       [VALUE_B] = "B",       [VALUE_C] = "C",    [VALUE_ALPHA] = "alpha",
@@ -311,17 +311,14 @@ static bool rebind_problems(const plan_object *self, const gemm_call *call, cove
 /* On success `replaced` holds what the plan was bound to. On failure nothing has changed. */
 static bool rebind(plan_object *self, PyObject *const *changes, covey_stream stream,
                    binding *replaced) {
-  PyObject *values[VALUE_OPTIONS + OPTION_COUNT] = {[VALUE_OPTIONS + OPTION_OUT_DTYPE] = Py_None,
-                                                    [VALUE_OPTIONS + OPTION_KERNEL] = Py_None,
-                                                    [VALUE_OPTIONS + OPTION_SHARE_STORAGE] =
-                                                        Py_False};
+  PyObject *values[VALUE_COUNT] = {
+      [VALUE_OUT_DTYPE] = Py_None, [VALUE_KERNEL] = Py_None, [VALUE_SHARE_STORAGE] = Py_False};
   for (int i = 0; i < BINDABLE_COUNT; i++) {
     PyObject *value = changes[i] ? changes[i] : self->bound.arguments[i].value;
     values[i] = value ? value : Py_None;
   }
   gemm_call call;
-  const bool ok = gemm_prepare(values, VALUE_OPTIONS + OPTION_COUNT, USE_IN_RUN, &call) &&
-                  check_device_stays(self, call.gpu) &&
+  const bool ok = gemm_prepare(values, USE_IN_RUN, &call) && check_device_stays(self, call.gpu) &&
                   check_dtype_stays("A", call.options.dtype, self->dtype) &&
                   check_dtype_stays("out", call.options.out_dtype, self->out_dtype) &&
                   check_dtype_stays("bias", call.options.bias_dtype, self->bias_dtype) &&
@@ -462,10 +459,10 @@ static bool create(plan_object *self, const gemm_call *call, PyObject *const *va
   return launch_end(&site, status);
 }
 
-static PyObject *try_to_make(PyObject *const *values, Py_ssize_t value_count, int *gpu) {
+static PyObject *try_to_make(PyObject *const *values, int *gpu) {
   gemm_call call;
   PyObject *plan = NULL;
-  if (gemm_prepare(values, value_count, USE_IN_PLAN, &call) && torch_load() && torch_check_modes())
+  if (gemm_prepare(values, USE_IN_PLAN, &call) && torch_load() && torch_check_modes())
     plan = PyType_GenericAlloc((PyTypeObject *)plan_type(), 0);
   if (plan && !create((plan_object *)plan, &call, values)) Py_CLEAR(plan);
   *gpu = call.gpu;
@@ -474,11 +471,13 @@ static PyObject *try_to_make(PyObject *const *values, Py_ssize_t value_count, in
 }
 
 /* The second try makes new outputs: the first ones may have been cut from the cache's one block. */
-static PyObject *make_plan(PyObject *module, PyObject *const *values, Py_ssize_t value_count) {
+static PyObject *make_plan(PyObject *module, PyObject *const *passed, Py_ssize_t count) {
   (void)module;
+  PyObject *values[VALUE_COUNT];
+  if (!gemm_sort_values(passed, count, values)) return NULL;
   int gpu = -1;
-  PyObject *plan = try_to_make(values, value_count, &gpu);
-  return plan || !make_room(gpu) ? plan : try_to_make(values, value_count, &gpu);
+  PyObject *plan = try_to_make(values, &gpu);
+  return plan || !make_room(gpu) ? plan : try_to_make(values, &gpu);
 }
 
 bool plan_add_to(PyObject *module) {

@@ -8,22 +8,16 @@ static const covey_operand_table *const table = &covey_gemm_operands;
 
 /* The order in which Python passes them. */
 enum {
+  RAGGED_OPTIONS,
+  RAGGED_OUT,
   RAGGED_A,
   RAGGED_B,
   RAGGED_OFFS,
   RAGGED_BIAS,
-  RAGGED_OUT_DTYPE,
-  RAGGED_OUT,
-  RAGGED_ACCUMULATE,
-  RAGGED_COUNT,
-  /* covey's own Python code may add these two. */
-  RAGGED_C = RAGGED_COUNT,
-  RAGGED_TRUE_F32,
-  RAGGED_COUNT_WITH_EXTRAS
+  RAGGED_C,
+  RAGGED_COUNT
 };
-
-/* Those of them that are options. */
-enum { RAGGED_OPTION_OUT_DTYPE, RAGGED_OPTION_ACCUMULATE, RAGGED_OPTION_TRUE_F32, RAGGED_OPTIONS };
+enum { OPTION_OUT_DTYPE, OPTION_TRUE_F32, OPTION_ACCUMULATE, OPTION_COUNT };
 
 typedef struct ragged_call {
   /* Borrowed. All but a and b are null if not given. C is what is added to: out itself, or in a
@@ -42,23 +36,23 @@ typedef struct ragged_call {
 
 static PyObject *if_given(PyObject *value) { return value == Py_None ? NULL : value; }
 
-static bool parse_options(PyObject *const values[RAGGED_OPTIONS], ragged_call *call) {
+static bool parse_options(PyObject *tuple, ragged_call *call) {
+  PyObject *values[OPTION_COUNT];
+  if (!arguments_read_options(tuple, OPTION_COUNT, values)) return false;
   call->options.size = sizeof call->options;
-  call->out_dtype = if_given(values[RAGGED_OPTION_OUT_DTYPE]);
-  call->true_f32 = values[RAGGED_OPTION_TRUE_F32] == Py_True;
-  return arguments_parse_switch(values[RAGGED_OPTION_ACCUMULATE], "accumulate", &call->accumulates);
+  call->out_dtype = if_given(values[OPTION_OUT_DTYPE]);
+  call->true_f32 = values[OPTION_TRUE_F32] == Py_True;
+  return arguments_parse_switch(values[OPTION_ACCUMULATE], "accumulate", &call->accumulates);
 }
 
 static bool parse(PyObject *const *values, Py_ssize_t value_count, ragged_call *call) {
-  const bool has_extras = value_count == RAGGED_COUNT_WITH_EXTRAS;
-  if (!has_extras && !arguments_check_count(value_count, RAGGED_COUNT)) return false;
-  PyObject *const options[RAGGED_OPTIONS] = {values[RAGGED_OUT_DTYPE], values[RAGGED_ACCUMULATE],
-                                             has_extras ? values[RAGGED_TRUE_F32] : Py_False};
-  if (!parse_options(options, call)) return false;
+  if (!arguments_check_count(value_count, RAGGED_COUNT) ||
+      !parse_options(values[RAGGED_OPTIONS], call))
+    return false;
   PyObject **given = call->given;
   given[COVEY_GEMM_A] = values[RAGGED_A];
   given[COVEY_GEMM_B] = values[RAGGED_B];
-  given[COVEY_GEMM_C] = has_extras ? if_given(values[RAGGED_C]) : NULL;
+  given[COVEY_GEMM_C] = if_given(values[RAGGED_C]);
   given[COVEY_GEMM_BIAS] = if_given(values[RAGGED_BIAS]);
   given[COVEY_GEMM_D] = if_given(values[RAGGED_OUT]);
   given[COVEY_GEMM_OFFSETS] = if_given(values[RAGGED_OFFS]);

@@ -10,19 +10,11 @@ static const covey_operand_table *const table = &covey_moe_operands;
 
 /* ---- Arguments ------------------------------------------------------------------------------- */
 
-/* The order in which Python passes them. The first half has only the last. */
+/* The order of Python's tuple. The first half has only the last. */
 enum { OPTION_ACTIVATION, OPTION_GATING, OPTION_TRANSPOSED, OPTION_COUNT };
 
-/* A value is an operand's number, or one of these. */
-enum {
-  ACTIVATION = COVEY_MOE_OPERANDS + OPTION_ACTIVATION,
-  GATING = COVEY_MOE_OPERANDS + OPTION_GATING,
-  TRANSPOSED = COVEY_MOE_OPERANDS + OPTION_TRANSPOSED,
-  KINDS_OF_VALUE = COVEY_MOE_OPERANDS + OPTION_COUNT
-};
-
-/* One function of the library. Its values are its operator's arguments; but in place of `needs`, a
- * backward pass takes a tensor to write, or None, for each floating-point one. */
+/* One function of the library. After the options, its values are its operator's tensors. A backward
+ * pass also takes a tensor to write, or None, for each floating-point input. */
 typedef struct stage {
   const char *name;
   covey_status (*forward)(covey_context *, const covey_experts_options *,
@@ -30,25 +22,26 @@ typedef struct stage {
   covey_status (*backward)(covey_context *, const covey_experts_options *,
                            const covey_experts_problem *, const covey_experts_gradients *,
                            covey_stream);
+  int first_option;
   Py_ssize_t value_count;
-  int values[KINDS_OF_VALUE];
+  int values[COVEY_MOE_OPERANDS];
 } stage;
 
-#define UP_VALUES                                                                                  \
-  COVEY_MOE_HIDDEN, COVEY_MOE_INDEX, COVEY_MOE_GATE_UP, COVEY_MOE_GATE_UP_BIAS, TRANSPOSED
+#define UP_VALUES COVEY_MOE_HIDDEN, COVEY_MOE_INDEX, COVEY_MOE_GATE_UP, COVEY_MOE_GATE_UP_BIAS
 #define DOWN_VALUES                                                                                \
-  COVEY_MOE_PROJECTED, COVEY_MOE_INDEX, COVEY_MOE_WEIGHTS, COVEY_MOE_DOWN, COVEY_MOE_DOWN_BIAS,    \
-      ACTIVATION, GATING, TRANSPOSED
+  COVEY_MOE_PROJECTED, COVEY_MOE_INDEX, COVEY_MOE_WEIGHTS, COVEY_MOE_DOWN, COVEY_MOE_DOWN_BIAS
 #define VALUES(...)                                                                                \
   .value_count = sizeof((int[]){__VA_ARGS__}) / sizeof(int), .values = {__VA_ARGS__}
 
 static const stage stages[] = {
     {"experts", .forward = covey_experts,
      VALUES(COVEY_MOE_HIDDEN, COVEY_MOE_INDEX, COVEY_MOE_WEIGHTS, COVEY_MOE_GATE_UP, COVEY_MOE_DOWN,
-            COVEY_MOE_GATE_UP_BIAS, COVEY_MOE_DOWN_BIAS, ACTIVATION, GATING, TRANSPOSED)},
-    {"experts_up", .forward = covey_experts_up, VALUES(UP_VALUES)},
+            COVEY_MOE_GATE_UP_BIAS, COVEY_MOE_DOWN_BIAS)},
+    {"experts_up", .forward = covey_experts_up, .first_option = OPTION_TRANSPOSED,
+     VALUES(UP_VALUES)},
     {"experts_down", .forward = covey_experts_down, VALUES(DOWN_VALUES)},
     {"experts_up_backward", .backward = covey_experts_up_backward,
+     .first_option = OPTION_TRANSPOSED,
      VALUES(UP_VALUES, COVEY_MOE_D_PROJECTED, COVEY_MOE_D_HIDDEN, COVEY_MOE_D_GATE_UP,
             COVEY_MOE_D_GATE_UP_BIAS)},
     {"experts_down_backward", .backward = covey_experts_down_backward,
@@ -58,7 +51,7 @@ static const stage stages[] = {
 static const stage *const whole_layer = &stages[0];
 
 typedef struct moe_call {
-  PyObject *given[KINDS_OF_VALUE]; /* Borrowed. Null where the stage has no such value. */
+  PyObject *given[COVEY_MOE_OPERANDS]; /* Borrowed. Null where the stage has no such value. */
   tensor_reader tensors;
   bool has_function; /* The activation is the caller's own. */
   bool is_transposed;
@@ -77,10 +70,11 @@ static bool parse_name(PyObject *value, const char *argument, const char *const 
   return false;
 }
 
-/* Those that the stage lacks are null. */
-static bool parse_options(PyObject *const values[OPTION_COUNT], moe_call *call) {
+static bool parse_options(PyObject *tuple, int first, moe_call *call) {
   static const char *const activations[] = {"silu", "gelu", "gelu_tanh", "relu", "identity", NULL};
   static const char *const gatings[] = {"concatenated", "interleaved", "none", NULL};
+  PyObject *values[OPTION_COUNT] = {0};
+  if (!arguments_read_options(tuple, OPTION_COUNT - first, values + first)) return false;
   PyObject *given = values[OPTION_ACTIVATION];
   int activation = COVEY_IDENTITY, gating = COVEY_GATE_NONE;
   call->has_function = given && PyCallable_Check(given);
@@ -238,12 +232,12 @@ typedef enum purpose { TO_RUN, TO_CHECK } purpose;
 
 static PyObject *with_stage(PyObject *const *values, Py_ssize_t value_count, const stage *what,
                             tensor_use use, purpose aim) {
-  if (!arguments_check_count(value_count, what->value_count)) return NULL;
+  if (!arguments_check_count(value_count, 1 + what->value_count)) return NULL;
   moe_call call = {0};
-  for (Py_ssize_t i = 0; i < value_count; i++) call.given[what->values[i]] = values[i];
+  for (Py_ssize_t i = 0; i < what->value_count; i++) call.given[what->values[i]] = values[1 + i];
   operand_reader reader;
   PyObject *result = NULL;
-  if (parse_options(call.given + COVEY_MOE_OPERANDS, &call) && fill_records(&call, &reader, use))
+  if (parse_options(values[0], what->first_option, &call) && fill_records(&call, &reader, use))
     result = aim == TO_RUN ? run(&call, &reader, what) : Py_NewRef(Py_None);
   return tensor_reader_finish(&call.tensors, result);
 }
@@ -261,7 +255,7 @@ static PyObject *with_named_stage(PyObject *const *values, Py_ssize_t value_coun
 
 /* ---- Routing --------------------------------------------------------------------------------- */
 
-enum { ROUTE_INDEX, ROUTE_EXPERTS, ROUTE_VALUE_COUNT };
+enum { ROUTE_OPTIONS, ROUTE_INDEX, ROUTE_VALUE_COUNT };
 
 static bool parse_experts(PyObject *value, int64_t *experts) {
   if (!arguments_check_number(value, "Integral", "experts", NOT_IN_A_LIST, "an int")) return false;
@@ -290,7 +284,9 @@ static bool fill_choices(operand_reader *reader, PyObject *const *values,
   problem->choices.tokens = index->rows;
   problem->choices.top_k = index->columns;
   operand_store(reader, routing, COVEY_ROUTE_INDEX, problem);
-  return parse_experts(values[ROUTE_EXPERTS], &problem->choices.experts);
+  PyObject *experts = NULL;
+  return arguments_read_options(values[ROUTE_OPTIONS], 1, &experts) &&
+         parse_experts(experts, &problem->choices.experts);
 }
 
 static bool launch_route(const tensor_reader *tensors, const covey_route_problem *problem) {
