@@ -72,6 +72,7 @@ foreach(image_row IN LISTS images)
     else()
       # A stand-in, in which the loader finds none of this image's kernels.
       covey_copy_fatbin(${fatbin_folder}/gemm_index_groups_any.fatbin ${fatbin})
+      set_property(SOURCE src/cuda/kernels.c PROPERTY COMPILE_DEFINITIONS COVEY_HAS_STAND_INS)
     endif()
     target_sources(covey_objects PRIVATE ${fatbin})
     set_property(SOURCE src/cuda/embed.c APPEND PROPERTY OBJECT_DEPENDS ${fatbin})

@@ -12,7 +12,7 @@ static inline covey_problem_view view_of(const covey_attention_call *call, int64
   return (covey_problem_view){
       .records = {[COVEY_ATTENTION_RECORD] = p,
                   [COVEY_GRADIENTS_RECORD] =
-                      pass == COVEY_BACKWARD ? &call->gradients[index] : NULL},
+                      pass == COVEY_IS_BACKWARD ? &call->gradients[index] : NULL},
       .sides = {[COVEY_SIDE_QUERIES] = p->queries,
                 [COVEY_SIDE_KEYS] = p->keys,
                 [COVEY_SIDE_HEADS] = p->heads,
@@ -44,14 +44,14 @@ static inline covey_status check_numbers(int64_t index, const covey_problem_view
                               p->kv_heads, p->heads);
   }
   COVEY_TRY(check_reserved(index, "reserved", p->reserved, sizeof p->reserved));
-  if (!(view->uses & COVEY_BACKWARD)) return COVEY_OK;
+  if (!(view->uses & COVEY_IS_BACKWARD)) return COVEY_OK;
   return check_reserved(index, "gradients.reserved", g->reserved, sizeof g->reserved);
 }
 
 /* ---- Lists ----------------------------------------------------------------------------------- */
 
 static inline int operands_of(int pass) {
-  return pass == COVEY_BACKWARD ? COVEY_BACKWARD_OPERANDS : COVEY_FORWARD_OPERANDS;
+  return pass == COVEY_IS_BACKWARD ? COVEY_BACKWARD_OPERANDS : COVEY_FORWARD_OPERANDS;
 }
 
 /* A problem with nothing to write reads nothing. */
@@ -64,12 +64,12 @@ static inline void describe(const covey_attention_call *call, int64_t index, int
 
 __attribute__((flatten)) static void describe_forward(const void *call, int64_t index,
                                                       covey_array *arrays) {
-  describe(call, index, COVEY_FORWARD, arrays);
+  describe(call, index, COVEY_IS_FORWARD, arrays);
 }
 
 __attribute__((flatten)) static void describe_backward(const void *call, int64_t index,
                                                        covey_array *arrays) {
-  describe(call, index, COVEY_BACKWARD, arrays);
+  describe(call, index, COVEY_IS_BACKWARD, arrays);
 }
 
 static inline covey_status check_list(const covey_attention_call *call, int pass) {
@@ -93,13 +93,13 @@ static inline covey_status check_list(const covey_attention_call *call, int pass
       .problems = call->count,
       .per_problem = count,
       .most_outputs = covey_count_outputs(&covey_attention_operands, pass),
-      .describe = pass == COVEY_BACKWARD ? describe_backward : describe_forward,
+      .describe = pass == COVEY_IS_BACKWARD ? describe_backward : describe_forward,
       .is_list = true});
 }
 
 /* Flattened, so that each pass gets loops of its own length. */
 __attribute__((flatten)) covey_status covey_check_attentions(const covey_attention_call *call) {
-  return call->gradients ? check_list(call, COVEY_BACKWARD) : check_list(call, COVEY_FORWARD);
+  return call->gradients ? check_list(call, COVEY_IS_BACKWARD) : check_list(call, COVEY_IS_FORWARD);
 }
 
 /* ---- Packed batches -------------------------------------------------------------------------- */
@@ -123,8 +123,8 @@ static inline covey_status check_packed(const covey_attention_call *call,
 
 __attribute__((flatten)) covey_status covey_check_packed(const covey_attention_call *call,
                                                          const covey_varlen_problem *packed) {
-  return call->gradients ? check_packed(call, packed, COVEY_BACKWARD)
-                         : check_packed(call, packed, COVEY_FORWARD);
+  return call->gradients ? check_packed(call, packed, COVEY_IS_BACKWARD)
+                         : check_packed(call, packed, COVEY_IS_FORWARD);
 }
 
 /* ---- Faults that only the device could see --------------------------------------------------- */

@@ -28,7 +28,7 @@ static const covey_side_row covey_attention_sides[] = {
 /* clang-format on */
 
 /* What a call does. */
-enum { COVEY_FORWARD = 1, COVEY_BACKWARD = 2, COVEY_IS_PACKED = 4 };
+enum { COVEY_IS_FORWARD = 1, COVEY_IS_BACKWARD = 2, COVEY_IS_PACKED = 4 };
 
 enum { COVEY_ATTENTION_RECORD, COVEY_GRADIENTS_RECORD, COVEY_VARLEN_RECORD };
 
@@ -65,8 +65,8 @@ enum {
       COVEY_INDEX_TYPE_AT(covey_varlen_problem, member.type), .is_dense = true,                    \
       .readers = COVEY_IS_PACKED
 /* NOLINTEND(bugprone-macro-parentheses) */
-#define INPUT .readers = (COVEY_FORWARD | COVEY_BACKWARD)
-#define RESULT .writers = COVEY_FORWARD, .readers = COVEY_BACKWARD
+#define INPUT .readers = (COVEY_IS_FORWARD | COVEY_IS_BACKWARD)
+#define RESULT .writers = COVEY_IS_FORWARD, .readers = COVEY_IS_BACKWARD
 
 /* clang-format off */
 static const covey_operand_row covey_attention_rows[COVEY_ATTENTION_OPERANDS] = {
@@ -75,14 +75,14 @@ static const covey_operand_row covey_attention_rows[COVEY_ATTENTION_OPERANDS] = 
     [COVEY_ATTENTION_V]   = {{"v", "v", "V"},      HEADS(KEYS, KV_HEADS, V_DIM), PROBLEM(v),   INPUT},
     [COVEY_ATTENTION_OUT] = {{"out", "out", NULL}, HEADS(QUERIES, HEADS, V_DIM), PROBLEM(out), RESULT},
     [COVEY_ATTENTION_LSE] = {{"lse", "lse", NULL}, LSE,                          PROBLEM(lse), RESULT,
-                             .optional_for = COVEY_FORWARD},
+                             .optional_for = COVEY_IS_FORWARD},
 
-    [COVEY_ATTENTION_D_OUT] = {{"d_out", "d_out", NULL}, HEADS(QUERIES, HEADS, V_DIM), GRADIENT(d_out), .readers = COVEY_BACKWARD},
-    [COVEY_ATTENTION_D_LSE] = {{"d_lse", "d_lse", NULL}, LSE,                          GRADIENT(d_lse), .readers = COVEY_BACKWARD,
-                               .optional_for = COVEY_BACKWARD},
-    [COVEY_ATTENTION_D_Q]   = {{"d_q", "d_q", NULL},     HEADS(QUERIES, HEADS, DIM),   GRADIENT(d_q),   .writers = COVEY_BACKWARD},
-    [COVEY_ATTENTION_D_K]   = {{"d_k", "d_k", NULL},     HEADS(KEYS, KV_HEADS, DIM),   GRADIENT(d_k),   .writers = COVEY_BACKWARD},
-    [COVEY_ATTENTION_D_V]   = {{"d_v", "d_v", NULL},     HEADS(KEYS, KV_HEADS, V_DIM), GRADIENT(d_v),   .writers = COVEY_BACKWARD},
+    [COVEY_ATTENTION_D_OUT] = {{"d_out", "d_out", NULL}, HEADS(QUERIES, HEADS, V_DIM), GRADIENT(d_out), .readers = COVEY_IS_BACKWARD},
+    [COVEY_ATTENTION_D_LSE] = {{"d_lse", "d_lse", NULL}, LSE,                          GRADIENT(d_lse), .readers = COVEY_IS_BACKWARD,
+                               .optional_for = COVEY_IS_BACKWARD},
+    [COVEY_ATTENTION_D_Q]   = {{"d_q", "d_q", NULL},     HEADS(QUERIES, HEADS, DIM),   GRADIENT(d_q),   .writers = COVEY_IS_BACKWARD},
+    [COVEY_ATTENTION_D_K]   = {{"d_k", "d_k", NULL},     HEADS(KEYS, KV_HEADS, DIM),   GRADIENT(d_k),   .writers = COVEY_IS_BACKWARD},
+    [COVEY_ATTENTION_D_V]   = {{"d_v", "d_v", NULL},     HEADS(KEYS, KV_HEADS, V_DIM), GRADIENT(d_v),   .writers = COVEY_IS_BACKWARD},
 
     [COVEY_ATTENTION_Q_OFFSETS] = {{"q_offsets", "cu_q", NULL},      PACKING(OFFSETS, q_offsets)},
     [COVEY_ATTENTION_K_OFFSETS] = {{"k_offsets", "cu_k", NULL},      PACKING(OFFSETS, k_offsets)},

@@ -211,7 +211,7 @@ covey_status covey_cuda_attention(covey_context *base, const covey_attention_cal
 
 covey_status covey_cuda_explain_attention(const covey_context *base,
                                           const covey_attention_call *call, const char **kernels,
-                                          int32_t *key_parts) {
+                                          int32_t *split_kv) {
   const covey_gpu_facts gpu = ((const covey_cuda_context *)base)->gpu;
   struct {
     covey_attention_table table;
@@ -225,7 +225,7 @@ covey_status covey_cuda_explain_attention(const covey_context *base,
         kernel == COVEY_NO_ATTENTION_KERNEL ? COVEY_NO_KERNEL : covey_attention_name(kernel);
     if (!call->packing || call->gradients || kernel == COVEY_NO_ATTENTION_KERNEL) continue;
     (void)covey_plan_attention(call, gpu, COVEY_FORWARD, kernel, &one.table, 1);
-    *key_parts = (int32_t)one.table.split_kv;
+    *split_kv = (int32_t)one.table.split_kv;
   }
   return COVEY_OK;
 }

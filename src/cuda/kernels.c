@@ -67,8 +67,9 @@ static covey_status load_kernel(covey_driver *driver, int fatbin, row of, covey_
   CUkernel found = NULL;
   COVEY_TRY(load_library(driver, fatbin, &library));
   const CUresult search = driver->cuLibraryGetKernel(&found, library, name);
-  /* A build for some dtypes has stand-ins for the other fatbins. */
+#ifdef COVEY_HAS_STAND_INS /* They take the place of the fatbins that the build left out. */
   if (search == CUDA_ERROR_NOT_FOUND) return COVEY_OK;
+#endif
   COVEY_TRY(covey_driver_status(driver, "cuLibraryGetKernel", search));
 
   CUfunction function = NULL;

@@ -188,14 +188,14 @@ covey_status covey_measure_gemm_ragged(const covey_context *context,
 covey_status covey_gemm_ragged_explain(const covey_context *context,
                                        const covey_gemm_options *options,
                                        const covey_ragged_problem *problem, const char **kernel,
-                                       int32_t *split_k) {
+                                       int32_t *k_parts) {
   covey_ragged_call call;
   COVEY_TRY(read_call(context, options, problem, &call));
-  if (!kernel || !split_k)
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is null", kernel ? "split_k" : "kernel");
-  *split_k = 1;
+  if (!kernel || !k_parts)
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is null", kernel ? "k_parts" : "kernel");
+  *k_parts = 1;
   *kernel = covey_has_output(&call.whole)
-                ? context->backend->gemm->explain_ragged(context, &call, split_k)
+                ? context->backend->gemm->explain_ragged(context, &call, k_parts)
                 : COVEY_NO_KERNEL;
   return COVEY_OK;
 }

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from covey import _native
-from covey._torch import as_float, is_unseen
+from covey._torch import as_float, is_eager, is_unseen
 from covey._torch.autocast import cast, lowered
 from covey._torch.operator import Call, Native, Operands, Operator, Options, flatten
 
@@ -207,9 +207,17 @@ def _addend_gradients(record: Record, dD: Sequence[Any]) -> list[Tensor | None]:
     if is_unseen(grads):
         sums = _scaled(_grouped_sums(grads, shapes), factors)
     else:
-        sums = [grad.sum_to_size(shape) for grad, shape in zip(grads, shapes, strict=True)]
+        sums = [_torchs_sum(grad, shape) for grad, shape in zip(grads, shapes, strict=True)]
         sums = [_times(x, factor) for x, factor in zip(sums, factors, strict=True)]
     return _put(results, live, sums)
+
+
+def _torchs_sum(grad: Tensor, shape: torch.Size) -> Tensor:
+    """Inductor's sums of a million terms lose three more digits than eager ones, so go wider."""
+    broadcasts = len(shape) < 2 or any(isinstance(side, int) and side == 1 for side in shape)
+    if broadcasts and grad.dtype == torch.float32 and not is_eager([grad]):
+        return grad.double().sum_to_size(shape).float()
+    return grad.sum_to_size(shape)
 
 
 def _times(tensor: Tensor, factor: float) -> Tensor:

@@ -32,7 +32,7 @@ static const int backward_values[] = {COVEY_ATTENTION_LSE, COVEY_ATTENTION_D_OUT
 #define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 
 typedef struct attention_call {
-  int pass; /* COVEY_FORWARD or COVEY_BACKWARD. */
+  int pass; /* COVEY_IS_FORWARD or COVEY_IS_BACKWARD. */
   bool is_packed, returns_lse, shares_storage;
   covey_attention_options options;
   tensor_reader tensors;
@@ -140,14 +140,14 @@ static bool snapshot_lists(attention_call *call, PyObject *const *lists, PyObjec
 
 static bool parse(PyObject *const *values, Py_ssize_t value_count, attention_call *call) {
   const int pass = call->pass, own_count = call->is_packed ? LENGTH(packed_values) : 1;
-  const int backward_count = pass == COVEY_BACKWARD ? LENGTH(backward_values) : 0;
+  const int backward_count = pass == COVEY_IS_BACKWARD ? LENGTH(backward_values) : 0;
   if (!arguments_check_count(value_count, 1 + LENGTH(shared_values) + own_count + backward_count) ||
       !parse_options(values[0], call))
     return false;
   PyObject *lists[COVEY_BACKWARD_OPERANDS] = {0}, **given = call->is_packed ? call->given : lists;
   PyObject *const *own = take(values + 1, shared_values, LENGTH(shared_values), pass, given);
   if (backward_count) take(own + own_count, backward_values, LENGTH(backward_values), pass, given);
-  call->options.fresh_outputs = pass == COVEY_BACKWARD || !given[COVEY_ATTENTION_OUT];
+  call->options.fresh_outputs = pass == COVEY_IS_BACKWARD || !given[COVEY_ATTENTION_OUT];
   if (!call->is_packed) return snapshot_lists(call, lists, own[0]);
   take(own, packed_values, LENGTH(packed_values), pass, call->given);
   call->count = 1;
@@ -194,8 +194,8 @@ static bool fill_inputs(const attention_call *call, operand_reader *reader,
   bool is_read[COVEY_FORWARD_OPERANDS];
   COVEY_UNROLLED for (int which = 0; which < COVEY_FORWARD_OPERANDS; which++) {
     const covey_operand_row *row = &table->operands[which];
-    PyObject *tensor = row->readers & COVEY_FORWARD ? tensor_of(call, reader, which) : NULL;
-    is_read[which] = (row->readers & COVEY_FORWARD) && (tensor || !row->optional_for);
+    PyObject *tensor = row->readers & COVEY_IS_FORWARD ? tensor_of(call, reader, which) : NULL;
+    is_read[which] = (row->readers & COVEY_IS_FORWARD) && (tensor || !row->optional_for);
     if (is_read[which] && !read_operand(reader, which, tensor)) return false;
   }
   operands_forget_sides(reader);
@@ -335,11 +335,11 @@ static bool fill_records(attention_call *call, tensor_use use) {
         !fill_out(call, &reader, &call->problems[i]) ||
         (call->is_packed && !fill_packing(call, &reader)))
       return false;
-    if (call->pass == COVEY_FORWARD) {
-      lay_out_outputs(call, &reader, i, COVEY_FORWARD);
+    if (call->pass == COVEY_IS_FORWARD) {
+      lay_out_outputs(call, &reader, i, COVEY_IS_FORWARD);
     } else {
       if (!fill_backward(call, &reader, i)) return false;
-      lay_out_outputs(call, &reader, i, COVEY_BACKWARD);
+      lay_out_outputs(call, &reader, i, COVEY_IS_BACKWARD);
     }
   }
   call->options.dtype = reader.dtypes[COVEY_INPUT_DTYPE];
@@ -350,7 +350,7 @@ static bool fill_records(attention_call *call, tensor_use use) {
 
 static covey_status call_library(const attention_call *call, const launch_site *site) {
   const covey_attention_options *options = &call->options;
-  if (call->pass == COVEY_FORWARD) {
+  if (call->pass == COVEY_IS_FORWARD) {
     return call->is_packed
                ? covey_varlen_attention(site->context, options, call->packed, site->stream)
                : covey_attention(site->context, options, call->problems, call->count, site->stream);
@@ -409,18 +409,20 @@ ROW_FUNCTION PyObject *run(const attention_call *call, int pass) {
 }
 
 static PyObject *finish(attention_call *call, tensor_use use) {
-  if (call->pass == COVEY_BACKWARD && !(torch_load() && torch_follow_determinism(&call->options)))
+  if (call->pass == COVEY_IS_BACKWARD &&
+      !(torch_load() && torch_follow_determinism(&call->options)))
     return NULL;
   if (!fill_records(call, use)) return NULL;
   if (use == USE_SHAPES) return Py_NewRef(Py_True);
-  return call->pass == COVEY_FORWARD ? run(call, COVEY_FORWARD) : run(call, COVEY_BACKWARD);
+  return call->pass == COVEY_IS_FORWARD ? run(call, COVEY_IS_FORWARD)
+                                        : run(call, COVEY_IS_BACKWARD);
 }
 
 static bool allocate_records(attention_call *call) {
   const size_t count = (size_t)call->count;
-  const bool is_backward = call->pass == COVEY_BACKWARD;
-  const int outputs = is_backward ? covey_count_outputs(table, COVEY_BACKWARD)
-                                  : covey_count_outputs(table, COVEY_FORWARD);
+  const bool is_backward = call->pass == COVEY_IS_BACKWARD;
+  const int outputs = is_backward ? covey_count_outputs(table, COVEY_IS_BACKWARD)
+                                  : covey_count_outputs(table, COVEY_IS_FORWARD);
   call->problems = PyMem_Malloc(count * sizeof *call->problems);
   call->layouts = PyMem_Malloc((size_t)outputs * count * sizeof *call->layouts);
   if (is_backward) call->gradients = PyMem_Malloc(count * sizeof *call->gradients);
@@ -456,14 +458,14 @@ static PyObject *with_packed(PyObject *const *values, Py_ssize_t value_count, te
   return tensor_reader_finish(&call.tensors, result);
 }
 
-DEFINE_ENTRY(attention, with_list, USE_OR_HAND_OVER, COVEY_FORWARD)
-DEFINE_ENTRY(compute_attention, with_list, USE_DIRECTLY, COVEY_FORWARD)
-DEFINE_ENTRY(check_attention, with_list, USE_SHAPES, COVEY_FORWARD)
-DEFINE_ENTRY(attention_gradients, with_list, USE_DIRECTLY, COVEY_BACKWARD)
-DEFINE_ENTRY(varlen_attention, with_packed, USE_OR_HAND_OVER, COVEY_FORWARD)
-DEFINE_ENTRY(compute_varlen, with_packed, USE_DIRECTLY, COVEY_FORWARD)
-DEFINE_ENTRY(check_varlen, with_packed, USE_SHAPES, COVEY_FORWARD)
-DEFINE_ENTRY(varlen_gradients, with_packed, USE_DIRECTLY, COVEY_BACKWARD)
+DEFINE_ENTRY(attention, with_list, USE_OR_HAND_OVER, COVEY_IS_FORWARD)
+DEFINE_ENTRY(compute_attention, with_list, USE_DIRECTLY, COVEY_IS_FORWARD)
+DEFINE_ENTRY(check_attention, with_list, USE_SHAPES, COVEY_IS_FORWARD)
+DEFINE_ENTRY(attention_gradients, with_list, USE_DIRECTLY, COVEY_IS_BACKWARD)
+DEFINE_ENTRY(varlen_attention, with_packed, USE_OR_HAND_OVER, COVEY_IS_FORWARD)
+DEFINE_ENTRY(compute_varlen, with_packed, USE_DIRECTLY, COVEY_IS_FORWARD)
+DEFINE_ENTRY(check_varlen, with_packed, USE_SHAPES, COVEY_IS_FORWARD)
+DEFINE_ENTRY(varlen_gradients, with_packed, USE_DIRECTLY, COVEY_IS_BACKWARD)
 
 bool attention_add_to(PyObject *module) {
   static PyMethodDef functions[] = {

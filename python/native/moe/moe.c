@@ -22,8 +22,8 @@ typedef struct stage {
   covey_status (*backward)(covey_context *, const covey_experts_options *,
                            const covey_experts_problem *, const covey_experts_gradients *,
                            covey_stream);
-  int first_option;
   Py_ssize_t value_count;
+  int first_option;
   int values[COVEY_MOE_OPERANDS];
 } stage;
 

@@ -39,7 +39,8 @@ using Accumulator = typename ElementTraits<Element>::Accumulator;
 template <class Element>
 constexpr bool is_f16 = cuda::std::is_same_v<Element, f16>;
 
-/* A 16-bit float, which tensor cores multiply as it is. */
+/* A 16-bit float, which tensor cores multiply as it is. round_pair, ptx.cuh and wgmma.cuh take one
+ * that is not f16 for bf16. */
 template <class Element>
 constexpr bool is_half = is_f16<Element> || cuda::std::is_same_v<Element, bf16>;
 

@@ -76,6 +76,7 @@ DEVICE void run_generic(ResidentSource<false, true> source) {
 }
 
 #define DEFINE_KERNEL(family, variant, threads, shared, bytes, is_long)                            \
+  static_assert(sizeof(Parameter_##variant) == (bytes), "the registry has its size");              \
   extern "C" __global__ void __launch_bounds__(threads, GENERIC_BLOCKS)                            \
       COVEY_SYMBOL(family, variant)(const __grid_constant__ Parameter_##variant parameter) {       \
     run_generic<COVEY_ELEMENT>(source_of<false, is_long, COVEY_ELEMENT>(parameter));               \

@@ -13,6 +13,7 @@
 #define CLUSTER_LONG_RAGGED
 
 #define DEFINE_KERNEL(family, variant, threads, shared, bytes, is_long)                            \
+  static_assert(sizeof(Parameter_##variant) == (bytes), "the registry has its size");              \
   extern "C" __global__ void __launch_bounds__(threads, 1) CLUSTER_##variant COVEY_SYMBOL(         \
       family, variant)(const __grid_constant__ Parameter_##variant parameter) {                    \
     run_sm90<COVEY_ELEMENT>(source_of<true, is_long, COVEY_ELEMENT>(parameter));                   \

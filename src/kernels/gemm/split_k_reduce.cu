@@ -168,7 +168,8 @@ DEVICE void add_parts(const covey_ragged_launch &launch) {
 
 } // namespace
 
-#define DEFINE_KERNEL(family, variant, threads, ...)                                               \
+#define DEFINE_KERNEL(family, variant, threads, shared, bytes, is_long)                            \
+  static_assert(sizeof(Parameter_##variant) == (bytes), "the registry has its size");              \
   extern "C" __global__ void __launch_bounds__(threads, 2)                                         \
       covey_##family##_##variant(const __grid_constant__ Parameter_##variant parameter) {          \
     add_parts(parameter);                                                                          \

@@ -153,6 +153,7 @@ static void a_search_that_gave_up_is_told_in_pythons_names(void) {
   FAILS(covey_gemm_ragged_explain(context, &options, &ragged, kernels, &parts), COVEY_UNSUPPORTED,
         "problem 0: the output D may overlap A of problem 0: the first is");
   CHECK(begins_in_python("out may overlap a: the first is"));
+  /* NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): a language of a later header */
   CHECK(strcmp(covey_last_error_in((covey_language)7), covey_last_error()) == 0);
   covey_context_destroy(context);
 }

@@ -59,7 +59,7 @@ static void bad_calls(const call *valid) {
   FAILS(covey_gemm_ragged_explain(valid->context, options, &valid->p, NULL, &split_k),
         COVEY_INVALID_ARGUMENT, "kernel");
   FAILS(covey_gemm_ragged_explain(valid->context, options, &valid->p, &kernel, NULL),
-        COVEY_INVALID_ARGUMENT, "split_k");
+        COVEY_INVALID_ARGUMENT, "k_parts");
 }
 
 static void bad_matrices(const call *valid) {

@@ -278,3 +278,12 @@ def test_a_long_sequence_among_many_short_ones(queries, keys):
             got, (rows, rows, columns, columns), torchs, exact, strict=True
         ):
             assert_as_exact_as_torch(result[part], *others)
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+def test_a_compiled_bias_gradient():
+    x, w, bias = torch.ones(MILLION, 2), torch.ones(2, 8), torch.zeros(8, requires_grad=True)
+    layer = torch.compile(lambda x: covey.gemm([x], [w], bias=[bias])[0], dynamic=True)
+    incoming = torch.full((MILLION, 8), 0.1)
+    (got,) = torch.autograd.grad(layer(x), bias, incoming)
+    assert_as_exact_as_torch(got, incoming.sum(0), incoming.double().sum(0))
