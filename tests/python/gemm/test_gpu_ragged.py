@@ -81,7 +81,9 @@ def test_captured_training_step_follows_new_routing():
 def test_one_launch_and_no_scratch(tmp_path):
     """Over every form, a misaligned call, and few tiles with a long K."""
     sizes = [(form, [200, 0, 56], 128) for form in FORMS]
-    sizes += [("m", [5, 9], 33), ("m", [9, 30], (4096, 16))]
+    sizes.append(("m", [5, 9], 33))
+    if "wide_128x64" in covey.kernels("cuda", torch.bfloat16):  # Only clusters split K in place.
+        sizes.append(("m", [9, 30], (4096, 16)))
     inputs = [ragged_operands(*each, dtype=torch.bfloat16, device="cuda") for each in sizes]
     outs = [covey.grouped_mm(*each).fill_(math.nan) for each in inputs]
 
