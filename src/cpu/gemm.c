@@ -104,8 +104,7 @@ static void find_problem(const covey_ragged_call *call, covey_group group, covey
   if (p->beta != 0) p->c.data = covey_element_of(p->c, dtypes.out, g * strides.c, row, col);
   if (p->bias.data)
     p->bias.data = covey_element_of(p->bias, dtypes.bias, g * strides.bias, row, col);
-  const covey_input d = {p->d.data, p->d.row_stride, p->d.col_stride};
-  p->d.data = (void *)covey_element_of(d, dtypes.out, g * strides.d, row, col);
+  p->d.data = (void *)covey_element_of(covey_input_of(p->d), dtypes.out, g * strides.d, row, col);
 }
 
 /* With no cut, a group's start and end are not used. */

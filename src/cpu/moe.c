@@ -242,18 +242,15 @@ static void activate_stretch(const vector_job *job, int64_t row, int64_t col, in
 
 static void combine_stretch(const vector_job *job, int64_t token, int64_t col, int count) {
   const covey_step *step = job->step;
-  const covey_cpu_matrix weights = covey_cpu_matrix_of(step->weights, step->weights_dtype);
   const int64_t top_k = step->route.choices.top_k;
   _Alignas(COVEY_CPU_LINE) float room[STRETCH];
   const covey_cpu_matrix running = {(char *)room, 0, 1, COVEY_F32};
   covey_cpu_epilogue sum = {.rows = 1, .cols = count, .d = running, .alpha = 1};
-  for (int64_t nth = 0; nth < top_k; ++nth) {
-    const int64_t row = step->route.rows[token * top_k + nth];
+  for (int64_t choice = token * top_k; choice < (token + 1) * top_k; ++choice) {
+    const int64_t row = step->route.rows[choice];
     if (row >= covey_live_rows(&step->route)) continue;
     sum.c = covey_cpu_from(job->from, row, col);
-    sum.beta = weights.data
-                   ? covey_load_element(covey_cpu_from(weights, token, nth).data, 0, weights.dtype)
-                   : 1;
+    sum.beta = weight_of(step, choice);
     job->kernels->finish(&sum);
     sum.sums = running;
   }

@@ -43,10 +43,9 @@ static int64_t quota_of_v1_group(const char *folder) {
  * and that is then the one folder of the path that exists. */
 static int64_t least_on_path(const char *mounts, bool is_v2, const char *group) {
   char folder[LONGEST_PATH];
-  const int root = snprintf(NULL, 0, "%s%s", mounts, is_v2 ? "" : "/cpu");
-  if (snprintf(folder, sizeof folder, "%s%s%s", mounts, is_v2 ? "" : "/cpu", group) >=
-      (int)sizeof folder)
-    return INT64_MAX;
+  const int length = snprintf(folder, sizeof folder, "%s%s%s", mounts, is_v2 ? "" : "/cpu", group);
+  if (length >= (int)sizeof folder) return INT64_MAX;
+  const size_t root = (size_t)length - strlen(group);
   for (int64_t least = INT64_MAX;;) {
     least = covey_min(least, is_v2 ? quota_of_v2_group(folder) : quota_of_v1_group(folder));
     char *last = strrchr(folder + root, '/');

@@ -16,7 +16,7 @@ from torch import Tensor
 from covey import _native
 from covey._torch import as_float, is_eager, is_unseen
 from covey._torch.autocast import cast, lowered
-from covey._torch.operator import Call, Native, Operands, Operator, Options, flatten
+from covey._torch.operator import Call, Native, Operands, Operator, Options, dense, flatten
 
 T = TypeVar("T")
 
@@ -139,8 +139,7 @@ def _by_columns(tensors: Sequence[Tensor]) -> list[bool] | None:
 
 
 def _dense(tensors: Sequence[Any]) -> list[Any]:
-    """An embedding's gradient may be sparse."""
-    return [x.to_dense() if x is not None and x.is_sparse else x for x in tensors]
+    return [dense(x) for x in tensors]
 
 
 def _picked(values: Sequence[T], indices: Sequence[int]) -> list[T]:
