@@ -21,6 +21,11 @@ typedef enum covey_table_kind {
       COVEY_LONG_GEMM_VARIANTS(COVEY_KIND_ENUMERATOR, , , )
 } covey_table_kind;
 
+static_assert(COVEY_KERNEL_wide_SMALL + COVEY_KIND_LONG_LARGE == COVEY_KERNEL_wide_LONG_LARGE &&
+                  COVEY_KERNEL_general_SMALL + COVEY_KIND_LONG_LARGE ==
+                      COVEY_KERNEL_general_LONG_LARGE,
+              "in the registry, a family's long image follows its plain one");
+
 typedef struct covey_kernel {
   CUfunction function; /* Null if the build left it out. */
   unsigned threads, shared_bytes;

@@ -121,3 +121,9 @@ covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
   return covey_leave(&scope, fusion == COVEY_FEW_TOKENS ? run_few_tokens(context, moe, stream)
                                                         : run_gated(context, moe, stream));
 }
+
+/* covey_cuda_step finds a step's kernel by its kind. */
+#define IS_IN_PLACE(family, step, ...)                                                             \
+  static_assert(COVEY_KERNEL_moe_GATHER + COVEY_##step == COVEY_KERNEL_moe_##step,                 \
+                "the registry has the steps in the order of covey_step_kind");
+COVEY_KERNELS_moe_steps(IS_IN_PLACE)
