@@ -308,15 +308,33 @@ typedef struct covey_heads_output {
 } covey_heads_output;
 
 /* Larger attentions are refused with COVEY_UNSUPPORTED. */
-#define COVEY_MAX_TOKENS (INT64_C(1) << 29) /* each of queries, keys and packed sequences */
+#define COVEY_MAX_TOKENS (INT64_C(1) << 29) /* each of queries, keys, sequences and members */
 #define COVEY_MAX_HEADS (INT64_C(1) << 16)
-#define COVEY_MAX_HEAD_DIM 256            /* each of dim and v_dim */
-#define COVEY_MAX_ROWS (INT64_C(1) << 35) /* queries * heads */
+#define COVEY_MAX_HEAD_DIM 512            /* each of dim and v_dim */
+#define COVEY_MAX_ROWS (INT64_C(1) << 35) /* queries * heads, and in a batch times its members */
 
-/* For each query and head, with s = scale * q . k over the keys that the query sees:
- * out = sum of softmax(s) * v, and lse = log(sum of exp(s)). 256 bytes.
+/* The element for head h, query i and key j is data[h * head_stride + i * query_stride +
+ * j * key_stride], under covey_input's rules. So a stride of 0 broadcasts. */
+typedef struct covey_scores_input {
+  const void *data;
+  int64_t head_stride, query_stride, key_stride;
+} covey_scores_input;
+
+/* Likewise. With a head_stride of 0 it gets the sum over all heads. The other strides may be zero
+ * only along a side of length 1. */
+typedef struct covey_scores_output {
+  void *data;
+  int64_t head_stride, query_stride, key_stride;
+} covey_scores_output;
+
+/* For each query and head h, over the keys j that the query sees:
  *
- * A query that sees no key gets out = 0 and lse = -infinity. What has no elements may be null. */
+ *   s   = softcap(scale * q . k[j]) - alibi_slopes[h] * |the query's place - j| + bias
+ *   lse = log(sum of exp(s) + exp(sinks[h]))
+ *   out = sum of dropout(exp(s - lse)) * v[j]
+ *
+ * A query that sees no key, or whose every s is -infinity, gets out = 0, and its sink as lse or
+ * else -infinity. What has no elements may be null. 256 bytes. */
 typedef struct covey_attention_problem {
   int64_t queries, keys;
   int64_t heads, kv_heads; /* Head h uses KV head h / (heads / kv_heads), which must divide. */
@@ -326,10 +344,16 @@ typedef struct covey_attention_problem {
   covey_heads_input v;    /* keys by kv_heads by v_dim */
   covey_heads_output out; /* queries by heads by v_dim */
   covey_output lse;       /* heads by queries, f32 (f64 for f64); or null for none */
-  int64_t reserved[7];    /* Must be zero. */
+  /* Each of the rest may be null for none. The options name their dtypes. */
+  covey_scores_input bias;  /* heads by queries by keys; or a mask. Not for a packed batch. */
+  const void *sinks;        /* heads, dense */
+  const void *alibi_slopes; /* heads, dense */
+  /* Heads by queries, dense, in lse's dtype: what rounding took from lse, or 0 if that is infinite.
+   * The backward pass needs it to weigh a row whose every bias is huge, such as -1e30. */
+  void *lse_remainder;
 } covey_attention_problem;
 
-/* Where query i stands among the keys, for the causal mask and the window. */
+/* Where query i stands among the keys, for the causal mask, the window and ALiBi. */
 typedef enum covey_anchor {
   COVEY_BOTTOM_RIGHT = 0, /* At key i + keys - queries: the last query at the last key. */
   COVEY_TOP_LEFT = 1      /* At key i. */
@@ -349,11 +373,23 @@ typedef struct covey_attention_options {
   /* 1 makes the backward pass give the same bits each time, which may take longer. The forward pass
    * always does. */
   int64_t deterministic;
-  int64_t fresh_outputs; /* As in covey_gemm_options. */
+  int64_t fresh_outputs;                             /* As in covey_gemm_options. */
+  covey_dtype bias_dtype, sinks_dtype, slopes_dtype; /* Any. Each one's default is dtype. */
+  /* 1 if each bias is a mask of bytes, in which 0 hides a key. bias_dtype must then be 0. */
+  int32_t bias_is_mask;
+  /* From 0 up to but not including 1: the chance that a weight becomes 0. The others are divided by
+   * 1 - dropout. Which are dropped follows from the seed and from the numbers of the sequence,
+   * head, query and key alone, so it is the same on every device and in the backward pass. */
+  double dropout;
+  uint64_t seed;
+  /* Or null. A word in the device's memory that is added to the seed. It is read in stream order,
+   * so each replay of a graph can drop other weights. */
+  const uint64_t *seed_addend;
 } covey_attention_options;
 
 /* Computes `count` independent attentions, and stores no matrix of scores. Memory, streams, graphs,
- * repeatability and the checks on outputs (out and lse) are as for covey_gemm. */
+ * repeatability and the checks on outputs are as for covey_gemm. On a GPU, either pass over a large
+ * bias takes scratch memory: a byte for each 64 by 64 of its own elements. */
 COVEY_API covey_status covey_attention(covey_context *context,
                                        const covey_attention_options *options,
                                        const covey_attention_problem *problems, int64_t count,
@@ -373,6 +409,7 @@ typedef struct covey_varlen_problem {
   int64_t sequences;
   covey_indices q_offsets, k_offsets; /* sequences + 1 each, usually from 0. */
   covey_indices used_keys; /* Or null. Sequence s has only the first used_keys[s] of its keys. */
+  int64_t slopes_stride;   /* In elements, from one sequence's alibi_slopes to the next one's. */
 } covey_varlen_problem;
 
 /* On a GPU this is one launch, or two for over 2^20 keys, with no scratch memory. Offsets are bad
@@ -384,12 +421,38 @@ COVEY_API covey_status covey_varlen_attention(covey_context *context,
                                               const covey_varlen_problem *problem,
                                               covey_stream stream);
 
+/* In elements, from each array of one member of a batch to that of the next. Members share an input
+ * whose stride is 0, and such a d_bias gets their sum. The gradients' are for the backward pass. */
+typedef struct covey_member_strides {
+  int64_t q, k, v, out, lse, bias, sinks, alibi_slopes, lse_remainder;
+  int64_t d_out, d_lse, d_q, d_k, d_v, d_bias, d_sinks;
+} covey_member_strides;
+
+/* Attentions of one size and layout, as in arrays of four dimensions. */
+typedef struct covey_batched_problem {
+  size_t size; /* sizeof(covey_batched_problem) */
+  covey_attention_problem first;
+  int64_t members; /* With none, nothing is written. */
+  covey_member_strides strides;
+  /* Members by keys, in bytes; or null. 0 hides a key from all of that member's queries, whose
+   * places stay as they are. Keys before a member's first visible one or after its last are
+   * padding: no value of theirs reaches a result. */
+  covey_input key_mask;
+} covey_batched_problem;
+
+/* The same as covey_attention on the list of the members, in one launch however many they are. */
+COVEY_API covey_status covey_batched_attention(covey_context *context,
+                                               const covey_attention_options *options,
+                                               const covey_batched_problem *problem,
+                                               covey_stream stream);
+
 /* The gradients of one attention's arrays, each of that array's shape and dtype. 192 bytes. */
 typedef struct covey_attention_gradients {
   covey_heads_input d_out;
   covey_input d_lse; /* Or null for zeros. */
   covey_heads_output d_q, d_k, d_v;
-  int64_t reserved[5]; /* Must be zero. */
+  covey_scores_output d_bias; /* Or null for none. It needs a bias that is no mask. */
+  void *d_sinks;              /* Or null for none. It needs sinks, and is dense, in lse's dtype. */
 } covey_attention_gradients;
 
 /* The backward pass. Options and problems are the forward pass's, whose out and lse are only read
@@ -397,7 +460,8 @@ typedef struct covey_attention_gradients {
  * key and for a key that no query sees. Each weight, exp(s - lse), is kept within 0 and 1.
  *
  * On a GPU a call takes a few launches, and scratch memory: at most 4 (dim + 16) bytes for each
- * head of each query, and none for a problem of up to 128 keys. */
+ * head of each query, and none for a problem of up to 128 keys that wants neither d_bias nor
+ * d_sinks. */
 COVEY_API covey_status covey_attention_backward(covey_context *context,
                                                 const covey_attention_options *options,
                                                 const covey_attention_problem *problems,
@@ -411,6 +475,13 @@ COVEY_API covey_status covey_varlen_attention_backward(covey_context *context,
                                                        const covey_varlen_problem *problem,
                                                        const covey_attention_gradients *gradients,
                                                        covey_stream stream);
+
+/* The same for a batch. `gradients` are the first member's. */
+COVEY_API covey_status covey_batched_attention_backward(covey_context *context,
+                                                        const covey_attention_options *options,
+                                                        const covey_batched_problem *problem,
+                                                        const covey_attention_gradients *gradients,
+                                                        covey_stream stream);
 
 /* ---- Expert layers --------------------------------------------------------------------------- */
 
@@ -613,6 +684,12 @@ COVEY_API covey_status covey_attention_backward_explain(const covey_context *con
                                                         const covey_attention_problem *problems,
                                                         const covey_attention_gradients *gradients,
                                                         int64_t count, const char **kernels);
+/* For the forward pass if `gradients` is null, and otherwise for the backward pass. */
+COVEY_API covey_status covey_batched_attention_explain(const covey_context *context,
+                                                       const covey_attention_options *options,
+                                                       const covey_batched_problem *problem,
+                                                       const covey_attention_gradients *gradients,
+                                                       const char **kernel, int32_t *key_parts);
 COVEY_API const char *covey_attention_kernel_name(const covey_context *context, covey_dtype dtype,
                                                   int32_t index);
 

@@ -1,5 +1,5 @@
-/* Attention over lists and packed batches: check what the host can see, and hand over to the back
- * end. */
+/* Attention over lists, packed batches and batches: check what the host can see, and hand over to
+ * the back end. */
 #include <inttypes.h>
 
 #include "attention/backend.h"
@@ -8,7 +8,7 @@
 #include "core/error_flag.h"
 #include "core/options.h"
 
-enum { FIRST_VARLEN_PROBLEM_SIZE = 320 };
+enum { FIRST_VARLEN_PROBLEM_SIZE = 320, FIRST_BATCHED_PROBLEM_SIZE = 424 };
 
 static covey_status read_list(const covey_context *context, const covey_attention_options *options,
                               const covey_attention_problem *problems, int64_t count,
@@ -115,6 +115,7 @@ static covey_status read_packed(const covey_context *context,
   packed->call.problems = &packed->problem.whole;
   packed->call.count = 1;
   packed->call.packing = &packed->packing;
+  packed->call.slopes_stride = packed->problem.slopes_stride;
   return COVEY_OK;
 }
 
@@ -146,6 +147,16 @@ covey_status covey_varlen_attention_backward(covey_context *context,
   return run_packed(context, &packed, stream);
 }
 
+/* For a call that is one problem, and has been checked. */
+static covey_status explain_one(const covey_context *context, const covey_attention_call *call,
+                                bool writes, const char **kernel, int32_t *key_parts) {
+  if (!kernel || !key_parts)
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is null", kernel ? "key_parts" : "kernel");
+  *kernel = COVEY_NO_KERNEL;
+  *key_parts = 1;
+  return writes ? context->backend->attention->explain(context, call, kernel, key_parts) : COVEY_OK;
+}
+
 covey_status covey_varlen_attention_explain(const covey_context *context,
                                             const covey_attention_options *options,
                                             const covey_varlen_problem *problem,
@@ -153,10 +164,67 @@ covey_status covey_varlen_attention_explain(const covey_context *context,
   packed_call packed;
   COVEY_TRY(read_packed(context, options, problem, &packed));
   COVEY_TRY(covey_check_packed(&packed.call, &packed.problem));
-  if (!kernel || !key_parts)
-    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "%s is null", kernel ? "key_parts" : "kernel");
-  *kernel = COVEY_NO_KERNEL;
-  *key_parts = 1;
-  if (!covey_attention_has_output(&packed.problem.whole)) return COVEY_OK;
-  return context->backend->attention->explain(context, &packed.call, kernel, key_parts);
+  return explain_one(context, &packed.call, covey_attention_has_output(&packed.problem.whole),
+                     kernel, key_parts);
+}
+
+/* A call, and what it points to. */
+typedef struct batched_call {
+  covey_attention_call call;
+  covey_batched_problem problem;
+} batched_call;
+
+/* Checks all of it. */
+static covey_status read_batched(const covey_context *context,
+                                 const covey_attention_options *options,
+                                 const covey_batched_problem *given,
+                                 const covey_attention_gradients *gradients,
+                                 batched_call *batched) {
+  COVEY_TRY(covey_read_attention_options(context, options, &batched->call));
+  COVEY_TRY(covey_read_sized(given, &batched->problem, sizeof batched->problem,
+                             FIRST_BATCHED_PROBLEM_SIZE, "problem", "covey_batched_problem"));
+  batched->call.problems = &batched->problem.first;
+  batched->call.gradients = gradients;
+  batched->call.count = 1;
+  batched->call.batch = &batched->problem;
+  return covey_check_batched(&batched->call);
+}
+
+static bool batch_writes(const covey_attention_call *call) {
+  return call->batch->members > 0 && covey_pass_writes(call, call->problems);
+}
+
+static covey_status run_batched(covey_context *context, const covey_attention_options *options,
+                                const covey_batched_problem *problem,
+                                const covey_attention_gradients *gradients, covey_stream stream) {
+  batched_call batched;
+  COVEY_TRY(read_batched(context, options, problem, gradients, &batched));
+  if (!batch_writes(&batched.call)) return COVEY_OK;
+  return context->backend->attention->run(context, &batched.call, stream);
+}
+
+covey_status covey_batched_attention(covey_context *context, const covey_attention_options *options,
+                                     const covey_batched_problem *problem, covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
+  return run_batched(context, options, problem, NULL, stream);
+}
+
+covey_status covey_batched_attention_backward(covey_context *context,
+                                              const covey_attention_options *options,
+                                              const covey_batched_problem *problem,
+                                              const covey_attention_gradients *gradients,
+                                              covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
+  if (!gradients) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "gradients is null");
+  return run_batched(context, options, problem, gradients, stream);
+}
+
+covey_status covey_batched_attention_explain(const covey_context *context,
+                                             const covey_attention_options *options,
+                                             const covey_batched_problem *problem,
+                                             const covey_attention_gradients *gradients,
+                                             const char **kernel, int32_t *key_parts) {
+  batched_call batched;
+  COVEY_TRY(read_batched(context, options, problem, gradients, &batched));
+  return explain_one(context, &batched.call, batch_writes(&batched.call), kernel, key_parts);
 }

@@ -5,7 +5,7 @@
 #include "attention/call.h"
 #include "core/backend.h"
 
-/* For both passes. A packed call has an output; a list's problems need not. */
+/* For both passes. A packed or batched call has an output; a list's problems need not. */
 typedef struct covey_attention_backend {
   covey_status (*run)(covey_context *context, const covey_attention_call *call,
                       covey_stream stream);

@@ -25,11 +25,14 @@ typedef struct covey_attention_call {
   const covey_attention_problem *problems;
   const covey_attention_gradients *gradients; /* One for each problem; null for the forward pass. */
   int64_t count;
-  const covey_packing *packing; /* Null for a list. Otherwise there is one problem, the whole. */
+  /* Both are null for a list. Otherwise there is one problem: the whole, or the first member. */
+  const covey_packing *packing;
+  const covey_batched_problem *batch;
+  int64_t slopes_stride; /* Between a packed batch's sequences. */
 } covey_attention_call;
 
 COVEY_INLINE bool covey_attention_has_output(const covey_attention_problem *p) {
-  return p->queries > 0 && p->heads > 0 && (p->v_dim > 0 || p->lse.data);
+  return p->queries > 0 && p->heads > 0 && (p->v_dim > 0 || p->lse.data || p->lse_remainder);
 }
 
 COVEY_INLINE bool covey_has_query_gradient(const covey_attention_problem *p) {
@@ -40,11 +43,23 @@ COVEY_INLINE bool covey_has_key_gradients(const covey_attention_problem *p) {
   return p->keys > 0 && p->kv_heads > 0 && p->dim + p->v_dim > 0;
 }
 
-/* Whether the call's pass has anything to write for this problem. */
+static inline bool covey_has_bias_gradient(const covey_attention_problem *p,
+                                           const covey_attention_gradients *g) {
+  return g->d_bias.data && p->heads > 0 && p->queries > 0 && p->keys > 0;
+}
+
+static inline bool covey_has_sinks_gradient(const covey_attention_problem *p,
+                                            const covey_attention_gradients *g) {
+  return g->d_sinks && p->heads > 0;
+}
+
+/* Whether the call's pass has anything to write for one of its problems. */
 static inline bool covey_pass_writes(const covey_attention_call *call,
                                      const covey_attention_problem *p) {
   if (!call->gradients) return covey_attention_has_output(p);
-  return covey_has_query_gradient(p) || covey_has_key_gradients(p);
+  const covey_attention_gradients *g = &call->gradients[p - call->problems];
+  return covey_has_query_gradient(p) || covey_has_key_gradients(p) ||
+         covey_has_bias_gradient(p, g) || covey_has_sinks_gradient(p, g);
 }
 
 static inline covey_heads_input covey_heads_as_input(covey_heads_output heads) {

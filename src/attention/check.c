@@ -20,16 +20,11 @@ static inline covey_problem_view view_of(const covey_attention_call *call, int64
                 [COVEY_SIDE_DIM] = p->dim,
                 [COVEY_SIDE_V_DIM] = p->v_dim},
       .dtypes = {[COVEY_INPUT_DTYPE] = call->dtype,
-                 [COVEY_ACCUMULATOR_DTYPE] = covey_accumulator_dtype(call->dtype)},
+                 [COVEY_ACCUMULATOR_DTYPE] = covey_accumulator_dtype(call->dtype),
+                 [COVEY_BIAS_DTYPE] = call->scores.bias_dtype,
+                 [COVEY_SINKS_DTYPE] = call->scores.sinks_dtype,
+                 [COVEY_SLOPES_DTYPE] = call->scores.slopes_dtype},
       .uses = pass};
-}
-
-static covey_status check_reserved(int64_t index, const char *name, const int64_t *reserved,
-                                   size_t bytes) {
-  int64_t all = 0;
-  for (size_t at = 0; at < bytes / sizeof *reserved; ++at) all |= reserved[at];
-  if (all == 0) return COVEY_OK;
-  return COVEY_FAIL_PROBLEM(index, COVEY_INVALID_ARGUMENT, "%s must be zero", name);
 }
 
 /* All but the arrays. */
@@ -43,9 +38,14 @@ static inline covey_status check_numbers(int64_t index, const covey_problem_view
                               "kv_heads is %" PRId64 ", which does not divide heads, %" PRId64,
                               p->kv_heads, p->heads);
   }
-  COVEY_TRY(check_reserved(index, "reserved", p->reserved, sizeof p->reserved));
   if (!(view->uses & COVEY_IS_BACKWARD)) return COVEY_OK;
-  return check_reserved(index, "gradients.reserved", g->reserved, sizeof g->reserved);
+  if (g->d_bias.data && (!p->bias.data || view->dtypes[COVEY_BIAS_DTYPE] == COVEY_DTYPE_DEFAULT)) {
+    return COVEY_FAIL_PROBLEM(index, COVEY_INVALID_ARGUMENT, "d_bias is given but bias is %s",
+                              p->bias.data ? "a mask" : "null");
+  }
+  if (g->d_sinks && !p->sinks)
+    return COVEY_FAIL_PROBLEM(index, COVEY_INVALID_ARGUMENT, "d_sinks is given but sinks is null");
+  return COVEY_OK;
 }
 
 /* ---- Lists ----------------------------------------------------------------------------------- */
@@ -102,7 +102,35 @@ __attribute__((flatten)) covey_status covey_check_attentions(const covey_attenti
   return call->gradients ? check_list(call, COVEY_IS_BACKWARD) : check_list(call, COVEY_IS_FORWARD);
 }
 
-/* ---- Packed batches -------------------------------------------------------------------------- */
+/* ---- Packed batches, and batches ------------------------------------------------------------- */
+
+/* `stack` gives an operand the side in front that its row does not name, if it has one. */
+static inline covey_status
+check_arrays(const covey_attention_call *call, const covey_problem_view *view,
+             covey_array stack(const covey_attention_call *call, int operand, covey_array array)) {
+  covey_array used[COVEY_ATTENTION_OPERANDS];
+  int count = 0;
+  COVEY_UNROLLED for (int at = 0; at < COVEY_ATTENTION_OPERANDS; ++at) {
+    if (covey_role_of(&covey_attention_rows[at], view) == COVEY_UNUSED) continue;
+    const covey_array array = stack(call, at, covey_array_of(&covey_attention_rows[at], view));
+    COVEY_TRY(covey_check_array(COVEY_NOT_IN_A_LIST, array));
+    if (!call->fresh_outputs) used[count++] = array;
+  }
+  return count ? covey_check_overlaps_among(used, count) : COVEY_OK;
+}
+
+static covey_array stack_sequences(const covey_attention_call *call, int operand,
+                                   covey_array array) {
+  if (operand != COVEY_ATTENTION_SLOPES) return array;
+  return covey_stack_of(array, call->packing->queries.count - 1, call->slopes_stride);
+}
+
+static covey_array stack_members(const covey_attention_call *call, int operand, covey_array array) {
+  if (operand >= COVEY_BACKWARD_OPERANDS) return array;
+  const int64_t stride = covey_member_stride(&call->batch->strides, operand);
+  const bool is_sum = covey_attention_rows[operand].sums_first_side && stride == 0;
+  return covey_stack_of(array, is_sum ? 1 : call->batch->members, stride);
+}
 
 static inline covey_status check_packed(const covey_attention_call *call,
                                         const covey_varlen_problem *packed, int pass) {
@@ -111,20 +139,43 @@ static inline covey_status check_packed(const covey_attention_call *call,
   view.sides[COVEY_SIDE_SEQUENCES] = packed->sequences;
   view.sides[COVEY_SIDE_OFFSETS] = packed->sequences + 1;
   view.uses |= COVEY_IS_PACKED;
-  COVEY_UNROLLED for (int at = COVEY_BACKWARD_OPERANDS; at < COVEY_ATTENTION_OPERANDS; ++at) {
+  COVEY_UNROLLED for (int at = COVEY_BACKWARD_OPERANDS; at < COVEY_PACKED_OPERANDS; ++at) {
     const covey_operand_row *row = &covey_attention_rows[at];
     COVEY_TRY(covey_check_indices(&row->names, covey_address_of(row, &view), row->type_name,
                                   covey_index_type_of(row, &view)));
   }
   COVEY_TRY(check_numbers(COVEY_NOT_IN_A_LIST, &view));
+  if (call->problems->bias.data) {
+    return COVEY_FAIL(COVEY_UNSUPPORTED,
+                      "whole.bias is given, but only a list or a batch can have a bias");
+  }
   if (!covey_pass_writes(call, call->problems)) return COVEY_OK;
-  return covey_check_operands(&covey_attention_operands, &view, call->fresh_outputs);
+  return check_arrays(call, &view, stack_sequences);
 }
 
 __attribute__((flatten)) covey_status covey_check_packed(const covey_attention_call *call,
                                                          const covey_varlen_problem *packed) {
   return call->gradients ? check_packed(call, packed, COVEY_IS_BACKWARD)
                          : check_packed(call, packed, COVEY_IS_FORWARD);
+}
+
+__attribute__((flatten)) covey_status covey_check_batched(const covey_attention_call *call) {
+  const covey_attention_problem *p = call->problems;
+  const int64_t members = call->batch->members;
+  covey_problem_view view =
+      view_of(call, 0, call->gradients ? COVEY_IS_BACKWARD : COVEY_IS_FORWARD);
+  view.records[COVEY_BATCHED_RECORD] = call->batch;
+  view.sides[COVEY_SIDE_MEMBERS] = members;
+  view.uses |= COVEY_IS_BATCHED;
+  COVEY_TRY(check_numbers(COVEY_NOT_IN_A_LIST, &view));
+  if (members == 0 || !covey_pass_writes(call, p)) return COVEY_OK;
+  if (p->queries * p->heads > COVEY_MAX_ROWS / members) {
+    return COVEY_FAIL(COVEY_UNSUPPORTED,
+                      "members * queries * heads is %" PRId64 " * %" PRId64 " * %" PRId64
+                      "; the limit is %" PRId64,
+                      members, p->queries, p->heads, COVEY_MAX_ROWS);
+  }
+  return check_arrays(call, &view, stack_members);
 }
 
 /* ---- Faults that only the device could see --------------------------------------------------- */

@@ -16,4 +16,6 @@ covey_status covey_check_attentions(const covey_attention_call *call);
 covey_status covey_check_packed(const covey_attention_call *call,
                                 const covey_varlen_problem *packed);
 
+covey_status covey_check_batched(const covey_attention_call *call);
+
 #endif

@@ -63,6 +63,36 @@ static covey_status check_factors(const covey_attention_options *options) {
       greatest_scale, held_in);
 }
 
+static covey_status read_dtype(const char *field, covey_dtype given, covey_dtype by_default,
+                               covey_dtype *dtype) {
+  *dtype = given == COVEY_DTYPE_DEFAULT ? by_default : given;
+  return covey_check_dtype(field, *dtype);
+}
+
+static covey_status read_dtypes(const covey_attention_options *options, covey_scores *scores) {
+  COVEY_TRY(read_dtype("sinks_dtype", options->sinks_dtype, options->dtype, &scores->sinks_dtype));
+  COVEY_TRY(
+      read_dtype("slopes_dtype", options->slopes_dtype, options->dtype, &scores->slopes_dtype));
+  COVEY_TRY(covey_check_flag("bias_is_mask", options->bias_is_mask));
+  if (!options->bias_is_mask)
+    return read_dtype("bias_dtype", options->bias_dtype, options->dtype, &scores->bias_dtype);
+  if (options->bias_dtype == COVEY_DTYPE_DEFAULT) return COVEY_OK;
+  return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT, "bias_dtype is %d but options.bias_is_mask is 1",
+                           (int)options->bias_dtype);
+}
+
+static covey_status read_dropout(const covey_attention_options *options, covey_dropout *dropout) {
+  static const covey_names addend = {"options.seed_addend", "seed", NULL};
+  const double chance = options->dropout;
+  if (!(chance >= 0 && chance < 1)) {
+    return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT,
+                             "dropout is %g; it must be at least 0 and below 1", chance);
+  }
+  *dropout = (covey_dropout){options->seed, options->seed_addend, 1 / (1 - chance),
+                             (uint32_t)(chance * 0x1p32)};
+  return covey_check_aligned(&addend, options->seed_addend, sizeof *options->seed_addend);
+}
+
 covey_status covey_read_attention_options(const covey_context *context,
                                           const covey_attention_options *given,
                                           covey_attention_call *call) {
@@ -81,6 +111,8 @@ covey_status covey_read_attention_options(const covey_context *context,
                                             .scale = options.scale,
                                             .softcap = options.softcap}};
   COVEY_TRY(read_mask(&options, &call->scores.mask));
+  COVEY_TRY(read_dtypes(&options, &call->scores));
+  COVEY_TRY(read_dropout(&options, &call->scores.dropout));
   return covey_find_kernel(context, covey_attention_kernel_name, call->dtype, options.kernel,
                            &call->kernel);
 }

@@ -1,8 +1,7 @@
 /* All that changes attention's scores, and which keys a query sees. Shared by host and device.
  *
- *   score = scale * q . k, or with a softcap, softcap * tanh(scale * q . k / softcap)
- *
- * options.c fills in a covey_scores. Only kernels/attention/scores.cuh and cpu/kernels/scores.h
+ * covey.h has the formula. options.c fills in a covey_scores, and each problem brings its own bias,
+ * sinks and slopes. Only kernels/attention/scores.cuh and cpu/kernels/scores.h
  * apply it; all other code hands it on. */
 #ifndef COVEY_ATTENTION_SCORES_H
 #define COVEY_ATTENTION_SCORES_H
@@ -10,7 +9,8 @@
 #include <float.h>
 #include <math.h>
 
-#include "core/inline.h"
+#include "attention/dropout.h"
+#include "covey.h"
 
 #define COVEY_LOG2_E 1.4426950408889634
 
@@ -27,7 +27,10 @@ typedef struct covey_scores {
   covey_mask mask;
   bool has_scale; /* Otherwise each problem's dim decides. */
   double scale;
-  double softcap; /* 0 for none. */
+  double softcap;         /* 0 for none. */
+  covey_dtype bias_dtype; /* COVEY_DTYPE_DEFAULT for a mask. */
+  covey_dtype sinks_dtype, slopes_dtype;
+  covey_dropout dropout;
 } covey_scores;
 
 static inline double covey_scale_of(const covey_scores *scores, int64_t dim) {
@@ -44,10 +47,14 @@ COVEY_INLINE int32_t covey_clamped(int32_t key, int32_t keys) {
   return key < 0 ? 0 : (key > keys ? keys : key);
 }
 
+COVEY_INLINE int32_t covey_place_of(covey_mask mask, int32_t queries, int32_t keys, int32_t query) {
+  return mask.top_left ? query : query + keys - queries;
+}
+
 /* Neither bound falls as `query` rises. */
 COVEY_INLINE covey_key_range covey_keys_seen(covey_mask mask, int32_t queries, int32_t keys,
                                              int32_t query) {
-  const int32_t place = mask.top_left ? query : query + keys - queries;
+  const int32_t place = covey_place_of(mask, queries, keys, query);
   const covey_key_range range = {covey_clamped(place - mask.left, keys),
                                  covey_clamped(place + mask.right + 1, keys)};
   return range;

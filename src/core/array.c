@@ -4,7 +4,7 @@
 #include <string.h>
 
 typedef struct numbers {
-  char text[80];
+  char text[96];
 } numbers;
 
 static numbers joined(const int64_t *values, int count, const char *separator) {
@@ -17,6 +17,7 @@ static numbers joined(const int64_t *values, int count, const char *separator) {
 }
 
 static const char *element_name(const covey_array *array) {
+  if (array->dtype == COVEY_DTYPE_DEFAULT) return "boolean";
   return array->holds_integers ? "integer" : covey_dtype_name(array->dtype);
 }
 

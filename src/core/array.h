@@ -13,12 +13,16 @@ typedef enum covey_role { COVEY_UNUSED, COVEY_READ, COVEY_WRITTEN } covey_role;
 typedef struct covey_array {
   const covey_names *names;
   const void *data;
-  covey_dtype dtype;
+  covey_dtype dtype; /* COVEY_DTYPE_DEFAULT for booleans. */
   int rank;
   int64_t lengths[COVEY_MAX_RANK], strides[COVEY_MAX_RANK];
   bool holds_integers; /* Of the dtype's size. */
   covey_role role;
 } covey_array;
+
+static inline int covey_element_size(const covey_array *array) {
+  return array->dtype == COVEY_DTYPE_DEFAULT ? 1 : covey_dtype_size(array->dtype);
+}
 
 static inline const char *covey_name_in(covey_language language, const covey_names *names) {
   return language == COVEY_LANGUAGE_C ? names->c : names->python;
@@ -62,7 +66,7 @@ static inline covey_array covey_array_of(const covey_operand_row *row,
                        .data = covey_address_of(row, problem),
                        .dtype = covey_dtype_of(row, problem),
                        .rank = row->rank,
-                       .lengths = {1, 1, 1},
+                       .lengths = {1, 1, 1, 1},
                        .holds_integers = covey_holds_integers(row),
                        .role = covey_role_of(row, problem)};
   const int64_t *strides = covey_field_of(row, problem, row->at + sizeof array.data);
@@ -71,6 +75,20 @@ static inline covey_array covey_array_of(const covey_operand_row *row,
     array.lengths[side] = problem->sides[row->sides[side]];
     array.strides[side] = row->is_dense ? 1 : strides[side];
   }
+  if (row->is_dense && row->rank == 2) array.strides[0] = array.lengths[1];
+  if (row->sums_first_side && array.strides[0] == 0)
+    array.lengths[0] = covey_min(array.lengths[0], 1);
+  return array;
+}
+
+/* `count` such arrays, as one with another side in front. */
+static inline covey_array covey_stack_of(covey_array array, int64_t count, int64_t stride) {
+  for (int side = array.rank++; side > 0; --side) {
+    array.lengths[side] = array.lengths[side - 1];
+    array.strides[side] = array.strides[side - 1];
+  }
+  array.lengths[0] = count;
+  array.strides[0] = stride;
   return array;
 }
 
@@ -95,7 +113,7 @@ covey_phrase covey_subject(covey_language language, int64_t index, const char *c
 covey_phrase covey_object(covey_language language, int64_t index, const covey_array *array);
 
 typedef struct covey_layout_words {
-  char text[208];
+  char text[256];
 } covey_layout_words;
 
 /* Such as "5 by 6 (f16) at 0x7f00 with strides (6, 1)". */
@@ -146,7 +164,7 @@ static inline covey_status covey_check_array(int64_t index, covey_array array) {
     if (array.role == COVEY_WRITTEN && length > 1 && stride == 0) fault = COVEY_FAULT_ZERO_STRIDE;
     if (!covey_reach_fits(length, stride)) fault = COVEY_FAULT_OVERFLOW;
   }
-  if ((uintptr_t)array.data & (covey_dtype_size(array.dtype) - 1)) fault = COVEY_FAULT_MISALIGNED;
+  if ((uintptr_t)array.data & (covey_element_size(&array) - 1)) fault = COVEY_FAULT_MISALIGNED;
   if (!array.data) fault = COVEY_FAULT_NULL;
   if (!fault) return COVEY_OK;
   const covey_array faulty = array; /* A copy, so that the sound one can stay in registers. */

@@ -11,13 +11,13 @@
 #include "core/dtype.h"
 
 /* For a loop over a table's rows or an array's sides. */
-#define COVEY_UNROLLED _Pragma("GCC unroll 20")
+#define COVEY_UNROLLED _Pragma("GCC unroll 24")
 
 enum {
-  COVEY_MOST_OPERANDS = 20,
+  COVEY_MOST_OPERANDS = 24,
   COVEY_MOST_SIDES = 10,
-  COVEY_MOST_RECORDS = 3,
-  COVEY_MAX_RANK = 3
+  COVEY_MOST_RECORDS = 4,
+  COVEY_MAX_RANK = 4
 };
 
 /* Stands for a problem's index where a call has one problem and takes no list. */
@@ -48,6 +48,9 @@ typedef enum covey_dtype_rule {
   COVEY_BIAS_DTYPE,
   COVEY_WEIGHTS_DTYPE,     /* Of routing weights. */
   COVEY_ACCUMULATOR_DTYPE, /* That of the inputs' sums. */
+  COVEY_SINKS_DTYPE,
+  COVEY_SLOPES_DTYPE,
+  COVEY_BOOLEANS, /* Its dtype stays COVEY_DTYPE_DEFAULT, which in an array stands for bytes. */
   COVEY_FLOAT_RULES,
   COVEY_ANY_INDEX = COVEY_FLOAT_RULES, /* int32 or int64, as the record says. */
   COVEY_INT32_INDEX
@@ -60,8 +63,9 @@ typedef struct covey_operand_row {
   /* Sets of the operation's own bits, which say what a call does: see covey_problem_view. */
   int readers, writers, optional_for;
   /* The address lies at byte `at` of a record. A stride for each side follows, unless it is a dense
-   * vector. */
+   * vector or matrix. */
   bool is_dense;
+  bool sums_first_side; /* An output whose first stride may be 0, and which then gets a sum. */
   int record;
   size_t at;
   /* Where that record has the covey_index_type, under COVEY_ANY_INDEX. */

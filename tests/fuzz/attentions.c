@@ -53,14 +53,12 @@ static void draw_attention(drawing *d, covey_dtype dtype, covey_attention_proble
   p->v = draw_heads_input(d, bytes, p->keys, p->kv_heads, p->v_dim);
   p->out = draw_heads(d, results, bytes, p->queries, p->heads, p->v_dim);
   if (g || draw_below(d, 2)) p->lse = draw_output(d, results, lse_bytes, p->heads, p->queries);
-  if (draw_is_wild(d)) p->reserved[draw_below(d, 7)] = 1;
   if (!g) return;
   g->d_out = draw_heads_input(d, bytes, p->queries, p->heads, p->v_dim);
   if (draw_below(d, 2)) g->d_lse = draw_input(d, lse_bytes, p->heads, p->queries);
   g->d_q = draw_heads(d, WRITTEN, bytes, p->queries, p->heads, p->dim);
   g->d_k = draw_heads(d, WRITTEN, bytes, p->keys, p->kv_heads, p->dim);
   g->d_v = draw_heads(d, WRITTEN, bytes, p->keys, p->kv_heads, p->v_dim);
-  if (draw_is_wild(d)) g->reserved[draw_below(d, 5)] = 1;
 }
 
 static void draw_packed(drawing *d, covey_dtype dtype, covey_attention_gradients *g) {

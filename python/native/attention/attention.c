@@ -249,7 +249,7 @@ ROW_FUNCTION bool check_length(const operand_reader *reader, int which) {
 }
 
 static bool fill_packing(const attention_call *call, operand_reader *reader) {
-  COVEY_UNROLLED for (int which = COVEY_ATTENTION_Q_OFFSETS; which < COVEY_ATTENTION_OPERANDS;
+  COVEY_UNROLLED for (int which = COVEY_ATTENTION_Q_OFFSETS; which < COVEY_PACKED_OPERANDS;
                       which++) {
     if (!call->given[which]) continue;
     if (!operand_read(reader, table, which, call->given[which]) ||
@@ -391,7 +391,8 @@ ROW_FUNCTION PyObject *run(const attention_call *call, int pass) {
   COVEY_UNROLLED for (int which = 0; which < COVEY_BACKWARD_OPERANDS; which++) {
     if (!(table->operands[which].writers & pass)) continue;
     matrix *layouts = call->layouts + seen++ * call->count;
-    if (!ok || (which == COVEY_ATTENTION_LSE && !call->returns_lse)) continue;
+    const bool is_optional = table->operands[which].optional_for & pass;
+    if (!ok || (is_optional && !(which == COVEY_ATTENTION_LSE && call->returns_lse))) continue;
     outputs[found] = find_output(call, which, layouts);
     ok = outputs[found] != NULL;
     found += ok;

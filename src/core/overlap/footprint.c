@@ -1,5 +1,5 @@
 /* Each test asks whether one value of each term can add up to a target. A side reaches under 2^61
- * bytes, so no sum over the six sides of two arrays passes 64 bits. */
+ * bytes, so no sum over the eight sides of two arrays passes 64 bits. */
 #include "core/overlap/footprint.h"
 
 #include <stdlib.h>
@@ -78,7 +78,7 @@ static covey_term term_of(const covey_array *array, int side, uint64_t unit) {
 }
 
 covey_footprint covey_footprint_of(const covey_array *array) {
-  const uint64_t size = (uint64_t)covey_dtype_size(array->dtype);
+  const uint64_t size = (uint64_t)covey_element_size(array);
   covey_footprint all = {(uintptr_t)array->data, 1, {{1, size - 1}}};
   for (int side = 0; side < array->rank; ++side) {
     const covey_term term = term_of(array, side, size);

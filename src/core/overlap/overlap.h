@@ -64,7 +64,7 @@ static inline covey_range covey_range_from(uint64_t first, int64_t bytes) {
 }
 
 static inline covey_range covey_range_of(const covey_array *array) {
-  const int64_t size = covey_dtype_size(array->dtype);
+  const int64_t size = covey_element_size(array);
   int64_t back = 0, across = 0;
   COVEY_UNROLLED for (int side = 0; side < array->rank; ++side) {
     const int64_t reach = (array->lengths[side] - 1) * array->strides[side];

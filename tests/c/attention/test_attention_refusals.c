@@ -125,7 +125,6 @@ static void bad_sizes(const call *valid) {
   INVALID(c.p.whole.kv_heads = 3, problem, "kv_heads is 3", "divide", "4");
   INVALID(c.p.whole.kv_heads = 8, problem, "kv_heads is 8", "divide", "4");
   INVALID(c.p.whole.kv_heads = 0, problem, "kv_heads is 0", "divide");
-  INVALID(c.p.whole.reserved[6] = 1, problem, "reserved");
   UNSUPPORTED(c.p.whole.dim = 257, problem, "dim is 257", "256");
   UNSUPPORTED(c.p.whole.v_dim = 264, problem, "v_dim is 264", "256");
   UNSUPPORTED(c.p.whole.queries = COVEY_MAX_TOKENS + 1, problem, "queries is 536870913");
@@ -168,7 +167,6 @@ static void bad_gradients(const call *valid) {
   INVALID((c.p.whole.queries = 0, c.g.d_v.data = NULL), "d_v is null");
   INVALID((c.p.whole.heads = 0, c.g.d_k.data = NULL), "d_k is null");
   INVALID((c.p.whole.keys = 0, c.g.d_q.data = NULL), "d_q is null");
-  INVALID(c.g.reserved[4] = 1, problem, "gradients.reserved");
   INVALID(c.g.d_out.data = (const char *)c.g.d_out.data + 1, "d_out", "aligned");
   INVALID(c.g.d_lse.data = (const char *)c.g.d_lse.data + 2, "d_lse", "aligned");
   INVALID(c.g.d_v.data = (char *)c.g.d_v.data + 1, "d_v", "aligned");
