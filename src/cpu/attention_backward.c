@@ -1,46 +1,17 @@
-/* For a tile of rows and a block of keys, with s the scores:
+/* For a tile of rows and a block of keys, with the weights and d_scores of attention_d_scores.h:
  *
- *   weights  = exp(s - lse)
- *   d_scores = weights * (d_out V^T - d_out . out + d_lse) * ds / d(q . k)
  *   d_q += d_scores K        d_k += d_scores^T Q        d_v += weights^T d_out
  *
  * A key part finishes d_k and d_v for a span of keys. If that span has all the keys that are seen,
  * it finishes d_q too. Otherwise query parts do, and work out d_scores again: the price of sums
  * that stay in scratch and have a fixed order. */
+#include "cpu/attention_d_scores.h"
 #include "cpu/attention_passes.h"
-#include "cpu/element.h"
-
-/* What the softmax needs to know of a row. */
-typedef struct row_terms {
-  double lse;      /* -infinity if nothing weighs in the row. */
-  double baseline; /* d_out . out - d_lse, which is taken off each d_out . v. */
-} row_terms;
 
 typedef struct key_sums {
   covey_cpu_span keys;
   covey_cpu_long_sums d_k, d_v;
 } key_sums;
-
-/* Nothing is read for a row that sees no key. */
-static void find_terms(const covey_cpu_rows *rows, row_terms *terms) {
-  const covey_cpu_sequence *s = rows->sequence;
-  const covey_attention_problem *p = s->problem;
-  const covey_cpu_matrix out = covey_cpu_of_rows(rows, covey_heads_as_input(p->out));
-  const covey_cpu_matrix d_out = covey_cpu_of_rows(rows, s->gradients->d_out);
-  const covey_cpu_matrix lse =
-      covey_cpu_lse_of_rows(rows, (covey_input){p->lse.data, p->lse.row_stride, p->lse.col_stride});
-  const covey_cpu_matrix d_lse = covey_cpu_lse_of_rows(rows, s->gradients->d_lse);
-  for (int row = 0; row < rows->count; ++row) {
-    const covey_cpu_span seen = covey_cpu_keys_seen(rows, row);
-    terms[row] = (row_terms){-INFINITY, 0};
-    if (seen.first >= seen.end) continue;
-    const covey_cpu_matrix x = covey_cpu_from(out, row, 0), y = covey_cpu_from(d_out, row, 0);
-    terms[row].lse = covey_load_element(lse.data, row * lse.row_stride, lse.dtype);
-    terms[row].baseline = s->kernels->dot(&x, &y, (int)p->v_dim);
-    if (d_lse.data)
-      terms[row].baseline -= covey_load_element(d_lse.data, row * d_lse.row_stride, d_lse.dtype);
-  }
-}
 
 /* sums += factors^T `of_rows`, in the rows that the block's keys have. */
 static void add_to_keys(const covey_cpu_sequence *s, const covey_cpu_sums *factors,
@@ -54,55 +25,45 @@ static void add_to_keys(const covey_cpu_sequence *s, const covey_cpu_sums *facto
 static void sweep_keys(const covey_cpu_rows *rows, const key_sums *sums, bool writes_d_q) {
   const covey_cpu_sequence *s = rows->sequence;
   const covey_attention_problem *p = s->problem;
-  const double scale = covey_scale_of(&s->call->scores, p->dim);
   const covey_cpu_matrix q = covey_cpu_of_rows(rows, p->q),
                          d_out = covey_cpu_of_rows(rows, s->gradients->d_out);
   covey_cpu_long_sums d_q =
       covey_cpu_long_sums_in(s, s->scratch->row_sums, s->scratch->row_totals, rows->count, p->dim);
-  row_terms terms[COVEY_CPU_QUERY_ROWS];
-  find_terms(rows, terms);
+  covey_cpu_row_terms terms[COVEY_CPU_QUERY_ROWS];
 
-  covey_cpu_span keys = covey_cpu_keys_of_tile(rows);
-  if (sums && keys.first < sums->keys.first) keys.first = sums->keys.first;
-  if (sums && keys.end > sums->keys.end) keys.end = sums->keys.end;
-  for (int32_t key = keys.first; key < keys.end; key += COVEY_CPU_BLOCK_KEYS) {
-    if (covey_cpu_is_time_to_carry((key - keys.first) / COVEY_CPU_BLOCK_KEYS))
-      covey_cpu_carry(s->kernels, &d_q, NULL);
-    const int count = covey_cpu_block_from(key, keys.end).end - key;
-    const covey_cpu_matrix k = covey_cpu_of_keys(s, p->k, rows->kv_head, key);
-    const covey_cpu_matrix v = covey_cpu_of_keys(s, p->v, rows->kv_head, key);
-    const covey_cpu_sums weights = covey_cpu_sums_in(s, s->scratch->weights, rows->count, count);
-    const covey_cpu_sums d_scores = covey_cpu_sums_in(s, s->scratch->d_scores, rows->count, count);
-    covey_cpu_ahead ahead;
-    covey_cpu_expect_nothing(&ahead);
-    covey_cpu_expect(&ahead, v, count, p->v_dim);
-    covey_cpu_multiply(s, q, covey_cpu_transposed(k), p->dim, &weights, false, &ahead);
-    covey_cpu_multiply(s, d_out, covey_cpu_transposed(v), p->v_dim, &d_scores, false, NULL);
-    for (int row = 0; row < rows->count; ++row) {
-      const covey_cpu_score_row scores = covey_cpu_score_row_of(rows, row, key, &weights, scale);
-      s->kernels->differentiate(&scores, terms[row].lse, terms[row].baseline,
-                                covey_cpu_row_of(&d_scores, row));
+  const covey_cpu_span keys = covey_cpu_keys_of_tile(rows);
+  covey_cpu_block block;
+  covey_cpu_start_blocks(&block, rows, sums ? covey_cpu_within(keys, sums->keys) : keys);
+  while (covey_cpu_next_block(&block)) {
+    if (block.number == 0) covey_cpu_find_terms(rows, false, terms);
+    if (!sums && covey_cpu_is_time_to_carry(block.number)) covey_cpu_carry(s->kernels, &d_q, NULL);
+    const int32_t key = block.keys.first;
+    const covey_cpu_d_scores found = covey_cpu_find_d_scores(&block, terms, COVEY_CPU_BY_PRODUCT);
+    if (writes_d_q) {
+      covey_cpu_multiply(s, found.d_scores.matrix, covey_cpu_of_keys(s, p->k, rows->kv_head, key),
+                         found.d_scores.cols, &d_q.running, block.number > 0, NULL);
     }
-    if (writes_d_q)
-      covey_cpu_multiply(s, d_scores.matrix, k, count, &d_q.running, key > keys.first, NULL);
     if (!sums) continue;
-    add_to_keys(s, &d_scores, q, &sums->d_k.running, key - sums->keys.first);
-    add_to_keys(s, &weights, d_out, &sums->d_v.running, key - sums->keys.first);
+    add_to_keys(s, &found.d_scores, q, &sums->d_k.running, key - sums->keys.first);
+    add_to_keys(s, &found.weights, d_out, &sums->d_v.running, key - sums->keys.first);
   }
 
   if (!writes_d_q) return;
   const covey_cpu_matrix to = covey_cpu_of_rows(rows, covey_heads_as_input(s->gradients->d_q));
   /* The sums of a row in which nothing weighs may hold 0 times a NaN that its neighbours see. */
   double factors[COVEY_CPU_QUERY_ROWS];
-  for (int row = 0; row < rows->count; ++row) factors[row] = terms[row].lse != -INFINITY;
+  for (int row = 0; row < rows->count; ++row)
+    factors[row] = block.number >= 0 && terms[row].lse != -INFINITY;
   covey_cpu_write(s, &d_q, factors, to);
 }
 
 static covey_cpu_span queries_that_see(const covey_cpu_sequence *s, covey_cpu_span keys) {
+  keys = covey_cpu_within(keys, s->unpadded);
+  if (keys.first == keys.end) return (covey_cpu_span){0, 0};
   return covey_queries_that_see(s->call->scores.mask, s->queries, s->keys, keys);
 }
 
-/* Either each of the keys is seen or none is, so that no unseen key shares a block with a NaN. */
+/* Each of the keys is in some query's reach or none is, so that none out of reach meets a NaN. */
 static void sweep_queries(const covey_cpu_sequence *s, covey_cpu_span keys, int32_t kv_head,
                           bool writes_d_q) {
   const int count = keys.end - keys.first;
@@ -121,10 +82,15 @@ static void sweep_queries(const covey_cpu_sequence *s, covey_cpu_span keys, int3
     const covey_cpu_rows rows = covey_cpu_rows_at(s, queries, kv_head, at);
     sweep_keys(&rows, &sums, writes_d_q);
   }
+  /* The sums of a key in a gap of key_mask may hold 0 times a query's NaN. */
+  double shown[COVEY_CPU_SPAN_KEYS];
+  for (int at = 0; s->key_mask && at < count; ++at)
+    shown[at] = covey_cpu_key_mask_shows(s, keys.first + at);
+  const double *factors = s->key_mask ? shown : NULL;
   const covey_attention_gradients *g = s->gradients;
-  covey_cpu_write(s, &sums.d_k, NULL,
+  covey_cpu_write(s, &sums.d_k, factors,
                   covey_cpu_of_keys(s, covey_heads_as_input(g->d_k), kv_head, keys.first));
-  covey_cpu_write(s, &sums.d_v, NULL,
+  covey_cpu_write(s, &sums.d_v, factors,
                   covey_cpu_of_keys(s, covey_heads_as_input(g->d_v), kv_head, keys.first));
 }
 
@@ -134,27 +100,30 @@ enum { SEEN_KEYS, EARLIER_KEYS, LATER_KEYS, EARLIER_QUERIES, LATER_QUERIES, SPAN
 typedef struct cut {
   covey_cpu_span spans[SPANS];
   int64_t parts[SPANS], all_parts;
+  int32_t span_keys; /* The most in a key part. */
   bool in_one_sweep;
 } cut;
 
 static cut cut_of(const covey_cpu_sequence *s) {
   covey_cpu_span seen = {0, 0}, swept = {0, 0};
   if (s->queries > 0) {
-    seen.first = covey_keys_seen(s->call->scores.mask, s->queries, s->keys, 0).first;
-    seen.end = covey_keys_seen(s->call->scores.mask, s->queries, s->keys, s->queries - 1).end;
+    seen.first = covey_cpu_keys_of_query(s, 0).first;
+    seen.end = covey_cpu_keys_of_query(s, s->queries - 1).end;
   }
-  const bool in_one_sweep = seen.first < seen.end && seen.end - seen.first <= COVEY_CPU_SPAN_KEYS;
+  const int32_t span_keys = covey_cpu_rows_that_fit(s, COVEY_CPU_SPAN_KEYS);
+  const bool in_one_sweep = seen.first < seen.end && seen.end - seen.first <= span_keys;
   if (in_one_sweep) swept = queries_that_see(s, seen);
   cut c = {.spans = {seen,
                      {0, seen.first},
                      {seen.end, s->keys},
                      {0, swept.first},
                      {swept.end, s->queries}},
+           .span_keys = span_keys,
            .in_one_sweep = in_one_sweep};
   for (int at = 0; at < SPANS; ++at) {
     const covey_cpu_span span = c.spans[at];
     if (at < EARLIER_QUERIES) {
-      c.parts[at] = covey_ceil_div(span.end - span.first, COVEY_CPU_SPAN_KEYS);
+      c.parts[at] = (span.end - span.first + span_keys - 1) / span_keys;
     } else if (s->problem->dim > 0) {
       c.parts[at] = covey_cpu_row_tiles(s, span);
     }
@@ -175,9 +144,8 @@ static void compute(const covey_cpu_sequence *s, int64_t first_part, int64_t end
     int at = 0;
     while (at < SPANS - 1 && index >= c.parts[at]) index -= c.parts[at++];
     if (at < EARLIER_QUERIES) {
-      const int32_t first = c.spans[at].first + (int32_t)index * COVEY_CPU_SPAN_KEYS;
-      const covey_cpu_span keys = {
-          first, (int32_t)covey_min(first + COVEY_CPU_SPAN_KEYS, c.spans[at].end)};
+      const int32_t first = c.spans[at].first + (int32_t)index * c.span_keys;
+      const covey_cpu_span keys = {first, (int32_t)covey_min(first + c.span_keys, c.spans[at].end)};
       sweep_queries(s, keys, kv_head, c.in_one_sweep);
     } else {
       const covey_cpu_rows rows =
@@ -187,4 +155,8 @@ static void compute(const covey_cpu_sequence *s, int64_t first_part, int64_t end
   }
 }
 
-const covey_cpu_pass covey_cpu_backward_pass = {5, parts_of, compute};
+static double cost_of(const covey_cpu_sequence *s) {
+  return s->queries > 0 || s->keys > 0 ? covey_cpu_cost_of_products(s, 5) : 0;
+}
+
+const covey_cpu_pass covey_cpu_backward_pass = {cost_of, parts_of, compute};

@@ -1,6 +1,7 @@
 /* For each block of keys: scores = Q K^T, scores become weights, and values += weights V. The
  * softmax is online: weights are relative to the row's greatest score so far, and what the row has
  * summed shrinks whenever that rises. */
+#include "cpu/attention_block.h"
 #include "cpu/attention_passes.h"
 #include "cpu/element.h"
 
@@ -29,29 +30,44 @@ static void carry(const covey_cpu_kernels *kernels, covey_cpu_softmax *running,
   covey_cpu_carry(kernels, values, factors);
 }
 
+/* Counts a sink as one more score. Returns the factor by which the row's other weights shrink. */
+static double add_sink(covey_cpu_softmax *softmax, double sink) {
+  if (sink == -INFINITY) return 1;
+  const double greatest = sink > softmax->greatest ? sink : softmax->greatest;
+  const double shrink = exp(softmax->greatest - greatest);
+  *softmax = (covey_cpu_softmax){greatest, softmax->total * shrink + exp(sink - greatest)};
+  return shrink;
+}
+
 static void finish(const covey_cpu_rows *rows, const covey_cpu_softmax *softmax,
                    covey_cpu_long_sums *values) {
-  const covey_attention_problem *p = rows->sequence->problem;
-  const covey_cpu_matrix out = covey_cpu_of_rows(rows, covey_heads_as_input(p->out));
-  const covey_cpu_matrix lse =
-      covey_cpu_lse_of_rows(rows, (covey_input){p->lse.data, p->lse.row_stride, p->lse.col_stride});
+  const covey_cpu_sequence *s = rows->sequence;
+  const covey_cpu_matrix out = covey_cpu_of_rows(rows, covey_heads_as_input(s->problem->out));
+  const covey_cpu_matrix lse = covey_cpu_lse_of_rows(rows),
+                         remainder = covey_cpu_remainder_of_rows(rows);
   double factors[COVEY_CPU_QUERY_ROWS];
   for (int row = 0; row < rows->count; ++row) {
+    covey_cpu_softmax all = softmax[row];
+    const double shrink =
+        s->problem->sinks ? add_sink(&all, covey_cpu_sink_of(s, covey_cpu_head_of(rows, row))) : 1;
     /* The sums of a row in which nothing weighs may hold 0 times a NaN that its neighbours see. */
-    const double total = softmax[row].total;
-    factors[row] = total != 0 ? 1 / total : 0;
-    if (!lse.data) continue;
-    covey_store_element(lse.data, row * lse.row_stride, lse.dtype,
-                        total != 0 ? softmax[row].greatest + log(total) : -INFINITY);
+    factors[row] = softmax[row].total != 0 ? shrink / all.total : 0;
+    if (!lse.data && !remainder.data) continue;
+    const double logarithm = all.total != 0 ? log(all.total) : -INFINITY;
+    const double exact = all.greatest + logarithm;
+    const double rounded = s->kernels->dtype == COVEY_F64 ? exact : (float)exact;
+    if (lse.data) covey_store_element(lse.data, row * lse.row_stride, lse.dtype, rounded);
+    if (!remainder.data) continue;
+    covey_store_element(remainder.data, row * remainder.row_stride, remainder.dtype,
+                        isinf(rounded) ? 0 : (all.greatest - rounded) + logarithm);
   }
-  covey_cpu_write(rows->sequence, values, factors, out);
+  covey_cpu_write(s, values, factors, out);
 }
 
 /* Each product prefetches for the one after it. `next` may be null. */
 static void attend_tile(const covey_cpu_rows *rows, const covey_cpu_rows *next) {
   const covey_cpu_sequence *s = rows->sequence;
   const covey_attention_problem *p = s->problem;
-  const double scale = covey_scale_of(&s->call->scores, p->dim);
   const covey_cpu_matrix q = covey_cpu_of_rows(rows, p->q);
   covey_cpu_long_sums values = covey_cpu_long_sums_in(
       s, s->scratch->row_sums, s->scratch->row_totals, rows->count, p->v_dim);
@@ -59,10 +75,10 @@ static void attend_tile(const covey_cpu_rows *rows, const covey_cpu_rows *next) 
   for (int row = 0; row < rows->count; ++row) softmax[row] = (covey_cpu_softmax){-INFINITY, 0};
 
   const covey_cpu_span keys = covey_cpu_keys_of_tile(rows);
-  for (int32_t key = keys.first; key < keys.end; key += COVEY_CPU_BLOCK_KEYS) {
-    if (covey_cpu_is_time_to_carry((key - keys.first) / COVEY_CPU_BLOCK_KEYS))
-      carry(s->kernels, softmax, carried, &values);
-    const int32_t end = covey_cpu_block_from(key, keys.end).end;
+  covey_cpu_block block;
+  for (covey_cpu_start_blocks(&block, rows, keys); covey_cpu_next_block(&block);) {
+    if (covey_cpu_is_time_to_carry(block.number)) carry(s->kernels, softmax, carried, &values);
+    const int32_t key = block.keys.first, end = block.keys.end;
     const covey_cpu_matrix k = covey_cpu_of_keys(s, p->k, rows->kv_head, key);
     const covey_cpu_matrix v = covey_cpu_of_keys(s, p->v, rows->kv_head, key);
     const covey_cpu_sums weights =
@@ -76,7 +92,7 @@ static void attend_tile(const covey_cpu_rows *rows, const covey_cpu_rows *next) 
     covey_cpu_multiply(s, q, covey_cpu_transposed(k), p->dim, &weights, false, &ahead);
 
     for (int row = 0; row < rows->count; ++row) {
-      const covey_cpu_score_row scores = covey_cpu_score_row_of(rows, row, key, &weights, scale);
+      const covey_cpu_score_row scores = covey_cpu_score_row_of(&block, row, &weights);
       s->kernels->weigh(&scores, &softmax[row], covey_cpu_row_of(&values.running, row),
                         (int)p->v_dim);
     }
@@ -87,7 +103,7 @@ static void attend_tile(const covey_cpu_rows *rows, const covey_cpu_rows *next) 
       expect_keys(&ahead, next, covey_cpu_keys_of_tile(next));
       covey_cpu_expect(&ahead, covey_cpu_of_rows(next, p->q), next->count, p->dim);
     }
-    covey_cpu_multiply(s, weights.matrix, v, end - key, &values.running, key > keys.first, &ahead);
+    covey_cpu_multiply(s, weights.matrix, v, end - key, &values.running, block.number > 0, &ahead);
   }
   if (values.has_totals) carry(s->kernels, softmax, carried, &values);
   finish(rows, values.has_totals ? carried : softmax, &values);
@@ -112,4 +128,8 @@ static void compute(const covey_cpu_sequence *s, int64_t first_part, int64_t end
   }
 }
 
-const covey_cpu_pass covey_cpu_forward_pass = {2, parts_of, compute};
+static double cost_of(const covey_cpu_sequence *s) {
+  return s->queries > 0 ? covey_cpu_cost_of_products(s, 2) : 0;
+}
+
+const covey_cpu_pass covey_cpu_forward_pass = {cost_of, parts_of, compute};

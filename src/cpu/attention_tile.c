@@ -1,5 +1,7 @@
 #include "cpu/attention_tile.h"
 
+#include "cpu/element.h"
+
 /* A tile packs its keys anew, so it takes its rows from whichever side has more: when decoding,
  * that is the heads of one KV head. */
 typedef struct row_grid {
@@ -13,8 +15,9 @@ static row_grid grid_of(const covey_cpu_sequence *sequence, covey_cpu_span queri
   const int32_t length = queries.end > queries.first ? queries.end - queries.first : 0;
   const bool across_heads = group > length;
   const int32_t longer = across_heads ? group : length;
-  return (row_grid){group, longer, across_heads ? length : group,
-                    (int32_t)covey_ceil_div(longer, COVEY_CPU_QUERY_ROWS), across_heads};
+  const int32_t most = covey_cpu_rows_that_fit(sequence, COVEY_CPU_QUERY_ROWS);
+  return (row_grid){group, longer, across_heads ? length : group, (longer + most - 1) / most,
+                    across_heads};
 }
 
 int64_t covey_cpu_row_tiles(const covey_cpu_sequence *sequence, covey_cpu_span queries) {
@@ -55,9 +58,16 @@ covey_cpu_matrix covey_cpu_of_rows(const covey_cpu_rows *rows, covey_heads_input
   return of_rows(rows, heads_of(rows->sequence, array), array.dim_stride);
 }
 
-covey_cpu_matrix covey_cpu_lse_of_rows(const covey_cpu_rows *rows, covey_input lse) {
-  return of_rows(rows,
-                 covey_cpu_transposed(covey_cpu_matrix_of(lse, rows->sequence->kernels->dtype)), 1);
+covey_cpu_matrix covey_cpu_column_of_rows(const covey_cpu_rows *rows, covey_input array) {
+  return of_rows(
+      rows, covey_cpu_transposed(covey_cpu_matrix_of(array, rows->sequence->kernels->dtype)), 1);
+}
+
+double covey_cpu_sink_of(const covey_cpu_sequence *sequence, int32_t head) {
+  const void *sinks = sequence->problem->sinks;
+  if (!sinks) return -INFINITY;
+  const double sink = covey_load_element(sinks, head, sequence->call->scores.sinks_dtype);
+  return sequence->kernels->dtype == COVEY_F64 ? sink : covey_finite_float(sink);
 }
 
 covey_cpu_matrix covey_cpu_of_keys(const covey_cpu_sequence *sequence, covey_heads_input array,

@@ -1,21 +1,15 @@
-/* What both of attention's passes work on: tiles of rows, and their scores against blocks of keys.
- */
+/* What all of attention's passes work on: tiles of rows, and their products. */
 #ifndef COVEY_CPU_ATTENTION_TILE_H
 #define COVEY_CPU_ATTENTION_TILE_H
 
+#include "cpu/attention_sequence.h"
 #include "cpu/long_sum.h"
 
-/* The tokens of a problem that attend to each other: in a list, all of them. Below, tokens count
- * from the sequence's start. */
-typedef struct covey_cpu_sequence {
-  const covey_attention_call *call;
-  const covey_attention_problem *problem;
-  const covey_attention_gradients *gradients; /* Null in the forward pass. */
-  int32_t first_query, queries, first_key, keys;
-  const covey_cpu_kernels *kernels;
-  const covey_cpu_pair_kernel *pairs; /* Null if the dtype has none. */
-  covey_cpu_scratch *scratch;         /* Of the worker that is looking at it. */
-} covey_cpu_sequence;
+/* `most` rows of a head's sums, or half of that where only so many fit the scratch. */
+static inline int32_t covey_cpu_rows_that_fit(const covey_cpu_sequence *s, int32_t most) {
+  const int64_t fits = covey_cpu_elements_in(COVEY_CPU_HEAD_BYTES, s->kernels->dtype);
+  return s->problem->dim > fits || s->problem->v_dim > fits ? most / 2 : most;
+}
 
 /* Up to COVEY_CPU_QUERY_ROWS rows that share a KV head: successive queries of one head, or
  * successive heads of one query. */
@@ -31,21 +25,22 @@ int64_t covey_cpu_row_tiles(const covey_cpu_sequence *sequence, covey_cpu_span q
 covey_cpu_rows covey_cpu_rows_at(const covey_cpu_sequence *sequence, covey_cpu_span queries,
                                  int32_t kv_head, int64_t index);
 
-static inline covey_cpu_span covey_cpu_keys_seen(const covey_cpu_rows *rows, int row) {
-  const covey_cpu_sequence *s = rows->sequence;
-  return covey_keys_seen(s->call->scores.mask, s->queries, s->keys,
-                         rows->query + (rows->across_heads ? 0 : row));
+static inline int32_t covey_cpu_query_of(const covey_cpu_rows *rows, int row) {
+  return rows->query + (rows->across_heads ? 0 : row);
 }
 
-/* Some row sees each of these keys, and none sees another. */
+static inline int32_t covey_cpu_head_of(const covey_cpu_rows *rows, int row) {
+  return rows->head + (rows->across_heads ? row : 0);
+}
+
+static inline covey_cpu_span covey_cpu_keys_seen(const covey_cpu_rows *rows, int row) {
+  return covey_cpu_keys_of_query(rows->sequence, covey_cpu_query_of(rows, row));
+}
+
+/* Unless a mask hides it, some row sees each of these keys. None sees another. */
 static inline covey_cpu_span covey_cpu_keys_of_tile(const covey_cpu_rows *rows) {
   return (covey_cpu_span){covey_cpu_keys_seen(rows, 0).first,
                           covey_cpu_keys_seen(rows, rows->count - 1).end};
-}
-
-/* Up to COVEY_CPU_BLOCK_KEYS keys. */
-static inline covey_cpu_span covey_cpu_block_from(int32_t first, int32_t end) {
-  return (covey_cpu_span){first, (int32_t)covey_min(first + COVEY_CPU_BLOCK_KEYS, end)};
 }
 
 /* One of the problem's arrays as a matrix: with a row for each of the tile's, or for each key from
@@ -54,8 +49,22 @@ covey_cpu_matrix covey_cpu_of_rows(const covey_cpu_rows *rows, covey_heads_input
 covey_cpu_matrix covey_cpu_of_keys(const covey_cpu_sequence *sequence, covey_heads_input array,
                                    int32_t kv_head, int32_t key);
 
-/* lse or its gradient as a column. */
-covey_cpu_matrix covey_cpu_lse_of_rows(const covey_cpu_rows *rows, covey_input lse);
+/* An array of heads by queries, as a column. */
+covey_cpu_matrix covey_cpu_column_of_rows(const covey_cpu_rows *rows, covey_input array);
+
+static inline covey_cpu_matrix covey_cpu_lse_of_rows(const covey_cpu_rows *rows) {
+  const covey_output lse = rows->sequence->problem->lse;
+  return covey_cpu_column_of_rows(rows, (covey_input){lse.data, lse.row_stride, lse.col_stride});
+}
+
+static inline covey_cpu_matrix covey_cpu_remainder_of_rows(const covey_cpu_rows *rows) {
+  const covey_attention_problem *p = rows->sequence->problem;
+  if (!p->lse_remainder) return (covey_cpu_matrix){0};
+  return covey_cpu_column_of_rows(rows, (covey_input){p->lse_remainder, p->queries, 1});
+}
+
+/* Rounded as a score is. -infinity for none. */
+double covey_cpu_sink_of(const covey_cpu_sequence *sequence, int32_t head);
 
 static inline covey_cpu_sums covey_cpu_sums_in(const covey_cpu_sequence *s, void *memory, int rows,
                                                int64_t cols) {
@@ -76,18 +85,5 @@ void covey_cpu_multiply(const covey_cpu_sequence *sequence, covey_cpu_matrix a, 
  * zeros. */
 void covey_cpu_write(const covey_cpu_sequence *sequence, covey_cpu_long_sums *sums,
                      const double *factors, covey_cpu_matrix to);
-
-/* One row of a tile's products with the block of keys that starts at `key`. */
-static inline covey_cpu_score_row covey_cpu_score_row_of(const covey_cpu_rows *rows, int row,
-                                                         int32_t key,
-                                                         const covey_cpu_sums *products,
-                                                         double scale) {
-  const covey_cpu_span seen = covey_cpu_keys_seen(rows, row);
-  return (covey_cpu_score_row){covey_cpu_row_of(products, row),
-                               products->cols,
-                               {seen.first - key, seen.end - key},
-                               scale,
-                               &rows->sequence->call->scores};
-}
 
 #endif

@@ -78,7 +78,8 @@ enum {
   COVEY_CPU_THIN_ROWS = 8,     /* With no more, a product takes as long as reading B does. */
   COVEY_CPU_LEAST_PAIRED = 16, /* With a shorter K, making pairs takes longer than it saves. */
   COVEY_CPU_THIN_SIDE = 4096,  /* The most columns, and the greatest depth, of a thin slab. */
-  COVEY_CPU_SPAN_KEYS = 512    /* Keys whose gradients are summed at once. */
+  COVEY_CPU_SPAN_KEYS = 512,   /* Keys whose gradients are summed at once. */
+  COVEY_CPU_HEAD_BYTES = 2048  /* A head whose sums take more has half the rows and span. */
 };
 
 #endif

@@ -2,6 +2,7 @@
 #ifndef COVEY_CPU_ELEMENT_H
 #define COVEY_CPU_ELEMENT_H
 
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
@@ -55,6 +56,12 @@ static inline uint16_t covey_bf16_of_float(float value) {
   return (uint16_t)covey_round_shift(bits, 16);
 }
 
+/* A finite number stays finite, where a cast would make it an infinity. */
+static inline float covey_finite_float(double value) {
+  if (!(fabs(value) > FLT_MAX) || isinf(value)) return (float)value;
+  return value < 0 ? -FLT_MAX : FLT_MAX;
+}
+
 /* These switches name every dtype, so that the compiler finds one that is missing. The last case
  * follows its switch, because GCC makes slower loops of one that ends in an unreachable place. */
 static inline double covey_load_element(const void *data, int64_t at, covey_dtype dtype) {
@@ -68,8 +75,8 @@ static inline double covey_load_element(const void *data, int64_t at, covey_dtyp
   return ((const double *)data)[at];
 }
 
-/* Unless the dtype is f64, `value` is an f32 already, so it is rounded once. All NaNs get the same
- * bits. */
+/* For 16 bits `value` is rounded to f32 first, which most values are already. All NaNs get the
+ * same bits. */
 static inline void covey_store_element(void *data, int64_t at, covey_dtype dtype, double value) {
   if (isnan(value)) value = NAN;
   switch (dtype) {

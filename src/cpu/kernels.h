@@ -28,6 +28,16 @@ typedef struct covey_cpu_epilogue {
   const double *alphas; /* Null, or each row's own. Where that is 0, the sums are not read. */
 } covey_cpu_epilogue;
 
+/* What a row has beside its scale and softcap. Each array starts at the block's first key. */
+typedef struct covey_cpu_score_changes {
+  covey_cpu_matrix bias;     /* One row, or absent. A mask has COVEY_DTYPE_DEFAULT. */
+  const uint8_t *shown;      /* Or null. 0 hides a key. */
+  double slope;              /* ALiBi's, or 0. */
+  int32_t place;             /* The query's, counted from the block's start. */
+  uint32_t query_word;       /* Dropout's. */
+  const uint32_t *key_words; /* Null without dropout. */
+} covey_cpu_score_changes;
+
 /* One row's dot products with a block of keys, in scratch, and how they become scores. */
 typedef struct covey_cpu_score_row {
   void *products;
@@ -35,7 +45,18 @@ typedef struct covey_cpu_score_row {
   covey_cpu_span seen; /* Counted from the block's start. It may pass either end. */
   double scale;        /* The problem's own. */
   const covey_scores *scores;
+  const covey_cpu_score_changes *changes; /* Null for plain attention. */
 } covey_cpu_score_row;
+
+/* What the backward pass needs to know of a row. */
+typedef struct covey_cpu_row_terms {
+  double lse;       /* -infinity if nothing weighs in the row. */
+  double remainder; /* What rounding took from lse. */
+  double baseline;  /* d_out . out - d_lse, which is taken off each d_out . v. */
+} covey_cpu_row_terms;
+
+/* What a gradient is taken by: q . k, or the score itself and so its bias. */
+typedef enum covey_cpu_variable { COVEY_CPU_BY_PRODUCT, COVEY_CPU_BY_SCORE } covey_cpu_variable;
 
 typedef struct covey_cpu_softmax {
   double greatest, total;
@@ -57,13 +78,13 @@ typedef struct covey_cpu_kernels {
   /* totals = factor totals + sums, for a row in scratch. `sums` keeps what that addition lost. */
   void (*carry)(void *totals, double factor, void *sums, int count);
 
-  /* Replaces the products with their weights, and those of hidden keys with 0. If the greatest
-   * score rises, shrinks the total and the `count` values that the row has summed. */
+  /* Replaces the products with their weights, and those of hidden or dropped keys with 0. If the
+   * greatest score rises, shrinks the total and the `count` values that the row has summed. */
   void (*weigh)(const covey_cpu_score_row *row, covey_cpu_softmax *softmax, void *values,
                 int count);
-  /* Replaces the products with weights, and each d_out . v with its score's gradient. */
-  void (*differentiate)(const covey_cpu_score_row *row, double lse, double baseline,
-                        void *d_scores);
+  /* Replaces the products with weights after dropout, and each d_out . v with a gradient. */
+  void (*differentiate)(const covey_cpu_score_row *row, const covey_cpu_row_terms *terms,
+                        covey_cpu_variable by, void *d_scores);
   /* Of the first rows of x and y. */
   double (*dot)(const covey_cpu_matrix *x, const covey_cpu_matrix *y, int count);
 

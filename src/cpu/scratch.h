@@ -8,16 +8,17 @@
 #define COVEY_CPU_LARGER(a, b) ((a) + ((b) > (a)) * ((b) - (a)))
 
 enum {
-  COVEY_CPU_KEYS_OR_DIM = COVEY_CPU_LARGER(COVEY_CPU_BLOCK_KEYS, COVEY_MAX_HEAD_DIM),
-  COVEY_CPU_DEEPEST = COVEY_CPU_LARGER(
-      COVEY_CPU_SLAB_BYTES / 4, COVEY_CPU_LARGER(COVEY_CPU_KEYS_OR_DIM, COVEY_CPU_QUERY_ROWS)),
-  COVEY_CPU_ROW_ROOM = COVEY_CPU_PADDED(COVEY_CPU_QUERY_ROWS, COVEY_CPU_KEYS_OR_DIM),
+  COVEY_CPU_DEEPEST =
+      COVEY_CPU_LARGER(COVEY_CPU_LARGER(COVEY_CPU_SLAB_BYTES / 4, COVEY_MAX_HEAD_DIM),
+                       COVEY_CPU_LARGER(COVEY_CPU_BLOCK_KEYS, COVEY_CPU_QUERY_ROWS)),
+  COVEY_CPU_ROW_ROOM = COVEY_CPU_PADDED(
+      COVEY_CPU_QUERY_ROWS, COVEY_CPU_LARGER(COVEY_CPU_BLOCK_KEYS, COVEY_CPU_HEAD_BYTES / 8)),
   COVEY_CPU_KEY_ROOM = COVEY_CPU_PADDED(COVEY_CPU_BLOCK_KEYS, COVEY_CPU_QUERY_ROWS), /* Scores^T. */
   COVEY_CPU_THIN_ROOM = COVEY_CPU_PADDED(COVEY_CPU_THIN_ROWS, COVEY_CPU_THIN_SIDE),
   COVEY_CPU_A_ROOM = COVEY_CPU_PADDED(COVEY_CPU_TILE_ROWS, COVEY_CPU_SLAB_BYTES / 8),
   COVEY_CPU_TILE_ROOM = COVEY_CPU_PADDED(COVEY_CPU_TILE_ROWS, COVEY_CPU_TILE_COLS),
   COVEY_CPU_SUMS_ROOM = COVEY_CPU_LARGER(COVEY_CPU_TILE_ROOM, COVEY_CPU_THIN_ROOM),
-  COVEY_CPU_SPAN_ROOM = COVEY_CPU_PADDED(COVEY_CPU_SPAN_KEYS, COVEY_MAX_HEAD_DIM)
+  COVEY_CPU_SPAN_ROOM = COVEY_CPU_PADDED(COVEY_CPU_SPAN_KEYS, COVEY_CPU_HEAD_BYTES / 8)
 };
 
 /* Each array starts on a cache line. They hold f32 unless the dtype is f64. */
@@ -31,9 +32,10 @@ typedef struct covey_cpu_scratch {
       double partial_sums[COVEY_CPU_PARTIAL_BYTES / 8];
     };
     struct {
-      double weights[COVEY_CPU_ROW_ROOM], row_sums[COVEY_CPU_ROW_ROOM]; /* For out, or for d_q. */
+      double weights[COVEY_CPU_ROW_ROOM];
+      double row_sums[COVEY_CPU_ROW_ROOM]; /* For out, d_q or d_bias. */
       double d_scores[COVEY_CPU_ROW_ROOM], d_k[COVEY_CPU_SPAN_ROOM], d_v[COVEY_CPU_SPAN_ROOM];
-      union { /* A tile that sees enough keys to carry its rows' sums leaves d_k to others. */
+      union { /* A tile that adds to d_k sees too few keys to carry its rows' sums. */
         double row_totals[COVEY_CPU_ROW_ROOM], d_k_totals[COVEY_CPU_SPAN_ROOM];
       };
       double d_v_totals[COVEY_CPU_SPAN_ROOM];
@@ -41,6 +43,8 @@ typedef struct covey_cpu_scratch {
   };
 } covey_cpu_scratch;
 
+static_assert(COVEY_MAX_HEAD_DIM * 8 <= 2 * COVEY_CPU_HEAD_BYTES && COVEY_CPU_QUERY_ROWS >= 2,
+              "half as many rows of the widest head must fit");
 static_assert(COVEY_CPU_SPAN_KEYS <= COVEY_CPU_RUNS_IN_CARRY * COVEY_CPU_BLOCK_KEYS,
               "row_totals and d_k_totals must not be needed at once");
 

@@ -8,15 +8,14 @@
 #include "cpu/kernels/scores.h"
 
 /* A NaN score is never the greatest, but its weight makes the total NaN. */
-static void weigh(const covey_cpu_score_row *row, covey_cpu_softmax *softmax, void *values,
-                  int count) {
-  const scoring how = scoring_of(row);
+INLINE void weigh_as(scoring how, const covey_cpu_score_row *row, covey_cpu_softmax *softmax,
+                     void *values, int count) {
   real *scores = row->products;
   const int keys = row->keys;
   vector peaks = splat((real)softmax->greatest);
   for (int key = 0; key < keys; key += LANES) {
     const vector score =
-        where_seen(how, key, score_products(how, load(scores + key)).score, -INFINITY);
+        where_seen(how, key, score_products(how, key, load(scores + key)).score, -INFINITY);
     store(scores + key, score);
     peaks = greater(score, peaks);
   }
@@ -35,25 +34,61 @@ static void weigh(const covey_cpu_score_row *row, covey_cpu_softmax *softmax, vo
   vector totals = splat(0);
   for (int key = 0; key < keys; key += LANES) {
     const vector weights = exp_of(load(scores + key) - origin);
-    store(scores + key, weights);
+    store(scores + key, after_dropout(how, key, weights));
     totals += weights;
   }
   softmax->total += sum_of_lanes(totals);
 }
 
+/* Apart, so that plain attention pays nothing for the room. */
+__attribute__((noinline)) static void
+weigh_changed(const covey_cpu_score_row *row, covey_cpu_softmax *softmax, void *values, int count) {
+  changes_room room;
+  weigh_as(scoring_of(row, &room), row, softmax, values, count);
+}
+
+static void weigh(const covey_cpu_score_row *row, covey_cpu_softmax *softmax, void *values,
+                  int count) {
+  if (row->changes) {
+    weigh_changed(row, softmax, values, count);
+  } else {
+    weigh_as(scoring_of(row, NULL), row, softmax, values, count);
+  }
+}
+
 /* Scores are rounded as they were for lse, however large both are. One that is still above it, as
  * when lse comes from another kernel, weighs 1. */
-static void differentiate(const covey_cpu_score_row *row, double lse, double baseline,
-                          void *d_scores) {
-  scoring how = scoring_of(row);
+INLINE void differentiate_as(scoring how, const covey_cpu_score_row *row,
+                             const covey_cpu_row_terms *terms, covey_cpu_variable by,
+                             real *gradients) {
+  const real lse = (real)terms->lse, remainder = (real)terms->remainder,
+             baseline = (real)terms->baseline;
   if (lse == -INFINITY) how.end = how.first;
-  real *weights = row->products, *gradients = d_scores;
+  real *weights = row->products;
   for (int key = 0, keys = row->keys; key < keys; key += LANES) {
-    const scored at = score_products(how, load(weights + key));
-    const vector weight = exp_of(-greater(splat(0), (real)lse - at.score));
-    const vector gradient = weight * (load(gradients + key) - (real)baseline) * at.slope;
-    store(weights + key, where_seen(how, key, weight, 0));
+    const scored at = score_products(how, key, load(weights + key));
+    const vector weight = exp_of(-greater(splat(0), (lse - at.score) + remainder));
+    vector gradient = weight * (after_dropout(how, key, load(gradients + key)) - baseline);
+    if (by == COVEY_CPU_BY_PRODUCT) gradient *= at.slope;
+    store(weights + key, where_seen(how, key, after_dropout(how, key, weight), 0));
     store(gradients + key, where_seen(how, key, gradient, 0));
+  }
+}
+
+__attribute__((noinline)) static void differentiate_changed(const covey_cpu_score_row *row,
+                                                            const covey_cpu_row_terms *terms,
+                                                            covey_cpu_variable by, void *d_scores) {
+  changes_room room;
+  differentiate_as(scoring_of(row, &room), row, terms, by, d_scores);
+}
+
+/* Only a bias, which is a change, has its gradient taken by the score. */
+static void differentiate(const covey_cpu_score_row *row, const covey_cpu_row_terms *terms,
+                          covey_cpu_variable by, void *d_scores) {
+  if (row->changes) {
+    differentiate_changed(row, terms, by, d_scores);
+  } else {
+    differentiate_as(scoring_of(row, NULL), row, terms, COVEY_CPU_BY_PRODUCT, d_scores);
   }
 }
 
