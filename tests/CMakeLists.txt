@@ -36,6 +36,7 @@ add_library(test_support STATIC ${sources}
   c/support/series.c
   c/support/supervise.c)
 target_include_directories(test_support PUBLIC c ../include)
+target_include_directories(test_support PRIVATE ../src) # For dropout's words alone.
 target_compile_definitions(test_support PUBLIC _GNU_SOURCE)
 target_link_libraries(test_support PUBLIC covey_warnings Threads::Threads m)
 if(COVEY_HAS_CUDA)

@@ -55,8 +55,8 @@ static void offsets_from_the_kernel_before(const attention_call *call) {
   const covey_input zeros = {ends, 0, 0};
   covey_gemm_problem moves[2] = {{1, 3, 8192, zeros, zeros, .bias = {ends, 0, 1}, .alpha = 1}};
   moves[1] = moves[0];
-  moves[0].d = (covey_output){(void *)call->batch.q_offsets.data, 3, 1};
-  moves[1].d = (covey_output){(void *)call->batch.k_offsets.data, 3, 1};
+  moves[0].d = (covey_output){(void *)call->packed.q_offsets.data, 3, 1};
+  moves[1].d = (covey_output){(void *)call->packed.k_offsets.data, 3, 1};
   covey_gemm_options in_f64 = {.size = sizeof in_f64, .dtype = COVEY_F64};
   arena_upload(call->memory);
   REQUIRE_OK(covey_gemm(on->context, &in_f64, moves, 2, on->stream));
@@ -85,7 +85,7 @@ static void replays(attention_call *call) {
 #endif
 
 static void all_cases(arena *memory, covey_dtype dtype, const char *kernel) {
-  for (int form = 0; form < FORM_COUNT; form++) {
+  for (int form = 0; form <= FORM_PACKED; form++) {
     for (const example *e = examples; e < examples + example_count; e++) {
       attention_call call = example_call(memory, dtype, kernel, PASS_FORWARD, e);
       check_example(&call, e, (attention_form)form);

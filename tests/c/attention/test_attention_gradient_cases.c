@@ -39,7 +39,7 @@ static void check_example(const attention_call *call, const example *e, const do
 
 static void all_cases(arena *memory, covey_dtype dtype, const char *kernel) {
   const double lone_d_v[MOST_KEYS] = {(double)mostly_empty.group};
-  for (int form = 0; form < FORM_COUNT; form++) {
+  for (int form = 0; form <= FORM_PACKED; form++) {
     for (int64_t i = 0; i <= example_count; i++) {
       const example *e = i < example_count ? &examples[i] : &mostly_empty;
       attention_call call = example_call(memory, dtype, kernel, PASS_BACKWARD, e);

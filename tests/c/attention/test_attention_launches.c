@@ -42,7 +42,7 @@ static void check_map(const fake_launch *launch, const covey_attention_record *r
 }
 
 static const covey_attention_problem *problem_at(int64_t index) {
-  return seen.call->form == FORM_LIST ? &seen.call->problems[index] : &seen.call->batch.whole;
+  return seen.call->form == FORM_LIST ? &seen.call->problems[index] : &seen.call->packed.whole;
 }
 
 static int64_t problem_count(void) { return seen.call->form == FORM_LIST ? seen.call->count : 1; }
@@ -78,7 +78,7 @@ static void on_launch(const fake_launch *launch) {
   CHECK(launch->cluster_blocks == table->split_kv);
   CHECK(table->split_kv == 1 || launch->blocks == table->most_jobs * table->split_kv);
   CHECK(fake_room_at(table->error_flag, FAKE_PINNED) >= sizeof(uint64_t));
-  CHECK(table->packing.queries.ends == call->batch.q_offsets.data);
+  CHECK(table->packing.queries.ends == call->packed.q_offsets.data);
   CHECK(call->form == FORM_LIST || (int32_t)table->split_kv == call->key_parts);
   seen.launches++;
   seen.error_flag = table->error_flag;
@@ -250,7 +250,7 @@ int main(void) {
   calls_only_launch(80);
   device on = open_fake_device(90, on_launch, STREAM, false);
   arena memory = {.device = &on};
-  for (attention_form form = FORM_LIST; form < FORM_COUNT; form++) {
+  for (attention_form form = FORM_LIST; form <= FORM_PACKED; form++) {
     attention_call call = plain_call(&memory, form);
     each_driver_failure_is_reported(&call);
     a_graph_has_only_kernels_and_can_report(&call);

@@ -5,7 +5,7 @@
 
 static const char usage[] =
     "usage: test_attention_random --backend cpu|cuda [--seed N] [--rounds N] [--kernel NAME|auto]\n"
-    "                             [--dtype f16|bf16|f32|f64] [--form list|packed]\n"
+    "                             [--dtype f16|bf16|f32|f64] [--form list|packed|batched]\n"
     "                             [--pass forward|backward] [--shape NAME] [--case N] [--memcheck]";
 
 /* On a GPU, 16-bit calls that are not forced onto a general kernel have the most paths, and get the
@@ -75,6 +75,16 @@ static const suite backward_suites[] = {
     {SCALE_MEMCHECK, 1, {"dozens", {30, 70}, {0, 20}, {0, 140}, 85, 100 * THOUSAND, 2}},
 };
 
+/* Masks that hide whole blocks, in both passes. Each problem has over 128 keys and 2^18 scores, so
+ * a GPU looks for those blocks first. */
+static const suite block_suites[] = {
+    {SCALE_GPU | SCALE_CPU, 1, {"blocks", {1, 2}, {260, 400}, {260, 600}, 0, 300 * THOUSAND, 4}},
+    {SCALE_GPU, 1, {"blocks", {1, 2}, {520, 700}, {129, 200}, 0, 300 * THOUSAND, 4}},
+    {SCALE_FAST, 3, {"blocks", {1, 3}, {260, 700}, {260, 900}, 0, 4 * MILLION, 4}},
+    {SCALE_FAST, 1, {"blocks", {1, 3}, {22, 70}, {3000, 5000}, 0, 2 * MILLION, 4}},
+    {SCALE_MEMCHECK, 1, {"blocks", {1, 1}, {260, 280}, {260, 280}, 0, 100 * THOUSAND, 4}},
+};
+
 /* Sequences of over 3,072 keys at these dims may add d_q up with atomics. */
 static const range atomic_dims = {72, 128};
 static const suite atomic_suites[] = {
@@ -84,7 +94,7 @@ static const suite atomic_suites[] = {
 };
 
 /* Long sums: over keys for out and d_q, and over queries for d_k and d_v. Each is one case, in
- * either form. */
+ * any form. */
 typedef struct long_suite {
   unsigned scales;
   attention_pass pass;
@@ -137,8 +147,8 @@ static int64_t busy_members(const attention_call *call) {
 
 static void run_case(series *s, attention_call *call) {
   static const char *const kinds[PASS_COUNT] = {"attention forward", "attention backward"};
-  static const char *const paths[PASS_COUNT][FORM_COUNT] = {{"list", "packed"},
-                                                            {"d_list", "d_packed"}};
+  static const char *const paths[PASS_COUNT][FORM_COUNT] = {{"list", "packed", "batched"},
+                                                            {"d_list", "d_packed", "d_batched"}};
   char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES];
   const char *kernel = attention_explain(call);
   attention_describe(call, description);
@@ -154,6 +164,7 @@ static void run_suites(series *s, const kernel_reach *reach, attention_pass pass
     if (!(row->scales & scales_of(s, reach))) continue;
     for (int64_t i = 0; i < row->cases * FORM_COUNT; i++) {
       attention_form form = (attention_form)(i % FORM_COUNT);
+      if (form == FORM_PACKED && reach->wants_blocks) continue;
       rng r;
       if (!series_next(s, form_names[form], row->shape.name, &r)) continue;
       attention_call call = attention_draw(s->memory, &r, &row->shape, pass, form, reach);
@@ -182,6 +193,10 @@ static void run_round(series *s) {
   kernel_reach reach = attention_reach(s->memory, s->sums->dtype, s->kernel);
   run_suites(s, &reach, PASS_FORWARD, forward_suites, COUNT_OF(forward_suites));
   run_suites(s, &reach, PASS_BACKWARD, backward_suites, COUNT_OF(backward_suites));
+  kernel_reach masked = reach;
+  masked.wants_blocks = true;
+  for (int pass = 0; pass < PASS_COUNT && reach.changed_percent > RARELY_CHANGED; pass++)
+    run_suites(s, &masked, (attention_pass)pass, block_suites, COUNT_OF(block_suites));
   run_long_suites(s, &reach, far_suites, COUNT_OF(far_suites));
   if (!reach.kernel && (reach.dtype == COVEY_F32 || scales_of(s, &reach) != SCALE_CPU))
     run_long_suites(s, &reach, million_suites, COUNT_OF(million_suites));

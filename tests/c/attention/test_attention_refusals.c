@@ -86,7 +86,7 @@ static call call_of(arena *memory, attention_pass pass, attention_form form, whi
                memory->device->context,
                batch.options,
                attention_record(&first, memory),
-               batch.batch,
+               batch.packed,
                pass,
                attention_gradient_record(&first, memory),
                batch.gradients[0]};
@@ -270,7 +270,7 @@ static void bad_index(arena *memory, attention_pass pass, which_indices which, i
 }
 
 static void refusals_of(arena *memory, attention_pass pass) {
-  for (attention_form form = FORM_LIST; form < FORM_COUNT; form++) {
+  for (attention_form form = FORM_LIST; form <= FORM_PACKED; form++) {
     call valid = call_of(memory, pass, form, Q_OFFSETS, TOKENS);
     bad_options(&valid);
     bad_sizes(&valid);

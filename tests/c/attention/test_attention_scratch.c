@@ -220,11 +220,11 @@ int main(void) {
   calls_only_launch(90, true);
   calls_only_launch(90, false);
   calls_only_launch(80, true);
-  for (int i = 0; i < 2 * FORM_COUNT; i++) {
-    bool lends = i / FORM_COUNT;
+  for (int i = 0; i < 4; i++) {
+    bool lends = i / 2;
     device on = open_fake_device(90, on_launch, STREAM, lends);
     arena memory = {.device = &on};
-    attention_call call = long_call(&memory, (attention_form)(i % FORM_COUNT));
+    attention_call call = long_call(&memory, (attention_form)(i % 2));
     no_memory_means_no_launch(&call, lends);
     each_driver_failure_is_reported(&call);
     attention_free(&call);

@@ -210,7 +210,7 @@ static void check_far_heads(setting in, far_attention how) {
                                      pitch * (how.head_major ? how.tokens : 1), 1};
   }
   matrix lse = in_lines_of(a->lse, how.tokens), d_lse = in_lines_of(a->d_lse, how.tokens);
-  covey_attention_problem *p = how.form == FORM_LIST ? call.problems : &call.batch.whole;
+  covey_attention_problem *p = how.form == FORM_LIST ? call.problems : &call.packed.whole;
   p->q = as_input(far[Q]);
   p->k = as_input(far[K]);
   p->v = as_input(far[V]);

@@ -49,13 +49,22 @@ int64_t matrix_span(const matrix *x) {
   return llabs(reach(x->rows, x->row_stride)) + llabs(reach(x->cols, x->col_stride)) + 1;
 }
 
+void matrix_reserve_stacks(matrix *x, arena *memory, int64_t skew, stacking inner, stacking outer,
+                           const char *role) {
+  const int64_t reaches[] = {reach(x->rows, x->row_stride), reach(x->cols, x->col_stride),
+                             reach(inner.count, inner.stride), reach(outer.count, outer.stride)};
+  int64_t below = 0, span = 1, size = facts_of(x->dtype)->size;
+  for (int64_t i = 0; i < COUNT_OF(reaches); i++) {
+    if (reaches[i] < 0) below -= reaches[i];
+    span += llabs(reaches[i]);
+  }
+  x->buffer = arena_reserve(memory, (skew + span) * size, role, 0);
+  x->origin = (skew + below) * size;
+}
+
 void matrix_reserve_stack(matrix *x, arena *memory, int64_t skew, int64_t count, int64_t stride,
                           const char *role) {
-  int64_t down = reach(x->rows, x->row_stride), across = reach(x->cols, x->col_stride);
-  int64_t deep = reach(count, stride), size = facts_of(x->dtype)->size;
-  int64_t below = (down < 0 ? -down : 0) + (across < 0 ? -across : 0) + (deep < 0 ? -deep : 0);
-  x->buffer = arena_reserve(memory, (skew + matrix_span(x) + llabs(deep)) * size, role, 0);
-  x->origin = (skew + below) * size;
+  matrix_reserve_stacks(x, memory, skew, (stacking){count, stride}, (stacking){1, 0}, role);
 }
 
 void matrix_reserve(matrix *x, arena *memory, int64_t skew, const char *role, int64_t owner) {

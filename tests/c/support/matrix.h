@@ -29,6 +29,7 @@ typedef struct matrix {
   double constant;
   uint64_t seed;
   uint32_t nan_period; /* About one value in so many is NaN; 0 for none. */
+  bool is_mask;        /* Of bytes, so it exists though its dtype is COVEY_DTYPE_DEFAULT. */
 } matrix;
 
 /* Sets the strides of a matrix whose dtype and extents are set, and returns how many elements
@@ -41,6 +42,15 @@ void matrix_reserve(matrix *x, arena *memory, int64_t skew, const char *role, in
 /* The same for `count` such matrices, each `stride` elements after the one before. */
 void matrix_reserve_stack(matrix *x, arena *memory, int64_t skew, int64_t count, int64_t stride,
                           const char *role);
+
+/* One more side of an array. */
+typedef struct stacking {
+  int64_t count, stride;
+} stacking;
+
+/* The same for a stack of stacks. */
+void matrix_reserve_stacks(matrix *x, arena *memory, int64_t skew, stacking inner, stacking outer,
+                           const char *role);
 
 /* Elements from the lowest to the highest, both included. */
 int64_t matrix_span(const matrix *x);
@@ -69,7 +79,15 @@ bool matrix_is_full_of(const matrix *x, const arena *memory, const char *image, 
 covey_input matrix_input(const matrix *x, const arena *memory);
 covey_output matrix_output(const matrix *x, const arena *memory);
 
-static inline bool matrix_exists(const matrix *x) { return x->dtype != COVEY_DTYPE_DEFAULT; }
+static inline bool matrix_exists(const matrix *x) {
+  return x->dtype != COVEY_DTYPE_DEFAULT || x->is_mask;
+}
+
+/* The matrix that lies so many elements further on. */
+static inline matrix matrix_moved(matrix x, int64_t elements) {
+  x.origin += elements * facts_of(x.dtype)->size;
+  return x;
+}
 
 /* Where element (i, j) lies in the arena's images. */
 static inline int64_t matrix_offset(const matrix *x, const arena *memory, int64_t i, int64_t j) {

@@ -7,7 +7,7 @@
 #include "support/supervise.h"
 #include "support/tester.h"
 
-enum { DESCRIPTION_BYTES = 900, VERDICT_BYTES = 1000 };
+enum { DESCRIPTION_BYTES = 1900, VERDICT_BYTES = 2400 };
 
 typedef struct series_settings {
   const char *backend, *kernel, *dtype, *variant, *shape, *pass;

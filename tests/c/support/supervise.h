@@ -7,7 +7,7 @@
 typedef struct progress {
   int64_t next_job; /* Raised before a job starts, so that a successor skips it. */
   int64_t failures;
-  char doing[1024]; /* Shown if the worker dies. Empty between jobs. */
+  char doing[2048]; /* Shown if the worker dies. Empty between jobs. */
 } progress;
 
 /* Calls `worker` in a child process, and again in a new one each time it dies in a job. The caller

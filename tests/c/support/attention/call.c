@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "support/check.h"
-#include "support/parallel.h"
 
 void attention_shape_arrays(attention *a, covey_dtype dtype) {
   a->q = heads_shaped(dtype, a->queries, a->heads, a->dim);
@@ -43,11 +42,15 @@ void attention_reserve_gradients(attention *a, arena *memory, value_kind inputs,
 }
 
 covey_attention_gradients attention_gradient_record(const attention *a, const arena *memory) {
-  return (covey_attention_gradients){.d_out = heads_input(&a->d_out, memory),
-                                     .d_lse = matrix_input(&a->d_lse, memory),
-                                     .d_q = heads_output(&a->d_q, memory),
-                                     .d_k = heads_output(&a->d_k, memory),
-                                     .d_v = heads_output(&a->d_v, memory)};
+  covey_output d_bias = matrix_output(&a->d_bias.first, memory);
+  return (covey_attention_gradients){
+      .d_out = heads_input(&a->d_out, memory),
+      .d_lse = matrix_input(&a->d_lse, memory),
+      .d_q = heads_output(&a->d_q, memory),
+      .d_k = heads_output(&a->d_k, memory),
+      .d_v = heads_output(&a->d_v, memory),
+      .d_bias = {d_bias.data, a->d_bias.head_stride, d_bias.row_stride, d_bias.col_stride},
+      .d_sinks = matrix_output(&a->d_sinks, memory).data};
 }
 
 attention_call attention_create(arena *memory, covey_dtype dtype, attention_form form,
@@ -65,7 +68,7 @@ attention_call attention_create(arena *memory, covey_dtype dtype, attention_form
   call.gradients = must_allocate(form == FORM_LIST ? (size_t)count : 1, sizeof *call.gradients);
   if (form == FORM_LIST) {
     call.problems = must_allocate((size_t)count, sizeof *call.problems);
-  } else {
+  } else if (form == FORM_PACKED) {
     call.unused = must_allocate((size_t)count + 2, sizeof *call.unused);
     call.q_offsets.values = must_allocate((size_t)count + 1, sizeof(int64_t));
     call.k_offsets.values = must_allocate((size_t)count + 1, sizeof(int64_t));
@@ -82,20 +85,27 @@ void attention_free(attention_call *call) {
   free(call->q_offsets.values);
   free(call->k_offsets.values);
   free(call->used_keys.values);
+  free(call->seed_addend.values);
 }
 
 covey_attention_problem attention_record(const attention *a, const arena *memory) {
-  return (covey_attention_problem){.queries = a->queries,
-                                   .keys = a->keys,
-                                   .heads = a->heads,
-                                   .kv_heads = a->kv_heads,
-                                   .dim = a->dim,
-                                   .v_dim = a->v_dim,
-                                   .q = heads_input(&a->q, memory),
-                                   .k = heads_input(&a->k, memory),
-                                   .v = heads_input(&a->v, memory),
-                                   .out = heads_output(&a->out, memory),
-                                   .lse = matrix_output(&a->lse, memory)};
+  covey_input bias = matrix_input(&a->bias.first, memory);
+  return (covey_attention_problem){
+      .queries = a->queries,
+      .keys = a->keys,
+      .heads = a->heads,
+      .kv_heads = a->kv_heads,
+      .dim = a->dim,
+      .v_dim = a->v_dim,
+      .q = heads_input(&a->q, memory),
+      .k = heads_input(&a->k, memory),
+      .v = heads_input(&a->v, memory),
+      .out = heads_output(&a->out, memory),
+      .lse = matrix_output(&a->lse, memory),
+      .bias = {bias.data, a->bias.head_stride, bias.row_stride, bias.col_stride},
+      .sinks = matrix_input(&a->sinks, memory).data,
+      .alibi_slopes = matrix_input(&a->slopes, memory).data,
+      .lse_remainder = matrix_output(&a->remainder, memory).data};
 }
 
 static int64_t width_of(const index_array *x) { return x->type == COVEY_INT64 ? 8 : 4; }
@@ -115,9 +125,8 @@ static covey_indices write_indices(const index_array *x, const arena *memory, in
 }
 
 static matrix columns_of(matrix x, int64_t first, int64_t count) {
-  x.origin += first * x.col_stride * facts_of(x.dtype)->size;
   x.cols = count;
-  return x;
+  return matrix_moved(x, first * x.col_stride);
 }
 
 static attention part_of(attention a, int64_t first_query, int64_t queries, int64_t first_key,
@@ -133,6 +142,7 @@ static attention part_of(attention a, int64_t first_query, int64_t queries, int6
   }
   a.lse = columns_of(a.lse, first_query, queries);
   a.d_lse = columns_of(a.d_lse, first_query, queries);
+  a.remainder = columns_of(a.remainder, first_query, queries);
   return a;
 }
 
@@ -143,13 +153,14 @@ static int64_t clamped(attention_call *call, int64_t stated, int64_t least, int6
 
 void attention_cut(attention_call *call) {
   const attention *whole = &call->whole;
-  call->batch = (covey_varlen_problem){
-      .size = sizeof call->batch,
+  call->packed = (covey_varlen_problem){
+      .size = sizeof call->packed,
       .whole = attention_record(whole, call->memory),
       .sequences = call->count,
       .q_offsets = write_indices(&call->q_offsets, call->memory, call->count + 1),
       .k_offsets = write_indices(&call->k_offsets, call->memory, call->count + 1),
-      .used_keys = write_indices(&call->used_keys, call->memory, call->count)};
+      .used_keys = write_indices(&call->used_keys, call->memory, call->count),
+      .slopes_stride = whole->strides.slopes};
   call->gradients[0] = attention_gradient_record(whole, call->memory);
   call->has_bad_indices = false;
   int64_t query = clamped(call, call->q_offsets.values[0], 0, whole->queries);
@@ -163,6 +174,8 @@ void attention_cut(attention_call *call) {
     const int64_t *stated = call->used_keys.values;
     int64_t used = stated ? clamped(call, stated[s], 0, keys) : keys;
     call->members[s] = part_of(*whole, query, queries, key, used);
+    call->members[s].number = s;
+    call->members[s].slopes = matrix_moved(whole->slopes, s * whole->strides.slopes);
     call->unused[s] = part_of(*whole, 0, 0, key + used, keys - used);
     query += queries;
     key += keys;
@@ -171,57 +184,78 @@ void attention_cut(attention_call *call) {
   call->unused[call->count + 1] = part_of(*whole, 0, 0, key, whole->keys - key);
 }
 
+static attention member_of(attention a, int64_t member) {
+  heads_array *arrays[] = {&a.q,     &a.k,   &a.v,   &a.out, &a.bias,
+                           &a.d_out, &a.d_q, &a.d_k, &a.d_v, &a.d_bias};
+  for (int64_t i = 0; i < COUNT_OF(arrays); i++) *arrays[i] = heads_of_member(*arrays[i], member);
+  a.lse = matrix_moved(a.lse, member * a.strides.lse);
+  a.d_lse = matrix_moved(a.d_lse, member * a.strides.d_lse);
+  a.sinks = matrix_moved(a.sinks, member * a.strides.sinks);
+  a.slopes = matrix_moved(a.slopes, member * a.strides.slopes);
+  a.d_sinks = matrix_moved(a.d_sinks, member * a.strides.d_sinks);
+  a.remainder = matrix_moved(a.remainder, member * a.strides.remainder);
+  a.key_mask = matrix_moved(a.key_mask, member * a.key_mask.row_stride);
+  a.number = member;
+  return a;
+}
+
+static void write_batch(attention_call *call) {
+  const attention *a = &call->whole;
+  call->batched = (covey_batched_problem){.size = sizeof call->batched,
+                                          .first = attention_record(a, call->memory),
+                                          .members = call->count,
+                                          .strides = {.q = a->q.members.stride,
+                                                      .k = a->k.members.stride,
+                                                      .v = a->v.members.stride,
+                                                      .out = a->out.members.stride,
+                                                      .lse = a->strides.lse,
+                                                      .bias = a->bias.members.stride,
+                                                      .sinks = a->strides.sinks,
+                                                      .alibi_slopes = a->strides.slopes,
+                                                      .lse_remainder = a->strides.remainder,
+                                                      .d_out = a->d_out.members.stride,
+                                                      .d_lse = a->strides.d_lse,
+                                                      .d_q = a->d_q.members.stride,
+                                                      .d_k = a->d_k.members.stride,
+                                                      .d_v = a->d_v.members.stride,
+                                                      .d_bias = a->d_bias.members.stride,
+                                                      .d_sinks = a->strides.d_sinks},
+                                          .key_mask = matrix_input(&a->key_mask, call->memory)};
+  call->gradients[0] = attention_gradient_record(a, call->memory);
+  for (int64_t i = 0; i < call->count; i++) call->members[i] = member_of(*a, i);
+}
+
 void attention_commit(attention_call *call) {
   reserve_indices(&call->q_offsets, call->memory, call->count + 1, "q_offsets");
   reserve_indices(&call->k_offsets, call->memory, call->count + 1, "k_offsets");
   reserve_indices(&call->used_keys, call->memory, call->count, "used_keys");
+  reserve_indices(&call->seed_addend, call->memory, 1, "seed_addend");
   arena_commit(call->memory);
+  call->options.seed_addend = write_indices(&call->seed_addend, call->memory, 1).data;
+  if (call->form == FORM_BATCHED) write_batch(call);
   if (call->form == FORM_PACKED) attention_cut(call);
   for (int64_t i = 0; call->form == FORM_LIST && i < call->count; i++) {
+    call->members[i].number = i;
     call->problems[i] = attention_record(&call->members[i], call->memory);
     call->gradients[i] = attention_gradient_record(&call->members[i], call->memory);
   }
-}
-
-typedef struct filling {
-  const attention_call *call;
-  int64_t shares; /* Tasks for each member, so that a few long ones keep all cores busy. */
-} filling;
-
-static void fill_share(void *argument, int64_t task) {
-  const filling *job = argument;
-  int64_t member = task / job->shares, share = task % job->shares;
-  if (member == job->call->nan_member) return;
-  const attention *a = &job->call->members[member];
-  if (share == 0) matrix_fill(&a->d_lse, job->call->memory);
-  const heads_array *inputs[] = {&a->q, &a->k, &a->v, &a->d_out};
-  for (int64_t i = 0; i < COUNT_OF(inputs); i++) {
-    int64_t tokens = inputs[i]->first.rows;
-    heads_array part =
-        heads_slice(*inputs[i], tokens * share / job->shares, tokens * (share + 1) / job->shares);
-    for (int64_t head = 0; head < part.heads; head++) {
-      matrix one = heads_at(&part, head);
-      matrix_fill(&one, job->call->memory);
-    }
-  }
-}
-
-void attention_fill(const attention_call *call) {
-  filling job = {call, call->count < 16 && call->memory->bytes > 1 << 18 ? 8 : 1};
-  parallel_for(call->count * job.shares, fill_share, &job);
 }
 
 static covey_status explain(attention_call *call) {
   const covey_context *context = call->memory->device->context;
   const covey_attention_options *options = &call->options;
   bool is_list = call->form == FORM_LIST;
+  if (call->form == FORM_BATCHED)
+    return covey_batched_attention_explain(context, options, &call->batched,
+                                           call->pass == PASS_BACKWARD ? call->gradients : NULL,
+                                           call->kernels, &call->key_parts);
   if (call->pass == PASS_BACKWARD)
     return covey_attention_backward_explain(
-        context, options, is_list ? call->problems : &call->batch.whole, call->gradients,
+        context, options, is_list ? call->problems : &call->packed.whole, call->gradients,
         is_list ? call->count : 1, call->kernels);
   if (is_list)
     return covey_attention_explain(context, options, call->problems, call->count, call->kernels);
-  return covey_varlen_attention_explain(context, options, &call->batch, call->kernels,
+  return covey_varlen_attention_explain(context, options, &call->packed, call->kernels,
                                         &call->key_parts);
 }
 
@@ -229,7 +263,7 @@ const char *attention_explain(attention_call *call) {
   if (explain(call) != COVEY_OK) return "refused";
   const char *chief = "none", *forced = call->options.kernel;
   for (int64_t i = 0; i < call->member_count; i++) {
-    if (call->form == FORM_PACKED) call->kernels[i] = call->kernels[0];
+    if (call->form != FORM_LIST) call->kernels[i] = call->kernels[0];
     if (strcmp(chief, "none") == 0 || (forced && strcmp(call->kernels[i], forced) == 0))
       chief = call->kernels[i];
   }
@@ -238,13 +272,18 @@ const char *attention_explain(attention_call *call) {
 
 covey_status attention_launch(const attention_call *call) {
   const device *on = call->memory->device;
+  if (call->pass == PASS_BACKWARD && call->form == FORM_BATCHED)
+    return covey_batched_attention_backward(on->context, &call->options, &call->batched,
+                                            call->gradients, on->stream);
+  if (call->form == FORM_BATCHED)
+    return covey_batched_attention(on->context, &call->options, &call->batched, on->stream);
   if (call->pass == PASS_BACKWARD && call->form == FORM_PACKED)
-    return covey_varlen_attention_backward(on->context, &call->options, &call->batch,
+    return covey_varlen_attention_backward(on->context, &call->options, &call->packed,
                                            call->gradients, on->stream);
   if (call->pass == PASS_BACKWARD)
     return covey_attention_backward(on->context, &call->options, call->problems, call->gradients,
                                     call->count, on->stream);
   if (call->form == FORM_PACKED)
-    return covey_varlen_attention(on->context, &call->options, &call->batch, on->stream);
+    return covey_varlen_attention(on->context, &call->options, &call->packed, on->stream);
   return covey_attention(on->context, &call->options, call->problems, call->count, on->stream);
 }

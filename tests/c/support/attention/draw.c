@@ -1,5 +1,6 @@
 #include "support/attention/draw.h"
 
+#include "support/attention/drawing.h"
 #include "support/check.h"
 #include "support/gemm/draw.h"
 
@@ -18,35 +19,23 @@ static bool takes(arena *memory, const kernel_reach *reach, int64_t dim, int64_t
 }
 
 kernel_reach attention_reach(arena *memory, covey_dtype dtype, const char *kernel) {
-  kernel_reach reach = {kernel, dtype, {8, COVEY_MAX_HEAD_DIM}, false};
+  kernel_reach reach = {kernel, dtype, {8, COVEY_MAX_HEAD_DIM}, .changed_percent = 45};
   if (!kernel) return reach;
   while (reach.dims.most > 0 && !takes(memory, &reach, reach.dims.most, 0)) reach.dims.most -= 8;
   if (reach.dims.most == 0) give_up("%s takes no problem when it is forced", kernel);
   while (!takes(memory, &reach, reach.dims.least, 0)) reach.dims.least += 8;
   reach.needs_alignment = !takes(memory, &reach, reach.dims.most, 1);
+  if (reach.needs_alignment)
+    reach.changed_percent = strstr(kernel, "score_mod") ? 90 : RARELY_CHANGED;
   return reach;
 }
 
-typedef struct drawing {
-  attention_call *call;
-  rng *r;
-  const attention_shape *shape;
-  const kernel_reach *reach;
-  bool is_tidy;  /* Aligned, with dims in eights and a positive scale, as a fast kernel needs. */
-  bool is_dense; /* So a list's members share tensor maps, and many fit in one launch. */
-} drawing;
-
 static int64_t least(int64_t x, int64_t y) { return x < y ? x : y; }
-
-static bool is_backward(const drawing *d) { return d->call->pass == PASS_BACKWARD; }
-
-static bool has_long_sums(const drawing *d) {
-  return d->shape->queries.most >= LEAST_LONG_SIDE || d->shape->keys.most >= LEAST_LONG_SIDE;
-}
 
 static int64_t draw_dim(const drawing *d, int64_t limit) {
   range dims = d->reach->dims;
   int64_t top = limit < dims.least ? dims.least : least(limit, dims.most) / 8 * 8;
+  if (rng_percent(d->r, 70)) top = least(top, 256); /* No fast kernel takes more. */
   if (!d->reach->kernel && rng_percent(d->r, 66))
     top = least(top, rng_percent(d->r, 50) && dims.least <= 64 ? 64 : 128);
   int64_t dim = rng_percent(d->r, 45) ? top : 8 * rng_between(d->r, dims.least / 8, top / 8);
@@ -106,15 +95,17 @@ static void place(const drawing *d, heads_array *x, bool is_output, const char *
   layout_style style = d->is_tidy ? LAYOUT_ALIGNED : draw_style(d->r);
   x->first.seed = rng_next(d->r);
   x->first.values = is_output ? VALUES_PADDING : VALUES_REALS;
+  if (batch_members(d)) heads_stack(x, batch_members(d));
   int64_t skew = d->is_dense ? 0 : heads_draw_strides(x, d->r, style, is_output);
   heads_reserve(x, d->call->memory, skew, role, owner);
 }
 
-static void place_per_query(const drawing *d, matrix *x, bool is_output, const char *role,
-                            int64_t owner) {
+/* Returns the stride between members. */
+static int64_t place_per_query(const drawing *d, matrix *x, bool is_output, const char *role,
+                               int64_t owner) {
   int64_t skew =
       rng_percent(d->r, 50) ? 0 : matrix_draw_strides(x, d->r, draw_style(d->r), is_output);
-  matrix_reserve(x, d->call->memory, skew, role, owner);
+  return place_matrices(d, x, skew, batch_members(d), is_output, role, owner);
 }
 
 /* As the gradient of one projection's output: d_q, d_k and d_v are runs of one array's heads. */
@@ -127,7 +118,7 @@ static void interleave_gradients(const drawing *d, attention *a, int64_t owner) 
     matrix first = heads_at(&all, head);
     first.rows = parts[i]->first.rows;
     first.cols = parts[i]->first.cols;
-    *parts[i] = (heads_array){first, parts[i]->heads, all.head_stride};
+    *parts[i] = (heads_array){first, parts[i]->heads, all.head_stride, all.members};
   }
 }
 
@@ -152,8 +143,7 @@ static void draw_gradients(const drawing *d, attention *a, matrix dense_lse, int
   if (rng_percent(d->r, 60)) return;
   a->d_lse = dense_lse;
   a->d_lse.values = VALUES_REALS;
-  a->d_lse.seed = rng_next(d->r);
-  place_per_query(d, &a->d_lse, false, "d_lse", owner);
+  a->strides.d_lse = place_per_query(d, &a->d_lse, false, "d_lse", owner);
 }
 
 static void draw_arrays(const drawing *d, attention *a, int64_t owner) {
@@ -171,7 +161,8 @@ static void draw_arrays(const drawing *d, attention *a, int64_t owner) {
   if (!is_backward(d) && rng_percent(d->r, 25))
     a->lse = (matrix){0};
   else
-    place_per_query(d, &a->lse, true, "lse", owner);
+    a->strides.lse = place_per_query(d, &a->lse, true, "lse", owner);
+  draw_score_arrays(d, a, owner);
 }
 
 static void draw_list(const drawing *d) {
@@ -198,7 +189,7 @@ static int64_t draw_margin(rng *r, int percent, int64_t limit) {
                                  : 0;
 }
 
-static void draw_batch(const drawing *d) {
+static void draw_packed(const drawing *d) {
   attention_call *call = d->call;
   rng *r = d->r;
   attention *whole = &call->whole;
@@ -237,6 +228,27 @@ static void draw_batch(const drawing *d) {
   draw_arrays(d, whole, 0);
 }
 
+/* All members are as long as one, so fewer fit than a list would have. */
+static void draw_batch(const drawing *d) {
+  attention_call *call = d->call;
+  attention *a = &call->whole;
+  attention_shape shape = *d->shape;
+  if (shape.short_percent > 50) shape.short_percent = 50;
+  drawing own = *d;
+  own.shape = &shape;
+  draw_lengths(&own, draw_heads(d, a), &a->queries, &a->keys);
+  int64_t elements = (a->queries * a->heads + a->keys * a->kv_heads) * (a->dim + a->v_dim + 16) / 2;
+  call->count = call->member_count = least(call->count, 2 * shape.elements / (elements + 1) + 1);
+  draw_arrays(d, a, 0);
+}
+
+/* A NaN member would spoil a sum over all of them. */
+static bool sums_over_members(const attention_call *call) {
+  const attention *a = &call->whole;
+  if (call->form == FORM_PACKED) return matrix_exists(&a->d_sinks);
+  return matrix_exists(&a->d_bias.first) && a->d_bias.members.stride == 0;
+}
+
 static int64_t draw_window(const drawing *d) {
   if (rng_percent(d->r, 8)) return rng_percent(d->r, 50) ? INT64_MAX : (INT64_C(1) << 32) + 1;
   return 1 + rng_extent(d->r, rng_percent(d->r, 30) ? 8 : d->shape->keys.most);
@@ -271,14 +283,13 @@ attention_call attention_draw(arena *memory, rng *r, const attention_shape *shap
   call.pass = pass;
   call.options.kernel = reach->kernel;
   int tidy_percent = reach->needs_alignment ? 97 : reach->kernel ? 30 : 70;
-  drawing d = {&call, r, shape, reach, rng_percent(r, tidy_percent), false};
+  drawing d = {&call, r, shape, reach, .is_tidy = rng_percent(r, tidy_percent)};
   d.is_dense = rng_percent(r, form == FORM_LIST && count > 16 && pass == PASS_FORWARD ? 65 : 20);
-  if (form == FORM_LIST)
-    draw_list(&d);
-  else
-    draw_batch(&d);
+  draw_score_options(&d);
+  (form == FORM_LIST ? draw_list : form == FORM_PACKED ? draw_packed : draw_batch)(&d);
   draw_options(&d, form == FORM_LIST && count > 0 ? call.members[0].dim : call.whole.dim);
-  if (count > 1 && rng_percent(r, 30)) call.nan_member = rng_between(r, 0, count - 1);
+  if (call.count > 1 && !sums_over_members(&call) && rng_percent(r, 30))
+    call.nan_member = rng_between(r, 0, call.count - 1);
   if (pass == PASS_BACKWARD) call.options.deterministic = rng_percent(r, 45);
   attention_commit(&call);
   return call;

@@ -20,7 +20,12 @@ typedef struct kernel_reach {
   covey_dtype dtype;
   range dims;
   bool needs_alignment;
+  int changed_percent; /* Of the calls have a bias, ALiBi or dropout. */
+  bool wants_blocks;   /* Then each has a bias or mask that hides whole blocks. */
 } kernel_reach;
+
+/* The changed_percent of a fast kernel that leaves such calls to its twin. */
+enum { RARELY_CHANGED = 10 };
 
 /* Found by asking the library to explain problems. */
 kernel_reach attention_reach(arena *memory, covey_dtype dtype, const char *kernel);

@@ -5,7 +5,13 @@ heads_array heads_shaped(covey_dtype dtype, int64_t tokens, int64_t heads, int64
   return (heads_array){
       {.dtype = dtype, .rows = tokens, .cols = dim, .row_stride = heads * pitch, .col_stride = 1},
       heads,
-      pitch};
+      pitch,
+      {0, 0}};
+}
+
+void heads_stack(heads_array *x, int64_t members) {
+  int64_t elements = x->first.rows * x->first.row_stride;
+  x->members = (stacking){members, elements ? elements : 8};
 }
 
 typedef struct axis {
@@ -21,15 +27,19 @@ static void swap(axis *x, axis *y) {
 int64_t heads_draw_strides(heads_array *x, rng *r, layout_style style, bool is_output) {
   axis axes[] = {{x->first.cols, &x->first.col_stride},
                  {x->heads, &x->head_stride},
-                 {x->first.rows, &x->first.row_stride}}; /* Innermost first. */
+                 {x->first.rows, &x->first.row_stride},
+                 {x->members.count, &x->members.stride}}; /* Innermost first. */
+  const int64_t sides = x->members.count ? 4 : 3;
   if (rng_percent(r, 30)) swap(&axes[1], &axes[2]);
+  if (sides == 4 && rng_percent(r, 25)) swap(&axes[2], &axes[3]);
   if (style == LAYOUT_GENERAL && rng_percent(r, 40)) swap(&axes[0], &axes[rng_between(r, 1, 2)]);
   /* Half of the others keep a fast path's alignment, so that one thing alone rules it out. */
   bool in_eights = style == LAYOUT_ALIGNED || (style != LAYOUT_PACKED && rng_percent(r, 50));
   int64_t stride = style == LAYOUT_GENERAL && rng_percent(r, 30) ? 2 : 1;
-  for (const axis *a = axes; a < axes + COUNT_OF(axes); a++) {
+  for (const axis *a = axes; a < axes + sides; a++) {
     *a->stride = style == LAYOUT_GENERAL && rng_percent(r, 20) ? -stride : stride;
-    int zero_percent = style == LAYOUT_GENERAL ? 12 : a->stride == &x->head_stride ? 4 : 0;
+    bool is_outer = a->stride == &x->head_stride || a->stride == &x->members.stride;
+    int zero_percent = style == LAYOUT_GENERAL ? 12 : is_outer ? 4 : 0;
     if ((!is_output || a->length == 1) && rng_percent(r, zero_percent)) *a->stride = 0;
     if (a->length > 0) stride *= a->length;
     if (style != LAYOUT_PACKED && rng_percent(r, 30)) stride += rng_between(r, 1, 16);
@@ -40,7 +50,8 @@ int64_t heads_draw_strides(heads_array *x, rng *r, layout_style style, bool is_o
 }
 
 void heads_reserve(heads_array *x, arena *memory, int64_t skew, const char *role, int64_t owner) {
-  matrix_reserve_stack(&x->first, memory, skew, x->heads, x->head_stride, role);
+  matrix_reserve_stacks(&x->first, memory, skew, (stacking){x->heads, x->head_stride}, x->members,
+                        role);
   memory->buffers[x->first.buffer].owner = owner;
 }
 

@@ -1,5 +1,6 @@
 #include "support/attention/verify.h"
 
+#include <float.h>
 #include <inttypes.h>
 
 #include "support/attention/describe.h"
@@ -15,6 +16,8 @@ enum {
   TASKS_WANTED = 16,
   MOST_BYTES_REPEATED = 4 << 20
 };
+
+enum { DIM_OF_LSE = -1, DIM_OF_REMAINDER = -2 };
 
 /* Some rows of one KV head. Rows count through a query's heads, then through the queries. */
 typedef struct task {
@@ -39,9 +42,18 @@ static findings check_row(const attention_call *call, const attention *a, int64_
   matrix_load_row(&out, memory, memory->after, query, got);
   for (int64_t d = 0; d < a->v_dim; d++)
     findings_judge(&row, d, got[d], expected->out[d], expected->out_tolerance[d]);
-  if (!matrix_exists(&a->lse)) return row;
-  const char *lse = memory->after + matrix_offset(&a->lse, memory, head, query);
-  findings_judge(&row, -1, element_load(a->lse.dtype, lse), expected->lse, expected->lse_tolerance);
+  double lse = element_round(a->remainder.dtype ? a->remainder.dtype : COVEY_F64, expected->lse);
+  if (matrix_exists(&a->lse)) {
+    lse = element_load(a->lse.dtype, memory->after + matrix_offset(&a->lse, memory, head, query));
+    findings_judge(&row, DIM_OF_LSE, lse, expected->lse, expected->lse_tolerance);
+  }
+  if (!matrix_exists(&a->remainder)) return row;
+  const char *remainder = memory->after + matrix_offset(&a->remainder, memory, head, query);
+  double rest = isinf(lse) || isnan(expected->greatest)
+                    ? 0
+                    : (expected->greatest - lse) + expected->log_total;
+  findings_judge(&row, DIM_OF_REMAINDER, element_load(a->remainder.dtype, remainder), rest,
+                 expected->sum_tolerance);
   return row;
 }
 
@@ -50,6 +62,7 @@ static void undo_row(const arena *memory, const attention *a, int64_t query, int
   matrix out = heads_at(&a->out, head);
   matrix_undo(&out, memory, query, 0, a->v_dim);
   if (matrix_exists(&a->lse)) matrix_undo(&a->lse, memory, head, query, 1);
+  if (matrix_exists(&a->remainder)) matrix_undo(&a->remainder, memory, head, query, 1);
 }
 
 static void check_task(void *argument, int64_t index) {
@@ -61,23 +74,24 @@ static void check_task(void *argument, int64_t index) {
   int64_t work = (t->end_row - t->first_row) * a->keys * (a->dim + a->v_dim + WORK_PER_KEY);
   uint64_t period = (uint64_t)(work / (REFERENCE_WORK / whole->task_count + 1) + 1);
 
-  expected_row computed, blind, finite;
-  blind.lse = -(double)INFINITY;
-  blind.lse_tolerance = finite.lse = 0;
-  finite.lse_tolerance = 1e6;
+  expected_row computed, finite;
+  finite.lse = 0;
+  finite.lse_tolerance = a->hides_by_lowest ? DBL_MAX : 1e6;
+  finite.greatest = (double)NAN;
+  finite.sum_tolerance = log((double)a->keys + 1) + 1;
   for (int64_t d = 0; d < a->v_dim; d++) {
-    blind.out[d] = blind.out_tolerance[d] = finite.out[d] = 0;
-    finite.out_tolerance[d] = 1.02; /* A mean of V's elements, with its rounding. */
+    finite.out[d] = 0;
+    /* A mean of V's elements, with its rounding. */
+    finite.out_tolerance[d] = 1.02 * reference_gain(call);
   }
   kv_reference kv = reference_open(call, a, t->kv_head);
   for (int64_t row = t->first_row; row < t->end_row; row++) {
     int64_t query = row / group, head = t->kv_head * group + row % group;
     if (t->member != call->nan_member) {
-      key_range seen = keys_seen(&call->options, a, query);
-      const expected_row *expected = seen.first < seen.end ? &finite : &blind;
+      const expected_row *expected = &finite;
       bool is_sampled = row == t->first_row || row == t->end_row - 1 ||
                         rng_at((uint64_t)index, (uint64_t)row) % period == 0;
-      if (expected == &finite && is_sampled) {
+      if (is_sampled || !reference_sees_a_key(&kv, query, head)) {
         reference_row(&kv, query, head, &computed);
         expected = &computed;
       }
@@ -114,7 +128,9 @@ static void report(FILE *line, const attention_call *call, int64_t member, const
   key_range seen = keys_seen(&call->options, &call->members[member], found->token);
   fprintf(line, "): ");
   findings_print(line, found, "query");
-  fprintf(line, " (dim -1 is lse); it sees keys %" PRId64 " up to %" PRId64, seen.first, seen.end);
+  fprintf(line,
+          " (dim -1 is lse, -2 its remainder); it has in reach keys %" PRId64 " up to %" PRId64,
+          seen.first, seen.end);
 }
 
 static bool outputs_verify(const attention_call *call, FILE *line) {
@@ -145,7 +161,8 @@ static bool undo_spoiled_heads(const heads_array *x, const arena *memory) {
   return is_spoiled;
 }
 
-/* After bad indices, all that the pass writes is NaN. */
+/* After bad indices, all that the pass writes is NaN, but the remainder and d_sinks may be
+ * anything. */
 static bool spoiled_verify(const attention_call *call, FILE *line) {
   const attention *a = &call->whole;
   const arena *memory = call->memory;
@@ -153,10 +170,12 @@ static bool spoiled_verify(const attention_call *call, FILE *line) {
   if (call->pass == PASS_FORWARD) {
     is_spoiled &= undo_spoiled_heads(&a->out, memory);
     if (matrix_exists(&a->lse)) is_spoiled &= matrix_undo_spoiled(&a->lse, memory);
+    if (matrix_exists(&a->remainder)) matrix_undo_spoiled(&a->remainder, memory);
   } else {
     is_spoiled &= undo_spoiled_heads(&a->d_k, memory);
     is_spoiled &= undo_spoiled_heads(&a->d_v, memory);
     is_spoiled &= undo_spoiled_heads(&a->d_q, memory);
+    if (matrix_exists(&a->d_sinks)) matrix_undo_spoiled(&a->d_sinks, memory);
   }
   if (!is_spoiled) fprintf(line, "bad indices left an output that is not all NaN");
   return is_spoiled;
@@ -195,16 +214,17 @@ const char *attention_prepare_backward(const attention_call *call) {
   arena_upload(memory);
   const char *complaint = run_into(&forward, memory->after);
   if (complaint) return complaint;
-  for (int64_t m = call->count; m < call->member_count; m++) {
+  for (int64_t m = call->count; m < call->member_count && !matrix_exists(&call->whole.d_sinks);
+       m++) {
     const attention *a = &call->members[m];
     for (int64_t row = 0; row < a->queries * a->heads; row++) {
       matrix out = heads_at(&a->out, row % a->heads);
       matrix_undo(&out, memory, row / a->heads, 0, a->v_dim);
     }
   }
-  for (int64_t i = 0; i < (call->form == FORM_LIST ? call->count : 1); i++) {
-    const attention *a = call->form == FORM_LIST ? &call->members[i] : &call->whole;
-    const matrix *results[] = {&a->out.first, &a->lse};
+  for (int64_t i = 0; i < attention_record_count(call); i++) {
+    const attention *a = attention_of_record(call, i);
+    const matrix *results[] = {&a->out.first, &a->lse, &a->remainder};
     for (int64_t r = 0; r < COUNT_OF(results); r++) {
       if (!matrix_exists(results[r])) continue;
       const arena_buffer *b = &memory->buffers[results[r]->buffer];

@@ -11,7 +11,8 @@
 bool attention_verify(const attention_call *call, char verdict[VERDICT_BYTES]);
 
 /* Runs the forward pass of a filled call, and puts its out and lse into the arena's `before`. The
- * rows of out that lie in no sequence stay NaN. Returns null, or what went wrong. */
+ * rows of out that lie in no sequence stay NaN, unless d_sinks sums them. Returns null, or what
+ * went wrong. */
 const char *attention_prepare_backward(const attention_call *call);
 
 /* Fills the inputs and runs the call: twice, if it is a small forward pass or a deterministic

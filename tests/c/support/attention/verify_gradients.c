@@ -6,6 +6,7 @@
 #include "support/attention/describe.h"
 #include "support/attention/findings.h"
 #include "support/attention/gradient_reference.h"
+#include "support/attention/verify_score_gradients.h"
 #include "support/check.h"
 #include "support/parallel.h"
 
@@ -44,7 +45,7 @@ typedef struct band_check {
   int64_t sample_count;
 } band_check;
 
-/* A batch's members are followed by the runs of keys that no sequence uses. */
+/* A packed batch's members are followed by the runs of keys that no sequence uses. */
 static const attention *part_at(const attention_call *call, int64_t member) {
   return member < call->member_count ? &call->members[member]
                                      : &call->unused[member - call->member_count];
@@ -119,9 +120,11 @@ static void check_sampled_query(const band_check *c, const query_reference *row,
   double values[COVEY_MAX_HEAD_DIM], errors[COVEY_MAX_HEAD_DIM], lost[COVEY_MAX_HEAD_DIM];
   row_sum d_q = {c->kv.a->dim, 0, values, errors, lost};
   for (int64_t d = 0; d < d_q.dim; d++) values[d] = errors[d] = lost[d] = 0;
-  for (int64_t key = seen.first; key < seen.end; key++)
-    row_sum_add(&d_q, &c->kv, reference_pair(&c->kv, row, key).d_product, c->kv.k + key * d_q.dim,
-                seen.end - seen.first);
+  for (int64_t key = seen.first; key < seen.end; key++) {
+    pair_terms terms = reference_pair(&c->kv, row, key);
+    if (!terms.is_hidden)
+      row_sum_add(&d_q, &c->kv, terms.d_product, c->kv.k + key * d_q.dim, seen.end - seen.first);
+  }
   check_row(c, D_Q, query, head, &d_q);
 }
 
@@ -144,13 +147,15 @@ static key_range walk_queries(const band_check *c) {
       reference_query(&c->kv, query, head, &row);
       check_sampled_query(c, &row, query, head, seen);
     } else if (holds(band, r)) {
-      check_row(c, D_Q, query, head, NULL);
+      check_row(c, D_Q, query, head,
+                reference_sees_a_key(&c->kv, query, head) ? NULL : &exact_zeros);
     }
     for (sampled_key *s = c->samples; s < c->samples + c->sample_count; s++) {
       if (!holds(seen, s->key)) continue;
       if (!is_loaded) reference_query(&c->kv, query, head, &row);
       is_loaded = true;
       pair_terms terms = reference_pair(&c->kv, &row, s->key);
+      if (terms.is_hidden) continue;
       row_sum_add(&s->d_k, &c->kv, terms.d_product, row.q, c->rows);
       row_sum_add(&s->d_v, &c->kv, terms.weight, row.d_out, c->rows);
     }
@@ -170,7 +175,8 @@ static void check_task(void *argument, int64_t index) {
   double *sums = sample_keys(&c);
   key_range seen = walk_queries(&c), band = band_of(t, a->keys);
   for (int64_t key = band.first, next = 0; key < band.end; key++) {
-    const row_sum *d_k = holds(seen, key) ? NULL : &exact_zeros, *d_v = d_k;
+    bool is_seen = holds(seen, key) && attention_shows_key(a, whole->call->memory, key);
+    const row_sum *d_k = is_seen ? NULL : &exact_zeros, *d_v = d_k;
     if (next < c.sample_count && c.samples[next].key == key) {
       d_k = &c.samples[next].d_k;
       d_v = &c.samples[next++].d_v;
@@ -240,6 +246,8 @@ bool gradients_verify(const attention_call *call, FILE *line) {
     if (culprit < 0) culprit = first;
   }
   free(whole.tasks);
+  int64_t by_scores = score_gradients_verify(call, line);
+  if (culprit < 0) culprit = by_scores;
   if (culprit >= 0 && culprit < call->member_count) {
     fprintf(line, "member %" PRId64 " is ", culprit);
     attention_describe_member(line, call, culprit);
