@@ -48,7 +48,8 @@ endif()
 # Through the public header, on each back end.
 set(backend_tests cases refusals overlap rounding huge random sources forks
   ragged_cases ragged_refusals ragged_random
-  attention_cases attention_gradient_cases attention_refusals attention_random
+  attention_cases attention_gradient_cases attention_score_cases attention_dropout_cases
+  attention_refusals attention_random
   experts_cases experts_refusals experts_random)
 set(cuda_tests ${backend_tests})
 if(COVEY_HAS_CUDA)
@@ -168,6 +169,11 @@ if(CMAKE_C_FLAGS MATCHES "fuzzer-no-link")
   add_test(NAME fuzz COMMAND fuzz -seed=1 -runs=25000 -max_len=512 -len_control=0
     -verbosity=0 -print_funcs=0)
 endif()
+
+# Dropout's generator, from the inside.
+add_program(dropout_generator test_support covey)
+target_include_directories(test_dropout_generator PRIVATE ../src)
+add_run(dropout_generator "")
 
 add_program(pending_faults test_support covey)
 target_include_directories(test_pending_faults PRIVATE ../src)

@@ -44,7 +44,8 @@ double draw_scalar(drawing *d) {
 }
 
 void add_work(drawing *d, int64_t a, int64_t b, int64_t c) {
-  if (a > 0 && b > 0 && c > 0) d->work += (double)a * (double)b * (double)c;
+  const double copies = d->is_stacked && d->members > 1 ? (double)d->members : 1;
+  if (a > 0 && b > 0 && c > 0) d->work += (double)a * (double)b * (double)c * copies;
   d->too_large |= d->work > MOST_WORK;
 }
 
@@ -82,30 +83,53 @@ static void *allocate(drawing *d, role use, double before, double after) {
   return (char *)memset(start, fills[draw_below(d, COUNT_OF(fills))], bytes) + (size_t)before;
 }
 
-drawn_array draw_array(drawing *d, role use, int element_bytes, int64_t outer, int64_t rows,
-                       int64_t cols) {
-  const int64_t lengths[] = {outer, rows, cols};
-  const bool is_empty = outer <= 0 || rows <= 0 || cols <= 0;
-  drawn_array array = {0};
-  draw_strides(d, lengths, array.strides);
-  add_work(d, outer, rows, cols);
+/* `span` is one member's, in elements. */
+static int64_t draw_member_stride(drawing *d, double span) {
+  if (draw_is_wild(d) || span >= 0x1p62) return draw_wild(d);
+  const int kind = draw_below(d, 16);
+  return kind == 15 ? 0 : kind == 14 ? -(int64_t)span : (int64_t)span;
+}
+
+static void *place_array(drawing *d, role use, int element_bytes, const int64_t lengths[3],
+                         const int64_t strides[3]) {
+  const bool is_empty =
+      lengths[0] <= 0 || lengths[1] <= 0 || lengths[2] <= 0 || (d->is_stacked && d->members <= 0);
+  add_work(d, lengths[0], lengths[1], lengths[2]);
   double before = 0, after = is_empty ? 0 : element_bytes;
   for (int side = 0; side < 3 && !is_empty; side++) {
-    const double reach = (double)(lengths[side] - 1) * (double)array.strides[side] * element_bytes;
+    const double reach = (double)(lengths[side] - 1) * (double)strides[side] * element_bytes;
+    *(reach < 0 ? &before : &after) += fabs(reach);
+  }
+  d->member_stride = d->is_stacked ? draw_member_stride(d, (before + after) / element_bytes) : 0;
+  if (d->is_stacked && !is_empty) {
+    const double reach = (double)(d->members - 1) * (double)d->member_stride * element_bytes;
     *(reach < 0 ? &before : &after) += fabs(reach);
   }
   uintptr_t address = (uintptr_t)allocate(d, use, before, after);
   switch (draw_is_wild(d) ? draw_below(d, 4) : -1) {
   case 0: address = 0; break;
-  case 1: address += 1; break;
+  case 1: address += element_bytes > 1; break;
   case 2: address = (uintptr_t)on_paper(d) + (uintptr_t)element_bytes; break;
   case 3: address = d->address, d->too_large = true; break;
   default: break;
   }
   d->must_fail |= use == WRITTEN && address && before + after >= 0x1p63;
   d->address = address;
-  array.data = (void *)address;
+  return (void *)address;
+}
+
+drawn_array draw_array(drawing *d, role use, int element_bytes, int64_t outer, int64_t rows,
+                       int64_t cols) {
+  const int64_t lengths[] = {outer, rows, cols};
+  drawn_array array = {0};
+  draw_strides(d, lengths, array.strides);
+  array.data = place_array(d, use, element_bytes, lengths, array.strides);
   return array;
+}
+
+void *draw_dense(drawing *d, role use, int element_bytes, int64_t rows, int64_t cols) {
+  return place_array(d, use, element_bytes, (const int64_t[]){1, rows, cols},
+                     (const int64_t[]){0, cols, 1});
 }
 
 covey_output draw_output(drawing *d, role use, int element_bytes, int64_t rows, int64_t cols) {

@@ -14,6 +14,9 @@ typedef struct drawing {
   bool must_fail;    /* A size passes the header's limit, or an output overflows. */
   uintptr_t address; /* Of the latest array. */
   double work;
+  /* While is_stacked, each array is drawn `members` times over, at a stride that is left here. */
+  bool is_stacked;
+  int64_t members, member_stride;
 } drawing;
 
 typedef struct drawn_array {
@@ -48,6 +51,7 @@ int size_of_dtype(covey_dtype dtype);
 /* In an allocation that reaches from its first element to its last. */
 drawn_array draw_array(drawing *d, role use, int element_bytes, int64_t outer, int64_t rows,
                        int64_t cols);
+void *draw_dense(drawing *d, role use, int element_bytes, int64_t rows, int64_t cols);
 covey_input draw_input(drawing *d, int element_bytes, int64_t rows, int64_t cols);
 covey_output draw_output(drawing *d, role use, int element_bytes, int64_t rows, int64_t cols);
 

@@ -24,7 +24,7 @@ static void draw_call(drawing *d, const covey_context *context) {
   d->call.operation = (operation)draw_below(d, OPERATION_COUNT);
   if (d->call.operation <= ANY_RAGGED) {
     draw_products(d);
-  } else if (d->call.operation <= ANY_PACKED_BACKWARD) {
+  } else if (d->call.operation <= ANY_BATCHED_BACKWARD) {
     draw_attentions(d);
   } else {
     draw_layer(d);

@@ -85,6 +85,13 @@ static const suite block_suites[] = {
     {SCALE_MEMCHECK, 1, {"blocks", {1, 1}, {260, 280}, {260, 280}, 0, 100 * THOUSAND, 4}},
 };
 
+/* A bias in each call, and with it d_bias, which often sums over several members. */
+static const suite bias_suites[] = {
+    {SCALE_GPU | SCALE_CPU, 5, {"bias", {2, 4}, {1, 70}, {1, 140}, 0, 60 * THOUSAND, 0}},
+    {SCALE_FAST, 3, {"bias", {2, 4}, {1, 300}, {1, 400}, 0, 500 * THOUSAND, 0}},
+    {SCALE_MEMCHECK, 2, {"bias", {2, 3}, {1, 70}, {1, 140}, 0, 60 * THOUSAND, 0}},
+};
+
 /* Sequences of over 3,072 keys at these dims may add d_q up with atomics. */
 static const range atomic_dims = {72, 128};
 static const suite atomic_suites[] = {
@@ -164,7 +171,7 @@ static void run_suites(series *s, const kernel_reach *reach, attention_pass pass
     if (!(row->scales & scales_of(s, reach))) continue;
     for (int64_t i = 0; i < row->cases * FORM_COUNT; i++) {
       attention_form form = (attention_form)(i % FORM_COUNT);
-      if (form == FORM_PACKED && reach->wants_blocks) continue;
+      if (form == FORM_PACKED && reach->focus) continue;
       rng r;
       if (!series_next(s, form_names[form], row->shape.name, &r)) continue;
       attention_call call = attention_draw(s->memory, &r, &row->shape, pass, form, reach);
@@ -193,10 +200,13 @@ static void run_round(series *s) {
   kernel_reach reach = attention_reach(s->memory, s->sums->dtype, s->kernel);
   run_suites(s, &reach, PASS_FORWARD, forward_suites, COUNT_OF(forward_suites));
   run_suites(s, &reach, PASS_BACKWARD, backward_suites, COUNT_OF(backward_suites));
-  kernel_reach masked = reach;
-  masked.wants_blocks = true;
-  for (int pass = 0; pass < PASS_COUNT && reach.changed_percent > RARELY_CHANGED; pass++)
-    run_suites(s, &masked, (attention_pass)pass, block_suites, COUNT_OF(block_suites));
+  for (int pass = 0; pass < PASS_COUNT && reach.changed_percent > RARELY_CHANGED; pass++) {
+    kernel_reach focused = reach;
+    focused.focus = FOCUS_BLOCKS;
+    run_suites(s, &focused, (attention_pass)pass, block_suites, COUNT_OF(block_suites));
+    focused.focus = FOCUS_GRADIENT;
+    run_suites(s, &focused, (attention_pass)pass, bias_suites, COUNT_OF(bias_suites));
+  }
   run_long_suites(s, &reach, far_suites, COUNT_OF(far_suites));
   if (!reach.kernel && (reach.dtype == COVEY_F32 || scales_of(s, &reach) != SCALE_CPU))
     run_long_suites(s, &reach, million_suites, COUNT_OF(million_suites));

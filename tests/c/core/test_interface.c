@@ -55,7 +55,11 @@ _Static_assert(sizeof(covey_attention_problem) == 256 &&
                    offsetof(covey_attention_problem, k) == 80 &&
                    offsetof(covey_attention_problem, v) == 112 &&
                    offsetof(covey_attention_problem, out) == 144 &&
-                   offsetof(covey_attention_problem, lse) == 176,
+                   offsetof(covey_attention_problem, lse) == 176 &&
+                   offsetof(covey_attention_problem, bias) == 200 &&
+                   offsetof(covey_attention_problem, sinks) == 232 &&
+                   offsetof(covey_attention_problem, alibi_slopes) == 240 &&
+                   offsetof(covey_attention_problem, lse_remainder) == 248,
                "attention's record keeps its size and layout");
 _Static_assert(offsetof(covey_attention_options, dtype) == 8 &&
                    offsetof(covey_attention_options, causal) == 12 &&
@@ -67,20 +71,35 @@ _Static_assert(offsetof(covey_attention_options, dtype) == 8 &&
                    offsetof(covey_attention_options, window_right) == 48 &&
                    offsetof(covey_attention_options, kernel) == 56 &&
                    offsetof(covey_attention_options, deterministic) == 64 &&
-                   offsetof(covey_attention_options, fresh_outputs) == 72,
+                   offsetof(covey_attention_options, fresh_outputs) == 72 &&
+                   offsetof(covey_attention_options, bias_dtype) == 80 &&
+                   offsetof(covey_attention_options, sinks_dtype) == 84 &&
+                   offsetof(covey_attention_options, slopes_dtype) == 88 &&
+                   offsetof(covey_attention_options, bias_is_mask) == 92 &&
+                   offsetof(covey_attention_options, dropout) == 96 &&
+                   offsetof(covey_attention_options, seed) == 104 &&
+                   offsetof(covey_attention_options, seed_addend) == 112,
                "attention's options grow only at their end");
 _Static_assert(sizeof(covey_attention_gradients) == 192 &&
                    offsetof(covey_attention_gradients, d_lse) == 32 &&
                    offsetof(covey_attention_gradients, d_q) == 56 &&
                    offsetof(covey_attention_gradients, d_k) == 88 &&
-                   offsetof(covey_attention_gradients, d_v) == 120,
+                   offsetof(covey_attention_gradients, d_v) == 120 &&
+                   offsetof(covey_attention_gradients, d_bias) == 152 &&
+                   offsetof(covey_attention_gradients, d_sinks) == 184,
                "the gradients' record keeps its size and layout");
 _Static_assert(offsetof(covey_varlen_problem, whole) == 8 &&
                    offsetof(covey_varlen_problem, sequences) == 264 &&
                    offsetof(covey_varlen_problem, q_offsets) == 272 &&
                    offsetof(covey_varlen_problem, k_offsets) == 288 &&
-                   offsetof(covey_varlen_problem, used_keys) == 304,
+                   offsetof(covey_varlen_problem, used_keys) == 304 &&
+                   offsetof(covey_varlen_problem, slopes_stride) == 320,
                "a packed batch grows only at its end");
+_Static_assert(sizeof(covey_member_strides) == 128 && offsetof(covey_batched_problem, first) == 8 &&
+                   offsetof(covey_batched_problem, members) == 264 &&
+                   offsetof(covey_batched_problem, strides) == 272 &&
+                   offsetof(covey_batched_problem, key_mask) == 400,
+               "a batch grows only at its end");
 _Static_assert(sizeof(covey_choices) == 56 && offsetof(covey_choices, top_k) == 8 &&
                    offsetof(covey_choices, experts) == 16 && offsetof(covey_choices, index) == 24 &&
                    offsetof(covey_choices, type) == 48 && sizeof(covey_stack_input) == 32 &&
@@ -226,6 +245,16 @@ static void attention_structs_may_grow(void) {
   CHECK(strstr(covey_last_error(), "covey_varlen_problem") && out == 2);
   p.later = 0;
   CHECK(covey_varlen_attention(context, &options.known, &p.known, NULL) == COVEY_OK && out == 5);
+  v = 7;
+  struct {
+    covey_batched_problem known;
+    int64_t later;
+  } batch = {{.size = 424, .first = p.known.whole, .members = 1}, 1};
+  CHECK(covey_batched_attention(context, &options.known, &batch.known, NULL) == COVEY_OK &&
+        out == 7);
+  batch.known.size = sizeof batch;
+  FAILS(covey_batched_attention(context, &options.known, &batch.known, NULL), COVEY_UNSUPPORTED,
+        "covey_batched_problem");
   covey_context_destroy(context);
 }
 

@@ -40,8 +40,8 @@ static heap_state use_on_cpu(operation which, int64_t count) {
 static void check_cpu(operation which) {
   const heap_state one = use_on_cpu(which, count_for(which));
   const heap_state ten = use_on_cpu(which, TIMES * count_for(which));
-  const bool is_constant = which == ANY_TABLE || which == ANY_RAGGED || which == ANY_PACKED ||
-                           which == ANY_PACKED_BACKWARD || which == ANY_ROUTE;
+  const bool is_constant =
+      which == ANY_TABLE || which == ANY_RAGGED || (which >= ANY_PACKED && which <= ANY_ROUTE);
   expect_growth(which, "the CPU's bytes", one.bytes, ten.bytes, is_constant ? 1 : TIMES);
   CHECK_THAT(ten.requests <= one.requests + 1, "%s: allocations grow from %d to %d",
              operation_name(which), one.requests, ten.requests);
@@ -103,7 +103,7 @@ int main(void) {
   for (operation which = 0; which < OPERATION_COUNT; which++) {
     check_cpu(which);
 #ifdef COVEY_HAS_CUDA
-    const bool is_attention = which >= ANY_ATTENTION && which <= ANY_PACKED_BACKWARD;
+    const bool is_attention = which >= ANY_ATTENTION && which <= ANY_BATCHED_BACKWARD;
     const int64_t large = is_attention ? 128 : 1024;
     check_gpu(which, 40, 90);
     check_gpu(which, large, 90);

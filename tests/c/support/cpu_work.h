@@ -123,6 +123,43 @@ static inline void work_on_attention(covey_context *context, const char *kernel,
   REQUIRE_OK(covey_attention_backward(context, &options, &problem, &gradients, 1, NULL));
 }
 
+/* A batch with masks, sinks and dropout, whose d_bias sums over its members and heads. */
+static inline void work_on_scores(covey_context *context, const char *kernel, float **out) {
+  enum { MEMBERS = 3, QUERIES = 40, KEYS = 530, HEADS = 2, DIM = 17, ROW = HEADS * DIM };
+  enum { OF_QUERIES = QUERIES * ROW, OF_KEYS = KEYS * ROW, ROWS = QUERIES * HEADS };
+  uint8_t shown[MEMBERS * KEYS];
+  for (int at = 0; at < MEMBERS * KEYS; at++) shown[at] = at % 7 > 0 && at % 500 < 400;
+  covey_batched_problem problem = {
+      .size = sizeof problem,
+      .first = {QUERIES, KEYS, HEADS, HEADS, DIM, DIM, .q = {work_inputs, ROW, DIM, 1},
+                .k = {work_inputs + 1, ROW, DIM, 1}, .v = {work_inputs + 2, ROW, DIM, 1},
+                .bias = {work_inputs + 4, 0, KEYS, 1}, .sinks = work_inputs + 5},
+      .members = MEMBERS,
+      .strides = {.q = OF_QUERIES,
+                  .k = OF_KEYS,
+                  .v = OF_KEYS,
+                  .out = OF_QUERIES,
+                  .lse = ROWS,
+                  .d_out = OF_QUERIES,
+                  .d_q = OF_QUERIES,
+                  .d_k = OF_KEYS,
+                  .d_v = OF_KEYS,
+                  .d_sinks = HEADS},
+      .key_mask = {shown, KEYS, 1}};
+  problem.first.out = (covey_heads_output){take(out, MEMBERS * OF_QUERIES), ROW, DIM, 1};
+  problem.first.lse = (covey_output){take(out, MEMBERS * ROWS), QUERIES, 1};
+  covey_attention_gradients gradients = {.d_out = {work_inputs + 3, ROW, DIM, 1}};
+  gradients.d_q = (covey_heads_output){take(out, MEMBERS * OF_QUERIES), ROW, DIM, 1};
+  gradients.d_k = (covey_heads_output){take(out, MEMBERS * OF_KEYS), ROW, DIM, 1};
+  gradients.d_v = (covey_heads_output){take(out, MEMBERS * OF_KEYS), ROW, DIM, 1};
+  gradients.d_bias = (covey_scores_output){take(out, QUERIES * KEYS), 0, KEYS, 1};
+  gradients.d_sinks = take(out, MEMBERS * HEADS);
+  const covey_attention_options options = {
+      .size = sizeof options, .dtype = work_dtype, .kernel = kernel, .dropout = 0.1};
+  REQUIRE_OK(covey_batched_attention(context, &options, &problem, NULL));
+  REQUIRE_OK(covey_batched_attention_backward(context, &options, &problem, &gradients, NULL));
+}
+
 /* The caller frees the results. */
 static inline float *work_results(covey_context *context, const char *kernel) {
   float *results = must_allocate(WORK_OUTPUTS, sizeof *results), *out = results;
@@ -131,6 +168,8 @@ static inline float *work_results(covey_context *context, const char *kernel) {
   work_on_groups(context, kernel, &out);
   work_on_attention(context, kernel, 150, &out);
   work_on_attention(context, kernel, 600, &out);
+  work_on_scores(context, kernel, &out);
+  CHECK(out <= results + WORK_OUTPUTS);
   return results;
 }
 

@@ -15,6 +15,8 @@ const char *operation_name(operation which) {
                                                      "attention backward",
                                                      "packed",
                                                      "packed backward",
+                                                     "batched",
+                                                     "batched backward",
                                                      "route",
                                                      "experts",
                                                      "up",
@@ -78,6 +80,8 @@ covey_status any_call_run(covey_context *context, const any_call *call) {
   case ANY_ATTENTION_BACKWARD: return covey_attention_backward(context, o, p, g, call->count, NULL);
   case ANY_PACKED: return covey_varlen_attention(context, o, p, NULL);
   case ANY_PACKED_BACKWARD: return covey_varlen_attention_backward(context, o, p, g, NULL);
+  case ANY_BATCHED: return covey_batched_attention(context, o, p, NULL);
+  case ANY_BATCHED_BACKWARD: return covey_batched_attention_backward(context, o, p, g, NULL);
   case ANY_ROUTE: return covey_route(context, p, NULL);
   case ANY_EXPERTS: return covey_experts(context, o, p, NULL);
   case ANY_UP: return covey_experts_up(context, o, p, NULL);
@@ -99,6 +103,13 @@ bool any_call_explain(const covey_context *context, const any_call *call, const 
     *status = covey_attention_backward_explain(context, o, p, call->gradients, call->count, names);
     break;
   case ANY_PACKED: *status = covey_varlen_attention_explain(context, o, p, names, &parts); break;
+  case ANY_BATCHED:
+    *status = covey_batched_attention_explain(context, o, p, NULL, names, &parts);
+    break;
+  case ANY_BATCHED_BACKWARD:
+    if (!call->gradients) return false; /* That would explain the forward pass. */
+    *status = covey_batched_attention_explain(context, o, p, call->gradients, names, &parts);
+    break;
   case ANY_EXPERTS: *status = covey_experts_explain(context, o, p, names); break;
   default: return false;
   }

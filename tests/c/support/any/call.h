@@ -15,6 +15,8 @@ typedef enum operation {
   ANY_ATTENTION_BACKWARD,
   ANY_PACKED,
   ANY_PACKED_BACKWARD,
+  ANY_BATCHED,
+  ANY_BATCHED_BACKWARD,
   ANY_ROUTE,
   ANY_EXPERTS,
   ANY_UP,
@@ -44,6 +46,11 @@ typedef struct any_call {
 } any_call;
 
 const char *operation_name(operation which);
+
+static inline bool is_attention_backward(operation which) {
+  return which == ANY_ATTENTION_BACKWARD || which == ANY_PACKED_BACKWARD ||
+         which == ANY_BATCHED_BACKWARD;
+}
 
 /* Zeroed memory that lives as long as the call, in an allocation of exactly this size. */
 void *any_call_allocate(any_call *call, size_t bytes, bool is_output);

@@ -91,12 +91,33 @@ static void make_attention(maker *m, int64_t members, bool backward, covey_atten
   g->d_v = heads_output(m, keys, true);
 }
 
-static void make_attentions(maker *m, bool packed, bool backward) {
+/* Its members share a bias, and so its gradient. */
+static void make_batch(maker *m, bool backward, covey_attention_gradients *g) {
+  covey_batched_problem p = {.size = sizeof p, .members = m->count};
+  make_attention(m, m->count, backward, &p.first, g);
+  p.first.queries = QUERIES;
+  p.first.keys = KEYS;
+  p.first.bias = (covey_scores_input){array(m, (int64_t)QUERIES * KEYS, false), 0, KEYS, 1};
+  if (backward)
+    g->d_bias = (covey_scores_output){array(m, (int64_t)QUERIES * KEYS, true), 0, KEYS, 1};
+  covey_member_strides *s = &p.strides;
+  s->q = s->out = s->d_out = s->d_q = QUERIES * m->side;
+  s->k = s->v = s->d_k = s->d_v = KEYS * m->side;
+  s->lse = QUERIES;
+  m->call.problems = any_call_keep(&m->call, &p, sizeof p);
+}
+
+static void make_attentions(maker *m) {
+  const bool backward = is_attention_backward(m->call.operation);
   const covey_attention_options options = {.size = sizeof options, .dtype = COVEY_BF16};
   m->call.options = any_call_keep(&m->call, &options, sizeof options);
   covey_attention_gradients *g = any_call_allocate(&m->call, (size_t)m->count * sizeof *g, false);
   m->call.gradients = g;
-  if (packed) {
+  if (m->call.operation >= ANY_BATCHED) {
+    make_batch(m, backward, g);
+    return;
+  }
+  if (m->call.operation >= ANY_PACKED) {
     covey_varlen_problem p = {.size = sizeof p, .sequences = m->count};
     p.q_offsets.data = multiples(m, QUERIES);
     p.k_offsets.data = multiples(m, KEYS);
@@ -161,9 +182,8 @@ any_call workload_of(operation which, int64_t count, int64_t side, bool on_paper
   maker m = {{which, .count = count}, count, side, (uintptr_t)on_paper << 40};
   if (which <= ANY_RAGGED) {
     make_products(&m);
-  } else if (which <= ANY_PACKED_BACKWARD) {
-    make_attentions(&m, which >= ANY_PACKED,
-                    which == ANY_ATTENTION_BACKWARD || which == ANY_PACKED_BACKWARD);
+  } else if (which <= ANY_BATCHED_BACKWARD) {
+    make_attentions(&m);
   } else if (which == ANY_ROUTE) {
     make_route(&m);
   } else {

@@ -4,8 +4,9 @@
 
 #include "support/any/call.h"
 
-/* `count` is of problems, groups, sequences or experts; a layer has 64 tokens for each expert.
- * `side` is each matrix's, and a head's dim. On paper the arrays' addresses point at nothing. */
+/* `count` is of problems, groups, sequences, members or experts; a layer has 64 tokens for each
+ * expert. `side` is each matrix's, and a head's dim. On paper the arrays' addresses point at
+ * nothing. */
 any_call workload_of(operation which, int64_t count, int64_t side, bool on_paper);
 
 /* Gives every output the bytes that it had at first. */

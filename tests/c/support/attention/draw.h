@@ -14,6 +14,13 @@ typedef struct attention_shape {
   int64_t elements, kv_heads;
 } attention_shape;
 
+/* What each call has, beside what chance gives it. */
+typedef enum bias_focus {
+  FOCUS_NONE,
+  FOCUS_GRADIENT, /* A bias that is no mask, and in the backward pass its gradient. */
+  FOCUS_BLOCKS    /* A bias or mask that hides whole blocks. */
+} bias_focus;
+
 /* What a kernel takes when it is forced. */
 typedef struct kernel_reach {
   const char *kernel; /* Null lets covey choose. */
@@ -21,7 +28,7 @@ typedef struct kernel_reach {
   range dims;
   bool needs_alignment;
   int changed_percent; /* Of the calls have a bias, ALiBi or dropout. */
-  bool wants_blocks;   /* Then each has a bias or mask that hides whole blocks. */
+  bias_focus focus;
 } kernel_reach;
 
 /* The changed_percent of a fast kernel that leaves such calls to its twin. */

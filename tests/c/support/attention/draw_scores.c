@@ -30,9 +30,9 @@ void draw_score_options(drawing *d) {
   rng *r = d->r;
   /* A bias or a slope would shorten a long sum. */
   bool may_bias = call->form != FORM_PACKED && !has_long_sums(d), drops = false;
-  bool changes = rng_percent(r, d->reach->changed_percent) || d->reach->wants_blocks;
+  bool changes = rng_percent(r, d->reach->changed_percent) || d->reach->focus;
   while (changes && !d->has_bias && !d->has_slopes && !drops) {
-    d->has_bias = may_bias && (rng_percent(r, 60) || d->reach->wants_blocks);
+    d->has_bias = may_bias && (rng_percent(r, 60) || d->reach->focus);
     d->has_slopes = !has_long_sums(d) && rng_percent(r, 25);
     drops = rng_percent(r, 25);
   }
@@ -40,7 +40,8 @@ void draw_score_options(drawing *d) {
   d->has_sinks = rng_percent(r, 30);
   if (d->has_sinks) call->options.sinks_dtype = draw_dtype(d, 30);
   if (d->has_slopes) call->options.slopes_dtype = draw_dtype(d, 30);
-  if (d->has_bias) call->options.bias_is_mask = rng_percent(r, 30);
+  if (d->has_bias && d->reach->focus != FOCUS_GRADIENT)
+    call->options.bias_is_mask = rng_percent(r, 30);
   if (d->has_bias && !call->options.bias_is_mask) call->options.bias_dtype = draw_dtype(d, 55);
   /* On a GPU a weight of 0 may still meet a gap's V, and a gradient of 0 its K. */
   bool is_cpu = call->memory->device->backend == COVEY_BACKEND_CPU;
@@ -108,10 +109,10 @@ static heads_array place_scores(const drawing *d, const attention *a, broadcast 
 static void draw_bias(const drawing *d, attention *a, int64_t owner) {
   rng *r = d->r;
   broadcast along;
-  along.members = rng_percent(r, 40);
+  along.members = rng_percent(r, 50);
   along.heads = rng_percent(r, 40);
   along.queries = rng_percent(r, 15);
-  along.keys = rng_percent(r, 5) && !d->reach->wants_blocks;
+  along.keys = rng_percent(r, 5) && d->reach->focus != FOCUS_BLOCKS;
   along.heads |= !fits(d, a, along);
   along.members |= !fits(d, a, along);
   along.queries |= !fits(d, a, along);
@@ -119,10 +120,13 @@ static void draw_bias(const drawing *d, attention *a, int64_t owner) {
   bool is_mask = a->bias.first.is_mask;
   a->pattern = (bias_pattern)rng_between(r, PATTERN_SPECKS, PATTERN_BLOCKS);
   if (!is_mask && rng_percent(r, 35)) a->pattern = PATTERN_NONE;
-  if (d->reach->wants_blocks) a->pattern = rng_percent(r, 80) ? PATTERN_BLOCKS : PATTERN_BAND;
-  a->hides_by_lowest = !is_mask && a->pattern != PATTERN_NONE && rng_percent(r, 25);
+  if (d->reach->focus == FOCUS_BLOCKS)
+    a->pattern = rng_percent(r, 80) ? PATTERN_BLOCKS : PATTERN_BAND;
+  a->hides_by_lowest = !is_mask && a->pattern != PATTERN_NONE &&
+                       rng_percent(r, a->pattern == PATTERN_ROWS ? 60 : 25);
 
-  if (!is_backward(d) || is_mask || rng_percent(r, 35)) return;
+  if (!is_backward(d) || is_mask || (rng_percent(r, 35) && d->reach->focus != FOCUS_GRADIENT))
+    return;
   broadcast sums = {along.members, along.heads, false, false};
   if (rng_percent(r, 15)) sums.members = !sums.members;
   if (rng_percent(r, 15)) sums.heads = !sums.heads;

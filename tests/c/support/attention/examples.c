@@ -85,7 +85,7 @@ attention_call example_call(arena *memory, covey_dtype dtype, const char *kernel
   return call;
 }
 
-static void fill_tokens(const attention_call *call, heads_array x, double value) {
+void example_fill_tokens(const attention_call *call, heads_array x, double value) {
   x.first.values = VALUES_CONSTANT;
   x.first.constant = value;
   for (int64_t head = 0; head < x.heads; head++) {
@@ -98,15 +98,16 @@ void example_ask_for_means(const attention_call *call) {
   for (int64_t s = 0; s < call->count; s++) {
     if (s == call->nan_member) continue;
     const attention *a = &call->members[s];
-    fill_tokens(call, a->q, 0);
-    fill_tokens(call, a->d_out, 1);
+    example_fill_tokens(call, a->q, 0);
+    example_fill_tokens(call, a->d_out, 1);
     for (int64_t j = 0; j < a->keys; j++)
-      fill_tokens(call, heads_slice(a->v, j, j + 1), (double)(call->k_offsets.values[s] + j + 1));
+      example_fill_tokens(call, heads_slice(a->v, j, j + 1),
+                          (double)(call->k_offsets.values[s] + j + 1));
   }
 }
 
 void example_launch(const attention_call *call, attention_form form) {
-  if (form == FORM_PACKED) {
+  if (form == call->form) {
     REQUIRE_OK(attention_launch(call));
     return;
   }

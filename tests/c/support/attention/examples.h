@@ -33,9 +33,10 @@ attention_call example_call(arena *memory, covey_dtype dtype, const char *kernel
 /* They take effect at the next attention_cut. */
 void example_set_offsets(attention_call *call, const int64_t *queries, const int64_t *keys);
 
+void example_fill_tokens(const attention_call *call, heads_array x, double value);
 void example_ask_for_means(const attention_call *call);
 
-/* As a list, each sequence is a problem, and so is each run of tokens outside them. */
+/* As a list, each packed sequence is a problem, and so is each run of tokens outside them. */
 void example_launch(const attention_call *call, attention_form form);
 
 /* Waits, and downloads the arena's `after`. */
