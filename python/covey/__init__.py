@@ -5,6 +5,7 @@ Importing covey neither imports torch nor touches CUDA: the first call does.
 
 from covey import _native, compat, hf
 from covey._attention import attention, varlen_attention
+from covey._batched_attention import batched_attention, scaled_dot_product_attention
 from covey._config import get_include, get_library_dir, kernels, show_config
 from covey._experts import Routing, experts, route
 from covey._gemm import explain, gemm, grouped_mm, plan
@@ -20,6 +21,7 @@ __all__ = [
     "Routing",
     "__version__",
     "attention",
+    "batched_attention",
     "check_errors",
     "compat",
     "experts",
@@ -34,6 +36,7 @@ __all__ = [
     "new_table",
     "plan",
     "route",
+    "scaled_dot_product_attention",
     "show_config",
     "table_fields",
     "varlen_attention",

@@ -47,12 +47,19 @@ def integers_in_memory(array: object, name: str, first: str) -> NDArray[Any]:
     return np.require(array, array.dtype.type, ["C_CONTIGUOUS", "ALIGNED"])
 
 
-def in_memory(array: object, argument: str, index: int, first: str) -> NDArray[Any]:
+def in_memory(
+    array: object, argument: str, index: int, first: str, may_be_mask: bool = False
+) -> NDArray[Any]:
     """Return a plain view of `array`, or a copy if the library cannot read it; or refuse it."""
     name = argument if index < 0 else f"{argument}[{index}]"
     array = _unmasked(array, name, first)
+    if may_be_mask and array.dtype == bool:
+        return np.asarray(array)
+    if name == "key_mask":
+        raise TypeError(f"{name} has dtype {array.dtype}; it must be bool")
     if array.dtype.type not in _CODES:
-        raise TypeError(f"{name} has dtype {array.dtype}; covey takes {_in_words('and')}")
+        taken = "bool, " * may_be_mask + _in_words("and")
+        raise TypeError(f"{name} has dtype {array.dtype}; covey takes {taken}")
     if argument == "out":
         if not array.flags.writeable:
             raise ValueError(f"{name} is read-only")

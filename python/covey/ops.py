@@ -3,7 +3,8 @@
 Importing this module registers them, which loading an exported program needs.
 """
 
-import covey._torch.attention
+import covey._torch.attention.forward
+import covey._torch.attention.sdpa
 import covey._torch.experts
 import covey._torch.gemm
 import covey._torch.operator
@@ -13,3 +14,4 @@ __all__: list[str] = []
 
 # The public functions take theirs from here, so that the first to need one registers them all.
 _OPERATORS = covey._torch.operator.OPERATORS
+_as_torch_does = covey._torch.attention.sdpa.attend

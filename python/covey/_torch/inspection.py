@@ -10,12 +10,18 @@ from covey import _native
 from covey._torch import DTYPES, PLAIN_TYPES
 
 OFFSET_NAMES = ("offs", "cu_q", "cu_k", "seqused_k")
-_INTEGER_NAMES = (*OFFSET_NAMES, "top_k_index")
+_INTEGER_NAMES = (*OFFSET_NAMES, "top_k_index", "seed")
 _unpack_dual: Callable[[torch.Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual
 
 
 def in_memory(
-    tensor: object, argument: str, index: int, in_plan: bool, in_run: bool, may_hand_over: bool
+    tensor: object,
+    argument: str,
+    index: int,
+    may_be_mask: bool,
+    in_plan: bool,
+    in_run: bool,
+    may_hand_over: bool,
 ) -> torch.Tensor | None:
     """Return `tensor`, or a copy if its memory differs from its values; or refuse it.
 
@@ -26,7 +32,7 @@ def in_memory(
         return None
     name = argument if index < 0 else f"{argument}[{index}]"
     tensor = dense(tensor, name)
-    check_kind(tensor, name)
+    check_kind(tensor, name, may_be_mask)
     if in_run or not in_plan:
         refuse_tangent(tensor, name)
     if in_run and tensor.requires_grad and torch.is_grad_enabled():
@@ -114,8 +120,12 @@ def dense(tensor: object, name: str) -> torch.Tensor:
     return tensor
 
 
-def check_kind(tensor: torch.Tensor, name: str) -> None:
-    """Offsets and indices are integers, and offsets are vectors. All else is floating point."""
+def check_kind(tensor: torch.Tensor, name: str, may_be_mask: bool) -> None:
+    """Offsets are vectors of integers, as indices may be. All else but masks is floating point."""
+    if may_be_mask and tensor.dtype == torch.bool:
+        return
+    if name == "key_mask":
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be torch.bool")
     if name in _INTEGER_NAMES:
         if tensor.dtype not in (torch.int32, torch.int64):
             raise TypeError(
@@ -124,7 +134,7 @@ def check_kind(tensor: torch.Tensor, name: str) -> None:
         if tensor.ndim != 1 and name in OFFSET_NAMES:
             raise ValueError(f"{name} must be 1-D, not {tensor.ndim}-D")
     elif tensor.dtype not in DTYPES:
-        *most, last = filter(None, _native.TORCH_DTYPE_NAMES)
+        *most, last = filter(None, ("bool" if may_be_mask else None, *_native.TORCH_DTYPE_NAMES))
         raise TypeError(
             f"{name} has dtype {tensor.dtype}; covey takes {', '.join(most)} and {last}"
         )

@@ -1,8 +1,9 @@
 """What every operation does when autograd, autocast, a tracer, a mode or a subclass has a say.
 
 A call is two tuples, its operands and its options, in the form that its public function makes.
-Either every operand is a tensor, or every one is a list with a member for each problem. An absent
-operand is None. torch.compile traces `Operator.dispatch` and what it calls, so keep those plain.
+The operands are tensors, or lists with a member for each problem and then the tensors that all
+problems share. An absent operand is None. torch.compile traces `Operator.dispatch` and what it
+calls, so keep those plain.
 """
 
 import re
@@ -23,8 +24,6 @@ Native = Callable[..., Any]
 
 OPERATORS: dict[str, "Operator"] = {}
 
-_TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
-
 
 class Operator:
     """The torch operator covey::`name`. A subclass says what is particular to its operation.
@@ -36,6 +35,8 @@ class Operator:
     entry: Native
     compute: Native
     check: Native
+    layout_tag = torch.Tag.flexible_layout  # Whether a compiler may give operands other strides.
+    masks: tuple[str, ...] = ()  # The operands that may hold booleans.
 
     def __init__(self, name: str, schema: str, labels: dict[str, str] | None = None) -> None:
         """`labels` has the operands that errors name otherwise than the schema does."""
@@ -43,7 +44,8 @@ class Operator:
         found = re.findall(r"Tensor(\??)(\[\])? (\w+)", arguments)
         self.labels = tuple((labels or {}).get(label, label) for _, _, label in found)
         self.optional = tuple(bool(mark) for mark, _, _ in found)
-        self.takes_lists, self.gives_lists = bool(found[0][1]), "[]" in results
+        self.list_count = sum(bool(brackets) for _, brackets, _ in found)
+        self.takes_lists, self.gives_lists = self.list_count > 0, "[]" in results
         self.result_count = results.count("Tensor")
 
         # The class gives the node its name in profiles and errors. Function.apply would first look
@@ -52,7 +54,7 @@ class Operator:
         self.apply_node = super(torch.autograd.Function, node).apply  # type: ignore[misc]
 
         qualified = f"covey::{name}"
-        torch.library.define(qualified, schema, tags=_TAGS)
+        torch.library.define(qualified, schema, tags=(self.layout_tag, torch.Tag.pt2_compliant_tag))
         torch.library.impl(qualified, "default", self._kernel)
         # torch.library.register_autograd would not see the tensors of a list that holds a None.
         torch.library.impl(qualified, "Autograd", self._autograd_kernel)
@@ -73,6 +75,10 @@ class Operator:
         return True
 
     def autocast(self, operands: Operands, options: Options) -> Operands:
+        return operands
+
+    def seeded(self, operands: Operands, options: Options) -> Operands:
+        """The operands with whatever the call draws from torch's generator."""
         return operands
 
     def settle(self, operands: Operands, options: Options) -> Options:
@@ -98,12 +104,19 @@ class Operator:
         needs: Sequence[bool],
         eager: bool,
     ) -> tuple[Any, Sequence[Tensor | None]]:
-        """A record and the tensors that `gradients` will get. `needs` follows `flatten`."""
+        """A record and the tensors that `gradients` will get. `needs` follows `tensors_of`."""
         return None, ()
 
     def gradients(self, record: Any, saved: Sequence[Any], incoming: Sequence[Any]) -> Any:
-        """A gradient or None for each tensor, in the order of `flatten`."""
+        """A gradient or None for each tensor, in the order of `tensors_of`."""
         raise NotImplementedError
+
+    def constant(self, outputs: Sequence[Tensor], needs: Sequence[bool], count: int) -> Any:
+        """Of a call on lists, the outputs of the problems in which nothing needs a gradient."""
+        listed = len(needs) - (len(self.labels) - self.list_count)
+        if all(needs[count : 2 * count]) or any(needs[listed:]):
+            return []
+        return [x for i in range(count) if not any(needs[i::count]) for x in outputs[i::count]]
 
     # What all operations share.
 
@@ -126,10 +139,11 @@ class Operator:
             return [] if self.result_count == 1 else ([], [])
         if out is None and (compiling or _torch.is_autocasting()):
             operands = self.autocast(operands, options)
-        tensors = operands
+        tensors = operands = self.seeded(operands, options)
         if self.takes_lists:
-            operands = [None if members is None else list(members) for members in operands]
-            tensors = flatten(operands)
+            lists = [None if x is None else list(x) for x in operands[: self.list_count]]
+            operands = *lists, *operands[self.list_count :]
+            tensors = self.tensors_of(operands)
 
         if out is None:
             if is_eager(tensors):
@@ -161,13 +175,19 @@ class Operator:
             return self.uncompiled(operands, options, out, share_storage)
         return written if self.result_count == 1 else (written, *results[1:])
 
+    def tensors_of(self, operands: Operands) -> Sequence[Any]:
+        """The members of the lists that are there, and then each other operand."""
+        if not self.takes_lists:
+            return operands
+        return [*flatten(operands[: self.list_count]), *operands[self.list_count :]]
+
     def uncompiled(self, *call: Any) -> Any:
         """Break the graph, so that arrays are computed, and mistakes named, as in an eager call."""
         return torch.compiler.disable(_start_again)(self, *call)  # type: ignore[no-untyped-call]
 
     def run(self, operands: Operands, options: Options) -> Any:
         """The operation below autocast, for a formula that torch may differentiate and trace."""
-        tensors = flatten(operands) if self.takes_lists else operands
+        tensors = self.tensors_of(operands)
         if is_eager(tensors):
             return self.differentiable(operands, options, tensors, True, False)
         return self.traced(operands, options)
@@ -194,7 +214,7 @@ class Operator:
             return outputs
         if self.result_count == 1:
             return list(outputs)
-        return tuple(split(list(outputs), self.result_count))
+        return tuple(split(list(outputs), self.result_count, len(operands[0])))
 
     def below_autograd(self, operands: Operands, options: Options) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
@@ -202,7 +222,7 @@ class Operator:
 
     def check_shapes(self, operands: Operands, options: Options, out: Any = None) -> Any:
         """Refuse what an eager call would before it looks at addresses. Products give a dtype."""
-        tracing.check_kinds(self._named(operands, out))
+        tracing.check_kinds(self._named(operands, out), self.masks)
         labelled = zip(self.labels, operands, strict=True)
         described = [tracing.describe(label, operand) for label, operand in labelled]
         return self.invoke(self.check, described, options, tracing.describe("out", out), False)
@@ -211,19 +231,13 @@ class Operator:
         """Only what is optional is left out: a None elsewhere is a mistake to be named."""
         named: list[tuple[str, Any]] = []
         for at, operand in enumerate(operands):
-            named.extend(self._members(self.labels[at], operand, self.optional[at]))
-        return named if out is None else named + self._members("out", out, False)
-
-    def _members(self, label: str, operand: Any, optional: bool) -> list[tuple[str, Any]]:
-        if not self.takes_lists:
-            return [] if optional and operand is None else [(label, operand)]
-        members = enumerate(() if operand is None else operand)
-        return [(f"{label}[{i}]", x) for i, x in members if x is not None or not optional]
+            named += _members(self.labels[at], operand, at < self.list_count, self.optional[at])
+        return named if out is None else named + _members("out", out, self.takes_lists, False)
 
     def _are_tensors(self, operands: Operands, out: Any) -> bool:
         if self.takes_lists:
-            for at, members in enumerate((*operands, out)):
-                if members is None and (at == len(operands) or self.optional[at]):
+            for at, members in enumerate((*operands[: self.list_count], out)):
+                if members is None and (at == self.list_count or self.optional[at]):
                     continue
                 if not isinstance(members, _torch.LIST_TYPES) or len(members) != len(operands[0]):
                     return False
@@ -249,8 +263,7 @@ class Operator:
     def _autograd_kernel(self, *arguments: Any) -> Any:
         operands, options = self.from_schema(arguments)
         self.refuse_tangents(operands)
-        tensors = flatten(operands) if self.takes_lists else operands
-        return self.differentiable(operands, options, tensors, False, False)
+        return self.differentiable(operands, options, self.tensors_of(operands), False, False)
 
     def refuse_tangents(self, operands: Operands) -> None:
         """Traced programs skip `dispatch`, and torch would take a missing tangent for zero."""
@@ -268,6 +281,9 @@ class Backward(Operator):
     def gradients(self, record: Any, saved: Sequence[Any], incoming: Sequence[Any]) -> Any:
         raise NotImplementedError(f"covey's {self.operation} has no second derivative")
 
+    def constant(self, outputs: Sequence[Tensor], needs: Sequence[bool], count: int) -> Any:
+        return []
+
 
 class _Node(torch.autograd.Function):
     @staticmethod
@@ -283,7 +299,7 @@ class _Node(torch.autograd.Function):
         if type(outputs) is tuple:
             ctx.set_materialize_grads(False)
         if operator.takes_lists and not all(needs[: len(operands[0])]):
-            ctx.mark_non_differentiable(*_constant(outputs, needs, len(operands[0])))
+            ctx.mark_non_differentiable(*operator.constant(outputs, needs, len(operands[0])))
         ctx.operator = operator
         ctx.record, saved = operator.remember(operands, options, outputs, needs, eager)
         ctx.save_for_backward(*saved)
@@ -294,11 +310,11 @@ class _Node(torch.autograd.Function):
         return None, *ctx.operator.gradients(ctx.record, ctx.saved_tensors, incoming)
 
 
-def _constant(outputs: Sequence[Tensor], needs: Sequence[bool], count: int) -> list[Tensor]:
-    """The outputs of the problems in which nothing needs a gradient."""
-    if all(needs[count : 2 * count]):
-        return []
-    return [x for i in range(count) if not any(needs[i::count]) for x in outputs[i::count]]
+def _members(label: str, operand: Any, is_list: bool, optional: bool) -> list[tuple[str, Any]]:
+    if not is_list:
+        return [] if optional and operand is None else [(label, operand)]
+    members = enumerate(() if operand is None else operand)
+    return [(f"{label}[{i}]", x) for i, x in members if x is not None or not optional]
 
 
 def _start_again(operator: Operator, *call: Any) -> Any:
@@ -314,9 +330,10 @@ def flatten(lists: Sequence[Any]) -> list[Any]:
     return members
 
 
-def split(members: Sequence[Any], parts: int) -> list[Sequence[Any]]:
-    count = len(members) // parts
-    return [members[i * count : (i + 1) * count] for i in range(parts)]
+def split(members: Sequence[Any], parts: int, count: int) -> list[Sequence[Any]]:
+    """Each part has `count` members, but the last, which has all that are left."""
+    runs = [members[i * count : (i + 1) * count] for i in range(parts - 1)]
+    return [*runs, members[(parts - 1) * count :]]
 
 
 def dense(gradient: Any) -> Any:

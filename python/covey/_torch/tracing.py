@@ -16,6 +16,7 @@ _UNKNOWN_SIDE = -1
 class Description(NamedTuple):
     """The extension reads these in order."""
 
+    members: int
     groups: int
     rows: int
     columns: int
@@ -33,14 +34,15 @@ def describe(label: str, operand: Any) -> Any:
     shape = [int(example_of(side, _UNKNOWN_SIDE)) for side in operand.shape]
     if label in OFFSET_NAMES:
         return shape[0]
-    groups, rows, columns = [1, 1, 1, *shape][-3:]
+    members, groups, rows, columns = [1, 1, 1, 1, *shape][-4:]
     dtype = DTYPES.index(operand.dtype if operand.is_floating_point() else None)
-    return Description(groups, rows, columns, len(shape), dtype, shape)
+    return Description(members, groups, rows, columns, len(shape), dtype, shape)
 
 
-def check_kinds(named: Sequence[tuple[str, Any]]) -> None:
+def check_kinds(named: Sequence[tuple[str, Any]], masks: tuple[str, ...]) -> None:
+    """`masks` names the operands that may hold booleans."""
     for name, tensor in named:
-        check_kind(strided(tensor, name), name)
+        check_kind(strided(tensor, name), name, name.startswith(masks))
         first_name, first = named[0]
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")

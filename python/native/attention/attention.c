@@ -1,118 +1,33 @@
-/* covey.attention and covey.varlen_attention, and their backward passes. A packed batch is read as
- * one problem that is in no list. */
+/* The functions behind covey.attention, varlen_attention, batched_attention and
+ * scaled_dot_product_attention, and their backward passes. */
+#include "native/attention/options.h"
+#include "native/attention/records.h"
 #include "native/core/arguments.h"
 #include "native/core/contexts.h"
-#include "native/core/operands.h"
 #include "native/operations.h"
-
-#include "attention/operands.h"
-
-static const covey_operand_table *const table = &covey_attention_operands;
-
-/* The order of Python's tuple. */
-enum {
-  OPTION_CAUSAL,
-  OPTION_SCALE,
-  OPTION_WINDOW,
-  OPTION_SOFTCAP,
-  OPTION_RETURN_LSE,
-  OPTION_DETERMINISTIC,
-  OPTION_COUNT
-};
-
-/* After the options come these. Then a list has share_storage, and a packed batch its own operands.
- * A backward pass takes all that, with the saved result as out, and then its own. */
-static const int shared_values[] = {COVEY_ATTENTION_OUT, COVEY_ATTENTION_Q, COVEY_ATTENTION_K,
-                                    COVEY_ATTENTION_V};
-static const int packed_values[] = {COVEY_ATTENTION_Q_OFFSETS, COVEY_ATTENTION_K_OFFSETS,
-                                    COVEY_ATTENTION_USED_KEYS};
-static const int backward_values[] = {COVEY_ATTENTION_LSE, COVEY_ATTENTION_D_OUT,
-                                      COVEY_ATTENTION_D_LSE};
-
-#define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
-
-typedef struct attention_call {
-  int pass; /* COVEY_IS_FORWARD or COVEY_IS_BACKWARD. */
-  bool is_packed, returns_lse, shares_storage;
-  covey_attention_options options;
-  tensor_reader tensors;
-  /* Null if not given. A list has its own tuples, which keep the tensors alive. A packed batch
-   * borrows the tensors themselves. */
-  PyObject *given[COVEY_ATTENTION_OPERANDS];
-  Py_ssize_t count;
-  /* For each problem. */
-  covey_attention_problem *problems;
-  covey_attention_gradients *gradients;
-  covey_varlen_problem *packed;
-  matrix *layouts; /* Those of all problems' first output, then of their second, and so on. */
-} attention_call;
 
 /* ---- Arguments ------------------------------------------------------------------------------- */
 
-static bool parse_causal(PyObject *value, covey_attention_options *options) {
-  static const char wanted[] = "False, True, 'bottom_right' or 'top_left'";
-  options->causal = value != Py_False;
-  if (PyBool_Check(value)) return true;
-  if (!PyUnicode_Check(value)) return refuse_type("causal", NOT_IN_A_LIST, wanted, value);
-  if (PyUnicode_CompareWithASCIIString(value, "bottom_right") == 0) return true;
-  options->anchor = COVEY_TOP_LEFT;
-  if (PyUnicode_CompareWithASCIIString(value, "top_left") == 0) return true;
-  PyErr_Format(PyExc_ValueError, "causal must be %s, not %R", wanted, value);
-  return false;
-}
+/* A function takes the options, the leading values, its form's own, the shared values and the seed.
+ * A list adds share_storage. A backward pass takes all that, with the saved result as out, and then
+ * its own. */
+static const int leading_values[] = {COVEY_ATTENTION_OUT, COVEY_ATTENTION_Q, COVEY_ATTENTION_K,
+                                     COVEY_ATTENTION_V};
+static const int list_values[] = {COVEY_ATTENTION_BIAS};
+static const int packed_values[] = {COVEY_ATTENTION_Q_OFFSETS, COVEY_ATTENTION_K_OFFSETS,
+                                    COVEY_ATTENTION_USED_KEYS};
+static const int batched_values[] = {COVEY_ATTENTION_KEY_MASK, COVEY_ATTENTION_BIAS};
+static const int shared_values[] = {COVEY_ATTENTION_SINKS, COVEY_ATTENTION_SLOPES};
+static const int backward_values[] = {COVEY_ATTENTION_LSE,    COVEY_ATTENTION_D_OUT,
+                                      COVEY_ATTENTION_D_LSE,  COVEY_ATTENTION_REMAINDER,
+                                      COVEY_ATTENTION_D_BIAS, COVEY_ATTENTION_D_SINKS};
 
-static bool parse_scale(PyObject *value, covey_attention_options *options) {
-  options->has_scale = value != Py_None;
-  return value == Py_None || arguments_parse_real(value, "scale", NOT_IN_A_LIST,
-                                                  "a real number or None", &options->scale);
-}
-
-/* The library counts the query's own place, which also turns -1 into its 0 for no limit. */
-static bool parse_reach(PyObject *pair, Py_ssize_t side, int64_t *reach) {
-  PyObject *value = PyTuple_GetItem(pair, side);
-  Py_ssize_t keys = 0;
-  if (!arguments_parse_integer(value, "window", side, &keys)) return false;
-  *reach = keys >= COVEY_MAX_TOKENS ? 0 : keys + 1;
-  if (keys >= -1) return true;
-  PyErr_Format(PyExc_ValueError, "window[%zd] is %S; it must be 0 or more, or -1 for no limit",
-               side, value);
-  return false;
-}
-
-static bool parse_window(PyObject *value, covey_attention_options *options) {
-  if (!is_list(value)) return refuse_type("window", NOT_IN_A_LIST, "a pair (left, right)", value);
-  PyObject *pair = PySequence_Tuple(value);
-  if (!pair) return false;
-  const bool is_pair = PyTuple_Size(pair) == 2;
-  if (!is_pair)
-    PyErr_Format(PyExc_ValueError, "window must be a pair (left, right), not %R", value);
-  const bool ok = is_pair && parse_reach(pair, 0, &options->window_left) &&
-                  parse_reach(pair, 1, &options->window_right);
-  Py_DECREF(pair);
-  return ok;
-}
-
-static bool parse_options(PyObject *tuple, attention_call *call) {
-  PyObject *values[OPTION_COUNT];
-  if (!arguments_read_options(tuple, OPTION_COUNT, values)) return false;
-  covey_attention_options *options = &call->options;
-  options->size = sizeof *options;
-  bool is_deterministic = false;
-  const bool ok =
-      parse_causal(values[OPTION_CAUSAL], options) && parse_scale(values[OPTION_SCALE], options) &&
-      parse_window(values[OPTION_WINDOW], options) &&
-      arguments_parse_real(values[OPTION_SOFTCAP], "softcap", NOT_IN_A_LIST, "a real number",
-                           &options->softcap) &&
-      arguments_parse_switch(values[OPTION_RETURN_LSE], "return_lse", &call->returns_lse) &&
-      arguments_parse_switch(values[OPTION_DETERMINISTIC], "deterministic", &is_deterministic);
-  options->deterministic = is_deterministic;
-  return ok;
-}
+#define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 
 /* Whether None may stand for an operand: for one that the pass can do without, or can make. */
 ROW_FUNCTION bool may_be_none(int which, int pass) {
   const covey_operand_row *row = &table->operands[which];
-  return (row->optional_for | row->writers) & (pass | COVEY_IS_PACKED);
+  return (row->optional_for | row->writers) & (pass | COVEY_IS_PACKED | COVEY_IS_BATCHED);
 }
 
 /* Sorts a run of values by operand, and returns its end. */
@@ -124,241 +39,64 @@ ROW_FUNCTION PyObject *const *take(PyObject *const *values, const int *operands,
   return values + count;
 }
 
-static bool snapshot_lists(attention_call *call, PyObject *const *lists, PyObject *share_storage) {
+ROW_FUNCTION bool snapshot_lists(attention_call *call, PyObject *const *lists,
+                                 PyObject *share_storage) {
   if (!arguments_snapshot(lists[COVEY_ATTENTION_Q], "Q", "Q", -1, &call->given[COVEY_ATTENTION_Q]))
     return false;
   call->count = PyTuple_Size(call->given[COVEY_ATTENTION_Q]);
   if (!arguments_parse_switch(share_storage, "share_storage", &call->shares_storage)) return false;
   for (int which = COVEY_ATTENTION_Q + 1; which < COVEY_BACKWARD_OPERANDS; which++) {
-    if (lists[which] &&
-        !arguments_snapshot(lists[which], covey_python_name(&table->operands[which].names, 0), "Q",
-                            call->count, &call->given[which]))
+    if (!lists[which]) continue;
+    if (is_shared(which))
+      call->given[which] = Py_NewRef(lists[which]);
+    else if (!arguments_snapshot(lists[which], covey_python_name(&table->operands[which].names, 0),
+                                 "Q", call->count, &call->given[which]))
       return false;
   }
   return true;
 }
 
-static bool parse(PyObject *const *values, Py_ssize_t value_count, attention_call *call) {
-  const int pass = call->pass, own_count = call->is_packed ? LENGTH(packed_values) : 1;
+ROW_FUNCTION bool parse(PyObject *const *values, Py_ssize_t value_count, const int *own_values,
+                        int own_count, attention_call *call) {
+  const int pass = call->pass, is_list = call->form == FORM_LIST;
   const int backward_count = pass == COVEY_IS_BACKWARD ? LENGTH(backward_values) : 0;
-  if (!arguments_check_count(value_count, 1 + LENGTH(shared_values) + own_count + backward_count) ||
-      !parse_options(values[0], call))
+  if (!arguments_check_count(value_count, 1 + LENGTH(leading_values) + own_count +
+                                              LENGTH(shared_values) + 1 + is_list +
+                                              backward_count) ||
+      !attention_parse_options(values[0], call))
     return false;
-  PyObject *lists[COVEY_BACKWARD_OPERANDS] = {0}, **given = call->is_packed ? call->given : lists;
-  PyObject *const *own = take(values + 1, shared_values, LENGTH(shared_values), pass, given);
-  if (backward_count) take(own + own_count, backward_values, LENGTH(backward_values), pass, given);
+  PyObject *lists[COVEY_ATTENTION_OPERANDS] = {0}, **given = is_list ? lists : call->given;
+  values = take(values + 1, leading_values, LENGTH(leading_values), pass, given);
+  values = take(values, own_values, own_count, pass, given);
+  values = take(values, shared_values, LENGTH(shared_values), pass, given);
+  if (values[0] != Py_None) call->seed = values[0];
+  if (backward_count)
+    take(values + 1 + is_list, backward_values, LENGTH(backward_values), pass, given);
   call->options.fresh_outputs = pass == COVEY_IS_BACKWARD || !given[COVEY_ATTENTION_OUT];
-  if (!call->is_packed) return snapshot_lists(call, lists, own[0]);
-  take(own, packed_values, LENGTH(packed_values), pass, call->given);
-  call->count = 1;
-  return true;
-}
-
-/* ---- The rule for shapes and dtypes ---------------------------------------------------------- */
-
-/* One problem's tensor, borrowed. Null if it has none. */
-ROW_FUNCTION PyObject *tensor_of(const attention_call *call, const operand_reader *reader,
-                                 int which) {
-  PyObject *given = call->given[which];
-  if (!given || call->is_packed) return given;
-  PyObject *member = PyTuple_GetItem(given, reader->index);
-  return member == Py_None && (table->operands[which].optional_for & call->pass) ? NULL : member;
-}
-
-ROW_FUNCTION bool read_operand(operand_reader *reader, int which, PyObject *tensor) {
-  return operand_read(reader, table, which, tensor) && operand_check_rank(reader, table, which) &&
-         operand_match_dtype(reader, table, which);
-}
-
-static bool heads_divide(int64_t heads, int64_t kv_heads) {
-  if (heads == 0 || heads == UNKNOWN_SIDE || kv_heads == UNKNOWN_SIDE) return true;
-  return kv_heads > 0 && heads % kv_heads == 0;
-}
-
-/* What the table cannot say. q and v have all the sides between them. */
-ROW_FUNCTION bool check_sides(const operand_reader *reader) {
-  static const covey_side_row rows = {.limit = COVEY_MAX_ROWS,
-                                      .limit_words = "for tokens times heads"};
-  const int64_t *sides = reader->sides;
-  if (!heads_divide(sides[COVEY_SIDE_HEADS], sides[COVEY_SIDE_KV_HEADS]))
-    return FAIL(operand_refuse_shapes(reader, table, "the KV heads must divide the query heads",
-                                      COVEY_ATTENTION_Q, COVEY_ATTENTION_K));
-  return operand_check_limits(reader, table, COVEY_ATTENTION_Q) &&
-         operand_check_limits(reader, table, COVEY_ATTENTION_V) &&
-         (sides[COVEY_SIDE_QUERIES] * sides[COVEY_SIDE_HEADS] <= rows.limit ||
-          FAIL(operand_refuse_limit(reader, table, COVEY_ATTENTION_Q, &rows)));
-}
-
-static bool fill_inputs(const attention_call *call, operand_reader *reader,
-                        covey_attention_problem *problem) {
-  bool is_read[COVEY_FORWARD_OPERANDS];
-  COVEY_UNROLLED for (int which = 0; which < COVEY_FORWARD_OPERANDS; which++) {
-    const covey_operand_row *row = &table->operands[which];
-    PyObject *tensor = row->readers & COVEY_IS_FORWARD ? tensor_of(call, reader, which) : NULL;
-    is_read[which] = (row->readers & COVEY_IS_FORWARD) && (tensor || !row->optional_for);
-    if (is_read[which] && !read_operand(reader, which, tensor)) return false;
-  }
-  operands_forget_sides(reader);
-  COVEY_UNROLLED for (int which = 0; which < COVEY_FORWARD_OPERANDS; which++) {
-    if (is_read[which] && !operand_match_sides(reader, table, which)) return false;
-  }
-  if (!check_sides(reader)) return false;
-  const int64_t *sides = reader->sides;
-  *problem = (covey_attention_problem){.queries = sides[COVEY_SIDE_QUERIES],
-                                       .keys = sides[COVEY_SIDE_KEYS],
-                                       .heads = sides[COVEY_SIDE_HEADS],
-                                       .kv_heads = sides[COVEY_SIDE_KV_HEADS],
-                                       .dim = sides[COVEY_SIDE_DIM],
-                                       .v_dim = sides[COVEY_SIDE_V_DIM]};
-  COVEY_UNROLLED for (int which = 0; which < COVEY_FORWARD_OPERANDS; which++) {
-    if (is_read[which]) operand_store(reader, table, which, problem);
-  }
-  return true;
-}
-
-static bool fill_out(const attention_call *call, operand_reader *reader,
-                     covey_attention_problem *problem) {
-  PyObject *tensor = tensor_of(call, reader, COVEY_ATTENTION_OUT);
-  if (!tensor) return true;
-  if (!read_operand(reader, COVEY_ATTENTION_OUT, tensor) ||
-      !operand_check_result(reader, table, COVEY_ATTENTION_OUT, "the result"))
-    return false;
-  operand_store(reader, table, COVEY_ATTENTION_OUT, problem);
-  return true;
-}
-
-/* cu_q says how many sequences there are. */
-static bool count_sequences(operand_reader *reader) {
-  const int64_t offsets = reader->x[COVEY_ATTENTION_Q_OFFSETS].columns;
-  reader->sides[COVEY_SIDE_OFFSETS] = offsets;
-  reader->sides[COVEY_SIDE_SEQUENCES] = offsets == UNKNOWN_SIDE ? UNKNOWN_SIDE : offsets - 1;
-  if (offsets == 0)
-    PyErr_SetString(PyExc_ValueError,
-                    "cu_q is empty; it needs one entry more than there are sequences");
-  return offsets != 0;
-}
-
-ROW_FUNCTION bool check_length(const operand_reader *reader, int which) {
-  const covey_operand_row *row = &table->operands[which];
-  const long long length = operand_length(&reader->x[which], row, 0);
-  const long long wanted = reader->sides[row->sides[0]];
-  if (!sides_differ(length, wanted)) return true;
-  PyErr_Format(PyExc_ValueError, "%s has length %lld, but cu_q's %lld sequences need %lld",
-               row->names.python, length, (long long)reader->sides[COVEY_SIDE_SEQUENCES], wanted);
-  return false;
-}
-
-static bool fill_packing(const attention_call *call, operand_reader *reader) {
-  COVEY_UNROLLED for (int which = COVEY_ATTENTION_Q_OFFSETS; which < COVEY_PACKED_OPERANDS;
-                      which++) {
-    if (!call->given[which]) continue;
-    if (!operand_read(reader, table, which, call->given[which]) ||
-        !(which == COVEY_ATTENTION_Q_OFFSETS ? count_sequences(reader)
-                                             : check_length(reader, which)))
-      return false;
-    operand_store(reader, table, which, call->packed);
-  }
-  call->packed->sequences = reader->sides[COVEY_SIDE_SEQUENCES];
-  return true;
-}
-
-/* Of problem i, the record that holds an operand. */
-ROW_FUNCTION void *record_of(const attention_call *call, int which, Py_ssize_t i) {
-  if (table->operands[which].record == COVEY_GRADIENTS_RECORD) return &call->gradients[i];
-  return &call->problems[i];
-}
-
-/* For what covey's own Python code passes to a backward pass. */
-ROW_FUNCTION bool check_saved(const operand_reader *reader, int which) {
-  const matrix like = operand_layout(reader, table, which), *x = &reader->x[which];
-  if (x->ndim == like.ndim && !shapes_differ(x, &like) && x->dtype == like.dtype) return true;
-  PyErr_Format(x->dtype == like.dtype ? PyExc_ValueError : PyExc_TypeError,
-               "%s must have shape %s and dtype %S", operand_name(reader, table, which).text,
-               shape_of(&like).text, PyTuple_GetItem(reader->tensors->dtypes, like.dtype));
-  return false;
-}
-
-enum { FAST_ALIGNMENT = 16 }; /* Bytes. */
-
-static bool steps_aligned(int64_t length, int64_t stride_bytes) {
-  return length == 1 || (stride_bytes > 0 && stride_bytes % FAST_ALIGNMENT == 0);
-}
-
-/* Whether a contiguous copy could get a faster kernel. A sum's gradient, say, is broadcast. */
-static bool gains_from_a_copy(const matrix *x) {
-  const int64_t size = covey_dtype_size(x->dtype);
-  if (x->groups == 0 || x->rows == 0 || x->columns == 0) return false;
-  if (x->columns > 1 && x->col_stride != 1) return true;
-  if (x->columns * size % FAST_ALIGNMENT != 0) return false;
-  return (uintptr_t)x->data % FAST_ALIGNMENT != 0 ||
-         !steps_aligned(x->groups, x->group_stride * size) ||
-         !steps_aligned(x->rows, x->row_stride * size);
-}
-
-static bool fill_backward(const attention_call *call, operand_reader *reader, Py_ssize_t i) {
-  call->gradients[i] = (covey_attention_gradients){0};
-  COVEY_UNROLLED for (int at = 0; at < LENGTH(backward_values); at++) {
-    const int which = backward_values[at];
-    PyObject *tensor = tensor_of(call, reader, which);
-    if (!tensor) continue;
-    if (!operand_read(reader, table, which, tensor) || !check_saved(reader, which)) return false;
-    if (which == COVEY_ATTENTION_D_OUT && gains_from_a_copy(&reader->x[which]) &&
-        !tensor_read_copy(reader->tensors, tensor, "d_out", reader->index, &reader->x[which]))
-      return false;
-    operand_store(reader, table, which, record_of(call, which, i));
-  }
-  return true;
-}
-
-ROW_FUNCTION void lay_out_outputs(const attention_call *call, const operand_reader *reader,
-                                  Py_ssize_t i, int pass) {
-  matrix *layout = &call->layouts[i];
-  COVEY_UNROLLED for (int which = 0; which < COVEY_BACKWARD_OPERANDS; which++) {
-    if (!(table->operands[which].writers & pass)) continue;
-    *layout = operand_layout(reader, table, which);
-    layout += call->count;
-  }
-}
-
-/* Fills the records but for the outputs that the call makes, which get only their layouts. */
-static bool fill_records(attention_call *call, tensor_use use) {
-  if (call->count == 0) return true;
-  PyObject *q = call->given[COVEY_ATTENTION_Q];
-  if (!tensor_reader_open(&call->tensors, use, call->is_packed ? q : PyTuple_GetItem(q, 0),
-                          call->is_packed ? "q" : "Q[0]"))
-    return false;
-  operand_reader reader;
-  operands_start(&reader, &call->tensors);
-  for (Py_ssize_t i = 0; i < call->count; i++) {
-    if (!call->is_packed) reader.index = i;
-    if (!fill_inputs(call, &reader, &call->problems[i]) ||
-        !fill_out(call, &reader, &call->problems[i]) ||
-        (call->is_packed && !fill_packing(call, &reader)))
-      return false;
-    if (call->pass == COVEY_IS_FORWARD) {
-      lay_out_outputs(call, &reader, i, COVEY_IS_FORWARD);
-    } else {
-      if (!fill_backward(call, &reader, i)) return false;
-      lay_out_outputs(call, &reader, i, COVEY_IS_BACKWARD);
-    }
-  }
-  call->options.dtype = reader.dtypes[COVEY_INPUT_DTYPE];
-  return true;
+  return !is_list || snapshot_lists(call, lists, values[1]);
 }
 
 /* ---- Running --------------------------------------------------------------------------------- */
 
 static covey_status call_library(const attention_call *call, const launch_site *site) {
   const covey_attention_options *options = &call->options;
-  if (call->pass == COVEY_IS_FORWARD) {
-    return call->is_packed
-               ? covey_varlen_attention(site->context, options, call->packed, site->stream)
-               : covey_attention(site->context, options, call->problems, call->count, site->stream);
+  const covey_attention_gradients *gradients = call->gradients;
+  covey_context *context = site->context;
+  covey_stream stream = site->stream;
+  const bool is_forward = call->pass == COVEY_IS_FORWARD;
+  if (call->form == FORM_PACKED) {
+    return is_forward
+               ? covey_varlen_attention(context, options, call->packed, stream)
+               : covey_varlen_attention_backward(context, options, call->packed, gradients, stream);
   }
-  return call->is_packed ? covey_varlen_attention_backward(site->context, options, call->packed,
-                                                           call->gradients, site->stream)
-                         : covey_attention_backward(site->context, options, call->problems,
-                                                    call->gradients, call->count, site->stream);
+  if (call->form == FORM_BATCHED) {
+    return is_forward
+               ? covey_batched_attention(context, options, call->batch, stream)
+               : covey_batched_attention_backward(context, options, call->batch, gradients, stream);
+  }
+  return is_forward ? covey_attention(context, options, call->problems, call->count, stream)
+                    : covey_attention_backward(context, options, call->problems, gradients,
+                                               call->count, stream);
 }
 
 static bool launch(const attention_call *call) {
@@ -371,40 +109,51 @@ static bool launch(const attention_call *call) {
          tensor_note_written(&call->tensors, call->given[COVEY_ATTENTION_OUT]);
 }
 
-/* A new reference to a tensor or a list of them: the caller's, or else new ones. */
-ROW_FUNCTION PyObject *find_output(const attention_call *call, int which, matrix *layouts) {
-  PyObject *given = call->given[which];
-  if (given) return call->is_packed ? Py_NewRef(given) : PySequence_List(given);
-  PyObject *made = call->is_packed
-                       ? tensor_create(&call->tensors, layouts)
-                       : tensors_create(&call->tensors, layouts, call->count, call->shares_storage);
-  for (Py_ssize_t i = 0; made && i < call->count; i++)
-    operand_store_as(table, which, &layouts[i], record_of(call, which, i));
+/* A new tensor with its sides in the caller's order. */
+static PyObject *create(const attention_call *call, matrix *layout) {
+  matrix as_given = call->heads_first && layout->ndim == 4 ? matrix_rows_first(*layout) : *layout;
+  PyObject *made = tensor_create(&call->tensors, &as_given);
+  layout->data = as_given.data;
   return made;
 }
 
-/* Gives the one output, or a tuple of several. */
+/* A new reference to a tensor or a list of them: the caller's, or else new ones. */
+ROW_FUNCTION PyObject *find_result(const attention_call *call, int which, matrix *layouts) {
+  const bool is_list = call->form == FORM_LIST;
+  PyObject *given = call->given[which];
+  if (given) return is_list ? PySequence_List(given) : Py_NewRef(given);
+  PyObject *made = is_list
+                       ? tensors_create(&call->tensors, layouts, call->count, call->shares_storage)
+                       : create(call, layouts);
+  for (Py_ssize_t i = 0; made && i < call->count; i++) store(call, which, &layouts[i], i);
+  return made;
+}
+
+/* Only a bias of floats can make a backward pass need the remainder of lse. */
+static int count_results(const attention_call *call) {
+  if (call->pass == COVEY_IS_BACKWARD) return MOST_RESULTS;
+  if (!call->returns_lse) return 1;
+  return call->is_saved && call->options.bias_dtype ? MOST_RESULTS : 2;
+}
+
+/* Gives the one result, or a tuple of several. */
 ROW_FUNCTION PyObject *run(const attention_call *call, int pass) {
-  PyObject *outputs[COVEY_BACKWARD_OPERANDS];
-  int found = 0, seen = 0;
+  PyObject *results[MOST_RESULTS] = {0};
+  const int count = count_results(call);
   bool ok = true;
-  COVEY_UNROLLED for (int which = 0; which < COVEY_BACKWARD_OPERANDS; which++) {
-    if (!(table->operands[which].writers & pass)) continue;
-    matrix *layouts = call->layouts + seen++ * call->count;
-    const bool is_optional = table->operands[which].optional_for & pass;
-    if (!ok || (is_optional && !(which == COVEY_ATTENTION_LSE && call->returns_lse))) continue;
-    outputs[found] = find_output(call, which, layouts);
-    ok = outputs[found] != NULL;
-    found += ok;
+  COVEY_UNROLLED for (int at = 0; at < MOST_RESULTS; at++) {
+    if (!ok || at >= count) break;
+    results[at] = find_result(call, result_of(pass, at), call->layouts + at * call->count);
+    ok = results[at] != NULL;
   }
   ok = ok && launch(call);
-  if (ok && found == 1) return outputs[0];
-  PyObject *all = ok ? PyTuple_New(found) : NULL;
-  for (int at = 0; at < found; at++) {
+  if (ok && count == 1) return results[0];
+  PyObject *all = ok ? PyTuple_New(count) : NULL;
+  for (int at = 0; at < count; at++) {
     if (all)
-      PyTuple_SetItem(all, at, outputs[at]);
+      PyTuple_SetItem(all, at, results[at]);
     else
-      Py_DECREF(outputs[at]);
+      Py_XDECREF(results[at]);
   }
   return all;
 }
@@ -413,19 +162,20 @@ static PyObject *finish(attention_call *call, tensor_use use) {
   if (call->pass == COVEY_IS_BACKWARD &&
       !(torch_load() && torch_follow_determinism(&call->options)))
     return NULL;
-  if (!fill_records(call, use)) return NULL;
+  if (!attention_fill_records(call, use)) return NULL;
   if (use == USE_SHAPES) return Py_NewRef(Py_True);
   return call->pass == COVEY_IS_FORWARD ? run(call, COVEY_IS_FORWARD)
                                         : run(call, COVEY_IS_BACKWARD);
 }
 
+/* ---- The three forms ------------------------------------------------------------------------- */
+
 static bool allocate_records(attention_call *call) {
   const size_t count = (size_t)call->count;
   const bool is_backward = call->pass == COVEY_IS_BACKWARD;
-  const int outputs = is_backward ? covey_count_outputs(table, COVEY_IS_BACKWARD)
-                                  : covey_count_outputs(table, COVEY_IS_FORWARD);
+  const size_t results = is_backward || call->returns_lse ? MOST_RESULTS : 1;
   call->problems = PyMem_Malloc(count * sizeof *call->problems);
-  call->layouts = PyMem_Malloc((size_t)outputs * count * sizeof *call->layouts);
+  call->layouts = PyMem_Malloc(results * count * sizeof *call->layouts);
   if (is_backward) call->gradients = PyMem_Malloc(count * sizeof *call->gradients);
   if (call->problems && call->layouts && (call->gradients || !is_backward)) return true;
   PyErr_NoMemory();
@@ -434,8 +184,9 @@ static bool allocate_records(attention_call *call) {
 
 static PyObject *with_list(PyObject *const *values, Py_ssize_t value_count, tensor_use use,
                            int pass) {
-  attention_call call = {.pass = pass};
-  const bool ok = parse(values, value_count, &call) && allocate_records(&call);
+  attention_call call = {.pass = pass, .form = FORM_LIST};
+  const bool ok = parse(values, value_count, list_values, LENGTH(list_values), &call) &&
+                  allocate_records(&call);
   PyObject *result = tensor_reader_finish(&call.tensors, ok ? finish(&call, use) : NULL);
   PyMem_Free(call.problems);
   PyMem_Free(call.gradients);
@@ -448,15 +199,68 @@ static PyObject *with_packed(PyObject *const *values, Py_ssize_t value_count, te
                              int pass) {
   covey_varlen_problem packed = {.size = sizeof packed};
   covey_attention_gradients gradients;
-  matrix layouts[COVEY_BACKWARD_OPERANDS];
+  matrix layouts[MOST_RESULTS];
   attention_call call = {.pass = pass,
-                         .is_packed = true,
+                         .form = FORM_PACKED,
+                         .count = 1,
                          .problems = &packed.whole,
                          .gradients = &gradients,
-                         .packed = &packed,
-                         .layouts = layouts};
-  PyObject *result = parse(values, value_count, &call) ? finish(&call, use) : NULL;
-  return tensor_reader_finish(&call.tensors, result);
+                         .layouts = layouts,
+                         .packed = &packed};
+  const bool ok = parse(values, value_count, packed_values, LENGTH(packed_values), &call);
+  return tensor_reader_finish(&call.tensors, ok ? finish(&call, use) : NULL);
+}
+
+typedef struct batch_records {
+  covey_batched_problem batch;
+  covey_attention_gradients gradients;
+  matrix layouts[MOST_RESULTS];
+} batch_records;
+
+static attention_call batched_call(batch_records *records, int pass) {
+  records->batch = (covey_batched_problem){.size = sizeof records->batch};
+  return (attention_call){.pass = pass,
+                          .form = FORM_BATCHED,
+                          .count = 1,
+                          .problems = &records->batch.first,
+                          .gradients = &records->gradients,
+                          .layouts = records->layouts,
+                          .batch = &records->batch};
+}
+
+static PyObject *with_batch(PyObject *const *values, Py_ssize_t value_count, tensor_use use,
+                            int pass) {
+  batch_records records;
+  attention_call call = batched_call(&records, pass);
+  const bool ok = parse(values, value_count, batched_values, LENGTH(batched_values), &call);
+  return tensor_reader_finish(&call.tensors, ok ? finish(&call, use) : NULL);
+}
+
+/* ---- torch's signature ----------------------------------------------------------------------- */
+
+/* Where torch takes less than a batch does. */
+static bool torch_would_take(const attention_call *call, PyObject *enable_gqa) {
+  const covey_attention_problem *p = call->problems;
+  const covey_dtype bias = call->options.bias_dtype;
+  return !call->tensors.reads_arrays && PyBool_Check(enable_gqa) &&
+         (enable_gqa == Py_True || p->kv_heads == p->heads || p->kv_heads == 1) &&
+         (!bias || bias == COVEY_F32 || bias == call->options.dtype);
+}
+
+/* Takes a batch's values and enable_gqa. It hands over whatever is no sound batch: Python then
+ * broadcasts it, or refuses it by torch's names. */
+static PyObject *with_torchs_rules(PyObject *const *values, Py_ssize_t value_count,
+                                   tensor_use use) {
+  batch_records records;
+  attention_call call = batched_call(&records, COVEY_IS_FORWARD);
+  if (parse(values, value_count - 1, batched_values, LENGTH(batched_values), &call) &&
+      attention_fill_records(&call, use) && torch_would_take(&call, values[value_count - 1]))
+    return tensor_reader_finish(&call.tensors, run(&call, COVEY_IS_FORWARD));
+  if (PyErr_Occurred() &&
+      (PyErr_ExceptionMatches(PyExc_TypeError) || PyErr_ExceptionMatches(PyExc_ValueError)))
+    PyErr_Clear();
+  call.tensors.hands_over = !PyErr_Occurred();
+  return tensor_reader_finish(&call.tensors, NULL);
 }
 
 DEFINE_ENTRY(attention, with_list, USE_OR_HAND_OVER, COVEY_IS_FORWARD)
@@ -467,6 +271,11 @@ DEFINE_ENTRY(varlen_attention, with_packed, USE_OR_HAND_OVER, COVEY_IS_FORWARD)
 DEFINE_ENTRY(compute_varlen, with_packed, USE_DIRECTLY, COVEY_IS_FORWARD)
 DEFINE_ENTRY(check_varlen, with_packed, USE_SHAPES, COVEY_IS_FORWARD)
 DEFINE_ENTRY(varlen_gradients, with_packed, USE_DIRECTLY, COVEY_IS_BACKWARD)
+DEFINE_ENTRY(batched_attention, with_batch, USE_OR_HAND_OVER, COVEY_IS_FORWARD)
+DEFINE_ENTRY(compute_batched, with_batch, USE_DIRECTLY, COVEY_IS_FORWARD)
+DEFINE_ENTRY(check_batched, with_batch, USE_SHAPES, COVEY_IS_FORWARD)
+DEFINE_ENTRY(batched_gradients, with_batch, USE_DIRECTLY, COVEY_IS_BACKWARD)
+DEFINE_ENTRY(scaled_dot_product_attention, with_torchs_rules, USE_OR_HAND_OVER)
 
 bool attention_add_to(PyObject *module) {
   static PyMethodDef functions[] = {
@@ -478,6 +287,12 @@ bool attention_add_to(PyObject *module) {
       {"compute_varlen", FASTCALL(compute_varlen), "As compute, for packed attention."},
       {"check_varlen", FASTCALL(check_varlen), "As check, for packed attention."},
       {"varlen_gradients", FASTCALL(varlen_gradients), "The backward pass of a packed call."},
+      {"batched_attention", FASTCALL(batched_attention), "As gemm, for a batch of attentions."},
+      {"compute_batched", FASTCALL(compute_batched), "As compute, for a batch of attentions."},
+      {"check_batched", FASTCALL(check_batched), "As check, for a batch of attentions."},
+      {"batched_gradients", FASTCALL(batched_gradients), "The backward pass of a batch."},
+      {"scaled_dot_product_attention", FASTCALL(scaled_dot_product_attention),
+       "As batched_attention, under torch's rules."},
       {0}};
   return PyModule_AddFunctions(module, functions) == 0;
 }

@@ -34,6 +34,7 @@ static matrix matrix_of(const Py_buffer *view) {
   matrix x = matrix_from(view->buf, view->ndim, view->shape, view->strides,
                          dtype_from_buffer(view->format));
   const int64_t size = view->itemsize ? view->itemsize : 1;
+  x.member_stride /= size;
   x.group_stride /= size;
   x.row_stride /= size;
   x.col_stride /= size;
@@ -52,11 +53,11 @@ bool array_is_ordinary(PyObject *array, bool is_written, matrix *result) {
   return result->dtype != COVEY_DTYPE_DEFAULT;
 }
 
-bool array_read_integers(PyObject *array, matrix *result, covey_index_type *type) {
+bool array_read(PyObject *array, matrix *result, covey_index_type *type) {
   Py_buffer view;
   if (PyObject_GetBuffer(array, &view, PyBUF_RECORDS_RO) != 0) return false;
   *result = matrix_of(&view);
-  *type = view.itemsize == 8 ? COVEY_INT64 : COVEY_INT32;
+  if (type) *type = view.itemsize == 8 ? COVEY_INT64 : COVEY_INT32;
   PyBuffer_Release(&view);
   return true;
 }

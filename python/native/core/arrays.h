@@ -22,8 +22,8 @@ bool numpy_parse_dtype(PyObject *object, covey_dtype *dtype);
 /* Fills `result` if this is a plain array that the library can use where it lies. */
 bool array_is_ordinary(PyObject *array, bool is_written, matrix *result);
 
-/* For an array from integers_in_memory. */
-bool array_read_integers(PyObject *array, matrix *result, covey_index_type *type);
+/* For an array that the slow path has found usable. `type` is null unless it holds integers. */
+bool array_read(PyObject *array, matrix *result, covey_index_type *type);
 
 /* As output_create. */
 PyObject *array_create(matrix *d);

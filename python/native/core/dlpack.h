@@ -7,7 +7,7 @@
 
 enum { DLPACK_MAJOR = 1 };
 enum { DLPACK_CPU = 1, DLPACK_CUDA = 2 };
-enum { DLPACK_INT = 0, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4 };
+enum { DLPACK_INT = 0, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4, DLPACK_BOOL = 6 };
 
 typedef struct dlpack_tensor {
   void *data;

@@ -7,7 +7,8 @@ name_text operand_name(const operand_reader *reader, const covey_operand_table *
 
 shape_text operand_shape(const operand_reader *reader, int which) {
   const matrix *x = &reader->x[which];
-  const matrix given = reader->has_swapped_stacks && x->ndim == 3 ? matrix_transposed(*x) : *x;
+  matrix given = reader->has_swapped_stacks && x->ndim == 3 ? matrix_transposed(*x) : *x;
+  if (reader->given_rows_first >> which & 1) given = matrix_rows_first(given);
   return shape_of(&given);
 }
 

@@ -13,8 +13,9 @@
 /* The first tensor that has a side, or falls under a dtype rule, is the model for the others. */
 typedef struct operand_reader {
   tensor_reader *tensors;
-  Py_ssize_t index;        /* The problem's, or NOT_IN_A_LIST. */
-  bool has_swapped_stacks; /* The caller gave each 3-D operand with its last two sides swapped. */
+  Py_ssize_t index;          /* The problem's, or NOT_IN_A_LIST. */
+  bool has_swapped_stacks;   /* The caller gave each 3-D operand with its last two sides swapped. */
+  uint32_t given_rows_first; /* A bit for each operand whose groups and rows came swapped. */
   covey_dtype dtypes[COVEY_FLOAT_RULES]; /* Zero before the model. They hold for a whole list. */
   int dtype_models[COVEY_FLOAT_RULES];
   int64_t sides[COVEY_MOST_SIDES];
@@ -32,6 +33,7 @@ static inline void operands_start(operand_reader *reader, tensor_reader *tensors
   reader->tensors = tensors;
   reader->index = NOT_IN_A_LIST;
   reader->has_swapped_stacks = false;
+  reader->given_rows_first = 0;
   memset(reader->dtypes, 0, sizeof reader->dtypes);
   memset(reader->sides, 0, sizeof reader->sides);
   operands_forget_sides(reader);

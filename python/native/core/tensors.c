@@ -8,11 +8,6 @@
 #include "native/core/dtypes.h"
 #include "native/core/torch_direct.h"
 
-static bool hand_over(tensor_reader *reader) {
-  reader->hands_over = true;
-  return false;
-}
-
 static bool open_for_arrays(tensor_reader *reader) {
   if (!numpy_load()) return false;
   reader->reads_arrays = true;
@@ -31,7 +26,8 @@ static bool open_for_tensors(tensor_reader *reader) {
   PyObject *watcher = NULL;
   bool autocasting = false;
   if (!torch_find_watcher(&watcher) || !torch_autocasting(&autocasting)) return false;
-  return watcher || autocasting ? hand_over(reader) : torch_grad_enabled(&reader->grad_enabled);
+  return watcher || autocasting ? tensor_hand_over(reader)
+                                : torch_grad_enabled(&reader->grad_enabled);
 }
 
 bool tensor_reader_open(tensor_reader *reader, tensor_use use, PyObject *first,
@@ -85,7 +81,7 @@ static bool is_ordinary(const tensor_reader *reader, PyObject *tensor, dlpack_te
   if (!is_plain(reader, tensor, view)) return false;
   *result = matrix_of(view);
   if (result->dtype == COVEY_DTYPE_DEFAULT) return false;
-  return result->groups == 0 || result->rows == 0 || result->columns == 0 ||
+  return result->groups == 0 || result->rows == 0 || result->columns == 0 || result->members == 0 ||
          direct_has_memory(tensor, view);
 }
 
@@ -95,6 +91,13 @@ static bool are_ordinary_integers(const tensor_reader *reader, PyObject *tensor,
          (view->type_bits == 32 || view->type_bits == 64) && direct_has_memory(tensor, view);
 }
 
+static bool is_ordinary_mask(const tensor_reader *reader, PyObject *tensor, bool may_be_floats,
+                             dlpack_tensor *view) {
+  return is_plain(reader, tensor, view) &&
+         (view->type_code == DLPACK_BOOL || (may_be_floats && dtype_from_dlpack(view))) &&
+         direct_has_memory(tensor, view);
+}
+
 static bool keep_copy(tensor_reader *reader, PyObject *copy) {
   if (!reader->copies) reader->copies = PyList_New(0);
   return reader->copies && PyList_Append(reader->copies, copy) == 0;
@@ -102,15 +105,16 @@ static bool keep_copy(tensor_reader *reader, PyObject *copy) {
 
 /* The slow path: Python code explains a refusal, finds a stand-in, or takes the call over. */
 static bool inspect(tensor_reader *reader, PyObject *tensor, const char *argument, Py_ssize_t index,
-                    dlpack_tensor *view) {
-  PyObject *usable = PyObject_CallFunction(torch.in_memory, "OsnOOO", tensor, argument, index,
+                    bool may_be_mask, dlpack_tensor *view) {
+  PyObject *usable = PyObject_CallFunction(torch.in_memory, "OsnOOOO", tensor, argument, index,
+                                           may_be_mask ? Py_True : Py_False,
                                            is_for_a_plan(reader->use) ? Py_True : Py_False,
                                            reader->use == USE_IN_RUN ? Py_True : Py_False,
                                            reader->use == USE_OR_HAND_OVER ? Py_True : Py_False);
   if (!usable) return false;
   if (usable == Py_None) {
     Py_DECREF(usable);
-    return hand_over(reader);
+    return tensor_hand_over(reader);
   }
   const bool ok =
       (usable == tensor || keep_copy(reader, usable)) && torch.exchange->view(usable, view) == 0;
@@ -160,16 +164,18 @@ static bool read_array(tensor_reader *reader, PyObject *array, const char *argum
 }
 
 static bool read_description(PyObject *description, matrix *result) {
-  long long groups = 0, rows = 0, columns = 0;
+  long long members = 0, groups = 0, rows = 0, columns = 0;
   int ndim = 0, dtype = 0;
   PyObject *shape = NULL;
-  if (!PyArg_ParseTuple(description, "LLLiiO", &groups, &rows, &columns, &ndim, &dtype, &shape))
+  if (!PyArg_ParseTuple(description, "LLLLiiO", &members, &groups, &rows, &columns, &ndim, &dtype,
+                        &shape))
     return false;
   *result = (matrix){.groups = groups,
                      .rows = rows,
                      .columns = columns,
                      .ndim = ndim,
-                     .dtype = (covey_dtype)dtype};
+                     .dtype = (covey_dtype)dtype,
+                     .members = members};
   return true;
 }
 
@@ -179,15 +185,35 @@ bool tensor_read(tensor_reader *reader, PyObject *tensor, const char *argument, 
   if (reader->use == USE_SHAPES) return read_description(tensor, result);
   dlpack_tensor view;
   if (!is_ordinary(reader, tensor, &view, result)) {
-    if (!inspect(reader, tensor, argument, index, &view)) return false;
+    if (!inspect(reader, tensor, argument, index, false, &view)) return false;
     *result = matrix_of(&view);
   }
   return is_on_the_device(reader, &view) || refuse_device(reader, tensor, argument, index);
 }
 
+bool tensor_read_mask(tensor_reader *reader, PyObject *tensor, const char *argument,
+                      Py_ssize_t index, bool may_be_floats, matrix *result) {
+  if (reader->use == USE_SHAPES) return read_description(tensor, result);
+  if (reader->reads_arrays) {
+    PyObject *usable = PyObject_CallFunction(numpy.in_memory, "OsnsO", tensor, argument, index,
+                                             reader->first_name, Py_True);
+    const bool ok = usable && keep_copy(reader, usable) && array_read(usable, result, NULL);
+    Py_XDECREF(usable);
+    return ok;
+  }
+  dlpack_tensor view;
+  if (!is_ordinary_mask(reader, tensor, may_be_floats, &view) &&
+      !inspect(reader, tensor, argument, index, true, &view))
+    return false;
+  *result = matrix_of(&view);
+  return is_on_the_device(reader, &view) || refuse_device(reader, tensor, argument, index);
+}
+
 bool tensor_read_copy(tensor_reader *reader, PyObject *tensor, const char *argument,
                       Py_ssize_t index, matrix *result) {
-  PyObject *copy = PyObject_CallFunctionObjArgs(torch.contiguous_copy, tensor, NULL);
+  PyObject *copy = reader->reads_arrays
+                       ? PyObject_CallMethod(tensor, "copy", NULL)
+                       : PyObject_CallFunctionObjArgs(torch.contiguous_copy, tensor, NULL);
   const bool ok =
       copy && keep_copy(reader, copy) && tensor_read(reader, copy, argument, index, result);
   Py_XDECREF(copy);
@@ -198,7 +224,7 @@ static bool read_integer_array(tensor_reader *reader, PyObject *array, const cha
                                matrix *result, covey_index_type *type) {
   PyObject *usable =
       PyObject_CallFunction(numpy.integers_in_memory, "Oss", array, name, reader->first_name);
-  const bool ok = usable && keep_copy(reader, usable) && array_read_integers(usable, result, type);
+  const bool ok = usable && keep_copy(reader, usable) && array_read(usable, result, type);
   Py_XDECREF(usable);
   return ok;
 }
@@ -210,7 +236,7 @@ static bool read_integers(tensor_reader *reader, PyObject *tensor, const char *n
   dlpack_tensor view;
   const bool is_usable = are_ordinary_integers(reader, tensor, &view) &&
                          (!are_offsets || (view.ndim == 1 && view.strides[0] == 1));
-  if (!is_usable && !inspect(reader, tensor, name, NOT_IN_A_LIST, &view)) return false;
+  if (!is_usable && !inspect(reader, tensor, name, NOT_IN_A_LIST, false, &view)) return false;
   *result = matrix_of(&view);
   *type = view.type_bits == 64 ? COVEY_INT64 : COVEY_INT32;
   return is_on_the_device(reader, &view) || refuse_device(reader, tensor, name, NOT_IN_A_LIST);

@@ -36,6 +36,12 @@ void tensor_reader_close(tensor_reader *reader);
 /* Closes the reader and gives `result`, or None if the call hands over. */
 PyObject *tensor_reader_finish(tensor_reader *reader, PyObject *result);
 
+/* Ends a call under USE_OR_HAND_OVER, which Python then takes over. */
+static inline bool tensor_hand_over(tensor_reader *reader) {
+  reader->hands_over = true;
+  return false;
+}
+
 /* CUDA's number for the call's GPU, or -1 for the CPU. */
 int tensor_reader_gpu(const tensor_reader *reader);
 
@@ -51,7 +57,12 @@ name_text name_in_call(const char *argument, Py_ssize_t index);
 bool tensor_read(tensor_reader *reader, PyObject *tensor, const char *argument, Py_ssize_t index,
                  matrix *result);
 
-/* Reads a new contiguous copy of a torch tensor, which lives until the reader is closed. */
+/* The same for a tensor of booleans, or also of floats if `may_be_floats`. */
+bool tensor_read_mask(tensor_reader *reader, PyObject *tensor, const char *argument,
+                      Py_ssize_t index, bool may_be_floats, matrix *result);
+
+/* Reads a new contiguous copy of a tensor that has been read, which lives until the reader is
+ * closed. */
 bool tensor_read_copy(tensor_reader *reader, PyObject *tensor, const char *argument,
                       Py_ssize_t index, matrix *result);
 

@@ -304,7 +304,7 @@ PyObject *direct_alias(PyObject *tensor, const dlpack_tensor *view) {
 
 PyObject *direct_cut(direct_tensor *block, int64_t offset, const matrix *layout) {
   const dimensions wanted = matrix_dimensions(layout);
-  const int padding = 3 - layout->ndim;
+  const int padding = MOST_DIMENSIONS - layout->ndim;
   return reinterpret(block, layout->ndim, wanted.shape + padding, wanted.strides + padding, offset);
 }
 
@@ -323,7 +323,7 @@ static void *allocator_for(int gpu) {
 
 static bool allocate_one(const matrix *layout, int gpu, void *allocator, direct_tensor **made) {
   const dimensions wanted = matrix_dimensions(layout);
-  const int padding = 3 - layout->ndim;
+  const int padding = MOST_DIMENSIONS - layout->ndim;
   const integer_span sizes = {wanted.shape + padding, (size_t)layout->ndim};
   const integer_span strides = {wanted.strides + padding, (size_t)layout->ndim};
   const int32_t dtype = call.dtype[layout->dtype]();

@@ -49,7 +49,7 @@ def kv(*shape):
         ({"v": torch.ones(5, 1, 16)}, ValueError, "numbers of heads differ"),
         (kv(5, 3, 16), ValueError, "the KV heads must divide the query heads"),
         (kv(5, 0, 16), ValueError, "the KV heads must divide the query heads"),
-        ({"v": torch.ones(5, 2, 257)}, ValueError, "[5, 2, 257], over the limit of 256"),
+        ({"v": torch.ones(5, 2, 513)}, ValueError, "[5, 2, 513], over the limit of 512"),
         ({"q": torch.ones(1).expand(2**30, 4, 16)}, ValueError, "limit of 536870912 tokens"),
         ({"q": torch.ones(1).expand(5, 2**17, 16)}, ValueError, "limit of 65536 heads"),
         ({"q": torch.ones(1).expand(2**29, 128, 16)}, ValueError, "for tokens times heads"),

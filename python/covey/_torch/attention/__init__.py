@@ -1,0 +1,1 @@
+"""Attention as torch operators, and behind torch's own signatures."""
