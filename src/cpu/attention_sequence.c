@@ -109,9 +109,8 @@ covey_status covey_cpu_check_packing(const covey_packing *packing) {
 }
 
 /* Each packed sequence stands between two gaps. A gap has the queries that lie in no sequence, and
- * the keys that lie in none or are unused. They see nothing of each other, so it makes two items.
- */
-enum { GAP_QUERIES, GAP_KEYS, SEQUENCE, ITEMS_FOR_A_SEQUENCE };
+ * the keys that lie in none or are unused. Those keys are all padding. */
+enum { GAP, SEQUENCE, ITEMS_FOR_A_SEQUENCE };
 
 static void find_tokens(const covey_attention_call *call, int64_t index, covey_cpu_span *queries,
                         covey_cpu_span *keys) {
@@ -119,10 +118,9 @@ static void find_tokens(const covey_attention_call *call, int64_t index, covey_c
   const int64_t at = index / ITEMS_FOR_A_SEQUENCE;
   const bool is_first = at == 0, is_last = at == q_offsets->count - 1;
   const int32_t query = offset_at(q_offsets, at), key = offset_at(k_offsets, at);
-  if (index % ITEMS_FOR_A_SEQUENCE == GAP_QUERIES) {
+  if (index % ITEMS_FOR_A_SEQUENCE == GAP) {
     *queries =
         (covey_cpu_span){is_first ? 0 : query, is_last ? (int32_t)call->problems->queries : query};
-  } else if (index % ITEMS_FOR_A_SEQUENCE == GAP_KEYS) {
     if (!is_first)
       keys->first = offset_at(k_offsets, at - 1) + (int32_t)used_keys_at(call->packing, at - 1);
     keys->end = is_last ? (int32_t)call->problems->keys : key;
@@ -141,6 +139,7 @@ void covey_cpu_find_packed(covey_cpu_sequence *s, int64_t index, covey_cpu_membe
   covey_cpu_span queries = {0, 0}, keys = {0, 0};
   find_tokens(call, index, &queries, &keys);
   set_tokens(s, queries, keys);
+  if (index % ITEMS_FOR_A_SEQUENCE == GAP) s->unpadded.end = 0;
   s->problem = call->problems;
   s->gradients = call->gradients;
   s->number = index / ITEMS_FOR_A_SEQUENCE;

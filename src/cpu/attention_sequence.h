@@ -11,7 +11,7 @@ typedef struct covey_cpu_sequence {
   const covey_attention_gradients *gradients; /* Null in the forward pass. */
   int64_t number;                             /* In its list or batch. */
   int32_t first_query, queries, first_key, keys;
-  covey_cpu_span unpadded; /* From the first key that key_mask shows to the last. */
+  covey_cpu_span unpadded; /* No query sees a key outside these. */
   const uint8_t *key_mask; /* Its own row, or null. */
   const covey_cpu_kernels *kernels;
   const covey_cpu_pair_kernel *pairs; /* Null if the dtype has none. */
