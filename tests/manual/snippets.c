@@ -140,6 +140,41 @@ static void attention(void) {
     CHECK(fabsf(real(d_v[3 * KV_ROW + i]) - sum / 2) < 1e-6F && real(d_k[3 * KV_ROW + i]) == 0);
   }
   for (int i = 0; i < queries * Q_ROW; i++) CHECK(!isnan(real(d_q[i])));
+
+  /* The first query sees one key. With its bias it weighs as much as the sink, and then is doubled
+   * or dropped. */
+  const uint64_t step = 3;
+  bf16 *bias = filled(ONE), *d_bias = output();
+  float sinks[32], d_sinks[32], sum_of_d_sinks = 0, sum_of_d_bias = 0;
+  for (int head = 0; head < 32; head++) sinks[head] = 1;
+  v = filled(ONE);
+  problem.v.data = v;
+#include "c-api.biases-masks-sinks-and-dropout.inc"
+  int kept = 0;
+  for (int head = 0; head < 32; head++) {
+    CHECK(real(out[head * 128]) == 0 || real(out[head * 128]) == 1);
+    kept += real(out[head * 128]) == 1;
+    sum_of_d_sinks += d_sinks[head];
+  }
+  CHECK(kept > 4 && kept < 28 && real(d_bias[1]) == 0);
+  /* Adding one number to every score and sink changes nothing, so their gradients cancel. */
+  for (int i = 0; i < queries * keys; i++) sum_of_d_bias += real(d_bias[i]);
+  CHECK(fabsf(sum_of_d_sinks) > 4 && fabsf(sum_of_d_bias + sum_of_d_sinks) < 1);
+}
+
+/* With q = 0, the second member's queries take the mean of the two values that it shows. */
+static void batches(void) {
+  enum { members = 2, heads = 3, tokens = 4 };
+  const uint8_t key_mask[members * tokens] = {1, 1, 1, 1, 0, 1, 1, 0};
+  bf16 *q = filled(0), *k = input(), *v = input(), *out = output(), *d_out = filled(ONE);
+  bf16 *d_q = output(), *d_k = output(), *d_v = output();
+  float lse[members * heads * tokens];
+#include "c-api.batches-of-attentions.inc"
+  for (int64_t i = member; i < 2 * member; i++) {
+    const bf16 *value = v + i / head * head + i % 64;
+    CHECK(real(out[i]) == (real(value[64]) + real(value[128])) / 2);
+    CHECK(real(d_v[i]) == 2 * key_mask[tokens + i % head / 64]);
+  }
 }
 
 /* Whether `got` is an element of one expert's result, but for three roundings of each term. */
@@ -220,6 +255,7 @@ int main(void) {
   device_tables();
   ragged_products();
   attention();
+  batches();
   expert_layers();
   from_blas();
   lent_threads();
