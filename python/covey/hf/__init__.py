@@ -8,8 +8,9 @@ __all__ = ["register"]
 def register(*, harmless: Iterable[str] = ()) -> None:
     """Make "covey" an `attn_implementation` and an `experts_implementation` of transformers 5.
 
-    A mask, an option or weights that covey cannot take raise NotImplementedError when the model
+    An option or weights that covey cannot take raise NotImplementedError when the model
     runs. So does an attention keyword, or an attribute of an experts module, that it does not know.
+    A model that takes the name but has no layer that would call covey gives a warning.
 
     Args:
         harmless: Names of such keywords and attributes that covey may ignore, and types of layer
@@ -23,7 +24,7 @@ def register(*, harmless: Iterable[str] = ()) -> None:
 
     from covey.hf._attention import attend
     from covey.hf._experts import run_experts
-    from covey.hf._hooks import hook_models_that_choose_covey
+    from covey.hf._hooks import watch_models_that_choose_covey
     from covey.hf._mask import make_mask
     from covey.hf._refusals import HARMLESS
 
@@ -31,4 +32,4 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     AttentionInterface.register("covey", attend)
     AttentionMaskInterface.register("covey", make_mask)
     ExpertsInterface.register("covey", run_experts)
-    hook_models_that_choose_covey()
+    watch_models_that_choose_covey()

@@ -1,83 +1,24 @@
-"""The function that a transformers attention layer calls, and the keywords that it may carry."""
+"""The function that a transformers attention layer calls."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache
+from transformers import masking_utils
 
 import covey
-from covey.hf._cache import RUNNING, past_of_unmasked
-from covey.hf._mask import Mask, refuse_tensor
-from covey.hf._packing import pack
-from covey.hf._refusals import HARMLESS, refuse_unknown
-from covey.hf._sequences import layout_of
+from covey.hf._keywords import check_keywords
+from covey.hf._mask import Mask
+from covey.hf._pattern import NO_WINDOW, Pattern, Request
+from covey.hf._plan import Layer, Plan, make_plan, record_packing
+from covey.hf._refusals import alarm
+from covey.hf._sequences import Sequences
 
-# Any keyword but these could change the answer.
-APPLIED = """
-    cu_seq_lens_k cu_seq_lens_q deterministic is_causal output_attentions position_ids
-    sliding_window softcap
-"""
-# Layers pass on whatever they were given and do not name. No attention function reads these.
-FOR_OUTPUTS_AND_LOSS = """
-    ignore_index labels logits_to_keep num_items_in_batch output_hidden_states
-    output_router_logits return_dict shift_labels use_cache
-"""
-FOR_OTHER_LAYERS = """
-    cache_params cache_position cross_attention_gate decoder_attention_mask decoder_input_ids
-    decoder_inputs_embeds decoder_position_ids encoder_attention_mask encoder_hidden_states
-    encoder_outputs image_attention_mask input_ids inputs_embeds max_length_k max_length_q
-    mm_token_type_ids padding_mask past_key_values position_embeddings seq_idx token_type_ids
-"""
-FROM_TOKENIZERS = "length offset_mapping overflow_to_sample_mapping special_tokens_mask"
-FOR_TOWERS = """
-    downsample_mode interpolate_pos_encoding num_lookahead_tokens patch_attention_mask
-    pixel_attention_mask pixel_position_ids second_per_grid_ts spatial_shapes vision_aspect_ratio
-    vision_feature_layer vision_feature_select_strategy
-"""
-# These also come with a modality's name in front.
-FOR_ONE_TOWER = """
-    bilinear_indices bilinear_weights cu_seqlens cu_window_seqlens grid_thw interp_indices
-    interp_weights max_seqlen max_window_seqlen merge_sizes merged_shape position_ids sizes
-    window_index
-"""
-KNOWN = frozenset(
-    f"{APPLIED} {FOR_OUTPUTS_AND_LOSS} {FOR_OTHER_LAYERS} {FROM_TOKENIZERS} {FOR_TOWERS}".split()
-    + [lead + name for lead in ("", "image_", "video_", "audio_") for name in FOR_ONE_TOWER.split()]
-)
-LACKING = {
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
-    "position_bias": "a bias on the scores",
-    "head_mask": "a mask of heads",
-    "indices": "sparse attention",
-    "block_indices": "sparse attention",
-    "cache": "a paged cache",
-}
-
-
-def _check_keywords(module: nn.Module, dropout: float, options: dict[str, Any]) -> None:
-    if dropout and module.training:
-        raise NotImplementedError(
-            f"covey's attention has no dropout, but this layer trains with {dropout}; "
-            "set the config's attention dropout to 0"
-        )
-    by_default = getattr(getattr(module, "config", None), "output_attentions", False)
-    if options.get("output_attentions", by_default):
-        raise NotImplementedError("covey never forms the weights that output_attentions asks for")
-    for name, value in options.items():
-        if value is None or name in KNOWN:
-            continue
-        if name == "cache" and isinstance(value, Cache):  # The layer has already updated it.
-            continue
-        if name in LACKING:
-            raise NotImplementedError(f"covey cannot express {name} ({LACKING[name]})")
-        if name not in HARMLESS:
-            refuse_unknown(name, f"a keyword of {type(module).__name__}'s attention call")
+EVERYTHING = Plan()
 
 
 def attend(
-    module: torch.nn.Module,
+    module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -87,52 +28,184 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, length, dim], and gives [batch, length, heads, dim] and no weights."""
-    _check_keywords(module, dropout, options)
-    if attention_mask is None:
-        mask = _implied_mask(module, query, key, options)
-    elif isinstance(attention_mask, Mask):
-        mask = attention_mask
+    check_keywords(module, options)
+    pattern = None
+    if isinstance(attention_mask, Mask):
+        if attention_mask.may_be_changed():
+            attention_mask = attention_mask.tensor()
+        else:
+            pattern = attention_mask.pattern
+    elif attention_mask is None:
+        pattern = _implied_pattern(module, query, key, options)
+    if pattern is not None:
+        plan, fault = _plan_of(module, pattern, query, key, value, options)
+    elif isinstance(attention_mask, Tensor):
+        plan, fault = Plan(allowed=attention_mask), None
     else:
-        refuse_tensor(attention_mask)
-    if mask.refusal is not None:
-        raise NotImplementedError(mask.refusal)
+        plan, fault = EVERYTHING, None
 
-    q, k, v = pack(query, mask.queries), pack(key, mask.keys), pack(value, mask.keys)
-    layout = layout_of(module, mask, query, key, options)
+    causal, window, key_mask, keys, allowed, sequences = plan
+    bias = options.get("position_bias")
+    if allowed is not None:
+        bias = _combine(bias, allowed.to(query.device))
+    if keys is not None:
+        key, value = key[:, :, :keys], value[:, :, :keys]
+        bias = None if bias is None else bias[..., :keys]
+    sinks = options.get("s_aux")
     scores: dict[str, Any] = {
         "scale": scaling,
+        "window": window,
         "softcap": options.get("softcap") or 0.0,
+        "sinks": options.get("sinks") if sinks is None else sinks,
+        "dropout": dropout if module.training else 0.0,
         "deterministic": bool(options.get("deterministic")),
     }
-    cu_q, cu_k = layout.cu_q.to(q.device), layout.cu_k.to(q.device)
-    out = covey.varlen_attention(
-        q, k, v, cu_q, cu_k, causal=mask.causal, window=mask.window, **scores
+    if sequences is not None:
+        out = _attend_to_sequences(query, key, value, sequences, causal, scores)
+    else:
+        if key_mask is not None:
+            key_mask = key_mask.to(query.device)
+        out = covey.batched_attention(
+            query,
+            key,
+            value,
+            causal=causal,
+            bias=bias,
+            key_mask=key_mask,
+            heads_first=True,
+            **scores,
+        )
+        # Models take views of this. It is laid out as the query is, so there is seldom a copy.
+        out = out.transpose(1, 2).contiguous()
+    return (out if fault is None else out + alarm(fault.to(out.device))), None
+
+
+def _combine(bias: Tensor | None, mask: Tensor) -> Tensor:
+    if bias is None:
+        return mask
+    return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
+
+
+def _attend_to_sequences(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sequences: Sequences,
+    causal: bool,
+    scores: dict[str, Any],
+) -> Tensor:
+    q, k, v = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
+    cu_q, cu_k, used_keys, order = (x if x is None else x.to(q.device) for x in sequences)
+    assert cu_q is not None
+    assert cu_k is not None
+    if order is not None:
+        q, k, v = (states.index_select(0, order) for states in (q, k, v))
+    # Padding follows its sequence, and sees the keys before it.
+    anchor: Any = "top_left" if causal and used_keys is not None else causal
+    out = covey.varlen_attention(q, k, v, cu_q, cu_k, seqused_k=used_keys, causal=anchor, **scores)
+    if order is not None:
+        out = torch.empty_like(out).index_copy(0, order, out)
+    return torch.unflatten(out, 0, (query.shape[0], query.shape[2]))
+
+
+def _plan_of(
+    module: nn.Module,
+    pattern: Pattern,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: dict[str, Any],
+) -> tuple[Plan, Tensor | None]:
+    """The first layer does the work and reports any fault. Those with the same mask share it."""
+    cu_q, cu_k = options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k")
+    request, call = pattern.request, pattern.call
+    takes_offsets = options.get("position_bias") is None and request.batch_size == query.shape[0]
+    if request.kv_length != key.shape[2] or request.q_length != query.shape[2]:
+        _check_sizes(pattern, query, key)
+    if pattern.shared is not None:
+        plan, its_cu_q, its_cu_k, took_offsets = pattern.shared
+        if its_cu_q is cu_q and its_cu_k is cu_k and took_offsets == takes_offsets:
+            return plan, None
+    if call is None and pattern.causal and hasattr(request.config, "use_cache"):
+        raise NotImplementedError(
+            "covey has not seen this call's position_ids and cache; choose it with "
+            'attn_implementation="covey" or set_attn_implementation("covey"), and call the model '
+            "itself, not its forward method or its layers"
+        )
+    layer = Layer(
+        getattr(module, "config", None),
+        options.get("position_ids"),
+        cu_q,
+        cu_k,
+        options.get("seq_idx") is not None,
+        takes_offsets,
+        _flattens(query) and _flattens(key) and _flattens(value),
     )
-    if mask.queries.places is not None:
-        out = out.index_select(0, mask.queries.places.flatten().to(out.device))
-    out = torch.unflatten(out, 0, (query.shape[0], query.shape[2]))
-    if layout.last_cu_k is not None and not module.training:
-        # generate() continues each row from its last position, even where that is padding.
-        cu_k = layout.last_cu_k.to(q.device)
-        cu_q = torch.arange(len(cu_k), device=q.device) // 2
-        out[:, -1] = covey.varlen_attention(query[:, :, -1], k, v, cu_q, cu_k, **scores)
-    return out, None
+    plan, packed, fault = make_plan(pattern, layer)
+    # torch.compile allows no side effect in a checkpointed layer, and merges the repeats itself.
+    may_keep = not (module.training and torch.compiler.is_compiling())
+    if may_keep:
+        pattern.shared = plan, cu_q, cu_k, takes_offsets
+    if may_keep or (call is not None and call.may_cache):
+        record_packing(pattern, packed)
+    return plan, fault
 
 
-def _implied_mask(
-    module: torch.nn.Module, query: Tensor, key: Tensor, options: dict[str, Any]
-) -> Mask:
-    causal = options.get("is_causal")
+def _flattens(states: Tensor) -> bool:
+    batch, _, length, _ = states.shape
+    return batch == 1 or states.stride(0) == length * states.stride(2)
+
+
+def _check_sizes(pattern: Pattern, query: Tensor, key: Tensor) -> None:
+    request = pattern.request
+    made, needed = [request.q_length, request.kv_length], [query.shape[2], key.shape[2]]
+    if pattern.kind == "stated" and not pattern.causal and pattern.window == NO_WINDOW:
+        if pattern.key_mask is None:
+            return
+        made[0] = needed[0]
+    elif pattern.kind == "row":
+        made[0] = needed[0]
+    if made != needed:
+        raise ValueError(
+            f"the attention mask is for [queries, keys] = {made}, but the layer has {needed}"
+        )
+
+
+def _implied_pattern(
+    module: nn.Module, query: Tensor, key: Tensor, options: dict[str, Any]
+) -> Pattern | None:
+    """That of a layer with no mask, or None if each query sees every key."""
+    causal, size = options.get("is_causal"), options.get("sliding_window")
     if causal is None:
-        causal = getattr(module, "is_causal", True)
-    if causal and query.shape[2] != 1 and query.shape[2] != key.shape[2]:
+        causal = getattr(module, "is_causal", False)
+    has_offsets = "cu_seq_lens_q" in options or "cu_seq_lens_k" in options
+    if not causal and size is None and not has_offsets:
+        return None
+    batch, _, queries, _ = query.shape
+    keys = key.shape[2]
+    if causal and queries not in (1, keys):
         raise NotImplementedError(
             f"{type(module).__name__} is causal and has no mask, but its queries and keys differ "
             "in number; transformers' implementations align them in different ways"
         )
-    size = options.get("sliding_window")
-    reach = -1 if size is None else size - 1
-    mask = Mask(bool(causal), (reach, reach), implied=True)
-    if causal:
-        mask.past, mask.call = past_of_unmasked(query, key), RUNNING.call
-    return mask
+    function: Any
+    if size is None:
+        function = masking_utils.causal_mask_function
+        function = function if causal else masking_utils.bidirectional_mask_function
+    elif causal:
+        function = masking_utils.sliding_window_causal_mask_function(size)
+    else:
+        size -= 1  # As FlashAttention's layers count it.
+        function = masking_utils.sliding_window_bidirectional_mask_function(size)
+    request = Request(
+        function,
+        batch,
+        queries,
+        keys,
+        q_offset=keys - queries,
+        local_size=size,
+        allow_is_causal_skip=True,
+        allow_is_bidirectional_skip=None if causal else True,
+        device=query.device,
+    )
+    return Pattern(request, implied=True)

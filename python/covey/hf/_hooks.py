@@ -2,34 +2,90 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from transformers import PreTrainedModel
+from transformers.quantizers.base import HfQuantizer
 
-from covey.hf._cache import RUNNING, Call, cache_among, mark_of, set_mark
+from covey.hf._calls import RUNNING, Call, cache_among, mark_of, set_mark
 from covey.hf._mask import Mask
+from covey.hf._usage import calls_attention_interface, warn_if_unused
 
 HANDLES = "_covey_hooks"  # Kept on the model, so that a copy has handles to its own hooks.
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 @functools.cache
-def hook_models_that_choose_covey() -> None:
+def watch_models_that_choose_covey() -> None:
     """transformers tells an implementation nothing when a model chooses it."""
-    for name in ("post_init", "set_attn_implementation"):
-        setattr(PreTrainedModel, name, _then_update_hooks(getattr(PreTrainedModel, name)))
+    _after(PreTrainedModel, "get_correct_attn_implementation", _add_to_tables_of_classes)
+    _after(PreTrainedModel, "post_init", _on_built)
+    _after(PreTrainedModel, "set_attn_implementation", _on_attention_chosen)
+    _after(PreTrainedModel, "set_experts_implementation", _on_experts_chosen)
+    _after(HfQuantizer, "postprocess_model", _on_quantised)
 
 
-def _then_update_hooks(method: Callable[..., Any]) -> Callable[..., Any]:
+def _after(owner: type, name: str, then: Callable[[Any, list[Any]], None]) -> None:
+    method = getattr(owner, name)
+
     @functools.wraps(method)
-    def wrapper(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
-        for module in self.modules():
-            if isinstance(module, PreTrainedModel):
-                _update_hooks(module)
+        then(self, [*args, *kwargs.values()])
         return result
 
-    return wrapper
+    setattr(owner, name, wrapper)
+
+
+def _add_to_tables_of_classes(model: PreTrainedModel, arguments: list[Any]) -> None:
+    """Older models look up a class of attention layer by the implementation's name."""
+    if "covey" not in arguments:
+        return
+    for kind in type(model).__mro__:
+        for name, table in getattr(sys.modules.get(kind.__module__), "__dict__", {}).items():
+            if name.endswith("ATTENTION_CLASSES") and "eager" in table:
+                table.setdefault("covey", table.get("sdpa", table["eager"]))
+
+
+def _on_built(model: PreTrainedModel, _: list[Any]) -> None:
+    _update_all_hooks(model)
+    if not _is_part_of_a_model_being_built(model):
+        warn_if_unused(model, "attn")
+        warn_if_unused(model, "experts")
+
+
+def _on_attention_chosen(model: PreTrainedModel, _: list[Any]) -> None:
+    _update_all_hooks(model)
+    warn_if_unused(model, "attn")
+
+
+def _on_experts_chosen(model: PreTrainedModel, arguments: list[Any]) -> None:
+    """A model with no experts takes any name here, and does not record it."""
+    warn_if_unused(model, "experts", asked="covey" in arguments)
+
+
+def _on_quantised(_: HfQuantizer, arguments: list[Any]) -> None:
+    """A quantiser may have put modules of its own in the experts' place."""
+    warn_if_unused(arguments[0], "experts")
+
+
+def _is_part_of_a_model_being_built(model: PreTrainedModel) -> bool:
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__init__":
+            builder = frame.f_locals.get("self")
+            if isinstance(builder, PreTrainedModel) and builder is not model:
+                return True
+        frame = frame.f_back
+    return False
+
+
+def _update_all_hooks(model: PreTrainedModel) -> None:
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            _update_hooks(module)
 
 
 def _update_hooks(model: PreTrainedModel) -> None:
@@ -38,14 +94,20 @@ def _update_hooks(model: PreTrainedModel) -> None:
             handle.remove()
     elif HANDLES not in vars(model):
         names = tuple(inspect.signature(type(model).forward).parameters)[1:]
+        has_own_attention = not any(calls_attention_interface(type(m)) for m in model.modules())
+        begin = functools.partial(_begin, names, has_own_attention)
         vars(model)[HANDLES] = (
-            model.register_forward_pre_hook(functools.partial(_begin, names), with_kwargs=True),
+            model.register_forward_pre_hook(begin, with_kwargs=True),
             model.register_forward_hook(_end, with_kwargs=True, always_call=True),
         )
 
 
 def _begin(
-    names: tuple[str, ...], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    names: tuple[str, ...],
+    has_own_attention: bool,
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> None:
     given = dict(zip(names, args, strict=False)) | kwargs
     cache = cache_among([*args, *kwargs.values()])
@@ -56,15 +118,19 @@ def _begin(
     RUNNING.call = call = Call(
         outer=RUNNING.call,
         positions=given.get("position_ids"),
+        offsets=(given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")),
+        has_token_types=any(given.get(name) is not None for name in TOKEN_TYPES),
         takes_positions="position_ids" in names,
+        has_own_attention=has_own_attention,
         may_cache=(cache is not None or use_cache) and not checkpoints,
         packed_before=mark_of(cache),
+        patterns=[],
     )
     # generate() and some outer models make the masks beforehand.
     masks = given.get("attention_mask")
     for mask in masks.values() if isinstance(masks, dict) else [masks]:
         if isinstance(mask, Mask):
-            mask.call, mask.shared = call, None
+            mask.pattern.join(call)
 
 
 def _end(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
@@ -72,6 +138,7 @@ def _end(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> 
     if call is None:  # An earlier hook has raised.
         return
     RUNNING.call = call.outer
+    call.patterns = []  # They refer to the call, and a cycle would keep their tensors.
     if call.packed is None:
         return
     results = output.values() if isinstance(output, dict) else output

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
+import covey
+
 HARMLESS: set[str] = set()  # The keywords and attributes that the user has vouched for.
 
 
@@ -16,28 +18,28 @@ def refuse_unknown(name: str, role: str) -> NoReturn:
     )
 
 
-class Check(NamedTuple):
-    passed: Tensor | bool  # A tensor holds one bool.
+class Fault(NamedTuple):
+    present: Tensor | bool  # A tensor holds one bool.
     message: str
-    waits: bool = True  # Whether the host waits for a GPU to learn the result.
     error: type[Exception] = NotImplementedError
 
 
-def unless(fault: Tensor | bool, message: str, waits: bool = True) -> Check:
-    return Check(~fault if isinstance(fault, Tensor) else not fault, message, waits)
-
-
-def enforce(checks: list[Check]) -> Tensor | None:
-    """Raises for a check that the host can read. Gives whether all the others passed, if any."""
+def enforce(faults: list[Fault]) -> Tensor | None:
+    """Raises for a fault that the host can read at once. Gives whether any other is present."""
     unread = None
-    for passed, message, waits, error in checks:
-        if isinstance(passed, Tensor) and (is_tracing(passed) or not (waits or passed.is_cpu)):
-            unread = passed if unread is None else unread & passed.to(unread.device)
-        elif not passed:
+    for present, message, error in faults:
+        if isinstance(present, Tensor) and (not present.is_cpu or is_tracing(present)):
+            unread = present if unread is None else unread | present.to(unread.device)
+        elif present:
             raise error(message)
     return unread
 
 
-def spoiled_unless(passed: Tensor | None, offsets: Tensor) -> Tensor:
-    """covey reports negative offsets from any device, even in compiled or captured code."""
-    return offsets if passed is None else torch.where(passed.to(offsets.device), offsets, -1)
+def alarm(fault: Tensor) -> Tensor:
+    """A scalar: 0, or NaN if there is a fault, which a later covey call then raises.
+
+    covey reports negative offsets from any device, even in compiled or captured code.
+    """
+    offsets = -fault.expand(2).int()
+    token = torch.zeros(1, 1, 1, dtype=torch.float32, device=fault.device)
+    return covey.varlen_attention(token, token, token, offsets, offsets).view(())

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import covey
 from hf_checks import PADDINGS, VOCABULARY, assert_same, batch, build, eager_twin, outcome
@@ -22,13 +23,73 @@ SMALL_EXPERTS = {
     ("family", "padding"),
     [
         *itertools.product(["Llama", "Bert"], [None, *PADDINGS]),
-        *itertools.product(["Mistral", "Gemma2", "ModernBert"], [None, "left", "right"]),
+        *itertools.product(["Mistral", "Gemma2", "ModernBert"], [None, "left", "right", "gaps"]),
+        *itertools.product(["GptOss", "Llama4"], [None, "both", "gaps"]),
     ],
 )
 def test_loss_and_gradients(device, family, padding):
     model, inputs = build(family, device), batch(padding, device)
     real = inputs.get("attention_mask")
     assert_same(outcome(model, real, **inputs), outcome(eager_twin(model), real, **inputs))
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "Llama4", "Bert", "ModernBert"])
+def test_padded_positions_get_what_sdpa_gives_them(device, family, padding):
+    model, inputs = build(family, device), batch(padding, device)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = outcome(eager_twin(model, "sdpa"), **inputs)
+    assert_same(outcome(model, **inputs), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+@pytest.mark.parametrize("heads", [1, 4])
+def test_a_mask_of_four_dimensions_is_the_whole_mask(device, heads, dtype):
+    """Positions that fall start no sequence under it, as in a tree of drafts."""
+    model, inputs = build("Mistral", device), batch(None, device)
+    mask = (torch.rand(3, heads, 12, 12) < 0.5) | torch.eye(12, dtype=torch.bool)
+    if dtype != torch.bool:
+        mask = torch.where(mask, torch.randn(mask.shape), -torch.inf)
+    inputs |= {"attention_mask": mask.to(device), "position_ids": packed_positions(device)}
+    assert_same(outcome(model, **inputs), outcome(eager_twin(model, "sdpa"), **inputs))
+
+
+def t5(device, attention):
+    covey.hf.register()
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 2, "num_heads": 2}
+    config = transformers.T5Config(
+        vocab_size=VOCABULARY, decoder_start_token_id=0, attn_implementation=attention, **sizes
+    )
+    torch.manual_seed(0)
+    return transformers.T5ForConditionalGeneration(config).to(device).eval()
+
+
+def test_a_position_bias(device):
+    both, inputs = (t5(device, "covey"), t5(device, "eager")), batch("gaps", device)
+    decoded = torch.randint(VOCABULARY, (3, 5), device=device)
+    assert_same(*(outcome(each, **inputs, decoder_input_ids=decoded) for each in both))
+    for cache in ("dynamic", "static"):
+        options = {"max_new_tokens": 4, "cache_implementation": cache, "disable_compile": True}
+        options |= {"output_logits": True, "return_dict_in_generate": True}
+        assert_same(*(each.generate(**inputs, **options).logits for each in both))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_dropout_follows_the_seed_and_the_mode(device, packed):
+    model, inputs = build("Llama", device, attention_dropout=0.25), batch(None, device)
+    inputs |= {"use_cache": False, "position_ids": packed_positions(device) if packed else None}
+    resting = outcome(model, **inputs)
+    assert_same(resting, outcome(eager_twin(model), **inputs))
+
+    def trained(seed):
+        torch.manual_seed(seed)
+        return outcome(model.train(), **inputs)
+
+    first = trained(1)
+    for other in (resting, trained(2)):
+        assert not first["logits"].allclose(other["logits"], atol=0.01)
+    model.gradient_checkpointing_enable()
+    assert_same(trained(1), first)
 
 
 def packed_positions(device):
@@ -44,7 +105,7 @@ def test_packed_by_position_ids(device, family, use_cache):
     assert_same(outcome(model, **inputs, use_cache=use_cache), eager)
 
 
-@pytest.mark.parametrize("family", ["Llama", "Gemma2", "Bert"])
+@pytest.mark.parametrize("family", ["Llama", "Gemma2", "GptOss", "Llama4", "Bert"])
 def test_packed_by_offsets(device, family):
     model = build(family, device)
     sequences = [torch.randint(VOCABULARY, (n,)).tolist() for n in (7, 1, 12)]
@@ -63,6 +124,8 @@ def test_packed_by_offsets(device, family):
         *itertools.product(["Llama"], [None, "left", "right", "gaps"]),
         ("Mistral", None),
         ("Gemma2", "left"),
+        ("Gemma2", "gaps"),
+        ("GptOss", "left"),
     ],
 )
 def test_greedy_generation(device, family, padding, cache):
@@ -76,9 +139,10 @@ def test_greedy_generation(device, family, padding, cache):
 
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("padding", [None, "left"])
+@pytest.mark.parametrize("family", ["Gemma2", "Llama4"])
 @torch.no_grad()
-def test_a_cache_filled_in_pieces(device, padding, static):
-    model, inputs = build("Gemma2", device), batch(padding, device)
+def test_a_cache_filled_in_pieces(device, family, padding, static):
+    model, inputs = build(family, device), batch(padding, device)
     cache = transformers.DynamicCache(config=model.config)
     if static:
         cache = transformers.StaticCache(model.config, max_cache_len=16)
@@ -175,7 +239,7 @@ def test_gradient_checkpointing(padding):
         ("StableLm", "left", False, True),  # transformers 5.27 cannot do this for Llama.
         ("Llama", None, True, False),
         ("Llama", None, False, False),
-        ("Mistral", "right", False, False),
+        ("Mistral", "gaps", False, False),
     ],
 )
 def test_a_training_step_compiles_as_one_graph(family, padding, use_cache, checkpoints):
@@ -209,12 +273,3 @@ def test_compiled_generation(family):
     compiling._compile_all_devices = True
     assert model.generate(**options, compile_config=compiling).equal(eager)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
-
-
-@pytest.mark.parametrize("family", ["Llama", "Bert"])
-def test_a_padded_batch_is_never_read_by_the_host(family):
-    """Fake tensors have no values to read."""
-    model, inputs = build(family), batch("gaps")
-    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as mode:
-        logits = model(**{name: mode.from_tensor(x) for name, x in inputs.items()}).logits
-    assert logits.shape == (3, 12, VOCABULARY)

@@ -142,7 +142,7 @@ def test_layers_declared_to_follow_seq_idx(monkeypatch):
     model.model.layers[0].conv.forward = lambda hidden_states, **_: hidden_states
     with refused("layers would mix"):
         model(**inputs, use_cache=False)
-    monkeypatch.setattr("covey.hf._sequences.HARMLESS", {model.config.layer_types[0]})
+    monkeypatch.setattr("covey.hf._plan.HARMLESS", {model.config.layer_types[0]})
     assert_same(model(**inputs, use_cache=False).logits, apart(model))
     with refused("layers would mix"):
         model(**flattened(), use_cache=False)

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import covey
-from covey.hf import _attention
+from covey.hf import _keywords
 from hf_checks import DECODER, assert_same, batch, build, eager_twin, refused
 
 IMAGE = 96
@@ -48,7 +48,7 @@ def test_every_keyword_that_a_model_names_has_been_judged():
             names |= {keyword.arg for keyword in ast.parse(call).body[0].value.keywords}
     assert {"s_aux", "softcap"} < names
     named = {"query", "key", "value", "attention_mask", "dropout", "scaling", None}
-    assert names - named - _attention.KNOWN - _attention.LACKING.keys() == set()
+    assert names - named - _keywords.KNOWN - _keywords.LACKING.keys() == set()
 
 
 def qwen(device):

@@ -1,11 +1,11 @@
-"""Whatever a mask function does, covey gives what sdpa gives with it, or refuses."""
+"""Whatever a mask function does, covey gives what sdpa gives with it."""
 
 import pytest
 import torch
 import transformers
 from transformers import masking_utils
 
-from hf_checks import assert_same, build, refused
+from hf_checks import assert_same, batch, build, refused
 
 TOKENS = 12
 
@@ -18,16 +18,20 @@ def attend(implementation, device, create, padding=None, settings=None, **option
     layer = model.model.layers[0].self_attn
     layer.is_causal = "causal" in create  # sdpa asks the layer, if it has skipped the mask.
 
-    def forward():
+    def forward(position_ids=None):
         mask = getattr(masking_utils, create)(model.config, embeddings, padding, None, **options)
         return transformers.AttentionInterface()[implementation](layer, *states, mask)[0]
 
     model.forward = forward
-    return model()
+    return model(position_ids=options.get("position_ids"))
 
 
 def compare(*arguments, **options):
     assert_same(*(attend(each, *arguments, **options) for each in ("covey", "sdpa")))
+
+
+def with_gaps(device):
+    return batch("gaps", device)["attention_mask"][:2]
 
 
 def blocks(device, *tokens):
@@ -55,15 +59,16 @@ def test_blocks_that_hold_no_token(device):
     compare(device, "create_causal_mask", block_sequence_ids=blocks(device))
 
 
-@pytest.mark.parametrize("masked", [False, True])
-def test_a_block_is_refused(device, masked):
+@pytest.mark.parametrize(("masked", "packed"), [(False, False), (True, False), (False, True)])
+def test_a_block(device, masked, packed):
     padding = torch.ones(2, TOKENS, device=device) if masked else None
-    with refused("blockwise"):
-        attend(
-            "covey", device, "create_causal_mask", padding, block_sequence_ids=blocks(device, 6, 7)
-        )
+    options = {"block_sequence_ids": blocks(device, 6, 7)}
+    if packed:
+        options["position_ids"] = torch.arange(TOKENS, device=device)[None] % 9
+    compare(device, "create_causal_mask", padding, **options)
 
 
+@pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(
     "options",
     [
@@ -72,21 +77,23 @@ def test_a_block_is_refused(device, masked):
         {"or_mask_function": lambda row, _, q, k: (q == 2) & (k == 7)},
     ],
 )
-def test_any_other_function_is_refused(device, options):
-    with refused("custom mask function"):
-        attend("covey", device, "create_causal_mask", **options)
+def test_any_other_function(device, options, masked):
+    compare(device, "create_causal_mask", with_gaps(device) if masked else None, **options)
 
 
+@pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(
-    ("create", "settings", "cause"),
+    ("create", "settings"),
     [
-        ("create_chunked_causal_mask", {"attention_chunk_size": 4}, "chunked"),
-        ("create_sliding_window_causal_mask", {"sliding_window": 0}, "window of 0"),
+        ("create_chunked_causal_mask", {"attention_chunk_size": 4}),
+        ("create_chunked_causal_mask", {"attention_chunk_size": 4, "sliding_window": 4}),
+        ("create_sliding_window_causal_mask", {"attention_chunk_size": 4, "sliding_window": 4}),
+        ("create_sliding_window_causal_mask", {"sliding_window": 0}),
+        ("create_bidirectional_sliding_window_mask", {"sliding_window": 0}),
     ],
 )
-def test_other_local_masks_are_refused(create, settings, cause):
-    with refused(cause):
-        attend("covey", "cpu", create, settings=settings)
+def test_other_local_masks(device, create, settings, masked):
+    compare(device, create, with_gaps(device) if masked else None, settings=settings)
 
 
 def test_an_unknown_argument_of_the_mask_hook_is_refused():

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_checks import (
     VOCABULARY,
@@ -73,6 +74,9 @@ def cache_of(output):
         ("Llama", WITH_GAPS, True),
         ("Gemma2", PACKED, False),
         ("Gemma2", PADDED, True),
+        ("Llama4", PACKED, False),
+        ("Llama4", PADDED, True),
+        ("Doge", PADDED, True),  # It computes with its mask.
     ],
 )
 @torch.no_grad()
@@ -97,6 +101,52 @@ def test_compiled(device, family, rows, cache):
         del inputs["attention_mask"]
     model.compile(backend="eager", fullgraph=True)
     assert_same(model(**inputs, **new_cache(model, cache)).logits[real], alone)
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("family", "rows", "cache"),
+    [
+        ("Llama", PACKED, "dynamic"),
+        ("Llama", WITH_GAPS, "none"),
+        ("Gemma2", PADDED, "static"),
+        ("Llama4", PADDED, "dynamic"),
+    ],
+)
+@torch.no_grad()
+def test_a_long_row_needs_no_mask(device, family, rows, cache, compiled, monkeypatch):
+    model, inputs = build(family, device), inputs_of(rows, device)
+    alone, real = run_alone(model, rows, inputs), inputs["attention_mask"].bool()
+    monkeypatch.setattr("covey.hf._plan.LONG_ROW", 8)
+    monkeypatch.delattr("covey.batched_attention")
+    if compiled:
+        model.compile(backend="eager", fullgraph=True)
+    assert_same(model(**inputs, **new_cache(model, cache)).logits[real], alone)
+
+
+@pytest.mark.parametrize("long_row", [8, 2048])
+@pytest.mark.parametrize("family", ["Llama", "Mistral"])
+def test_padding_beside_a_packed_row_gets_what_sdpa_gives_it(device, family, long_row, monkeypatch):
+    rows = [PADDED[0], [[None, None, 0, 1, 2, 3, 4, 5, 6, None, None, None]]]
+    model, inputs = build(family, device), inputs_of(rows, device)
+    monkeypatch.setattr("covey.hf._plan.LONG_ROW", long_row)
+    second = torch.tensor([[0] * 12, [1] * 12], device=device)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = outcome(eager_twin(model, "sdpa"), second, **inputs)
+    assert_same(outcome(model, second, **inputs), expected)
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+@torch.no_grad()
+def test_a_window_over_gaps_in_a_long_packed_row(device, monkeypatch):
+    model, inputs = build("Mistral", device, num_hidden_layers=1), inputs_of(WITH_GAPS, device)
+    as_short = model(**inputs).logits
+    monkeypatch.setattr("covey.hf._plan.LONG_ROW", 8)
+    assert_same(model(**inputs).logits, as_short)
+    model.compile(backend="eager", fullgraph=True)
+    with reported_as_bad_offsets():
+        model(**inputs)
 
 
 def test_gradients_under_a_mask_of_ones(device):

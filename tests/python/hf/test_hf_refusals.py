@@ -7,15 +7,7 @@ import pytest
 import torch
 import transformers
 
-import covey
-from hf_checks import (
-    VOCABULARY,
-    batch,
-    build,
-    refused,
-    refused_without_waiting,
-    reported_as_bad_offsets,
-)
+from hf_checks import batch, build, refused, refused_without_waiting
 
 
 def test_importing_covey_leaves_transformers_alone():
@@ -23,30 +15,15 @@ def test_importing_covey_leaves_transformers_alone():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@pytest.mark.parametrize("shape", [(3, 1, 12, 12), (3, 12, 12)])
-def test_a_mask_for_each_query(device, shape):
-    with refused(f"{len(shape)}-D attention_mask"):
-        build("Llama", device)(**batch(None, device), attention_mask=torch.ones(shape).to(device))
+def test_a_mask_of_three_dimensions():
+    with refused(r"this one is \[3, 12, 12\]"):
+        build("Llama")(**batch(None), attention_mask=torch.ones(3, 12, 12))
 
 
-def test_dropout_in_training_only(device):
-    model, inputs = build("Llama", device, attention_dropout=0.25), batch("left", device)
-    assert model(**inputs).logits.isfinite().all()
-    with refused(r"dropout.*0\.25"):
-        model.train()(**inputs)
-
-
-def test_a_window_over_gaps(device):
-    with refused("padding between"):
-        build("Mistral", device)(**batch("gaps", device))
-
-
-@pytest.mark.usefixtures("_compile_afresh")
-def test_a_window_over_gaps_in_compiled_code(device):
-    model = build("Mistral", device, num_hidden_layers=1).train()
-    model.compile(backend="eager", fullgraph=True)
-    with reported_as_bad_offsets():
-        model(**batch("gaps", device))
+@pytest.mark.parametrize("name", ["indices", "block_indices", "head_mask", "cache"])
+def test_what_the_kernels_lack(name):
+    with refused(f"cannot express {name}"):
+        build("Llama")(**batch(None), **{name: torch.zeros(1)})
 
 
 def test_a_causal_layer_with_no_mask_and_more_keys_than_queries():
@@ -62,24 +39,6 @@ def test_output_attentions():
     model.set_attn_implementation("covey")
     with refused("output_attentions"):
         model(**batch(None))
-
-
-def test_attention_sinks():
-    with refused("attention sinks"):
-        build("GptOss", num_local_experts=2, num_experts_per_tok=1)(**batch(None))
-
-
-def test_position_bias():
-    covey.hf.register()
-    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
-    config = transformers.T5Config(vocab_size=VOCABULARY, attn_implementation="covey", **sizes)
-    with refused("position_bias"):
-        transformers.T5EncoderModel(config).eval()(**batch("right"))
-
-
-def test_a_model_with_attention_code_of_its_own():
-    with refused("computes with its attention mask"):
-        build("Bloom")(**batch("left"))
 
 
 def test_offsets_with_padding_or_on_one_side():
@@ -102,5 +61,5 @@ def test_offsets_that_leave_tokens_out(device, offsets):
 
 
 def test_a_mask_of_another_length():
-    with pytest.raises(ValueError, match=r"\[3, 9\], but the layer has \[3, 12\]"):
+    with pytest.raises(ValueError, match=r"\[12, 9\], but the layer has \[12, 12\]"):
         build("Bert")(**batch(None), attention_mask=torch.ones(3, 9))

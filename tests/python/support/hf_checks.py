@@ -28,6 +28,15 @@ SETTINGS = {
     # Its layers take turns at a window, and its scale is not the default.
     "Gemma2": DECODER
     | {"sliding_window": 5, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
+    # It has sinks, and a window in its first layer.
+    "GptOss": DECODER
+    | {
+        "sliding_window": 5,
+        "num_local_experts": 2,
+        "num_experts_per_tok": 2,
+        "experts_implementation": "eager",
+    },
+    "Llama4": DECODER | {"attention_chunk_size": 5, "moe_layers": [], "intermediate_size_mlp": 64},
     "Bert": ENCODER,
     "ModernBert": ENCODER | {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
 }
@@ -42,7 +51,8 @@ PADDINGS = {
 def build(family, device="cpu", attention="covey", **changes):
     covey.hf.register()
     settings = SETTINGS.get(family, DECODER) | changes
-    config = getattr(transformers, f"{family}Config")(**settings, attn_implementation=attention)
+    kind = "Llama4TextConfig" if family == "Llama4" else f"{family}Config"
+    config = getattr(transformers, kind)(**settings, attn_implementation=attention)
     head = "ForMaskedLM" if "Bert" in family else "ForCausalLM"
     return getattr(transformers, family + head)(config).to(device).eval()
 
