@@ -6,13 +6,49 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from covey._attention import varlen_attention
+from covey._batched_attention import batched_attention
 from covey._gemm import gemm
 from covey._gemm import grouped_mm as _grouped_mm
 
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["flash_attn_varlen_func", "grouped_matmul", "grouped_mm", "run", "segment_matmul"]
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "grouped_matmul",
+    "grouped_mm",
+    "run",
+    "segment_matmul",
+]
+
+
+def flash_attn_func(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] | torch.Tensor = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: torch.Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """FlashAttention-2's function of this name, with gradients.
+
+    A negative side of the window means no limit, and a softcap of 0 or less means none. With
+    return_attn_probs it gives out, lse and an empty tensor.
+
+    Raises:
+        NotImplementedError: return_attn_probs is set, and dropout_p is not 0.
+    """
+    options = _flash_options(
+        dropout_p, causal, window_size, softcap, deterministic, return_attn_probs
+    )
+    result = batched_attention(q, k, v, scale=softmax_scale, alibi_slopes=alibi_slopes, **options)
+    return (*result, q.new_empty(0)) if return_attn_probs else result
 
 
 def flash_attn_varlen_func(
@@ -32,42 +68,56 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """FlashAttention-2's function of this name, with gradients. The longest lengths are not used.
+) -> Any:
+    """`flash_attn_func` on a packed batch. The longest lengths are not used.
 
-    A negative side of the window means no limit, and a softcap of 0 or less means none.
-
-    Raises:
-        NotImplementedError: dropout_p, alibi_slopes, return_attn_probs or block_table is set.
+    With block_table, the pages that it names are first copied into a packed batch.
     """
-    if dropout_p is None:  # Every later argument would be taken for its neighbour.
-        raise TypeError(
-            "dropout_p must be a number, not None; FlashAttention-3's arguments after the longest "
-            "lengths must be passed by name"
-        )
-    if dropout_p:
-        raise NotImplementedError(f"dropout_p is {dropout_p}, but covey's attention has no dropout")
-    if alibi_slopes is not None:
-        raise NotImplementedError("alibi_slopes is given, but covey's attention has no ALiBi")
-    if return_attn_probs:
-        raise NotImplementedError(
-            "return_attn_probs is set, but covey never forms the probabilities; "
-            "covey.varlen_attention has return_lse"
-        )
+    options = _flash_options(
+        dropout_p, causal, window_size, softcap, deterministic, return_attn_probs
+    )
     if block_table is not None:
-        raise NotImplementedError("block_table is given, but covey's attention has no paged keys")
-    return varlen_attention(
+        from covey._torch.attention.pages import gather
+
+        k, v, cu_seqlens_k, options["seqused_k"] = gather(k, v, cu_seqlens_k, block_table)
+    result = varlen_attention(
         q,
         k,
         v,
         cu_seqlens_q,
         cu_seqlens_k,
-        causal=causal if isinstance(causal, str) else bool(causal),
         scale=softmax_scale,
-        window=_window_of(window_size),
-        softcap=0.0 if isinstance(softcap, (int, float)) and softcap < 0 else softcap,
-        deterministic=bool(deterministic),
+        alibi_slopes=alibi_slopes,
+        **options,
     )
+    return (*result, q.new_empty(0)) if return_attn_probs else result
+
+
+def _flash_options(
+    dropout_p: Any,
+    causal: Any,
+    window_size: Any,
+    softcap: Any,
+    deterministic: Any,
+    return_attn_probs: Any,
+) -> dict[str, Any]:
+    if dropout_p is None:  # Every later argument would be taken for its neighbour.
+        raise TypeError(
+            "dropout_p must be a number, not None; pass FlashAttention-3's options by name"
+        )
+    if return_attn_probs and dropout_p:
+        raise NotImplementedError(
+            f"return_attn_probs is set and dropout_p is {dropout_p}, but covey never forms the "
+            "probabilities or dropout's mask; covey's own functions have return_lse"
+        )
+    return {
+        "causal": causal if isinstance(causal, str) else bool(causal),
+        "window": _window_of(window_size),
+        "softcap": 0.0 if isinstance(softcap, (int, float)) and softcap < 0 else softcap,
+        "dropout": dropout_p,
+        "return_lse": bool(return_attn_probs),
+        "deterministic": bool(deterministic),
+    }
 
 
 def _window_of(window_size: Any) -> Any:

@@ -1,8 +1,10 @@
 """The torch operators that tracers, modes and tensor subclasses see in place of covey's functions.
 
-Importing this module registers them, which loading an exported program needs.
+Importing this module registers them, which loading an exported program needs. It also offers
+"covey" to torch.nn.attention.activate_flash_attention_impl.
 """
 
+import covey._torch.attention.flash
 import covey._torch.attention.forward
 import covey._torch.attention.sdpa
 import covey._torch.experts

@@ -2,6 +2,7 @@
 
 import io
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -161,3 +162,15 @@ def test_all_operators_on_each_device(device):
     expected = gradients(Layer(), operands)
     for actual, right in zip(gradients(compiled, operands), expected, strict=True):
         assert_within(actual, right, 2 * torch.finfo(right.dtype).eps * right.abs().max())
+
+
+def test_a_program_that_the_first_release_saved():
+    def as_it_was_exported(q, k, v, cu_q, cu_k):
+        options = {"causal": "top_left", "window": (4, -1), "softcap": 2.0, "return_lse": True}
+        packed, lse = covey.varlen_attention(q, k, v, cu_q, cu_k, **options)
+        return packed, lse, covey.attention([q], [k], [v], causal=True, scale=0.3)[0]
+
+    loaded = torch.export.load(Path(__file__).with_name("saved_by_0.1.0.pt2")).module()
+    operands = packed_operands([20, 1, 4], [2, 8, 30])
+    assert_same(loaded(*operands), as_it_was_exported(*operands))
+    assert_same(gradients(loaded, operands), gradients(as_it_was_exported, operands))

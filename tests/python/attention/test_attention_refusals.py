@@ -9,6 +9,7 @@ import torch
 
 import covey
 from attention_checks import as_lists, packed_operands
+from score_checks import batch, each_form
 
 NAMES = "q", "k", "v", "cu_q", "cu_k"
 eager_and_traced = pytest.mark.parametrize("where", ["cpu", "meta"])
@@ -139,3 +140,120 @@ def test_arrays_and_tensors_do_not_mix():
 def test_mixed_devices(name):
     with refused(ValueError, f"{name} is on cpu, but q is on cuda:0"):
         covey.varlen_attention(**sound_call("cuda") | {name: sound_call()[name]})
+
+
+def shaped(*shape, dtype=None):
+    return torch.ones(shape, dtype=dtype)
+
+
+@eager_and_traced
+@each_form
+@pytest.mark.parametrize(
+    ("change", "kind", "message"),
+    [
+        ({"sinks": shaped(2)}, ValueError, "sinks has shape [2], but "),
+        ({"sinks": shaped(2, 4)}, ValueError, "sinks must be 1-D, [heads], not 2-D"),
+        ({"sinks": shaped(4).int()}, TypeError, "sinks has dtype torch.int32"),
+        ({"sinks": shaped(4).bool()}, TypeError, "sinks has dtype torch.bool"),
+        ({"sinks": 1.0}, TypeError, "sinks must be a torch.Tensor, not float"),
+        ({"alibi_slopes": shaped(2, 3)}, ValueError, "alibi_slopes has shape [2, 3], but "),
+        ({"alibi_slopes": shaped(3, 4)}, ValueError, "[3, 4], but there are 2 sequences"),
+        ({"alibi_slopes": shaped()}, ValueError, "or 2-D, [sequences, heads], not 0-D"),
+        ({"alibi_slopes": shaped(4).requires_grad_()}, RuntimeError, "alibi_slopes requires a"),
+        ({"dropout": None}, TypeError, "dropout must be a real number"),
+        ({"dropout": shaped() / 2}, TypeError, "dropout must be a real number, not Tensor"),
+    ],
+)
+def test_mistakes_in_the_scores(where, form, change, kind, message):
+    with refused(kind, message):
+        form(**moved(batch() | change, where))
+
+
+@each_form
+@pytest.mark.parametrize("dropout", [-0.1, 1, 1.5, math.nan])
+def test_dropout_outside_its_range_draws_nothing(form, dropout):
+    call = batch()
+    state = torch.get_rng_state()
+    with refused(ValueError, f"dropout is {dropout:g}; it must be at least 0 and below 1"):
+        form(**call, dropout=dropout)
+    assert torch.get_rng_state().equal(state)
+
+
+@eager_and_traced
+@pytest.mark.parametrize(
+    ("change", "kind", "message"),
+    [
+        (
+            {"q": shaped(5, 4, 16)},
+            ValueError,
+            "q must be 4-D, [batch, tokens, heads, dim], not 3-D",
+        ),
+        ({"v": shaped(1, 2, 7, 2, 8)}, ValueError, "v must be 4-D"),
+        (
+            {"k": shaped(1, 7, 2, 16)},
+            ValueError,
+            "batch sizes differ: q has shape [2, 5, 4, 16] and",
+        ),
+        (
+            {"heads_first": True},
+            ValueError,
+            "must divide the query heads: q has shape [2, 5, 4, 16]",
+        ),
+        ({"heads_first": None}, TypeError, "heads_first must be a bool"),
+        ({"q": shaped(1).expand(2**30, 5, 4, 16)}, ValueError, "limit of 536870912 members"),
+        ({"q": shaped(1).expand(2**20, 2**20, 4, 16)}, ValueError, "for batch times tokens times"),
+        (
+            {"bias": shaped(2, 5, 7)},
+            ValueError,
+            "[2, 5, 7], but must broadcast to [batch, heads, q",
+        ),
+        ({"bias": shaped(3, 1, 1, 7)}, ValueError, "keys], which is [2, 4, 5, 7]"),
+        ({"bias": shaped(1, 2, 4, 5, 7)}, ValueError, "bias is 5-D"),
+        (
+            {"bias": shaped(5, 7).byte()},
+            TypeError,
+            "bias has dtype torch.uint8; covey takes bool, ",
+        ),
+        ({"bias": [shaped(5, 7)]}, TypeError, "bias must be a torch.Tensor, not list"),
+        ({"key_mask": shaped(2, 7)}, TypeError, "key_mask has dtype torch.float32; it must be"),
+        ({"key_mask": shaped(7).bool()}, ValueError, "key_mask must be 2-D"),
+        ({"key_mask": shaped(2, 1).bool()}, ValueError, "[2, 1], but [batch, keys] is [2, 7]"),
+    ],
+)
+def test_batched_mistakes(where, change, kind, message):
+    with refused(kind, message):
+        covey.batched_attention(**moved(batch() | change, where))
+
+
+@eager_and_traced
+def test_mistakes_in_a_list_of_biases(where):
+    Q, K, V = (list(x) for x in batch(device=where).values())
+    bias = torch.ones(5, 7, device=where)
+    with refused(TypeError, "bias must be a list or tuple of tensors, not Tensor"):
+        covey.attention(Q, K, V, bias=bias)
+    with refused(ValueError, "bias has length 1, but Q has length 2"):
+        covey.attention(Q, K, V, bias=[bias])
+    with refused(
+        ValueError, "bias[1] has shape [7, 5], but must broadcast to [heads, queries, keys]"
+    ):
+        covey.attention(Q, K, V, bias=[None, bias.T])
+    with refused(TypeError, "bias[1] has dtype torch.float32, but an earlier bias has bool"):
+        covey.attention(Q, K, V, bias=[bias > 0, bias])
+
+
+def test_what_arrays_cannot_have():
+    call = {name: x.numpy() for name, x in batch().items()}
+    with refused(TypeError, "dropout draws from torch's generator"):
+        covey.batched_attention(**call, dropout=0.1)
+    with refused(TypeError, "key_mask has dtype float64; it must be bool"):
+        covey.batched_attention(**call, key_mask=np.ones((2, 7)))
+    with refused(TypeError, "bias has dtype int64; covey takes bool, "):
+        covey.batched_attention(**call, bias=np.ones(7, np.int64))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["bias", "key_mask", "sinks", "alibi_slopes"])
+def test_scores_on_another_device(name):
+    tensor = {"bias": shaped(7), "key_mask": shaped(2, 7).bool()}.get(name, shaped(4))
+    with refused(ValueError, f"{name} is on cpu, but q is on cuda:0"):
+        covey.batched_attention(**batch(device="cuda"), **{name: tensor})

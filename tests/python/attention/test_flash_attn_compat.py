@@ -1,10 +1,13 @@
-"""covey.compat.flash_attn_varlen_func."""
+"""covey.compat.flash_attn_func and flash_attn_varlen_func."""
 
 import pytest
 import torch
 
-from attention_checks import as_lists, packed_operands, plain_attention
-from covey.compat import flash_attn_varlen_func
+import covey
+from attention_checks import as_lists, offsets, packed_operands, plain_attention
+from covey.compat import flash_attn_func, flash_attn_varlen_func
+from score_checks import assert_trains_like_plain_torch, batch
+from training_checks import assert_same
 
 
 @pytest.mark.parametrize(
@@ -59,15 +62,96 @@ def test_flash_attention_3s_order_is_refused():
         flash_attn_varlen_func(*packed_operands([3]), 3, 3, None, None, 0.1)
 
 
+def unpadded(q, k, v, *options):
+    cu = [offsets([x.shape[1]] * len(x), device=x.device) for x in (q, k)]
+    out, lse, mask = flash_attn_varlen_func(
+        *(x.flatten(0, 1) for x in (q, k, v)), *cu, 0, 0, *options
+    )
+    return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1), mask
+
+
+@pytest.mark.parametrize("function", [flash_attn_func, unpadded])
+@pytest.mark.parametrize("slopes", [(4,), (2, 4)])
+def test_alibi_and_the_three_results(device, function, slopes):
+    def in_its_order(q, k, v, alibi_slopes, **_):
+        window = torch.tensor([3, -2])
+        out, lse, mask = function(q, k, v, 0.0, 0.3, 1, window, 2.0, alibi_slopes, False, True)
+        assert (mask.shape, mask.dtype) == ((0,), q.dtype)
+        return out, lse
+
+    call = batch(dtype=torch.bfloat16, device=device)
+    call |= {"scale": 0.3, "causal": True, "window": (3, -1), "softcap": 2.0}
+    assert_trains_like_plain_torch(
+        in_its_order, call | {"alibi_slopes": torch.rand(slopes, device=device)}
+    )
+
+
+def test_dropout(device):
+    q, k, v = batch(1, device=device).values()
+    cu = offsets([5], device=device), offsets([7], device=device)
+    outs = []
+    for attend in (
+        lambda: covey.batched_attention(q, k, v, dropout=0.5),
+        lambda: flash_attn_func(q, k, v, 0.5),
+        lambda: flash_attn_varlen_func(q[0], k[0], v[0], *cu, 5, 7, 0.5)[None],
+    ):
+        torch.manual_seed(1)
+        outs.append(attend())
+    torch.testing.assert_close(outs[1:], outs[:1] * 2)
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+def test_a_batch_compiles_whole():
+    compiled = torch.compile(flash_attn_func, fullgraph=True, backend="aot_eager")
+    call = batch() | {"causal": True, "alibi_slopes": torch.rand(4), "return_attn_probs": True}
+    assert_same(compiled(**call), flash_attn_func(**call))
+
+
+@pytest.mark.parametrize("function", [flash_attn_func, unpadded])
+def test_dropouts_mask_is_refused(function):
+    with pytest.raises(
+        NotImplementedError, match=r"return_attn_probs is set and dropout_p is 0\.1"
+    ):
+        function(*batch().values(), 0.1, None, False, (-1, -1), 0.0, None, False, True)
+
+
+def paged_call(device="cpu"):
+    """Two sequences, of 6 and 3 keys, in pages of 4. What they do not use holds NaN."""
+    q, k, v, cu_q, cu_k = packed_operands([2, 3], [6, 3], device=device)
+    k_pages, v_pages = (x.new_full((5, 4, 2, 16), torch.nan) for x in (k, v))
+    for pages, x in (k_pages, k), (v_pages, v):
+        pages[3], pages[1, :2], pages[2, :3] = x[:4], x[4:6], x[6:]
+    table = torch.tensor([[3, 1, 0], [2, -1, 99]], dtype=torch.int32, device=device)
+    call = {"q": q, "k": k_pages, "v": v_pages, "cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}
+    call |= {"max_seqlen_q": 3, "max_seqlen_k": 6, "causal": True, "block_table": table}
+    return call, covey.varlen_attention(q, k, v, cu_q, cu_k, causal=True)
+
+
+def test_block_table(device):
+    call, right = paged_call(device)
+    torch.testing.assert_close(flash_attn_varlen_func(**call), right)
+
+
 @pytest.mark.parametrize(
-    ("name", "value"),
+    ("name", "value", "kind", "message"),
     [
-        ("dropout_p", 0.1),
-        ("alibi_slopes", torch.ones(4)),
-        ("return_attn_probs", True),
-        ("block_table", torch.zeros(1, 1, dtype=torch.int32)),
+        ("block_table", torch.tensor([[3, 5], [2, 0]]), ValueError, "uses a page outside the 5"),
+        ("block_table", torch.tensor([[3], [2]]), ValueError, "seqused_k"),
+        ("block_table", torch.tensor([[3, 1]]), ValueError, "block_table has shape"),
+        ("block_table", torch.ones(2, 2), TypeError, "block_table has dtype"),
+        ("block_table", [[3, 1], [2, 0]], TypeError, "block_table must be a torch.Tensor"),
+        ("k", torch.ones(20, 2, 16), ValueError, "with block_table, k and v must be"),
     ],
 )
-def test_refuses_by_name(name, value):
-    with pytest.raises(NotImplementedError, match=name):
-        flash_attn_varlen_func(*packed_operands([3]), 3, 3, **{name: value})
+def test_block_table_mistakes(name, value, kind, message):
+    with pytest.raises(kind, match=message):
+        flash_attn_varlen_func(**paged_call()[0] | {name: value})
+
+
+@pytest.mark.gpu
+def test_a_bad_page_on_a_gpu_is_reported_later():
+    call, _ = paged_call("cuda")
+    call["block_table"][0, 1] = 5
+    assert flash_attn_varlen_func(**call).isnan().all()
+    with pytest.raises(ValueError, match=r"seqused_k\[0\]"):
+        covey.check_errors()

@@ -21,9 +21,9 @@ from covey._torch.autocast import lowered
 from covey._torch.operator import Native, Operands, Operator, Options, dense, flatten, split
 
 
-def draw_seed(device: torch.device) -> Tensor:
+def draw_seed(device: torch.device, shape: tuple[int, ...] = ()) -> Tensor:
     """On the device, so that no one waits for it and each replay of a graph draws another."""
-    return torch.randint(2**62, (), dtype=torch.int64, device=device)
+    return torch.randint(2**62, shape, dtype=torch.int64, device=device)
 
 
 class _Forward(Attention):
