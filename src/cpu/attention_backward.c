@@ -30,12 +30,12 @@ static void sweep_keys(const covey_cpu_rows *rows, const key_sums *sums, bool wr
   covey_cpu_long_sums d_q =
       covey_cpu_long_sums_in(s, s->scratch->row_sums, s->scratch->row_totals, rows->count, p->dim);
   covey_cpu_row_terms terms[COVEY_CPU_QUERY_ROWS];
+  covey_cpu_find_terms(rows, false, terms);
 
   const covey_cpu_span keys = covey_cpu_keys_of_tile(rows);
   covey_cpu_block block;
   covey_cpu_start_blocks(&block, rows, sums ? covey_cpu_within(keys, sums->keys) : keys);
   while (covey_cpu_next_block(&block)) {
-    if (block.number == 0) covey_cpu_find_terms(rows, false, terms);
     if (!sums && covey_cpu_is_time_to_carry(block.number)) covey_cpu_carry(s->kernels, &d_q, NULL);
     const int32_t key = block.keys.first;
     const covey_cpu_d_scores found = covey_cpu_find_d_scores(&block, terms, COVEY_CPU_BY_PRODUCT);

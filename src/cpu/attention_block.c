@@ -2,11 +2,10 @@
 
 #include "cpu/element.h"
 
-/* One row's bias or mask, from `key` on. */
+/* One row's bias or mask, from `key` on. There must be one. */
 static covey_cpu_matrix bias_of(const covey_cpu_rows *rows, int row, int32_t key) {
   const covey_scores_input bias = rows->sequence->problem->bias;
   const covey_dtype dtype = rows->sequence->call->scores.bias_dtype;
-  if (!bias.data) return (covey_cpu_matrix){0};
   const int64_t at = covey_cpu_head_of(rows, row) * bias.head_stride +
                      covey_cpu_query_of(rows, row) * bias.query_stride + key * bias.key_stride;
   const int64_t size = dtype == COVEY_DTYPE_DEFAULT ? 1 : covey_dtype_size(dtype);
@@ -140,8 +139,8 @@ const covey_cpu_score_changes *covey_cpu_changes_of(covey_cpu_block *block, int 
                 head = covey_cpu_head_of(block->rows, row), key = block->keys.first;
   covey_cpu_score_changes *changes = &block->changes;
   *changes = (covey_cpu_score_changes){
-      .bias = bias_of(block->rows, row, key),
       .place = covey_place_of(scores->mask, s->queries, s->keys, query) - key};
+  if (s->problem->bias.data) changes->bias = bias_of(block->rows, row, key);
   if (s->key_mask && block->has_gaps) changes->shown = &block->shown[key - block->scanned.first];
   if (s->problem->alibi_slopes)
     changes->slope = covey_load_element(s->problem->alibi_slopes, head, scores->slopes_dtype);

@@ -138,9 +138,9 @@ static void bad_options(const call *valid) {
   INVALID(c.options.dropout = (double)NAN, "options.dropout", "nan");
   INVALID(c.options.seed_addend = (const uint64_t *)(c.spare + 4), "options.seed_addend",
           "aligned");
-  INVALID(c.options.bias_dtype = (covey_dtype)5, "options.bias_dtype", "5");
-  INVALID(c.options.sinks_dtype = (covey_dtype)5, "options.sinks_dtype", "5");
-  INVALID(c.options.slopes_dtype = (covey_dtype)5, "options.slopes_dtype", "5");
+  INVALID(memset(&c.options.bias_dtype, 0xff, sizeof(covey_dtype)), "options.bias_dtype", "-1");
+  INVALID(memset(&c.options.sinks_dtype, 0xff, sizeof(covey_dtype)), "options.sinks_dtype", "-1");
+  INVALID(memset(&c.options.slopes_dtype, 0xff, sizeof(covey_dtype)), "options.slopes_dtype", "-1");
   INVALID(c.options.bias_is_mask = 2, "options.bias_is_mask", "2");
   INVALID((c.options.bias_is_mask = 1, c.options.bias_dtype = COVEY_F16), "options.bias_dtype",
           "bias_is_mask");

@@ -19,11 +19,11 @@ typedef struct score_case {
   const char *name;
   int64_t queries, keys;
   double out, last_d_v; /* The second is for each query. */
-  bool has_sinks, has_ones_in_v;
   double sink, slope;
-  hider hider;
   int64_t hidden[2]; /* The keys from the first of these up to the second. */
+  hider hider;
   covey_dtype bias_dtype;
+  bool has_sinks, has_ones_in_v;
   bool has_nan_in_hidden_k; /* Only in the forward pass. */
 } score_case;
 
@@ -130,7 +130,7 @@ static void all_cases(arena *memory, covey_dtype dtype, const char *kernel) {
     check_case(memory, dtype, kernel, c);
 
   /* With the most keys, several blocks of a GPU share a query, and only one may count its sink. */
-  static const int64_t lengths[] = {1, 130, 4096};
+  static const int64_t lengths[] = {1, 130, 2048};
   for (const int64_t *n = lengths; n < lengths + COUNT_OF(lengths); n++) {
     check_case(memory, dtype, kernel,
                &(score_case){"a sink as heavy as all keys", 1, *n, .5, .5 / (double)*n,

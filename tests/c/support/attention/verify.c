@@ -75,7 +75,7 @@ static void check_task(void *argument, int64_t index) {
   uint64_t period = (uint64_t)(work / (REFERENCE_WORK / whole->task_count + 1) + 1);
 
   expected_row computed, finite;
-  finite.lse = 0;
+  finite.lse = finite.log_total = 0;
   finite.lse_tolerance = a->hides_by_lowest ? DBL_MAX : 1e6;
   finite.greatest = (double)NAN;
   finite.sum_tolerance = log((double)a->keys + 1) + 1;
