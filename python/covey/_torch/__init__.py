@@ -85,6 +85,8 @@ def make_probe() -> tuple[Any, ...]:
         _DisableTorchDispatch(),
         torch._C._DisableFuncTorch(),
         torch.inference_mode(False),
+        # The first call may come from inside an operator, where versions are not counted.
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
     ):
         tensor = torch.zeros(9, 11, dtype=torch.float32, device="cpu")[1:4, 2::2].zero_()
         storage = tensor.untyped_storage()

@@ -56,6 +56,15 @@ def test_this_torch_gets_the_direct_route():
     )
 
 
+def test_a_first_call_from_inside_an_operator_gets_it_too():
+    script = (
+        "import torch, covey\n"
+        "with torch._C._AutoDispatchBelowADInplaceOrView():\n"
+        "    assert covey._native.direct_route()\n"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_show_config(capsys):
     covey.show_config()
     shown = capsys.readouterr().out
