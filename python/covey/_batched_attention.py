@@ -134,7 +134,8 @@ def scaled_dot_product_attention(
         query, key, value: [..., heads, tokens, dim] each, with any strides. The sides before the
             tokens may be missing, and broadcast.
         attn_mask: It broadcasts to [..., heads, queries, keys]. Among booleans, True attends.
-            Floats, of query's dtype or float32, are added to the scores.
+            Floats, of query's dtype or float32, are added to the scores. It may also be one of
+            torch.nn.attention.bias's causal masks.
         dropout_p: At least 0, and below 1.
         is_causal: Hide the keys after a query's own number. It combines with attn_mask.
         enable_gqa: Let key and value have fewer heads, by a whole factor.

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import covey
 from score_checks import assert_as_exact
@@ -102,6 +103,17 @@ def test_a_row_with_nothing_to_attend_to(device, hidden):
 def test_is_causal_combines_with_a_mask(device):
     inputs, mask = tensors(device=device), torch.rand(5, 7, device=device) < 0.7
     torch.testing.assert_close(sdpa(*inputs, mask, is_causal=True), torchs(*inputs, mask.tril()))
+
+
+@pytest.mark.parametrize(("kind", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 2)])
+def test_torchs_causal_biases(device, kind, diagonal):
+    inputs = tensors((2, 2), (2, 2), device=device)
+    mask = torch.ones(5, 7, dtype=torch.bool, device=device).tril(diagonal)
+    torch.testing.assert_close(sdpa(*inputs, kind(5, 7)), torchs(*inputs, mask))
+    with pytest.raises(ValueError, match="attn_mask is for 5 queries and 6 keys"):
+        sdpa(*inputs, kind(5, 6))
+    with pytest.raises(ValueError, match="is_causal must be False"):
+        sdpa(*inputs, kind(5, 7), is_causal=True)
 
 
 def test_dropout_is_the_batchs(device):

@@ -10,7 +10,11 @@ from torch.profiler import ProfilerActivity, profile
 import covey
 import covey.ops
 from attention_checks import packed_operands
-from covey._torch.attention.flash import Activation
+from covey._torch.attention.flash import (
+    Activation,
+    flash_attention_backward,
+    flash_attention_forward,
+)
 from training_checks import assert_same
 
 aten = torch.ops.aten
@@ -109,6 +113,20 @@ def test_what_torch_cannot_differentiate_or_covey_give(device):
         aten._flash_attention_forward(*arguments, False, **extras)
     with pytest.raises(NotImplementedError, match="return_debug_mask"):
         aten._flash_attention_forward(*arguments, True)
+
+
+def test_the_arguments_of_later_releases(device):
+    inputs = [x.transpose(1, 2) for x in leaves(device)]
+    sizes = None, None, 9, 70, 0.0, False
+    results = covey.batched_attention(*inputs, return_lse=True)
+    d_out, d_lse = (torch.randn_like(x) for x in results)
+    found = flash_attention_backward(
+        d_out, *inputs, *results, *sizes, None, None, grad_logsumexp=d_lse
+    )
+    assert_same(found, torch.autograd.grad(results, inputs, (d_out, d_lse)))
+    for name in "block_table", "num_splits":
+        with pytest.raises(NotImplementedError, match=name):
+            flash_attention_forward(*inputs, *sizes, False, **{name: 1})
 
 
 def test_activating_and_restoring():

@@ -58,14 +58,14 @@ def _attend(
 def _gradients(
     tensors: tuple[Tensor, Tensor, Tensor],
     packing: tuple[Tensor | None, ...] | None,
-    saved: tuple[Tensor, Tensor, Tensor],
+    saved: tuple[Tensor, Tensor, Tensor, Tensor | None],
     options: tuple[Any, ...],
     seed: Tensor | None,
 ) -> tuple[Tensor, ...]:
     compute = _native.varlen_gradients if packing else _native.batched_gradients
-    out, lse, d_out = saved
+    out, lse, d_out, d_lse = saved
     forward = *tensors, *(packing or (None, None)), None, None, seed
-    gradients = compute(options, out, *forward, lse, d_out, None, None, None, None)
+    gradients = compute(options, out, *forward, lse, d_out, d_lse, None, None, None)
     return tuple(map(_laid_out_like, gradients, tensors))
 
 
@@ -96,7 +96,12 @@ def flash_attention_forward(
     window_size_right: int | None = None,
     seqused_k: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_splits: int | None = None,
 ) -> tuple[Tensor, ...]:
+    for name, value_given in ("block_table", block_table), ("num_splits", num_splits):
+        if value_given is not None:
+            raise NotImplementedError(f"{name} is given, but covey's flash attention takes none")
     tensors = query, key, value
     if (seqused_k is not None or alibi_slopes is not None) and needs_gradients(tensors):
         raise NotImplementedError(
@@ -129,11 +134,13 @@ def flash_attention_backward(
     scale: float | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
+    grad_logsumexp: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     packing = (cum_seq_q, cum_seq_k, None) if query.ndim == 3 else None
     options = _options(dropout_p, is_causal, scale, (window_size_left, window_size_right), False)
     seed = _seed_in(rng_state, dropout_p)
-    return _gradients((query, key, value), packing, (out, logsumexp, grad_out), options, seed)
+    saved = out, logsumexp, grad_out, grad_logsumexp
+    return _gradients((query, key, value), packing, saved, options, seed)
 
 
 def scaled_dot_product_flash_attention(
@@ -173,7 +180,7 @@ def scaled_dot_product_flash_attention_backward(
 ) -> tuple[Tensor, ...]:
     options = _options(dropout_p, is_causal, scale, (None, None), True)
     seed = _seed_in(philox_seed, dropout_p)
-    return _gradients((query, key, value), None, (out, logsumexp, grad_out), options, seed)
+    return _gradients((query, key, value), None, (out, logsumexp, grad_out, None), options, seed)
 
 
 _KERNELS = (

@@ -26,6 +26,11 @@ def attend(
     enable_gqa: Any,
 ) -> Tensor:
     _check_options(dropout_p, is_causal, enable_gqa)
+    causal: Any = "top_left" if is_causal else False
+    # Its elements mean nothing. Importing its class would load torch's compiler.
+    causal_bias = mask if type(mask).__name__ == "CausalBias" else None
+    if causal_bias is not None:
+        mask = None
     if torch.compiler.is_dynamo_compiling() or _torch.is_autocasting():
         query, key, value, mask = lowered([(query, key, value, mask)])[0]
     tensors = query, key, value
@@ -34,6 +39,8 @@ def attend(
     leading = _leading_sides(shapes, enable_gqa)
     if mask is not None:
         _check_mask_shape(mask.shape, (*leading, shapes[0][-2], shapes[1][-2]))
+    if causal_bias is not None:
+        causal = _anchor_of(causal_bias, shapes, is_causal)
 
     if len(leading) != 2 or not _is_a_batch(shapes, leading):
         # One leading side is the batch, which has a higher limit and a mask for its keys.
@@ -43,7 +50,7 @@ def attend(
         query,
         key,
         value,
-        causal="top_left" if is_causal else False,
+        causal=causal,
         scale=scale,
         dropout=dropout_p,
         bias=mask,
@@ -125,6 +132,15 @@ def _check_mask_shape(shape: Any, scores: tuple[Any, ...]) -> None:
         fits = fits and (shape[side] == scores[side] or shape[side] == 1)
     if not fits:
         raise ValueError(f"attn_mask has shape {list(shape)}, but must broadcast to {list(scores)}")
+
+
+def _anchor_of(bias: Any, shapes: tuple[Any, ...], is_causal: bool) -> str:
+    if is_causal:
+        raise ValueError("attn_mask is a CausalBias, so is_causal must be False")
+    if bias.seq_len_q != shapes[0][-2] or bias.seq_len_kv != shapes[1][-2]:
+        fault = f"attn_mask is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys"
+        raise _refusal(fault, shapes)
+    return "top_left" if bias.variant.name == "UPPER_LEFT" else "bottom_right"
 
 
 def _is_a_batch(shapes: tuple[Any, ...], leading: list[Any]) -> bool:
