@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import covey
 from launch_checks import capture
 from score_checks import (
+    assert_as_exact,
     assert_trains_like_plain_torch,
     batch,
     batched,
@@ -100,16 +101,17 @@ def test_each_replay_of_a_graph_drops_other_weights(dtype):
     for _ in range(2):
         graph.replay()
         masks.append(found["out"].transpose(1, 2) != 0)
-        exact = with_leaves(call, torch.float64) | {"kept": masks[-1]}
-        for name, right in results_and_gradients(plain_batch, exact, incoming).items():
-            bound = 16 * torch.finfo(dtype).eps * right.abs().max().item()
-            torch.testing.assert_close(found[name].double(), right, rtol=0, atol=bound)
+        plain, exact = (
+            results_and_gradients(plain_batch, with_leaves(call, x) | {"kept": masks[-1]}, incoming)
+            for x in (dtype, torch.float64)
+        )
+        assert_as_exact(found, plain, exact, dtype)
     assert 0.4 < masks[0].eq(masks[1]).float().mean() < 0.6
 
 
 @pytest.mark.gpu
 def test_no_two_heads_share_a_mask_past_2_to_the_32_scores():
-    q = torch.zeros(1, 1, 1, 64, dtype=torch.float16, device="cuda").expand(2, 2**14, 18, 64)
+    q = torch.zeros(2, 2**14, 18, 64, dtype=torch.float16, device="cuda")
     v = torch.randn(1, 2**14, 1, 64, dtype=torch.float16, device="cuda").expand(2, -1, -1, -1)
     out = covey.batched_attention(q, v, v, dropout=0.5)
     assert len(out[:, [0, -1]].flatten(0, 2).unique(dim=0)) == 2 * 2 * 18

@@ -9,6 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import covey
+from launch_checks import capture, kernels_of_warm_calls
 from leak_checks import assert_no_leak
 from score_checks import (
     assert_trains_like_plain_torch,
@@ -159,6 +160,24 @@ def test_an_eager_call_runs_no_operator_of_torch():
         covey.scaled_dot_product_attention(q, k, v, mask, is_causal=True, enable_gqa=True)
         torch.ones(1)
     assert {x.name for x in profiler.events() if x.cpu_parent is None} == {"aten::ones"}
+
+
+@pytest.mark.gpu
+def test_a_padded_batch_is_one_launch_and_a_replay_follows_its_mask(tmp_path):
+    call = batch(3, (70, 200), dims=(64, 64), dtype=torch.bfloat16, device="cuda")
+    q, k, v = (x.transpose(1, 2) for x in call.values())
+    mask = torch.ones(3, 1, 1, 200, dtype=torch.bool, device="cuda")
+
+    def attend():
+        return covey.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    assert len(kernels_of_warm_calls(attend, 3, tmp_path)) == 3
+    graph, out = capture(attend)
+    before = attend()
+    mask[1, ..., 50:] = False
+    graph.replay()
+    assert_same(out, attend())
+    assert not out[1].equal(before[1])
 
 
 def test_nothing_leaks(route):

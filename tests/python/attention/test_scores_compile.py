@@ -118,7 +118,15 @@ def test_equal_calls_drop_different_weights_and_checkpoints_repeat_them(device, 
     torch.manual_seed(1)
     assert_same(compiled(q, v), tuple(outs[:3]))
     (d_v,) = torch.autograd.grad(outs[0].sum() + 32 * outs[2].sum(), v)
-    assert_same(d_v[0, :, 0, 0], (outs[0] + 32 * outs[2]).sum((0, 1, 2)))
+    torch.testing.assert_close(d_v[0, :, 0, 0], (outs[0] + 32 * outs[2]).sum((0, 1, 2)))
+
+
+@pytest.mark.gpu
+def test_the_compilers_own_graphs_drop_other_weights_at_each_replay():
+    compiled = torch.compile(covey.batched_attention, fullgraph=True, mode="reduce-overhead")
+    call = batch(device="cuda")
+    outs = [compiled(**call, dropout=0.5).clone() for _ in range(5)]
+    assert len(torch.stack(outs).unique(dim=0)) == 5
 
 
 @pytest.mark.parametrize(

@@ -131,12 +131,12 @@ def random_incoming(q, v, **_):
     return d_out, torch.randn(len(q), q.shape[2], q.shape[1], device=q.device)
 
 
-def assert_as_exact(actual, plain, exact, dtype):
+def assert_as_exact(actual, plain, exact, dtype, inherited=None):
     """Each result's error against float64 is at most twice plain torch's.
 
     On a few elements torch can be right by luck, so four roundings of the largest element are
-    always allowed, as are a few of the sums, whose terms are about 1 and may cancel. A gradient's
-    terms come from the rounded out, so its roundings are of at least that size.
+    always allowed, as are a few of the sums, whose terms are about 1 and may cancel. On top comes
+    the error that a gradient has `inherited` from rounded values.
     """
     assert actual.keys() == exact.keys()
     summing = 64 * torch.finfo(torch.promote_types(dtype, torch.float32)).eps
@@ -148,9 +148,17 @@ def assert_as_exact(actual, plain, exact, dtype):
         )
         rounding = max(torch.finfo(x).eps for x in (dtype, given.dtype)) / 2
         size = largest([right])
-        rounded = size if name in ("out", "lse") else max(size, 1)
-        bound = max(2 * largest([rough - right]), 4 * rounding * rounded, summing * (1 + size))
+        bound = max(2 * largest([rough - right]), 4 * rounding * size, summing * (1 + size))
+        bound += largest([inherited[name]]) if inherited and name.startswith("d_") else 0
         assert_within(given, right, bound, f"This is {name}, bound {bound}.")
+
+
+def _rounding_of_terms(call, extra, incoming):
+    """torch may be left to sum a broadcast bias's gradient, from terms in the bias's dtype."""
+    bias, (members, queries, heads, _) = call["bias"], call["q"].shape
+    whole = call | {"bias": bias.expand(members, heads, queries, call["k"].shape[1])}
+    terms = results_and_gradients(plain_batch, with_leaves(whole, torch.float64) | extra, incoming)
+    return torch.finfo(bias.dtype).eps * terms["d_bias"].square().sum_to_size(bias.shape).sqrt()
 
 
 def assert_trains_like_plain_torch(form, call, seed=5):
@@ -162,7 +170,14 @@ def assert_trains_like_plain_torch(form, call, seed=5):
     exact = results_and_gradients(plain_batch, with_leaves(call, torch.float64) | extra, incoming)
     torch.manual_seed(seed)
     actual = results_and_gradients(form, with_leaves(call), incoming)
-    assert_as_exact(actual, plain, exact, call["q"].dtype)
+    # The backward pass takes the dot of d_out and out from d_lse.
+    shift = (incoming[0] * (actual["out"] - exact["out"]).detach()).sum(-1).mT
+    inherited = results_and_gradients(
+        plain_batch, with_leaves(call, torch.float64) | extra, (0 * incoming[0], shift)
+    )
+    if "d_bias" in exact:
+        inherited["d_bias"] = inherited["d_bias"].abs() + _rounding_of_terms(call, extra, incoming)
+    assert_as_exact(actual, plain, exact, call["q"].dtype, inherited)
 
     torch.manual_seed(seed)
     unrecorded = dict(zip(("out", "lse"), form(**call), strict=True))
