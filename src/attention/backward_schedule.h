@@ -8,7 +8,10 @@
  *   gradient of second(rows) = weights second(columns)
  *
  * For d_q the rows are (q, d_out) and the columns (k, v). For d_k and d_v the two change places,
- * and so do the record's queries and keys and the mask's sides. */
+ * and so do the record's queries and keys and the sides of the mask and of the bias.
+ *
+ * Its helpers get these records too. Where one writes d_bias or d_sinks, that is the record's out.
+ */
 #ifndef COVEY_ATTENTION_BACKWARD_SCHEDULE_H
 #define COVEY_ATTENTION_BACKWARD_SCHEDULE_H
 
@@ -36,6 +39,47 @@ typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_backward_re
 
 COVEY_INLINE const covey_backward_record *covey_backward_of(const covey_attention_record *record) {
   return (const covey_backward_record *)record;
+}
+
+/* How many of an array's values along a side are its own, and not repeats. */
+COVEY_INLINE int32_t covey_own_length(int64_t stride, int32_t length) {
+  return stride ? length : 1;
+}
+
+/* The blocks of scores that a helper takes one by one, with the columns' varying fastest. */
+typedef struct covey_block_grid {
+  int32_t members, heads, rows, columns;
+} covey_block_grid;
+
+COVEY_INLINE int64_t covey_blocks_in(covey_block_grid grid) {
+  return (int64_t)grid.members * grid.heads * grid.rows * grid.columns;
+}
+
+/* Over an array's own elements, in blocks of COVEY_SUMMARY_SIDE rows by `columns`. */
+COVEY_INLINE covey_block_grid covey_blocks_of(const covey_score_array *array, int32_t members,
+                                              int32_t heads, int32_t queries, int32_t keys,
+                                              int columns) {
+  const covey_block_grid grid = {
+      covey_own_length(array->member_stride, members), covey_own_length(array->head_stride, heads),
+      covey_own_length(array->row_stride, (queries + COVEY_SUMMARY_SIDE - 1) / COVEY_SUMMARY_SIDE),
+      covey_own_length(array->column_stride, (keys + columns - 1) / columns)};
+  return grid;
+}
+
+/* The same for the problem of a record whose rows are queries. */
+COVEY_INLINE covey_block_grid covey_blocks_of_record(const covey_attention_table *table,
+                                                     const covey_attention_record *record,
+                                                     const covey_score_array *array, int columns) {
+  return covey_blocks_of(array, table->members, record->head_sets * record->pack, record->queries,
+                         record->keys, columns);
+}
+
+COVEY_INLINE covey_score_array covey_d_bias_of(const covey_attention_table *table,
+                                               const covey_attention_record *record) {
+  const covey_heads_output *out = &record->out;
+  const covey_score_array d_bias = {out->data, table->strides.out, out->head_stride,
+                                    out->token_stride, out->dim_stride};
+  return d_bias;
 }
 
 /* Within each 16, sums lie in the order that lanes hold them: 0 1 8 9, 2 3 10 11, and so on. */

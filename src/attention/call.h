@@ -31,6 +31,18 @@ typedef struct covey_attention_call {
   int64_t slopes_stride; /* Between a packed batch's sequences. */
 } covey_attention_call;
 
+/* How many attentions each of the call's problems stands for, if they are not packed. */
+static inline int32_t covey_members_of(const covey_attention_call *call) {
+  return call->batch ? (int32_t)call->batch->members : 1;
+}
+
+/* Zeros, unless there is a second member to step to. */
+static inline const covey_member_strides *
+covey_member_strides_of(const covey_attention_call *call) {
+  static const covey_member_strides none = {0};
+  return covey_members_of(call) > 1 ? &call->batch->strides : &none;
+}
+
 COVEY_INLINE bool covey_attention_has_output(const covey_attention_problem *p) {
   return p->queries > 0 && p->heads > 0 && (p->v_dim > 0 || p->lse.data || p->lse_remainder);
 }

@@ -1,5 +1,6 @@
 #include "attention/choose.h"
 
+#include "attention/score_arrays.h"
 #include "gemm/split_k.h"
 
 enum {
@@ -21,29 +22,54 @@ static int64_t most_tiles(const covey_attention_record *record, int bands, int64
   return record->head_sets * (busy + (record->queries - busy) / (bands * record->band_tokens));
 }
 
+static int64_t helper_jobs(const covey_attention_table *table, const covey_attention_record *record,
+                           covey_attention_pass pass) {
+  const int64_t heads = (int64_t)table->members * record->head_sets * record->pack;
+  if (pass == COVEY_SINKS_GRADIENT) return heads;
+  if (pass == COVEY_DELTAS || pass == COVEY_ROUNDING)
+    return covey_ceil_div(heads * record->queries, COVEY_HELPER_ROWS);
+  const covey_score_array array = pass == COVEY_SUMMARY ? covey_arrays_after(table, record)->bias
+                                                        : covey_d_bias_of(table, record);
+  const int64_t blocks =
+      covey_blocks_in(covey_blocks_of_record(table, record, &array, COVEY_SUMMARY_SIDE));
+  return pass == COVEY_SUMMARY ? covey_ceil_div(blocks, COVEY_HELPER_THREADS / 32) : blocks;
+}
+
 /* A helper's blocks take turns among the records, and ignore sequences. */
-static uint32_t helper_blocks(const covey_attention_table *table) {
+static uint32_t helper_blocks(const covey_attention_table *table, covey_attention_pass pass) {
   int64_t most = 1;
   for (int32_t at = 0; at < table->sequences; ++at) {
-    const covey_attention_record *record = covey_attention_record_at(table, at);
-    const int64_t blocks = covey_ceil_div(
-        (int64_t)record->queries * record->head_sets * record->pack, COVEY_HELPER_ROWS);
-    if (blocks > most) most = blocks;
+    const int64_t jobs = helper_jobs(table, covey_attention_record_at(table, at), pass);
+    if (jobs > most) most = jobs;
   }
   return (uint32_t)(covey_min(most, MOST_HELPER_BLOCKS / table->sequences) * table->sequences);
 }
 
+bool covey_has_score_arrays(const covey_attention_call *call) {
+  bool has = covey_is_score_mod(covey_forced_attention(call));
+  for (const covey_attention_problem *p = call->problems; p < call->problems + call->count; ++p)
+    has |= p->sinks || covey_needs_score_mod(call, p);
+  return has;
+}
+
 uint32_t covey_plan_attention(const covey_attention_call *call, covey_gpu_facts gpu,
                               covey_attention_pass pass, covey_attention_kernel kernel,
-                              covey_attention_table *table, int32_t records) {
+                              covey_attention_table *table, int32_t records, bool has_arrays) {
   const covey_attention_shape shape = covey_attention_shape_of(pass, kernel);
-  *table = (covey_attention_table){.mask = call->scores.mask,
-                                   .sequences = records,
-                                   .scores = covey_launch_scores_of(&call->scores),
-                                   .split_kv = 1,
-                                   .record_bytes = covey_attention_record_bytes(pass),
-                                   .rows_are_keys = covey_rows_are_keys(pass)};
-  if (covey_is_helper(pass)) return helper_blocks(table);
+  *table = (covey_attention_table){
+      .mask = call->scores.mask,
+      .sequences = records,
+      .split_kv = 1,
+      .record_bytes = call->batch || call->packing ? 0 : covey_record_bytes(pass, has_arrays),
+      .arrays_at = has_arrays ? (uint16_t)covey_record_bytes(pass, false) : 0,
+      .has_key_mask = call->batch && call->batch->key_mask.data,
+      .rows_are_keys = covey_rows_are_keys(pass),
+      .strides = covey_record_strides_of(call, pass),
+      .members = covey_members_of(call),
+      .scores = covey_launch_scores_of(&call->scores)};
+  if (table->has_key_mask) table->key_mask = call->batch->key_mask;
+  if (covey_is_helper(pass)) return helper_blocks(table, pass);
+  if (call->batch) table->sequences = table->members;
   if (table->rows_are_keys) table->mask = covey_transposed_mask(table->mask);
   if (call->packing) {
     table->packing = *call->packing;
@@ -52,16 +78,16 @@ uint32_t covey_plan_attention(const covey_attention_call *call, covey_gpu_facts 
   int64_t tiles = 0, keys = 0;
   for (int32_t at = 0; at < records; ++at) {
     const covey_attention_record *record = covey_attention_record_at(table, at);
-    tiles += most_tiles(record, shape.bands, call->packing ? table->sequences : 1);
-    keys += record->keys;
+    tiles += table->members * most_tiles(record, shape.bands, call->packing ? table->sequences : 1);
+    keys += (int64_t)table->members * record->keys;
   }
   /* Unused keys are sequences of their own, which can each begin one more tile too. */
   table->has_unused_rows = table->rows_are_keys && table->packing.used_keys.data;
   table->most_jobs = table->has_unused_rows ? 2 * tiles : tiles;
-  const int64_t sequences = records * covey_sequences_of(call->packing);
+  const int64_t sequences = covey_sequences_of(call->packing) * records * table->members;
   const int64_t places = (int64_t)gpu.multiprocessors * shape.blocks_per_multiprocessor;
   const bool is_few = sequences <= FEW_SEQUENCES;
-  const bool balances = tiles > places && keys >= LEAST_KEYS_TO_BALANCE * sequences;
+  const bool balances = !call->batch && tiles > places && keys >= LEAST_KEYS_TO_BALANCE * sequences;
   if (balances && is_few && sequences > 1) table->sweep_keys = (int32_t)(keys / sequences);
   if (kernel == COVEY_GENERIC_ATTENTION)
     return (uint32_t)covey_min(tiles, is_few ? MOST_BLOCKS : places);

@@ -1,5 +1,7 @@
 #include "attention/record.h"
 
+#include "attention/score_arrays.h"
+
 /* Adding d_q up in scratch saves two of seven products, and costs three more passes over its size.
  * That pays from about this many keys for each query. */
 enum { LEAST_KEYS_TO_FUSE = 3072 };
@@ -26,9 +28,10 @@ static covey_heads_input tidied(covey_heads_input given, int64_t tokens, int64_t
 static bool is_map_stride(int64_t stride) { return stride > 0 && stride < INT64_C(1) << 39; }
 
 /* TMA's rules, for 16-bit elements. A head's address is worked out, so its stride may be 0. */
-static bool has_map(covey_heads_input heads, int64_t dim) {
+static bool has_map(covey_heads_input heads, int64_t dim, int64_t member_stride) {
   return dim > 0 && heads.dim_stride == 1 && is_map_stride(heads.token_stride) &&
-         (uintptr_t)heads.data % 16 == 0 && (dim | heads.token_stride | heads.head_stride) % 8 == 0;
+         (uintptr_t)heads.data % 16 == 0 &&
+         (dim | heads.token_stride | heads.head_stride | member_stride) % 8 == 0;
 }
 
 /* A caller who names a kernel gets it. */
@@ -61,6 +64,28 @@ static void set_pack(covey_attention_record *record, int64_t heads, int64_t grou
   record->band_tokens = (uint8_t)(COVEY_BAND_ROWS / pack);
 }
 
+covey_attention_kernel covey_forced_attention(const covey_attention_call *call) {
+  covey_attention_kernel kernel = call->kernel ? 0 : COVEY_NO_ATTENTION_KERNEL;
+  while (kernel < COVEY_NO_ATTENTION_KERNEL && call->kernel != names[kernel]) ++kernel;
+  return kernel;
+}
+
+/* The narrowest that takes the dim and is as wide as a forced one, or else the generic kernel. */
+static covey_attention_kernel sm90_kernel_for(const covey_attention_call *call,
+                                              const covey_attention_problem *p) {
+  const covey_attention_kernel forced = covey_forced_attention(call);
+  const bool modifies = covey_needs_score_mod(call, p) || covey_is_score_mod(forced);
+  int64_t dim = p->dim > p->v_dim ? p->dim : p->v_dim;
+  if (call->kernel && dim < covey_attention_shape_of(COVEY_FORWARD, forced).dim)
+    dim = covey_attention_shape_of(COVEY_FORWARD, forced).dim;
+  for (int kernel = COVEY_GENERIC_ATTENTION - 1; kernel >= 0; --kernel) {
+    if (covey_is_score_mod(kernel) == modifies &&
+        dim <= covey_attention_shape_of(COVEY_FORWARD, kernel).dim)
+      return kernel;
+  }
+  return COVEY_GENERIC_ATTENTION;
+}
+
 static covey_attention_kernel choose(const covey_attention_call *call,
                                      const covey_attention_problem *p, covey_gpu_facts gpu,
                                      covey_attention_record *record) {
@@ -85,20 +110,20 @@ static covey_attention_kernel choose(const covey_attention_call *call,
       .v_dim = (int16_t)p->v_dim};
   set_pack(record, p->heads, group, pack);
 
+  const covey_member_strides *members = covey_member_strides_of(call);
   const bool fits_sm90 = covey_has_attention_kernel(gpu, call->dtype, COVEY_SM90_64) &&
-                         has_map(q, p->dim) && has_map(record->k, p->dim) &&
-                         has_map(record->v, p->v_dim) && has_map(out, p->v_dim);
-  if (!fits_sm90 || call->kernel == names[COVEY_GENERIC_ATTENTION] ||
-      needs_two_levels(call, p->keys) ||
-      !covey_convert_scores_for_sm90(&call->scores, &record->scores))
+                         has_map(q, p->dim, members->q) && has_map(record->k, p->dim, members->k) &&
+                         has_map(record->v, p->v_dim, members->v) &&
+                         has_map(out, p->v_dim, members->out);
+  const bool has_wide_bias = p->bias.data && call->scores.bias_dtype == COVEY_F64;
+  if (!fits_sm90 || has_wide_bias || needs_two_levels(call, p->keys))
     return COVEY_GENERIC_ATTENTION;
-  const int64_t dim = p->dim > p->v_dim ? p->dim : p->v_dim;
-  covey_attention_kernel kernel = COVEY_SM90_256;
-  while (kernel != COVEY_SM90_64 && call->kernel != names[kernel] &&
-         dim <= covey_attention_shape_of(COVEY_FORWARD, kernel + 1).dim) {
-    ++kernel;
-  }
-  return kernel;
+  const covey_attention_kernel kernel = sm90_kernel_for(call, p);
+  return kernel != COVEY_GENERIC_ATTENTION &&
+                 covey_convert_scores_for_sm90(&call->scores, !covey_is_score_mod(kernel),
+                                               &record->scores)
+             ? kernel
+             : COVEY_GENERIC_ATTENTION;
 }
 
 covey_attention_kernel covey_choose_attention(const covey_attention_call *call,
@@ -106,6 +131,17 @@ covey_attention_kernel covey_choose_attention(const covey_attention_call *call,
                                               covey_gpu_facts gpu, covey_attention_record *record) {
   return covey_attention_has_output(problem) ? choose(call, problem, gpu, record)
                                              : COVEY_NO_ATTENTION_KERNEL;
+}
+
+covey_attention_kernel covey_choose_summary(const covey_attention_call *call,
+                                            const covey_attention_problem *problem,
+                                            covey_attention_record *record) {
+  if (!covey_pass_writes(call, problem) || !covey_summary_bytes(call, problem))
+    return COVEY_NO_ATTENTION_KERNEL;
+  *record = (covey_attention_record){.queries = (int32_t)problem->queries,
+                                     .keys = (int32_t)problem->keys};
+  set_pack(record, problem->heads, 1, 1);
+  return COVEY_GENERIC_ATTENTION;
 }
 
 static covey_heads_output output_of(covey_heads_input heads) {
@@ -153,22 +189,28 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
   const covey_heads_input d_v =
       tidied(covey_heads_as_input(g->d_v), p->keys, p->kv_heads, p->v_dim);
   const bool has_scores = p->queries > 0 && p->heads > 0 && p->keys > 0;
-  if (!has_scores || !has_map(record->second, p->v_dim) || !has_map(d_q, p->dim) ||
-      !has_map(d_k, p->dim) || !has_map(d_v, p->v_dim) || needs_two_levels(call, p->queries)) {
+  const covey_member_strides *members = covey_member_strides_of(call);
+  if (!has_scores || !has_map(record->second, p->v_dim, members->d_out) ||
+      !has_map(d_q, p->dim, members->d_q) || !has_map(d_k, p->dim, members->d_k) ||
+      !has_map(d_v, p->v_dim, members->d_v) || needs_two_levels(call, p->queries)) {
     kernel = COVEY_GENERIC_ATTENTION;
   }
-  if (!is_map_stride(record->second.head_stride) || !is_map_stride(d_q.head_stride))
+  if (!is_map_stride(record->second.head_stride) || !is_map_stride(d_q.head_stride) ||
+      pass == COVEY_BIAS_GRADIENT)
     set_pack(r, p->heads, p->heads / p->kv_heads, 1);
   record->result = covey_heads_as_input(r->out);
   r->out = output_of(d_q);
 
-  const int64_t rows = p->queries * p->heads, reach = covey_mask_reach(call->scores.mask);
+  const int64_t rows = covey_members_of(call) * p->queries * p->heads;
+  const int64_t reach = covey_mask_reach(call->scores.mask);
   /* A packed batch of short sequences may hide a long one, which only a small batch can afford. */
   const int64_t short_sequences =
       covey_min(covey_sequences_of(call->packing), MOST_SEQUENCES_WITHOUT_SCRATCH);
-  const bool has_deltas = has_scores && p->keys > COVEY_KEYS_WITHOUT_SCRATCH * short_sequences;
+  const bool has_deltas = covey_has_bias_gradient(p, g) || (g->d_sinks && rows > 0) ||
+                          (has_scores && p->keys > COVEY_KEYS_WITHOUT_SCRATCH * short_sequences);
   /* The fused kernel cannot keep out the NaN of first keys that no query sees. */
-  const bool sees_first_key = covey_mask_shows_first_key(call->scores.mask);
+  const bool sees_first_key =
+      covey_mask_shows_first_key(call->scores.mask) && !(call->batch && call->batch->key_mask.data);
   const bool fuses =
       kernel == COVEY_SM90_128 && sees_first_key && !call->deterministic &&
       covey_min(p->keys / covey_sequences_of(call->packing), reach) >= LEAST_KEYS_TO_FUSE;
@@ -180,15 +222,47 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
 
   const bool has_work[COVEY_PASS_COUNT] = {
       [COVEY_DELTAS] = has_deltas,
+      [COVEY_BIAS_GRADIENT] = covey_has_bias_gradient(p, g),
+      [COVEY_SINKS_GRADIENT] = covey_has_sinks_gradient(p, g),
       [COVEY_ALL_GRADIENTS] = fuses,
       [COVEY_KEY_GRADIENTS] = !fuses && covey_has_key_gradients(p),
       [COVEY_QUERY_GRADIENT] = !fuses && covey_has_query_gradient(p),
       [COVEY_ROUNDING] = fuses};
   if (!has_work[pass]) return COVEY_NO_ATTENTION_KERNEL;
+  if (pass == COVEY_SINKS_GRADIENT) r->out.data = g->d_sinks;
+  if (pass == COVEY_BIAS_GRADIENT) {
+    r->out = (covey_heads_output){g->d_bias.data, g->d_bias.query_stride, g->d_bias.head_stride,
+                                  g->d_bias.key_stride};
+  }
   if (covey_is_helper(pass)) return COVEY_GENERIC_ATTENTION;
   if (covey_rows_are_keys(pass)) {
     transpose(record, p, d_k, d_v);
     r->head_sets *= covey_pieces_of(pass, kernel);
   }
   return kernel;
+}
+
+covey_record_strides covey_record_strides_of(const covey_attention_call *call,
+                                             covey_attention_pass pass) {
+  const covey_member_strides *s = covey_member_strides_of(call);
+  covey_record_strides own = {.q = s->q,
+                              .k = s->k,
+                              .v = s->v,
+                              .out = s->out,
+                              .lse = s->lse,
+                              .second = s->d_out,
+                              .result = s->out,
+                              .d_lse = s->d_lse,
+                              .scratch_heads = call->batch ? (int32_t)call->problems->heads : 0};
+  if (pass == COVEY_FORWARD) return own;
+  own.out = pass == COVEY_BIAS_GRADIENT ? s->d_bias
+                                        : (pass == COVEY_SINKS_GRADIENT ? s->d_sinks : s->d_q);
+  if (!covey_rows_are_keys(pass)) return own;
+  own.q = s->k;
+  own.second = s->v;
+  own.k = s->q;
+  own.v = s->d_out;
+  own.out = s->d_k;
+  own.second_gradient = s->d_v;
+  return own;
 }

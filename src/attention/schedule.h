@@ -1,7 +1,7 @@
 /* All that one launch of attention is told, and how tiles cover a sequence. Shared by host and
  * device.
  *
- *   header | records | tensor maps
+ *   header | records, each perhaps with its covey_score_arrays | tensor maps
  *
  * A tile's rows are tokens times some of the query heads that share a KV head, with the heads
  * varying fastest. So a single query still fills several rows, and reads its keys once. */
@@ -15,19 +15,28 @@ typedef enum covey_attention_kernel {
   COVEY_ATTENTION_TILES(COVEY_TILE_ENUMERATOR) COVEY_ATTENTION_KERNEL_COUNT
 } covey_attention_kernel;
 
-/* In the order of launch. A problem has either the third, or the two after it. */
+COVEY_CONSTANT bool covey_is_score_mod(covey_attention_kernel kernel) {
+  return kernel >= COVEY_SCORE_MOD_256 && kernel <= COVEY_SCORE_MOD_64;
+}
+
+/* In the order of launch. A problem has either ALL_GRADIENTS and ROUNDING, or KEY_GRADIENTS
+ * and QUERY_GRADIENT. */
 typedef enum covey_attention_pass {
+  COVEY_SUMMARY, /* Writes a large bias's summary to scratch, for either pass. */
   COVEY_FORWARD,
   COVEY_DELTAS,        /* Writes each query's delta to scratch, and clears its sums there. */
   COVEY_ALL_GRADIENTS, /* d_k and d_v; and adds up d_q in scratch, in no fixed order. */
   COVEY_KEY_GRADIENTS,
   COVEY_QUERY_GRADIENT,
+  COVEY_BIAS_GRADIENT,
+  COVEY_SINKS_GRADIENT,
   COVEY_ROUNDING, /* Turns the sums in scratch into d_q. */
   COVEY_PASS_COUNT
 } covey_attention_pass;
 
+/* A helper has one kernel for all layouts. It goes by records, and knows nothing of sequences. */
 COVEY_CONSTANT bool covey_is_helper(covey_attention_pass pass) {
-  return pass == COVEY_DELTAS || pass == COVEY_ROUNDING;
+  return pass == COVEY_SUMMARY || pass == COVEY_DELTAS || pass > COVEY_QUERY_GRADIENT;
 }
 
 COVEY_CONSTANT bool covey_rows_are_keys(covey_attention_pass pass) {
@@ -36,7 +45,9 @@ COVEY_CONSTANT bool covey_rows_are_keys(covey_attention_pass pass) {
 
 /* Two whole gradients of dim 256 would not fit the registers, so each half is a tile of its own. */
 COVEY_CONSTANT int covey_pieces_of(covey_attention_pass pass, covey_attention_kernel kernel) {
-  return covey_rows_are_keys(pass) && kernel == COVEY_SM90_256 ? 2 : 1;
+  return covey_rows_are_keys(pass) && (kernel == COVEY_SM90_256 || kernel == COVEY_SCORE_MOD_256)
+             ? 2
+             : 1;
 }
 
 /* The smaller of the forward parameter's two sizes. The other is COVEY_LARGE_TABLE, and that of the
@@ -92,24 +103,39 @@ typedef struct covey_attention_record {
   uint8_t maps[COVEY_ATTENTION_MAPS]; /* Their places in the table. */
 } covey_attention_record;
 
+/* From one member of a batch to the next, for the records' arrays of these names. Otherwise 0. */
+typedef struct covey_record_strides {
+  int64_t q, k, v, out, lse;
+  int64_t second, second_gradient, result, d_lse;
+  int32_t scratch_heads; /* Of deltas and q_sums. */
+} covey_record_strides;
+
+/* What a plain forward pass reads comes first, since each line of it costs a miss. */
 typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_attention_table {
-  covey_packing packing; /* Null offsets for a list. */
+  covey_packing packing; /* Null offsets, unless it is a packed batch. */
   covey_mask mask;
-  /* A list's records; or a packed batch's sequences, and the rows around them. */
+  /* A list's records; a batch's members; or a packed batch's sequences, and the rows around them.
+   */
   int32_t sequences;
   int64_t most_jobs; /* Whatever the offsets are. */
-  covey_launch_scores scores;
   uint64_t *error_flag;
-  const void *map_base; /* What all maps count from. */
-  uint32_t record_bytes, maps_at;
+  const void *map_base;  /* What all maps count from. */
+  uint32_t record_bytes; /* 0 if all sequences share one record. */
+  uint32_t maps_at;
   uint32_t split_kv;  /* Above 1, a cluster of that many blocks has one job: one tile. */
   int32_t sweep_keys; /* The average sequence's keys, or 0 for a single sweep. */
-  bool pairs_tiles;   /* A job is a late tile and an early one, which evens out a causal mask. */
+  uint16_t arrays_at; /* From a record to its covey_score_arrays, or 0 if it has none. */
+  bool has_key_mask;
+  bool pairs_tiles; /* A job is a late tile and an early one, which evens out a causal mask. */
   bool schedules_by_cost; /* Jobs go to the blocks that should be free first, not in turn. */
   bool rows_are_keys;     /* The offsets of queries and of keys change places too. */
   bool has_unused_rows;   /* Then a last sweep takes the keys that sequences do not use. */
   bool redoes_long;       /* It takes only sequences that were too long for the sm90 kernel. */
   bool follows;           /* An earlier launch belongs to the same call. */
+  covey_record_strides strides;
+  int32_t members; /* Of each record, for a helper. */
+  covey_input key_mask;
+  covey_launch_scores scores;
 } covey_attention_table;
 
 static_assert(sizeof(covey_attention_record) % COVEY_TABLE_ALIGNMENT == 0, "maps follow records");
@@ -118,6 +144,12 @@ COVEY_INLINE const covey_attention_record *
 covey_attention_record_at(const covey_attention_table *table, int32_t index) {
   return (const covey_attention_record *)((const char *)(table + 1) +
                                           (size_t)(table->record_bytes * (uint32_t)index));
+}
+
+/* Only if table->arrays_at is not 0. */
+COVEY_INLINE const covey_score_arrays *covey_arrays_after(const covey_attention_table *table,
+                                                          const covey_attention_record *record) {
+  return (const covey_score_arrays *)((const char *)record + table->arrays_at);
 }
 
 /* A GPU takes over a hundred cycles to divide, and the first tile waits for several quotients. */
@@ -135,7 +167,7 @@ COVEY_INLINE int covey_token_of_row(const covey_attention_record *record, int ro
 
 /* A part of a record's tokens. */
 typedef struct covey_sequence {
-  int32_t record;
+  int32_t number; /* Of its record in the launch, or else its own in a batch of either kind. */
   int32_t first_query, queries, first_key, keys;
 } covey_sequence;
 
@@ -144,6 +176,7 @@ typedef struct covey_attention_tile {
   covey_sequence sequence;
   int32_t token, head, kv_head;
   covey_key_range keys; /* All that any of its rows sees. `end` is not below `first`. */
+  bool has_gaps; /* Whether the key mask hides some of those; or of the rows, if they are keys. */
 } covey_attention_tile;
 
 /* For each set of heads. */
@@ -175,12 +208,15 @@ COVEY_INLINE covey_key_range covey_keys_of_tokens(covey_mask mask, covey_sequenc
 COVEY_INLINE covey_attention_tile covey_attention_tile_at(const covey_attention_table *table,
                                                           int bands, covey_sequence sequence,
                                                           uint32_t head_set, uint32_t tile) {
-  const covey_attention_record *record = covey_attention_record_at(table, sequence.record);
+  const covey_attention_record *record = covey_attention_record_at(table, sequence.number);
   const int32_t tokens = bands * record->band_tokens, token = (int32_t)tile * tokens;
   const covey_attention_tile found = {
-      sequence, token, (int32_t)head_set * record->pack,
+      sequence,
+      token,
+      (int32_t)head_set * record->pack,
       (int32_t)covey_quotient(head_set, (uint32_t)record->sets_per_kv),
-      covey_keys_of_tokens(table->mask, sequence, token, tokens)};
+      covey_keys_of_tokens(table->mask, sequence, token, tokens),
+      false};
   return found;
 }
 

@@ -88,23 +88,50 @@ static inline bool covey_mask_shows_first_key(covey_mask mask) {
   return mask.top_left || mask.left == COVEY_ALL_KEYS;
 }
 
-/* A GPU kernel gets the mask, and the rest in two parts. This one serves a whole launch. */
+/* A GPU kernel gets the mask, and the rest in three parts. This one serves a whole launch. */
 typedef struct covey_launch_scores {
   double softcap;
+  covey_dtype bias_dtype, sinks_dtype, slopes_dtype;
+  covey_dropout dropout;
 } covey_launch_scores;
 
 /* This one is in each problem's record, in the form that its kernel wants. */
 typedef union covey_record_scores {
   double scale; /* For the generic kernels. */
-  /* Weights are 2^(log2_factor * s), where s is q . k; or, if cap_scale is not 0,
-   * tanh(cap_scale * q . k). */
+  /* A score is factor * s, where s is q . k; or, if cap_scale is not 0, tanh(cap_scale * q . k). It
+   * is in bits, except in the score_mod kernels, where a bias of -FLT_MAX would then overflow. */
   struct {
-    float log2_factor, cap_scale;
+    float factor, cap_scale;
   } sm90;
 } covey_record_scores;
 
+/* A value for each member, head, row and column of the scores. A stride of 0 broadcasts. */
+typedef struct covey_score_array {
+  const void *data;
+  int64_t member_stride, head_stride, row_stride, column_stride;
+} covey_score_array;
+
+/* A dense array for each member, or for each packed sequence. */
+typedef struct covey_member_array {
+  void *data;
+  int64_t member_stride;
+} covey_member_array;
+
+/* A bias's summary has a byte of these for each square block of its own elements. */
+enum { COVEY_SUMMARY_SIDE = 64, COVEY_BLOCK_SHOWS = 1, COVEY_BLOCK_CHANGES = 2 };
+
+/* This one follows each record of a call that has any of it. Null stands for none. */
+typedef struct __attribute__((aligned(64))) covey_score_arrays {
+  covey_score_array bias, summary;
+  covey_member_array sinks, slopes, remainder;
+  int64_t index; /* The problem's, in its list. */
+  bool
+      is_aligned; /* Whether the bias's keys come in aligned 16 bytes, of a mask or of q's dtype. */
+} covey_score_arrays;
+
 static inline covey_launch_scores covey_launch_scores_of(const covey_scores *scores) {
-  const covey_launch_scores launch = {scores->softcap};
+  const covey_launch_scores launch = {scores->softcap, scores->bias_dtype, scores->sinks_dtype,
+                                      scores->slopes_dtype, scores->dropout};
   return launch;
 }
 
@@ -114,14 +141,14 @@ static inline bool covey_factor_keeps_order(double factor) {
 
 /* Turns a record's part from the generic form into the sm90 one, or returns false and leaves it.
  * The sm90 kernels find a row's largest score before they scale it. */
-static inline bool covey_convert_scores_for_sm90(const covey_scores *scores,
+static inline bool covey_convert_scores_for_sm90(const covey_scores *scores, bool in_bits,
                                                  covey_record_scores *record) {
   const bool caps = scores->softcap > 0;
   const double outer = caps ? scores->softcap : record->scale;
   if (!covey_factor_keeps_order(outer)) return false;
   const double inner = record->scale / outer;
   if (!covey_factor_keeps_order(inner)) return false;
-  record->sm90.log2_factor = (float)(outer * COVEY_LOG2_E);
+  record->sm90.factor = (float)(in_bits ? outer * COVEY_LOG2_E : outer);
   record->sm90.cap_scale = caps ? (float)inner : 0;
   return true;
 }

@@ -20,12 +20,16 @@
 /* Attention's tiles: X(enumerator, public name, most dim, forward, backward). A pass is
  * (bands of a tile, keys of a step, threads, KB of shared memory, blocks on a multiprocessor).
  * At dim 64 the exponentials take as long as the products. Four warpgroups on a multiprocessor
- * overlap the two, and hide each other's starts and ends on short sequences. */
-#define COVEY_ATTENTION_TILES(X)                                                              \
-  X(COVEY_SM90_256,          "hopper_256", 256, (2, 64,  384, 227, 1), (2, 32, 384, 227, 1))  \
-  X(COVEY_SM90_128,          "hopper_128", 128, (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
-  X(COVEY_SM90_64,           "hopper_64",  64,  (2, 64,  320, 99,  2), (2, 64, 384, 227, 1))  \
-  X(COVEY_GENERIC_ATTENTION, "general",    256, (1, 64,  128, 64,  2), (1, 64, 128, 96,  2))
+ * overlap the two, and hide each other's starts and ends on short sequences. The score_mod tiles
+ * also have a bias, ALiBi and dropout. */
+#define COVEY_ATTENTION_TILES(X)                                                                        \
+  X(COVEY_SM90_256,          "hopper_256",           256, (2, 64,  384, 227, 1), (2, 32, 384, 227, 1))  \
+  X(COVEY_SM90_128,          "hopper_128",           128, (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
+  X(COVEY_SM90_64,           "hopper_64",            64,  (2, 64,  320, 99,  2), (2, 64, 384, 227, 1))  \
+  X(COVEY_SCORE_MOD_256,     "hopper_256_score_mod", 256, (2, 64,  384, 227, 1), (2, 32, 384, 227, 1))  \
+  X(COVEY_SCORE_MOD_128,     "hopper_128_score_mod", 128, (2, 128, 384, 227, 1), (2, 32, 384, 227, 1))  \
+  X(COVEY_SCORE_MOD_64,      "hopper_64_score_mod",  64,  (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
+  X(COVEY_GENERIC_ATTENTION, "general",              512, (1, 64,  128, 64,  2), (1, 64, 128, 96,  2))
 
 #define COVEY_TILE_ENUMERATOR(enumerator, ...) enumerator,
 #define COVEY_TILE_NAME(enumerator, name, ...) name,
@@ -44,10 +48,13 @@
   X(gemm_sm90_long,             "gemm/sm90.cu",                  SM90, HALVES, "512")       \
   X(attention_generic,          "attention/generic.cu",          ANY,  ALL,    "256")       \
   X(attention_generic_backward, "attention/generic_backward.cu", ANY,  ALL,    "256")       \
-  X(attention_deltas,           "attention/backward_helpers.cu", ANY,  ALL,    "0")         \
-  X(attention_rounding,         "attention/backward_helpers.cu", ANY,  HALVES, "0")         \
+  X(attention_bias_gradient,    "attention/bias_gradient.cu",    ANY,  ALL,    "0")         \
+  X(attention_helpers,          "attention/helpers.cu",          ANY,  ALL,    "0")         \
+  X(attention_rounding,         "attention/helpers.cu",          ANY,  HALVES, "0")         \
   X(attention_sm90,             "attention/sm90.cu",             SM90, HALVES, "0")         \
   X(attention_sm90_backward,    "attention/sm90_backward.cu",    SM90, HALVES, "256,512")   \
+  X(attention_mod,              "attention/sm90.cu",             SM90, HALVES, "0")         \
+  X(attention_mod_backward,     "attention/sm90_backward.cu",    SM90, HALVES, "256,512")   \
   X(moe_sort,                   "moe/sort.cu",                   ANY,  NONE,   "0")         \
   X(moe_steps,                  "moe/steps.cu",                  ANY,  ALL,    "0")         \
   X(moe_few_tokens,             "moe/few_tokens.cu",             ANY,  ALL,    "0")         \
@@ -107,24 +114,36 @@
 #define COVEY_KERNELS_attention_generic_backward(X)                         \
   COVEY_ATTENTION_ROW(X, attention_general, GRADIENTS, COVEY_MEDIUM_TABLE,  \
                       COVEY_KEY_GRADIENTS, COVEY_GENERIC_ATTENTION)
-#define COVEY_KERNELS_attention_deltas(X) COVEY_HELPER_ROW(X, DELTAS)
+#define COVEY_KERNELS_attention_bias_gradient(X) \
+  COVEY_BACKWARD_ROW(X, attention_general, BIAS_GRADIENT, COVEY_GENERIC_ATTENTION)
+#define COVEY_KERNELS_attention_helpers(X) \
+  COVEY_HELPER_ROW(X, SUMMARY) COVEY_HELPER_ROW(X, DELTAS) COVEY_HELPER_ROW(X, SINKS_GRADIENT)
 #define COVEY_KERNELS_attention_rounding(X) COVEY_HELPER_ROW(X, ROUNDING)
 #define COVEY_KERNELS_attention_sm90(X)                         \
   COVEY_FORWARD_ROWS(X, attention_hopper_64,  COVEY_SM90_64)    \
   COVEY_FORWARD_ROWS(X, attention_hopper_128, COVEY_SM90_128)   \
   COVEY_FORWARD_ROWS(X, attention_hopper_256, COVEY_SM90_256)
-#define COVEY_KERNELS_attention_sm90_backward(X)                                \
-  COVEY_BACKWARD_ROW(X, attention_hopper_64,  QUERY_GRADIENT, COVEY_SM90_64)    \
-  COVEY_BACKWARD_ROW(X, attention_hopper_64,  KEY_GRADIENTS,  COVEY_SM90_64)    \
-  COVEY_BACKWARD_ROW(X, attention_hopper_128, QUERY_GRADIENT, COVEY_SM90_128)   \
-  COVEY_BACKWARD_ROW(X, attention_hopper_128, KEY_GRADIENTS,  COVEY_SM90_128)   \
-  COVEY_BACKWARD_ROW(X, attention_hopper_128, ALL_GRADIENTS,  COVEY_SM90_128)   \
-  COVEY_BACKWARD_ROW(X, attention_hopper_256, QUERY_GRADIENT, COVEY_SM90_256)   \
-  COVEY_BACKWARD_ROW(X, attention_hopper_256, KEY_GRADIENTS,  COVEY_SM90_256)
+#define COVEY_KERNELS_attention_mod(X)                                        \
+  COVEY_FORWARD_ROWS(X, attention_hopper_64_score_mod,  COVEY_SCORE_MOD_64)   \
+  COVEY_FORWARD_ROWS(X, attention_hopper_128_score_mod, COVEY_SCORE_MOD_128)  \
+  COVEY_FORWARD_ROWS(X, attention_hopper_256_score_mod, COVEY_SCORE_MOD_256)
+#define COVEY_BACKWARD_ROWS(X, family, tile) \
+  COVEY_BACKWARD_ROW(X, family, QUERY_GRADIENT, tile) COVEY_BACKWARD_ROW(X, family, KEY_GRADIENTS, tile)
+#define COVEY_KERNELS_attention_sm90_backward(X)                              \
+  COVEY_BACKWARD_ROWS(X, attention_hopper_64,  COVEY_SM90_64)                 \
+  COVEY_BACKWARD_ROWS(X, attention_hopper_128, COVEY_SM90_128)                \
+  COVEY_BACKWARD_ROW(X, attention_hopper_128, ALL_GRADIENTS, COVEY_SM90_128)  \
+  COVEY_BACKWARD_ROWS(X, attention_hopper_256, COVEY_SM90_256)
+#define COVEY_KERNELS_attention_mod_backward(X)                                \
+  COVEY_BACKWARD_ROWS(X, attention_hopper_64_score_mod,  COVEY_SCORE_MOD_64)   \
+  COVEY_BACKWARD_ROWS(X, attention_hopper_128_score_mod, COVEY_SCORE_MOD_128)  \
+  COVEY_BACKWARD_ROWS(X, attention_hopper_256_score_mod, COVEY_SCORE_MOD_256)
 #define COVEY_ATTENTION_KERNELS(X)                                                \
   COVEY_KERNELS_attention_generic(X) COVEY_KERNELS_attention_generic_backward(X)  \
-  COVEY_KERNELS_attention_deltas(X) COVEY_KERNELS_attention_rounding(X)           \
-  COVEY_KERNELS_attention_sm90(X) COVEY_KERNELS_attention_sm90_backward(X)
+  COVEY_KERNELS_attention_bias_gradient(X)                                        \
+  COVEY_KERNELS_attention_helpers(X) COVEY_KERNELS_attention_rounding(X)          \
+  COVEY_KERNELS_attention_sm90(X) COVEY_KERNELS_attention_sm90_backward(X)        \
+  COVEY_KERNELS_attention_mod(X) COVEY_KERNELS_attention_mod_backward(X)
 
 /* An expert layer's rows end in the function that does the work. Steps are in the order of
  * covey_step_kind. */

@@ -1,5 +1,6 @@
 /* Attention on a GPU: records and tensor maps travel in the kernels' parameters. */
 #include "attention/choose.h"
+#include "attention/score_arrays.h"
 #include "cuda/calls.h"
 #include "cuda/context.h"
 #include "cuda/tensor_map.h"
@@ -11,11 +12,11 @@ typedef struct batch {
   const covey_cuda_context *context;
   const covey_attention_call *call;
   CUstream stream;
-  char *scratch;
+  char *scratch, *summaries;
   covey_attention_pass pass;
   covey_attention_kernel kernel;
   int32_t records, maps;
-  bool follows, redoes_long;
+  bool has_arrays, follows, redoes_long;
   covey_heads_layout layouts[MOST_MAPS];
   union {
     covey_attention_table table;
@@ -24,7 +25,8 @@ typedef struct batch {
 } batch;
 
 static uint32_t maps_at(const batch *b, int32_t records) {
-  return sizeof(covey_attention_table) + (uint32_t)records * covey_attention_record_bytes(b->pass);
+  return sizeof(covey_attention_table) +
+         (uint32_t)records * covey_record_bytes(b->pass, b->has_arrays);
 }
 
 static uint8_t place_of_map(batch *b, covey_heads_layout layout) {
@@ -74,8 +76,8 @@ static const covey_kernel *loaded_kernel(const batch *b, uint32_t table_bytes) {
 static covey_status launch(batch *b) {
   const covey_cuda_context *context = b->context;
   covey_attention_table *table = &b->table;
-  uint32_t blocks =
-      covey_plan_attention(b->call, context->gpu, b->pass, b->kernel, table, b->records);
+  uint32_t blocks = covey_plan_attention(b->call, context->gpu, b->pass, b->kernel, table,
+                                         b->records, b->has_arrays);
   table->error_flag = (uint64_t *)context->base.error_flag;
   if (b->redoes_long) { /* Usually there is nothing to do, and faults have been reported. */
     table->redoes_long = true;
@@ -105,16 +107,29 @@ static bool is_full(const batch *b) {
   return maps > MOST_MAPS || maps_at(b, b->records + 1) + maps * COVEY_TENSOR_MAP_BYTES > room;
 }
 
+static covey_attention_kernel choose(const batch *b, int64_t index, uintptr_t *scratch,
+                                     void *record) {
+  const covey_attention_call *call = b->call;
+  if (b->pass == COVEY_FORWARD)
+    return covey_choose_attention(call, &call->problems[index], b->context->gpu, record);
+  if (b->pass == COVEY_SUMMARY) return covey_choose_summary(call, &call->problems[index], record);
+  return covey_choose_backward(call, index, b->pass, b->context->gpu, scratch, record);
+}
+
 /* Launches the problems that get b->kernel, and adds all problems' kernels to the set *kernels. */
 static covey_status launch_kernel(batch *b, uint32_t *kernels) {
   const covey_attention_call *call = b->call;
   uintptr_t scratch = (uintptr_t)b->scratch;
+  size_t summarised = 0;
   for (int64_t index = 0; index < call->count; ++index) {
     void *record = b->bytes + maps_at(b, b->records);
-    const covey_attention_kernel kernel =
-        b->pass == COVEY_FORWARD
-            ? covey_choose_attention(call, &call->problems[index], b->context->gpu, record)
-            : covey_choose_backward(call, index, b->pass, b->context->gpu, &scratch, record);
+    const covey_attention_kernel kernel = choose(b, index, &scratch, record);
+    if (b->has_arrays) {
+      *(covey_score_arrays *)((char *)record + covey_record_bytes(b->pass, false)) =
+          covey_score_arrays_of(call, index, b->pass,
+                                b->summaries ? b->summaries + summarised : NULL);
+      summarised += covey_summary_bytes(call, &call->problems[index]);
+    }
     if (kernel == COVEY_NO_ATTENTION_KERNEL) continue;
     if (*kernels == 0) b->kernel = kernel;
     *kernels |= 1U << kernel;
@@ -172,28 +187,28 @@ static covey_status redo_long_sequences(batch *b, covey_attention_pass pass) {
 }
 
 static covey_status launch_forward(batch *b) {
+  b->pass = COVEY_FORWARD;
+  b->follows = false;
   COVEY_TRY(launch_pass(b));
   return redo_long_sequences(b, COVEY_FORWARD);
 }
 
-/* The passes between the two helpers are independent of each other, and so may overlap. */
+/* The passes between the deltas and the rounding are independent of each other, and so may overlap.
+ */
 static covey_status launch_backward(batch *b) {
   for (b->pass = COVEY_DELTAS; b->pass < COVEY_PASS_COUNT; ++b->pass) {
     if (b->pass == COVEY_DELTAS + 1 || b->pass == COVEY_ROUNDING) b->follows = false;
-    COVEY_TRY(launch_pass(b));
+    const bool is_for_arrays = b->pass == COVEY_BIAS_GRADIENT || b->pass == COVEY_SINKS_GRADIENT;
+    if (b->has_arrays || !is_for_arrays) COVEY_TRY(launch_pass(b));
   }
   COVEY_TRY(redo_long_sequences(b, COVEY_KEY_GRADIENTS));
   return redo_long_sequences(b, COVEY_QUERY_GRADIENT);
 }
 
-static covey_status run_backward(batch *b) {
-  uintptr_t bytes = 0;
-  covey_backward_record record;
-  for (int64_t index = 0; index < b->call->count; ++index)
-    (void)covey_choose_backward(b->call, index, COVEY_DELTAS, b->context->gpu, &bytes, &record);
-  if (bytes == 0) return launch_backward(b);
-  COVEY_TRY(covey_allocate_scratch(b->context, bytes, b->stream, &b->scratch));
-  return covey_release_scratch(b->context, b->scratch, b->stream, launch_backward(b));
+static covey_status launch_all(batch *b) {
+  b->pass = COVEY_SUMMARY;
+  if (b->summaries) COVEY_TRY(launch_pass(b));
+  return b->call->gradients ? launch_backward(b) : launch_forward(b);
 }
 
 covey_status covey_cuda_attention(covey_context *base, const covey_attention_call *call,
@@ -203,10 +218,28 @@ covey_status covey_cuda_attention(covey_context *base, const covey_attention_cal
   b.context = (covey_cuda_context *)base;
   b.call = call;
   b.stream = stream;
+  b.has_arrays = covey_has_score_arrays(call);
+  uintptr_t backward_bytes = 0, summary_bytes = 0;
+  covey_backward_record record;
+  for (int64_t index = 0; call->gradients && index < call->count; ++index)
+    (void)covey_choose_backward(call, index, COVEY_DELTAS, b.context->gpu, &backward_bytes,
+                                &record);
+  for (int64_t index = 0; b.has_arrays && index < call->count; ++index)
+    summary_bytes += covey_summary_bytes(call, &call->problems[index]);
+
   covey_scope scope;
-  COVEY_TRY(call->gradients ? covey_enter_relaxed(b.context, &scope)
-                            : covey_enter(b.context, &scope));
-  return covey_leave(&scope, call->gradients ? run_backward(&b) : launch_forward(&b));
+  if (backward_bytes + summary_bytes == 0) {
+    COVEY_TRY(covey_enter(b.context, &scope));
+    return covey_leave(&scope, launch_all(&b));
+  }
+  COVEY_TRY(covey_enter_relaxed(b.context, &scope));
+  covey_status status =
+      covey_allocate_scratch(b.context, backward_bytes + summary_bytes, stream, &b.scratch);
+  if (status == COVEY_OK) {
+    if (summary_bytes) b.summaries = b.scratch + backward_bytes;
+    status = covey_release_scratch(b.context, b.scratch, stream, launch_all(&b));
+  }
+  return covey_leave(&scope, status);
 }
 
 covey_status covey_cuda_explain_attention(const covey_context *base,
@@ -223,8 +256,9 @@ covey_status covey_cuda_explain_attention(const covey_context *base,
                         : covey_choose_attention(call, &call->problems[index], gpu, &one.record);
     kernels[index] =
         kernel == COVEY_NO_ATTENTION_KERNEL ? COVEY_NO_KERNEL : covey_attention_name(kernel);
-    if (!call->packing || call->gradients || kernel == COVEY_NO_ATTENTION_KERNEL) continue;
-    (void)covey_plan_attention(call, gpu, COVEY_FORWARD, kernel, &one.table, 1);
+    if (!(call->packing || call->batch) || call->gradients || kernel == COVEY_NO_ATTENTION_KERNEL)
+      continue;
+    (void)covey_plan_attention(call, gpu, COVEY_FORWARD, kernel, &one.table, 1, false);
     *split_kv = (int32_t)one.table.split_kv;
   }
   return COVEY_OK;

@@ -253,8 +253,8 @@ covey_ragged covey_choose_ragged(const covey_ragged_call *call, covey_gpu_facts 
     choose_generic(&r, &survey, &typical);
   }
   /* Any group may have all of a cut K, or only a few rows of a cut output. */
-  const covey_traits longest = {covey_is_sm90(r.shape) ? 1 : m, covey_is_sm90(r.shape) ? 1 : n,
-                                r.whole.k, false, false};
+  const int64_t few = covey_is_sm90(r.shape) ? 1 : 64;
+  const covey_traits longest = {covey_min(m, few), covey_min(n, few), r.whole.k, false, false};
   r.is_indexed = r.cut != COVEY_CUT_NONE && r.offsets.count > MANY_GROUPS;
   r.is_long = r.is_indexed || r.split_parts ||
               covey_needs_long_kernel(call->options.dtypes, &longest, r.shape);

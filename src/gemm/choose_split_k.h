@@ -124,7 +124,7 @@ COVEY_INLINE bool covey_needs_long_kernel(covey_dtypes dtypes, const covey_trait
   if (p->k <= COVEY_SM90_BOX) return false;
   if (covey_is_sm90(shape)) return p->k > covey_sm90_span(dtypes.out, p->m * p->n);
   const bool are_dots = p->m <= COVEY_DOTS_SIDE && p->n <= COVEY_DOTS_SIDE;
-  return p->k > covey_generic_span(covey_dtype_size(dtypes.in)) ||
+  return p->k > covey_most_short_k(covey_dtype_size(dtypes.in), p->m * p->n) ||
          (are_dots && shape == COVEY_GENERIC_32X32) ||
          (!covey_dtype_is_half(dtypes.in) && covey_is_thin(dtypes.in, p));
 }

@@ -4,7 +4,6 @@
  * add up to the scores, and each of V's takes a pass of its own over the keys. */
 
 #include "kernels/attention/generic.cuh"
-#include "kernels/common/image.cuh"
 
 /* The second level of the output's accumulators and of the softmax's sums. It stays relative to the
  * largest scores of the last handover, so the steps between two need not touch it. */
@@ -45,7 +44,7 @@ private:
 /* Writes the output's elements from `v_first` on, as many as a piece has. */
 template <class Element>
 DEVICE void attend(const covey_attention_table &table, const covey_attention_tile &tile,
-                   int v_first, uint32_t shared) {
+                   const StepMap &map, int v_first, uint32_t shared) {
   using Accum = Accumulator<Element>;
   using Operand = Rows<Element>;
   constexpr int KEYS = Operand::KEYS, PIECE = Operand::PIECE;
@@ -53,7 +52,8 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
                 covey_attention_shape_of(COVEY_FORWARD, COVEY_GENERIC_ATTENTION).shared_bytes);
   const Operand q = {shared}, k = {q.address + COVEY_BAND_ROWS * Operand::PITCH},
                 v = {k.address + KEYS * Operand::PITCH};
-  const covey_attention_record &record = record_of(table, tile.sequence);
+  const Operands operands = operands_of(table, tile.sequence);
+  const covey_attention_record &record = operands.record;
   const int top = 16 * warp_index(), v_length = min(record.v_dim - v_first, PIECE);
   const bool has_rows = row_of(record, tile, 0, top).exists;
   const GenericScores<Accum> scoring(table, record, tile, top);
@@ -64,35 +64,26 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
   uint32_t steps = 0;
 
 #pragma unroll 1
-  for (int key = tile.keys.first; key < tile.keys.end; key += KEYS, ++steps) {
+  for (int step = map.next(0); step < steps_of<KEYS>(tile); step = map.next(step + 1), ++steps) {
+    const int key = tile.keys.first + step * KEYS;
     if (has_rows && output_totals.is_due(steps)) totals.take(softmax, accum, steps);
-    const auto load_keys = [&](Operand to, const covey_heads_input &from, int first, int length) {
-      to.load(KEYS, first, length, from.dim_stride,
-              [&](int row) { return TileKeys{tile}.start<Element>(from, tile.kv_head, key, row); });
-    };
     Accum scores[KEYS / 2] = {};
 #pragma unroll 1
     for (int first = 0; first == 0 || first < record.dim; first += PIECE) {
       const int length = min(record.dim - first, PIECE);
       __syncthreads(); /* All warps have finished with what the loads overwrite. */
-      if (key == tile.keys.first || record.dim > PIECE) {
-        q.load(COVEY_BAND_ROWS, first, length, record.q.dim_stride, [&](int at) {
-          const Row row = row_of(record, tile, 0, at);
-          return row.exists ? row_start<const Element>(
-                                  record.q, tile.sequence.first_query + row.token, row.head)
-                            : nullptr;
-        });
-      }
-      load_keys(k, record.k, first, length);
+      if (steps == 0 || record.dim > PIECE)
+        q.load_band(record, tile, operands.rows(), first, length);
+      k.load_step(tile, operands.columns(0), tile.kv_head, key, first, length);
       commit_copies();
-      if (first == 0) load_keys(v, record.v, v_first, v_length);
+      if (first == 0) v.load_step(tile, operands.columns(1), tile.kv_head, key, v_first, v_length);
       commit_copies();
       wait_for_copies<1>();
       __syncthreads();
       if (has_rows) add_scores(scores, q, top, k, length);
     }
     if (has_rows) {
-      scoring.template from_products<KEYS / 2>(scores, key);
+      scoring.template from_products<KEYS / 2>(scores, {key, map.changes(step)});
       scoring.template hide<KEYS / 2>(scores, key);
       scoring.template weigh<KEYS / 2>(softmax, scores, key);
       softmax.template shrink_accum<PIECE / 2>(accum);
@@ -104,26 +95,19 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
 
   if (has_rows) totals.give_back(softmax, accum, steps);
   scoring.template normalise<PIECE / 2>(softmax, accum);
-  if (v_first == 0) softmax.store_lse(record, tile, 0, top, 1);
-  store_band<Element>(accum, scoring.masks, record.out, v_first, v_length);
+  if (v_first == 0) scoring.store_lse(softmax);
+  store_band<Element>(accum, scoring.masks, operands.output(), v_first, v_length);
 }
 
-template <class Element>
-DEVICE void run_generic_attention(const covey_attention_table &table) {
-  for_each_tile<Element, COVEY_FORWARD>(
-      table, [&](const covey_attention_tile &tile, uint32_t shared) {
+template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL>
+DEVICE void run_attention(const covey_attention_table &table) {
+  for_each_tile<Element, PASS>(
+      table, [&](const covey_attention_tile &tile, const StepMap &map, uint32_t shared) {
 #pragma unroll 1
         for (int first = 0; first == 0 || first < record_of(table, tile.sequence).v_dim;
              first += Rows<Element>::PIECE)
-          attend<Element>(table, tile, first, shared);
+          attend<Element>(table, tile, map, first, shared);
       });
 }
 
-#define DEFINE_KERNEL(family, variant, threads, shared, bytes, pass, tile)                         \
-  extern "C" __global__ void __launch_bounds__(                                                    \
-      threads, covey_attention_shape_of(pass, tile).blocks_per_multiprocessor)                     \
-      COVEY_SYMBOL(family, variant)(const __grid_constant__ AttentionParameter<bytes> parameter) { \
-    run_generic_attention<COVEY_ELEMENT>(parameter.table());                                       \
-  }
-
-COVEY_KERNELS(DEFINE_KERNEL)
+COVEY_KERNELS(DEFINE_ATTENTION_KERNEL)

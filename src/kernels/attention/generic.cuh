@@ -41,6 +41,26 @@ struct Rows {
     }
   }
 
+  /* The same for a tile's band of rows, and for a step of its columns. */
+  DEVICE void load_band(const covey_attention_record &record, const covey_attention_tile &tile,
+                        MemberInput from, int first, int length) const {
+    const Element *start =
+        from.row_start<const Element>(tile.sequence.first_query + tile.token, tile.head);
+    const int tokens = min(tile.sequence.queries - tile.token, int{record.band_tokens});
+    load(COVEY_BAND_ROWS, first, length, from.heads.dim_stride, [&](int at) {
+      const int token = covey_token_of_row(&record, at), head = at - token * record.pack;
+      return token < tokens
+                 ? start + token * from.heads.token_stride + head * from.heads.head_stride
+                 : nullptr;
+    });
+  }
+
+  DEVICE void load_step(const covey_attention_tile &tile, MemberInput from, int head, int key,
+                        int first, int length) const {
+    const TileKeys::Run<Element> keys = TileKeys{tile}.run<Element>(from, head, key);
+    load(KEYS, first, length, from.heads.dim_stride, [&](int at) { return keys.start(at); });
+  }
+
 private:
   /* cp.async moves 4, 8 or 16 aligned bytes. */
   static DEVICE void load_chunk(uint32_t to, const Element *from, int64_t stride, int valid) {
@@ -172,19 +192,19 @@ DEVICE void add_weighted(Accumulator<Element> *accum, const Accumulator<Element>
 
 /* Writes a warp's rows of accumulators: `length` elements from `first` on. */
 template <class Element>
-DEVICE void store_band(const Accumulator<Element> *accum, const RowMasks &rows,
-                       const covey_heads_output &to, int first, int length) {
+DEVICE void store_band(const Accumulator<Element> *accum, const RowMasks &rows, MemberOutput to,
+                       int first, int length) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Row row = row_of(rows.record, rows.tile, 0, rows.top + lane_index() / 4 + 8 * half);
+    const Row row = rows.own_row(half);
     if (!row.exists) continue;
     Element *start = in_global_memory(
-        row_start<Element>(to, rows.tile.sequence.first_query + row.token, row.head));
+        to.row_start<Element>(rows.tile.sequence.first_query + row.token, row.head));
 #pragma unroll
     for (int at = 0; at < Rows<Element>::PIECE / 2; ++at) {
       const int element = lane_index() % 4 * 2 + column_of(at);
       if (half_of(at) == half && element < length)
-        start[(first + element) * to.dim_stride] = Element(accum[at]);
+        start[(first + element) * to.heads.dim_stride] = Element(accum[at]);
     }
   }
 }
@@ -212,7 +232,7 @@ DEVICE bool has_long_sequence(const covey_attention_table &table) {
   return __syncthreads_or(found);
 }
 
-/* Calls work(tile, shared memory's address) for each of the block's tiles. */
+/* Calls work(tile, its steps' map, shared memory's address) for each of the block's tiles. */
 template <class Element, covey_attention_pass PASS, class Work>
 DEVICE void for_each_tile(const covey_attention_table &table, Work work) {
   extern __shared__ __align__(1024) char attention_shared[];
@@ -230,8 +250,19 @@ DEVICE void for_each_tile(const covey_attention_table &table, Work work) {
        job += gridDim.x) {
     const uint32_t tiles =
         covey_query_tiles(&record_of(table, found.sequence), 1, found.sequence.queries);
-    work(Tiles::tile_at(table, found.sequence, found.set, found.at, tiles),
-         shared_address(attention_shared));
+    /* They wait in shared memory, since the steps have no registers to spare. */
+    __shared__ covey_attention_tile tile;
+    __shared__ StepMap map;
+    __syncthreads(); /* All warps have finished with the last ones. */
+    if (warp_index() == 0) {
+      change_in_first_lane(
+          [&] { tile = Tiles::tile_at(table, found.sequence, found.set, found.at, tiles); });
+      if (table.has_key_mask) apply_key_mask(table, tile, 1, table.rows_are_keys);
+      const StepMap own = map_steps<Rows<Element>::KEYS>(table, tile, 1, table.rows_are_keys);
+      if (lane_index() == 0) map = own;
+    }
+    __syncthreads();
+    work(tile, map, shared_address(attention_shared));
   }
   end_launch(table.follows);
 }

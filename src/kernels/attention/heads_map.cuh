@@ -1,7 +1,7 @@
 /* Loads and stores through the maps of covey_encode_heads_map. */
 #pragma once
 
-#include "attention/schedule.h"
+#include "kernels/attention/tile.cuh"
 #include "kernels/common/barrier.cuh"
 
 constexpr int PANEL_DIM = 64, LINE_BYTES = 128; /* A box holds this much of each row. */
@@ -16,13 +16,13 @@ struct MappedTokens {
   int first, place[2];
 
   template <class Heads>
-  DEVICE MappedTokens(const covey_attention_table &table, int map_place, const Heads &heads,
+  DEVICE MappedTokens(const covey_attention_table &table, int map_place, MemberHeads<Heads> of,
                       int head, int token, int count)
       : map(map_of(table, map_place)), first(COVEY_CLIP - count) {
-    const uint64_t elements =
-        static_cast<uint64_t>(head * heads.head_stride) +
-        static_cast<uint64_t>(int64_t{token} - first) * static_cast<uint64_t>(heads.token_stride);
-    const uint64_t bytes = reinterpret_cast<uintptr_t>(heads.data) -
+    const uint64_t elements = static_cast<uint64_t>(of.offset(0, head)) +
+                              static_cast<uint64_t>(int64_t{token} - first) *
+                                  static_cast<uint64_t>(of.heads.token_stride);
+    const uint64_t bytes = reinterpret_cast<uintptr_t>(of.heads.data) -
                            reinterpret_cast<uintptr_t>(table.map_base) + 2 * elements;
     place[0] = static_cast<int>(bytes / 16 % COVEY_CLIP);
     place[1] = static_cast<int>(bytes / 16 / COVEY_CLIP);

@@ -1,4 +1,5 @@
-/* Where a sequence's keys live: in a list member's own arrays, or in a part of a packed batch's.
+/* Where a sequence's keys live: in a list member's own arrays, or in a part of a batch's, packed
+ * or not.
  *
  * The tile scheduler gets sequences from read_sequences. Kernels then count keys from a sequence's
  * first, and reach K and V only through TileKeys and MappedKeys. Where the backward pass makes keys
@@ -65,9 +66,10 @@ DEVICE covey_sequence read_sequences(const covey_attention_table &table, Sequenc
              queries = static_cast<int32_t>(q.end - q.start);
   const auto first_key = static_cast<int32_t>(k.start),
              all_keys = static_cast<int32_t>(k.end - k.start), seen = static_cast<int32_t>(keys);
-  if (!table.rows_are_keys) return {0, first_query, queries, first_key, seen};
-  if (takes_unused) return {0, first_key + seen, is_sequence ? all_keys - seen : 0, 0, 0};
-  return {0, first_key, is_sequence ? seen : all_keys, first_query, is_sequence ? queries : 0};
+  const int32_t number = is_sequence ? index - 1 : 0;
+  if (!table.rows_are_keys) return {number, first_query, queries, first_key, seen};
+  if (takes_unused) return {number, first_key + seen, is_sequence ? all_keys - seen : 0, 0, 0};
+  return {number, first_key, is_sequence ? seen : all_keys, first_query, is_sequence ? queries : 0};
 }
 
 /* The check of a packed batch's offsets and used keys, as faults.cuh takes it. Each pass spoils
@@ -98,6 +100,8 @@ struct PackingCheck {
     if constexpr (IS_FORWARD) {
       filler.fill(record.lse.data, SUM, {1, 0}, {heads, SUM * record.lse.row_stride},
                   {record.queries, SUM * record.lse.col_stride});
+      filler.fill(Operands{table, record, 0}.own<char>(&covey_score_arrays::remainder), SUM, {1, 0},
+                  {heads, SUM * int64_t{record.queries}}, {record.queries, SUM});
     } else if (table.rows_are_keys) {
       const covey_backward_record &backward = *covey_backward_of(&record);
       const int64_t pitch = covey_q_sums_pitch(record.dim);
@@ -119,12 +123,21 @@ struct TileKeys {
     return {tile.sequence.first_key + key + at, head, key + at < tile.keys.end};
   }
 
-  /* That key's first element in K or V, or null if the tile does not see it. */
+  /* The rows of K or V from some key on. */
   template <class Element>
-  DEVICE const Element *start(const covey_heads_input &from, int head, int key, int at) const {
-    return key + at < tile.keys.end
-               ? row_start<const Element>(from, tile.sequence.first_key + key + at, head)
-               : nullptr;
+  struct Run {
+    const Element *first;
+    int64_t stride;
+    int count;
+
+    /* Null if the tile does not see it. */
+    DEVICE const Element *start(int at) const { return at < count ? first + at * stride : nullptr; }
+  };
+
+  template <class Element>
+  DEVICE Run<Element> run(MemberInput from, int head, int key) const {
+    return {from.row_start<const Element>(tile.sequence.first_key + key, head),
+            from.heads.token_stride, tile.keys.end - key};
   }
 
   /* The same keys, for a producer that takes them all in turn. */
@@ -142,9 +155,8 @@ struct TileKeys {
 class MappedKeys {
 public:
   /* `operand` is COVEY_MAP_K or COVEY_MAP_V. */
-  DEVICE MappedKeys(const covey_attention_table &table, const covey_attention_record &record,
-                    int operand, int head, TileKeys::Span keys)
-      : tokens(table, record.maps[operand], operand == COVEY_MAP_K ? record.k : record.v, head,
+  DEVICE MappedKeys(Operands of, int operand, int head, TileKeys::Span keys)
+      : tokens(of.table, of.record.maps[operand], of.columns(operand == COVEY_MAP_V), head,
                keys.first, keys.count) {}
 
   /* Starts loading one panel of a step's keys, from the tile's key number `at` on. */

@@ -1,17 +1,19 @@
-/* The two numbers that the backward pass needs of each query: its lse and its delta. */
+/* The numbers that the backward pass needs of each query: its lse, with what rounding took from
+ * that, and its delta. */
 #pragma once
 
 #include "kernels/attention/scores.cuh"
 
 /* Lane `lane`'s part of d_out . out, where LANES lanes share a row. */
 template <class Element, int LANES>
-DEVICE Accumulator<Element> dot_part(const covey_backward_record &record,
-                                     const covey_heads_input &d_out, int token, int head,
+DEVICE Accumulator<Element> dot_part(Operands operands, MemberInput own_d_out, int token, int head,
                                      int lane) {
   using Accum = Accumulator<Element>;
   constexpr int CHUNK = 16 / sizeof(Element);
-  const Element *a = in_global_memory(row_start<const Element>(d_out, token, head));
-  const Element *b = in_global_memory(row_start<const Element>(record.result, token, head));
+  const covey_backward_record &record = operands.backward();
+  const covey_heads_input &d_out = own_d_out.heads;
+  const Element *a = in_global_memory(own_d_out.row_start<const Element>(token, head));
+  const Element *b = in_global_memory(operands.result().row_start<const Element>(token, head));
   const int length = record.first.v_dim;
   Accum sum = 0;
   if (d_out.dim_stride == 1 && record.result.dim_stride == 1 && length % CHUNK == 0 &&
@@ -33,49 +35,52 @@ DEVICE Accumulator<Element> dot_part(const covey_backward_record &record,
   return sum;
 }
 
-/* Of an array that is heads by queries. */
+/* Of lse or its gradient. */
 template <class Accum, class Matrix>
-DEVICE Accum query_value(const Matrix &matrix, int token, int head) {
-  return in_global_memory(static_cast<const Accum *>(
-      matrix.data))[head * matrix.row_stride + token * matrix.col_stride];
+DEVICE Accum query_value(Operands operands, const Matrix &matrix, int64_t member_stride,
+                         Row query) {
+  return in_global_memory(
+      static_cast<const Accum *>(matrix.data))[operands.place_in(matrix, member_stride, query)];
 }
 
 template <class Accum>
-DEVICE Accum delta_of(const covey_backward_record &record, Accum dot, int token, int head) {
-  return record.d_lse.data ? dot - query_value<Accum>(record.d_lse, token, head) : dot;
+DEVICE Accum delta_of(Operands operands, Accum dot, Row query) {
+  const covey_input &d_lse = operands.backward().d_lse;
+  return d_lse.data ? dot - query_value<Accum>(operands, d_lse, operands.strides().d_lse, query)
+                    : dot;
 }
 
 /* The terms of COUNT queries, of which query_at(i) gives each, with its token counted from the
  * record's first. Zeros for one that does not exist. */
 template <class Element, int COUNT, class QueryAt>
-DEVICE void read_terms(QueryTerms<Accumulator<Element>> *terms, const covey_backward_record &record,
+DEVICE void read_terms(QueryTerms<Accumulator<Element>> *terms, Operands operands,
                        bool rows_are_keys, QueryAt query_at) {
   using Accum = Accumulator<Element>;
-  const covey_input deltas = {record.deltas,
-                              rows_are_keys ? record.first.keys : record.first.queries, 1};
+  const covey_attention_record &record = operands.record;
+  const int64_t queries = rows_are_keys ? record.keys : record.queries;
+  const auto *deltas = static_cast<const Accum *>(operands.backward().deltas);
+  const Accum *remainders = operands.own<const Accum>(&covey_score_arrays::remainder);
   /* No branch comes between these loads, so that their latencies overlap. */
 #pragma unroll
   for (int at = 0; at < COUNT; ++at) {
     const Row query = query_at(at);
     terms[at].lse =
-        query.exists ? query_value<Accum>(record.first.lse, query.token, query.head) : 0;
+        query.exists ? query_value<Accum>(operands, record.lse, operands.strides().lse, query) : 0;
     terms[at].delta =
-        query.exists && deltas.data ? query_value<Accum>(deltas, query.token, query.head) : 0;
+        query.exists && deltas
+            ? in_global_memory(deltas)[operands.scratch_head(query.head) * queries + query.token]
+            : 0;
+    terms[at].remainder =
+        query.exists && remainders ? remainders[query.head * queries + query.token] : 0;
   }
-  if (deltas.data) return;
+  if (deltas) return;
 #pragma unroll
   for (int at = 0; at < COUNT; ++at) {
     const Row query = query_at(at);
     if (!query.exists) continue;
-    const Accum dot = dot_part<Element, 1>(record, rows_are_keys ? record.first.v : record.second,
-                                           query.token, query.head, 0);
-    terms[at].delta = delta_of(record, dot, query.token, query.head);
+    const Accum dot =
+        dot_part<Element, 1>(operands, rows_are_keys ? operands.columns(1) : operands.rows(1),
+                             query.token, query.head, 0);
+    terms[at].delta = delta_of(operands, dot, query);
   }
-}
-
-/* A band's row, as read_terms wants it. */
-DEVICE Row query_of_row(const covey_attention_record &record, const covey_attention_tile &tile,
-                        int band, int at) {
-  const Row row = row_of(record, tile, band, at);
-  return {tile.sequence.first_query + row.token, row.head, row.exists};
 }

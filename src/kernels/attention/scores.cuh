@@ -1,86 +1,71 @@
-/* How the kernels apply all that attention/scores.h describes. They know only these hooks, which
- * GenericScores and Sm90Scores both have. A step's hooks get a lane's COUNT values, which belong to
- * the warp's rows and to the 2 * COUNT keys from `key` on.
+/* How the kernels apply all that attention/scores.h describes. They know only the hooks of
+ * GenericScores, Sm90Scores and Sm90ModScores. A step's hooks get a lane's COUNT values, which
+ * belong to the warp's rows and to the 2 * COUNT keys from `key` on.
  *
- *   forward:   from_products, hide and weigh in each step; then normalise
- *   backward:  differentiate and hide in each step; then scale_gradient */
+ *   forward:   from_products, hide and weigh in each step; then normalise and store_lse
+ *   backward:  differentiate and hide in each step; then scale_gradient
+ *
+ * Dropout's gain is left out of the steps, and multiplies the results. So the backward pass divides
+ * each delta by it. */
 #pragma once
 
-#include "kernels/attention/softmax.cuh"
+#include "kernels/attention/staged_bias.cuh"
 #include "kernels/common/sm90_ptx.cuh"
 
 /* What the backward pass needs of a query. */
 template <class Accum>
 struct QueryTerms {
-  Accum lse, delta;
+  Accum lse, delta, remainder;
 };
 
-/* ---- The mask ---- */
-
-/* Hides keys from a warp's rows. Few steps need it, so it holds little and works out the rest. */
-struct RowMasks {
-  const covey_mask &mask;
-  const covey_attention_record &record;
-  const covey_attention_tile &tile;
-  int band, top;                 /* `top` is the warp's first row in the band. */
-  bool hides_spare_rows = false; /* Those past the sequence's end, which most kernels just drop. */
-  bool keeps_own = false;        /* For kernels that have the registers. */
-  covey_key_range own[2] = {seen_by(lane_index() / 4), seen_by(lane_index() / 4 + 8)};
-  covey_key_range common = {
-      from_lane(own[1].first, 31),
-      min(from_lane(own[0].end, 0), hides_spare_rows ? from_lane(own[1].end, 31) : COVEY_ALL_KEYS)};
-
-  DEVICE covey_key_range seen_by_own(int half) const {
-    return keeps_own ? own[half] : seen_by(lane_index() / 4 + 8 * half);
-  }
-
-  DEVICE covey_key_range seen_by(int row) const {
-    const int token = row_of(record, tile, band, top + row).token;
-    const covey_key_range seen =
-        covey_keys_seen(mask, tile.sequence.queries, tile.sequence.keys, token);
-    return {seen.first,
-            hides_spare_rows && token >= tile.sequence.queries ? 0 : min(seen.end, tile.keys.end)};
-  }
-
-  /* Multiplies accumulators; but a row that sees nothing becomes 0, even if it held NaN. */
-  template <int COUNT, class Accum>
-  DEVICE void scale_or_clear(Accum *accum, Accum factor) const {
-    const covey_key_range seen[2] = {seen_by_own(0), seen_by_own(1)};
+/* Makes the output, of a softmax whose exponents are log2_factor * largest in bits. */
+template <int COUNT, class Accum>
+DEVICE void add_sinks_and_normalise(const RowMasks &rows, Softmax<Accum> &softmax, Accum *accum,
+                                    Accum log2_factor, Accum gain) {
+  softmax.add_up_quads();
+  Accum kept[2] = {gain, gain};
+  if (__builtin_expect(rows.table.arrays_at, false)) {
 #pragma unroll
-    for (int at = 0; at < COUNT; ++at)
-      accum[at] = seen[half_of(at)].end > seen[half_of(at)].first ? factor * accum[at] : 0;
-  }
-
-  /* The scores are those of COUNT * 2 keys from `key` on. */
-  template <int COUNT, class Accum>
-  DEVICE void hide(Accum *scores, int key) const {
-    if (key >= common.first && key + 2 * COUNT <= common.end) return;
-    const int own_key = key + lane_index() % 4 * 2;
-    const covey_key_range seen[2] = {seen_by_own(0), seen_by_own(1)};
-#pragma unroll
-    for (int at = 0; at < COUNT; ++at) {
-      if (column_of(at) >= seen[half_of(at)].end - own_key) scores[at] = MINUS_INFINITY<Accum>;
-    }
-    if (key >= common.first) return;
-#pragma unroll
-    for (int at = 0; at < COUNT; ++at) {
-      if (column_of(at) < seen[half_of(at)].first - own_key) scores[at] = MINUS_INFINITY<Accum>;
+    for (int half = 0; half < 2; ++half) {
+      const Accum sink =
+          rows.operands().of_head(&covey_score_arrays::sinks, rows.table.scores.sinks_dtype,
+                                  rows.own_row(half).head, MINUS_INFINITY<Accum>);
+      kept[half] *= softmax.add_sink(half, sink * (Accum(COVEY_LOG2_E) / log2_factor), log2_factor);
     }
   }
-};
+  softmax.template normalise<COUNT>(accum, kept);
+}
 
-/* In a pass whose rows are keys, the end of those that any query sees. */
-DEVICE int end_of_seen_rows(const covey_attention_table &table, const covey_sequence &sequence) {
-  int end = sequence.queries;
-  if (table.mask.top_left) end = min(end, sequence.keys + table.mask.left);
-  return end;
+/* After normalise. Two lanes of a quad write a row each. `unit` turns a score into natural units.
+ */
+template <bool HAS_REMAINDER, class Accum>
+DEVICE void store_lse(const RowMasks &rows, const Softmax<Accum> &softmax, Accum unit) {
+  const int half = lane_index() % 4;
+  const Operands operands = rows.operands();
+  const covey_output &to = rows.record.lse;
+  Accum *remainders = HAS_REMAINDER ? operands.own<Accum>(&covey_score_arrays::remainder) : nullptr;
+  if ((!to.data && !remainders) || half > 1) return;
+  const Row row =
+      row_in_record(rows.record, rows.tile, rows.band, rows.top + lane_index() / 4 + 8 * half);
+  const Accum largest = half ? softmax.largest[1] : softmax.largest[0];
+  const Accum rest = log(half ? softmax.total[1] : softmax.total[0]), lse = largest * unit + rest;
+  if (!row.exists) return;
+  if (to.data)
+    in_global_memory(
+        static_cast<Accum *>(to.data))[operands.place_in(to, rows.table.strides.lse, row)] = lse;
+  if (remainders)
+    remainders[int64_t{row.head} * rows.record.queries + row.token] =
+        isinf(lse) ? 0 : (largest - lse) + rest;
 }
 
 /* ---- The generic kernels, whose scores are in natural units ---- */
 
-/* Never fused with a sum that follows. */
-DEVICE f32 rounded_product(f32 a, f32 b) { return __fmul_rn(a, b); }
-DEVICE f64 rounded_product(f64 a, f64 b) { return __dmul_rn(a, b); }
+/* Where a step lies, and whether a bias changes it. */
+struct GenericStep {
+  int key;
+  bool is_biased;
+  int column_head = 0;
+};
 
 template <class Accum>
 struct GenericScores {
@@ -92,26 +77,18 @@ struct GenericScores {
   /* `top` is the warp's first row. */
   DEVICE GenericScores(const covey_attention_table &table, const covey_attention_record &record,
                        const covey_attention_tile &tile, int top)
-      : launch(table.scores), scale(record.scores.scale), masks{table.mask, record, tile, 0, top} {}
+      : launch(table.scores), scale(record.scores.scale), masks{table, record, tile, 0, top} {}
 
   DEVICE GenericScores(const covey_attention_table &table, const covey_backward_record &record,
                        const covey_attention_tile &tile, int top)
-      : launch(table.scores), scale(record.scale), masks{table.mask, record.first, tile, 0, top} {}
+      : launch(table.scores), scale(record.scale),
+        masks{table, record.first, tile, 0, top, table.rows_are_keys} {}
 
   /* Turns q . k into scores. Both passes round them alike. */
   template <int COUNT>
-  DEVICE void from_products(Accum *scores, int /* key */) const {
-    const double factor = scale, softcap = launch.softcap;
-    if (softcap > 0) {
-      const auto inner = static_cast<Accum>(factor / softcap), outer = static_cast<Accum>(softcap);
-#pragma unroll
-      for (int at = 0; at < COUNT; ++at)
-        scores[at] = rounded_product(outer, tanh(inner * scores[at]));
-    } else {
-#pragma unroll
-      for (int at = 0; at < COUNT; ++at)
-        scores[at] = rounded_product(scores[at], static_cast<Accum>(factor));
-    }
+  DEVICE void from_products(Accum *scores, GenericStep step) const {
+    saturate<COUNT>(scores);
+    scale_and_shift<COUNT>(scores, step);
   }
 
   template <int COUNT>
@@ -121,45 +98,92 @@ struct GenericScores {
 
   /* Turns scores into the weights that multiply V. */
   template <int COUNT>
-  DEVICE void weigh(Softmax<Accum> &softmax, Accum *scores, int /* key */) const {
+  DEVICE void weigh(Softmax<Accum> &softmax, Accum *scores, int key) const {
     softmax.template weigh<COUNT, false>(scores, SOFTMAX_FACTOR);
+    const ScoreMod<Accum> mod = {masks, 0};
+    if (mod.drops()) mod.template drop<COUNT>(scores, key, mod.row_words());
   }
 
   /* Once for each row, after its last step. */
   template <int COUNT>
   DEVICE void normalise(Softmax<Accum> &softmax, Accum *accum) const {
-    softmax.template normalise<COUNT>(accum);
+    add_sinks_and_normalise<COUNT>(masks, softmax, accum, SOFTMAX_FACTOR, gain());
   }
 
-  /* Turns q . k into the weights' exponents, and d_out . v into what a weight multiplies to give
-   * its product's gradient, but for the scale. terms(at) are the QueryTerms of value `at`. */
+  DEVICE void store_lse(const Softmax<Accum> &softmax) const {
+    ::store_lse<true>(masks, softmax, Accum(1));
+  }
+
+  enum Wanted { OF_PRODUCTS, OF_VALUES, OF_BIAS };
+
+  /* Turns q . k into the weights' exponents, and d_out . v into what a weight multiplies on its way
+   * into the wanted gradient. terms(at) are the QueryTerms of value `at`. */
   template <int COUNT, class Terms>
-  DEVICE void differentiate(Accum *scores, Accum *slopes, int key, Terms terms) const {
-    from_products<COUNT>(scores, key);
-    const auto inverse_cap = static_cast<Accum>(launch.softcap > 0 ? 1 / launch.softcap : 0);
+  DEVICE void differentiate(Accum *scores, Accum *slopes, GenericStep step, Wanted wanted,
+                            Terms terms) const {
+    const ScoreMod<Accum> mod = {masks, step.column_head};
+    const Accum share = wanted == OF_VALUES ? 0 : reciprocal(gain());
+    if (wanted == OF_VALUES) {
+#pragma unroll
+      for (int at = 0; at < COUNT; ++at) slopes[at] = 1;
+    }
+    if (mod.drops()) mod.template drop<COUNT>(slopes, step.key, mod.row_words());
+    saturate<COUNT>(scores);
+    if (wanted != OF_VALUES) {
+      const bool bends = launch.softcap > 0 && wanted == OF_PRODUCTS;
+#pragma unroll
+      for (int at = 0; at < COUNT; ++at) {
+        const Accum bend = bends ? scores[at] : 0;
+        slopes[at] = (slopes[at] - share * terms(at).delta) * (1 - bend * bend);
+      }
+    }
+    scale_and_shift<COUNT>(scores, step);
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) {
-      const Accum bend = launch.softcap > 0 ? scores[at] * inverse_cap : 0;
-      slopes[at] = (slopes[at] - terms(at).delta) * (1 - bend * bend);
-      scores[at] = at_most_zero(scores[at] - terms(at).lse);
+      const QueryTerms<Accum> own = terms(at);
+      scores[at] = at_most_zero((scores[at] - origin_for(own.lse)) - own.remainder);
     }
   }
 
   /* Finishes d_q or d_k; or, if `of_values`, d_v. */
   template <int COUNT>
   DEVICE void scale_gradient(Accum *accum, bool of_values) const {
-    masks.scale_or_clear<COUNT>(accum, of_values ? Accum(1) : static_cast<Accum>(scale));
+    masks.scale_or_clear<COUNT>(accum, gain() * (of_values ? Accum(1) : static_cast<Accum>(scale)));
+  }
+
+  DEVICE Accum gain() const { return static_cast<Accum>(launch.dropout.gain); }
+
+private:
+  template <int COUNT>
+  DEVICE void saturate(Accum *scores) const {
+    if (!(launch.softcap > 0)) return;
+    const auto inner = static_cast<Accum>(scale / launch.softcap);
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at) scores[at] = tanh(inner * scores[at]);
+  }
+
+  template <int COUNT>
+  DEVICE void scale_and_shift(Accum *scores, GenericStep step) const {
+    const ScoreMod<Accum> mod = {masks, step.column_head};
+    const auto factor = static_cast<Accum>(launch.softcap > 0 ? launch.softcap : scale);
+    if (step.is_biased) {
+      mod.template scale_and_bias<COUNT>(scores, factor, step.key);
+    } else {
+      scale_products<COUNT>(scores, factor);
+    }
+    if (masks.table.arrays_at && masks.operands().arrays().slopes.data)
+      mod.template add_alibi<COUNT>(scores, step.key);
   }
 };
 
-/* ---- The sm90 kernels, whose exponents are in bits ---- */
+/* ---- The plain sm90 kernels, whose exponents are in bits ---- */
 
 /* LOWERS is for the softmax's short cut, which wants scores scaled and lowered before it sees them.
  * Otherwise the softmax scales them, in an instruction that it needs anyway. */
 template <bool LOWERS = false>
 struct Sm90Scores {
   const RowMasks masks;
-  const f32 log2_factor = masks.record.scores.sm90.log2_factor;
+  const f32 log2_factor = masks.record.scores.sm90.factor;
   const f32 cap_scale = masks.record.scores.sm90.cap_scale; /* 0 without a softcap. */
 
   /* What a score is multiplied by on its way into an exponent. */
@@ -194,9 +218,19 @@ struct Sm90Scores {
     softmax.weigh<COUNT, !LOWERS>(scores, softmax_factor());
   }
 
+  /* The backward pass repeats the roundings of `largest` on its way into lse: see round_as_lse. */
   template <int COUNT>
   DEVICE void normalise(Softmax<f32> &softmax, f32 *accum) const {
-    softmax.normalise<COUNT>(accum);
+    for (f32 &largest : softmax.largest) largest = rounded_product(largest, softmax_factor());
+    add_sinks_and_normalise<COUNT>(masks, softmax, accum, 1.F, 1.F);
+  }
+
+  DEVICE void store_lse(const Softmax<f32> &softmax) const {
+    ::store_lse<false>(masks, softmax, f32(1 / COVEY_LOG2_E));
+  }
+
+  static DEVICE float2 for_steps(const covey_attention_table & /* table */, QueryTerms<f32> terms) {
+    return {terms.lse * f32(COVEY_LOG2_E), terms.delta};
   }
 
   /* each(change) calls change(score, slope, lse in bits, delta) for all of the step's values. */
@@ -220,5 +254,170 @@ struct Sm90Scores {
   DEVICE void scale_gradient(f32 *accum, bool of_values) const {
     masks.scale_or_clear<COUNT>(
         accum, of_values ? 1 : static_cast<f32>(covey_backward_of(&masks.record)->scale));
+  }
+};
+
+/* ---- The sm90 score_mod kernels, whose scores are in natural units ---- */
+
+/* For steps of KEYS. After `begin`, the caller takes `step` for as long as that is below the end.
+ */
+template <class Element, int KEYS, bool ROWS_ARE_KEYS>
+struct Sm90ModScores {
+  static constexpr int SCORES = KEYS / 2;
+  const RowMasks masks;
+  const StepMap &map;
+  const uint32_t staging; /* The warp's own. */
+  int column_head = 0, step = 0, end_step = 0;
+  /* What `step` needs, found beforehand: a step that looked each up would wait for them in turn. */
+  enum Need { CAPS = 1, ALIBI = 2, IS_MASK = 4, IS_STAGED = 8, IS_BIASED = 16 };
+  int needs = 0;
+  ScoreMod<f32>::RowWords words = {};
+
+  static DEVICE f32 softmax_factor() { return f32(COVEY_LOG2_E); }
+
+  /* For the shown steps from `first` up to `end`. */
+  DEVICE void begin(int head, int first, int end) {
+    const covey_score_arrays &arrays = masks.operands().arrays();
+    const bool is_mask = masks.table.scores.bias_dtype == COVEY_DTYPE_DEFAULT;
+    /* Left padding can make a tile's keys start within a chunk. */
+    const bool is_staged =
+        arrays.is_aligned && (ROWS_ARE_KEYS || (masks.tile.keys.first & (is_mask ? 15 : 7)) == 0);
+    needs = warp_uniform((cap_scale() != 0 ? CAPS : 0) | (arrays.slopes.data ? ALIBI : 0) |
+                         (is_mask ? IS_MASK : 0) | (is_staged ? IS_STAGED : 0));
+    column_head = head, end_step = end;
+    move_to(first);
+    if (mod().drops()) words = mod().row_words();
+  }
+
+  template <int COUNT>
+  DEVICE void from_products(f32 *scores, int key, const Softmax<f32> & /* softmax */) {
+    if (needs & CAPS) {
+#pragma unroll
+      for (int at = 0; at < COUNT; ++at) scores[at] = rough_tanh(scores[at] * cap_scale());
+    }
+    scale_and_shift(scores, key);
+  }
+
+  template <int COUNT>
+  DEVICE void hide(f32 *scores, int key) const {
+    masks.hide<COUNT>(scores, key);
+  }
+
+  template <int COUNT>
+  DEVICE void weigh(Softmax<f32> &softmax, f32 *scores, int key) const {
+    softmax.weigh<COUNT, true>(scores, softmax_factor());
+    if (mod().drops()) mod().template drop<COUNT>(scores, key, words);
+  }
+
+  template <int COUNT>
+  DEVICE void normalise(Softmax<f32> &softmax, f32 *accum) const {
+    add_sinks_and_normalise<COUNT>(masks, softmax, accum, softmax_factor(), mod().gain());
+  }
+
+  DEVICE void store_lse(const Softmax<f32> &softmax) const {
+    ::store_lse<true>(masks, softmax, 1.F);
+  }
+
+  static DEVICE float2 for_steps(const covey_attention_table &table, QueryTerms<f32> terms) {
+    return {origin_for(terms.lse),
+            terms.delta * reciprocal(static_cast<f32>(table.scores.dropout.gain))};
+  }
+
+  /* As in Sm90Scores, but the exponents are left in natural units. Returns a bit for each weight
+   * that dropout keeps. */
+  template <class Each>
+  DEVICE uint32_t differentiate(f32 *scores, f32 *slopes, int key, Each each) {
+    uint32_t kept = ~0U;
+    if (mod().drops()) kept = mod().template drop<SCORES, ROWS_ARE_KEYS>(slopes, key, words);
+    each([&](f32 & /* score */, f32 &slope, f32 /* lse */, f32 delta) { slope -= delta; });
+    if (needs & CAPS) {
+#pragma unroll
+      for (int at = 0; at < SCORES; ++at) {
+        scores[at] = rough_tanh(scores[at] * cap_scale());
+        slopes[at] *= fma(-scores[at], scores[at], 1.F);
+      }
+    }
+    scale_and_shift(scores, key);
+    each([&](f32 &score, f32 & /* slope */, f32 lse, f32 /* delta */) { score -= lse; });
+    return kept;
+  }
+
+  /* For a step in which an lse is so large that its rounding matters. */
+  DEVICE void correct_exponents(f32 *exponents, int key) const {
+    const f32 *remainders =
+        masks.operands().template own<const f32>(&covey_score_arrays::remainder);
+    const covey_sequence &sequence = masks.tile.sequence;
+    if constexpr (ROWS_ARE_KEYS) {
+      const int column = key + lane_index() % 4 * 2,
+                left = remainders ? masks.tile.keys.end - column : 0;
+      /* NOLINTNEXTLINE(*NullPointerArithm): then none is left to read */
+      const f32 *own =
+          remainders + int64_t{column_head} * masks.record.keys + sequence.first_key + column;
+#pragma unroll
+      for (int at = 0; at < SCORES; ++at)
+        exponents[at] =
+            at_most_zero(exponents[at] - (column_of(at) < left ? own[column_of(at)] : 0));
+    } else {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Row row = masks.own_row(half);
+        const f32 remainder = remainders && row.exists
+                                  ? remainders[int64_t{row.head} * masks.record.queries +
+                                               sequence.first_query + row.token]
+                                  : 0;
+#pragma unroll
+        for (int at = 0; at < SCORES; ++at) {
+          if (half_of(at) == half) exponents[at] = at_most_zero(exponents[at] - remainder);
+        }
+      }
+    }
+  }
+
+  template <int COUNT>
+  DEVICE void scale_gradient(f32 *accum, bool of_values) const {
+    masks.scale_or_clear<COUNT>(
+        accum,
+        mod().gain() * (of_values ? 1 : static_cast<f32>(covey_backward_of(&masks.record)->scale)));
+  }
+
+  DEVICE ScoreMod<f32> mod() const { return {masks, column_head}; }
+
+private:
+  DEVICE f32 cap_scale() const { return masks.record.scores.sm90.cap_scale; }
+
+  template <class Work>
+  DEVICE void with_staging(Work work) const {
+    if (needs & IS_MASK) {
+      work(StagedBias<uint8_t, KEYS, ROWS_ARE_KEYS>{staging});
+    } else {
+      work(StagedBias<Element, KEYS, ROWS_ARE_KEYS>{staging});
+    }
+  }
+
+  /* Moves on to the first shown step from `first` on, and starts to stage its bias. */
+  DEVICE void move_to(int first) {
+    step = warp_uniform(min(map.next(first), end_step));
+    needs =
+        warp_uniform((needs & ~IS_BIASED) | (step < end_step && map.changes(step) ? IS_BIASED : 0));
+    if (!(needs & IS_BIASED) || !(needs & IS_STAGED)) return;
+    with_staging(
+        [&](auto bias) { bias.start_copying(mod(), masks.tile.keys.first + step * KEYS); });
+    commit_copies();
+  }
+
+  DEVICE void scale_and_shift(f32 *scores, int key) {
+    const f32 factor = masks.record.scores.sm90.factor;
+    if (!(needs & IS_BIASED)) {
+      scale_products<SCORES>(scores, factor);
+    } else if (needs & IS_STAGED) {
+      wait_for_copies<0>();
+      __syncwarp(); /* Lanes read each other's copies, and below, overwrite what they have read. */
+      with_staging([&](auto bias) { bias.scale_and_bias(scores, factor); });
+      __syncwarp();
+    } else {
+      mod().template scale_and_bias<SCORES, false>(scores, factor, key);
+    }
+    move_to(step + 1);
+    if (needs & ALIBI) mod().template add_alibi<SCORES>(scores, key);
   }
 };

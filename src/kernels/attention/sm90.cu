@@ -4,11 +4,10 @@
  * tile's keys: scores = Q K^T, weights = their softmax so far, accum += weights V. */
 
 #include "kernels/attention/sm90.cuh"
-#include "kernels/common/image.cuh"
 
 /* ---- Producer ---- */
 
-/* One thread loads K and V, from a tile's last keys to its first. */
+/* Without score_mod, steps go from a tile's last keys to its first. */
 template <class Shared>
 DEVICE void load_keys(const covey_attention_table &table, Shared &shared) {
   typename Shared::KeyRing ring;
@@ -16,22 +15,28 @@ DEVICE void load_keys(const covey_attention_table &table, Shared &shared) {
     shared.wait_until_empty(ring);
     shared.load_step(keys, step, ring.take());
   };
-  for (uint32_t index = 0; const covey_attention_tile *posted = posted_tile(shared, index);
-       ++index) {
-    const covey_attention_tile tile = *posted;
-    const covey_attention_record &record = record_of(table, tile.sequence);
+  produce_tiles(table, shared, [&](const covey_attention_tile tile, [[maybe_unused]] auto map) {
+    const Operands operands = operands_of(table, tile.sequence);
     const TileKeys::Span keys = TileKeys{tile}.span();
-    const MappedKeys k(table, record, COVEY_MAP_K, tile.kv_head, keys);
-    const MappedKeys v(table, record, COVEY_MAP_V, tile.kv_head, keys);
-    /* In the order of use: overlapped steps want each K before the last step's V. */
-    int step = Shared::steps_of(tile) - 1;
-    if (Shared::OVERLAPS) load(k, step);
+    const MappedKeys k(operands, COVEY_MAP_K, tile.kv_head, keys);
+    const MappedKeys v(operands, COVEY_MAP_V, tile.kv_head, keys);
+    if constexpr (Shared::HAS_MOD) {
 #pragma unroll 1
-    for (; step >= 0; --step) {
-      if (step >= Shared::OVERLAPS) load(k, step - Shared::OVERLAPS);
-      load(v, step);
+      for (int step = 0; (step = map.next(step)) < Shared::steps_of(tile); ++step) {
+        load(k, step);
+        load(v, step);
+      }
+    } else {
+      /* In the order of use: overlapped steps want each K before the last step's V. */
+      int step = Shared::steps_of(tile) - 1;
+      if (Shared::OVERLAPS) load(k, step);
+#pragma unroll 1
+      for (; step >= 0; --step) {
+        if (step >= Shared::OVERLAPS) load(k, step - Shared::OVERLAPS);
+        load(v, step);
+      }
     }
-  }
+  });
 }
 
 /* ---- Consumers ---- */
@@ -42,14 +47,15 @@ struct Band {
   static constexpr int SCORES = Shared::KEYS / 2, ACCUMS = Shared::DIM / 2;
   /* Whether the softmax takes its short cut, which needs registers for scores and weights at once.
    */
-  static constexpr bool LOWERS = Shared::DIM == 128;
+  static constexpr bool LOWERS = Shared::DIM == 128 && Shared::OVERLAPS;
+  using Scores = typename Shared::template Scores<Element, LOWERS>;
   using KeyRing = Ring<Shared::STAGES>;
   using Weights = uint32_t[SCORES / 8][4];
 
   Shared &shared;
   const int band;
   BandPanel *const rows; /* Q, and then the output. */
-  const Sm90Scores<LOWERS> scoring;
+  Scores scoring;
   Softmax<f32> softmax = {};
   f32 accum[ACCUMS] = {};
 
@@ -178,10 +184,7 @@ DEVICE void finish_band(const covey_attention_table &table, const covey_attentio
   const bool has_whole = table.split_kv == 1 || work.merge_kv_splits(table.split_kv, has_rows);
   if (!has_whole || !has_rows) return;
   work.stage_output();
-  /* The backward pass repeats these roundings: see round_as_lse. */
-  for (f32 &largest : work.softmax.largest)
-    largest = __fmul_rn(largest, work.scoring.softmax_factor());
-  work.softmax.store_lse(record, tile, work.band, 16 * warp_in_band(), f32(1 / COVEY_LOG2_E));
+  work.scoring.store_lse(work.softmax);
 }
 
 template <class Element, class Shared>
@@ -189,10 +192,20 @@ DEVICE void attend(const covey_attention_table &table, Shared &shared,
                    typename Shared::KeyRing &ring, const covey_attention_tile &tile,
                    const covey_attention_record &record, int band, BandPanel *rows) {
   const int steps = warp_uniform(Shared::steps_of(tile));
-  Band<Element, Shared> work = {
-      shared, band, rows, {{table.mask, record, tile, band, warp_uniform(16 * warp_in_band())}}};
+  using Work = Band<Element, Shared>;
+  Work work = {shared, band, rows,
+               shared.template scores_for<typename Work::Scores>(
+                   {table, record, tile, band, warp_uniform(16 * warp_in_band())})};
   if (band >= warp_uniform(bands_of(record, tile))) {
-    shared.skip(ring, steps);
+    shared.skip(ring, tile, 0, steps);
+  } else if constexpr (Shared::HAS_MOD) {
+    const covey_key_range own = steps_of_band<Shared::KEYS>(table, record, tile, band);
+    work.scoring.begin(0, own.first, own.end);
+    shared.skip(ring, tile, 0, own.first);
+#pragma unroll 1
+    while (work.scoring.step < own.end)
+      work.step(ring, warp_uniform(tile.keys.first) + work.scoring.step * Shared::KEYS);
+    shared.skip(ring, tile, own.end, steps);
   } else if constexpr (Shared::OVERLAPS) {
     work.overlapped_steps(ring, steps, warp_uniform(tile.keys.first) + (steps - 1) * Shared::KEYS);
   } else {
@@ -206,21 +219,15 @@ DEVICE void attend(const covey_attention_table &table, Shared &shared,
   finish_band(table, tile, work);
 }
 
-template <class Element, class Shared>
-DEVICE void run_sm90_attention(const covey_attention_table &table) {
+template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL>
+DEVICE void run_attention(const covey_attention_table &table) {
+  using Shared = Sm90Shared<PASS, KERNEL>;
   run_block<Element, Shared>(
       table,
       [&](Shared &shared, int loader) {
-        if (loader == 0 && elect_one_lane()) load_keys(table, shared);
+        if (loader == 0) load_keys(table, shared);
       },
       [&](auto &&...work) { attend<Element>(table, work...); });
 }
 
-#define DEFINE_KERNEL(family, variant, threads, shared, bytes, pass, tile)                         \
-  extern "C" __global__ void __launch_bounds__(                                                    \
-      threads, covey_attention_shape_of(pass, tile).blocks_per_multiprocessor)                     \
-      COVEY_SYMBOL(family, variant)(const __grid_constant__ AttentionParameter<bytes> parameter) { \
-    run_sm90_attention<COVEY_ELEMENT, Sm90Shared<(pass), (tile)>>(parameter.table());              \
-  }
-
-COVEY_KERNELS(DEFINE_KERNEL)
+COVEY_KERNELS(DEFINE_ATTENTION_KERNEL)

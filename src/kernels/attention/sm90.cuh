@@ -22,15 +22,22 @@ struct Sm90Shared {
   static constexpr int DIM = SHAPE.dim, KEYS = SHAPE.keys, BANDS = SHAPE.bands;
   static constexpr int PANELS = DIM / PANEL_DIM, CONSUMER_WARPS = 4 * BANDS;
   static constexpr int PIECES = covey_pieces_of(PASS, KERNEL), OPERANDS = IS_FORWARD ? 1 : 2;
-  /* As many as fit. With more buffers, a tile's rows arrive while earlier tiles run. */
-  static constexpr int STAGES = DIM == 64 ? (IS_FORWARD ? 8 : 10) : (IS_FORWARD ? 5 : 6);
+  static constexpr bool HAS_MOD = covey_is_score_mod(KERNEL);
+  /* As many as fit, and beside a bias's staging fewer do. With more buffers, a tile's rows arrive
+   * while earlier tiles run. */
+  static constexpr int PLAIN_STAGES = DIM == 64 ? (IS_FORWARD ? 8 : 10) : (IS_FORWARD ? 5 : 6);
+  static constexpr int MOD_STAGES = IS_FORWARD ? (DIM == 64 ? 6 : 4) : (DIM == 256 ? 4 : 8);
+  static constexpr int STAGES = HAS_MOD ? MOD_STAGES : PLAIN_STAGES;
   static constexpr int BUFFERS = DIM == 256 || FUSES ? 1 : (DIM == 64 && !IS_FORWARD ? 4 : 2);
-  /* A block that has a multiprocessor to itself must overlap its own work, and has the registers
-   * to. */
-  static constexpr bool OVERLAPS = SHAPE.blocks_per_multiprocessor == 1;
-  /* Consumers get the rest of the 64K, and need all they can get if they have 128 accumulators. */
-  static constexpr bool IS_TIGHT = DIM * (1 + covey_rows_are_keys(PASS)) >= 256;
-  static constexpr int LOADER_REGISTERS = IS_TIGHT ? 56 : 88;
+  /* A block that has a multiprocessor to itself has the registers to overlap its own steps. With
+   * score_mod they go to that instead. */
+  static constexpr bool IS_ALONE = SHAPE.blocks_per_multiprocessor == 1,
+                        OVERLAPS = IS_ALONE && !HAS_MOD;
+  /* Consumers get the rest of the 64K, and need all they can get if they have 128 accumulators,
+   * or 64 and as many scores with score_mod. */
+  static constexpr bool IS_TIGHT =
+      DIM * (1 + covey_rows_are_keys(PASS)) >= 256 || (HAS_MOD && IS_FORWARD && DIM == 128);
+  static constexpr int LOADER_REGISTERS = IS_TIGHT ? 56 : (HAS_MOD ? 72 : 88);
   /* Finding a short tile takes about as long as computing it, and so does moving its rows. Where
    * there is a warp to spare, it takes the second job off the scheduler. */
   static constexpr bool HAS_PORTER = !IS_FORWARD;
@@ -39,27 +46,38 @@ struct Sm90Shared {
   using Tiles = RowTiles<PASS, KERNEL>;
   using Step = char[PANELS][KEYS * LINE_BYTES];
   using KeyRing = Ring<STAGES>;
+  using Map = cuda::std::conditional_t<HAS_MOD, StepMap, AllSteps>;
+  template <class Element, bool LOWERS = false>
+  using Scores =
+      cuda::std::conditional_t<HAS_MOD, Sm90ModScores<Element, KEYS, covey_rows_are_keys(PASS)>,
+                               Sm90Scores<LOWERS>>;
 
-  Step stages[STAGES]; /* Each holds one of the two operands of some columns. */
+  static constexpr int WARP_BIAS_BYTES = HAS_MOD ? 16 * KEYS * 2 : 0;
+  static constexpr int BIAS_STAGES =
+      (CONSUMER_WARPS * WARP_BIAS_BYTES + sizeof(Step) - 1) / sizeof(Step);
+
+  /* Each of the ring's holds one of the two operands of some columns. The rest stage the bias. */
+  Step stages[STAGES + BIAS_STAGES];
   BandPanel bands[BUFFERS][BANDS][OPERANDS][PANELS]; /* A band's operands, and then its outputs. */
   union {
     char slopes[SLOPE_BUFFERS][BANDS][FUSES ? sizeof(BandPanel) : 16];
     float2 largest[IS_FORWARD ? 32 * CONSUMER_WARPS : 1]; /* For the blocks that share the tile. */
   };
-  /* Queries' lse in bits, and their delta. */
+  /* Queries' lse and delta, as Scores::for_steps gives them. */
   union {
     alignas(16) float2 columns[STAGES / 2][covey_rows_are_keys(PASS) ? KEYS : 2];
     float2 row_terms[BUFFERS][PASS == COVEY_QUERY_GRADIENT ? BANDS * COVEY_BAND_ROWS : 1];
   };
   bool has_large_lse[STAGES / 2];        /* For each step's columns. */
   covey_attention_tile notices[NOTICES]; /* No queries after the last tile. */
+  Map maps[NOTICES];
   /* Those that loaders arrive at, and those that each consumer warp does. */
-  uint64_t posted[NOTICES], freed[NOTICES], rows_full[BUFFERS], full[STAGES];
+  uint64_t posted[NOTICES], freed[NOTICES], mapped[NOTICES], rows_full[BUFFERS], full[STAGES];
   uint64_t out_full[BUFFERS], empty[STAGES], slopes_full;
 
   /* By one warp. */
   DEVICE void init() {
-    constexpr int SINGLE = 2 * NOTICES + BUFFERS + STAGES, ALL = SINGLE + BUFFERS + STAGES + 1;
+    constexpr int SINGLE = 3 * NOTICES + BUFFERS + STAGES, ALL = SINGLE + BUFFERS + STAGES + 1;
     auto *barriers =
         reinterpret_cast<uint64_t *>(reinterpret_cast<char *>(this) + offsetof(Sm90Shared, posted));
     for (int at = lane_index(); at < ALL; at += 32) {
@@ -67,7 +85,7 @@ struct Sm90Shared {
       int loaders = 1;
       if (covey_rows_are_keys(PASS) && at >= SINGLE - STAGES)
         loaders += (SINGLE - at) % 2 * WARP_ARRIVALS;
-      if (PASS == COVEY_QUERY_GRADIENT && at >= 2 * NOTICES && at < SINGLE - STAGES)
+      if (PASS == COVEY_QUERY_GRADIENT && at >= 3 * NOTICES && at < SINGLE - STAGES)
         loaders += WARP_ARRIVALS;
       ptx::mbarrier_init(barriers + at, at < SINGLE ? loaders : CONSUMER_WARPS * WARP_ARRIVALS);
     }
@@ -76,7 +94,22 @@ struct Sm90Shared {
 
   /* Even a tile that sees no key takes a step, of zeros. So no warp gets far ahead of another. */
   static DEVICE int steps_of(const covey_attention_tile &tile) {
-    return max((tile.keys.end - tile.keys.first + KEYS - 1) / KEYS, 1);
+    return max(::steps_of<KEYS>(tile), 1);
+  }
+
+  DEVICE const Map &map_of(const covey_attention_tile &notice) const {
+    return maps[&notice - notices];
+  }
+
+  /* A consumer warp's. */
+  template <class Own>
+  DEVICE Own scores_for(const RowMasks &masks) const {
+    if constexpr (HAS_MOD) {
+      return {masks, map_of(masks.tile),
+              shared_address(stages[STAGES]) + WARP_BIAS_BYTES * (4 * masks.band + masks.top / 16)};
+    } else {
+      return {masks};
+    }
   }
 
   DEVICE KeyRing next_stage(KeyRing &ring) {
@@ -91,6 +124,17 @@ struct Sm90Shared {
       const KeyRing stage = next_stage(ring);
       __syncwarp(); /* No lane may still wait for this phase when the stage is filled again. */
       release(&empty[stage.stage()]);
+    }
+  }
+
+  /* The same for those of a tile's steps from `first` up to `end` that are loaded. */
+  DEVICE void skip(KeyRing &ring, const covey_attention_tile &tile, int first, int end) {
+    if constexpr (HAS_MOD) {
+#pragma unroll 1
+      for (int step = first; (step = warp_uniform(map_of(tile).next(step))) < end; ++step)
+        skip(ring, 1);
+    } else {
+      skip(ring, end - first);
     }
   }
 
@@ -157,6 +201,8 @@ struct TileSource {
       owes_second_tile = table.pairs_tiles && 2 * found.at + 1 != tiles;
     }
     tile = Shared::Tiles::tile_at(table, found.sequence, found.set, found.at, tiles);
+    if (Shared::HAS_MOD && !covey_rows_are_keys(Shared::PASS) && tile.keys.end > tile.keys.first)
+      tile.keys.first -= tile.keys.first % 16; /* A staged bias comes in aligned chunks. */
     if (Shared::IS_FORWARD && table.split_kv > 1)
       tile.keys = covey_kv_split_of(tile.keys, SHAPE.keys, kv_split_index(table), table.split_kv);
     return true;
@@ -177,8 +223,8 @@ DEVICE void load_rows(const covey_attention_table &table, Shared &shared, uint32
 #pragma unroll 1
   for (int operand = 0; operand < Shared::OPERANDS; ++operand) {
     const MappedTokens rows(table, operand ? backward.second_map : record.maps[COVEY_MAP_Q],
-                            operand ? backward.second : record.q, tile.head / Shared::PIECES,
-                            tile.sequence.first_query + tile.token,
+                            operands_of(table, tile.sequence).rows(operand),
+                            tile.head / Shared::PIECES, tile.sequence.first_query + tile.token,
                             record.q.data ? max(end - tile.token, 0) : 0);
 #pragma unroll 1
     for (int at = 0; at < bands * Shared::PANELS; ++at) {
@@ -201,7 +247,7 @@ DEVICE void store_rows(const covey_attention_table &table, Shared &shared, uint3
   for (int output = 0; output < 1 + covey_rows_are_keys(Shared::PASS); ++output) {
     const MappedTokens rows(
         table, output ? backward.second_gradient_map : record.maps[COVEY_MAP_OUT],
-        output ? backward.second_gradient : record.out, tile.head / Shared::PIECES,
+        operands_of(table, tile.sequence).output(output), tile.head / Shared::PIECES,
         tile.sequence.first_query + tile.token, tile.sequence.queries - tile.token);
     wait(&shared.out_full[index % Shared::BUFFERS], index / Shared::BUFFERS % 2);
 #pragma unroll 1
@@ -239,8 +285,8 @@ template <class Shared>
 DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
   TileSource<Shared> source = {{table}};
   /* Finding the first tile takes two microseconds, which a block that starts early has to spare. */
-  source.scheduler.guesses =
-      !Shared::IS_TIGHT && source.scheduler.may_guess() && !table.schedules_by_cost;
+  source.scheduler.guesses = !Shared::IS_TIGHT && !Shared::HAS_MOD &&
+                             source.scheduler.may_guess() && !table.schedules_by_cost;
   if (!source.scheduler.guesses) begin_launch(table.follows);
   for (uint32_t index = 0;;) {
     covey_attention_tile tile = {};
@@ -261,8 +307,13 @@ DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
       if (Shared::HAS_PORTER)
         wait(&shared.freed[index % Shared::NOTICES], (index / Shared::NOTICES + 1) % 2);
       shared.notices[index % Shared::NOTICES] = tile;
-      ptx::mbarrier_arrive(&shared.posted[index % Shared::NOTICES]);
     }
+    if (!Shared::FUSES && __builtin_expect(table.has_key_mask && has_tile, false)) {
+      __syncwarp();
+      apply_key_mask(table, shared.notices[index % Shared::NOTICES], Shared::BANDS,
+                     covey_rows_are_keys(Shared::PASS));
+    }
+    if (lane_index() == 0) ptx::mbarrier_arrive(&shared.posted[index % Shared::NOTICES]);
     __syncwarp();
     if (Shared::IS_FORWARD && !has_tile && index > 0 && table.split_kv > 1) {
       /* This warp outlives the consumers' merging, so its barriers count it in. */
@@ -282,6 +333,34 @@ DEVICE const covey_attention_tile *posted_tile(Shared &shared, uint32_t index) {
   wait(&shared.posted[index % Shared::NOTICES], index / Shared::NOTICES % 2);
   const covey_attention_tile &tile = shared.notices[index % Shared::NOTICES];
   return tile.sequence.queries > 0 ? &tile : nullptr;
+}
+
+/* For the producer's warp, which has more registers to spare than the scheduler's. It calls
+ * load(tile, its steps' map) in one lane. */
+template <class Shared, class Load>
+DEVICE void produce_tiles(const covey_attention_table &table, Shared &shared, Load load) {
+  if constexpr (Shared::HAS_MOD) {
+    for (uint32_t index = 0; const covey_attention_tile *tile = posted_tile(shared, index);
+         ++index) {
+      const StepMap map = map_steps<Shared::KEYS, Shared::PIECES>(
+          table, *tile, Shared::BANDS, covey_rows_are_keys(Shared::PASS));
+      if (elect_one_lane()) {
+        shared.maps[index % Shared::NOTICES] = map;
+        ptx::mbarrier_arrive(&shared.mapped[index % Shared::NOTICES]);
+        load(*tile, map);
+      }
+      __syncwarp();
+    }
+  } else if (elect_one_lane()) {
+    for (uint32_t index = 0; const covey_attention_tile *tile = posted_tile(shared, index); ++index)
+      load(*tile, AllSteps());
+  }
+}
+
+template <class Shared>
+DEVICE void wait_for_map(Shared &shared, uint32_t index) {
+  if constexpr (Shared::HAS_MOD)
+    wait(&shared.mapped[index % Shared::NOTICES], index / Shared::NOTICES % 2);
 }
 
 template <class Shared>
@@ -359,13 +438,13 @@ DEVICE void run_block(const covey_attention_table &table, Produce produce, Consu
   __syncthreads();
 
   if (warp >= Shared::CONSUMER_WARPS) {
-    if constexpr (Shared::OVERLAPS) shrink_registers<Shared::LOADER_REGISTERS>();
+    if constexpr (Shared::IS_ALONE) shrink_registers<Shared::LOADER_REGISTERS>();
     if (warp == Shared::CONSUMER_WARPS) schedule(table, shared);
     if (Shared::HAS_PORTER && warp == Shared::CONSUMER_WARPS + 3 && elect_one_lane())
       port(table, shared);
     if (warp > Shared::CONSUMER_WARPS) produce(shared, warp - Shared::CONSUMER_WARPS - 1);
   } else {
-    if constexpr (Shared::OVERLAPS) grow_registers<(504 - Shared::LOADER_REGISTERS) / 2>();
+    if constexpr (Shared::IS_ALONE) grow_registers<(504 - Shared::LOADER_REGISTERS) / 2>();
     if (table.packing.queries.ends) {
       static_assert(32 * Shared::CONSUMER_WARPS == CheckMeeting::CONSUMERS);
       begin_launch(table.follows);
@@ -379,8 +458,9 @@ DEVICE void run_block(const covey_attention_table &table, Produce produce, Consu
       wait(&shared.rows_full[buffer], index / Shared::BUFFERS % 2);
       const covey_attention_tile &tile = shared.notices[index % Shared::NOTICES];
       if (warp_uniform(tile.sequence.queries) == 0) return;
+      wait_for_map(shared, index);
       consume(shared, ring, tile,
-              *covey_attention_record_at(&table, warp_uniform(tile.sequence.record)), warp / 4,
+              *covey_attention_record_at(&table, warp_uniform(tile.sequence.number)), warp / 4,
               shared.bands[buffer][warp / 4][0]);
       __syncwarp();
       release(&shared.out_full[buffer]);

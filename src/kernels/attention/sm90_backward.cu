@@ -5,89 +5,97 @@
 
 #include "kernels/attention/query_terms.cuh"
 #include "kernels/attention/sm90.cuh"
-#include "kernels/common/image.cuh"
 #include "kernels/common/second_level.cuh"
 
 /* ---- Producers: the columns, and the queries' terms ---- */
 
-DEVICE float2 in_bits(QueryTerms<f32> terms) {
-  return {terms.lse * f32(COVEY_LOG2_E), terms.delta};
-}
-
-/* Whether the roundings of an lse in bits could put a weight noticeably above 1. */
+/* Whether the roundings of an lse could put a weight noticeably off. */
 DEVICE bool is_large_lse(f32 lse) {
   return !Softmax<f32>::is_modest(lse) && lse > MINUS_INFINITY<f32>;
 }
 
-/* Calls load(record, head, first column, columns, ring) for each head of each tile's columns. */
+/* Calls load(operands, head, columns, steps) for each head of a tile's columns. */
 template <class Shared, class Load>
-DEVICE void for_all_columns(const covey_attention_table &table, Shared &shared, Load load) {
-  typename Shared::KeyRing ring;
-  for (uint32_t index = 0; const covey_attention_tile *tile = posted_tile(shared, index); ++index) {
-    const covey_backward_record &record = *covey_backward_of(&record_of(table, tile->sequence));
-    const TileKeys::Span columns = TileKeys{*tile}.span();
-    const int first_head = tile->kv_head / Shared::PIECES * record.column_heads;
+DEVICE void for_column_heads(const covey_attention_table &table, const covey_attention_tile &tile,
+                             Load load) {
+  const Operands operands = operands_of(table, tile.sequence);
+  const TileKeys::Span columns = TileKeys{tile}.span();
+  const int steps = Shared::steps_of(tile), heads = operands.backward().column_heads;
+  const int first_head = tile.kv_head / Shared::PIECES * heads;
 #pragma unroll 1
-    for (int head = first_head; head < first_head + record.column_heads; ++head)
-      load(record, head, columns.first, columns.count, ring);
-  }
+  for (int head = first_head; head < first_head + heads; ++head)
+    load(operands, head, columns, steps);
 }
 
-/* By one thread. */
 template <class Shared>
 DEVICE void load_columns(const covey_attention_table &table, Shared &shared) {
-  for_all_columns(
-      table, shared,
-      [&](const covey_backward_record &record, int head, int first, int count, auto &ring) {
-        const MappedKeys operands[] = {{table, record.first, COVEY_MAP_K, head, {first, count}},
-                                       {table, record.first, COVEY_MAP_V, head, {first, count}}};
+  typename Shared::KeyRing ring;
+  produce_tiles(table, shared, [&](const covey_attention_tile &tile, auto map) {
+    for_column_heads<Shared>(table, tile,
+                             [&](Operands of, int head, TileKeys::Span columns, int steps) {
+                               const MappedKeys operands[] = {{of, COVEY_MAP_K, head, columns},
+                                                              {of, COVEY_MAP_V, head, columns}};
 #pragma unroll 1
-        for (int step = 0; step == 0 || step * Shared::KEYS < count; ++step) {
+                               for (int step = 0; (step = map.next(step)) < steps; ++step) {
 #pragma unroll
-          for (const MappedKeys &operand : operands) {
-            shared.wait_until_empty(ring);
-            shared.load_step(operand, step, ring.take());
-          }
-        }
-      });
+                                 for (const MappedKeys &operand : operands) {
+                                   shared.wait_until_empty(ring);
+                                   shared.load_step(operand, step, ring.take());
+                                 }
+                               }
+                             });
+  });
+}
+
+/* The warp that loads terms waits for each step's in turn, which main memory would make too slow.
+ */
+DEVICE void prefetch_terms(Operands operands, int head, TileKeys::Span columns) {
+  const covey_backward_record &record = operands.backward();
+  const covey_output &lse = record.first.lse;
+  for (int at = 32 * lane_index(); at < columns.count && record.deltas; at += 32 * 32) {
+    const Row query = {columns.first + at, head, true};
+    prefetch_to_l2(static_cast<const f32 *>(lse.data) +
+                   operands.place_in(lse, operands.strides().lse, query));
+    prefetch_to_l2(static_cast<const f32 *>(record.deltas) +
+                   operands.scratch_head(head) * record.first.keys + query.token);
+  }
 }
 
 /* By a warp, where the columns are queries. Their terms count as part of a step's second stage. */
 template <class Element, class Shared>
 DEVICE void load_column_terms(const covey_attention_table &table, Shared &shared) {
-  for_all_columns(
-      table, shared,
-      [&](const covey_backward_record &record, int head, int first, int count, auto &ring) {
-        /* This warp waits for each step's terms in turn, which main memory would make too slow. */
-        for (int column = 32 * lane_index(); column < count && record.deltas; column += 32 * 32) {
-          const covey_output &lse = record.first.lse;
-          prefetch_to_l2(static_cast<const f32 *>(lse.data) + head * lse.row_stride +
-                         (first + column) * lse.col_stride);
-          prefetch_to_l2(static_cast<const f32 *>(record.deltas) +
-                         int64_t{head} * record.first.keys + first + column);
-        }
+  using Scores = typename Shared::template Scores<Element>;
+  typename Shared::KeyRing ring;
+  for (uint32_t index = 0; const covey_attention_tile *tile = posted_tile(shared, index); ++index) {
+    wait_for_map(shared, index);
+    const typename Shared::Map map = shared.map_of(*tile);
+    for_column_heads<Shared>(
+        table, *tile, [&](Operands operands, int head, TileKeys::Span columns, int steps) {
+          prefetch_terms(operands, head, columns);
 #pragma unroll 1
-        for (int start = 0; start == 0 || start < count; start += Shared::KEYS) {
-          QueryTerms<f32> terms[Shared::KEYS / 32];
-          read_terms<Element, Shared::KEYS / 32>(terms, record, true, [&](int at) {
-            const int column = start + 32 * at + lane_index();
-            return Row{first + column, head, column < count};
-          });
-          ring.take();
-          const auto stage = ring.take();
-          shared.wait_until_empty(stage);
-          bool is_large = false;
+          for (int step = 0; (step = map.next(step)) < steps; ++step) {
+            QueryTerms<f32> terms[Shared::KEYS / 32];
+            read_terms<Element, Shared::KEYS / 32>(terms, operands, true, [&](int at) {
+              const int column = step * Shared::KEYS + 32 * at + lane_index();
+              return Row{columns.first + column, head, column < columns.count};
+            });
+            ring.take();
+            const auto stage = ring.take();
+            shared.wait_until_empty(stage);
+            bool is_large = false;
 #pragma unroll
-          for (int at = 0; at < Shared::KEYS / 32; ++at) {
-            shared.columns[stage.stage() / 2][32 * at + lane_index()] = in_bits(terms[at]);
-            is_large |= is_large_lse(in_bits(terms[at]).x);
+            for (int at = 0; at < Shared::KEYS / 32; ++at) {
+              const float2 own = Scores::for_steps(table, terms[at]);
+              shared.columns[stage.stage() / 2][32 * at + lane_index()] = own;
+              is_large |= is_large_lse(own.x);
+            }
+            is_large = __any_sync(ALL_LANES, is_large);
+            if (lane_index() == 0) shared.has_large_lse[stage.stage() / 2] = is_large;
+            __syncwarp();
+            release(&shared.full[stage.stage()]);
           }
-          is_large = __any_sync(ALL_LANES, is_large);
-          if (lane_index() == 0) shared.has_large_lse[stage.stage() / 2] = is_large;
-          __syncwarp();
-          release(&shared.full[stage.stage()]);
-        }
-      });
+        });
+  }
 }
 
 /* By a warp, where the rows are queries. Their terms count as part of the rows. */
@@ -100,14 +108,15 @@ DEVICE void load_row_terms(const covey_attention_table &table, Shared &shared) {
     QueryTerms<f32> terms[COUNT] = {};
     if (tile) {
       const covey_attention_record &record = record_of(table, tile->sequence);
-      read_terms<Element, COUNT>(terms, *covey_backward_of(&record), false, [&](int at) {
-        return query_of_row(record, *tile, at / 2, at % 2 * 32 + lane_index());
+      read_terms<Element, COUNT>(terms, operands_of(table, tile->sequence), false, [&](int at) {
+        return row_in_record(record, *tile, at / 2, at % 2 * 32 + lane_index());
       });
     }
     wait(&shared.out_full[buffer], (index / Shared::BUFFERS + 1) % 2); /* The buffer's last tile. */
 #pragma unroll
     for (int at = 0; at < COUNT; ++at)
-      shared.row_terms[buffer][32 * at + lane_index()] = in_bits(terms[at]);
+      shared.row_terms[buffer][32 * at + lane_index()] =
+          Shared::template Scores<Element>::for_steps(table, terms[at]);
     __syncwarp();
     release(&shared.rows_full[buffer]);
     if (!tile) return;
@@ -214,13 +223,14 @@ struct BandGradients {
   /* Whether there are registers to start a step while the last one's products still run. */
   static constexpr bool RUNS_AHEAD = ACCUMS * (1 + ROWS_ARE_KEYS) < 128;
   using KeyRing = typename Shared::KeyRing;
+  using Scores = typename Shared::template Scores<Element>;
   using Weights = uint32_t[SCORES / 8][4];
 
   Shared &shared;
   BandPanel *const rows; /* The first operand's panels, then the second's. */
-  const Sm90Scores<> scoring;
+  Scores scoring;
   const int out_panel;
-  float2 own[2] = {}; /* Where the rows are queries: their lse in bits, and their delta. */
+  float2 own[2] = {}; /* Where the rows are queries: their lse and their delta. */
   f32 first_accum[ACCUMS] = {}, second_accum[ROWS_ARE_KEYS ? ACCUMS : 1] = {};
 
   DEVICE void start_products(f32 *scores, f32 *slopes, KeyRing first, KeyRing second) const {
@@ -230,7 +240,7 @@ struct BandGradients {
     wgmma_commit();
   }
 
-  /* Applies change(score, slope, lse in bits, delta) to all of a step's. */
+  /* Applies change(score, slope, lse, delta) to all of a step's. */
   template <class Change>
   DEVICE void each(f32 *scores, f32 *slopes, KeyRing stage, Change change) const {
     const auto *columns =
@@ -266,16 +276,26 @@ struct BandGradients {
   }
 
   DEVICE void weigh(f32 *scores, f32 *slopes, KeyRing stage, int key, bool is_large,
-                    Weights &weights, Weights &rounded_slopes) const {
+                    Weights &weights, Weights &rounded_slopes) {
     pin_registers<SCORES>(scores);
     pin_registers<SCORES>(slopes);
-    scoring.differentiate(key, [&](auto change) { each(scores, slopes, stage, change); });
-    if (__builtin_expect(is_large, false)) round_as_lse(scores, stage);
-    scoring.hide<SCORES>(scores, key);
+    const auto with_terms = [&](auto change) { each(scores, slopes, stage, change); };
+    [[maybe_unused]] uint32_t kept = 0;
+    if constexpr (Shared::HAS_MOD) {
+      kept = scoring.differentiate(scores, slopes, key, with_terms);
+      if (__builtin_expect(is_large, false)) scoring.correct_exponents(scores, key);
+    } else {
+      scoring.differentiate(key, with_terms);
+      if (__builtin_expect(is_large, false)) round_as_lse(scores, stage);
+    }
+    scoring.template hide<SCORES>(scores, key);
 #pragma unroll
     for (int at = 0; at < SCORES; ++at) {
-      scores[at] = power_of_two(scores[at]);
+      scores[at] = power_of_two(Shared::HAS_MOD ? scores[at] * f32(COVEY_LOG2_E) : scores[at]);
       slopes[at] *= scores[at];
+    }
+    if constexpr (Shared::HAS_MOD && ROWS_ARE_KEYS) {
+      if (scoring.mod().drops()) keep_only<SCORES>(scores, kept);
     }
     if constexpr (ROWS_ARE_KEYS) round_weights<Element, SCORES>(scores, weights);
     round_weights<Element, SCORES>(slopes, rounded_slopes);
@@ -305,7 +325,7 @@ struct BandGradients {
     release_step(first);
   }
 
-  /* For steps > 0. `also` is a QuerySums, or does nothing. */
+  /* For steps > 0, of which the first is loaded. `also` is a QuerySums, or does nothing. */
   template <class Also>
   DEVICE void run_steps(KeyRing &ring, int steps, int key, Also &also) {
     KeyRing last = ring;
@@ -328,16 +348,19 @@ struct BandGradients {
       also.owe(key);
       if constexpr (!RUNS_AHEAD) finish_accum(first);
       last = first;
-      key += KEYS;
-    } while (++step < steps);
+      int advance = 1;
+      if constexpr (Shared::HAS_MOD) advance = steps - step - (scoring.end_step - scoring.step);
+      key += advance * KEYS;
+      step += advance;
+    } while (step < steps);
     if constexpr (RUNS_AHEAD) finish_accum(last);
   }
 
   DEVICE void stage_gradients() {
-    scoring.scale_gradient<ACCUMS>(first_accum, false);
+    scoring.template scale_gradient<ACCUMS>(first_accum, false);
     stage_rows<Element, ACCUMS>(first_accum, rows);
     if constexpr (ROWS_ARE_KEYS) {
-      scoring.scale_gradient<ACCUMS>(second_accum, true);
+      scoring.template scale_gradient<ACCUMS>(second_accum, true);
       stage_rows<Element, ACCUMS>(second_accum, rows + Shared::PANELS);
     }
   }
@@ -387,13 +410,13 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
             heads = Band::ROWS_ARE_KEYS ? backward.column_heads : 1;
   if (!Shared::FUSES && band >= warp_uniform(bands_of(record, tile))) {
 #pragma unroll 1
-    for (int head = 0; head < heads; ++head) shared.skip(ring, steps);
+    for (int head = 0; head < heads; ++head) shared.skip(ring, tile, 0, steps);
     return;
   }
-  Band work = {shared,
-               rows,
-               {{table.mask, record, tile, band, warp_uniform(16 * warp_in_band()), Shared::FUSES,
-                 Band::RUNS_AHEAD}},
+  Band work = {shared, rows,
+               shared.template scores_for<typename Band::Scores>(
+                   {table, record, tile, band, warp_uniform(16 * warp_in_band()),
+                    Band::ROWS_ARE_KEYS, Shared::FUSES, Band::RUNS_AHEAD}),
                warp_uniform(tile.head % Shared::PIECES * Band::OUT_DIM / PANEL_DIM)};
   if constexpr (!Band::ROWS_ARE_KEYS) {
 #pragma unroll
@@ -408,7 +431,8 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
     QuerySums<Element, Shared> d_q = {shared, tile, backward, band, counts.buffer, counts.steps};
 #pragma unroll 1
     for (int head = 0; head < heads; ++head) {
-      d_q.head = warp_uniform(tile.head) * heads + head;
+      d_q.head = warp_uniform(
+          static_cast<int>(work.scoring.masks.operands().scratch_head(tile.head * heads + head)));
       work.run_steps(ring, steps, warp_uniform(tile.keys.first), d_q);
       totals.after_head(work, head, heads, steps);
     }
@@ -419,17 +443,21 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
     totals.give_back(work, heads, steps);
     sync_threads<256>(1); /* Both warpgroups have finished with k. */
   } else {
-    const covey_key_range own = steps_of_band<Shared::KEYS>(table, record, tile, band);
+    covey_key_range own = steps_of_band<Shared::KEYS>(table, record, tile, band);
+    if constexpr (Shared::HAS_MOD)
+      own.first = warp_uniform(min(shared.map_of(tile).next(own.first), own.end));
     const NothingMore nothing;
 #pragma unroll 1
     for (int head = 0; head < heads; ++head) {
-      shared.skip(ring, own.first);
+      if constexpr (Shared::HAS_MOD)
+        work.scoring.begin(tile.kv_head / Shared::PIECES * heads + head, own.first, own.end);
+      shared.skip(ring, tile, 0, own.first);
       if (own.end > own.first) {
         work.run_steps(ring, own.end - own.first,
                        warp_uniform(tile.keys.first) + own.first * Shared::KEYS, nothing);
         totals.after_head(work, head, heads, own.end - own.first);
       }
-      shared.skip(ring, steps - own.end);
+      shared.skip(ring, tile, own.end, steps);
     }
     totals.give_back(work, heads, max(own.end - own.first, 0));
     sync_threads<128>(1 + band); /* All four warps have finished with the rows. */
@@ -437,14 +465,15 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
   work.stage_gradients();
 }
 
-template <class Element, class Shared>
-DEVICE void run_sm90_backward(const covey_attention_table &table) {
+template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL>
+DEVICE void run_attention(const covey_attention_table &table) {
+  using Shared = Sm90Shared<PASS, KERNEL>;
   static_assert(Shared::STAGES % 2 == 0);
   SlopeCounts<Shared> counts;
   run_block<Element, Shared>(
       table,
       [&](Shared &shared, int loader) {
-        if (loader == 0 && elect_one_lane()) load_columns(table, shared);
+        if (loader == 0) load_columns(table, shared);
         if constexpr (covey_rows_are_keys(Shared::PASS)) {
           if (loader == 1) load_column_terms<Element>(table, shared);
         } else {
@@ -454,11 +483,4 @@ DEVICE void run_sm90_backward(const covey_attention_table &table) {
       [&](auto &&...work) { find_gradients<Element>(table, counts, work...); });
 }
 
-#define DEFINE_KERNEL(family, variant, threads, shared, bytes, pass, tile)                         \
-  extern "C" __global__ void __launch_bounds__(                                                    \
-      threads, covey_attention_shape_of(pass, tile).blocks_per_multiprocessor)                     \
-      COVEY_SYMBOL(family, variant)(const __grid_constant__ AttentionParameter<bytes> parameter) { \
-    run_sm90_backward<COVEY_ELEMENT, Sm90Shared<(pass), (tile)>>(parameter.table());               \
-  }
-
-COVEY_KERNELS(DEFINE_KERNEL)
+COVEY_KERNELS(DEFINE_ATTENTION_KERNEL)

@@ -27,6 +27,13 @@ DEVICE Accum at_most_zero(Accum exponent) {
   return exponent > 0 ? 0 : exponent;
 }
 
+/* What a row's scores are lowered by, given their largest or their lse. Where all are -infinity,
+ * the weights must become 0, not NaN. */
+template <class Accum>
+DEVICE Accum origin_for(Accum largest) {
+  return largest == MINUS_INFINITY<Accum> ? 0 : largest;
+}
+
 /* Of exp(factor * score), where factor > 0. */
 template <class Accum>
 struct Softmax {
@@ -57,8 +64,7 @@ struct Softmax {
       peak = fmax(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
       peak = fmax(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
       raise_largest(half, peak, log2_factor);
-      if (peak == MINUS_INFINITY<Accum>)
-        peak = 0; /* No key so far: the weights become 0, not NaN. */
+      peak = origin_for(peak);
       offsets[half] = peak * log2_factor;
     }
     if (!FUSED || __any_sync(ALL_LANES, !is_modest(offsets[0]) || !is_modest(offsets[1]))) {
@@ -116,31 +122,35 @@ struct Softmax {
     for (int at = 0; at < COUNT; ++at) accum[at] *= shrink[half_of(at)];
   }
 
-  /* A row that has seen no key becomes 0, even if a hidden value was NaN. */
-  template <int COUNT>
-  DEVICE void normalise(Accum *accum) {
+  /* After a row's last step. Every lane of a quad then has its whole total. */
+  DEVICE void add_up_quads() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       total[half] += __shfl_xor_sync(ALL_LANES, total[half], 1);
       total[half] += __shfl_xor_sync(ALL_LANES, total[half], 2);
-      shrink[half] = reciprocal(total[half]);
     }
-    shrink_accum<COUNT>(accum);
-    if (!__any_sync(ALL_LANES, total[0] == 0 || total[1] == 0)) return;
-#pragma unroll
-    for (int at = 0; at < COUNT; ++at) accum[at] = total[half_of(at)] == 0 ? 0 : accum[at];
   }
 
-  /* After normalise. Two lanes of a quad write a row each. */
-  DEVICE void store_lse(const covey_attention_record &record, const covey_attention_tile &tile,
-                        int band, int top, Accum factor) const {
-    const int half = lane_index() % 4;
-    if (!record.lse.data || half > 1) return;
-    const Row row = row_of(record, tile, band, top + lane_index() / 4 + 8 * half);
-    const int64_t at = row.head * record.lse.row_stride +
-                       (tile.sequence.first_query + row.token) * record.lse.col_stride;
-    const Accum lse = (half ? largest[1] : largest[0]) * factor + log(half ? total[1] : total[0]);
-    if (row.exists) in_global_memory(static_cast<Accum *>(record.lse.data))[at] = lse;
+  /* Counts one more score, which has no value. Returns what the row's accumulators shrink by. */
+  DEVICE Accum add_sink(int half, Accum sink, Accum log2_factor) {
+    if (sink == MINUS_INFINITY<Accum>) return 1;
+    const bool has_seen = total[half] != 0;
+    raise_largest(half, fmax(largest[half], sink), log2_factor);
+    total[half] += power_of_two((sink - largest[half]) * log2_factor);
+    return has_seen ? shrink[half] : 0;
+  }
+
+  /* Also multiplies each row by its factor. A row that has seen no key becomes 0, even if a hidden
+   * value was NaN. */
+  template <int COUNT>
+  DEVICE void normalise(Accum *accum, const Accum (&factors)[2]) {
+    const bool is_empty[2] = {total[0] == 0 || factors[0] == 0, total[1] == 0 || factors[1] == 0};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) shrink[half] = factors[half] * reciprocal(total[half]);
+    shrink_accum<COUNT>(accum);
+    if (!__any_sync(ALL_LANES, is_empty[0] || is_empty[1])) return;
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at) accum[at] = is_empty[half_of(at)] ? 0 : accum[at];
   }
 };
 

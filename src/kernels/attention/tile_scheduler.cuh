@@ -3,9 +3,10 @@
 #pragma once
 
 #include "kernels/attention/keys.cuh"
+#include "kernels/attention/skipping.cuh"
 
 DEVICE covey_sequence from_lane(const covey_sequence &s, int lane) {
-  return {from_lane(s.record, lane), from_lane(s.first_query, lane), from_lane(s.queries, lane),
+  return {from_lane(s.number, lane), from_lane(s.first_query, lane), from_lane(s.queries, lane),
           from_lane(s.first_key, lane), from_lane(s.keys, lane)};
 }
 
@@ -48,8 +49,9 @@ struct TileScheduler {
   }
 
   /* Whether a first job may be looked for before the previous kernel has finished: all that it
-   * depends on must then be in one window. */
+   * depends on must then be in one window, and in no mask. */
   DEVICE bool may_guess() const {
+    if (table.has_key_mask) return false;
     return !table.packing.queries.ends ||
            (table.sequences <= 32 && table.sweep_keys == 0 && !table.has_unused_rows);
   }
