@@ -25,11 +25,9 @@ static covey_heads_input tidied(covey_heads_input given, int64_t tokens, int64_t
                              dim > 1 ? given.dim_stride : 1};
 }
 
-static bool is_map_stride(int64_t stride) { return stride > 0 && stride < INT64_C(1) << 39; }
-
 /* TMA's rules, for 16-bit elements. A head's address is worked out, so its stride may be 0. */
 static bool has_map(covey_heads_input heads, int64_t dim, int64_t member_stride) {
-  return dim > 0 && heads.dim_stride == 1 && is_map_stride(heads.token_stride) &&
+  return dim > 0 && heads.dim_stride == 1 && covey_is_map_stride(heads.token_stride) &&
          (uintptr_t)heads.data % 16 == 0 &&
          (dim | heads.token_stride | heads.head_stride | member_stride) % 8 == 0;
 }
@@ -94,7 +92,7 @@ static covey_attention_kernel choose(const covey_attention_call *call,
   const covey_heads_input q = tidied(p->q, p->keys > 0 ? p->queries : 0, p->heads, p->dim);
   const int64_t group = p->heads / p->kv_heads;
   const int pack =
-      group > 1 && is_map_stride(q.head_stride) && is_map_stride(out.head_stride)
+      group > 1 && !covey_maps_bias(call, p) && covey_is_map_stride(q.head_stride) && covey_is_map_stride(out.head_stride)
           ? pack_of(group, covey_ceil_div(p->queries, covey_sequences_of(call->packing)))
           : 1;
   *record = (covey_attention_record){
@@ -195,7 +193,7 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
       !has_map(d_v, p->v_dim, members->d_v) || needs_two_levels(call, p->queries)) {
     kernel = COVEY_GENERIC_ATTENTION;
   }
-  if (!is_map_stride(record->second.head_stride) || !is_map_stride(d_q.head_stride) ||
+  if (!covey_is_map_stride(record->second.head_stride) || !covey_is_map_stride(d_q.head_stride) ||
       pass == COVEY_BIAS_GRADIENT)
     set_pack(r, p->heads, p->heads / p->kv_heads, 1);
   record->result = covey_heads_as_input(r->out);

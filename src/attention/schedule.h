@@ -83,8 +83,13 @@ COVEY_CONSTANT covey_attention_shape covey_attention_shape_of(covey_attention_pa
                                                               covey_attention_kernel kernel) {
   const covey_attention_shape shapes[] = {COVEY_ATTENTION_TILES(COVEY_FORWARD_SHAPE)};
   const covey_attention_shape backward[] = {COVEY_ATTENTION_TILES(COVEY_BACKWARD_SHAPE)};
-  return pass == COVEY_FORWARD ? shapes[kernel] : backward[kernel];
+  covey_attention_shape shape = pass == COVEY_FORWARD ? shapes[kernel] : backward[kernel];
+  /* Beside two gradients, score_mod has registers for only half a step. */
+  if (kernel == COVEY_SCORE_MOD_128 && covey_rows_are_keys(pass)) shape.keys /= 2;
+  return shape;
 }
+
+static inline bool covey_is_map_stride(int64_t stride) { return stride > 0 && stride < INT64_C(1) << 39; }
 
 enum { COVEY_MAP_Q, COVEY_MAP_K, COVEY_MAP_V, COVEY_MAP_OUT, COVEY_ATTENTION_MAPS };
 

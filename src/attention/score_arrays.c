@@ -2,6 +2,8 @@
 
 /* A summary costs a launch, which a smaller problem or a single step of keys cannot win back. */
 enum { LEAST_SUMMARISED_SCORES = 1 << 18, MOST_KEYS_WITHOUT_SUMMARY = 128 };
+/* With fewer, heads that share their keys gain more from sharing a tile than from a mapped bias. */
+enum { LEAST_UNPACKED_QUERIES = 128 };
 
 static covey_score_array bias_of(const covey_attention_call *call,
                                  const covey_attention_problem *p) {
@@ -30,13 +32,23 @@ static covey_score_array summary_in(const void *memory, covey_block_grid grid) {
                              grid.columns > 1};
 }
 
-static bool is_aligned(const covey_attention_call *call, covey_score_array bias) {
-  const covey_dtype dtype = call->scores.bias_dtype;
-  const bool is_mask = dtype == COVEY_DTYPE_DEFAULT;
-  const int64_t chunk = is_mask ? 16 : 16 / covey_dtype_size(dtype);
-  return (is_mask || dtype == call->dtype) && bias.column_stride == 1 &&
-         (uintptr_t)bias.data % 16 == 0 &&
-         (bias.member_stride | bias.head_stride | bias.row_stride) % chunk == 0;
+/* How many keys one of a map's 16-bit elements holds. */
+static int keys_in_element(const covey_attention_call *call) {
+  return call->scores.bias_dtype == COVEY_DTYPE_DEFAULT ? 2 : 1;
+}
+
+bool covey_maps_bias(const covey_attention_call *call, const covey_attention_problem *p) {
+  const covey_score_array bias = bias_of(call, p);
+  const int each = keys_in_element(call);
+  const bool fills_tiles = p->heads == p->kv_heads || p->queries >= LEAST_UNPACKED_QUERIES;
+  return bias.data && fills_tiles && (each == 2 || call->scores.bias_dtype == call->dtype) &&
+         bias.column_stride == 1 && covey_is_map_stride(bias.row_stride) &&
+         (uintptr_t)bias.data % 16 == 0 && p->keys % each == 0 &&
+         (bias.member_stride | bias.head_stride | bias.row_stride) % (8L * each) == 0;
+}
+
+int64_t covey_mapped_bias_length(const covey_attention_call *call, int64_t keys) {
+  return keys / keys_in_element(call);
 }
 
 static void transpose(covey_score_array *array) {
@@ -60,7 +72,11 @@ covey_score_arrays covey_score_arrays_of(const covey_attention_call *call, int64
   if (p->heads == 0) arrays.slopes.data = NULL;
   if (p->heads == 0 || p->queries == 0 || p->keys == 0) return arrays;
   arrays.bias = bias_of(call, p);
-  arrays.is_aligned = is_aligned(call, arrays.bias);
+  if (covey_maps_bias(call, p)) {
+    const int each = keys_in_element(call);
+    arrays.mapped_bias = (covey_heads_input){p->bias.data, arrays.bias.row_stride / each, arrays.bias.head_stride / each, 1};
+    arrays.mapped_member_stride = arrays.bias.member_stride / each;
+  }
   if (covey_summary_bytes(call, p)) arrays.summary = summary_in(summary, summary_blocks(call, p));
   if (covey_rows_are_keys(pass)) {
     transpose(&arrays.bias);

@@ -124,9 +124,11 @@ enum { COVEY_SUMMARY_SIDE = 64, COVEY_BLOCK_SHOWS = 1, COVEY_BLOCK_CHANGES = 2 }
 typedef struct __attribute__((aligned(64))) covey_score_arrays {
   covey_score_array bias, summary;
   covey_member_array sinks, slopes, remainder;
+  /* The bias as TMA sees it, if it can: queries are tokens, and a mask's keys come in pairs. */
+  covey_heads_input mapped_bias;
+  int64_t mapped_member_stride;
   int64_t index; /* The problem's, in its list. */
-  bool
-      is_aligned; /* Whether the bias's keys come in aligned 16 bytes, of a mask or of q's dtype. */
+  uint8_t bias_map; /* Its place in the table. */
 } covey_score_arrays;
 
 static inline covey_launch_scores covey_launch_scores_of(const covey_scores *scores) {

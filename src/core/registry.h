@@ -27,8 +27,8 @@
   X(COVEY_SM90_128,          "hopper_128",           128, (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
   X(COVEY_SM90_64,           "hopper_64",            64,  (2, 64,  320, 99,  2), (2, 64, 384, 227, 1))  \
   X(COVEY_SCORE_MOD_256,     "hopper_256_score_mod", 256, (2, 64,  384, 227, 1), (2, 32, 384, 227, 1))  \
-  X(COVEY_SCORE_MOD_128,     "hopper_128_score_mod", 128, (2, 128, 384, 227, 1), (2, 32, 384, 227, 1))  \
-  X(COVEY_SCORE_MOD_64,      "hopper_64_score_mod",  64,  (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
+  X(COVEY_SCORE_MOD_128,     "hopper_128_score_mod", 128, (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
+  X(COVEY_SCORE_MOD_64,      "hopper_64_score_mod",  64,  (2, 64,  320, 112, 2), (2, 64, 384, 227, 1))  \
   X(COVEY_GENERIC_ATTENTION, "general",              512, (1, 64,  128, 64,  2), (1, 64, 128, 96,  2))
 
 #define COVEY_TILE_ENUMERATOR(enumerator, ...) enumerator,

@@ -6,7 +6,7 @@
 #include "cuda/tensor_map.h"
 
 /* A map holds no address, so one serves all members that are laid out alike. */
-enum { MOST_MAPS = 32, MAPS_OF_RECORD = COVEY_ATTENTION_MAPS + 2 };
+enum { MOST_MAPS = 32, MAPS_OF_RECORD = COVEY_ATTENTION_MAPS + 3 };
 
 typedef struct batch {
   const covey_cuda_context *context;
@@ -43,6 +43,20 @@ static uint8_t place_of_rows(batch *b, const covey_attention_record *r, int64_t 
                                               r->pack});
 }
 
+static covey_score_arrays *arrays_after(const batch *b, void *record) {
+  return (covey_score_arrays *)((char *)record + covey_record_bytes(b->pass, false));
+}
+
+/* A box has a band's queries, or a step's. */
+static void place_bias_map(batch *b, covey_attention_record *r, int64_t step) {
+  covey_score_arrays *arrays = arrays_after(b, r);
+  if (!arrays->mapped_bias.data) return;
+  const bool transposed = covey_rows_are_keys(b->pass);
+  arrays->bias_map = place_of_map(
+      b, (covey_heads_layout){covey_mapped_bias_length(b->call, transposed ? r->queries : r->keys),
+                              arrays->mapped_bias.token_stride, transposed ? step : COVEY_BAND_ROWS, 0, 0});
+}
+
 static void place_maps(batch *b, covey_attention_record *r) {
   const int64_t keys = covey_attention_shape_of(b->pass, b->kernel).keys;
   const int64_t out_dim = b->pass == COVEY_FORWARD ? r->v_dim : r->dim;
@@ -52,6 +66,7 @@ static void place_maps(batch *b, covey_attention_record *r) {
   r->maps[COVEY_MAP_V] =
       place_of_map(b, (covey_heads_layout){r->v_dim, r->v.token_stride, keys, 0, 0});
   r->maps[COVEY_MAP_OUT] = place_of_rows(b, r, out_dim, r->out.token_stride, r->out.head_stride);
+  if (b->has_arrays) place_bias_map(b, r, keys);
   if (b->pass == COVEY_FORWARD) return;
   covey_backward_record *more = (covey_backward_record *)r;
   more->second_map =
@@ -125,7 +140,7 @@ static covey_status launch_kernel(batch *b, uint32_t *kernels) {
     void *record = b->bytes + maps_at(b, b->records);
     const covey_attention_kernel kernel = choose(b, index, &scratch, record);
     if (b->has_arrays) {
-      *(covey_score_arrays *)((char *)record + covey_record_bytes(b->pass, false)) =
+      *arrays_after(b, record) =
           covey_score_arrays_of(call, index, b->pass,
                                 b->summaries ? b->summaries + summarised : NULL);
       summarised += covey_summary_bytes(call, &call->problems[index]);

@@ -56,7 +56,7 @@ DEVICE void store_block(const covey_attention_table &table, BlockPlace place, co
 
 template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL>
 DEVICE void run_attention(const covey_attention_table &table) {
-  constexpr int KEYS = Rows<Element>::KEYS, SCORES = KEYS / 2;
+  constexpr int KEYS = Rows<Element>::KEYS, SCORES = KEYS / 2, PARTS_IN_RUN = 16;
   const covey_attention_record &record = own_record(table);
   const covey_score_array d_bias = covey_d_bias_of(&table, &record);
   const covey_block_grid grid = covey_blocks_of_record(&table, &record, &d_bias, KEYS);
@@ -65,16 +65,20 @@ DEVICE void run_attention(const covey_attention_table &table) {
   for_each_job<GENERIC_THREADS>(table, covey_blocks_in(grid), [&](int64_t job) {
     const BlockPlace place = block_at(grid, job);
     Accumulator<Element> sums[SCORES] = {}, totals[SCORES] = {};
+    uint32_t parts = 0;
 #pragma unroll 1
     for (int member = 0; member < members; ++member) {
 #pragma unroll 1
       for (int head = 0; head < heads; ++head) {
         add_part<Element>(
             table, {place.member + member, place.head + head, place.row, place.column}, sums);
+        if (++parts % PARTS_IN_RUN != 0) continue;
 #pragma unroll
         for (int at = 0; at < SCORES; ++at) hand_over(sums[at], totals[at]);
       }
     }
+#pragma unroll
+    for (int at = 0; at < SCORES; ++at) totals[at] += sums[at];
     store_block<SCORES>(table, place, totals);
   });
 }

@@ -28,8 +28,8 @@ struct MappedTokens {
     place[1] = static_cast<int>(bytes / 16 / COVEY_CLIP);
   }
 
-  DEVICE void load_tokens(void *box, int panel, int token, uint64_t *landed) const {
-    const int32_t corner[] = {PANEL_DIM * panel, first + token, place[0], place[1]};
+  DEVICE void load_tokens(void *box, int element, int token, uint64_t *landed) const {
+    const int32_t corner[] = {element, first + token, place[0], place[1]};
     ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, box, map, corner, landed);
   }
 

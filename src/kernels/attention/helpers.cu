@@ -8,8 +8,9 @@
 
 template <class Value>
 DEVICE int flags_of(Value value) {
-  const f32 bias = biased(0.F, 0.F, value);
-  return (bias != MINUS_INFINITY<f32> ? COVEY_BLOCK_SHOWS : 0) |
+  using Accum = cuda::std::conditional_t<sizeof(Value) == 8, f64, f32>;
+  const Accum bias = biased(Accum(0), Accum(0), value);
+  return (bias != MINUS_INFINITY<Accum> ? COVEY_BLOCK_SHOWS : 0) |
          (bias != 0 ? COVEY_BLOCK_CHANGES : 0);
 }
 
@@ -127,10 +128,7 @@ DEVICE void find_deltas(Operands operands, int first, int head) {
   const int lane = lane_index() % ROW_LANES, queries = record.first.queries;
   const uint32_t lanes = 0xFFU << (lane_index() - lane);
   Accum dots[ROWS_AT_ONCE];
-#pragma unroll
-  for (int at = 0; at < ROWS_AT_ONCE; ++at)
-    dots[at] = dot_part<Element, ROW_LANES>(operands, operands.rows(1),
-                                            min(first + at, queries - 1), head, lane);
+  dot_parts<Element, ROW_LANES, ROWS_AT_ONCE>(dots, operands, operands.rows(1), {first, head, true}, queries - first, lane);
 #pragma unroll
   for (int at = 0; at < ROWS_AT_ONCE; ++at) {
     const int token = first + at;

@@ -161,7 +161,7 @@ public:
 
   /* Starts loading one panel of a step's keys, from the tile's key number `at` on. */
   DEVICE void load(void *box, int panel, int at, uint64_t *landed) const {
-    tokens.load_tokens(box, panel, at, landed);
+    tokens.load_tokens(box, PANEL_DIM * panel, at, landed);
   }
 
 private:

@@ -4,35 +4,47 @@
 
 #include "kernels/attention/scores.cuh"
 
-/* Lane `lane`'s part of d_out . out, where LANES lanes share a row. */
-template <class Element, int LANES>
-DEVICE Accumulator<Element> dot_part(Operands operands, MemberInput own_d_out, int token, int head,
-                                     int lane) {
+/* Lane `lane`'s parts of d_out . out for ROWS tokens from `token` on, where LANES lanes share a row.
+ * Only the first `rows` exist, and the others repeat the last. All rows' loads overlap. */
+template <class Element, int LANES, int ROWS>
+DEVICE void dot_parts(Accumulator<Element> *sums, Operands operands, MemberInput own_d_out, Row first, int rows, int lane) {
   using Accum = Accumulator<Element>;
   constexpr int CHUNK = 16 / sizeof(Element);
-  const covey_backward_record &record = operands.backward();
-  const covey_heads_input &d_out = own_d_out.heads;
-  const Element *a = in_global_memory(own_d_out.row_start<const Element>(token, head));
-  const Element *b = in_global_memory(operands.result().row_start<const Element>(token, head));
-  const int length = record.first.v_dim;
-  Accum sum = 0;
-  if (d_out.dim_stride == 1 && record.result.dim_stride == 1 && length % CHUNK == 0 &&
-      (reinterpret_cast<uintptr_t>(a) | reinterpret_cast<uintptr_t>(b)) % 16 == 0) {
-#pragma unroll 2
-    for (int at = lane * CHUNK; at < length; at += LANES * CHUNK) {
-      const uint4 words[2] = {*reinterpret_cast<const uint4 *>(a + at),
-                              *reinterpret_cast<const uint4 *>(b + at)};
-      Element values[2][CHUNK];
-      memcpy(values, words, sizeof values);
+  const covey_heads_input &d_out = own_d_out.heads, &out = operands.backward().result;
+  const Element *a = in_global_memory(own_d_out.row_start<const Element>(first.token, first.head));
+  const Element *b = in_global_memory(operands.result().row_start<const Element>(first.token, first.head));
+  const int length = operands.record.v_dim;
+  const int64_t strides = ROWS > 1 ? d_out.token_stride | out.token_stride : 0;
 #pragma unroll
-      for (int i = 0; i < CHUNK; ++i) sum = fma(Accum(values[0][i]), Accum(values[1][i]), sum);
+  for (int row = 0; row < ROWS; ++row) sums[row] = 0;
+  if (d_out.dim_stride == 1 && out.dim_stride == 1 && (length | strides) % CHUNK == 0 &&
+      (reinterpret_cast<uintptr_t>(a) | reinterpret_cast<uintptr_t>(b)) % 16 == 0) {
+#pragma unroll(ROWS > 1 ? 1 : 2)
+    for (int at = lane * CHUNK; at < length; at += LANES * CHUNK) {
+      uint4 words[ROWS][2];
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row) {
+        words[row][0] = *reinterpret_cast<const uint4 *>(a + min(row, rows - 1) * d_out.token_stride + at);
+        words[row][1] = *reinterpret_cast<const uint4 *>(b + min(row, rows - 1) * out.token_stride + at);
+      }
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row) {
+        Element values[2][CHUNK];
+        memcpy(values, words[row], sizeof values);
+#pragma unroll
+        for (int i = 0; i < CHUNK; ++i) sums[row] = fma(Accum(values[0][i]), Accum(values[1][i]), sums[row]);
+      }
     }
   } else {
 #pragma unroll 1
-    for (int at = lane; at < length; at += LANES)
-      sum = fma(Accum(a[at * d_out.dim_stride]), Accum(b[at * record.result.dim_stride]), sum);
+    for (int at = lane; at < length; at += LANES) {
+#pragma unroll
+      for (int row = 0; row < ROWS; ++row) {
+        sums[row] = fma(Accum(a[min(row, rows - 1) * d_out.token_stride + at * d_out.dim_stride]),
+                        Accum(b[min(row, rows - 1) * out.token_stride + at * out.dim_stride]), sums[row]);
+      }
+    }
   }
-  return sum;
 }
 
 /* Of lse or its gradient. */
@@ -78,9 +90,8 @@ DEVICE void read_terms(QueryTerms<Accumulator<Element>> *terms, Operands operand
   for (int at = 0; at < COUNT; ++at) {
     const Row query = query_at(at);
     if (!query.exists) continue;
-    const Accum dot =
-        dot_part<Element, 1>(operands, rows_are_keys ? operands.columns(1) : operands.rows(1),
-                             query.token, query.head, 0);
+    Accum dot;
+    dot_parts<Element, 1, 1>(&dot, operands, rows_are_keys ? operands.columns(1) : operands.rows(1), query, 1, 0);
     terms[at].delta = delta_of(operands, dot, query);
   }
 }

@@ -63,21 +63,15 @@ struct ScoreMod {
     const int column = key + lane_index() % 4 * 2, left = rows.tile.keys.end - column;
     with_bias_value<MAY_BE_F64>(rows.table.scores.bias_dtype, [&](auto none) {
       using Value = decltype(none);
-      const int64_t step = bias.column_stride * int64_t{sizeof(Value)};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const auto *from = reinterpret_cast<const char *>(static_cast<const Value *>(bias.data) +
-                                                          bias_offset(rows.own_row(half), column));
+        const Value *from = static_cast<const Value *>(bias.data) + bias_offset(rows.own_row(half), column);
 #pragma unroll
         for (int at = 0; at < COUNT; ++at) {
           if (half_of(at) != half) continue;
-          const Value value = column_of(at) < left
-                                  ? *in_global_memory(reinterpret_cast<const Value *>(from))
-                                  : none;
-          scores[at] = biased(scores[at], factor, value);
-          from += at % 2 ? 7 * step : step;
-          asm volatile(""
-                       : "+l"(from)); /* Or every multiple of the stride would take a register. */
+          scores[at] = biased(scores[at], factor, column_of(at) < left ? *in_global_memory(from) : none);
+          from += (at % 2 ? 7 : 1) * bias.column_stride;
+          asm volatile("" : "+l"(from)); /* Or each multiple of the stride takes a register. */
         }
       }
     });
@@ -106,7 +100,7 @@ struct ScoreMod {
   DEVICE Accum gain() const { return static_cast<Accum>(rows.table.scores.dropout.gain); }
 
   /* What dropout needs of the lane's rows, which holds for a whole tile. */
-  struct RowWords {
+  struct alignas(16) RowWords {
     uint64_t state;
     uint32_t words[2];
   };
@@ -122,13 +116,11 @@ struct ScoreMod {
     return {state, {word(rows.own_row(0)), word(rows.own_row(1))}};
   }
 
-  /* Clears the values whose weights are dropped. With KEEPS_BITS, it returns a bit for each of the
-   * others. */
-  template <int COUNT, bool KEEPS_BITS = false>
-  DEVICE uint32_t drop(Accum *values, int key, const RowWords &own) const {
+  /* Calls use(at, whether its weight is kept) for each of COUNT values. */
+  template <int COUNT, class Use>
+  DEVICE void draw(int key, const RowWords &own, Use use) const {
     const uint32_t threshold = rows.table.scores.dropout.threshold;
     const int lane = lane_index();
-    uint32_t kept = 0;
 #pragma unroll
     for (int first = 0; first < COUNT; first += 16) {
       const uint32_t word = covey_dropout_word(
@@ -138,22 +130,15 @@ struct ScoreMod {
         if (half_of(at)) continue;
         const uint32_t column_word = __shfl_sync(ALL_LANES, word, lane % 4 * 2 + column_of(at));
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const int place = first + at + 2 * half;
-          const bool keeps = covey_dropout_keeps(threshold, own.words[half], column_word);
-          if (!keeps) values[place] = 0;
-          if (KEEPS_BITS && keeps) kept |= 1U << place % 32;
-        }
-        if (KEEPS_BITS) asm volatile("" : "+r"(kept)); /* Or the words would stay in registers. */
+        for (int half = 0; half < 2; ++half)
+          use(first + at + 2 * half, covey_dropout_keeps(threshold, own.words[half], column_word));
       }
     }
-    return kept;
+  }
+
+  /* Clears the values whose weights are dropped. */
+  template <int COUNT>
+  DEVICE void drop(Accum *values, int key, const RowWords &own) const {
+    draw<COUNT>(key, own, [&](int at, bool keeps) { values[at] = keeps ? values[at] : 0; });
   }
 };
-
-template <int COUNT, class Accum>
-DEVICE void keep_only(Accum *values, uint32_t kept) {
-  static_assert(COUNT <= 32);
-#pragma unroll
-  for (int at = 0; at < COUNT; ++at) values[at] = kept >> at & 1 ? values[at] : 0;
-}

@@ -10,30 +10,22 @@
 /* Without score_mod, steps go from a tile's last keys to its first. */
 template <class Shared>
 DEVICE void load_keys(const covey_attention_table &table, Shared &shared) {
-  typename Shared::KeyRing ring;
-  const auto load = [&](const MappedKeys &keys, int step) {
-    shared.wait_until_empty(ring);
-    shared.load_step(keys, step, ring.take());
-  };
+  typename Shared::Rings rings;
   produce_tiles(table, shared, [&](const covey_attention_tile tile, [[maybe_unused]] auto map) {
     const Operands operands = operands_of(table, tile.sequence);
-    const TileKeys::Span keys = TileKeys{tile}.span();
-    const MappedKeys k(operands, COVEY_MAP_K, tile.kv_head, keys);
-    const MappedKeys v(operands, COVEY_MAP_V, tile.kv_head, keys);
     if constexpr (Shared::HAS_MOD) {
-#pragma unroll 1
-      for (int step = 0; (step = map.next(step)) < Shared::steps_of(tile); ++step) {
-        load(k, step);
-        load(v, step);
-      }
+      shared.load_steps(operands, tile, map, tile.kv_head, rings);
     } else {
+      const TileKeys::Span keys = TileKeys{tile}.span();
+      const MappedKeys k(operands, COVEY_MAP_K, tile.kv_head, keys);
+      const MappedKeys v(operands, COVEY_MAP_V, tile.kv_head, keys);
       /* In the order of use: overlapped steps want each K before the last step's V. */
       int step = Shared::steps_of(tile) - 1;
-      if (Shared::OVERLAPS) load(k, step);
+      if (Shared::OVERLAPS) shared.load_step(k, step, rings);
 #pragma unroll 1
       for (; step >= 0; --step) {
-        if (step >= Shared::OVERLAPS) load(k, step - Shared::OVERLAPS);
-        load(v, step);
+        if (step >= Shared::OVERLAPS) shared.load_step(k, step - Shared::OVERLAPS, rings);
+        shared.load_step(v, step, rings);
       }
     }
   });
@@ -98,6 +90,7 @@ struct Band {
     Weights weights;
     const KeyRing k = shared.next_stage(ring);
     start_scores(scores, k);
+    if constexpr (Shared::HAS_MOD) scoring.prepare(key);
     finish_scores<0>(scores, k, key);
     scoring.template hide<SCORES>(scores, key);
     weigh(scores, weights, key);
@@ -189,13 +182,13 @@ DEVICE void finish_band(const covey_attention_table &table, const covey_attentio
 
 template <class Element, class Shared>
 DEVICE void attend(const covey_attention_table &table, Shared &shared,
-                   typename Shared::KeyRing &ring, const covey_attention_tile &tile,
+                   typename Shared::Rings &ring, const covey_attention_tile &tile,
                    const covey_attention_record &record, int band, BandPanel *rows) {
   const int steps = warp_uniform(Shared::steps_of(tile));
   using Work = Band<Element, Shared>;
   Work work = {shared, band, rows,
                shared.template scores_for<typename Work::Scores>(
-                   {table, record, tile, band, warp_uniform(16 * warp_in_band())})};
+                   {table, record, tile, band, warp_uniform(16 * warp_in_band())}, ring)};
   if (band >= warp_uniform(bands_of(record, tile))) {
     shared.skip(ring, tile, 0, steps);
   } else if constexpr (Shared::HAS_MOD) {

@@ -2,7 +2,7 @@
  * and the consumers. */
 #pragma once
 
-#include "kernels/attention/scores.cuh"
+#include "kernels/attention/sm90_score_mod.cuh"
 #include "kernels/attention/tile_scheduler.cuh"
 #include "kernels/common/cluster_reduce.cuh"
 #include "kernels/common/faults.cuh"
@@ -23,12 +23,13 @@ struct Sm90Shared {
   static constexpr int PANELS = DIM / PANEL_DIM, CONSUMER_WARPS = 4 * BANDS;
   static constexpr int PIECES = covey_pieces_of(PASS, KERNEL), OPERANDS = IS_FORWARD ? 1 : 2;
   static constexpr bool HAS_MOD = covey_is_score_mod(KERNEL);
-  /* As many as fit, and beside a bias's staging fewer do. With more buffers, a tile's rows arrive
+  /* As many as fit, and beside a bias's slots fewer do. With more buffers, a tile's rows arrive
    * while earlier tiles run. */
   static constexpr int PLAIN_STAGES = DIM == 64 ? (IS_FORWARD ? 8 : 10) : (IS_FORWARD ? 5 : 6);
-  static constexpr int MOD_STAGES = IS_FORWARD ? (DIM == 64 ? 6 : 4) : (DIM == 256 ? 4 : 8);
+  static constexpr int MOD_STAGES = IS_FORWARD ? (DIM == 64 ? 5 : 4) : (DIM == 256 ? 4 : (DIM == 128 ? 6 : 8));
+  static constexpr int BIAS_SLOTS = IS_FORWARD && DIM == 128 ? 1 : 2;
   static constexpr int STAGES = HAS_MOD ? MOD_STAGES : PLAIN_STAGES;
-  static constexpr int BUFFERS = DIM == 256 || FUSES ? 1 : (DIM == 64 && !IS_FORWARD ? 4 : 2);
+  static constexpr int BUFFERS = DIM == 256 || FUSES || (KERNEL == COVEY_SCORE_MOD_128 && PASS == COVEY_QUERY_GRADIENT) ? 1 : (DIM == 64 && !IS_FORWARD ? 4 - HAS_MOD : 2);
   /* A block that has a multiprocessor to itself has the registers to overlap its own steps. With
    * score_mod they go to that instead. */
   static constexpr bool IS_ALONE = SHAPE.blocks_per_multiprocessor == 1,
@@ -41,23 +42,28 @@ struct Sm90Shared {
   /* Finding a short tile takes about as long as computing it, and so does moving its rows. Where
    * there is a warp to spare, it takes the second job off the scheduler. */
   static constexpr bool HAS_PORTER = !IS_FORWARD;
+  /* Whether dropout's words of the rows wait in shared memory, for want of registers. */
+  static constexpr bool PARKS_WORDS = HAS_MOD && !IS_ALONE;
   static constexpr int NOTICES = 2 * BUFFERS, SLOPE_BUFFERS = 3;
 
   using Tiles = RowTiles<PASS, KERNEL>;
   using Step = char[PANELS][KEYS * LINE_BYTES];
   using KeyRing = Ring<STAGES>;
+  using BiasRing = Ring<BIAS_SLOTS>;
+  using Slot = BiasSlot<KEYS, covey_rows_are_keys(PASS)>;
   using Map = cuda::std::conditional_t<HAS_MOD, StepMap, AllSteps>;
   template <class Element, bool LOWERS = false>
-  using Scores =
-      cuda::std::conditional_t<HAS_MOD, Sm90ModScores<Element, KEYS, covey_rows_are_keys(PASS)>,
-                               Sm90Scores<LOWERS>>;
+  using Scores = cuda::std::conditional_t<HAS_MOD, Sm90ModScores<Element, Sm90Shared>, Sm90Scores<LOWERS>>;
 
-  static constexpr int WARP_BIAS_BYTES = HAS_MOD ? 16 * KEYS * 2 : 0;
-  static constexpr int BIAS_STAGES =
-      (CONSUMER_WARPS * WARP_BIAS_BYTES + sizeof(Step) - 1) / sizeof(Step);
+  struct Notice : covey_attention_tile, Map {};
 
-  /* Each of the ring's holds one of the two operands of some columns. The rest stage the bias. */
-  Step stages[STAGES + BIAS_STAGES];
+  /* Where a warp is in both rings. */
+  struct Rings : KeyRing {
+    BiasRing slots;
+  };
+
+  /* Each of the ring's holds one of the two operands of some columns. The rest are the slots. */
+  Step stages[STAGES + (HAS_MOD ? (BIAS_SLOTS * Slot::BYTES + sizeof(Step) - 1) / sizeof(Step) : 0)];
   BandPanel bands[BUFFERS][BANDS][OPERANDS][PANELS]; /* A band's operands, and then its outputs. */
   union {
     char slopes[SLOPE_BUFFERS][BANDS][FUSES ? sizeof(BandPanel) : 16];
@@ -68,16 +74,17 @@ struct Sm90Shared {
     alignas(16) float2 columns[STAGES / 2][covey_rows_are_keys(PASS) ? KEYS : 2];
     float2 row_terms[BUFFERS][PASS == COVEY_QUERY_GRADIENT ? BANDS * COVEY_BAND_ROWS : 1];
   };
+  ScoreMod<f32>::RowWords parked_words[PARKS_WORDS ? 32 * CONSUMER_WARPS : 1];
   bool has_large_lse[STAGES / 2];        /* For each step's columns. */
-  covey_attention_tile notices[NOTICES]; /* No queries after the last tile. */
-  Map maps[NOTICES];
+  Notice notices[NOTICES]; /* No queries after the last tile. */
   /* Those that loaders arrive at, and those that each consumer warp does. */
-  uint64_t posted[NOTICES], freed[NOTICES], mapped[NOTICES], rows_full[BUFFERS], full[STAGES];
-  uint64_t out_full[BUFFERS], empty[STAGES], slopes_full;
+  uint64_t posted[NOTICES], freed[NOTICES], mapped[NOTICES], bias_full[BIAS_SLOTS], rows_full[BUFFERS], full[STAGES];
+  uint64_t out_full[BUFFERS], empty[STAGES], bias_empty[BIAS_SLOTS], slopes_full;
 
   /* By one warp. */
   DEVICE void init() {
-    constexpr int SINGLE = 3 * NOTICES + BUFFERS + STAGES, ALL = SINGLE + BUFFERS + STAGES + 1;
+    constexpr int ROWS_AT = 3 * NOTICES + BIAS_SLOTS, SINGLE = ROWS_AT + BUFFERS + STAGES;
+    constexpr int ALL = SINGLE + BUFFERS + STAGES + BIAS_SLOTS + 1;
     auto *barriers =
         reinterpret_cast<uint64_t *>(reinterpret_cast<char *>(this) + offsetof(Sm90Shared, posted));
     for (int at = lane_index(); at < ALL; at += 32) {
@@ -85,7 +92,7 @@ struct Sm90Shared {
       int loaders = 1;
       if (covey_rows_are_keys(PASS) && at >= SINGLE - STAGES)
         loaders += (SINGLE - at) % 2 * WARP_ARRIVALS;
-      if (PASS == COVEY_QUERY_GRADIENT && at >= 3 * NOTICES && at < SINGLE - STAGES)
+      if (PASS == COVEY_QUERY_GRADIENT && at >= ROWS_AT && at < SINGLE - STAGES)
         loaders += WARP_ARRIVALS;
       ptx::mbarrier_init(barriers + at, at < SINGLE ? loaders : CONSUMER_WARPS * WARP_ARRIVALS);
     }
@@ -97,16 +104,15 @@ struct Sm90Shared {
     return max(::steps_of<KEYS>(tile), 1);
   }
 
-  DEVICE const Map &map_of(const covey_attention_tile &notice) const {
-    return maps[&notice - notices];
-  }
+  static DEVICE const Map &map_of(const covey_attention_tile &notice) { return static_cast<const Notice &>(notice); }
+
+  DEVICE char *bias_slot(uint32_t slot) { return reinterpret_cast<char *>(stages[STAGES * HAS_MOD]) + slot * Slot::BYTES; }
 
   /* A consumer warp's. */
   template <class Own>
-  DEVICE Own scores_for(const RowMasks &masks) const {
+  DEVICE Own scores_for(const RowMasks &masks, [[maybe_unused]] Rings &rings) {
     if constexpr (HAS_MOD) {
-      return {masks, map_of(masks.tile),
-              shared_address(stages[STAGES]) + WARP_BIAS_BYTES * (4 * masks.band + masks.top / 16)};
+      return {masks, *this, rings.slots};
     } else {
       return {masks};
     }
@@ -128,24 +134,53 @@ struct Sm90Shared {
   }
 
   /* The same for those of a tile's steps from `first` up to `end` that are loaded. */
-  DEVICE void skip(KeyRing &ring, const covey_attention_tile &tile, int first, int end) {
+  DEVICE void skip(Rings &rings, const covey_attention_tile &tile, int first, int end) {
     if constexpr (HAS_MOD) {
+      const StepMap &map = map_of(tile);
 #pragma unroll 1
-      for (int step = first; (step = warp_uniform(map_of(tile).next(step))) < end; ++step)
-        skip(ring, 1);
+      for (int step = first; (step = warp_uniform(map.next(step))) < end; ++step) {
+        if (warp_uniform(map.is_mapped && map.changes(step))) {
+          wait(&bias_full[rings.slots.stage()], rings.slots.phase());
+          __syncwarp();
+          release(&bias_empty[rings.slots.take().stage()]);
+        }
+        skip(rings, 1);
+      }
     } else {
-      skip(ring, end - first);
+      skip(rings, end - first);
     }
   }
 
   DEVICE void wait_until_empty(KeyRing ring) { wait(&empty[ring.stage()], ring.phase() ^ 1); }
 
-  /* For the producer, once the stage is empty. */
-  DEVICE void load_step(const MappedKeys &keys, int step, KeyRing stage) {
-    expect_bytes(&full[stage.stage()], sizeof(Step));
+  /* For the producer, which with score_mod is a whole warp. */
+  DEVICE void load_step(const MappedKeys &keys, int step, KeyRing &ring) {
+    wait_until_empty(ring);
+    const uint32_t stage = ring.take().stage();
+    if (HAS_MOD && !elect_one_lane()) return;
+    expect_bytes(&full[stage], sizeof(Step));
 #pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel)
-      keys.load(stages[stage.stage()][panel], panel, step * KEYS, &full[stage.stage()]);
+    for (int panel = 0; panel < PANELS; ++panel) keys.load(stages[stage][panel], panel, step * KEYS, &full[stage]);
+  }
+
+  /* Loads the steps that `map` shows, first to last, for one head of a tile's columns. */
+  DEVICE void load_steps(Operands operands, const covey_attention_tile &tile, const Map &map, int head, Rings &rings) {
+    const TileKeys::Span columns = TileKeys{tile}.span();
+    const MappedKeys first(operands, COVEY_MAP_K, head, columns), second(operands, COVEY_MAP_V, head, columns);
+    const int steps = steps_of(tile);
+    [[maybe_unused]] const typename Slot::Source bias(operands, tile, covey_rows_are_keys(PASS) ? head : tile.head);
+#pragma unroll 1
+    for (int step = 0; (step = map.next(step)) < steps; ++step) {
+      load_step(first, step, rings);
+      if constexpr (HAS_MOD) {
+        if (map.is_mapped && map.changes(step)) {
+          wait(&bias_empty[rings.slots.stage()], rings.slots.phase() ^ 1);
+          const uint32_t slot = rings.slots.take().stage();
+          if (elect_one_lane()) bias.load(bias_slot(slot), step, &bias_full[slot]);
+        }
+      }
+      load_step(second, step, rings);
+    }
   }
 };
 
@@ -202,7 +237,7 @@ struct TileSource {
     }
     tile = Shared::Tiles::tile_at(table, found.sequence, found.set, found.at, tiles);
     if (Shared::HAS_MOD && !covey_rows_are_keys(Shared::PASS) && tile.keys.end > tile.keys.first)
-      tile.keys.first -= tile.keys.first % 16; /* A staged bias comes in aligned chunks. */
+      tile.keys.first -= tile.keys.first % 16; /* A mapped bias's boxes must be aligned. */
     if (Shared::IS_FORWARD && table.split_kv > 1)
       tile.keys = covey_kv_split_of(tile.keys, SHAPE.keys, kv_split_index(table), table.split_kv);
     return true;
@@ -281,6 +316,22 @@ DEVICE void move_rows(const covey_attention_table &table, Shared &shared, uint32
   end_launch(table.follows);
 }
 
+/* By the scheduler's warp. Lanes that waited for one of their own would spin, and take time from the
+ * consumers. So all wait together, here and before moving rows. */
+template <class Shared>
+DEVICE void post(const covey_attention_table &table, Shared &shared, uint32_t index, const covey_attention_tile &tile) {
+  const uint32_t place = index % Shared::NOTICES;
+  if (Shared::HAS_PORTER) wait(&shared.freed[place], (index / Shared::NOTICES + 1) % 2);
+  const bool is_masked = !Shared::FUSES && table.has_key_mask && tile.sequence.queries > 0;
+  change_in_first_lane([&] {
+    static_cast<covey_attention_tile &>(shared.notices[place]) = tile;
+    if (!is_masked) ptx::mbarrier_arrive(&shared.posted[place]);
+  });
+  if (__builtin_expect(!is_masked, true)) return;
+  apply_key_mask(table, shared.notices[place], Shared::BANDS, covey_rows_are_keys(Shared::PASS));
+  change_in_first_lane([&] { ptx::mbarrier_arrive(&shared.posted[place]); });
+}
+
 template <class Shared>
 DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
   TileSource<Shared> source = {{table}};
@@ -303,23 +354,14 @@ DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
       has_tile = false;
       tile.sequence.queries = 0;
     }
-    if (lane_index() == 0) {
-      if (Shared::HAS_PORTER)
-        wait(&shared.freed[index % Shared::NOTICES], (index / Shared::NOTICES + 1) % 2);
-      shared.notices[index % Shared::NOTICES] = tile;
-    }
-    if (!Shared::FUSES && __builtin_expect(table.has_key_mask && has_tile, false)) {
-      __syncwarp();
-      apply_key_mask(table, shared.notices[index % Shared::NOTICES], Shared::BANDS,
-                     covey_rows_are_keys(Shared::PASS));
-    }
-    if (lane_index() == 0) ptx::mbarrier_arrive(&shared.posted[index % Shared::NOTICES]);
-    __syncwarp();
+    post(table, shared, index, tile);
     if (Shared::IS_FORWARD && !has_tile && index > 0 && table.split_kv > 1) {
       /* This warp outlives the consumers' merging, so its barriers count it in. */
       for (int barrier = 0; barrier < 1 + barriers_to_add(table.split_kv); ++barrier)
         sync_cluster();
     }
+    if (!Shared::HAS_PORTER && Shared::BUFFERS > 1 && index >= Shared::BUFFERS)
+      wait(&shared.out_full[index % Shared::BUFFERS], (index / Shared::BUFFERS + 1) % 2);
     if (!Shared::HAS_PORTER && elect_one_lane()) move_rows(table, shared, index, has_tile);
     __syncwarp();
     if (!has_tile) return;
@@ -336,20 +378,20 @@ DEVICE const covey_attention_tile *posted_tile(Shared &shared, uint32_t index) {
 }
 
 /* For the producer's warp, which has more registers to spare than the scheduler's. It calls
- * load(tile, its steps' map) in one lane. */
+ * load(tile, its steps' map): with score_mod in all lanes, and otherwise in one. */
 template <class Shared, class Load>
 DEVICE void produce_tiles(const covey_attention_table &table, Shared &shared, Load load) {
   if constexpr (Shared::HAS_MOD) {
     for (uint32_t index = 0; const covey_attention_tile *tile = posted_tile(shared, index);
          ++index) {
-      const StepMap map = map_steps<Shared::KEYS, Shared::PIECES>(
+      StepMap map = map_steps<Shared::KEYS, Shared::PIECES>(
           table, *tile, Shared::BANDS, covey_rows_are_keys(Shared::PASS));
+      map.is_mapped = Shared::Slot::serves(operands_of(table, tile->sequence), *tile);
       if (elect_one_lane()) {
-        shared.maps[index % Shared::NOTICES] = map;
+        static_cast<StepMap &>(shared.notices[index % Shared::NOTICES]) = map;
         ptx::mbarrier_arrive(&shared.mapped[index % Shared::NOTICES]);
-        load(*tile, map);
       }
-      __syncwarp();
+      load(*tile, map);
     }
   } else if (elect_one_lane()) {
     for (uint32_t index = 0; const covey_attention_tile *tile = posted_tile(shared, index); ++index)
@@ -452,7 +494,7 @@ DEVICE void run_block(const covey_attention_table &table, Produce produce, Consu
       const PackingCheck<Element, Shared::IS_FORWARD, Shared::PIECES> check = {table};
       if (!CheckMeeting::as_consumer(check, thread_index())) return;
     }
-    typename Shared::KeyRing ring;
+    typename Shared::Rings ring;
     for (uint32_t index = 0;; ++index) {
       const uint32_t buffer = index % Shared::BUFFERS;
       wait(&shared.rows_full[buffer], index / Shared::BUFFERS % 2);

@@ -14,36 +14,20 @@ DEVICE bool is_large_lse(f32 lse) {
   return !Softmax<f32>::is_modest(lse) && lse > MINUS_INFINITY<f32>;
 }
 
-/* Calls load(operands, head, columns, steps) for each head of a tile's columns. */
+/* Calls load(operands, head) for each head of a tile's columns. */
 template <class Shared, class Load>
-DEVICE void for_column_heads(const covey_attention_table &table, const covey_attention_tile &tile,
-                             Load load) {
+DEVICE void for_column_heads(const covey_attention_table &table, const covey_attention_tile &tile, Load load) {
   const Operands operands = operands_of(table, tile.sequence);
-  const TileKeys::Span columns = TileKeys{tile}.span();
-  const int steps = Shared::steps_of(tile), heads = operands.backward().column_heads;
-  const int first_head = tile.kv_head / Shared::PIECES * heads;
+  const int heads = operands.backward().column_heads, first = tile.kv_head / Shared::PIECES * heads;
 #pragma unroll 1
-  for (int head = first_head; head < first_head + heads; ++head)
-    load(operands, head, columns, steps);
+  for (int head = first; head < first + heads; ++head) load(operands, head);
 }
 
 template <class Shared>
 DEVICE void load_columns(const covey_attention_table &table, Shared &shared) {
-  typename Shared::KeyRing ring;
+  typename Shared::Rings rings;
   produce_tiles(table, shared, [&](const covey_attention_tile &tile, auto map) {
-    for_column_heads<Shared>(table, tile,
-                             [&](Operands of, int head, TileKeys::Span columns, int steps) {
-                               const MappedKeys operands[] = {{of, COVEY_MAP_K, head, columns},
-                                                              {of, COVEY_MAP_V, head, columns}};
-#pragma unroll 1
-                               for (int step = 0; (step = map.next(step)) < steps; ++step) {
-#pragma unroll
-                                 for (const MappedKeys &operand : operands) {
-                                   shared.wait_until_empty(ring);
-                                   shared.load_step(operand, step, ring.take());
-                                 }
-                               }
-                             });
+    for_column_heads<Shared>(table, tile, [&](Operands operands, int head) { shared.load_steps(operands, tile, map, head, rings); });
   });
 }
 
@@ -69,8 +53,10 @@ DEVICE void load_column_terms(const covey_attention_table &table, Shared &shared
   for (uint32_t index = 0; const covey_attention_tile *tile = posted_tile(shared, index); ++index) {
     wait_for_map(shared, index);
     const typename Shared::Map map = shared.map_of(*tile);
+    const TileKeys::Span columns = TileKeys{*tile}.span();
+    const int steps = Shared::steps_of(*tile);
     for_column_heads<Shared>(
-        table, *tile, [&](Operands operands, int head, TileKeys::Span columns, int steps) {
+        table, *tile, [&](Operands operands, int head) {
           prefetch_terms(operands, head, columns);
 #pragma unroll 1
           for (int step = 0; (step = map.next(step)) < steps; ++step) {
@@ -280,10 +266,8 @@ struct BandGradients {
     pin_registers<SCORES>(scores);
     pin_registers<SCORES>(slopes);
     const auto with_terms = [&](auto change) { each(scores, slopes, stage, change); };
-    [[maybe_unused]] uint32_t kept = 0;
     if constexpr (Shared::HAS_MOD) {
-      kept = scoring.differentiate(scores, slopes, key, with_terms);
-      if (__builtin_expect(is_large, false)) scoring.correct_exponents(scores, key);
+      scoring.differentiate(scores, slopes, key, is_large, with_terms);
     } else {
       scoring.differentiate(key, with_terms);
       if (__builtin_expect(is_large, false)) round_as_lse(scores, stage);
@@ -291,12 +275,10 @@ struct BandGradients {
     scoring.template hide<SCORES>(scores, key);
 #pragma unroll
     for (int at = 0; at < SCORES; ++at) {
-      scores[at] = power_of_two(Shared::HAS_MOD ? scores[at] * f32(COVEY_LOG2_E) : scores[at]);
+      scores[at] = power_of_two(scores[at]);
       slopes[at] *= scores[at];
     }
-    if constexpr (Shared::HAS_MOD && ROWS_ARE_KEYS) {
-      if (scoring.mod().drops()) keep_only<SCORES>(scores, kept);
-    }
+    if constexpr (Shared::HAS_MOD && ROWS_ARE_KEYS) scoring.drop(scores, key);
     if constexpr (ROWS_ARE_KEYS) round_weights<Element, SCORES>(scores, weights);
     round_weights<Element, SCORES>(slopes, rounded_slopes);
   }
@@ -337,6 +319,7 @@ struct BandGradients {
       const KeyRing first = shared.next_stage(ring), second = shared.next_stage(ring);
       start_products(scores, slopes, first, second);
       const bool is_large = has_large_lse(first);
+      if constexpr (Shared::HAS_MOD) scoring.prepare(key);
       wgmma_wait<0>();
       if (RUNS_AHEAD && step > 0) release_step(last);
       weigh(scores, slopes, first, key, is_large, weights, rounded_slopes);
@@ -401,7 +384,7 @@ struct HeadTotals {
 
 template <class Element, class Shared>
 DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Shared> &counts,
-                           Shared &shared, typename Shared::KeyRing &ring,
+                           Shared &shared, typename Shared::Rings &ring,
                            const covey_attention_tile &tile, const covey_attention_record &record,
                            int band, BandPanel *rows) {
   using Band = BandGradients<Element, Shared>;
@@ -416,12 +399,12 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
   Band work = {shared, rows,
                shared.template scores_for<typename Band::Scores>(
                    {table, record, tile, band, warp_uniform(16 * warp_in_band()),
-                    Band::ROWS_ARE_KEYS, Shared::FUSES, Band::RUNS_AHEAD}),
+                    Band::ROWS_ARE_KEYS, Shared::FUSES, Band::RUNS_AHEAD}, ring),
                warp_uniform(tile.head % Shared::PIECES * Band::OUT_DIM / PANEL_DIM)};
   if constexpr (!Band::ROWS_ARE_KEYS) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      work.own[half] = shared.row_terms[(&tile - shared.notices) % Shared::BUFFERS]
+      work.own[half] = shared.row_terms[(&static_cast<const typename Shared::Notice &>(tile) - shared.notices) % Shared::BUFFERS]
                                        [COVEY_BAND_ROWS * band + work.scoring.masks.top +
                                         lane_index() / 4 + 8 * half];
   }

@@ -101,6 +101,16 @@ DEVICE uint32_t round_pair(f32 low, f32 high) {
   return pair;
 }
 
+/* Its reverse, in one instruction for each element. */
+template <class Element>
+DEVICE void widen_pair(uint32_t pair, f32 *to) {
+  if constexpr (is_f16<Element>) {
+    to[0] = __ushort_as_half(pair & 0xFFFFU), to[1] = __ushort_as_half(pair >> 16);
+  } else {
+    to[0] = __uint_as_float(pair << 16), to[1] = __uint_as_float(pair & 0xFFFF0000U);
+  }
+}
+
 /* Neighbours that one instruction moves, up to 16 bytes at a time. */
 template <class T, int COUNT>
 struct alignas(sizeof(T) * COUNT < 16 ? sizeof(T) * COUNT : 16) AlignedArray {
