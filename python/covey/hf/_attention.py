@@ -29,6 +29,9 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, length, dim], and gives [batch, length, heads, dim] and no weights."""
     check_keywords(module, options)
+    bias, sinks = options.get("position_bias"), options.get("s_aux")
+    sinks = options.get("sinks") if sinks is None else sinks
+    query_sinks = sinks if sinks is not None and sinks.ndim == 4 else None  # One for each query.
     pattern = None
     if isinstance(attention_mask, Mask):
         if attention_mask.may_be_changed():
@@ -38,43 +41,37 @@ def attend(
     elif attention_mask is None:
         pattern = _implied_pattern(module, query, key, options)
     if pattern is not None:
-        plan, fault = _plan_of(module, pattern, query, key, value, options)
+        needs_batch = bias is not None or query_sinks is not None
+        plan, fault = _plan_of(module, pattern, query, key, value, needs_batch, options)
     elif isinstance(attention_mask, Tensor):
         plan, fault = Plan(allowed=attention_mask), None
     else:
         plan, fault = EVERYTHING, None
 
     causal, window, key_mask, keys, allowed, sequences = plan
-    bias = options.get("position_bias")
     if allowed is not None:
         bias = _combine(bias, allowed.to(query.device))
     if keys is not None:
         key, value = key[:, :, :keys], value[:, :, :keys]
         bias = None if bias is None else bias[..., :keys]
-    sinks = options.get("s_aux")
     scores: dict[str, Any] = {
         "scale": scaling,
         "window": window,
         "softcap": options.get("softcap") or 0.0,
-        "sinks": options.get("sinks") if sinks is None else sinks,
+        "sinks": sinks if query_sinks is None else None,
         "dropout": dropout if module.training else 0.0,
         "deterministic": bool(options.get("deterministic")),
     }
     if sequences is not None:
         out = _attend_to_sequences(query, key, value, sequences, causal, scores)
     else:
-        if key_mask is not None:
-            key_mask = key_mask.to(query.device)
-        out = covey.batched_attention(
-            query,
-            key,
-            value,
-            causal=causal,
-            bias=bias,
-            key_mask=key_mask,
-            heads_first=True,
-            **scores,
-        )
+        key_mask = None if key_mask is None else key_mask.to(query.device)
+        scores.update(causal=causal, bias=bias, key_mask=key_mask, heads_first=True)
+        if query_sinks is None:
+            out = covey.batched_attention(query, key, value, **scores)
+        else:
+            out, lse = covey.batched_attention(query, key, value, return_lse=True, **scores)
+            out = out * torch.sigmoid(lse[..., None] - query_sinks).to(out.dtype)
         # Models take views of this. It is laid out as the query is, so there is seldom a copy.
         out = out.transpose(1, 2).contiguous()
     return (out if fault is None else out + alarm(fault.to(out.device))), None
@@ -114,12 +111,13 @@ def _plan_of(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    needs_batch: bool,
     options: dict[str, Any],
 ) -> tuple[Plan, Tensor | None]:
     """The first layer does the work and reports any fault. Those with the same mask share it."""
     cu_q, cu_k = options.get("cu_seq_lens_q"), options.get("cu_seq_lens_k")
     request, call = pattern.request, pattern.call
-    takes_offsets = options.get("position_bias") is None and request.batch_size == query.shape[0]
+    takes_offsets = not needs_batch and request.batch_size == query.shape[0]
     if request.kv_length != key.shape[2] or request.q_length != query.shape[2]:
         _check_sizes(pattern, query, key)
     if pattern.shared is not None:
@@ -175,37 +173,24 @@ def _implied_pattern(
     module: nn.Module, query: Tensor, key: Tensor, options: dict[str, Any]
 ) -> Pattern | None:
     """That of a layer with no mask, or None if each query sees every key."""
-    causal, size = options.get("is_causal"), options.get("sliding_window")
+    causal = options.get("is_causal")
     if causal is None:
         causal = getattr(module, "is_causal", False)
     has_offsets = "cu_seq_lens_q" in options or "cu_seq_lens_k" in options
-    if not causal and size is None and not has_offsets:
+    if not causal and not has_offsets:
         return None
     batch, _, queries, _ = query.shape
     keys = key.shape[2]
     if causal and queries not in (1, keys):
+        if not getattr(
+            module, "is_decoder", True
+        ):  # Kosmos-2's resampler shares a decoder's class.
+            return None
         raise NotImplementedError(
-            f"{type(module).__name__} is causal and has no mask, but its queries and keys differ "
-            "in number; transformers' implementations align them in different ways"
+            f"covey cannot align {type(module).__name__}'s mask: it is causal and was given none, "
+            "but its queries and keys differ in number"
         )
-    function: Any
-    if size is None:
-        function = masking_utils.causal_mask_function
-        function = function if causal else masking_utils.bidirectional_mask_function
-    elif causal:
-        function = masking_utils.sliding_window_causal_mask_function(size)
-    else:
-        size -= 1  # As FlashAttention's layers count it.
-        function = masking_utils.sliding_window_bidirectional_mask_function(size)
-    request = Request(
-        function,
-        batch,
-        queries,
-        keys,
-        q_offset=keys - queries,
-        local_size=size,
-        allow_is_causal_skip=True,
-        allow_is_bidirectional_skip=None if causal else True,
-        device=query.device,
-    )
+    function = masking_utils.causal_mask_function
+    function = function if causal else masking_utils.bidirectional_mask_function
+    request = Request(function, batch, queries, keys, keys - queries, device=query.device)
     return Pattern(request, implied=True)

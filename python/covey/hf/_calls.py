@@ -24,7 +24,7 @@ class Call:
     offsets: tuple[Tensor | None, Tensor | None]  # cu_seq_lens_q and cu_seq_lens_k
     has_token_types: bool
     takes_positions: bool  # Otherwise the model numbers a row's tokens itself.
-    has_own_attention: bool  # None of its layers calls covey.
+    mask_form: str | None  # The implementation whose masks its code needs, if not covey's.
     may_cache: bool
     packed_before: bool | Tensor  # The mark on its cache.
     patterns: list[Any]  # Those of its masks, which share one wait for the GPU.

@@ -98,8 +98,12 @@ def _positions(pattern: Pattern, layer_positions: Tensor | None) -> Tensor | Non
             continue
         # Coordinates in images and videos fall within a sequence, but are all 0 only at its start.
         positions = given.ne(0).any(0).long() if given.ndim == 3 else given
-        if positions.shape[:-1] in ((), (1,), (request.batch_size,)):
-            return positions.to(request.device).expand(request.batch_size, request.q_length)
+        if positions.device != request.device:
+            positions = positions.to(request.device)
+        if positions.shape[:-1] == (request.batch_size,):
+            return positions
+        if positions.shape[:-1] in ((), (1,)):
+            return positions.expand(request.batch_size, request.q_length)
     return None
 
 
@@ -124,7 +128,8 @@ def _restarts(positions: Tensor, real: Tensor) -> Tensor:
     falls = own < positions.gather(1, before.clamp(min=0))
     counts_on = own == positions[:, :-1] + 1  # generate() does so from the 0 of right padding.
     restarts = real[:, 1:] & (before >= 0) & ((own == 0) | (falls & ~counts_on))
-    return torch.nn.functional.pad(restarts, (1, 0))
+    # Positions that never leave 0 only switch the position embeddings off.
+    return torch.nn.functional.pad(restarts & positions.ne(0).any(1, keepdim=True), (1, 0))
 
 
 def _has_gaps(real: Tensor, starts: Tensor | None) -> Tensor:
@@ -136,7 +141,7 @@ def _restarts_after_cache(pattern: Pattern, positions: Tensor) -> Tensor:
     """Whether some row has cached tokens, and its first real query is at position 0."""
     cached, padding = pattern.cached, pattern.padding
     if padding is None:
-        at_zero = (positions[:, 0] == 0).any()
+        at_zero = (positions if positions.shape[1] == 1 else positions[:, 0]).logical_not().any()
         return at_zero & (cached > 0) if isinstance(cached, Tensor) else at_zero
     leads = _real_queries(pattern)
     if leads.shape[1] > 1:

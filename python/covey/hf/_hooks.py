@@ -11,7 +11,7 @@ from transformers.quantizers.base import HfQuantizer
 
 from covey.hf._calls import RUNNING, Call, cache_among, mark_of, set_mark
 from covey.hf._mask import Mask
-from covey.hf._usage import calls_attention_interface, warn_if_unused
+from covey.hf._usage import mask_form_of, warn_if_unused
 
 HANDLES = "_covey_hooks"  # Kept on the model, so that a copy has handles to its own hooks.
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
@@ -94,8 +94,7 @@ def _update_hooks(model: PreTrainedModel) -> None:
             handle.remove()
     elif HANDLES not in vars(model):
         names = tuple(inspect.signature(type(model).forward).parameters)[1:]
-        has_own_attention = not any(calls_attention_interface(type(m)) for m in model.modules())
-        begin = functools.partial(_begin, names, has_own_attention)
+        begin = functools.partial(_begin, names, mask_form_of(model))
         vars(model)[HANDLES] = (
             model.register_forward_pre_hook(begin, with_kwargs=True),
             model.register_forward_hook(_end, with_kwargs=True, always_call=True),
@@ -104,7 +103,7 @@ def _update_hooks(model: PreTrainedModel) -> None:
 
 def _begin(
     names: tuple[str, ...],
-    has_own_attention: bool,
+    mask_form: str | None,
     model: Any,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -121,7 +120,7 @@ def _begin(
         offsets=(given.get("cu_seq_lens_q"), given.get("cu_seq_lens_k")),
         has_token_types=any(given.get(name) is not None for name in TOKEN_TYPES),
         takes_positions="position_ids" in names,
-        has_own_attention=has_own_attention,
+        mask_form=mask_form,
         may_cache=(cache is not None or use_cache) and not checkpoints,
         packed_before=mark_of(cache),
         patterns=[],

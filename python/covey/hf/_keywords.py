@@ -10,7 +10,7 @@ from covey.hf._refusals import HARMLESS, refuse_unknown
 # Any keyword but these could change the answer.
 APPLIED = """
     cu_seq_lens_k cu_seq_lens_q deterministic is_causal output_attentions position_bias
-    position_ids s_aux sinks sliding_window softcap
+    position_ids s_aux sinks softcap
 """
 # Layers pass on whatever they were given and do not name. No attention function reads these.
 FOR_OUTPUTS_AND_LOSS = """
@@ -22,6 +22,11 @@ FOR_OTHER_LAYERS = """
     decoder_inputs_embeds decoder_position_ids encoder_attention_mask encoder_hidden_states
     encoder_outputs image_attention_mask input_ids inputs_embeds max_length_k max_length_q
     mm_token_type_ids padding_mask past_key_values position_embeddings seq_idx token_type_ids
+"""
+IN_THE_MASK = "sliding_window"  # A layer with no mask has no window, under eager and sdpa too.
+FOR_GENERATE = """
+    cache_implementation disable_compile do_sample generation_config max_length max_new_tokens
+    min_new_tokens num_beams output_logits output_scores return_dict_in_generate
 """
 FROM_TOKENIZERS = "length offset_mapping overflow_to_sample_mapping special_tokens_mask"
 FOR_TOWERS = """
@@ -36,7 +41,8 @@ FOR_ONE_TOWER = """
     window_index
 """
 KNOWN = frozenset(
-    f"{APPLIED} {FOR_OUTPUTS_AND_LOSS} {FOR_OTHER_LAYERS} {FROM_TOKENIZERS} {FOR_TOWERS}".split()
+    f"{APPLIED} {FOR_OUTPUTS_AND_LOSS} {FOR_OTHER_LAYERS} {IN_THE_MASK}".split()
+    + f"{FOR_GENERATE} {FROM_TOKENIZERS} {FOR_TOWERS}".split()
     + [lead + name for lead in ("", "image_", "video_", "audio_") for name in FOR_ONE_TOWER.split()]
 )
 LACKING = {

@@ -122,11 +122,11 @@ def _additive(pattern: Pattern) -> Tensor:
 
 def make_mask(**arguments: Any) -> Mask | Tensor | None:
     given, call = arguments.get("attention_mask"), RUNNING.call
-    has_own_attention = call is not None and call.has_own_attention
+    form = None if call is None else call.mask_form
     if isinstance(given, Mask):
-        return given.tensor() if has_own_attention else given
-    if has_own_attention:
-        return masking_utils.eager_mask(**arguments)
+        return given.tensor() if form == "eager" else given
+    if form is not None:
+        return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[form](**arguments)  # type: ignore[no-any-return]
     if given is not None and given.ndim != 2:
         raise NotImplementedError(
             "covey takes an attention_mask of [batch, tokens] or [batch, heads, queries, keys], "

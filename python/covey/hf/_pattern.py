@@ -120,11 +120,15 @@ class Pattern:
     def _read_local_size(self, size: int) -> bool:
         """Takes it as a window or as a chunk, if it is certainly one of them."""
         request = self.request
-        slides = self.implied or size == getattr(request.config, "sliding_window", None)
+        slides = size == getattr(request.config, "sliding_window", None)
         if slides == (size == getattr(request.config, "attention_chunk_size", None)) or size < 1:
             return False
-        if slides:
-            self.window = (size - 1, -1) if self.causal else (size, size)
+        if slides and self.causal:
+            self.window = size - 1, -1
+        elif slides:
+            # Eager attention gets no mask for so few keys, and some layers then bring more.
+            may_skip = request.allow_is_bidirectional_skip and request.attention_mask is None
+            self.window = NO_WINDOW if may_skip and request.kv_length < size else (size, size)
         elif request.kv_offset + request.kv_length > size:
             self.chunk = size
         return True

@@ -1,4 +1,4 @@
-"""Tells a user whose model takes the name "covey", but has no layer that would call it."""
+"""Reads a model's code, to learn whether it would call covey and which masks it can take."""
 
 import contextlib
 import functools
@@ -40,8 +40,16 @@ def warn_if_unused(model: nn.Module, part: Literal["attn", "experts"], asked: bo
     )
 
 
-def calls_attention_interface(kind: type) -> bool:
-    return _uses(kind, AttentionInterface)
+def mask_form_of(model: PreTrainedModel) -> str | None:
+    """The implementation whose masks the model needs, if covey's will not do."""
+    kinds: list[Any] = [type(module) for module in model.modules()]
+    for module, kind in zip(model.modules(), kinds, strict=True):
+        # A few layers take any mask for booleans, so that their own eager code is wrong.
+        if kind.__name__.endswith("Attention") and getattr(module, "config", None) is model.config:
+            code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+            if code and "logical_not" in code.co_names and model._supports_sdpa:
+                return "sdpa"
+    return None if any(_uses(kind, AttentionInterface) for kind in kinds) else "eager"
 
 
 @functools.cache

@@ -19,7 +19,7 @@ def example():
 
 def test_embeddings_match_the_models_eager_attention(example):
     arguments = example.SENTENCES, example.DEFAULT_MODEL, "cpu"
-    with mock.patch.object(covey, "varlen_attention", wraps=covey.varlen_attention) as spy:
+    with mock.patch.object(covey, "batched_attention", wraps=covey.batched_attention) as spy:
         ours, eager = example.embed(*arguments), example.embed(*arguments, "eager")
     assert spy.call_count == 6  # One for each layer.
     torch.testing.assert_close(ours, eager, rtol=0, atol=1e-6)

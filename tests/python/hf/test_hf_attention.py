@@ -272,4 +272,5 @@ def test_compiled_generation(family):
     compiling = transformers.CompileConfig(fullgraph=True, backend="eager", mode=None)
     compiling._compile_all_devices = True
     assert model.generate(**options, compile_config=compiling).equal(eager)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+    # A sliding cache counts on the host, so its second step is compiled again, for any count.
+    assert 0 < torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 2

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import masking_utils
 
 from hf_checks import assert_same, batch, build, refused
@@ -27,7 +28,8 @@ def attend(implementation, device, create, padding=None, settings=None, **option
 
 
 def compare(*arguments, **options):
-    assert_same(*(attend(each, *arguments, **options) for each in ("covey", "sdpa")))
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_same(*(attend(each, *arguments, **options) for each in ("covey", "sdpa")))
 
 
 def with_gaps(device):
@@ -94,6 +96,25 @@ def test_any_other_function(device, options, masked):
 )
 def test_other_local_masks(device, create, settings, masked):
     compare(device, create, with_gaps(device) if masked else None, settings=settings)
+
+
+def test_a_layer_with_no_mask_has_no_window():
+    """DiffusionGemma's decoder names one, and must see every key."""
+    layer, states = build("Llama").model.layers[0].self_attn, [torch.randn(1, 2, 5, 16)] * 3
+    attend = transformers.AttentionInterface()["covey"]
+    out, _ = attend(layer, *states, None, is_causal=False, sliding_window=2)
+    assert_same(out.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(*states))
+
+
+def test_a_sink_for_each_query(device):
+    """With n equal scores of 0 and values of 1, a sink s leaves n / (n + exp(s))."""
+    layer = build("Llama").model.layers[0].self_attn
+    zeros, seen = torch.zeros(1, 2, 5, 16, device=device), torch.arange(1, 6, device=device)
+    sinks = torch.randn(1, 2, 5, 1, device=device, requires_grad=True)
+    attend = transformers.AttentionInterface()["covey"]
+    out = attend(layer, zeros, zeros, zeros + 1, None, sinks=sinks)[0].transpose(1, 2)
+    expected = (seen[:, None] / (seen[:, None] + sinks.exp())).expand_as(out)
+    assert_same(*([x, *torch.autograd.grad(x.sum(), sinks)] for x in (out, expected)))
 
 
 def test_an_unknown_argument_of_the_mask_hook_is_refused():

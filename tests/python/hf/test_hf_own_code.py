@@ -12,6 +12,7 @@ import covey
 from hf_checks import DECODER, assert_same, batch, build, eager_twin, outcome
 
 NEVER = "will never call covey"
+NEO = {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 5}
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +68,7 @@ def test_a_model_that_computes_with_its_mask(device, compiled):
     assert_same(model(**inputs).logits, expected)
 
 
-@pytest.mark.parametrize(("family", "settings"), [("Bloom", {}), ("GPTJ", {"rotary_dim": 8})])
+@pytest.mark.parametrize(("family", "settings"), [("Bloom", {}), ("GPTNeo", NEO)])
 def test_a_model_with_attention_code_of_its_own_runs_it_and_says_so_once(family, settings):
     with pytest.warns(UserWarning, match=NEVER) as said:
         model, _ = (build(family, **settings) for _ in range(2))
@@ -75,6 +76,20 @@ def test_a_model_with_attention_code_of_its_own_runs_it_and_says_so_once(family,
     eager, inputs = build(family, attention="eager", **settings), batch("left")
     eager.load_state_dict(model.state_dict())
     assert_same(outcome(model, **inputs), outcome(eager, **inputs))
+
+
+@pytest.mark.filterwarnings(f"ignore:.*{NEVER}")
+def test_a_model_that_takes_any_mask_for_booleans():
+    """In transformers 5.17, only its default gives the right result."""
+    covey.hf.register()
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    frames, real = torch.randn(2, 64, 128), torch.arange(64) < torch.tensor([[64], [40]])
+    results = []
+    for attention in ("covey", None):
+        torch.manual_seed(0)
+        config = transformers.Gemma4AudioConfig(attn_implementation=attention, **sizes)
+        results.append(transformers.Gemma4AudioModel(config).eval()(frames, real).last_hidden_state)
+    assert results[0].equal(results[1])
 
 
 def test_a_model_with_no_experts_says_so():

@@ -180,6 +180,12 @@ def test_positions_that_repeat_or_skip_are_read_as_sdpa_reads_them(device, famil
     assert_same(outcome(model, **inputs), outcome(eager_twin(model, "sdpa"), **inputs))
 
 
+def test_positions_that_are_all_zero_start_no_sequence(device):
+    """Decision Transformer gives them to its GPT-2."""
+    model, inputs = build("Llama", device), inputs_of([[[0] * 6]], device)
+    assert_same(outcome(model, **inputs), outcome(eager_twin(model), **inputs))
+
+
 def one_more_token(model, cache, position):
     token = torch.tensor([[7]], device=model.device)
     positions = None if position is None else token.new_tensor([[position]])

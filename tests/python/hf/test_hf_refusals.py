@@ -22,8 +22,9 @@ def test_a_mask_of_three_dimensions():
 
 @pytest.mark.parametrize("name", ["indices", "block_indices", "head_mask", "cache"])
 def test_what_the_kernels_lack(name):
+    layer, states = build("Llama").model.layers[0].self_attn, [torch.randn(1, 2, 5, 16)] * 3
     with refused(f"cannot express {name}"):
-        build("Llama")(**batch(None), **{name: torch.zeros(1)})
+        transformers.AttentionInterface()["covey"](layer, *states, None, **{name: torch.zeros(1)})
 
 
 def test_a_causal_layer_with_no_mask_and_more_keys_than_queries():
