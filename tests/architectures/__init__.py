@@ -1,0 +1,1 @@
+"""Compares every transformers architecture, built small, with its eager code."""
