@@ -10,7 +10,7 @@
  * For d_q the rows are (q, d_out) and the columns (k, v). For d_k and d_v the two change places,
  * and so do the record's queries and keys and the sides of the mask and of the bias.
  *
- * Its helpers get these records too. Where one writes d_bias or d_sinks, that is the record's out.
+ * All helpers get these records too. Where one writes d_bias or d_sinks, that is the record's out.
  */
 #ifndef COVEY_ATTENTION_BACKWARD_SCHEDULE_H
 #define COVEY_ATTENTION_BACKWARD_SCHEDULE_H
@@ -33,7 +33,13 @@ typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_backward_re
   void *deltas;  /* Scratch, heads by queries; or null. */
   float *q_sums; /* Scratch, heads by queries by covey_q_sums_pitch; or null. */
   double scale;
-  int32_t column_heads; /* The heads of columns that each head of rows meets. */
+  /* As in covey_record_strides. */
+  struct {
+    int64_t second, second_gradient, result, d_lse;
+  } strides;
+  int32_t members;       /* Of a batch, and otherwise 1. */
+  int32_t scratch_heads; /* From one member's deltas and q_sums to the next one's. */
+  int32_t column_heads;  /* The heads of columns that each head of rows meets. */
   uint8_t second_map, second_gradient_map;
 } covey_backward_record;
 
@@ -67,11 +73,10 @@ COVEY_INLINE covey_block_grid covey_blocks_of(const covey_score_array *array, in
 }
 
 /* The same for the problem of a record whose rows are queries. */
-COVEY_INLINE covey_block_grid covey_blocks_of_record(const covey_attention_table *table,
-                                                     const covey_attention_record *record,
+COVEY_INLINE covey_block_grid covey_blocks_of_record(const covey_attention_record *record,
                                                      const covey_score_array *array, int columns) {
-  return covey_blocks_of(array, table->members, record->head_sets * record->pack, record->queries,
-                         record->keys, columns);
+  return covey_blocks_of(array, covey_backward_of(record)->members,
+                         record->head_sets * record->pack, record->queries, record->keys, columns);
 }
 
 COVEY_INLINE covey_score_array covey_d_bias_of(const covey_attention_table *table,

@@ -36,6 +36,10 @@ static inline int32_t covey_members_of(const covey_attention_call *call) {
   return call->batch ? (int32_t)call->batch->members : 1;
 }
 
+static inline bool covey_has_key_mask(const covey_attention_call *call) {
+  return call->batch && call->batch->key_mask.data;
+}
+
 /* Zeros, unless there is a second member to step to. */
 static inline const covey_member_strides *
 covey_member_strides_of(const covey_attention_call *call) {

@@ -24,14 +24,15 @@ static int64_t most_tiles(const covey_attention_record *record, int bands, int64
 
 static int64_t helper_jobs(const covey_attention_table *table, const covey_attention_record *record,
                            covey_attention_pass pass) {
-  const int64_t heads = (int64_t)table->members * record->head_sets * record->pack;
+  const int64_t heads =
+      (int64_t)covey_backward_of(record)->members * record->head_sets * record->pack;
   if (pass == COVEY_SINKS_GRADIENT) return heads;
   if (pass == COVEY_DELTAS || pass == COVEY_ROUNDING)
     return covey_ceil_div(heads * record->queries, COVEY_HELPER_ROWS);
   const covey_score_array array = pass == COVEY_SUMMARY ? covey_arrays_after(table, record)->bias
                                                         : covey_d_bias_of(table, record);
   const int64_t blocks =
-      covey_blocks_in(covey_blocks_of_record(table, record, &array, COVEY_SUMMARY_SIDE));
+      covey_blocks_in(covey_blocks_of_record(record, &array, COVEY_SUMMARY_SIDE));
   return pass == COVEY_SUMMARY ? covey_ceil_div(blocks, COVEY_HELPER_THREADS / 32) : blocks;
 }
 
@@ -46,7 +47,7 @@ static uint32_t helper_blocks(const covey_attention_table *table, covey_attentio
 }
 
 bool covey_has_score_arrays(const covey_attention_call *call) {
-  bool has = covey_is_score_mod(covey_forced_attention(call));
+  bool has = covey_has_key_mask(call) || covey_is_score_mod(covey_forced_attention(call));
   for (const covey_attention_problem *p = call->problems; p < call->problems + call->count; ++p)
     has |= p->sinks || covey_needs_score_mod(call, p);
   return has;
@@ -61,15 +62,15 @@ uint32_t covey_plan_attention(const covey_attention_call *call, covey_gpu_facts 
       .sequences = records,
       .split_kv = 1,
       .record_bytes = call->batch || call->packing ? 0 : covey_record_bytes(pass, has_arrays),
-      .arrays_at = has_arrays ? (uint16_t)covey_record_bytes(pass, false) : 0,
-      .has_key_mask = call->batch && call->batch->key_mask.data,
+      .arrays_at =
+          has_arrays ? (uint8_t)(covey_record_bytes(pass, false) / COVEY_TABLE_ALIGNMENT) : 0,
+      .has_key_mask = covey_has_key_mask(call),
       .rows_are_keys = covey_rows_are_keys(pass),
       .strides = covey_record_strides_of(call, pass),
-      .members = covey_members_of(call),
-      .scores = covey_launch_scores_of(&call->scores)};
-  if (table->has_key_mask) table->key_mask = call->batch->key_mask;
+      .softcap = call->scores.softcap};
   if (covey_is_helper(pass)) return helper_blocks(table, pass);
-  if (call->batch) table->sequences = table->members;
+  const int64_t members = covey_members_of(call);
+  if (call->batch) table->sequences = (int32_t)members;
   if (table->rows_are_keys) table->mask = covey_transposed_mask(table->mask);
   if (call->packing) {
     table->packing = *call->packing;
@@ -78,13 +79,13 @@ uint32_t covey_plan_attention(const covey_attention_call *call, covey_gpu_facts 
   int64_t tiles = 0, keys = 0;
   for (int32_t at = 0; at < records; ++at) {
     const covey_attention_record *record = covey_attention_record_at(table, at);
-    tiles += table->members * most_tiles(record, shape.bands, call->packing ? table->sequences : 1);
-    keys += (int64_t)table->members * record->keys;
+    tiles += members * most_tiles(record, shape.bands, call->packing ? table->sequences : 1);
+    keys += members * record->keys;
   }
   /* Unused keys are sequences of their own, which can each begin one more tile too. */
   table->has_unused_rows = table->rows_are_keys && table->packing.used_keys.data;
   table->most_jobs = table->has_unused_rows ? 2 * tiles : tiles;
-  const int64_t sequences = covey_sequences_of(call->packing) * records * table->members;
+  const int64_t sequences = covey_sequences_of(call->packing) * records * members;
   const int64_t places = (int64_t)gpu.multiprocessors * shape.blocks_per_multiprocessor;
   const bool is_few = sequences <= FEW_SEQUENCES;
   const bool balances = !call->batch && tiles > places && keys >= LEAST_KEYS_TO_BALANCE * sequences;

@@ -9,7 +9,7 @@
 bool covey_has_score_arrays(const covey_attention_call *call);
 
 static inline uint32_t covey_record_bytes(covey_attention_pass pass, bool has_arrays) {
-  return (pass <= COVEY_FORWARD ? sizeof(covey_attention_record) : sizeof(covey_backward_record)) +
+  return (pass == COVEY_FORWARD ? sizeof(covey_attention_record) : sizeof(covey_backward_record)) +
          (has_arrays ? sizeof(covey_score_arrays) : 0);
 }
 

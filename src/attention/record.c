@@ -76,7 +76,11 @@ static covey_attention_kernel sm90_kernel_for(const covey_attention_call *call,
   int64_t dim = p->dim > p->v_dim ? p->dim : p->v_dim;
   if (call->kernel && dim < covey_attention_shape_of(COVEY_FORWARD, forced).dim)
     dim = covey_attention_shape_of(COVEY_FORWARD, forced).dim;
-  for (int kernel = COVEY_GENERIC_ATTENTION - 1; kernel >= 0; --kernel) {
+  /* Left padding can make a tile's keys start where no box of the bias can. */
+  const bool may_be_lean =
+      !call->gradients && forced != COVEY_SCORE_MOD_64 &&
+      (!p->bias.data || (covey_maps_bias(call, p) && !covey_has_key_mask(call)));
+  for (int kernel = may_be_lean ? COVEY_LEAN_MOD_64 : COVEY_SCORE_MOD_64; kernel >= 0; --kernel) {
     if (covey_is_score_mod(kernel) == modifies &&
         dim <= covey_attention_shape_of(COVEY_FORWARD, kernel).dim)
       return kernel;
@@ -92,7 +96,8 @@ static covey_attention_kernel choose(const covey_attention_call *call,
   const covey_heads_input q = tidied(p->q, p->keys > 0 ? p->queries : 0, p->heads, p->dim);
   const int64_t group = p->heads / p->kv_heads;
   const int pack =
-      group > 1 && !covey_maps_bias(call, p) && covey_is_map_stride(q.head_stride) && covey_is_map_stride(out.head_stride)
+      group > 1 && !covey_maps_bias(call, p) && covey_is_map_stride(q.head_stride) &&
+              covey_is_map_stride(out.head_stride)
           ? pack_of(group, covey_ceil_div(p->queries, covey_sequences_of(call->packing)))
           : 1;
   *record = (covey_attention_record){
@@ -133,12 +138,13 @@ covey_attention_kernel covey_choose_attention(const covey_attention_call *call,
 
 covey_attention_kernel covey_choose_summary(const covey_attention_call *call,
                                             const covey_attention_problem *problem,
-                                            covey_attention_record *record) {
+                                            covey_backward_record *record) {
   if (!covey_pass_writes(call, problem) || !covey_summary_bytes(call, problem))
     return COVEY_NO_ATTENTION_KERNEL;
-  *record = (covey_attention_record){.queries = (int32_t)problem->queries,
-                                     .keys = (int32_t)problem->keys};
-  set_pack(record, problem->heads, 1, 1);
+  *record = (covey_backward_record){
+      .first = {.queries = (int32_t)problem->queries, .keys = (int32_t)problem->keys},
+      .members = covey_members_of(call)};
+  set_pack(&record->first, problem->heads, 1, 1);
   return COVEY_GENERIC_ATTENTION;
 }
 
@@ -176,10 +182,15 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
   const covey_attention_problem *p = &call->problems[index];
   const covey_attention_gradients *g = &call->gradients[index];
   if (!covey_pass_writes(call, p)) return COVEY_NO_ATTENTION_KERNEL;
-  *record = (covey_backward_record){.second = tidied(g->d_out, p->queries, p->heads, p->v_dim),
-                                    .d_lse = g->d_lse,
-                                    .scale = covey_scale_of(&call->scores, p->dim),
-                                    .column_heads = 1};
+  const covey_member_strides *members = covey_member_strides_of(call);
+  *record = (covey_backward_record){
+      .second = tidied(g->d_out, p->queries, p->heads, p->v_dim),
+      .d_lse = g->d_lse,
+      .scale = covey_scale_of(&call->scores, p->dim),
+      .strides = {.second = members->d_out, .result = members->out, .d_lse = members->d_lse},
+      .members = covey_members_of(call),
+      .scratch_heads = call->batch ? (int32_t)p->heads : 0,
+      .column_heads = 1};
   covey_attention_record *r = &record->first;
   covey_attention_kernel kernel = choose(call, p, gpu, r);
   const covey_heads_input d_q = tidied(covey_heads_as_input(g->d_q), p->queries, p->heads, p->dim);
@@ -187,7 +198,6 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
   const covey_heads_input d_v =
       tidied(covey_heads_as_input(g->d_v), p->keys, p->kv_heads, p->v_dim);
   const bool has_scores = p->queries > 0 && p->heads > 0 && p->keys > 0;
-  const covey_member_strides *members = covey_member_strides_of(call);
   if (!has_scores || !has_map(record->second, p->v_dim, members->d_out) ||
       !has_map(d_q, p->dim, members->d_q) || !has_map(d_k, p->dim, members->d_k) ||
       !has_map(d_v, p->v_dim, members->d_v) || needs_two_levels(call, p->queries)) {
@@ -208,7 +218,7 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
                           (has_scores && p->keys > COVEY_KEYS_WITHOUT_SCRATCH * short_sequences);
   /* The fused kernel cannot keep out the NaN of first keys that no query sees. */
   const bool sees_first_key =
-      covey_mask_shows_first_key(call->scores.mask) && !(call->batch && call->batch->key_mask.data);
+      covey_mask_shows_first_key(call->scores.mask) && !covey_has_key_mask(call);
   const bool fuses =
       kernel == COVEY_SM90_128 && sees_first_key && !call->deterministic &&
       covey_min(p->keys / covey_sequences_of(call->packing), reach) >= LEAST_KEYS_TO_FUSE;
@@ -235,6 +245,8 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
   if (covey_is_helper(pass)) return COVEY_GENERIC_ATTENTION;
   if (covey_rows_are_keys(pass)) {
     transpose(record, p, d_k, d_v);
+    record->strides.second = members->v;
+    record->strides.second_gradient = members->d_v;
     r->head_sets *= covey_pieces_of(pass, kernel);
   }
   return kernel;
@@ -243,24 +255,12 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
 covey_record_strides covey_record_strides_of(const covey_attention_call *call,
                                              covey_attention_pass pass) {
   const covey_member_strides *s = covey_member_strides_of(call);
-  covey_record_strides own = {.q = s->q,
-                              .k = s->k,
-                              .v = s->v,
-                              .out = s->out,
-                              .lse = s->lse,
-                              .second = s->d_out,
-                              .result = s->out,
-                              .d_lse = s->d_lse,
-                              .scratch_heads = call->batch ? (int32_t)call->problems->heads : 0};
-  if (pass == COVEY_FORWARD) return own;
-  own.out = pass == COVEY_BIAS_GRADIENT ? s->d_bias
-                                        : (pass == COVEY_SINKS_GRADIENT ? s->d_sinks : s->d_q);
-  if (!covey_rows_are_keys(pass)) return own;
-  own.q = s->k;
-  own.second = s->v;
-  own.k = s->q;
-  own.v = s->d_out;
-  own.out = s->d_k;
-  own.second_gradient = s->d_v;
-  return own;
+  if (covey_rows_are_keys(pass))
+    return (covey_record_strides){s->k, s->q, s->d_out, s->d_k, s->lse};
+  const int64_t out[COVEY_PASS_COUNT] = {[COVEY_FORWARD] = s->out,
+                                         [COVEY_QUERY_GRADIENT] = s->d_q,
+                                         [COVEY_BIAS_GRADIENT] = s->d_bias,
+                                         [COVEY_SINKS_GRADIENT] = s->d_sinks,
+                                         [COVEY_ROUNDING] = s->d_q};
+  return (covey_record_strides){s->q, s->k, s->v, out[pass], s->lse};
 }

@@ -33,7 +33,7 @@ covey_attention_kernel covey_choose_attention(const covey_attention_call *call,
 /* The same for the summary. */
 covey_attention_kernel covey_choose_summary(const covey_attention_call *call,
                                             const covey_attention_problem *problem,
-                                            covey_attention_record *record);
+                                            covey_backward_record *record);
 
 /* The same for a pass after the forward one. The problem's scratch starts at *scratch, which moves
  * on past it, by the same amount in every pass. */

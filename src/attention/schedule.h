@@ -16,7 +16,7 @@ typedef enum covey_attention_kernel {
 } covey_attention_kernel;
 
 COVEY_CONSTANT bool covey_is_score_mod(covey_attention_kernel kernel) {
-  return kernel >= COVEY_SCORE_MOD_256 && kernel <= COVEY_SCORE_MOD_64;
+  return kernel >= COVEY_SCORE_MOD_256 && kernel <= COVEY_LEAN_MOD_64;
 }
 
 /* In the order of launch. A problem has either ALL_GRADIENTS and ROUNDING, or KEY_GRADIENTS
@@ -89,7 +89,9 @@ COVEY_CONSTANT covey_attention_shape covey_attention_shape_of(covey_attention_pa
   return shape;
 }
 
-static inline bool covey_is_map_stride(int64_t stride) { return stride > 0 && stride < INT64_C(1) << 39; }
+static inline bool covey_is_map_stride(int64_t stride) {
+  return stride > 0 && stride < INT64_C(1) << 39;
+}
 
 enum { COVEY_MAP_Q, COVEY_MAP_K, COVEY_MAP_V, COVEY_MAP_OUT, COVEY_ATTENTION_MAPS };
 
@@ -111,11 +113,8 @@ typedef struct covey_attention_record {
 /* From one member of a batch to the next, for the records' arrays of these names. Otherwise 0. */
 typedef struct covey_record_strides {
   int64_t q, k, v, out, lse;
-  int64_t second, second_gradient, result, d_lse;
-  int32_t scratch_heads; /* Of deltas and q_sums. */
 } covey_record_strides;
 
-/* What a plain forward pass reads comes first, since each line of it costs a miss. */
 typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_attention_table {
   covey_packing packing; /* Null offsets, unless it is a packed batch. */
   covey_mask mask;
@@ -124,12 +123,13 @@ typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_attention_t
   int32_t sequences;
   int64_t most_jobs; /* Whatever the offsets are. */
   uint64_t *error_flag;
-  const void *map_base;  /* What all maps count from. */
+  const void *map_base; /* What all maps count from. */
+  double softcap;
   uint32_t record_bytes; /* 0 if all sequences share one record. */
   uint32_t maps_at;
   uint32_t split_kv;  /* Above 1, a cluster of that many blocks has one job: one tile. */
   int32_t sweep_keys; /* The average sequence's keys, or 0 for a single sweep. */
-  uint16_t arrays_at; /* From a record to its covey_score_arrays, or 0 if it has none. */
+  uint8_t arrays_at;  /* In table alignments, from a record to its covey_score_arrays; or 0. */
   bool has_key_mask;
   bool pairs_tiles; /* A job is a late tile and an early one, which evens out a causal mask. */
   bool schedules_by_cost; /* Jobs go to the blocks that should be free first, not in turn. */
@@ -138,11 +138,10 @@ typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_attention_t
   bool redoes_long;       /* It takes only sequences that were too long for the sm90 kernel. */
   bool follows;           /* An earlier launch belongs to the same call. */
   covey_record_strides strides;
-  int32_t members; /* Of each record, for a helper. */
-  covey_input key_mask;
-  covey_launch_scores scores;
 } covey_attention_table;
 
+static_assert(sizeof(covey_attention_table) == 192,
+              "a short launch pays for each line that it reads");
 static_assert(sizeof(covey_attention_record) % COVEY_TABLE_ALIGNMENT == 0, "maps follow records");
 
 COVEY_INLINE const covey_attention_record *
@@ -154,7 +153,8 @@ covey_attention_record_at(const covey_attention_table *table, int32_t index) {
 /* Only if table->arrays_at is not 0. */
 COVEY_INLINE const covey_score_arrays *covey_arrays_after(const covey_attention_table *table,
                                                           const covey_attention_record *record) {
-  return (const covey_score_arrays *)((const char *)record + table->arrays_at);
+  return (const covey_score_arrays *)((const char *)record +
+                                      (size_t)table->arrays_at * COVEY_TABLE_ALIGNMENT);
 }
 
 /* A GPU takes over a hundred cycles to divide, and the first tile waits for several quotients. */

@@ -63,7 +63,12 @@ covey_score_arrays covey_score_arrays_of(const covey_attention_call *call, int64
   const covey_member_strides *strides = covey_member_strides_of(call);
   covey_score_arrays arrays = {.sinks = {(void *)p->sinks, strides->sinks},
                                .remainder = {p->lse_remainder, strides->lse_remainder},
-                               .index = index};
+                               .dropout = call->scores.dropout,
+                               .index = index,
+                               .bias_dtype = call->scores.bias_dtype,
+                               .sinks_dtype = call->scores.sinks_dtype,
+                               .slopes_dtype = call->scores.slopes_dtype};
+  if (call->batch) arrays.key_mask = call->batch->key_mask;
   if (!call->packing) {
     arrays.slopes = (covey_member_array){(void *)p->alibi_slopes, strides->alibi_slopes};
   } else if (call->packing->queries.count > 1) {
@@ -74,7 +79,8 @@ covey_score_arrays covey_score_arrays_of(const covey_attention_call *call, int64
   arrays.bias = bias_of(call, p);
   if (covey_maps_bias(call, p)) {
     const int each = keys_in_element(call);
-    arrays.mapped_bias = (covey_heads_input){p->bias.data, arrays.bias.row_stride / each, arrays.bias.head_stride / each, 1};
+    arrays.mapped_bias = (covey_heads_input){p->bias.data, arrays.bias.row_stride / each,
+                                             arrays.bias.head_stride / each, 1};
     arrays.mapped_member_stride = arrays.bias.member_stride / each;
   }
   if (covey_summary_bytes(call, p)) arrays.summary = summary_in(summary, summary_blocks(call, p));

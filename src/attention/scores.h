@@ -88,14 +88,8 @@ static inline bool covey_mask_shows_first_key(covey_mask mask) {
   return mask.top_left || mask.left == COVEY_ALL_KEYS;
 }
 
-/* A GPU kernel gets the mask, and the rest in three parts. This one serves a whole launch. */
-typedef struct covey_launch_scores {
-  double softcap;
-  covey_dtype bias_dtype, sinks_dtype, slopes_dtype;
-  covey_dropout dropout;
-} covey_launch_scores;
-
-/* This one is in each problem's record, in the form that its kernel wants. */
+/* A GPU kernel gets the mask and the softcap for a whole launch, and the rest in two parts. This
+ * one is in each problem's record, in the form that its kernel wants. */
 typedef union covey_record_scores {
   double scale; /* For the generic kernels. */
   /* A score is factor * s, where s is q . k; or, if cap_scale is not 0, tanh(cap_scale * q . k). It
@@ -124,18 +118,15 @@ enum { COVEY_SUMMARY_SIDE = 64, COVEY_BLOCK_SHOWS = 1, COVEY_BLOCK_CHANGES = 2 }
 typedef struct __attribute__((aligned(64))) covey_score_arrays {
   covey_score_array bias, summary;
   covey_member_array sinks, slopes, remainder;
+  covey_input key_mask;
+  covey_dropout dropout;
   /* The bias as TMA sees it, if it can: queries are tokens, and a mask's keys come in pairs. */
   covey_heads_input mapped_bias;
   int64_t mapped_member_stride;
   int64_t index; /* The problem's, in its list. */
+  covey_dtype bias_dtype, sinks_dtype, slopes_dtype;
   uint8_t bias_map; /* Its place in the table. */
 } covey_score_arrays;
-
-static inline covey_launch_scores covey_launch_scores_of(const covey_scores *scores) {
-  const covey_launch_scores launch = {scores->softcap, scores->bias_dtype, scores->sinks_dtype,
-                                      scores->slopes_dtype, scores->dropout};
-  return launch;
-}
 
 static inline bool covey_factor_keeps_order(double factor) {
   return factor >= 2 * FLT_MIN && factor <= FLT_MAX / 2;

@@ -21,14 +21,16 @@
  * (bands of a tile, keys of a step, threads, KB of shared memory, blocks on a multiprocessor).
  * At dim 64 the exponentials take as long as the products. Four warpgroups on a multiprocessor
  * overlap the two, and hide each other's starts and ends on short sequences. The score_mod tiles
- * also have a bias, ALiBi and dropout. */
+ * also have a bias, ALiBi and dropout. The lean one, for the forward pass alone, lacks the registers
+ * for a bias that TMA cannot load. */
 #define COVEY_ATTENTION_TILES(X)                                                                        \
   X(COVEY_SM90_256,          "hopper_256",           256, (2, 64,  384, 227, 1), (2, 32, 384, 227, 1))  \
   X(COVEY_SM90_128,          "hopper_128",           128, (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
   X(COVEY_SM90_64,           "hopper_64",            64,  (2, 64,  320, 99,  2), (2, 64, 384, 227, 1))  \
   X(COVEY_SCORE_MOD_256,     "hopper_256_score_mod", 256, (2, 64,  384, 227, 1), (2, 32, 384, 227, 1))  \
   X(COVEY_SCORE_MOD_128,     "hopper_128_score_mod", 128, (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
-  X(COVEY_SCORE_MOD_64,      "hopper_64_score_mod",  64,  (2, 64,  320, 112, 2), (2, 64, 384, 227, 1))  \
+  X(COVEY_SCORE_MOD_64,      "hopper_64_score_mod",  64,  (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
+  X(COVEY_LEAN_MOD_64,       "hopper_64_lean_mod",   64,  (2, 64,  320, 112, 2), (2, 64, 384, 227, 1))  \
   X(COVEY_GENERIC_ATTENTION, "general",              512, (1, 64,  128, 64,  2), (1, 64, 128, 96,  2))
 
 #define COVEY_TILE_ENUMERATOR(enumerator, ...) enumerator,
@@ -124,6 +126,7 @@
   COVEY_FORWARD_ROWS(X, attention_hopper_128, COVEY_SM90_128)   \
   COVEY_FORWARD_ROWS(X, attention_hopper_256, COVEY_SM90_256)
 #define COVEY_KERNELS_attention_mod(X)                                        \
+  COVEY_FORWARD_ROWS(X, attention_hopper_64_lean_mod,   COVEY_LEAN_MOD_64)    \
   COVEY_FORWARD_ROWS(X, attention_hopper_64_score_mod,  COVEY_SCORE_MOD_64)   \
   COVEY_FORWARD_ROWS(X, attention_hopper_128_score_mod, COVEY_SCORE_MOD_128)  \
   COVEY_FORWARD_ROWS(X, attention_hopper_256_score_mod, COVEY_SCORE_MOD_256)

@@ -54,7 +54,8 @@ static void place_bias_map(batch *b, covey_attention_record *r, int64_t step) {
   const bool transposed = covey_rows_are_keys(b->pass);
   arrays->bias_map = place_of_map(
       b, (covey_heads_layout){covey_mapped_bias_length(b->call, transposed ? r->queries : r->keys),
-                              arrays->mapped_bias.token_stride, transposed ? step : COVEY_BAND_ROWS, 0, 0});
+                              arrays->mapped_bias.token_stride, transposed ? step : COVEY_BAND_ROWS,
+                              0, 0});
 }
 
 static void place_maps(batch *b, covey_attention_record *r) {
@@ -140,9 +141,8 @@ static covey_status launch_kernel(batch *b, uint32_t *kernels) {
     void *record = b->bytes + maps_at(b, b->records);
     const covey_attention_kernel kernel = choose(b, index, &scratch, record);
     if (b->has_arrays) {
-      *arrays_after(b, record) =
-          covey_score_arrays_of(call, index, b->pass,
-                                b->summaries ? b->summaries + summarised : NULL);
+      *arrays_after(b, record) = covey_score_arrays_of(
+          call, index, b->pass, b->summaries ? b->summaries + summarised : NULL);
       summarised += covey_summary_bytes(call, &call->problems[index]);
     }
     if (kernel == COVEY_NO_ATTENTION_KERNEL) continue;

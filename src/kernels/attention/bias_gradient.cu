@@ -41,8 +41,8 @@ DEVICE void store_block(const covey_attention_table &table, BlockPlace place, co
   const MemberOutput to = Operands{table, record, place.member}.output();
   const int row = place.row * COVEY_BAND_ROWS + 16 * warp_index() + lane_index() / 4;
   const int column = place.column * 2 * COUNT + lane_index() % 4 * 2;
-  const auto gain = static_cast<Accum>(table.scores.dropout.gain);
-  with_element(table.scores.bias_dtype, [&](auto element) {
+  const auto gain = static_cast<Accum>(covey_arrays_after(&table, &record)->dropout.gain);
+  with_element(covey_arrays_after(&table, &record)->bias_dtype, [&](auto element) {
     using Value = decltype(element);
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) {
@@ -59,20 +59,19 @@ DEVICE void run_attention(const covey_attention_table &table) {
   constexpr int KEYS = Rows<Element>::KEYS, SCORES = KEYS / 2, PARTS_IN_RUN = 16;
   const covey_attention_record &record = own_record(table);
   const covey_score_array d_bias = covey_d_bias_of(&table, &record);
-  const covey_block_grid grid = covey_blocks_of_record(&table, &record, &d_bias, KEYS);
-  const int members = d_bias.member_stride ? 1 : table.members,
+  const covey_block_grid grid = covey_blocks_of_record(&record, &d_bias, KEYS);
+  const int members = d_bias.member_stride ? 1 : covey_backward_of(&record)->members,
             heads = d_bias.head_stride ? 1 : record.head_sets;
   for_each_job<GENERIC_THREADS>(table, covey_blocks_in(grid), [&](int64_t job) {
     const BlockPlace place = block_at(grid, job);
     Accumulator<Element> sums[SCORES] = {}, totals[SCORES] = {};
-    uint32_t parts = 0;
 #pragma unroll 1
     for (int member = 0; member < members; ++member) {
 #pragma unroll 1
       for (int head = 0; head < heads; ++head) {
         add_part<Element>(
             table, {place.member + member, place.head + head, place.row, place.column}, sums);
-        if (++parts % PARTS_IN_RUN != 0) continue;
+        if ((static_cast<uint32_t>(member) * heads + head + 1) % PARTS_IN_RUN != 0) continue;
 #pragma unroll
         for (int at = 0; at < SCORES; ++at) hand_over(sums[at], totals[at]);
       }

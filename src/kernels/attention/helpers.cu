@@ -45,11 +45,10 @@ DEVICE int summarise_block(const covey_attention_record &record, const covey_sco
 DEVICE void summarise(const covey_attention_table &table) {
   const covey_attention_record &record = own_record(table);
   const covey_score_arrays &arrays = *covey_arrays_after(&table, &record);
-  const covey_block_grid grid =
-      covey_blocks_of_record(&table, &record, &arrays.bias, COVEY_SUMMARY_SIDE);
+  const covey_block_grid grid = covey_blocks_of_record(&record, &arrays.bias, COVEY_SUMMARY_SIDE);
   auto *summary = static_cast<uint8_t *>(const_cast<void *>(arrays.summary.data));
   for_each_job<32>(table, covey_blocks_in(grid), [&](int64_t job) {
-    with_bias_value(table.scores.bias_dtype, [&](auto value) {
+    with_bias_value(arrays.bias_dtype, [&](auto value) {
       const int flags = summarise_block<decltype(value)>(record, arrays.bias, block_at(grid, job));
       if (lane_index() == 0) in_global_memory(summary)[job] = static_cast<uint8_t>(flags);
     });
@@ -66,36 +65,37 @@ DEVICE void find_sinks_gradient(const covey_attention_table &table) {
   __shared__ f64 warp_sums[WARPS];
   const covey_attention_record &record = own_record(table);
   const int heads = record.head_sets * record.pack;
-  for_each_job<COVEY_HELPER_THREADS>(table, int64_t{table.members} * heads, [&](int64_t job) {
-    const int head = take_digit(job, heads);
-    const Operands operands = {table, record, static_cast<int>(job)};
-    const Accum sink = operands.of_head(&covey_score_arrays::sinks, table.scores.sinks_dtype, head,
-                                        MINUS_INFINITY<Accum>);
-    f64 sum = 0;
+  for_each_job<COVEY_HELPER_THREADS>(
+      table, int64_t{covey_backward_of(&record)->members} * heads, [&](int64_t job) {
+        const int head = take_digit(job, heads);
+        const Operands operands = {table, record, static_cast<int>(job)};
+        const Accum sink = operands.of_head(
+            &covey_score_arrays::sinks, operands.arrays().sinks_dtype, head, MINUS_INFINITY<Accum>);
+        f64 sum = 0;
 #pragma unroll 1
-    for (auto first = static_cast<int>(threadIdx.x); first < record.queries;
-         first += AT_ONCE * COVEY_HELPER_THREADS) {
-      const auto query_at = [&](int at) {
-        const int token = first + at * COVEY_HELPER_THREADS;
-        return Row{token, head, token < record.queries};
-      };
-      QueryTerms<Accum> terms[AT_ONCE];
-      read_terms<Element, AT_ONCE>(terms, operands, false, query_at);
+        for (auto first = static_cast<int>(threadIdx.x); first < record.queries;
+             first += AT_ONCE * COVEY_HELPER_THREADS) {
+          const auto query_at = [&](int at) {
+            const int token = first + at * COVEY_HELPER_THREADS;
+            return Row{token, head, token < record.queries};
+          };
+          QueryTerms<Accum> terms[AT_ONCE];
+          read_terms<Element, AT_ONCE>(terms, operands, false, query_at);
 #pragma unroll
-      for (const QueryTerms<Accum> &own : terms)
-        sum -= exp(at_most_zero((sink - origin_for(own.lse)) - own.remainder)) * own.delta;
-    }
+          for (const QueryTerms<Accum> &own : terms)
+            sum -= exp(at_most_zero((sink - origin_for(own.lse)) - own.remainder)) * own.delta;
+        }
 #pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2)
-      sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-    __syncthreads(); /* The last job's sums have been read. */
-    if (lane_index() == 0) warp_sums[threadIdx.x / 32] = sum;
-    __syncthreads();
-    if (threadIdx.x != 0) return;
-    for (int warp = 1; warp < WARPS; ++warp) sum += warp_sums[warp];
-    in_global_memory(static_cast<Accum *>(record.out.data))[job * table.strides.out + head] =
-        static_cast<Accum>(sum);
-  });
+        for (int distance = 1; distance < 32; distance *= 2)
+          sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+        __syncthreads(); /* The last job's sums have been read. */
+        if (lane_index() == 0) warp_sums[threadIdx.x / 32] = sum;
+        __syncthreads();
+        if (threadIdx.x != 0) return;
+        for (int warp = 1; warp < WARPS; ++warp) sum += warp_sums[warp];
+        in_global_memory(static_cast<Accum *>(record.out.data))[job * table.strides.out + head] =
+            static_cast<Accum>(sum);
+      });
 }
 
 /* ---- Deltas, and d_q's sums ---- */
@@ -109,10 +109,11 @@ DEVICE void for_all_rows(const covey_attention_table &table, Work work) {
   const covey_attention_record &record = own_record(table);
   const int heads = record.head_sets * record.pack;
   const int runs = (record.queries + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
-  for_each_job<ROW_LANES>(table, int64_t{table.members} * heads * runs, [&](int64_t job) {
-    const int head = take_digit(job, heads), run = take_digit(job, runs);
-    work(Operands{table, record, static_cast<int>(job)}, run * ROWS_AT_ONCE, head);
-  });
+  for_each_job<ROW_LANES>(
+      table, int64_t{covey_backward_of(&record)->members} * heads * runs, [&](int64_t job) {
+        const int head = take_digit(job, heads), run = take_digit(job, runs);
+        work(Operands{table, record, static_cast<int>(job)}, run * ROWS_AT_ONCE, head);
+      });
 }
 
 DEVICE float4 *q_sums_of(Operands operands, int token, int head) {
@@ -128,7 +129,8 @@ DEVICE void find_deltas(Operands operands, int first, int head) {
   const int lane = lane_index() % ROW_LANES, queries = record.first.queries;
   const uint32_t lanes = 0xFFU << (lane_index() - lane);
   Accum dots[ROWS_AT_ONCE];
-  dot_parts<Element, ROW_LANES, ROWS_AT_ONCE>(dots, operands, operands.rows(1), {first, head, true}, queries - first, lane);
+  dot_parts<Element, ROW_LANES, ROWS_AT_ONCE>(dots, operands, operands.rows(1), {first, head, true},
+                                              queries - first, lane);
 #pragma unroll
   for (int at = 0; at < ROWS_AT_ONCE; ++at) {
     const int token = first + at;

@@ -4,15 +4,17 @@
 
 #include "kernels/attention/scores.cuh"
 
-/* Lane `lane`'s parts of d_out . out for ROWS tokens from `token` on, where LANES lanes share a row.
- * Only the first `rows` exist, and the others repeat the last. All rows' loads overlap. */
+/* Lane `lane`'s parts of d_out . out for ROWS tokens from `token` on, where LANES lanes share a
+ * row. Only the first `rows` exist, and the others repeat the last. All rows' loads overlap. */
 template <class Element, int LANES, int ROWS>
-DEVICE void dot_parts(Accumulator<Element> *sums, Operands operands, MemberInput own_d_out, Row first, int rows, int lane) {
+DEVICE void dot_parts(Accumulator<Element> *sums, Operands operands, MemberInput own_d_out,
+                      Row first, int rows, int lane) {
   using Accum = Accumulator<Element>;
   constexpr int CHUNK = 16 / sizeof(Element);
   const covey_heads_input &d_out = own_d_out.heads, &out = operands.backward().result;
   const Element *a = in_global_memory(own_d_out.row_start<const Element>(first.token, first.head));
-  const Element *b = in_global_memory(operands.result().row_start<const Element>(first.token, first.head));
+  const Element *b =
+      in_global_memory(operands.result().row_start<const Element>(first.token, first.head));
   const int length = operands.record.v_dim;
   const int64_t strides = ROWS > 1 ? d_out.token_stride | out.token_stride : 0;
 #pragma unroll
@@ -24,15 +26,18 @@ DEVICE void dot_parts(Accumulator<Element> *sums, Operands operands, MemberInput
       uint4 words[ROWS][2];
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
-        words[row][0] = *reinterpret_cast<const uint4 *>(a + min(row, rows - 1) * d_out.token_stride + at);
-        words[row][1] = *reinterpret_cast<const uint4 *>(b + min(row, rows - 1) * out.token_stride + at);
+        words[row][0] =
+            *reinterpret_cast<const uint4 *>(a + min(row, rows - 1) * d_out.token_stride + at);
+        words[row][1] =
+            *reinterpret_cast<const uint4 *>(b + min(row, rows - 1) * out.token_stride + at);
       }
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
         Element values[2][CHUNK];
         memcpy(values, words[row], sizeof values);
 #pragma unroll
-        for (int i = 0; i < CHUNK; ++i) sums[row] = fma(Accum(values[0][i]), Accum(values[1][i]), sums[row]);
+        for (int i = 0; i < CHUNK; ++i)
+          sums[row] = fma(Accum(values[0][i]), Accum(values[1][i]), sums[row]);
       }
     }
   } else {
@@ -40,8 +45,9 @@ DEVICE void dot_parts(Accumulator<Element> *sums, Operands operands, MemberInput
     for (int at = lane; at < length; at += LANES) {
 #pragma unroll
       for (int row = 0; row < ROWS; ++row) {
-        sums[row] = fma(Accum(a[min(row, rows - 1) * d_out.token_stride + at * d_out.dim_stride]),
-                        Accum(b[min(row, rows - 1) * out.token_stride + at * out.dim_stride]), sums[row]);
+        sums[row] =
+            fma(Accum(a[min(row, rows - 1) * d_out.token_stride + at * d_out.dim_stride]),
+                Accum(b[min(row, rows - 1) * out.token_stride + at * out.dim_stride]), sums[row]);
       }
     }
   }
@@ -58,8 +64,9 @@ DEVICE Accum query_value(Operands operands, const Matrix &matrix, int64_t member
 template <class Accum>
 DEVICE Accum delta_of(Operands operands, Accum dot, Row query) {
   const covey_input &d_lse = operands.backward().d_lse;
-  return d_lse.data ? dot - query_value<Accum>(operands, d_lse, operands.strides().d_lse, query)
-                    : dot;
+  return d_lse.data
+             ? dot - query_value<Accum>(operands, d_lse, operands.backward().strides.d_lse, query)
+             : dot;
 }
 
 /* The terms of COUNT queries, of which query_at(i) gives each, with its token counted from the
@@ -91,7 +98,8 @@ DEVICE void read_terms(QueryTerms<Accumulator<Element>> *terms, Operands operand
     const Row query = query_at(at);
     if (!query.exists) continue;
     Accum dot;
-    dot_parts<Element, 1, 1>(&dot, operands, rows_are_keys ? operands.columns(1) : operands.rows(1), query, 1, 0);
+    dot_parts<Element, 1, 1>(&dot, operands, rows_are_keys ? operands.columns(1) : operands.rows(1),
+                             query, 1, 0);
     terms[at].delta = delta_of(operands, dot, query);
   }
 }

@@ -14,11 +14,11 @@ struct RowMasks {
   bool hides_spare_rows = false; /* Those past the sequence's end, which most kernels just drop. */
   bool keeps_own = false;        /* For kernels that have the registers. */
   covey_key_range own[2] = {seen_by(lane_index() / 4), seen_by(lane_index() / 4 + 8)};
+  /* The keys that need no hiding from any of the warp's rows. */
   covey_key_range common = {
       from_lane(own[1].first, 31),
-      has_gaps_in_columns() ? 0
-                            : min(from_lane(own[0].end, 0),
-                                  hides_spare_rows ? from_lane(own[1].end, 31) : COVEY_ALL_KEYS)};
+      min(min(from_lane(own[0].end, 0), has_gaps_in_columns() ? 0 : COVEY_ALL_KEYS),
+          hides_spare_rows ? from_lane(own[1].end, 31) : COVEY_ALL_KEYS)};
 
   DEVICE Operands operands() const { return {table, record, tile.sequence.number}; }
   DEVICE bool has_gaps_in_columns() const { return !rows_are_keys && tile.has_gaps; }

@@ -24,7 +24,7 @@ DEVICE void with_bias_value(covey_dtype dtype, Work work) {
 template <class Accum, class Value>
 DEVICE Accum biased(Accum product, Accum factor, Value value) {
   if constexpr (sizeof(Value) == 1) {
-    return value ? rounded_product(product, factor) : MINUS_INFINITY<Accum>;
+    return value ? product * factor : MINUS_INFINITY<Accum>;
   } else {
     auto bias = static_cast<Accumulator<Value>>(value);
     if constexpr (sizeof(Value) > sizeof(Accum)) { /* A finite bias stays finite. */
@@ -46,11 +46,12 @@ struct ScoreMod {
   const RowMasks &rows;
   int column_head; /* Where the rows are keys. */
 
+  DEVICE const covey_score_arrays &arrays() const { return rows.operands().arrays(); }
   DEVICE int head_of(Row row) const { return rows.rows_are_keys ? column_head : row.head; }
 
   /* In elements. Spare rows get the last one's. */
   DEVICE int64_t bias_offset(Row row, int column) const {
-    const covey_score_array &bias = rows.operands().arrays().bias;
+    const covey_score_array &bias = arrays().bias;
     return rows.tile.sequence.number * bias.member_stride + head_of(row) * bias.head_stride +
            min(row.token, rows.tile.sequence.queries - 1) * bias.row_stride +
            column * bias.column_stride;
@@ -58,18 +59,20 @@ struct ScoreMod {
 
   /* Reads each value where it lies, whatever the dtype and strides. */
   template <int COUNT, bool MAY_BE_F64 = true>
-  DEVICE void scale_and_bias(Accum *scores, Accum factor, int key) const {
-    const covey_score_array &bias = rows.operands().arrays().bias;
+  DEVICE void add_bias(Accum *scores, int key) const {
+    const covey_score_array &bias = arrays().bias;
     const int column = key + lane_index() % 4 * 2, left = rows.tile.keys.end - column;
-    with_bias_value<MAY_BE_F64>(rows.table.scores.bias_dtype, [&](auto none) {
+    with_bias_value<MAY_BE_F64>(arrays().bias_dtype, [&](auto none) {
       using Value = decltype(none);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const Value *from = static_cast<const Value *>(bias.data) + bias_offset(rows.own_row(half), column);
+        const Value *from =
+            static_cast<const Value *>(bias.data) + bias_offset(rows.own_row(half), column);
 #pragma unroll
         for (int at = 0; at < COUNT; ++at) {
           if (half_of(at) != half) continue;
-          scores[at] = biased(scores[at], factor, column_of(at) < left ? *in_global_memory(from) : none);
+          scores[at] =
+              biased(scores[at], Accum(1), column_of(at) < left ? *in_global_memory(from) : none);
           from += (at % 2 ? 7 : 1) * bias.column_stride;
           asm volatile("" : "+l"(from)); /* Or each multiple of the stride takes a register. */
         }
@@ -83,8 +86,8 @@ struct ScoreMod {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Row row = rows.own_row(half);
-      const Accum slope = rows.operands().of_head(
-          &covey_score_arrays::slopes, rows.table.scores.slopes_dtype, head_of(row), Accum(0));
+      const Accum slope = rows.operands().of_head(&covey_score_arrays::slopes,
+                                                  arrays().slopes_dtype, head_of(row), Accum(0));
       const auto distance = static_cast<Accum>(
           covey_place_of(rows.table.mask, sequence.queries, sequence.keys, row.token) - key -
           lane_index() % 4 * 2);
@@ -96,8 +99,8 @@ struct ScoreMod {
     }
   }
 
-  DEVICE bool drops() const { return rows.table.scores.dropout.threshold != 0; }
-  DEVICE Accum gain() const { return static_cast<Accum>(rows.table.scores.dropout.gain); }
+  DEVICE bool drops() const { return arrays().dropout.threshold != 0; }
+  DEVICE Accum gain() const { return static_cast<Accum>(arrays().dropout.gain); }
 
   /* What dropout needs of the lane's rows, which holds for a whole tile. */
   struct alignas(16) RowWords {
@@ -106,9 +109,8 @@ struct ScoreMod {
   };
 
   DEVICE RowWords row_words() const {
-    const int64_t sequence =
-        rows.table.record_bytes ? rows.operands().arrays().index : rows.tile.sequence.number;
-    const uint64_t state = covey_dropout_state(&rows.table.scores.dropout, sequence);
+    const int64_t sequence = rows.table.record_bytes ? arrays().index : rows.tile.sequence.number;
+    const uint64_t state = covey_dropout_state(&arrays().dropout, sequence);
     const auto word = [&](Row row) {
       return covey_dropout_word(state, rows.rows_are_keys ? COVEY_HEAD_OF_KEYS : row.head,
                                 row.token);
@@ -119,7 +121,7 @@ struct ScoreMod {
   /* Calls use(at, whether its weight is kept) for each of COUNT values. */
   template <int COUNT, class Use>
   DEVICE void draw(int key, const RowWords &own, Use use) const {
-    const uint32_t threshold = rows.table.scores.dropout.threshold;
+    const uint32_t threshold = arrays().dropout.threshold;
     const int lane = lane_index();
 #pragma unroll
     for (int first = 0; first < COUNT; first += 16) {

@@ -28,7 +28,7 @@ DEVICE void add_sinks_and_normalise(const RowMasks &rows, Softmax<Accum> &softma
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Accum sink =
-          rows.operands().of_head(&covey_score_arrays::sinks, rows.table.scores.sinks_dtype,
+          rows.operands().of_head(&covey_score_arrays::sinks, rows.operands().arrays().sinks_dtype,
                                   rows.own_row(half).head, MINUS_INFINITY<Accum>);
       kept[half] *= softmax.add_sink(half, sink * (Accum(COVEY_LOG2_E) / log2_factor), log2_factor);
     }
@@ -70,18 +70,17 @@ struct GenericStep {
 template <class Accum>
 struct GenericScores {
   static constexpr Accum SOFTMAX_FACTOR = COVEY_LOG2_E;
-  const covey_launch_scores &launch;
-  const double &scale;
+  const double &softcap, &scale;
   const RowMasks masks;
 
   /* `top` is the warp's first row. */
   DEVICE GenericScores(const covey_attention_table &table, const covey_attention_record &record,
                        const covey_attention_tile &tile, int top)
-      : launch(table.scores), scale(record.scores.scale), masks{table, record, tile, 0, top} {}
+      : softcap(table.softcap), scale(record.scores.scale), masks{table, record, tile, 0, top} {}
 
   DEVICE GenericScores(const covey_attention_table &table, const covey_backward_record &record,
                        const covey_attention_tile &tile, int top)
-      : launch(table.scores), scale(record.scale),
+      : softcap(table.softcap), scale(record.scale),
         masks{table, record.first, tile, 0, top, table.rows_are_keys} {}
 
   /* Turns q . k into scores. Both passes round them alike. */
@@ -101,7 +100,7 @@ struct GenericScores {
   DEVICE void weigh(Softmax<Accum> &softmax, Accum *scores, int key) const {
     softmax.template weigh<COUNT, false>(scores, SOFTMAX_FACTOR);
     const ScoreMod<Accum> mod = {masks, 0};
-    if (mod.drops()) mod.template drop<COUNT>(scores, key, mod.row_words());
+    if (drops()) mod.template drop<COUNT>(scores, key, mod.row_words());
   }
 
   /* Once for each row, after its last step. */
@@ -127,10 +126,10 @@ struct GenericScores {
 #pragma unroll
       for (int at = 0; at < COUNT; ++at) slopes[at] = 1;
     }
-    if (mod.drops()) mod.template drop<COUNT>(slopes, step.key, mod.row_words());
+    if (drops()) mod.template drop<COUNT>(slopes, step.key, mod.row_words());
     saturate<COUNT>(scores);
     if (wanted != OF_VALUES) {
-      const bool bends = launch.softcap > 0 && wanted == OF_PRODUCTS;
+      const bool bends = softcap > 0 && wanted == OF_PRODUCTS;
 #pragma unroll
       for (int at = 0; at < COUNT; ++at) {
         const Accum bend = bends ? scores[at] : 0;
@@ -151,13 +150,15 @@ struct GenericScores {
     masks.scale_or_clear<COUNT>(accum, gain() * (of_values ? Accum(1) : static_cast<Accum>(scale)));
   }
 
-  DEVICE Accum gain() const { return static_cast<Accum>(launch.dropout.gain); }
+  DEVICE Accum gain() const { return drops() ? ScoreMod<Accum>{masks, 0}.gain() : 1; }
 
 private:
+  DEVICE bool drops() const { return masks.table.arrays_at && ScoreMod<Accum>{masks, 0}.drops(); }
+
   template <int COUNT>
   DEVICE void saturate(Accum *scores) const {
-    if (!(launch.softcap > 0)) return;
-    const auto inner = static_cast<Accum>(scale / launch.softcap);
+    if (!(softcap > 0)) return;
+    const auto inner = static_cast<Accum>(scale / softcap);
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) scores[at] = tanh(inner * scores[at]);
   }
@@ -165,12 +166,9 @@ private:
   template <int COUNT>
   DEVICE void scale_and_shift(Accum *scores, GenericStep step) const {
     const ScoreMod<Accum> mod = {masks, step.column_head};
-    const auto factor = static_cast<Accum>(launch.softcap > 0 ? launch.softcap : scale);
-    if (step.is_biased) {
-      mod.template scale_and_bias<COUNT>(scores, factor, step.key);
-    } else {
-      scale_products<COUNT>(scores, factor);
-    }
+    const auto factor = static_cast<Accum>(softcap > 0 ? softcap : scale);
+    scale_products<COUNT>(scores, factor);
+    if (step.is_biased) mod.template add_bias<COUNT>(scores, step.key);
     if (masks.table.arrays_at && masks.operands().arrays().slopes.data)
       mod.template add_alibi<COUNT>(scores, step.key);
   }
@@ -229,7 +227,7 @@ struct Sm90Scores {
     ::store_lse<false>(masks, softmax, f32(1 / COVEY_LOG2_E));
   }
 
-  static DEVICE float2 for_steps(const covey_attention_table & /* table */, QueryTerms<f32> terms) {
+  static DEVICE float2 for_steps(Operands /* operands */, QueryTerms<f32> terms) {
     return {terms.lse * f32(COVEY_LOG2_E), terms.delta};
   }
 

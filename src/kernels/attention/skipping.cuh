@@ -12,8 +12,13 @@ struct KeyMask {
   const covey_attention_table &table;
   const covey_attention_tile &tile;
 
+  /* A batch has one record. */
+  DEVICE const covey_input &array() const {
+    return covey_arrays_after(&table, covey_attention_record_at(&table, 0))->key_mask;
+  }
+
   DEVICE const uint8_t *byte_of(int key) const {
-    const covey_input &mask = table.key_mask;
+    const covey_input &mask = array();
     return in_global_memory(static_cast<const uint8_t *>(mask.data) +
                             tile.sequence.number * mask.row_stride + key * mask.col_stride);
   }
@@ -38,7 +43,7 @@ struct KeyMask {
     const int count = keys.end - keys.first;
     const auto to_aligned =
         static_cast<int>(-reinterpret_cast<uintptr_t>(byte_of(keys.first)) % 16);
-    const int head = table.key_mask.col_stride == 1 ? min(to_aligned, count) : count;
+    const int head = array().col_stride == 1 ? min(to_aligned, count) : count;
     const int body = (count - head) / 16 * 16;
     Shown own;
     const auto *chunks = reinterpret_cast<const uint4 *>(byte_of(keys.first + head));

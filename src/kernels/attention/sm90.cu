@@ -181,9 +181,9 @@ DEVICE void finish_band(const covey_attention_table &table, const covey_attentio
 }
 
 template <class Element, class Shared>
-DEVICE void attend(const covey_attention_table &table, Shared &shared,
-                   typename Shared::Rings &ring, const covey_attention_tile &tile,
-                   const covey_attention_record &record, int band, BandPanel *rows) {
+DEVICE void attend(const covey_attention_table &table, Shared &shared, typename Shared::Rings &ring,
+                   const covey_attention_tile &tile, const covey_attention_record &record, int band,
+                   BandPanel *rows) {
   const int steps = warp_uniform(Shared::steps_of(tile));
   using Work = Band<Element, Shared>;
   Work work = {shared, band, rows,

@@ -26,19 +26,21 @@ struct Sm90Shared {
   /* As many as fit, and beside a bias's slots fewer do. With more buffers, a tile's rows arrive
    * while earlier tiles run. */
   static constexpr int PLAIN_STAGES = DIM == 64 ? (IS_FORWARD ? 8 : 10) : (IS_FORWARD ? 5 : 6);
-  static constexpr int MOD_STAGES = IS_FORWARD ? (DIM == 64 ? 5 : 4) : (DIM == 256 ? 4 : (DIM == 128 ? 6 : 8));
+  static constexpr int MOD_STAGES = IS_FORWARD ? (DIM == 64 ? 5 : 4) : (DIM == 256 ? 4 : 6);
   static constexpr int BIAS_SLOTS = IS_FORWARD && DIM == 128 ? 1 : 2;
   static constexpr int STAGES = HAS_MOD ? MOD_STAGES : PLAIN_STAGES;
-  static constexpr int BUFFERS = DIM == 256 || FUSES || (KERNEL == COVEY_SCORE_MOD_128 && PASS == COVEY_QUERY_GRADIENT) ? 1 : (DIM == 64 && !IS_FORWARD ? 4 - HAS_MOD : 2);
+  static constexpr int BUFFERS =
+      DIM == 256 || FUSES || (KERNEL == COVEY_SCORE_MOD_128 && PASS == COVEY_QUERY_GRADIENT)
+          ? 1
+          : (DIM == 64 && !IS_FORWARD ? 4 : 2);
   /* A block that has a multiprocessor to itself has the registers to overlap its own steps. With
    * score_mod they go to that instead. */
   static constexpr bool IS_ALONE = SHAPE.blocks_per_multiprocessor == 1,
                         OVERLAPS = IS_ALONE && !HAS_MOD;
-  /* Consumers get the rest of the 64K, and need all they can get if they have 128 accumulators,
-   * or 64 and as many scores with score_mod. */
-  static constexpr bool IS_TIGHT =
-      DIM * (1 + covey_rows_are_keys(PASS)) >= 256 || (HAS_MOD && IS_FORWARD && DIM == 128);
-  static constexpr int LOADER_REGISTERS = IS_TIGHT ? 56 : (HAS_MOD ? 72 : 88);
+  /* Consumers get the rest of the 64K, and need all they can get if they have 128 accumulators. */
+  static constexpr bool IS_TIGHT = DIM * (1 + covey_rows_are_keys(PASS)) >= 256;
+  static constexpr int LOADER_REGISTERS =
+      IS_TIGHT && !IS_FORWARD ? 56 : (IS_TIGHT || HAS_MOD ? 72 : 88);
   /* Finding a short tile takes about as long as computing it, and so does moving its rows. Where
    * there is a warp to spare, it takes the second job off the scheduler. */
   static constexpr bool HAS_PORTER = !IS_FORWARD;
@@ -53,7 +55,8 @@ struct Sm90Shared {
   using Slot = BiasSlot<KEYS, covey_rows_are_keys(PASS)>;
   using Map = cuda::std::conditional_t<HAS_MOD, StepMap, AllSteps>;
   template <class Element, bool LOWERS = false>
-  using Scores = cuda::std::conditional_t<HAS_MOD, Sm90ModScores<Element, Sm90Shared>, Sm90Scores<LOWERS>>;
+  using Scores =
+      cuda::std::conditional_t<HAS_MOD, Sm90ModScores<Element, Sm90Shared>, Sm90Scores<LOWERS>>;
 
   struct Notice : covey_attention_tile, Map {};
 
@@ -63,7 +66,8 @@ struct Sm90Shared {
   };
 
   /* Each of the ring's holds one of the two operands of some columns. The rest are the slots. */
-  Step stages[STAGES + (HAS_MOD ? (BIAS_SLOTS * Slot::BYTES + sizeof(Step) - 1) / sizeof(Step) : 0)];
+  Step
+      stages[STAGES + (HAS_MOD ? (BIAS_SLOTS * Slot::BYTES + sizeof(Step) - 1) / sizeof(Step) : 0)];
   BandPanel bands[BUFFERS][BANDS][OPERANDS][PANELS]; /* A band's operands, and then its outputs. */
   union {
     char slopes[SLOPE_BUFFERS][BANDS][FUSES ? sizeof(BandPanel) : 16];
@@ -75,10 +79,11 @@ struct Sm90Shared {
     float2 row_terms[BUFFERS][PASS == COVEY_QUERY_GRADIENT ? BANDS * COVEY_BAND_ROWS : 1];
   };
   ScoreMod<f32>::RowWords parked_words[PARKS_WORDS ? 32 * CONSUMER_WARPS : 1];
-  bool has_large_lse[STAGES / 2];        /* For each step's columns. */
-  Notice notices[NOTICES]; /* No queries after the last tile. */
+  bool has_large_lse[STAGES / 2]; /* For each step's columns. */
+  Notice notices[NOTICES];        /* No queries after the last tile. */
   /* Those that loaders arrive at, and those that each consumer warp does. */
-  uint64_t posted[NOTICES], freed[NOTICES], mapped[NOTICES], bias_full[BIAS_SLOTS], rows_full[BUFFERS], full[STAGES];
+  uint64_t posted[NOTICES], freed[NOTICES], mapped[NOTICES], bias_full[BIAS_SLOTS],
+      rows_full[BUFFERS], full[STAGES];
   uint64_t out_full[BUFFERS], empty[STAGES], bias_empty[BIAS_SLOTS], slopes_full;
 
   /* By one warp. */
@@ -104,9 +109,13 @@ struct Sm90Shared {
     return max(::steps_of<KEYS>(tile), 1);
   }
 
-  static DEVICE const Map &map_of(const covey_attention_tile &notice) { return static_cast<const Notice &>(notice); }
+  static DEVICE const Map &map_of(const covey_attention_tile &notice) {
+    return static_cast<const Notice &>(notice);
+  }
 
-  DEVICE char *bias_slot(uint32_t slot) { return reinterpret_cast<char *>(stages[STAGES * HAS_MOD]) + slot * Slot::BYTES; }
+  DEVICE char *bias_slot(uint32_t slot) {
+    return reinterpret_cast<char *>(stages[STAGES * HAS_MOD]) + slot * Slot::BYTES;
+  }
 
   /* A consumer warp's. */
   template <class Own>
@@ -160,15 +169,19 @@ struct Sm90Shared {
     if (HAS_MOD && !elect_one_lane()) return;
     expect_bytes(&full[stage], sizeof(Step));
 #pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel) keys.load(stages[stage][panel], panel, step * KEYS, &full[stage]);
+    for (int panel = 0; panel < PANELS; ++panel)
+      keys.load(stages[stage][panel], panel, step * KEYS, &full[stage]);
   }
 
   /* Loads the steps that `map` shows, first to last, for one head of a tile's columns. */
-  DEVICE void load_steps(Operands operands, const covey_attention_tile &tile, const Map &map, int head, Rings &rings) {
+  DEVICE void load_steps(Operands operands, const covey_attention_tile &tile, const Map &map,
+                         int head, Rings &rings) {
     const TileKeys::Span columns = TileKeys{tile}.span();
-    const MappedKeys first(operands, COVEY_MAP_K, head, columns), second(operands, COVEY_MAP_V, head, columns);
+    const MappedKeys first(operands, COVEY_MAP_K, head, columns),
+        second(operands, COVEY_MAP_V, head, columns);
     const int steps = steps_of(tile);
-    [[maybe_unused]] const typename Slot::Source bias(operands, tile, covey_rows_are_keys(PASS) ? head : tile.head);
+    [[maybe_unused]] const typename Slot::Source bias(operands, tile,
+                                                      covey_rows_are_keys(PASS) ? head : tile.head);
 #pragma unroll 1
     for (int step = 0; (step = map.next(step)) < steps; ++step) {
       load_step(first, step, rings);
@@ -316,10 +329,10 @@ DEVICE void move_rows(const covey_attention_table &table, Shared &shared, uint32
   end_launch(table.follows);
 }
 
-/* By the scheduler's warp. Lanes that waited for one of their own would spin, and take time from the
- * consumers. So all wait together, here and before moving rows. */
+/* By the scheduler's warp. */
 template <class Shared>
-DEVICE void post(const covey_attention_table &table, Shared &shared, uint32_t index, const covey_attention_tile &tile) {
+DEVICE void post(const covey_attention_table &table, Shared &shared, uint32_t index,
+                 const covey_attention_tile &tile) {
   const uint32_t place = index % Shared::NOTICES;
   if (Shared::HAS_PORTER) wait(&shared.freed[place], (index / Shared::NOTICES + 1) % 2);
   const bool is_masked = !Shared::FUSES && table.has_key_mask && tile.sequence.queries > 0;
@@ -360,8 +373,6 @@ DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
       for (int barrier = 0; barrier < 1 + barriers_to_add(table.split_kv); ++barrier)
         sync_cluster();
     }
-    if (!Shared::HAS_PORTER && Shared::BUFFERS > 1 && index >= Shared::BUFFERS)
-      wait(&shared.out_full[index % Shared::BUFFERS], (index / Shared::BUFFERS + 1) % 2);
     if (!Shared::HAS_PORTER && elect_one_lane()) move_rows(table, shared, index, has_tile);
     __syncwarp();
     if (!has_tile) return;
@@ -384,8 +395,8 @@ DEVICE void produce_tiles(const covey_attention_table &table, Shared &shared, Lo
   if constexpr (Shared::HAS_MOD) {
     for (uint32_t index = 0; const covey_attention_tile *tile = posted_tile(shared, index);
          ++index) {
-      StepMap map = map_steps<Shared::KEYS, Shared::PIECES>(
-          table, *tile, Shared::BANDS, covey_rows_are_keys(Shared::PASS));
+      StepMap map = map_steps<Shared::KEYS, Shared::PIECES>(table, *tile, Shared::BANDS,
+                                                            covey_rows_are_keys(Shared::PASS));
       map.is_mapped = Shared::Slot::serves(operands_of(table, tile->sequence), *tile);
       if (elect_one_lane()) {
         static_cast<StepMap &>(shared.notices[index % Shared::NOTICES]) = map;

@@ -16,7 +16,8 @@ DEVICE bool is_large_lse(f32 lse) {
 
 /* Calls load(operands, head) for each head of a tile's columns. */
 template <class Shared, class Load>
-DEVICE void for_column_heads(const covey_attention_table &table, const covey_attention_tile &tile, Load load) {
+DEVICE void for_column_heads(const covey_attention_table &table, const covey_attention_tile &tile,
+                             Load load) {
   const Operands operands = operands_of(table, tile.sequence);
   const int heads = operands.backward().column_heads, first = tile.kv_head / Shared::PIECES * heads;
 #pragma unroll 1
@@ -27,7 +28,9 @@ template <class Shared>
 DEVICE void load_columns(const covey_attention_table &table, Shared &shared) {
   typename Shared::Rings rings;
   produce_tiles(table, shared, [&](const covey_attention_tile &tile, auto map) {
-    for_column_heads<Shared>(table, tile, [&](Operands operands, int head) { shared.load_steps(operands, tile, map, head, rings); });
+    for_column_heads<Shared>(table, tile, [&](Operands operands, int head) {
+      shared.load_steps(operands, tile, map, head, rings);
+    });
   });
 }
 
@@ -55,32 +58,31 @@ DEVICE void load_column_terms(const covey_attention_table &table, Shared &shared
     const typename Shared::Map map = shared.map_of(*tile);
     const TileKeys::Span columns = TileKeys{*tile}.span();
     const int steps = Shared::steps_of(*tile);
-    for_column_heads<Shared>(
-        table, *tile, [&](Operands operands, int head) {
-          prefetch_terms(operands, head, columns);
+    for_column_heads<Shared>(table, *tile, [&](Operands operands, int head) {
+      prefetch_terms(operands, head, columns);
 #pragma unroll 1
-          for (int step = 0; (step = map.next(step)) < steps; ++step) {
-            QueryTerms<f32> terms[Shared::KEYS / 32];
-            read_terms<Element, Shared::KEYS / 32>(terms, operands, true, [&](int at) {
-              const int column = step * Shared::KEYS + 32 * at + lane_index();
-              return Row{columns.first + column, head, column < columns.count};
-            });
-            ring.take();
-            const auto stage = ring.take();
-            shared.wait_until_empty(stage);
-            bool is_large = false;
-#pragma unroll
-            for (int at = 0; at < Shared::KEYS / 32; ++at) {
-              const float2 own = Scores::for_steps(table, terms[at]);
-              shared.columns[stage.stage() / 2][32 * at + lane_index()] = own;
-              is_large |= is_large_lse(own.x);
-            }
-            is_large = __any_sync(ALL_LANES, is_large);
-            if (lane_index() == 0) shared.has_large_lse[stage.stage() / 2] = is_large;
-            __syncwarp();
-            release(&shared.full[stage.stage()]);
-          }
+      for (int step = 0; (step = map.next(step)) < steps; ++step) {
+        QueryTerms<f32> terms[Shared::KEYS / 32];
+        read_terms<Element, Shared::KEYS / 32>(terms, operands, true, [&](int at) {
+          const int column = step * Shared::KEYS + 32 * at + lane_index();
+          return Row{columns.first + column, head, column < columns.count};
         });
+        ring.take();
+        const auto stage = ring.take();
+        shared.wait_until_empty(stage);
+        bool is_large = false;
+#pragma unroll
+        for (int at = 0; at < Shared::KEYS / 32; ++at) {
+          const float2 own = Scores::for_steps(operands, terms[at]);
+          shared.columns[stage.stage() / 2][32 * at + lane_index()] = own;
+          is_large |= is_large_lse(own.x);
+        }
+        is_large = __any_sync(ALL_LANES, is_large);
+        if (lane_index() == 0) shared.has_large_lse[stage.stage() / 2] = is_large;
+        __syncwarp();
+        release(&shared.full[stage.stage()]);
+      }
+    });
   }
 }
 
@@ -91,18 +93,20 @@ DEVICE void load_row_terms(const covey_attention_table &table, Shared &shared) {
   for (uint32_t index = 0;; ++index) {
     const covey_attention_tile *tile = posted_tile(shared, index);
     const uint32_t buffer = index % Shared::BUFFERS;
-    QueryTerms<f32> terms[COUNT] = {};
+    float2 own[COUNT] = {};
     if (tile) {
-      const covey_attention_record &record = record_of(table, tile->sequence);
-      read_terms<Element, COUNT>(terms, operands_of(table, tile->sequence), false, [&](int at) {
-        return row_in_record(record, *tile, at / 2, at % 2 * 32 + lane_index());
+      const Operands operands = operands_of(table, tile->sequence);
+      QueryTerms<f32> terms[COUNT];
+      read_terms<Element, COUNT>(terms, operands, false, [&](int at) {
+        return row_in_record(operands.record, *tile, at / 2, at % 2 * 32 + lane_index());
       });
+#pragma unroll
+      for (int at = 0; at < COUNT; ++at)
+        own[at] = Shared::template Scores<Element>::for_steps(operands, terms[at]);
     }
     wait(&shared.out_full[buffer], (index / Shared::BUFFERS + 1) % 2); /* The buffer's last tile. */
 #pragma unroll
-    for (int at = 0; at < COUNT; ++at)
-      shared.row_terms[buffer][32 * at + lane_index()] =
-          Shared::template Scores<Element>::for_steps(table, terms[at]);
+    for (int at = 0; at < COUNT; ++at) shared.row_terms[buffer][32 * at + lane_index()] = own[at];
     __syncwarp();
     release(&shared.rows_full[buffer]);
     if (!tile) return;
@@ -399,14 +403,16 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
   Band work = {shared, rows,
                shared.template scores_for<typename Band::Scores>(
                    {table, record, tile, band, warp_uniform(16 * warp_in_band()),
-                    Band::ROWS_ARE_KEYS, Shared::FUSES, Band::RUNS_AHEAD}, ring),
+                    Band::ROWS_ARE_KEYS, Shared::FUSES, Band::RUNS_AHEAD},
+                   ring),
                warp_uniform(tile.head % Shared::PIECES * Band::OUT_DIM / PANEL_DIM)};
   if constexpr (!Band::ROWS_ARE_KEYS) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      work.own[half] = shared.row_terms[(&static_cast<const typename Shared::Notice &>(tile) - shared.notices) % Shared::BUFFERS]
-                                       [COVEY_BAND_ROWS * band + work.scoring.masks.top +
-                                        lane_index() / 4 + 8 * half];
+      work.own[half] =
+          shared.row_terms[(&static_cast<const typename Shared::Notice &>(tile) - shared.notices) %
+                           Shared::BUFFERS][COVEY_BAND_ROWS * band + work.scoring.masks.top +
+                                            lane_index() / 4 + 8 * half];
   }
 
   HeadTotals<Band> totals;

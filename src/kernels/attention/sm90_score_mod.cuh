@@ -19,17 +19,23 @@ struct Sm90ModScores {
   typename Shared::BiasRing &slots;
   int column_head = 0, step = 0, end_step = 0;
   /* What the prepared step needs. Looking each up when it is needed would wait for them in turn. */
-  enum Need { CAPS = 1, ALIBI = 2, DROPS = 4, IS_MAPPED = 8, IS_BIASED = 16 };
+  enum Need { CAPS = 1, ALIBI = 2, DROPS = 4, IS_MAPPED = 8, IS_BIASED = 16, SHIFTS = 32 };
   int needs = 0;
   ScoreMod<f32>::RowWords own_words = {};
   uint32_t kept[(SCORES + 31) / 32] = {};
 
-  static DEVICE f32 softmax_factor() { return f32(COVEY_LOG2_E); }
+  static constexpr f32 TO_BITS = COVEY_LOG2_E;
+
+  /* Going forward, the softmax applies the scale too, unless something must be added after that. */
+  DEVICE bool shifts() const { return mod().arrays().bias.data || mod().arrays().slopes.data; }
+  DEVICE f32 unit() const { return shifts() ? 1 : factor(); }
+  DEVICE f32 softmax_factor() const { return unit() * TO_BITS; }
 
   /* For the shown steps from `first` up to `end`. */
   DEVICE void begin(int head, int first, int end) {
-    needs = warp_uniform((cap_scale() != 0 ? CAPS : 0) | (masks.operands().arrays().slopes.data ? ALIBI : 0) |
-                         (mod().drops() ? DROPS : 0) | (map().is_mapped ? IS_MAPPED : 0));
+    needs = warp_uniform(
+        (cap_scale() != 0 ? CAPS : 0) | (masks.operands().arrays().slopes.data ? ALIBI : 0) |
+        (mod().drops() ? DROPS : 0) | (map().is_mapped ? IS_MAPPED : 0) | (shifts() ? SHIFTS : 0));
     column_head = head, end_step = end;
     step = warp_uniform(min(map().next(first), end));
     if (!(needs & DROPS)) return;
@@ -48,7 +54,8 @@ struct Sm90ModScores {
       mod().template draw<SCORES>(key, words(), [&](int at, bool keeps) {
         /* Opaque, or the compiler would put the draws off until their use. */
         asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p or.b32 %0, %0, %2; }"
-                     : "+r"(kept[at / 32]) : "r"(static_cast<int>(keeps)), "r"(1U << at % 32));
+                     : "+r"(kept[at / 32])
+                     : "r"(static_cast<int>(keeps)), "r"(1U << at % 32));
       });
     }
     if (has_slot()) wait(&shared.bias_full[slots.stage()], slots.phase());
@@ -60,7 +67,7 @@ struct Sm90ModScores {
 #pragma unroll
       for (int at = 0; at < COUNT; ++at) scores[at] = rough_tanh(scores[at] * cap_scale());
     }
-    scale_and_shift(scores, key);
+    if (needs & SHIFTS) scale_and_shift(scores, key);
   }
 
   template <int COUNT>
@@ -70,33 +77,44 @@ struct Sm90ModScores {
 
   template <int COUNT>
   DEVICE void weigh(Softmax<f32> &softmax, f32 *scores, int key) const {
-    softmax.weigh<COUNT, true>(scores, softmax_factor());
+    softmax.weigh<COUNT, true>(scores, needs & SHIFTS ? TO_BITS : factor() * TO_BITS);
     drop(scores, key);
   }
 
   template <int COUNT>
   DEVICE void normalise(Softmax<f32> &softmax, f32 *accum) const {
-    add_sinks_and_normalise<COUNT>(masks, softmax, accum, softmax_factor(), mod().gain());
+    for (f32 &largest : softmax.largest) largest = rounded_product(largest, unit());
+    add_sinks_and_normalise<COUNT>(masks, softmax, accum, TO_BITS, mod().gain());
   }
 
-  DEVICE void store_lse(const Softmax<f32> &softmax) const { ::store_lse<true>(masks, softmax, 1.F); }
+  DEVICE void store_lse(const Softmax<f32> &softmax) const {
+    ::store_lse<true>(masks, softmax, 1.F);
+  }
 
   /* An lse in bits, which stays finite however low it is. */
-  static DEVICE float2 for_steps(const covey_attention_table &table, QueryTerms<f32> terms) {
+  static DEVICE float2 for_steps(Operands operands, QueryTerms<f32> terms) {
     constexpr f32 LOWEST = -0x1p100F;
     const f32 lse = origin_for(terms.lse);
-    return {(lse < LOWEST ? LOWEST : lse) * softmax_factor(), terms.delta * reciprocal(static_cast<f32>(table.scores.dropout.gain))};
+    return {(lse < LOWEST ? LOWEST : lse) * TO_BITS,
+            terms.delta * reciprocal(static_cast<f32>(operands.arrays().dropout.gain))};
   }
 
   /* As in Sm90Scores. `is_large` if an lse is so large that its roundings matter. */
   template <class Each>
   DEVICE void differentiate(f32 *scores, f32 *slopes, int key, bool is_large, Each each) {
     drop(slopes, key);
-    f32 to_bits = softmax_factor(), delta_factor = -1;
-    if ((needs & CAPS) || is_large) {
-      each([&](f32 & /* score */, f32 &slope, f32 /* lse */, f32 delta) { slope -= delta; });
-      delta_factor = 0;
+    /* The usual steps take no further branch. */
+    if (__builtin_expect(
+            !is_large && !(needs & (CAPS | ALIBI)) && (has_slot() || !(needs & IS_BIASED)), true)) {
+      const f32 to_bits = TO_BITS * (has_slot() ? 1 : factor());
+      if (has_slot()) apply_slot(scores, factor());
+      each([&](f32 &score, f32 &slope, f32 lse, f32 delta) {
+        score = fma(score, to_bits, -lse);
+        slope -= delta;
+      });
+      return;
     }
+    each([&](f32 & /* score */, f32 &slope, f32 /* lse */, f32 delta) { slope -= delta; });
     if (needs & CAPS) {
 #pragma unroll
       for (int at = 0; at < SCORES; ++at) {
@@ -104,19 +122,14 @@ struct Sm90ModScores {
         slopes[at] *= fma(-scores[at], scores[at], 1.F);
       }
     }
-    if ((needs & (IS_BIASED | ALIBI)) || is_large) {
-      scale_and_shift(scores, key);
-    } else {
-      to_bits *= factor();
-    }
-    if (__builtin_expect(is_large, false)) {
+    scale_and_shift(scores, key);
+    if (is_large) {
       lower_exactly(scores, key);
-      return;
+    } else {
+      each([&](f32 &score, f32 & /* slope */, f32 lse, f32 /* delta */) {
+        score = fma(score, TO_BITS, -lse);
+      });
     }
-    each([&](f32 &score, f32 &slope, f32 lse, f32 delta) {
-      score = fma(score, to_bits, -lse);
-      slope = fma(delta, delta_factor, slope);
-    });
   }
 
   /* Clears the values whose weights are dropped. */
@@ -124,7 +137,8 @@ struct Sm90ModScores {
     if (!(needs & DROPS)) return;
     if constexpr (DRAWS_EARLY) {
 #pragma unroll
-      for (int at = 0; at < SCORES; ++at) values[at] = kept[at / 32] >> at % 32 & 1 ? values[at] : 0;
+      for (int at = 0; at < SCORES; ++at)
+        values[at] = kept[at / 32] >> at % 32 & 1 ? values[at] : 0;
     } else {
       mod().template drop<SCORES>(values, key, words());
     }
@@ -133,7 +147,8 @@ struct Sm90ModScores {
   template <int COUNT>
   DEVICE void scale_gradient(f32 *accum, bool of_values) const {
     masks.scale_or_clear<COUNT>(
-        accum, mod().gain() * (of_values ? 1 : static_cast<f32>(covey_backward_of(&masks.record)->scale)));
+        accum,
+        mod().gain() * (of_values ? 1 : static_cast<f32>(covey_backward_of(&masks.record)->scale)));
   }
 
 private:
@@ -147,29 +162,24 @@ private:
   DEVICE f32 cap_scale() const { return masks.record.scores.sm90.cap_scale; }
   DEVICE bool has_slot() const { return (needs & IS_BIASED) && (needs & IS_MAPPED); }
 
-  DEVICE void scale_and_bias(f32 *scores, int key) {
-    if (!(needs & IS_MAPPED)) {
-      mod().template scale_and_bias<SCORES, false>(scores, factor(), key);
-      return;
-    }
+  DEVICE void apply_slot(f32 *scores, f32 scale) {
     using Slot = typename Shared::Slot;
     const uint32_t slot = slots.take().stage();
     const uint32_t address = shared_address(shared.bias_slot(slot)) + masks.band * Slot::BAND_BYTES;
-    if (masks.table.scores.bias_dtype == COVEY_DTYPE_DEFAULT) {
-      Slot::template scale_and_bias<uint8_t>(scores, factor(), address, masks.top);
+    if (mod().arrays().bias_dtype == COVEY_DTYPE_DEFAULT) {
+      Slot::template scale_and_bias<uint8_t>(scores, scale, address, masks.top);
     } else {
-      Slot::template scale_and_bias<Element>(scores, factor(), address, masks.top);
+      Slot::template scale_and_bias<Element>(scores, scale, address, masks.top);
     }
     __syncwarp();
     release(&shared.bias_empty[slot]);
   }
 
   DEVICE void scale_and_shift(f32 *scores, int key) {
-    if (needs & IS_BIASED) {
-      scale_and_bias(scores, key);
-    } else {
-      scale_products<SCORES>(scores, factor());
-    }
+    scale_products<SCORES>(scores, factor());
+    if (has_slot()) apply_slot(scores, 1);
+    if (Shared::IS_ALONE && (needs & IS_BIASED) && !has_slot())
+      mod().template add_bias<SCORES, false>(scores, key);
     if (needs & ALIBI) mod().template add_alibi<SCORES>(scores, key);
   }
 
@@ -182,14 +192,19 @@ private:
 #pragma unroll 1
     for (int own = 0; own < (ROWS_ARE_KEYS ? SCORES / 2 : 2); ++own) {
       const Row query = ROWS_ARE_KEYS
-          ? TileKeys{masks.tile}.row(column_head, key, lane_index() % 4 * 2 + own / 2 * 8 + own % 2)
-          : row_in_record(masks.record, masks.tile, masks.band, masks.top + lane_index() / 4 + 8 * own);
-      const f32 lse = query.exists ? origin_for(query_value<f32>(operands, masks.record.lse, operands.strides().lse, query)) : 0;
-      const f32 remainder = query.exists && remainders ? remainders[query.head * queries + query.token] : 0;
+                            ? TileKeys{masks.tile}.row(column_head, key,
+                                                       lane_index() % 4 * 2 + own / 2 * 8 + own % 2)
+                            : row_in_record(masks.record, masks.tile, masks.band,
+                                            masks.top + lane_index() / 4 + 8 * own);
+      const f32 lse = query.exists ? origin_for(query_value<f32>(operands, masks.record.lse,
+                                                                 operands.strides().lse, query))
+                                   : 0;
+      const f32 remainder =
+          query.exists && remainders ? remainders[query.head * queries + query.token] : 0;
 #pragma unroll
       for (int at = 0; at < SCORES; ++at) {
         if ((ROWS_ARE_KEYS ? at / 4 * 2 + at % 2 : half_of(at)) == own)
-          scores[at] = at_most_zero((scores[at] - lse) - remainder) * softmax_factor();
+          scores[at] = at_most_zero((scores[at] - lse) - remainder) * TO_BITS;
       }
     }
   }

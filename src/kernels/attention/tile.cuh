@@ -81,16 +81,19 @@ struct Operands {
   int member;
 
   DEVICE MemberInput rows(int which = 0) const {
-    return {which ? backward().second : record.q, which ? strides().second : strides().q, member};
+    return {which ? backward().second : record.q, which ? backward().strides.second : strides().q,
+            member};
   }
   DEVICE MemberInput columns(int which) const {
     return {which ? record.v : record.k, which ? strides().v : strides().k, member};
   }
   DEVICE MemberOutput output(int which = 0) const {
     return {which ? backward().second_gradient : record.out,
-            which ? strides().second_gradient : strides().out, member};
+            which ? backward().strides.second_gradient : strides().out, member};
   }
-  DEVICE MemberInput result() const { return {backward().result, strides().result, member}; }
+  DEVICE MemberInput result() const {
+    return {backward().result, backward().strides.result, member};
+  }
 
   /* Of a query in lse or its gradient. */
   template <class Matrix>
@@ -101,7 +104,7 @@ struct Operands {
 
   /* A head's number in deltas and q_sums. */
   DEVICE int64_t scratch_head(int head) const {
-    return int64_t{member} * strides().scratch_heads + head;
+    return int64_t{member} * backward().scratch_heads + head;
   }
 
   /* The member's part of one of the covey_score_arrays, or null if the call has none. */

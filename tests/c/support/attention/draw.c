@@ -26,7 +26,7 @@ kernel_reach attention_reach(arena *memory, covey_dtype dtype, const char *kerne
   while (!takes(memory, &reach, reach.dims.least, 0)) reach.dims.least += 8;
   reach.needs_alignment = !takes(memory, &reach, reach.dims.most, 1);
   if (reach.needs_alignment)
-    reach.changed_percent = strstr(kernel, "score_mod") ? 90 : RARELY_CHANGED;
+    reach.changed_percent = strstr(kernel, "_mod") ? 90 : RARELY_CHANGED;
   return reach;
 }
 
