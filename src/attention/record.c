@@ -2,9 +2,6 @@
 
 #include "attention/score_arrays.h"
 
-/* Adding d_q up in scratch saves two of seven products, and costs three more passes over its size.
- * That pays from about this many keys for each query. */
-enum { LEAST_KEYS_TO_FUSE = 3072 };
 enum { MOST_SEQUENCES_WITHOUT_SCRATCH = 16 };
 
 static const char *const names[] = {COVEY_ATTENTION_TILES(COVEY_TILE_NAME)};
@@ -176,6 +173,18 @@ static void transpose(covey_backward_record *record, const covey_attention_probl
   record->column_heads = (int32_t)(p->heads / p->kv_heads);
 }
 
+/* Adding d_q up in scratch saves two of seven products and half of the work on the scores. It costs
+ * three more passes over d_q's size, which pays only if a query sees enough keys. */
+static bool fusing_pays(const covey_attention_call *call, const covey_attention_problem *p,
+                        covey_attention_kernel kernel) {
+  const covey_mask mask = call->scores.mask;
+  const int64_t keys =
+      covey_min(p->keys / covey_sequences_of(call->packing), covey_mask_reach(mask));
+  const int64_t seen = covey_mask_is_triangular(mask) ? keys / 2 : keys;
+  return (kernel == COVEY_SM90_128 && keys >= 3072) || (kernel == COVEY_SM90_64 && seen >= 448) ||
+         (kernel == COVEY_SCORE_MOD_64 && seen >= 256);
+}
+
 covey_attention_kernel covey_choose_backward(const covey_attention_call *call, int64_t index,
                                              covey_attention_pass pass, covey_gpu_facts gpu,
                                              uintptr_t *scratch, covey_backward_record *record) {
@@ -210,7 +219,6 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
   r->out = output_of(d_q);
 
   const int64_t rows = covey_members_of(call) * p->queries * p->heads;
-  const int64_t reach = covey_mask_reach(call->scores.mask);
   /* A packed batch of short sequences may hide a long one, which only a small batch can afford. */
   const int64_t short_sequences =
       covey_min(covey_sequences_of(call->packing), MOST_SEQUENCES_WITHOUT_SCRATCH);
@@ -220,8 +228,7 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
   const bool sees_first_key =
       covey_mask_shows_first_key(call->scores.mask) && !covey_has_key_mask(call);
   const bool fuses =
-      kernel == COVEY_SM90_128 && sees_first_key && !call->deterministic &&
-      covey_min(p->keys / covey_sequences_of(call->packing), reach) >= LEAST_KEYS_TO_FUSE;
+      has_deltas && sees_first_key && !call->deterministic && fusing_pays(call, p, kernel);
   /* NOLINTBEGIN(performance-no-int-to-ptr): the same sums first find the scratch's size */
   if (has_deltas)
     record->deltas = (void *)take(scratch, rows * covey_accumulator_size(call->dtype));

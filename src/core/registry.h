@@ -134,11 +134,13 @@
   COVEY_BACKWARD_ROW(X, family, QUERY_GRADIENT, tile) COVEY_BACKWARD_ROW(X, family, KEY_GRADIENTS, tile)
 #define COVEY_KERNELS_attention_sm90_backward(X)                              \
   COVEY_BACKWARD_ROWS(X, attention_hopper_64,  COVEY_SM90_64)                 \
+  COVEY_BACKWARD_ROW(X, attention_hopper_64,  ALL_GRADIENTS, COVEY_SM90_64)   \
   COVEY_BACKWARD_ROWS(X, attention_hopper_128, COVEY_SM90_128)                \
   COVEY_BACKWARD_ROW(X, attention_hopper_128, ALL_GRADIENTS, COVEY_SM90_128)  \
   COVEY_BACKWARD_ROWS(X, attention_hopper_256, COVEY_SM90_256)
 #define COVEY_KERNELS_attention_mod_backward(X)                                \
   COVEY_BACKWARD_ROWS(X, attention_hopper_64_score_mod,  COVEY_SCORE_MOD_64)   \
+  COVEY_BACKWARD_ROW(X, attention_hopper_64_score_mod, ALL_GRADIENTS, COVEY_SCORE_MOD_64) \
   COVEY_BACKWARD_ROWS(X, attention_hopper_128_score_mod, COVEY_SCORE_MOD_128)  \
   COVEY_BACKWARD_ROWS(X, attention_hopper_256_score_mod, COVEY_SCORE_MOD_256)
 #define COVEY_ATTENTION_KERNELS(X)                                                \

@@ -23,45 +23,67 @@ struct Rows {
     return address + row * PITCH + (element * SIZE ^ row % 8 * 16);
   }
 
-  /* Starts loading `length` elements of each row from `first` on, and zeros up to a multiple of 16.
-   * `start_of` gives a row's first element, or null for a row of zeros. */
-  template <class Start>
-  DEVICE void load(int rows, int first, int length, int64_t stride, Start start_of) const {
-    constexpr int LANES = 8;
-    for (int row = static_cast<int>(threadIdx.x) / LANES; row < rows;
-         row += GENERIC_THREADS / LANES) {
-      const Element *start = start_of(row);
-      const int valid = start ? length : 0;
-      for (int element = static_cast<int>(threadIdx.x) % LANES * CHUNK;
-           element < (length + 15) / 16 * 16; element += LANES * CHUNK) {
-        /* NOLINTNEXTLINE(*NullPointerArithm): a row of zeros is not read */
-        load_chunk(at(row, element), in_global_memory(start + (first + element) * stride), stride,
-                   valid - element);
-      }
-    }
-  }
-
-  /* The same for a tile's band of rows, and for a step of its columns. */
+  /* Both start loading `length` elements of each row from `first` on, and zeros up to a multiple of
+   * 16. This one takes a tile's band of rows. */
   DEVICE void load_band(const covey_attention_record &record, const covey_attention_tile &tile,
                         MemberInput from, int first, int length) const {
-    const Element *start =
-        from.row_start<const Element>(tile.sequence.first_query + tile.token, tile.head);
-    const int tokens = min(tile.sequence.queries - tile.token, int{record.band_tokens});
-    load(COVEY_BAND_ROWS, first, length, from.heads.dim_stride, [&](int at) {
-      const int token = covey_token_of_row(&record, at), head = at - token * record.pack;
-      return token < tokens
-                 ? start + token * from.heads.token_stride + head * from.heads.head_stride
-                 : nullptr;
-    });
+    const int64_t token_stride = from.heads.token_stride, head_stride = from.heads.head_stride;
+    const int tokens = min(tile.sequence.queries - tile.token, int{record.band_tokens}),
+              pack = record.pack;
+    load<COVEY_BAND_ROWS>(
+        from, from.row_start<const Element>(tile.sequence.first_query + tile.token, tile.head),
+        first, length, [&](int at) {
+          const int token = covey_token_of_row(&record, at);
+          return RowPlace{token * token_stride + (at - token * pack) * head_stride, token < tokens};
+        });
   }
 
+  /* This one takes a step of its columns. */
   DEVICE void load_step(const covey_attention_tile &tile, MemberInput from, int head, int key,
                         int first, int length) const {
     const TileKeys::Run<Element> keys = TileKeys{tile}.run<Element>(from, head, key);
-    load(KEYS, first, length, from.heads.dim_stride, [&](int at) { return keys.start(at); });
+    load<KEYS>(from, keys.first, first, length,
+               [&](int at) { return RowPlace{at * keys.stride, at < keys.count}; });
   }
 
 private:
+  struct RowPlace {
+    int64_t offset;
+    bool exists; /* Otherwise it becomes zeros. */
+  };
+
+  template <int ROWS, class PlaceOf>
+  DEVICE void load(MemberInput from, const Element *start, int first, int length,
+                   PlaceOf place_of) const {
+    constexpr int LANES = 8, AT_ONCE = GENERIC_THREADS / LANES;
+    const int64_t stride = from.heads.dim_stride;
+    const int thread = static_cast<int>(thread_index()), end = (length + 15) / 16 * 16;
+    /* NOLINTNEXTLINE(*NullPointerArithm): a row of zeros is not read */
+    start = in_global_memory(start + first * stride);
+    if (stride == 1 && reinterpret_cast<uintptr_t>(start) % 16 == 0 &&
+        (from.heads.token_stride | from.heads.head_stride | length) % CHUNK == 0) {
+#pragma unroll 1
+      for (int element = thread % LANES * CHUNK; element < end; element += LANES * CHUNK) {
+#pragma unroll
+        for (int row = 0; row < ROWS; row += AT_ONCE) {
+          const RowPlace place = place_of(row + thread / LANES);
+          copy_async_if<16>(place.exists && element < length,
+                            at(thread / LANES, element) + row * PITCH,
+                            start + place.offset + element);
+        }
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int row = thread / LANES; row < ROWS; row += AT_ONCE) {
+      const RowPlace place = place_of(row);
+#pragma unroll 1
+      for (int element = thread % LANES * CHUNK; element < end; element += LANES * CHUNK)
+        load_chunk(at(row, element), start + place.offset + element * stride, stride,
+                   (place.exists ? length : 0) - element);
+    }
+  }
+
   /* cp.async moves 4, 8 or 16 aligned bytes. */
   static DEVICE void load_chunk(uint32_t to, const Element *from, int64_t stride, int valid) {
     constexpr int WORD = SIZE < 4 ? 4 : SIZE;

@@ -153,7 +153,8 @@ template <class Element>
 DEVICE void round_q_sums(Operands operands, int first, int head) {
   static_assert(is_half<Element>);
   const covey_backward_record &record = operands.backward();
-  const auto scale = static_cast<f32>(record.scale);
+  const auto scale = static_cast<f32>(
+      record.scale * (operands.table.arrays_at ? operands.arrays().dropout.gain : 1));
   const int sixteen = lane_index() % ROW_LANES, left = record.first.dim - 16 * sixteen;
 #pragma unroll 2
   for (int token = first; token < min(first + ROWS_AT_ONCE, record.first.queries) && left > 0;

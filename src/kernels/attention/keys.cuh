@@ -128,10 +128,7 @@ struct TileKeys {
   struct Run {
     const Element *first;
     int64_t stride;
-    int count;
-
-    /* Null if the tile does not see it. */
-    DEVICE const Element *start(int at) const { return at < count ? first + at * stride : nullptr; }
+    int count; /* Of those that the tile sees. */
   };
 
   template <class Element>

@@ -29,10 +29,9 @@ struct Sm90Shared {
   static constexpr int MOD_STAGES = IS_FORWARD ? (DIM == 64 ? 5 : 4) : (DIM == 256 ? 4 : 6);
   static constexpr int BIAS_SLOTS = IS_FORWARD && DIM == 128 ? 1 : 2;
   static constexpr int STAGES = HAS_MOD ? MOD_STAGES : PLAIN_STAGES;
-  static constexpr int BUFFERS =
-      DIM == 256 || FUSES || (KERNEL == COVEY_SCORE_MOD_128 && PASS == COVEY_QUERY_GRADIENT)
-          ? 1
-          : (DIM == 64 && !IS_FORWARD ? 4 : 2);
+  static constexpr bool HAS_ONE_BUFFER =
+      DIM == 256 || (DIM == 128 && (FUSES || (HAS_MOD && PASS == COVEY_QUERY_GRADIENT)));
+  static constexpr int BUFFERS = HAS_ONE_BUFFER ? 1 : (DIM == 64 && !IS_FORWARD && !FUSES ? 4 : 2);
   /* A block that has a multiprocessor to itself has the registers to overlap its own steps. With
    * score_mod they go to that instead. */
   static constexpr bool IS_ALONE = SHAPE.blocks_per_multiprocessor == 1,

@@ -116,17 +116,17 @@ DEVICE void load_row_terms(const covey_attention_table &table, Shared &shared) {
 /* ---- How the fused kernel adds up d_q beside d_k and d_v ---- */
 
 /* A step's part of d_q, slopes^T k, needs both bands' slopes. So they meet in shared memory, and
- * each warpgroup then takes one panel of k. It does so a step late, which lets the two run out of
+ * each warpgroup then takes half of k's dim. It does so a step late, which lets the two run out of
  * step. */
 template <class Element, class Shared>
 struct QuerySums {
-  static_assert(Shared::PANELS == Shared::BANDS && Shared::KEYS == COVEY_BAND_ROWS &&
-                Shared::BUFFERS == 1);
-  static constexpr int ACCUMS = PANEL_DIM / 2;
+  static_assert(Shared::DIM <= 2 * PANEL_DIM && Shared::KEYS == COVEY_BAND_ROWS);
+  static constexpr int WIDTH = Shared::DIM / 2, ACCUMS = WIDTH / 2;
   Shared &shared;
   const covey_attention_tile &tile;
   const covey_backward_record &record;
   const int band;
+  const BandPanel *const keys;         /* The first band's. */
   Ring<Shared::SLOPE_BUFFERS> &buffer; /* For the next step's slopes. */
   uint32_t &shared_steps;              /* So far, in all tiles. */
   int head = 0;
@@ -149,14 +149,15 @@ struct QuerySums {
 
   DEVICE void start(f32 *accum) const {
     const uint64_t a = wgmma_descriptor(shared_address(shared.slopes[owed_buffer]), 0);
-    const uint64_t b = wgmma_descriptor(fresh(shared_address(shared.bands[0][0][0][band])), 0);
+    const uint64_t b = wgmma_descriptor(
+        fresh(shared_address(keys) + band * (WIDTH == PANEL_DIM ? sizeof(BandPanel) : 2 * WIDTH)),
+        0);
     wgmma_fence();
 #pragma unroll
     for (int slice = 0; slice < 8; ++slice) {
       const int in_bands =
           slice / 4 * static_cast<int>(sizeof shared.bands[0][0]) / 16 + slice % 4 * LINE_BYTES;
-      wgmma<Element, PANEL_DIM, false, false>(accum, a + slice * LINE_BYTES, b + in_bands,
-                                              slice > 0);
+      wgmma<Element, WIDTH, false, false>(accum, a + slice * LINE_BYTES, b + in_bands, slice > 0);
     }
     wgmma_commit();
   }
@@ -167,16 +168,16 @@ struct QuerySums {
     const int lane = lane_index(), pitch = covey_q_sums_pitch(record.first.dim);
     const int query = owed_key + 16 * warp_in_band() + lane / 4;
     const int64_t row = int64_t{owed_head} * record.first.keys + tile.sequence.first_key + query;
-    f32 *to = record.q_sums + row * pitch + PANEL_DIM * band + lane % 4 * 4;
+    f32 *to = record.q_sums + row * pitch + WIDTH * band + lane % 4 * 4;
     const int queries_left = tile.keys.end - query;
     wgmma_wait<PENDING>();
     pin_registers<ACCUMS>(accum);
 #pragma unroll
     for (int half = 0; half < 2; ++half, to += 8 * pitch) {
 #pragma unroll
-      for (int sixteen = 0; sixteen < 4; ++sixteen) {
+      for (int sixteen = 0; sixteen < WIDTH / 16; ++sixteen) {
         const f32 *from = accum + 8 * sixteen + 2 * half;
-        add_to_global_if(8 * half < queries_left && PANEL_DIM * band + 16 * sixteen < pitch,
+        add_to_global_if(8 * half < queries_left && WIDTH * band + 16 * sixteen < pitch,
                          to + 16 * sixteen, {from[0], from[1], from[4], from[5]});
       }
     }
@@ -417,12 +418,17 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
 
   HeadTotals<Band> totals;
   if constexpr (Shared::FUSES) {
-    QuerySums<Element, Shared> d_q = {shared, tile, backward, band, counts.buffer, counts.steps};
+    QuerySums<Element, Shared> d_q = {
+        shared,        tile,        backward, band, rows - band * Shared::OPERANDS * Shared::PANELS,
+        counts.buffer, counts.steps};
+    const int first = Shared::HAS_MOD ? warp_uniform(shared.map_of(tile).next(0)) : 0;
 #pragma unroll 1
     for (int head = 0; head < heads; ++head) {
       d_q.head = warp_uniform(
           static_cast<int>(work.scoring.masks.operands().scratch_head(tile.head * heads + head)));
-      work.run_steps(ring, steps, warp_uniform(tile.keys.first), d_q);
+      if constexpr (Shared::HAS_MOD) work.scoring.begin(tile.head * heads + head, first, steps);
+      work.run_steps(ring, steps - first, warp_uniform(tile.keys.first) + first * Shared::KEYS,
+                     d_q);
       totals.after_head(work, head, heads, steps);
     }
     f32 last[decltype(d_q)::ACCUMS];
