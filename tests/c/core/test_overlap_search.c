@@ -7,7 +7,7 @@
 #include "support/refusal.h"
 #include "support/rng.h"
 
-enum { SPACE = 1 << 14, PAIRS = 60000, LISTS = 12000, LONGEST_LIST = 80 };
+enum { SPACE = 1 << 15, PAIRS = 60000, LISTS = 12000, LONGEST_LIST = 80 };
 
 /* How often each byte was marked, by its address modulo SPACE. */
 typedef struct marks {
@@ -16,13 +16,14 @@ typedef struct marks {
 
 /* Adds `amount` to each of the array's bytes, and returns whether any had a mark before. */
 static bool mark(marks *all, const covey_array *array, int amount) {
-  const int64_t size = covey_dtype_size(array->dtype), *s = array->strides;
+  const int64_t size = covey_element_size(array), *s = array->strides;
   bool met = false;
   for (int64_t i = 0; i < array->lengths[0]; i++)
     for (int64_t j = 0; j < array->lengths[1]; j++)
       for (int64_t k = 0; k < array->lengths[2]; k++)
-        for (int64_t byte = 0; byte < size; byte++) {
-          const uint64_t offset = (uint64_t)((i * s[0] + j * s[1] + k * s[2]) * size + byte);
+        for (int64_t byte = 0; byte < array->lengths[3] * size; byte++) {
+          const int64_t element = i * s[0] + j * s[1] + k * s[2] + byte / size * s[3];
+          const uint64_t offset = (uint64_t)(element * size + byte % size);
           unsigned char *count = &all->counts[((uintptr_t)array->data + offset) % SPACE];
           met |= *count != 0;
           *count = (unsigned char)(*count + amount);
@@ -33,15 +34,18 @@ static bool mark(marks *all, const covey_array *array, int amount) {
 static covey_array array_at(uint64_t address, covey_dtype dtype, const int64_t *lengths,
                             const int64_t *strides) {
   static const covey_names names = {"x", "y", "Y"};
-  covey_array array = {&names, (void *)(uintptr_t)address, dtype, 3, .role = COVEY_WRITTEN};
-  memcpy(array.lengths, lengths, sizeof array.lengths);
-  memcpy(array.strides, strides, sizeof array.strides);
-  return array;
+  return (covey_array){&names,
+                       (void *)(uintptr_t)address,
+                       dtype,
+                       3,
+                       {lengths[0], lengths[1], lengths[2], 1},
+                       {strides[0], strides[1], strides[2]},
+                       .role = COVEY_WRITTEN};
 }
 #define ARRAY(address, lengths, strides) array_at(address, COVEY_F32, lengths, strides)
 #define SIDES(...) ((const int64_t[]){__VA_ARGS__})
 
-/* It keeps within 4,000 bytes of `centre`, so that no two addresses agree modulo SPACE. */
+/* It keeps within 8,000 bytes of `centre`, so that no two addresses agree modulo SPACE. */
 static covey_array draw_array(rng *r, uint64_t centre, int64_t factor) {
   const covey_dtype dtype = (covey_dtype)rng_between(r, COVEY_BF16, COVEY_F64);
   int64_t lengths[3], strides[3];
@@ -51,7 +55,11 @@ static covey_array draw_array(rng *r, uint64_t centre, int64_t factor) {
     if (rng_percent(r, 30)) strides[side] *= -1;
   }
   const int64_t offset = rng_between(r, -40, 40) * covey_dtype_size(dtype);
-  return array_at(centre + (uint64_t)offset, dtype, lengths, strides);
+  covey_array array = array_at(centre + (uint64_t)offset, dtype, lengths, strides);
+  if (rng_percent(r, 10)) array.dtype = COVEY_DTYPE_DEFAULT; /* Booleans. */
+  if (rng_percent(r, 70)) return array;
+  const int64_t members = rng_between(r, 2, 3);
+  return covey_stack_of(array, members, rng_between(r, 1, 90));
 }
 
 static covey_sharing between(const covey_array *a, const covey_array *b) {

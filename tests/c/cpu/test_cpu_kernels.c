@@ -46,7 +46,8 @@ static double exp_by(const covey_cpu_kernels *kernels, double x) {
   double row[8] = {0}, gradients[8] = {0};
   element_store(kernels->dtype, row, x);
   const covey_scores plain = {.softcap = 0};
-  kernels->differentiate(&(covey_cpu_score_row){row, 1, {0, 1}, 1, &plain}, 0, 0, gradients);
+  kernels->differentiate(&(covey_cpu_score_row){row, 1, {0, 1}, 1, .scores = &plain}, 0, 0,
+                         gradients);
   return element_load(kernels->dtype, row);
 }
 
@@ -56,7 +57,7 @@ static double tanh_by(const covey_cpu_kernels *kernels, double x) {
   covey_cpu_softmax softmax = {-INFINITY, 0};
   element_store(kernels->dtype, row, x);
   const covey_scores capped = {.softcap = 1};
-  kernels->weigh(&(covey_cpu_score_row){row, 1, {0, 1}, 1, &capped}, &softmax, NULL, 0);
+  kernels->weigh(&(covey_cpu_score_row){row, 1, {0, 1}, 1, .scores = &capped}, &softmax, NULL, 0);
   return softmax.greatest;
 }
 
