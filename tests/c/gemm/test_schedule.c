@@ -112,6 +112,29 @@ static void sides_past_31_bits(void) {
   paper_list_free(&list);
 }
 
+static bool gets_long_generic_kernel(covey_dtype dtype, int64_t m, int64_t n, int64_t k) {
+  const covey_gpu_facts ampere = {.multiprocessors = 108};
+  paper_list list = paper_list_of(dtype, 1, m, n, k);
+  covey_gemm_call call = call_of(&list);
+  covey_schedule schedule;
+  if (covey_schedule_list(&schedule, &call, ampere) != COVEY_OK) give_up("%s", covey_last_error());
+  const covey_launch launch = covey_pack_launch(&schedule, table, sizeof room.bytes);
+  CHECK(launch.adding_blocks == 0); /* A split would need the long kernel too. */
+  covey_schedule_release(&schedule);
+  paper_list_free(&list);
+  return launch.is_long;
+}
+
+static void an_output_that_fills_the_gpu_keeps_the_short_kernel_longer(covey_dtype dtype) {
+  const int64_t span = covey_dtype_is_half(dtype) ? 4096 : 1024;
+  CHECK(!gets_long_generic_kernel(dtype, 2048, 1024, span + 1));
+  CHECK(!gets_long_generic_kernel(dtype, 2048, 1024, 8192));
+  CHECK(gets_long_generic_kernel(dtype, 2048, 1024, 8193));
+  /* 2^21 - 1 elements. */
+  CHECK(!gets_long_generic_kernel(dtype, 2359, 889, span));
+  CHECK(gets_long_generic_kernel(dtype, 2359, 889, span + 1));
+}
+
 /* Too many tiles to walk: their number must fit a grid, and the last must lie at the far end. */
 static void largest_outputs(covey_shape shape, int64_t m, int64_t n) {
   paper_list list = paper_list_of(COVEY_BF16, 5, m, n, 1);
@@ -191,6 +214,8 @@ int main(void) {
   random_lists();
   small_grids();
   sides_past_31_bits();
+  for (int64_t d = 0; d < COUNT_OF(all_dtypes); d++)
+    an_output_that_fills_the_gpu_keeps_the_short_kernel_longer(all_dtypes[d]);
   for (int shape = 0; shape < COVEY_SHAPE_COUNT; shape++) {
     largest_outputs((covey_shape)shape, COVEY_MAX_EXTENT, 8);
     largest_outputs((covey_shape)shape, 8, COVEY_MAX_EXTENT);

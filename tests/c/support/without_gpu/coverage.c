@@ -99,8 +99,9 @@ static void add_records(coverage *sum, const covey_table *table, covey_launch la
     output->split = covey_split_of(record);
     add_parts(sum, output);
     const covey_gemm_options *options = &sum->list->options;
-    const int span = launch.is_sm90 ? covey_sm90_span(options->out_dtype, x.m * x.n)
-                                    : covey_generic_span(covey_dtype_size(options->dtype));
+    const int span = launch.is_sm90
+                         ? covey_sm90_span(options->out_dtype, x.m * x.n)
+                         : covey_most_short_k(covey_dtype_size(options->dtype), x.m * x.n);
     CHECK(launch.is_long || (output->split.parts == 1 && x.k <= span));
     CHECK(covey_is_sm90(output->shape) == launch.is_sm90);
     record = covey_next_record(record);
