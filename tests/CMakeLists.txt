@@ -97,7 +97,8 @@ if(COVEY_HAS_CUDA)
     c/support/without_gpu/lender.c
     c/support/without_gpu/watch.c)
   list(APPEND host_tests launches driver_use plan_blocks table_scratch ragged_launches
-    attention_launches attention_scratch experts_launches unusable_gpus every_kernel)
+    attention_launches attention_passes attention_scratch experts_launches unusable_gpus
+    every_kernel)
 endif()
 foreach(name IN LISTS host_tests)
   add_program(${name} test_without_gpu)

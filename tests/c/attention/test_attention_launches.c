@@ -4,6 +4,7 @@
 
 #include "attention/schedule.h"
 #include "core/fault.h"
+#include "support/without_gpu/lender.h"
 #include "support/without_gpu/watch.h"
 
 /* After the library's headers, whose local names would shadow these types. */
@@ -15,26 +16,32 @@
 
 static const attention_shape few = {"few", {0, 6}, {0, 300}, {0, 300}, 10, 30000, 0};
 static const attention_shape split = {"split", {1, 2}, {1, 4}, {1000, 5000}, 0, 30000, 0};
+static const attention_shape broad = {"broad", {1, 3}, {260, 300}, {1020, 1040}, 0, 100000, 1};
 static const attention_shape swarm = {"swarm", {400, 900}, {1, 8}, {1, 8}, 50, 30000, 1};
 
 static struct {
   const attention_call *call;
-  int launches;
-  int *records; /* For each problem. */
+  int launches, summaries; /* The first leaves the second out. */
+  int *records;            /* For each problem. */
   uint64_t *error_flag;
 } seen;
+
+static bool read_map(const fake_launch *launch, size_t place, fake_tensor_map *map) {
+  const covey_attention_table *table = launch->parameters;
+  size_t at = table->maps_at + place * sizeof(CUtensorMap);
+  if (!CHECK(at % 64 == 0 && at + sizeof(CUtensorMap) <= (size_t)launch->kernel->parameter_bytes))
+    return false;
+  memcpy(map, (const char *)table + at, sizeof *map);
+  return CHECK(map->data == table->map_base);
+}
 
 /* A map ends with its head's dims, so that padding stays out of the sums and is never written. */
 static void check_map(const fake_launch *launch, const covey_attention_record *r, int which,
                       int64_t dim, int64_t token_stride, int64_t head_stride) {
-  const covey_attention_table *table = launch->parameters;
-  size_t at = table->maps_at + r->maps[which] * sizeof(CUtensorMap);
-  if (!CHECK(at % 64 == 0 && at + sizeof(CUtensorMap) <= (size_t)launch->kernel->parameter_bytes))
-    return;
   fake_tensor_map map;
-  memcpy(&map, (const char *)table + at, sizeof map);
+  if (!read_map(launch, r->maps[which], &map)) return;
   bool has_heads = which == COVEY_MAP_Q || which == COVEY_MAP_OUT;
-  CHECK(map.data == table->map_base && map.extents[0] == (uint64_t)dim);
+  CHECK(map.extents[0] == (uint64_t)dim);
   CHECK(map.rank == 4U + has_heads && map.pitch_bytes[has_heads] == 2 * (uint64_t)token_stride);
   if (!has_heads) return;
   CHECK(map.extents[1] == r->pack && map.box[1] == r->pack && map.box[2] == r->band_tokens);
@@ -42,20 +49,62 @@ static void check_map(const fake_launch *launch, const covey_attention_record *r
 }
 
 static const covey_attention_problem *problem_at(int64_t index) {
+  if (seen.call->form == FORM_BATCHED) return &seen.call->batched.first;
   return seen.call->form == FORM_LIST ? &seen.call->problems[index] : &seen.call->packed.whole;
 }
 
-static int64_t problem_count(void) { return seen.call->form == FORM_LIST ? seen.call->count : 1; }
+static int64_t problem_count(void) { return attention_record_count(seen.call); }
+
+/* A row ends with the keys, of which a mask has two in each element. */
+static void check_bias_map(const fake_launch *launch, const covey_attention_record *r,
+                           const covey_score_arrays *arrays, const covey_attention_problem *p) {
+  fake_tensor_map map;
+  if (!read_map(launch, arrays->bias_map, &map)) return;
+  const uint64_t bytes = seen.call->options.bias_is_mask ? 1 : 2;
+  CHECK(arrays->mapped_bias.data == p->bias.data && r->pack == 1);
+  CHECK(map.rank == 4 && 2 * map.extents[0] == bytes * (uint64_t)p->keys);
+  CHECK(map.pitch_bytes[0] == bytes * (uint64_t)p->bias.query_stride);
+  CHECK(map.box[1] == COVEY_BAND_ROWS);
+}
+
+static void check_arrays(const fake_launch *launch, const covey_attention_record *r,
+                         int64_t index) {
+  const covey_attention_table *table = launch->parameters;
+  const covey_attention_problem *p = problem_at(index);
+  const void *key_mask = seen.call->batched.key_mask.data;
+  CHECK(table->has_key_mask == (key_mask != NULL));
+  const bool modifies = strstr(launch->kernel->tile, "_mod") != NULL;
+  const bool needs_mod =
+      p->bias.data || p->alibi_slopes || p->lse_remainder || seen.call->options.dropout > 0;
+  CHECK(!needs_mod || modifies || !launch->kernel->is_sm90);
+  if (!table->arrays_at) {
+    CHECK(!needs_mod && !modifies && !p->sinks && !key_mask);
+    return;
+  }
+  const covey_score_arrays *arrays = covey_arrays_after(table, r);
+  CHECK((const char *)(arrays + 1) <= (const char *)table + table->maps_at);
+  CHECK(arrays->index == index && arrays->key_mask.data == key_mask);
+  CHECK(arrays->sinks.data == p->sinks && arrays->remainder.data == p->lse_remainder);
+  CHECK(arrays->bias.data == (p->keys > 0 ? p->bias.data : NULL));
+  if (launch->kernel->is_sm90 && arrays->mapped_bias.data) check_bias_map(launch, r, arrays, p);
+  if (strstr(launch->kernel->tile, "lean"))
+    CHECK(!arrays->bias.data || (arrays->mapped_bias.data && !key_mask));
+}
+
+/* A problem's only output may be lse_remainder. */
+static bool writes(const covey_attention_table *table, const covey_attention_record *r,
+                   const covey_attention_problem *p) {
+  const void *remainder = table->arrays_at ? covey_arrays_after(table, r)->remainder.data : NULL;
+  return p->out.data == r->out.data && p->lse.data == r->lse.data && p->lse_remainder == remainder;
+}
 
 static void check_record(const fake_launch *launch, const covey_attention_record *r) {
   int64_t index = 0;
-  while (index < problem_count() &&
-         (problem_at(index)->out.data != r->out.data || problem_at(index)->lse.data != r->lse.data))
-    index++;
+  while (index < problem_count() && !writes(launch->parameters, r, problem_at(index))) index++;
   if (!CHECK(index < problem_count())) return;
   const covey_attention_problem *p = problem_at(index);
   seen.records[index]++;
-  CHECK_THAT(strstr(launch->kernel->name, seen.call->kernels[index]), "%s ran, not %s",
+  CHECK_THAT(strcmp(launch->kernel->tile, seen.call->kernels[index]) == 0, "%s ran, not %s",
              launch->kernel->name, seen.call->kernels[index]);
   CHECK(r->queries == p->queries && r->keys == p->keys && r->dim == p->dim && r->v_dim == p->v_dim);
   CHECK((int64_t)r->head_sets * r->pack == p->heads &&
@@ -63,6 +112,7 @@ static void check_record(const fake_launch *launch, const covey_attention_record
   CHECK(r->band_tokens > 0 && r->pack * r->band_tokens <= COVEY_BAND_ROWS);
   for (int row = 0; row < COVEY_BAND_ROWS; row++)
     CHECK(covey_token_of_row(r, row) == row / r->pack);
+  check_arrays(launch, r, index);
   if (!launch->kernel->is_sm90) return;
   check_map(launch, r, COVEY_MAP_Q, r->dim, r->q.token_stride, r->q.head_stride);
   check_map(launch, r, COVEY_MAP_K, r->dim, r->k.token_stride, 0);
@@ -74,7 +124,14 @@ static void on_launch(const fake_launch *launch) {
   const covey_attention_table *table = launch->parameters;
   const attention_call *call = seen.call;
   CHECK(launch->stream == STREAM && launch->kernel->attention);
-  CHECK(launch->kernel->dtype == call->options.dtype && table->follows == (seen.launches > 0));
+  CHECK(launch->kernel->dtype == call->options.dtype);
+  if (launch->kernel->summarises) {
+    CHECK(seen.launches == 0 && table->follows == (seen.summaries++ > 0));
+    return;
+  }
+  CHECK(table->follows == (seen.launches > 0));
+  CHECK(call->form != FORM_BATCHED || table->sequences == call->count);
+  CHECK((table->record_bytes == 0) == (call->form != FORM_LIST));
   CHECK(launch->cluster_blocks == table->split_kv);
   CHECK(table->split_kv == 1 || launch->blocks == table->most_jobs * table->split_kv);
   CHECK(fake_room_at(table->error_flag, FAKE_PINNED) >= sizeof(uint64_t));
@@ -83,15 +140,18 @@ static void on_launch(const fake_launch *launch) {
   seen.launches++;
   seen.error_flag = table->error_flag;
   int32_t records = call->form == FORM_LIST ? table->sequences : 1;
-  const char *end = (const char *)covey_attention_record_at(table, records);
-  if (!CHECK(end - (const char *)table <= launch->kernel->parameter_bytes)) return;
+  const char *end = (const char *)(covey_attention_record_at(table, records - 1) + 1);
+  if (!CHECK(end <= (const char *)table + table->maps_at &&
+             table->maps_at <= (uint32_t)launch->kernel->parameter_bytes))
+    return;
   for (int32_t at = 0; at < records; at++)
     check_record(launch, covey_attention_record_at(table, at));
 }
 
 static covey_status launch_watched(const attention_call *call) {
   seen.call = call;
-  seen.launches = 0;
+  seen.launches = seen.summaries = 0;
+  lender.bytes = 0;
   free(seen.records);
   seen.records = must_allocate((size_t)problem_count() + 1, sizeof *seen.records);
   return attention_launch(call);
@@ -103,29 +163,31 @@ static void check_call(attention_call *call) {
   REQUIRE_OK(launch_watched(call));
   int64_t busy = 0;
   for (int64_t i = 0; i < problem_count(); i++) {
-    bool has_output = covey_attention_has_output(problem_at(i));
+    bool has_output = covey_attention_has_output(problem_at(i)) &&
+                      (call->form != FORM_BATCHED || call->count > 0);
     CHECK(seen.records[i] == has_output);
     busy += has_output;
   }
   /* A short list takes a launch for each kernel; a batch has one kernel. */
-  int64_t most = call->form == FORM_PACKED ? 1 : COVEY_ATTENTION_KERNEL_COUNT;
+  int64_t most = call->form == FORM_LIST ? COVEY_ATTENTION_KERNEL_COUNT : 1;
   CHECK(seen.launches <= (busy < most || call->count > 6 ? busy : most));
+  CHECK(!lender.lent && (lender.bytes > 0) == (seen.summaries > 0));
 }
 
 static void check_draws(arena *memory, covey_dtype dtype, const char *kernel) {
-  const attention_shape *shapes[] = {&few, &few, &split, &swarm};
+  const attention_shape *shapes[] = {&few, &few, &split, &swarm, &broad};
   kernel_reach reach = attention_reach(memory, dtype, kernel);
   rng r = {dtype};
-  for (int i = 0; i < 32; i++) {
-    attention_call call = attention_draw(memory, &r, shapes[i / 2 % 4], PASS_FORWARD,
-                                         (attention_form)(i % 2), &reach);
+  for (int i = 0; i < 60; i++) {
+    attention_call call = attention_draw(memory, &r, shapes[i / FORM_COUNT % COUNT_OF(shapes)],
+                                         PASS_FORWARD, (attention_form)(i % FORM_COUNT), &reach);
     check_call(&call);
     attention_free(&call);
   }
 }
 
 static void calls_only_launch(int capability) {
-  device on = open_fake_device(capability, on_launch, STREAM, false);
+  device on = open_fake_device(capability, on_launch, STREAM, true);
   arena memory = {.device = &on};
   int allocations = fake.allocations;
   for_each_kernel(&memory, covey_attention_kernel_name, check_draws);

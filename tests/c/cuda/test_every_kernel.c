@@ -2,6 +2,7 @@
  * Without --backend it only shows, on the fake driver, that the cases reach them all. */
 #include <time.h>
 
+#include "attention/score_arrays.h"
 #include "cuda/context.h"
 #include "support/without_gpu/watch.h"
 
@@ -22,7 +23,7 @@ static const char usage[] =
     "           [--dtype f16|bf16|f32|tf32|f64] [--operation lists|ragged|attention|experts]";
 
 /* With so few multiprocessors, even a small case gives a block several tiles. */
-enum { MULTIPROCESSORS = 16, DRAWS = 40 };
+enum { MULTIPROCESSORS = 16, DRAWS = 40, DRAWS_OF_SEARCH = 2000 };
 
 static series_settings asked;
 static const precision *sums;
@@ -34,6 +35,7 @@ typedef struct row {
   const void *shape;
   int variant; /* A source, cut, form or function. */
   attention_pass pass;
+  bool (*wants)(const attention_call *call); /* Or null. A case must then be found. */
 } row;
 
 /* Draws a case. It runs and checks it; or only makes the call, and returns its label, which is null
@@ -107,7 +109,8 @@ static const char *try_attention(const row *of, arena *memory, rng r, bool is_re
       attention_draw(memory, &r, of->shape, of->pass, (attention_form)of->variant, &reach);
   char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES] = "";
   const bool serves = strcmp(attention_explain(&call), of->kernel) == 0 && !call.has_bad_indices &&
-                      (of->label == shared) == (call.key_parts > 1);
+                      (of->label == shared) == (call.key_parts > 1) &&
+                      (!of->wants || of->wants(&call));
   attention_describe(&call, description);
   if (is_real)
     expect_right(attention_try(&call, verdict), description, verdict);
@@ -132,16 +135,19 @@ static const char *try_experts(const row *of, arena *memory, rng r, bool is_real
 }
 
 static void visit(trial *run, int64_t draws, row of) {
-  for (int64_t draw = 0; draw < draws; draw++) {
+  int64_t found = 0;
+  for (int64_t draw = 0; draw < draws && !(of.wants && found == asked.rounds); draw++) {
     const rng r = {mix_name(rng_at(asked.seed, (uint64_t)draw), of.kernel ? of.kernel : unforced)};
     tour_rehearse();
     const char *label = run(&of, &for_rehearsal, r, false);
+    found += label != NULL;
     if (!label || !tour_is_new(label)) continue;
     printf("%3lds %s %s: %s\n", (long)(time(NULL) - start), sums->name,
            of.kernel ? of.kernel : unforced, label);
     if (asked.backend) run(&of, &for_real, r, true);
     tour_arrive();
   }
+  CHECK_THAT(found || !of.wants, "%s has no case for \"%s\"", of.kernel, of.label);
 }
 
 static const char *product_kernel(int32_t index) {
@@ -203,8 +209,63 @@ static void visit_ragged(void) {
   visit(try_ragged, DRAWS, (row){NULL, "tiny_batch", &tiny, .variant = COVEY_CUT_NONE});
 }
 
+enum { ELEMENTS = 2000000 }; /* Of an attention: so many that no dim is cut down. */
+
+static bool has_key_mask(const attention_call *call) { return call->batched.key_mask.data; }
+
+static bool has_score_gradients(const attention_call *call) {
+  return call->gradients->d_bias.data && call->gradients->d_sinks;
+}
+
+/* As much of a batch as decides how its bias is read. */
+static covey_attention_call checked_form(const attention_call *call) {
+  return (covey_attention_call){.dtype = call->options.dtype,
+                                .scores = {.bias_dtype = call->whole.bias.first.dtype},
+                                .batch = &call->batched};
+}
+
+static bool has_mapped_bias(const attention_call *call) {
+  const covey_attention_call checked = checked_form(call);
+  return covey_maps_bias(&checked, &call->batched.first);
+}
+
+static bool has_unmapped_bias(const attention_call *call) {
+  return call->batched.first.bias.data && !has_mapped_bias(call);
+}
+
+static bool has_summary(const attention_call *call) {
+  const covey_attention_call checked = checked_form(call);
+  return covey_summary_bytes(&checked, &call->batched.first) > 0;
+}
+
+static void search_batches(const char *label, const attention_shape *shape, attention_pass pass,
+                           bool (*wants)(const attention_call *)) {
+  visit(try_attention, DRAWS_OF_SEARCH,
+        (row){reach.kernel, label, shape, FORM_BATCHED, pass, wants});
+}
+
+static void visit_batches(const char *kernel, attention_pass pass) {
+  static const attention_shape few = {"few", {2, 2}, {40, 100}, {130, 200}, 0, ELEMENTS, 1};
+  static const attention_shape broad = {"broad", {2, 2}, {200, 210}, {660, 700}, 0, ELEMENTS, 1};
+  const bool is_lean = strstr(kernel, "lean"), modifies = strstr(kernel, "_mod");
+  const bool is_generic = strcmp(kernel, "general") == 0;
+  if (is_lean && pass == PASS_BACKWARD) return;
+  reach = attention_reach(&for_rehearsal, sums->dtype, kernel);
+  static const char *const labels[PASS_COUNT][4] = {
+      {"key mask", "mapped bias", "unmapped bias", "summary"},
+      {"d_key mask", "d_mapped bias", "d_unmapped bias", "d_summary"}};
+  search_batches(labels[pass][0], &few, pass, has_key_mask);
+  if (!modifies && !is_generic) return;
+  if (modifies) search_batches(labels[pass][1], &few, pass, has_mapped_bias);
+  if (modifies && !is_lean) search_batches(labels[pass][2], &few, pass, has_unmapped_bias);
+  if (is_generic && pass == PASS_BACKWARD)
+    search_batches("d_bias and d_sinks", &few, pass, has_score_gradients);
+  reach.focus = FOCUS_BLOCKS;
+  reach.dims.most = 32; /* Only a large bias has a summary, so the rest is kept small. */
+  search_batches(labels[pass][3], &broad, pass, has_summary);
+}
+
 static void visit_attention(void) {
-  enum { ELEMENTS = 2000000 }; /* So many that no dim is cut down. */
   static const attention_shape few = {"few", {2, 2}, {40, 140}, {130, 270}, 0, ELEMENTS, 1};
   static const attention_shape dozens = {"dozens", {24, 28}, {1, 8}, {1, 8}, 0, ELEMENTS, 1};
   static const attention_shape split = {"split", {1, 1}, {1, 4}, {1030, 1100}, 0, ELEMENTS, 1};
@@ -215,14 +276,18 @@ static void visit_attention(void) {
   for (int32_t index = 0; (kernel = covey_attention_kernel_name(context, sums->dtype, index));
        index++) {
     if (sums->allow_tf32) return;
+    visit_batches(kernel, PASS_FORWARD);
+    visit_batches(kernel, PASS_BACKWARD);
     reach = attention_reach(&for_rehearsal, sums->dtype, kernel);
-    visit(try_attention, DRAWS, (row){kernel, "packed", &few, FORM_PACKED, PASS_FORWARD});
-    visit(try_attention, DRAWS, (row){kernel, "list", &dozens, FORM_LIST, PASS_FORWARD});
-    visit(try_attention, DRAWS, (row){kernel, "d_packed", &few, FORM_PACKED, PASS_BACKWARD});
-    visit(try_attention, DRAWS, (row){kernel, "d_list", &brief, FORM_LIST, PASS_BACKWARD});
+    visit(try_attention, DRAWS, (row){kernel, "packed", &few, FORM_PACKED, .pass = PASS_FORWARD});
+    visit(try_attention, DRAWS, (row){kernel, "list", &dozens, FORM_LIST, .pass = PASS_FORWARD});
+    visit(try_attention, DRAWS,
+          (row){kernel, "d_packed", &few, FORM_PACKED, .pass = PASS_BACKWARD});
+    visit(try_attention, DRAWS, (row){kernel, "d_list", &brief, FORM_LIST, .pass = PASS_BACKWARD});
     if (strcmp(kernel, "hopper_128") != 0) continue;
-    visit(try_attention, DRAWS, (row){kernel, shared, &split, FORM_PACKED, PASS_FORWARD});
-    visit(try_attention, DRAWS, (row){kernel, "d_packed", &atomic, FORM_PACKED, PASS_BACKWARD});
+    visit(try_attention, DRAWS, (row){kernel, shared, &split, FORM_PACKED, .pass = PASS_FORWARD});
+    visit(try_attention, DRAWS,
+          (row){kernel, "d_packed", &atomic, FORM_PACKED, .pass = PASS_BACKWARD});
   }
 }
 

@@ -266,7 +266,10 @@ static void add_kernels(const char *image, bool is_sm90, covey_dtype dtype, cons
     if (fake.kernel_count + 1 == FAKE_MOST_KERNELS) give_up("the fake driver has too many kernels");
     fake_kernel *kernel = &fake.kernels[fake.kernel_count++];
     const bool is_attention = strstr(image, "attention_") == image;
-    *kernel = (fake_kernel){.dtype = dtype,
+    const bool summarises = strcmp(rows->variant, "SUMMARY") == 0; /* For either pass. */
+    *kernel = (fake_kernel){.variant = rows->variant,
+                            .tile = is_attention ? rows->family + strlen("attention_") : NULL,
+                            .dtype = dtype,
                             .parameter_bytes = rows->parameter_bytes,
                             .threads = rows->threads,
                             .is_sm90 = is_sm90,
@@ -274,7 +277,9 @@ static void add_kernels(const char *image, bool is_sm90, covey_dtype dtype, cons
                             .resident = strstr(rows->variant, "RESIDENT") != NULL,
                             .ragged = strstr(rows->variant, "RAGGED") || strstr(image, "index"),
                             .attention = is_attention,
-                            .backward = is_attention && rows->parameter_bytes == COVEY_MEDIUM_TABLE,
+                            .backward = is_attention && !summarises &&
+                                        rows->parameter_bytes == COVEY_MEDIUM_TABLE,
+                            .summarises = summarises,
                             .moe = strstr(image, "moe_") == image,
                             .adds_parts = strstr(image, "split_k_reduce") != NULL,
                             .indexes_groups = strstr(image, "index") != NULL};

@@ -11,11 +11,13 @@ enum { FAKE_MOST_KERNELS = 256, FAKE_MOST_CONTEXTS = 4, FAKE_DEVICE_COUNT = 2 };
 enum { FAKE_STREAMS = 3, FAKE_MOST_WORK = 512, FAKE_MOST_OBJECTS = 4 };
 
 typedef struct fake_kernel {
-  char name[64];     /* Empty past the last kernel. */
+  char name[64]; /* Empty past the last kernel. */
+  const char *variant;
+  const char *tile;  /* The public name of an attention kernel's. */
   covey_dtype dtype; /* COVEY_DTYPE_DEFAULT for a kernel that serves all. */
   int parameter_bytes, threads;
   bool is_sm90; /* It has code for Hopper alone. */
-  bool is_long, resident, ragged, attention, backward, moe, adds_parts, indexes_groups;
+  bool is_long, resident, ragged, attention, backward, summarises, moe, adds_parts, indexes_groups;
   int allowed_shared_bytes; /* 0 until it is loaded. */
   int launches;
 } fake_kernel;
