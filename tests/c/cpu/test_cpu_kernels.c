@@ -46,8 +46,8 @@ static double exp_by(const covey_cpu_kernels *kernels, double x) {
   double row[8] = {0}, gradients[8] = {0};
   element_store(kernels->dtype, row, x);
   const covey_scores plain = {.softcap = 0};
-  kernels->differentiate(&(covey_cpu_score_row){row, 1, {0, 1}, 1, .scores = &plain}, 0, 0,
-                         gradients);
+  kernels->differentiate(&(covey_cpu_score_row){row, 1, {0, 1}, 1, .scores = &plain},
+                         &(covey_cpu_row_terms){0}, COVEY_CPU_BY_PRODUCT, gradients);
   return element_load(kernels->dtype, row);
 }
 
