@@ -156,11 +156,30 @@ static void a_batch_is_one_launch_in_each_pass(int64_t members) {
                 .is_backward = true, .has_key_mask = true);
   EXPECT_PASSES("SUMMARY > SMALL", members, 500, 520, .has_bias = true);
   CHECK(scratch_bytes == 8L * 9);
-  EXPECT_PASSES("SUMMARY + DELTAS > KEY_GRADIENTS + QUERY_GRADIENT", members, 500, 520,
+  EXPECT_PASSES("SUMMARY + DELTAS > ALL_GRADIENTS > ROUNDING", members, 500, 520,
                 .is_backward = true, .has_bias = true);
   EXPECT_PASSES("SUMMARY + DELTAS > GRADIENTS + GRADIENTS + BIAS_GRADIENT + SINKS_GRADIENT",
                 members, 500, 520, .dim = 512, .is_backward = true, .has_sinks = true,
                 .has_bias = true, .has_d_bias = true);
+}
+
+static void d_q_is_added_up_in_scratch_only_for_enough_keys(void) {
+  const char *fused = "DELTAS > ALL_GRADIENTS > ROUNDING",
+             *apart = "DELTAS > KEY_GRADIENTS + QUERY_GRADIENT";
+  static const spec least[] = {{.keys = 3072, .dim = 128},
+                               {.keys = 448},
+                               {.keys = 896, .options.causal = 1},
+                               {.keys = 256, .has_slopes = true}};
+  for (int i = 0; i < COUNT_OF(least); i++) {
+    spec s = least[i];
+    s.is_backward = true;
+    expect_passes(__LINE__, fused, s);
+    s.keys--;
+    expect_passes(__LINE__, apart, s);
+    s.keys++;
+    s.options.deterministic = 1;
+    expect_passes(__LINE__, apart, s);
+  }
 }
 
 static void only_a_large_bias_gets_a_summary(void) {
@@ -180,6 +199,7 @@ int main(void) {
   the_lean_tile_takes_only_a_mapped_bias_without_a_key_mask();
   for (int64_t members = 1; members <= 1 << 24; members *= 64)
     a_batch_is_one_launch_in_each_pass(members);
+  d_q_is_added_up_in_scratch_only_for_enough_keys();
   only_a_large_bias_gets_a_summary();
   device_close(&on);
   return check_summary();

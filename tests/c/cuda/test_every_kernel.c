@@ -213,6 +213,12 @@ enum { ELEMENTS = 2000000 }; /* Of an attention: so many that no dim is cut down
 
 static bool has_key_mask(const attention_call *call) { return call->batched.key_mask.data; }
 
+/* Given enough keys, such a batch adds d_q up in scratch. */
+static bool may_fuse(const attention_call *call) {
+  const covey_attention_options *options = &call->options;
+  return !options->deterministic && !options->window_left && !has_key_mask(call);
+}
+
 static bool has_score_gradients(const attention_call *call) {
   return call->gradients->d_bias.data && call->gradients->d_sinks;
 }
@@ -247,6 +253,7 @@ static void search_batches(const char *label, const attention_shape *shape, atte
 static void visit_batches(const char *kernel, attention_pass pass) {
   static const attention_shape few = {"few", {2, 2}, {40, 100}, {130, 200}, 0, ELEMENTS, 1};
   static const attention_shape broad = {"broad", {2, 2}, {200, 210}, {660, 700}, 0, ELEMENTS, 1};
+  static const attention_shape atomic = {"atomic", {2, 2}, {70, 100}, {900, 920}, 0, ELEMENTS, 1};
   const bool is_lean = strstr(kernel, "lean"), modifies = strstr(kernel, "_mod");
   const bool is_generic = strcmp(kernel, "general") == 0;
   if (is_lean && pass == PASS_BACKWARD) return;
@@ -255,6 +262,8 @@ static void visit_batches(const char *kernel, attention_pass pass) {
       {"key mask", "mapped bias", "unmapped bias", "summary"},
       {"d_key mask", "d_mapped bias", "d_unmapped bias", "d_summary"}};
   search_batches(labels[pass][0], &few, pass, has_key_mask);
+  if (pass == PASS_BACKWARD && reach.dims.most == 64)
+    search_batches("atomic", &atomic, pass, may_fuse);
   if (!modifies && !is_generic) return;
   if (modifies) search_batches(labels[pass][1], &few, pass, has_mapped_bias);
   if (modifies && !is_lean) search_batches(labels[pass][2], &few, pass, has_unmapped_bias);
