@@ -97,52 +97,53 @@
 #define COVEY_KERNELS_gemm_sm90_long(X) \
   COVEY_LONG_GEMM_VARIANTS(X, wide, COVEY_SM90_THREADS, COVEY_SM90_SHARED_BYTES)
 
-/* Attention's rows end in their pass and their tile. */
-#define COVEY_ATTENTION_ROW(X, family, variant, parameter_bytes, pass, tile)  \
-  X(family, variant, covey_attention_shape_of(pass, tile).threads,            \
-    covey_attention_shape_of(pass, tile).shared_bytes, parameter_bytes, pass, tile)
-#define COVEY_FORWARD_ROWS(X, family, tile)                                                 \
-  COVEY_ATTENTION_ROW(X, family, SMALL, COVEY_SMALL_ATTENTION_TABLE, COVEY_FORWARD, tile)   \
-  COVEY_ATTENTION_ROW(X, family, LARGE, COVEY_LARGE_TABLE, COVEY_FORWARD, tile)
-#define COVEY_BACKWARD_ROW(X, family, pass, tile) \
-  COVEY_ATTENTION_ROW(X, family, pass, COVEY_MEDIUM_TABLE, COVEY_##pass, tile)
+/* Attention's rows end in their pass, their tile, and whether they have key masks and sinks. The plain
+ * tiles come with and without those, since even unused they slow short sequences by 3%. */
+#define COVEY_ATTENTION_ROW(X, family, variant, parameter_bytes, pass, tile, has_extras)  \
+  X(family, variant, covey_attention_shape_of(pass, tile).threads,                        \
+    covey_attention_shape_of(pass, tile).shared_bytes, parameter_bytes, pass, tile, has_extras)
+#define COVEY_FORWARD_ROWS(X, family, tile, extras)                                                 \
+  COVEY_ATTENTION_ROW(X, family, SMALL, COVEY_SMALL_ATTENTION_TABLE, COVEY_FORWARD, tile, extras)   \
+  COVEY_ATTENTION_ROW(X, family, LARGE, COVEY_LARGE_TABLE, COVEY_FORWARD, tile, extras)
+#define COVEY_BACKWARD_ROW(X, family, pass, tile, extras) \
+  COVEY_ATTENTION_ROW(X, family, pass, COVEY_MEDIUM_TABLE, COVEY_##pass, tile, extras)
+#define COVEY_BACKWARD_ROWS(X, family, tile, extras)          \
+  COVEY_BACKWARD_ROW(X, family, QUERY_GRADIENT, tile, extras) \
+  COVEY_BACKWARD_ROW(X, family, KEY_GRADIENTS, tile, extras)
 #define COVEY_HELPER_ROW(X, pass)                                           \
   X(attention_general, pass, COVEY_HELPER_THREADS, 0, COVEY_MEDIUM_TABLE,   \
-    COVEY_##pass, COVEY_GENERIC_ATTENTION)
+    COVEY_##pass, COVEY_GENERIC_ATTENTION, true)
+/* ROWS for each dim, of the family attention_hopper_DIM and that suffix. */
+#define COVEY_EACH_DIM(ROWS, X, suffix, tiles, extras)          \
+  ROWS(X, attention_hopper_64##suffix,  tiles##_64,  extras)    \
+  ROWS(X, attention_hopper_128##suffix, tiles##_128, extras)    \
+  ROWS(X, attention_hopper_256##suffix, tiles##_256, extras)
 
 #define COVEY_KERNELS_attention_generic(X) \
-  COVEY_FORWARD_ROWS(X, attention_general, COVEY_GENERIC_ATTENTION)
+  COVEY_FORWARD_ROWS(X, attention_general, COVEY_GENERIC_ATTENTION, true)
 /* It also serves for the queries' gradient. */
 #define COVEY_KERNELS_attention_generic_backward(X)                         \
   COVEY_ATTENTION_ROW(X, attention_general, GRADIENTS, COVEY_MEDIUM_TABLE,  \
-                      COVEY_KEY_GRADIENTS, COVEY_GENERIC_ATTENTION)
+                      COVEY_KEY_GRADIENTS, COVEY_GENERIC_ATTENTION, true)
 #define COVEY_KERNELS_attention_bias_gradient(X) \
-  COVEY_BACKWARD_ROW(X, attention_general, BIAS_GRADIENT, COVEY_GENERIC_ATTENTION)
+  COVEY_BACKWARD_ROW(X, attention_general, BIAS_GRADIENT, COVEY_GENERIC_ATTENTION, true)
 #define COVEY_KERNELS_attention_helpers(X) \
   COVEY_HELPER_ROW(X, SUMMARY) COVEY_HELPER_ROW(X, DELTAS) COVEY_HELPER_ROW(X, SINKS_GRADIENT)
 #define COVEY_KERNELS_attention_rounding(X) COVEY_HELPER_ROW(X, ROUNDING)
-#define COVEY_KERNELS_attention_sm90(X)                         \
-  COVEY_FORWARD_ROWS(X, attention_hopper_64,  COVEY_SM90_64)    \
-  COVEY_FORWARD_ROWS(X, attention_hopper_128, COVEY_SM90_128)   \
-  COVEY_FORWARD_ROWS(X, attention_hopper_256, COVEY_SM90_256)
-#define COVEY_KERNELS_attention_mod(X)                                        \
-  COVEY_FORWARD_ROWS(X, attention_hopper_64_lean_mod,   COVEY_LEAN_MOD_64)    \
-  COVEY_FORWARD_ROWS(X, attention_hopper_64_score_mod,  COVEY_SCORE_MOD_64)   \
-  COVEY_FORWARD_ROWS(X, attention_hopper_128_score_mod, COVEY_SCORE_MOD_128)  \
-  COVEY_FORWARD_ROWS(X, attention_hopper_256_score_mod, COVEY_SCORE_MOD_256)
-#define COVEY_BACKWARD_ROWS(X, family, tile) \
-  COVEY_BACKWARD_ROW(X, family, QUERY_GRADIENT, tile) COVEY_BACKWARD_ROW(X, family, KEY_GRADIENTS, tile)
-#define COVEY_KERNELS_attention_sm90_backward(X)                              \
-  COVEY_BACKWARD_ROWS(X, attention_hopper_64,  COVEY_SM90_64)                 \
-  COVEY_BACKWARD_ROW(X, attention_hopper_64,  ALL_GRADIENTS, COVEY_SM90_64)   \
-  COVEY_BACKWARD_ROWS(X, attention_hopper_128, COVEY_SM90_128)                \
-  COVEY_BACKWARD_ROW(X, attention_hopper_128, ALL_GRADIENTS, COVEY_SM90_128)  \
-  COVEY_BACKWARD_ROWS(X, attention_hopper_256, COVEY_SM90_256)
-#define COVEY_KERNELS_attention_mod_backward(X)                                \
-  COVEY_BACKWARD_ROWS(X, attention_hopper_64_score_mod,  COVEY_SCORE_MOD_64)   \
-  COVEY_BACKWARD_ROW(X, attention_hopper_64_score_mod, ALL_GRADIENTS, COVEY_SCORE_MOD_64) \
-  COVEY_BACKWARD_ROWS(X, attention_hopper_128_score_mod, COVEY_SCORE_MOD_128)  \
-  COVEY_BACKWARD_ROWS(X, attention_hopper_256_score_mod, COVEY_SCORE_MOD_256)
+#define COVEY_KERNELS_attention_sm90(X)                       \
+  COVEY_EACH_DIM(COVEY_FORWARD_ROWS, X, , COVEY_SM90, false)  \
+  COVEY_EACH_DIM(COVEY_FORWARD_ROWS, X, _extras, COVEY_SM90, true)
+#define COVEY_KERNELS_attention_sm90_backward(X)                                      \
+  COVEY_EACH_DIM(COVEY_BACKWARD_ROWS, X, , COVEY_SM90, false)                         \
+  COVEY_EACH_DIM(COVEY_BACKWARD_ROWS, X, _extras, COVEY_SM90, true)                   \
+  COVEY_BACKWARD_ROW(X, attention_hopper_64,  ALL_GRADIENTS, COVEY_SM90_64,  false)   \
+  COVEY_BACKWARD_ROW(X, attention_hopper_128, ALL_GRADIENTS, COVEY_SM90_128, false)
+#define COVEY_KERNELS_attention_mod(X)                                      \
+  COVEY_EACH_DIM(COVEY_FORWARD_ROWS, X, _score_mod, COVEY_SCORE_MOD, true)  \
+  COVEY_FORWARD_ROWS(X, attention_hopper_64_lean_mod, COVEY_LEAN_MOD_64, true)
+#define COVEY_KERNELS_attention_mod_backward(X)                               \
+  COVEY_EACH_DIM(COVEY_BACKWARD_ROWS, X, _score_mod, COVEY_SCORE_MOD, true)   \
+  COVEY_BACKWARD_ROW(X, attention_hopper_64_score_mod, ALL_GRADIENTS, COVEY_SCORE_MOD_64, true)
 #define COVEY_ATTENTION_KERNELS(X)                                                \
   COVEY_KERNELS_attention_generic(X) COVEY_KERNELS_attention_generic_backward(X)  \
   COVEY_KERNELS_attention_bias_gradient(X)                                        \

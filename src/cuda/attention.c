@@ -77,15 +77,20 @@ static void place_maps(batch *b, covey_attention_record *r) {
                                             more->second_gradient.head_stride);
 }
 
-#define KERNEL_ID(family, variant, threads, shared, bytes, pass, tile)                             \
-  [pass][tile][(bytes) == COVEY_LARGE_TABLE] = COVEY_KERNEL_##family##_##variant,
+#define KERNEL_ID(family, variant, threads, shared, bytes, pass, tile, has_extras)                 \
+  [pass][tile][(bytes) == COVEY_LARGE_TABLE][has_extras] = COVEY_KERNEL_##family##_##variant,
 
 static const covey_kernel *loaded_kernel(const batch *b, uint32_t table_bytes) {
-  static const covey_kernel_id ids[COVEY_PASS_COUNT][COVEY_ATTENTION_KERNEL_COUNT][2] = {
-      [COVEY_QUERY_GRADIENT][COVEY_GENERIC_ATTENTION][0] = COVEY_KERNEL_attention_general_GRADIENTS,
+  static const covey_kernel_id ids[COVEY_PASS_COUNT][COVEY_ATTENTION_KERNEL_COUNT][2][2] = {
+      [COVEY_QUERY_GRADIENT][COVEY_GENERIC_ATTENTION][0][true] =
+          COVEY_KERNEL_attention_general_GRADIENTS,
       COVEY_ATTENTION_KERNELS(KERNEL_ID)};
-  const bool is_large = b->pass == COVEY_FORWARD && table_bytes > COVEY_SMALL_ATTENTION_TABLE;
-  return &b->context->kernels.all[b->call->dtype][ids[b->pass][b->kernel][is_large]];
+  const bool is_forward = b->pass == COVEY_FORWARD;
+  const bool is_large = is_forward && table_bytes > COVEY_SMALL_ATTENTION_TABLE;
+  /* Sinks reach the backward pass through lse alone. */
+  const bool has_extras =
+      b->kernel > COVEY_SM90_64 || (is_forward ? b->has_arrays : b->table.has_key_mask);
+  return &b->context->kernels.all[b->call->dtype][ids[b->pass][b->kernel][is_large][has_extras]];
 }
 
 /* The driver copies the parameters before a launch returns, so the batch is then free again. */

@@ -54,7 +54,7 @@ DEVICE void store_block(const covey_attention_table &table, BlockPlace place, co
   });
 }
 
-template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL>
+template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL, bool HAS_EXTRAS>
 DEVICE void run_attention(const covey_attention_table &table) {
   constexpr int KEYS = Rows<Element>::KEYS, SCORES = KEYS / 2, PARTS_IN_RUN = 16;
   const covey_attention_record &record = own_record(table);

@@ -99,7 +99,7 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
   store_band<Element>(accum, scoring.masks, operands.output(), v_first, v_length);
 }
 
-template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL>
+template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL, bool HAS_EXTRAS>
 DEVICE void run_attention(const covey_attention_table &table) {
   for_each_tile<Element, PASS>(
       table, [&](const covey_attention_tile &tile, const StepMap &map, uint32_t shared) {

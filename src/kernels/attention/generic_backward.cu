@@ -59,7 +59,7 @@ DEVICE void find_gradient(const BackwardStep<Element> &work, const StepMap &map,
                       work.length(of_second, out_first));
 }
 
-template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL>
+template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL, bool HAS_EXTRAS>
 DEVICE void run_attention(const covey_attention_table &table) {
   for_each_tile<Element, PASS>(
       table, [&](const covey_attention_tile &tile, const StepMap &map, uint32_t shared) {

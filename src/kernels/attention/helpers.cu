@@ -173,7 +173,7 @@ DEVICE void round_q_sums(Operands operands, int first, int head) {
   }
 }
 
-template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL>
+template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL, bool HAS_EXTRAS>
 DEVICE void run_attention(const covey_attention_table &table) {
   if constexpr (PASS == COVEY_SUMMARY) {
     summarise(table);

@@ -74,7 +74,7 @@ DEVICE covey_sequence read_sequences(const covey_attention_table &table, Sequenc
 
 /* The check of a packed batch's offsets and used keys, as faults.cuh takes it. Each pass spoils
  * what it would have written. PIECES is covey_pieces_of the kernel. */
-template <class Element, bool IS_FORWARD, int PIECES = 1>
+template <class Element, bool IS_FORWARD, int PIECES = 1, bool HAS_REMAINDER = true>
 struct PackingCheck {
   const covey_attention_table &table;
 
@@ -100,8 +100,9 @@ struct PackingCheck {
     if constexpr (IS_FORWARD) {
       filler.fill(record.lse.data, SUM, {1, 0}, {heads, SUM * record.lse.row_stride},
                   {record.queries, SUM * record.lse.col_stride});
-      filler.fill(Operands{table, record, 0}.own<char>(&covey_score_arrays::remainder), SUM, {1, 0},
-                  {heads, SUM * int64_t{record.queries}}, {record.queries, SUM});
+      if constexpr (HAS_REMAINDER)
+        filler.fill(Operands{table, record, 0}.own<char>(&covey_score_arrays::remainder), SUM,
+                    {1, 0}, {heads, SUM * int64_t{record.queries}}, {record.queries, SUM});
     } else if (table.rows_are_keys) {
       const covey_backward_record &backward = *covey_backward_of(&record);
       const int64_t pitch = covey_q_sums_pitch(record.dim);

@@ -9,7 +9,8 @@ struct RowMasks {
   const covey_attention_table &table;
   const covey_attention_record &record;
   const covey_attention_tile &tile;
-  int band, top; /* `top` is the warp's first row in the band. */
+  int band, top;          /* `top` is the warp's first row in the band. */
+  bool has_extras = true; /* Whether the kernel has key masks and sinks. */
   bool rows_are_keys = false;
   bool hides_spare_rows = false; /* Those past the sequence's end, which most kernels just drop. */
   bool keeps_own = false;        /* For kernels that have the registers. */
@@ -21,7 +22,7 @@ struct RowMasks {
           hides_spare_rows ? from_lane(own[1].end, 31) : COVEY_ALL_KEYS)};
 
   DEVICE Operands operands() const { return {table, record, tile.sequence.number}; }
-  DEVICE bool has_gaps_in_columns() const { return !rows_are_keys && tile.has_gaps; }
+  DEVICE bool has_gaps_in_columns() const { return has_extras && !rows_are_keys && tile.has_gaps; }
 
   /* One of the lane's two. */
   DEVICE Row own_row(int half) const {
@@ -43,8 +44,8 @@ struct RowMasks {
   /* Where rows are keys, no sum mixes them. So those that the key mask hides are only cleared. */
   DEVICE bool sees_any(int half) const {
     const covey_key_range seen = seen_by_own(half);
-    if (seen.end <= max(seen.first, tile.keys.first)) return false;
-    if (__builtin_expect(!rows_are_keys || !tile.has_gaps, true)) return true;
+    if (seen.end <= (has_extras ? max(seen.first, tile.keys.first) : seen.first)) return false;
+    if (__builtin_expect(!has_extras || !rows_are_keys || !tile.has_gaps, true)) return true;
     const Row key = own_row(half);
     return key.exists && KeyMask{table, tile}.shows(key.token);
   }

@@ -40,6 +40,12 @@ DEVICE void scale_products(Accum *scores, Accum factor) {
   for (int at = 0; at < COUNT; ++at) scores[at] = rounded_product(scores[at], factor);
 }
 
+DEVICE uint64_t dropout_state_of(Operands operands) {
+  const covey_score_arrays &arrays = operands.arrays();
+  return covey_dropout_state(&arrays.dropout,
+                             operands.table.record_bytes ? arrays.index : operands.member);
+}
+
 /* It holds nothing of its own, since the kernels have few registers to spare. */
 template <class Accum>
 struct ScoreMod {
@@ -108,9 +114,7 @@ struct ScoreMod {
     uint32_t words[2];
   };
 
-  DEVICE RowWords row_words() const {
-    const int64_t sequence = rows.table.record_bytes ? arrays().index : rows.tile.sequence.number;
-    const uint64_t state = covey_dropout_state(&arrays().dropout, sequence);
+  DEVICE RowWords row_words(uint64_t state) const {
     const auto word = [&](Row row) {
       return covey_dropout_word(state, rows.rows_are_keys ? COVEY_HEAD_OF_KEYS : row.head,
                                 row.token);

@@ -24,7 +24,7 @@ DEVICE void add_sinks_and_normalise(const RowMasks &rows, Softmax<Accum> &softma
                                     Accum log2_factor, Accum gain) {
   softmax.add_up_quads();
   Accum kept[2] = {gain, gain};
-  if (__builtin_expect(rows.table.arrays_at, false)) {
+  if (rows.has_extras && rows.table.arrays_at) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Accum sink =
@@ -81,7 +81,7 @@ struct GenericScores {
   DEVICE GenericScores(const covey_attention_table &table, const covey_backward_record &record,
                        const covey_attention_tile &tile, int top)
       : softcap(table.softcap), scale(record.scale),
-        masks{table, record.first, tile, 0, top, table.rows_are_keys} {}
+        masks{table, record.first, tile, 0, top, true, table.rows_are_keys} {}
 
   /* Turns q . k into scores. Both passes round them alike. */
   template <int COUNT>
@@ -100,7 +100,8 @@ struct GenericScores {
   DEVICE void weigh(Softmax<Accum> &softmax, Accum *scores, int key) const {
     softmax.template weigh<COUNT, false>(scores, SOFTMAX_FACTOR);
     const ScoreMod<Accum> mod = {masks, 0};
-    if (drops()) mod.template drop<COUNT>(scores, key, mod.row_words());
+    if (drops())
+      mod.template drop<COUNT>(scores, key, mod.row_words(dropout_state_of(masks.operands())));
   }
 
   /* Once for each row, after its last step. */
@@ -126,7 +127,8 @@ struct GenericScores {
 #pragma unroll
       for (int at = 0; at < COUNT; ++at) slopes[at] = 1;
     }
-    if (drops()) mod.template drop<COUNT>(slopes, step.key, mod.row_words());
+    if (drops())
+      mod.template drop<COUNT>(slopes, step.key, mod.row_words(dropout_state_of(masks.operands())));
     saturate<COUNT>(scores);
     if (wanted != OF_VALUES) {
       const bool bends = softcap > 0 && wanted == OF_PRODUCTS;

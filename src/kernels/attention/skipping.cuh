@@ -101,7 +101,6 @@ DEVICE void apply_key_mask(const covey_attention_table &table, covey_attention_t
 struct StepMap {
   uint64_t shown, changed;
   int shift;
-  bool is_mapped = false; /* Whether an sm90 kernel loads the bias of the changed steps by TMA. */
 
   /* The first shown step from `step` on, or a number past the last. */
   DEVICE int next(int step) const {

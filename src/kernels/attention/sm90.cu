@@ -186,9 +186,11 @@ DEVICE void attend(const covey_attention_table &table, Shared &shared, typename 
                    BandPanel *rows) {
   const int steps = warp_uniform(Shared::steps_of(tile));
   using Work = Band<Element, Shared>;
-  Work work = {shared, band, rows,
-               shared.template scores_for<typename Work::Scores>(
-                   {table, record, tile, band, warp_uniform(16 * warp_in_band())}, ring)};
+  Work work = {
+      shared, band, rows,
+      shared.template scores_for<typename Work::Scores>(
+          {table, record, tile, band, warp_uniform(16 * warp_in_band()), Shared::HAS_EXTRAS},
+          ring)};
   if (band >= warp_uniform(bands_of(record, tile))) {
     shared.skip(ring, tile, 0, steps);
   } else if constexpr (Shared::HAS_MOD) {
@@ -212,9 +214,9 @@ DEVICE void attend(const covey_attention_table &table, Shared &shared, typename 
   finish_band(table, tile, work);
 }
 
-template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL>
+template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL, bool HAS_EXTRAS>
 DEVICE void run_attention(const covey_attention_table &table) {
-  using Shared = Sm90Shared<PASS, KERNEL>;
+  using Shared = Sm90Shared<PASS, KERNEL, HAS_EXTRAS>;
   run_block<Element, Shared>(
       table,
       [&](Shared &shared, int loader) {

@@ -14,7 +14,7 @@
 
 using BandPanel = char[COVEY_BAND_ROWS * LINE_BYTES];
 
-template <covey_attention_pass OWN_PASS, covey_attention_kernel KERNEL>
+template <covey_attention_pass OWN_PASS, covey_attention_kernel KERNEL, bool OWN_EXTRAS>
 struct Sm90Shared {
   static constexpr covey_attention_pass PASS = OWN_PASS;
   static constexpr covey_attention_shape SHAPE = covey_attention_shape_of(PASS, KERNEL);
@@ -22,7 +22,7 @@ struct Sm90Shared {
   static constexpr int DIM = SHAPE.dim, KEYS = SHAPE.keys, BANDS = SHAPE.bands;
   static constexpr int PANELS = DIM / PANEL_DIM, CONSUMER_WARPS = 4 * BANDS;
   static constexpr int PIECES = covey_pieces_of(PASS, KERNEL), OPERANDS = IS_FORWARD ? 1 : 2;
-  static constexpr bool HAS_MOD = covey_is_score_mod(KERNEL);
+  static constexpr bool HAS_MOD = covey_is_score_mod(KERNEL), HAS_EXTRAS = OWN_EXTRAS;
   /* As many as fit, and beside a bias's slots fewer do. With more buffers, a tile's rows arrive
    * while earlier tiles run. */
   static constexpr int PLAIN_STAGES = DIM == 64 ? (IS_FORWARD ? 8 : 10) : (IS_FORWARD ? 5 : 6);
@@ -38,8 +38,10 @@ struct Sm90Shared {
                         OVERLAPS = IS_ALONE && !HAS_MOD;
   /* Consumers get the rest of the 64K, and need all they can get if they have 128 accumulators. */
   static constexpr bool IS_TIGHT = DIM * (1 + covey_rows_are_keys(PASS)) >= 256;
-  static constexpr int LOADER_REGISTERS =
-      IS_TIGHT && !IS_FORWARD ? 56 : (IS_TIGHT || HAS_MOD ? 72 : 88);
+  /* A scheduler with the extras needs more than 56, and gets them unless the steps are long too. */
+  static constexpr int LOADER_REGISTERS = IS_TIGHT && (!HAS_EXTRAS || (DIM == 128 && KEYS == 64))
+                                              ? 56
+                                              : (IS_TIGHT || HAS_MOD ? 72 : 88);
   /* Finding a short tile takes about as long as computing it, and so does moving its rows. Where
    * there is a warp to spare, it takes the second job off the scheduler. */
   static constexpr bool HAS_PORTER = !IS_FORWARD;
@@ -52,7 +54,7 @@ struct Sm90Shared {
   using KeyRing = Ring<STAGES>;
   using BiasRing = Ring<BIAS_SLOTS>;
   using Slot = BiasSlot<KEYS, covey_rows_are_keys(PASS)>;
-  using Map = cuda::std::conditional_t<HAS_MOD, StepMap, AllSteps>;
+  using Map = cuda::std::conditional_t<HAS_MOD, TileMods, AllSteps>;
   template <class Element, bool LOWERS = false>
   using Scores =
       cuda::std::conditional_t<HAS_MOD, Sm90ModScores<Element, Sm90Shared>, Sm90Scores<LOWERS>>;
@@ -81,22 +83,24 @@ struct Sm90Shared {
   bool has_large_lse[STAGES / 2]; /* For each step's columns. */
   Notice notices[NOTICES];        /* No queries after the last tile. */
   /* Those that loaders arrive at, and those that each consumer warp does. */
-  uint64_t posted[NOTICES], freed[NOTICES], mapped[NOTICES], bias_full[BIAS_SLOTS],
-      rows_full[BUFFERS], full[STAGES];
-  uint64_t out_full[BUFFERS], empty[STAGES], bias_empty[BIAS_SLOTS], slopes_full;
+  uint64_t posted[NOTICES], freed[NOTICES], rows_full[BUFFERS], full[STAGES];
+  uint64_t out_full[BUFFERS], empty[STAGES], slopes_full;
+  uint64_t mapped[NOTICES], bias_full[BIAS_SLOTS], bias_empty[BIAS_SLOTS]; /* For score_mod. */
 
   /* By one warp. */
   DEVICE void init() {
-    constexpr int ROWS_AT = 3 * NOTICES + BIAS_SLOTS, SINGLE = ROWS_AT + BUFFERS + STAGES;
-    constexpr int ALL = SINGLE + BUFFERS + STAGES + BIAS_SLOTS + 1;
+    constexpr int SINGLE = 2 * NOTICES + BUFFERS + STAGES, ALL = SINGLE + BUFFERS + STAGES + 1;
     auto *barriers =
         reinterpret_cast<uint64_t *>(reinterpret_cast<char *>(this) + offsetof(Sm90Shared, posted));
+    if (const int at = lane_index(); HAS_MOD && at < NOTICES + 2 * BIAS_SLOTS)
+      ptx::mbarrier_init(barriers + ALL + at,
+                         at < NOTICES + BIAS_SLOTS ? 1 : CONSUMER_WARPS * WARP_ARRIVALS);
     for (int at = lane_index(); at < ALL; at += 32) {
       /* The loaders of terms arrive too: at each step's second stage, or at the rows. */
       int loaders = 1;
       if (covey_rows_are_keys(PASS) && at >= SINGLE - STAGES)
         loaders += (SINGLE - at) % 2 * WARP_ARRIVALS;
-      if (PASS == COVEY_QUERY_GRADIENT && at >= ROWS_AT && at < SINGLE - STAGES)
+      if (PASS == COVEY_QUERY_GRADIENT && at >= 2 * NOTICES && at < SINGLE - STAGES)
         loaders += WARP_ARRIVALS;
       ptx::mbarrier_init(barriers + at, at < SINGLE ? loaders : CONSUMER_WARPS * WARP_ARRIVALS);
     }
@@ -144,7 +148,7 @@ struct Sm90Shared {
   /* The same for those of a tile's steps from `first` up to `end` that are loaded. */
   DEVICE void skip(Rings &rings, const covey_attention_tile &tile, int first, int end) {
     if constexpr (HAS_MOD) {
-      const StepMap &map = map_of(tile);
+      const Map &map = map_of(tile);
 #pragma unroll 1
       for (int step = first; (step = warp_uniform(map.next(step))) < end; ++step) {
         if (warp_uniform(map.is_mapped && map.changes(step))) {
@@ -333,12 +337,15 @@ template <class Shared>
 DEVICE void post(const covey_attention_table &table, Shared &shared, uint32_t index,
                  const covey_attention_tile &tile) {
   const uint32_t place = index % Shared::NOTICES;
+  const bool is_masked =
+      Shared::HAS_EXTRAS && !Shared::FUSES && table.has_key_mask && tile.sequence.queries > 0;
   if (Shared::HAS_PORTER) wait(&shared.freed[place], (index / Shared::NOTICES + 1) % 2);
-  const bool is_masked = !Shared::FUSES && table.has_key_mask && tile.sequence.queries > 0;
-  change_in_first_lane([&] {
+  if (Shared::HAS_PORTER) __syncwarp(); /* No lane may still wait when the place is freed again. */
+  if (lane_index() == 0) {
     static_cast<covey_attention_tile &>(shared.notices[place]) = tile;
     if (!is_masked) ptx::mbarrier_arrive(&shared.posted[place]);
-  });
+  }
+  __syncwarp();
   if (__builtin_expect(!is_masked, true)) return;
   apply_key_mask(table, shared.notices[place], Shared::BANDS, covey_rows_are_keys(Shared::PASS));
   change_in_first_lane([&] { ptx::mbarrier_arrive(&shared.posted[place]); });
@@ -349,6 +356,7 @@ DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
   TileSource<Shared> source = {{table}};
   /* Finding the first tile takes two microseconds, which a block that starts early has to spare. */
   source.scheduler.guesses = !Shared::IS_TIGHT && !Shared::HAS_MOD &&
+                             !(Shared::HAS_EXTRAS && table.has_key_mask) &&
                              source.scheduler.may_guess() && !table.schedules_by_cost;
   if (!source.scheduler.guesses) begin_launch(table.follows);
   for (uint32_t index = 0;;) {
@@ -394,11 +402,14 @@ DEVICE void produce_tiles(const covey_attention_table &table, Shared &shared, Lo
   if constexpr (Shared::HAS_MOD) {
     for (uint32_t index = 0; const covey_attention_tile *tile = posted_tile(shared, index);
          ++index) {
-      StepMap map = map_steps<Shared::KEYS, Shared::PIECES>(table, *tile, Shared::BANDS,
-                                                            covey_rows_are_keys(Shared::PASS));
-      map.is_mapped = Shared::Slot::serves(operands_of(table, tile->sequence), *tile);
+      const Operands operands = operands_of(table, tile->sequence);
+      const uint64_t dropout_state =
+          operands.arrays().dropout.threshold ? dropout_state_of(operands) : 0;
+      const TileMods map = {map_steps<Shared::KEYS, Shared::PIECES>(
+                                table, *tile, Shared::BANDS, covey_rows_are_keys(Shared::PASS)),
+                            Shared::Slot::serves(operands, *tile), dropout_state};
       if (elect_one_lane()) {
-        static_cast<StepMap &>(shared.notices[index % Shared::NOTICES]) = map;
+        static_cast<TileMods &>(shared.notices[index % Shared::NOTICES]) = map;
         ptx::mbarrier_arrive(&shared.mapped[index % Shared::NOTICES]);
       }
       load(*tile, map);
@@ -501,7 +512,8 @@ DEVICE void run_block(const covey_attention_table &table, Produce produce, Consu
       static_assert(32 * Shared::CONSUMER_WARPS == CheckMeeting::CONSUMERS);
       begin_launch(table.follows);
       drop_cached_data(); /* The scheduler's guess may have cached earlier offsets. */
-      const PackingCheck<Element, Shared::IS_FORWARD, Shared::PIECES> check = {table};
+      const PackingCheck<Element, Shared::IS_FORWARD, Shared::PIECES, Shared::HAS_MOD> check = {
+          table};
       if (!CheckMeeting::as_consumer(check, thread_index())) return;
     }
     typename Shared::Rings ring;

@@ -404,7 +404,7 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
   Band work = {shared, rows,
                shared.template scores_for<typename Band::Scores>(
                    {table, record, tile, band, warp_uniform(16 * warp_in_band()),
-                    Band::ROWS_ARE_KEYS, Shared::FUSES, Band::RUNS_AHEAD},
+                    Shared::HAS_EXTRAS, Band::ROWS_ARE_KEYS, Shared::FUSES, Band::RUNS_AHEAD},
                    ring),
                warp_uniform(tile.head % Shared::PIECES * Band::OUT_DIM / PANEL_DIM)};
   if constexpr (!Band::ROWS_ARE_KEYS) {
@@ -460,9 +460,9 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
   work.stage_gradients();
 }
 
-template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL>
+template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL, bool HAS_EXTRAS>
 DEVICE void run_attention(const covey_attention_table &table) {
-  using Shared = Sm90Shared<PASS, KERNEL>;
+  using Shared = Sm90Shared<PASS, KERNEL, HAS_EXTRAS>;
   static_assert(Shared::STAGES % 2 == 0);
   SlopeCounts<Shared> counts;
   run_block<Element, Shared>(

@@ -5,6 +5,12 @@
 #include "kernels/attention/mapped_bias.cuh"
 #include "kernels/attention/query_terms.cuh"
 
+/* What the producer works out for a tile, ahead of the consumers. */
+struct TileMods : StepMap {
+  bool is_mapped; /* Whether TMA loads the bias of the steps that it changes. */
+  uint64_t dropout_state;
+};
+
 /* After `begin`, the caller takes `step` for as long as that is below the end. It calls `prepare`
  * while the step's first products run, which is when a warp has time to spare. */
 template <class Element, class Shared>
@@ -40,9 +46,9 @@ struct Sm90ModScores {
     step = warp_uniform(min(map().next(first), end));
     if (!(needs & DROPS)) return;
     if constexpr (Shared::PARKS_WORDS) {
-      shared.parked_words[thread_index()] = mod().row_words();
+      shared.parked_words[thread_index()] = mod().row_words(map().dropout_state);
     } else {
-      own_words = mod().row_words();
+      own_words = mod().row_words(map().dropout_state);
     }
   }
 
@@ -153,7 +159,7 @@ struct Sm90ModScores {
 
 private:
   DEVICE ScoreMod<f32> mod() const { return {masks, column_head}; }
-  DEVICE const StepMap &map() const { return shared.map_of(masks.tile); }
+  DEVICE const TileMods &map() const { return shared.map_of(masks.tile); }
   DEVICE ScoreMod<f32>::RowWords words() const {
     if constexpr (Shared::PARKS_WORDS) return shared.parked_words[thread_index()];
     return own_words;

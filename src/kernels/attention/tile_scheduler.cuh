@@ -49,9 +49,8 @@ struct TileScheduler {
   }
 
   /* Whether a first job may be looked for before the previous kernel has finished: all that it
-   * depends on must then be in one window, and in no mask. */
+   * depends on must then be in one window. */
   DEVICE bool may_guess() const {
-    if (table.has_key_mask) return false;
     return !table.packing.queries.ends ||
            (table.sequences <= 32 && table.sweep_keys == 0 && !table.has_unused_rows);
   }
