@@ -30,8 +30,7 @@ MODELS: dict[str, dict[str, Any]] = {
     },
     "gpt_oss": {"num_hidden_layers": 2, "num_local_experts": 32},
 }
-# Of a token's hidden state or gradient. The median is taken, since rounding reroutes a few tokens.
-MOST_DIFFERENCE = 0.05
+TIMES_DEFAULTS_ERROR = 1.5
 
 
 class Case(NamedTuple):
@@ -94,10 +93,13 @@ def _decode(tokens: Tensor, cache: Any, model: PreTrainedModel) -> list[Tensor]:
     return [states]
 
 
-def step_of(case: Case, config: Any) -> Step:
+def step_of(case: Case, config: Any, dtype: torch.dtype = torch.bfloat16) -> Step:
     """Makes the inputs, on the default device."""
     batch, length = case.batch, case.length
-    draw = partial(torch.randn, dtype=torch.bfloat16)
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, dtype=torch.bfloat16).to(dtype)
+
     tokens = torch.randint(1, config.vocab_size, (batch, length))
     if case.work == "train":
         return partial(_train, tokens, draw(batch, length, config.hidden_size))
@@ -105,7 +107,7 @@ def step_of(case: Case, config: Any) -> Step:
         cache = DynamicCache(config=config)
         shape = batch, config.num_key_value_heads, length - 1, config.head_dim
         for layer in range(config.num_hidden_layers):
-            cache.update(draw(shape), draw(shape), layer)
+            cache.update(draw(*shape), draw(*shape), layer)
         return partial(_decode, tokens[:, -1:], cache)
     inputs = {"input_ids": tokens}
     if case.work == "padded":
@@ -114,14 +116,31 @@ def step_of(case: Case, config: Any) -> Step:
     return partial(_infer, inputs)
 
 
-def difference(both: dict[str, PreTrainedModel], step: Step) -> float:
-    """Relative to the default's results, with dropout off."""
-    expected, got = (step(both[name].train(False)) for name in ("default", "covey"))
-    medians = [
-        ((ours.float() - theirs.float()).norm(dim=-1) / theirs.float().norm(dim=-1)).median()
-        for ours, theirs in zip(got, expected, strict=True)
-    ]
-    return float(torch.stack(medians).max())
+def errors(both: dict[str, PreTrainedModel], case: Case) -> dict[str, float]:
+    """Each variant's, against the default in f32, with dropout off and on at most two rows.
+
+    The median token's is taken, since rounding sends a few tokens to other experts.
+    """
+    exact = deepcopy(both["default"]).float()  # type: ignore[no-untyped-call]
+    if hasattr(exact.config, "num_local_experts"):
+        exact.set_experts_implementation("eager")
+
+    def results(model: PreTrainedModel) -> list[Tensor]:
+        torch.manual_seed(0)
+        with model.device:
+            step = step_of(case._replace(batch=min(case.batch, 2)), model.config, model.dtype)
+        return step(model.train(False))
+
+    def error(model: PreTrainedModel) -> float:
+        pairs = zip(results(model), expected, strict=True)
+        return max(float(((x - y).norm(dim=-1) / y.norm(dim=-1)).median()) for x, y in pairs)
+
+    expected = results(exact)
+    return {name: error(model) for name, model in both.items()}
+
+
+def is_as_exact(found: dict[str, float]) -> bool:
+    return found["covey"] <= TIMES_DEFAULTS_ERROR * found["default"]
 
 
 def times_us(
@@ -144,22 +163,22 @@ def main() -> int:
         parser.error(f"no case is named {', '.join(sorted(unknown))}")
     if not torch.cuda.is_available():
         parser.error("torch finds no CUDA GPU")
-    print("| Case | default (µs) | covey (µs) | Speed | Bar | Difference |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print("| Case | default (µs) | covey (µs) | Speed | Bar | Default's error | covey's error |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     all_agree, built, both = True, None, {}
     for case in (case for case in CASES if case.name in asked.cases):
         with torch.device("cuda"):
             if case.model != built:
                 built, both = case.model, variants(case.model, MODELS[case.model])
             step = step_of(case, both["default"].config)
-        apart = difference(both, step)
-        all_agree &= apart <= MOST_DIFFERENCE
+        found = errors(both, case)
+        all_agree &= is_as_exact(found)
         us = times_us(both, step, case.work == "train", asked.rounds)
         speed = us["default"] / us["covey"]
         print(
             f"| {case.name} | {us['default']:.0f} | {us['covey']:.0f} | {speed:.3f}x "
-            f"| {case.bar}x{'' if speed >= case.bar else ', missed'} "
-            f"| {apart:.1e}{'' if apart <= MOST_DIFFERENCE else ', too large'} |",
+            f"| {case.bar}x{' met' if speed >= case.bar else ' missed'} "
+            f"| {found['default']:.1e} | {found['covey']:.1e} |",
             flush=True,
         )
     return int(not all_agree)

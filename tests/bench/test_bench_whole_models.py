@@ -22,11 +22,11 @@ def test_a_case_agrees_only_if_covey_is_right(case, monkeypatch):
     both = whole_models.variants(case.model, whole_models.MODELS[case.model] | SMALL)
     pairs = zip(*(model.parameters() for model in both.values()), strict=True)
     assert all(ours is theirs for ours, theirs in pairs)
-    step = whole_models.step_of(case._replace(batch=2, length=16), both["default"].config)
-    assert whole_models.difference(both, step) <= whole_models.MOST_DIFFERENCE
+    case = case._replace(length=16)
+    assert whole_models.is_as_exact(whole_models.errors(both, case))
     right = covey.batched_attention
     monkeypatch.setattr(covey, "batched_attention", lambda *a, **k: -right(*a, **k))
-    assert whole_models.difference(both, step) > whole_models.MOST_DIFFERENCE
+    assert not whole_models.is_as_exact(whole_models.errors(both, case))
 
 
 def test_both_variants_are_timed():
