@@ -29,21 +29,19 @@ COVEY_INLINE int64_t covey_most_parts(covey_dtype dtype, int64_t k) {
  * Inputs that are narrower than f32 hide more of the error in their own. */
 COVEY_CONSTANT int covey_generic_span(int element_bytes) { return element_bytes < 4 ? 4096 : 1024; }
 
-/* No library splits the K of an output with this many elements, since its tiles fill the GPU. */
-enum { COVEY_FILLING_OUTPUT = 1 << 21 };
-
-/* Up to this K, the generic kernel may sum in one level, in its faster short variant. */
+/* Up to this K, the generic kernel may sum in one level, in its faster short variant. An output
+ * that fills the GPU many times over gets a longer one, as torch hardly splits its K either. */
 COVEY_INLINE int covey_most_short_k(int element_bytes, int64_t elements) {
-  return elements < COVEY_FILLING_OUTPUT ? covey_generic_span(element_bytes) : 8192;
+  return elements < 1 << 23 ? covey_generic_span(element_bytes) : 8192;
 }
 
 /* Tensor cores lose about 6e-9 of a sum for each term, which a 16-bit result hides for long. A
- * handover stalls the sm90 kernel's multiprocessor, so an output that fills the GPU has fewer.
- * Spans end on whole stages under any packing. */
+ * handover stalls the sm90 kernel's multiprocessor, so an output that fills the GPU, and whose K
+ * nobody would split, has fewer. Spans end on whole stages under any packing. */
 COVEY_INLINE int covey_sm90_span(covey_dtype out_dtype, int64_t elements) {
   const int unit = 6 * COVEY_SM90_BOX;
   if (out_dtype != COVEY_F32) return 171 * unit;
-  return elements < COVEY_FILLING_OUTPUT ? 11 * unit : 43 * unit;
+  return elements < 1 << 21 ? 11 * unit : 43 * unit;
 }
 
 typedef struct covey_k_range {

@@ -109,11 +109,14 @@ DEVICE void for_all_rows(const covey_attention_table &table, Work work) {
   const covey_attention_record &record = own_record(table);
   const int heads = record.head_sets * record.pack;
   const int runs = (record.queries + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
-  for_each_job<ROW_LANES>(
-      table, int64_t{covey_backward_of(&record)->members} * heads * runs, [&](int64_t job) {
-        const int head = take_digit(job, heads), run = take_digit(job, runs);
-        work(Operands{table, record, static_cast<int>(job)}, run * ROWS_AT_ONCE, head);
-      });
+  const int64_t jobs = int64_t{covey_backward_of(&record)->members} * heads * runs;
+  for_each_job<ROW_LANES>(table, jobs, [&](int64_t turn) {
+    /* Last to first: L2 holds the end of what the pass before wrote, and the next starts at the
+     * first. */
+    int64_t job = jobs - 1 - turn;
+    const int head = take_digit(job, heads), run = take_digit(job, runs);
+    work(Operands{table, record, static_cast<int>(job)}, run * ROWS_AT_ONCE, head);
+  });
 }
 
 DEVICE float4 *q_sums_of(Operands operands, int token, int head) {

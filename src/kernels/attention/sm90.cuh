@@ -355,7 +355,7 @@ template <class Shared>
 DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
   TileSource<Shared> source = {{table}};
   /* Finding the first tile takes two microseconds, which a block that starts early has to spare. */
-  source.scheduler.guesses = !Shared::IS_TIGHT && !Shared::HAS_MOD &&
+  source.scheduler.guesses = !Shared::IS_TIGHT && !(Shared::HAS_MOD && Shared::IS_ALONE) &&
                              !(Shared::HAS_EXTRAS && table.has_key_mask) &&
                              source.scheduler.may_guess() && !table.schedules_by_cost;
   if (!source.scheduler.guesses) begin_launch(table.follows);

@@ -77,10 +77,10 @@ DEVICE bool survey_segment(Order &order, const covey_totals &own, float scale, b
 
 /* Splits those of the segment's products that should be, and gives them their places in its share
  * of the scratch. Each segment is owed an equal share of the GPU, however few records the last one
- * has. The whole block calls this. */
-DEVICE covey_choice split_record(const covey_preparation &p, Order &order,
-                                 const covey_survey &survey, const covey_traits &traits,
-                                 covey_choice whole, covey_record *record) {
+ * has. The whole block calls this. Inlined, it would slow the tables that split nothing. */
+__device__ __noinline__ covey_choice split_record(const covey_preparation &p, Order &order,
+                                                  covey_survey survey, covey_traits traits,
+                                                  covey_choice whole, covey_record *record) {
   const uint32_t segments = (static_cast<uint32_t>(survey.count) - 1) / COVEY_SEGMENT + 1;
   const uint32_t room = COVEY_MAX_PARTS_BYTES / 32 / segments * 32;
   const float share = covey_work_of(&traits) / (survey.totals.work * static_cast<float>(segments));
