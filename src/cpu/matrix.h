@@ -16,9 +16,13 @@ static inline covey_cpu_matrix covey_cpu_matrix_of(covey_input input, covey_dtyp
   return (covey_cpu_matrix){(char *)input.data, input.row_stride, input.col_stride, dtype};
 }
 
-/* The part that starts at (row, col). */
+/* The part that starts at (row, col). In integers, since nothing has checked the address or the
+ * strides of a matrix with no elements. */
 static inline covey_cpu_matrix covey_cpu_from(covey_cpu_matrix x, int64_t row, int64_t col) {
-  if (x.data) x.data += (row * x.row_stride + col * x.col_stride) * covey_dtype_size(x.dtype);
+  const uintptr_t elements =
+      (uintptr_t)row * (uintptr_t)x.row_stride + (uintptr_t)col * (uintptr_t)x.col_stride;
+  if (x.data)
+    x.data = (char *)((uintptr_t)x.data + elements * (uintptr_t)covey_dtype_size(x.dtype));
   return x;
 }
 
