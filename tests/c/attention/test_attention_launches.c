@@ -77,6 +77,7 @@ static void check_arrays(const fake_launch *launch, const covey_attention_record
   const bool needs_mod =
       p->bias.data || p->alibi_slopes || p->lse_remainder || seen.call->options.dropout > 0;
   CHECK(!needs_mod || modifies || !launch->kernel->is_sm90);
+  CHECK(launch->kernel->is_bare == (launch->kernel->is_sm90 && !table->arrays_at));
   if (!table->arrays_at) {
     CHECK(!needs_mod && !modifies && !p->sinks && !key_mask);
     return;

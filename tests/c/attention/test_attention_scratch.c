@@ -145,6 +145,7 @@ static void on_launch(const fake_launch *launch) {
   CHECK(launch->stream == STREAM && (is_forward || launch->cluster_blocks == 1));
   CHECK(launch->kernel->summarises || is_forward == (seen.call->pass == PASS_FORWARD));
   CHECK(launch->kernel->dtype == seen.call->options.dtype);
+  CHECK(!launch->kernel->is_bare || !seen.call->batched.key_mask.data);
   int stage = stage_of(launch->kernel);
   CHECK(stage >= seen.stage && (stage == seen.stage || !table->follows));
   seen.stage = stage;

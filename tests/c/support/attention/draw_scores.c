@@ -37,6 +37,8 @@ void draw_score_options(drawing *d) {
     drops = rng_percent(r, 25);
   }
   if (drops) draw_dropout(d);
+  /* One member's remainder takes a whole list off the barest kernels. */
+  d->has_remainder = rng_percent(r, changes ? 40 : 10);
   d->has_sinks = rng_percent(r, 30);
   if (d->has_sinks) call->options.sinks_dtype = draw_dtype(d, 30);
   if (d->has_slopes) call->options.slopes_dtype = draw_dtype(d, 30);
@@ -165,7 +167,7 @@ void draw_score_arrays(const drawing *d, attention *a, int64_t owner) {
     a->strides.slopes =
         place_dense(d, &a->slopes, resolved(d, call->options.slopes_dtype), 1, a->heads,
                     call->form == FORM_LIST ? 0 : call->count, false, "alibi_slopes", owner);
-  if (a->hides_by_lowest || rng_percent(d->r, matrix_exists(&a->lse) ? 25 : 10))
+  if (a->hides_by_lowest || member_has(d, d->has_remainder))
     a->strides.remainder = place_dense(d, &a->remainder, sums, a->heads, a->queries, members, true,
                                        "lse_remainder", owner);
   if (call->form == FORM_BATCHED && rng_percent(d->r, 65)) draw_key_mask(d, a);

@@ -11,7 +11,8 @@ typedef struct drawing {
   const kernel_reach *reach;
   bool is_tidy;  /* Aligned, with dims in eights and a positive scale, as a fast kernel needs. */
   bool is_dense; /* So a list's members share tensor maps, and many fit in one launch. */
-  bool has_bias, has_sinks, has_slopes; /* Some of a list's members have none all the same. */
+  /* Some of a list's members have none all the same. */
+  bool has_bias, has_sinks, has_slopes, has_remainder;
 } drawing;
 
 static inline bool is_backward(const drawing *d) { return d->call->pass == PASS_BACKWARD; }

@@ -261,6 +261,13 @@ typedef struct row {
   int threads, parameter_bytes;
 } row;
 
+static void name_tile(fake_kernel *kernel, const char *family) {
+  snprintf(kernel->tile, sizeof kernel->tile, "%s", family);
+  char *suffix = strstr(kernel->tile, "_extras");
+  if (suffix) *suffix = '\0';
+  kernel->is_bare = kernel->is_sm90 && !suffix && !strstr(family, "_mod");
+}
+
 static void add_kernels(const char *image, bool is_sm90, covey_dtype dtype, const row *rows) {
   for (; rows->family; rows++) {
     if (fake.kernel_count + 1 == FAKE_MOST_KERNELS) give_up("the fake driver has too many kernels");
@@ -268,7 +275,6 @@ static void add_kernels(const char *image, bool is_sm90, covey_dtype dtype, cons
     const bool is_attention = strstr(image, "attention_") == image;
     const bool summarises = strcmp(rows->variant, "SUMMARY") == 0; /* For either pass. */
     *kernel = (fake_kernel){.variant = rows->variant,
-                            .tile = is_attention ? rows->family + strlen("attention_") : NULL,
                             .dtype = dtype,
                             .parameter_bytes = rows->parameter_bytes,
                             .threads = rows->threads,
@@ -283,6 +289,7 @@ static void add_kernels(const char *image, bool is_sm90, covey_dtype dtype, cons
                             .moe = strstr(image, "moe_") == image,
                             .adds_parts = strstr(image, "split_k_reduce") != NULL,
                             .indexes_groups = strstr(image, "index") != NULL};
+    if (is_attention) name_tile(kernel, rows->family + strlen("attention_"));
     const bool is_typed = dtype != COVEY_DTYPE_DEFAULT;
     snprintf(kernel->name, sizeof kernel->name, "covey_%s_%s%s%s", rows->family,
              is_typed ? covey_dtype_name(dtype) : "", is_typed ? "_" : "", rows->variant);

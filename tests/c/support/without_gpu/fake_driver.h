@@ -13,7 +13,8 @@ enum { FAKE_STREAMS = 3, FAKE_MOST_WORK = 512, FAKE_MOST_OBJECTS = 4 };
 typedef struct fake_kernel {
   char name[64]; /* Empty past the last kernel. */
   const char *variant;
-  const char *tile;  /* The public name of an attention kernel's. */
+  char tile[32];     /* The public name of an attention kernel's. */
+  bool is_bare;      /* An attention kernel without key masks and sinks. */
   covey_dtype dtype; /* COVEY_DTYPE_DEFAULT for a kernel that serves all. */
   int parameter_bytes, threads;
   bool is_sm90; /* It has code for Hopper alone. */
