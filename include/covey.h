@@ -436,11 +436,13 @@ typedef struct covey_batched_problem {
   covey_member_strides strides;
   /* Members by keys, in bytes; or null. 0 hides a key from all of that member's queries, whose
    * places stay as they are. Keys before a member's first visible one or after its last are
-   * padding: no value of theirs reaches a result. */
+   * padding: no value of theirs reaches a result. Those in a gap between visible keys must be
+   * finite. */
   covey_input key_mask;
 } covey_batched_problem;
 
-/* The same as covey_attention on the list of the members, in one launch however many they are. */
+/* The same as covey_attention on the list of the members, in as many launches as one of them takes.
+ */
 COVEY_API covey_status covey_batched_attention(covey_context *context,
                                                const covey_attention_options *options,
                                                const covey_batched_problem *problem,

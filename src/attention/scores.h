@@ -1,8 +1,8 @@
 /* All that changes attention's scores, and which keys a query sees. Shared by host and device.
  *
  * covey.h has the formula. options.c fills in a covey_scores, and each problem brings its own bias,
- * sinks and slopes. Only kernels/attention/scores.cuh and cpu/kernels/scores.h
- * apply it; all other code hands it on. */
+ * sinks and slopes. Only the hooks of kernels/attention/scores.cuh and cpu/kernels/scores.h apply
+ * it; all other code hands it on. */
 #ifndef COVEY_ATTENTION_SCORES_H
 #define COVEY_ATTENTION_SCORES_H
 

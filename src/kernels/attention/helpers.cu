@@ -125,6 +125,18 @@ DEVICE float4 *q_sums_of(Operands operands, int token, int head) {
                                     row * covey_q_sums_pitch(operands.record.dim));
 }
 
+/* As the output of a query that sees no key is. */
+template <class Element>
+DEVICE bool is_all_zero(Operands operands, int token, int head) {
+  const MemberInput out = operands.result();
+  const Element *row = in_global_memory(out.row_start<const Element>(token, head));
+  bool all = true;
+#pragma unroll 1
+  for (int at = 0; at < operands.record.v_dim; ++at)
+    all &= Accumulator<Element>(row[at * out.heads.dim_stride]) == 0;
+  return all;
+}
+
 template <class Element>
 DEVICE void find_deltas(Operands operands, int first, int head) {
   using Accum = Accumulator<Element>;
@@ -141,6 +153,8 @@ DEVICE void find_deltas(Operands operands, int first, int head) {
 #pragma unroll
     for (int distance = 1; distance < ROW_LANES; distance *= 2)
       dots[at] += __shfl_xor_sync(lanes, dots[at], distance);
+    /* Padding's d_out may hold anything, and must not reach d_sinks. */
+    if (isnan(dots[at]) && is_all_zero<Element>(operands, token, head)) dots[at] = 0;
     if (lane == 0)
       in_global_memory(
           static_cast<Accum *>(record.deltas))[operands.scratch_head(head) * queries + token] =

@@ -46,11 +46,18 @@ struct BiasSlot {
     MappedTokens queries;
   };
 
-  /* A box must start at an aligned 16 bytes, which left padding can spoil. */
+  /* A box must start at an aligned 16 bytes. */
+  static constexpr int KEYS_ALIGNMENT = 16;
+
+  /* Starts a tile's keys early enough for that. */
+  static DEVICE void align(Operands of, covey_attention_tile &tile) {
+    if (!ROWS_ARE_KEYS && of.arrays().mapped_bias.data && tile.keys.end > tile.keys.first)
+      tile.keys.first -= tile.keys.first % KEYS_ALIGNMENT;
+  }
+
+  /* Only a key mask can undo the alignment. */
   static DEVICE bool serves(Operands of, const covey_attention_tile &tile) {
-    const int keys_in_chunk = of.arrays().bias_dtype == COVEY_DTYPE_DEFAULT ? 16 : 8;
-    return of.arrays().mapped_bias.data &&
-           (ROWS_ARE_KEYS || (tile.keys.first & (keys_in_chunk - 1)) == 0);
+    return of.arrays().mapped_bias.data && (ROWS_ARE_KEYS || tile.keys.first % KEYS_ALIGNMENT == 0);
   }
 
   /* For a consumer warp, whose rows start at `top` in the band that has the boxes at `address`.

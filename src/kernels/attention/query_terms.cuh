@@ -69,6 +69,17 @@ DEVICE Accum delta_of(Operands operands, Accum dot, Row query) {
              : dot;
 }
 
+/* All of a query's terms but its delta. */
+template <class Accum>
+DEVICE QueryTerms<Accum> lse_terms(Operands operands, bool rows_are_keys, Row query) {
+  const covey_attention_record &record = operands.record;
+  const int64_t queries = rows_are_keys ? record.keys : record.queries;
+  const Accum *remainders = operands.own<const Accum>(&covey_score_arrays::remainder);
+  return {query.exists ? query_value<Accum>(operands, record.lse, operands.strides().lse, query)
+                       : 0,
+          0, query.exists && remainders ? remainders[query.head * queries + query.token] : 0};
+}
+
 /* The terms of COUNT queries, of which query_at(i) gives each, with its token counted from the
  * record's first. Zeros for one that does not exist. */
 template <class Element, int COUNT, class QueryAt>
@@ -78,19 +89,15 @@ DEVICE void read_terms(QueryTerms<Accumulator<Element>> *terms, Operands operand
   const covey_attention_record &record = operands.record;
   const int64_t queries = rows_are_keys ? record.keys : record.queries;
   const auto *deltas = static_cast<const Accum *>(operands.backward().deltas);
-  const Accum *remainders = operands.own<const Accum>(&covey_score_arrays::remainder);
   /* No branch comes between these loads, so that their latencies overlap. */
 #pragma unroll
   for (int at = 0; at < COUNT; ++at) {
     const Row query = query_at(at);
-    terms[at].lse =
-        query.exists ? query_value<Accum>(operands, record.lse, operands.strides().lse, query) : 0;
+    terms[at] = lse_terms<Accum>(operands, rows_are_keys, query);
     terms[at].delta =
         query.exists && deltas
             ? in_global_memory(deltas)[operands.scratch_head(query.head) * queries + query.token]
             : 0;
-    terms[at].remainder =
-        query.exists && remainders ? remainders[query.head * queries + query.token] : 0;
   }
   if (deltas) return;
 #pragma unroll

@@ -87,6 +87,9 @@ DEVICE void apply_key_mask(const covey_attention_table &table, covey_attention_t
     if (shown.count == 0) {
       tile.keys.end = tile.keys.first;
     } else if (rows_are_keys) {
+      /* Queries that see only padding may be padding too, and hold NaN. */
+      tile.keys =
+          covey_keys_of_tokens(table.mask, tile.sequence, shown.first, shown.end - shown.first);
       tile.has_gaps = shown.count < keys.end - keys.first;
     } else {
       tile.keys = {shown.first, shown.end};

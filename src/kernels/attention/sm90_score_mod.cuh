@@ -191,9 +191,6 @@ private:
 
   /* Turns scores into exponents in bits, with each lse as it was stored, and its remainder. */
   DEVICE void lower_exactly(f32 *scores, int key) const {
-    const Operands operands = masks.operands();
-    const f32 *remainders = operands.own<const f32>(&covey_score_arrays::remainder);
-    const int64_t queries = ROWS_ARE_KEYS ? masks.record.keys : masks.record.queries;
     /* Each query has two values, or SCORES / 2. A real loop keeps this rare way short. */
 #pragma unroll 1
     for (int own = 0; own < (ROWS_ARE_KEYS ? SCORES / 2 : 2); ++own) {
@@ -202,15 +199,12 @@ private:
                                                        lane_index() % 4 * 2 + own / 2 * 8 + own % 2)
                             : row_in_record(masks.record, masks.tile, masks.band,
                                             masks.top + lane_index() / 4 + 8 * own);
-      const f32 lse = query.exists ? origin_for(query_value<f32>(operands, masks.record.lse,
-                                                                 operands.strides().lse, query))
-                                   : 0;
-      const f32 remainder =
-          query.exists && remainders ? remainders[query.head * queries + query.token] : 0;
+      const QueryTerms<f32> terms = lse_terms<f32>(masks.operands(), ROWS_ARE_KEYS, query);
 #pragma unroll
       for (int at = 0; at < SCORES; ++at) {
         if ((ROWS_ARE_KEYS ? at / 4 * 2 + at % 2 : half_of(at)) == own)
-          scores[at] = at_most_zero((scores[at] - lse) - remainder) * TO_BITS;
+          scores[at] =
+              at_most_zero((scores[at] - origin_for(terms.lse)) - terms.remainder) * TO_BITS;
       }
     }
   }

@@ -19,7 +19,7 @@ struct alignas(covey_attention_table) AttentionParameter {
  * has_extras>, which each source has its own of. */
 #define DEFINE_ATTENTION_KERNEL(family, variant, threads, shared, bytes, pass, tile, has_extras)   \
   extern "C" __global__ void __launch_bounds__(                                                    \
-      threads, (shared) ? covey_attention_shape_of(pass, tile).blocks_per_multiprocessor : 6)      \
+      threads, (shared) ? covey_attention_shape_of(pass, tile).blocks_per_multiprocessor : 4)      \
       COVEY_SYMBOL(family, variant)(const __grid_constant__ AttentionParameter<bytes> parameter) { \
     run_attention<COVEY_ELEMENT, (pass), (tile), (has_extras)>(parameter.table());                 \
   }

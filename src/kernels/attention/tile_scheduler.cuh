@@ -1,5 +1,5 @@
-/* How a warp finds attention's jobs, in a list or a packed batch. They are numbered through all
- * sweeps and sequences, and a lane looks at one sequence of a window of 32. */
+/* How a warp finds attention's jobs, in a list or a batch, packed or not. They are numbered through
+ * all sweeps and sequences, and a lane looks at one sequence of a window of 32. */
 #pragma once
 
 #include "kernels/attention/keys.cuh"

@@ -1,0 +1,194 @@
+/* The shared memory of attention's sm90 kernels, the barriers that guard it, and its rings. */
+#pragma once
+
+#include "kernels/attention/sm90_score_mod.cuh"
+#include "kernels/attention/tile_scheduler.cuh"
+
+using BandPanel = char[COVEY_BAND_ROWS * LINE_BYTES];
+
+template <covey_attention_pass OWN_PASS, covey_attention_kernel KERNEL, bool OWN_EXTRAS>
+struct Sm90Shared {
+  static constexpr covey_attention_pass PASS = OWN_PASS;
+  static constexpr covey_attention_shape SHAPE = covey_attention_shape_of(PASS, KERNEL);
+  static constexpr bool IS_FORWARD = PASS == COVEY_FORWARD, FUSES = PASS == COVEY_ALL_GRADIENTS;
+  static constexpr int DIM = SHAPE.dim, KEYS = SHAPE.keys, BANDS = SHAPE.bands;
+  static constexpr int PANELS = DIM / PANEL_DIM, CONSUMER_WARPS = 4 * BANDS;
+  static constexpr int PIECES = covey_pieces_of(PASS, KERNEL), OPERANDS = IS_FORWARD ? 1 : 2;
+  static constexpr bool HAS_MOD = covey_is_score_mod(KERNEL), HAS_EXTRAS = OWN_EXTRAS;
+  /* As many as fit, and beside a bias's slots fewer do. With more buffers, a tile's rows arrive
+   * while earlier tiles run. */
+  static constexpr int PLAIN_STAGES = DIM == 64 ? (IS_FORWARD ? 8 : 10) : (IS_FORWARD ? 5 : 6);
+  static constexpr int MOD_STAGES = IS_FORWARD ? (DIM == 64 ? 5 : 4) : (DIM == 256 ? 4 : 6);
+  static constexpr int BIAS_SLOTS = IS_FORWARD && DIM == 128 ? 1 : 2;
+  static constexpr int STAGES = HAS_MOD ? MOD_STAGES : PLAIN_STAGES;
+  static constexpr bool HAS_ONE_BUFFER =
+      DIM == 256 || (DIM == 128 && (FUSES || (HAS_MOD && PASS == COVEY_QUERY_GRADIENT)));
+  static constexpr int BUFFERS = HAS_ONE_BUFFER ? 1 : (DIM == 64 && !IS_FORWARD && !FUSES ? 4 : 2);
+  /* A block that has a multiprocessor to itself has the registers to overlap its own steps. With
+   * score_mod they go to that instead. */
+  static constexpr bool IS_ALONE = SHAPE.blocks_per_multiprocessor == 1,
+                        OVERLAPS = IS_ALONE && !HAS_MOD;
+  /* Consumers get the rest of the 64K, and need all they can get if they have 128 accumulators. */
+  static constexpr bool IS_TIGHT = DIM * (1 + covey_rows_are_keys(PASS)) >= 256;
+  /* A scheduler with the extras needs more than 56, and gets them unless the steps are long too. */
+  static constexpr int LOADER_REGISTERS = IS_TIGHT && (!HAS_EXTRAS || (DIM == 128 && KEYS == 64))
+                                              ? 56
+                                              : (IS_TIGHT || HAS_MOD ? 72 : 88);
+  /* Finding a short tile takes about as long as computing it, and so does moving its rows. Where
+   * there is a warp to spare, it takes the second job off the scheduler. */
+  static constexpr bool HAS_PORTER = !IS_FORWARD;
+  /* Whether dropout's words of the rows wait in shared memory, for want of registers. */
+  static constexpr bool PARKS_WORDS = HAS_MOD && !IS_ALONE;
+  static constexpr int NOTICES = 2 * BUFFERS, SLOPE_BUFFERS = 3;
+
+  using Tiles = RowTiles<PASS, KERNEL>;
+  using Step = char[PANELS][KEYS * LINE_BYTES];
+  using KeyRing = Ring<STAGES>;
+  using BiasRing = Ring<BIAS_SLOTS>;
+  using Slot = BiasSlot<KEYS, covey_rows_are_keys(PASS)>;
+  using Map = cuda::std::conditional_t<HAS_MOD, TileMods, AllSteps>;
+  template <class Element, bool LOWERS = false>
+  using Scores =
+      cuda::std::conditional_t<HAS_MOD, Sm90ModScores<Element, Sm90Shared>, Sm90Scores<LOWERS>>;
+
+  struct Notice : covey_attention_tile, Map {};
+
+  /* Where a warp is in both rings. */
+  struct Rings : KeyRing {
+    BiasRing slots;
+  };
+
+  static constexpr int SLOT_STAGES =
+      HAS_MOD ? (BIAS_SLOTS * Slot::BYTES - 1) / sizeof(Step) + 1 : 0;
+
+  /* Each of the ring's holds one of the two operands of some columns. The rest are the slots. */
+  Step stages[STAGES + SLOT_STAGES];
+  BandPanel bands[BUFFERS][BANDS][OPERANDS][PANELS]; /* A band's operands, and then its outputs. */
+  union {
+    char slopes[SLOPE_BUFFERS][BANDS][FUSES ? sizeof(BandPanel) : 16];
+    float2 largest[IS_FORWARD ? 32 * CONSUMER_WARPS : 1]; /* For the blocks that share the tile. */
+  };
+  /* Queries' lse and delta, as Scores::for_steps gives them. */
+  union {
+    alignas(16) float2 columns[STAGES / 2][covey_rows_are_keys(PASS) ? KEYS : 2];
+    float2 row_terms[BUFFERS][PASS == COVEY_QUERY_GRADIENT ? BANDS * COVEY_BAND_ROWS : 1];
+  };
+  ScoreMod<f32>::RowWords parked_words[PARKS_WORDS ? 32 * CONSUMER_WARPS : 1];
+  bool has_large_lse[STAGES / 2]; /* For each step's columns. */
+  Notice notices[NOTICES];        /* No queries after the last tile. */
+  /* Those that loaders arrive at, and those that each consumer warp does. */
+  uint64_t posted[NOTICES], freed[NOTICES], rows_full[BUFFERS], full[STAGES];
+  uint64_t out_full[BUFFERS], empty[STAGES], slopes_full;
+  uint64_t mapped[NOTICES], bias_full[BIAS_SLOTS], bias_empty[BIAS_SLOTS]; /* For score_mod. */
+
+  /* By one warp. */
+  DEVICE void init() {
+    constexpr int SINGLE = 2 * NOTICES + BUFFERS + STAGES, ALL = SINGLE + BUFFERS + STAGES + 1;
+    auto *barriers = static_cast<uint64_t *>(__cvta_shared_to_generic(shared_address(posted)));
+    if (const int at = lane_index(); HAS_MOD && at < NOTICES + 2 * BIAS_SLOTS)
+      ptx::mbarrier_init(barriers + ALL + at,
+                         at < NOTICES + BIAS_SLOTS ? 1 : CONSUMER_WARPS * WARP_ARRIVALS);
+    for (int at = lane_index(); at < ALL; at += 32) {
+      /* The loaders of terms arrive too: at each step's second stage, or at the rows. */
+      int loaders = 1;
+      if (covey_rows_are_keys(PASS) && at >= SINGLE - STAGES)
+        loaders += (SINGLE - at) % 2 * WARP_ARRIVALS;
+      if (PASS == COVEY_QUERY_GRADIENT && at >= 2 * NOTICES && at < SINGLE - STAGES)
+        loaders += WARP_ARRIVALS;
+      ptx::mbarrier_init(barriers + at, at < SINGLE ? loaders : CONSUMER_WARPS * WARP_ARRIVALS);
+    }
+    ptx::fence_proxy_async(ptx::space_shared); /* TMA signals some through the async proxy. */
+  }
+
+  /* Even a tile that sees no key takes a step, of zeros. So no warp gets far ahead of another. */
+  static DEVICE int steps_of(const covey_attention_tile &tile) {
+    return max(::steps_of<KEYS>(tile), 1);
+  }
+
+  static DEVICE const Map &map_of(const covey_attention_tile &notice) {
+    return static_cast<const Notice &>(notice);
+  }
+
+  DEVICE char *bias_slot(uint32_t slot) {
+    return reinterpret_cast<char *>(stages[STAGES * HAS_MOD]) + slot * Slot::BYTES;
+  }
+
+  /* A consumer warp's. */
+  template <class Own>
+  DEVICE Own scores_for(const RowMasks &masks, [[maybe_unused]] Rings &rings) {
+    if constexpr (HAS_MOD) {
+      return {masks, *this, rings.slots};
+    } else {
+      return {masks};
+    }
+  }
+
+  DEVICE KeyRing next_stage(KeyRing &ring) {
+    wait(&full[ring.stage()], ring.phase());
+    return ring.take();
+  }
+
+  /* For a consumer warp, and columns that none of its band's rows sees. */
+  DEVICE void skip(KeyRing &ring, int steps) {
+#pragma unroll 1
+    for (int left = 2 * steps; left > 0; --left) {
+      const KeyRing stage = next_stage(ring);
+      __syncwarp(); /* No lane may still wait for this phase when the stage is filled again. */
+      release(&empty[stage.stage()]);
+    }
+  }
+
+  /* The same for those of a tile's steps from `first` up to `end` that are loaded. */
+  DEVICE void skip(Rings &rings, const covey_attention_tile &tile, int first, int end) {
+    if constexpr (HAS_MOD) {
+      const Map &map = map_of(tile);
+#pragma unroll 1
+      for (int step = first; (step = warp_uniform(map.next(step))) < end; ++step) {
+        if (warp_uniform(map.is_mapped && map.changes(step))) {
+          wait(&bias_full[rings.slots.stage()], rings.slots.phase());
+          __syncwarp();
+          release(&bias_empty[rings.slots.take().stage()]);
+        }
+        skip(rings, 1);
+      }
+    } else {
+      skip(rings, end - first);
+    }
+  }
+
+  DEVICE void wait_until_empty(KeyRing ring) { wait(&empty[ring.stage()], ring.phase() ^ 1); }
+
+  /* For the producer, which with score_mod is a whole warp. */
+  DEVICE void load_step(const MappedKeys &keys, int step, KeyRing &ring) {
+    wait_until_empty(ring);
+    const uint32_t stage = ring.take().stage();
+    if (HAS_MOD && !elect_one_lane()) return;
+    expect_bytes(&full[stage], sizeof(Step));
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel)
+      keys.load(stages[stage][panel], panel, step * KEYS, &full[stage]);
+  }
+
+  /* Loads the steps that `map` shows, first to last, for one head of a tile's columns. */
+  DEVICE void load_steps(Operands operands, const covey_attention_tile &tile, const Map &map,
+                         int head, Rings &rings) {
+    const TileKeys::Span columns = TileKeys{tile}.span();
+    const MappedKeys first(operands, COVEY_MAP_K, head, columns),
+        second(operands, COVEY_MAP_V, head, columns);
+    const int steps = steps_of(tile);
+    [[maybe_unused]] const typename Slot::Source bias(operands, tile,
+                                                      covey_rows_are_keys(PASS) ? head : tile.head);
+#pragma unroll 1
+    for (int step = 0; (step = map.next(step)) < steps; ++step) {
+      load_step(first, step, rings);
+      if constexpr (HAS_MOD) {
+        if (map.is_mapped && map.changes(step)) {
+          wait(&bias_empty[rings.slots.stage()], rings.slots.phase() ^ 1);
+          const uint32_t slot = rings.slots.take().stage();
+          if (elect_one_lane()) bias.load(bias_slot(slot), step, &bias_full[slot]);
+        }
+      }
+      load_step(second, step, rings);
+    }
+  }
+};
