@@ -48,8 +48,8 @@ static uint32_t helper_blocks(const covey_attention_table *table, covey_attentio
 
 bool covey_has_score_arrays(const covey_attention_call *call) {
   bool has = covey_has_key_mask(call) || covey_is_score_mod(covey_forced_attention(call));
-  for (const covey_attention_problem *p = call->problems; p < call->problems + call->count; ++p)
-    has |= p->sinks || covey_needs_score_mod(call, p);
+  for (int64_t index = 0; index < call->count; ++index)
+    has |= call->problems[index].sinks || covey_needs_score_mod(call, &call->problems[index]);
   return has;
 }
 

@@ -127,12 +127,12 @@ static bool gets_long_generic_kernel(covey_dtype dtype, int64_t m, int64_t n, in
 
 static void an_output_that_fills_the_gpu_keeps_the_short_kernel_longer(covey_dtype dtype) {
   const int64_t span = covey_dtype_is_half(dtype) ? 4096 : 1024;
-  CHECK(!gets_long_generic_kernel(dtype, 2048, 1024, span + 1));
-  CHECK(!gets_long_generic_kernel(dtype, 2048, 1024, 8192));
-  CHECK(gets_long_generic_kernel(dtype, 2048, 1024, 8193));
-  /* 2^21 - 1 elements. */
-  CHECK(!gets_long_generic_kernel(dtype, 2359, 889, span));
-  CHECK(gets_long_generic_kernel(dtype, 2359, 889, span + 1));
+  CHECK(!gets_long_generic_kernel(dtype, 4096, 2048, span + 1));
+  CHECK(!gets_long_generic_kernel(dtype, 4096, 2048, 8192));
+  CHECK(gets_long_generic_kernel(dtype, 4096, 2048, 8193));
+  /* Just under 2^23 elements. */
+  CHECK(!gets_long_generic_kernel(dtype, 4096, 2047, span));
+  CHECK(gets_long_generic_kernel(dtype, 4096, 2047, span + 1));
 }
 
 /* Too many tiles to walk: their number must fit a grid, and the last must lie at the far end. */

@@ -139,3 +139,11 @@ def test_no_memory_for_the_parts_writes_nothing(source):
     assert all(map(is_blank, D))
     call()
     assert_exact_products(D, A, B)
+
+
+@pytest.mark.parametrize(("m", "n"), [(2897, 2897), (256, 32_768)])
+def test_the_longest_sum_in_one_level_is_as_exact_as_torchs(m, n):
+    a, b = torch.rand(m, 8192, device="cuda"), torch.rand(8192, n, device="cuda")
+    exact = a.double() @ b[:, :2048].double()
+    ours, torchs = ((d[:, :2048] - exact).abs().max() for d in (*covey.gemm([a], [b]), a @ b))
+    assert ours <= 10 * torchs
