@@ -98,7 +98,8 @@ def batched_attention(
         key_mask: Booleans, [batch, keys] or [1, keys]. False hides a key from all queries.
         heads_first: q, k, v and the result are [batch, heads, tokens, dim].
 
-    The result's tokens lie before its heads in memory if q's do. lse is [batch, heads, queries].
+    The result's first three sides lie in memory in the order of q's strides.
+    lse is [batch, heads, queries].
     """
     options = causal, scale, window, softcap, deterministic, dropout, heads_first, return_lse, False
     loaded_torch = sys.modules.get("torch")

@@ -155,12 +155,24 @@ ROW_FUNCTION matrix layout_of(const attention_call *call, const operand_reader *
   return layout;
 }
 
+/* Moves the side with that stride outside the members. */
+static void put_outside_members(matrix *layout, int64_t *stride) {
+  if (*stride < layout->member_stride) layout->member_stride = *stride;
+  *stride *= layout->members;
+}
+
 /* A batch's tensor lies in memory as its model does. A new array is contiguous. */
 static void follow_model(const attention_call *call, const matrix *model, matrix *layout) {
-  if (call->tensors.reads_arrays ? !call->heads_first : model->group_stride > model->row_stride)
-    return;
-  layout->group_stride = layout->row_stride;
-  layout->row_stride *= layout->groups ? layout->groups : 1;
+  const bool is_array = call->tensors.reads_arrays;
+  if (is_array ? call->heads_first : model->group_stride <= model->row_stride) {
+    layout->group_stride = layout->row_stride;
+    layout->row_stride *= layout->groups ? layout->groups : 1;
+  }
+  if (is_array || model->members < 2 || model->member_stride == 0) return;
+  if (model->groups > 1 && model->group_stride > model->member_stride)
+    put_outside_members(layout, &layout->group_stride);
+  if (model->rows > 1 && model->row_stride > model->member_stride)
+    put_outside_members(layout, &layout->row_stride);
 }
 
 ROW_FUNCTION void lay_out_results(const attention_call *call, const operand_reader *reader,

@@ -56,7 +56,7 @@ def test_any_strides(device, route, form):
 
 @each_order
 @pytest.mark.parametrize("where", ["cpu", "meta"])
-@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
+@pytest.mark.parametrize("order", [(*sides, 3) for sides in itertools.permutations(range(3))])
 def test_results_lie_in_memory_as_their_inputs_do(route, form, where, order):
     call = batch(device=where)
     call = with_leaves(call | {name: laid_out(call[name], order) for name in "qv"})
@@ -64,6 +64,20 @@ def test_results_lie_in_memory_as_their_inputs_do(route, form, where, order):
     assert [found[x].dim_order() for x in ("out", "d_q", "d_v")] == [order] * 3
     assert found["d_k"].is_contiguous()
     assert found["lse"].is_contiguous()
+
+
+def test_a_batch_that_lies_inside_its_tokens(device):
+    call = batch(3, (70, 131), dims=(64, 64), dtype=torch.bfloat16, device=device)
+    for order in (1, 0, 2, 3), (2, 1, 0, 3):
+        moved = {name: laid_out(x, order) for name, x in call.items()}
+        assert_trains_like_plain_torch(batched, moved | {"causal": True})
+
+
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+def test_a_broadcast_batch_stays_outermost(where):
+    call = batch(device=where)
+    out, _ = batched(**call | {"q": call["q"][:1].expand_as(call["q"])})
+    assert out.is_contiguous()
 
 
 def test_results_own_their_storage(device):
