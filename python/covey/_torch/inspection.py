@@ -93,10 +93,20 @@ def _needs_python(tensor: Any) -> bool:
     )
 
 
+def is_causal_bias(tensor: object) -> bool:
+    """Its elements mean nothing. Importing its class would load torch's compiler."""
+    return type(tensor).__name__ == "CausalBias"
+
+
 def strided(tensor: object, name: str) -> torch.Tensor:
     """Return `tensor` if it is a tensor with a shape and strides."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+    if is_causal_bias(tensor):
+        raise TypeError(
+            f"{name} is a CausalBias, which holds no values; "
+            'pass causal="top_left" or causal="bottom_right" instead'
+        )
     if tensor.is_nested or tensor.layout != torch.strided:
         kind = "is nested" if tensor.is_nested else f"has layout {tensor.layout}"
         raise TypeError(f"{name} {kind}; covey takes dense tensors")
@@ -138,6 +148,14 @@ def check_kind(tensor: torch.Tensor, name: str, may_be_mask: bool) -> None:
         raise TypeError(
             f"{name} has dtype {tensor.dtype}; covey takes {', '.join(most)} and {last}"
         )
+
+
+def check_broadcasts(name: str, shape: Any, scores: tuple[Any, ...]) -> None:
+    fits = len(shape) <= len(scores)
+    for side in range(-len(shape), 0):
+        fits = fits and (shape[side] == scores[side] or shape[side] == 1)
+    if not fits:
+        raise ValueError(f"{name} has shape {list(shape)}, but must broadcast to {list(scores)}")
 
 
 def refuse_tangent(tensor: torch.Tensor, name: str) -> None:

@@ -241,7 +241,8 @@ class Operator:
                     continue
                 if not isinstance(members, _torch.LIST_TYPES) or len(members) != len(operands[0]):
                     return False
-        return all(isinstance(x, Tensor) for _, x in self._named(operands, out))
+        named = self._named(operands, out)
+        return all(isinstance(x, Tensor) and not inspection.is_causal_bias(x) for _, x in named)
 
     def _refuse_gradients(self, operands: Operands, out: Any) -> None:
         if not torch.is_grad_enabled():

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import masking_utils
 
 import covey
+from covey._torch.inspection import check_broadcasts, is_causal_bias
 from covey.hf._keywords import check_keywords
 from covey.hf._mask import Mask
 from covey.hf._pattern import NO_WINDOW, Pattern, Request
@@ -44,6 +45,7 @@ def attend(
         needs_batch = bias is not None or query_sinks is not None
         plan, fault = _plan_of(module, pattern, query, key, value, needs_batch, options)
     elif isinstance(attention_mask, Tensor):
+        _check_mask(attention_mask, query, key)
         plan, fault = Plan(allowed=attention_mask), None
     else:
         plan, fault = EVERYTHING, None
@@ -65,7 +67,9 @@ def attend(
     if sequences is not None:
         out = _attend_to_sequences(query, key, value, sequences, causal, scores)
     else:
-        key_mask = None if key_mask is None else key_mask.to(query.device)
+        if key_mask is not None:
+            _check_rows(key_mask.shape[0], query.shape[0])
+            key_mask = key_mask.to(query.device)
         scores.update(causal=causal, bias=bias, key_mask=key_mask, heads_first=True)
         if query_sinks is None:
             out = covey.batched_attention(query, key, value, **scores)
@@ -75,6 +79,24 @@ def attend(
         # Models take views of this. It is laid out as the query is, so there is seldom a copy.
         out = out.transpose(1, 2).contiguous()
     return (out if fault is None else out + alarm(fault.to(out.device))), None
+
+
+def _check_mask(mask: Tensor, query: Tensor, key: Tensor) -> None:
+    if is_causal_bias(mask):
+        raise TypeError(
+            "attention_mask is a CausalBias, which holds no values; "
+            "pass a mask of booleans, or none if the model is causal"
+        )
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(
+            f"a {mask.ndim}-D attention_mask must hold booleans, or floats to add, not {mask.dtype}"
+        )
+    check_broadcasts("attention_mask", mask.shape, (*query.shape[:3], key.shape[2]))
+
+
+def _check_rows(rows: int, batch: int) -> None:
+    if rows != batch and rows != 1:
+        raise ValueError(f"attention_mask has {rows} rows, but the batch has {batch}")
 
 
 def _combine(bias: Tensor | None, mask: Tensor) -> Tensor:

@@ -56,7 +56,10 @@ LACKING = {
 def check_keywords(module: nn.Module, options: dict[str, Any]) -> None:
     by_default = getattr(getattr(module, "config", None), "output_attentions", False)
     if options.get("output_attentions", by_default):
-        raise NotImplementedError("covey never forms the weights that output_attentions asks for")
+        raise NotImplementedError(
+            "covey never forms the weights that output_attentions asks for; "
+            'use attn_implementation="eager" to get them'
+        )
     for name, value in options.items():
         if value is None or name in KNOWN:
             continue

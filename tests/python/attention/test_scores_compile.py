@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.attention.bias import causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
 import covey
@@ -141,6 +142,34 @@ def test_the_compilers_own_graphs_drop_other_weights_at_each_replay():
 def test_mistakes_are_named(change, kind, message):
     with pytest.raises(kind, match=message):
         torch.compile(covey.batched_attention, backend="eager")(**batch(), **change)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, partial(torch.compile, backend="eager")])
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_torchs_causal_bias_is_not_read_as_values(wrap, needs_gradient):
+    q, mask = torch.randn(1, 6, 2, 8, requires_grad=needs_gradient), causal_upper_left(6, 6)
+    for call in (
+        lambda m: covey.batched_attention(q, q, q, bias=m),
+        lambda m: covey.attention([q[0]], [q[0]], [q[0]], bias=[m]),
+        lambda _: covey.batched_attention(q, q, q, bias=causal_upper_left(6, 6)),
+    ):
+        with pytest.raises(TypeError, match=r"bias(\[0\])? is a CausalBias.*pass causal="):
+            wrap(call)(mask)
+    q = q.transpose(1, 2)
+    expected = covey.batched_attention(q, q, q, causal=True, heads_first=True)
+    assert_same(wrap(covey.scaled_dot_product_attention)(q, q, q, mask), expected)
+
+
+def test_a_sequence_first_batch_keeps_its_layout():
+    def attend(z):
+        q = z.permute(1, 2, 0, 3)
+        return covey.scaled_dot_product_attention(q, q, q).permute(2, 0, 1, 3).view(-1, 32)
+
+    compiled = whole(attend, dynamic=True)
+    for sides in (5, 2), (3, 6):
+        z = torch.randn(*sides, 4, 8, requires_grad=True)
+        found = [(out, *torch.autograd.grad(out.sum(), z)) for out in (compiled(z), attend(z))]
+        torch.testing.assert_close(*found)
 
 
 class Layer(torch.nn.Module):

@@ -116,6 +116,12 @@ def test_torchs_causal_biases(device, kind, diagonal):
         sdpa(*inputs, kind(5, 7), is_causal=True)
 
 
+def test_a_sequence_first_query_gives_a_sequence_first_result(device):
+    z = torch.randn(5, 2, 4, 8, device=device).permute(1, 2, 0, 3)
+    out, expected = (f(z, z, z).permute(2, 0, 1, 3) for f in (sdpa, torchs))
+    torch.testing.assert_close(out.view(10, 32), expected.reshape(10, 32))
+
+
 def test_dropout_is_the_batchs(device):
     inputs = tensors(device=device)
     torch.manual_seed(1)
@@ -162,7 +168,7 @@ def ones(*shape, dtype=None):
         ({"attn_mask": ones(5, 6)}, ValueError, "attn_mask has shape [5, 6], but must broadcast"),
         ({"attn_mask": ones(1, 2, 4, 5, 7)}, ValueError, "must broadcast to [2, 4, 5, 7]"),
         ({"attn_mask": ones(5, 7).double()}, TypeError, "attn_mask has dtype torch.float64"),
-        ({"attn_mask": ones(5, 7).byte()}, TypeError, "attn_mask has dtype torch.uint8"),
+        ({"attn_mask": ones(5, 7).byte()}, TypeError, "must be torch.bool or torch.float32"),
         ({"attn_mask": 1.0}, TypeError, "attn_mask must be a torch.Tensor, not float"),
         ({"dropout_p": 1.0}, ValueError, "dropout_p is 1.0; it must be at least 0 and below 1"),
         ({"dropout_p": math.nan}, ValueError, "dropout_p is nan"),

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import transformers
+from torch.nn.attention.bias import causal_upper_left
 
 from hf_checks import batch, build, refused, refused_without_waiting
 
@@ -34,7 +35,7 @@ def test_a_causal_layer_with_no_mask_and_more_keys_than_queries():
 
 
 def test_output_attentions():
-    with refused("output_attentions"):
+    with refused('output_attentions asks for; use attn_implementation="eager"'):
         build("Llama")(**batch(None), output_attentions=True)
     model = build("Llama", attention="eager", output_attentions=True)
     model.set_attn_implementation("covey")
@@ -64,3 +65,25 @@ def test_offsets_that_leave_tokens_out(device, offsets):
 def test_a_mask_of_another_length():
     with pytest.raises(ValueError, match=r"\[12, 9\], but the layer has \[12, 12\]"):
         build("Bert")(**batch(None), attention_mask=torch.ones(3, 9))
+
+
+@pytest.mark.parametrize(
+    ("mask", "kind", "message"),
+    [
+        (torch.ones(3, 1, 12, 12).long(), TypeError, "4-D attention_mask must hold booleans"),
+        (torch.ones(3, 1, 12, 9), ValueError, r"attention_mask has shape \[3, 1, 12, 9\]"),
+        (torch.ones(2, 1, 12, 12), ValueError, r"attention_mask has shape \[2, 1, 12, 12\]"),
+        (torch.ones(4, 12), ValueError, "attention_mask has 4 rows, but the batch has 3"),
+    ],
+)
+def test_a_wrong_mask_is_called_attention_mask(mask, kind, message):
+    with pytest.raises(kind, match=message):
+        build("Llama")(**batch(None), attention_mask=mask)
+
+
+def test_torchs_causal_bias_is_not_read_as_values():
+    model, mask = build("Llama"), causal_upper_left(12, 12)
+    with refused("takes an attention_mask of"):
+        model(**batch(None), attention_mask=mask)
+    with pytest.raises(TypeError, match="attention_mask is a CausalBias"):
+        model(**batch(None), attention_mask=mask[None])

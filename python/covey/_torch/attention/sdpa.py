@@ -10,7 +10,7 @@ from torch import Tensor
 from covey import _torch
 from covey._batched_attention import batched_attention
 from covey._torch.autocast import lowered
-from covey._torch.inspection import check_kind, strided
+from covey._torch.inspection import check_broadcasts, check_kind, is_causal_bias, strided
 
 _NAMES = "query", "key", "value"
 
@@ -27,8 +27,7 @@ def attend(
 ) -> Tensor:
     _check_options(dropout_p, is_causal, enable_gqa)
     causal: Any = "top_left" if is_causal else False
-    # Its elements mean nothing. Importing its class would load torch's compiler.
-    causal_bias = mask if type(mask).__name__ == "CausalBias" else None
+    causal_bias = mask if is_causal_bias(mask) else None
     if causal_bias is not None:
         mask = None
     if torch.compiler.is_dynamo_compiling() or _torch.is_autocasting():
@@ -38,7 +37,7 @@ def attend(
     shapes = query.shape, key.shape, value.shape
     leading = _leading_sides(shapes, enable_gqa)
     if mask is not None:
-        _check_mask_shape(mask.shape, (*leading, shapes[0][-2], shapes[1][-2]))
+        check_broadcasts("attn_mask", mask.shape, (*leading, shapes[0][-2], shapes[1][-2]))
     if causal_bias is not None:
         causal = _anchor_of(causal_bias, shapes, is_causal)
 
@@ -83,9 +82,9 @@ def _check_tensors(tensors: tuple[Any, ...], mask: Any) -> None:
         return
     _check_device(mask, "attn_mask", query)
     if mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        others = " or" if query.dtype == torch.float32 else f", {query.dtype} (as query has) or"
         raise TypeError(
-            f"attn_mask has dtype {mask.dtype}; it must be torch.bool, torch.float32 or query's, "
-            f"{query.dtype}"
+            f"attn_mask has dtype {mask.dtype}; it must be torch.bool{others} torch.float32"
         )
 
 
@@ -124,14 +123,6 @@ def _leading_sides(shapes: tuple[Any, ...], enable_gqa: bool) -> list[Any]:
             else:
                 raise _refusal("the leading sides do not broadcast", shapes)
     return leading
-
-
-def _check_mask_shape(shape: Any, scores: tuple[Any, ...]) -> None:
-    fits = len(shape) <= len(scores)
-    for side in range(-len(shape), 0):
-        fits = fits and (shape[side] == scores[side] or shape[side] == 1)
-    if not fits:
-        raise ValueError(f"attn_mask has shape {list(shape)}, but must broadcast to {list(scores)}")
 
 
 def _anchor_of(bias: Any, shapes: tuple[Any, ...], is_causal: bool) -> str:
