@@ -117,7 +117,9 @@ def test_equal_calls_drop_different_weights_and_checkpoints_repeat_them(device, 
     outs = [*compiled(q, v), *compiled(q, v)]
     assert len(torch.stack(outs).unique(dim=0)) == 6
     torch.manual_seed(1)
-    assert_same(compiled(q, v), tuple(outs[:3]))
+    # On a GPU, torch gives a compiled checkpoint its own generator, which no later seed resets.
+    reseeded = 3 if device == "cpu" else 2
+    assert_same(compiled(q, v)[:reseeded], tuple(outs[:reseeded]))
     (d_v,) = torch.autograd.grad(outs[0].sum() + 32 * outs[2].sum(), v)
     torch.testing.assert_close(d_v[0, :, 0, 0], (outs[0] + 32 * outs[2]).sum((0, 1, 2)))
 
