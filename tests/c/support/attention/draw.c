@@ -25,8 +25,7 @@ kernel_reach attention_reach(arena *memory, covey_dtype dtype, const char *kerne
   if (reach.dims.most == 0) give_up("%s takes no problem when it is forced", kernel);
   while (!takes(memory, &reach, reach.dims.least, 0)) reach.dims.least += 8;
   reach.needs_alignment = !takes(memory, &reach, reach.dims.most, 1);
-  if (reach.needs_alignment)
-    reach.changed_percent = strstr(kernel, "_mod") ? 90 : RARELY_CHANGED;
+  if (reach.needs_alignment) reach.changed_percent = strstr(kernel, "_mod") ? 90 : RARELY_CHANGED;
   return reach;
 }
 
