@@ -21,7 +21,8 @@ DEVICE void dot_parts(Accumulator<Element> *sums, Operands operands, MemberInput
   for (int row = 0; row < ROWS; ++row) sums[row] = 0;
   if (d_out.dim_stride == 1 && out.dim_stride == 1 && (length | strides) % CHUNK == 0 &&
       (reinterpret_cast<uintptr_t>(a) | reinterpret_cast<uintptr_t>(b)) % 16 == 0) {
-#pragma unroll(ROWS > 1 ? 1 : 2)
+    constexpr int STEPS_IN_FLIGHT = ROWS > 1 ? 1 : 2;
+#pragma unroll STEPS_IN_FLIGHT
     for (int at = lane * CHUNK; at < length; at += LANES * CHUNK) {
       uint4 words[ROWS][2];
 #pragma unroll

@@ -59,8 +59,9 @@ struct KeyMask {
       const int key = keys.first + (at < head ? at : at + body);
       own.add(*byte_of(key), key);
     }
-    return {__reduce_min_sync(ALL_LANES, own.first), __reduce_max_sync(ALL_LANES, own.end),
-            __reduce_add_sync(ALL_LANES, own.count)};
+    return {static_cast<int>(__reduce_min_sync(ALL_LANES, own.first)),
+            static_cast<int>(__reduce_max_sync(ALL_LANES, own.end)),
+            static_cast<int>(__reduce_add_sync(ALL_LANES, own.count))};
   }
 };
 
