@@ -31,7 +31,12 @@ def test_readme_snippet(device):
     names = run_snippets("README.md", device)
     for a, b, d in zip(names["A"], names["B"], names["D"], strict=True):
         assert d.double().allclose(a.double() @ b.double(), rtol=2**-10, atol=1e-3)
-    for name, shape in {"y": (322, 32), "out": (322, 1, 64), "z": (322, 64)}.items():
+    for name, shape in {
+        "y": (322, 32),
+        "out": (322, 1, 64),
+        "attended": (2, 1, 161, 64),
+        "z": (322, 64),
+    }.items():
         assert names[name].shape == shape
         assert names[name].isfinite().all()
 
