@@ -162,6 +162,7 @@ struct Sm90Shared {
   DEVICE void load_step(const MappedKeys &keys, int step, KeyRing &ring) {
     wait_until_empty(ring);
     const uint32_t stage = ring.take().stage();
+    if (HAS_MOD) __syncwarp(); /* All lanes have read the notice before the step can free it. */
     if (HAS_MOD && !elect_one_lane()) return;
     expect_bytes(&full[stage], sizeof(Step));
 #pragma unroll
