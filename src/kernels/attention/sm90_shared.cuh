@@ -90,7 +90,7 @@ struct Sm90Shared {
                          at < NOTICES + BIAS_SLOTS ? 1 : CONSUMER_WARPS * WARP_ARRIVALS);
     for (int at = lane_index(); at < ALL; at += 32) {
       /* The loaders of terms arrive too: at each step's second stage, or at the rows. */
-      int loaders = 1;
+      int loaders = HAS_MOD && at >= SINGLE - STAGES ? WARP_ARRIVALS : 1;
       if (covey_rows_are_keys(PASS) && at >= SINGLE - STAGES)
         loaders += (SINGLE - at) % 2 * WARP_ARRIVALS;
       if (PASS == COVEY_QUERY_GRADIENT && at >= 2 * NOTICES && at < SINGLE - STAGES)
@@ -163,7 +163,10 @@ struct Sm90Shared {
     wait_until_empty(ring);
     const uint32_t stage = ring.take().stage();
     if (HAS_MOD) __syncwarp(); /* All lanes have read the notice before the step can free it. */
-    if (HAS_MOD && !elect_one_lane()) return;
+    if (HAS_MOD && !elect_one_lane()) {
+      if (WARP_ARRIVALS > 1) release(&full[stage]);
+      return;
+    }
     expect_bytes(&full[stage], sizeof(Step));
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel)
