@@ -42,7 +42,7 @@ check: $(VENV)/dev.installed
 
 test: lint
 	$(ctest)
-	tests/run_on_cpu.sh $(BUILD) $(tools)/python
+	tests/run_on_cpu.sh $(BUILD) $(tools)/python -n $(JOBS) --dist loadfile
 	$(pytest) tests/python -m gpu
 	$(pytest) -n $(JOBS) --dist loadfile --ignore tests/python
 

@@ -27,7 +27,11 @@ run_tests() {
       echo "$COVEY_CPU_KERNEL: test_$name" >>"$logs/failed"
     }
   done
-  "$python" -m pytest -q -m "not gpu" -p no:cacheprovider tests/python "$@" ||
+  # The binding is the same for every set, so later ones run only the tests of values.
+  files="tests/python/*/test_*results.py tests/python/core/test_range.py
+    tests/python/gemm/test_precision.py tests/python/attention/test_attention_scores.py"
+  [ "$COVEY_CPU_KERNEL" = "${kernels%% *}" ] && files=tests/python
+  "$python" -m pytest -q -m "not gpu" -p no:cacheprovider $files "$@" ||
     echo "$COVEY_CPU_KERNEL: pytest" >>"$logs/failed"
 }
 
