@@ -100,6 +100,15 @@ typedef struct filling {
   const arena *memory;
 } filling;
 
+/* Problems may share an input, and rows may overlap, so two threads can fill one element. */
+static void store_shared(void *element, int64_t size, uint64_t value) {
+  switch (size) {
+  case 2: __atomic_store_n((uint16_t *)element, (uint16_t)value, __ATOMIC_RELAXED); break;
+  case 4: __atomic_store_n((uint32_t *)element, (uint32_t)value, __ATOMIC_RELAXED); break;
+  default: __atomic_store_n((uint64_t *)element, value, __ATOMIC_RELAXED);
+  }
+}
+
 static void fill_rows(void *argument, int64_t task) {
   const filling *job = argument;
   const matrix x = job->x;
@@ -119,11 +128,7 @@ static void fill_rows(void *argument, int64_t task) {
       uint64_t bits = rng_at(x.seed, (uint64_t)offset);
       uint64_t value = stock[bits >> 32 & last];
       if (x.nan_period && last && (uint32_t)bits % x.nan_period == 0) value = nan;
-      switch (size) { /* A constant size makes each copy one store. */
-      case 2: memcpy(image + offset, &value, 2); break;
-      case 4: memcpy(image + offset, &value, 4); break;
-      default: memcpy(image + offset, &value, 8);
-      }
+      store_shared(image + offset, size, value);
     }
   }
 }
