@@ -157,6 +157,56 @@ typedef struct covey_gemm_problem {
   int64_t reserved[4]; /* Must be zero. */
 } covey_gemm_problem;
 
+/* The elements of quantised weights. */
+typedef enum covey_element {
+  COVEY_NOT_QUANTIZED = 0,
+  COVEY_E4M3 = 1, /* FP8, up to 448. It has no infinity, and 0x7F and 0xFF are NaN. */
+  COVEY_E2M1 = 2, /* 4 bits. Codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6; bit 3 is the sign. */
+  COVEY_INT4 = 3  /* 4 bits: the code minus 8. */
+} covey_element;
+
+/* Which two 4-bit elements share a byte. The even one is in its low half. */
+typedef enum covey_pairing {
+  COVEY_PAIRED_COLS = 0, /* (i, j) is in data[i * row_stride + j / 2 * col_stride]. */
+  COVEY_PAIRED_ROWS = 1  /* (i, j) is in data[i / 2 * row_stride + j * col_stride]. */
+} covey_pairing;
+
+typedef enum covey_scale_type {
+  COVEY_SCALE_F32 = 0,
+  COVEY_SCALE_BF16 = 1,
+  COVEY_SCALE_F16 = 2,
+  COVEY_SCALE_E4M3 = 3,
+  COVEY_SCALE_E8M0 = 4 /* A byte b stands for 2^(b - 127), and 255 for NaN. */
+} covey_scale_type;
+
+/* Element (i, j) of group or expert g has the scale at data[g * group_stride + i / block_rows *
+ * row_stride + j / block_cols * col_stride], under covey_input's rules. The last blocks may be
+ * partial. */
+typedef struct covey_scales {
+  const void *data; /* Null for ones. */
+  int64_t group_stride, row_stride, col_stride;
+  int64_t block_rows, block_cols; /* 0 for the whole side. */
+  covey_scale_type type;
+  int32_t reserved; /* Must be zero. */
+} covey_scales;
+
+/* A longer side of a quantised matrix is refused with COVEY_UNSUPPORTED. */
+#define COVEY_MAX_QUANTIZED_SIDE (INT64_C(1) << 30)
+
+/* How a matrix of weights is stored. Its own address and strides then count bytes, and the side
+ * along which 4-bit elements are paired must be even. Rows and columns are that matrix's: for a B
+ * that is a checkpoint's weights transposed, swap them in every field.
+ *
+ * A weight is its element times the product of its two scales, in f32. It may be rounded to the
+ * call's dtype before it is multiplied, and that dtype must be f16 or bf16. No copy of the whole
+ * matrix is made. 160 bytes. */
+typedef struct covey_quantization {
+  covey_element element; /* With COVEY_NOT_QUANTIZED the matrix is plain, and the rest is unused. */
+  covey_pairing pairing;
+  covey_scales scales, global_scales;
+  int64_t reserved[5]; /* Must be zero. */
+} covey_quantization;
+
 typedef struct covey_gemm_options {
   size_t size;            /* sizeof(covey_gemm_options) */
   covey_dtype dtype;      /* Of A and B. It has no default. */
@@ -168,6 +218,9 @@ typedef struct covey_gemm_options {
   /* 1 vouches that each output is memory of its own, as a new allocation is, and skips the search
    * for overlaps. If one overlaps all the same, the results are undefined. */
   int64_t fresh_outputs;
+  /* Null, or how each B is stored: one for each problem of a list or plan, or one for a ragged
+   * product. It is host memory, and is free for reuse on return. A table takes none. */
+  const covey_quantization *b_quantization;
 } covey_gemm_options;
 
 /* Computes `count` independent problems. The array is host memory, and is free for reuse on return;
@@ -222,6 +275,13 @@ COVEY_API covey_status covey_plan_run(covey_plan *plan, covey_stream stream);
  * On failure the plan is unchanged. */
 COVEY_API covey_status covey_plan_rebind(covey_plan *plan, const covey_gemm_problem *problems,
                                          int64_t count, covey_stream stream);
+
+/* The same with a new b_quantization, which may be null. covey_plan_rebind refuses a plan that has
+ * a quantised B now, since it could not replace the scales. */
+COVEY_API covey_status covey_plan_rebind_quantized(covey_plan *plan,
+                                                   const covey_gemm_problem *problems,
+                                                   const covey_quantization *b_quantization,
+                                                   int64_t count, covey_stream stream);
 
 /* Does not wait, and is safe during any capture. Null is allowed. */
 COVEY_API void covey_plan_destroy(covey_plan *plan);
@@ -551,6 +611,15 @@ typedef enum covey_gating {
   COVEY_GATE_NONE = 2          /* a[i] = f(p[i]), and P = width */
 } covey_gating;
 
+/* What a gated layer makes of a gate g and its partner u, in place of f(g) * u. With the limit L,
+ * v is u clamped to within -L and L. A NaN stays one, and a value at a limit keeps its slope. */
+typedef enum covey_clamp {
+  COVEY_CLAMP_NONE = 0,
+  COVEY_CLAMP_BEFORE = 1, /* f(min(g, L)) * v */
+  COVEY_CLAMP_AFTER = 2,  /* min(f(g), L) * v */
+  COVEY_CLAMP_GPT_OSS = 3 /* x / (1 + exp(-1.702 x)) * (v + 1), where x = min(g, L). f is SiLU. */
+} covey_clamp;
+
 typedef struct covey_experts_options {
   size_t size;               /* sizeof(covey_experts_options) */
   covey_dtype dtype;         /* Of all but the routing weights. It has no default. */
@@ -559,6 +628,12 @@ typedef struct covey_experts_options {
   covey_gating gating;
   int64_t allow_tf32;    /* As in covey_gemm_options. */
   int64_t fresh_outputs; /* Likewise. */
+  /* Each is null, or says how that stack is stored. It is host memory, and is free for reuse on
+   * return. A quantised stack has no gradient. */
+  const covey_quantization *gate_up_quantization, *down_quantization;
+  double limit; /* Above 0 with a clamp, and otherwise 0. Rounded to f32 unless the dtype is f64. */
+  covey_clamp clamp;
+  int32_t reserved; /* Must be zero. */
 } covey_experts_options;
 
 /* For each choice of an expert e by a token t that is not skipped:

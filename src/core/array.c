@@ -17,7 +17,7 @@ static numbers joined(const int64_t *values, int count, const char *separator) {
 }
 
 static const char *element_name(const covey_array *array) {
-  if (array->dtype == COVEY_DTYPE_DEFAULT) return "boolean";
+  if (array->dtype == COVEY_DTYPE_DEFAULT) return array->holds_integers ? "byte" : "boolean";
   return array->holds_integers ? "integer" : covey_dtype_name(array->dtype);
 }
 

@@ -13,7 +13,7 @@ typedef enum covey_role { COVEY_UNUSED, COVEY_READ, COVEY_WRITTEN } covey_role;
 typedef struct covey_array {
   const covey_names *names;
   const void *data;
-  covey_dtype dtype; /* COVEY_DTYPE_DEFAULT for booleans. */
+  covey_dtype dtype; /* COVEY_DTYPE_DEFAULT for booleans, and for integers of one byte. */
   int rank;
   int64_t lengths[COVEY_MAX_RANK], strides[COVEY_MAX_RANK];
   bool holds_integers; /* Of the dtype's size. */

@@ -48,6 +48,7 @@
   X(gemm_generic_long,          "gemm/generic.cu",               ANY,  ALL,    "256")       \
   X(gemm_sm90,                  "gemm/sm90.cu",                  SM90, HALVES, "512")       \
   X(gemm_sm90_long,             "gemm/sm90.cu",                  SM90, HALVES, "512")       \
+  X(gemm_quantized,             "gemm/quantized.cu",             ANY,  HALVES, "64,256")    \
   X(attention_generic,          "attention/generic.cu",          ANY,  ALL,    "256")       \
   X(attention_generic_backward, "attention/generic_backward.cu", ANY,  ALL,    "256")       \
   X(attention_bias_gradient,    "attention/bias_gradient.cu",    ANY,  ALL,    "0")         \
@@ -59,6 +60,7 @@
   X(attention_mod_backward,     "attention/sm90_backward.cu",    SM90, HALVES, "256,512")   \
   X(moe_sort,                   "moe/sort.cu",                   ANY,  NONE,   "0")         \
   X(moe_steps,                  "moe/steps.cu",                  ANY,  ALL,    "0")         \
+  X(moe_clamped_steps,          "moe/steps.cu",                  ANY,  ALL,    "0")         \
   X(moe_few_tokens,             "moe/few_tokens.cu",             ANY,  ALL,    "0")         \
   X(moe_gated,                  "moe/gated.cu",                  SM90, HALVES, "0")
 
@@ -96,6 +98,14 @@
   COVEY_GEMM_VARIANTS(X, wide, COVEY_SM90_THREADS, COVEY_SM90_SHARED_BYTES)
 #define COVEY_KERNELS_gemm_sm90_long(X) \
   COVEY_LONG_GEMM_VARIANTS(X, wide, COVEY_SM90_THREADS, COVEY_SM90_SHARED_BYTES)
+
+/* These rows end in a tile's rows, and the blocks that should fit a multiprocessor. */
+#define COVEY_QUANTIZED_ROWS(X, family, rows, blocks)                             \
+  X(family, SMALL, COVEY_QUANTIZED_THREADS, 0, COVEY_SMALL_TABLE, rows, blocks)   \
+  X(family, LARGE, COVEY_QUANTIZED_THREADS, 0, COVEY_LARGE_TABLE, rows, blocks)
+#define COVEY_KERNELS_gemm_quantized(X)                         \
+  COVEY_QUANTIZED_ROWS(X, quantized_thin, COVEY_THIN_ROWS, 4)   \
+  COVEY_QUANTIZED_ROWS(X, quantized_tall, COVEY_TALL_ROWS, 2)
 
 /* Attention's rows end in their pass, their tile, and whether they have key masks and sinks. The plain
  * tiles come with and without those, since even unused they slow short sequences by 3%. */
@@ -164,6 +174,9 @@
   COVEY_MOE_ROW(X, COMBINE,           covey_step_launch, combine)           \
   COVEY_MOE_ROW(X, SUM_ROWS,          covey_step_launch, sum_rows)          \
   COVEY_MOE_ROW(X, ACTIVATE_BACKWARD, covey_step_launch, activate_backward)
+#define COVEY_KERNELS_moe_clamped_steps(X)                                                      \
+  X(moe_clamped, ACTIVATE,          COVEY_STEP_THREADS, 0, sizeof(covey_clamped_launch), activate) \
+  X(moe_clamped, ACTIVATE_BACKWARD, COVEY_STEP_THREADS, 0, sizeof(covey_clamped_launch), activate_backward)
 #define COVEY_KERNELS_moe_few_tokens(X)                   \
   COVEY_MOE_ROW(X, FEW_UP,   covey_few_launch, few_up)    \
   COVEY_MOE_ROW(X, FEW_DOWN, covey_few_launch, few_down)

@@ -29,11 +29,14 @@ static covey_cpu_matrix oriented(covey_input input, covey_dtype dtype, int64_t r
   return transposed ? covey_cpu_transposed(x) : x;
 }
 
-static void orient(const covey_gemm_problem *p, covey_dtypes dtypes, covey_cpu_product *product) {
-  const bool transposed = is_better_transposed(p);
+void covey_cpu_orient(const covey_gemm_problem *p, covey_dtypes dtypes,
+                      covey_cpu_product *product) {
+  const bool is_quantized = product->quantized_b.stack.data != NULL;
+  const bool transposed = !is_quantized && is_better_transposed(p);
   const covey_input absent = {0}, d = covey_input_of(p->d);
   const covey_cpu_matrix a = oriented(p->a, dtypes.in, p->m, p->k, transposed);
-  const covey_cpu_matrix b = oriented(p->b, dtypes.in, p->k, p->n, transposed);
+  const covey_cpu_matrix b =
+      oriented(is_quantized ? absent : p->b, dtypes.in, p->k, p->n, transposed);
   product->m = transposed ? p->n : p->m;
   product->n = transposed ? p->m : p->n;
   product->k = covey_has_product(p) ? p->k : 0;
@@ -65,8 +68,9 @@ static bool is_outer(const covey_cpu_product *p) {
 }
 
 static covey_cpu_method method_for(const covey_cpu_product *p) {
-  if (is_outer(p)) return COVEY_CPU_OUTER;
   const bool may_pair = p->pairs && p->k >= COVEY_CPU_LEAST_PAIRED;
+  if (p->quantized_b.stack.data) return may_pair ? COVEY_CPU_PAIRS : COVEY_CPU_BLOCKS;
+  if (is_outer(p)) return COVEY_CPU_OUTER;
   if (p->m > COVEY_CPU_THIN_ROWS) return may_pair ? COVEY_CPU_PAIRS : COVEY_CPU_BLOCKS;
   /* Pairs halve the time to turn B round, so dots of several rows gain only on a longer K. */
   if (p->b.row_stride == 1 && p->k >= LEAST_DOT_DEPTH * (may_pair ? p->m : covey_min(p->m, 2)))
@@ -117,12 +121,10 @@ static void cut_k(covey_cpu_product *p, covey_dtypes dtypes, const covey_cpu_pai
   p->slabs_in_carry = covey_cpu_takes_blocks(p) ? COVEY_CPU_RUNS_IN_CARRY : 1;
 }
 
-size_t covey_cpu_partial_bytes(const covey_gemm_problem *problem, covey_dtypes dtypes,
+size_t covey_cpu_partial_bytes(covey_cpu_product *p, covey_dtypes dtypes,
                                const covey_cpu_pair_kernel *pairs) {
-  covey_cpu_product p;
-  orient(problem, dtypes, &p);
-  cut_k(&p, dtypes, pairs);
-  return p.parts > 1 ? (size_t)(p.parts * p.m * p.n * covey_accumulator_size(dtypes.in)) : 0;
+  cut_k(p, dtypes, pairs);
+  return p->parts > 1 ? (size_t)(p->parts * p->m * p->n * covey_accumulator_size(dtypes.in)) : 0;
 }
 
 static bool can_write_from_registers(const covey_cpu_product *p, covey_dtypes dtypes) {
@@ -141,10 +143,9 @@ static int64_t most_tile_cols(const covey_cpu_product *p, int64_t panel) {
   return p->method == COVEY_CPU_PAIRS ? p->pairs->tile_cols : COVEY_CPU_TILE_COLS;
 }
 
-void covey_cpu_cut_product(const covey_gemm_problem *problem, covey_dtypes dtypes,
+void covey_cpu_cut_product(covey_cpu_product *product, covey_dtypes dtypes,
                            const covey_cpu_pair_kernel *pairs, int64_t jobs_wanted,
-                           covey_cpu_split *split, covey_cpu_product *product) {
-  orient(problem, dtypes, product);
+                           covey_cpu_split *split) {
   cut_k(product, dtypes, pairs);
   product->writes_from_registers = can_write_from_registers(product, dtypes);
   product->split = split;

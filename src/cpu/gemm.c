@@ -15,9 +15,20 @@ static const covey_gemm_problem *listed_at(const void *source, int64_t index,
   return &((const covey_gemm_call *)source)->problems[index];
 }
 
-static covey_status list(covey_context *context, const covey_gemm_call *call, covey_stream stream) {
+static covey_cpu_quantized listed_b_at(const void *source, int64_t index) {
+  const covey_gemm_list *list = source;
+  const covey_quantization *stored = &list->b_quantization[index];
+  if (!covey_is_quantized(stored)) return (covey_cpu_quantized){.stack.data = NULL};
+  return (covey_cpu_quantized){.stack =
+                                   covey_quantized_of(list->call.problems[index].b, 0, stored)};
+}
+
+static covey_status run_list(covey_context *context, const covey_gemm_list *list,
+                             covey_stream stream) {
+  static_assert(offsetof(covey_gemm_list, call) == 0, "listed_at takes a list for its call");
   (void)stream;
-  return covey_cpu_products(context, call, listed_at, call, call->count);
+  return covey_cpu_products(context, &list->call, listed_at,
+                            list->b_quantization ? listed_b_at : NULL, list, list->call.count);
 }
 
 /* For a table that has bad records. */
@@ -39,14 +50,15 @@ static covey_status table(covey_context *context, const covey_gemm_call *call, c
     const int fault = covey_problem_fault(&call->problems[index], call->dtypes);
     if (fault) report = covey_fault_report(index, fault);
   }
-  COVEY_TRY(covey_cpu_products(context, call, report ? checked_at : listed_at, call, length));
+  COVEY_TRY(covey_cpu_products(context, call, report ? checked_at : listed_at, NULL, call, length));
   uint64_t none = 0; /* An earlier report stays. */
   if (report) (void)atomic_compare_exchange_strong(context->error_flag, &none, report);
   return COVEY_OK;
 }
 
-static covey_status explain(const covey_context *context, const covey_gemm_call *call,
+static covey_status explain(const covey_context *context, const covey_gemm_list *list,
                             const char **kernels) {
+  const covey_gemm_call *call = &list->call;
   const char *kernel =
       covey_cpu_instruction_set_for(context, call->kernel, call->dtypes.in)->kernel;
   for (int64_t index = 0; index < call->count; ++index) {
@@ -57,28 +69,26 @@ static covey_status explain(const covey_context *context, const covey_gemm_call 
 
 typedef struct cpu_binding {
   covey_binding base;
-  covey_gemm_call call;
-  covey_gemm_problem problems[]; /* The kernels' names follow. */
+  covey_gemm_list list;
+  const char *kernels[]; /* The list's arrays follow. */
 } cpu_binding;
 
-static covey_status bind(covey_context *context, const covey_gemm_call *call, covey_stream stream,
+static covey_status bind(covey_context *context, const covey_gemm_list *list, covey_stream stream,
                          covey_binding **binding) {
   (void)stream;
+  const int64_t count = list->call.count;
   cpu_binding *copy =
-      malloc(sizeof *copy + (size_t)call->count * (sizeof(covey_gemm_problem) + sizeof(char *)));
+      malloc(sizeof *copy + (size_t)count * sizeof(char *) + covey_list_bytes(list));
   if (!copy)
-    return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory to keep %" PRId64 " problems", call->count);
-  for (int64_t index = 0; index < call->count; ++index)
-    copy->problems[index] = call->problems[index];
-  copy->call = *call;
-  copy->call.problems = copy->problems;
-  copy->base.kernels = (const char **)(copy->problems + call->count);
+    return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory to keep %" PRId64 " problems", count);
+  copy->list = covey_copy_list(list, (void *)(copy->kernels + count));
+  copy->base.kernels = copy->kernels;
   *binding = &copy->base;
-  return explain(context, call, copy->base.kernels);
+  return explain(context, list, copy->kernels);
 }
 
 static covey_status run(covey_context *context, covey_binding *binding, covey_stream stream) {
-  return list(context, &((cpu_binding *)binding)->call, stream);
+  return run_list(context, &((cpu_binding *)binding)->list, stream);
 }
 
 static void unbind(covey_binding *binding) { free(binding); }
@@ -99,7 +109,7 @@ static void find_problem(const covey_ragged_call *call, covey_group group, covey
 
   if (covey_has_product(p)) {
     p->a.data = covey_element_of(p->a, dtypes.in, g * strides.a, row, k);
-    p->b.data = covey_element_of(p->b, dtypes.in, g * strides.b, k, col);
+    if (!call->b_quantization) p->b.data = covey_element_of(p->b, dtypes.in, g * strides.b, k, col);
   }
   if (p->beta != 0) p->c.data = covey_element_of(p->c, dtypes.out, g * strides.c, row, col);
   if (p->bias.data)
@@ -123,12 +133,23 @@ static const covey_gemm_problem *group_at(const void *source, int64_t index,
   return room;
 }
 
+static covey_cpu_quantized group_b_at(const void *source, int64_t index) {
+  const covey_ragged_call *call = source;
+  const int64_t start = end_of(&call->offsets, index - 1);
+  return (covey_cpu_quantized){
+      .stack = covey_quantized_of(call->whole.b, call->strides.b, call->b_quantization),
+      .group = index,
+      .row = call->cut == COVEY_CUT_K ? (int32_t)start : 0,
+      .col = call->cut == COVEY_CUT_N ? (int32_t)start : 0};
+}
+
 static covey_status ragged(covey_context *context, const covey_ragged_call *call,
                            covey_stream stream) {
   (void)stream;
   if (call->offsets.ends)
     COVEY_TRY(covey_cpu_check_offsets(&covey_gemm_rows[COVEY_GEMM_OFFSETS], &call->offsets));
-  return covey_cpu_products(context, &call->options, group_at, call,
+  return covey_cpu_products(context, &call->options, group_at,
+                            call->b_quantization ? group_b_at : NULL, call,
                             call->offsets.count + covey_cuts_output(call->cut));
 }
 
@@ -140,7 +161,7 @@ static const char *explain_ragged(const covey_context *context, const covey_ragg
       ->kernel;
 }
 
-const covey_gemm_backend covey_cpu_gemm = {.list = list,
+const covey_gemm_backend covey_cpu_gemm = {.list = run_list,
                                            .explain = explain,
                                            .bind = bind,
                                            .run = run,

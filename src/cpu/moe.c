@@ -80,7 +80,16 @@ static double weight_of(const covey_step *step, int64_t choice) {
              : 1;
 }
 
-static void gather(const covey_step *step, int64_t row) {
+/* A step as so many independent rows of its output. */
+typedef struct row_job {
+  const covey_step *step;
+  covey_gate_clamp clamp;
+  void (*write_row)(const struct row_job *job, int64_t row);
+  int64_t rows, element_cost;
+} row_job;
+
+static void gather(const row_job *job, int64_t row) {
+  const covey_step *step = job->step;
   const covey_dtype dtype = step->dtype;
   const int64_t token = step->route.order[row] / step->route.choices.top_k;
   if (step->weights.data) {
@@ -97,19 +106,26 @@ static void gather(const covey_step *step, int64_t row) {
   }
 }
 
-static double up_of(const covey_step *step, int64_t row, int64_t col) {
-  const covey_gating gating = step->gate.gating;
-  return gating == COVEY_GATE_NONE
-             ? 1
-             : load(step->from, step->dtype, row, covey_up_col(gating, col, step->cols));
+static inline covey_factor gate_of(const row_job *job, int64_t row, int64_t col) {
+  const covey_step *step = job->step;
+  const double gate = load(step->from, step->dtype, row, covey_gate_col(step->gate.gating, col));
+  return covey_gate_factor(step->gate.activation, job->clamp.kind, job->clamp.limit, gate);
 }
 
-static void activate(const covey_step *step, int64_t row) {
-  for (int64_t col = 0; col < step->cols; ++col) {
-    const double gate = load(step->from, step->dtype, row, covey_gate_col(step->gate.gating, col));
+static inline covey_factor up_of(const row_job *job, int64_t row, int64_t col) {
+  const covey_step *step = job->step;
+  const covey_gating gating = step->gate.gating;
+  if (gating == COVEY_GATE_NONE) return (covey_factor){1, 0};
+  const double up = load(step->from, step->dtype, row, covey_up_col(gating, col, step->cols));
+  return covey_up_factor(job->clamp.kind, job->clamp.limit, up);
+}
+
+/* Flattened, so that the slopes are not worked out. */
+__attribute__((flatten)) static void activate(const row_job *job, int64_t row) {
+  const covey_step *step = job->step;
+  for (int64_t col = 0; col < step->cols; ++col)
     store(step->to, step->dtype, row, col,
-          covey_activate(step->gate.activation, gate) * up_of(step, row, col));
-  }
+          gate_of(job, row, col).value * up_of(job, row, col).value);
 }
 
 /* Row `to_row` becomes the weighted sum of some live rows: of a range of choices, or of rows. */
@@ -133,36 +149,40 @@ static void sum_range(const covey_step *step, int64_t to_row, int64_t first, int
   }
 }
 
-static void combine(const covey_step *step, int64_t token) {
+static void combine(const row_job *job, int64_t token) {
+  const covey_step *step = job->step;
   const int64_t top_k = step->route.choices.top_k;
   sum_range(step, token, token * top_k, (token + 1) * top_k, true);
 }
 
-static void sum_rows(const covey_step *step, int64_t expert) {
+static void sum_rows(const row_job *job, int64_t expert) {
+  const covey_step *step = job->step;
   sum_range(step, expert, covey_first_row(&step->route, expert), step->route.offsets[expert],
             false);
 }
 
 /* Returns the routing weight's gradient. */
-static double activate_live_row_backward(const covey_step *step, int64_t row, int64_t token,
+static double activate_live_row_backward(const row_job *job, int64_t row, int64_t token,
                                          int64_t nth) {
+  const covey_step *step = job->step;
   const covey_step_gradients *g = &step->gradients;
   const covey_dtype dtype = step->dtype;
   const covey_gating gating = step->gate.gating;
   const double weight = weight_of(step, step->route.order[row]);
   double d_weight = 0;
   for (int64_t col = 0; col < step->cols; ++col) {
-    const double gate = load(step->from, dtype, row, covey_gate_col(gating, col));
-    const double up = up_of(step, row, col), opened = covey_activate(step->gate.activation, gate);
+    const covey_factor gate = gate_of(job, row, col), up = up_of(job, row, col);
+    const double activated = gate.value * up.value;
     const double given =
         g->d_activated.data ? load(g->d_activated, covey_d_activated_dtype(dtype), row, col) : 0;
-    d_weight += given * (opened * up);
-    if (g->weighted.data) store(g->weighted, dtype, row, col, weight * (opened * up));
+    d_weight += given * activated;
+    if (g->weighted.data) store(g->weighted, dtype, row, col, weight * activated);
     if (!step->to.data) continue;
     store(step->to, dtype, row, covey_gate_col(gating, col),
-          weight * given * (covey_slope(step->gate.activation, gate) * up));
+          weight * given * (gate.slope * up.value));
     if (gating != COVEY_GATE_NONE)
-      store(step->to, dtype, row, covey_up_col(gating, col, step->cols), weight * given * opened);
+      store(step->to, dtype, row, covey_up_col(gating, col, step->cols),
+            weight * given * (gate.value * up.slope));
   }
   const int64_t expert = covey_chosen(&step->route.choices, token, nth);
   for (int64_t col = 0; col < g->hidden_size; ++col)
@@ -170,12 +190,13 @@ static double activate_live_row_backward(const covey_step *step, int64_t row, in
   return d_weight;
 }
 
-static void activate_backward(const covey_step *step, int64_t row) {
+static void activate_backward(const row_job *job, int64_t row) {
+  const covey_step *step = job->step;
   const int64_t top_k = step->route.choices.top_k, choice = step->route.order[row];
   const int64_t token = choice / top_k, nth = choice % top_k;
   double d_weight = 0;
   if (row < covey_live_rows(&step->route)) {
-    d_weight = activate_live_row_backward(step, row, token, nth);
+    d_weight = activate_live_row_backward(job, row, token, nth);
   } else if (step->to.data) {
     for (int64_t col = 0; col < covey_projected_width(step->gate.gating, step->cols); ++col)
       store(step->to, step->dtype, row, col, 0);
@@ -184,24 +205,18 @@ static void activate_backward(const covey_step *step, int64_t row) {
     store(step->gradients.d_weights, step->weights_dtype, token, nth, d_weight);
 }
 
-/* A step as so many independent rows of its output. */
-typedef struct row_job {
-  const covey_step *step;
-  void (*write_row)(const covey_step *step, int64_t row);
-  int64_t rows, element_cost;
-} row_job;
-
-static row_job job_of(const covey_step *step) {
+static row_job job_of(const covey_step *step, covey_gate_clamp clamp) {
   const covey_choices *c = &step->route.choices;
   const int64_t live = covey_live_rows(&step->route);
   switch (step->kind) {
-  case COVEY_GATHER: return (row_job){step, gather, live, SUM_COST};
-  case COVEY_ACTIVATE: return (row_job){step, activate, live, ACTIVATION_COST};
-  case COVEY_COMBINE: return (row_job){step, combine, c->tokens, SUM_COST * (c->top_k + 1)};
+  case COVEY_GATHER: return (row_job){step, clamp, gather, live, SUM_COST};
+  case COVEY_ACTIVATE: return (row_job){step, clamp, activate, live, ACTIVATION_COST};
+  case COVEY_COMBINE: return (row_job){step, clamp, combine, c->tokens, SUM_COST * (c->top_k + 1)};
   case COVEY_SUM_ROWS:
-    return (row_job){step, sum_rows, c->experts, SUM_COST * (live / (c->experts + 1) + 1)};
+    return (row_job){step, clamp, sum_rows, c->experts, SUM_COST * (live / (c->experts + 1) + 1)};
   case COVEY_ACTIVATE_BACKWARD:
-    return (row_job){step, activate_backward, covey_choice_count(c), 2 * (int64_t)ACTIVATION_COST};
+    return (row_job){step, clamp, activate_backward, covey_choice_count(c),
+                     2 * (int64_t)ACTIVATION_COST};
   case COVEY_STEP_KINDS: break;
   }
   __builtin_unreachable();
@@ -209,7 +224,7 @@ static row_job job_of(const covey_step *step) {
 
 static void write_rows(void *given, int64_t first, int64_t end) {
   const row_job *job = given;
-  for (int64_t row = first; row < end; ++row) job->write_row(job->step, row);
+  for (int64_t row = first; row < end; ++row) job->write_row(job, row);
 }
 
 /* Two steps of a 16-bit forward pass, in f32 vectors. Beside products in pairs, the steps in f64
@@ -269,9 +284,11 @@ static void write_stretches(void *given, int64_t first, int64_t end) {
 }
 
 /* False, with nothing done, if the step has no such form. */
-static bool step_in_vectors(covey_context *context, const covey_step *step) {
+static bool step_in_vectors(covey_context *context, const covey_step *step,
+                            covey_gate_clamp clamp) {
   const covey_choices *choices = &step->route.choices;
-  const bool activates = step->kind == COVEY_ACTIVATE && step->gate.activation != COVEY_GELU;
+  const bool activates =
+      step->kind == COVEY_ACTIVATE && step->gate.activation != COVEY_GELU && !clamp.kind;
   const bool combines = step->kind == COVEY_COMBINE && choices->top_k <= MOST_CHOICES;
   if (!covey_dtype_is_half(step->dtype) || !(activates || combines)) return false;
   vector_job job = {step, covey_cpu_instruction_set_for(context, NULL, step->dtype)->f32,
@@ -285,10 +302,11 @@ static bool step_in_vectors(covey_context *context, const covey_step *step) {
   return true;
 }
 
-static covey_status take_step(covey_context *context, const covey_step *step, covey_stream stream) {
+static covey_status take_step(covey_context *context, const covey_step *step,
+                              covey_gate_clamp clamp, covey_stream stream) {
   (void)stream;
-  if (step_in_vectors(context, step)) return COVEY_OK;
-  row_job job = job_of(step);
+  if (step_in_vectors(context, step, clamp)) return COVEY_OK;
+  row_job job = job_of(step, clamp);
   covey_cpu_for_ranges(context, job.rows, job.element_cost * (step->cols + 1), write_rows, &job);
   return COVEY_OK;
 }

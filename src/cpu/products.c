@@ -39,6 +39,7 @@ typedef struct products {
   double cost_of_term, f32s_in_sum;
   covey_dtypes dtypes;
   covey_cpu_problem_finder *problem_at;
+  covey_cpu_quantized_finder *quantized_at;
   const void *source;
   covey_cpu_split *splits;
 } products;
@@ -54,11 +55,20 @@ static double cost_of(const void *items, int64_t index) {
   return 100 + in_f32 * all->f32s_in_sum;
 }
 
+static void orient(const products *all, int64_t index, covey_cpu_product *product) {
+  covey_gemm_problem room;
+  const covey_gemm_problem *p = all->problem_at(all->source, index, &room);
+  product->quantized_b.stack.data = NULL;
+  if (all->quantized_at && covey_has_product(p))
+    product->quantized_b = all->quantized_at(all->source, index);
+  covey_cpu_orient(p, all->dtypes, product);
+}
+
 static covey_status split_k(void *items, int64_t index) {
   products *all = items;
-  covey_gemm_problem room;
-  const size_t bytes =
-      covey_cpu_partial_bytes(all->problem_at(all->source, index, &room), all->dtypes, all->pairs);
+  covey_cpu_product product;
+  orient(all, index, &product);
+  const size_t bytes = covey_cpu_partial_bytes(&product, all->dtypes, all->pairs);
   return bytes ? add_split(&all->splits, index, bytes) : COVEY_OK;
 }
 
@@ -75,11 +85,10 @@ static bool next_tile(walk *w, int64_t in_hand, covey_cpu_tile *tile) {
   covey_cpu_product *spare = &w->products[!w->latest];
   while (w->tile == w->end) {
     covey_cpu_share share;
-    covey_gemm_problem room;
     if (!covey_cpu_next_share(w->worker, in_hand, &share)) return false;
-    covey_cpu_cut_product(w->all->problem_at(w->all->source, share.index, &room), w->all->dtypes,
-                          w->all->pairs, share.parts_wanted,
-                          find_split(w->all->splits, share.index), spare);
+    orient(w->all, share.index, spare);
+    covey_cpu_cut_product(spare, w->all->dtypes, w->all->pairs, share.parts_wanted,
+                          find_split(w->all->splits, share.index));
     const int64_t jobs = covey_cpu_jobs_of(spare);
     w->tile = covey_cpu_parts_before(&share, share.from, jobs);
     w->end = covey_cpu_parts_before(&share, share.to, jobs);
@@ -101,7 +110,8 @@ static void compute_tiles(const void *items, covey_cpu_worker *worker) {
 }
 
 covey_status covey_cpu_products(covey_context *context, const covey_gemm_call *options,
-                                covey_cpu_problem_finder *problem_at, const void *source,
+                                covey_cpu_problem_finder *problem_at,
+                                covey_cpu_quantized_finder *quantized_at, const void *source,
                                 int64_t count) {
   const covey_cpu_instruction_set *set =
       covey_cpu_instruction_set_for(context, options->kernel, options->dtypes.in);
@@ -111,6 +121,7 @@ covey_status covey_cpu_products(covey_context *context, const covey_gemm_call *o
                   .f32s_in_sum = covey_accumulator_size(options->dtypes.in) / (double)sizeof(float),
                   .dtypes = options->dtypes,
                   .problem_at = problem_at,
+                  .quantized_at = quantized_at,
                   .source = source};
   const covey_cpu_job job = {&all, count, cost_of, compute_tiles};
   const covey_status status = covey_cpu_prepare_and_run_tiles(context, &job, split_k, &all);

@@ -2,15 +2,20 @@
 #ifndef COVEY_CPU_PRODUCTS_H
 #define COVEY_CPU_PRODUCTS_H
 
+#include "cpu/quantized.h"
 #include "gemm/call.h"
 
 /* The index-th problem of `source`, which may be built in `room`; null for one to skip. */
 typedef const covey_gemm_problem *covey_cpu_problem_finder(const void *source, int64_t index,
                                                            covey_gemm_problem *room);
 
-/* Of `options` it takes the dtypes and the kernel. */
+/* The B of such a problem, if it is read. */
+typedef covey_cpu_quantized covey_cpu_quantized_finder(const void *source, int64_t index);
+
+/* Of `options` it takes the dtypes and the kernel. `quantized_at` is null if every B is plain. */
 covey_status covey_cpu_products(covey_context *context, const covey_gemm_call *options,
-                                covey_cpu_problem_finder *problem_at, const void *source,
+                                covey_cpu_problem_finder *problem_at,
+                                covey_cpu_quantized_finder *quantized_at, const void *source,
                                 int64_t count);
 
 #endif

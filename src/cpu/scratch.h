@@ -30,6 +30,7 @@ typedef struct covey_cpu_scratch {
     struct {
       double sums[COVEY_CPU_SUMS_ROOM], totals[COVEY_CPU_SUMS_ROOM];
       double partial_sums[COVEY_CPU_PARTIAL_BYTES / 8];
+      uint16_t decoded[1 << 17]; /* A slab of a quantised B. */
     };
     struct {
       double weights[COVEY_CPU_ROW_ROOM];

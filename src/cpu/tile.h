@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 
 #include "cpu/kernels.h"
+#include "cpu/quantized.h"
 #include "gemm/call.h"
 
 typedef enum covey_cpu_method {
@@ -30,6 +31,7 @@ typedef struct covey_cpu_split {
 typedef struct covey_cpu_product {
   int64_t m, n, k;
   covey_cpu_matrix a, b, c, bias, d;
+  covey_cpu_quantized quantized_b; /* If it has data, `b` is absent. */
   double alpha, beta;
   covey_cpu_method method;
   const covey_cpu_pair_kernel *pairs; /* Null if the dtype has none. */
@@ -48,13 +50,17 @@ typedef struct covey_cpu_tile {
   int64_t part; /* The one to take if the product is split, and otherwise 0. */
 } covey_cpu_tile;
 
-/* `jobs_wanted` and `split` change the tiles, but no bit of the result. */
-void covey_cpu_cut_product(const covey_gemm_problem *problem, covey_dtypes dtypes,
-                           const covey_cpu_pair_kernel *pairs, int64_t jobs_wanted,
-                           covey_cpu_split *split, covey_cpu_product *product);
+/* Sets the sizes and operands of a product whose quantized_b is set. */
+void covey_cpu_orient(const covey_gemm_problem *problem, covey_dtypes dtypes,
+                      covey_cpu_product *product);
 
-/* What a split of this problem holds, or 0 if its K has only one part. */
-size_t covey_cpu_partial_bytes(const covey_gemm_problem *problem, covey_dtypes dtypes,
+/* Sets the rest. `jobs_wanted` and `split` change the tiles, but no bit of the result. */
+void covey_cpu_cut_product(covey_cpu_product *product, covey_dtypes dtypes,
+                           const covey_cpu_pair_kernel *pairs, int64_t jobs_wanted,
+                           covey_cpu_split *split);
+
+/* What a split of an oriented product holds, or 0 if its K has only one part. */
+size_t covey_cpu_partial_bytes(covey_cpu_product *product, covey_dtypes dtypes,
                                const covey_cpu_pair_kernel *pairs);
 
 static inline bool covey_cpu_takes_blocks(const covey_cpu_product *product) {

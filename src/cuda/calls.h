@@ -6,11 +6,11 @@
 #include "gemm/backend.h"
 #include "moe/backend.h"
 
-covey_status covey_cuda_gemm(covey_context *base, const covey_gemm_call *call, covey_stream stream);
-covey_status covey_cuda_explain(const covey_context *base, const covey_gemm_call *call,
+covey_status covey_cuda_gemm(covey_context *base, const covey_gemm_list *list, covey_stream stream);
+covey_status covey_cuda_explain(const covey_context *base, const covey_gemm_list *list,
                                 const char **kernels);
 
-covey_status covey_cuda_bind(covey_context *base, const covey_gemm_call *call, covey_stream stream,
+covey_status covey_cuda_bind(covey_context *base, const covey_gemm_list *list, covey_stream stream,
                              covey_binding **bound);
 covey_status covey_cuda_run(covey_context *base, covey_binding *bound, covey_stream stream);
 void covey_cuda_unbind(covey_binding *bound);
@@ -35,7 +35,8 @@ const char *covey_cuda_attention_kernel_name(const covey_context *base, covey_dt
 
 covey_status covey_cuda_route(covey_context *base, const covey_route_problem *route,
                               covey_route_use use, covey_stream stream);
-covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_stream stream);
+covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_gate_clamp clamp,
+                             covey_stream stream);
 covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_moe *moe);
 covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
                                   const covey_fused_moe *moe, covey_stream stream);

@@ -5,6 +5,7 @@
 
 #include "attention/backward_schedule.h"
 #include "core/error.h"
+#include "gemm/quantized_schedule.h"
 #include "gemm/resident.h"
 #include "moe/schedule.h"
 

@@ -1,6 +1,7 @@
 /* The list call on a GPU: tables travel in the kernels' parameters. */
 #include "cuda/calls.h"
 #include "cuda/context.h"
+#include "cuda/quantized.h"
 #include "cuda/tensor_map.h"
 
 static covey_table_kind smallest_kind(uint32_t bytes) {
@@ -93,8 +94,8 @@ static covey_status launch_list(covey_context *base, covey_schedule *schedule, p
                             launch_pieces(context, schedule, p, parts, stream));
 }
 
-covey_status covey_cuda_gemm(covey_context *base, const covey_gemm_call *call,
-                             covey_stream stream) {
+static covey_status run_plain(covey_context *base, const covey_gemm_call *call,
+                              covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
   if (call->count == 0) return covey_check_process(context->driver);
   pieces p;
@@ -105,8 +106,8 @@ covey_status covey_cuda_gemm(covey_context *base, const covey_gemm_call *call,
   return status;
 }
 
-covey_status covey_cuda_explain(const covey_context *base, const covey_gemm_call *call,
-                                const char **kernels) {
+static covey_status explain_plain(const covey_context *base, const covey_gemm_call *call,
+                                  const char **kernels) {
   if (call->count == 0) return COVEY_OK;
   pieces p;
   covey_schedule schedule;
@@ -115,4 +116,28 @@ covey_status covey_cuda_explain(const covey_context *base, const covey_gemm_call
   while (schedule_next(&schedule, &p));
   covey_schedule_release(&schedule);
   return COVEY_OK;
+}
+
+/* The plain problems go first, since only they can run out of memory. */
+covey_status covey_cuda_gemm(covey_context *base, const covey_gemm_list *list,
+                             covey_stream stream) {
+  if (!list->b_quantization) return run_plain(base, &list->call, stream);
+  covey_workspace room;
+  covey_gemm_call plain;
+  COVEY_TRY(covey_plain_part_of(list, &room, &plain));
+  const covey_status status = run_plain(base, &plain, stream);
+  covey_workspace_release(&room);
+  COVEY_TRY(status);
+  return covey_launch_quantized(base, list, stream);
+}
+
+covey_status covey_cuda_explain(const covey_context *base, const covey_gemm_list *list,
+                                const char **kernels) {
+  covey_workspace room;
+  covey_gemm_call plain;
+  COVEY_TRY(covey_plain_part_of(list, &room, &plain));
+  const covey_status status = explain_plain(base, &plain, kernels);
+  covey_workspace_release(&room);
+  covey_name_quantized_kernels(list, kernels);
+  return status;
 }

@@ -53,10 +53,18 @@ covey_status covey_cuda_route(covey_context *base, const covey_route_problem *ro
   return covey_cuda_release(base, scratch, stream, sort_chunks(context, launch, stream));
 }
 
-covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_stream stream) {
+covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_gate_clamp clamp,
+                             covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_step_launch launch = covey_choose_step(step);
   if (launch.blocks == 0) return COVEY_OK;
+  if (clamp.kind && (step->kind == COVEY_ACTIVATE || step->kind == COVEY_ACTIVATE_BACKWARD)) {
+    const covey_kernel_id id = step->kind == COVEY_ACTIVATE
+                                   ? COVEY_KERNEL_moe_clamped_ACTIVATE
+                                   : COVEY_KERNEL_moe_clamped_ACTIVATE_BACKWARD;
+    return launch_kernel(context, &context->kernels.all[step->dtype][id], launch.blocks,
+                         &(covey_clamped_launch){launch, clamp}, stream);
+  }
   const covey_kernel *kernel =
       &context->kernels.all[step->dtype][COVEY_KERNEL_moe_GATHER + step->kind];
   if (launch.slab_rows > 0) {

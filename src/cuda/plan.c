@@ -4,6 +4,7 @@
 
 #include "cuda/calls.h"
 #include "cuda/context.h"
+#include "cuda/quantized.h"
 #include "cuda/tensor_map.h"
 #include "gemm/resident.h"
 
@@ -15,7 +16,7 @@ enum { QUEUED_COPY_BYTES = 64 << 10 };
 
 typedef struct binding {
   covey_binding base;
-  covey_block *block;   /* Null if no problem has an output. */
+  covey_block *block;   /* Null if no plain problem has an output. */
   uint32_t bytes;       /* Of the block that are in use, its head included. */
   uint32_t parts_bytes; /* The scratch of each run. */
   int launch_count;
@@ -24,7 +25,8 @@ typedef struct binding {
     uint32_t blocks, adding_blocks;
     uint32_t table_at;
   } launches[FAMILIES];
-  const char *kernels[];
+  covey_gemm_list list;  /* Empty unless a B is quantised. Those travel in the parameters. */
+  const char *kernels[]; /* The list's arrays follow. */
 } binding;
 
 /* `image` is laid out as the block is, with `room` bytes after the head. */
@@ -142,23 +144,34 @@ static covey_status fill_binding(const covey_cuda_context *context, covey_schedu
   return graph ? COVEY_OK : upload(context->driver, b, stream);
 }
 
-covey_status covey_cuda_bind(covey_context *base, const covey_gemm_call *call, covey_stream stream,
-                             covey_binding **bound) {
-  const covey_cuda_context *context = (covey_cuda_context *)base;
-  binding *b = malloc(sizeof *b + (size_t)call->count * sizeof *b->kernels);
-  if (!b)
-    return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory to bind %" PRId64 " problems", call->count);
-  *b = (binding){.base.kernels = b->kernels};
-
+static covey_status bind_plain(const covey_cuda_context *context, const covey_gemm_call *call,
+                               binding *b, CUstream stream) {
   covey_schedule schedule;
-  covey_status status = covey_schedule_list(&schedule, call, context->gpu);
+  COVEY_TRY(covey_schedule_list(&schedule, call, context->gpu));
+  covey_scope scope;
+  covey_status status = covey_enter_relaxed(context, &scope);
+  if (status == COVEY_OK) status = covey_leave(&scope, fill_binding(context, &schedule, b, stream));
+  covey_schedule_release(&schedule);
+  return status;
+}
+
+covey_status covey_cuda_bind(covey_context *base, const covey_gemm_list *list, covey_stream stream,
+                             covey_binding **bound) {
+  const int64_t count = list->call.count;
+  const size_t kept = list->b_quantization ? covey_list_bytes(list) : 0;
+  binding *b = malloc(sizeof *b + (size_t)count * sizeof *b->kernels + kept);
+  if (!b) return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory to bind %" PRId64 " problems", count);
+  *b = (binding){.base.kernels = b->kernels};
+  if (kept) b->list = covey_copy_list(list, (void *)(b->kernels + count));
+
+  covey_workspace room;
+  covey_gemm_call plain;
+  covey_status status = covey_plain_part_of(list, &room, &plain);
   if (status == COVEY_OK) {
-    covey_scope scope;
-    status = covey_enter_relaxed(context, &scope);
-    if (status == COVEY_OK)
-      status = covey_leave(&scope, fill_binding(context, &schedule, b, stream));
-    covey_schedule_release(&schedule);
+    status = bind_plain((covey_cuda_context *)base, &plain, b, stream);
+    covey_workspace_release(&room);
   }
+  covey_name_quantized_kernels(list, b->kernels);
   if (status == COVEY_OK) {
     *bound = &b->base;
   } else {
@@ -237,14 +250,19 @@ static covey_status enter_and_run(const covey_cuda_context *context, const bindi
   return covey_leave(&scope, run(context, b, parts, stream));
 }
 
-covey_status covey_cuda_run(covey_context *base, covey_binding *bound, covey_stream stream) {
+static covey_status run_plain(covey_context *base, const binding *b, CUstream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
-  const binding *b = (binding *)bound;
   if (!b->block) return COVEY_OK;
   if (b->parts_bytes == 0) return enter_and_run(context, b, NULL, stream);
   char *parts = NULL;
   COVEY_TRY(covey_cuda_allocate(base, b->parts_bytes, stream, &parts));
   return covey_cuda_release(base, parts, stream, enter_and_run(context, b, parts, stream));
+}
+
+covey_status covey_cuda_run(covey_context *base, covey_binding *bound, covey_stream stream) {
+  const binding *b = (binding *)bound;
+  COVEY_TRY(run_plain(base, b, stream));
+  return bound->is_quantized ? covey_launch_quantized(base, &b->list, stream) : COVEY_OK;
 }
 
 void covey_cuda_unbind(covey_binding *bound) {

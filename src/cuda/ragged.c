@@ -2,6 +2,7 @@
  * are indexed before it, and a split K is added up after it. */
 #include "cuda/calls.h"
 #include "cuda/context.h"
+#include "cuda/quantized.h"
 #include "cuda/tensor_map.h"
 #include "gemm/choose_ragged.h"
 
@@ -70,6 +71,7 @@ static size_t scratch_bytes(const covey_ragged *r) {
 
 covey_status covey_cuda_gemm_ragged(covey_context *base, const covey_ragged_call *call,
                                     covey_stream stream) {
+  if (call->b_quantization) return covey_launch_quantized_ragged(base, call, stream);
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_ragged_launch launch = {.product = covey_choose_ragged(call, context->gpu),
                                 .error_flag = call->is_inner ? NULL : (uint64_t *)base->error_flag};
@@ -81,12 +83,14 @@ covey_status covey_cuda_gemm_ragged(covey_context *base, const covey_ragged_call
 }
 
 size_t covey_cuda_ragged_scratch(const covey_context *base, const covey_ragged_call *call) {
+  if (call->b_quantization) return 0;
   const covey_ragged r = covey_choose_ragged(call, ((const covey_cuda_context *)base)->gpu);
   return scratch_bytes(&r);
 }
 
 const char *covey_cuda_explain_ragged(const covey_context *base, const covey_ragged_call *call,
                                       int32_t *split_k) {
+  if (call->b_quantization) return covey_explain_quantized_ragged(base, call);
   const covey_ragged r = covey_choose_ragged(call, ((const covey_cuda_context *)base)->gpu);
   *split_k = (int32_t)(r.split_parts ? r.split_parts : r.split_k);
   return r.lanes_of_element ? "tiny_batch" : covey_shape_name(r.shape);

@@ -9,14 +9,33 @@
 typedef struct covey_binding {
   atomic_long references; /* The plan's, and one for each call that is using it. */
   const char **kernels;   /* As covey_gemm_explain names them. */
+  bool is_quantized;      /* Whether any B is. */
 } covey_binding;
 
+/* For a binding that keeps its list: the memory that the list's arrays take, and a copy in it. */
+static inline size_t covey_list_bytes(const covey_gemm_list *list) {
+  const size_t stored = list->b_quantization ? sizeof *list->b_quantization : 0;
+  return (size_t)list->call.count * (sizeof *list->call.problems + stored);
+}
+
+static inline covey_gemm_list covey_copy_list(const covey_gemm_list *list, void *memory) {
+  covey_gemm_problem *problems = memory;
+  covey_quantization *stored = (covey_quantization *)(problems + list->call.count);
+  for (int64_t index = 0; index < list->call.count; ++index) {
+    problems[index] = list->call.problems[index];
+    if (list->b_quantization) stored[index] = list->b_quantization[index];
+  }
+  covey_gemm_list copy = {list->call, list->b_quantization ? stored : NULL};
+  copy.call.problems = problems;
+  return copy;
+}
+
 typedef struct covey_gemm_backend {
-  covey_status (*list)(covey_context *context, const covey_gemm_call *call, covey_stream stream);
-  covey_status (*explain)(const covey_context *context, const covey_gemm_call *call,
+  covey_status (*list)(covey_context *context, const covey_gemm_list *list, covey_stream stream);
+  covey_status (*explain)(const covey_context *context, const covey_gemm_list *list,
                           const char **kernels);
 
-  covey_status (*bind)(covey_context *context, const covey_gemm_call *call, covey_stream stream,
+  covey_status (*bind)(covey_context *context, const covey_gemm_list *list, covey_stream stream,
                        covey_binding **binding);
   covey_status (*run)(covey_context *context, covey_binding *binding, covey_stream stream);
   /* Runs may still be queued or captured. It may not call the driver. */

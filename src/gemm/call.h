@@ -20,6 +20,12 @@ typedef struct covey_gemm_call {
   int64_t count;
 } covey_gemm_call;
 
+/* A list in the host's memory. Unlike the call, which a table has too, it goes to no kernel. */
+typedef struct covey_gemm_list {
+  covey_gemm_call call;
+  const covey_quantization *b_quantization; /* One for each problem; null if none is quantised. */
+} covey_gemm_list;
+
 COVEY_INLINE bool covey_has_output(const covey_gemm_problem *problem) {
   return problem->m > 0 && problem->n > 0;
 }
@@ -51,6 +57,7 @@ typedef struct covey_ragged_call {
   bool accumulates; /* C is D and beta is 1. */
   bool is_inner;    /* It is part of an expert layer, which reports bad choices itself. */
   char *scratch;    /* Null, or what the product would otherwise allocate. */
+  const covey_quantization *b_quantization; /* Null unless B is quantised. */
 } covey_ragged_call;
 
 /* Whether all groups write parts of one D, which may then have a rest that no group covers. */

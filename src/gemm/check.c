@@ -68,7 +68,7 @@ static inline void survey_problem(covey_survey *survey, const covey_gemm_call *c
 }
 
 /* Flattened, so that the survey and the matrices' descriptions stay in registers. */
-__attribute__((flatten)) covey_status covey_check_list(const covey_gemm_call *call) {
+__attribute__((flatten)) covey_status covey_check_plain_list(const covey_gemm_call *call) {
   covey_survey survey;
   covey_survey_start(&survey, COVEY_GEMM_MATRICES);
   for (int64_t index = 0; index < call->count; ++index) {

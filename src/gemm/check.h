@@ -6,8 +6,8 @@
 #include "gemm/call.h"
 #include "gemm/operands.h"
 
-/* All checks on a host list, before any work starts. */
-covey_status covey_check_list(const covey_gemm_call *call);
+/* All checks on a list with no quantised B, before any work starts. */
+covey_status covey_check_plain_list(const covey_gemm_call *call);
 
 /* Those that leave overlaps aside, on one problem. */
 covey_status covey_check_product(int64_t index, const covey_gemm_problem *p, covey_dtypes dtypes);

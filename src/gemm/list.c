@@ -3,32 +3,32 @@
 #include "core/error_flag.h"
 #include "core/options.h"
 #include "gemm/backend.h"
-#include "gemm/check.h"
+#include "gemm/check_quantized.h"
 #include "gemm/options.h"
 
 static covey_status read_list(const covey_context *context, const covey_gemm_options *options,
                               const covey_gemm_problem *problems, int64_t count,
-                              covey_gemm_call *call) {
-  COVEY_TRY(covey_read_gemm_options(context, options, call));
-  COVEY_TRY(covey_set_problems(call, problems, "problems", count, "count"));
-  return covey_check_list(call);
+                              covey_gemm_list *list) {
+  COVEY_TRY(covey_read_gemm_options(context, options, &list->call, &list->b_quantization));
+  COVEY_TRY(covey_set_problems(&list->call, problems, "problems", count, "count"));
+  return covey_check_list(list);
 }
 
 covey_status covey_gemm(covey_context *context, const covey_gemm_options *options,
                         const covey_gemm_problem *problems, int64_t count, covey_stream stream) {
   COVEY_TRY(covey_take_fault(context));
-  covey_gemm_call call;
-  COVEY_TRY(read_list(context, options, problems, count, &call));
-  return context->backend->gemm->list(context, &call, stream);
+  covey_gemm_list list;
+  COVEY_TRY(read_list(context, options, problems, count, &list));
+  return context->backend->gemm->list(context, &list, stream);
 }
 
 covey_status covey_gemm_explain(const covey_context *context, const covey_gemm_options *options,
                                 const covey_gemm_problem *problems, int64_t count,
                                 const char **kernels) {
-  covey_gemm_call call;
-  COVEY_TRY(read_list(context, options, problems, count, &call));
+  covey_gemm_list list;
+  COVEY_TRY(read_list(context, options, problems, count, &list));
   if (count > 0 && !kernels) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "kernels is null");
-  return context->backend->gemm->explain(context, &call, kernels);
+  return context->backend->gemm->explain(context, &list, kernels);
 }
 
 covey_status covey_gemm_table(covey_context *context, const covey_gemm_options *options,
@@ -38,7 +38,10 @@ covey_status covey_gemm_table(covey_context *context, const covey_gemm_options *
                            table_names = {"table", "table", NULL};
   COVEY_TRY(covey_take_fault(context));
   covey_gemm_call call;
-  COVEY_TRY(covey_read_gemm_options(context, options, &call));
+  const covey_quantization *b_quantization = NULL;
+  COVEY_TRY(covey_read_gemm_options(context, options, &call, &b_quantization));
+  if (b_quantization)
+    return COVEY_FAIL_OPTION(COVEY_UNSUPPORTED, "b_quantization is set, but a table takes none");
   COVEY_TRY(covey_set_problems(&call, table, "table", capacity, "capacity"));
   COVEY_TRY(covey_check_resident_count(capacity, "capacity"));
   COVEY_TRY(covey_check_indices(&count_names, count, "count_type", count_type));

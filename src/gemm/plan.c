@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "core/error_flag.h"
 #include "gemm/backend.h"
-#include "gemm/check.h"
+#include "gemm/check_quantized.h"
 #include "gemm/options.h"
 
 typedef struct sizes {
@@ -44,10 +44,11 @@ static void release_binding(const covey_plan *plan, covey_binding *binding) {
   if (atomic_fetch_sub(&binding->references, 1) == 1) plan->context->backend->gemm->unbind(binding);
 }
 
-static covey_status bind(const covey_plan *plan, const covey_gemm_call *call, covey_stream stream,
+static covey_status bind(const covey_plan *plan, covey_gemm_list list, covey_stream stream,
                          covey_binding **binding) {
-  COVEY_TRY(covey_check_list(call));
-  COVEY_TRY(plan->context->backend->gemm->bind(plan->context, call, stream, binding));
+  COVEY_TRY(covey_check_list(&list));
+  COVEY_TRY(plan->context->backend->gemm->bind(plan->context, &list, stream, binding));
+  (*binding)->is_quantized = list.b_quantization != NULL;
   atomic_init(&(*binding)->references, 1);
   return COVEY_OK;
 }
@@ -65,21 +66,21 @@ covey_status covey_plan_create(covey_context *context, const covey_gemm_options 
                                covey_stream stream, covey_plan **plan) {
   if (!plan) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "plan is null");
   *plan = NULL;
-  covey_gemm_call call;
-  COVEY_TRY(covey_read_gemm_options(context, options, &call));
-  COVEY_TRY(covey_set_problems(&call, problems, "problems", count, "count"));
+  covey_gemm_list list;
+  COVEY_TRY(covey_read_gemm_options(context, options, &list.call, &list.b_quantization));
+  COVEY_TRY(covey_set_problems(&list.call, problems, "problems", count, "count"));
   COVEY_TRY(covey_check_resident_count(count, "count"));
 
   covey_plan *created = malloc(sizeof *created + (size_t)count * sizeof(sizes));
   if (!created)
     return COVEY_FAIL(COVEY_OUT_OF_MEMORY, "no memory for a plan of %" PRId64 " problems", count);
   created->context = context;
-  const covey_status status = bind(created, &call, stream, &created->binding);
+  const covey_status status = bind(created, list, stream, &created->binding);
   if (status != COVEY_OK) {
     free(created);
     return status;
   }
-  created->call = call;
+  created->call = list.call;
   created->call.problems = NULL;
   created->call.fresh_outputs = false; /* Nobody has vouched for a later binding. */
   atomic_init(&created->holder, 0);
@@ -103,6 +104,18 @@ covey_status covey_plan_run(covey_plan *plan, covey_stream stream) {
 covey_status covey_plan_rebind(covey_plan *plan, const covey_gemm_problem *problems, int64_t count,
                                covey_stream stream) {
   COVEY_TRY(check_count(plan, count));
+  lock(plan);
+  const bool is_quantized = plan->binding->is_quantized;
+  unlock(plan);
+  if (!is_quantized) return covey_plan_rebind_quantized(plan, problems, NULL, count, stream);
+  return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                    "the plan has a quantised B, so rebind it with covey_plan_rebind_quantized");
+}
+
+covey_status covey_plan_rebind_quantized(covey_plan *plan, const covey_gemm_problem *problems,
+                                         const covey_quantization *b_quantization, int64_t count,
+                                         covey_stream stream) {
+  COVEY_TRY(check_count(plan, count));
   covey_gemm_call call = plan->call;
   COVEY_TRY(covey_set_problems(&call, problems, "problems", count, "count"));
   for (int64_t index = 0; index < count; ++index) {
@@ -115,7 +128,7 @@ covey_status covey_plan_rebind(covey_plan *plan, const covey_gemm_problem *probl
                       index, p->m, p->n, p->k, planned.m, planned.n, planned.k);
   }
   covey_binding *binding = NULL;
-  COVEY_TRY(bind(plan, &call, stream, &binding));
+  COVEY_TRY(bind(plan, (covey_gemm_list){call, b_quantization}, stream, &binding));
 
   lock(plan);
   covey_binding *previous = plan->binding;

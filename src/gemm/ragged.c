@@ -9,7 +9,7 @@
 #include "core/options.h"
 #include "core/overlap/overlap.h"
 #include "gemm/backend.h"
-#include "gemm/check.h"
+#include "gemm/check_quantized.h"
 #include "gemm/fault.h"
 #include "gemm/options.h"
 
@@ -36,6 +36,15 @@ static covey_status read_cut(const covey_ragged_problem *p, covey_ragged_call *c
   return COVEY_OK;
 }
 
+static covey_quantized_operand quantized_b(const covey_ragged_problem *p,
+                                           const covey_ragged_call *call) {
+  covey_quantized_operand b = covey_quantized_b(&call->whole, call->b_quantization);
+  b.is_stack = p->groups > 1;
+  b.groups = p->groups;
+  b.bytes.expert_stride = p->group_strides.b;
+  return b;
+}
+
 /* With no groups, only a cut D is left to write, and only C to read. */
 static covey_status read_whole(const covey_ragged_problem *p, covey_ragged_call *call) {
   covey_gemm_problem *whole = &call->whole;
@@ -45,7 +54,13 @@ static covey_status read_whole(const covey_ragged_problem *p, covey_ragged_call 
     whole->k = 0;
     whole->bias.data = NULL;
   }
-  COVEY_TRY(covey_check_product(COVEY_NOT_IN_A_LIST, whole, call->options.dtypes));
+  if (call->b_quantization) {
+    COVEY_TRY(covey_check_all_but_b(COVEY_NOT_IN_A_LIST, whole, call->options.dtypes));
+    const covey_quantized_operand b = quantized_b(p, call);
+    COVEY_TRY(covey_check_quantized(COVEY_NOT_IN_A_LIST, &b, call->options.dtypes.in));
+  } else {
+    COVEY_TRY(covey_check_product(COVEY_NOT_IN_A_LIST, whole, call->options.dtypes));
+  }
   const double elements = (double)whole->m * (double)whole->n * (double)p->groups;
   if (!covey_cuts_output(p->cut) && elements > (double)COVEY_MAX_OUTPUT_ELEMENTS) {
     return COVEY_FAIL(COVEY_UNSUPPORTED,
@@ -123,25 +138,30 @@ __attribute__((flatten)) static covey_status read_groups(covey_ragged_problem *p
     if (covey_role_of(row, &view) == COVEY_UNUSED) continue;
     const int64_t stride = *covey_group_stride_of(&p->group_strides, at);
     COVEY_TRY(check_stride(p, at, stride));
+    const bool is_in_bytes = at == COVEY_GEMM_B && call->b_quantization;
     if (p->groups > 1)
       *covey_group_stride_of(&call->strides, at) =
-          stride * covey_dtype_size(covey_dtype_of(row, &view));
+          is_in_bytes ? stride : stride * covey_dtype_size(covey_dtype_of(row, &view));
   }
   if (call->options.fresh_outputs) return COVEY_OK;
 
-  covey_array all[COVEY_GEMM_OPERANDS];
+  covey_array all[COVEY_GEMM_OPERANDS + COVEY_SCALE_ARRAYS];
   covey_arrays_of(&covey_gemm_operands, COVEY_GEMM_OPERANDS, &view, all);
   for (int at = 0; at < COVEY_GEMM_MATRICES; ++at)
     stack_up(&all[at], p->groups, *covey_group_stride_of(&call->strides, at));
   covey_excuse_in_place(all);
-  return covey_check_overlaps_among(all, COVEY_GEMM_OPERANDS);
+  if (!call->b_quantization) return covey_check_overlaps_among(all, COVEY_GEMM_OPERANDS);
+  const covey_quantized_operand b = quantized_b(p, call);
+  covey_replace_b(&b, all, all + COVEY_GEMM_OPERANDS);
+  return covey_check_overlaps_among(all, COVEY_GEMM_OPERANDS + COVEY_SCALE_ARRAYS);
 }
 
 static covey_status read_call(const covey_context *context, const covey_gemm_options *options,
                               const covey_ragged_problem *given, covey_ragged_call *call) {
   *call = (covey_ragged_call){0};
   covey_ragged_problem problem;
-  COVEY_TRY(covey_read_gemm_options(context, options, &call->options));
+  COVEY_TRY(covey_read_gemm_options(context, options, &call->options, &call->b_quantization));
+  if (!covey_is_quantized(call->b_quantization)) call->b_quantization = NULL;
   COVEY_TRY(covey_read_sized(given, &problem, sizeof problem, FIRST_RAGGED_PROBLEM_SIZE, "problem",
                              "covey_ragged_problem"));
   COVEY_TRY(read_cut(&problem, call));

@@ -3,6 +3,7 @@
 #define COVEY_MOE_ACTIVATION_H
 
 #include <math.h>
+#include <stdbool.h>
 
 #include "covey.h"
 
@@ -60,6 +61,51 @@ COVEY_FOR_REALS covey_real covey_slope(covey_activation activation, covey_real x
   case COVEY_RELU: return x <= 0 ? 0 : 1;
   default: return 1;
   }
+}
+
+/* One of the two factors of a gated activation, and its slope. */
+#ifdef __CUDACC__
+template <class covey_real>
+struct covey_factor_of {
+  covey_real value, slope;
+};
+#define COVEY_FACTOR covey_factor_of<covey_real>
+#else
+typedef struct covey_factor {
+  double value, slope;
+} covey_factor;
+#define COVEY_FACTOR covey_factor
+#endif
+
+#define COVEY_GPT_OSS_STEEPNESS ((covey_real)1.702)
+
+/* The comparisons here are false of a NaN, which therefore passes through. */
+COVEY_FOR_REALS COVEY_FACTOR covey_gate_factor(covey_activation activation, covey_clamp clamp,
+                                               covey_real limit, covey_real gate) {
+  const bool is_cut = (clamp == COVEY_CLAMP_BEFORE || clamp == COVEY_CLAMP_GPT_OSS) && gate > limit;
+  const covey_real x = is_cut ? limit : gate;
+  COVEY_FACTOR factor;
+  if (clamp == COVEY_CLAMP_GPT_OSS) {
+    factor.value = x * covey_sigmoid(COVEY_GPT_OSS_STEEPNESS * x);
+    factor.slope = covey_slope(COVEY_SILU, COVEY_GPT_OSS_STEEPNESS * x);
+  } else {
+    factor.value = covey_activate(activation, x);
+    factor.slope = covey_slope(activation, x);
+  }
+  const bool is_capped = clamp == COVEY_CLAMP_AFTER && factor.value > limit;
+  if (is_capped) factor.value = limit;
+  if (is_cut || is_capped) factor.slope = 0;
+  return factor;
+}
+
+COVEY_FOR_REALS COVEY_FACTOR covey_up_factor(covey_clamp clamp, covey_real limit, covey_real up) {
+  COVEY_FACTOR factor = {up, 1};
+  if (clamp != COVEY_CLAMP_NONE && fabs(up) > limit) {
+    factor.value = copysign(limit, up);
+    factor.slope = 0;
+  }
+  if (clamp == COVEY_CLAMP_GPT_OSS) factor.value += 1;
+  return factor;
 }
 
 #endif

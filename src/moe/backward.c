@@ -12,10 +12,6 @@ enum {
   SLAB_STEP = 256 /* The widest tile. */
 };
 
-static covey_stack_input transposed(covey_stack_input stack) {
-  return (covey_stack_input){stack.data, stack.expert_stride, stack.col_stride, stack.row_stride};
-}
-
 static bool needs_d_activated(const covey_experts_gradients *g) {
   return g->d_projected.data || g->d_weights.data;
 }
@@ -52,7 +48,8 @@ static covey_status activate_backward(const covey_moe *layer) {
     d_activated.row_stride /= d_activated_span(layer);
     COVEY_TRY(
         covey_project(layer, (covey_projection){.from = covey_input_of(layer->tokens),
-                                                .weights = transposed(p->down),
+                                                .weights = covey_down_of(layer),
+                                                .is_backward = true,
                                                 .to = d_activated,
                                                 .n = p->width,
                                                 .k = p->hidden_size,
@@ -106,6 +103,7 @@ static covey_status run_down_backward(const covey_moe *layer) {
 
 static int64_t slab_cols(const covey_moe_call *call) {
   const int64_t cols = call->problem.hidden_size;
+  if (call->options.gate_up_quantization) return cols; /* Its gradient takes no memory. */
   const int64_t bytes =
       covey_choice_count(&call->problem.choices) * cols * covey_dtype_size(call->options.dtype);
   const int64_t slabs = covey_min(covey_ceil_div(bytes, SLAB_BYTES), cols / LEAST_SLAB);
@@ -119,13 +117,14 @@ static void *from_col(const covey_moe *layer, const void *data, int64_t col_stri
 }
 
 static covey_status hidden_gradient(const covey_moe *layer, int64_t first, int64_t cols) {
-  covey_stack_input gate_up = layer->call.problem.gate_up;
+  covey_weights gate_up = covey_gate_up_of(layer);
   covey_output d_hidden = layer->call.gradients.d_hidden;
-  gate_up.data = from_col(layer, gate_up.data, gate_up.col_stride, first);
+  gate_up.stack.data = from_col(layer, gate_up.stack.data, gate_up.stack.col_stride, first);
   d_hidden.data = from_col(layer, d_hidden.data, d_hidden.col_stride, first);
   COVEY_TRY(covey_project(
       layer, (covey_projection){.from = covey_input_of(layer->call.gradients.d_projected),
-                                .weights = transposed(gate_up),
+                                .weights = gate_up,
+                                .is_backward = true,
                                 .to = layer->tokens,
                                 .n = cols,
                                 .k = layer->call.projected_width}));

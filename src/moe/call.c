@@ -3,6 +3,7 @@
 #include "core/error_flag.h"
 #include "core/options.h"
 #include "core/overlap/overlap.h"
+#include "moe/check_quantized.h"
 
 enum {
   FIRST_ROUTE_SIZE = 88,
@@ -42,6 +43,28 @@ __attribute__((flatten)) covey_status covey_read_route(const covey_context *cont
   return covey_check_operands(&covey_route_operands, &view, false);
 }
 
+static covey_status read_clamp(covey_experts_options *o) {
+  if ((unsigned)o->clamp > COVEY_CLAMP_GPT_OSS) {
+    return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT, "clamp is %d, which is no covey_clamp",
+                             (int)o->clamp);
+  }
+  if (o->clamp == COVEY_CLAMP_NONE) {
+    if (o->limit == 0) return COVEY_OK;
+    return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT, "limit is %g, but there is no clamp",
+                             o->limit);
+  }
+  if (!(o->limit > 0))
+    return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT, "limit is %g; it must be above 0", o->limit);
+  if (o->gating == COVEY_GATE_NONE)
+    return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT, "clamp is set, but the layer has no gating");
+  if (o->clamp == COVEY_CLAMP_GPT_OSS && o->activation != COVEY_SILU) {
+    return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT,
+                             "clamp is gpt-oss's, which goes with no activation but SiLU");
+  }
+  if (o->dtype != COVEY_F64) o->limit = (float)o->limit;
+  return COVEY_OK;
+}
+
 static covey_status read_options(const covey_experts_options *given, covey_experts_options *o) {
   COVEY_TRY(covey_read_sized(given, o, sizeof *o, FIRST_OPTIONS_SIZE, "options",
                              "covey_experts_options"));
@@ -56,6 +79,8 @@ static covey_status read_options(const covey_experts_options *given, covey_exper
     return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT, "gating is %d, which is no covey_gating",
                              (int)o->gating);
   }
+  if (o->reserved) return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT, "reserved is not zero");
+  COVEY_TRY(read_clamp(o));
   COVEY_TRY(covey_check_flag("fresh_outputs", o->fresh_outputs));
   return covey_check_flag("allow_tf32", o->allow_tf32);
 }
@@ -101,6 +126,8 @@ __attribute__((flatten)) covey_status covey_read_moe(const covey_context *contex
   call->projected_width = covey_projected_width(call->options.gating, p->width);
   view.sides[COVEY_SIDE_PROJECTION] = call->projected_width;
   COVEY_TRY(check_products(call));
+  if (call->options.gate_up_quantization || call->options.down_quantization)
+    return covey_check_quantized_moe(&view, &call->options);
   return covey_check_operands(&covey_moe_operands, &view, call->options.fresh_outputs);
 }
 

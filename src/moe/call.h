@@ -6,7 +6,8 @@
 #include "moe/step.h"
 
 typedef struct covey_moe_call {
-  covey_experts_options options; /* Defaults are resolved. */
+  /* Defaults are resolved. A quantization is null unless the call reads a quantised stack. */
+  covey_experts_options options;
   covey_experts_problem problem;
   covey_experts_gradients gradients;
   int64_t projected_width;

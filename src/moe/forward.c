@@ -20,7 +20,7 @@ static covey_status gather(const covey_moe *layer) {
 static covey_projection first_projection(const covey_moe *layer, covey_output to) {
   const covey_experts_problem *p = &layer->call.problem;
   return (covey_projection){.from = covey_input_of(layer->tokens),
-                            .weights = p->gate_up,
+                            .weights = covey_gate_up_of(layer),
                             .bias = p->gate_up_bias,
                             .to = to,
                             .n = layer->call.projected_width,
@@ -35,7 +35,7 @@ static covey_status activate(const covey_moe *layer, covey_output projected) {
 static covey_status project_and_combine(const covey_moe *layer, covey_output activated) {
   const covey_experts_problem *p = &layer->call.problem;
   COVEY_TRY(covey_project(layer, (covey_projection){.from = covey_input_of(activated),
-                                                    .weights = p->down,
+                                                    .weights = covey_down_of(layer),
                                                     .bias = p->down_bias,
                                                     .to = layer->tokens,
                                                     .n = p->hidden_size,
@@ -82,7 +82,10 @@ static covey_fused_moe fused_moe_of(const covey_moe *layer) {
 }
 
 static covey_fusion fusion_of(const covey_context *context, const covey_moe *layer) {
-  if (!context->backend->moe->choose_fusion) return COVEY_COMPOSED;
+  const covey_experts_options *options = &layer->call.options;
+  const bool is_plain =
+      !options->clamp && !options->gate_up_quantization && !options->down_quantization;
+  if (!is_plain || !context->backend->moe->choose_fusion) return COVEY_COMPOSED;
   const covey_fused_moe fused = fused_moe_of(layer);
   return context->backend->moe->choose_fusion(context, &fused);
 }

@@ -1,5 +1,6 @@
 #include "moe/moe.h"
 
+#include "core/quantization.h"
 #include "gemm/backend.h"
 #include "gemm/ragged.h"
 
@@ -73,15 +74,18 @@ covey_step covey_step_of(const covey_moe *moe, covey_step_kind kind, covey_input
 
 covey_status covey_take_step(const covey_moe *moe, covey_step step) {
   if (moe->product_bytes) return COVEY_OK;
-  return moe->context->backend->moe->step(moe->context, &step, moe->stream);
+  const covey_gate_clamp clamp = {moe->call.options.clamp, moe->call.options.limit};
+  return moe->context->backend->moe->step(moe->context, &step, clamp, moe->stream);
 }
 
 static covey_status multiply(const covey_moe *moe, covey_cut cut, covey_gemm_problem whole,
-                             covey_group_strides strides, covey_dtype out_dtype) {
+                             covey_group_strides strides, covey_dtype out_dtype,
+                             const covey_quantization *b_quantization) {
   const covey_gemm_options options = {.size = sizeof options,
                                       .dtype = moe->call.options.dtype,
                                       .out_dtype = out_dtype,
                                       .allow_tf32 = (int32_t)moe->call.options.allow_tf32,
+                                      .b_quantization = b_quantization,
                                       .fresh_outputs = 1 /* The layer's own check covers them. */};
   const covey_ragged_problem problem = {.size = sizeof problem,
                                         .whole = whole,
@@ -96,18 +100,25 @@ static covey_status multiply(const covey_moe *moe, covey_cut cut, covey_gemm_pro
 }
 
 covey_status covey_project(const covey_moe *moe, covey_projection p) {
-  const covey_gemm_problem whole = {
-      .m = covey_choice_count(&moe->route.choices),
-      .n = p.n,
-      .k = p.k,
-      .a = p.from,
-      .b = {p.weights.data, p.weights.col_stride, p.weights.row_stride},
-      .bias = {p.bias.data, 0, p.bias.col_stride},
-      .d = p.to,
-      .alpha = 1};
+  const covey_stack_input w = p.weights.stack;
+  covey_input b = {w.data, w.row_stride, w.col_stride};
+  covey_quantization stored = {.element = COVEY_NOT_QUANTIZED};
+  if (p.weights.quantization) stored = *p.weights.quantization;
+  if (!p.is_backward) {
+    b = (covey_input){w.data, w.col_stride, w.row_stride};
+    stored = covey_transposed_quantization(&stored);
+  }
+  const covey_gemm_problem whole = {.m = covey_choice_count(&moe->route.choices),
+                                    .n = p.n,
+                                    .k = p.k,
+                                    .a = p.from,
+                                    .b = b,
+                                    .bias = {p.bias.data, 0, p.bias.col_stride},
+                                    .d = p.to,
+                                    .alpha = 1};
   return multiply(moe, COVEY_CUT_M, whole,
-                  (covey_group_strides){.b = p.weights.expert_stride, .bias = p.bias.row_stride},
-                  p.to_dtype);
+                  (covey_group_strides){.b = w.expert_stride, .bias = p.bias.row_stride},
+                  p.to_dtype, &stored);
 }
 
 covey_status covey_weight_gradient(const covey_moe *moe, covey_input d_to, covey_input from,
@@ -121,5 +132,5 @@ covey_status covey_weight_gradient(const covey_moe *moe, covey_input d_to, covey
       .d = {d_weights.data, d_weights.row_stride, d_weights.col_stride},
       .alpha = 1};
   return multiply(moe, COVEY_CUT_K, whole, (covey_group_strides){.d = d_weights.expert_stride},
-                  COVEY_DTYPE_DEFAULT);
+                  COVEY_DTYPE_DEFAULT, NULL);
 }

@@ -35,11 +35,26 @@ covey_step covey_step_of(const covey_moe *moe, covey_step_kind kind, covey_input
                          covey_output to, int64_t cols);
 covey_status covey_take_step(const covey_moe *moe, covey_step step);
 
+/* A stack of weights, and how it is stored. */
+typedef struct covey_weights {
+  covey_stack_input stack;
+  const covey_quantization *quantization; /* Null if it is plain. */
+} covey_weights;
+
+static inline covey_weights covey_gate_up_of(const covey_moe *moe) {
+  return (covey_weights){moe->call.problem.gate_up, moe->call.options.gate_up_quantization};
+}
+
+static inline covey_weights covey_down_of(const covey_moe *moe) {
+  return (covey_weights){moe->call.problem.down, moe->call.options.down_quantization};
+}
+
 /* Each row of `to`, of n columns, becomes its expert's n by k weights times that row of `from`,
  * plus its expert's row of `bias`. */
 typedef struct covey_projection {
   covey_input from;
-  covey_stack_input weights;
+  covey_weights weights;
+  bool is_backward; /* The weights are k by n, and their transpose is meant. */
   covey_input bias;
   covey_output to;
   int64_t n, k;

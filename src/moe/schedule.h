@@ -54,6 +54,11 @@ typedef struct covey_step_launch {
   bool sums_slabs;
 } covey_step_launch;
 
+typedef struct covey_clamped_launch {
+  covey_step_launch plain;
+  covey_gate_clamp clamp;
+} covey_clamped_launch;
+
 typedef struct covey_few_launch {
   covey_fused_moe moe;
   uint64_t *error_flag;

@@ -10,6 +10,12 @@ typedef struct covey_gate {
   covey_gating gating;
 } covey_gate;
 
+/* It travels beside a step and not in it, since only the clamped kernels have any use for it. */
+typedef struct covey_gate_clamp {
+  covey_clamp kind;
+  double limit;
+} covey_gate_clamp;
+
 /* Whom a routing is for. A GPU reports a bad choice, and sorts it among the skipped ones. Except
  * for the forward pass it also spoils the offsets, so that all that is made from them is NaN. */
 typedef enum covey_route_use {

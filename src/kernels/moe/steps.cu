@@ -236,21 +236,38 @@ struct GateAndUp {
       Half::rounded(values + RUN).store(step.to, row, second_col(step, col));
   }
 
+  DEVICE auto gate_factor(int at, covey_activation activation, covey_gate_clamp clamp) const {
+    return covey_gate_factor(activation, clamp.kind, Accumulator<Element>(clamp.limit), gate[at]);
+  }
+
+  DEVICE auto up_factor(int at, covey_gate_clamp clamp) const {
+    return covey_up_factor(clamp.kind, Accumulator<Element>(clamp.limit), up[at]);
+  }
+
 private:
   static DEVICE int64_t second_col(const covey_step &step, int col) {
     return step.gate.gating == COVEY_GATE_INTERLEAVED ? 2 * col + RUN : step.cols + col;
   }
 };
 
-template <class Element, int RUN>
-DEVICE void activate(const covey_step_launch &launch) {
+/* `clamp` is a covey_gate_clamp in the clamped kernels. The others have none, nor any of its code.
+ */
+template <class Element, int RUN, class... Clamp>
+DEVICE void activate(const covey_step_launch &launch, const Clamp &...clamp) {
   const covey_step &step = launch.step;
   const Spot spot = spot_of<RUN>(launch, warp_number());
   if (spot.row >= covey_live_rows(&step.route) || spot.col >= step.cols) return;
   auto both = GateAndUp<Element, RUN>::load(step, spot.row, spot.col);
   with_activation(step.gate.activation, [&](covey_activation activation) {
 #pragma unroll
-    for (int at = 0; at < RUN; ++at) both.up[at] *= covey_activate(activation, both.gate[at]);
+    for (int at = 0; at < RUN; ++at) {
+      if constexpr (sizeof...(Clamp) == 0) {
+        both.up[at] *= covey_activate(activation, both.gate[at]);
+      } else {
+        both.up[at] =
+            both.up_factor(at, clamp...).value * both.gate_factor(at, activation, clamp...).value;
+      }
+    }
   });
   Run<Element, RUN>::rounded(both.up).store(step.to, spot.row, spot.col);
 }
@@ -273,9 +290,10 @@ struct ActivatedGradient {
 };
 
 /* Returns the run's part of the routing weight's gradient. */
-template <class Element, int RUN>
+template <class Element, int RUN, class... Clamp>
 DEVICE Accumulator<Element> activate_run_backward(const covey_step &step, int64_t row, int col,
-                                                  Accumulator<Element> weight) {
+                                                  Accumulator<Element> weight,
+                                                  const Clamp &...clamp) {
   using Part = Run<Element, RUN>;
   const covey_step_gradients &g = step.gradients;
   auto both = GateAndUp<Element, RUN>::load(step, row, col);
@@ -284,6 +302,15 @@ DEVICE Accumulator<Element> activate_run_backward(const covey_step &step, int64_
   with_activation(step.gate.activation, [&](covey_activation activation) {
 #pragma unroll
     for (int at = 0; at < RUN; ++at) {
+      if constexpr (sizeof...(Clamp) > 0) {
+        const auto gate = both.gate_factor(at, activation, clamp...),
+                   up = both.up_factor(at, clamp...);
+        d_weight += given[at] * (gate.value * up.value);
+        weighted[at] = weight * (gate.value * up.value);
+        both.gate[at] = weight * given[at] * (gate.slope * up.value);
+        both.up[at] = weight * given[at] * (gate.value * up.slope);
+        continue;
+      }
       const Accumulator<Element> opened = covey_activate(activation, both.gate[at]);
       const Accumulator<Element> activated = opened * both.up[at], d_activated = weight * given[at];
       d_weight += given[at] * activated;
@@ -298,8 +325,8 @@ DEVICE Accumulator<Element> activate_run_backward(const covey_step &step, int64_
 }
 
 /* A warp has a whole row, over which it sums the routing weight's gradient. */
-template <class Element, int RUN>
-DEVICE void activate_backward(const covey_step_launch &launch) {
+template <class Element, int RUN, class... Clamp>
+DEVICE void activate_backward(const covey_step_launch &launch, const Clamp &...clamp) {
   const covey_step &step = launch.step;
   const covey_step_gradients &g = step.gradients;
   const int64_t row = warp_number();
@@ -313,7 +340,7 @@ DEVICE void activate_backward(const covey_step_launch &launch) {
     Accumulator<Element> part = 0;
 #pragma unroll 1
     for (int col = lane_index() * RUN; col < step.cols; col += 32 * RUN) {
-      part += activate_run_backward<Element, RUN>(step, row, col, weight);
+      part += activate_run_backward<Element, RUN>(step, row, col, weight, clamp...);
       /* 16-bit factors hide what a lane's 65,536 runs can lose, and leave no register. */
       if constexpr (sizeof(Element) > 2) hand_over(part, d_weight);
     }
@@ -346,7 +373,7 @@ constexpr int least_blocks(covey_step_kind kind) {
 }
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): `function` names a template */
-#define DEFINE_KERNEL(family, variant, threads, shared, bytes, function)                           \
+#define DEFINE_moe(family, variant, threads, shared, bytes, function)                              \
   extern "C" __global__ void __launch_bounds__(threads,                                            \
                                                least_blocks<COVEY_ELEMENT>(COVEY_##variant))       \
       COVEY_SYMBOL(family, variant)(const __grid_constant__ covey_step_launch launch) {            \
@@ -357,6 +384,18 @@ constexpr int least_blocks(covey_step_kind kind) {
       function<COVEY_ELEMENT, 1>(launch);                                                          \
     }                                                                                              \
   }
+
+#define DEFINE_moe_clamped(family, variant, threads, shared, bytes, function)                      \
+  extern "C" __global__ void __launch_bounds__(threads)                                            \
+      COVEY_SYMBOL(family, variant)(const __grid_constant__ covey_clamped_launch launch) {         \
+    begin_launch(false);                                                                           \
+    if (launch.plain.is_aligned) {                                                                 \
+      function<COVEY_ELEMENT, ALIGNED_RUN<COVEY_ELEMENT>>(launch.plain, launch.clamp);             \
+    } else {                                                                                       \
+      function<COVEY_ELEMENT, 1>(launch.plain, launch.clamp);                                      \
+    }                                                                                              \
+  }
 /* NOLINTEND(bugprone-macro-parentheses) */
 
+#define DEFINE_KERNEL(family, ...) DEFINE_##family(family, __VA_ARGS__)
 COVEY_KERNELS(DEFINE_KERNEL)

@@ -5,6 +5,7 @@
 #include "attention/backward_schedule.h"
 #include "attention/choose.h"
 #include "cuda/kernels.h"
+#include "gemm/quantized_schedule.h"
 #include "gemm/ragged_schedule.h"
 #include "gemm/resident.h"
 #include "moe/schedule.h"

@@ -1,0 +1,71 @@
+/* Products by a quantised B as their GPU kernel knows them, and how tiles cover them. Shared by
+ * host and device. */
+#ifndef COVEY_GEMM_QUANTIZED_SCHEDULE_H
+#define COVEY_GEMM_QUANTIZED_SCHEDULE_H
+
+#include <stddef.h>
+
+#include "core/quantized.h"
+#include "gemm/call.h"
+
+enum {
+  COVEY_QUANTIZED_WARPS = 4,
+  COVEY_QUANTIZED_THREADS = 32 * COVEY_QUANTIZED_WARPS,
+  /* A warp's tile. A taller one decodes each weight less often; a thinner one leaves the registers
+   * for more warps, which keep more loads in flight. */
+  COVEY_QUANTIZED_COLS = 32,
+  COVEY_THIN_ROWS = 16,
+  COVEY_TALL_ROWS = 64,
+  COVEY_QUANTIZED_STEP = 64 /* Of K. */
+};
+
+typedef struct covey_quantized_product {
+  int64_t m;
+  int32_t n, k;           /* k is 0 if A and B are not read. */
+  covey_input a, c, bias; /* C and bias are null if they are not read. */
+  covey_output d;
+  covey_quantized b;
+  float alpha, beta;
+  /* A job is a slot along m and one along n. Along a side that is not cut, a slot is a tile. */
+  int64_t first_job, row_slots;
+  int64_t col_slots;
+} covey_quantized_product;
+
+/* The start of the kernel's parameter, which its products follow. A list's products are each one
+ * group with no cut, and a ragged call has one product. */
+typedef struct covey_quantized_launch {
+  covey_offsets offsets;
+  covey_group_strides strides; /* In bytes. */
+  uint64_t *error_flag;
+  int64_t jobs;
+  int32_t count;
+  covey_cut cut;
+  covey_dtype out_dtype, bias_dtype;
+  bool accumulates;
+  bool splits_k; /* A block's warps share one tile's K. Otherwise each has columns of its own. */
+  bool slots_are_fine; /* See covey_first_slot. */
+} covey_quantized_launch;
+
+COVEY_INLINE const covey_quantized_product *
+covey_products_of(const covey_quantized_launch *launch) {
+  return (const covey_quantized_product *)(launch + 1);
+}
+
+COVEY_CONSTANT int covey_quantized_capacity(size_t parameter_bytes) {
+  return (int)((parameter_bytes - sizeof(covey_quantized_launch)) /
+               sizeof(covey_quantized_product));
+}
+
+COVEY_INLINE int covey_quantized_tile_cols(const covey_quantized_launch *launch) {
+  return launch->splits_k ? COVEY_QUANTIZED_COLS : COVEY_QUANTIZED_COLS * COVEY_QUANTIZED_WARPS;
+}
+
+/* The first slot of a group along a cut output, whose rest counts as the last group. It follows
+ * from the group's own offset and leaves room for all its tiles, so a block finds its tile by a
+ * search. Some slots stay empty. Fine slots, one for each row or column, are fewer where most
+ * groups are idle. */
+COVEY_INLINE int64_t covey_first_slot(bool are_fine, int64_t group, int64_t start, int tile_shift) {
+  return are_fine ? start : (start >> tile_shift) + group;
+}
+
+#endif
