@@ -3,7 +3,6 @@
 Usage: python -m bench.scores [CASE ...] [--rounds N]
 """
 
-import argparse
 import statistics
 import sys
 import warnings
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import covey
+from bench.harness.command_line import read_cases_and_rounds
 from bench.harness.timing import Job, replayed, take_turns
 
 Attend = Callable[..., Tensor]
@@ -138,18 +138,13 @@ def measure(case: Case, device: torch.device, rounds: int, peers: dict[str, SDPB
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"Of: {', '.join(CASES)}.")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - CASES.keys():
-        parser.error(f"there is no case {', '.join(sorted(unknown))}")
+    names, rounds = read_cases_and_rounds(__doc__, CASES, rounds=3)
     print("| Case | covey | torch | Its back end | Speed | Bar | covey's error | torch's error |")
     print("|---|--:|--:|---|--:|--:|--:|--:|")
     all_exact = True
-    for name in arguments.cases or CASES:
+    for name in names:
         case = CASES[name]
-        found = measure(case, torch.device("cuda"), arguments.rounds, BACK_ENDS)
+        found = measure(case, torch.device("cuda"), rounds, BACK_ENDS)
         all_exact &= found.error <= TIMES_TORCHS_ERROR * found.peer_error
         speed = found.peer_us / found.us
         bar = f"{case.bar}x {'met' if speed >= case.bar else 'missed'}" if case.bar else "-"

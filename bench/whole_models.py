@@ -3,7 +3,6 @@
 Usage: python -m bench.whole_models [CASE ...] [--rounds N]
 """
 
-import argparse
 import statistics
 import sys
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModel, DynamicCache, PreTrainedModel
 
 import covey
+from bench.harness.command_line import read_cases_and_rounds
 from bench.harness.timing import Job, take_turns
 
 # Each model's changes to its config's defaults, which are BERT-base's and gpt-oss-120b's.
@@ -154,26 +154,18 @@ def times_us(
 
 
 def main() -> int:
-    names = [case.name for case in CASES]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=names, help=f"any of {', '.join(names)}")
-    parser.add_argument("--rounds", type=int, default=7)
-    asked = parser.parse_args()
-    if unknown := set(asked.cases) - set(names):
-        parser.error(f"no case is named {', '.join(sorted(unknown))}")
-    if not torch.cuda.is_available():
-        parser.error("torch finds no CUDA GPU")
+    names, rounds = read_cases_and_rounds(__doc__, [case.name for case in CASES], rounds=7)
     print("| Case | default (µs) | covey (µs) | Speed | Bar | Default's error | covey's error |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     all_agree, built, both = True, None, {}
-    for case in (case for case in CASES if case.name in asked.cases):
+    for case in (case for case in CASES if case.name in names):
         with torch.device("cuda"):
             if case.model != built:
                 built, both = case.model, variants(case.model, MODELS[case.model])
             step = step_of(case, both["default"].config)
         found = errors(both, case)
         all_agree &= is_as_exact(found)
-        us = times_us(both, step, case.work == "train", asked.rounds)
+        us = times_us(both, step, case.work == "train", rounds)
         speed = us["default"] / us["covey"]
         print(
             f"| {case.name} | {us['default']:.0f} | {us['covey']:.0f} | {speed:.3f}x "
