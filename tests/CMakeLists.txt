@@ -33,6 +33,8 @@ add_library(test_support STATIC ${sources}
   c/support/long_sums.c
   c/support/matrix.c
   c/support/parallel.c
+  c/support/quantized.c
+  c/support/quantized_draw.c
   c/support/series.c
   c/support/supervise.c)
 target_include_directories(test_support PUBLIC c ../include)
@@ -48,6 +50,7 @@ endif()
 # Through the public header, on each back end.
 set(backend_tests cases refusals overlap rounding huge random sources forks
   ragged_cases ragged_refusals ragged_random
+  quantized_random
   attention_cases attention_gradient_cases attention_score_cases attention_dropout_cases
   attention_refusals attention_random
   experts_cases experts_refusals experts_random)
@@ -63,7 +66,7 @@ endforeach()
 foreach(name IN LISTS backend_tests)
   # An emulator takes minutes for each kernel, so there the others get only the fixed cases.
   set(kernels "")
-  if(CMAKE_CROSSCOMPILING_EMULATOR AND name MATCHES "^(|ragged_|attention_)random$")
+  if(CMAKE_CROSSCOMPILING_EMULATOR AND name MATCHES "^(|ragged_|quantized_|attention_)random$")
     set(kernels --kernel auto)
   endif()
   add_run(${name} _cpu --backend cpu ${kernels})

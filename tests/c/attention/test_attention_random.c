@@ -6,11 +6,12 @@
 static const char usage[] =
     "usage: test_attention_random --backend cpu|cuda [--seed N] [--rounds N] [--kernel NAME|auto]\n"
     "                             [--dtype f16|bf16|f32|f64] [--form list|packed|batched]\n"
-    "                             [--pass forward|backward] [--shape NAME] [--case N] [--memcheck]";
+    "                             [--pass forward|backward] [--shape NAME] [--case N]\n"
+    "                             [--small] [--memcheck]";
 
 /* On a GPU, 16-bit calls that are not forced onto a general kernel have the most paths, and get the
  * cases of SCALE_FAST too. */
-enum { SCALE_CPU = 1, SCALE_GPU = 2, SCALE_FAST = 4, SCALE_MEMCHECK = 8 };
+enum { SCALE_CPU = 1, SCALE_GPU = 2, SCALE_FAST = 4, SCALE_SMALL = 8 };
 enum { THOUSAND = 1000, MILLION = 1000000 };
 
 typedef struct suite {
@@ -46,9 +47,9 @@ static const suite forward_suites[] = {
     {SCALE_CPU, 4, {"few", {1, 4}, {0, 300}, {0, 530}, 5, 400 * THOUSAND, 0}},
     {SCALE_CPU, 1, {"skewed", {100, 200}, {100, 300}, {100, 600}, 97, 300 * THOUSAND, 2}},
 
-    {SCALE_MEMCHECK, 3, {"few", {0, 4}, {0, 200}, {0, 270}, 10, 150 * THOUSAND, 0}},
-    {SCALE_MEMCHECK, 1, {"split", {1, 2}, {1, 4}, {500, 2500}, 0, 100 * THOUSAND, 0}},
-    {SCALE_MEMCHECK, 1, {"dozens", {30, 60}, {0, 20}, {0, 20}, 70, 100 * THOUSAND, 4}},
+    {SCALE_SMALL, 3, {"few", {0, 4}, {0, 200}, {0, 270}, 10, 150 * THOUSAND, 0}},
+    {SCALE_SMALL, 1, {"split", {1, 2}, {1, 4}, {500, 2500}, 0, 100 * THOUSAND, 0}},
+    {SCALE_SMALL, 1, {"dozens", {30, 60}, {0, 20}, {0, 20}, 70, 100 * THOUSAND, 4}},
 };
 
 /* A problem of up to 128 keys takes no scratch, as all of "short" do. "mixed" has both kinds, and
@@ -71,8 +72,8 @@ static const suite backward_suites[] = {
 
     {SCALE_CPU, 8, {"small", {0, 6}, {0, 40}, {0, 140}, 20, 100 * THOUSAND, 0}},
 
-    {SCALE_MEMCHECK, 3, {"few", {0, 4}, {0, 200}, {0, 270}, 10, 100 * THOUSAND, 0}},
-    {SCALE_MEMCHECK, 1, {"dozens", {30, 70}, {0, 20}, {0, 140}, 85, 100 * THOUSAND, 2}},
+    {SCALE_SMALL, 3, {"few", {0, 4}, {0, 200}, {0, 270}, 10, 100 * THOUSAND, 0}},
+    {SCALE_SMALL, 1, {"dozens", {30, 70}, {0, 20}, {0, 140}, 85, 100 * THOUSAND, 2}},
 };
 
 /* Masks that hide whole blocks, in both passes. Each problem has over 128 keys and 2^18 scores, so
@@ -82,14 +83,14 @@ static const suite block_suites[] = {
     {SCALE_GPU, 1, {"blocks", {1, 2}, {520, 700}, {129, 200}, 0, 300 * THOUSAND, 4}},
     {SCALE_FAST, 3, {"blocks", {1, 3}, {260, 700}, {260, 900}, 0, 4 * MILLION, 4}},
     {SCALE_FAST, 1, {"blocks", {1, 3}, {22, 70}, {3000, 5000}, 0, 2 * MILLION, 4}},
-    {SCALE_MEMCHECK, 1, {"blocks", {1, 1}, {260, 280}, {260, 280}, 0, 100 * THOUSAND, 4}},
+    {SCALE_SMALL, 1, {"blocks", {1, 1}, {260, 280}, {260, 280}, 0, 100 * THOUSAND, 4}},
 };
 
 /* A bias in each call, and with it d_bias, which often sums over several members. */
 static const suite bias_suites[] = {
     {SCALE_GPU | SCALE_CPU, 5, {"bias", {2, 4}, {1, 70}, {1, 140}, 0, 60 * THOUSAND, 0}},
     {SCALE_FAST, 3, {"bias", {2, 4}, {1, 300}, {1, 400}, 0, 500 * THOUSAND, 0}},
-    {SCALE_MEMCHECK, 2, {"bias", {2, 3}, {1, 70}, {1, 140}, 0, 60 * THOUSAND, 0}},
+    {SCALE_SMALL, 2, {"bias", {2, 3}, {1, 70}, {1, 140}, 0, 60 * THOUSAND, 0}},
 };
 
 /* Sequences of over 3,072 keys at these dims may add d_q up with atomics. */
@@ -97,7 +98,7 @@ static const range atomic_dims = {72, 128};
 static const suite atomic_suites[] = {
     {SCALE_FAST, 4, {"atomic", {1, 2}, {1, 400}, {3100, 3500}, 0, 2 * MILLION, 1}},
     {SCALE_FAST, 1, {"atomic", {1, 1}, {3100, 3300}, {3100, 3300}, 0, 2 * MILLION, 2}},
-    {SCALE_MEMCHECK, 1, {"atomic", {1, 1}, {1, 70}, {3100, 3200}, 0, MILLION, 1}},
+    {SCALE_SMALL, 1, {"atomic", {1, 1}, {1, 70}, {3100, 3200}, 0, MILLION, 1}},
 };
 
 /* Long sums: over keys for out and d_q, and over queries for d_k and d_v. Each is one case, in
@@ -118,12 +119,8 @@ static const long_suite far_suites[] = {
     {SCALE_GPU | SCALE_CPU,
      PASS_BACKWARD,
      {"far", {1, 1}, {10 * THOUSAND, 30 * THOUSAND}, {2, 6}, 0, 400, 1}},
-    {SCALE_MEMCHECK,
-     PASS_BACKWARD,
-     {"far", {1, 1}, {1, 2}, {9 * THOUSAND, 10 * THOUSAND}, 0, 100, 1}},
-    {SCALE_MEMCHECK,
-     PASS_BACKWARD,
-     {"far", {1, 1}, {9 * THOUSAND, 10 * THOUSAND}, {2, 6}, 0, 100, 1}},
+    {SCALE_SMALL, PASS_BACKWARD, {"far", {1, 1}, {1, 2}, {9 * THOUSAND, 10 * THOUSAND}, 0, 100, 1}},
+    {SCALE_SMALL, PASS_BACKWARD, {"far", {1, 1}, {9 * THOUSAND, 10 * THOUSAND}, {2, 6}, 0, 100, 1}},
 };
 
 /* These take about a second each, so only covey's own choice of kernel gets them, and on the CPU,
@@ -138,7 +135,7 @@ static const long_suite million_suites[] = {
 };
 
 static unsigned scales_of(const series *s, const kernel_reach *reach) {
-  if (s->asked->memcheck) return SCALE_MEMCHECK;
+  if (s->asked->small) return SCALE_SMALL;
   if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
   bool is_fast = facts_of(reach->dtype)->size == 2 && (!reach->kernel || reach->needs_alignment);
   return is_fast ? SCALE_GPU | SCALE_FAST : SCALE_GPU;
@@ -216,6 +213,7 @@ static void run_round(series *s) {
 }
 
 int main(int argc, char **argv) {
-  const series_tester tester = {usage, "form", false, covey_attention_kernel_name, run_round};
+  const series_tester tester = {usage, "form", ALL_BUT_TF32, covey_attention_kernel_name,
+                                run_round};
   return series_main(&tester, argc, argv);
 }

@@ -4,11 +4,11 @@
 static const char usage[] =
     "usage: test_ragged_random --backend cpu|cuda [--seed N] [--rounds N] [--kernel NAME|auto]\n"
     "                          [--dtype f16|bf16|f32|tf32|f64] [--cut none|m|n|k]\n"
-    "                          [--shape NAME] [--case N] [--memcheck]";
+    "                          [--shape NAME] [--case N] [--small] [--memcheck]";
 
 /* On a GPU, 16-bit products that are not forced onto a generic kernel have the most paths, and get
  * the cases of SCALE_WIDE too. */
-typedef enum scale { SCALE_CPU = 1, SCALE_GPU = 2, SCALE_WIDE = 4, SCALE_MEMCHECK = 8 } scale;
+typedef enum scale { SCALE_CPU = 1, SCALE_GPU = 2, SCALE_WIDE = 4, SCALE_SMALL = 8 } scale;
 
 /* Each row gives `cases` cases of each cut. "deep" has so few tiles that blocks share K; "swarm"
  * has more groups than a block has threads. */
@@ -38,9 +38,9 @@ static const struct suite {
     {SCALE_CPU, 3, {"hundred", {20, 110}, {0, 40}, {0, 70}, {0, 70}, false}},
     {SCALE_CPU, 2, {"swarm", {900, 4000}, {0, 8}, {1, 24}, {0, 24}, false}},
 
-    {SCALE_MEMCHECK, 2, {"few", {0, 5}, {0, 270}, {1, 270}, {0, 140}, false}},
-    {SCALE_MEMCHECK, 1, {"deep", {1, 3}, {0, 40}, {1, 70}, {500, 2500}, false}},
-    {SCALE_MEMCHECK, 1, {"hundred", {30, 140}, {0, 16}, {1, 40}, {0, 40}, false}},
+    {SCALE_SMALL, 2, {"few", {0, 5}, {0, 270}, {1, 270}, {0, 140}, false}},
+    {SCALE_SMALL, 1, {"deep", {1, 3}, {0, 40}, {1, 70}, {500, 2500}, false}},
+    {SCALE_SMALL, 1, {"hundred", {30, 140}, {0, 16}, {1, 40}, {0, 40}, false}},
 };
 
 /* So long a K that tiles of different widths keep pace, and so many that no blocks share one. It is
@@ -66,33 +66,18 @@ static const struct long_suite {
     {SCALE_CPU, true, true, 4, {"equal", {1, 3}, {1, 20}, {1 << 14, 1 << 17}, 0}},
     {SCALE_CPU, false, false, 1, {"endless", {150, 250}, {1, 2}, {(1 << 24) + 1, 1 << 25}, 0}},
 
-    {SCALE_MEMCHECK, true, false, 1, {"lopsided", {20, 40}, {1, 40}, {8000, 20000}, 1 << 24}},
+    {SCALE_SMALL, true, false, 1, {"lopsided", {20, 40}, {1, 40}, {8000, 20000}, 1 << 24}},
 };
 
 static unsigned scales_of(const series *s) {
-  if (s->asked->memcheck) return SCALE_MEMCHECK;
+  if (s->asked->small) return SCALE_SMALL;
   if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
   bool is_generic = s->kernel && strncmp(s->kernel, "general_", 8) == 0;
   return facts_of(s->sums->dtype)->size == 2 && !is_generic ? SCALE_GPU | SCALE_WIDE : SCALE_GPU;
 }
 
-static int64_t busy_groups(const ragged_call *call) {
-  if (call->has_bad_offsets) return 0;
-  int64_t busy = 0;
-  for (const product *p = call->pieces.products; p < call->pieces.products + call->groups; p++)
-    busy += p->m > 0 && p->n > 0 && p->k > 0;
-  return busy;
-}
-
 static void try_call(series *s, ragged_call call) {
-  char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES] = "";
-  call.pieces.options.allow_tf32 = s->sums->allow_tf32;
-  ragged_explain(&call);
-  ragged_describe(&call, description);
-  if (series_begin(s, call.kernel, cut_names[call.cut], call.split_k, description))
-    series_end(s, "ragged product", busy_groups(&call),
-               ragged_try(&call, verdict) ? NULL : verdict);
-  ragged_free(&call);
+  ragged_try_in_series(s, call, "ragged product");
 }
 
 static void run_case(series *s, const ragged_shape *shape, covey_cut cut) {
@@ -123,6 +108,6 @@ static void run_round(series *s) {
 }
 
 int main(int argc, char **argv) {
-  const series_tester tester = {usage, "cut", true, covey_kernel_name, run_round};
+  const series_tester tester = {usage, "cut", ALL_PRECISIONS, covey_kernel_name, run_round};
   return series_main(&tester, argc, argv);
 }

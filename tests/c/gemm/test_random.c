@@ -12,16 +12,11 @@
 static const char usage[] =
     "usage: test_random --backend cpu|cuda [--seed N] [--rounds N] [--kernel NAME|auto]\n"
     "                   [--dtype f16|bf16|f32|tf32|f64] [--source list|plan|table]\n"
-    "                   [--list NAME] [--memcheck]";
+    "                   [--list NAME] [--small] [--memcheck]";
 
 /* Lists with long chains of jobs are slow to check, so a forced generic kernel gets them only if
  * they are asked for by name. */
-typedef enum scale {
-  SCALE_CPU = 1,
-  SCALE_GPU = 2,
-  SCALE_LONG_CHAINS = 4,
-  SCALE_MEMCHECK = 8
-} scale;
+typedef enum scale { SCALE_CPU = 1, SCALE_GPU = 2, SCALE_LONG_CHAINS = 4, SCALE_SMALL = 8 } scale;
 
 /* Checks and frees a list. Adds to `taken` the problems that its kernel got. */
 static bool try_list(gemm_list list, const precision *sums, const char *source_name,
@@ -64,8 +59,8 @@ static const struct suite {
     {SCALE_CPU, 1, {"hundred", 70, 130, 70, 70, 0, 0, 0, 0}},
     {SCALE_CPU, 1, {"swarm", 1100, 1500, 20, 20, 0, 0, 0, 0}},
 
-    {SCALE_MEMCHECK, 1, {"few", 4, 6, 270, 140, 0, 0, 0, 0}},
-    {SCALE_MEMCHECK, 1, {"dozens", 20, 30, 70, 70, 0, 0, 0, 0}},
+    {SCALE_SMALL, 1, {"few", 4, 6, 270, 140, 0, 0, 0, 0}},
+    {SCALE_SMALL, 1, {"dozens", 20, 30, 70, 70, 0, 0, 0, 0}},
 };
 
 /* K is split in "middle". The longest sums take long in any kernel, so only covey's own choice gets
@@ -87,7 +82,7 @@ static const struct long_suite {
     {SCALE_CPU, true, 2, {"equal", {2, 3}, {1, 20}, {1 << 14, 1 << 17}, 0}},
     {SCALE_CPU, false, 1, {"endless", {1, 1}, {1, 2}, {(1 << 24) + 1, 1 << 25}, 0}},
 
-    {SCALE_MEMCHECK, true, 1, {"middle", {2, 3}, {1, 40}, {4000, 20000}, 1 << 24}},
+    {SCALE_SMALL, true, 1, {"middle", {2, 3}, {1, 40}, {4000, 20000}, 1 << 24}},
 };
 
 static rng begin_suite(const series_settings *asked, int64_t round, const char *kernel,
@@ -104,7 +99,7 @@ static bool run_round(const series_settings *asked, int64_t round, arena *memory
   unsigned scales = memory->device->backend == COVEY_BACKEND_CUDA ? SCALE_GPU : SCALE_CPU;
   if (scales == SCALE_GPU && (asked->shape || strncmp(name, "general_", 8) != 0))
     scales |= SCALE_LONG_CHAINS;
-  if (asked->memcheck) scales = SCALE_MEMCHECK;
+  if (asked->small) scales = SCALE_SMALL;
   const char *kernel = name == unforced ? NULL : name;
   for (const struct suite *suite = suites; suite < suites + COUNT_OF(suites); suite++) {
     if (!(suite->scale & scales) || !selects(asked->shape, suite->shape.name)) continue;
@@ -170,7 +165,7 @@ static series_settings parse_arguments(int argc, char **argv) {
   bool has_source = false;
   for (int from = 0; from < SOURCE_COUNT; from++)
     has_source |= selects(asked.variant, source_names[from]);
-  if (!has_source || asked.pass || asked.only_case >= 0) give_up("%s", usage);
+  if (!has_source || asked.pass || asked.weights || asked.only_case >= 0) give_up("%s", usage);
   return asked;
 }
 

@@ -7,10 +7,10 @@ static const char usage[] =
     "usage: test_experts_random --backend cpu|cuda [--seed N] [--rounds N]\n"
     "           [--dtype f16|bf16|f32|tf32|f64] [--pass forward|backward]\n"
     "           [--function route|whole|up|down|down_backward|up_backward]\n"
-    "           [--shape NAME] [--case N] [--memcheck]";
+    "           [--shape NAME] [--case N] [--small] [--memcheck]";
 
 /* SCALE_WIDE is for 16-bit layers on a GPU, which have the most paths. */
-typedef enum scale { SCALE_CPU, SCALE_GPU, SCALE_WIDE, SCALE_MEMCHECK, SCALE_COUNT } scale;
+typedef enum scale { SCALE_CPU, SCALE_GPU, SCALE_WIDE, SCALE_SMALL, SCALE_COUNT } scale;
 
 typedef struct suite {
   int64_t cases[SCALE_COUNT]; /* Of each function. */
@@ -48,7 +48,7 @@ static const suite whole_layers[] = {
 };
 
 static scale scale_of(const series *s) {
-  if (s->asked->memcheck) return SCALE_MEMCHECK;
+  if (s->asked->small) return SCALE_SMALL;
   if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
   return facts_of(s->sums->dtype)->size == 2 ? SCALE_WIDE : SCALE_GPU;
 }
@@ -94,6 +94,6 @@ static const char *no_kernel(const covey_context *context, covey_dtype dtype, in
 }
 
 int main(int argc, char **argv) {
-  const series_tester tester = {usage, "function", true, no_kernel, run_round};
+  const series_tester tester = {usage, "function", ALL_PRECISIONS, no_kernel, run_round};
   return series_main(&tester, argc, argv);
 }

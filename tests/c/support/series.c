@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 
 #include "support/census.h"
+#include "support/element.h"
 
 /* The cases that took one path through the library. */
 typedef struct path {
@@ -52,7 +53,8 @@ bool series_next(series *s, const char *variant, const char *shape, rng *r) {
   const series_settings *asked = s->asked;
   s->number++;
   if (!selects(asked->variant, variant) || !selects(asked->shape, shape) ||
-      !selects(asked->pass, s->pass) || (asked->only_case >= 0 && s->number != asked->only_case))
+      !selects(asked->pass, s->pass) || !selects(asked->weights, s->weights) ||
+      (asked->only_case >= 0 && s->number != asked->only_case))
     return false;
   if (s->job++ < s->state->next_job) return false;
   s->state->next_job = s->job;
@@ -68,7 +70,10 @@ bool series_begin(series *s, const char *kernel, const char *variant, int32_t pa
   if (s->path->finished < s->path->started) return false;
   snprintf(s->state->doing, sizeof s->state->doing,
            "--seed %" PRIu64 " --kernel %s --dtype %s --case %" PRId64 "%s: %s", asked->seed,
-           kernel_label(s), s->sums->name, s->number, asked->memcheck ? " --memcheck" : "",
+           kernel_label(s), s->sums->name, s->number,
+           asked->memcheck ? " --memcheck"
+           : asked->small  ? " --small"
+                           : "",
            description);
   if (asked->only_case >= 0) printf("%s\n", s->state->doing);
   s->path->started++;
@@ -91,14 +96,20 @@ typedef struct order {
   series_settings asked;
 } order;
 
+static bool is_among(precision_set set, const precision *sums) {
+  if (set == ONLY_16_BITS) return facts_of(sums->dtype)->size == 2;
+  return set == ALL_PRECISIONS || !sums->allow_tf32;
+}
+
 static void test_all_kernels(const void *argument, progress *state) {
   const series_tester *tester = ((const order *)argument)->tester;
   const series_settings *asked = &((const order *)argument)->asked;
   device on = device_open(asked->backend);
   arena memory = {.device = &on, .separate = asked->memcheck};
-  series s = {.asked = asked, .memory = &memory, .state = state, .pass = "forward"};
+  series s = {
+      .asked = asked, .memory = &memory, .state = state, .pass = "forward", .weights = "plain"};
   for (s.sums = precisions; s.sums < precisions + COUNT_OF(precisions); s.sums++) {
-    if (!selects(asked->dtype, s.sums->name) || (s.sums->allow_tf32 && !tester->has_tf32)) continue;
+    if (!selects(asked->dtype, s.sums->name) || !is_among(tester->precisions, s.sums)) continue;
     int32_t index = 0;
     do {
       s.kernel = tester->kernel_name(on.context, s.sums->dtype, index++);
@@ -125,6 +136,8 @@ series_settings series_arguments(const char *usage, const char *variant_option,
                                    {variant_option, required_argument, NULL, 'v'},
                                    {shape_option, required_argument, NULL, 'h'},
                                    {"pass", required_argument, NULL, 'p'},
+                                   {"weights", required_argument, NULL, 'w'},
+                                   {"small", no_argument, NULL, 'l'},
                                    {"case", required_argument, NULL, 'n'},
                                    {"memcheck", no_argument, NULL, 'm'},
                                    {NULL, 0, NULL, 0}};
@@ -140,7 +153,9 @@ series_settings series_arguments(const char *usage, const char *variant_option,
     case 'h': asked.shape = optarg; break;
     case 'p': asked.pass = optarg; break;
     case 'n': asked.only_case = parse_number(optarg); break;
-    case 'm': asked.memcheck = true; break;
+    case 'm': asked.memcheck = asked.small = true; break;
+    case 'l': asked.small = true; break;
+    case 'w': asked.weights = optarg; break;
     default: give_up("%s", usage);
     }
   }

@@ -10,10 +10,10 @@
 enum { DESCRIPTION_BYTES = 1900, VERDICT_BYTES = 2400 };
 
 typedef struct series_settings {
-  const char *backend, *kernel, *dtype, *variant, *shape, *pass;
+  const char *backend, *kernel, *dtype, *variant, *shape, *pass, *weights;
   uint64_t seed;
   int64_t rounds, only_case; /* -1 for all. */
-  bool memcheck;
+  bool memcheck, small;      /* The first brings the second. */
 } series_settings;
 
 typedef struct series {
@@ -21,17 +21,20 @@ typedef struct series {
   arena *memory;
   progress *state;
   const precision *sums;
-  const char *kernel; /* Null lets covey choose. */
-  const char *pass;   /* "forward", unless the tester says otherwise. */
-  int64_t number;     /* Of the current case. It runs on from round to round, whatever filters. */
-  int64_t job;        /* Counts the selected cases of all series. */
+  const char *kernel;  /* Null lets covey choose. */
+  const char *pass;    /* "forward", unless the tester says otherwise. */
+  const char *weights; /* "plain" likewise; "quantized" if all are, or else "mixed". */
+  int64_t number;      /* Of the current case. It runs on from round to round, whatever filters. */
+  int64_t job;         /* Counts the selected cases of all series. */
   struct path *path;
 } series;
+
+typedef enum precision_set { ALL_PRECISIONS, ALL_BUT_TF32, ONLY_16_BITS } precision_set;
 
 typedef struct series_tester {
   const char *usage;
   const char *variant_option; /* What else cases are selected and tallied by, such as "cut". */
-  bool has_tf32;
+  precision_set precisions;
   const char *(*kernel_name)(const covey_context *context, covey_dtype dtype, int32_t index);
   void (*run_round)(series *s);
 } series_tester;

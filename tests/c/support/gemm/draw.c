@@ -6,8 +6,15 @@ typedef struct drawing {
   arena *memory;
   covey_dtype dtype, out_dtype, bias_dtype;
   int aligned_percent; /* Of problems whose A and B both suit the tensor memory accelerator. */
-  bool plain; /* D = A B throughout: the commonest call, which may be packed its own way. */
+  bool plain;     /* D = A B throughout: the commonest call, which may be packed its own way. */
+  bool quantizes; /* The B of the problem in hand. */
 } drawing;
+
+int64_t draw_extent(rng *r, range within) {
+  if (within.least == 0) return rng_extent(r, within.most);
+  int64_t extent = rng_between(r, within.least, within.most);
+  return rng_percent(r, 40) && extent / 8 * 8 >= within.least ? extent / 8 * 8 : extent;
+}
 
 layout_style draw_style(rng *r) {
   static const layout_style styles[] = {LAYOUT_ALIGNED, LAYOUT_ALIGNED, LAYOUT_ALIGNED,
@@ -106,7 +113,10 @@ static void draw_inputs(const drawing *how, product *p, bool is_large, int64_t i
   p->a = shaped(how, how->dtype, p->m, p->k, values);
   p->b = shaped(how, how->dtype, p->k, p->n, values);
   place_input(how, &p->a, aligned ? LAYOUT_ALIGNED : draw_style(r), is_read, "A", index);
-  place_input(how, &p->b, aligned ? LAYOUT_ALIGNED : draw_style(r), is_read, "B", index);
+  if (how->quantizes)
+    product_quantize(p, how->memory, r, (quantized_request){.groups = 1, .owner = index});
+  else
+    place_input(how, &p->b, aligned ? LAYOUT_ALIGNED : draw_style(r), is_read, "B", index);
   if (is_read && index > 0 && !is_large && rng_percent(r, 8)) {
     /* All NaN would spoil the next problem on this block; a few, the next row or column. */
     matrix *spoiled = rng_percent(r, 50) ? &p->a : &p->b;
@@ -187,6 +197,25 @@ gemm_list gemm_list_draw_long(arena *memory, rng *r, const long_shape *shape, co
     product_make_long(p);
   }
   list.seed = rng_next(r);
+  gemm_list_commit(&list);
+  return list;
+}
+
+gemm_list gemm_list_draw_quantized(arena *memory, rng *r, const quantized_list_shape *shape,
+                                   covey_dtype dtype, const char *kernel) {
+  drawing how = draw_common(memory, r, dtype, kernel);
+  how.aligned_percent = 70;
+  int64_t count = rng_between(r, shape->count.least, shape->count.most);
+  gemm_list list = draw_options(&how, count, kernel);
+  for (int64_t i = 0; i < count; i++) {
+    product *p = &list.products[i];
+    p->m = draw_extent(r, shape->m);
+    p->n = quantized_draw_side(r, draw_extent(r, shape->n));
+    p->k = quantized_draw_side(r, draw_extent(r, shape->k));
+    p->d = draw_output(&how, p->m, p->n, i);
+    how.quantizes = i == 0 || rng_percent(r, shape->quantized_percent);
+    draw_inputs(&how, p, false, i);
+  }
   gemm_list_commit(&list);
   return list;
 }

@@ -13,6 +13,14 @@ typedef struct list_shape {
   int64_t large_count, large_m, large_n, large_k;
 } list_shape;
 
+typedef struct quantized_list_shape {
+  range count, m, n, k;
+  int quantized_percent; /* Of the problems. The first is always among them. */
+} quantized_list_shape;
+
+/* From 0 up, it is often on or beside a multiple of a tile's side. */
+int64_t draw_extent(rng *r, range within);
+
 layout_style draw_style(rng *r);
 
 /* An alpha or a beta. An exact one has few bits. */
@@ -24,6 +32,9 @@ gemm_list gemm_list_draw(arena *memory, rng *r, const list_shape *shape, covey_d
 
 gemm_list gemm_list_draw_long(arena *memory, rng *r, const long_shape *shape, covey_dtype dtype,
                               const char *kernel);
+
+gemm_list gemm_list_draw_quantized(arena *memory, rng *r, const quantized_list_shape *shape,
+                                   covey_dtype dtype, const char *kernel);
 
 /* Keeps the options and sizes, and draws all else anew. */
 gemm_list gemm_list_draw_like(arena *memory, rng *r, const gemm_list *model);

@@ -9,6 +9,9 @@
 #include "support/long_sums.h"
 #include "support/parallel.h"
 
+/* More equal terms than this, of WEIGHTS_HALVES and VALUES_INTEGERS, may not add up exactly. */
+enum { MOST_EQUAL_WEIGHTS = 4096 };
+
 gemm_list gemm_list_create(arena *memory, covey_dtype dtype, int64_t count) {
   arena_clear(memory);
   return (gemm_list){.memory = memory,
@@ -17,12 +20,14 @@ gemm_list gemm_list_create(arena *memory, covey_dtype dtype, int64_t count) {
                      .seed = (uint64_t)(count * COUNT_OF(all_dtypes) + dtype),
                      .products = must_allocate((size_t)count, sizeof(product)),
                      .problems = must_allocate((size_t)count, sizeof(covey_gemm_problem)),
+                     .b_quantization = must_allocate((size_t)count, sizeof(covey_quantization)),
                      .kernels = (const char **)must_allocate((size_t)count, sizeof(char *))};
 }
 
 void gemm_list_free(gemm_list *list) {
   free(list->products);
   free(list->problems);
+  free(list->b_quantization);
   free((void *)list->kernels);
 }
 
@@ -44,6 +49,21 @@ void product_make_long(product *p) {
   if (!p->exact && p->a.values != VALUES_PADDING) p->a.values = p->b.values = VALUES_POSITIVE;
 }
 
+void product_quantize(product *p, arena *memory, rng *r, quantized_request asked) {
+  asked.rows = p->k;
+  asked.cols = p->n;
+  asked.k_is_rows = true;
+  p->weights = quantized_draw(memory, r, asked);
+  p->b = p->weights.bytes.first;
+  if (p->m == 0 || p->n == 0 || !product_multiplies(p)) {
+    p->b.is_mask = rng_percent(r, 50); /* Otherwise it is null. */
+    return;
+  }
+  p->exact &= p->a.col_stride != 0 || p->b.row_stride != 0 || p->k <= MOST_EQUAL_WEIGHTS;
+  p->weights.values = p->exact ? WEIGHTS_HALVES : WEIGHTS_REALS;
+  p->weights.has_nans = rng_percent(r, 10);
+}
+
 void product_repeat_along_k(product *p, int64_t k) {
   p->k = p->a.cols = p->b.rows = k;
   p->a.col_stride = p->b.row_stride = 0;
@@ -51,8 +71,13 @@ void product_repeat_along_k(product *p, int64_t k) {
 
 void gemm_list_commit(gemm_list *list) {
   arena_commit(list->memory);
-  for (int64_t i = 0; i < list->count; i++)
-    list->problems[i] = product_record(&list->products[i], list->memory);
+  for (int64_t i = 0; i < list->count; i++) {
+    const product *p = &list->products[i];
+    list->problems[i] = product_record(p, list->memory);
+    if (!p->weights.element) continue;
+    list->b_quantization[i] = quantized_record(&p->weights, list->memory);
+    list->options.b_quantization = list->b_quantization;
+  }
 }
 
 static void fill_product(void *argument, int64_t index) {
@@ -60,6 +85,7 @@ static void fill_product(void *argument, int64_t index) {
   const product *p = &list->products[index];
   matrix_fill(&p->a, list->memory);
   matrix_fill(&p->b, list->memory);
+  quantized_fill(&p->weights, list->memory);
   matrix_fill(&p->c, list->memory);
   matrix_fill(&p->bias, list->memory);
 }
@@ -87,7 +113,13 @@ void gemm_list_print(const gemm_list *list, int64_t index) {
          index, list->count, list->kernels[index] ? list->kernels[index] : "?", p->m, p->n, p->k,
          p->alpha, p->beta);
   matrix_print(&p->a, "A");
-  matrix_print(&p->b, "B");
+  if (p->weights.element) {
+    printf("    B    ");
+    quantized_describe(&p->weights, stdout);
+    printf("\n");
+  } else {
+    matrix_print(&p->b, "B");
+  }
   matrix_print(&p->c, "C");
   matrix_print(&p->bias, "bias");
   matrix_print(&p->d, "D");

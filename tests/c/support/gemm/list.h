@@ -2,13 +2,16 @@
 #ifndef TESTS_GEMM_LIST_H
 #define TESTS_GEMM_LIST_H
 
-#include "support/matrix.h"
+#include "support/quantized.h"
 
 typedef struct product {
   int64_t m, n, k;
   matrix a, b, c, bias, d;
   double alpha, beta;
   bool exact; /* No sum rounds, so only one result is right. */
+  /* If B is quantised, `b` is its bytes, and the product takes the part that starts at `corner`. */
+  quantized weights;
+  weight_place corner;
 } product;
 
 /* In a committed arena. */
@@ -20,8 +23,9 @@ typedef struct gemm_list {
   int64_t count;
   uint64_t seed; /* For its form as a table. */
   product *products;
-  covey_gemm_problem *problems; /* Set by gemm_list_commit. */
-  const char **kernels;         /* Set by gemm_list_explain. */
+  covey_gemm_problem *problems;       /* Set by gemm_list_commit. */
+  covey_quantization *b_quantization; /* Likewise. The options have it if a B is quantised. */
+  const char **kernels;               /* Set by gemm_list_explain. */
 } gemm_list;
 
 /* Clears the arena. The products are zeroed, for the caller to set. */
@@ -50,6 +54,9 @@ void for_each_gemm_kernel(arena *memory,
 
 /* Gives A and B values of one sign, unless the product can stay exact. Their strides are set. */
 void product_make_long(product *p);
+
+/* Draws a quantised B for a product whose A, alpha and exactness are set. */
+void product_quantize(product *p, arena *memory, rng *r, quantized_request asked);
 
 /* Stretches A's one column and B's one row to a length of k. */
 void product_repeat_along_k(product *p, int64_t k);

@@ -80,12 +80,15 @@ static bool run_plan(series *s, covey_plan *plan, const char *call) {
          explains_alike(s->list, plan);
 }
 
-static bool create_plan(const series *s, const covey_gemm_problem *problems, covey_plan **plan) {
+static bool create_plan(const series *s, const covey_gemm_problem *problems,
+                        const covey_quantization *b_quantization, covey_plan **plan) {
   const gemm_list *list = s->list;
   const device *on = list->memory->device;
-  return finishes(
-      s, covey_plan_create(on->context, &list->options, problems, list->count, on->stream, plan),
-      "a plan's creation");
+  covey_gemm_options options = list->options;
+  options.b_quantization = b_quantization;
+  return finishes(s,
+                  covey_plan_create(on->context, &options, problems, list->count, on->stream, plan),
+                  "a plan's creation");
 }
 
 /* The same sizes and buffers, but other kernels and records: broadcast inputs and no addends. */
@@ -100,21 +103,41 @@ static covey_gemm_problem *in_other_layouts(const gemm_list *list) {
   return others;
 }
 
+/* The plan is made from arrays that are gone before it runs. A quantised B has no scales in it. */
+static bool create_other_plan(const series *s, covey_plan **plan) {
+  const gemm_list *list = s->list;
+  covey_gemm_problem *others = in_other_layouts(list);
+  covey_quantization *unscaled = must_allocate((size_t)list->count, sizeof *unscaled);
+  for (int64_t i = 0; i < list->count; i++) {
+    unscaled[i].element = list->b_quantization[i].element;
+    unscaled[i].pairing = list->b_quantization[i].pairing;
+  }
+  bool is_made = create_plan(s, others, unscaled, plan);
+  free(others);
+  free(unscaled);
+  return is_made;
+}
+
+static covey_status rebind(const gemm_list *list, covey_plan *plan, covey_stream stream) {
+  if (!list->options.b_quantization)
+    return covey_plan_rebind(plan, list->problems, list->count, stream);
+  return covey_plan_rebind_quantized(plan, list->problems, list->b_quantization, list->count,
+                                     stream);
+}
+
 static bool run_plans(series *s) {
   const gemm_list *list = s->list;
   covey_stream stream = list->memory->device->stream;
   covey_plan *plan = NULL;
-  bool right = create_plan(s, list->problems, &plan) && run_plan(s, plan, "a plan's first run");
+  bool right = create_plan(s, list->problems, list->options.b_quantization, &plan) &&
+               run_plan(s, plan, "a plan's first run");
   if (right && s->repeats) {
-    covey_gemm_problem *others = in_other_layouts(list);
     covey_plan *rebound = NULL;
-    right =
-        run_plan(s, plan, "a plan's second run") && create_plan(s, others, &rebound) &&
-        finishes(s, covey_plan_run(rebound, stream), "a run on other layouts") &&
-        finishes(s, covey_plan_rebind(rebound, list->problems, list->count, stream), "a rebind") &&
-        run_plan(s, rebound, "a rebound plan's run");
+    right = run_plan(s, plan, "a plan's second run") && create_other_plan(s, &rebound) &&
+            finishes(s, covey_plan_run(rebound, stream), "a run on other layouts") &&
+            finishes(s, rebind(list, rebound, stream), "a rebind") &&
+            run_plan(s, rebound, "a rebound plan's run");
     covey_plan_destroy(rebound);
-    free(others);
   }
   covey_plan_destroy(plan);
   return right;
@@ -143,6 +166,7 @@ bool gemm_list_try_source(gemm_list *list, const char *name) {
   bool right = true;
   for (int from = 0; from < SOURCE_COUNT; from++) {
     if (name && strcmp(name, source_names[from]) != 0) continue;
+    if (from == SOURCE_TABLE && list->options.b_quantization) continue;
     s.from = (source)from;
     s.runs = 0;
     if (from == SOURCE_TABLE) table = gemm_table_draw(list);

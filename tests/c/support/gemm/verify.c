@@ -64,16 +64,24 @@ typedef struct reference {
 static void unpack_panel(void *argument, int64_t panel) {
   const reference *job = argument;
   int64_t left = panel * PANEL;
-  matrix part = job->p->b;
+  const product *p = job->p;
+  matrix part = p->b;
   part.origin += left * part.col_stride * facts_of(part.dtype)->size;
-  part.cols = job->p->n - left < PANEL ? job->p->n - left : PANEL;
+  part.cols = p->n - left < PANEL ? p->n - left : PANEL;
   double squares[PANEL] = {0};
   for (int64_t l = 0; l < job->k; l++) {
     double *line = job->b + (panel * job->k + l) * job->width;
-    matrix_load_row(&part, job->memory, job->memory->before, l, line);
+    weight_place at = {p->corner.group, p->corner.row + l, p->corner.col + left};
+    if (p->weights.element)
+      quantized_load_row(&p->weights, job->memory, at, part.cols, line);
+    else
+      matrix_load_row(&part, job->memory, job->memory->before, l, line);
     for (int64_t j = 0; j < part.cols; j++) squares[j] += line[j] * line[j];
   }
-  for (int64_t j = 0; j < part.cols; j++) job->b_norm[left + j] = sqrt(squares[j]);
+  /* A weight that is rounded to a subnormal number moves as far as the smallest normal one. */
+  double least = p->weights.element ? facts_of(p->a.dtype)->smallest_normal : 0;
+  for (int64_t j = 0; j < part.cols; j++)
+    job->b_norm[left + j] = sqrt(squares[j]) + least * sqrt((double)job->k);
 }
 
 #ifdef __x86_64__
@@ -182,8 +190,9 @@ typedef struct verification {
   findings (*found)[ARENA_RESULTS]; /* For each product. */
 } verification;
 
-/* Rounding to 11 significant bits moves each factor by at most 2^-11 of itself. */
-static double input_error_of(const gemm_list *list) {
+/* TF32's 11 significant bits move each factor by at most 2^-11 of itself. */
+static double input_error_of(const gemm_list *list, const product *p) {
+  if (p->weights.element) return weight_roundoff(list->options.dtype);
   bool rounds = list->options.allow_tf32 && list->options.dtype == COVEY_F32 &&
                 list->memory->device->backend == COVEY_BACKEND_CUDA;
   return rounds ? 0x1p-10 + 0x1p-22 : 0;
@@ -198,14 +207,15 @@ static void check_product(void *argument, int64_t index) {
                    .p = p,
                    .results = whole->results,
                    .result_count = whole->result_count,
-                   .input_error = input_error_of(whole->list),
+                   .input_error = input_error_of(whole->list, p),
                    .in_f64 = whole->list->options.dtype == COVEY_F64,
                    .k = product_multiplies(p) ? p->k : 0};
   const covey_gemm_options *options = &whole->list->options;
   sum_kind kind = {job.memory->device->backend, options->dtype, p->d.dtype, options->allow_tf32,
                    p->m * p->n};
   job.steps = rounding_steps(kind, job.k);
-  bool has_equal_terms = job.k > 0 && p->a.col_stride == 0 && p->b.row_stride == 0;
+  bool has_equal_terms =
+      job.k > 0 && !p->weights.element && p->a.col_stride == 0 && p->b.row_stride == 0;
   job.repeats = has_equal_terms ? (double)job.k : 1;
   if (has_equal_terms) job.k = 1;
   job.width = p->n < PANEL ? (p->n + 7) / 8 * 8 : PANEL;

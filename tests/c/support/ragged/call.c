@@ -54,6 +54,8 @@ static product piece_of(const ragged_call *call, int64_t g, int64_t first, int64
   p.c = part_of(p.c, by->c, g, m, n, first, end);
   p.bias = part_of(p.bias, by->bias, g, m, n, first, end);
   p.d = part_of(p.d, by->d, g, m, n, first, end);
+  p.corner = (weight_place){g, k ? first : 0, n ? first : 0};
+  p.weights.values = WEIGHTS_PADDING; /* They are filled as a whole. */
 
   bool is_past = g == call->groups;
   if (is_past) {
@@ -100,6 +102,10 @@ void ragged_commit(ragged_call *call) {
       .offsets = call->cut == COVEY_CUT_NONE ? NULL : buffer->on_device + width,
       .offset_type = call->offset_type,
       .cut = call->cut};
+  if (p->weights.element) {
+    call->pieces.b_quantization[0] = quantized_record(&p->weights, memory);
+    call->pieces.options.b_quantization = call->pieces.b_quantization;
+  }
   cut_into_pieces(call);
 }
 
@@ -154,6 +160,8 @@ static bool verify(const ragged_call *call, char verdict[VERDICT_BYTES]) {
 bool ragged_try(const ragged_call *call, char verdict[VERDICT_BYTES]) {
   const arena *memory = call->pieces.memory;
   gemm_list_fill(&call->pieces);
+  quantized_fill(&call->whole.weights, memory);
+  if (call->nan_group >= 0) quantized_spoil_group(&call->whole.weights, memory, call->nan_group);
   arena_upload(memory);
   const char *complaint = run_into(call, memory->after);
   if (!complaint && memory->bytes <= MOST_BYTES_REPEATED) {
@@ -168,6 +176,24 @@ bool ragged_try(const ragged_call *call, char verdict[VERDICT_BYTES]) {
   }
   if (complaint) snprintf(verdict, VERDICT_BYTES, "%s", complaint);
   return !complaint;
+}
+
+static int64_t busy_groups(const ragged_call *call) {
+  if (call->has_bad_offsets) return 0;
+  int64_t busy = 0;
+  for (const product *p = call->pieces.products; p < call->pieces.products + call->groups; p++)
+    busy += p->m > 0 && p->n > 0 && p->k > 0;
+  return busy;
+}
+
+void ragged_try_in_series(series *s, ragged_call call, const char *kind) {
+  char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES] = "";
+  call.pieces.options.allow_tf32 = s->sums->allow_tf32;
+  ragged_explain(&call);
+  ragged_describe(&call, description);
+  if (series_begin(s, call.kernel, cut_names[call.cut], call.split_k, description))
+    series_end(s, kind, busy_groups(&call), ragged_try(&call, verdict) ? NULL : verdict);
+  ragged_free(&call);
 }
 
 /* As in "A bf16 (64,1)+4096 @2": strides, group stride, and bytes past a multiple of 16. */
@@ -197,7 +223,12 @@ void ragged_describe(const ragged_call *call, char text[DESCRIPTION_BYTES]) {
     }
   }
   describe_matrix(line, "A", &p->a, call->strides.a);
-  describe_matrix(line, "B", &p->b, call->strides.b);
+  if (p->weights.element) {
+    fprintf(line, "; B ");
+    quantized_describe(&p->weights, line);
+  } else {
+    describe_matrix(line, "B", &p->b, call->strides.b);
+  }
   describe_matrix(line, p->c.buffer == p->d.buffer ? "C=D" : "C", &p->c, call->strides.c);
   describe_matrix(line, "bias", &p->bias, call->strides.bias);
   describe_matrix(line, "D", &p->d, call->strides.d);

@@ -44,6 +44,9 @@ covey_status ragged_launch(const ragged_call *call);
  * must give NaN, or leave a D that accumulates as it was. */
 bool ragged_try(const ragged_call *call, char verdict[VERDICT_BYTES]);
 
+/* The same as the current case of a series, which counts it under `kind`. It frees the call. */
+void ragged_try_in_series(series *s, ragged_call call, const char *kind);
+
 /* One line with all that decides the library's path. */
 void ragged_describe(const ragged_call *call, char text[DESCRIPTION_BYTES]);
 

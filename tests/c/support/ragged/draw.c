@@ -8,12 +8,6 @@
 enum { LARGE_STACK = 12 << 20 };
 enum { MOST_LONG_GROUPS = 12, SHORT_GROUP = 70 };
 
-static int64_t draw_extent(rng *r, range within) {
-  if (within.least == 0) return rng_extent(r, within.most);
-  int64_t extent = rng_between(r, within.least, within.most);
-  return rng_percent(r, 40) && extent / 8 * 8 >= within.least ? extent / 8 * 8 : extent;
-}
-
 /* Returns the length of the cut side. */
 static int64_t draw_offsets(ragged_call *call, rng *r, range lengths, bool is_large) {
   static const int idle_percents[] = {0, 0, 10, 10, 30, 85};
@@ -39,9 +33,8 @@ static void spoil_offsets(ragged_call *call, rng *r, int64_t length) {
   }
 }
 
-static void draw_extents(ragged_call *call, rng *r, const ragged_shape *shape) {
+static void draw_extents(ragged_call *call, rng *r, const ragged_shape *shape, bool swapped) {
   product *p = &call->whole;
-  bool swapped = call->cut == COVEY_CUT_N || (call->cut != COVEY_CUT_M && rng_percent(r, 50));
   int64_t *length = swapped ? &p->n : &p->m, *side = swapped ? &p->m : &p->n;
   *length = draw_extent(r, shape->length);
   *side = draw_extent(r, shape->side);
@@ -152,7 +145,7 @@ static void draw_output(ragged_call *call, rng *r, value_kind values, bool is_pl
     draw_bias(call, r, bias, is_cut, is_plain);
 }
 
-static void draw_matrices(ragged_call *call, rng *r, bool is_large) {
+static void draw_matrices(ragged_call *call, rng *r, bool is_large, bool quantizes) {
   covey_cut cut = call->cut;
   covey_dtype dtype = call->pieces.options.dtype;
   const char *kernel = call->pieces.options.kernel;
@@ -172,15 +165,21 @@ static void draw_matrices(ragged_call *call, rng *r, bool is_large) {
   p->a = (matrix){.dtype = dtype, .rows = p->m, .cols = p->k};
   p->b = (matrix){.dtype = dtype, .rows = p->k, .cols = p->n};
   if (product_multiplies(p)) p->a.values = p->b.values = values;
+  bool b_is_cut = cut == COVEY_CUT_N || cut == COVEY_CUT_K;
   if (product_multiplies(p) || rng_percent(r, 50)) {
     call->strides.a =
         place(call, r, &p->a, cut == COVEY_CUT_M || cut == COVEY_CUT_K,
               aligned ? LAYOUT_ALIGNED : draw_style(r), is_usual ? of_a[cut] : ANY_MAJOR, "A");
-    call->strides.b =
-        place(call, r, &p->b, cut == COVEY_CUT_N || cut == COVEY_CUT_K,
-              aligned ? LAYOUT_ALIGNED : draw_style(r), is_usual ? of_b[cut] : ANY_MAJOR, "B");
+    if (!quantizes)
+      call->strides.b = place(call, r, &p->b, b_is_cut, aligned ? LAYOUT_ALIGNED : draw_style(r),
+                              is_usual ? of_b[cut] : ANY_MAJOR, "B");
   } else {
     p->a = p->b = (matrix){0};
+  }
+  if (quantizes) {
+    product_quantize(p, call->pieces.memory, r,
+                     (quantized_request){.groups = call->groups, .shares_bytes = b_is_cut});
+    call->strides.b = p->weights.bytes.stride;
   }
   draw_output(call, r, values, is_plain, is_usual);
   if (call->groups > 1 && rng_percent(r, 30)) call->nan_group = rng_between(r, 0, call->groups - 1);
@@ -191,8 +190,21 @@ ragged_call ragged_draw(arena *memory, rng *r, const ragged_shape *shape, covey_
   int64_t groups = rng_between(r, shape->groups.least, shape->groups.most);
   ragged_call call = ragged_create(memory, dtype, cut, groups);
   call.pieces.options.kernel = kernel;
-  draw_extents(&call, r, shape);
-  draw_matrices(&call, r, shape->is_large);
+  draw_extents(&call, r, shape, cut == COVEY_CUT_N || (cut != COVEY_CUT_M && rng_percent(r, 50)));
+  draw_matrices(&call, r, shape->is_large, false);
+  ragged_commit(&call);
+  return call;
+}
+
+ragged_call ragged_draw_quantized(arena *memory, rng *r, const ragged_shape *shape, covey_cut cut,
+                                  covey_dtype dtype, const char *kernel) {
+  int64_t groups = rng_between(r, shape->groups.least, shape->groups.most);
+  ragged_call call = ragged_create(memory, dtype, cut, groups);
+  call.pieces.options.kernel = kernel;
+  draw_extents(&call, r, shape, cut == COVEY_CUT_N);
+  call.whole.n = quantized_draw_side(r, call.whole.n);
+  call.whole.k = quantized_draw_side(r, call.whole.k);
+  draw_matrices(&call, r, shape->is_large, true);
   ragged_commit(&call);
   return call;
 }
@@ -219,7 +231,7 @@ ragged_call ragged_draw_long(arena *memory, rng *r, const long_shape *shape, cov
     *side = draw_uneven_offsets(&call, r, *side, is_lopsided ? SHORT_GROUP : *side);
   }
   call.whole = (product){.m = e.m, .n = e.n, .k = shape->work ? e.k : 1};
-  draw_matrices(&call, r, false);
+  draw_matrices(&call, r, false, false);
   if (!shape->work) product_repeat_along_k(&call.whole, e.k);
   product_make_long(&call.whole);
   ragged_commit(&call);

@@ -1,0 +1,97 @@
+/* The seeded random tester of products by a quantised B: lists, plans and each cut, against f64. */
+#include <inttypes.h>
+
+#include "support/gemm/draw.h"
+#include "support/gemm/run.h"
+#include "support/ragged/draw.h"
+
+static const char usage[] =
+    "usage: test_quantized_random --backend cpu|cuda [--seed N] [--rounds N] [--kernel NAME|auto]\n"
+    "           [--dtype f16|bf16] [--form list|plan|none|m|n|k] [--weights quantized|mixed]\n"
+    "           [--shape NAME] [--case N] [--small] [--memcheck]";
+
+/* SCALE_FORCED is for each kernel of the CPU, and SCALE_CPU for the one that covey chooses. */
+typedef enum scale { SCALE_FORCED, SCALE_CPU, SCALE_GPU, SCALE_SMALL, SCALE_COUNT } scale;
+
+/* On a GPU "decode" has thin tiles and "prefill" tall ones. The sums of "deep" have a second level,
+ * as those of "deeper" have even where four warps share them. "crowd" has so many tiles that no
+ * warps share a K. "hundred" fills more than one launch's parameter. */
+static const struct suite {
+  int64_t cases[SCALE_COUNT]; /* Of each form. */
+  ragged_shape shape;
+} suites[] = {
+    {{6, 20, 40, 6}, {"small", {0, 4}, {0, 20}, {0, 70}, {0, 140}, false}},
+    {{3, 8, 30, 3}, {"decode", {1, 4}, {1, 16}, {1, 200}, {1, 600}, false}},
+    {{1, 3, 12, 1}, {"prefill", {1, 3}, {17, 300}, {1, 160}, {1, 300}, false}},
+    {{0, 1, 4, 1}, {"deep", {1, 2}, {1, 20}, {1, 40}, {4097, 6000}, false}},
+    {{0, 1, 2, 0}, {"deeper", {1, 2}, {1, 20}, {1, 12}, {16385, 20000}, true}},
+    {{0, 1, 2, 0}, {"hundred", {101, 240}, {0, 24}, {0, 40}, {0, 40}, false}},
+    {{0, 1, 2, 0}, {"swarm", {1025, 1400}, {0, 8}, {1, 8}, {0, 12}, false}},
+    {{0, 0, 1, 0}, {"crowd", {600, 700}, {1, 40}, {1, 40}, {256, 320}, true}},
+};
+
+static scale scale_of(const series *s) {
+  if (s->asked->small) return SCALE_SMALL;
+  if (s->memory->device->backend == COVEY_BACKEND_CUDA) return SCALE_GPU;
+  return s->kernel ? SCALE_FORCED : SCALE_CPU;
+}
+
+/* That of the first quantised problem with an output. */
+static const char *kernel_of(const gemm_list *list) {
+  for (int64_t i = 0; i < list->count; i++) {
+    const product *p = &list->products[i];
+    if (p->weights.element && p->m > 0 && p->n > 0) return list->kernels[i];
+  }
+  return "none";
+}
+
+static void run_list(series *s, const ragged_shape *shape, source from, bool is_mixed) {
+  rng r;
+  s->weights = is_mixed ? "mixed" : "quantized";
+  if (!series_next(s, source_names[from], shape->name, &r)) return;
+  quantized_list_shape sizes = {shape->groups, shape->length, shape->side, shape->depth,
+                                is_mixed ? 50 : 100};
+  if (is_mixed) sizes.count.least++, sizes.count.most++;
+  gemm_list list = gemm_list_draw_quantized(s->memory, &r, &sizes, s->sums->dtype, s->kernel);
+  char description[DESCRIPTION_BYTES];
+  snprintf(description, sizeof description, "a %s of %" PRId64 " %s problems", source_names[from],
+           list.count, s->weights);
+  const char *kernel = gemm_list_explain(&list) ? kernel_of(&list) : "refused";
+  if (series_begin(s, kernel, source_names[from], 1, description)) {
+    bool is_right = gemm_list_try_source(&list, source_names[from]);
+    series_end(s, "quantised list or plan", list.count - gemm_list_share(&list, "none"),
+               is_right ? NULL : "see above");
+  }
+  gemm_list_free(&list);
+}
+
+static void run_ragged(series *s, const ragged_shape *shape, covey_cut cut) {
+  rng r;
+  s->weights = "quantized";
+  if (!series_next(s, cut_names[cut], shape->name, &r)) return;
+  ragged_try_in_series(s,
+                       ragged_draw_quantized(s->memory, &r, shape, cut, s->sums->dtype, s->kernel),
+                       "quantised ragged product");
+}
+
+static void run_round(series *s) {
+  for (const struct suite *suite = suites; suite < suites + COUNT_OF(suites); suite++) {
+    for (int64_t i = 0; i < suite->cases[scale_of(s)]; i++) {
+      run_list(s, &suite->shape, SOURCE_LIST, false);
+      run_list(s, &suite->shape, SOURCE_PLAN, false);
+      run_list(s, &suite->shape, (i + s->sums->dtype) % 2 ? SOURCE_PLAN : SOURCE_LIST, true);
+      for (int cut = 0; cut < CUT_COUNT; cut++) run_ragged(s, &suite->shape, (covey_cut)cut);
+    }
+  }
+}
+
+/* A GPU's kernels for a quantised B cannot be forced. */
+static const char *cpu_kernel_name(const covey_context *context, covey_dtype dtype, int32_t index) {
+  const char *name = covey_kernel_name(context, dtype, index);
+  return name && strncmp(name, "cpu_", 4) == 0 ? name : NULL;
+}
+
+int main(int argc, char **argv) {
+  const series_tester tester = {usage, "form", ONLY_16_BITS, cpu_kernel_name, run_round};
+  return series_main(&tester, argc, argv);
+}
