@@ -10,6 +10,7 @@ from covey._config import get_include, get_library_dir, kernels, show_config
 from covey._experts import Routing, experts, route
 from covey._gemm import explain, gemm, grouped_mm, plan
 from covey._native import Plan
+from covey._quantized import Quantized, quantize
 from covey._record import RECORD_OFFSETS, RECORD_WORDS
 from covey._table import check_errors, gemm_table, new_table, table_fields
 
@@ -18,6 +19,7 @@ __all__ = [
     "RECORD_OFFSETS",
     "RECORD_WORDS",
     "Plan",
+    "Quantized",
     "Routing",
     "__version__",
     "attention",
@@ -35,6 +37,7 @@ __all__ = [
     "kernels",
     "new_table",
     "plan",
+    "quantize",
     "route",
     "scaled_dot_product_attention",
     "show_config",

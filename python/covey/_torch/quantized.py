@@ -1,0 +1,193 @@
+"""The rules for a Quantized's tensors, and how it passes through torch, which knows only tensors.
+
+torch.compile traces these functions, so keep them plain.
+"""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from covey._quantized import ELEMENTS, WHOLE_SIDE, Format, Quantized, elements_per_byte, unchecked
+from covey._torch import as_float, inspection
+
+PART_NAMES = ("data", "scales", "global_scale")
+DATA_DTYPES = (torch.float8_e4m3fn, torch.uint8, torch.uint8)  # As in ELEMENTS.
+SCALE_DTYPES = (
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.float8_e4m3fn,
+    torch.float8_e8m0fnu,
+)
+SCALE_DTYPES_IN_WORDS = "float32, bfloat16, float16, float8_e4m3fn or float8_e8m0fnu"
+_LONGEST_BLOCK = 2**63 - 1
+
+# Rules.
+
+
+def format_of(element: Any, block: Any) -> Format:
+    if not isinstance(element, str):
+        raise TypeError(f"element must be 'e4m3', 'e2m1' or 'int4', not {type(element).__name__}")
+    if element not in ELEMENTS:
+        raise ValueError(f"element must be 'e4m3', 'e2m1' or 'int4', not {element!r}")
+    if not isinstance(block, (tuple, list)) or not all(map(_is_integer, block)):
+        raise TypeError(f"block must be two ints, (rows, columns), not {block!r}")
+    if len(block) != 2 or not all(x == WHOLE_SIDE or 0 < x <= _LONGEST_BLOCK for x in block):
+        raise ValueError(
+            f"block is {block!r}; it must be (rows, columns), each positive, "
+            "or -1 for the whole side"
+        )
+    return ELEMENTS.index(element), int(block[0]), int(block[1]), 0
+
+
+def _is_integer(side: Any) -> bool:
+    return isinstance(side, (int, Integral, torch.SymInt)) and not isinstance(side, bool)
+
+
+def tensors_of(data: Any, scales: Any, global_scale: Any, stored_as: Format) -> tuple[Tensor, ...]:
+    """A new Quantized's, checked."""
+    if not (global_scale is None or isinstance(global_scale, Tensor)):
+        if isinstance(global_scale, bool) or not isinstance(global_scale, (float, int, Real)):
+            raise TypeError(
+                "global_scale must be a real number or a torch.Tensor, "
+                f"not {type(global_scale).__name__}"
+            )
+        # Kernels read it from the device's memory, so it goes there now and not in each call.
+        device = inspection.strided(data, "data").device
+        global_scale = torch.ones((), dtype=torch.float32, device=device) * as_float(global_scale)
+    tensors = (data, scales) if global_scale is None else (data, scales, global_scale)
+    _check_parts(tensors, stored_as, "")
+    _refuse_gradients(tensors, "")
+    return tensors
+
+
+def grid_of(shape: Sequence[int], block: Sequence[int]) -> list[int]:
+    """The shape of the scales of weights [..., N, K]."""
+    counts = [1 if block[i] == WHOLE_SIDE else -(-shape[i] // block[i]) for i in (-2, -1)]
+    return [*shape[:-2], *counts]
+
+
+def check(weights: Quantized, name: str) -> None:
+    """Its tensors may have changed since it was made, as they do in a model that is cast."""
+    _check_parts(weights._tensors, weights._format, f"{name}.")
+    if torch.is_grad_enabled():
+        refuse_gradients(weights, name)
+
+
+def refuse_gradients(weights: Quantized, name: str) -> None:
+    _refuse_gradients(weights._tensors, f"{name}.")
+
+
+def _refuse_gradients(tensors: Sequence[Tensor], owner: str) -> None:
+    for at, tensor in enumerate(tensors):
+        if tensor.requires_grad:
+            raise ValueError(
+                f"{owner}{PART_NAMES[at]} requires a gradient, but a Quantized is a constant; "
+                "detach it"
+            )
+
+
+def _check_parts(tensors: Sequence[Any], stored_as: Format, owner: str) -> None:
+    for at, tensor in enumerate(tensors):
+        if inspection.strided(tensor, owner + PART_NAMES[at]).device != tensors[0].device:
+            raise ValueError(
+                f"{owner}{PART_NAMES[at]} is on {tensor.device}, "
+                f"but {owner}data is on {tensors[0].device}"
+            )
+    data, element = tensors[0], ELEMENTS[stored_as[0]]
+    if data.dtype != DATA_DTYPES[stored_as[0]]:
+        raise TypeError(
+            f"{owner}data has dtype {data.dtype}; {element} is stored as "
+            f"{DATA_DTYPES[stored_as[0]]}"
+        )
+    if data.ndim < 2:
+        raise ValueError(f"{owner}data must be at least 2-D, [..., N, K], not {data.ndim}-D")
+    shape = [*data.shape[:-1], data.shape[-1] * elements_per_byte(element)]
+    _check_scales(tensors[1], shape, stored_as[1:3], owner)
+    if len(tensors) > 2:
+        _check_global_scale(tensors[2], shape, owner)
+
+
+def _check_scales(scales: Tensor, shape: list[int], block: Sequence[int], owner: str) -> None:
+    if scales.dtype not in SCALE_DTYPES:
+        hint = ". For exponents, pass a view as torch.float8_e8m0fnu"
+        raise TypeError(
+            f"{owner}scales has dtype {scales.dtype}; it must be {SCALE_DTYPES_IN_WORDS}"
+            + (hint if scales.dtype == torch.uint8 else "")
+        )
+    if list(scales.shape) != grid_of(shape, block):
+        raise ValueError(
+            f"{owner}scales has shape {list(scales.shape)}, but weights of {shape} in blocks of "
+            f"{block} need {grid_of(shape, block)}"
+        )
+
+
+def _check_global_scale(scale: Tensor, shape: list[int], owner: str) -> None:
+    if scale.dtype != torch.float32:
+        raise TypeError(f"{owner}global_scale has dtype {scale.dtype}; it must be torch.float32")
+    given, stack, rows = list(scale.shape), shape[:-2], shape[-2]
+    if scale.ndim == 0 or given == stack:
+        return
+    if given[:-1] != stack or (rows != 0 and (given[-1] == 0 or rows % given[-1] != 0)):
+        raise ValueError(
+            f"{owner}global_scale has shape {given}; it must be one number, one for each matrix "
+            f"of {shape}, or one for each of several equal runs of a matrix's {rows} rows"
+        )
+
+
+def matrices_at(weights: Quantized, index: tuple[Any, ...]) -> Quantized:
+    stack_ndim = weights.ndim - 2
+    if any(x is Ellipsis for x in index) or sum(x is not None for x in index) > stack_ndim:
+        raise IndexError(
+            f"a Quantized of shape {list(weights.shape)} takes indices for all but its last two "
+            "sides, and no ellipsis"
+        )
+    chosen = []
+    for x in weights._tensors:
+        whole = (slice(None),) * (x.ndim - stack_ndim)
+        chosen.append(x if x.ndim == 0 else _indexed(x, index + whole))
+    return unchecked(chosen, weights._format)
+
+
+def _indexed(tensor: Tensor, index: tuple[Any, ...]) -> Tensor:
+    """torch gathers few of the 8-bit floats, but all bytes."""
+    if tensor.dtype.itemsize > 1 or all(isinstance(x, (int, slice)) for x in index):
+        return tensor[index]
+    return tensor.view(torch.uint8)[index].view(tensor.dtype)
+
+
+# Passing through torch.
+
+
+def state_of(weights: Quantized) -> dict[str, Any]:
+    """What a pickle holds. 8-bit floats go as bytes, since pickle.loads fails on their tensors."""
+    state = {name: getattr(weights, name) for name in ("element", "block", "is_transposed")}
+    state["dtypes"] = [x.dtype for x in weights._tensors]
+    state["tensors"] = [x.view(torch.uint8) if x.itemsize == 1 else x for x in weights._tensors]
+    return state
+
+
+def from_state(state: dict[str, Any]) -> Quantized:
+    pairs = zip(state["tensors"], state["dtypes"], strict=True)
+    data, scales, *rest = (x.view(dtype) for x, dtype in pairs)
+    stored = Quantized(data, scales, state["element"], state["block"], *rest)
+    return stored.mT if state["is_transposed"] else stored
+
+
+_pytree.register_pytree_node(
+    Quantized,
+    lambda weights: (list(weights._tensors), weights._format),
+    lambda tensors, stored_as: unchecked(list(tensors), stored_as),
+    serialized_type_name="covey.Quantized",
+    to_dumpable_context=list,
+    from_dumpable_context=tuple,
+    flatten_with_keys_fn=lambda weights: (
+        [(_pytree.GetAttrKey(PART_NAMES[at]), x) for at, x in enumerate(weights._tensors)],
+        weights._format,
+    ),
+)
+torch.serialization.add_safe_globals([Quantized])
