@@ -20,7 +20,8 @@
 
 static const char usage[] =
     "usage: test_every_kernel [--backend cuda] [--seed N] [--rounds N] [--memcheck]\n"
-    "           [--dtype f16|bf16|f32|tf32|f64] [--operation lists|ragged|attention|experts]";
+    "           [--dtype f16|bf16|f32|tf32|f64]\n"
+    "           [--operation lists|ragged|quantized|attention|experts]";
 
 /* With so few multiprocessors, even a small case gives a block several tiles. */
 enum { MULTIPROCESSORS = 16, DRAWS = 40, DRAWS_OF_SEARCH = 2000 };
@@ -36,6 +37,7 @@ typedef struct row {
   int variant; /* A source, cut, form or function. */
   attention_pass pass;
   bool (*wants)(const attention_call *call); /* Or null. A case must then be found. */
+  layer_extras extras;
 } row;
 
 /* Draws a case. It runs and checks it; or only makes the call, and returns its label, which is null
@@ -66,8 +68,8 @@ static void launch_list(const gemm_list *list, source from) {
   if (table) on->memory->release(table);
 }
 
-static const char *try_list(const row *of, arena *memory, rng r, bool is_real) {
-  gemm_list list = gemm_list_draw(memory, &r, of->shape, sums->dtype, of->kernel);
+static const char *use_list(const row *of, gemm_list list, bool is_real) {
+  const arena *memory = list.memory;
   list.options.allow_tf32 = sums->allow_tf32;
   if (is_real) {
     gemm_list_fill(&list);
@@ -82,11 +84,18 @@ static const char *try_list(const row *of, arena *memory, rng r, bool is_real) {
   return of->label;
 }
 
+static const char *try_list(const row *of, arena *memory, rng r, bool is_real) {
+  return use_list(of, gemm_list_draw(memory, &r, of->shape, sums->dtype, of->kernel), is_real);
+}
+
+static const char *try_quantized_list(const row *of, arena *memory, rng r, bool is_real) {
+  return use_list(of, gemm_list_draw_quantized(memory, &r, of->shape, sums->dtype, NULL), is_real);
+}
+
 static const char shared[] = "blocks share a tile";
 
-static const char *try_ragged(const row *of, arena *memory, rng r, bool is_real) {
-  ragged_call call =
-      ragged_draw(memory, &r, of->shape, (covey_cut)of->variant, sums->dtype, of->kernel);
+/* It frees the call, which must get this kernel to serve the row. */
+static const char *use_ragged(const row *of, ragged_call call, const char *kernel, bool is_real) {
   call.pieces.options.allow_tf32 = sums->allow_tf32;
   char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES] = "";
   ragged_explain(&call);
@@ -95,11 +104,23 @@ static const char *try_ragged(const row *of, arena *memory, rng r, bool is_real)
     expect_right(ragged_try(&call, verdict), description, verdict);
   else
     REQUIRE_OK(ragged_launch(&call));
-  const bool serves = strcmp(call.kernel, of->kernel ? of->kernel : of->label) == 0 &&
-                      call.whole.alpha != 0 && !call.has_bad_offsets &&
-                      (of->label == shared) == (call.split_k > 1);
+  const bool serves = strcmp(call.kernel, kernel) == 0 && call.whole.alpha != 0 &&
+                      !call.has_bad_offsets && (of->label == shared) == (call.split_k > 1);
   ragged_free(&call);
   return serves ? of->label : NULL;
+}
+
+static const char *try_ragged(const row *of, arena *memory, rng r, bool is_real) {
+  return use_ragged(
+      of, ragged_draw(memory, &r, of->shape, (covey_cut)of->variant, sums->dtype, of->kernel),
+      of->kernel ? of->kernel : of->label, is_real);
+}
+
+/* The row's kernel cannot be forced, so its shape must lead there. */
+static const char *try_quantized_ragged(const row *of, arena *memory, rng r, bool is_real) {
+  return use_ragged(
+      of, ragged_draw_quantized(memory, &r, of->shape, (covey_cut)of->variant, sums->dtype, NULL),
+      of->kernel, is_real);
 }
 
 static kernel_reach reach;
@@ -121,7 +142,8 @@ static const char *try_attention(const row *of, arena *memory, rng r, bool is_re
 }
 
 static const char *try_experts(const row *of, arena *memory, rng r, bool is_real) {
-  experts_call call = experts_draw(memory, &r, of->shape, (layer_function)of->variant, sums->dtype);
+  experts_call call =
+      experts_draw(memory, &r, of->shape, (layer_function)of->variant, sums->dtype, of->extras);
   call.options.allow_tf32 = sums->allow_tf32;
   char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES] = "";
   experts_describe(&call, description);
@@ -209,6 +231,25 @@ static void visit_ragged(void) {
   visit(try_ragged, DRAWS, (row){NULL, "tiny_batch", &tiny, .variant = COVEY_CUT_NONE});
 }
 
+/* With a K of 256 or more, so few tiles make a block's warps share it. */
+static void visit_quantized(void) {
+  static const char *const kernels[] = {"quantized_thin", "quantized_tall"};
+  static const range rows[] = {{1, 16}, {17, 70}};
+  for (int i = 0; i < COUNT_OF(kernels) && facts_of(sums->dtype)->size == 2; i++) {
+    const quantized_list_shape few = {{2, 3}, rows[i], {33, 140}, {65, 128}, 100};
+    const quantized_list_shape deep = {{1, 1}, rows[i], {8, 40}, {300, 500}, 100};
+    const quantized_list_shape many = {{20, 24}, rows[i], {1, 16}, {1, 16}, 100};
+    visit(try_quantized_list, DRAWS, (row){kernels[i], "list", &few, .variant = SOURCE_LIST});
+    visit(try_quantized_list, DRAWS, (row){kernels[i], "split", &deep, .variant = SOURCE_PLAN});
+    visit(try_quantized_list, DRAWS,
+          (row){kernels[i], "a long list", &many, .variant = SOURCE_LIST});
+    const ragged_shape ragged = {"few", {2, 3}, rows[i], {8, 70}, {65, 200}, true};
+    for (int cut = 0; cut < CUT_COUNT; cut++)
+      visit(try_quantized_ragged, DRAWS,
+            (row){kernels[i], cut_names[cut], &ragged, .variant = cut});
+  }
+}
+
 enum { ELEMENTS = 2000000 }; /* Of an attention: so many that no dim is cut down. */
 
 static bool has_key_mask(const attention_call *call) { return call->batched.key_mask.data; }
@@ -247,7 +288,7 @@ static bool has_summary(const attention_call *call) {
 static void search_batches(const char *label, const attention_shape *shape, attention_pass pass,
                            bool (*wants)(const attention_call *)) {
   visit(try_attention, DRAWS_OF_SEARCH,
-        (row){reach.kernel, label, shape, FORM_BATCHED, pass, wants});
+        (row){reach.kernel, label, shape, FORM_BATCHED, pass, .wants = wants});
 }
 
 static void visit_batches(const char *kernel, attention_pass pass) {
@@ -326,6 +367,10 @@ static void visit_experts(void) {
   visit(try_experts, DRAWS, (row){.shape = &few, .variant = CALL_WHOLE});
   for (int function = CALL_WHOLE; function < FUNCTION_COUNT; function++)
     visit(try_experts, DRAWS, (row){.shape = &small, .variant = function});
+  const bool is_half = facts_of(sums->dtype)->size == 2;
+  for (int function = CALL_WHOLE; function < FUNCTION_COUNT; function++)
+    visit(try_experts, DRAWS,
+          (row){.shape = &small, .variant = function, .extras = {is_half, is_half, true}});
   visit_fused_moe(&fused);
 }
 
@@ -360,6 +405,7 @@ int main(int argc, char **argv) {
     void (*visit)(void);
   } operations[] = {{"lists", visit_lists},
                     {"ragged", visit_ragged},
+                    {"quantized", visit_quantized},
                     {"attention", visit_attention},
                     {"experts", visit_experts}};
   start_tester();

@@ -92,7 +92,8 @@ static void calls_only_launch(int capability, bool lends) {
   for (int64_t d = 0; d < COUNT_OF(all_dtypes); d++) {
     for (int64_t i = 0; i < 2 * COUNT_OF(shapes) * FUNCTION_COUNT; i++) {
       const layer_shape *shape = &shapes[i / FUNCTION_COUNT / 2];
-      experts_call call = experts_draw(&memory, &r, shape, i % FUNCTION_COUNT, all_dtypes[d]);
+      experts_call call =
+          experts_draw(&memory, &r, shape, i % FUNCTION_COUNT, all_dtypes[d], (layer_extras){0});
       check_call(&call);
       experts_free(&call);
     }

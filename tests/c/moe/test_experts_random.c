@@ -7,6 +7,7 @@ static const char usage[] =
     "usage: test_experts_random --backend cpu|cuda [--seed N] [--rounds N]\n"
     "           [--dtype f16|bf16|f32|tf32|f64] [--pass forward|backward]\n"
     "           [--function route|whole|up|down|down_backward|up_backward]\n"
+    "           [--weights plain|quantized|mixed]\n"
     "           [--shape NAME] [--case N] [--small] [--memcheck]";
 
 /* SCALE_WIDE is for 16-bit layers on a GPU, which have the most paths. */
@@ -47,6 +48,21 @@ static const suite whole_layers[] = {
     {{0, 0, 30, 3}, {"fused", {200, 700}, {1, 5}, {64, 200}, {136, 264}, 100}},
 };
 
+/* These have plain weights and a clamp. */
+static const suite clamped_layers[] = {
+    {{6, 8, 8, 2}, {"clamped", {0, 60}, {1, 6}, {0, 40}, {0, 70}, 50}},
+    {{0, 1, 1, 0}, {"clamped_long", {200, 500}, {1, 4}, {1, 40}, {200, 600}, 50}},
+};
+
+/* Each case here comes with both stacks quantised, and with one. Half of them have a clamp. */
+static const suite quantized_layers[] = {
+    {{6, 0, 8, 2}, {"tiny", {0, 12}, {0, 4}, {0, 7}, {0, 7}, 0}},
+    {{6, 0, 12, 2}, {"decode", {1, 32}, {1, 6}, {1, 140}, {1, 70}, 90}},
+    {{1, 0, 4, 1}, {"medium", {65, 300}, {1, 4}, {1, 140}, {1, 70}, 50}},
+    {{1, 0, 2, 0}, {"deep", {1, 8}, {1, 2}, {500, 2600}, {1, 16}, 90}},
+    {{0, 0, 1, 0}, {"swarm", {3500, 6000}, {1025, 1100}, {1, 24}, {1, 16}, 50}},
+};
+
 static scale scale_of(const series *s) {
   if (s->asked->small) return SCALE_SMALL;
   if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
@@ -58,11 +74,14 @@ static const char *kind_of(layer_function function) {
   return function < CALL_DOWN_BACKWARD ? "expert layer forward" : "expert layer backward";
 }
 
-static void run_case(series *s, const layer_shape *shape, layer_function function) {
+static void run_case(series *s, const layer_shape *shape, layer_function function,
+                     layer_extras extras) {
+  static const char *const weights[] = {"plain", "mixed", "quantized"};
   rng r;
+  s->weights = weights[extras.quantizes_gate_up + extras.quantizes_down];
   s->pass = function < CALL_DOWN_BACKWARD ? "forward" : "backward";
   if (!series_next(s, function_names[function], shape->name, &r)) return;
-  experts_call call = experts_draw(s->memory, &r, shape, function, s->sums->dtype);
+  experts_call call = experts_draw(s->memory, &r, shape, function, s->sums->dtype, extras);
   call.options.allow_tf32 = s->sums->allow_tf32;
   char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES];
   experts_describe(&call, description);
@@ -72,7 +91,24 @@ static void run_case(series *s, const layer_shape *shape, layer_function functio
 }
 
 static void run_suite(series *s, const suite *of, layer_function function) {
-  for (int64_t i = 0; i < of->cases[scale_of(s)]; i++) run_case(s, &of->shape, function);
+  for (int64_t i = 0; i < of->cases[scale_of(s)]; i++)
+    run_case(s, &of->shape, function, (layer_extras){0});
+}
+
+static void run_extras(series *s, layer_function function) {
+  for (const suite *of = clamped_layers; of < clamped_layers + COUNT_OF(clamped_layers); of++)
+    for (int64_t i = 0; i < of->cases[scale_of(s)]; i++)
+      run_case(s, &of->shape, function, (layer_extras){.clamps = true});
+  if (facts_of(s->sums->dtype)->size > 2) return;
+  for (const suite *of = quantized_layers; of < quantized_layers + COUNT_OF(quantized_layers);
+       of++) {
+    for (int64_t i = 0; i < of->cases[scale_of(s)]; i++) {
+      int64_t turn = i + function + s->sums->dtype;
+      bool clamps = turn % 2, picks_down = turn / 2 % 2;
+      run_case(s, &of->shape, function, (layer_extras){true, true, clamps});
+      run_case(s, &of->shape, function, (layer_extras){!picks_down, picks_down, !clamps});
+    }
+  }
 }
 
 static void run_round(series *s) {
@@ -83,6 +119,7 @@ static void run_round(series *s) {
   for (int64_t i = 0; i < COUNT_OF(layers); i++)
     for (layer_function f = CALL_WHOLE; f < FUNCTION_COUNT; f++) run_suite(s, &layers[i], f);
   for (int64_t i = 0; i < COUNT_OF(whole_layers); i++) run_suite(s, &whole_layers[i], CALL_WHOLE);
+  for (layer_function f = CALL_WHOLE; f < FUNCTION_COUNT; f++) run_extras(s, f);
   s->memory->device = usual;
   scratch_close(&poisoned);
 }

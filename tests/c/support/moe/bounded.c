@@ -33,10 +33,10 @@ static double sum_unit(const arithmetic *how, int64_t terms, double magnitude) {
   return how->exact && magnitude < 0x1p24 ? 0 : (double)(terms + 3) * how->unit;
 }
 
-static void add_multiples(int64_t n, const double *restrict b, double factor, double slack,
+static void add_multiples(int64_t n, const double *restrict b, double times, double slack,
                           double *restrict values, double *restrict errors) {
   for (int64_t j = 0; j < n; j++) {
-    values[j] += factor * b[j];
+    values[j] += times * b[j];
     errors[j] += slack * fabs(b[j]);
   }
 }
@@ -46,12 +46,18 @@ grid grid_product(const arithmetic *how, grid a, grid b, const bounded *bias) {
   grid result = grid_create(a.rows, n);
   double *plain = must_allocate((size_t)((k + 2) * n), sizeof *plain);
   double *values = plain + k * n, *errors = values + n;
-  for (int64_t i = 0; i < k * n; i++) plain[i] = b.at[i].value;
+  double largest_b = 1;
+  bool b_has_errors = false;
+  for (int64_t i = 0; i < k * n; i++) {
+    plain[i] = b.at[i].value;
+    if (largest_of(b.at[i]) > largest_b) largest_b = largest_of(b.at[i]);
+    b_has_errors |= b.at[i].error != 0;
+  }
   for (int64_t i = 0; i < a.rows; i++) {
     const bounded *row = grid_row(a, i);
     double magnitude = 1;
     for (int64_t l = 0; l < k; l++) magnitude += largest_of(row[l]);
-    double unit = sum_unit(how, k, magnitude);
+    double unit = sum_unit(how, k, magnitude * largest_b);
     for (int64_t j = 0; j < n; j++) {
       values[j] = bias ? bias[j].value : 0;
       errors[j] = unit * fabs(values[j]);
@@ -61,6 +67,8 @@ grid grid_product(const arithmetic *how, grid a, grid b, const bounded *bias) {
       bool loses_bits = how->tf32 && !(how->exact && largest * tf32_roundoff <= 1);
       double slack = row[l].error + largest * (unit + (loses_bits ? 2 * tf32_roundoff : 0));
       add_multiples(n, plain + l * n, row[l].value, slack, values, errors);
+      for (int64_t j = 0; j < n && b_has_errors; j++)
+        errors[j] += largest * (1 + unit) * grid_row(b, l)[j].error;
     }
     for (int64_t j = 0; j < n; j++) grid_row(result, i)[j] = (bounded){values[j], errors[j]};
   }
@@ -128,4 +136,51 @@ bounded bounded_slope(const arithmetic *how, covey_activation f, double x) {
   if (f == COVEY_IDENTITY || f == COVEY_RELU) return (bounded){f == COVEY_IDENTITY || x > 0, 0};
   return (bounded){share_of(f, x) + x * slope_of_share(f, x),
                    activation_steps * how->unit * (1 + fabs(x))};
+}
+
+static double limit_of(const arithmetic *how, const covey_experts_options *options) {
+  return how->dtype == COVEY_F64 ? options->limit : (double)(float)options->limit;
+}
+
+/* min(x, limit), with x's slope until x passes the limit. Where its error leaves that open, either
+ * slope is right. */
+static factor capped(factor x, double limit) {
+  double past = x.value.value - limit, error = x.value.error;
+  if (past > error) return (factor){{limit, 0}, {0, 0}};
+  if (past > 0) x.value.value = limit;
+  if (past > -error)
+    x.slope = (bounded){x.slope.value / 2, fabs(x.slope.value) / 2 + x.slope.error};
+  return x;
+}
+
+/* x / (1 + exp(-c x)) is SiLU(c x) / c, so its slope is SiLU's at c x. */
+static factor gpt_oss_factor(const arithmetic *how, bounded x) {
+  const double c = 1.702;
+  bounded steep = bounded_times(how, x, (bounded){c, c * how->unit});
+  return (factor){
+      bounded_times(how, bounded_activation(how, COVEY_SILU, steep), (bounded){1 / c, 0}),
+      bounded_slope(how, COVEY_SILU, steep.value)};
+}
+
+factor gate_factor(const arithmetic *how, const covey_experts_options *options, bounded x) {
+  covey_clamp clamp = options->clamp;
+  covey_activation f = options->activation;
+  factor inner = {x, {1, 0}};
+  if (clamp == COVEY_CLAMP_BEFORE || clamp == COVEY_CLAMP_GPT_OSS)
+    inner = capped(inner, limit_of(how, options));
+  factor outer = clamp == COVEY_CLAMP_GPT_OSS ? gpt_oss_factor(how, inner.value)
+                                              : (factor){bounded_activation(how, f, inner.value),
+                                                         bounded_slope(how, f, inner.value.value)};
+  if (inner.slope.value == 0) outer.slope = inner.slope;
+  return clamp == COVEY_CLAMP_AFTER ? capped(outer, limit_of(how, options)) : outer;
+}
+
+factor up_factor(const arithmetic *how, const covey_experts_options *options, bounded x) {
+  if (!options->clamp) return (factor){x, {1, 0}};
+  factor v = capped((factor){{fabs(x.value), x.error}, {1, 0}}, limit_of(how, options));
+  v.value.value = copysign(v.value.value, x.value);
+  if (options->clamp != COVEY_CLAMP_GPT_OSS) return v;
+  v.value.value += 1;
+  v.value.error += how->unit * largest_of(v.value);
+  return v;
 }

@@ -15,7 +15,7 @@ typedef struct arithmetic {
   covey_dtype dtype;
   double unit; /* The relative error of one operation in the sums' type. */
   bool tf32;
-  bool exact; /* All values are integers, and the inputs at most 1. */
+  bool exact; /* All values are integers. */
 } arithmetic;
 
 /* Dense and row-major. */
@@ -36,7 +36,7 @@ grid grid_transposed(grid x);
 
 static inline bounded *grid_row(grid x, int64_t i) { return x.at + i * x.cols; }
 
-/* A B + bias, not rounded. B and the bias, a row or null, are inputs: they have no error. */
+/* A B + bias, not rounded. The bias, a row or null, is an input: it has no error. */
 grid grid_product(const arithmetic *how, grid a, grid b, const bounded *bias);
 
 bounded bounded_times(const arithmetic *how, bounded x, bounded y);
@@ -52,5 +52,14 @@ bounded bounded_total(const arithmetic *how, bounded_sum sum);
 
 bounded bounded_activation(const arithmetic *how, covey_activation f, bounded x);
 bounded bounded_slope(const arithmetic *how, covey_activation f, double x);
+
+/* One factor of a layer's activation. The slope holds only for an x with no error. */
+typedef struct factor {
+  bounded value, slope;
+} factor;
+
+/* What a gate and its partner become, under the options' activation and clamp. */
+factor gate_factor(const arithmetic *how, const covey_experts_options *options, bounded x);
+factor up_factor(const arithmetic *how, const covey_experts_options *options, bounded x);
 
 #endif

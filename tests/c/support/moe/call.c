@@ -73,6 +73,7 @@ experts_call experts_create(arena *memory, layer_function function, layer_sizes 
   call.order = must_allocate((size_t)choices, sizeof(int32_t));
   call.rows = must_allocate((size_t)choices, sizeof(int32_t));
   call.offsets = must_allocate((size_t)experts + 1, sizeof(int32_t));
+  call.quantizations = must_allocate(2, sizeof *call.quantizations);
   return call;
 }
 
@@ -81,6 +82,22 @@ void experts_free(experts_call *call) {
   free(call->order);
   free(call->rows);
   free(call->offsets);
+  free(call->quantizations);
+}
+
+void experts_quantize(experts_call *call, layer_role role, quantized weights) {
+  layer_array *array = &call->arrays[role];
+  array->weights = weights;
+  array->first = weights.bytes.first;
+  array->stride = weights.bytes.stride;
+  call->arrays[role == GATE_UP ? D_GATE_UP : D_DOWN].is_null = true;
+}
+
+static const covey_quantization *quantization_of(const experts_call *call, layer_role role) {
+  const quantized *weights = &call->arrays[role].weights;
+  covey_quantization *record = &call->quantizations[role == DOWN];
+  *record = quantized_record(weights, call->memory);
+  return weights->element ? record : NULL;
 }
 
 static covey_output output_of(const experts_call *call, layer_role role) {
@@ -107,10 +124,12 @@ static covey_stack_input stack_input_of(const experts_call *call, layer_role rol
 void experts_commit(experts_call *call) {
   for (layer_role role = 0; role < ROLE_COUNT; role++) {
     layer_array *a = &call->arrays[role];
-    if (!a->is_null)
+    if (!a->is_null && !a->weights.element)
       matrix_reserve_stack(&a->first, call->memory, a->skew, a->count, a->stride, role_names[role]);
   }
   arena_commit(call->memory);
+  call->options.gate_up_quantization = quantization_of(call, GATE_UP);
+  call->options.down_quantization = quantization_of(call, DOWN);
   const layer_sizes *sizes = &call->sizes;
   bool is_long = call->arrays[INDEX].first.dtype == COVEY_F64;
   covey_choices choices = {sizes->tokens, sizes->top_k, sizes->experts, input_of(call, INDEX),

@@ -4,7 +4,7 @@
 #ifndef TESTS_EXPERTS_CALL_H
 #define TESTS_EXPERTS_CALL_H
 
-#include "support/matrix.h"
+#include "support/quantized.h"
 
 typedef enum layer_function {
   CALL_ROUTE,
@@ -52,6 +52,7 @@ typedef struct layer_array {
   int64_t count, stride;
   int64_t skew; /* Elements from an aligned address to the lowest one. */
   bool is_null;
+  quantized weights; /* Set by experts_quantize. The rest then describes its bytes. */
 } layer_array;
 
 typedef struct experts_call {
@@ -60,7 +61,7 @@ typedef struct experts_call {
   layer_sizes sizes;
   covey_experts_options options;
   layer_array arrays[ROLE_COUNT];
-  bool exact;        /* Inputs are -1, 0 and 1, and the activation is ReLU or the identity. */
+  bool exact;        /* Inputs are small integers, and the activation is ReLU or the identity. */
   int64_t nan_token; /* Its rows of the inputs stay NaN. -1 for none. */
   uint64_t seed;
 
@@ -68,6 +69,7 @@ typedef struct experts_call {
   covey_route_problem route;
   covey_experts_problem problem;
   covey_experts_gradients gradients;
+  covey_quantization *quantizations; /* Of gate_up and down. The options point here. */
 
   /* Set by experts_sort. A skipped or bad choice's expert is sizes.experts. */
   int32_t *expert_of, *offsets, *order, *rows;
@@ -78,6 +80,9 @@ typedef struct experts_call {
 experts_call experts_create(arena *memory, layer_function function, layer_sizes sizes,
                             covey_experts_options options, covey_index_type index_type);
 void experts_free(experts_call *call);
+
+/* Makes GATE_UP or DOWN these weights, which are reserved, and drops its gradient. */
+void experts_quantize(experts_call *call, layer_role role, quantized weights);
 
 /* Reserves and allocates the arrays, and writes the library's structs. */
 void experts_commit(experts_call *call);

@@ -5,6 +5,7 @@
 enum { MOST_OFFSETS_SHOWN = 10 };
 
 static const char *const activation_names[] = {"silu", "gelu", "gelu_tanh", "relu", "identity"};
+static const char *const clamp_names[] = {"none", "before", "after", "gpt_oss"};
 static const char *const gating_names[] = {"concatenated", "interleaved", "ungated"};
 
 /* As in "down (64,1)+4096 @2": strides, a stack's expert stride, and bytes past a multiple of 16.
@@ -15,6 +16,11 @@ static void describe_array(FILE *line, const experts_call *call, layer_role role
   fprintf(line, "; %s", role_names[role]);
   if (!experts_reads(call->function, role) && !experts_writes(call->function, role)) {
     fprintf(line, " unused");
+    return;
+  }
+  if (array->weights.element) {
+    fprintf(line, " ");
+    quantized_describe(&array->weights, line);
     return;
   }
   fprintf(line, " (%" PRId64 ",%" PRId64 ")", array->first.row_stride, array->first.col_stride);
@@ -41,6 +47,8 @@ void experts_describe(const experts_call *call, char text[DESCRIPTION_BYTES]) {
             sizes->hidden_size, sizes->width, gating_names[options->gating],
             activation_names[options->activation], facts_of(options->dtype)->name,
             call->exact ? "integers" : "reals", facts_of(options->weights_dtype)->name);
+  if (options->clamp)
+    fprintf(line, ", clamp %s at %g", clamp_names[options->clamp], options->limit);
   if (call->nan_token >= 0) fprintf(line, "; token %" PRId64 " is NaN", call->nan_token);
   for (layer_role role = 0; role < ROLE_COUNT; role++) describe_array(line, call, role);
   fclose(line);

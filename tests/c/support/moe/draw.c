@@ -81,8 +81,24 @@ static void draw_choices(const experts_call *call, rng *r) {
   }
 }
 
+/* Exact layers need a whole limit and no SiLU. No dtype but f64 holds 1.7. */
+static void draw_clamp(covey_experts_options *options, rng *r, bool exact) {
+  static const double limits[] = {0.25, 0.75, 1, 1.7, 2, 3};
+  options->gating = rng_between(r, COVEY_GATE_CONCATENATED, COVEY_GATE_INTERLEAVED);
+  options->clamp =
+      rng_between(r, COVEY_CLAMP_BEFORE, exact ? COVEY_CLAMP_AFTER : COVEY_CLAMP_GPT_OSS);
+  if (options->clamp == COVEY_CLAMP_GPT_OSS) options->activation = COVEY_SILU;
+  options->limit = exact ? (double)rng_between(r, 1, 3) : RNG_PICK(r, limits);
+}
+
+static void draw_quantized(experts_call *call, rng *r, layer_role role) {
+  const layer_array *array = &call->arrays[role];
+  quantized_request asked = {array->count, array->first.rows, .cols = array->first.cols};
+  experts_quantize(call, role, quantized_draw(call->memory, r, asked));
+}
+
 experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer_function function,
-                          covey_dtype dtype) {
+                          covey_dtype dtype, layer_extras extras) {
   bool tidy = rng_percent(r, shape->tidy_percent), exact = rng_percent(r, 35);
   covey_experts_options options = {.dtype = dtype};
   options.weights_dtype = rng_between(r, COVEY_DTYPE_DEFAULT, COVEY_F64);
@@ -91,7 +107,12 @@ experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer
   options.gating = rng_between(r, COVEY_GATE_CONCATENATED, COVEY_GATE_NONE);
   /* Large layers are costly, and only a gated one can be fused. */
   if (shape->tidy_percent == 100 && function == CALL_WHOLE) options.gating %= COVEY_GATE_NONE;
+  if (extras.clamps) draw_clamp(&options, r, exact);
   layer_sizes sizes = draw_sizes(r, shape, tidy);
+  if (extras.quantizes_gate_up || extras.quantizes_down) {
+    sizes.hidden_size = quantized_draw_side(r, sizes.hidden_size);
+    sizes.width = quantized_draw_side(r, sizes.width);
+  }
   experts_call call =
       experts_create(memory, function, sizes, options, rng_between(r, COVEY_INT32, COVEY_INT64));
   call.exact = exact;
@@ -99,6 +120,8 @@ experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer
   if (function != CALL_ROUTE && sizes.tokens > 1 && rng_percent(r, 20))
     call.nan_token = rng_between(r, 0, sizes.tokens - 1);
   draw_arrays(&call, r, tidy);
+  if (extras.quantizes_gate_up) draw_quantized(&call, r, GATE_UP);
+  if (extras.quantizes_down) draw_quantized(&call, r, DOWN);
   experts_commit(&call);
   draw_choices(&call, r);
   experts_fill(&call);

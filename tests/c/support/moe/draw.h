@@ -13,8 +13,13 @@ typedef struct layer_shape {
   int tidy_percent;
 } layer_shape;
 
+/* What a layer has that the fused kernels do not take. */
+typedef struct layer_extras {
+  bool quantizes_gate_up, quantizes_down, clamps;
+} layer_extras;
+
 /* The call is committed and filled. */
 experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer_function function,
-                          covey_dtype dtype);
+                          covey_dtype dtype, layer_extras extras);
 
 #endif

@@ -76,6 +76,24 @@ static double amplitude_of(const experts_call *call, layer_role role) {
   return role == PROJECTED ? 4 : 1;
 }
 
+static void fill_quantized(const experts_call *call, layer_role role) {
+  quantized weights = call->arrays[role].weights;
+  weights.values = call->exact ? WEIGHTS_UNITS : WEIGHTS_REALS;
+  weights.amplitude = 2 * amplitude_of(call, role); /* Few weights come near it. */
+  quantized_fill(&weights, call->memory);
+  for (int64_t e = 0; e < weights.groups; e++)
+    if (is_idle(call, e)) quantized_spoil_group(&weights, call->memory, e);
+}
+
+/* Many projections lie at a clamp's limits, and past them. */
+static double stock_value(const experts_call *call, layer_role role, int index, double real) {
+  if (role == PROJECTED && call->options.clamp) {
+    if (index % 4 == 0) return copysign(call->options.limit, real);
+    if (call->exact) return round(4 * real);
+  }
+  return call->exact ? index % 3 - 1 : real * amplitude_of(call, role);
+}
+
 static void fill_array(void *argument, int64_t index) {
   const experts_call *call = argument;
   layer_role role = (layer_role)index;
@@ -83,12 +101,15 @@ static void fill_array(void *argument, int64_t index) {
   if (role == INDEX || !experts_reads(call->function, role) || array->is_null ||
       array_elements(array) == 0)
     return;
+  if (array->weights.element) {
+    fill_quantized(call, role);
+    return;
+  }
   uint64_t stock[STOCK_SIZE] = {0};
   rng r = {rng_at(call->seed, role)};
   for (int i = 0; i < STOCK_SIZE; i++) {
     double real = (double)(rng_next(&r) >> 11) * 0x1p-52 - 1;
-    element_store(array->first.dtype, &stock[i],
-                  call->exact ? i % 3 - 1 : real * amplitude_of(call, role));
+    element_store(array->first.dtype, &stock[i], stock_value(call, role, i, real));
   }
   size_t size = (size_t)facts_of(array->first.dtype)->size;
   for (int64_t e = 0; e < array->count; e++) {

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "support/check.h"
 #include "support/parallel.h"
 
 typedef struct reference {
@@ -19,7 +20,24 @@ typedef struct share {
   int64_t expert, first, count;
 } share;
 
+/* Exact weights are small integers, which no dtype rounds. */
+static grid load_quantized(const share *s, const quantized *x) {
+  grid result = grid_create(x->rows, x->cols);
+  double *values = must_allocate((size_t)x->cols, sizeof *values);
+  double roundoff = s->how->exact ? 0 : weight_roundoff(s->how->dtype);
+  double least = facts_of(s->how->dtype)->smallest_normal;
+  for (int64_t i = 0; i < x->rows; i++) {
+    quantized_load_row(x, s->call->memory, (weight_place){s->expert, i, 0}, x->cols, values);
+    for (int64_t j = 0; j < x->cols; j++)
+      grid_row(result, i)[j] = (bounded){values[j], roundoff * (fabs(values[j]) + least)};
+  }
+  free(values);
+  return result;
+}
+
 static grid load_matrix(const share *s, layer_role role) {
+  const quantized *weights = &s->call->arrays[role].weights;
+  if (weights->element) return load_quantized(s, weights);
   matrix x = array_matrix(&s->call->arrays[role], s->expert);
   grid result = grid_create(x.rows, x.cols);
   for (int64_t i = 0; i < x.rows; i++)
@@ -113,10 +131,10 @@ static grid activated(const share *s, grid p) {
   grid a = grid_create(s->count, s->call->sizes.width);
   for (int64_t i = 0; i < a.rows; i++) {
     for (int64_t j = 0; j < a.cols; j++) {
-      bounded x =
-          bounded_activation(s->how, options->activation, grid_row(p, i)[gate_column(s, j)]);
+      const bounded *from = grid_row(p, i);
+      bounded x = gate_factor(s->how, options, from[gate_column(s, j)]).value;
       if (options->gating != COVEY_GATE_NONE)
-        x = bounded_times(s->how, x, grid_row(p, i)[up_column(s, j)]);
+        x = bounded_times(s->how, x, up_factor(s->how, options, from[up_column(s, j)]).value);
       grid_row(a, i)[j] = x;
     }
   }
@@ -140,12 +158,13 @@ static void activation_backward(const share *s, grid p, grid d_a) {
     for (int64_t j = 0; j < d_a.cols; j++) {
       int64_t gate = gate_column(s, j), linear_part = up_column(s, j);
       bounded d = grid_row(d_a, i)[j];
-      to[gate] =
-          bounded_times(s->how, d, bounded_slope(s->how, options->activation, from[gate].value));
+      factor f = gate_factor(s->how, options, from[gate]);
+      to[gate] = bounded_times(s->how, d, f.slope);
       if (options->gating == COVEY_GATE_NONE) continue;
-      to[gate] = bounded_times(s->how, to[gate], from[linear_part]);
-      to[linear_part] =
-          bounded_times(s->how, d, bounded_activation(s->how, options->activation, from[gate]));
+      factor v = up_factor(s->how, options, from[linear_part]);
+      to[gate] = bounded_times(s->how, to[gate], v.value);
+      to[linear_part] = bounded_times(s->how, d, f.value);
+      if (options->clamp) to[linear_part] = bounded_times(s->how, to[linear_part], v.slope);
     }
   }
 }
@@ -155,13 +174,6 @@ static void activation_backward(const share *s, grid p, grid d_a) {
 static grid down_gradient(const share *s, grid a, grid d_out) {
   if (s->how->dtype != COVEY_F16) return summed(s, maybe_rounded(s, weighted(s, a)), d_out);
   grid d_y = maybe_rounded(s, weighted(s, load_rows(s, D_OUT))), result = summed(s, a, d_y);
-  for (int64_t i = 0; i < s->count; i++) { /* A product takes its second factor to be exact. */
-    for (int64_t j = 0; j < a.cols; j++) {
-      double largest = fabs(grid_row(a, i)[j].value) + grid_row(a, i)[j].error;
-      for (int64_t h = 0; h < d_y.cols; h++)
-        grid_row(result, j)[h].error += largest * grid_row(d_y, i)[h].error;
-    }
-  }
   free(d_y.at);
   return result;
 }
