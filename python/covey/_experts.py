@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Generic, Literal, NamedTuple
 
 from covey import _native
 from covey._gemm import Matrix
+from covey._quantized import Quantized
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "identity"]
 Gating = Literal["concatenated", "interleaved", "none"]
+Clamp = Literal["before", "after", "gpt_oss"]
 
 
 class Routing(NamedTuple, Generic[Matrix]):
@@ -28,14 +30,16 @@ def experts(
     hidden: Matrix,
     top_k_index: Matrix,
     top_k_weights: Matrix,
-    gate_up: Matrix,
-    down: Matrix,
+    gate_up: Matrix | Quantized,
+    down: Matrix | Quantized,
     *,
     activation: Activation | Callable[[Tensor], Tensor] = "silu",
     gating: Gating = "concatenated",
     gate_up_bias: Matrix | None = None,
     down_bias: Matrix | None = None,
     transposed: bool = False,
+    clamp: Clamp | None = None,
+    limit: float | None = None,
 ) -> Matrix:
     """Send each token through the experts that it chose, and add up their weighted results.
 
@@ -50,7 +54,7 @@ def experts(
             token's result and the gradients NaN, and a later call or `check_errors` raises.
         top_k_weights: [tokens, top_k], of any floating-point dtype. The rest have hidden's.
         gate_up: [experts, P, H], where P is 2 I, or I without gating.
-        down: [experts, H, I].
+        down: [experts, H, I]. Beside a 16-bit hidden, either stack or both may be a `Quantized`.
         activation: A name; or a function from [tokens * top_k, P] to [tokens * top_k, I], with
             rows as `route` sorts them, which replaces the gating too and allows any P.
         gating: "concatenated" is f(p[:I]) * p[I:], "interleaved" is f(p[::2]) * p[1::2], and
@@ -58,6 +62,9 @@ def experts(
         gate_up_bias: [experts, P].
         down_bias: [experts, H].
         transposed: gate_up is [experts, H, P] and down is [experts, I, H].
+        clamp, limit: Each needs the other. For a gate g, whose partner clamped to within the limit
+            L is v, "before" is f(min(g, L)) * v and "after" is min(f(g), L) * v. "gpt_oss" is
+            x * sigmoid(1.702 * x) * (v + 1), where x = min(g, L).
 
     It takes part in autograd, to first order, and in autocast, torch.compile and torch.export.
 
@@ -66,7 +73,7 @@ def experts(
         TypeError: A dtype or a kind of object is wrong.
     """
     tensors = hidden, top_k_index, top_k_weights, gate_up, down, gate_up_bias, down_bias
-    options = activation, gating, transposed
+    options = activation, gating, transposed, clamp, limit
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
         out: Matrix | None = _native.experts(options, *tensors)

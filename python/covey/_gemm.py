@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from covey import _native
+from covey._quantized import Quantized
 
 if TYPE_CHECKING:
     import torch
@@ -17,7 +18,7 @@ Matrix = TypeVar("Matrix", "torch.Tensor", "NDArray[Any]")
 
 def gemm(
     A: Sequence[Matrix],
-    B: Sequence[Matrix],
+    B: Sequence[Matrix | Quantized],
     C: Sequence[Matrix | None] | None = None,
     alpha: float | Sequence[float] = 1.0,
     beta: float | Sequence[float] | None = None,
@@ -32,7 +33,8 @@ def gemm(
 
     Args:
         A, B: Lists or tuples of 2-D tensors of one dtype on one device, with any strides;
-            or of NumPy arrays, and then so are the other lists and the result.
+            or of NumPy arrays, and then so are the other lists and the result. Beside a 16-bit A,
+            any member of B may be a `Quantized`.
         C: Tensors of the output's dtype that broadcast to [m, n]. A None entry adds nothing.
         alpha, beta: One number, or one per problem. beta defaults to 1 where C is given.
         bias: Like C, in the output's dtype or in A's.
@@ -63,7 +65,7 @@ def gemm(
 
 def explain(
     A: Sequence[Matrix],
-    B: Sequence[Matrix],
+    B: Sequence[Matrix | Quantized],
     C: Sequence[Matrix | None] | None = None,
     alpha: float | Sequence[float] = 1.0,
     beta: float | Sequence[float] | None = None,
@@ -87,7 +89,7 @@ def explain(
 
 def plan(
     A: Sequence[torch.Tensor],
-    B: Sequence[torch.Tensor],
+    B: Sequence[torch.Tensor | Quantized],
     C: Sequence[torch.Tensor | None] | None = None,
     alpha: float | Sequence[float] = 1.0,
     beta: float | Sequence[float] | None = None,
@@ -108,7 +110,7 @@ def plan(
 
 def grouped_mm(
     a: Matrix,
-    b: Matrix,
+    b: Matrix | Quantized,
     offs: Matrix | None = None,
     bias: Matrix | None = None,
     out_dtype: torch.dtype | DTypeLike | None = None,
@@ -126,7 +128,7 @@ def grouped_mm(
 
     Args:
         a, b: Tensors of one dtype on one device, with any strides; or NumPy arrays, and then so
-            are the others and the result.
+            are the others and the result. Beside a 16-bit a, b may be a `Quantized`.
         offs: Each group's end, int32 or int64, on that device. What lies past the last is not
             read, and gives zeros. The CPU refuses bad offsets. On a GPU they make the result
             NaN, or add nothing with `accumulate`, and a later call or `check_errors` raises.

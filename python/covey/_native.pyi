@@ -3,6 +3,8 @@ from typing import Any, final
 
 import torch
 
+from covey._quantized import Quantized
+
 VERSION: str
 GPU_TARGETS: str
 FLAG_TRANSPOSE_A: int
@@ -21,7 +23,7 @@ class Plan:
         self,
         *,
         A: Sequence[torch.Tensor] | None = None,
-        B: Sequence[torch.Tensor] | None = None,
+        B: Sequence[torch.Tensor | Quantized] | None = None,
         C: Sequence[torch.Tensor | None] | None = None,
         bias: Sequence[torch.Tensor | None] | None = None,
         out: Sequence[torch.Tensor] | None = None,

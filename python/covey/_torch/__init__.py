@@ -12,6 +12,7 @@ import torch
 from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet, _DisableTorchDispatch
 
 from covey import _native
+from covey._quantized import Quantized
 
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"covey needs torch 2.10 or later, not {torch.__version__}")
@@ -144,14 +145,17 @@ def record_streams(
                     tensor.record_stream(stream)
 
 
-def is_eager(tensors: Sequence[torch.Tensor | None]) -> bool:
+def parts_of(operands: Sequence[Any]) -> tuple[Any, ...]:
+    """The operands, with each Quantized's tensors in its place."""
+    return tuple(y for x in operands for y in (x._tensors if type(x) is Quantized else (x,)))
+
+
+def is_eager(tensors: Sequence[Any]) -> bool:
     """Whether nothing needs to see an operator: no tracer, mode, subclass or meta device."""
-    if (
-        torch.compiler.is_dynamo_compiling()
-        or not _PLAIN_OR_ABSENT.issuperset(map(type, tensors))
-        or _native.is_watched()
-    ):
+    if torch.compiler.is_dynamo_compiling() or _native.is_watched():
         return False
+    if not _PLAIN_OR_ABSENT.issuperset(map(type, tensors)):
+        return Quantized in map(type, tensors) and is_eager(parts_of(tensors))
     for tensor in tensors:
         if tensor is not None:
             return not tensor.is_meta

@@ -1,7 +1,8 @@
 """An expert layer, its two halves, and its routing.
 
 Training takes a node for each half, so that torch frees the projection before gate_up's gradient is
-allocated. The options are activation, gating and transposed; the first half has only the last.
+allocated. The options are activation, gating, transposed, clamp and limit; the first half has only
+transposed.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from covey import _native, _torch
-from covey._torch import needs_gradients, tracing
+from covey._torch import needs_gradients, quantized, tracing
 from covey._torch.autocast import lowered
 from covey._torch.operator import Backward, Call, Native, Operands, Operator, Options
 from covey._torch.ragged import dense_gradient
@@ -27,16 +28,36 @@ class _Stage(Operator):
         self.compute = partial(_native.compute_experts, name)
         self.check = partial(_native.check_experts, name)
 
+    def settle(self, operands: Operands, options: Options) -> Options:
+        has_limit = len(options) > 3 and options[-1] is not None
+        return (*options[:-1], _torch.as_float(options[-1])) if has_limit else options
+
+    def to_schema(self, operands: Operands, options: Options, out: Any) -> tuple[Any, ...]:
+        operands, scales, formats = quantized.take_apart(operands)
+        return *operands, *options, scales, formats
+
+    def from_schema(self, arguments: tuple[Any, ...]) -> Call:
+        count = len(self.labels)
+        return quantized.put_together(arguments[:count], *arguments[-2:]), arguments[count:-2]
+
 
 class Layer(_Stage):
     entry = _native.experts
 
     def suits(self, operands: Operands, options: Options, out: Any) -> bool:
-        activation, gating, transposed = options
+        activation, gating, transposed, clamp, limit = options
         return (
             (isinstance(activation, str) or callable(activation))
             and gating in ("concatenated", "interleaved", "none")
             and isinstance(transposed, bool)
+            and (
+                (clamp is None and limit is None)
+                or (
+                    isinstance(activation, str)
+                    and isinstance(clamp, str)
+                    and isinstance(limit, (int, float))
+                )
+            )
         )
 
     def autocast(self, operands: Operands, options: Options) -> Operands:
@@ -66,7 +87,7 @@ class Layer(_Stage):
             return _around_function(operands, options)
         hidden, index, weights, gate_up, down, gate_up_bias, down_bias = operands
         first = hidden, index, gate_up, gate_up_bias
-        projected = UP.differentiable(first, options[-1:], first, eager, False)
+        projected = UP.differentiable(first, options[2:3], first, eager, False)
         second = projected, index, weights, down, down_bias
         return DOWN.differentiable(second, options, second, eager, False)
 
@@ -83,15 +104,17 @@ class Layer(_Stage):
 
 
 class Half(_Stage):
-    def __init__(self, name: str, arguments: str, incoming: str) -> None:
-        super().__init__(name, f"({arguments}) -> Tensor")
-        schema = f"({arguments}, Tensor {incoming}, bool[] needs) -> Tensor[]"
+    def __init__(self, name: str, arguments: str, incoming: str, with_defaults: str) -> None:
+        super().__init__(name, f"({arguments}, {with_defaults}) -> Tensor")
+        schema = f"({arguments}, Tensor {incoming}, bool[] needs, {with_defaults}) -> Tensor[]"
         self.backward = Gradients(f"{name}_backward", schema)
 
     def new_results(self, operands: Operands, options: Options) -> Any:
         self.check_shapes(operands, options)
-        index, stack, transposed = operands[1], operands[-2], options[-1]
-        rows = index.numel() if self is UP else index.shape[0]
+        index, stack = operands[1], operands[-2]
+        rows, transposed = (
+            (index.numel(), options[0]) if self is UP else (index.shape[0], options[2])
+        )
         return operands[0].new_empty((rows, stack.shape[2 if transposed else 1]))
 
     def remember(
@@ -122,11 +145,16 @@ class Gradients(_Stage, Backward):
         return [gradient for gradient in written if gradient is not None]
 
     def to_schema(self, operands: Operands, options: Options, out: Any) -> tuple[Any, ...]:
-        return *operands[:-1], *options[0], operands[-1], options[1]
+        """The clamp and its limit have defaults, so they come after `needs`."""
+        (*given, incoming), scales, formats = quantized.take_apart(operands)
+        required, optional = options[0][:3], options[0][3:]
+        return *given, *required, incoming, options[1], *optional, scales, formats
 
     def from_schema(self, arguments: tuple[Any, ...]) -> Call:
         count = len(self.labels) - 1
-        return (*arguments[:count], arguments[-2]), (arguments[count:-2], arguments[-1])
+        at = count + (1 if self is UP.backward else 3)
+        operands = quantized.put_together((*arguments[:count], arguments[at]), *arguments[-2:])
+        return operands, (arguments[count:at] + arguments[at + 2 : -2], arguments[at + 1])
 
     def new_results(self, operands: Operands, options: Options) -> Any:
         return [x for x in _new_gradients(operands, options[1]) if x is not None]
@@ -154,21 +182,24 @@ class Route(Operator):
 
 
 _OPTIONS = "str activation, str gating, bool transposed"
+_WITH_DEFAULTS = f"str? clamp=None, Scalar? limit=None, {quantized.SCHEMA}"
 LAYER = Layer(
     "experts",
     "(Tensor hidden, Tensor top_k_index, Tensor top_k_weights, Tensor gate_up, Tensor down, "
-    f"Tensor? gate_up_bias, Tensor? down_bias, {_OPTIONS}) -> Tensor",
+    f"Tensor? gate_up_bias, Tensor? down_bias, {_OPTIONS}, {_WITH_DEFAULTS}) -> Tensor",
 )
 UP = Half(
     "experts_up",
     "Tensor hidden, Tensor top_k_index, Tensor gate_up, Tensor? gate_up_bias, bool transposed",
     "d_projected",
+    quantized.SCHEMA,
 )
 DOWN = Half(
     "experts_down",
     "Tensor projected, Tensor top_k_index, Tensor top_k_weights, Tensor down, Tensor? down_bias, "
     f"{_OPTIONS}",
     "d_out",
+    _WITH_DEFAULTS,
 )
 ROUTE = Route(
     "route", "(Tensor top_k_index, SymInt experts) -> (Tensor offsets, Tensor order, Tensor rows)"
@@ -184,14 +215,20 @@ def _new_gradients(operands: Operands, needs: Sequence[bool]) -> list[Any]:
 def _around_function(operands: Operands, options: Options) -> Any:
     """The layer, where its activation is a function of the caller's."""
     hidden, index, weights, gate_up, down, gate_up_bias, down_bias = operands
-    activation, _, transposed = options
+    activation, transposed = options[0], options[2]
     # Nothing here keeps the projection: the function may have no more use for it.
     activated = activation(_projection(hidden, index, gate_up, gate_up_bias, transposed))
     if not isinstance(activated, Tensor):
         raise TypeError(f"activation must return a torch.Tensor, not {type(activated).__name__}")
     if torch.compiler.is_dynamo_compiling() or _torch.is_autocasting():
         activated = lowered([[activated]])[0][0]
-    return DOWN.run((activated, index, weights, down, down_bias), ("identity", "none", transposed))
+    # Plain weights have hidden's dtype, so the second half refuses this by itself.
+    if activated.dtype != hidden.dtype and not isinstance(down, Tensor):
+        raise TypeError(
+            f"activation's result has dtype {activated.dtype}, but hidden has {hidden.dtype}"
+        )
+    second = activated, index, weights, down, down_bias
+    return DOWN.run(second, ("identity", "none", transposed, None, None))
 
 
 def _projection(hidden: Any, index: Any, gate_up: Any, bias: Any, transposed: Any) -> Any:

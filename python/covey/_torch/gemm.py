@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from covey import _native
-from covey._torch import as_float, is_eager, is_unseen
+from covey._quantized import Quantized
+from covey._torch import as_float, is_eager, is_unseen, quantized
 from covey._torch.autocast import cast, lowered
 from covey._torch.operator import Call, Native, Operands, Operator, Options, dense, flatten
 
@@ -65,11 +66,13 @@ class Gemm(Operator):
     def to_schema(self, operands: Operands, options: Options, out: Any) -> tuple[Any, ...]:
         A, B, C, bias = operands
         out_dtype = options[2] if out is None else options[2] or out[0].dtype
-        return A, B, C or [], bias or [], *options[:2], out_dtype, *options[3:]
+        B, scales, formats = quantized.take_apart(B)
+        return A, B, C or [], bias or [], *options[:2], out_dtype, *options[3:], scales, formats
 
     def from_schema(self, arguments: tuple[Any, ...]) -> Call:
         A, B, C, bias = arguments[:4]
-        return (A, B, C or None, bias or None), arguments[4:]
+        B = quantized.put_together(B, *arguments[-2:])
+        return (A, B, C or None, bias or None), arguments[4:-2]
 
     def new_results(self, operands: Operands, options: Options) -> list[Tensor]:
         dtype, D = self.check_shapes(operands, options), []
@@ -111,7 +114,7 @@ class Gemm(Operator):
 GEMM = Gemm(
     "gemm",
     "(Tensor[] A, Tensor[] B, Tensor?[] C, Tensor?[] bias, Scalar[] alpha, Scalar[]? beta, "
-    "ScalarType? out_dtype, str? kernel) -> Tensor[]",
+    f"ScalarType? out_dtype, str? kernel, {quantized.SCHEMA}) -> Tensor[]",
 )
 
 
@@ -131,11 +134,11 @@ def _where(needs: Sequence[bool], tensors: Sequence[Tensor]) -> Sequence[Tensor 
     return [x if need else None for x, need in zip(tensors, needs, strict=True)]
 
 
-def _by_columns(tensors: Sequence[Tensor]) -> list[bool] | None:
+def _by_columns(tensors: Sequence[Any]) -> list[bool] | None:
     """None if no tensor is column-major."""
-    if all(map(Tensor.is_contiguous, tensors)):
+    if Quantized not in map(type, tensors) and all(map(Tensor.is_contiguous, tensors)):
         return None
-    return [not x.is_contiguous() and x.stride(0) == 1 for x in tensors]
+    return [isinstance(x, Tensor) and not x.is_contiguous() and x.stride(0) == 1 for x in tensors]
 
 
 def _dense(tensors: Sequence[Any]) -> list[Any]:
@@ -178,7 +181,7 @@ def _products(record: Record, lefts: Sequence[Any], rights: Sequence[Any], trans
     if is_unseen(A + B):
         by_columns = by_columns and _picked(by_columns, live)
         return _put(results, live, _bare(_native.compute, A, B, alpha, transpose, by_columns))
-    A, B = ([x.t() for x in A], B) if is_dB else (A, [x.t() for x in B])
+    A, B = ([x.mT for x in A], B) if is_dB else (A, [x.mT for x in B])
     return _put(results, live, GEMM.run((A, B, None, None), (alpha, None, None, None)))
 
 

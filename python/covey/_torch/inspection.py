@@ -7,7 +7,8 @@ import torch
 from torch.autograd import forward_ad
 
 from covey import _native
-from covey._torch import DTYPES, PLAIN_TYPES
+from covey._quantized import Quantized
+from covey._torch import DTYPES, PLAIN_TYPES, parts_of
 
 OFFSET_NAMES = ("offs", "cu_q", "cu_k", "seqused_k")
 _INTEGER_NAMES = (*OFFSET_NAMES, "top_k_index", "seed")
@@ -28,11 +29,22 @@ def in_memory(
     None hands the call over to Python, which may know what to do with it. A tensor that is in no
     list has a negative index.
     """
-    if may_hand_over and _needs_python(tensor):
+    if may_hand_over and needs_python(tensor):
         return None
-    name = argument if index < 0 else f"{argument}[{index}]"
+    name = name_of(argument, index)
     tensor = dense(tensor, name)
     check_kind(tensor, name, may_be_mask)
+    return readable(tensor, name, argument == "out", in_plan, in_run)
+
+
+def name_of(argument: str, index: int) -> str:
+    return argument if index < 0 else f"{argument}[{index}]"
+
+
+def readable(
+    tensor: torch.Tensor, name: str, is_written: bool, in_plan: bool, in_run: bool
+) -> torch.Tensor:
+    """The rest of `in_memory`, for a dense tensor of any dtype."""
     if in_run or not in_plan:
         refuse_tangent(tensor, name)
     if in_run and tensor.requires_grad and torch.is_grad_enabled():
@@ -44,7 +56,7 @@ def in_memory(
     is_zero = tensor._is_zerotensor()
     if is_zero or tensor.is_neg():
         kind = "an immutable zero tensor" if is_zero else "a negated view"
-        if argument == "out":
+        if is_written:
             raise ValueError(f"{name} is {kind}, which covey cannot write")
         if in_plan:
             raise ValueError(f"{name} is {kind}, which a plan cannot read in place; clone it")
@@ -68,13 +80,16 @@ def refuse_freed(tensor: torch.Tensor, name: str) -> None:
         )
 
 
-def bases_of(tensors: tuple[torch.Tensor | None, ...], argument: str) -> tuple[torch.Tensor, ...]:
+def bases_of(operands: tuple[Any, ...], argument: str) -> tuple[torch.Tensor, ...]:
     """What the views among a plan's tensors look at. A view does not follow its base's `.data`."""
     bases = {}
-    for index, tensor in enumerate(tensors):
+    for at, tensor in enumerate(
+        parts_of(operands) if Quantized in map(type, operands) else operands
+    ):
         if tensor is None or (base := tensor._base) is None:
             continue
         if not torch._C._is_alias_of(tensor, base):  # type: ignore[attr-defined]
+            index = [i for i, x in enumerate(operands) for _ in parts_of([x])][at]
             raise ValueError(
                 f"{argument}[{index}] is a view of a tensor that has since been given other "
                 "memory, as by model.to or an assignment to .data; take the view again, and pass "
@@ -84,7 +99,7 @@ def bases_of(tensors: tuple[torch.Tensor | None, ...], argument: str) -> tuple[t
     return tuple(bases.values())
 
 
-def _needs_python(tensor: Any) -> bool:
+def needs_python(tensor: Any) -> bool:
     return (
         type(tensor) not in PLAIN_TYPES
         or (tensor.requires_grad and torch.is_grad_enabled())
@@ -101,7 +116,11 @@ def is_causal_bias(tensor: object) -> bool:
 def strided(tensor: object, name: str) -> torch.Tensor:
     """Return `tensor` if it is a tensor with a shape and strides."""
     if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+        hint = "; only a product's B and an expert layer's stacks may be quantised"
+        raise TypeError(
+            f"{name} must be a torch.Tensor, not {type(tensor).__name__}"
+            + (hint if type(tensor) is Quantized else "")
+        )
     if is_causal_bias(tensor):
         raise TypeError(
             f"{name} is a CausalBias, which holds no values; "

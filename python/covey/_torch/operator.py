@@ -2,8 +2,8 @@
 
 A call is two tuples, its operands and its options, in the form that its public function makes.
 The operands are tensors, or lists with a member for each problem and then the tensors that all
-problems share. An absent operand is None. torch.compile traces `Operator.dispatch` and what it
-calls, so keep those plain.
+problems share. An absent operand is None, and a Quantized counts as one tensor until it meets a
+schema. torch.compile traces `Operator.dispatch` and what it calls, so keep those plain.
 """
 
 import re
@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from covey import _torch
-from covey._torch import inspection, is_eager, needs_gradients, tracing
+from covey._quantized import Quantized
+from covey._torch import inspection, is_eager, needs_gradients, quantized, tracing
 
 Operands = Sequence[Any]
 Options = tuple[Any, ...]
@@ -41,7 +42,10 @@ class Operator:
     def __init__(self, name: str, schema: str, labels: dict[str, str] | None = None) -> None:
         """`labels` has the operands that errors name otherwise than the schema does."""
         arguments, results = schema.split("->")
-        found = re.findall(r"Tensor(\??)(\[\])? (\w+)", arguments)
+        operands = arguments.replace(quantized.SCHEMA, "")
+        found = re.findall(r"Tensor(\??)(\[\])? (\w+)", operands)
+        self.takes_quantized = operands != arguments
+        self.argument_count = arguments.count(",") + 1
         self.labels = tuple((labels or {}).get(label, label) for _, _, label in found)
         self.optional = tuple(bool(mark) for mark, _, _ in found)
         self.list_count = sum(bool(brackets) for _, brackets, _ in found)
@@ -242,7 +246,12 @@ class Operator:
                 if not isinstance(members, _torch.LIST_TYPES) or len(members) != len(operands[0]):
                     return False
         named = self._named(operands, out)
-        return all(isinstance(x, Tensor) and not inspection.is_causal_bias(x) for _, x in named)
+        return all(
+            not inspection.is_causal_bias(x)
+            if isinstance(x, Tensor)
+            else quantized.is_taken_as(x, name)
+            for name, x in named
+        )
 
     def _refuse_gradients(self, operands: Operands, out: Any) -> None:
         if not torch.is_grad_enabled():
@@ -254,15 +263,19 @@ class Operator:
                     "leave out= out, or call under torch.no_grad()"
                 )
 
+    def _call_of(self, arguments: tuple[Any, ...]) -> Call:
+        """torch leaves out the last arguments where they have their default, which is None."""
+        return self.from_schema(arguments + (None,) * (self.argument_count - len(arguments)))
+
     def _kernel(self, *arguments: Any) -> Any:
-        operands, options = self.from_schema(arguments)
+        operands, options = self._call_of(arguments)
         return self.invoke(self.compute, operands, options, None, False)
 
     def _fake_kernel(self, *arguments: Any) -> Any:
-        return self.new_results(*self.from_schema(arguments))
+        return self.new_results(*self._call_of(arguments))
 
     def _autograd_kernel(self, *arguments: Any) -> Any:
-        operands, options = self.from_schema(arguments)
+        operands, options = self._call_of(arguments)
         self.refuse_tangents(operands)
         return self.differentiable(operands, options, self.tensors_of(operands), False, False)
 
@@ -270,8 +283,14 @@ class Operator:
         """Traced programs skip `dispatch`, and torch would take a missing tangent for zero."""
         _torch.refuse_transforms()
         if forward_ad._current_level >= 0:
-            for label, tensor in self._named(operands, None):
-                inspection.refuse_tangent(tensor, label)
+            for label, operand in self._named(operands, None):
+                for tensor in _torch.parts_of([operand]):
+                    inspection.refuse_tangent(tensor, label)
+
+    def refuse_quantized_gradients(self, operands: Operands) -> None:
+        for label, operand in self._named(operands, None):
+            if type(operand) is Quantized:
+                quantized.refuse_gradients(operand, label)
 
 
 class Backward(Operator):
@@ -288,8 +307,11 @@ class Backward(Operator):
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, how: Any, *_tensors: Tensor | None) -> Any:
+    def forward(ctx: Any, how: Any, *tensors: Any) -> Any:
         (operator, operands, options), eager, share_storage = how
+        has_quantized = operator.takes_quantized and Quantized in map(type, tensors)
+        if has_quantized:
+            operator.refuse_quantized_gradients(operands)
         if eager:
             outputs = operator.invoke(operator.compute, operands, options, None, share_storage)
         else:
@@ -303,12 +325,20 @@ class _Node(torch.autograd.Function):
             ctx.mark_non_differentiable(*operator.constant(outputs, needs, len(operands[0])))
         ctx.operator = operator
         ctx.record, saved = operator.remember(operands, options, outputs, needs, eager)
+        ctx.formats = None
+        if has_quantized:
+            plain, scales, formats = quantized.take_apart(saved)
+            ctx.formats, ctx.plain_count, saved = formats, len(plain), [*plain, *(scales or ())]
         ctx.save_for_backward(*saved)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.operator.gradients(ctx.record, ctx.saved_tensors, incoming)
+        saved = ctx.saved_tensors
+        if ctx.formats:
+            count = ctx.plain_count
+            saved = quantized.put_together(saved[:count], saved[count:], ctx.formats)
+        return None, *ctx.operator.gradients(ctx.record, saved, incoming)
 
 
 def _members(label: str, operand: Any, is_list: bool, optional: bool) -> list[tuple[str, Any]]:
@@ -339,4 +369,4 @@ def split(members: Sequence[Any], parts: int, count: int) -> list[Sequence[Any]]
 
 def dense(gradient: Any) -> Any:
     """An embedding's gradient may be sparse."""
-    return gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
+    return gradient.to_dense() if isinstance(gradient, Tensor) and gradient.is_sparse else gradient

@@ -24,7 +24,11 @@ SCALE_DTYPES = (
     torch.float8_e8m0fnu,
 )
 SCALE_DTYPES_IN_WORDS = "float32, bfloat16, float16, float8_e4m3fn or float8_e8m0fnu"
+# The last arguments of an operator that takes quantised weights. See `take_apart`.
+SCHEMA = "Tensor[]? scales=None, int[]? formats=None"
+_QUANTIZABLE_NAMES = ("B", "b", "gate_up", "down")
 _LONGEST_BLOCK = 2**63 - 1
+_FORMAT_LENGTH = 6
 
 # Rules.
 
@@ -69,6 +73,36 @@ def grid_of(shape: Sequence[int], block: Sequence[int]) -> list[int]:
     """The shape of the scales of weights [..., N, K]."""
     counts = [1 if block[i] == WHOLE_SIDE else -(-shape[i] // block[i]) for i in (-2, -1)]
     return [*shape[:-2], *counts]
+
+
+def is_taken_as(operand: Any, name: str) -> bool:
+    """Whether it is a Quantized, in a place that allows one."""
+    return type(operand) is Quantized and name.split("[")[0] in _QUANTIZABLE_NAMES
+
+
+def in_memory(
+    weights: Quantized,
+    argument: str,
+    index: int,
+    _may_be_mask: bool,
+    in_plan: bool,
+    in_run: bool,
+    may_hand_over: bool,
+) -> Quantized | None:
+    """As `inspection.in_memory`."""
+    if may_hand_over and any(map(inspection.needs_python, weights._tensors)):
+        return None
+    name = inspection.name_of(argument, index)
+    check(weights, name)
+    usable = [
+        inspection.readable(inspection.dense(x, part), part, False, in_plan, in_run)
+        for part, x in named_parts(weights, name)
+    ]
+    return unchecked(usable, weights._format)
+
+
+def named_parts(weights: Quantized, name: str) -> list[tuple[str, Tensor]]:
+    return [(f"{name}.{PART_NAMES[at]}", x) for at, x in enumerate(weights._tensors)]
 
 
 def check(weights: Quantized, name: str) -> None:
@@ -161,6 +195,32 @@ def _indexed(tensor: Tensor, index: tuple[Any, ...]) -> Tensor:
 
 
 # Passing through torch.
+
+
+def take_apart(operands: Sequence[Any]) -> tuple[Sequence[Any], Any, Any]:
+    """The operands with each Quantized's data in its place, and the two arguments of SCHEMA.
+
+    `scales` has each one's other tensors. `formats` has six numbers for each: its place among the
+    operands, how many of `scales` are its own, and its Format. Saved programs hold them.
+    """
+    plain, scales, formats = list(operands), [], []
+    for at, x in enumerate(operands):
+        if type(x) is Quantized:
+            plain[at], *own = x._tensors
+            scales += own
+            formats += [at, len(own), *x._format]
+    return (plain, scales, formats) if formats else (operands, None, None)
+
+
+def put_together(plain: Sequence[Any], scales: Any, formats: Any) -> Sequence[Any]:
+    if not formats:
+        return plain
+    operands, used = list(plain), 0
+    for first in range(0, len(formats), _FORMAT_LENGTH):
+        at, count, *stored_as = formats[first : first + _FORMAT_LENGTH]
+        operands[at] = unchecked([plain[at], *scales[used : used + count]], tuple(stored_as))
+        used += count
+    return operands
 
 
 def state_of(weights: Quantized) -> dict[str, Any]:

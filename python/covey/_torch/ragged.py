@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from covey import _native
-from covey._torch import is_unseen
+from covey._torch import is_unseen, quantized
 from covey._torch.autocast import lowered
 from covey._torch.operator import Call, Native, Operands, Operator, Options
 
@@ -33,6 +33,7 @@ class Layout(NamedTuple):
 class Record(NamedTuple):
     """What the backward pass keeps besides a, b and offs."""
 
+    dtype: torch.dtype
     cuts_columns: bool
     a_layout: Layout | None  # None if contiguous.
     b_layout: Layout | None
@@ -60,13 +61,14 @@ class GroupedMm(Operator):
         return a, b, offs, bias, c
 
     def to_schema(self, operands: Operands, options: Options, out: Any) -> tuple[Any, ...]:
+        operands, scales, formats = quantized.take_apart(operands)
         if out is None:
-            return *operands, *options[:-1]
+            return *operands, *options[:-1], scales, formats
         c = out if options[-1] else None
-        return *operands[:4], c, options[0] or out.dtype, *options[1:-1]
+        return *operands[:4], c, options[0] or out.dtype, *options[1:-1], scales, formats
 
     def from_schema(self, arguments: tuple[Any, ...]) -> Call:
-        return arguments[:5], (*arguments[5:], False)
+        return quantized.put_together(arguments[:5], *arguments[-2:]), (*arguments[5:-2], False)
 
     def new_results(self, operands: Operands, options: Options) -> Any:
         dtype, (a, b, offs) = self.check_shapes(operands, options), operands[:3]
@@ -81,6 +83,7 @@ class GroupedMm(Operator):
         a, b, offs, bias, _ = operands
         a_needs, b_needs, _, bias_needs, c_needs = needs
         record = Record(
+            a.dtype,
             a.ndim > b.ndim,
             _layout(a, eager) if a_needs else None,
             _layout(b, eager) if b_needs else None,
@@ -94,7 +97,7 @@ class GroupedMm(Operator):
         dd = dense_gradient(incoming[0])
         da = db = dbias = None
         if a is not None or b is not None:
-            narrow = dd.to((b if a is None else a).dtype)
+            narrow = dd.to(record.dtype)
             da = None if b is None else _product(narrow, b.mT, offs, record.a_layout)
             db = None if a is None else _product(a.mT, narrow, offs, record.b_layout)
         if record.bias_shape is not None:
@@ -105,7 +108,7 @@ class GroupedMm(Operator):
 GROUPED_MM = GroupedMm(
     "grouped_mm",
     "(Tensor a, Tensor b, Tensor? offs, Tensor? bias, Tensor? c, ScalarType? out_dtype, "
-    "bool true_f32) -> Tensor",
+    f"bool true_f32, {quantized.SCHEMA}) -> Tensor",
     labels={"c": "out"},
 )
 
@@ -129,7 +132,7 @@ def dense_gradient(dd: Tensor) -> Tensor:
     return dd if min(known_strides, default=0) == 1 else dd.contiguous()
 
 
-def _product(left: Tensor, right: Tensor, offs: Tensor | None, layout: Layout | None) -> Any:
+def _product(left: Tensor, right: Any, offs: Tensor | None, layout: Layout | None) -> Any:
     operands = left, right, offs, None, None
     if layout is None:
         return GROUPED_MM.run(operands, _PLAIN)
@@ -137,7 +140,7 @@ def _product(left: Tensor, right: Tensor, offs: Tensor | None, layout: Layout | 
         out = torch.empty_permuted(*layout, dtype=left.dtype, device=left.device)
         return GROUPED_MM.invoke(GROUPED_MM.compute, operands, _PLAIN, out, False)
     # torch would not see a write to out. The transposed product gives the one usual other layout.
-    if layout.order[-1] == len(layout.order) - 2:
+    if layout.order[-1] == len(layout.order) - 2 and isinstance(right, Tensor):
         return GROUPED_MM.run((right.mT, left.mT, offs, None, None), _PLAIN).mT
     return GROUPED_MM.run(operands, _PLAIN)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from covey._torch import DTYPES, LIST_TYPES, example_of
+from covey._torch import DTYPES, LIST_TYPES, example_of, quantized
 from covey._torch.inspection import OFFSET_NAMES, check_kind, strided
 
 _UNKNOWN_SIDE = -1
@@ -35,14 +35,18 @@ def describe(label: str, operand: Any) -> Any:
     if label in OFFSET_NAMES:
         return shape[0]
     members, groups, rows, columns = [1, 1, 1, 1, *shape][-4:]
-    dtype = DTYPES.index(operand.dtype if operand.is_floating_point() else None)
+    is_floats = isinstance(operand, Tensor) and operand.is_floating_point()
+    dtype = DTYPES.index(operand.dtype if is_floats else None)
     return Description(members, groups, rows, columns, len(shape), dtype, shape)
 
 
 def check_kinds(named: Sequence[tuple[str, Any]], masks: tuple[str, ...]) -> None:
     """`masks` names the operands that may hold booleans."""
     for name, tensor in named:
-        check_kind(strided(tensor, name), name, name.startswith(masks))
+        if quantized.is_taken_as(tensor, name):
+            quantized.check(tensor, name)
+        else:
+            check_kind(strided(tensor, name), name, name.startswith(masks))
         first_name, first = named[0]
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")

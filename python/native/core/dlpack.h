@@ -7,7 +7,8 @@
 
 enum { DLPACK_MAJOR = 1 };
 enum { DLPACK_CPU = 1, DLPACK_CUDA = 2 };
-enum { DLPACK_INT = 0, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4, DLPACK_BOOL = 6 };
+enum { DLPACK_INT = 0, DLPACK_UINT = 1, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4, DLPACK_BOOL = 6 };
+enum { DLPACK_E4M3 = 10, DLPACK_E8M0 = 14 }; /* torch's float8_e4m3fn and float8_e8m0fnu. */
 
 typedef struct dlpack_tensor {
   void *data;

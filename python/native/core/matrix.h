@@ -23,7 +23,7 @@ typedef struct matrix {
   void *data;
   int64_t groups, rows, columns, group_stride, row_stride, col_stride;
   int ndim; /* The tensor's own. Above 4, the sides and strides are those of its last four. */
-  covey_dtype dtype;              /* COVEY_DTYPE_DEFAULT for integers and booleans. */
+  covey_dtype dtype;              /* COVEY_DTYPE_DEFAULT for integers, booleans and a Quantized. */
   int64_t members, member_stride; /* The side before the groups, which only attention has. */
 } matrix;
 

@@ -48,6 +48,14 @@ void operand_refuse_dtype(const operand_reader *reader, const covey_operand_tabl
                PyTuple_GetItem(dtypes, wanted));
 }
 
+void operand_refuse_partner(const operand_reader *reader, const covey_operand_table *table,
+                            int which) {
+  PyErr_Format(PyExc_TypeError, "%s is quantised, so %s must be float16 or bfloat16, not %S",
+               operand_name(reader, table, which).text,
+               dtype_model(reader, table, table->operands[which].dtype).text,
+               PyTuple_GetItem(reader->tensors->dtypes, operand_dtype(reader, table, which)));
+}
+
 void operand_refuse_shapes(const operand_reader *reader, const covey_operand_table *table,
                            const char *fault, int one, int other) {
   PyErr_Format(PyExc_ValueError, "%s: %s has shape %s and %s has %s%s", fault,

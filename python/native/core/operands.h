@@ -6,7 +6,7 @@
 #ifndef COVEY_PYTHON_OPERANDS_H
 #define COVEY_PYTHON_OPERANDS_H
 
-#include "native/core/tensors.h"
+#include "native/core/quantized.h"
 
 #define ROW_FUNCTION __attribute__((always_inline)) static inline
 
@@ -58,6 +58,9 @@ REFUSAL operand_refuse_rank(const operand_reader *reader, const covey_operand_ta
 REFUSAL operand_refuse_dtype(const operand_reader *reader, const covey_operand_table *table,
                              int which, const char *model, covey_dtype wanted);
 
+REFUSAL operand_refuse_partner(const operand_reader *reader, const covey_operand_table *table,
+                               int which);
+
 REFUSAL operand_refuse_shapes(const operand_reader *reader, const covey_operand_table *table,
                               const char *fault, int one, int other);
 
@@ -79,6 +82,20 @@ ROW_FUNCTION bool operand_read(operand_reader *reader, const covey_operand_table
     return tensor_read(reader->tensors, tensor, name, reader->index, &reader->x[which]);
   return tensor_read_integers(reader->tensors, tensor, name, row->is_dense, &reader->x[which],
                               &reader->index_types[which]);
+}
+
+/* The same for a Quantized, as quantized_read does it. */
+ROW_FUNCTION bool operand_read_quantized(operand_reader *reader, const covey_operand_table *table,
+                                         int which, PyObject *weights, bool will_be_transposed,
+                                         covey_quantization *quantization) {
+  const char *name = covey_python_name(&table->operands[which].names, reader->index);
+  return quantized_read(reader->tensors, weights, name, reader->index, will_be_transposed,
+                        &reader->x[which], quantization);
+}
+
+/* Of a matrix of weights that has been read, or described by a tracer. */
+ROW_FUNCTION bool operand_is_quantized(const operand_reader *reader, int which) {
+  return reader->x[which].dtype == COVEY_DTYPE_DEFAULT;
 }
 
 ROW_FUNCTION bool operand_check_rank(const operand_reader *reader, const covey_operand_table *table,
@@ -112,6 +129,14 @@ ROW_FUNCTION bool operand_match_dtype(operand_reader *reader, const covey_operan
   reader->dtypes[row->dtype] = reader->x[which].dtype;
   reader->dtype_models[row->dtype] = which;
   return true;
+}
+
+/* The same for weights, once their rule has its model. Quantised ones need that to have 16 bits. */
+ROW_FUNCTION bool operand_match_weights_dtype(operand_reader *reader,
+                                              const covey_operand_table *table, int which) {
+  if (!operand_is_quantized(reader, which)) return operand_match_dtype(reader, table, which);
+  return covey_dtype_is_half(operand_dtype(reader, table, which)) ||
+         FAIL(operand_refuse_partner(reader, table, which));
 }
 
 /* Along a row's `axis`. A tensor with more dimensions than the row has its sides last. */

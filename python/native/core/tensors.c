@@ -85,6 +85,10 @@ static bool is_ordinary(const tensor_reader *reader, PyObject *tensor, dlpack_te
          direct_has_memory(tensor, view);
 }
 
+bool tensor_is_readable(const tensor_reader *reader, PyObject *tensor, dlpack_tensor *view) {
+  return is_plain(reader, tensor, view) && direct_has_memory(tensor, view);
+}
+
 static bool are_ordinary_integers(const tensor_reader *reader, PyObject *tensor,
                                   dlpack_tensor *view) {
   return is_plain(reader, tensor, view) && view->type_code == DLPACK_INT &&
@@ -103,23 +107,25 @@ static bool keep_copy(tensor_reader *reader, PyObject *copy) {
   return reader->copies && PyList_Append(reader->copies, copy) == 0;
 }
 
-/* The slow path: Python code explains a refusal, finds a stand-in, or takes the call over. */
-static bool inspect(tensor_reader *reader, PyObject *tensor, const char *argument, Py_ssize_t index,
-                    bool may_be_mask, dlpack_tensor *view) {
-  PyObject *usable = PyObject_CallFunction(torch.in_memory, "OsnOOOO", tensor, argument, index,
+PyObject *tensor_find_usable(tensor_reader *reader, PyObject *in_memory, PyObject *given,
+                             const char *argument, Py_ssize_t index, bool may_be_mask) {
+  PyObject *usable = PyObject_CallFunction(in_memory, "OsnOOOO", given, argument, index,
                                            may_be_mask ? Py_True : Py_False,
                                            is_for_a_plan(reader->use) ? Py_True : Py_False,
                                            reader->use == USE_IN_RUN ? Py_True : Py_False,
                                            reader->use == USE_OR_HAND_OVER ? Py_True : Py_False);
-  if (!usable) return false;
-  if (usable == Py_None) {
-    Py_DECREF(usable);
-    return tensor_hand_over(reader);
-  }
-  const bool ok =
-      (usable == tensor || keep_copy(reader, usable)) && torch.exchange->view(usable, view) == 0;
+  if (!usable) return NULL;
+  const bool is_kept =
+      usable == Py_None ? tensor_hand_over(reader) : usable == given || keep_copy(reader, usable);
   Py_DECREF(usable);
-  return ok;
+  return is_kept ? usable : NULL;
+}
+
+static bool inspect(tensor_reader *reader, PyObject *tensor, const char *argument, Py_ssize_t index,
+                    bool may_be_mask, dlpack_tensor *view) {
+  PyObject *usable =
+      tensor_find_usable(reader, torch.in_memory, tensor, argument, index, may_be_mask);
+  return usable && torch.exchange->view(usable, view) == 0;
 }
 
 static bool refuse_device(const tensor_reader *reader, PyObject *tensor, const char *argument,
@@ -148,6 +154,11 @@ static bool is_on_the_device(tensor_reader *reader, const dlpack_tensor *view) {
     reader->device_id = view->device_id;
   }
   return view->device_type == reader->device_type && view->device_id == reader->device_id;
+}
+
+bool tensor_check_device(tensor_reader *reader, PyObject *tensor, const dlpack_tensor *view,
+                         const char *argument, Py_ssize_t index) {
+  return is_on_the_device(reader, view) || refuse_device(reader, tensor, argument, index);
 }
 
 static bool read_array(tensor_reader *reader, PyObject *array, const char *argument,
@@ -188,7 +199,7 @@ bool tensor_read(tensor_reader *reader, PyObject *tensor, const char *argument, 
     if (!inspect(reader, tensor, argument, index, false, &view)) return false;
     *result = matrix_of(&view);
   }
-  return is_on_the_device(reader, &view) || refuse_device(reader, tensor, argument, index);
+  return tensor_check_device(reader, tensor, &view, argument, index);
 }
 
 bool tensor_read_mask(tensor_reader *reader, PyObject *tensor, const char *argument,
@@ -206,7 +217,7 @@ bool tensor_read_mask(tensor_reader *reader, PyObject *tensor, const char *argum
       !inspect(reader, tensor, argument, index, true, &view))
     return false;
   *result = matrix_of(&view);
-  return is_on_the_device(reader, &view) || refuse_device(reader, tensor, argument, index);
+  return tensor_check_device(reader, tensor, &view, argument, index);
 }
 
 bool tensor_read_copy(tensor_reader *reader, PyObject *tensor, const char *argument,
@@ -239,7 +250,7 @@ static bool read_integers(tensor_reader *reader, PyObject *tensor, const char *n
   if (!is_usable && !inspect(reader, tensor, name, NOT_IN_A_LIST, false, &view)) return false;
   *result = matrix_of(&view);
   *type = view.type_bits == 64 ? COVEY_INT64 : COVEY_INT32;
-  return is_on_the_device(reader, &view) || refuse_device(reader, tensor, name, NOT_IN_A_LIST);
+  return tensor_check_device(reader, tensor, &view, name, NOT_IN_A_LIST);
 }
 
 bool tensor_read_integers(tensor_reader *reader, PyObject *tensor, const char *name,

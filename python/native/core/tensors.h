@@ -71,6 +71,18 @@ bool tensor_read_copy(tensor_reader *reader, PyObject *tensor, const char *argum
 bool tensor_read_integers(tensor_reader *reader, PyObject *tensor, const char *name,
                           bool are_offsets, matrix *result, covey_index_type *type);
 
+/* The steps of tensor_read, for a reader of other dtypes. The first fills `view` if nothing about
+ * the tensor needs Python's attention. */
+bool tensor_is_readable(const tensor_reader *reader, PyObject *tensor, dlpack_tensor *view);
+
+/* The slow path: `in_memory` explains a refusal, finds a stand-in, or takes the call over. The
+ * result is borrowed until the reader is closed. */
+PyObject *tensor_find_usable(tensor_reader *reader, PyObject *in_memory, PyObject *given,
+                             const char *argument, Py_ssize_t index, bool may_be_mask);
+
+bool tensor_check_device(tensor_reader *reader, PyObject *tensor, const dlpack_tensor *view,
+                         const char *argument, Py_ssize_t index);
+
 /* A new tensor or array, like those that were read. As output_create, it sets layout->data. */
 PyObject *tensor_create(const tensor_reader *reader, matrix *layout);
 

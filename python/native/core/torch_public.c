@@ -38,6 +38,7 @@ bool torch_load(void) {
       {"LIST_TYPES", &found.list_types},
       {"BLIND_MODES", &found.blind_modes},
       {"example_of", &found.example_of},
+      {"parts_of", &found.parts_of},
       {"make_probe", &make_probe},
       {"empty", &found.empty},
       {"empty_indices", &found.empty_indices},
@@ -57,7 +58,10 @@ bool torch_load(void) {
   };
   const wanted_name slow_path[] = {
       {"in_memory", &found.in_memory}, {"bases_of", &found.bases_of}, {0}};
+  const wanted_name for_quantized[] = {
+      {"Quantized", &found.quantized_type}, {"in_memory", &found.quantized_in_memory}, {0}};
   if (!import_names("covey._torch", wanted) ||
+      !import_names("covey._torch.quantized", for_quantized) ||
       !import_names("covey._torch.inspection", slow_path) || !find_exchange_table(capsule, &found))
     return false;
   found.watching_keys = PyLong_AsUnsignedLongLongMask(watching_keys);
@@ -66,7 +70,9 @@ bool torch_load(void) {
                          &found.parameter_type))
     return false;
   found.dual_level_name = PyUnicode_InternFromString("_current_level");
-  if (!found.dual_level_name) return false;
+  found.tensors_name = PyUnicode_InternFromString("_tensors");
+  found.format_name = PyUnicode_InternFromString("_format");
+  if (!found.dual_level_name || !found.tensors_name || !found.format_name) return false;
 
   PyObject *probe = PyObject_CallNoArgs(make_probe);
   const bool ok = probe && direct_load(library_path, device_keys, probe);

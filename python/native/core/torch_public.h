@@ -7,14 +7,15 @@
 #include <covey.h>
 #include <stdbool.h>
 
-/* The Python objects are those of covey._torch and its inspection.py, held for the life of the
- * process. */
+/* The Python objects are those of covey._torch, its inspection.py and its quantized.py, held for
+ * the life of the process. */
 typedef struct torch_public {
   const dlpack_exchange_table *exchange;
   PyObject *tensor_type, *parameter_type;
   PyObject *dtypes, *list_types, *blind_modes, *example_of;
   PyObject *in_memory, *bases_of, *empty, *empty_indices, *contiguous_copy, *is_grad_enabled,
       *increment_version;
+  PyObject *quantized_type, *quantized_in_memory, *parts_of, *tensors_name, *format_name;
   PyObject *stream_object, *record_streams, *empty_cache;
   PyObject *forward_ad, *dual_level_name;
   PyObject *is_autocasting, *allows_tf32, *is_deterministic;

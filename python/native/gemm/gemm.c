@@ -116,15 +116,32 @@ ROW_FUNCTION bool read_matrix(const gemm_call *call, operand_reader *reader, int
          operand_check_rank(reader, table, which);
 }
 
+static bool read_quantized_b(gemm_call *call, operand_reader *reader, PyObject *weights) {
+  if (!call->b_quantization) {
+    call->b_quantization = PyMem_Calloc((size_t)call->count, sizeof *call->b_quantization);
+    call->options.b_quantization = call->b_quantization;
+  }
+  if (!call->b_quantization) return FAIL((void)PyErr_NoMemory());
+  return operand_read_quantized(reader, table, COVEY_GEMM_B, weights,
+                                (call->flags & FLAG_TRANSPOSE_B) != 0,
+                                &call->b_quantization[reader->index]);
+}
+
+ROW_FUNCTION bool read_b(gemm_call *call, operand_reader *reader) {
+  PyObject *b = PyTuple_GetItem(call->lists[COVEY_GEMM_B], reader->index);
+  return (is_quantized(b) ? read_quantized_b(call, reader, b)
+                          : operand_read(reader, table, COVEY_GEMM_B, b)) &&
+         operand_check_rank(reader, table, COVEY_GEMM_B);
+}
+
 static bool fill_product(gemm_call *call, operand_reader *reader, covey_gemm_problem *problem) {
   const Py_ssize_t i = reader->index;
   matrix *a = &reader->x[COVEY_GEMM_A], *b = &reader->x[COVEY_GEMM_B];
-  if (!read_matrix(call, reader, COVEY_GEMM_A, i) || !read_matrix(call, reader, COVEY_GEMM_B, i))
-    return false;
+  if (!read_matrix(call, reader, COVEY_GEMM_A, i) || !read_b(call, reader)) return false;
   if (call->flags & FLAG_TRANSPOSE_A) *a = matrix_transposed(*a);
   if (call->flags & FLAG_TRANSPOSE_B) *b = matrix_transposed(*b);
   if (!operand_match_dtype(reader, table, COVEY_GEMM_A) ||
-      !operand_match_dtype(reader, table, COVEY_GEMM_B))
+      !operand_match_weights_dtype(reader, table, COVEY_GEMM_B))
     return false;
   operands_forget_sides(reader);
   if (!operand_match_sides(reader, table, COVEY_GEMM_A) ||
@@ -297,6 +314,7 @@ bool gemm_prepare(PyObject *const values[VALUE_COUNT], tensor_use use, gemm_call
 void gemm_release(gemm_call *call) {
   Py_XDECREF(call->outputs);
   PyMem_Free(call->problems);
+  PyMem_Free(call->b_quantization);
   tensor_reader_close(&call->tensors);
   for (int which = 0; which < COVEY_GEMM_MATRICES; which++) Py_XDECREF(call->lists[which]);
   Py_XDECREF(call->by_columns);

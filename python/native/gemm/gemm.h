@@ -50,8 +50,9 @@ typedef struct gemm_call {
   PyObject *by_columns; /* Null, or a tuple that is True where a new output is column-major. */
 
   tensor_reader tensors;
-  covey_gemm_options options;   /* Each dtype is zero until a tensor has settled it. */
-  covey_gemm_problem *problems; /* Null for an empty list, as is the context. */
+  covey_gemm_options options;         /* Each dtype is zero until a tensor has settled it. */
+  covey_gemm_problem *problems;       /* Null for an empty list, as is the context. */
+  covey_quantization *b_quantization; /* One for each problem, or null if no B is quantised. */
   covey_context *context;
   int gpu;           /* CUDA's number, or -1 for the CPU. */
   PyObject *outputs; /* A new list, of `out` or of new tensors. */

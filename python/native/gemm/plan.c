@@ -12,7 +12,8 @@ static const char *const bindable_names[BINDABLE_COUNT] = {
 
 /* All null where an argument is not bound. */
 typedef struct bound_argument {
-  PyObject *value; /* A number, a tuple of them, or a tuple of the caller's own tensors. */
+  PyObject *value;   /* A number, a tuple of them, or a tuple of the caller's own operands. */
+  PyObject *tensors; /* A tuple of those operands, with a Quantized's tensors in its place. */
   /* The storages that queued runs use, whatever set_() or an assignment to .data has done to the
    * caller's tensors since: a tuple of tensors that no caller has. */
   PyObject *aliases;
@@ -60,7 +61,7 @@ static bool note_states(bound_argument *held, Py_ssize_t count) {
     return false;
   }
   for (Py_ssize_t i = 0; i < count; i++) {
-    PyObject *tensor = PyTuple_GetItem(held->value, i);
+    PyObject *tensor = PyTuple_GetItem(held->tensors, i);
     if (tensor != Py_None) held->states[held->state_count++] = direct_state_of(tensor);
   }
   held->tensor_count = held->state_count;
@@ -69,17 +70,21 @@ static bool note_states(bound_argument *held, Py_ssize_t count) {
   return true;
 }
 
-static bool hold_tensors(bound_argument *held, int argument, PyObject *tensors) {
-  if (!tensors) return true;
-  held->value = PySequence_Tuple(tensors);
+static bool hold_tensors(bound_argument *held, int argument, PyObject *operands,
+                         bool has_quantized) {
+  if (!operands) return true;
+  held->value = PySequence_Tuple(operands);
   if (!held->value) return false;
+  held->tensors = has_quantized ? PyObject_CallFunctionObjArgs(torch.parts_of, held->value, NULL)
+                                : Py_NewRef(held->value);
+  if (!held->tensors) return false;
   held->bases = PyObject_CallFunction(torch.bases_of, "Os", held->value, bindable_names[argument]);
   if (!held->bases) return false;
-  const Py_ssize_t count = PyTuple_Size(held->value);
+  const Py_ssize_t count = PyTuple_Size(held->tensors);
   if (direct_is_open() && !note_states(held, count)) return false;
   held->aliases = PyTuple_New(count);
   for (Py_ssize_t i = 0; held->aliases && i < count; i++) {
-    PyObject *alias = alias_of(PyTuple_GetItem(held->value, i));
+    PyObject *alias = alias_of(PyTuple_GetItem(held->tensors, i));
     if (!alias || PyTuple_SetItem(held->aliases, i, alias) != 0) return false;
   }
   return held->aliases != NULL;
@@ -97,10 +102,11 @@ static bool hold_factor(bound_argument *held, const factor *given, Py_ssize_t co
 static bool hold(bound_argument *held, const gemm_call *call, int argument) {
   if (argument == VALUE_ALPHA) return hold_factor(held, &call->alpha, call->count);
   if (argument == VALUE_BETA) return hold_factor(held, &call->beta, call->count);
-  if (argument == VALUE_OUT) return hold_tensors(held, argument, call->outputs);
+  if (argument == VALUE_OUT) return hold_tensors(held, argument, call->outputs, false);
   int which = 0;
   while (matrix_values[which] != argument) which++;
-  return hold_tensors(held, argument, call->lists[which]);
+  return hold_tensors(held, argument, call->lists[which],
+                      argument == VALUE_B && call->b_quantization);
 }
 
 /* Holds each argument of a prepared call for which `wanted` is not null. Release after a failure
@@ -167,6 +173,7 @@ static void binding_release(binding *held, PyObject *streams) {
     PyMem_Free(released.states);
     Py_XDECREF(released.aliases);
     Py_XDECREF(released.bases);
+    Py_XDECREF(released.tensors);
     Py_XDECREF(released.value);
   }
 }
@@ -175,6 +182,7 @@ static void binding_release(binding *held, PyObject *streams) {
 static int binding_traverse(const binding *held, visitproc visit, void *arg) {
   for (int i = 0; i < BINDABLE_COUNT; i++) {
     Py_VISIT(held->arguments[i].value);
+    Py_VISIT(held->arguments[i].tensors);
     Py_VISIT(held->arguments[i].bases);
   }
   return 0;
@@ -303,8 +311,8 @@ static bool check_device_stays(const plan_object *self, int gpu) {
 static bool rebind_problems(const plan_object *self, const gemm_call *call, covey_stream stream) {
   if (!self->plan) return true;
   const launch_site site = launch_begin_at(call->context, stream);
-  const covey_status status =
-      covey_plan_rebind(self->plan, call->problems, call->count, site.stream);
+  const covey_status status = covey_plan_rebind_quantized(
+      self->plan, call->problems, call->b_quantization, call->count, site.stream);
   return launch_end(&site, status);
 }
 

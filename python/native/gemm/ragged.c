@@ -28,6 +28,7 @@ typedef struct ragged_call {
   bool true_f32; /* Whatever torch's setting. */
   tensor_reader tensors;
   covey_gemm_options options;
+  covey_quantization b_quantization;
   covey_ragged_problem problem;
   matrix d; /* out; or else the layout of a new output, with no memory yet. */
 } ragged_call;
@@ -71,9 +72,17 @@ static bool refuse_shapes(const char *format, const matrix *one, const matrix *o
   return false;
 }
 
+ROW_FUNCTION bool read_operand(ragged_call *call, operand_reader *reader, int which) {
+  PyObject *given = call->given[which];
+  if (which != COVEY_GEMM_B || !is_quantized(given))
+    return operand_read(reader, table, which, given);
+  call->options.b_quantization = &call->b_quantization;
+  return operand_read_quantized(reader, table, which, given, false, &call->b_quantization);
+}
+
 /* A matrix may be a stack of them, with one for each group. */
-ROW_FUNCTION bool read_stack(const ragged_call *call, operand_reader *reader, int which) {
-  if (!operand_read(reader, table, which, call->given[which])) return false;
+ROW_FUNCTION bool read_stack(ragged_call *call, operand_reader *reader, int which) {
+  if (!read_operand(call, reader, which)) return false;
   const int ndim = reader->x[which].ndim, least_ndim = which == COVEY_GEMM_BIAS ? 1 : 2;
   if (least_ndim <= ndim && ndim <= 3) return true;
   PyErr_Format(PyExc_ValueError, "%s must be %s2-D or 3-D, not %d-D",
@@ -123,7 +132,7 @@ static bool fill_product(ragged_call *call, operand_reader *reader) {
   const matrix *a = &reader->x[COVEY_GEMM_A], *b = &reader->x[COVEY_GEMM_B];
   if (!read_stack(call, reader, COVEY_GEMM_A) || !read_stack(call, reader, COVEY_GEMM_B) ||
       !operand_match_dtype(reader, table, COVEY_GEMM_A) ||
-      !operand_match_dtype(reader, table, COVEY_GEMM_B) ||
+      !operand_match_weights_dtype(reader, table, COVEY_GEMM_B) ||
       !operand_match_sides(reader, table, COVEY_GEMM_A) ||
       !operand_match_sides(reader, table, COVEY_GEMM_B))
     return false;
@@ -162,7 +171,7 @@ static bool lay_out_result(const covey_ragged_problem *problem, matrix *d) {
 }
 
 /* Reads a tensor that must have the shape of call->d. */
-ROW_FUNCTION bool read_result(const ragged_call *call, operand_reader *reader, int which) {
+ROW_FUNCTION bool read_result(ragged_call *call, operand_reader *reader, int which) {
   const matrix *x = &reader->x[which];
   if (!read_stack(call, reader, which)) return false;
   return (x->ndim == call->d.ndim && !shapes_differ(x, &call->d)) ||

@@ -10,8 +10,15 @@ static const covey_operand_table *const table = &covey_moe_operands;
 
 /* ---- Arguments ------------------------------------------------------------------------------- */
 
-/* The order of Python's tuple. The first half has only the last. */
-enum { OPTION_ACTIVATION, OPTION_GATING, OPTION_TRANSPOSED, OPTION_COUNT };
+/* The order of Python's tuple. */
+enum {
+  OPTION_ACTIVATION,
+  OPTION_GATING,
+  OPTION_TRANSPOSED,
+  OPTION_CLAMP,
+  OPTION_LIMIT,
+  OPTION_COUNT
+};
 
 /* One function of the library. After the options, its values are its operator's tensors. A backward
  * pass also takes a tensor to write, or None, for each floating-point input. */
@@ -23,7 +30,7 @@ typedef struct stage {
                            const covey_experts_problem *, const covey_experts_gradients *,
                            covey_stream);
   Py_ssize_t value_count;
-  int first_option;
+  bool is_first_half; /* Its only option is OPTION_TRANSPOSED. */
   int values[COVEY_MOE_OPERANDS];
 } stage;
 
@@ -37,11 +44,9 @@ static const stage stages[] = {
     {"experts", .forward = covey_experts,
      VALUES(COVEY_MOE_HIDDEN, COVEY_MOE_INDEX, COVEY_MOE_WEIGHTS, COVEY_MOE_GATE_UP, COVEY_MOE_DOWN,
             COVEY_MOE_GATE_UP_BIAS, COVEY_MOE_DOWN_BIAS)},
-    {"experts_up", .forward = covey_experts_up, .first_option = OPTION_TRANSPOSED,
-     VALUES(UP_VALUES)},
+    {"experts_up", .forward = covey_experts_up, .is_first_half = true, VALUES(UP_VALUES)},
     {"experts_down", .forward = covey_experts_down, VALUES(DOWN_VALUES)},
-    {"experts_up_backward", .backward = covey_experts_up_backward,
-     .first_option = OPTION_TRANSPOSED,
+    {"experts_up_backward", .backward = covey_experts_up_backward, .is_first_half = true,
      VALUES(UP_VALUES, COVEY_MOE_D_PROJECTED, COVEY_MOE_D_HIDDEN, COVEY_MOE_D_GATE_UP,
             COVEY_MOE_D_GATE_UP_BIAS)},
     {"experts_down_backward", .backward = covey_experts_down_backward,
@@ -56,6 +61,7 @@ typedef struct moe_call {
   bool has_function; /* The activation is the caller's own. */
   bool is_transposed;
   covey_experts_options options;
+  covey_quantization gate_up_quantization, down_quantization;
   covey_experts_problem problem;
   covey_experts_gradients gradients;
 } moe_call;
@@ -70,11 +76,43 @@ static bool parse_name(PyObject *value, const char *argument, const char *const 
   return false;
 }
 
-static bool parse_options(PyObject *tuple, int first, moe_call *call) {
+/* The library checks these too, but not for tracers. Null if the options go together. */
+static const char *clamp_fault(const moe_call *call, bool has_limit) {
+  const covey_experts_options *options = &call->options;
+  if (options->clamp == COVEY_CLAMP_NONE) return "limit is given, but there is no clamp";
+  if (!has_limit) return "clamp is given, but there is no limit";
+  if (call->has_function) return "clamp is given, but an activation function must do its own";
+  if (options->gating == COVEY_GATE_NONE) return "clamp is given, but gating is 'none'";
+  if (options->clamp == COVEY_CLAMP_GPT_OSS && options->activation != COVEY_SILU)
+    return "clamp is 'gpt_oss', so activation must be 'silu'";
+  return NULL;
+}
+
+static bool parse_clamp(PyObject *clamp, PyObject *limit, moe_call *call) {
+  static const char *const clamps[] = {"before", "after", "gpt_oss", NULL};
+  int place = -1;
+  if ((clamp != Py_None &&
+       !parse_name(clamp, "clamp", clamps, "'before', 'after', 'gpt_oss' or None", &place)) ||
+      (limit != Py_None && !arguments_parse_real(limit, "limit", NOT_IN_A_LIST,
+                                                 "a real number or None", &call->options.limit)))
+    return false;
+  call->options.clamp = (covey_clamp)(COVEY_CLAMP_BEFORE + place);
+  const char *fault = clamp_fault(call, limit != Py_None);
+  if (!fault && call->options.limit > 0) return true;
+  if (fault)
+    PyErr_SetString(PyExc_ValueError, fault);
+  else
+    PyErr_Format(PyExc_ValueError, "limit is %R; it must be above 0", limit);
+  return false;
+}
+
+static bool parse_options(PyObject *tuple, bool is_first_half, moe_call *call) {
   static const char *const activations[] = {"silu", "gelu", "gelu_tanh", "relu", "identity", NULL};
   static const char *const gatings[] = {"concatenated", "interleaved", "none", NULL};
-  PyObject *values[OPTION_COUNT] = {0};
-  if (!arguments_read_options(tuple, OPTION_COUNT - first, values + first)) return false;
+  PyObject *values[OPTION_COUNT] = {[OPTION_CLAMP] = Py_None, [OPTION_LIMIT] = Py_None};
+  if (!(is_first_half ? arguments_read_options(tuple, 1, &values[OPTION_TRANSPOSED])
+                      : arguments_read_options(tuple, OPTION_COUNT, values)))
+    return false;
   PyObject *given = values[OPTION_ACTIVATION];
   int activation = COVEY_IDENTITY, gating = COVEY_GATE_NONE;
   call->has_function = given && PyCallable_Check(given);
@@ -88,7 +126,9 @@ static bool parse_options(PyObject *tuple, int first, moe_call *call) {
   call->options = (covey_experts_options){.size = sizeof call->options,
                                           .activation = (covey_activation)activation,
                                           .gating = (covey_gating)gating};
-  return arguments_parse_switch(values[OPTION_TRANSPOSED], "transposed", &call->is_transposed);
+  PyObject *clamp = values[OPTION_CLAMP], *limit = values[OPTION_LIMIT];
+  return arguments_parse_switch(values[OPTION_TRANSPOSED], "transposed", &call->is_transposed) &&
+         ((clamp == Py_None && limit == Py_None) || parse_clamp(clamp, limit, call));
 }
 
 /* ---- The rule for shapes and dtypes ---------------------------------------------------------- */
@@ -104,16 +144,33 @@ ROW_FUNCTION void *record_of(moe_call *call, int which) {
   return &call->problem;
 }
 
+ROW_FUNCTION bool is_stack_of_weights(int which) {
+  return which == COVEY_MOE_GATE_UP || which == COVEY_MOE_DOWN;
+}
+
+ROW_FUNCTION bool read_operand(moe_call *call, operand_reader *reader, int which) {
+  PyObject *given = call->given[which];
+  if (!is_stack_of_weights(which) || !is_quantized(given))
+    return operand_read(reader, table, which, given);
+  const bool is_down = which == COVEY_MOE_DOWN;
+  covey_quantization *stored = is_down ? &call->down_quantization : &call->gate_up_quantization;
+  *(is_down ? &call->options.down_quantization : &call->options.gate_up_quantization) = stored;
+  return operand_read_quantized(reader, table, which, given, call->is_transposed, stored);
+}
+
+ROW_FUNCTION bool has_quantized(const moe_call *call, const operand_reader *reader, int which) {
+  return is_stack_of_weights(which) && call->given[which] && operand_is_quantized(reader, which);
+}
+
 ROW_FUNCTION bool fill_operand(moe_call *call, operand_reader *reader, int which) {
   const covey_operand_row *row = &table->operands[which];
   PyObject *tensor = call->given[which];
   if (!tensor || (tensor == Py_None && row->optional_for)) return true;
-  if (!operand_read(reader, table, which, tensor) || !operand_check_rank(reader, table, which))
-    return false;
+  if (!read_operand(call, reader, which) || !operand_check_rank(reader, table, which)) return false;
   matrix *x = &reader->x[which];
   if (row->rank == 3 && call->is_transposed) *x = matrix_transposed(*x);
   if (!operand_match_sides(reader, table, which) || !operand_check_limits(reader, table, which) ||
-      !operand_match_dtype(reader, table, which))
+      !(has_quantized(call, reader, which) || operand_match_dtype(reader, table, which)))
     return false;
   operand_store(reader, table, which, record_of(call, which));
   return which != COVEY_MOE_INDEX || are_few_enough(x) ||
@@ -174,6 +231,11 @@ static bool fill_records(moe_call *call, operand_reader *reader, tensor_use use)
   reader->has_swapped_stacks = call->is_transposed;
   COVEY_UNROLLED for (int which = 0; which < COVEY_MOE_OPERANDS; which++) {
     if (!fill_operand(call, reader, which)) return false;
+  }
+  /* Only now, since the second half's dtype may come from an operand that is read after down. */
+  COVEY_UNROLLED for (int which = COVEY_MOE_GATE_UP; which <= COVEY_MOE_DOWN; which++) {
+    if (has_quantized(call, reader, which) && !operand_match_weights_dtype(reader, table, which))
+      return false;
   }
   const int64_t *sides = reader->sides;
   covey_experts_problem *problem = &call->problem;
@@ -237,7 +299,7 @@ static PyObject *with_stage(PyObject *const *values, Py_ssize_t value_count, con
   for (Py_ssize_t i = 0; i < what->value_count; i++) call.given[what->values[i]] = values[1 + i];
   operand_reader reader;
   PyObject *result = NULL;
-  if (parse_options(values[0], what->first_option, &call) && fill_records(&call, &reader, use))
+  if (parse_options(values[0], what->is_first_half, &call) && fill_records(&call, &reader, use))
     result = aim == TO_RUN ? run(&call, &reader, what) : Py_NewRef(Py_None);
   return tensor_reader_finish(&call.tensors, result);
 }

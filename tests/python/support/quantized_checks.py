@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 import covey
+from experts_checks import Layer, new_layer
 
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 
@@ -122,3 +123,31 @@ def scattered(w):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def quantized_layer(scheme, *sizes, dtype=torch.bfloat16, device="cpu", **options):
+    layer, stacks = new_layer(*sizes, dtype=dtype, device=device, **options), {}
+    turn = (lambda x: x.mT) if layer.transposed else (lambda x: x)
+    for name in ("gate_up", "down"):
+        stacks[name] = turn(exact_weights(scheme, *turn(getattr(layer, name)).shape, device=device))
+    return layer._replace(**stacks)
+
+
+def plain_layer(layer):
+    """Its weights come from `exact_weights`, so this rounds nothing."""
+    stacks = {name: decoded(getattr(layer, name)) for name in ("gate_up", "down")}
+    return layer._replace(**{name: x.to(layer.hidden.dtype) for name, x in stacks.items()})
+
+
+def layer_step(layer, d_out, forward=Layer.run):
+    """`out` and the gradient of each plain tensor, by name."""
+    floats = layer.floats().items()
+    inputs = {name: x.detach().requires_grad_() for name, x in floats if torch.is_tensor(x)}
+    out = forward(layer._replace(**inputs))
+    gradients = torch.autograd.grad(out, list(inputs.values()), d_out)
+    return {"out": out.detach(), **dict(zip(inputs, gradients, strict=True))}
+
+
+def small_integers(*shape, dtype=torch.bfloat16, device="cpu"):
+    """float32 holds their products with `exact_weights` exactly, in any order of summing."""
+    return torch.randint(-2, 3, shape, device=device).to(dtype)
