@@ -96,12 +96,16 @@ COVEY_INLINE covey_scale_grid covey_scale_grid_of(const covey_scales *scales) {
   return grid;
 }
 
+COVEY_INLINE const char *covey_scale_address(const covey_scale_grid *grid, int64_t group,
+                                             int32_t row, int32_t col) {
+  return grid->data + group * grid->group_bytes +
+         covey_block_of(grid->rows, row) * grid->row_bytes +
+         covey_block_of(grid->cols, col) * grid->col_bytes;
+}
+
 COVEY_INLINE float covey_grid_scale(const covey_scale_grid *grid, int64_t group, int32_t row,
                                     int32_t col) {
-  if (!grid->data) return 1;
-  return covey_load_scale(grid->type, grid->data + group * grid->group_bytes +
-                                          covey_block_of(grid->rows, row) * grid->row_bytes +
-                                          covey_block_of(grid->cols, col) * grid->col_bytes);
+  return grid->data ? covey_load_scale(grid->type, covey_scale_address(grid, group, row, col)) : 1;
 }
 
 /* ---- A stack of matrices --------------------------------------------------------------------- */
@@ -148,11 +152,16 @@ COVEY_INLINE float covey_scale_at(const covey_quantized *x, int64_t group, int32
          covey_grid_scale(&x->global_scales, group, row, col);
 }
 
-COVEY_INLINE float covey_weight_at(const covey_quantized *x, int64_t group, int32_t row,
-                                   int32_t col) {
+COVEY_INLINE float covey_unscaled_at(const covey_quantized *x, int64_t group, int32_t row,
+                                     int32_t col) {
   const int is_high = (row & x->pairs_rows) | (col & x->pairs_cols);
   const uint32_t bits = (uint32_t)*covey_byte_at(x, group, row, col) >> 4 * is_high;
-  return covey_element_value(x->element, bits) * covey_scale_at(x, group, row, col);
+  return covey_element_value(x->element, bits);
+}
+
+COVEY_INLINE float covey_weight_at(const covey_quantized *x, int64_t group, int32_t row,
+                                   int32_t col) {
+  return covey_unscaled_at(x, group, row, col) * covey_scale_at(x, group, row, col);
 }
 
 /* Whether `length` elements down a column lie side by side and share a scale, if they start at a

@@ -5,11 +5,11 @@ enum {
   LEAST_TILES = 4,
   /* Every block checks all the offsets. With more of them, blocks take several jobs each. */
   MOST_GROUPS_FOR_SINGLE_JOBS = 1024,
-  MOST_BLOCKS = 1 << 30
+  MOST_BLOCKS = 1 << 24 /* NanFiller counts a grid's warps in 32 bits. */
 };
 
 static covey_quantized_product *products_of(covey_quantized_work *work) {
-  return (covey_quantized_product *)covey_products_of(&work->launch);
+  return (covey_quantized_product *)(work->parameter + sizeof work->launch);
 }
 
 static int tile_rows(const covey_quantized_work *work) {

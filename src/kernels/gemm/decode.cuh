@@ -15,16 +15,25 @@ struct Patch {
   uint32_t pairs[PATCH_COLS][PATCH_ROWS / 2];
 };
 
+DEVICE __half2 widen_e4m3_pair(uint16_t codes) {
+#if __CUDA_ARCH__ >= 890
+  return __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3);
+#else
+  /* With its exponent at the bottom of an f16's, a code is 256 times too small. Only a NaN's
+   * magnitude carries into the exponent's top bit, which makes it a NaN there too. */
+  const uint32_t spread = __byte_perm(codes, 0, 0x1404), magnitudes = spread >> 1 & 0x3F803F80;
+  const uint32_t bits =
+      (spread & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
+  const __half2_raw pair = {static_cast<uint16_t>(bits), static_cast<uint16_t>(bits >> 16)};
+  return __hmul2(pair, __float2half2_rn(256));
+#endif
+}
+
 /* Elements `at` and `at` + 1 of a word, where `at` is even. */
 template <covey_element ELEMENT>
 DEVICE float2 decode_two(uint32_t word, int at) {
   if constexpr (ELEMENT == COVEY_E4M3) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
-    return {covey_e4m3_value(word >> 8 * at), covey_e4m3_value(word >> (8 * at + 8))};
-#else
-    const auto codes = static_cast<__nv_fp8x2_storage_t>(word >> 8 * at);
-    return __half22float2(__half2(__nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3)));
-#endif
+    return __half22float2(widen_e4m3_pair(static_cast<uint16_t>(word >> 8 * at)));
   } else {
     /* Neither needs a conversion, which has a quarter of the rate of other instructions. */
     const auto decode = [word](int nibble) {
@@ -52,6 +61,18 @@ DEVICE void with_quantized_element(covey_element element, Work work) {
   }
 }
 
+/* Calls `work` with the type as a constant. */
+template <class Work>
+DEVICE void with_scale_type(covey_scale_type type, Work work) {
+  switch (type) {
+  case COVEY_SCALE_BF16: work(COVEY_SCALE_BF16); break;
+  case COVEY_SCALE_F16: work(COVEY_SCALE_F16); break;
+  case COVEY_SCALE_E4M3: work(COVEY_SCALE_E4M3); break;
+  case COVEY_SCALE_E8M0: work(COVEY_SCALE_E8M0); break;
+  case COVEY_SCALE_F32: work(COVEY_SCALE_F32); break;
+  }
+}
+
 /* A lane's four columns of one group's B. Those from `end_col` on repeat the last, and their
  * results are dropped. */
 template <class Element>
@@ -68,6 +89,14 @@ struct PatchReader {
            ((start | static_cast<uintptr_t>(b.col_bytes)) & (bytes - 1)) == 0;
   }
 
+  DEVICE bool may_read_across() const {
+    const uintptr_t bytes = PATCH_COLS * covey_element_bits(b.element) / 8;
+    const auto start = reinterpret_cast<uintptr_t>(covey_byte_at(&b, group, 0, col));
+    return covey_has_runs_across(&b, PATCH_COLS) && col % PATCH_COLS == 0 &&
+           col + PATCH_COLS <= end_col &&
+           ((start | static_cast<uintptr_t>(b.row_bytes)) & (bytes - 1)) == 0;
+  }
+
   /* The weights as checkpoints store them: one load and one scale for each column. */
   DEVICE void down(int32_t row, Patch &patch) const {
     with_quantized_element(b.element, [&](auto element) {
@@ -77,9 +106,10 @@ struct PatchReader {
 #pragma unroll
       for (int j = 0; j < PATCH_COLS; ++j)
         words[j] = *reinterpret_cast<const Words *>(address(row, col_at(j)));
+      const Scales scales = scales_from(row, 0, 1);
 #pragma unroll
       for (int j = 0; j < PATCH_COLS; ++j) {
-        const f32 scale = covey_scale_at(&b, group, row, col_at(j));
+        const f32 scale = scales.values[j];
 #pragma unroll
         for (int i = 0; i < PATCH_ROWS; i += 2) {
           const float2 two =
@@ -90,56 +120,90 @@ struct PatchReader {
     });
   }
 
-  /* For any layout. Rows from `end_row` on are 0. */
-  DEVICE void row_by_row(int32_t row, int32_t end_row, Patch &patch) const {
-    const bool has_runs = may_read_across();
-    /* Registers take only fixed indices, so each new pair pushes the others along. */
+  /* As a backward pass can, which sums over the rows of a checkpoint's weights: one load and one
+   * scale for each row. */
+  DEVICE void across(int32_t row, Patch &patch) const {
+    with_quantized_element(b.element, [&](auto element) {
+      using Word =
+          cuda::std::conditional_t<decltype(element)::value == COVEY_E4M3, uint32_t, uint16_t>;
 #pragma unroll 1
-    for (int i = 0; i < PATCH_ROWS; i += 2) {
-      f32 even[PATCH_COLS] = {}, odd[PATCH_COLS] = {};
-      if (row + i < end_row) read_row(row + i, has_runs, even);
-      if (row + i + 1 < end_row) read_row(row + i + 1, has_runs, odd);
+      for (int32_t first = row; first < row + PATCH_ROWS; first += SCALES) {
+        uint32_t words[SCALES];
 #pragma unroll
-      for (int j = 0; j < PATCH_COLS; ++j) {
+        for (int i = 0; i < SCALES; ++i)
+          words[i] = *reinterpret_cast<const Word *>(address(first + i, col));
+        const Scales scales = scales_from(first, 1, 0);
+        f32 weights[SCALES][PATCH_COLS];
 #pragma unroll
-        for (int at = 1; at < PATCH_ROWS / 2; ++at) patch.pairs[j][at - 1] = patch.pairs[j][at];
-        patch.pairs[j][PATCH_ROWS / 2 - 1] = round_pair<Element>(even[j], odd[j]);
+        for (int i = 0; i < SCALES; ++i) {
+#pragma unroll
+          for (int j = 0; j < PATCH_COLS; j += 2) {
+            const float2 two = decode_two<decltype(element)::value>(words[i], j);
+            weights[i][j] = two.x * scales.values[i], weights[i][j + 1] = two.y * scales.values[i];
+          }
+          if (i % 2) push_rows(weights[i - 1], weights[i], patch);
+        }
       }
+    });
+  }
+
+  /* For any layout. Rows from `end_row` on are 0. */
+  DEVICE void one_by_one(int32_t row, int32_t end_row, Patch &patch) const {
+#pragma unroll 1
+    for (int32_t first = row; first < row + PATCH_ROWS; first += 2) {
+      f32 even[PATCH_COLS] = {}, odd[PATCH_COLS] = {};
+      if (first < end_row) read_row(first, even);
+      if (first + 1 < end_row) read_row(first + 1, odd);
+      push_rows(even, odd, patch);
     }
   }
 
 private:
+  static constexpr int SCALES = PATCH_COLS;
+  using Scales = AlignedArray<f32, SCALES>;
+
   DEVICE int32_t col_at(int j) const { return min(col + j, end_col - 1); }
 
   DEVICE const uint8_t *address(int32_t row, int32_t in_col) const {
     return in_global_memory(covey_byte_at(&b, group, row, in_col));
   }
 
-  /* As a backward pass can, which sums over the rows of a checkpoint's weights. */
-  DEVICE bool may_read_across() const {
-    const uintptr_t bytes = PATCH_COLS * covey_element_bits(b.element) / 8;
-    const auto start = reinterpret_cast<uintptr_t>(covey_byte_at(&b, group, 0, col));
-    return covey_has_runs_across(&b, PATCH_COLS) && col % PATCH_COLS == 0 &&
-           col + PATCH_COLS <= end_col &&
-           ((start | static_cast<uintptr_t>(b.row_bytes)) & (bytes - 1)) == 0;
+  /* covey_scale_at, for neighbours from the lane's first column of `row` on. With the choice of
+   * type between their loads, each would wait for the one before. */
+  DEVICE Scales scales_from(int32_t row, int row_step, int col_step) const {
+    Scales scales = {{1, 1, 1, 1}};
+#pragma unroll 1
+    for (int level = 0; level < 2; ++level) {
+      const covey_scale_grid &grid = level ? b.global_scales : b.scales;
+      if (!grid.data) continue;
+      const char *from[SCALES];
+#pragma unroll
+      for (int at = 0; at < SCALES; ++at)
+        from[at] = covey_scale_address(&grid, group, row + at * row_step, col_at(at * col_step));
+      with_scale_type(grid.type, [&](covey_scale_type type) {
+#pragma unroll
+        for (int at = 0; at < SCALES; ++at)
+          scales.values[at] *= covey_load_scale(type, in_global_memory(from[at]));
+      });
+    }
+    return scales;
   }
 
-  DEVICE void read_row(int32_t row, bool has_runs, f32 (&weights)[PATCH_COLS]) const {
-    if (!has_runs) {
+  DEVICE void read_row(int32_t row, f32 (&weights)[PATCH_COLS]) const {
 #pragma unroll
-      for (int j = 0; j < PATCH_COLS; ++j) weights[j] = covey_weight_at(&b, group, row, col_at(j));
-      return;
+    for (int j = 0; j < PATCH_COLS; ++j) weights[j] = covey_unscaled_at(&b, group, row, col_at(j));
+    const Scales scales = scales_from(row, 0, 1);
+#pragma unroll
+    for (int j = 0; j < PATCH_COLS; ++j) weights[j] *= scales.values[j];
+  }
+
+  /* Registers take only fixed indices, so in a loop each new pair pushes the others along. */
+  static DEVICE void push_rows(const f32 *even, const f32 *odd, Patch &patch) {
+#pragma unroll
+    for (int j = 0; j < PATCH_COLS; ++j) {
+#pragma unroll
+      for (int at = 1; at < PATCH_ROWS / 2; ++at) patch.pairs[j][at - 1] = patch.pairs[j][at];
+      patch.pairs[j][PATCH_ROWS / 2 - 1] = round_pair<Element>(even[j], odd[j]);
     }
-    const f32 scale = covey_scale_at(&b, group, row, col);
-    with_quantized_element(b.element, [&](auto element) {
-      using Word =
-          cuda::std::conditional_t<decltype(element)::value == COVEY_E4M3, uint32_t, uint16_t>;
-      const uint32_t word = *reinterpret_cast<const Word *>(address(row, col));
-#pragma unroll
-      for (int j = 0; j < PATCH_COLS; j += 2) {
-        const float2 two = decode_two<decltype(element)::value>(word, j);
-        weights[j] = two.x * scale, weights[j + 1] = two.y * scale;
-      }
-    });
   }
 };

@@ -63,6 +63,8 @@ struct WarpSums {
 template <class Element, int ROWS>
 struct WarpTile {
   using Sums = WarpSums<Element, ROWS>;
+  /* Eights of A's rows whose loads overlap. Each takes eight registers. */
+  static constexpr int ALIGNED_BATCH = Sums::EIGHTS < 4 ? Sums::EIGHTS : 4;
   const covey_quantized_launch &launch;
   const covey_quantized_product &p;
   int64_t group, first_row;
@@ -75,7 +77,7 @@ struct WarpTile {
     const auto start = static_cast<int32_t>(k.start), end = static_cast<int32_t>(k.end);
     const auto *a = static_cast<const uint16_t *>(covey_element_of(
         p.a, ElementTraits<Element>::DTYPE, group * launch.strides.a, first_row, 0));
-    const bool b_goes_down = b.may_read_down(start);
+    const bool b_goes_down = b.may_read_down(start), b_goes_across = b.may_read_across();
     const bool a_is_aligned = p.a.col_stride == 1 && p.a.row_stride % 8 == 0 &&
                               reinterpret_cast<uintptr_t>(a + start) % 16 == 0;
     SecondLevel<sizeof sums.accum> totals;
@@ -90,16 +92,18 @@ struct WarpTile {
       Patch patch = {};
       if (b_goes_down && is_whole) {
         b.down(own, patch);
+      } else if (b_goes_across && own + PATCH_ROWS <= end) {
+        b.across(own, patch);
       } else {
-        b.row_by_row(own, end, patch);
+        b.one_by_one(own, end, patch);
       }
       if (a_is_aligned && is_whole) {
-        add_step(patch, sums, [&](int row) {
+        add_step<ALIGNED_BATCH>(patch, sums, [&](int row) {
           return *reinterpret_cast<const RowPart *>(
               in_global_memory(a + row * p.a.row_stride + own));
         });
       } else {
-        add_step(patch, sums, [&](int row) {
+        add_step<1>(patch, sums, [&](int row) {
           return gather_row_part(in_global_memory(a + row * p.a.row_stride + own * p.a.col_stride),
                                  p.a.col_stride, end - own);
         });
@@ -109,14 +113,20 @@ struct WarpTile {
   }
 
   /* Rows past the tile's repeat its last. Tensor cores keep them apart, and they are dropped. */
-  template <class ReadRow>
+  template <int BATCH, class ReadRow>
   DEVICE void add_step(const Patch &patch, Sums &sums, ReadRow read_row) const {
 #pragma unroll
-    for (int eight = 0; eight < Sums::EIGHTS; ++eight) {
-      if (8 * eight >= rows) break;
-      const RowPart part = read_row(min(8 * eight + lane_index() / 4, rows - 1));
+    for (int first = 0; first < Sums::EIGHTS; first += BATCH) {
+      if (8 * first >= rows) break;
+      RowPart parts[BATCH];
+#pragma unroll
+      for (int at = 0; at < BATCH; ++at)
+        parts[at] = read_row(min(8 * (first + at) + lane_index() / 4, rows - 1));
       __syncwarp(); /* Lanes may have parted at an edge. */
-      sums.add(eight, patch, part);
+#pragma unroll
+      for (int at = 0; at < BATCH; ++at) {
+        if (8 * (first + at) < rows) sums.add(first + at, patch, parts[at]);
+      }
     }
   }
 
@@ -197,16 +207,20 @@ DEVICE void run_quantized(const covey_quantized_launch &launch) {
 
 } // namespace
 
+/* A launch, and then its products. */
 template <int BYTES>
-struct QuantizedParameter {
-  covey_quantized_launch launch;
-  unsigned char products[BYTES - sizeof(covey_quantized_launch)];
+struct alignas(covey_quantized_launch) QuantizedParameter {
+  unsigned char bytes[BYTES];
+
+  DEVICE const covey_quantized_launch &launch() const {
+    return *reinterpret_cast<const covey_quantized_launch *>(bytes);
+  }
 };
 
 #define DEFINE_KERNEL(family, variant, threads, shared, bytes, rows, least_blocks)                 \
   extern "C" __global__ void __launch_bounds__(threads, least_blocks)                              \
       COVEY_SYMBOL(family, variant)(const __grid_constant__ QuantizedParameter<bytes> parameter) { \
-    run_quantized<COVEY_ELEMENT, rows>(parameter.launch);                                          \
+    run_quantized<COVEY_ELEMENT, rows>(parameter.launch());                                        \
   }
 
 COVEY_KERNELS(DEFINE_KERNEL)
