@@ -26,7 +26,9 @@ const device_memory host_memory = {host_allocate, free, host_copy, host_wait};
 
 device device_open(const char *backend) {
   device on = {.backend = COVEY_BACKEND_CPU, .memory = &host_memory};
-  if (strcmp(backend, "cuda") == 0)
+  const bool is_model = device_start_model && strcmp(backend, "model") == 0;
+  if (is_model) device_start_model();
+  if (is_model || strcmp(backend, "cuda") == 0)
     on.backend = COVEY_BACKEND_CUDA;
   else if (strcmp(backend, "cpu") != 0)
     give_up("the back end is '%s', not cpu or cuda", backend);
@@ -36,7 +38,7 @@ device device_open(const char *backend) {
   if (status == COVEY_NO_DEVICE) skip_test(covey_last_error());
   if (status != COVEY_OK) give_up("%s: %s", covey_status_name(status), covey_last_error());
 #ifdef COVEY_HAS_CUDA
-  if (on.backend == COVEY_BACKEND_CUDA) device_attach_cuda(&on);
+  if (on.backend == COVEY_BACKEND_CUDA && !is_model) device_attach_cuda(&on);
 #endif
   printf("on %s\n", covey_context_description(on.context));
   return on;

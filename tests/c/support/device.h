@@ -28,7 +28,8 @@ struct device {
   bool may_be_slow; /* Then a long wait is not taken for a hang. */
 };
 
-/* "cpu" or "cuda". Skips the test if there is no such device. */
+/* "cpu" or "cuda"; or "model", a GPU whose memory is the host's, in a program that has
+ * tests/gpu_model. Skips the test if there is no such device. */
 device device_open(const char *backend);
 
 /* For a test whose only arguments are `--backend NAME`. */
@@ -47,5 +48,8 @@ void device_close(device *on);
 
 /* Gives the device a non-blocking stream and the CUDA runtime's memory. */
 void device_attach_cuda(device *on);
+
+/* Null in a program without tests/gpu_model. */
+__attribute__((weak)) void device_start_model(void);
 
 #endif

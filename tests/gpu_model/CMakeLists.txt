@@ -1,0 +1,62 @@
+# Testers that also take `--backend model`. The model tells one meeting from another by the address
+# of its call, so it needs a compiler that neither copies nor merges calls: GCC, with -Og.
+if(NOT COVEY_HAS_CUDA OR CMAKE_CROSSCOMPILING OR CMAKE_C_FLAGS MATCHES "-fsanitize"
+   OR NOT CMAKE_CXX_COMPILER)
+  return()
+endif()
+enable_language(CXX)
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  return()
+endif()
+
+add_library(gpu_model OBJECT driver.c tensor_cores.c threads.c)
+# A fortified longjmp refuses to change stacks.
+target_compile_options(gpu_model PRIVATE -U_FORTIFY_SOURCE)
+target_link_libraries(gpu_model PUBLIC test_without_gpu)
+target_link_options(gpu_model PUBLIC LINKER:--wrap=covey_system_driver,--export-dynamic
+  LINKER:-T,${CMAKE_CURRENT_SOURCE_DIR}/shared_memory.ld)
+
+# One dtype gets Ampere's code and the other Hopper's.
+set(arch_f16 800)
+set(arch_bf16 900)
+set(arch_any 900)
+file(STRINGS ${fatbin_folder}/images.txt images
+  REGEX "_(gemm_quantized|moe_sort|moe_steps|moe_clamped_steps) .*=(any|f16|bf16)$")
+foreach(line IN LISTS images)
+  string(REGEX MATCH "^(.+) -D(COVEY_KERNELS=COVEY_KERNELS_(.+)) -DCOVEY_ELEMENT=(.+)$" matched "${line}")
+  set(dtype ${CMAKE_MATCH_4})
+  set(image gpu_model_${CMAKE_MATCH_3}_${dtype})
+  add_library(${image} OBJECT image.cpp)
+  target_compile_definitions(${image} PRIVATE
+    MODEL_SOURCE="${CMAKE_MATCH_1}" MODEL_ARCH=${arch_${dtype}} ${CMAKE_MATCH_2}
+    $<$<NOT:$<STREQUAL:${dtype},any>>:COVEY_ELEMENT=${dtype}>)
+  target_include_directories(${image} PRIVATE stand_ins ../../src ../../include)
+  target_include_directories(${image} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_options(${image} PRIVATE -Og -fdata-sections -fno-exceptions -fno-strict-aliasing
+    -fsanitize=alignment,bounds,shift -fsanitize-undefined-trap-on-error
+    -Wall -Wextra -Wno-unknown-pragmas -Wno-class-memaccess $<$<BOOL:${COVEY_WERROR}>:-Werror>)
+  set_target_properties(${image} PROPERTIES CXX_STANDARD 17 CXX_COMPILER_LAUNCHER "${CMAKE_C_COMPILER_LAUNCHER}")
+  target_sources(gpu_model INTERFACE $<TARGET_OBJECTS:${image}>)
+endforeach()
+
+foreach(name quantized_random experts_random)
+  add_executable(test_${name}_gpu_model $<TARGET_OBJECTS:test_${name}>)
+  target_link_libraries(test_${name}_gpu_model PRIVATE gpu_model)
+  set_target_properties(test_${name}_gpu_model PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  add_dependencies(test_${name}_gpu_model test_${name})
+  add_dependencies(tests_${folder_of_${name}} test_${name}_gpu_model)
+endforeach()
+
+# The model has no kernel for plain weights.
+function(add_gpu_model_test name suffix)
+  add_test(NAME ${name}_${suffix}_gpu_model
+    COMMAND test_${name}_gpu_model --backend model --weights quantized ${ARGN})
+  set_tests_properties(${name}_${suffix}_gpu_model PROPERTIES LABELS ${folder_of_${name}})
+endfunction()
+add_gpu_model_test(quantized_random small --small --rounds 2)
+# --small has no second level in a split K, no large parameter and no block with several jobs.
+add_gpu_model_test(quantized_random deeper --dtype f16 --shape deeper)
+add_gpu_model_test(quantized_random hundred --dtype bf16 --shape hundred --form list)
+add_gpu_model_test(quantized_random swarm --dtype bf16 --shape swarm --form m)
+add_gpu_model_test(experts_random small --small)
