@@ -50,7 +50,7 @@ endif()
 # Through the public header, on each back end.
 set(backend_tests cases refusals overlap rounding huge random sources forks
   ragged_cases ragged_refusals ragged_random
-  quantized_random
+  quantized_cases quantized_refusals quantized_random
   attention_cases attention_gradient_cases attention_score_cases attention_dropout_cases
   attention_refusals attention_random
   experts_cases experts_refusals experts_random)
@@ -100,6 +100,7 @@ if(COVEY_HAS_CUDA)
     c/support/without_gpu/lender.c
     c/support/without_gpu/watch.c)
   list(APPEND host_tests launches driver_use plan_blocks table_scratch ragged_launches
+    quantized_launches
     attention_launches attention_passes attention_scratch experts_launches unusable_gpus
     every_kernel)
 endif()
@@ -165,7 +166,8 @@ foreach(name IN LISTS counting_tests)
 endforeach()
 
 # Every build compiles the fuzzer; only one with libFuzzer's instrumentation links it.
-add_library(fuzz_target OBJECT fuzz/attentions.c fuzz/draw.c fuzz/main.c fuzz/moe.c fuzz/products.c)
+add_library(fuzz_target OBJECT
+  fuzz/attentions.c fuzz/draw.c fuzz/main.c fuzz/moe.c fuzz/products.c fuzz/quantized.c)
 target_link_libraries(fuzz_target PUBLIC test_without_gpu)
 if(CMAKE_C_FLAGS MATCHES "fuzzer-no-link")
   add_executable(fuzz)

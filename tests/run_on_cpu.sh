@@ -19,7 +19,7 @@ run_tests() {
   for name in $names; do
     # A forced kernel does not depend on the default one, and CTest has run each.
     case $name in
-    random | ragged_random | attention_random) options="--kernel auto" ;;
+    random | ragged_random | quantized_random | attention_random) options="--kernel auto" ;;
     *) options= ;;
     esac
     output=$("$build/tests/test_$name" --backend cpu $options 2>&1) || {

@@ -61,7 +61,10 @@ static covey_status read_clamp(covey_experts_options *o) {
     return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT,
                              "clamp is gpt-oss's, which goes with no activation but SiLU");
   }
-  if (o->dtype != COVEY_F64) o->limit = (float)o->limit;
+  if (o->dtype == COVEY_F64) return COVEY_OK;
+  if ((float)o->limit == 0)
+    return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT, "limit is %g, which is 0 in f32", o->limit);
+  o->limit = (float)o->limit;
   return COVEY_OK;
 }
 

@@ -72,6 +72,18 @@ const char *draw_kernel(drawing *d,
                         const char *(*name_at)(const covey_context *, covey_dtype, int32_t),
                         covey_dtype dtype);
 
+/* Seldom true of a dtype that takes no quantised weights. */
+bool draw_quantizes(drawing *d, covey_dtype dtype);
+
+/* Draws how a stack is stored, which may be plainly. The sides become those of the array that holds
+ * its elements, whose size is returned. */
+int draw_quantization(drawing *d, covey_quantization *q, int64_t groups, int64_t *rows,
+                      int64_t *cols, int plain_bytes);
+
+/* As draw_sized. Options that end too soon make bytes pass for plain weights, so they are not run.
+ */
+const void *draw_quantized_options(drawing *d, const void *value, size_t bytes, bool quantizes);
+
 /* Each fills in d->call, for some of the operations. */
 void draw_products(drawing *d);
 void draw_attentions(drawing *d);

@@ -48,10 +48,18 @@ static covey_stack_output draw_stack(drawing *d, role use, int bytes, int64_t ex
   return (covey_stack_output){array.data, array.strides[0], array.strides[1], array.strides[2]};
 }
 
-static covey_stack_input draw_weights(drawing *d, int bytes, int64_t experts, int64_t rows,
-                                      int64_t cols) {
+/* They are plain if `q` is null. */
+static covey_stack_input draw_weights(drawing *d, const covey_quantization *q, int bytes,
+                                      int64_t experts, int64_t rows, int64_t cols) {
+  if (q) bytes = draw_quantization(d, (covey_quantization *)q, experts, &rows, &cols, bytes);
   const covey_stack_output s = draw_stack(d, READ, bytes, experts, rows, cols);
   return (covey_stack_input){s.data, s.expert_stride, s.row_stride, s.col_stride};
+}
+
+/* It is drawn later, along with its stack. */
+static const covey_quantization *draw_room(drawing *d, covey_dtype dtype) {
+  if (!draw_quantizes(d, dtype)) return NULL;
+  return any_call_allocate(&d->call, sizeof(covey_quantization), false);
 }
 
 static covey_experts_options draw_options(drawing *d) {
@@ -61,7 +69,15 @@ static covey_experts_options draw_options(drawing *d) {
   o.gating = (covey_gating)draw_enumerator(d, 3);
   o.allow_tf32 = draw_enumerator(d, 2);
   o.fresh_outputs = draw_enumerator(d, 2);
-  d->call.options = draw_sized(d, &o, sizeof o);
+  o.gate_up_quantization = draw_room(d, o.dtype);
+  o.down_quantization = draw_room(d, o.dtype);
+  if (draw_below(d, 4) == 3) {
+    o.clamp = (covey_clamp)draw_enumerator(d, COVEY_CLAMP_GPT_OSS + 1);
+    o.limit = draw_scalar(d);
+  }
+  o.reserved = draw_is_wild(d);
+  d->call.options =
+      draw_quantized_options(d, &o, sizeof o, o.gate_up_quantization || o.down_quantization);
   return o;
 }
 
@@ -83,12 +99,12 @@ static void draw_experts(drawing *d, operation which) {
 
   if (which == ANY_EXPERTS || which == ANY_UP || which == ANY_UP_BACKWARD) {
     p.hidden = draw_input(d, bytes, tokens, h);
-    p.gate_up = draw_weights(d, bytes, e, both, h);
+    p.gate_up = draw_weights(d, o.gate_up_quantization, bytes, e, both, h);
     if (!(left_out & 1)) p.gate_up_bias = draw_input(d, bytes, e, both);
   }
   if (which == ANY_EXPERTS || which == ANY_DOWN || which == ANY_DOWN_BACKWARD) {
     p.weights = draw_input(d, weight_bytes, tokens, top_k);
-    p.down = draw_weights(d, bytes, e, h, p.width);
+    p.down = draw_weights(d, o.down_quantization, bytes, e, h, p.width);
     if (!(left_out & 2)) p.down_bias = draw_input(d, bytes, e, h);
   }
   if (which == ANY_UP || which == ANY_DOWN || which == ANY_DOWN_BACKWARD)

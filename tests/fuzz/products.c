@@ -5,14 +5,17 @@ typedef struct element_sizes {
   int in, out, bias;
 } element_sizes;
 
-static element_sizes draw_options(drawing *d) {
+static covey_gemm_options draw_options(drawing *d) {
   covey_gemm_options o = {.dtype = (covey_dtype)(1U + (unsigned)draw_enumerator(d, 4))};
   if (draw_below(d, 4) == 3) o.out_dtype = (covey_dtype)draw_enumerator(d, 5);
   if (draw_below(d, 4) == 3) o.bias_dtype = (covey_dtype)draw_enumerator(d, 5);
   o.allow_tf32 = draw_enumerator(d, 2);
   o.fresh_outputs = draw_enumerator(d, 2);
   o.kernel = draw_kernel(d, covey_kernel_name, o.dtype);
-  d->call.options = draw_sized(d, &o, sizeof o);
+  return o;
+}
+
+static element_sizes sizes_of(covey_gemm_options o) {
   const covey_dtype out = o.out_dtype ? o.out_dtype : o.dtype;
   return (element_sizes){size_of_dtype(o.dtype), size_of_dtype(out),
                          size_of_dtype(o.bias_dtype ? o.bias_dtype : out)};
@@ -32,14 +35,18 @@ static covey_input draw_stack(drawing *d, role use, int bytes, int64_t groups, b
   return (covey_input){array.data, array.strides[1], array.strides[2]};
 }
 
-static void draw_matrices(drawing *d, element_sizes bytes, covey_ragged_problem *r) {
+/* B is plain if `q` is null. */
+static void draw_matrices(drawing *d, element_sizes bytes, covey_ragged_problem *r,
+                          covey_quantization *q) {
   covey_gemm_problem *p = &r->whole;
   covey_group_strides *s = &r->group_strides;
   const bool m = r->cut == COVEY_CUT_M, n = r->cut == COVEY_CUT_N, k = r->cut == COVEY_CUT_K;
   add_work(d, p->m, p->n, p->k / 16);
   p->alpha = draw_scalar(d);
   p->a = draw_stack(d, READ, bytes.in, r->groups, m || k, p->m, p->k, &s->a);
-  p->b = draw_stack(d, READ, bytes.in, r->groups, n || k, p->k, p->n, &s->b);
+  int64_t b_rows = p->k, b_cols = p->n;
+  const int b_bytes = q ? draw_quantization(d, q, r->groups, &b_rows, &b_cols, bytes.in) : bytes.in;
+  p->b = draw_stack(d, READ, b_bytes, r->groups, n || k, b_rows, b_cols, &s->b);
   const covey_input out = draw_stack(d, WRITTEN, bytes.out, r->groups, m || n, p->m, p->n, &s->d);
   p->d = (covey_output){(void *)out.data, out.row_stride, out.col_stride};
   const int addends = draw_below(d, 8);
@@ -51,11 +58,11 @@ static void draw_matrices(drawing *d, element_sizes bytes, covey_ragged_problem 
   if (draw_is_wild(d)) p->reserved[draw_below(d, 4)] = 1;
 }
 
-static void draw_ragged(drawing *d, element_sizes bytes) {
+static void draw_ragged(drawing *d, element_sizes bytes, covey_quantization *q) {
   covey_ragged_problem r = {.cut = (covey_cut)draw_enumerator(d, 4)};
   r.groups = draw_size(d, COVEY_MAX_EXTENT);
   draw_sides(d, &r.whole);
-  draw_matrices(d, bytes, &r);
+  draw_matrices(d, bytes, &r, q);
   if (r.cut != COVEY_CUT_NONE || draw_is_wild(d)) {
     const int64_t sides[] = {0, r.whole.m, r.whole.n, r.whole.k};
     const covey_indices offsets = draw_offsets(d, r.groups, sides[r.cut & 3]);
@@ -67,7 +74,7 @@ static void draw_ragged(drawing *d, element_sizes bytes) {
 
 /* With the sides of `like`, if there is one. */
 static const covey_gemm_problem *draw_list(drawing *d, element_sizes bytes, int64_t length,
-                                           const covey_gemm_problem *like) {
+                                           const covey_gemm_problem *like, covey_quantization *q) {
   if (draw_is_wild(d)) return NULL;
   covey_gemm_problem *list = any_call_allocate(&d->call, (size_t)length * sizeof *list, false);
   const uint8_t *start = d->next;
@@ -79,22 +86,36 @@ static const covey_gemm_problem *draw_list(drawing *d, element_sizes bytes, int6
     } else {
       draw_sides(d, &one.whole);
     }
-    draw_matrices(d, bytes, &one);
+    draw_matrices(d, bytes, &one, q ? q + index : NULL);
     list[index] = one.whole;
   }
   return list;
 }
 
+static covey_quantization *room_for(drawing *d, bool quantizes, int64_t length) {
+  const size_t bytes = (size_t)length * sizeof(covey_quantization);
+  return quantizes ? any_call_allocate(&d->call, bytes, false) : NULL;
+}
+
 void draw_products(drawing *d) {
   any_call *call = &d->call;
-  const element_sizes bytes = draw_options(d);
+  covey_gemm_options o = draw_options(d);
+  const element_sizes bytes = sizes_of(o);
+  const bool quantizes =
+      draw_quantizes(d, o.dtype) && (call->operation != ANY_TABLE || draw_is_wild(d));
+  const int64_t length = call->operation == ANY_RAGGED ? 1 : draw_count(d);
+  covey_quantization *q = room_for(d, quantizes, length);
+  o.b_quantization = q;
+  call->options = draw_quantized_options(d, &o, sizeof o, quantizes);
   if (call->operation == ANY_RAGGED) {
-    draw_ragged(d, bytes);
+    draw_ragged(d, bytes, q);
     return;
   }
-  const int64_t length = draw_count(d);
-  call->problems = draw_list(d, bytes, length, NULL);
-  if (call->operation == ANY_PLAN) call->rebound = draw_list(d, bytes, length, call->problems);
+  call->problems = draw_list(d, bytes, length, NULL, q);
+  if (call->operation == ANY_PLAN) {
+    call->rebound_quantization = q = room_for(d, quantizes != draw_is_wild(d), length);
+    call->rebound = draw_list(d, bytes, length, call->problems, q);
+  }
   if (call->operation == ANY_TABLE) {
     d->must_fail = false; /* Bad records are reported later. */
     if (draw_below(d, 2)) call->table_count = draw_offsets(d, 1, length);

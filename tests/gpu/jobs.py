@@ -12,7 +12,14 @@ from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 
 DTYPES = ("f16", "bf16", "f32", "tf32", "f64")
-RANDOM_TESTERS = ("random", "ragged_random", "attention_random", "experts_random")
+# Each with the dtypes that it takes.
+RANDOM_TESTERS = {
+    "random": DTYPES,
+    "ragged_random": DTYPES,
+    "quantized_random": ("f16", "bf16"),
+    "attention_random": ("f16", "bf16", "f32", "f64"),
+    "experts_random": DTYPES,
+}
 ONLY_GENERAL = {"COVEY_GPU_KERNEL": "general"}
 TIMED_OUT = 124
 
@@ -56,10 +63,13 @@ def random_tester(build: Path, tester: str, dtype: str) -> list[str | Path]:
 
 
 def random_parts() -> list[tuple[str, str]]:
-    """Each tester and dtype, the slow 16-bit ones first. Attention has no TF32."""
-    parts = [(tester, dtype) for dtype in DTYPES for tester in RANDOM_TESTERS]
-    parts.remove(("attention_random", "tf32"))
-    return parts
+    """Each tester and dtype, the slow 16-bit ones first."""
+    return [
+        (tester, dtype)
+        for dtype in DTYPES
+        for tester, taken in RANDOM_TESTERS.items()
+        if dtype in taken
+    ]
 
 
 class Runner:

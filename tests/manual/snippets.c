@@ -120,6 +120,21 @@ static void ragged_products(void) {
   }
 }
 
+/* Each byte holds 0.5 and then 1, and the scales of a row's two blocks are 1 and 2^row. */
+static void quantized_weights(void) {
+  enum { tokens = 3, n = 3, k = 64 };
+  uint8_t bytes[n * k / 2], scales[] = {127, 127, 127, 128, 127, 129};
+  memset(bytes, 0x21, sizeof bytes);
+  bf16 *x = input(), *y = output(), *ones = filled(ONE);
+#include "c-api.quantised-weights.inc"
+  for (int i = 0; i < tokens * n; i++) {
+    const bf16 *first = x + i / n * k, *second = first + 32;
+    const float halves[] = {dot(first, 2, ones, 1, 16) / 2 + dot(first + 1, 2, ones, 1, 16),
+                            dot(second, 2, ones, 1, 16) / 2 + dot(second + 1, 2, ones, 1, 16)};
+    CHECK(real(y[i]) == halves[0] + halves[1] * (float)(1 << i % n));
+  }
+}
+
 /* With q = 0, each sequence's second query takes the mean of its two values. */
 static void attention(void) {
   enum { Q_ROW = 32 * 128, KV_ROW = 8 * 128, queries = 4, keys = 4, sequences = 2 };
@@ -217,6 +232,20 @@ static void expert_layers(void) {
   for (int i = 0; i < experts * h * w; i++) CHECK(!isnan(real(d_down[i])));
   for (int i = 0; i < experts * 2 * w * h; i++) CHECK(!isnan(real(d_gate_up[i])));
   for (int i = 0; i < tokens * h; i++) CHECK(!isnan(real(d_hidden[i])));
+
+  /* Every element is 1, so each projection is 2 h, past the limit. Row i of `down` is all i. */
+  uint8_t gate_up_bytes[experts * 2 * w * h], *down_bytes = gate_up_bytes;
+  float gate_up_scales[experts * 2 * w], down_scales[experts * h];
+  memset(gate_up_bytes, 0x38, sizeof gate_up_bytes);
+  for (int i = 0; i < experts * 2 * w; i++) gate_up_scales[i] = 2;
+  for (int i = 0; i < experts * h; i++) down_scales[i] = (float)(i % h);
+  layer.hidden.data = filled(ONE);
+  layer.out.data = out;
+#include "c-api.quantised-and-clamped-layers.inc"
+  for (int i = 0; i < h; i++) {
+    const float expected = (float)(i * w) * 7 / (1 + expf(-7)) * 7;
+    CHECK(fabsf(real(out[h + i]) - expected) <= expected / 128);
+  }
 }
 
 /* Each matrix is column-major, with a NaN or a 9 to pad its columns. */
@@ -254,6 +283,7 @@ int main(void) {
   plans();
   device_tables();
   ragged_products();
+  quantized_weights();
   attention();
   batches();
   expert_layers();

@@ -20,12 +20,23 @@ _Static_assert(offsetof(covey_gemm_options, dtype) == 8 &&
                    offsetof(covey_gemm_options, allow_tf32) == 20 &&
                    offsetof(covey_gemm_options, kernel) == 24 &&
                    offsetof(covey_gemm_options, fresh_outputs) == 32 &&
+                   offsetof(covey_gemm_options, b_quantization) == 40 &&
                    offsetof(covey_context_options, backend) == 8 &&
                    offsetof(covey_context_options, device) == 12 &&
                    offsetof(covey_context_options, allocator) == 16 &&
                    offsetof(covey_context_options, threads) == 40 &&
                    offsetof(covey_context_options, max_threads) == 64,
                "options grow only at their end");
+_Static_assert(sizeof(covey_scales) == 56 && offsetof(covey_scales, group_stride) == 8 &&
+                   offsetof(covey_scales, row_stride) == 16 &&
+                   offsetof(covey_scales, col_stride) == 24 &&
+                   offsetof(covey_scales, block_rows) == 32 &&
+                   offsetof(covey_scales, block_cols) == 40 && offsetof(covey_scales, type) == 48 &&
+                   sizeof(covey_quantization) == 160 &&
+                   offsetof(covey_quantization, pairing) == 4 &&
+                   offsetof(covey_quantization, scales) == 8 &&
+                   offsetof(covey_quantization, global_scales) == 64,
+               "a quantisation keeps its size and layout");
 _Static_assert(sizeof(covey_group_strides) == 40 && offsetof(covey_group_strides, b) == 8 &&
                    offsetof(covey_group_strides, c) == 16 &&
                    offsetof(covey_group_strides, bias) == 24 &&
@@ -119,7 +130,11 @@ _Static_assert(offsetof(covey_experts_options, dtype) == 8 &&
                    offsetof(covey_experts_options, activation) == 16 &&
                    offsetof(covey_experts_options, gating) == 20 &&
                    offsetof(covey_experts_options, allow_tf32) == 24 &&
-                   offsetof(covey_experts_options, fresh_outputs) == 32,
+                   offsetof(covey_experts_options, fresh_outputs) == 32 &&
+                   offsetof(covey_experts_options, gate_up_quantization) == 40 &&
+                   offsetof(covey_experts_options, down_quantization) == 48 &&
+                   offsetof(covey_experts_options, limit) == 56 &&
+                   offsetof(covey_experts_options, clamp) == 64,
                "a layer's options grow only at their end");
 _Static_assert(offsetof(covey_experts_problem, choices) == 8 &&
                    offsetof(covey_experts_problem, hidden_size) == 64 &&
@@ -285,6 +300,16 @@ static void layer_structs_may_grow(void) {
     covey_experts_gradients known;
     int64_t later;
   } g = {{216, .d_projected.data = &d_projected, .d_hidden.data = &d_hidden}, 1};
+  const covey_quantization unread = {.element = COVEY_E4M3};
+  const covey_experts_options shorter = {40,
+                                         COVEY_F32,
+                                         .activation = COVEY_RELU,
+                                         .gating = COVEY_GATE_NONE,
+                                         .gate_up_quantization = &unread,
+                                         .down_quantization = &unread,
+                                         .limit = 1,
+                                         .clamp = COVEY_CLAMP_BEFORE};
+  CHECK(covey_experts(context, &shorter, &p.known, NULL) == COVEY_OK && out == 210);
   for (int pass = 0; pass < 2; pass++) { /* The first sizes, then later ones with nothing set. */
     out = d_hidden = 0;
     offset = 0;

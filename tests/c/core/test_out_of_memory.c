@@ -48,20 +48,26 @@ static bool survives(const any_call *call, uint64_t expected, int first, int las
   return refused;
 }
 
+static void refuse_each_request(const any_call *call) {
+  covey_context *context = NULL;
+  workload_clear_outputs(call);
+  REQUIRE_OK(open_cpu(&context));
+  REQUIRE_OK(any_call_run(context, call));
+  covey_context_destroy(context);
+  const uint64_t expected = any_call_digest(call, true);
+
+  heap.refused_threads = 0;
+  for (int request = 1; survives(call, expected, request, request); request++)
+    survives(call, expected, request, INT_MAX);
+  CHECK_THAT(heap.refused_threads > 0 || call->operation == ANY_ROUTE, "%s started no thread",
+             operation_name(call->operation));
+}
+
 int main(void) {
   for (operation which = 0; which < OPERATION_COUNT; which++) {
     any_call call = workload_of(which, count_for(which), which >= ANY_ROUTE ? 48 : 8, false);
-    covey_context *context = NULL;
-    REQUIRE_OK(open_cpu(&context));
-    REQUIRE_OK(any_call_run(context, &call));
-    covey_context_destroy(context);
-    const uint64_t expected = any_call_digest(&call, true);
-
-    heap.refused_threads = 0;
-    for (int request = 1; survives(&call, expected, request, request); request++)
-      survives(&call, expected, request, INT_MAX);
-    CHECK_THAT(heap.refused_threads > 0 || which == ANY_ROUTE, "%s started no thread",
-               operation_name(which));
+    refuse_each_request(&call);
+    if (workload_quantize(&call)) refuse_each_request(&call);
     any_call_free(&call);
   }
   return check_summary();

@@ -52,6 +52,13 @@ static int launches_of(const any_call *call) {
   return fake.launches;
 }
 
+static void refuse_each_request(const any_call *call, int refusals[GIVER_COUNT]) {
+  const int launches = launches_of(call);
+  CHECK(launches > 0);
+  for (giver who = 0; who < GIVER_COUNT; who++)
+    for (int request = 1; survives(call, launches, who, request); request++) refusals[who]++;
+}
+
 int main(void) {
   int refusals[GIVER_COUNT] = {0};
   for (operation which = 0; which < OPERATION_COUNT; which++) {
@@ -60,10 +67,8 @@ int main(void) {
                                 : which < ANY_ROUTE ? 520
                                                     : 16,
                                 64, true);
-    const int launches = launches_of(&call);
-    CHECK(launches > 0);
-    for (giver who = 0; who < GIVER_COUNT; who++)
-      for (int request = 1; survives(&call, launches, who, request); request++) refusals[who]++;
+    refuse_each_request(&call, refusals);
+    if (workload_quantize(&call)) refuse_each_request(&call, refusals);
     any_call_free(&call);
   }
   /* A context takes two allocations; a layer takes scratch for itself and for its routing. */

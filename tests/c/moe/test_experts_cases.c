@@ -221,6 +221,57 @@ static void slabs(arena *memory, covey_dtype dtype) {
   experts_free(&call);
 }
 
+/* With a limit of 7, and 1 for every weight, `out` is the activation of a gate and its partner. The
+ * values do not come from the reference, which must then agree with them. */
+static void clamped_gates(arena *memory, covey_dtype dtype) {
+  static const struct gate_case {
+    covey_clamp clamp;
+    covey_activation f;
+    double gate, up, out, d_gate, d_up;
+  } cases[] = {{COVEY_CLAMP_BEFORE, COVEY_IDENTITY, -9, 2, -18, 2, -9},
+               {COVEY_CLAMP_BEFORE, COVEY_IDENTITY, 7, -7, -49, -7, 7},
+               {COVEY_CLAMP_BEFORE, COVEY_IDENTITY, 9, 2, 14, 0, 7},
+               {COVEY_CLAMP_BEFORE, COVEY_IDENTITY, 2, -9, -14, -7, 0},
+               {COVEY_CLAMP_BEFORE, COVEY_SILU, INFINITY, 1, 6.993622642, 0, 6.993622642},
+               {COVEY_CLAMP_AFTER, COVEY_SILU, 9, 1, 7, 0, 7},
+               {COVEY_CLAMP_AFTER, COVEY_RELU, 7, INFINITY, 49, 7, 0},
+               {COVEY_CLAMP_GPT_OSS, COVEY_SILU, 1, 0, 0.845795766, 1.067779607, 0.845795766},
+               {COVEY_CLAMP_GPT_OSS, COVEY_SILU, 9, -9, -41.99971877, 0, 0},
+               {COVEY_CLAMP_BEFORE, COVEY_RELU, NAN, 1, NAN, NAN, NAN},
+               {COVEY_CLAMP_AFTER, COVEY_SILU, NAN, 1, NAN, NAN, NAN},
+               {COVEY_CLAMP_GPT_OSS, COVEY_SILU, 1, NAN, NAN, NAN, NAN}};
+  for (int64_t i = 0; i < 2 * COUNT_OF(cases); i++) {
+    const struct gate_case *c = &cases[i / 2];
+    const bool is_backward = i % 2;
+    if (is_backward && isnan(c->out)) continue; /* A NaN has no slope. */
+    experts_call call = experts_example(memory, is_backward ? CALL_DOWN_BACKWARD : CALL_DOWN, dtype,
+                                        (layer_sizes){1, 1, 1, 1, 1});
+    experts_set_choice(&call, 0, 0);
+    experts_fill(&call);
+    call.exact = false;
+    call.options.activation = c->f;
+    call.options.clamp = c->clamp;
+    call.options.limit = 7;
+    const layer_role ones[] = {WEIGHTS, DOWN, D_OUT};
+    for (int64_t j = 0; j < COUNT_OF(ones); j++) set_all(&call, ones[j], 1);
+    set_all(&call, DOWN_BIAS, 0);
+    set(&call, PROJECTED, 0, 0, 0, c->gate);
+    set(&call, PROJECTED, 0, 0, 1, c->up);
+    run(&call);
+    const matrix *x = &call.arrays[is_backward ? D_PROJECTED : OUT].first;
+    for (int64_t j = 0; j < x->cols; j++) {
+      double expected = !is_backward ? c->out : j ? c->d_up : c->d_gate;
+      double got = element_load(dtype, memory->after + matrix_offset(x, memory, 0, j));
+      double tolerance = (facts_of(dtype)->roundoff + 1e-6) * fabs(expected);
+      CHECK_THAT(isnan(expected) ? isnan(got) : fabs(got - expected) <= tolerance,
+                 "%s: clamp %d of %g and %g gives %.9g, not %.9g", facts_of(dtype)->name, c->clamp,
+                 c->gate, c->up, got, expected);
+    }
+    experts_expect_right(&call, "a clamped gate");
+    experts_free(&call);
+  }
+}
+
 int main(int argc, char **argv) {
   device usual = device_from_arguments(argc, argv), on = scratch_open(&usual, false);
   bool is_gpu = on.backend == COVEY_BACKEND_CUDA;
@@ -229,6 +280,7 @@ int main(int argc, char **argv) {
     covey_dtype dtype = all_dtypes[d];
     worked_example(&memory, dtype);
     odd_routings(&memory, dtype);
+    clamped_gates(&memory, dtype);
     const layer_function activating[] = {CALL_WHOLE, CALL_DOWN, CALL_DOWN_BACKWARD};
     for (int64_t i = 0; i < COUNT_OF(activating); i++) {
       extreme_values(&memory, activating[i], dtype, EXTREMES, 8);

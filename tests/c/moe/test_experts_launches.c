@@ -97,13 +97,20 @@ static void calls_only_launch(int capability, bool lends) {
       check_call(&call);
       experts_free(&call);
     }
+    const bool is_half = facts_of(all_dtypes[d])->size == 2;
+    for (int64_t i = 0; i < COUNT_OF(shapes) * FUNCTION_COUNT; i++) {
+      experts_call call = experts_draw(&memory, &r, &shapes[i / FUNCTION_COUNT], i % FUNCTION_COUNT,
+                                       all_dtypes[d], (layer_extras){is_half, is_half, true});
+      check_call(&call);
+      experts_free(&call);
+    }
     experts_call call = experts_example(&memory, CALL_WHOLE, all_dtypes[d], one_token);
     int launches = check_call(&call);
     CHECK_THAT(launches == 2, "one token takes %d launches", launches);
     CHECK(strcmp(experts_path(&call), "few_tokens") == 0);
     experts_free(&call);
     call = experts_example(&memory, CALL_WHOLE, all_dtypes[d], large);
-    bool fuses = capability == 90 && facts_of(all_dtypes[d])->size == 2;
+    bool fuses = capability == 90 && is_half;
     CHECK(strcmp(experts_path(&call), fuses ? "fused_gate" : "composed") == 0);
     check_call(&call);
     experts_free(&call);

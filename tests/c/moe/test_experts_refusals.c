@@ -100,6 +100,25 @@ static void bad_options(const call *valid) {
   INVALID(c.options.allow_tf32 = INT64_C(1) << 32, "allow_tf32");
 }
 
+static void bad_clamps(const call *plain) {
+  call clamped = *plain;
+  const call *valid = plain;
+  INVALID(c.options.limit = 7, "limit is 7", "no clamp");
+  INVALID(c.options.limit = NAN, "limit is nan", "no clamp");
+  INVALID(c.options.reserved = 1, "reserved");
+  clamped.options.clamp = COVEY_CLAMP_AFTER;
+  clamped.options.limit = 7;
+  valid = &clamped;
+  INVALID(memset(&c.options.clamp, 0xff, sizeof(covey_clamp)), "clamp is -1");
+  INVALID(c.options.clamp += 2, "clamp is 4");
+  INVALID(c.options.limit = 0, "limit is 0", "above 0");
+  INVALID(c.options.limit = -2, "limit is -2", "above 0");
+  INVALID(c.options.limit = NAN, "limit is nan", "above 0");
+  INVALID(c.options.limit = 1e-60, "limit is 1e-60", "f32");
+  INVALID(c.options.gating = COVEY_GATE_NONE, "clamp", "no gating");
+  INVALID(c.options.clamp = COVEY_CLAMP_GPT_OSS, "gpt-oss", "SiLU");
+}
+
 static void bad_layers(const call *valid) {
   INVALID(c.problem.size = 0, "problem.size", "covey_experts_problem");
   INVALID(c.problem.size = 287, "problem.size", "287");
@@ -145,6 +164,77 @@ static void bad_array(const call *valid, layer_role role) {
     INVALID(set_data(&c, role, data_of(&c, other)), name, "overlaps",
             fits ? role_names[other] : name);
   }
+}
+
+static covey_quantization edited;
+
+/* Points the call at a copy of a stack's quantisation, for a case to break. */
+static covey_quantization *edit(call *c, layer_role role) {
+  const covey_quantization **field =
+      role == GATE_UP ? &c->options.gate_up_quantization : &c->options.down_quantization;
+  edited = **field;
+  *field = &edited;
+  return &edited;
+}
+
+static void bad_quantized_stack(const call *valid, layer_role role) {
+  const char *name = role_names[role];
+  const char *field = role == GATE_UP ? "gate_up_quantization" : "down_quantization";
+  INVALID(edit(&c, role)->element += 2, field, "element is 5");
+  INVALID(edit(&c, role)->pairing += 2, field, "pairing is 2");
+  INVALID(edit(&c, role)->reserved[0] = 1, field, "reserved");
+  INVALID(edit(&c, role)->scales.type += 4, field, "scales.type is 5");
+  INVALID(edit(&c, role)->global_scales.block_cols = -1, field, "global_scales", "by -1");
+  INVALID(edit(&c, role)->scales.data = data_of(&c, INDEX) + 1, name, "scales", "aligned");
+  INVALID(edit(&c, role)->scales.group_stride = INT64_MAX, name, "scales", "overflow");
+  INVALID(--*(role == GATE_UP ? &c.problem.hidden_size : &c.problem.width), name, "columns",
+          "even");
+  UNSUPPORTED(c.options.dtype = COVEY_F32, "is quantised", "f16 or bf16");
+  INVALID(set_data(&c, role, NULL), name, "null");
+  for (size_t i = 0; i < 3; i++) INVALID(set_stride(&c, role, i, INT64_MAX), name, "overflow");
+  for (layer_role out = 0; out < ROLE_COUNT; out++) {
+    if (!experts_writes(valid->function, out) || valid->arrays[out].is_null) continue;
+    INVALID(set_data(&c, role, data_of(&c, out)), "overlaps", name);
+    INVALID(edit(&c, role)->scales.data = data_of(&c, out), "overlaps", name, "of scales");
+    INVALID(edit(&c, role)->global_scales.data = data_of(&c, out), "overlaps", name,
+            "global scales");
+  }
+  const layer_role gradient = role == GATE_UP ? D_GATE_UP : D_DOWN;
+  if (experts_writes(valid->function, gradient))
+    INVALID(set_data(&c, gradient, data_of(&c, INDEX)), role_names[gradient], "quantised",
+            "no gradient");
+}
+
+static void quantize(call *c, layer_role role) {
+  const matrix *plain = &c->arrays[role].first;
+  quantized x = {COVEY_INT4, COVEY_PAIRED_COLS, sizes.experts, plain->rows, .cols = plain->cols};
+  quantized_pack_bytes(&x);
+  x.scales = packed_scales(&x, COVEY_SCALE_BF16, 1, 8);
+  x.global_scales = packed_scales(&x, COVEY_SCALE_F32, 0, 0);
+  quantized_reserve(&x, c->memory, 0, 0);
+  experts_quantize(c, role, x);
+}
+
+/* Its other arrays are checked as a plain layer's are. A stack that is not read is not checked. */
+static void bad_quantized_layers(arena *memory, layer_function function) {
+  const covey_experts_options options = {.dtype = COVEY_F16, .activation = COVEY_RELU};
+  call valid = experts_create(memory, function, sizes, options, COVEY_INT32);
+  valid.exact = true;
+  quantize(&valid, GATE_UP);
+  quantize(&valid, DOWN);
+  experts_commit(&valid);
+  experts_choose(&valid, in_turn);
+  arena_upload(memory);
+  for (layer_role role = 0; role < ROLE_COUNT; role++) {
+    const layer_array *array = &valid.arrays[role];
+    if (!array->is_null) (array->weights.element ? bad_quantized_stack : bad_array)(&valid, role);
+  }
+  if (function != CALL_WHOLE)
+    edit(&valid, experts_reads(function, DOWN) ? GATE_UP : DOWN)->reserved[0] = 1;
+  REQUIRE_OK(experts_launch(&valid));
+  experts_collect(&valid);
+  experts_expect_right(&valid, "the quantised call that the others broke");
+  experts_free(&valid);
 }
 
 static void null_arguments(const device *on, const call *valid) {
@@ -218,6 +308,7 @@ int main(int argc, char **argv) {
       bad_routings(&valid);
     } else {
       bad_options(&valid);
+      bad_clamps(&valid);
       bad_layers(&valid);
     }
     if (f == CALL_WHOLE) null_arguments(&on, &valid);
@@ -227,6 +318,7 @@ int main(int argc, char **argv) {
     experts_collect(&valid);
     experts_expect_right(&valid, "the call that the others broke");
     experts_free(&valid);
+    if (f != CALL_ROUTE) bad_quantized_layers(&memory, f);
     const int64_t tokens[] = {1, 100, 3000};
     for (int64_t i = 0; i < COUNT_OF(tokens); i++) {
       bad_choice(&memory, f, tokens[i], -2);

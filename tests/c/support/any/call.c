@@ -58,7 +58,10 @@ static covey_status use_plan(covey_context *context, const any_call *call) {
       covey_plan_create(context, call->options, call->problems, call->count, NULL, &plan);
   if (!CHECK((status == COVEY_OK) == (plan != NULL)) || !plan) return status;
   const char **names = (const char **)must_allocate((size_t)call->count, sizeof *names);
-  status = covey_plan_rebind(plan, call->rebound, call->count, NULL);
+  status = call->rebound_quantization
+               ? covey_plan_rebind_quantized(plan, call->rebound, call->rebound_quantization,
+                                             call->count, NULL)
+               : covey_plan_rebind(plan, call->rebound, call->count, NULL);
   CHECK(covey_plan_explain(plan, names, call->count) == COVEY_OK);
   for (int64_t index = 0; index < call->count; index++) CHECK(names[index] && names[index][0]);
   if (status == COVEY_OK) status = covey_plan_run(plan, NULL);

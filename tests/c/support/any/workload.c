@@ -193,6 +193,25 @@ any_call workload_of(operation which, int64_t count, int64_t side, bool on_paper
   return m.call;
 }
 
+bool workload_quantize(any_call *call) {
+  const operation which = call->operation;
+  if (which == ANY_TABLE || (which > ANY_RAGGED && which <= ANY_ROUTE)) return false;
+  covey_quantization *stored = any_call_allocate(call, (size_t)call->count * sizeof *stored, false);
+  for (int64_t at = 0; at < call->count; at++)
+    if (at % 3 < 2) stored[at].element = COVEY_E4M3;
+  if (which <= ANY_RAGGED) {
+    ((covey_gemm_options *)call->options)->b_quantization = call->rebound_quantization = stored;
+    return true;
+  }
+  covey_experts_options *options = (covey_experts_options *)call->options;
+  options->gate_up_quantization = options->down_quantization = stored;
+  options->clamp = COVEY_CLAMP_GPT_OSS;
+  options->limit = 7;
+  covey_experts_gradients *gradients = (covey_experts_gradients *)call->gradients;
+  gradients->d_gate_up.data = gradients->d_down.data = NULL;
+  return true;
+}
+
 void workload_clear_outputs(const any_call *call) {
   for (const any_block *block = call->blocks; block; block = block->next)
     if (block->is_output) memset(block->data, UNWRITTEN, block->bytes);

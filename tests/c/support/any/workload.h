@@ -9,6 +9,10 @@
  * nothing. */
 any_call workload_of(operation which, int64_t count, int64_t side, bool on_paper);
 
+/* Takes the weights' bytes as FP8: all of a layer's, which also gets a clamp, and two thirds of a
+ * list's. False, with nothing changed, if the operation takes no quantised weights. */
+bool workload_quantize(any_call *call);
+
 /* Gives every output the bytes that it had at first. */
 void workload_clear_outputs(const any_call *call);
 

@@ -30,7 +30,9 @@ void layer_place(ragged_call *call, int64_t skew) {
   product *p = &call->whole;
   bool m = call->cut == COVEY_CUT_M, n = call->cut == COVEY_CUT_N, k = call->cut == COVEY_CUT_K;
   call->strides.a = place(call, &p->a, m || k, skew, "A");
-  call->strides.b = place(call, &p->b, n || k, skew, "B");
+  if (n || k) p->weights.bytes.stride = 0;
+  call->strides.b =
+      p->weights.element ? p->weights.bytes.stride : place(call, &p->b, n || k, skew, "B");
   call->strides.bias = place(call, &p->bias, false, skew, "bias");
   call->strides.d = place(call, &p->d, m || n, 0, "D");
   if (matrix_exists(&p->c) && p->c.rows == 0) {
