@@ -11,6 +11,7 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     An option or weights that covey cannot take raise NotImplementedError when the model
     runs. So does an attention keyword, or an attribute of an experts module, that it does not know.
     A model that takes the name but has no layer that would call covey gives a warning.
+    An FP8, MXFP4 or compressed-tensors checkpoint that is loaded with the name stays packed.
 
     Args:
         harmless: Names of such keywords and attributes that covey may ignore, and types of layer
@@ -26,6 +27,7 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     from covey.hf._experts import run_experts
     from covey.hf._hooks import watch_models_that_choose_covey
     from covey.hf._mask import make_mask
+    from covey.hf._quantizer import load_packed_for_models_that_choose_covey
     from covey.hf._refusals import HARMLESS
 
     HARMLESS.update(harmless)
@@ -33,3 +35,4 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     AttentionMaskInterface.register("covey", make_mask)
     ExpertsInterface.register("covey", run_experts)
     watch_models_that_choose_covey()
+    load_packed_for_models_that_choose_covey()

@@ -1,28 +1,19 @@
 """The function that a transformers experts module calls."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
-from transformers import activations
-from transformers.integrations.moe import _default_apply_gate
 
 import covey
 from covey._torch import DTYPES
 from covey.hf._attributes import check_flags
+from covey.hf._gates import gate_of
+from covey.hf._packed import PackedWeights, narrowed
 
 # Any other subclass may keep its values elsewhere, or mean something else by them.
 PLAIN_TYPES = (nn.Parameter, Tensor, FakeTensor)
-# Looked up by exact type, since a subclass may compute anything.
-ACTIVATIONS: dict[type, str] = {
-    activations.SiLUActivation: "silu",
-    nn.SiLU: "silu",
-    activations.NewGELUActivation: "gelu_tanh",
-    nn.ReLU: "relu",
-    activations.LinearActivation: "identity",
-}
 
 
 def run_experts(
@@ -61,10 +52,17 @@ def _normed_sum(module: Any, hidden_states: Tensor, index: Tensor, weights: Tens
 
 
 def _weighted_sum(module: Any, hidden_states: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-    first = "gate_up_proj" if module.has_gate else "up_proj"
-    gate_up, down = _stack(module, first), _stack(module, "down_proj")
-    has_bias, dtype = module.has_bias, hidden_states.dtype
-    if dtype != gate_up.dtype and not torch.is_autocast_enabled(hidden_states.device.type):
+    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    gate_up, down = (_matrices(module, name) for name in names)
+    biases = [_stack(module, name + "_bias") if module.has_bias else None for name in names]
+    dtype = hidden_states.dtype
+    if isinstance(gate_up, covey.Quantized) or isinstance(down, covey.Quantized):
+        hidden_states = narrowed(hidden_states)
+        gate_up, down, *biases = (
+            x.to(hidden_states.dtype) if isinstance(x, Tensor) else x
+            for x in (gate_up, down, *biases)
+        )
+    elif dtype != gate_up.dtype and not torch.is_autocast_enabled(hidden_states.device.type):
         hidden_states = hidden_states.to(gate_up.dtype)  # As transformers' grouped_mm does.
     out = covey.experts(
         hidden_states,
@@ -72,13 +70,19 @@ def _weighted_sum(module: Any, hidden_states: Tensor, index: Tensor, weights: Te
         weights,
         gate_up,
         down,
-        activation=_activation_of(module),
-        gating="concatenated" if module.has_gate else "none",
-        gate_up_bias=_stack(module, first + "_bias") if has_bias else None,
-        down_bias=_stack(module, "down_proj_bias") if has_bias else None,
+        gate_up_bias=biases[0],
+        down_bias=biases[1],
         transposed=module.is_transposed,
+        **gate_of(module),
     )
     return out if out.dtype == dtype else out.to(dtype)
+
+
+def _matrices(module: Any, name: str) -> Any:
+    packed = module._modules.get(name)
+    if not isinstance(packed, PackedWeights):
+        return _stack(module, name)
+    return packed().mT if module.is_transposed else packed()
 
 
 def _stack(module: Any, name: str) -> Tensor:
@@ -96,46 +100,6 @@ def _stack(module: Any, name: str) -> Tensor:
     else:
         return stack  # type: ignore[no-any-return]
     raise NotImplementedError(
-        "covey needs whole, unquantised expert weights in plain tensors, but "
+        "covey needs whole expert weights, in plain tensors or packed as it loaded them, but "
         f"{type(module).__name__}.{name} {fault}"
     )
-
-
-def _activation_of(module: Any) -> Any:
-    """covey's name for it where that is certain, else the module's own function."""
-    if not module.has_gate:
-        return _name_of(module.act_fn) or module.act_fn
-    if _has_own_gate(module):
-        return module._apply_gate
-    if not module.is_concatenated:
-        raise NotImplementedError(
-            f"covey cannot tell {type(module).__name__}'s layout: it declares interleaved gate and "
-            "up columns, but has no _apply_gate of its own, and the default one takes halves"
-        )
-    return _name_of(module.act_fn) or module._apply_gate
-
-
-def _has_own_gate(module: Any) -> bool:
-    return type(module)._apply_gate is not _default_apply_gate or "_apply_gate" in module.__dict__
-
-
-def _name_of(function: Any) -> str | None:
-    if not isinstance(function, nn.Module):
-        return "silu" if function is nn.functional.silu else None
-    if (
-        "forward" in function.__dict__
-        or function._forward_hooks
-        or function._forward_pre_hooks
-        or function._backward_hooks
-        or function._backward_pre_hooks
-    ):
-        return None
-    if type(function) in (activations.GELUActivation, activations.GELUTanh):
-        return _name_of_gelu(function.act)
-    return ACTIVATIONS.get(type(function))
-
-
-def _name_of_gelu(function: Any) -> str | None:
-    if isinstance(function, partial) and function.func is nn.functional.gelu:
-        return "gelu_tanh" if function.keywords == {"approximate": "tanh"} else None
-    return "gelu" if function is nn.functional.gelu else None

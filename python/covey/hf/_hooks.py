@@ -11,6 +11,8 @@ from transformers.quantizers.base import HfQuantizer
 
 from covey.hf._calls import RUNNING, Call, cache_among, mark_of, set_mark
 from covey.hf._mask import Mask
+from covey.hf._packed import PackedWeights
+from covey.hf._quantizer import StoredConfig
 from covey.hf._usage import mask_form_of, warn_if_unused
 
 HANDLES = "_covey_hooks"  # Kept on the model, so that a copy has handles to its own hooks.
@@ -53,7 +55,9 @@ def _on_built(model: PreTrainedModel, _: list[Any]) -> None:
     _update_all_hooks(model)
     if not _is_part_of_a_model_being_built(model):
         warn_if_unused(model, "attn")
-        warn_if_unused(model, "experts")
+        # Even a model with no experts will run its packed layers through covey.
+        if not isinstance(getattr(model.config, "quantization_config", None), StoredConfig):
+            warn_if_unused(model, "experts")
 
 
 def _on_attention_chosen(model: PreTrainedModel, _: list[Any]) -> None:
@@ -63,12 +67,31 @@ def _on_attention_chosen(model: PreTrainedModel, _: list[Any]) -> None:
 
 def _on_experts_chosen(model: PreTrainedModel, arguments: list[Any]) -> None:
     """A model with no experts takes any name here, and does not record it."""
+    _keep_covey_for_packed_experts(model)
     warn_if_unused(model, "experts", asked="covey" in arguments)
 
 
-def _on_quantised(_: HfQuantizer, arguments: list[Any]) -> None:
+def _keep_covey_for_packed_experts(model: PreTrainedModel) -> None:
+    modules: list[Any] = [module for module in model.modules() if hasattr(module, "has_gate")]
+    strays = [
+        module.config
+        for module in modules
+        if any(isinstance(child, PackedWeights) for child in module.children())
+        and module.config._experts_implementation != "covey"
+    ]
+    for config in strays:
+        config._experts_implementation_internal = "covey"
+    if strays:
+        raise NotImplementedError(
+            "only covey can run these packed experts; load the checkpoint again for another "
+            "experts_implementation"
+        )
+
+
+def _on_quantised(quantizer: HfQuantizer, arguments: list[Any]) -> None:
     """A quantiser may have put modules of its own in the experts' place."""
-    warn_if_unused(arguments[0], "experts")
+    if not isinstance(quantizer.quantization_config, StoredConfig):
+        warn_if_unused(arguments[0], "experts")
 
 
 def _is_part_of_a_model_being_built(model: PreTrainedModel) -> bool:

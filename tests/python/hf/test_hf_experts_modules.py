@@ -1,8 +1,10 @@
 """Experts modules on their own: each gives its eager code's answer, or is refused."""
 
 import ast
+import functools
 import importlib
 import inspect
+import math
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -14,6 +16,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from transformers.activations import ACT2FN, SiLUActivation
 from transformers.integrations import finegrained_fp8, use_experts_implementation
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
@@ -42,7 +45,7 @@ def new_config(activation="silu"):
         "hidden_act hidden_activation mlp_hidden_act": activation,
     }
     fields = {name: value for names, value in values.items() for name in names.split()}
-    fields |= {"swiglu_limit": 0.7, "swiglu_alpha": 1.3, "moe_latent_size": None}
+    fields |= {"swiglu_limit": 0.7, "swiglu_alpha": 1.702, "moe_latent_size": None}
     fields |= {"swiglu_limits": [0.7], "limit_after_act": True, "moe_hidden_size": HIDDEN}
     fields |= {"rms_norm_eps": 1e-5, "post_norm_eps": 1e-5}
     fields |= {"mlp_gate_softcap": 0.9, "mlp_up_softcap": 0.8}
@@ -68,8 +71,8 @@ def outcome(module, hidden, index, weights):
     return out, *torch.autograd.grad(out.sin().sum(), [hidden, weights, *module.parameters()])
 
 
-def compare(module, reference="eager"):
-    """Checks results and gradients, and returns the activation that covey was given."""
+def compare(module, reference="eager", option="activation"):
+    """Checks results and gradients, and returns an option that covey was given."""
     arguments, outcomes = inputs(), []
     with mock.patch.object(covey, "experts", wraps=covey.experts) as spy:
         for implementation in ("covey", reference):
@@ -77,7 +80,7 @@ def compare(module, reference="eager"):
             outcomes.append(outcome(module, *arguments))
     assert_same(*outcomes)
     spy.assert_called_once()
-    return spy.call_args.kwargs["activation"]
+    return spy.call_args.kwargs.get(option)
 
 
 def decorated_classes():
@@ -96,7 +99,53 @@ def test_every_model_s_experts():
     assert {"GptOssExperts", "NemotronHExperts"} < {name for _, name in classes}
     for module_name, name in classes:
         print(name)  # A failure shows it.
-        compare(build(getattr(importlib.import_module(module_name), name)))
+        module = build(getattr(importlib.import_module(module_name), name))
+        if hasattr(module, "limit"):
+            module.limit = 0.7  # Some have a constant, which these small values would not reach.
+        assert compare(module, option="clamp") == clamp_of(name)
+
+
+def clamp_of(name):
+    families = {
+        "gpt_oss": ("GptOss", "MiniMaxM3VL", "OpenAIPrivacyFilter"),
+        "before": ("DeepseekV4", "Glm5Next", "HYV4"),
+        "after": ("BailingHybrid", "Step3p7"),
+    }
+    return next((clamp for clamp, names in families.items() if name.startswith(names)), None)
+
+
+class HalvedGate(GptOssExperts):
+    @functools.wraps(GptOssExperts._apply_gate)
+    def _apply_gate(self, projected):
+        return super()._apply_gate(projected) / 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        (GptOssExperts, "alpha", 1.3),
+        (GptOssExperts, "alpha", torch.tensor(1.702)),
+        (GptOssExperts, "limit", torch.rand(WIDTH)),
+        (GptOssExperts, "limit", 0.0),
+        (GptOssExperts, "limit", math.inf),
+        (GptOssExperts, "_apply_gate", lambda projected: projected[:, ::2]),
+        (HalvedGate, "limit", 0.7),
+        (DeepseekV4Experts, "act_fn", nn.Tanh()),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_clamped_gate_that_is_not_quite_covey_s_is_run_as_it_is(kind, name, value):
+    module = build(kind)
+    setattr(module, name, value)
+    assert callable(compare(module))
+
+
+@pytest.mark.parametrize("activation", ["gelu", "relu"])
+def test_a_clamped_gate_follows_the_module_s_activation_and_limit(activation):
+    module = build(DeepseekV4Experts, activation)
+    assert compare(module) == activation
+    module.limit = 2
+    assert compare(module, option="limit") == 2
 
 
 @pytest.mark.parametrize("kind", [MixtralExperts, NemotronHExperts])

@@ -1,0 +1,156 @@
+"""The quantiser that `from_pretrained` gets in place of its own, if it was asked for covey."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, modeling_utils
+from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from covey.hf._checkpoint import Stored, pack_model
+from covey.hf._packed import PackedWeights
+from covey.hf._schemes import METHODS, has_scales_in_attention, refuse_checkpoint
+
+
+class StoredConfig(QuantizationConfigMixin):
+    """Every field as the checkpoint has it. transformers' own classes drop some."""
+
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update(fields)
+
+
+@functools.cache
+def load_packed_for_models_that_choose_covey() -> None:
+    """transformers chooses a quantiser by the checkpoint alone."""
+    choose = vars(modeling_utils)["get_hf_quantizer"]
+
+    @functools.wraps(choose)
+    def wrapper(config: Any, given: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
+        fields = _fields_if_packed(config, given)
+        if fields is None:
+            return choose(config, given, device_map, *args, **kwargs)
+        if getattr(config, "distributed_config", None) is not None:
+            refuse_checkpoint("a distributed_config would split them")
+        config.quantization_config = StoredConfig(**fields)
+        return PackedQuantizer(config.quantization_config), config, device_map
+
+    vars(modeling_utils)["get_hf_quantizer"] = wrapper
+
+
+def _fields_if_packed(config: Any, given: Any) -> dict[str, Any] | None:
+    text = config.get_text_config(decoder=True)
+    if "covey" not in (config._experts_implementation, text._experts_implementation):
+        return None
+    own = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
+    if own is None or any(dict(each or {}).get("dequantize") for each in (own, given)):
+        return None
+    fields: dict[str, Any] = own if isinstance(own, dict) else own.to_dict()
+    return fields if fields.get("quant_method") in METHODS else None
+
+
+class PackedQuantizer(HfQuantizer):
+    def __init__(self, config: StoredConfig) -> None:
+        super().__init__(config)
+        self.method = METHODS[config.quant_method]
+        self.schemes = self.method.schemes_of(vars(config))
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if not kwargs["checkpoint_files"]:
+            refuse_checkpoint("they come from a state_dict, not from files")
+        self.pending = model, kwargs["checkpoint_files"]
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
+        """Only now is it known where each tensor goes, since the caller may rename some."""
+        model, files = vars(self).pop("pending")
+        checkpoint = {}
+        for file in files:  # It is mapped, not read.
+            for name, tensor in modeling_utils.load_state_dict(file, disable_mmap=False).items():
+                checkpoint[name] = Stored(tuple(tensor.shape), tensor.dtype)
+        pack_model(model, checkpoint, weight_conversions, self.method, self.schemes)
+        return [Collector(model), *weight_conversions]
+
+    def get_new_dtype(self, converter: Any, *args: Any) -> Any:
+        """Later releases ask this, and would otherwise cast scales with the rest of their layer."""
+        if isinstance(converter, Collector):
+            return None
+        return super().get_new_dtype(converter, *args)  # type: ignore[misc]
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
+        for _name, packed in _packed_modules(model):
+            packed.requires_grad_(False)
+
+    def get_state_dict_and_metadata(self, model: nn.Module) -> tuple[dict[str, Tensor], Any]:
+        state = model.state_dict()
+        if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapters will be saved.
+            return state, {}
+        if has_scales_in_attention(vars(self.quantization_config)):
+            raise NotImplementedError(
+                "covey cannot save this model: it has not loaded the scales for attention's "
+                "activations or the kv_cache_scheme, which its config names"
+            )
+        for name, packed in _packed_modules(model):
+            if packed.data.is_meta:
+                raise NotImplementedError(f"covey cannot save {name} while it is offloaded")
+            for role in packed.layout.pieces:
+                del state[f"{name}.{role}"]
+            state |= packed.as_in_checkpoint()
+        return state, {}
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def _packed_modules(model: nn.Module) -> Iterator[tuple[str, PackedWeights]]:
+    return ((name, x) for name, x in model.named_modules() if isinstance(x, PackedWeights))
+
+
+class Join(ConversionOps):
+    """Lays each packed parameter's pieces end to end."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.places = {
+            piece: (f"{name}.{role}", number % packed.layout.parts)
+            for name, packed in _packed_modules(model)
+            for role, pieces in packed.layout.pieces.items()
+            for number, piece in enumerate(pieces.names)
+        }
+
+    def __deepcopy__(self, _: Any) -> "Join":
+        return self  # The loader copies its converter for every tensor.
+
+    def convert(self, input_dict: dict[str, Any], *_: Any, **kwargs: Any) -> dict[str, Any]:
+        name = kwargs["full_layer_name"]
+        parameter = kwargs["model"].get_parameter(name)
+        # Within each part the loader keeps the experts in order.
+        by_expert = zip(*(input_dict[part] for part in sorted(input_dict)), strict=True)
+        pieces = [x.reshape(-1).view(torch.uint8) for expert in by_expert for x in expert]
+        joined = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        return {name: joined.view(parameter.dtype).view(parameter.shape)}
+
+
+class Collector(WeightConverter):
+    """Claims the pieces by name. Patterns are slow for so many, and differ between releases."""
+
+    def __init__(self, model: nn.Module) -> None:
+        parts = max((packed.layout.parts for _, packed in _packed_modules(model)), default=1)
+        super().__init__([f"part {part}" for part in range(parts)], "packed", [Join(model)])
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        # It never counts as used, so saving does not try to reverse it.
+        join: Any = self.operations[0]
+        if source_key not in join.places:
+            return source_key, None
+        target, part = join.places[source_key]
+        return target, self.source_patterns[part]

@@ -1,0 +1,128 @@
+"""Reads a checkpoint's `quantization_config`: what its weights may be, or why covey refuses it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from covey._quantized import WHOLE_SIDE, Element
+
+
+class Scheme(NamedTuple):
+    element: Element
+    block: tuple[int, int]
+    has_global_scale: bool = False
+
+
+class Method(NamedTuple):
+    """A `quant_method`. It names each of a matrix's tensors by a suffix on the matrix's name."""
+
+    schemes_of: Callable[[dict[str, Any]], list[Scheme]]
+    roles: dict[str, str]
+
+
+def refuse_checkpoint(cause: str) -> NoReturn:
+    raise NotImplementedError(
+        f"covey cannot keep this checkpoint's weights packed: {cause}. Load it with another "
+        "experts_implementation, or with a quantization_config that has dequantize=True"
+    )
+
+
+def _fp8_schemes(config: dict[str, Any]) -> list[Scheme]:
+    rows, columns = config.get("weight_block_size", (128, 128)) or (WHOLE_SIDE, WHOLE_SIDE)
+    return [Scheme("e4m3", (rows, columns))]
+
+
+def _mxfp4_schemes(_: dict[str, Any]) -> list[Scheme]:
+    return [Scheme("e2m1", (1, 32))]
+
+
+ELEMENTS: dict[tuple[str, int], Element] = {
+    ("float", 8): "e4m3",
+    ("float", 4): "e2m1",
+    ("int", 4): "int4",
+}
+FORMATS = """
+    float-quantized mixed-precision mxfp4-pack-quantized mxfp8-quantized naive-quantized
+    nvfp4-pack-quantized pack-quantized
+""".split()  # noqa: SIM905
+WEIGHT_FIELDS = """
+    actorder block_structure group_size num_bits observer observer_kwargs scale_dtype strategy
+    symmetric type zp_dtype
+""".split()  # noqa: SIM905
+
+
+def _compressed_tensors_schemes(config: dict[str, Any]) -> list[Scheme]:
+    groups = (config.get("config_groups") or {}).values()
+    for name in [config.get("format"), *(group.get("format") for group in groups)]:
+        if name is not None and name not in FORMATS:
+            refuse_checkpoint(f"it has the format {name}")
+    if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        refuse_checkpoint(f"its sparsity_config has the format {sparsity}")
+    if config.get("moe_sparsity_config"):
+        refuse_checkpoint("it has a moe_sparsity_config")
+    for transform in ((config.get("transform_config") or {}).get("config_groups") or {}).values():
+        # One on the weights has been applied already.
+        if not all(use["location"].startswith("weight_") for use in transform["apply"]):
+            refuse_checkpoint("its transform_config transforms activations")
+    return [_scheme_of(group["weights"]) for group in groups if group.get("weights")]
+
+
+def _scheme_of(weights: dict[str, Any]) -> Scheme:
+    kind = weights.get("type", "int"), weights.get("num_bits", 8)
+    if kind not in ELEMENTS:
+        refuse_checkpoint(f"it has {kind[1]}-bit {kind[0]} weights")
+    if not weights.get("symmetric", True):
+        refuse_checkpoint("it is asymmetric, with zero points")
+    # These two orders leave the columns, and so the groups, where they were.
+    if (order := weights.get("actorder")) and order not in ("weight", "static"):
+        refuse_checkpoint(f"it has an activation order (actorder={order})")
+    for name, value in weights.items():
+        if value and name not in WEIGHT_FIELDS:
+            refuse_checkpoint(f"its weights have {name}={value}")
+    strategy: Any = weights.get("strategy")
+    blocks: dict[str, Any] = {
+        "tensor": (WHOLE_SIDE, WHOLE_SIDE),
+        "channel": (1, WHOLE_SIDE),
+        "group": (1, weights.get("group_size")),
+        "tensor_group": (1, weights.get("group_size")),
+        "block": weights.get("block_structure"),
+    }
+    if strategy not in blocks:
+        refuse_checkpoint(f"its weights have the strategy {strategy}")
+    rows, columns = blocks[strategy]
+    return Scheme(ELEMENTS[kind], (rows, columns), strategy == "tensor_group")
+
+
+def has_scales_in_attention(config: dict[str, Any]) -> bool:
+    """They belong to no matrix, so they are not loaded."""
+    groups = (config.get("config_groups") or {}).values()
+    return bool(config.get("kv_cache_scheme")) or not all(group.get("weights") for group in groups)
+
+
+# Roles other than data, scales and global_divisor are kept only to be saved again.
+FP8 = Method(
+    _fp8_schemes,
+    {"": "data", "_scale_inv": "scales", "_activation_scale": "input_scale"},
+)
+METHODS = {
+    "fp8": FP8,
+    "mxfp8": FP8,
+    "mxfp4": Method(_mxfp4_schemes, {"_blocks": "data", "_scales": "scales"}),
+    "compressed-tensors": Method(
+        _compressed_tensors_schemes,
+        {
+            "": "data",
+            "_packed": "data",
+            "_scale": "scales",
+            "_global_scale": "global_divisor",
+            "_shape": "stored_shape",
+        },
+    ),
+}
+# Beside a layer's `weight`, under any method.
+ACTIVATION_SCALES = (
+    "activation_scale",
+    "input_scale",
+    "input_global_scale",
+    "input_zero_point",
+    "output_scale",
+)
