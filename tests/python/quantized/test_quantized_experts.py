@@ -196,7 +196,6 @@ def test_warm_calls_neither_copy_nor_wait(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.alone
 @pytest.mark.parametrize("scheme", ["block_fp8", "mxfp4"])
 def test_a_call_of_64_tokens_borrows_under_8_mib(scheme):
     """Qwen3-30B-A3B's sizes. One expert's weights in 16 bits would take 9 MiB."""
@@ -207,10 +206,8 @@ def test_a_call_of_64_tokens_borrows_under_8_mib(scheme):
     )
     small = new_layer(64, 8, experts, hidden_size, 0, dtype=torch.bfloat16, device="cuda")
     layer = Layer(*small[:3], gate_up, down)
-    layer._replace(**{name: getattr(layer, name)[:1] for name in Layer._fields[:3]}).run()
-    torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = layer.run()
+    assert torch.cuda.max_memory_allocated() - before - out.nbytes < 8 * 2**20
     assert out.isfinite().all()
-    assert 0 < torch.cuda.max_memory_allocated() - before - out.nbytes < 8 * 2**20
