@@ -25,17 +25,10 @@ static inline void covey_cpu_expect_nothing(covey_cpu_ahead *ahead) {
   ahead->done = ahead->bytes = 0;
 }
 
-/* Puts x before what was expected so far. A matrix with no unit stride is left out. */
-static inline void covey_cpu_expect(covey_cpu_ahead *ahead, covey_cpu_matrix x, int64_t rows,
-                                    int64_t cols) {
-  const bool by_rows = x.col_stride == 1;
-  if (!x.data || rows <= 0 || cols <= 0 || (!by_rows && x.row_stride != 1)) return;
-  const int64_t size = covey_dtype_size(x.dtype),
-                skew = (int64_t)((uintptr_t)x.data % COVEY_CPU_LINE);
-  covey_cpu_region region = {.start = (uintptr_t)x.data - (uintptr_t)skew,
-                             .bytes = (by_rows ? cols : rows) * size,
-                             .runs = by_rows ? rows : cols};
-  if (region.runs > 1) region.pitch = (by_rows ? x.row_stride : x.col_stride) * size;
+/* Puts a region, which may start anywhere, before what was expected so far. */
+static inline void covey_cpu_expect_region(covey_cpu_ahead *ahead, covey_cpu_region region) {
+  const int64_t skew = (int64_t)(region.start % COVEY_CPU_LINE);
+  region.start -= (uintptr_t)skew;
   if (region.pitch >= 0 && region.pitch <= region.bytes + COVEY_CPU_LINE) {
     region.bytes += (region.runs - 1) * region.pitch;
     region.runs = 1;
@@ -45,6 +38,19 @@ static inline void covey_cpu_expect(covey_cpu_ahead *ahead, covey_cpu_matrix x, 
   region.bytes = (region.bytes + skew + COVEY_CPU_LINE - 1) & -COVEY_CPU_LINE;
   ahead->bytes += region.bytes * region.runs;
   ahead->regions[ahead->count++] = region;
+}
+
+/* The same for a matrix. One with no unit stride is left out. */
+static inline void covey_cpu_expect(covey_cpu_ahead *ahead, covey_cpu_matrix x, int64_t rows,
+                                    int64_t cols) {
+  const bool by_rows = x.col_stride == 1;
+  if (!x.data || rows <= 0 || cols <= 0 || (!by_rows && x.row_stride != 1)) return;
+  const int64_t size = covey_dtype_size(x.dtype);
+  covey_cpu_region region = {.start = (uintptr_t)x.data,
+                             .bytes = (by_rows ? cols : rows) * size,
+                             .runs = by_rows ? rows : cols};
+  if (region.runs > 1) region.pitch = (by_rows ? x.row_stride : x.col_stride) * size;
+  covey_cpu_expect_region(ahead, region);
 }
 
 /* Spreads the fetching over this many steps, as far as the kernels can keep up. */

@@ -23,6 +23,18 @@
 #define COVEY_CPU_PAIR_DEPTH 256
 #endif
 
+/* The same with AMX, and its rows. A taller tile packs B less often. A deeper slab passes over the
+ * sums less often, but its panel should fit the L1 cache. */
+#ifndef COVEY_CPU_AMX_ROWS
+#define COVEY_CPU_AMX_ROWS 384
+#endif
+#ifndef COVEY_CPU_AMX_COLS
+#define COVEY_CPU_AMX_COLS 256
+#endif
+#ifndef COVEY_CPU_AMX_DEPTH
+#define COVEY_CPU_AMX_DEPTH 512
+#endif
+
 /* Rows further apart than this many bytes crowd into few cache sets, and are worth packing. */
 #ifndef COVEY_CPU_CROWDED_PITCH
 #define COVEY_CPU_CROWDED_PITCH 2048
@@ -78,8 +90,12 @@ enum {
   COVEY_CPU_THIN_ROWS = 8,     /* With no more, a product takes as long as reading B does. */
   COVEY_CPU_LEAST_PAIRED = 16, /* With a shorter K, making pairs takes longer than it saves. */
   COVEY_CPU_THIN_SIDE = 4096,  /* The most columns, and the greatest depth, of a thin slab. */
-  COVEY_CPU_SPAN_KEYS = 512,   /* Keys whose gradients are summed at once. */
-  COVEY_CPU_HEAD_BYTES = 2048  /* A head whose sums take more has half the rows and span. */
+  COVEY_CPU_LEAST_LEAD = 4096, /* The fewest bytes that a thin product prefetches ahead. */
+  COVEY_CPU_LEAST_RUN = 16, /* The fewest neighbours that share a scale, if vectors decode them. */
+  COVEY_CPU_DECODED_UNIT = 128, /* The 4-bit elements in the widest vector. */
+  COVEY_CPU_SCALED_COLS = 16, /* Their scales are converted together, well before they are read. */
+  COVEY_CPU_SPAN_KEYS = 512,  /* Keys whose gradients are summed at once. */
+  COVEY_CPU_HEAD_BYTES = 2048 /* A head whose sums take more has half the rows and span. */
 };
 
 #endif

@@ -31,7 +31,8 @@ static covey_cpu_matrix oriented(covey_input input, covey_dtype dtype, int64_t r
 
 void covey_cpu_orient(const covey_gemm_problem *p, covey_dtypes dtypes,
                       covey_cpu_product *product) {
-  const bool is_quantized = product->quantized_b.stack.data != NULL;
+  const bool is_quantized = covey_cpu_is_quantized(product);
+  if (is_quantized) covey_cpu_orient_quantized(&product->quantized_b, p->k, p->n);
   const bool transposed = !is_quantized && is_better_transposed(p);
   const covey_input absent = {0}, d = covey_input_of(p->d);
   const covey_cpu_matrix a = oriented(p->a, dtypes.in, p->m, p->k, transposed);
@@ -69,7 +70,12 @@ static bool is_outer(const covey_cpu_product *p) {
 
 static covey_cpu_method method_for(const covey_cpu_product *p) {
   const bool may_pair = p->pairs && p->k >= COVEY_CPU_LEAST_PAIRED;
-  if (p->quantized_b.stack.data) return may_pair ? COVEY_CPU_PAIRS : COVEY_CPU_BLOCKS;
+  if (covey_cpu_is_quantized(p)) {
+    const bool is_thin = p->m <= COVEY_CPU_THIN_ROWS && p->k >= LEAST_DOT_DEPTH;
+    if (is_thin && !p->quantized_b.is_transposed && covey_cpu_has_runs(&p->quantized_b))
+      return COVEY_CPU_DOTS;
+    return may_pair ? COVEY_CPU_PAIRS : COVEY_CPU_BLOCKS;
+  }
   if (is_outer(p)) return COVEY_CPU_OUTER;
   if (p->m > COVEY_CPU_THIN_ROWS) return may_pair ? COVEY_CPU_PAIRS : COVEY_CPU_BLOCKS;
   /* Pairs halve the time to turn B round, so dots of several rows gain only on a longer K. */
@@ -103,6 +109,11 @@ static int64_t most_slab_depth(const covey_cpu_product *p, covey_dtypes dtypes) 
   return sums_in(COVEY_CPU_SLAB_BYTES, dtypes);
 }
 
+/* Vectors decode a quantised B fastest in whole units. */
+static bool is_decoded_along_k(const covey_cpu_product *p) {
+  return covey_cpu_is_quantized(p) && !p->quantized_b.is_transposed;
+}
+
 /* This decides the result's bits, so it may depend on nothing but the problem. */
 static void cut_k(covey_cpu_product *p, covey_dtypes dtypes, const covey_cpu_pair_kernel *pairs) {
   p->pairs = pairs;
@@ -112,11 +123,16 @@ static void cut_k(covey_cpu_product *p, covey_dtypes dtypes, const covey_cpu_pai
   if (p->k >= 2 * LEAST_PART_DEPTH) {
     const int64_t fitting = sums_in(COVEY_CPU_PARTIAL_BYTES, dtypes) / p->m / p->n;
     const int64_t parts = covey_min(covey_min(fitting, MOST_PARTS), p->k / LEAST_PART_DEPTH);
-    if (parts > 1) p->part_depth = covey_ceil_div(p->k, parts * DEPTH_UNIT) * DEPTH_UNIT;
+    const int64_t unit = is_decoded_along_k(p) ? COVEY_CPU_DECODED_UNIT : DEPTH_UNIT;
+    if (parts > 1) p->part_depth = covey_ceil_div(p->k, parts * unit) * unit;
     p->parts = covey_ceil_div(p->k, p->part_depth);
   }
-  const int64_t most = most_slab_depth(p, dtypes);
-  const int64_t unit = p->method == COVEY_CPU_PAIRS ? 2 * DEPTH_UNIT : DEPTH_UNIT;
+  int64_t most = most_slab_depth(p, dtypes);
+  int64_t unit = p->method == COVEY_CPU_PAIRS ? 2 * DEPTH_UNIT : DEPTH_UNIT;
+  if (is_decoded_along_k(p) && most >= COVEY_CPU_DECODED_UNIT) {
+    unit = COVEY_CPU_DECODED_UNIT;
+    most -= most % unit;
+  }
   p->slab_depth = part_size(p->part_depth, parts_of(p->part_depth, most), unit, most);
   p->slabs_in_carry = covey_cpu_takes_blocks(p) ? COVEY_CPU_RUNS_IN_CARRY : 1;
 }
@@ -154,7 +170,9 @@ void covey_cpu_cut_product(covey_cpu_product *product, covey_dtypes dtypes,
   const covey_cpu_method method = product->method;
   const int64_t most_rows = method == COVEY_CPU_PAIRS ? pairs->tile_rows : COVEY_CPU_TILE_ROWS;
   const int64_t most_cols = most_tile_cols(product, panel);
-  const int64_t least_cols = method == COVEY_CPU_DOTS ? 8 : panel;
+  int64_t least_cols = method == COVEY_CPU_DOTS ? 8 : panel;
+  if (covey_cpu_is_quantized(product) && !is_decoded_along_k(product))
+    least_cols = COVEY_CPU_DECODED_UNIT;
 
   int64_t down = parts_of(m, most_rows), across = parts_of(n, most_cols);
   while (down * across < tiles_wanted) {

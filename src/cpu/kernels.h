@@ -4,7 +4,9 @@
 
 #include "attention/call.h"
 #include "cpu/ahead.h"
+#include "cpu/quantized.h"
 #include "cpu/scratch.h"
+#include "moe/step.h"
 
 /* Of queries or of keys. */
 typedef covey_key_range covey_cpu_span;
@@ -74,6 +76,13 @@ typedef struct covey_cpu_kernels {
   /* For a K of at most COVEY_CPU_THIN_ROWS, with no `start`. `out` and `addend` have dense rows,
    * and share any dtype. */
   covey_cpu_thin_multiply *multiply_outer;
+  /* These two are null in f64, and take a `b` that covey_cpu_has_runs. In dots it stands for the
+   * slab's own. `decode` fills the dense 16-bit columns of `to`, in whole COVEY_CPU_DECODED_UNITs.
+   */
+  void (*multiply_by_quantized_dots)(const covey_cpu_slab *slab, const covey_cpu_quantized *b,
+                                     covey_cpu_scratch *scratch);
+  void (*decode)(const covey_cpu_quantized *b, int rows, int cols, covey_cpu_matrix to,
+                 covey_cpu_scratch *scratch);
   void (*finish)(const covey_cpu_epilogue *epilogue);
   /* totals = factor totals + sums, for a row in scratch. `sums` keeps what that addition lost. */
   void (*carry)(void *totals, double factor, void *sums, int count);
@@ -89,8 +98,8 @@ typedef struct covey_cpu_kernels {
   double (*dot)(const covey_cpu_matrix *x, const covey_cpu_matrix *y, int count);
 
   /* to = activation(gate) up, in their first rows. `up` may be absent. Not for the exact GELU. */
-  void (*activate)(covey_activation activation, covey_cpu_matrix gate, covey_cpu_matrix up,
-                   covey_cpu_matrix to, int count);
+  void (*activate)(covey_activation activation, covey_gate_clamp clamp, covey_cpu_matrix gate,
+                   covey_cpu_matrix up, covey_cpu_matrix to, int count);
 } covey_cpu_kernels;
 
 /* A faster `multiply` for the f32 kernels, from instructions that take 16-bit elements in pairs.

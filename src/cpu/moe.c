@@ -240,6 +240,7 @@ enum {
 
 typedef struct vector_job {
   const covey_step *step;
+  covey_gate_clamp clamp;
   const covey_cpu_kernels *kernels;
   covey_cpu_matrix from, to;
   void (*write_stretch)(const struct vector_job *job, int64_t row, int64_t col, int count);
@@ -251,8 +252,8 @@ static void activate_stretch(const vector_job *job, int64_t row, int64_t col, in
   if (gating != COVEY_GATE_NONE)
     up = covey_cpu_from(job->from, row, covey_up_col(gating, col, job->step->cols));
   if (gating == COVEY_GATE_INTERLEAVED) up.col_stride = gate.col_stride *= 2;
-  job->kernels->activate(job->step->gate.activation, gate, up, covey_cpu_from(job->to, row, col),
-                         count);
+  job->kernels->activate(job->step->gate.activation, job->clamp, gate, up,
+                         covey_cpu_from(job->to, row, col), count);
 }
 
 static void combine_stretch(const vector_job *job, int64_t token, int64_t col, int count) {
@@ -287,11 +288,12 @@ static void write_stretches(void *given, int64_t first, int64_t end) {
 static bool step_in_vectors(covey_context *context, const covey_step *step,
                             covey_gate_clamp clamp) {
   const covey_choices *choices = &step->route.choices;
-  const bool activates =
-      step->kind == COVEY_ACTIVATE && step->gate.activation != COVEY_GELU && !clamp.kind;
+  const bool activates = step->kind == COVEY_ACTIVATE && step->gate.activation != COVEY_GELU;
   const bool combines = step->kind == COVEY_COMBINE && choices->top_k <= MOST_CHOICES;
   if (!covey_dtype_is_half(step->dtype) || !(activates || combines)) return false;
-  vector_job job = {step, covey_cpu_instruction_set_for(context, NULL, step->dtype)->f32,
+  vector_job job = {step,
+                    clamp,
+                    covey_cpu_instruction_set_for(context, NULL, step->dtype)->f32,
                     covey_cpu_matrix_of(step->from, step->dtype),
                     covey_cpu_matrix_of(covey_input_of(step->to), step->dtype),
                     activates ? activate_stretch : combine_stretch};

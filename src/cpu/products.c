@@ -100,7 +100,9 @@ static bool next_tile(walk *w, int64_t in_hand, covey_cpu_tile *tile) {
 }
 
 static void compute_tiles(const void *items, covey_cpu_worker *worker) {
-  walk w = {.all = items, .worker = worker};
+  walk w; /* Clearing its products would show in the time of a tiny call. */
+  w.all = items, w.worker = worker;
+  w.latest = 0, w.tile = w.end = w.cost_of_tile = 0;
   covey_cpu_tile tile, next;
   while (next_tile(&w, 0, &tile)) {
     for (; next_tile(&w, w.cost_of_tile, &next); tile = next)

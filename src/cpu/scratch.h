@@ -7,6 +7,14 @@
 
 #define COVEY_CPU_LARGER(a, b) ((a) + ((b) > (a)) * ((b) - (a)))
 
+#define COVEY_CPU_IN_DECODED_UNITS(count)                                                          \
+  (((count) + COVEY_CPU_DECODED_UNIT - 1) & -COVEY_CPU_DECODED_UNIT)
+/* Of 16-bit elements. Lines are an odd number of cache lines apart, to use every set. */
+#define COVEY_CPU_DECODED_PITCH(length) (COVEY_CPU_IN_DECODED_UNITS(length) + COVEY_CPU_LINE / 2)
+/* Room for a slab's lines, whichever way they run. */
+#define COVEY_CPU_DECODED(depth, cols)                                                             \
+  (COVEY_CPU_DECODED_PITCH(depth) * COVEY_CPU_DECODED_PITCH(cols))
+
 enum {
   COVEY_CPU_DEEPEST =
       COVEY_CPU_LARGER(COVEY_CPU_LARGER(COVEY_CPU_SLAB_BYTES / 4, COVEY_MAX_HEAD_DIM),
@@ -18,7 +26,13 @@ enum {
   COVEY_CPU_A_ROOM = COVEY_CPU_PADDED(COVEY_CPU_TILE_ROWS, COVEY_CPU_SLAB_BYTES / 8),
   COVEY_CPU_TILE_ROOM = COVEY_CPU_PADDED(COVEY_CPU_TILE_ROWS, COVEY_CPU_TILE_COLS),
   COVEY_CPU_SUMS_ROOM = COVEY_CPU_LARGER(COVEY_CPU_TILE_ROOM, COVEY_CPU_THIN_ROOM),
-  COVEY_CPU_SPAN_ROOM = COVEY_CPU_PADDED(COVEY_CPU_SPAN_KEYS, COVEY_CPU_HEAD_BYTES / 8)
+  COVEY_CPU_SPAN_ROOM = COVEY_CPU_PADDED(COVEY_CPU_SPAN_KEYS, COVEY_CPU_HEAD_BYTES / 8),
+  COVEY_CPU_DECODED_ROOM = COVEY_CPU_LARGER(
+      COVEY_CPU_DECODED(COVEY_CPU_SLAB_BYTES / 4, COVEY_CPU_TILE_COLS),
+      COVEY_CPU_LARGER(COVEY_CPU_DECODED(COVEY_CPU_PAIR_DEPTH, COVEY_CPU_PAIR_COLS),
+                       COVEY_CPU_DECODED(COVEY_CPU_AMX_DEPTH, COVEY_CPU_AMX_COLS))),
+  COVEY_CPU_SCALES_ROOM =
+      COVEY_CPU_SCALED_COLS * (COVEY_CPU_THIN_SIDE / COVEY_CPU_LEAST_RUN + COVEY_CPU_LINE / 4)
 };
 
 /* Each array starts on a cache line. They hold f32 unless the dtype is f64. */
@@ -30,7 +44,8 @@ typedef struct covey_cpu_scratch {
     struct {
       double sums[COVEY_CPU_SUMS_ROOM], totals[COVEY_CPU_SUMS_ROOM];
       double partial_sums[COVEY_CPU_PARTIAL_BYTES / 8];
-      uint16_t decoded[1 << 17]; /* A slab of a quantised B. */
+      uint16_t decoded[COVEY_CPU_DECODED_ROOM]; /* A slab of a quantised B. */
+      float scales[COVEY_CPU_SCALES_ROOM];      /* Those of a few of its lines. */
     };
     struct {
       double weights[COVEY_CPU_ROW_ROOM];
@@ -44,6 +59,12 @@ typedef struct covey_cpu_scratch {
   };
 } covey_cpu_scratch;
 
+static_assert(COVEY_CPU_LARGER(COVEY_CPU_TILE_COLS, COVEY_CPU_PAIR_COLS) <= COVEY_CPU_THIN_SIDE &&
+                  COVEY_CPU_LARGER(COVEY_CPU_AMX_COLS, COVEY_CPU_AMX_DEPTH) <=
+                      COVEY_CPU_THIN_SIDE &&
+                  COVEY_CPU_LARGER(COVEY_CPU_SLAB_BYTES / 4, COVEY_CPU_PAIR_DEPTH) <=
+                      COVEY_CPU_THIN_SIDE,
+              "no slab's lines may have more scales than a thin one's");
 static_assert(COVEY_MAX_HEAD_DIM * 8 <= 2 * COVEY_CPU_HEAD_BYTES && COVEY_CPU_QUERY_ROWS >= 2,
               "half as many rows of the widest head must fit");
 static_assert(COVEY_CPU_SPAN_KEYS <= COVEY_CPU_RUNS_IN_CARRY * COVEY_CPU_BLOCK_KEYS,

@@ -1,6 +1,6 @@
 #include "cpu/tile.h"
 
-#include "cpu/element.h"
+#include "cpu/decoded_slab.h"
 #include "cpu/long_sum.h"
 
 static int64_t end_of_part(const covey_cpu_product *p, int64_t part) {
@@ -15,7 +15,12 @@ static void expect_slab(covey_cpu_ahead *ahead, const covey_cpu_tile *tile, int6
   if (k + depth == p->k && !p->split)
     covey_cpu_expect(ahead, covey_cpu_from(p->d, tile->row, tile->col), tile->rows, tile->cols);
   covey_cpu_expect(ahead, covey_cpu_from(p->a, tile->row, k), tile->rows, depth);
-  if (p->b.data) covey_cpu_expect(ahead, covey_cpu_from(p->b, k, tile->col), depth, tile->cols);
+  if (covey_cpu_is_quantized(p)) {
+    const covey_cpu_quantized b = covey_cpu_quantized_from(p->quantized_b, k, tile->col);
+    covey_cpu_expect_quantized(ahead, &b, (int)depth, tile->cols);
+  } else {
+    covey_cpu_expect(ahead, covey_cpu_from(p->b, k, tile->col), depth, tile->cols);
+  }
 }
 
 static covey_cpu_thin_multiply *thin_kernel_for(const covey_cpu_kernels *kernels,
@@ -36,21 +41,6 @@ static covey_cpu_long_sums sums_for(const covey_cpu_kernels *kernels, const cove
   return (covey_cpu_long_sums){{running, tile->rows, tile->cols}, scratch->totals, false};
 }
 
-static covey_cpu_matrix slab_of_b(const covey_cpu_tile *tile, int64_t k, int depth,
-                                  covey_cpu_scratch *scratch) {
-  const covey_cpu_product *p = tile->product;
-  const covey_cpu_quantized *b = &p->quantized_b;
-  if (!b->stack.data) return covey_cpu_from(p->b, k, tile->col);
-  for (int row = 0; row < depth; ++row) {
-    for (int col = 0; col < tile->cols; ++col) {
-      const float weight = covey_weight_at(&b->stack, b->group, b->row + (int32_t)k + row,
-                                           b->col + (int32_t)tile->col + col);
-      covey_store_element(scratch->decoded, row * tile->cols + col, p->a.dtype, weight);
-    }
-  }
-  return (covey_cpu_matrix){(char *)scratch->decoded, tile->cols, 1, p->a.dtype};
-}
-
 /* Returns the sums over the tile's part of K, unless they go from the registers into D. */
 static covey_cpu_matrix sum_part(const covey_cpu_kernels *kernels, const covey_cpu_tile *tile,
                                  const covey_cpu_tile *next, covey_cpu_scratch *scratch) {
@@ -66,18 +56,25 @@ static covey_cpu_matrix sum_part(const covey_cpu_kernels *kernels, const covey_c
       slabs = 0;
     }
     const bool is_last = k + p->slab_depth >= end, writes_d = is_last && p->writes_from_registers;
-    const int depth = (int)covey_min(p->slab_depth, end - k);
-    const covey_cpu_slab slab = {
-        .rows = tile->rows,
-        .cols = tile->cols,
-        .depth = depth,
-        .a = covey_cpu_from(p->a, row, k),
-        .b = slab_of_b(tile, k, depth, scratch),
-        .start = k > first ? sums.running.matrix : absent,
-        .addend = writes_d ? covey_cpu_from(p->c.data ? p->c : p->bias, row, col) : absent,
-        .out = writes_d ? covey_cpu_from(p->d, row, col) : sums.running.matrix,
-        .alpha = writes_d ? p->alpha : 1,
-        .factor = p->c.data ? p->beta : 1};
+    covey_cpu_slab slab = {.rows = tile->rows,
+                           .cols = tile->cols,
+                           .depth = (int)covey_min(p->slab_depth, end - k),
+                           .a = covey_cpu_from(p->a, row, k),
+                           .b = covey_cpu_from(p->b, k, col),
+                           .start = k > first ? sums.running.matrix : absent,
+                           .addend = writes_d ? covey_cpu_from(p->c.data ? p->c : p->bias, row, col)
+                                              : absent,
+                           .out = writes_d ? covey_cpu_from(p->d, row, col) : sums.running.matrix,
+                           .alpha = writes_d ? p->alpha : 1,
+                           .factor = p->c.data ? p->beta : 1};
+    if (covey_cpu_is_quantized(p)) {
+      const covey_cpu_quantized b = covey_cpu_quantized_from(p->quantized_b, k, col);
+      if (p->method == COVEY_CPU_DOTS) {
+        kernels->multiply_by_quantized_dots(&slab, &b, scratch);
+        continue;
+      }
+      slab.b = covey_cpu_decode_slab(kernels, &b, slab.depth, slab.cols, p->a.dtype, scratch);
+    }
     if (!covey_cpu_takes_blocks(p)) {
       thin_kernel_for(kernels, p)(&slab, scratch);
       continue;

@@ -5,7 +5,6 @@
 #include <stdatomic.h>
 
 #include "cpu/kernels.h"
-#include "cpu/quantized.h"
 #include "gemm/call.h"
 
 typedef enum covey_cpu_method {
@@ -31,7 +30,6 @@ typedef struct covey_cpu_split {
 typedef struct covey_cpu_product {
   int64_t m, n, k;
   covey_cpu_matrix a, b, c, bias, d;
-  covey_cpu_quantized quantized_b; /* If it has data, `b` is absent. */
   double alpha, beta;
   covey_cpu_method method;
   const covey_cpu_pair_kernel *pairs; /* Null if the dtype has none. */
@@ -40,7 +38,8 @@ typedef struct covey_cpu_product {
   int64_t parts, part_depth; /* Of K. Each part is summed on its own. */
   int tile_rows, tile_cols;
   int64_t tiles_down, tiles;
-  covey_cpu_split *split; /* Null if each tile's worker takes all the parts. */
+  covey_cpu_split *split;          /* Null if each tile's worker takes all the parts. */
+  covey_cpu_quantized quantized_b; /* If it has data, `b` is absent. */
 } covey_cpu_product;
 
 typedef struct covey_cpu_tile {
@@ -62,6 +61,10 @@ void covey_cpu_cut_product(covey_cpu_product *product, covey_dtypes dtypes,
 /* What a split of an oriented product holds, or 0 if its K has only one part. */
 size_t covey_cpu_partial_bytes(covey_cpu_product *product, covey_dtypes dtypes,
                                const covey_cpu_pair_kernel *pairs);
+
+static inline bool covey_cpu_is_quantized(const covey_cpu_product *product) {
+  return __builtin_expect(product->quantized_b.stack.data != NULL, false);
+}
 
 static inline bool covey_cpu_takes_blocks(const covey_cpu_product *product) {
   return product->method == COVEY_CPU_BLOCKS || product->method == COVEY_CPU_PAIRS;

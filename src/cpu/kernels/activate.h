@@ -22,12 +22,29 @@ INLINE vector activation_of(covey_activation activation, vector x) {
   }
 }
 
-static void activate(covey_activation activation, covey_cpu_matrix gate, covey_cpu_matrix up,
-                     covey_cpu_matrix to, int count) {
+/* A NaN passes through. */
+INLINE vector at_most(real limit, vector x) { return choose((words)(x > limit), splat(limit), x); }
+
+INLINE vector gate_factor(covey_activation activation, covey_clamp clamp, real limit, vector gate) {
+  if (clamp == COVEY_CLAMP_BEFORE || clamp == COVEY_CLAMP_GPT_OSS) gate = at_most(limit, gate);
+  if (clamp == COVEY_CLAMP_GPT_OSS) return gate * sigmoid_of(gate * (real)COVEY_GPT_OSS_STEEPNESS);
+  const vector value = activation_of(activation, gate);
+  return clamp == COVEY_CLAMP_AFTER ? at_most(limit, value) : value;
+}
+
+INLINE vector up_factor(covey_clamp clamp, real limit, vector up) {
+  if (clamp == COVEY_CLAMP_NONE) return up;
+  up = greater(splat(-limit), at_most(limit, up));
+  return clamp == COVEY_CLAMP_GPT_OSS ? up + 1 : up;
+}
+
+static void activate(covey_activation activation, covey_gate_clamp clamp, covey_cpu_matrix gate,
+                     covey_cpu_matrix up, covey_cpu_matrix to, int count) {
+  const real limit = (real)clamp.limit;
   for (int col = 0; col < count; col += LANES) {
     const int lanes = lanes_within(count - col);
-    vector value = activation_of(activation, read_row(&gate, 0, col, lanes));
-    if (up.data) value *= read_row(&up, 0, col, lanes);
+    vector value = gate_factor(activation, clamp.kind, limit, read_row(&gate, 0, col, lanes));
+    if (up.data) value *= up_factor(clamp.kind, limit, read_row(&up, 0, col, lanes));
     write_row(&to, 0, col, value, lanes);
   }
 }

@@ -25,12 +25,19 @@ const covey_cpu_pair_kernel KERNELS = {.dtype = PAIR_DTYPE,
 #include "cpu/kernels/activate.h"
 #include "cpu/kernels/finish.h"
 #include "cpu/kernels/softmax.h"
+#if REAL_BITS == 32
+#include "cpu/kernels/quantized_dots.h"
+#endif
 
 const covey_cpu_kernels KERNELS = {.dtype = REAL_DTYPE,
                                    .multiply = multiply,
                                    .multiply_by_dots = multiply_by_dots,
                                    .multiply_by_streams = multiply_by_streams,
                                    .multiply_outer = multiply_outer,
+#if REAL_BITS == 32
+                                   .multiply_by_quantized_dots = multiply_by_quantized_dots,
+                                   .decode = decode,
+#endif
                                    .finish = finish,
                                    .carry = carry,
                                    .weigh = weigh,

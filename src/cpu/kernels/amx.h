@@ -9,18 +9,6 @@
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/outer.h"
 
-/* A taller tile packs B less often. A deeper slab passes over the sums less often, but its panel
- * should fit the L1 cache. */
-#ifndef COVEY_CPU_AMX_ROWS
-#define COVEY_CPU_AMX_ROWS 384
-#endif
-#ifndef COVEY_CPU_AMX_COLS
-#define COVEY_CPU_AMX_COLS 256
-#endif
-#ifndef COVEY_CPU_AMX_DEPTH
-#define COVEY_CPU_AMX_DEPTH 512
-#endif
-
 #define ROOM_OF(array) sizeof(((covey_cpu_scratch *)0)->array)
 static_assert(sizeof(real) * COVEY_CPU_AMX_ROWS * (COVEY_CPU_AMX_DEPTH / 2 + LANES) <= ROOM_OF(a),
               "a slab's A must fit the scratch");

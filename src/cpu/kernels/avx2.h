@@ -46,12 +46,39 @@ INLINE void interleave(vector a, vector b, vector pair[2]) {
 #if REAL_BITS == 32
 INLINE words words_of_halves(halves x) { return (words)_mm256_cvtepu16_epi32((__m128i)x); }
 
+INLINE words words_of_bytes(const uint8_t from[LANES]) {
+  return (words)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+}
+
 INLINE vector vector_of_pairs(halves x) { return _mm256_castps128_ps256((__m128)x); }
 
 INLINE vector vector_of_f16(halves x) { return _mm256_cvtph_ps((__m128i)x); }
 
 INLINE halves f16_of_vector(vector x) {
   return (halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+}
+
+INLINE vector load_lanes(const real *from, words which) {
+  return _mm256_permutevar8x32_ps(load(from), (__m256i)which);
+}
+
+INLINE __m256i look_up_bytes(const uint8_t table[16], words which) {
+  return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table)),
+                             (__m256i)which);
+}
+
+/* Four values of `nth` share each look-up. The even bytes go first, so that unpacking brings each
+ * back to its own lane. */
+INLINE vector nibble_values(const nibble_table *table, words codes, int nth) {
+  const __m256i evens_first = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15));
+  const words which =
+      (words)_mm256_shuffle_epi8((__m256i)codes, evens_first) >> 4 * (nth & 1) & 0x0F0F0F0F;
+  const __m256i low = look_up_bytes(table->low_bytes, which);
+  const __m256i high = look_up_bytes(table->high_bytes, which);
+  const words pairs =
+      (words)(nth & 2 ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high));
+  return (vector)(nth & 4 ? pairs & 0xFFFF0000 : pairs << 16);
 }
 #endif
 

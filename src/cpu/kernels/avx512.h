@@ -49,12 +49,25 @@ INLINE void interleave(vector a, vector b, vector pair[2]) {
 #if REAL_BITS == 32
 INLINE words words_of_halves(halves x) { return (words)_mm512_cvtepu16_epi32((__m256i)x); }
 
+INLINE words words_of_bytes(const uint8_t from[LANES]) {
+  return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)from));
+}
+
 INLINE vector vector_of_pairs(halves x) { return _mm512_castps256_ps512((__m256)x); }
 
 INLINE vector vector_of_f16(halves x) { return _mm512_cvtph_ps((__m256i)x); }
 
 INLINE halves f16_of_vector(vector x) {
   return (halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+}
+
+INLINE vector load_lanes(const real *from, words which) {
+  return _mm512_permutexvar_ps((__m512i)which, load(from));
+}
+
+/* The permutation heeds only the lowest 4 bits. */
+INLINE vector nibble_values(const nibble_table *table, words codes, int nth) {
+  return load_lanes(table->values, codes >> 4 * nth);
 }
 #endif
 

@@ -38,11 +38,31 @@ INLINE void add_to_dots(covey_dtype dtype, int rows, int cols, const dots *x, in
   }
 }
 
-INLINE void take_run(covey_dtype dtype, int rows, int cols, const dots *x, int first,
-                     vector sums[DOT_ROWS][DOT_COLS]) {
+INLINE void clear_dots(int rows, int cols, vector sums[DOT_ROWS][DOT_COLS]) {
   UNROLLED for (int row = 0; row < rows; ++row) {
     UNROLLED for (int col = 0; col < cols; ++col) sums[row][col] = splat(0);
   }
+}
+
+INLINE void add_dots(int rows, int cols, vector run[DOT_ROWS][DOT_COLS],
+                     vector sums[DOT_ROWS][DOT_COLS]) {
+  UNROLLED for (int row = 0; row < rows; ++row) {
+    UNROLLED for (int col = 0; col < cols; ++col) sums[row][col] += run[row][col];
+  }
+}
+
+INLINE void write_dots(int rows, int cols, const dots *x, vector sums[DOT_ROWS][DOT_COLS]) {
+  UNROLLED for (int row = 0; row < rows; ++row) {
+    const vector folded = sums_of_lanes(sums[row], cols);
+    real *out = x->out + row * x->out_pitch;
+    UNROLLED for (int col = 0; col < cols; ++col) out[col] =
+        (x->adds ? out[col] : 0) + folded[col * LANES / cols];
+  }
+}
+
+INLINE void take_run(covey_dtype dtype, int rows, int cols, const dots *x, int first,
+                     vector sums[DOT_ROWS][DOT_COLS]) {
+  clear_dots(rows, cols, sums);
   const int end = (int)covey_min(first + DOT_RUN, x->depth), whole = end / DOT_STEP * DOT_STEP;
   if (whole < end) add_to_dots(dtype, rows, cols, x, whole, end - whole, sums);
   for (int k = first; k < whole; k += DOT_STEP)
@@ -51,21 +71,12 @@ INLINE void take_run(covey_dtype dtype, int rows, int cols, const dots *x, int f
 
 INLINE void take_dots(covey_dtype dtype, int rows, int cols, dots *x) {
   vector sums[DOT_ROWS][DOT_COLS], run[DOT_ROWS][DOT_COLS];
-  UNROLLED for (int row = 0; row < rows; ++row) {
-    UNROLLED for (int col = 0; col < cols; ++col) sums[row][col] = splat(0);
-  }
+  clear_dots(rows, cols, sums);
   for (int k = 0; k < x->depth; k += DOT_RUN) {
     take_run(dtype, rows, cols, x, k, run);
-    UNROLLED for (int row = 0; row < rows; ++row) {
-      UNROLLED for (int col = 0; col < cols; ++col) sums[row][col] += run[row][col];
-    }
+    add_dots(rows, cols, run, sums);
   }
-  UNROLLED for (int row = 0; row < rows; ++row) {
-    const vector folded = sums_of_lanes(sums[row], cols);
-    real *out = x->out + row * x->out_pitch;
-    UNROLLED for (int col = 0; col < cols; ++col) out[col] =
-        (x->adds ? out[col] : 0) + folded[col * LANES / cols];
-  }
+  write_dots(rows, cols, x, sums);
 }
 
 static void take_dots_of_shape(covey_dtype dtype, int rows, int cols, dots *x) {

@@ -28,14 +28,17 @@ INLINE real greatest_of_lanes(vector x) {
   return x[0];
 }
 
-/* Each round moves the top bit of an element's line number to the bottom of its lane number. */
+/* Moves the top bit of each element's vector number to the bottom of its lane number. `count` is a
+ * power of two, from 2 to 16. */
+INLINE void interleave_all(vector *x, int count) {
+  vector mixed[16];
+  UNROLLED for (int at = 0; at < count / 2; ++at)
+      interleave(x[at], x[at + count / 2], &mixed[2 * at]);
+  UNROLLED for (int at = 0; at < count; ++at) x[at] = mixed[at];
+}
+
 INLINE void transpose(vector square[LANES]) {
-  UNROLLED for (int round = 0; round < __builtin_ctz(LANES); ++round) {
-    vector mixed[LANES];
-    UNROLLED for (int at = 0; at < LANES / 2; ++at)
-        interleave(square[at], square[at + LANES / 2], &mixed[2 * at]);
-    UNROLLED for (int at = 0; at < LANES; ++at) square[at] = mixed[at];
-  }
+  UNROLLED for (int round = 0; round < __builtin_ctz(LANES); ++round) interleave_all(square, LANES);
 }
 
 #endif

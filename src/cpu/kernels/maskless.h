@@ -36,6 +36,17 @@ INLINE vector vector_of_pairs(halves x) {
   memcpy(&pairs, &x, sizeof x);
   return pairs;
 }
+
+INLINE words words_of_bytes(const uint8_t from[LANES]) {
+  return (words){from[0], from[1], from[2], from[3]};
+}
+
+/* from[which[lane]] in each lane. Those are under LANES, and a whole vector may be read. */
+INLINE vector load_lanes(const real *from, words which) {
+  vector x = {0};
+  UNROLLED for (int lane = 0; lane < LANES; ++lane) x[lane] = from[which[lane]];
+  return x;
+}
 #endif
 
 #endif

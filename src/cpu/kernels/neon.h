@@ -32,6 +32,15 @@ INLINE vector vector_of_f16(halves x) { return vcvt_f32_f16(vreinterpret_f16_u16
 
 /* Unlike the others, this follows the thread's rounding mode. */
 INLINE halves f16_of_vector(vector x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
+
+/* Four values of `nth` share each look-up. */
+INLINE vector nibble_values(const nibble_table *table, words codes, int nth) {
+  const uint8x16_t which = nth & 1 ? (uint8x16_t)codes >> 4 : (uint8x16_t)codes & 15;
+  const uint8x16_t low = vqtbl1q_u8(vld1q_u8(table->low_bytes), which);
+  const uint8x16_t high = vqtbl1q_u8(vld1q_u8(table->high_bytes), which);
+  const words pairs = (words)(nth & 2 ? vtrn2q_u8(low, high) : vtrn1q_u8(low, high));
+  return (vector)(nth & 4 ? pairs & 0xFFFF0000 : pairs << 16);
+}
 #endif
 
 #ifdef PAIR_DTYPE

@@ -42,8 +42,21 @@ INLINE void interleave(vector a, vector b, vector pair[2]) {
 INLINE words words_of_halves(halves x) { return __builtin_convertvector(x, words); }
 
 INLINE vector vector_of_f16(halves x) {
-  return (vector){covey_float_of_f16(x[0]), covey_float_of_f16(x[1]), covey_float_of_f16(x[2]),
-                  covey_float_of_f16(x[3])};
+  typedef int32_t integers __attribute__((vector_size(VECTOR_BYTES)));
+  const words bits = words_of_halves(x);
+  const integers magnitude = (integers)(bits & 0x7FFF);
+  const words normal =
+      (((words)magnitude << 13) + COVEY_F16_REBIAS) | ((words)(magnitude >= 0x7C00) & 0x7F800000);
+  const vector subnormal = __builtin_convertvector(magnitude, vector) * 0x1p-24F;
+  return (vector)((words)choose((words)(magnitude < 0x0400), subnormal, (vector)normal) |
+                  (bits & 0x8000) << 16);
+}
+
+/* The value of each lane's nth 4 bits, counted from the lowest. */
+INLINE vector nibble_values(const nibble_table *table, words codes, int nth) {
+  const words which = codes >> 4 * nth & 15;
+  const float *values = table->values;
+  return (vector){values[which[0]], values[which[1]], values[which[2]], values[which[3]]};
 }
 
 /* To nearest, with ties to even. */

@@ -8,10 +8,7 @@
 #include "cpu/kernels/operands.h"
 #include "cpu/kernels/pack.h"
 
-enum {
-  LEAST_LEAD = 4096, /* The fewest bytes to prefetch ahead. */
-  NARROW_PITCH = 512 /* Rows of B that are no more bytes apart make one stream. */
-};
+enum { NARROW_PITCH = 512 }; /* Rows of B that are no more bytes apart make one stream. */
 
 enum { STREAM_ROWS = MOST_SUMS < 16 ? 4 : COVEY_CPU_THIN_ROWS, STREAM_VECTORS = 4 };
 
@@ -131,7 +128,8 @@ static void add_rows(const covey_cpu_slab *slab, const covey_cpu_matrix *a, int 
                .cols = cols,
                .depth = end - first};
   x.run = run_for(slab->rows, x.b_bytes);
-  x.lead = (uintptr_t)x.b_bytes * ((size_t)x.run + LEAST_LEAD / (size_t)(slab->cols * size));
+  x.lead =
+      (uintptr_t)x.b_bytes * ((size_t)x.run + COVEY_CPU_LEAST_LEAD / (size_t)(slab->cols * size));
   for (int row = 0; row < slab->rows; row += STREAM_ROWS) {
     x.a = (const real *)address_of(a, row, first / TERMS_IN_WORD);
     x.sums = (real *)address_of(&slab->out, row, 0);

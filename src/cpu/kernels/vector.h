@@ -18,17 +18,25 @@ typedef uint32_t word;
 
 enum { LANES = VECTOR_BYTES / sizeof(real) };
 
-typedef real loose_real __attribute__((aligned(2))); /* It may stand for two 16-bit elements. */
+typedef real loose_real __attribute__((aligned(1))); /* It may stand for narrower elements. */
 typedef real vector __attribute__((vector_size(VECTOR_BYTES)));
 typedef word words __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+
+/* What each 4-bit code stands for. Only the two top bytes of those f32 numbers are not 0. */
+typedef struct nibble_table {
+  float values[16];
+  uint8_t high_bytes[16], low_bytes[16];
+} nibble_table;
 
 /* Arrays of vectors stay in registers only if their loops are unrolled with constant bounds. */
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__
 #define UNROLLED _Pragma("unroll")
+#define NOT_UNROLLED _Pragma("nounroll")
 #else
 #define UNROLLED _Pragma("GCC unroll 16")
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
 #endif
 
 INLINE vector load(const real *from) {

@@ -1,7 +1,5 @@
 /* Each CPU kernel on the shapes that have paths of their own, and against unreadable pages. */
-#include <sys/mman.h>
-#include <unistd.h>
-
+#include "fence.h"
 #include "support/check.h"
 #include "support/gemm/draw.h"
 #include "support/gemm/run.h"
@@ -39,18 +37,6 @@ static void test_special_shapes(arena *memory, covey_dtype dtype, const char *ke
       gemm_list_free(&list);
     }
   }
-}
-
-enum { FENCED_BYTES = 1 << 18 };
-
-/* The end of some memory, after which any access faults. */
-static char *new_fence(void) {
-  const size_t page = (size_t)sysconf(_SC_PAGESIZE);
-  char *memory =
-      mmap(NULL, FENCED_BYTES + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED || mprotect(memory + FENCED_BYTES, page, PROT_NONE) != 0)
-    give_up("no memory to fence");
-  return memory + FENCED_BYTES;
 }
 
 static char *fences[4];
