@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from covey import _native
-from covey._quantized import Quantized
 from covey._torch import as_float, is_eager, is_unseen, quantized
 from covey._torch.autocast import cast, lowered
 from covey._torch.operator import Call, Native, Operands, Operator, Options, dense, flatten
@@ -94,8 +93,8 @@ class Gemm(Operator):
             alpha,
             beta if C and beta else (),
             # A look at a traced tensor's strides would add guards.
-            _by_columns(A) if eager and any(a_needs) else None,
-            _by_columns(B) if eager and any(b_needs) else None,
+            _by_columns(A, False) if eager and any(a_needs) else None,
+            _by_columns(B, not all(b_needs)) if eager and any(b_needs) else None,
             len(addends),
             {i: x.shape for i, x in compress(enumerate(addends), addend_needs)},
         )
@@ -134,9 +133,10 @@ def _where(needs: Sequence[bool], tensors: Sequence[Tensor]) -> Sequence[Tensor 
     return [x if need else None for x, need in zip(tensors, needs, strict=True)]
 
 
-def _by_columns(tensors: Sequence[Any]) -> list[bool] | None:
+def _by_columns(tensors: Sequence[Any], may_be_quantized: bool) -> list[bool] | None:
     """None if no tensor is column-major."""
-    if Quantized not in map(type, tensors) and all(map(Tensor.is_contiguous, tensors)):
+    plain = [x for x in tensors if isinstance(x, Tensor)] if may_be_quantized else tensors
+    if all(map(Tensor.is_contiguous, plain)):
         return None
     return [isinstance(x, Tensor) and not x.is_contiguous() and x.stride(0) == 1 for x in tensors]
 

@@ -24,6 +24,7 @@ Call = tuple[Operands, Options]
 Native = Callable[..., Any]
 
 OPERATORS: dict[str, "Operator"] = {}
+_QUANTIZED = {Quantized}  # A set finds it among many types sooner than `in` does.
 
 
 class Operator:
@@ -309,7 +310,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, how: Any, *tensors: Any) -> Any:
         (operator, operands, options), eager, share_storage = how
-        has_quantized = operator.takes_quantized and Quantized in map(type, tensors)
+        has_quantized = operator.takes_quantized and not _QUANTIZED.isdisjoint(map(type, tensors))
         if has_quantized:
             operator.refuse_quantized_gradients(operands)
         if eager:
