@@ -13,9 +13,10 @@ static const char usage[] =
 /* SCALE_FORCED is for each kernel of the CPU, and SCALE_CPU for the one that covey chooses. */
 typedef enum scale { SCALE_FORCED, SCALE_CPU, SCALE_GPU, SCALE_SMALL, SCALE_COUNT } scale;
 
-/* On a GPU "decode" has thin tiles and "prefill" tall ones. The sums of "deep" have a second level,
- * as those of "deeper" have even where four warps share them. "crowd" has so many tiles that no
- * warps share a K. "hundred" fills more than one launch's parameter. */
+/* On a GPU "decode" has thin tiles and "prefill" tall ones. Four warps share the K of "deep", and
+ * in "deeper" each of their sums has a second level. The ragged products of "crowd" and
+ * "deep_crowd" have so many tiles that no K is shared. "hundred" fills more than one launch's
+ * parameter. */
 static const struct suite {
   int64_t cases[SCALE_COUNT]; /* Of each form. */
   ragged_shape shape;
@@ -28,6 +29,7 @@ static const struct suite {
     {{0, 1, 2, 0}, {"hundred", {101, 240}, {0, 24}, {0, 40}, {0, 40}, false}},
     {{0, 1, 2, 0}, {"swarm", {1025, 1400}, {0, 8}, {1, 8}, {0, 12}, false}},
     {{0, 0, 1, 0}, {"crowd", {600, 700}, {1, 40}, {1, 40}, {256, 320}, true}},
+    {{0, 0, 1, 0}, {"deep_crowd", {600, 620}, {1, 2}, {1, 2}, {4200, 4400}, true}},
 };
 
 static scale scale_of(const series *s) {
