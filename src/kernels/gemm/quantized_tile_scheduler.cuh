@@ -62,9 +62,8 @@ DEVICE Stretch tile_in_slot(const covey_quantized_launch &launch, covey_cut side
   group = last_not_above(slot, 0, launch.offsets.count + 1, first_slot);
   const Stretch whole = stretch_of_group(launch.offsets, group);
   const int64_t later = slot - covey_first_slot(launch.slots_are_fine, group, whole.start, shift);
-  const int64_t skipped = launch.slots_are_fine ? later : later * size;
-  if (skipped < 0 || (skipped & (size - 1))) return {0, 0};
-  return {whole.start + skipped, min(whole.start + skipped + size, whole.end)};
+  if (later < 0) return {0, 0}; /* The offsets have changed since the search. */
+  return {whole.start + later * size, min(whole.start + (later + 1) * size, whole.end)};
 }
 
 DEVICE const covey_quantized_product &product_of_job(const covey_quantized_launch &launch,
