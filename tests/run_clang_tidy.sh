@@ -34,7 +34,7 @@ cu="$cxx -xcuda --cuda-gpu-arch=sm_90a --cuda-path=$cuda -nocudalib -isystem $cu
 grep -v '=bf16$' "$build/kernels/images.txt" | while read -r source defines; do
   echo "$source" --checks=-bugprone-branch-clone -- $cu --cuda-device-only $defines
 done | xargs -P "$jobs" -L 1 "$tools/clang-tidy" --quiet || failed=1
-# The model of a GPU, round the smallest of its kernels.
+# The model of a GPU, with the smallest of its kernels.
 tidy tests/gpu_model/image.cpp --checks=-bugprone-branch-clone -- -Itests/gpu_model/stand_ins $cxx \
   -isystem "$cuda/include/cccl" -DMODEL_ARCH=900 -DMODEL_SOURCE='"kernels/moe/sort.cu"' \
   -DCOVEY_KERNELS=COVEY_KERNELS_moe_sort

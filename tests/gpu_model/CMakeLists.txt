@@ -32,14 +32,16 @@ foreach(line IN LISTS images)
     $<$<NOT:$<STREQUAL:${dtype},any>>:COVEY_ELEMENT=${dtype}>)
   target_include_directories(${image} PRIVATE stand_ins ../../src ../../include)
   target_include_directories(${image} SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  # A misaligned access, or an index past an array's end, stops at an illegal instruction.
   target_compile_options(${image} PRIVATE -Og -fdata-sections -fno-exceptions -fno-strict-aliasing
     -fsanitize=alignment,bounds,shift -fsanitize-undefined-trap-on-error
     -Wall -Wextra -Wno-unknown-pragmas -Wno-class-memaccess $<$<BOOL:${COVEY_WERROR}>:-Werror>)
-  set_target_properties(${image} PROPERTIES CXX_STANDARD 17 CXX_COMPILER_LAUNCHER "${CMAKE_C_COMPILER_LAUNCHER}")
+  set_target_properties(${image} PROPERTIES CXX_STANDARD 17
+    CXX_COMPILER_LAUNCHER "${CMAKE_C_COMPILER_LAUNCHER}")
   target_sources(gpu_model INTERFACE $<TARGET_OBJECTS:${image}>)
 endforeach()
 
-foreach(name quantized_random experts_random)
+foreach(name quantized_cases quantized_random experts_random)
   add_executable(test_${name}_gpu_model $<TARGET_OBJECTS:test_${name}>)
   target_link_libraries(test_${name}_gpu_model PRIVATE gpu_model)
   set_target_properties(test_${name}_gpu_model PROPERTIES
@@ -48,15 +50,15 @@ foreach(name quantized_random experts_random)
   add_dependencies(tests_${folder_of_${name}} test_${name}_gpu_model)
 endforeach()
 
-# The model has no kernel for plain weights.
 function(add_gpu_model_test name suffix)
-  add_test(NAME ${name}_${suffix}_gpu_model
-    COMMAND test_${name}_gpu_model --backend model --weights quantized ${ARGN})
-  set_tests_properties(${name}_${suffix}_gpu_model PROPERTIES LABELS ${folder_of_${name}})
+  add_test(NAME ${name}${suffix}_gpu_model COMMAND test_${name}_gpu_model --backend model ${ARGN})
+  set_tests_properties(${name}${suffix}_gpu_model PROPERTIES LABELS ${folder_of_${name}})
 endfunction()
-add_gpu_model_test(quantized_random small --small --rounds 2)
+add_gpu_model_test(quantized_cases "")
+set(only_quantized --weights quantized) # The model has no kernel for plain weights.
+add_gpu_model_test(experts_random "" ${only_quantized} --small --rounds 4)
+add_gpu_model_test(quantized_random "" ${only_quantized} --small --rounds 2)
 # --small has no second level in a split K, no large parameter and no block with several jobs.
-add_gpu_model_test(quantized_random deeper --dtype f16 --shape deeper)
-add_gpu_model_test(quantized_random hundred --dtype bf16 --shape hundred --form list)
-add_gpu_model_test(quantized_random swarm --dtype bf16 --shape swarm --form m)
-add_gpu_model_test(experts_random small --small)
+add_gpu_model_test(quantized_random _deeper ${only_quantized} --dtype f16 --shape deeper)
+add_gpu_model_test(quantized_random _hundred ${only_quantized} --dtype bf16 --shape hundred --form list)
+add_gpu_model_test(quantized_random _swarm ${only_quantized} --dtype bf16 --shape swarm --form m)

@@ -158,6 +158,22 @@ static void padding_is_never_read(setting in, covey_cut cut) {
     CHECK(layer_gives(&call, VALUES(128, 128, 128, 0)));
 }
 
+/* On a GPU, warps then split K, and blocks take several jobs each: with 3 rows on two
+ * multiprocessors, and with 150 on an H100. All groups share one B. */
+static void few_rows_among_many_groups(setting in, int64_t m) {
+  enum { GROUPS = 1100 };
+  int64_t ends[GROUPS];
+  for (int64_t g = 0; g < GROUPS; g++) ends[g] = m * (g + 1) / GROUPS;
+  ragged_call call = layer_of_ones(in, COVEY_CUT_M, m, 192, 256, ends, GROUPS);
+  product *p = &call.whole;
+  p->a.values = VALUES_INTEGERS;
+  product_use_checkpoint(p, in.memory, block_fp8, 1);
+  p->weights.bytes.stride = p->weights.scales.at.stride = 0;
+  layer_place(&call, 0);
+  checkpoint_set_all(&p->weights, in.memory, E4M3_ONE, 1);
+  CHECK(layer_gives(&call, NULL, 0));
+}
+
 /* The tests take the values of codes from one function, so some of those are written down here. */
 static void the_reference_knows_its_codes(void) {
   CHECK(element_value(COVEY_E4M3, 0x01) == 0x1p-9 && element_value(COVEY_E4M3, 0x08) == 0x1p-6);
@@ -185,6 +201,8 @@ int main(int argc, char **argv) {
       every_byte_of_a_scale_is_decoded(in, m, COVEY_SCALE_E8M0);
     }
     for (covey_cut cut = COVEY_CUT_M; cut <= COVEY_CUT_K; cut++) padding_is_never_read(in, cut);
+    few_rows_among_many_groups(in, 3);
+    few_rows_among_many_groups(in, 150);
   }
   arena_free(&memory);
   device_close(&on);
