@@ -19,7 +19,7 @@ c_sources = $(shell find include src python tests examples bench -regex '.*\.\(c
 
 .PHONY: demo test test-aarch64 test-cpu test-newest-torch test-gpu test-gpu-soak test-gpu-sanitizers
 .PHONY: test-wheel build lint format bench-build bench clean
-.PHONY: check test-sanitizers
+.PHONY: check test-sanitizers racecheck-build
 .NOTPARALLEL:
 
 demo: $(VENV)/build.installed
@@ -98,6 +98,9 @@ bench:
 build: $(VENV)/dev.installed
 	$(configure) $(for_development)
 	$(compile)
+
+racecheck-build: build
+	$(compile) --target racecheck_programs
 
 bench-build: $(VENV)/dev.installed $(VENV)/bench.installed
 	$(configure) $(for_development) -DCOVEY_BUILD_BENCH=ON

@@ -1,11 +1,9 @@
 # The copies of test_every_kernel that sanitizers.py runs under racecheck. They differ from it only
-# in Hopper's attention kernels. A build that borrows its kernels makes them only on request.
+# in Hopper's attention kernels. They take minutes to compile, so they are made only on request.
 if(NOT COVEY_HAS_CUDA)
   return()
 endif()
-if(COVEY_FATBINS)
-  set_property(DIRECTORY PROPERTY EXCLUDE_FROM_ALL ON)
-endif()
+set_property(DIRECTORY PROPERTY EXCLUDE_FROM_ALL ON)
 add_custom_target(racecheck_programs)
 
 # Nobody times these kernels, so they may spill and have any stack frame.

@@ -64,7 +64,9 @@ def all_jobs(options: argparse.Namespace) -> list[Job]:
     for name, tool, program, arguments, environment in runs:
         path = options.build / "tests" / program
         if not path.exists():
-            sys.exit(f"{path} is not built: run 'make build' first, with nvcc on the PATH.")
+            sys.exit(
+                f"{path} is not built: run 'make racecheck-build' first, with nvcc on the PATH."
+            )
         command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", str(REPORTED)]
         command += ["--print-limit", "3000", "--show-backtrace", "device"]
         if tool == "racecheck":

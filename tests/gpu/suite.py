@@ -35,7 +35,10 @@ def pytest_parts() -> dict[str, list[Path]]:
         folder = path.relative_to(TESTS).parts[0]
         if folder != "python":
             part = "install" if folder == "install" else "tools"
-        elif path.parent.name == "hf" or path.name.startswith("test_embed_"):
+        elif path.parent.name == "hf" or path.stem in (
+            "test_embed_sentences",
+            "test_quantize_gpt2",
+        ):
             part = "transformers"
         else:
             part = str(next(numbers))
