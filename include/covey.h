@@ -265,7 +265,7 @@ COVEY_API covey_status covey_plan_create(covey_context *context, const covey_gem
                                          covey_stream stream, covey_plan **plan);
 
 /* Computes the plan's problems, in one launch for each kernel family whatever their number, and
- * one more for a family that splits a K.
+ * one more for a family that splits a K. Those with a quantised B are launched as in a list.
  * A graph that captures a run keeps that run's problems, even after a rebind or destroy. */
 COVEY_API covey_status covey_plan_run(covey_plan *plan, covey_stream stream);
 
