@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from covey import _native
-from covey._attention import Causal
+from covey._attention import Causal, _asked_for
 from covey._gemm import Matrix
 
 if TYPE_CHECKING:
@@ -113,9 +113,7 @@ def batched_attention(
 
     operands = q, k, v, key_mask, bias, sinks, alibi_slopes, None
     result = _OPERATORS["batched_attention"].dispatch(operands, options)
-    if not isinstance(result, (list, tuple)):
-        return result
-    return (result[0], result[1]) if return_lse else result[0]
+    return _asked_for(tuple(result) if isinstance(result, list) else result, return_lse)
 
 
 def scaled_dot_product_attention(
