@@ -19,13 +19,17 @@ def clamped(clamp, limit, function=covey.experts):
 
 
 def in_torch(clamp, limit):
+    def capped(x):
+        """Not torch.clamp, whose slope at the limit differs between releases."""
+        return x.masked_fill(x > limit, limit)
+
     def forward(layer):
         def gate(p):
             g, u = (p[:, at] for at in gate_and_up(layer.gating, p.shape[1] // 2))
-            f, v = FUNCTIONS[layer.activation], u.clamp(-limit, limit)
+            f, v = FUNCTIONS[layer.activation], -capped(-capped(u))
             if clamp == "after":
-                return f(g).clamp(max=limit) * v
-            x = g.clamp(max=limit)
+                return capped(f(g)) * v
+            x = capped(g)
             return f(x) * v if clamp == "before" else (v + 1) * x * torch.sigmoid(1.702 * x)
 
         return torch_layer(layer._replace(activation=gate))
