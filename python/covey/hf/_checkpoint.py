@@ -62,14 +62,19 @@ def pack_model(
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     state = model.state_dict()
 
-    def place_of(name: str) -> tuple[str, str | None]:
-        return rename_source_key(name, [], converters, model.base_model_prefix, state)
-
     # From here on, a tensor goes by the name under which converters see it.
-    stored = {
-        rename_source_key(name, renamings, [])[0]: checkpoint[name]
+    originals = {
+        rename_source_key(name, renamings, [])[0]: name
         for name in sorted(checkpoint, key=dot_natural_key)
     }
+    stored = {key: checkpoint[name] for key, name in originals.items()}
+
+    def place_of(key: str, suffix: str = "") -> tuple[str, str | None]:
+        """As the loader does, it drops a renaming that leads out of the model."""
+        name, original = key.removesuffix(suffix), originals[key].removesuffix(suffix)
+        place = rename_source_key(name, [], converters, model.base_model_prefix, state)
+        return (original, None) if place[0] not in state and original in state else place
+
     siblings = defaultdict(list)
     for name in stored:
         siblings[name.rpartition(".")[0]].append(name)
@@ -79,8 +84,8 @@ def pack_model(
     for key, (_, dtype) in stored.items():
         if place_of(key)[0] in state and dtype in DTYPES:
             continue
-        for name in {key.removesuffix(suffix) for suffix in ("", *method.roles)}:
-            target, pattern = place_of(name)
+        for suffix in filter(key.endswith, {"", *method.roles}):
+            name, (target, pattern) = key.removesuffix(suffix), place_of(key, suffix)
             if target not in state:
                 _check_is_spare(model, target)
             elif state[target].is_floating_point() and name not in matrices[target]:

@@ -118,9 +118,9 @@ class PackedLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         rows = narrowed(input).reshape(-1, input.shape[-1])
-        bias = None if self.bias is None else [self.bias.to(rows.dtype)]
         is_wide = input.dtype == torch.float32 and not torch.is_autocast_enabled(input.device.type)
         out_dtype = torch.float32 if is_wide else None
+        bias = None if self.bias is None else [self.bias.to(out_dtype or rows.dtype)]
         [out] = covey.gemm([rows], [self.packed().mT], bias=bias, out_dtype=out_dtype)
         return out.view(*input.shape[:-1], self.out_features)
 

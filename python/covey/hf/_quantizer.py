@@ -13,7 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from covey.hf._checkpoint import Stored, pack_model
 from covey.hf._packed import PackedWeights
-from covey.hf._schemes import METHODS, has_scales_in_attention, refuse_checkpoint
+from covey.hf._schemes import METHODS, Scheme, has_scales_in_attention, refuse_checkpoint
 
 
 class StoredConfig(QuantizationConfigMixin):
@@ -30,20 +30,22 @@ def load_packed_for_models_that_choose_covey() -> None:
 
     @functools.wraps(choose)
     def wrapper(config: Any, given: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
-        fields = _fields_if_packed(config, given)
-        if fields is None:
+        fields = _fields_for_covey(config, given)
+        schemes = None if fields is None else METHODS[fields["quant_method"]].schemes_of(fields)
+        if fields is None or schemes is None:
             return choose(config, given, device_map, *args, **kwargs)
         if getattr(config, "distributed_config", None) is not None:
             refuse_checkpoint("a distributed_config would split them")
         config.quantization_config = StoredConfig(**fields)
-        return PackedQuantizer(config.quantization_config), config, device_map
+        return PackedQuantizer(config.quantization_config, schemes), config, device_map
 
     vars(modeling_utils)["get_hf_quantizer"] = wrapper
 
 
-def _fields_if_packed(config: Any, given: Any) -> dict[str, Any] | None:
+def _fields_for_covey(config: Any, given: Any) -> dict[str, Any] | None:
     text = config.get_text_config(decoder=True)
-    if "covey" not in (config._experts_implementation, text._experts_implementation):
+    # `text` may be any value that the config keeps under a name such as "decoder".
+    if all(getattr(each, "_experts_implementation", None) != "covey" for each in (config, text)):
         return None
     own = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
     if own is None or any(dict(each or {}).get("dequantize") for each in (own, given)):
@@ -53,10 +55,9 @@ def _fields_if_packed(config: Any, given: Any) -> dict[str, Any] | None:
 
 
 class PackedQuantizer(HfQuantizer):
-    def __init__(self, config: StoredConfig) -> None:
+    def __init__(self, config: StoredConfig, schemes: list[Scheme]) -> None:
         super().__init__(config)
-        self.method = METHODS[config.quant_method]
-        self.schemes = self.method.schemes_of(vars(config))
+        self.method, self.schemes = METHODS[config.quant_method], schemes
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         if not kwargs["checkpoint_files"]:

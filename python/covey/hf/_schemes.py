@@ -13,9 +13,12 @@ class Scheme(NamedTuple):
 
 
 class Method(NamedTuple):
-    """A `quant_method`. It names each of a matrix's tensors by a suffix on the matrix's name."""
+    """A `quant_method`. It names each of a matrix's tensors by a suffix on the matrix's name.
 
-    schemes_of: Callable[[dict[str, Any]], list[Scheme]]
+    `schemes_of` gives None where the weights are for transformers to decode.
+    """
+
+    schemes_of: Callable[[dict[str, Any]], list[Scheme] | None]
     roles: dict[str, str]
 
 
@@ -41,8 +44,8 @@ ELEMENTS: dict[tuple[str, int], Element] = {
     ("int", 4): "int4",
 }
 FORMATS = """
-    float-quantized mixed-precision mxfp4-pack-quantized mxfp8-quantized naive-quantized
-    nvfp4-pack-quantized pack-quantized
+    float-quantized int-quantized mixed-precision mxfp4-pack-quantized mxfp8-quantized
+    naive-quantized nvfp4-pack-quantized pack-quantized
 """.split()  # noqa: SIM905
 WEIGHT_FIELDS = """
     actorder block_structure group_size num_bits observer observer_kwargs scale_dtype strategy
@@ -50,7 +53,7 @@ WEIGHT_FIELDS = """
 """.split()  # noqa: SIM905
 
 
-def _compressed_tensors_schemes(config: dict[str, Any]) -> list[Scheme]:
+def _compressed_tensors_schemes(config: dict[str, Any]) -> list[Scheme] | None:
     groups = (config.get("config_groups") or {}).values()
     for name in [config.get("format"), *(group.get("format") for group in groups)]:
         if name is not None and name not in FORMATS:
@@ -63,13 +66,20 @@ def _compressed_tensors_schemes(config: dict[str, Any]) -> list[Scheme]:
         # One on the weights has been applied already.
         if not all(use["location"].startswith("weight_") for use in transform["apply"]):
             refuse_checkpoint("its transform_config transforms activations")
-    return [_scheme_of(group["weights"]) for group in groups if group.get("weights")]
+    all_weights = [group["weights"] for group in groups if group.get("weights")]
+    for weights in all_weights:
+        _check_weights(weights)
+    if all_weights and not any(_kind_of(weights) in ELEMENTS for weights in all_weights):
+        return None
+    return [_scheme_of(weights) for weights in all_weights]
 
 
-def _scheme_of(weights: dict[str, Any]) -> Scheme:
-    kind = weights.get("type", "int"), weights.get("num_bits", 8)
-    if kind not in ELEMENTS:
-        refuse_checkpoint(f"it has {kind[1]}-bit {kind[0]} weights")
+def _kind_of(weights: dict[str, Any]) -> tuple[str, int]:
+    return weights.get("type", "int"), weights.get("num_bits", 8)
+
+
+def _check_weights(weights: dict[str, Any]) -> None:
+    """transformers' decoding of experts leaves these out too, so it cannot take over."""
     if not weights.get("symmetric", True):
         refuse_checkpoint("it is asymmetric, with zero points")
     # These two orders leave the columns, and so the groups, where they were.
@@ -78,6 +88,12 @@ def _scheme_of(weights: dict[str, Any]) -> Scheme:
     for name, value in weights.items():
         if value and name not in WEIGHT_FIELDS:
             refuse_checkpoint(f"its weights have {name}={value}")
+
+
+def _scheme_of(weights: dict[str, Any]) -> Scheme:
+    kind = _kind_of(weights)
+    if kind not in ELEMENTS:
+        refuse_checkpoint(f"some of its layers have {kind[1]}-bit {kind[0]} weights")
     strategy: Any = weights.get("strategy")
     blocks: dict[str, Any] = {
         "tensor": (WHOLE_SIDE, WHOLE_SIDE),

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import covey
 from covey.hf._packed import PackedLinear, PackedWeights
 from hf_checkpoints import compressed, config_in, fp8, gpt_oss, rewrite, tensors_in, write
-from hf_checks import batch, refused
+from hf_checks import ENCODER, batch, refused
 
 CASES = {
     "block FP8": ("Qwen3Moe", fp8((32, 16))),
@@ -271,6 +271,35 @@ def test_other_implementations_get_transformers_own_quantiser(packed):
     assert not weights_of(model)
 
 
+@pytest.mark.parametrize("preset", ["W8A16", "W3A16"])
+def test_covey_runs_the_experts_that_transformers_decodes_from_other_widths(preset, tmp_path):
+    write(tmp_path, "Qwen3Moe", compressed(preset, group_size=32))
+    model, decoded, inputs = load(tmp_path / "quantised"), load(tmp_path / "decoded"), batch(None)
+    with mock.patch.object(covey, "experts", wraps=covey.experts) as experts:
+        assert model(**inputs).logits.equal(decoded(**inputs).logits)
+    assert experts.call_count == 2
+
+
+def test_a_config_whose_decoder_is_no_config_loads_without_covey(tmp_path):
+    covey.hf.register()
+    config = transformers.BertConfig(**ENCODER, decoder="linear")
+    transformers.BertModel(config).save_pretrained(tmp_path)
+    assert transformers.BertModel.from_pretrained(tmp_path).config.decoder == "linear"
+
+
+@pytest.mark.parametrize("case", ["block FP8", "gpt-oss", "INT4"])
+def test_a_renaming_that_leads_out_of_the_model_is_dropped(packed, case):
+    renamed = packed(case, key_mapping={"o_proj": "out_proj", r"experts\.down": "last"})
+    assert bytes_of(renamed.state_dict()) == bytes_of(packed(case).state_dict())
+
+
+def test_a_float32_layer_keeps_all_of_its_bias(packed, device):
+    model = packed("block FP8", dtype=torch.float32, device_map=device)
+    layer = model.model.layers[0].self_attn.k_proj
+    torch.nn.init.normal_(layer.bias)
+    assert layer(torch.zeros(layer.in_features, device=device)).equal(layer.bias)
+
+
 @pytest.fixture
 def altered(folder_of, tmp_path):
     """Loads a copy, after a function has changed its tensors or its quantization_config."""
@@ -286,11 +315,11 @@ def altered(folder_of, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("preset", "cause"),
-    [("W4A16_ASYM", "zero points"), ("W8A16", "8-bit int weights"), ("W3A16", "3-bit int weights")],
+    ("presets", "cause"),
+    [(["W4A16_ASYM"], "zero points"), (["W8A16", "FP8"], "some of its layers have 8-bit int")],
 )
-def test_a_scheme_that_covey_lacks_is_refused(preset, cause, tmp_path):
-    write(tmp_path, "Qwen3Moe", compressed(preset, group_size=32), "experts")
+def test_a_scheme_that_covey_lacks_is_refused(presets, cause, tmp_path):
+    write(tmp_path, "Qwen3Moe", compressed(*presets, group_size=32))
     with refused(cause):
         load(tmp_path / "quantised")
 
@@ -303,6 +332,7 @@ ROTATION = {"config_groups": {"u": {"apply": [{"location": "input", "targets": [
     [
         ({}, {"actorder": "group"}, r"an activation order \(actorder=group\)"),
         ({}, {"actorder": True}, "an activation order"),
+        ({}, {"actorder": "group", "num_bits": 8}, "an activation order"),
         ({}, {"dynamic": True}, "dynamic=True"),
         ({}, {"novelty": 3}, "novelty=3"),
         ({}, {"strategy": "attn_head"}, "the strategy attn_head"),
