@@ -17,16 +17,11 @@ import torch
 from torch import Tensor
 
 import covey
+from bench.harness.formats import FORMATS
 from bench.harness.timing import take_cpu_turns
 
 SIDE = 4096
 TOKENS = (1, 8, 64, 512)
-FORMATS: dict[str, Callable[[Tensor], covey.Quantized]] = {
-    "block FP8": lambda w: covey.quantize(w, "e4m3", (128, 128)),
-    "MXFP4": lambda w: covey.quantize(w, "e2m1", (1, 32), scale_dtype=torch.float8_e8m0fnu),
-    "NVFP4": lambda w: covey.quantize(w, "e2m1", (1, 16), scale_dtype=torch.float8_e4m3fn),
-    "INT4": lambda w: covey.quantize(w, "int4", (1, 128), scale_dtype=torch.bfloat16),
-}
 MOST_DIFFERENCE = 2**-7  # Of a row's norm. The weights and the result may each be rounded to bf16.
 
 
