@@ -21,6 +21,6 @@ def test_formats_are_timed_only_if_they_are_right():
     times = cpu_quantized.times_us(each, x, 1)
     assert list(times) == ["torch bf16", "covey bf16", *cpu_quantized.FORMATS]
     assert min(times.values()) > 0
-    next(each["INT4"].copies).scales.mul_(1.05)
-    with pytest.raises(ArithmeticError, match="INT4 differs"):
+    next(each["int4"].copies).scales.mul_(1.05)
+    with pytest.raises(ArithmeticError, match="int4 differs"):
         cpu_quantized.times_us(each, x, 1)
