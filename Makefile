@@ -67,11 +67,13 @@ test-newest-torch: build
 	  '$(NEWEST_TORCH)' '$(NEWEST_TRANSFORMERS)'
 
 # A wheel from the source archive. The system's CUDA is hidden, so that the pinned nvcc builds it.
-# If there is a `build`, that nvcc compiles only the expert layer's kernels, and the rest are reused.
+# If there is a `build`, that nvcc compiles one image for Hopper and one for all GPUs, and the rest
+# are reused.
 test-wheel: $(VENV)/dev.installed
 	rm -rf dist $(BUILD)/wheel-kernels && mkdir -p $(BUILD)/wheel-kernels
 	$(if $(wildcard $(BUILD)/kernels),$(MAKE) build && \
-	  cp $(BUILD)/kernels/gemm_*.fatbin $(BUILD)/kernels/attention_*.fatbin $(BUILD)/wheel-kernels)
+	  cp $(BUILD)/kernels/*.fatbin $(BUILD)/wheel-kernels)
+	rm -f $(BUILD)/wheel-kernels/moe_gated_bf16.fatbin $(BUILD)/wheel-kernels/moe_steps_bf16.fatbin
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(tools)/python -m build \
 	  -Ccmake.define.COVEY_FATBINS=$(abspath $(BUILD))/wheel-kernels \
 	  -Ccmake.define.CMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON
