@@ -62,6 +62,7 @@
   X(moe_steps,                  "moe/steps.cu",                  ANY,  ALL,    "0")         \
   X(moe_clamped_steps,          "moe/steps.cu",                  ANY,  ALL,    "0")         \
   X(moe_few_tokens,             "moe/few_tokens.cu",             ANY,  ALL,    "0")         \
+  X(moe_few_extras,             "moe/few_tokens.cu",             ANY,  HALVES, "0")         \
   X(moe_gated,                  "moe/gated.cu",                  SM90, HALVES, "0")
 
 /* An image's kernels: X(family, variant, threads, shared bytes, parameter bytes, ...). The rest of
@@ -180,6 +181,9 @@
 #define COVEY_KERNELS_moe_few_tokens(X)                   \
   COVEY_MOE_ROW(X, FEW_UP,   covey_few_launch, few_up)    \
   COVEY_MOE_ROW(X, FEW_DOWN, covey_few_launch, few_down)
+#define COVEY_KERNELS_moe_few_extras(X)                                                     \
+  X(moe_extras, FEW_UP,   COVEY_STEP_THREADS, 0, sizeof(covey_few_extras_launch), few_up)   \
+  X(moe_extras, FEW_DOWN, COVEY_STEP_THREADS, 0, sizeof(covey_few_extras_launch), few_down)
 #define COVEY_KERNELS_moe_gated(X) \
   X(gated_wide, GATE_UP, COVEY_SM90_THREADS, COVEY_SM90_SHARED_BYTES, sizeof(covey_gated_launch), )
 

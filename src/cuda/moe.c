@@ -74,24 +74,29 @@ covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_
   return launch_kernel(context, kernel, launch.blocks, &launch, stream);
 }
 
-covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_moe *moe) {
-  return covey_choose_fusion(moe, ((const covey_cuda_context *)base)->gpu);
+covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_moe *moe,
+                                      const covey_moe_extras *extras) {
+  return covey_choose_fusion(moe, extras, ((const covey_cuda_context *)base)->gpu);
 }
 
 static covey_status run_few_tokens(const covey_cuda_context *context, const covey_fused_moe *moe,
-                                   CUstream stream) {
+                                   const covey_moe_extras *extras, CUstream stream) {
   const covey_experts_problem *p = &moe->problem;
   const covey_kernel *kernels = context->kernels.all[moe->dtype];
-  covey_few_launch launch = {*moe, (uint64_t *)context->base.error_flag};
+  const bool has_extras = covey_has_moe_extras(extras);
+  const covey_kernel_id first =
+      has_extras ? COVEY_KERNEL_moe_extras_FEW_UP : COVEY_KERNEL_moe_FEW_UP;
+  const covey_kernel_id second =
+      has_extras ? COVEY_KERNEL_moe_extras_FEW_DOWN : COVEY_KERNEL_moe_FEW_DOWN;
+  /* The plain kernels take only its first member. */
+  covey_few_extras_launch launch = {{*moe, (uint64_t *)context->base.error_flag}, *extras};
   const int64_t dots =
       covey_choice_count(&p->choices) * covey_projected_width(moe->gate.gating, p->width);
   const int64_t up = covey_ceil_div(dots, COVEY_STEP_WARPS);
   const int64_t down = covey_ceil_div(p->choices.tokens * p->hidden_size,
                                       COVEY_STEP_WARPS / covey_warps_of_sum(p->choices.top_k));
-  COVEY_TRY(covey_launch_kernel(context->driver, &kernels[COVEY_KERNEL_moe_FEW_UP], (uint32_t)up,
-                                &launch, stream));
-  return covey_launch_kernel(context->driver, &kernels[COVEY_KERNEL_moe_FEW_DOWN], (uint32_t)down,
-                             &launch, stream);
+  COVEY_TRY(covey_launch_kernel(context->driver, &kernels[first], (uint32_t)up, &launch, stream));
+  return covey_launch_kernel(context->driver, &kernels[second], (uint32_t)down, &launch, stream);
 }
 
 static covey_status run_gated(const covey_cuda_context *context, const covey_fused_moe *moe,
@@ -122,12 +127,14 @@ static covey_status run_gated(const covey_cuda_context *context, const covey_fus
 }
 
 covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
-                                  const covey_fused_moe *moe, covey_stream stream) {
+                                  const covey_fused_moe *moe, const covey_moe_extras *extras,
+                                  covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_scope scope;
   COVEY_TRY(covey_enter(context, &scope));
-  return covey_leave(&scope, fusion == COVEY_FEW_TOKENS ? run_few_tokens(context, moe, stream)
-                                                        : run_gated(context, moe, stream));
+  return covey_leave(&scope, fusion == COVEY_FEW_TOKENS
+                                 ? run_few_tokens(context, moe, extras, stream)
+                                 : run_gated(context, moe, stream));
 }
 
 /* covey_cuda_step finds a step's kernel by its kind. */

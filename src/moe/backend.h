@@ -11,9 +11,10 @@ typedef struct covey_moe_backend {
   covey_status (*step)(covey_context *context, const covey_step *step, covey_gate_clamp clamp,
                        covey_stream stream);
   /* Only a GPU has these. */
-  covey_fusion (*choose_fusion)(const covey_context *context, const covey_fused_moe *moe);
+  covey_fusion (*choose_fusion)(const covey_context *context, const covey_fused_moe *moe,
+                                const covey_moe_extras *extras);
   covey_status (*run_fused)(covey_context *context, covey_fusion fusion, const covey_fused_moe *moe,
-                            covey_stream stream);
+                            const covey_moe_extras *extras, covey_stream stream);
 } covey_moe_backend;
 
 #endif

@@ -81,24 +81,51 @@ covey_step_launch covey_slabs_launch(covey_step_launch launch) {
   return launch;
 }
 
-static bool has_whole_runs(covey_stack_input stack, int64_t cols, covey_dtype dtype) {
+static bool has_whole_quantized_runs(const covey_quantized *stack, int64_t cols) {
+  const uintptr_t bytes = (uintptr_t)(COVEY_QUANTIZED_RUN * covey_element_bits(stack->element) / 8);
+  const uintptr_t starts =
+      (uintptr_t)stack->data | (uintptr_t)stack->group_bytes | (uintptr_t)stack->row_bytes;
+  return cols % COVEY_QUANTIZED_RUN == 0 && covey_has_runs_across(stack, COVEY_QUANTIZED_RUN) &&
+         starts % bytes == 0;
+}
+
+static bool has_whole_runs(covey_stack_input stack, const covey_quantized *stored, int64_t cols,
+                           covey_dtype dtype) {
+  if (stored->element) return has_whole_quantized_runs(stored, cols);
   const covey_input first = {stack.data, stack.row_stride, stack.col_stride};
   return cols % run_length(dtype) == 0 && stack.expert_stride % run_length(dtype) == 0 &&
          covey_has_aligned_rows(first, dtype);
 }
 
+static int64_t grid_bytes(const covey_scale_grid *grid, int64_t rows, int64_t cols) {
+  if (!grid->data) return 0;
+  return covey_ceil_div(rows, grid->rows.length) * covey_ceil_div(cols, grid->cols.length) *
+         covey_scale_size(grid->type);
+}
+
+static int64_t matrix_bytes(const covey_quantized *stored, int64_t rows, int64_t cols,
+                            covey_dtype dtype) {
+  if (!stored->element) return rows * cols * covey_dtype_size(dtype);
+  return rows * cols * covey_element_bits(stored->element) / 8 +
+         grid_bytes(&stored->scales, rows, cols) + grid_bytes(&stored->global_scales, rows, cols);
+}
+
 /* The choices of different tokens are taken to fall on the experts evenly. */
-static bool has_few_tokens(const covey_fused_moe *moe) {
+static bool has_few_tokens(const covey_fused_moe *moe, const covey_moe_extras *extras) {
   const covey_experts_problem *p = &moe->problem;
   const int64_t choices = covey_choice_count(&p->choices);
-  if (choices > COVEY_MOST_FEW_CHOICES) return false;
+  const bool has_kernels = !covey_has_moe_extras(extras) || covey_dtype_size(moe->dtype) == 2;
+  if (choices > COVEY_MOST_FEW_CHOICES || !has_kernels ||
+      !has_whole_runs(p->gate_up, &extras->gate_up, p->hidden_size, moe->dtype) ||
+      !has_whole_runs(p->down, &extras->down, p->width, moe->dtype) ||
+      !covey_has_aligned_rows(p->hidden, moe->dtype))
+    return false;
   const int64_t pairs = choices * (choices - p->choices.top_k) / 2;
-  const int64_t expert_bytes = (covey_projected_width(moe->gate.gating, p->width) + p->width) *
-                               p->hidden_size * covey_dtype_size(moe->dtype);
-  return pairs * expert_bytes <= MOST_REPEATED_BYTES * p->choices.experts &&
-         has_whole_runs(p->gate_up, p->hidden_size, moe->dtype) &&
-         has_whole_runs(p->down, p->width, moe->dtype) &&
-         covey_has_aligned_rows(p->hidden, moe->dtype);
+  const int64_t projected_width = covey_projected_width(moe->gate.gating, p->width);
+  const int64_t expert_bytes =
+      matrix_bytes(&extras->gate_up, projected_width, p->hidden_size, moe->dtype) +
+      matrix_bytes(&extras->down, p->hidden_size, p->width, moe->dtype);
+  return pairs * expert_bytes <= MOST_REPEATED_BYTES * p->choices.experts;
 }
 
 /* The pitches stand in for ones that suit TMA, as the scratch's always do. */
@@ -146,10 +173,12 @@ static bool can_fuse_gate(const covey_fused_moe *moe, covey_gpu_facts gpu) {
          r.whole.b.k_major;
 }
 
-covey_fusion covey_choose_fusion(const covey_fused_moe *moe, covey_gpu_facts gpu) {
+covey_fusion covey_choose_fusion(const covey_fused_moe *moe, const covey_moe_extras *extras,
+                                 covey_gpu_facts gpu) {
   const covey_experts_problem *p = &moe->problem;
   if (!p->choices.top_k || !p->choices.experts || !p->hidden_size || !p->width)
     return COVEY_COMPOSED;
-  if (has_few_tokens(moe)) return COVEY_FEW_TOKENS;
-  return can_fuse_gate(moe, gpu) ? COVEY_FUSED_GATE : COVEY_COMPOSED;
+  if (has_few_tokens(moe, extras)) return COVEY_FEW_TOKENS;
+  return !covey_has_moe_extras(extras) && can_fuse_gate(moe, gpu) ? COVEY_FUSED_GATE
+                                                                  : COVEY_COMPOSED;
 }

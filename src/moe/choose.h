@@ -15,7 +15,8 @@ covey_step_launch covey_choose_step(const covey_step *step);
 covey_step_launch covey_slabs_launch(covey_step_launch launch);
 
 /* For a layer that has tokens. */
-covey_fusion covey_choose_fusion(const covey_fused_moe *moe, covey_gpu_facts gpu);
+covey_fusion covey_choose_fusion(const covey_fused_moe *moe, const covey_moe_extras *extras,
+                                 covey_gpu_facts gpu);
 
 /* For a layer that got COVEY_FUSED_GATE. */
 covey_ragged covey_choose_gated(const covey_fused_moe *moe, covey_gpu_facts gpu);

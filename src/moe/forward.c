@@ -81,18 +81,31 @@ static covey_fused_moe fused_moe_of(const covey_moe *layer) {
                            .activated = layer->activated};
 }
 
+static covey_quantized quantized_of(covey_weights weights) {
+  if (!weights.quantization) return (covey_quantized){0};
+  const covey_stack_input w = weights.stack;
+  return covey_quantized_of((covey_input){w.data, w.row_stride, w.col_stride}, w.expert_stride,
+                            weights.quantization);
+}
+
+static covey_moe_extras extras_of(const covey_moe *layer) {
+  return (covey_moe_extras){.gate_up = quantized_of(covey_gate_up_of(layer)),
+                            .down = quantized_of(covey_down_of(layer)),
+                            .clamp = {layer->call.options.clamp, layer->call.options.limit}};
+}
+
 static covey_fusion fusion_of(const covey_context *context, const covey_moe *layer) {
-  const covey_experts_options *options = &layer->call.options;
-  const bool is_plain =
-      !options->clamp && !options->gate_up_quantization && !options->down_quantization;
-  if (!is_plain || !context->backend->moe->choose_fusion) return COVEY_COMPOSED;
+  if (!context->backend->moe->choose_fusion) return COVEY_COMPOSED;
   const covey_fused_moe fused = fused_moe_of(layer);
-  return context->backend->moe->choose_fusion(context, &fused);
+  const covey_moe_extras extras = extras_of(layer);
+  return context->backend->moe->choose_fusion(context, &fused, &extras);
 }
 
 static covey_status run_fused(const covey_moe *layer, covey_fusion fusion) {
   const covey_fused_moe fused = fused_moe_of(layer);
-  return layer->context->backend->moe->run_fused(layer->context, fusion, &fused, layer->stream);
+  const covey_moe_extras extras = extras_of(layer);
+  return layer->context->backend->moe->run_fused(layer->context, fusion, &fused, &extras,
+                                                 layer->stream);
 }
 
 static covey_status run_with_fused_gate(const covey_moe *layer) {

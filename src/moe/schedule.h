@@ -15,6 +15,7 @@ enum {
   COVEY_STEP_THREADS = 256,
   COVEY_STEP_WARPS = COVEY_STEP_THREADS / 32,
   COVEY_MOST_FEW_CHOICES = 64,
+  COVEY_QUANTIZED_RUN = 16, /* The weights that a thread of the few tokens' path decodes at once. */
   COVEY_RUN_BYTES = 16,     /* What a thread moves at once, where rows are aligned. */
   COVEY_GATED_BOX_COLS = 32 /* The outputs of a warpgroup's 64 gate and up rows. */
 };
@@ -63,6 +64,11 @@ typedef struct covey_few_launch {
   covey_fused_moe moe;
   uint64_t *error_flag;
 } covey_few_launch;
+
+typedef struct covey_few_extras_launch {
+  covey_few_launch plain;
+  covey_moe_extras extras;
+} covey_few_extras_launch;
 
 /* With a few tokens, this many warps share the choices behind one element of the output. */
 COVEY_INLINE int covey_warps_of_sum(int64_t top_k) {

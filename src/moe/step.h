@@ -4,6 +4,7 @@
 
 #include "core/dtype.h"
 #include "core/offsets.h"
+#include "core/quantized.h"
 
 typedef struct covey_gate {
   covey_activation activation;
@@ -75,6 +76,16 @@ typedef struct covey_fused_moe {
   const int32_t *offsets, *order;
   covey_output activated;
 } covey_fused_moe;
+
+/* It travels beside a fused layer and not in it, since most kernels have no use for it. */
+typedef struct covey_moe_extras {
+  covey_quantized gate_up, down; /* All zero for a plain stack. */
+  covey_gate_clamp clamp;
+} covey_moe_extras;
+
+COVEY_INLINE bool covey_has_moe_extras(const covey_moe_extras *extras) {
+  return extras->gate_up.element || extras->down.element || extras->clamp.kind;
+}
 
 COVEY_INLINE int64_t covey_choice_count(const covey_choices *choices) {
   return choices->tokens * choices->top_k;

@@ -21,7 +21,7 @@ set(arch_f16 800)
 set(arch_bf16 900)
 set(arch_any 900)
 file(STRINGS ${fatbin_folder}/images.txt images
-  REGEX "_(gemm_quantized|moe_sort|moe_steps|moe_clamped_steps) .*=(any|f16|bf16)$")
+  REGEX "_(gemm_quantized|moe_sort|moe_steps|moe_clamped_steps|moe_few_extras) .*=(any|f16|bf16)$")
 foreach(line IN LISTS images)
   string(REGEX MATCH "^(.+) -D(COVEY_KERNELS=COVEY_KERNELS_(.+)) -DCOVEY_ELEMENT=(.+)$" matched "${line}")
   set(dtype ${CMAKE_MATCH_4})
@@ -41,7 +41,7 @@ foreach(line IN LISTS images)
   target_sources(gpu_model INTERFACE $<TARGET_OBJECTS:${image}>)
 endforeach()
 
-foreach(name quantized_cases quantized_random experts_random)
+foreach(name quantized_cases quantized_random quantized_layer experts_random)
   add_executable(test_${name}_gpu_model $<TARGET_OBJECTS:test_${name}>)
   target_link_libraries(test_${name}_gpu_model PRIVATE gpu_model)
   set_target_properties(test_${name}_gpu_model PROPERTIES
@@ -55,8 +55,10 @@ function(add_gpu_model_test name suffix)
   set_tests_properties(${name}${suffix}_gpu_model PROPERTIES LABELS ${folder_of_${name}})
 endfunction()
 add_gpu_model_test(quantized_cases "")
-set(only_quantized --weights quantized) # The model has no kernel for plain weights.
+add_gpu_model_test(quantized_layer "")
+set(only_quantized --weights quantized) # The model has no product of plain weights.
 add_gpu_model_test(experts_random "" ${only_quantized} --small --rounds 4)
+add_gpu_model_test(experts_random _few --shape few_extras --small --rounds 2)
 add_gpu_model_test(quantized_random "" ${only_quantized} --small --rounds 2)
 # --small has no second level in a split K, no large parameter and no block with several jobs.
 add_gpu_model_test(quantized_random _deeper ${only_quantized} --dtype f16 --shape deeper)

@@ -73,6 +73,33 @@ DEVICE void with_scale_type(covey_scale_type type, Work work) {
   }
 }
 
+/* covey_scale_at, for the row and column that `place_of` gives for each of COUNT. With the choice
+ * of type between their loads, each would wait for the one before. */
+template <int COUNT, class PlaceOf>
+DEVICE AlignedArray<f32, COUNT> load_scales(const covey_quantized &x, int64_t group,
+                                            PlaceOf place_of) {
+  AlignedArray<f32, COUNT> scales;
+#pragma unroll
+  for (int at = 0; at < COUNT; ++at) scales.values[at] = 1;
+#pragma unroll 1
+  for (int level = 0; level < 2; ++level) {
+    const covey_scale_grid &grid = level ? x.global_scales : x.scales;
+    if (!grid.data) continue;
+    const char *from[COUNT];
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at) {
+      const int2 place = place_of(at);
+      from[at] = covey_scale_address(&grid, group, place.x, place.y);
+    }
+    with_scale_type(grid.type, [&](covey_scale_type type) {
+#pragma unroll
+      for (int at = 0; at < COUNT; ++at)
+        scales.values[at] *= covey_load_scale(type, in_global_memory(from[at]));
+    });
+  }
+  return scales;
+}
+
 /* A lane's four columns of one group's B. Those from `end_col` on repeat the last, and their
  * results are dropped. */
 template <class Element>
@@ -168,25 +195,10 @@ private:
     return in_global_memory(covey_byte_at(&b, group, row, in_col));
   }
 
-  /* covey_scale_at, for neighbours from the lane's first column of `row` on. With the choice of
-   * type between their loads, each would wait for the one before. */
+  /* For neighbours from the lane's first column of `row` on. */
   DEVICE Scales scales_from(int32_t row, int row_step, int col_step) const {
-    Scales scales = {{1, 1, 1, 1}};
-#pragma unroll 1
-    for (int level = 0; level < 2; ++level) {
-      const covey_scale_grid &grid = level ? b.global_scales : b.scales;
-      if (!grid.data) continue;
-      const char *from[SCALES];
-#pragma unroll
-      for (int at = 0; at < SCALES; ++at)
-        from[at] = covey_scale_address(&grid, group, row + at * row_step, col_at(at * col_step));
-      with_scale_type(grid.type, [&](covey_scale_type type) {
-#pragma unroll
-        for (int at = 0; at < SCALES; ++at)
-          scales.values[at] *= covey_load_scale(type, in_global_memory(from[at]));
-      });
-    }
-    return scales;
+    return load_scales<SCALES>(
+        b, group, [&](int at) { return int2{row + at * row_step, col_at(at * col_step)}; });
   }
 
   DEVICE void read_row(int32_t row, f32 (&weights)[PATCH_COLS]) const {

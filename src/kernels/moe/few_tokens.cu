@@ -1,15 +1,69 @@
 /* The whole moe layer for a few tokens, in two launches. Its time is that of reading the weights,
- * so each warp simply works out one dot product, and a block puts its warps' together. */
+ * so each warp simply works out one dot product, and a block puts its warps' together.
+ *
+ * `extras` is a covey_moe_extras in the kernels that take quantised stacks and a clamp, and
+ * `stored` is one of its stacks. The other kernels have neither, nor any of their code. */
 
 #include "kernels/common/faults.cuh"
 #include "kernels/common/image.cuh"
 #include "kernels/common/launch_order.cuh"
+#include "kernels/gemm/decode.cuh"
 #include "kernels/moe/common.cuh"
 
 template <class Element>
 DEVICE covey_input matrix_of(covey_stack_input stack, int64_t expert) {
   return {static_cast<const Element *>(stack.data) + expert * stack.expert_stride, stack.row_stride,
           1};
+}
+
+/* Adds to `sum` a run of weights times the elements of `from` that start at (row, first). */
+template <class Element, covey_element ELEMENT>
+DEVICE void add_quantized_run(const uint32_t *words, f32 scale, covey_input from, int64_t row,
+                              int first, f32 &sum) {
+  constexpr int PART = ALIGNED_RUN<Element>, IN_WORD = 32 / covey_element_bits(ELEMENT);
+  /* Scaling the run's sum is cheaper, but with bf16's range the unscaled sum could overflow. */
+  const f32 of_weights = is_f16<Element> ? 1 : scale, of_sum = is_f16<Element> ? scale : 1;
+  f32 own = 0;
+#pragma unroll
+  for (int start = 0; start < COVEY_QUANTIZED_RUN; start += PART) {
+    const auto given = Run<Element, PART>::load(from, row, first + start);
+#pragma unroll
+    for (int j = 0; j < PART; j += 2) {
+      const float2 two = decode_two<ELEMENT>(words[(start + j) / IN_WORD], (start + j) % IN_WORD);
+      own += two.x * of_weights * given[j];
+      own += two.y * of_weights * given[j + 1];
+    }
+  }
+  sum += own * of_sum;
+}
+
+/* A lane's part in the product of row `col` of an expert's weights and one row of `from`. */
+template <class Element, covey_element ELEMENT>
+DEVICE f32 quantized_part(const covey_quantized &weights, int64_t expert, int32_t col,
+                          covey_input from, int64_t row, int32_t length) {
+  constexpr int RUN = COVEY_QUANTIZED_RUN, BATCH = 4;
+  using Words = AlignedArray<uint32_t, RUN * covey_element_bits(ELEMENT) / 32>;
+  const auto *runs =
+      reinterpret_cast<const Words *>(in_global_memory(covey_byte_at(&weights, expert, col, 0)));
+  f32 sum = 0, total = 0;
+#pragma unroll 1
+  for (int first = lane_index() * RUN; first < length; first += 32 * RUN * BATCH) {
+    /* Past the end they repeat the last run, so that no branch comes between the loads. */
+    const auto start_of = [&](int at) { return min(first + 32 * RUN * at, length - RUN); };
+    Words words[BATCH];
+#pragma unroll
+    for (int at = 0; at < BATCH; ++at) words[at] = runs[start_of(at) / RUN];
+    const auto scales =
+        load_scales<BATCH>(weights, expert, [&](int at) { return int2{col, start_of(at)}; });
+#pragma unroll
+    for (int at = 0; at < BATCH; ++at) {
+      if (first + 32 * RUN * at >= length) break;
+      add_quantized_run<Element, ELEMENT>(words[at].values, scales.values[at], from, row,
+                                          first + 32 * RUN * at, sum);
+    }
+    hand_over(sum, total);
+  }
+  return total;
 }
 
 /* Element `col` of an expert's projection of one row, rounded as a product's result is. */
@@ -42,8 +96,27 @@ DEVICE Accumulator<Element> project(covey_stack_input weights, covey_input bias,
 }
 
 template <class Element>
-DEVICE void few_up(const covey_few_launch &launch) {
-  __shared__ Accumulator<Element> projected[COVEY_STEP_WARPS];
+DEVICE f32 project(covey_stack_input weights, covey_input bias, int64_t expert, int64_t col,
+                   covey_input from, int64_t row, int64_t length, const covey_quantized &stored) {
+  if (!stored.element) return project<Element>(weights, bias, expert, col, from, row, length);
+  const f32 addend = bias.data ? load_one<Element>(bias, expert, col) : 0;
+  f32 part = 0;
+  with_quantized_element(stored.element, [&](auto element) {
+    part = quantized_part<Element, decltype(element)::value>(
+        stored, expert, static_cast<int32_t>(col), from, row, static_cast<int32_t>(length));
+  });
+  return f32(Element(warp_sum(part) + addend));
+}
+
+DEVICE f32 activate_clamped(covey_activation activation, f32 gate, f32 up, covey_gate_clamp clamp) {
+  const auto limit = static_cast<f32>(clamp.limit);
+  return covey_gate_factor(activation, clamp.kind, limit, gate).value *
+         covey_up_factor(clamp.kind, limit, up).value;
+}
+
+template <class Element, class... Extras>
+DEVICE void project_and_activate(const covey_few_launch &launch, Accumulator<Element> *projected,
+                                 const Extras &...extras) {
   const covey_fused_moe &moe = launch.moe;
   const covey_experts_problem &p = moe.problem;
   const covey_gating gating = moe.gate.gating;
@@ -60,15 +133,21 @@ DEVICE void few_up(const covey_few_launch &launch) {
   const bool writes = covey_is_expert(&p.choices, expert) && lane_index() == 0;
   if (covey_is_expert(&p.choices, expert)) {
     const int64_t row = is_up ? covey_up_col(gating, col, width) : covey_gate_col(gating, col);
-    const Accumulator<Element> value =
-        project<Element>(p.gate_up, p.gate_up_bias, expert, row, p.hidden, token, p.hidden_size);
+    const Accumulator<Element> value = project<Element>(
+        p.gate_up, p.gate_up_bias, expert, row, p.hidden, token, p.hidden_size, extras.gate_up...);
     if (writes) projected[warp] = value;
   }
   __syncthreads();
   if (!writes || is_up) return;
-  store_one<Element>(moe.activated, choice, col,
-                     covey_activate(moe.gate.activation, projected[warp]) *
-                         (has_up ? projected[warp + 1] : 1));
+  if constexpr (sizeof...(Extras) == 0) {
+    store_one<Element>(moe.activated, choice, col,
+                       covey_activate(moe.gate.activation, projected[warp]) *
+                           (has_up ? projected[warp + 1] : 1));
+  } else {
+    store_one<Element>(moe.activated, choice, col,
+                       activate_clamped(moe.gate.activation, projected[warp],
+                                        has_up ? projected[warp + 1] : 1, extras.clamp...));
+  }
 }
 
 /* The weights do not depend on few_up, so the first can be on their way while it ends. That kernel
@@ -84,8 +163,20 @@ DEVICE void prefetch_down(const covey_experts_problem &p, int64_t token, int nth
 }
 
 template <class Element>
-DEVICE void few_down(const covey_few_launch &launch) {
-  __shared__ Accumulator<Element> terms[COVEY_MOST_FEW_CHOICES];
+DEVICE void prefetch_down(const covey_experts_problem &p, int64_t token, int nth, int32_t col,
+                          const covey_quantized &stored) {
+  if (!stored.element) return prefetch_down<Element>(p, token, nth, col);
+  drop_cached_data();
+  const int64_t expert = covey_chosen(&p.choices, token, nth);
+  const int at = lane_index() * 128 << stored.pairs_cols;
+  if (!covey_is_expert(&p.choices, expert) || at >= p.width) return;
+  prefetch_to_l2(covey_byte_at(&stored, expert, col, at));
+  if (stored.scales.data) prefetch_to_l2(covey_scale_address(&stored.scales, expert, col, at));
+}
+
+template <class Element, class... Extras>
+DEVICE void project_and_combine(const covey_few_launch &launch, Accumulator<Element> *terms,
+                                const Extras &...extras) {
   const covey_fused_moe &moe = launch.moe;
   const covey_experts_problem &p = moe.problem;
   const int top_k = static_cast<int>(p.choices.top_k), warps = covey_warps_of_sum(top_k);
@@ -94,7 +185,7 @@ DEVICE void few_down(const covey_few_launch &launch) {
   const uint32_t element = blockIdx.x * sums + sum, cols = p.hidden_size;
   const uint32_t token = element / cols, col = element % cols;
   const bool has_element = sum < sums && token < p.choices.tokens;
-  if (has_element) prefetch_down<Element>(p, token, first, col);
+  if (has_element) prefetch_down<Element>(p, token, first, col, extras.down...);
   begin_launch(false);
 
   for (int nth = first; has_element && nth < top_k; nth += warps) {
@@ -103,7 +194,7 @@ DEVICE void few_down(const covey_few_launch &launch) {
     if (covey_is_expert(&p.choices, expert)) {
       term = load_weight<Accumulator<Element>>(p.weights, moe.weights_dtype, token, nth) *
              project<Element>(p.down, p.down_bias, expert, col, covey_input_of(moe.activated),
-                              token * top_k + nth, p.width);
+                              token * top_k + nth, p.width, extras.down...);
     }
     if (lane_index() == 0) terms[sum * top_k + nth] = term;
   }
@@ -114,10 +205,37 @@ DEVICE void few_down(const covey_few_launch &launch) {
   store_one<Element>(p.out, token, col, total);
 }
 
+template <class Element>
+DEVICE void few_up(const covey_few_launch &launch) {
+  __shared__ Accumulator<Element> projected[COVEY_STEP_WARPS];
+  project_and_activate<Element>(launch, projected);
+}
+
+template <class Element>
+DEVICE void few_up(const covey_few_extras_launch &launch) {
+  __shared__ f32 projected[COVEY_STEP_WARPS];
+  project_and_activate<Element>(launch.plain, projected, launch.extras);
+}
+
+template <class Element>
+DEVICE void few_down(const covey_few_launch &launch) {
+  __shared__ Accumulator<Element> terms[COVEY_MOST_FEW_CHOICES];
+  project_and_combine<Element>(launch, terms);
+}
+
+template <class Element>
+DEVICE void few_down(const covey_few_extras_launch &launch) {
+  __shared__ f32 terms[COVEY_MOST_FEW_CHOICES];
+  project_and_combine<Element>(launch.plain, terms, launch.extras);
+}
+
+#define LAUNCH_OF_moe covey_few_launch
+#define LAUNCH_OF_moe_extras covey_few_extras_launch
+
 /* NOLINTBEGIN(bugprone-macro-parentheses): `function` names a template */
 #define DEFINE_KERNEL(family, variant, threads, shared, bytes, function)                           \
   extern "C" __global__ void __launch_bounds__(threads)                                            \
-      COVEY_SYMBOL(family, variant)(const __grid_constant__ covey_few_launch launch) {             \
+      COVEY_SYMBOL(family, variant)(const __grid_constant__ LAUNCH_OF_##family launch) {           \
     function<COVEY_ELEMENT>(launch);                                                               \
   }
 /* NOLINTEND(bugprone-macro-parentheses) */

@@ -371,6 +371,12 @@ static void visit_experts(void) {
   for (int function = CALL_WHOLE; function < FUNCTION_COUNT; function++)
     visit(try_experts, DRAWS,
           (row){.shape = &small, .variant = function, .extras = {is_half, is_half, true}});
+  if (is_half) {
+    visit(try_experts, DRAWS_OF_SEARCH / 10,
+          (row){.shape = &few, .variant = CALL_WHOLE, .extras = {true, true, false}});
+    visit(try_experts, DRAWS,
+          (row){NULL, "a clamp alone", &few, .variant = CALL_WHOLE, .extras = {.clamps = true}});
+  }
   visit_fused_moe(&fused);
 }
 

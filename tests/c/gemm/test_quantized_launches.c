@@ -285,24 +285,64 @@ static void a_plan_with_no_plain_problem_takes_no_device_memory(void) {
 
 static void *on_paper(uintptr_t number) { return (void *)(number << 40); }
 
+static covey_experts_problem paper_layer(covey_element element, int64_t tokens, int64_t h,
+                                         int64_t w) {
+  const int64_t top_k = 8, packing = element == COVEY_E4M3 ? 1 : 2;
+  return (covey_experts_problem){.size = sizeof(covey_experts_problem),
+                                 .choices = {tokens, top_k, 128, .index = {on_paper(2), top_k, 1}},
+                                 .hidden_size = h,
+                                 .width = w,
+                                 .hidden = {on_paper(3), h, 1},
+                                 .weights = {on_paper(4), top_k, 1},
+                                 .gate_up = {on_paper(5), 2 * w * h / packing, h / packing, 1},
+                                 .down = {on_paper(6), h * w / packing, w / packing, 1},
+                                 .out = {on_paper(7), h, 1}};
+}
+
+static bool takes_two_launches(const device *on, covey_quantization stored,
+                               covey_experts_problem layer) {
+  const covey_experts_options options = {
+      sizeof options, COVEY_BF16, .gate_up_quantization = &stored, .down_quantization = &stored};
+  const int launches = fake.launches;
+  REQUIRE_OK(covey_experts(on->context, &options, &layer, NULL));
+  return fake.launches == launches + 2;
+}
+
+/* `most_tokens` is where the bytes that a layer of 2,048 by 768 may read twice pass 32 MB. */
+static void few_tokens_take_two_launches(covey_element element, int64_t block,
+                                         int64_t most_tokens) {
+  device on = open_fake_device(90, NULL, NULL, false);
+  on.context->allocator = paper_lender();
+  covey_quantization stored = {element,
+                               .scales = {on_paper(1), .block_rows = 1, .block_cols = block}};
+  CHECK(takes_two_launches(&on, stored, paper_layer(element, 1, 2880, 2880)));
+  CHECK(takes_two_launches(&on, stored, paper_layer(element, most_tokens, 2048, 768)));
+  CHECK(!takes_two_launches(&on, stored, paper_layer(element, most_tokens + 1, 2048, 768)));
+
+  const covey_experts_problem good = paper_layer(element, 1, 2048, 768);
+  const int64_t half_a_run = element == COVEY_E4M3 ? 8 : 4;
+  covey_experts_problem odd[] = {good, good, good, good, good, good};
+  odd[0].down.data = (const char *)good.down.data + half_a_run;
+  odd[1].down.row_stride += half_a_run;
+  odd[2].gate_up.expert_stride += half_a_run;
+  odd[3].gate_up.col_stride = 2;
+  odd[4].hidden_size -= 8;
+  odd[5].width -= 8;
+  for (int64_t i = 0; i < COUNT_OF(odd); i++)
+    CHECK_THAT(!takes_two_launches(&on, stored, odd[i]), "layout %" PRId64, i);
+  stored.scales.block_cols = 24;
+  CHECK(!takes_two_launches(&on, stored, good));
+  device_close(&on);
+}
+
 /* Qwen3-30B's layer at 64 tokens. Its weights would take 1.2 GB in bf16. */
 static void a_layer_borrows_little(covey_element element) {
-  const int64_t tokens = 64, top_k = 8, h = 2048, w = 768, packing = element == COVEY_E4M3 ? 1 : 2;
   device on = open_fake_device(90, NULL, NULL, false);
   on.context->allocator = paper_lender();
   const covey_quantization stored = {element, .scales = {on_paper(1), .block_cols = 128}};
   const covey_experts_options options = {
       sizeof options, COVEY_BF16, .gate_up_quantization = &stored, .down_quantization = &stored};
-  const covey_experts_problem layer = {
-      .size = sizeof layer,
-      .choices = {tokens, top_k, 128, .index = {on_paper(2), top_k, 1}},
-      .hidden_size = h,
-      .width = w,
-      .hidden = {on_paper(3), h, 1},
-      .weights = {on_paper(4), top_k, 1},
-      .gate_up = {on_paper(5), 2 * w * h / packing, h / packing, 1},
-      .down = {on_paper(6), h * w / packing, w / packing, 1},
-      .out = {on_paper(7), h, 1}};
+  const covey_experts_problem layer = paper_layer(element, 64, 2048, 768);
   const int allocations = fake.allocations;
   REQUIRE_OK(covey_experts(on.context, &options, &layer, NULL));
   CHECK_THAT(lender.bytes > 0 && lender.bytes < 8 << 20, "it borrows %zu bytes", lender.bytes);
@@ -335,6 +375,9 @@ int main(void) {
   a_plan_with_no_plain_problem_takes_no_device_memory();
   a_layer_borrows_little(COVEY_E4M3);
   a_layer_borrows_little(COVEY_E2M1);
+  few_tokens_take_two_launches(COVEY_E4M3, 128, 5);
+  few_tokens_take_two_launches(COVEY_E2M1, 32, 7);
+  few_tokens_take_two_launches(COVEY_INT4, 16, 6);
   blocks_are_found_exactly();
   return check_summary();
 }

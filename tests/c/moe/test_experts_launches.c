@@ -104,15 +104,26 @@ static void calls_only_launch(int capability, bool lends) {
       check_call(&call);
       experts_free(&call);
     }
+    for (int i = 0; i < 4 && is_half; i++) {
+      experts_call call = experts_draw_few_tokens(&memory, &r, &shapes[1], all_dtypes[d],
+                                                  (layer_extras){i % 2, i / 2, i % 3 == 0});
+      CHECK(check_call(&call) == 2);
+      experts_free(&call);
+    }
     experts_call call = experts_example(&memory, CALL_WHOLE, all_dtypes[d], one_token);
     int launches = check_call(&call);
     CHECK_THAT(launches == 2, "one token takes %d launches", launches);
     CHECK(strcmp(experts_path(&call), "few_tokens") == 0);
+    call.options.clamp = COVEY_CLAMP_BEFORE, call.options.limit = 1;
+    CHECK(strcmp(experts_path(&call), is_half ? "few_tokens" : "composed") == 0);
+    check_call(&call);
     experts_free(&call);
     call = experts_example(&memory, CALL_WHOLE, all_dtypes[d], large);
     bool fuses = capability == 90 && is_half;
     CHECK(strcmp(experts_path(&call), fuses ? "fused_gate" : "composed") == 0);
     check_call(&call);
+    call.options.clamp = COVEY_CLAMP_BEFORE, call.options.limit = 1;
+    CHECK(strcmp(experts_path(&call), "composed") == 0);
     experts_free(&call);
   }
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)

@@ -63,6 +63,16 @@ static const suite quantized_layers[] = {
     {{0, 0, 1, 0}, {"swarm", {3500, 6000}, {1025, 1100}, {1, 24}, {1, 16}, 50}},
 };
 
+/* All of these take the path few_tokens: with both stacks quantised, with either, and with a clamp
+ * alone. They share a name, by which the model of a GPU picks them. */
+static const suite few_token_layers[] = {
+    {{0, 0, 12, 6}, {"few_extras", {1, 16}, {1, 6}, {1, 100}, {1, 50}, 95}},
+    {{0, 0, 2, 1}, {"few_extras", {1, 3}, {1, 3}, {2049, 2880}, {1, 16}, 95}},
+    {{0, 0, 2, 1}, {"few_extras", {1, 2}, {1, 3}, {1, 16}, {513, 768}, 95}},
+    {{0, 0, 1, 0}, {"few_extras", {1, 3}, {1, 3}, {1, 16}, {2049, 2880}, 95}},
+    {{0, 0, 2, 0}, {"few_extras", {40, 64}, {1, 12}, {1, 64}, {1, 32}, 95}},
+};
+
 static scale scale_of(const series *s) {
   if (s->asked->small) return SCALE_SMALL;
   if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
@@ -74,20 +84,28 @@ static const char *kind_of(layer_function function) {
   return function < CALL_DOWN_BACKWARD ? "expert layer forward" : "expert layer backward";
 }
 
-static void run_case(series *s, const layer_shape *shape, layer_function function,
-                     layer_extras extras) {
+static bool is_wanted(series *s, const layer_shape *shape, layer_function function,
+                      layer_extras extras, rng *r) {
   static const char *const weights[] = {"plain", "mixed", "quantized"};
-  rng r;
   s->weights = weights[extras.quantizes_gate_up + extras.quantizes_down];
   s->pass = function < CALL_DOWN_BACKWARD ? "forward" : "backward";
-  if (!series_next(s, function_names[function], shape->name, &r)) return;
-  experts_call call = experts_draw(s->memory, &r, shape, function, s->sums->dtype, extras);
+  return series_next(s, function_names[function], shape->name, r);
+}
+
+static void try_and_free(series *s, const layer_shape *shape, experts_call call) {
   call.options.allow_tf32 = s->sums->allow_tf32;
   char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES];
   experts_describe(&call, description);
   if (series_begin(s, experts_path(&call), shape->name, 1, description))
-    series_end(s, kind_of(function), 1, experts_try(&call, verdict) ? NULL : verdict);
+    series_end(s, kind_of(call.function), 1, experts_try(&call, verdict) ? NULL : verdict);
   experts_free(&call);
+}
+
+static void run_case(series *s, const layer_shape *shape, layer_function function,
+                     layer_extras extras) {
+  rng r;
+  if (is_wanted(s, shape, function, extras, &r))
+    try_and_free(s, shape, experts_draw(s->memory, &r, shape, function, s->sums->dtype, extras));
 }
 
 static void run_suite(series *s, const suite *of, layer_function function) {
@@ -111,6 +129,17 @@ static void run_extras(series *s, layer_function function) {
   }
 }
 
+static void run_few_tokens(series *s, const suite *of) {
+  if (s->memory->device->backend == COVEY_BACKEND_CPU || facts_of(s->sums->dtype)->size > 2) return;
+  for (int64_t i = 0; i < 4 * of->cases[scale_of(s)]; i++) {
+    const layer_extras extras = {i % 2, i / 2 % 2, .clamps = i % 4 == 0 || i % 3 == 0};
+    rng r;
+    if (!is_wanted(s, &of->shape, CALL_WHOLE, extras, &r)) continue;
+    try_and_free(s, &of->shape,
+                 experts_draw_few_tokens(s->memory, &r, &of->shape, s->sums->dtype, extras));
+  }
+}
+
 static void run_round(series *s) {
   const device *usual = s->memory->device;
   device poisoned = scratch_open(usual, s->asked->memcheck);
@@ -120,6 +149,7 @@ static void run_round(series *s) {
     for (layer_function f = CALL_WHOLE; f < FUNCTION_COUNT; f++) run_suite(s, &layers[i], f);
   for (int64_t i = 0; i < COUNT_OF(whole_layers); i++) run_suite(s, &whole_layers[i], CALL_WHOLE);
   for (layer_function f = CALL_WHOLE; f < FUNCTION_COUNT; f++) run_extras(s, f);
+  for (int64_t i = 0; i < COUNT_OF(few_token_layers); i++) run_few_tokens(s, &few_token_layers[i]);
   s->memory->device = usual;
   scratch_close(&poisoned);
 }

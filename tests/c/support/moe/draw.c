@@ -1,5 +1,7 @@
 #include "support/moe/draw.h"
 
+#include "support/check.h"
+
 static int64_t draw_size(rng *r, range size) {
   int64_t spread = size.most - size.least;
   return size.least + (spread < 8 ? rng_between(r, 0, spread) : rng_extent(r, spread));
@@ -126,4 +128,14 @@ experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer
   draw_choices(&call, r);
   experts_fill(&call);
   return call;
+}
+
+experts_call experts_draw_few_tokens(arena *memory, rng *r, const layer_shape *shape,
+                                     covey_dtype dtype, layer_extras extras) {
+  for (int draws = 0; draws < 2000; draws++) {
+    experts_call call = experts_draw(memory, r, shape, CALL_WHOLE, dtype, extras);
+    if (strcmp(experts_path(&call), "few_tokens") == 0) return call;
+    experts_free(&call);
+  }
+  give_up("no layer of the shape %s takes the path few_tokens", shape->name);
 }

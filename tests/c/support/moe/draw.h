@@ -13,7 +13,7 @@ typedef struct layer_shape {
   int tidy_percent;
 } layer_shape;
 
-/* What a layer has that the fused kernels do not take. */
+/* What a layer has that takes kernels of its own. */
 typedef struct layer_extras {
   bool quantizes_gate_up, quantizes_down, clamps;
 } layer_extras;
@@ -21,5 +21,9 @@ typedef struct layer_extras {
 /* The call is committed and filled. */
 experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer_function function,
                           covey_dtype dtype, layer_extras extras);
+
+/* Draws whole layers until one takes the path few_tokens, which only a GPU has. */
+experts_call experts_draw_few_tokens(arena *memory, rng *r, const layer_shape *shape,
+                                     covey_dtype dtype, layer_extras extras);
 
 #endif
