@@ -33,7 +33,8 @@ class Quantized:
         element: "e4m3", "e2m1", or "int4", which is the four bits minus 8.
         block: The (rows, columns) that share a scale. -1 is the whole side.
         global_scale: A number; or a float32 tensor of shape (), [...] or [..., parts], where each
-            part is an equal run of a matrix's rows. A number is kept as a tensor of shape ().
+            part is an equal run of a matrix's rows. A number is kept as a tensor of shape (), and
+            so is a tensor of shape [1] for several matrices.
 
     Raises:
         ValueError: A size, device or value is wrong, or a tensor requires a gradient.
@@ -121,6 +122,13 @@ class Quantized:
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Quantized:
         """The same weights on a device. Tensors that are there already are not copied."""
+        import torch
+
+        if isinstance(device, torch.dtype):
+            raise TypeError(
+                f"a Quantized moves to a device, and cannot be cast; dequantize({device}) gives "
+                "its weights in that dtype"
+            )
         moved = [x.to(device=device, non_blocking=non_blocking) for x in self._tensors]
         return unchecked(moved, self._format)
 

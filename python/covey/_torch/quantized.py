@@ -63,10 +63,19 @@ def tensors_of(data: Any, scales: Any, global_scale: Any, stored_as: Format) -> 
         # Kernels read it from the device's memory, so it goes there now and not in each call.
         device = inspection.strided(data, "data").device
         global_scale = torch.ones((), dtype=torch.float32, device=device) * as_float(global_scale)
+    elif global_scale is not None and _is_one_for_several(global_scale, data):
+        global_scale = global_scale[0]
     tensors = (data, scales) if global_scale is None else (data, scales, global_scale)
     _check_parts(tensors, stored_as, "")
     _refuse_gradients(tensors, "")
     return tensors
+
+
+def _is_one_for_several(global_scale: Any, data: Any) -> bool:
+    """Checkpoints store one number as [1]. For a single matrix that shape is right as it is."""
+    if inspection.strided(global_scale, "global_scale").shape != (1,):
+        return False
+    return inspection.strided(data, "data").shape[:-2] not in ((), (1,))
 
 
 def grid_of(shape: Sequence[int], block: Sequence[int]) -> list[int]:
@@ -154,9 +163,11 @@ def _check_scales(scales: Tensor, shape: list[int], block: Sequence[int], owner:
             + (hint if scales.dtype == torch.uint8 else "")
         )
     if list(scales.shape) != grid_of(shape, block):
+        is_by_block = list(scales.shape) == shape[:-1] and len(shape) > 2 and shape[-1] == block[1]
+        hint = ". If data's last side is one block, as in gpt-oss, pass data.flatten(-2)"
         raise ValueError(
             f"{owner}scales has shape {list(scales.shape)}, but weights of {shape} in blocks of "
-            f"{block} need {grid_of(shape, block)}"
+            f"{block} need {grid_of(shape, block)}" + (hint if is_by_block else "")
         )
 
 
@@ -168,7 +179,7 @@ def _check_global_scale(scale: Tensor, shape: list[int], owner: str) -> None:
         return
     if given[:-1] != stack or (rows != 0 and (given[-1] == 0 or rows % given[-1] != 0)):
         raise ValueError(
-            f"{owner}global_scale has shape {given}; it must be one number, one for each matrix "
+            f"{owner}global_scale has shape {given}; it must be a scalar, one for each matrix "
             f"of {shape}, or one for each of several equal runs of a matrix's {rows} rows"
         )
 

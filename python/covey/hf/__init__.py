@@ -29,6 +29,7 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     from covey.hf._mask import make_mask
     from covey.hf._quantizer import load_packed_for_models_that_choose_covey
     from covey.hf._refusals import HARMLESS
+    from covey.hf._saving import save_packed_weights_as_they_were_stored
 
     HARMLESS.update(harmless)
     AttentionInterface.register("covey", attend)
@@ -36,3 +37,4 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     ExpertsInterface.register("covey", run_experts)
     watch_models_that_choose_covey()
     load_packed_for_models_that_choose_covey()
+    save_packed_weights_as_they_were_stored()

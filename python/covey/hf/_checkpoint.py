@@ -97,7 +97,7 @@ def pack_model(
                 matrices[target][name] = Matrix(name, part, roles)
 
     for target, found in matrices.items():
-        _pack(model, target, list(found.values()), merged_by.get(target), stored, schemes)
+        _pack(model, target, list(found.values()), merged_by.get(target), stored, method, schemes)
 
 
 def _check_is_spare(model: PreTrainedModel, name: str) -> None:
@@ -126,6 +126,7 @@ def _pack(
     matrices: list[Matrix],
     converter: WeightConverter | None,
     stored: dict[str, Stored],
+    method: Method,
     schemes: list[Scheme],
 ) -> None:
     path, _, leaf = target.rpartition(".")
@@ -140,10 +141,11 @@ def _pack(
         refuse_checkpoint(f"{target} is both quantised and tied")
     *stack, rows, columns = getattr(module, leaf).shape
     parts = _parts_of(target, matrices, converter, stack)
-    pieces = _pieces_of(matrices, stored)
+    ending, stems = _endings(leaf, matrices, converter)
+    pieces = _pieces_of(matrices, stems, stored)
     if not is_linear and module.is_transposed:
         # Only gpt-oss's form, which splits K into a dimension of blocks, says which side is K.
-        if len(pieces["data"].shape) != 4:
+        if len(pieces["codes"].shape) != 4:
             refuse_checkpoint(f"{target} is quantised and stored transposed")
         rows, columns = columns, rows
 
@@ -151,8 +153,8 @@ def _pack(
     element, block, grid = _scheme_that_fits(matrices[0].name, each, pieces, schemes)
     width = columns // elements_per_byte(element)
     scale_dtype = pieces["scales"].dtype
-    forms = {role: ((len(names), *shape), dtype) for role, (names, shape, dtype) in pieces.items()}
-    forms["data"] = (*stack, rows, width), CONTAINERS["e4m3" if element == "e4m3" else "e2m1"]
+    forms = {role: ((len(x.names), *x.shape), x.dtype) for role, x in pieces.items()}
+    forms["codes"] = (*stack, rows, width), CONTAINERS["e4m3" if element == "e4m3" else "e2m1"]
     forms["scales"] = (
         (*stack, parts * grid[0], grid[1]),
         torch.float8_e8m0fnu if scale_dtype == torch.uint8 else scale_dtype,
@@ -160,7 +162,7 @@ def _pack(
     if "global_divisor" in pieces:
         forms["global_divisor"] = (*stack, parts), torch.float32
     packed = PackedWeights(
-        Layout(element, block, parts, pieces),
+        Layout(element, block, parts, pieces, ending, (method, schemes)),
         {role: _unallocated(*form) for role, form in forms.items()},
     )
     if is_linear:
@@ -203,17 +205,44 @@ def _expert_of(matrix: Matrix) -> int:
     return [int(word) for word in matrix.name.split(".") if word.isdigit()][-1]
 
 
-def _pieces_of(matrices: list[Matrix], stored: dict[str, Stored]) -> dict[str, Pieces]:
+def _endings(
+    leaf: str, matrices: list[Matrix], converter: WeightConverter | None
+) -> tuple[str, list[str]]:
+    """The weight's name and its matrices' names, less the modules that they start with alike."""
+    if converter is None:
+        return leaf, [leaf]
+    names = [matrix.name for matrix in matrices]
+    merged = rename_source_key(names[0], [], [converter])[0]
+    starts = [0, *(dot.end() for dot in re.finditer(r"\.", merged))]
+    start = max(at for at in starts if all(name.startswith(merged[:at]) for name in names))
+    return merged[start:], [name[start:] for name in names]
+
+
+def _ending_of(role: str, matrix: Matrix, stem: str) -> str:
+    """A tensor is named by a suffix on its matrix's name, or lies beside a layer's `weight`."""
+    name = matrix.names_by_role[role]
+    if name.startswith(matrix.name):
+        return stem + name.removeprefix(matrix.name)
+    return stem.removesuffix("weight") + role
+
+
+def _pieces_of(
+    matrices: list[Matrix], stems: list[str], stored: dict[str, Stored]
+) -> dict[str, Pieces]:
     first = matrices[0]
     forms = {role: stored[name] for role, name in first.names_by_role.items()}
     for matrix in matrices:
-        for role in ("data", "scales"):
+        for role in ("codes", "scales"):
             if role not in matrix.names_by_role:
                 refuse_checkpoint(f"it has no {role} for {matrix.name}")
         if {role: stored[name] for role, name in matrix.names_by_role.items()} != forms:
             refuse_checkpoint(f"{first.name} and {matrix.name} are not quantised alike")
     return {
-        role: Pieces(tuple(matrix.names_by_role[role] for matrix in matrices), *form)
+        role: Pieces(
+            tuple(matrix.names_by_role[role] for matrix in matrices),
+            tuple(_ending_of(role, *pair) for pair in zip(matrices, stems, strict=True)),
+            *form,
+        )
         for role, form in forms.items()
     }
 
@@ -223,15 +252,15 @@ def _scheme_that_fits(
 ) -> tuple[Element, tuple[int, int], tuple[int, int]]:
     """The element, the block, and the number of blocks down and across."""
     *stack, rows, columns = shape
-    data, scales, divisor = pieces["data"], pieces["scales"], pieces.get("global_divisor")
-    row_bytes = math.prod(data.shape[len(stack) + 1 :]) * data.dtype.itemsize
+    codes, scales, divisor = pieces["codes"], pieces["scales"], pieces.get("global_divisor")
+    row_bytes = math.prod(codes.shape[len(stack) + 1 :]) * codes.dtype.itemsize
     fits = set()
     for element, (height, width), has_global_scale in schemes:
         block = _within(height, rows), _within(width, columns)
         grid = math.ceil(rows / block[0]), math.ceil(columns / block[1])
         if (
-            data.dtype == CONTAINERS[element]
-            and data.shape[: len(stack) + 1] == (*stack, rows)
+            codes.dtype == CONTAINERS[element]
+            and codes.shape[: len(stack) + 1] == (*stack, rows)
             and row_bytes * elements_per_byte(element) == columns
             and _squeezed(scales.shape) == _squeezed((*stack, *grid))
             and (divisor and (_squeezed(divisor.shape), divisor.dtype))

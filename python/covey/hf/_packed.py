@@ -1,7 +1,8 @@
 """Modules that hold a checkpoint's quantised weights, and run them."""
 
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 import covey
 from covey._quantized import Element
+from covey.hf._schemes import Method, Scheme
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -17,6 +19,7 @@ class Pieces(NamedTuple):
     """The checkpoint's tensors that one parameter joins, by expert and then by part."""
 
     names: tuple[str, ...]
+    endings: tuple[str, ...]  # The part of each name that stays the same if the module moves.
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -28,6 +31,41 @@ class Layout(NamedTuple):
     block: tuple[int, int]
     parts: int
     pieces: dict[str, Pieces]  # By the parameter's name.
+    ending: str  # The end of the plain weight's name, for which the pieces' endings stand.
+    read_by: tuple[Method, list[Scheme]]  # What the quantization_config said.
+
+
+def _refuse_assignment(name: str) -> NoReturn:
+    raise NotImplementedError(
+        f"these weights are packed for covey, so `{name}` cannot be assigned; replace the whole "
+        "layer with an nn.Linear, or the whole stack of experts with an nn.Parameter"
+    )
+
+
+class Frozen(Tensor):
+    """Answers a request for its gradient with a warning, so that a model's other tensors train."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        if requires_grad:
+            warnings.warn(
+                "weights that are packed for covey stay frozen and get no gradient; to train a "
+                "layer, replace it with an nn.Linear, or a stack of experts with an nn.Parameter",
+                stacklevel=2,
+            )
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
+
+
+class FrozenParameter(Frozen, nn.Parameter):
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> "FrozenParameter":
+        return Tensor._make_subclass(cls, data.detach())
 
 
 class PackedWeights(nn.Module):
@@ -37,7 +75,7 @@ class PackedWeights(nn.Module):
     """
 
     _is_hf_initialized = True  # Models initialise this as though it were the tensor it replaces.
-    data: Tensor
+    codes: Tensor  # Not `data`, which is a plain stack's values.
     scales: Tensor
     global_divisor: Tensor | None
 
@@ -46,11 +84,36 @@ class PackedWeights(nn.Module):
         self.layout = layout
         self.register_parameter("global_divisor", None)
         for name, tensor in tensors.items():
-            self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+            self.register_parameter(name, FrozenParameter(tensor))
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._freeze()
+
+    def _freeze(self) -> None:
+        """Loading, moving and unpickling may each leave ordinary parameters."""
+        for name, parameter in self._parameters.items():
+            if type(parameter) is nn.Parameter:
+                self._parameters[name] = frozen = FrozenParameter(parameter)
+                vars(frozen).update(vars(parameter))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._freeze()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Code that was written for a plain stack takes this module for a tensor."""
+        if name == "data":
+            _refuse_assignment(name)
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
 
     def forward(self) -> covey.Quantized:
-        element, (rows, columns), parts, _ = self.layout
-        scales, height = self.scales, self.data.shape[-2] // parts
+        (rows, columns), parts = self.layout.block, self.layout.parts
+        codes, scales = self.codes.detach(), self.scales.detach()  # Plain tensors are read faster.
+        height = codes.shape[-2] // parts
         if parts > 1 and height % rows:
             # Each part ends in a partial block, so smaller blocks must describe the whole.
             fewer = math.gcd(height, rows)
@@ -59,15 +122,7 @@ class PackedWeights(nn.Module):
             scales, rows = by_part[..., : height // fewer, :].flatten(-3, -2), fewer
         divisor = self.global_divisor
         factor = None if divisor is None else divisor.reciprocal()
-        return covey.Quantized(self.data, scales, element, (rows, columns), factor)
-
-    def as_in_checkpoint(self) -> dict[str, Tensor]:
-        """Copies on the CPU, under the checkpoint's names."""
-        tensors: dict[str, Tensor] = {}
-        for role, (names, shape, dtype) in self.layout.pieces.items():
-            pieces = getattr(self, role).reshape(-1).view(dtype).view(len(names), *shape)
-            tensors |= {name: x.to("cpu", copy=True) for name, x in zip(names, pieces, strict=True)}
-        return tensors
+        return covey.Quantized(codes, scales, self.layout.element, (rows, columns), factor)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """A model's casts pass integers over, and its moves do not."""
@@ -77,15 +132,23 @@ class PackedWeights(nn.Module):
             moved = fn(bits)
             if moved.dtype != bits.dtype:
                 raise TypeError(f"covey's packed weights cannot be cast to {moved.dtype}")
-            return tensor if moved is bits else moved.view(tensor.dtype)
+            return moved.view(tensor.dtype)
 
-        return super()._apply(move, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(move, recurse)  # type: ignore[no-untyped-call]
+        self._freeze()
+        return self
 
     def extra_repr(self) -> str:
         return f"{self.layout.element}, block={self.layout.block}"
 
 
-class AbsentWeight(Tensor):
+def packed_modules(model: nn.Module) -> Iterator[tuple[str, PackedWeights]]:
+    """One that is in several places comes once for each, as in a state_dict."""
+    modules = model.named_modules(remove_duplicate=False)
+    return ((name, x) for name, x in modules if isinstance(x, PackedWeights))
+
+
+class AbsentWeight(Frozen):
     """Has a weight's shape, dtype and device. Code that wants its values must not get the codes."""
 
     _is_hf_initialized = True
@@ -96,6 +159,11 @@ class AbsentWeight(Tensor):
             f"this layer's weights are packed for covey, so its `weight` cannot take {operator}; "
             "`packed().dequantize(dtype)` gives their values"
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            _refuse_assignment("weight.data")
+        super().__setattr__(name, value)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<packed weights {list(self.shape)}>"
@@ -111,10 +179,15 @@ class PackedLinear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        shape, device = (self.out_features, self.in_features), self.packed.data.device
+        shape, device = (self.out_features, self.in_features), self.packed.codes.device
         return AbsentWeight._make_wrapper_subclass(
             AbsentWeight, shape, dtype=self._dtype, device=device
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            _refuse_assignment(name)
+        super().__setattr__(name, value)
 
     def forward(self, input: Tensor) -> Tensor:
         rows = narrowed(input).reshape(-1, input.shape[-1])

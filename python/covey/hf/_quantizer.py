@@ -1,19 +1,19 @@
 """The quantiser that `from_pretrained` gets in place of its own, if it was asked for covey."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel, modeling_utils
+from torch import nn
+from transformers import modeling_utils
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from covey.hf._checkpoint import Stored, pack_model
-from covey.hf._packed import PackedWeights
-from covey.hf._schemes import METHODS, Scheme, has_scales_in_attention, refuse_checkpoint
+from covey.hf._packed import packed_modules
+from covey.hf._saving import save_packed_weights_as_they_were_stored
+from covey.hf._schemes import METHODS, Scheme, quantization_fields, refuse_checkpoint
 
 
 class StoredConfig(QuantizationConfigMixin):
@@ -21,6 +21,11 @@ class StoredConfig(QuantizationConfigMixin):
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A process may unpickle a packed model, and save it, without registering covey."""
+        vars(self).update(fields)
+        save_packed_weights_as_they_were_stored()
 
 
 @functools.cache
@@ -47,10 +52,9 @@ def _fields_for_covey(config: Any, given: Any) -> dict[str, Any] | None:
     # `text` may be any value that the config keeps under a name such as "decoder".
     if all(getattr(each, "_experts_implementation", None) != "covey" for each in (config, text)):
         return None
-    own = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
-    if own is None or any(dict(each or {}).get("dequantize") for each in (own, given)):
+    fields = quantization_fields(config)
+    if fields.get("dequantize") or dict(given or {}).get("dequantize"):
         return None
-    fields: dict[str, Any] = own if isinstance(own, dict) else own.to_dict()
     return fields if fields.get("quant_method") in METHODS else None
 
 
@@ -80,27 +84,6 @@ class PackedQuantizer(HfQuantizer):
             return None
         return super().get_new_dtype(converter, *args)  # type: ignore[misc]
 
-    def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
-        for _name, packed in _packed_modules(model):
-            packed.requires_grad_(False)
-
-    def get_state_dict_and_metadata(self, model: nn.Module) -> tuple[dict[str, Tensor], Any]:
-        state = model.state_dict()
-        if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapters will be saved.
-            return state, {}
-        if has_scales_in_attention(vars(self.quantization_config)):
-            raise NotImplementedError(
-                "covey cannot save this model: it has not loaded the scales for attention's "
-                "activations or the kv_cache_scheme, which its config names"
-            )
-        for name, packed in _packed_modules(model):
-            if packed.data.is_meta:
-                raise NotImplementedError(f"covey cannot save {name} while it is offloaded")
-            for role in packed.layout.pieces:
-                del state[f"{name}.{role}"]
-            state |= packed.as_in_checkpoint()
-        return state, {}
-
     def is_serializable(self) -> bool:
         return True
 
@@ -113,17 +96,13 @@ class PackedQuantizer(HfQuantizer):
         return True
 
 
-def _packed_modules(model: nn.Module) -> Iterator[tuple[str, PackedWeights]]:
-    return ((name, x) for name, x in model.named_modules() if isinstance(x, PackedWeights))
-
-
 class Join(ConversionOps):
     """Lays each packed parameter's pieces end to end."""
 
     def __init__(self, model: nn.Module) -> None:
         self.places = {
             piece: (f"{name}.{role}", number % packed.layout.parts)
-            for name, packed in _packed_modules(model)
+            for name, packed in packed_modules(model)
             for role, pieces in packed.layout.pieces.items()
             for number, piece in enumerate(pieces.names)
         }
@@ -145,7 +124,7 @@ class Collector(WeightConverter):
     """Claims the pieces by name. Patterns are slow for so many, and differ between releases."""
 
     def __init__(self, model: nn.Module) -> None:
-        parts = max((packed.layout.parts for _, packed in _packed_modules(model)), default=1)
+        parts = max((packed.layout.parts for _, packed in packed_modules(model)), default=1)
         super().__init__([f"part {part}" for part in range(parts)], "packed", [Join(model)])
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:

@@ -108,26 +108,33 @@ def _scheme_of(weights: dict[str, Any]) -> Scheme:
     return Scheme(ELEMENTS[kind], (rows, columns), strategy == "tensor_group")
 
 
+def quantization_fields(config: Any) -> dict[str, Any]:
+    """Those of a model's config or of its text config. There are none if it is not quantised."""
+    text = config.get_text_config(decoder=True)
+    own = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", {})
+    return dict(own.to_dict() if hasattr(own, "to_dict") else own or {})
+
+
 def has_scales_in_attention(config: dict[str, Any]) -> bool:
     """They belong to no matrix, so they are not loaded."""
     groups = (config.get("config_groups") or {}).values()
     return bool(config.get("kv_cache_scheme")) or not all(group.get("weights") for group in groups)
 
 
-# Roles other than data, scales and global_divisor are kept only to be saved again.
+# Roles other than codes, scales and global_divisor are kept only to be saved again.
 FP8 = Method(
     _fp8_schemes,
-    {"": "data", "_scale_inv": "scales", "_activation_scale": "input_scale"},
+    {"": "codes", "_scale_inv": "scales", "_activation_scale": "input_scale"},
 )
 METHODS = {
     "fp8": FP8,
     "mxfp8": FP8,
-    "mxfp4": Method(_mxfp4_schemes, {"_blocks": "data", "_scales": "scales"}),
+    "mxfp4": Method(_mxfp4_schemes, {"_blocks": "codes", "_scales": "scales"}),
     "compressed-tensors": Method(
         _compressed_tensors_schemes,
         {
-            "": "data",
-            "_packed": "data",
+            "": "codes",
+            "_packed": "codes",
             "_scale": "scales",
             "_global_scale": "global_divisor",
             "_shape": "stored_shape",

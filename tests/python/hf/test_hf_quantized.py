@@ -247,6 +247,114 @@ def test_a_packed_layer_s_weight_has_a_shape_but_no_values(packed):
         weight.float()
 
 
+def rearrange(model):
+    """Moves every packed module, and leaves two layers that differ."""
+    layers = model.model.layers
+    layers.extend([copy.deepcopy(layers[0]), copy.deepcopy(layers[0])])
+    del layers[0]
+    for name, parameter in layers[0].named_parameters():
+        if name.endswith("codes"):
+            parameter.view(torch.uint8).bitwise_xor_(0x80)
+    layers[0].mlp, layers[1].mlp = layers[1].mlp, layers[0].mlp
+    attention = layers[1].self_attn
+    attention.k_proj, attention.v_proj = attention.v_proj, attention.k_proj
+    model.config.num_hidden_layers = 2
+    if getattr(model.config, "layer_types", None):
+        model.config.layer_types *= 2
+
+
+@pytest.mark.parametrize("case", ["FP8 in stacks", "gpt-oss", "INT4", "NVFP4"])
+def test_modules_are_saved_under_their_present_names(packed, case, tmp_path):
+    model = packed(case)
+    rearrange(model)
+    model.save_pretrained(tmp_path / "whole")
+    assert bytes_of(load(tmp_path / "whole").state_dict()) == bytes_of(model.state_dict())
+    model.model.save_pretrained(tmp_path / "base")
+    base = transformers.AutoModel.from_pretrained(tmp_path / "base", experts_implementation="covey")
+    assert bytes_of(base.state_dict()) == bytes_of(model.model.state_dict())
+
+
+def test_the_given_state_dict_is_the_one_saved(packed, tmp_path):
+    model = packed("NVFP4")
+    state = {
+        name: 2 * x if name.endswith(("global_divisor", "norm.weight")) else x
+        for name, x in model.state_dict().items()
+    }
+    before = bytes_of(state)
+    model.save_pretrained(tmp_path, state_dict=state)
+    assert bytes_of(load(tmp_path).state_dict()) == before != bytes_of(model.state_dict())
+    assert model.hf_quantizer.is_trainable
+
+
+def test_what_would_not_load_again_is_refused_before_any_file_is_written(
+    folder_of, packed, tmp_path
+):
+    model, folder = packed("FP8 with no gate"), tmp_path / "saved"
+    with refused(r"has cast their codes to torch\.float16"):
+        model.save_pretrained(folder, True, {k: x.half() for k, x in model.state_dict().items()})
+    with refused("distributed_checkpoint"):
+        model.save_pretrained(folder, distributed_checkpoint=True)
+    for other in (load(folder_of("block FP8") / "decoded"), packed("block FP8")):
+        other.model.layers[0].self_attn.o_proj = model.model.layers[0].mixer.o_proj
+        with refused("o_proj.*lacks the quantization_config"):
+            other.save_pretrained(folder)
+    experts = model.model.layers[1].mixer.experts
+    experts.up_proj, experts.down_proj = experts.down_proj, experts.up_proj
+    with refused("down_proj: .* only as up_proj"):
+        model.save_pretrained(folder)
+    assert not folder.exists()
+
+
+def test_packed_weights_cannot_be_assigned_but_can_be_replaced(packed, tmp_path):
+    model, inputs = packed("block FP8"), batch(None)
+    attention, experts = model.model.layers[0].self_attn, model.model.layers[0].mlp.experts
+    layer, stack, logits = attention.o_proj, experts.down_proj, model(**inputs).logits
+    matrix, matrices = (
+        torch.nn.Parameter(-x().dequantize(torch.bfloat16)) for x in (layer.packed, stack)
+    )
+    for place in [
+        (layer, "weight", matrix),
+        (layer.weight, "data", matrix),
+        (stack, "data", matrices),
+    ]:
+        with refused("cannot be assigned"):
+            setattr(*place)
+    with pytest.raises(AttributeError, match="data"):
+        stack.data.copy_(matrices)
+    assert model(**inputs).logits.equal(logits)
+
+    plain = torch.nn.Linear(layer.in_features, layer.out_features, dtype=torch.bfloat16)
+    for place in [(attention, "o_proj", plain), (experts, "down_proj", matrices)]:
+        setattr(*place)
+        before, logits = logits, model(**inputs).logits
+        assert not logits.equal(before)
+    model.save_pretrained(tmp_path)
+    assert load(tmp_path)(**inputs).logits.equal(logits)
+
+
+@pytest.mark.parametrize("case", ["block FP8", "NVFP4"])
+def test_packed_weights_stay_frozen_with_a_warning(packed, case, tmp_path):
+    def trained(model):
+        return [name for name, x in model.named_parameters() if x.requires_grad]
+
+    model = packed(case)
+    names, layer = trained(model), model.model.layers[0]
+    torch.save(model, tmp_path / "model")
+    unpickled = torch.load(tmp_path / "model", weights_only=False)
+    for each in (model, copy.deepcopy(model).to("meta"), unpickled):
+        with pytest.warns(UserWarning, match="stay frozen"):
+            each.requires_grad_(False).requires_grad_(True)
+        assert trained(each) == names
+    linear, stack = layer.self_attn.o_proj, layer.mlp.experts.down_proj
+    for weights in (linear.weight, linear.packed.scales, stack):
+        with pytest.warns(UserWarning, match="stay frozen"):
+            weights.requires_grad_()
+        with pytest.warns(UserWarning, match="stay frozen"):
+            weights.requires_grad = True
+    model(**batch(None)).logits.sum().backward()
+    assert [name for name, x in model.named_parameters() if x.grad is not None] == names
+
+
 def test_packed_experts_keep_covey(packed):
     model, inputs = packed("gpt-oss"), batch(None)
     logits = model(**inputs).logits
@@ -368,10 +476,10 @@ FAULTS = {
     "does not know, .*weight_offset": changed(f"{LINEAR}_offset", lambda _: torch.ones(1)),
     "no scales for .*o_proj": without(f"{LINEAR}_scale_inv"),
     "no scales for .*1.up_proj": without(f"{EXPERT}_scale_inv"),
-    "no data for .*o_proj": without(LINEAR),
+    "no codes for .*o_proj": without(LINEAR),
     "needs 6 quantised matrices.* has 5": without(EXPERT, f"{EXPERT}_scale_inv"),
     "not quantised alike": changed(EXPERT, lambda tensors: tensors[EXPERT].bfloat16()),
-    "fits its data .*float8_e5m2": changed(LINEAR, lambda x: x[LINEAR].to(torch.float8_e5m2)),
+    "fits its codes .*float8_e5m2": changed(LINEAR, lambda x: x[LINEAR].to(torch.float8_e5m2)),
     r"fits its .*scales \[4, 2\]": changed(f"{LINEAR}_scale_inv", lambda _: torch.ones(4, 2)),
     "its Embedding is neither": changed(
         "model.embed_tokens.weight_scale_inv", lambda _: torch.ones(4, 4)

@@ -150,3 +150,24 @@ def test_refusals(changes, error, message):
 def test_dequantize_refuses_other_dtypes(dtype):
     with pytest.raises(TypeError, match="dtype must be"):
         exact_weights("int4", 2, 2).dequantize(dtype)
+
+
+@pytest.mark.parametrize("stack", [(), (1,), (3,), (1, 3)])
+def test_a_global_scale_of_shape_one_is_one_number(stack):
+    w, scale = exact_weights("nvfp4", *stack, 6, 32), torch.ones(1)
+    held = replaced(w, global_scale=scale)
+    scale.fill_(0.5)
+    assert_same(held.dequantize(torch.float32), decoded(replaced(w, global_scale=0.5)).float())
+
+
+def test_a_cast_points_to_dequantize():
+    with pytest.raises(TypeError, match=r"dequantize\(torch\.float16\)"):
+        exact_weights("int4", 6, 32).to(torch.float16)
+
+
+def test_blocks_that_are_not_flattened_get_a_hint():
+    blocks, scales = torch.zeros(3, 6, 2, 16, dtype=torch.uint8), torch.ones(3, 6, 2)
+    with pytest.raises(ValueError, match=r"pass data\.flatten\(-2\)"):
+        covey.Quantized(blocks, scales, "e2m1", (1, 32))
+    with pytest.raises(ValueError, match=r"need \[3, 6, 2\]$"):
+        covey.Quantized(blocks.flatten(-2), scales[..., 0], "e2m1", (1, 32))
