@@ -159,6 +159,19 @@ static void empty_outputs_launch_nothing(void) {
   CHECK(fake.launches == launches);
 }
 
+/* No name forces their kernels. The launches themselves are test_quantized_launches's to check. */
+static void run_quantized_lists(covey_dtype dtype) {
+  enum { MANY = 20 };
+  covey_quantization stored[MANY];
+  for (int i = 0; i < MANY; i++) stored[i] = (covey_quantization){.element = COVEY_E4M3};
+  for (int round = 0; round < 4; round++) {
+    paper_list list = paper_list_of(dtype, round % 2 ? MANY : 1, round / 2 ? 100 : 1, 64, 64);
+    list.options.b_quantization = stored;
+    REQUIRE_OK(covey_gemm(context, &list.options, list.problems, list.count, fake_stream(1)));
+    paper_list_free(&list);
+  }
+}
+
 /* Forces each public name on lists of each length, which must reach all that was loaded. */
 static void every_kernel_is_reachable(int capability, int multiprocessors) {
   static const list_shape shapes[] = {{"few", 1, 4, 700, 700, 0, 0, 0, 0},
@@ -181,6 +194,8 @@ static void every_kernel_is_reachable(int capability, int multiprocessors) {
       if (name && capability != 90) CHECK(strncmp(name, "general_", 8) == 0);
     } while (name);
   }
+  run_quantized_lists(COVEY_F16);
+  run_quantized_lists(COVEY_BF16);
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
     CHECK_THAT(!kernel->dtype || kernel->ragged || kernel->attention || kernel->moe ||
                    (kernel->launches > 0) == (!kernel->is_sm90 || capability == 90),
