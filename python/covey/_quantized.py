@@ -198,6 +198,11 @@ def elements_per_byte(element: Element) -> int:
     return 1 if element == "e4m3" else 2
 
 
+def block_length(block_side: int, side: int) -> int:
+    """The most of a matrix's side that one block covers."""
+    return side if block_side == WHOLE_SIDE else min(block_side, side)
+
+
 def unchecked(tensors: Sequence[Tensor], stored_as: Format) -> Quantized:
     """For parts that came out of a Quantized. Every call checks them again anyway."""
     weights = object.__new__(Quantized)

@@ -100,16 +100,3 @@ covey_status covey_check_quantized(int64_t index, const covey_quantized_operand 
     COVEY_TRY(covey_check_array(index, arrays[at]));
   return COVEY_OK;
 }
-
-static covey_scales transposed(covey_scales s) {
-  return (covey_scales){s.data,       s.group_stride, s.col_stride, s.row_stride,
-                        s.block_cols, s.block_rows,   s.type,       0};
-}
-
-covey_quantization covey_transposed_quantization(const covey_quantization *quantization) {
-  return (covey_quantization){
-      .element = quantization->element,
-      .pairing = quantization->pairing == COVEY_PAIRED_ROWS ? COVEY_PAIRED_COLS : COVEY_PAIRED_ROWS,
-      .scales = transposed(quantization->scales),
-      .global_scales = transposed(quantization->global_scales)};
-}

@@ -31,7 +31,20 @@ covey_status covey_check_quantized(int64_t index, const covey_quantized_operand 
 /* Sets COVEY_QUANTIZED_ARRAYS arrays, for an operand that has passed that check. */
 void covey_describe_quantized(const covey_quantized_operand *operand, covey_array *arrays);
 
-/* That of the same memory, taken as the transposed matrix. */
-covey_quantization covey_transposed_quantization(const covey_quantization *quantization);
+static inline covey_scales covey_transposed_scales(covey_scales s) {
+  return (covey_scales){s.data,       s.group_stride, s.col_stride, s.row_stride,
+                        s.block_cols, s.block_rows,   s.type,       0};
+}
+
+/* That of the same memory, taken as the transposed matrix. Inline, since the Python extension uses
+ * it too. */
+static inline covey_quantization
+covey_transposed_quantization(const covey_quantization *quantization) {
+  return (covey_quantization){
+      .element = quantization->element,
+      .pairing = quantization->pairing == COVEY_PAIRED_ROWS ? COVEY_PAIRED_COLS : COVEY_PAIRED_ROWS,
+      .scales = covey_transposed_scales(quantization->scales),
+      .global_scales = covey_transposed_scales(quantization->global_scales)};
+}
 
 #endif

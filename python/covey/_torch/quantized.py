@@ -23,6 +23,7 @@ SCALE_DTYPES = (
     torch.float8_e4m3fn,
     torch.float8_e8m0fnu,
 )
+INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 SCALE_DTYPES_IN_WORDS = "float32, bfloat16, float16, float8_e4m3fn or float8_e8m0fnu"
 # The last arguments of an operator that takes quantised weights. See `take_apart`.
 SCHEMA = "Tensor[]? scales=None, int[]? formats=None"

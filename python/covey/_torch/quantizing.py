@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey._quantized import WHOLE_SIDE, Element, Quantized, elements_per_byte
+from covey._quantized import Element, Quantized, block_length, elements_per_byte
 from covey._torch import DTYPES, quantized
 from covey._torch.inspection import check_kind, strided
 
@@ -19,7 +19,6 @@ SLAB_SIZE = 1 << 21
 # int4's -8 is left unused, so that both signs round alike.
 _LARGEST_ELEMENTS = {"e4m3": 448, "e2m1": 6, "int4": 7}
 _INT4_ZERO, _E2M1_SIGN = 8, 8
-_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def dequantize(weights: Quantized, dtype: Any) -> Tensor:
@@ -93,18 +92,14 @@ def _slabs(shape: Sequence[int]) -> list[slice]:
     return [slice(first, min(first + height, rows)) for first in range(0, rows, height)]
 
 
-def _length(block_side: int, side: int) -> int:
-    return side if block_side == WHOLE_SIDE else min(block_side, side)
-
-
 def _blocks_of(rows: slice, block_rows: int, device: torch.device) -> Tensor:
     """For each row of a slab, its row of scales."""
-    return torch.arange(rows.start, rows.stop, device=device) // _length(block_rows, rows.stop)
+    return torch.arange(rows.start, rows.stop, device=device) // block_length(block_rows, rows.stop)
 
 
 def _spread(grid: Tensor, block: Sequence[int], rows: slice, columns: int) -> Tensor:
     """A value for each block, as float32 that broadcasts to a slab."""
-    height = _length(block[0], rows.stop)
+    height = block_length(block[0], rows.stop)
     first = rows.start // height
     touched = grid[..., first : -(-rows.stop // height), :].float()
     by_row = touched.index_select(-2, _blocks_of(rows, block[0], grid.device) - first)
@@ -129,7 +124,7 @@ def _scales_in(weights: Quantized, rows: slice) -> Tensor:
 def _largest_in_blocks(x: Tensor, weights: Quantized) -> Tensor:
     """Magnitudes, in float64. A NaN counts as infinite."""
     largest = x.new_zeros(weights.scales.shape, dtype=torch.float64)
-    across, width = largest.shape[-1], _length(weights.block[1], x.shape[-1])
+    across, width = largest.shape[-1], block_length(weights.block[1], x.shape[-1])
     for rows in _slabs(x.shape):
         padded = torch.nn.functional.pad(x[..., rows, :].abs(), (0, across * width - x.shape[-1]))
         by_row = torch.unflatten(padded, -1, (across, width)).amax(-1).double()
@@ -163,7 +158,7 @@ def _rounded_up(needed: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _stepped(scales: Tensor, steps: Tensor) -> Tensor:
     """Positive numbers are in the order of their bits."""
-    integer = _INTEGERS_BY_SIZE[scales.dtype.itemsize]
+    integer = quantized.INTEGERS_BY_SIZE[scales.dtype.itemsize]
     return (scales.view(integer) + steps).to(integer).view(scales.dtype)
 
 

@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from covey._quantized import WHOLE_SIDE, Element, elements_per_byte
+from covey._quantized import Element, block_length, elements_per_byte
 from covey._torch import DTYPES
 from covey.hf._packed import Layout, PackedLinear, PackedWeights, Pieces
 from covey.hf._schemes import ACTIVATION_SCALES, Method, Scheme, refuse_checkpoint
@@ -256,7 +256,7 @@ def _scheme_that_fits(
     row_bytes = math.prod(codes.shape[len(stack) + 1 :]) * codes.dtype.itemsize
     fits = set()
     for element, (height, width), has_global_scale in schemes:
-        block = _within(height, rows), _within(width, columns)
+        block = block_length(height, rows), block_length(width, columns)
         grid = math.ceil(rows / block[0]), math.ceil(columns / block[1])
         if (
             codes.dtype == CONTAINERS[element]
@@ -274,10 +274,6 @@ def _scheme_that_fits(
             f"scheme in the config fits its {held}"
         )
     return fits.pop()
-
-
-def _within(block: int, side: int) -> int:
-    return side if block == WHOLE_SIDE else min(block, side)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

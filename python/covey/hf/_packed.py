@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 import covey
 from covey._quantized import Element
+from covey._torch.quantized import INTEGERS_BY_SIZE
 from covey.hf._schemes import Method, Scheme
-
-INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Pieces(NamedTuple):
@@ -128,7 +127,7 @@ class PackedWeights(nn.Module):
         """A model's casts pass integers over, and its moves do not."""
 
         def move(tensor: Tensor) -> Tensor:
-            bits = tensor.view(INTEGERS[tensor.itemsize])
+            bits = tensor.view(INTEGERS_BY_SIZE[tensor.itemsize])
             moved = fn(bits)
             if moved.dtype != bits.dtype:
                 raise TypeError(f"covey's packed weights cannot be cast to {moved.dtype}")

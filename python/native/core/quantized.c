@@ -1,5 +1,7 @@
 #include "native/core/quantized.h"
 
+#include "core/quantization.h"
+
 /* A Quantized's tensors, in its order. It may lack the last. */
 enum { PART_DATA, PART_SCALES, PART_GLOBAL_SCALE, MOST_PARTS };
 enum { WHOLE_SIDE = -1 };
@@ -126,12 +128,6 @@ static bool inspect_parts(tensor_reader *reader, PyObject *weights, const char *
 
 /* ---- The library's record -------------------------------------------------------------------- */
 
-static covey_scales oriented(covey_scales s, bool transposes) {
-  if (!transposes) return s;
-  return (covey_scales){s.data,       s.group_stride, s.col_stride, s.row_stride,
-                        s.block_cols, s.block_rows,   s.type,       0};
-}
-
 static covey_quantization quantization_of(const stored_weights *stored, bool transposes) {
   const matrix *x = &stored->parts[PART_SCALES].x;
   const covey_scales scales = {
@@ -152,10 +148,11 @@ static covey_quantization quantization_of(const stored_weights *stored, bool tra
         .block_rows = parts.columns > 1 ? stored->parts[PART_DATA].x.rows / parts.columns : 0,
         .type = COVEY_SCALE_F32};
   }
-  return (covey_quantization){.element = stored->element,
-                              .pairing = transposes ? COVEY_PAIRED_ROWS : COVEY_PAIRED_COLS,
-                              .scales = oriented(scales, transposes),
-                              .global_scales = oriented(overall, transposes)};
+  const covey_quantization as_stored = {.element = stored->element,
+                                        .pairing = COVEY_PAIRED_COLS,
+                                        .scales = scales,
+                                        .global_scales = overall};
+  return transposes ? covey_transposed_quantization(&as_stored) : as_stored;
 }
 
 bool quantized_read(tensor_reader *reader, PyObject *weights, const char *argument,
