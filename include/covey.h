@@ -461,6 +461,21 @@ typedef struct covey_indices {
   covey_index_type type;
 } covey_indices;
 
+/* Keys and values in pages of `size` tokens. The problem's k and v are then those of page 0.
+ *
+ * Row s of the table strings sequence s's pages together into slots: slot i is token i % size of
+ * page table[s][i / size]. The sequence's keys fill used_keys[s] slots, from first_slots[s] on. An
+ * entry is used if it holds a key that one of the sequence's queries sees. All other entries and
+ * slots may hold anything, and sequences may share pages. */
+typedef struct covey_pages {
+  int64_t size;               /* Up to COVEY_MAX_TOKENS. With 0, all of this struct must be 0. */
+  int64_t count;              /* Up to INT32_MAX. */
+  int64_t k_stride, v_stride; /* In elements, from one page to the next. */
+  covey_input table;          /* sequences by width, int32, in the device's memory */
+  int64_t width;              /* A row's slots past COVEY_MAX_TOKENS do not count. */
+  covey_indices first_slots;  /* One for each sequence, or null for zeros. */
+} covey_pages;
+
 /* Sequences that lie one after the other. Sequence s has the queries of `whole` from q_offsets[s]
  * up to q_offsets[s + 1], and its keys likewise. A query in no sequence sees no key. */
 typedef struct covey_varlen_problem {
@@ -470,12 +485,19 @@ typedef struct covey_varlen_problem {
   covey_indices q_offsets, k_offsets; /* sequences + 1 each, usually from 0. */
   covey_indices used_keys; /* Or null. Sequence s has only the first used_keys[s] of its keys. */
   int64_t slopes_stride;   /* In elements, from one sequence's alibi_slopes to the next one's. */
+  /* With pages, used_keys must be there, and k_offsets and whole.keys must be zero. Dropout,
+   * lse_remainder and the backward pass are then refused with COVEY_UNSUPPORTED. */
+  covey_pages pages;
 } covey_varlen_problem;
 
 /* On a GPU this is one launch, or two for over 2^20 keys, with no scratch memory. Offsets are bad
  * as for covey_gemm_ragged, and so is an entry of used_keys that is negative or passes its
  * sequence's keys. The CPU refuses them at once. A GPU reports them later, and fills all of out and
- * lse with NaN. */
+ * lse with NaN.
+ *
+ * The same goes for a paged sequence whose slots are not all within its row of the table. A used
+ * entry that names no page is bad too. On a GPU it makes NaN of each row that sees one of its keys,
+ * and maybe of other rows of that sequence. */
 COVEY_API covey_status covey_varlen_attention(covey_context *context,
                                               const covey_attention_options *options,
                                               const covey_varlen_problem *problem,

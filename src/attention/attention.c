@@ -86,7 +86,30 @@ typedef struct packed_call {
   covey_attention_call call;
   covey_varlen_problem problem;
   covey_packing packing;
+  covey_paging paging;
 } packed_call;
+
+static bool has_pages(const covey_pages *pages) {
+  return pages->size || pages->count || pages->k_stride || pages->v_stride || pages->table.data ||
+         pages->width || pages->first_slots.data;
+}
+
+static covey_status read_paging(packed_call *packed) {
+  covey_varlen_problem *p = &packed->problem;
+  COVEY_TRY(covey_read_pages(&p->pages, &packed->paging));
+  if (p->k_offsets.data || p->whole.keys) {
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
+                      "%s is set, but with pages used_keys alone counts the keys",
+                      p->k_offsets.data ? "k_offsets" : "whole.keys");
+  }
+  if (packed->call.scores.dropout.threshold || p->whole.lse_remainder) {
+    return COVEY_FAIL(COVEY_UNSUPPORTED, "%s is for training, which paged keys do not support",
+                      p->whole.lse_remainder ? "whole.lse_remainder" : "dropout");
+  }
+  p->whole.keys = packed->paging.slots;
+  packed->call.paging = &packed->paging;
+  return COVEY_OK;
+}
 
 static covey_status read_packing(const covey_varlen_problem *p, covey_packing *packing) {
   if (p->sequences < 0)
@@ -98,7 +121,8 @@ static covey_status read_packing(const covey_varlen_problem *p, covey_packing *p
   const covey_indices q = p->q_offsets, k = p->k_offsets, used = p->used_keys;
   const int64_t count = p->sequences + 1;
   COVEY_TRY(covey_check_counted("q_offsets", q.data, "sequences + 1", count));
-  COVEY_TRY(covey_check_counted("k_offsets", k.data, "sequences + 1", count));
+  COVEY_TRY(p->pages.size ? covey_check_counted("used_keys", used.data, "sequences", p->sequences)
+                          : covey_check_counted("k_offsets", k.data, "sequences + 1", count));
   *packing = (covey_packing){.queries = {q.data, count, p->whole.queries, q.type},
                              .keys = {k.data, count, p->whole.keys, k.type},
                              .used_keys = {p->sequences > 0 ? used.data : NULL, used.type}};
@@ -111,6 +135,7 @@ static covey_status read_packed(const covey_context *context,
   COVEY_TRY(covey_read_attention_options(context, options, &packed->call));
   COVEY_TRY(covey_read_sized(given, &packed->problem, sizeof packed->problem,
                              FIRST_VARLEN_PROBLEM_SIZE, "problem", "covey_varlen_problem"));
+  if (has_pages(&packed->problem.pages)) COVEY_TRY(read_paging(packed));
   COVEY_TRY(read_packing(&packed->problem, &packed->packing));
   packed->call.problems = &packed->problem.whole;
   packed->call.count = 1;
@@ -143,6 +168,8 @@ covey_status covey_varlen_attention_backward(covey_context *context,
   packed_call packed;
   COVEY_TRY(read_packed(context, options, problem, &packed));
   if (!gradients) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "gradients is null");
+  if (packed.call.paging)
+    return COVEY_FAIL(COVEY_UNSUPPORTED, "paged keys have no backward pass; pack the keys instead");
   packed.call.gradients = gradients;
   return run_packed(context, &packed, stream);
 }

@@ -2,6 +2,7 @@
 #ifndef COVEY_ATTENTION_CALL_H
 #define COVEY_ATTENTION_CALL_H
 
+#include "attention/pages.h"
 #include "attention/scores.h"
 #include "core/fault.h"
 #include "core/offsets.h"
@@ -29,6 +30,9 @@ typedef struct covey_attention_call {
   const covey_packing *packing;
   const covey_batched_problem *batch;
   int64_t slopes_stride; /* Between a packed batch's sequences. */
+  /* Or null. It comes with a packing that has used_keys but no keys.ends, in a forward pass without
+   * dropout. The problem's k and v are page 0's, and its `keys` is paging->slots. */
+  const covey_paging *paging;
 } covey_attention_call;
 
 /* How many attentions each of the call's problems stands for, if they are not packed. */
@@ -99,6 +103,17 @@ COVEY_INLINE uint64_t covey_packing_report(const covey_packing *packing, int64_t
   if (in_queries) return covey_fault_report(at, COVEY_FAULT_Q_OFFSET);
   if (in_keys) return covey_fault_report(at, COVEY_FAULT_K_OFFSET);
   return used > length ? covey_fault_report(at - 1, COVEY_FAULT_USED_KEYS) : 0;
+}
+
+/* The same with pages. It says nothing of the table's entries. */
+COVEY_INLINE uint64_t covey_paged_report(const covey_packing *packing, const covey_paging *paging,
+                                         int64_t at) {
+  const covey_indices used = packing->used_keys;
+  const int64_t first = at > 0 ? covey_first_slot_of(paging, at - 1) : 0;
+  const int64_t keys = at > 0 ? covey_index_at(used.data, used.type, at - 1) : 0;
+  if (covey_is_bad_offset(&packing->queries, at))
+    return covey_fault_report(at, COVEY_FAULT_Q_OFFSET);
+  return covey_slots_report(paging, at - 1, first, keys);
 }
 
 #endif

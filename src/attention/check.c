@@ -121,6 +121,12 @@ check_arrays(const covey_attention_call *call, const covey_problem_view *view,
 
 static covey_array stack_sequences(const covey_attention_call *call, int operand,
                                    covey_array array) {
+  const covey_paging *paging = call->paging;
+  if (paging && (operand == COVEY_ATTENTION_K || operand == COVEY_ATTENTION_V)) {
+    array.lengths[0] = paging->page_size;
+    return covey_stack_of(array, paging->pages,
+                          operand == COVEY_ATTENTION_K ? paging->k_stride : paging->v_stride);
+  }
   if (operand != COVEY_ATTENTION_SLOPES) return array;
   return covey_stack_of(array, call->packing->queries.count - 1, call->slopes_stride);
 }
@@ -133,12 +139,13 @@ static covey_array stack_members(const covey_attention_call *call, int operand, 
 }
 
 static inline covey_status check_packed(const covey_attention_call *call,
-                                        const covey_varlen_problem *packed, int pass) {
+                                        const covey_varlen_problem *packed, int pass, int paged) {
   covey_problem_view view = view_of(call, 0, pass);
   view.records[COVEY_VARLEN_RECORD] = packed;
   view.sides[COVEY_SIDE_SEQUENCES] = packed->sequences;
   view.sides[COVEY_SIDE_OFFSETS] = packed->sequences + 1;
-  view.uses |= COVEY_IS_PACKED;
+  view.sides[COVEY_SIDE_ENTRIES] = packed->pages.width;
+  view.uses |= COVEY_IS_PACKED | paged;
   COVEY_UNROLLED for (int at = COVEY_BACKWARD_OPERANDS; at < COVEY_PACKED_OPERANDS; ++at) {
     const covey_operand_row *row = &covey_attention_rows[at];
     COVEY_TRY(covey_check_indices(&row->names, covey_address_of(row, &view), row->type_name,
@@ -155,8 +162,9 @@ static inline covey_status check_packed(const covey_attention_call *call,
 
 __attribute__((flatten)) covey_status covey_check_packed(const covey_attention_call *call,
                                                          const covey_varlen_problem *packed) {
-  return call->gradients ? check_packed(call, packed, COVEY_IS_BACKWARD)
-                         : check_packed(call, packed, COVEY_IS_FORWARD);
+  if (call->paging) return check_packed(call, packed, COVEY_IS_FORWARD, COVEY_IS_PAGED);
+  return call->gradients ? check_packed(call, packed, COVEY_IS_BACKWARD, 0)
+                         : check_packed(call, packed, COVEY_IS_FORWARD, 0);
 }
 
 __attribute__((flatten)) covey_status covey_check_batched(const covey_attention_call *call) {
@@ -178,6 +186,30 @@ __attribute__((flatten)) covey_status covey_check_batched(const covey_attention_
   return check_arrays(call, &view, stack_members);
 }
 
+/* ---- Pages ----------------------------------------------------------------------------------- */
+
+covey_status covey_read_pages(const covey_pages *pages, covey_paging *paging) {
+  const int64_t index = COVEY_NOT_IN_A_LIST;
+  COVEY_TRY(covey_check_size(index, "pages.size", pages->size, COVEY_MAX_TOKENS));
+  COVEY_TRY(covey_check_size(index, "pages.count", pages->count,
+                             covey_attention_sides[COVEY_SIDE_PAGES].limit));
+  COVEY_TRY(covey_check_size(index, "pages.width", pages->width,
+                             covey_attention_sides[COVEY_SIDE_ENTRIES].limit));
+  if (pages->size == 0)
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "pages.size is 0; a page holds a token at least");
+  *paging =
+      (covey_paging){.table = pages->table.data,
+                     .sequence_stride = pages->table.row_stride,
+                     .entry_stride = pages->table.col_stride,
+                     .k_stride = pages->k_stride,
+                     .v_stride = pages->v_stride,
+                     .first_slots = pages->first_slots,
+                     .page_size = (int32_t)pages->size,
+                     .pages = (int32_t)pages->count,
+                     .slots = (int32_t)covey_min(pages->width * pages->size, COVEY_MAX_TOKENS)};
+  return COVEY_OK;
+}
+
 /* ---- Faults that only the device could see --------------------------------------------------- */
 
 static const struct {
@@ -186,7 +218,12 @@ static const struct {
 } late_faults[] = {{COVEY_FAULT_Q_OFFSET, COVEY_ATTENTION_Q_OFFSETS, COVEY_OUT_OF_ORDER},
                    {COVEY_FAULT_K_OFFSET, COVEY_ATTENTION_K_OFFSETS, COVEY_OUT_OF_ORDER},
                    {COVEY_FAULT_USED_KEYS, COVEY_ATTENTION_USED_KEYS,
-                    "was negative or passed its sequence's keys"}};
+                    "was negative or passed its sequence's keys"},
+                   {COVEY_FAULT_FIRST_SLOT, COVEY_ATTENTION_FIRST_SLOTS,
+                    "was negative or passed its row of the page table"},
+                   {COVEY_FAULT_PAGED_KEYS, COVEY_ATTENTION_USED_KEYS,
+                    "was negative or passed its row of the page table"},
+                   {COVEY_FAULT_PAGE, COVEY_ATTENTION_PAGE_TABLE, "used a page outside the cache"}};
 
 covey_status covey_word_attention_fault(int fault, int64_t index, const char *ending) {
   for (size_t at = 0; at < sizeof late_faults / sizeof *late_faults; ++at) {

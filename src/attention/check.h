@@ -18,4 +18,7 @@ covey_status covey_check_packed(const covey_attention_call *call,
 
 covey_status covey_check_batched(const covey_attention_call *call);
 
+/* Checks the sizes, but none of the arrays. */
+covey_status covey_read_pages(const covey_pages *pages, covey_paging *paging);
+
 #endif

@@ -13,7 +13,9 @@ enum {
   COVEY_SIDE_V_DIM,
   COVEY_SIDE_SEQUENCES,
   COVEY_SIDE_OFFSETS, /* One more than the sequences. */
-  COVEY_SIDE_MEMBERS
+  COVEY_SIDE_MEMBERS,
+  COVEY_SIDE_PAGES,
+  COVEY_SIDE_ENTRIES /* Of a row of the page table. */
 };
 
 /* clang-format off */
@@ -26,11 +28,19 @@ static const covey_side_row covey_attention_sides[] = {
     [COVEY_SIDE_V_DIM]     = {"v_dim",    "dim",    "dims differ",             COVEY_MAX_HEAD_DIM, "for a head's dim"},
     [COVEY_SIDE_SEQUENCES] = {.limit = COVEY_MAX_TOKENS},
     [COVEY_SIDE_OFFSETS]   = {.limit = COVEY_MAX_TOKENS + 1},
-    [COVEY_SIDE_MEMBERS]   = {"members",  "batch",  "batch sizes differ",      COVEY_MAX_TOKENS,   "members"}};
+    [COVEY_SIDE_MEMBERS]   = {"members",  "batch",  "batch sizes differ",      COVEY_MAX_TOKENS,   "members"},
+    [COVEY_SIDE_PAGES]     = {NULL,       "pages",  "numbers of pages differ", INT32_MAX,          "pages"},
+    [COVEY_SIDE_ENTRIES]   = {.limit = INT32_MAX, .limit_words = "entries in a row"}};
 /* clang-format on */
 
 /* What a call does. */
-enum { COVEY_IS_FORWARD = 1, COVEY_IS_BACKWARD = 2, COVEY_IS_PACKED = 4, COVEY_IS_BATCHED = 8 };
+enum {
+  COVEY_IS_FORWARD = 1,
+  COVEY_IS_BACKWARD = 2,
+  COVEY_IS_PACKED = 4,
+  COVEY_IS_BATCHED = 8,
+  COVEY_IS_PAGED = 16
+};
 
 enum { COVEY_ATTENTION_RECORD, COVEY_GRADIENTS_RECORD, COVEY_VARLEN_RECORD, COVEY_BATCHED_RECORD };
 
@@ -60,6 +70,8 @@ enum {
   COVEY_ATTENTION_Q_OFFSETS = COVEY_BACKWARD_OPERANDS,
   COVEY_ATTENTION_K_OFFSETS,
   COVEY_ATTENTION_USED_KEYS,
+  COVEY_ATTENTION_FIRST_SLOTS,
+  COVEY_ATTENTION_PAGE_TABLE,
   COVEY_PACKED_OPERANDS,
 
   COVEY_ATTENTION_KEY_MASK = COVEY_PACKED_OPERANDS,
@@ -116,9 +128,15 @@ static const covey_operand_row covey_attention_rows[COVEY_ATTENTION_OPERANDS] = 
     [COVEY_ATTENTION_D_SINKS] = {{"d_sinks", "d_sinks", NULL}, EACH_HEAD(ACCUMULATOR), GRADIENT(d_sinks), .writers = COVEY_IS_BACKWARD, OPTIONAL},
 
     [COVEY_ATTENTION_Q_OFFSETS] = {{"q_offsets", "cu_q", NULL},      PACKING(OFFSETS, q_offsets)},
-    [COVEY_ATTENTION_K_OFFSETS] = {{"k_offsets", "cu_k", NULL},      PACKING(OFFSETS, k_offsets)},
+    [COVEY_ATTENTION_K_OFFSETS] = {{"k_offsets", "cu_k", NULL},      PACKING(OFFSETS, k_offsets),
+                                   .optional_for = COVEY_IS_PAGED},
     [COVEY_ATTENTION_USED_KEYS] = {{"used_keys", "seqused_k", NULL}, PACKING(SEQUENCES, used_keys),
                                    .optional_for = COVEY_IS_PACKED},
+    [COVEY_ATTENTION_FIRST_SLOTS] = {{"pages.first_slots", "first_slots", NULL}, PACKING(SEQUENCES, pages.first_slots),
+                                     .optional_for = COVEY_IS_PACKED},
+    [COVEY_ATTENTION_PAGE_TABLE]  = {{"pages.table", "page_table", NULL}, COVEY_SIDES(COVEY_SIDE_SEQUENCES, COVEY_SIDE_ENTRIES),
+                                     .dtype = COVEY_INT32_INDEX, COVEY_AT(COVEY_VARLEN_RECORD, covey_varlen_problem, pages.table),
+                                     .readers = COVEY_IS_PAGED},
 
     [COVEY_ATTENTION_KEY_MASK] = {{"key_mask", "key_mask", NULL}, COVEY_SIDES(COVEY_SIDE_MEMBERS, COVEY_SIDE_KEYS), .dtype = COVEY_BOOLEANS,
                                   COVEY_AT(COVEY_BATCHED_RECORD, covey_batched_problem, key_mask),

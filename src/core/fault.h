@@ -30,6 +30,12 @@ enum {
   COVEY_IN_BIAS = 0x40,
   COVEY_IN_D = 0x50,
   COVEY_FAULT_MATRIX = 0xF0,
+
+  /* Whole faults, above those that name a matrix. Each one's index is a paged sequence. */
+  COVEY_FAULT_FIRST_SLOT = 0x80,
+  COVEY_FAULT_PAGED_KEYS,
+  COVEY_FAULT_PAGE,
+
   COVEY_FAULT_BITS = 8
 };
 

@@ -65,6 +65,7 @@ static void plan_stages(const covey_attention_call *call, stage *stages) {
 covey_status covey_cpu_attention(covey_context *context, const covey_attention_call *call,
                                  covey_stream stream) {
   (void)stream;
+  if (call->paging) return COVEY_FAIL(COVEY_UNSUPPORTED, "no CPU kernel takes paged keys");
   if (call->packing) COVEY_TRY(covey_cpu_check_packing(call->packing));
   const covey_cpu_instruction_set *set =
       covey_cpu_instruction_set_for(context, call->kernel, call->dtype);

@@ -233,6 +233,7 @@ static covey_status launch_all(batch *b) {
 
 covey_status covey_cuda_attention(covey_context *base, const covey_attention_call *call,
                                   covey_stream stream) {
+  if (call->paging) return COVEY_FAIL(COVEY_UNSUPPORTED, "no GPU kernel takes paged keys");
   batch b; /* Clearing all of it would take a microsecond. */
   memset(&b, 0, offsetof(batch, layouts));
   b.context = (covey_cuda_context *)base;

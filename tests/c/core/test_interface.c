@@ -104,7 +104,8 @@ _Static_assert(offsetof(covey_varlen_problem, whole) == 8 &&
                    offsetof(covey_varlen_problem, q_offsets) == 272 &&
                    offsetof(covey_varlen_problem, k_offsets) == 288 &&
                    offsetof(covey_varlen_problem, used_keys) == 304 &&
-                   offsetof(covey_varlen_problem, slopes_stride) == 320,
+                   offsetof(covey_varlen_problem, slopes_stride) == 320 &&
+                   offsetof(covey_varlen_problem, pages) == 328 && sizeof(covey_pages) == 80,
                "a packed batch grows only at its end");
 _Static_assert(sizeof(covey_member_strides) == 128 && offsetof(covey_batched_problem, first) == 8 &&
                    offsetof(covey_batched_problem, members) == 264 &&
