@@ -1,4 +1,5 @@
 /* Hands a call's sequences to the tile scheduler, once for each pass that it needs. */
+#include "cpu/attention_pages.h"
 #include "cpu/attention_passes.h"
 #include "cpu/calls.h"
 #include "cpu/context.h"
@@ -65,8 +66,8 @@ static void plan_stages(const covey_attention_call *call, stage *stages) {
 covey_status covey_cpu_attention(covey_context *context, const covey_attention_call *call,
                                  covey_stream stream) {
   (void)stream;
-  if (call->paging) return COVEY_FAIL(COVEY_UNSUPPORTED, "no CPU kernel takes paged keys");
-  if (call->packing) COVEY_TRY(covey_cpu_check_packing(call->packing));
+  if (call->packing)
+    COVEY_TRY(call->paging ? covey_cpu_check_pages(call) : covey_cpu_check_packing(call->packing));
   const covey_cpu_instruction_set *set =
       covey_cpu_instruction_set_for(context, call->kernel, call->dtype);
   batch all = {

@@ -2,12 +2,13 @@
  * softmax is online: weights are relative to the row's greatest score so far, and what the row has
  * summed shrinks whenever that rises. */
 #include "cpu/attention_block.h"
+#include "cpu/attention_pages.h"
 #include "cpu/attention_passes.h"
 #include "cpu/element.h"
 
 static void expect_keys(covey_cpu_ahead *ahead, const covey_cpu_rows *rows, covey_cpu_span keys) {
   const covey_cpu_sequence *s = rows->sequence;
-  if (keys.first >= keys.end) return;
+  if (keys.first >= keys.end || s->call->paging) return;
   covey_cpu_expect(ahead, covey_cpu_of_keys(s, s->problem->k, rows->kv_head, keys.first),
                    covey_min(keys.end - keys.first, COVEY_CPU_BLOCK_KEYS), s->problem->dim);
 }
@@ -79,8 +80,9 @@ static void attend_tile(const covey_cpu_rows *rows, const covey_cpu_rows *next) 
   for (covey_cpu_start_blocks(&block, rows, keys); covey_cpu_next_block(&block);) {
     if (covey_cpu_is_time_to_carry(block.number)) carry(s->kernels, softmax, carried, &values);
     const int32_t key = block.keys.first, end = block.keys.end;
-    const covey_cpu_matrix k = covey_cpu_of_keys(s, p->k, rows->kv_head, key);
-    const covey_cpu_matrix v = covey_cpu_of_keys(s, p->v, rows->kv_head, key);
+    covey_cpu_matrix k = covey_cpu_of_keys(s, p->k, rows->kv_head, key);
+    covey_cpu_matrix v = covey_cpu_of_keys(s, p->v, rows->kv_head, key);
+    if (s->call->paging) covey_cpu_read_pages(rows, block.keys, &k, &v);
     const covey_cpu_sums weights =
         covey_cpu_sums_in(s, s->scratch->weights, rows->count, end - key);
     covey_cpu_ahead ahead;

@@ -109,7 +109,8 @@ covey_status covey_cpu_check_packing(const covey_packing *packing) {
 }
 
 /* Each packed sequence stands between two gaps. A gap has the queries that lie in no sequence, and
- * the keys that lie in none or are unused. Those keys are all padding. */
+ * the keys that lie in none or are unused. Those keys are all padding. With pages, a
+ * sequence's keys are its slots, and a gap has none. */
 enum { GAP, SEQUENCE, ITEMS_FOR_A_SEQUENCE };
 
 static void find_tokens(const covey_attention_call *call, int64_t index, covey_cpu_span *queries,
@@ -117,14 +118,17 @@ static void find_tokens(const covey_attention_call *call, int64_t index, covey_c
   const covey_offsets *q_offsets = &call->packing->queries, *k_offsets = &call->packing->keys;
   const int64_t at = index / ITEMS_FOR_A_SEQUENCE;
   const bool is_first = at == 0, is_last = at == q_offsets->count - 1;
-  const int32_t query = offset_at(q_offsets, at), key = offset_at(k_offsets, at);
+  const int32_t query = offset_at(q_offsets, at);
   if (index % ITEMS_FOR_A_SEQUENCE == GAP) {
     *queries =
         (covey_cpu_span){is_first ? 0 : query, is_last ? (int32_t)call->problems->queries : query};
+    if (call->paging) return;
     if (!is_first)
       keys->first = offset_at(k_offsets, at - 1) + (int32_t)used_keys_at(call->packing, at - 1);
-    keys->end = is_last ? (int32_t)call->problems->keys : key;
+    keys->end = is_last ? (int32_t)call->problems->keys : offset_at(k_offsets, at);
   } else {
+    const int32_t key =
+        call->paging ? (int32_t)covey_first_slot_of(call->paging, at) : offset_at(k_offsets, at);
     *queries = (covey_cpu_span){query, offset_at(q_offsets, at + 1)};
     *keys = (covey_cpu_span){key, key + (int32_t)used_keys_at(call->packing, at)};
   }

@@ -50,7 +50,8 @@ typedef struct covey_cpu_scratch {
     struct {
       double weights[COVEY_CPU_ROW_ROOM];
       double row_sums[COVEY_CPU_ROW_ROOM]; /* For out, d_q or d_bias. */
-      double d_scores[COVEY_CPU_ROW_ROOM], d_k[COVEY_CPU_SPAN_ROOM], d_v[COVEY_CPU_SPAN_ROOM];
+      double d_scores[COVEY_CPU_ROW_ROOM];
+      double d_k[COVEY_CPU_SPAN_ROOM], d_v[COVEY_CPU_SPAN_ROOM]; /* Or copies of paged keys. */
       union { /* A tile that adds to d_k sees too few keys to carry its rows' sums. */
         double row_totals[COVEY_CPU_ROW_ROOM], d_k_totals[COVEY_CPU_SPAN_ROOM];
       };

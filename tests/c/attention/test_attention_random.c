@@ -5,7 +5,7 @@
 
 static const char usage[] =
     "usage: test_attention_random --backend cpu|cuda [--seed N] [--rounds N] [--kernel NAME|auto]\n"
-    "                             [--dtype f16|bf16|f32|f64] [--form list|packed|batched]\n"
+    "                             [--dtype f16|bf16|f32|f64] [--form list|packed|batched|paged]\n"
     "                             [--pass forward|backward] [--shape NAME] [--case N]\n"
     "                             [--small] [--memcheck]";
 
@@ -50,6 +50,25 @@ static const suite forward_suites[] = {
     {SCALE_SMALL, 3, {"few", {0, 4}, {0, 200}, {0, 270}, 10, 150 * THOUSAND, 0}},
     {SCALE_SMALL, 1, {"split", {1, 2}, {1, 4}, {500, 2500}, 0, 100 * THOUSAND, 0}},
     {SCALE_SMALL, 1, {"dozens", {30, 60}, {0, 20}, {0, 20}, 70, 100 * THOUSAND, 4}},
+};
+
+/* "step" is a server's: a few sequences have many queries, and the rest have up to 6. */
+static const suite paged_suites[] = {
+    {SCALE_GPU | SCALE_CPU, 6, {"small", {0, 5}, {0, 40}, {0, 140}, 10, 100 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 2, {"few", {1, 4}, {0, 300}, {0, 700}, 5, 300 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 3, {"decode", {1, 6}, {1, 4}, {0, 2000}, 5, 400 * THOUSAND, 0}},
+    {SCALE_GPU | SCALE_CPU, 1, {"step", {8, 40}, {0, 200}, {0, 600}, 70, 300 * THOUSAND, 2}},
+    {SCALE_GPU | SCALE_CPU, 1, {"swarm", {200, 1500}, {0, 20}, {0, 20}, 97, 150 * THOUSAND, 1}},
+
+    {SCALE_GPU, 3, {"decode", {1, 40}, {1, 1}, {0, 1500}, 5, 2 * MILLION, 0}},
+    {SCALE_GPU, 2, {"eighths", {1, 3}, {1, 8}, {4100, 9000}, 0, 2 * MILLION, 0}},
+    {SCALE_GPU, 1, {"far", {1, 2}, {1, 20}, {20 * THOUSAND, 60 * THOUSAND}, 0, MILLION, 1}},
+
+    {SCALE_FAST, 4, {"few", {1, 6}, {0, 400}, {0, 1200}, 10, MILLION, 0}},
+    {SCALE_FAST, 3, {"step", {4, 40}, {0, 300}, {0, 2000}, 40, 3 * MILLION, 2}},
+
+    {SCALE_SMALL, 3, {"few", {0, 4}, {0, 200}, {0, 270}, 10, 150 * THOUSAND, 0}},
+    {SCALE_SMALL, 2, {"decode", {1, 4}, {1, 4}, {0, 2500}, 10, 100 * THOUSAND, 0}},
 };
 
 /* A problem of up to 128 keys takes no scratch, as all of "short" do. "mixed" has both kinds, and
@@ -134,6 +153,8 @@ static const long_suite million_suites[] = {
      {"millions", {1, 1}, {MILLION, 3 * MILLION / 2}, {2, 3}, 0, 0, 1}},
 };
 
+static const char paged[] = "paged";
+
 static unsigned scales_of(const series *s, const kernel_reach *reach) {
   if (s->asked->small) return SCALE_SMALL;
   if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
@@ -156,7 +177,8 @@ static void run_case(series *s, attention_call *call) {
   char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES];
   const char *kernel = attention_explain(call);
   attention_describe(call, description);
-  if (series_begin(s, kernel, paths[call->pass][call->form], call->key_parts, description))
+  const char *path = call->pages.size ? paged : paths[call->pass][call->form];
+  if (series_begin(s, kernel, path, call->key_parts, description))
     series_end(s, kinds[call->pass], busy_members(call),
                attention_try(call, verdict) ? NULL : verdict);
 }
@@ -169,8 +191,10 @@ static void run_suites(series *s, const kernel_reach *reach, attention_pass pass
     for (int64_t i = 0; i < row->cases * FORM_COUNT; i++) {
       attention_form form = (attention_form)(i % FORM_COUNT);
       if (form == FORM_PACKED && reach->focus) continue;
+      if (form != FORM_PACKED && reach->is_paged) continue;
       rng r;
-      if (!series_next(s, form_names[form], row->shape.name, &r)) continue;
+      if (!series_next(s, reach->is_paged ? paged : form_names[form], row->shape.name, &r))
+        continue;
       attention_call call = attention_draw(s->memory, &r, &row->shape, pass, form, reach);
       run_case(s, &call);
       attention_free(&call);
@@ -207,6 +231,9 @@ static void run_round(series *s) {
   run_long_suites(s, &reach, far_suites, COUNT_OF(far_suites));
   if (!reach.kernel && (reach.dtype == COVEY_F32 || scales_of(s, &reach) != SCALE_CPU))
     run_long_suites(s, &reach, million_suites, COUNT_OF(million_suites));
+  kernel_reach with_pages = reach;
+  with_pages.is_paged = true;
+  run_suites(s, &with_pages, PASS_FORWARD, paged_suites, COUNT_OF(paged_suites));
   if (reach.kernel && reach.dims.most != atomic_dims.most) return;
   reach.dims = atomic_dims;
   run_suites(s, &reach, PASS_BACKWARD, atomic_suites, COUNT_OF(atomic_suites));

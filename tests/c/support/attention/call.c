@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "support/attention/pages.h"
 #include "support/check.h"
 
 void attention_shape_arrays(attention *a, covey_dtype dtype) {
@@ -86,6 +87,9 @@ void attention_free(attention_call *call) {
   free(call->k_offsets.values);
   free(call->used_keys.values);
   free(call->seed_addend.values);
+  free(call->pages.entries);
+  free(call->pages.shared);
+  free(call->pages.first_slots.values);
 }
 
 covey_attention_problem attention_record(const attention *a, const arena *memory) {
@@ -182,6 +186,8 @@ void attention_cut(attention_call *call) {
   }
   outside[1] = part_of(*whole, query, whole->queries - query, 0, 0);
   call->unused[call->count + 1] = part_of(*whole, 0, 0, key, whole->keys - key);
+  if (call->pages.size)
+    pages_describe(call, write_indices(&call->pages.first_slots, call->memory, call->count));
 }
 
 static attention member_of(attention a, int64_t member) {
@@ -229,6 +235,7 @@ void attention_commit(attention_call *call) {
   reserve_indices(&call->q_offsets, call->memory, call->count + 1, "q_offsets");
   reserve_indices(&call->k_offsets, call->memory, call->count + 1, "k_offsets");
   reserve_indices(&call->used_keys, call->memory, call->count, "used_keys");
+  reserve_indices(&call->pages.first_slots, call->memory, call->count, "first_slots");
   reserve_indices(&call->seed_addend, call->memory, 1, "seed_addend");
   arena_commit(call->memory);
   call->options.seed_addend = write_indices(&call->seed_addend, call->memory, 1).data;

@@ -49,6 +49,17 @@ typedef struct index_array {
   int64_t buffer;
 } index_array;
 
+/* See pages.h. */
+typedef struct paged_keys {
+  int64_t size, count; /* A size of 0 for none. */
+  heads_array k, v;    /* Their members are the pages. */
+  matrix table;        /* Its dtype stands for any of four bytes. */
+  int32_t *entries;    /* The table's, row by row. */
+  int64_t *shared;     /* For each sequence, how many entries it starts with of the one before. */
+  index_array first_slots;
+  bool has_bad_entry; /* Among the used ones. Only nan_member may have one. */
+} paged_keys;
+
 typedef struct attention_call {
   arena *memory;
   attention_form form;
@@ -61,6 +72,7 @@ typedef struct attention_call {
   attention *members; /* A packed batch has two more: the queries before and after all. */
   attention whole;    /* Or a batch's first member. */
   index_array q_offsets, k_offsets, used_keys;
+  paged_keys pages;
   index_array seed_addend;                   /* One COVEY_INT64, or none. */
   bool has_nan_k_in_gaps, has_nan_v_in_gaps; /* Of key_mask. Its padding is always NaN. */
 

@@ -95,6 +95,17 @@ static void describe_indices(FILE *line, const char *role, const index_array *x,
   }
 }
 
+static void describe_pages(FILE *line, const attention_call *call) {
+  const paged_keys *pages = &call->pages;
+  if (!pages->size) return;
+  fprintf(line, "; %" PRId64 " PAGES of %" PRId64 ", %" PRId64 " in a row%s,", pages->count,
+          pages->size, pages->table.cols, pages->has_bad_entry ? ", one BAD" : "");
+  describe_heads(line, "k", &pages->k);
+  describe_heads(line, "v", &pages->v);
+  describe_matrix(line, "table", &pages->table, 0);
+  describe_indices(line, "first_slots", &pages->first_slots, call->count);
+}
+
 void attention_describe(const attention_call *call, char text[DESCRIPTION_BYTES]) {
   const covey_attention_options *options = &call->options;
   FILE *line = fmemopen(text, DESCRIPTION_BYTES, "w");
@@ -121,6 +132,7 @@ void attention_describe(const attention_call *call, char text[DESCRIPTION_BYTES]
     describe_indices(line, "q_offsets", &call->q_offsets, call->count + 1);
     describe_indices(line, "k_offsets", &call->k_offsets, call->count + 1);
     describe_indices(line, "used_keys", &call->used_keys, call->count);
+    describe_pages(line, call);
   } else if (call->count > 0) {
     fprintf(line, "; ");
     attention_describe_member(line, call, 0);

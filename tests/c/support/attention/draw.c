@@ -196,7 +196,8 @@ static void draw_packed(const drawing *d) {
   /* Spare queries count as tiles, and would keep blocks from sharing keys. */
   int64_t most_spare = least(most_queries, d->shape->queries.most);
   int64_t *q_offsets = call->q_offsets.values, *k_offsets = call->k_offsets.values;
-  if (rng_percent(r, 35)) call->used_keys.values = must_allocate((size_t)count, sizeof(int64_t));
+  if (rng_percent(r, 35) || d->reach->is_paged)
+    call->used_keys.values = must_allocate((size_t)count, sizeof(int64_t));
   q_offsets[0] = draw_margin(r, 20, most_spare);
   k_offsets[0] = draw_margin(r, 20, 300);
   for (int64_t s = 0; s < count; s++) {
@@ -215,7 +216,8 @@ static void draw_packed(const drawing *d) {
   for (int64_t i = 0; i < COUNT_OF(indices); i++)
     indices[i]->type = rng_percent(r, 60) ? COVEY_INT32 : COVEY_INT64;
 
-  bool runs_bad_indices = call->memory->device->backend == COVEY_BACKEND_CUDA;
+  bool runs_bad_indices =
+      call->memory->device->backend == COVEY_BACKEND_CUDA && !d->reach->is_paged;
   bool is_read = count > 0 && whole->queries > 0 && whole->v_dim > 0 &&
                  (!is_backward(d) || whole->heads * whole->dim > 0);
   if (runs_bad_indices && is_read && rng_percent(r, 15)) {
@@ -290,6 +292,7 @@ attention_call attention_draw(arena *memory, rng *r, const attention_shape *shap
   if (call.count > 1 && !sums_over_members(&call) && rng_percent(r, 30))
     call.nan_member = rng_between(r, 0, call.count - 1);
   if (pass == PASS_BACKWARD) call.options.deterministic = rng_percent(r, 45);
+  if (reach->is_paged) draw_pages(&d);
   attention_commit(&call);
   return call;
 }

@@ -29,6 +29,7 @@ typedef struct kernel_reach {
   bool needs_alignment;
   int changed_percent; /* Of the calls have a bias, ALiBi or dropout. */
   bias_focus focus;
+  bool is_paged; /* For a packed batch's forward pass. */
 } kernel_reach;
 
 /* The changed_percent of a fast kernel that leaves such calls to its twin. */

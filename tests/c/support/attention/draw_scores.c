@@ -31,14 +31,15 @@ void draw_score_options(drawing *d) {
   /* A bias or a slope would shorten a long sum. */
   bool may_bias = call->form != FORM_PACKED && !has_long_sums(d), drops = false;
   bool changes = rng_percent(r, d->reach->changed_percent) || d->reach->focus;
+  if (d->reach->is_paged && has_long_sums(d)) changes = false;
   while (changes && !d->has_bias && !d->has_slopes && !drops) {
     d->has_bias = may_bias && (rng_percent(r, 60) || d->reach->focus);
     d->has_slopes = !has_long_sums(d) && rng_percent(r, 25);
-    drops = rng_percent(r, 25);
+    drops = rng_percent(r, 25) && !d->reach->is_paged;
   }
   if (drops) draw_dropout(d);
   /* One member's remainder takes a whole list off the barest kernels. */
-  d->has_remainder = rng_percent(r, changes ? 40 : 10);
+  d->has_remainder = rng_percent(r, changes ? 40 : 10) && !d->reach->is_paged;
   d->has_sinks = rng_percent(r, 30);
   if (d->has_sinks) call->options.sinks_dtype = draw_dtype(d, 30);
   if (d->has_slopes) call->options.slopes_dtype = draw_dtype(d, 30);

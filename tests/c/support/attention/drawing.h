@@ -1,4 +1,4 @@
-/* What draw.c and draw_scores.c share while they draw one call. */
+/* What draw.c and its companions share while they draw one call. */
 #ifndef TESTS_ATTENTION_DRAWING_H
 #define TESTS_ATTENTION_DRAWING_H
 
@@ -35,5 +35,8 @@ void draw_score_options(drawing *d);
 
 /* One attention's bias, sinks, slopes, remainder and key mask, and their gradients. */
 void draw_score_arrays(const drawing *d, attention *a, int64_t owner);
+
+/* Once all else is drawn. */
+void draw_pages(const drawing *d);
 
 #endif

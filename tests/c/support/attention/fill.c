@@ -1,5 +1,5 @@
 /* The values of an attention call's inputs. */
-#include "support/attention/call.h"
+#include "support/attention/pages.h"
 #include "support/parallel.h"
 
 enum { BLOCK_SIDE = 64 };
@@ -176,4 +176,5 @@ void attention_fill(const attention_call *call) {
   /* d_sinks sums over the queries outside a packed batch's sequences too. */
   int64_t members = matrix_exists(&call->whole.d_sinks) ? call->member_count : call->count;
   parallel_for(members * job.shares, fill_share, &job);
+  if (call->pages.size) pages_fill(call);
 }

@@ -202,7 +202,8 @@ static const char *run_into(const attention_call *call, char *image) {
   device_finish(on);
   arena_download(call->memory, image);
   covey_status status = covey_check_errors(on->context, on->stream);
-  if (!call->has_bad_indices) return status == COVEY_OK ? NULL : covey_last_error();
+  if (!call->has_bad_indices && !call->pages.has_bad_entry)
+    return status == COVEY_OK ? NULL : covey_last_error();
   if (status != COVEY_INVALID_ARGUMENT) return "bad indices were not reported";
   return covey_check_errors(on->context, on->stream) == COVEY_OK ? NULL : "reported twice";
 }
