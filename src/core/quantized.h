@@ -140,6 +140,22 @@ COVEY_INLINE covey_quantized covey_quantized_of(covey_input bytes, int64_t group
   return x;
 }
 
+COVEY_INLINE covey_scale_grid covey_transposed_grid(covey_scale_grid grid) {
+  const covey_scale_grid given = grid;
+  grid.row_bytes = given.col_bytes, grid.col_bytes = given.row_bytes;
+  grid.rows = given.cols, grid.cols = given.rows;
+  return grid;
+}
+
+COVEY_INLINE covey_quantized covey_transposed(covey_quantized x) {
+  const covey_quantized given = x;
+  x.row_bytes = given.col_bytes, x.col_bytes = given.row_bytes;
+  x.pairs_rows = given.pairs_cols, x.pairs_cols = given.pairs_rows;
+  x.scales = covey_transposed_grid(given.scales);
+  x.global_scales = covey_transposed_grid(given.global_scales);
+  return x;
+}
+
 COVEY_INLINE const uint8_t *covey_byte_at(const covey_quantized *x, int64_t group, int32_t row,
                                           int32_t col) {
   return x->data + group * x->group_bytes + (row >> x->pairs_rows) * x->row_bytes +

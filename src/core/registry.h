@@ -49,6 +49,7 @@
   X(gemm_sm90,                  "gemm/sm90.cu",                  SM90, HALVES, "512")       \
   X(gemm_sm90_long,             "gemm/sm90.cu",                  SM90, HALVES, "512")       \
   X(gemm_quantized,             "gemm/quantized.cu",             ANY,  HALVES, "64,256")    \
+  X(gemm_quantized_sm90,        "gemm/quantized_sm90.cu",        SM90, HALVES, "256")       \
   X(attention_generic,          "attention/generic.cu",          ANY,  ALL,    "256")       \
   X(attention_generic_backward, "attention/generic_backward.cu", ANY,  ALL,    "256")       \
   X(attention_bias_gradient,    "attention/bias_gradient.cu",    ANY,  ALL,    "0")         \
@@ -60,10 +61,10 @@
   X(attention_mod_backward,     "attention/sm90_backward.cu",    SM90, HALVES, "256,512")   \
   X(moe_sort,                   "moe/sort.cu",                   ANY,  NONE,   "0")         \
   X(moe_steps,                  "moe/steps.cu",                  ANY,  ALL,    "0")         \
-  X(moe_clamped_steps,          "moe/steps.cu",                  ANY,  ALL,    "0")         \
   X(moe_few_tokens,             "moe/few_tokens.cu",             ANY,  ALL,    "0")         \
-  X(moe_few_extras,             "moe/few_tokens.cu",             ANY,  HALVES, "0")         \
-  X(moe_gated,                  "moe/gated.cu",                  SM90, HALVES, "0")
+  X(moe_few_quantized,          "moe/few_tokens.cu",             ANY,  HALVES, "0")         \
+  X(moe_gated,                  "moe/gated.cu",                  SM90, HALVES, "0")         \
+  X(moe_gated_quantized,        "moe/gated_quantized.cu",        SM90, HALVES, "256")
 
 /* An image's kernels: X(family, variant, threads, shared bytes, parameter bytes, ...). The rest of
  * a row is for the image's source. Profilers show a kernel as covey_FAMILY_DTYPE_VARIANT, and a
@@ -107,6 +108,9 @@
 #define COVEY_KERNELS_gemm_quantized(X)                         \
   COVEY_QUANTIZED_ROWS(X, quantized_thin, COVEY_THIN_ROWS, 4)   \
   COVEY_QUANTIZED_ROWS(X, quantized_tall, COVEY_TALL_ROWS, 2)
+#define COVEY_KERNELS_gemm_quantized_sm90(X)                                                  \
+  X(quantized_wide, SMALL, COVEY_WIDE_THREADS, COVEY_SM90_SHARED_BYTES, COVEY_SMALL_TABLE, )  \
+  X(quantized_wide, LARGE, COVEY_WIDE_THREADS, COVEY_SM90_SHARED_BYTES, COVEY_LARGE_TABLE, )
 
 /* Attention's rows end in their pass, their tile, and whether they have key masks and sinks. The plain
  * tiles come with and without those, since even unused they slow short sequences by 3%. */
@@ -175,17 +179,17 @@
   COVEY_MOE_ROW(X, COMBINE,           covey_step_launch, combine)           \
   COVEY_MOE_ROW(X, SUM_ROWS,          covey_step_launch, sum_rows)          \
   COVEY_MOE_ROW(X, ACTIVATE_BACKWARD, covey_step_launch, activate_backward)
-#define COVEY_KERNELS_moe_clamped_steps(X)                                                      \
-  X(moe_clamped, ACTIVATE,          COVEY_STEP_THREADS, 0, sizeof(covey_clamped_launch), activate) \
-  X(moe_clamped, ACTIVATE_BACKWARD, COVEY_STEP_THREADS, 0, sizeof(covey_clamped_launch), activate_backward)
 #define COVEY_KERNELS_moe_few_tokens(X)                   \
   COVEY_MOE_ROW(X, FEW_UP,   covey_few_launch, few_up)    \
   COVEY_MOE_ROW(X, FEW_DOWN, covey_few_launch, few_down)
-#define COVEY_KERNELS_moe_few_extras(X)                                                     \
-  X(moe_extras, FEW_UP,   COVEY_STEP_THREADS, 0, sizeof(covey_few_extras_launch), few_up)   \
-  X(moe_extras, FEW_DOWN, COVEY_STEP_THREADS, 0, sizeof(covey_few_extras_launch), few_down)
+#define COVEY_KERNELS_moe_few_quantized(X)                                              \
+  X(moe_quantized, FEW_UP,   COVEY_STEP_THREADS, 0, sizeof(covey_few_launch), few_up)   \
+  X(moe_quantized, FEW_DOWN, COVEY_STEP_THREADS, 0, sizeof(covey_few_launch), few_down)
 #define COVEY_KERNELS_moe_gated(X) \
   X(gated_wide, GATE_UP, COVEY_SM90_THREADS, COVEY_SM90_SHARED_BYTES, sizeof(covey_gated_launch), )
+#define COVEY_KERNELS_moe_gated_quantized(X)                                  \
+  X(gated_quantized, GATE_UP, COVEY_WIDE_THREADS, COVEY_SM90_SHARED_BYTES,    \
+    sizeof(covey_gated_quantized_launch), )
 
 /* An image's dtypes: X(image, name, dtype). */
 #define COVEY_IMAGE_DTYPES_NONE(X, image) X(image, any, COVEY_DTYPE_DEFAULT)

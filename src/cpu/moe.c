@@ -83,7 +83,6 @@ static double weight_of(const covey_step *step, int64_t choice) {
 /* A step as so many independent rows of its output. */
 typedef struct row_job {
   const covey_step *step;
-  covey_gate_clamp clamp;
   void (*write_row)(const struct row_job *job, int64_t row);
   int64_t rows, element_cost;
 } row_job;
@@ -109,7 +108,8 @@ static void gather(const row_job *job, int64_t row) {
 static inline covey_factor gate_of(const row_job *job, int64_t row, int64_t col) {
   const covey_step *step = job->step;
   const double gate = load(step->from, step->dtype, row, covey_gate_col(step->gate.gating, col));
-  return covey_gate_factor(step->gate.activation, job->clamp.kind, job->clamp.limit, gate);
+  return covey_gate_factor(step->gate.activation, step->gate.clamp.kind, step->gate.clamp.limit,
+                           gate);
 }
 
 static inline covey_factor up_of(const row_job *job, int64_t row, int64_t col) {
@@ -117,7 +117,7 @@ static inline covey_factor up_of(const row_job *job, int64_t row, int64_t col) {
   const covey_gating gating = step->gate.gating;
   if (gating == COVEY_GATE_NONE) return (covey_factor){1, 0};
   const double up = load(step->from, step->dtype, row, covey_up_col(gating, col, step->cols));
-  return covey_up_factor(job->clamp.kind, job->clamp.limit, up);
+  return covey_up_factor(step->gate.clamp.kind, step->gate.clamp.limit, up);
 }
 
 /* Flattened, so that the slopes are not worked out. */
@@ -205,18 +205,17 @@ static void activate_backward(const row_job *job, int64_t row) {
     store(step->gradients.d_weights, step->weights_dtype, token, nth, d_weight);
 }
 
-static row_job job_of(const covey_step *step, covey_gate_clamp clamp) {
+static row_job job_of(const covey_step *step) {
   const covey_choices *c = &step->route.choices;
   const int64_t live = covey_live_rows(&step->route);
   switch (step->kind) {
-  case COVEY_GATHER: return (row_job){step, clamp, gather, live, SUM_COST};
-  case COVEY_ACTIVATE: return (row_job){step, clamp, activate, live, ACTIVATION_COST};
-  case COVEY_COMBINE: return (row_job){step, clamp, combine, c->tokens, SUM_COST * (c->top_k + 1)};
+  case COVEY_GATHER: return (row_job){step, gather, live, SUM_COST};
+  case COVEY_ACTIVATE: return (row_job){step, activate, live, ACTIVATION_COST};
+  case COVEY_COMBINE: return (row_job){step, combine, c->tokens, SUM_COST * (c->top_k + 1)};
   case COVEY_SUM_ROWS:
-    return (row_job){step, clamp, sum_rows, c->experts, SUM_COST * (live / (c->experts + 1) + 1)};
+    return (row_job){step, sum_rows, c->experts, SUM_COST * (live / (c->experts + 1) + 1)};
   case COVEY_ACTIVATE_BACKWARD:
-    return (row_job){step, clamp, activate_backward, covey_choice_count(c),
-                     2 * (int64_t)ACTIVATION_COST};
+    return (row_job){step, activate_backward, covey_choice_count(c), 2 * (int64_t)ACTIVATION_COST};
   case COVEY_STEP_KINDS: break;
   }
   __builtin_unreachable();
@@ -240,7 +239,6 @@ enum {
 
 typedef struct vector_job {
   const covey_step *step;
-  covey_gate_clamp clamp;
   const covey_cpu_kernels *kernels;
   covey_cpu_matrix from, to;
   void (*write_stretch)(const struct vector_job *job, int64_t row, int64_t col, int count);
@@ -252,7 +250,7 @@ static void activate_stretch(const vector_job *job, int64_t row, int64_t col, in
   if (gating != COVEY_GATE_NONE)
     up = covey_cpu_from(job->from, row, covey_up_col(gating, col, job->step->cols));
   if (gating == COVEY_GATE_INTERLEAVED) up.col_stride = gate.col_stride *= 2;
-  job->kernels->activate(job->step->gate.activation, job->clamp, gate, up,
+  job->kernels->activate(job->step->gate.activation, job->step->gate.clamp, gate, up,
                          covey_cpu_from(job->to, row, col), count);
 }
 
@@ -285,15 +283,12 @@ static void write_stretches(void *given, int64_t first, int64_t end) {
 }
 
 /* False, with nothing done, if the step has no such form. */
-static bool step_in_vectors(covey_context *context, const covey_step *step,
-                            covey_gate_clamp clamp) {
+static bool step_in_vectors(covey_context *context, const covey_step *step) {
   const covey_choices *choices = &step->route.choices;
   const bool activates = step->kind == COVEY_ACTIVATE && step->gate.activation != COVEY_GELU;
   const bool combines = step->kind == COVEY_COMBINE && choices->top_k <= MOST_CHOICES;
   if (!covey_dtype_is_half(step->dtype) || !(activates || combines)) return false;
-  vector_job job = {step,
-                    clamp,
-                    covey_cpu_instruction_set_for(context, NULL, step->dtype)->f32,
+  vector_job job = {step, covey_cpu_instruction_set_for(context, NULL, step->dtype)->f32,
                     covey_cpu_matrix_of(step->from, step->dtype),
                     covey_cpu_matrix_of(covey_input_of(step->to), step->dtype),
                     activates ? activate_stretch : combine_stretch};
@@ -304,11 +299,10 @@ static bool step_in_vectors(covey_context *context, const covey_step *step,
   return true;
 }
 
-static covey_status take_step(covey_context *context, const covey_step *step,
-                              covey_gate_clamp clamp, covey_stream stream) {
+static covey_status take_step(covey_context *context, const covey_step *step, covey_stream stream) {
   (void)stream;
-  if (step_in_vectors(context, step, clamp)) return COVEY_OK;
-  row_job job = job_of(step, clamp);
+  if (step_in_vectors(context, step)) return COVEY_OK;
+  row_job job = job_of(step);
   covey_cpu_for_ranges(context, job.rows, job.element_cost * (step->cols + 1), write_rows, &job);
   return COVEY_OK;
 }

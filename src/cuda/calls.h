@@ -35,12 +35,9 @@ const char *covey_cuda_attention_kernel_name(const covey_context *base, covey_dt
 
 covey_status covey_cuda_route(covey_context *base, const covey_route_problem *route,
                               covey_route_use use, covey_stream stream);
-covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_gate_clamp clamp,
-                             covey_stream stream);
-covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_moe *moe,
-                                      const covey_moe_extras *extras);
+covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_stream stream);
+covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_moe *moe);
 covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
-                                  const covey_fused_moe *moe, const covey_moe_extras *extras,
-                                  covey_stream stream);
+                                  const covey_fused_moe *moe, covey_stream stream);
 
 #endif

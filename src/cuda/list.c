@@ -138,6 +138,6 @@ covey_status covey_cuda_explain(const covey_context *base, const covey_gemm_list
   COVEY_TRY(covey_plain_part_of(list, &room, &plain));
   const covey_status status = explain_plain(base, &plain, kernels);
   covey_workspace_release(&room);
-  covey_name_quantized_kernels(list, kernels);
+  covey_name_quantized_kernels(list, ((const covey_cuda_context *)base)->gpu, kernels);
   return status;
 }

@@ -1,7 +1,10 @@
 /* An expert layer's routing, steps and fusions on a GPU. Each launch waits for the one
  * before it. */
+#include <string.h>
+
 #include "cuda/calls.h"
 #include "cuda/context.h"
+#include "cuda/quantized.h"
 #include "cuda/tensor_map.h"
 #include "moe/choose.h"
 
@@ -53,18 +56,10 @@ covey_status covey_cuda_route(covey_context *base, const covey_route_problem *ro
   return covey_cuda_release(base, scratch, stream, sort_chunks(context, launch, stream));
 }
 
-covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_gate_clamp clamp,
-                             covey_stream stream) {
+covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_step_launch launch = covey_choose_step(step);
   if (launch.blocks == 0) return COVEY_OK;
-  if (clamp.kind && (step->kind == COVEY_ACTIVATE || step->kind == COVEY_ACTIVATE_BACKWARD)) {
-    const covey_kernel_id id = step->kind == COVEY_ACTIVATE
-                                   ? COVEY_KERNEL_moe_clamped_ACTIVATE
-                                   : COVEY_KERNEL_moe_clamped_ACTIVATE_BACKWARD;
-    return launch_kernel(context, &context->kernels.all[step->dtype][id], launch.blocks,
-                         &(covey_clamped_launch){launch, clamp}, stream);
-  }
   const covey_kernel *kernel =
       &context->kernels.all[step->dtype][COVEY_KERNEL_moe_GATHER + step->kind];
   if (launch.slab_rows > 0) {
@@ -74,22 +69,19 @@ covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_
   return launch_kernel(context, kernel, launch.blocks, &launch, stream);
 }
 
-covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_moe *moe,
-                                      const covey_moe_extras *extras) {
-  return covey_choose_fusion(moe, extras, ((const covey_cuda_context *)base)->gpu);
+covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_moe *moe) {
+  return covey_choose_fusion(moe, ((const covey_cuda_context *)base)->gpu);
 }
 
 static covey_status run_few_tokens(const covey_cuda_context *context, const covey_fused_moe *moe,
-                                   const covey_moe_extras *extras, CUstream stream) {
+                                   CUstream stream) {
   const covey_experts_problem *p = &moe->problem;
   const covey_kernel *kernels = context->kernels.all[moe->dtype];
-  const bool has_extras = covey_has_moe_extras(extras);
   const covey_kernel_id first =
-      has_extras ? COVEY_KERNEL_moe_extras_FEW_UP : COVEY_KERNEL_moe_FEW_UP;
+      moe->gate_up.element ? COVEY_KERNEL_moe_quantized_FEW_UP : COVEY_KERNEL_moe_FEW_UP;
   const covey_kernel_id second =
-      has_extras ? COVEY_KERNEL_moe_extras_FEW_DOWN : COVEY_KERNEL_moe_FEW_DOWN;
-  /* The plain kernels take only its first member. */
-  covey_few_extras_launch launch = {{*moe, (uint64_t *)context->base.error_flag}, *extras};
+      moe->down.element ? COVEY_KERNEL_moe_quantized_FEW_DOWN : COVEY_KERNEL_moe_FEW_DOWN;
+  covey_few_launch launch = {(uint64_t *)context->base.error_flag, *moe};
   const int64_t dots =
       covey_choice_count(&p->choices) * covey_projected_width(moe->gate.gating, p->width);
   const int64_t up = covey_ceil_div(dots, COVEY_STEP_WARPS);
@@ -126,15 +118,29 @@ static covey_status run_gated(const covey_cuda_context *context, const covey_fus
                              r->blocks, &launch, stream);
 }
 
+static covey_status run_gated_quantized(const covey_cuda_context *context,
+                                        const covey_fused_moe *moe, CUstream stream) {
+  covey_quantized_work work;
+  covey_choose_gated_quantized(moe, context->gpu, &work);
+  COVEY_TRY(covey_encode_weights_maps(context->driver, &work.launch));
+  covey_gated_quantized_launch launch = {.gate = moe->gate,
+                                         .order = moe->order,
+                                         .top_k = (uint32_t)moe->problem.choices.top_k,
+                                         .width = (int32_t)moe->problem.width};
+  memcpy(launch.product, work.parameter, sizeof launch.product);
+  return covey_launch_kernel(
+      context->driver, &context->kernels.all[moe->dtype][COVEY_KERNEL_gated_quantized_GATE_UP],
+      work.blocks, &launch, stream);
+}
+
 covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
-                                  const covey_fused_moe *moe, const covey_moe_extras *extras,
-                                  covey_stream stream) {
+                                  const covey_fused_moe *moe, covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_scope scope;
   COVEY_TRY(covey_enter(context, &scope));
-  return covey_leave(&scope, fusion == COVEY_FEW_TOKENS
-                                 ? run_few_tokens(context, moe, extras, stream)
-                                 : run_gated(context, moe, stream));
+  if (fusion == COVEY_FEW_TOKENS) return covey_leave(&scope, run_few_tokens(context, moe, stream));
+  return covey_leave(
+      &scope, (moe->gate_up.element ? run_gated_quantized : run_gated)(context, moe, stream));
 }
 
 /* covey_cuda_step finds a step's kernel by its kind. */

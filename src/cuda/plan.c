@@ -171,7 +171,7 @@ covey_status covey_cuda_bind(covey_context *base, const covey_gemm_list *list, c
     status = bind_plain((covey_cuda_context *)base, &plain, b, stream);
     covey_workspace_release(&room);
   }
-  covey_name_quantized_kernels(list, b->kernels);
+  covey_name_quantized_kernels(list, ((covey_cuda_context *)base)->gpu, b->kernels);
   if (status == COVEY_OK) {
     *bound = &b->base;
   } else {

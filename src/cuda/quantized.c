@@ -1,7 +1,7 @@
 #include "cuda/quantized.h"
 
 #include "cuda/context.h"
-#include "gemm/choose_quantized.h"
+#include "cuda/tensor_map.h"
 
 covey_status covey_plain_part_of(const covey_gemm_list *list, covey_workspace *room,
                                  covey_gemm_call *plain) {
@@ -18,36 +18,54 @@ covey_status covey_plain_part_of(const covey_gemm_list *list, covey_workspace *r
   return COVEY_OK;
 }
 
+covey_status covey_encode_weights_maps(const covey_driver *driver, covey_quantized_launch *launch) {
+  for (int at = 0; at < launch->count; ++at) {
+    const covey_quantized_product *p = covey_products_of(launch) + at;
+    COVEY_TRY(covey_encode_weights_map(driver, &p->b, p->n, p->k, launch->offsets.count,
+                                       (void *)covey_weights_map_of(launch, at)));
+  }
+  return COVEY_OK;
+}
+
+static covey_status launch_in_scope(const covey_cuda_context *context, covey_dtype dtype,
+                                    covey_quantized_work *work, CUstream stream) {
+  static const covey_kernel_id ids[COVEY_QUANTIZED_KINDS][2] = {
+      {COVEY_KERNEL_quantized_tall_LARGE, COVEY_KERNEL_quantized_tall_SMALL},
+      {COVEY_KERNEL_quantized_thin_LARGE, COVEY_KERNEL_quantized_thin_SMALL},
+      {COVEY_KERNEL_quantized_wide_LARGE, COVEY_KERNEL_quantized_wide_SMALL}};
+  const bool has_maps = work->kind == COVEY_QUANTIZED_WIDE;
+  const bool is_small = work->launch.count <= covey_quantized_capacity(COVEY_SMALL_TABLE, has_maps);
+  if (has_maps) COVEY_TRY(covey_encode_weights_maps(context->driver, &work->launch));
+  return covey_launch_kernel(context->driver,
+                             &context->kernels.all[dtype][ids[work->kind][is_small]], work->blocks,
+                             work->parameter, stream);
+}
+
 static covey_status launch(const covey_cuda_context *context, covey_dtype dtype,
                            covey_quantized_work *work, CUstream stream) {
-  static const covey_kernel_id ids[2][2] = {
-      {COVEY_KERNEL_quantized_tall_LARGE, COVEY_KERNEL_quantized_tall_SMALL},
-      {COVEY_KERNEL_quantized_thin_LARGE, COVEY_KERNEL_quantized_thin_SMALL}};
-  const bool is_small = work->launch.count <= covey_quantized_capacity(COVEY_SMALL_TABLE);
-  const covey_kernel *kernel = &context->kernels.all[dtype][ids[work->is_thin][is_small]];
   covey_scope scope;
   COVEY_TRY(covey_enter(context, &scope));
-  return covey_leave(
-      &scope, covey_launch_kernel(context->driver, kernel, work->blocks, work->parameter, stream));
+  return covey_leave(&scope, launch_in_scope(context, dtype, work, stream));
 }
 
 covey_status covey_launch_quantized(covey_context *base, const covey_gemm_list *list,
                                     covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_quantized_work work;
-  for (int is_thin = 0; list->b_quantization && is_thin < 2; ++is_thin) {
-    work.is_thin = is_thin;
+  for (work.kind = 0; list->b_quantization && work.kind < COVEY_QUANTIZED_KINDS; ++work.kind) {
     for (int64_t next = 0; covey_pack_quantized(list, context->gpu, &next, &work);)
       COVEY_TRY(launch(context, list->call.dtypes.in, &work, stream));
   }
   return COVEY_OK;
 }
 
-void covey_name_quantized_kernels(const covey_gemm_list *list, const char **kernels) {
+void covey_name_quantized_kernels(const covey_gemm_list *list, covey_gpu_facts gpu,
+                                  const char **kernels) {
   for (int64_t index = 0; list->b_quantization && index < list->call.count; ++index) {
     const covey_gemm_problem *p = &list->call.problems[index];
-    if (covey_is_quantized(&list->b_quantization[index]) && covey_has_output(p))
-      kernels[index] = covey_quantized_kernel_name(covey_is_thin_product(p));
+    const covey_quantization *stored = &list->b_quantization[index];
+    if (covey_is_quantized(stored) && covey_has_output(p))
+      kernels[index] = covey_quantized_kernel_name(covey_quantized_kind_of(p, stored, gpu));
   }
 }
 
@@ -64,5 +82,5 @@ const char *covey_explain_quantized_ragged(const covey_context *base,
                                            const covey_ragged_call *call) {
   covey_quantized_work work;
   covey_choose_quantized_ragged(call, ((const covey_cuda_context *)base)->gpu, &work);
-  return covey_quantized_kernel_name(work.is_thin);
+  return covey_quantized_kernel_name(work.kind);
 }

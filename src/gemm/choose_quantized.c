@@ -1,5 +1,7 @@
 #include "gemm/choose_quantized.h"
 
+#include "gemm/choose_quantized_wide.h"
+
 enum {
   /* With fewer tiles for each multiprocessor, too few loads are in flight unless K is split. */
   LEAST_TILES = 4,
@@ -13,7 +15,7 @@ static covey_quantized_product *products_of(covey_quantized_work *work) {
 }
 
 static int tile_rows(const covey_quantized_work *work) {
-  return work->is_thin ? COVEY_THIN_ROWS : COVEY_TALL_ROWS;
+  return work->kind == COVEY_QUANTIZED_THIN ? COVEY_THIN_ROWS : COVEY_TALL_ROWS;
 }
 
 static covey_quantized_product product_of(const covey_gemm_problem *p, int64_t b_group_bytes,
@@ -24,7 +26,7 @@ static covey_quantized_product product_of(const covey_gemm_problem *p, int64_t b
                                    .k = multiplies ? (int32_t)p->k : 0,
                                    .a = p->a,
                                    .c = p->beta != 0 ? p->c : (covey_input){0},
-                                   .bias = p->bias,
+                                   .bias = p->bias.data ? p->bias : (covey_input){0},
                                    .d = p->d,
                                    .b = covey_quantized_of(p->b, b_group_bytes, stored),
                                    .alpha = (float)p->alpha,
@@ -62,7 +64,24 @@ static int64_t slots_of(covey_quantized_launch *launch, covey_cut side, int64_t 
   return covey_min(length, coarse);
 }
 
+/* Along a cut, the kernel numbers the tiles itself, and the slots only bound them. */
+static void number_wide_jobs(covey_quantized_work *work, covey_gpu_facts gpu) {
+  covey_quantized_launch *launch = &work->launch;
+  launch->wide = covey_choose_wide_shape(launch, gpu);
+  for (covey_quantized_product *p = products_of(work); p < products_of(work) + launch->count; ++p) {
+    p->first_job = launch->jobs;
+    p->row_slots = slots_of(launch, COVEY_CUT_M, p->m, (int)launch->wide.rows);
+    p->col_slots = covey_ceil_div(p->n, covey_wide_tile_cols(&launch->wide));
+    launch->jobs += whole_outputs(launch) * p->row_slots * p->col_slots;
+  }
+  work->blocks = (uint32_t)covey_min(launch->jobs, gpu.multiprocessors);
+}
+
 static void number_jobs(covey_quantized_work *work, covey_gpu_facts gpu) {
+  if (work->kind == COVEY_QUANTIZED_WIDE) {
+    number_wide_jobs(work, gpu);
+    return;
+  }
   covey_quantized_launch *launch = &work->launch;
   launch->splits_k = should_split_k(work, gpu);
   for (covey_quantized_product *p = products_of(work); p < products_of(work) + launch->count; ++p) {
@@ -77,19 +96,42 @@ static void number_jobs(covey_quantized_work *work, covey_gpu_facts gpu) {
                                      checks_many ? LEAST_TILES * gpu.multiprocessors : MOST_BLOCKS);
 }
 
+static covey_quantized_kind kind_of(const covey_quantized_launch *launch,
+                                    const covey_quantized_product *p, covey_gpu_facts gpu) {
+  if (covey_suits_wide(launch, p, gpu)) return COVEY_QUANTIZED_WIDE;
+  const bool shares_rows = launch->cut == COVEY_CUT_M && launch->offsets.count > 0;
+  return p->m <= COVEY_THIN_ROWS * (shares_rows ? launch->offsets.count : 1) ? COVEY_QUANTIZED_THIN
+                                                                             : COVEY_QUANTIZED_TALL;
+}
+
+covey_quantized_kind covey_quantized_kind_of(const covey_gemm_problem *problem,
+                                             const covey_quantization *stored,
+                                             covey_gpu_facts gpu) {
+  const covey_quantized_product product = product_of(problem, 0, stored);
+  return kind_of(&(covey_quantized_launch){.offsets = {.count = 1}}, &product, gpu);
+}
+
+void covey_choose_quantized(const covey_quantized_launch *launch,
+                            const covey_quantized_product *product, covey_gpu_facts gpu,
+                            covey_quantized_work *work) {
+  work->launch = *launch;
+  work->launch.count = 1;
+  *products_of(work) = *product;
+  work->kind = kind_of(launch, product, gpu);
+  number_jobs(work, gpu);
+}
+
 void covey_choose_quantized_ragged(const covey_ragged_call *call, covey_gpu_facts gpu,
                                    covey_quantized_work *work) {
-  const bool shares_rows = call->cut == COVEY_CUT_M && call->offsets.count > 0;
-  work->is_thin = call->whole.m <= COVEY_THIN_ROWS * (shares_rows ? call->offsets.count : 1);
-  work->launch = (covey_quantized_launch){.offsets = call->offsets,
-                                          .strides = call->strides,
-                                          .count = 1,
-                                          .cut = call->cut,
-                                          .out_dtype = call->options.dtypes.out,
-                                          .bias_dtype = call->options.dtypes.bias,
-                                          .accumulates = call->accumulates};
-  *products_of(work) = product_of(&call->whole, call->strides.b, call->b_quantization);
-  number_jobs(work, gpu);
+  const covey_quantized_launch launch = {.offsets = call->offsets,
+                                         .strides = call->strides,
+                                         .cut = call->cut,
+                                         .out_dtype = call->options.dtypes.out,
+                                         .bias_dtype = call->options.dtypes.bias,
+                                         .accumulates = call->accumulates};
+  const covey_quantized_product product =
+      product_of(&call->whole, call->strides.b, call->b_quantization);
+  covey_choose_quantized(&launch, &product, gpu, work);
 }
 
 bool covey_pack_quantized(const covey_gemm_list *list, covey_gpu_facts gpu, int64_t *next,
@@ -98,14 +140,15 @@ bool covey_pack_quantized(const covey_gemm_list *list, covey_gpu_facts gpu, int6
   *launch = (covey_quantized_launch){.offsets = {.count = 1},
                                      .out_dtype = list->call.dtypes.out,
                                      .bias_dtype = list->call.dtypes.bias};
-  const int capacity = covey_quantized_capacity(sizeof work->parameter);
+  const int capacity =
+      covey_quantized_capacity(sizeof work->parameter, work->kind == COVEY_QUANTIZED_WIDE);
   for (; *next < list->call.count && launch->count < capacity; ++*next) {
     const covey_gemm_problem *p = &list->call.problems[*next];
     const covey_quantization *stored = &list->b_quantization[*next];
     if (covey_is_quantized(stored) && covey_has_output(p) &&
-        covey_is_thin_product(p) == work->is_thin)
+        covey_quantized_kind_of(p, stored, gpu) == work->kind)
       products_of(work)[launch->count++] = product_of(p, 0, stored);
   }
-  number_jobs(work, gpu);
+  if (launch->count > 0) number_jobs(work, gpu);
   return launch->count > 0;
 }

@@ -4,32 +4,43 @@
 
 #include "gemm/choose.h"
 #include "gemm/quantized_schedule.h"
-#include "gemm/table.h"
 
-/* A launch with room for the largest parameter. */
+/* The generic kernel's two tiles, and Hopper's kernel. */
+typedef enum covey_quantized_kind {
+  COVEY_QUANTIZED_TALL,
+  COVEY_QUANTIZED_THIN,
+  COVEY_QUANTIZED_WIDE,
+  COVEY_QUANTIZED_KINDS
+} covey_quantized_kind;
+
+/* A launch with room for the largest parameter. Its maps are left to the caller. */
 typedef struct covey_quantized_work {
   union {
     covey_quantized_launch launch;
-    unsigned char parameter[COVEY_LARGE_TABLE];
+    _Alignas(COVEY_MAP_ALIGNMENT) unsigned char parameter[COVEY_LARGE_TABLE];
   };
-  bool is_thin;
+  covey_quantized_kind kind;
   uint32_t blocks;
 } covey_quantized_work;
 
-static inline const char *covey_quantized_kernel_name(bool is_thin) {
-  return is_thin ? "quantized_thin" : "quantized_tall";
+static inline const char *covey_quantized_kernel_name(covey_quantized_kind kind) {
+  static const char *const names[] = {"quantized_tall", "quantized_thin", "quantized_wide"};
+  return names[kind];
 }
 
-static inline bool covey_is_thin_product(const covey_gemm_problem *problem) {
-  return problem->m <= COVEY_THIN_ROWS;
-}
+/* For a list's problem that has an output. */
+covey_quantized_kind covey_quantized_kind_of(const covey_gemm_problem *problem,
+                                             const covey_quantization *stored, covey_gpu_facts gpu);
 
-/* For a call that has an output. */
+/* For a launch of one product, which has an output. */
+void covey_choose_quantized(const covey_quantized_launch *launch,
+                            const covey_quantized_product *product, covey_gpu_facts gpu,
+                            covey_quantized_work *work);
 void covey_choose_quantized_ragged(const covey_ragged_call *call, covey_gpu_facts gpu,
                                    covey_quantized_work *work);
 
-/* Packs as many as fit of the quantised problems from *next on that are as thin as work->is_thin
- * says, and moves *next past them. False if none was left. */
+/* Packs as many as fit of the quantised problems from *next on that are of work->kind, and moves
+ * *next past them. False if none was left. */
 bool covey_pack_quantized(const covey_gemm_list *list, covey_gpu_facts gpu, int64_t *next,
                           covey_quantized_work *work);
 

@@ -1,4 +1,4 @@
-/* Products by a quantised B as their GPU kernel knows them, and how tiles cover them. Shared by
+/* Products by a quantised B as their GPU kernels know them, and how tiles cover them. Shared by
  * host and device. */
 #ifndef COVEY_GEMM_QUANTIZED_SCHEDULE_H
 #define COVEY_GEMM_QUANTIZED_SCHEDULE_H
@@ -6,8 +6,9 @@
 #include <stddef.h>
 
 #include "core/quantized.h"
-#include "gemm/call.h"
+#include "gemm/table.h"
 
+/* The generic kernel. */
 enum {
   COVEY_QUANTIZED_WARPS = 4,
   COVEY_QUANTIZED_THREADS = 32 * COVEY_QUANTIZED_WARPS,
@@ -18,6 +19,29 @@ enum {
   COVEY_TALL_ROWS = 64,
   COVEY_QUANTIZED_STEP = 64 /* Of K. */
 };
+
+/* Hopper's kernel. */
+enum {
+  COVEY_WIDE_WARPGROUPS = 4,
+  COVEY_WIDE_THREADS = 128 * (1 + COVEY_WIDE_WARPGROUPS),
+  COVEY_BAND_COLS = 64,  /* A warpgroup's. */
+  COVEY_WIDE_ROWS = 128, /* The most of a tile, which the registers limit. */
+  COVEY_WIDE_STEP = 128, /* Of K, for a warpgroup. */
+  COVEY_MOST_WIDE_STAGES = 8,
+  COVEY_WIDE_STAGES_BYTES = 204 * 1024,
+  COVEY_MAP_ALIGNMENT = 64
+};
+
+/* The tiles and stages of one launch of it. */
+typedef struct covey_wide_shape {
+  uint32_t rows;   /* The most of a tile: a multiple of 16. */
+  int32_t k_parts; /* 1, 2 or 4 warpgroups share a band's K. */
+  uint32_t stages, stage_bytes, weights_bytes;
+} covey_wide_shape;
+
+COVEY_INLINE int covey_wide_tile_cols(const covey_wide_shape *shape) {
+  return COVEY_BAND_COLS * COVEY_WIDE_WARPGROUPS >> shape->k_parts / 2;
+}
 
 typedef struct covey_quantized_product {
   int64_t m;
@@ -31,7 +55,8 @@ typedef struct covey_quantized_product {
   int64_t col_slots;
 } covey_quantized_product;
 
-/* The start of the kernel's parameter, which its products follow. A list's products are each one
+/* The start of the kernel's parameter, which its products follow, and then for Hopper's kernel
+ * a tensor map for each. A list's products are each one
  * group with no cut, and a ragged call has one product. */
 typedef struct covey_quantized_launch {
   covey_offsets offsets;
@@ -42,6 +67,8 @@ typedef struct covey_quantized_launch {
   covey_cut cut;
   covey_dtype out_dtype, bias_dtype;
   bool accumulates;
+  covey_wide_shape wide;
+  /* The rest is for the generic kernel. */
   bool splits_k; /* A block's warps share one tile's K. Otherwise each has columns of its own. */
   bool slots_are_fine; /* See covey_first_slot. */
 } covey_quantized_launch;
@@ -51,9 +78,16 @@ covey_products_of(const covey_quantized_launch *launch) {
   return (const covey_quantized_product *)(launch + 1);
 }
 
-COVEY_CONSTANT int covey_quantized_capacity(size_t parameter_bytes) {
+COVEY_INLINE const void *covey_weights_map_of(const covey_quantized_launch *launch, int product) {
+  const size_t end = sizeof *launch + (size_t)launch->count * sizeof(covey_quantized_product);
+  const size_t first = (end + COVEY_MAP_ALIGNMENT - 1) / COVEY_MAP_ALIGNMENT * COVEY_MAP_ALIGNMENT;
+  return (const char *)launch + first + (size_t)product * COVEY_TENSOR_MAP_BYTES;
+}
+
+/* The maps end where the parameter does at the latest, and that is aligned as they are. */
+COVEY_CONSTANT int covey_quantized_capacity(size_t parameter_bytes, bool has_maps) {
   return (int)((parameter_bytes - sizeof(covey_quantized_launch)) /
-               sizeof(covey_quantized_product));
+               (sizeof(covey_quantized_product) + (has_maps ? COVEY_TENSOR_MAP_BYTES : 0)));
 }
 
 COVEY_INLINE int covey_quantized_tile_cols(const covey_quantized_launch *launch) {

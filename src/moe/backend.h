@@ -8,13 +8,11 @@
 typedef struct covey_moe_backend {
   covey_status (*route)(covey_context *context, const covey_route_problem *route,
                         covey_route_use use, covey_stream stream);
-  covey_status (*step)(covey_context *context, const covey_step *step, covey_gate_clamp clamp,
-                       covey_stream stream);
+  covey_status (*step)(covey_context *context, const covey_step *step, covey_stream stream);
   /* Only a GPU has these. */
-  covey_fusion (*choose_fusion)(const covey_context *context, const covey_fused_moe *moe,
-                                const covey_moe_extras *extras);
+  covey_fusion (*choose_fusion)(const covey_context *context, const covey_fused_moe *moe);
   covey_status (*run_fused)(covey_context *context, covey_fusion fusion, const covey_fused_moe *moe,
-                            const covey_moe_extras *extras, covey_stream stream);
+                            covey_stream stream);
 } covey_moe_backend;
 
 #endif

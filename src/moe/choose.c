@@ -111,28 +111,33 @@ static int64_t matrix_bytes(const covey_quantized *stored, int64_t rows, int64_t
 }
 
 /* The choices of different tokens are taken to fall on the experts evenly. */
-static bool has_few_tokens(const covey_fused_moe *moe, const covey_moe_extras *extras) {
+static bool has_few_tokens(const covey_fused_moe *moe) {
   const covey_experts_problem *p = &moe->problem;
   const int64_t choices = covey_choice_count(&p->choices);
-  const bool has_kernels = !covey_has_moe_extras(extras) || covey_dtype_size(moe->dtype) == 2;
-  if (choices > COVEY_MOST_FEW_CHOICES || !has_kernels ||
-      !has_whole_runs(p->gate_up, &extras->gate_up, p->hidden_size, moe->dtype) ||
-      !has_whole_runs(p->down, &extras->down, p->width, moe->dtype) ||
+  if (choices > COVEY_MOST_FEW_CHOICES ||
+      !has_whole_runs(p->gate_up, &moe->gate_up, p->hidden_size, moe->dtype) ||
+      !has_whole_runs(p->down, &moe->down, p->width, moe->dtype) ||
       !covey_has_aligned_rows(p->hidden, moe->dtype))
     return false;
   const int64_t pairs = choices * (choices - p->choices.top_k) / 2;
   const int64_t projected_width = covey_projected_width(moe->gate.gating, p->width);
   const int64_t expert_bytes =
-      matrix_bytes(&extras->gate_up, projected_width, p->hidden_size, moe->dtype) +
-      matrix_bytes(&extras->down, p->hidden_size, p->width, moe->dtype);
+      matrix_bytes(&moe->gate_up, projected_width, p->hidden_size, moe->dtype) +
+      matrix_bytes(&moe->down, p->hidden_size, p->width, moe->dtype);
   return pairs * expert_bytes <= MOST_REPEATED_BYTES * p->choices.experts;
+}
+
+static int64_t bias_stride_bytes(const covey_fused_moe *moe) {
+  const covey_experts_problem *p = &moe->problem;
+  const bool is_followed = p->gate_up_bias.data && p->choices.experts > 1;
+  return is_followed ? p->gate_up_bias.row_stride * covey_dtype_size(moe->dtype) : 0;
 }
 
 /* The pitches stand in for ones that suit TMA, as the scratch's always do. */
 covey_ragged covey_choose_gated(const covey_fused_moe *moe, covey_gpu_facts gpu) {
   const covey_experts_problem *p = &moe->problem;
   const int64_t rows = covey_choice_count(&p->choices), size = covey_dtype_size(moe->dtype);
-  const bool has_bias = p->gate_up_bias.data != NULL, is_stacked = p->choices.experts > 1;
+  const bool is_stacked = p->choices.experts > 1;
   const covey_ragged_call call = {
       .options = {.dtypes = {moe->dtype, moe->dtype, moe->dtype}},
       .whole = {.m = rows,
@@ -144,7 +149,7 @@ covey_ragged covey_choose_gated(const covey_fused_moe *moe, covey_gpu_facts gpu)
                 .d = {moe->activated.data, 2 * COVEY_MAX_LAYER_SIDE, 1},
                 .alpha = 1},
       .strides = {.b = is_stacked ? p->gate_up.expert_stride * size : 0,
-                  .bias = is_stacked && has_bias ? p->gate_up_bias.row_stride * size : 0},
+                  .bias = bias_stride_bytes(moe)},
       .offsets = {moe->offsets, p->choices.experts, rows, COVEY_INT32},
       .cut = COVEY_CUT_M,
       .accumulates = true /* Which leaves out the rows of skipped choices. */};
@@ -167,18 +172,49 @@ static bool can_fuse_gate(const covey_fused_moe *moe, covey_gpu_facts gpu) {
   const bool has_map = p->width % COVEY_TMA_STEP == 0 && p->gate_up.col_stride == 1 &&
                        p->gate_up.row_stride > 0 &&
                        p->gate_up.row_stride < (INT64_C(1) << 38) / p->width;
-  if (moe->gate.gating == COVEY_GATE_NONE || !has_map || !can_gather(moe)) return false;
+  if (!has_map || !can_gather(moe)) return false;
   const covey_ragged r = covey_choose_gated(moe, gpu);
   return r.stores_by_map && r.whole.k <= covey_sm90_span(moe->dtype, 1) && r.whole.a.k_major &&
          r.whole.b.k_major;
 }
 
-covey_fusion covey_choose_fusion(const covey_fused_moe *moe, const covey_moe_extras *extras,
-                                 covey_gpu_facts gpu) {
+void covey_choose_gated_quantized(const covey_fused_moe *moe, covey_gpu_facts gpu,
+                                  covey_quantized_work *work) {
+  const covey_experts_problem *p = &moe->problem;
+  const int64_t rows = covey_choice_count(&p->choices);
+  const covey_quantized_launch launch = {
+      .offsets = {moe->offsets, p->choices.experts, rows, COVEY_INT32},
+      .strides = {.b = moe->gate_up.group_bytes, .bias = bias_stride_bytes(moe)},
+      .cut = COVEY_CUT_M,
+      .out_dtype = moe->dtype,
+      .bias_dtype = moe->dtype,
+      .accumulates = true /* As above. C is then D, but the gate never reads it. */};
+  const covey_quantized_product product = {
+      .m = rows,
+      .n = (int32_t)(2 * p->width),
+      .k = (int32_t)p->hidden_size,
+      .a = p->hidden,
+      .c = covey_input_of(moe->activated),
+      .bias = {p->gate_up_bias.data, 0, p->gate_up_bias.col_stride},
+      .d = moe->activated,
+      .b = covey_transposed(moe->gate_up),
+      .alpha = 1};
+  covey_choose_quantized(&launch, &product, gpu, work);
+}
+
+static bool can_fuse_quantized_gate(const covey_fused_moe *moe, covey_gpu_facts gpu) {
+  covey_quantized_work work;
+  covey_choose_gated_quantized(moe, gpu, &work);
+  return work.kind == COVEY_QUANTIZED_WIDE;
+}
+
+covey_fusion covey_choose_fusion(const covey_fused_moe *moe, covey_gpu_facts gpu) {
   const covey_experts_problem *p = &moe->problem;
   if (!p->choices.top_k || !p->choices.experts || !p->hidden_size || !p->width)
     return COVEY_COMPOSED;
-  if (has_few_tokens(moe, extras)) return COVEY_FEW_TOKENS;
-  return !covey_has_moe_extras(extras) && can_fuse_gate(moe, gpu) ? COVEY_FUSED_GATE
-                                                                  : COVEY_COMPOSED;
+  if (has_few_tokens(moe)) return COVEY_FEW_TOKENS;
+  if (moe->gate.gating == COVEY_GATE_NONE) return COVEY_COMPOSED;
+  const bool can_fuse =
+      moe->gate_up.element ? can_fuse_quantized_gate(moe, gpu) : can_fuse_gate(moe, gpu);
+  return can_fuse ? COVEY_FUSED_GATE : COVEY_COMPOSED;
 }

@@ -2,7 +2,7 @@
 #ifndef COVEY_MOE_CHOOSE_H
 #define COVEY_MOE_CHOOSE_H
 
-#include "gemm/choose.h"
+#include "gemm/choose_quantized.h"
 #include "moe/schedule.h"
 
 /* Gives the first pass. */
@@ -15,10 +15,11 @@ covey_step_launch covey_choose_step(const covey_step *step);
 covey_step_launch covey_slabs_launch(covey_step_launch launch);
 
 /* For a layer that has tokens. */
-covey_fusion covey_choose_fusion(const covey_fused_moe *moe, const covey_moe_extras *extras,
-                                 covey_gpu_facts gpu);
+covey_fusion covey_choose_fusion(const covey_fused_moe *moe, covey_gpu_facts gpu);
 
-/* For a layer that got COVEY_FUSED_GATE. */
+/* For a layer that got COVEY_FUSED_GATE, with a plain gate_up or a quantised one. */
 covey_ragged covey_choose_gated(const covey_fused_moe *moe, covey_gpu_facts gpu);
+void covey_choose_gated_quantized(const covey_fused_moe *moe, covey_gpu_facts gpu,
+                                  covey_quantized_work *work);
 
 #endif

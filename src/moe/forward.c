@@ -70,17 +70,6 @@ static covey_status run_composed(const covey_moe *layer) {
   return project_and_combine(layer, layer->activated);
 }
 
-static covey_fused_moe fused_moe_of(const covey_moe *layer) {
-  const covey_experts_options *options = &layer->call.options;
-  return (covey_fused_moe){.dtype = options->dtype,
-                           .weights_dtype = options->weights_dtype,
-                           .gate = {options->activation, options->gating},
-                           .problem = layer->call.problem,
-                           .offsets = layer->route.offsets,
-                           .order = layer->route.order,
-                           .activated = layer->activated};
-}
-
 static covey_quantized quantized_of(covey_weights weights) {
   if (!weights.quantization) return (covey_quantized){0};
   const covey_stack_input w = weights.stack;
@@ -88,24 +77,28 @@ static covey_quantized quantized_of(covey_weights weights) {
                             weights.quantization);
 }
 
-static covey_moe_extras extras_of(const covey_moe *layer) {
-  return (covey_moe_extras){.gate_up = quantized_of(covey_gate_up_of(layer)),
-                            .down = quantized_of(covey_down_of(layer)),
-                            .clamp = {layer->call.options.clamp, layer->call.options.limit}};
+static covey_fused_moe fused_moe_of(const covey_moe *layer) {
+  const covey_experts_options *options = &layer->call.options;
+  return (covey_fused_moe){.dtype = options->dtype,
+                           .weights_dtype = options->weights_dtype,
+                           .gate = covey_gate_of(layer),
+                           .problem = layer->call.problem,
+                           .offsets = layer->route.offsets,
+                           .order = layer->route.order,
+                           .activated = layer->activated,
+                           .gate_up = quantized_of(covey_gate_up_of(layer)),
+                           .down = quantized_of(covey_down_of(layer))};
 }
 
 static covey_fusion fusion_of(const covey_context *context, const covey_moe *layer) {
   if (!context->backend->moe->choose_fusion) return COVEY_COMPOSED;
   const covey_fused_moe fused = fused_moe_of(layer);
-  const covey_moe_extras extras = extras_of(layer);
-  return context->backend->moe->choose_fusion(context, &fused, &extras);
+  return context->backend->moe->choose_fusion(context, &fused);
 }
 
 static covey_status run_fused(const covey_moe *layer, covey_fusion fusion) {
   const covey_fused_moe fused = fused_moe_of(layer);
-  const covey_moe_extras extras = extras_of(layer);
-  return layer->context->backend->moe->run_fused(layer->context, fusion, &fused, &extras,
-                                                 layer->stream);
+  return layer->context->backend->moe->run_fused(layer->context, fusion, &fused, layer->stream);
 }
 
 static covey_status run_with_fused_gate(const covey_moe *layer) {

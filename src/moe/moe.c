@@ -65,7 +65,7 @@ covey_step covey_step_of(const covey_moe *moe, covey_step_kind kind, covey_input
   return (covey_step){.kind = kind,
                       .dtype = options->dtype,
                       .weights_dtype = options->weights_dtype,
-                      .gate = {options->activation, options->gating},
+                      .gate = covey_gate_of(moe),
                       .route = moe->route,
                       .cols = cols,
                       .from = from,
@@ -74,8 +74,7 @@ covey_step covey_step_of(const covey_moe *moe, covey_step_kind kind, covey_input
 
 covey_status covey_take_step(const covey_moe *moe, covey_step step) {
   if (moe->product_bytes) return COVEY_OK;
-  const covey_gate_clamp clamp = {moe->call.options.clamp, moe->call.options.limit};
-  return moe->context->backend->moe->step(moe->context, &step, clamp, moe->stream);
+  return moe->context->backend->moe->step(moe->context, &step, moe->stream);
 }
 
 static covey_status multiply(const covey_moe *moe, covey_cut cut, covey_gemm_problem whole,

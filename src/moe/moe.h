@@ -31,6 +31,11 @@ covey_status covey_with_scratch(covey_moe *moe, covey_scratch_cols cols, covey_m
 
 covey_status covey_route_moe(const covey_moe *moe, covey_route_use use);
 
+static inline covey_gate covey_gate_of(const covey_moe *moe) {
+  const covey_experts_options *options = &moe->call.options;
+  return (covey_gate){options->activation, options->gating, {options->clamp, options->limit}};
+}
+
 covey_step covey_step_of(const covey_moe *moe, covey_step_kind kind, covey_input from,
                          covey_output to, int64_t cols);
 covey_status covey_take_step(const covey_moe *moe, covey_step step);

@@ -2,6 +2,9 @@
 #ifndef COVEY_MOE_SCHEDULE_H
 #define COVEY_MOE_SCHEDULE_H
 
+#include <stdalign.h>
+
+#include "gemm/quantized_schedule.h"
 #include "gemm/ragged_schedule.h"
 #include "moe/step.h"
 
@@ -55,20 +58,10 @@ typedef struct covey_step_launch {
   bool sums_slabs;
 } covey_step_launch;
 
-typedef struct covey_clamped_launch {
-  covey_step_launch plain;
-  covey_gate_clamp clamp;
-} covey_clamped_launch;
-
 typedef struct covey_few_launch {
-  covey_fused_moe moe;
   uint64_t *error_flag;
+  covey_fused_moe moe;
 } covey_few_launch;
-
-typedef struct covey_few_extras_launch {
-  covey_few_launch plain;
-  covey_moe_extras extras;
-} covey_few_extras_launch;
 
 /* With a few tokens, this many warps share the choices behind one element of the output. */
 COVEY_INLINE int covey_warps_of_sum(int64_t top_k) {
@@ -84,5 +77,14 @@ typedef struct covey_gated_launch {
   const int32_t *order;
   uint32_t top_k, token_pitch; /* The pitch counts runs. */
 } covey_gated_launch;
+
+/* The same for a quantised stack. The product's A is the tokens, in their own order. */
+typedef struct covey_gated_quantized_launch {
+  alignas(COVEY_MAP_ALIGNMENT) unsigned char product[640]; /* As Hopper's kernel takes it. */
+  covey_gate gate;
+  const int32_t *order;
+  uint32_t top_k;
+  int32_t width;
+} covey_gated_quantized_launch;
 
 #endif

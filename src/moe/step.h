@@ -6,16 +6,16 @@
 #include "core/offsets.h"
 #include "core/quantized.h"
 
-typedef struct covey_gate {
-  covey_activation activation;
-  covey_gating gating;
-} covey_gate;
-
-/* It travels beside a step and not in it, since only the clamped kernels have any use for it. */
 typedef struct covey_gate_clamp {
   covey_clamp kind;
   double limit;
 } covey_gate_clamp;
+
+typedef struct covey_gate {
+  covey_activation activation;
+  covey_gating gating;
+  covey_gate_clamp clamp;
+} covey_gate;
 
 /* Whom a routing is for. A GPU reports a bad choice, and sorts it among the skipped ones. Except
  * for the forward pass it also spoils the offsets, so that all that is made from them is NaN. */
@@ -68,24 +68,15 @@ typedef enum covey_fusion {
   COVEY_FEW_TOKENS  /* The whole layer, with no routing: each choice reads its weights itself. */
 } covey_fusion;
 
-/* The last three are scratch, which need not be there yet to choose a fusion. */
 typedef struct covey_fused_moe {
   covey_dtype dtype, weights_dtype;
   covey_gate gate;
   covey_experts_problem problem;
+  /* These three are scratch, which need not be there yet to choose a fusion. */
   const int32_t *offsets, *order;
   covey_output activated;
-} covey_fused_moe;
-
-/* It travels beside a fused layer and not in it, since most kernels have no use for it. */
-typedef struct covey_moe_extras {
   covey_quantized gate_up, down; /* All zero for a plain stack. */
-  covey_gate_clamp clamp;
-} covey_moe_extras;
-
-COVEY_INLINE bool covey_has_moe_extras(const covey_moe_extras *extras) {
-  return extras->gate_up.element || extras->down.element || extras->clamp.kind;
-}
+} covey_fused_moe;
 
 COVEY_INLINE int64_t covey_choice_count(const covey_choices *choices) {
   return choices->tokens * choices->top_k;

@@ -21,7 +21,7 @@ set(arch_f16 800)
 set(arch_bf16 900)
 set(arch_any 900)
 file(STRINGS ${fatbin_folder}/images.txt images
-  REGEX "_(gemm_quantized|moe_sort|moe_steps|moe_clamped_steps|moe_few_extras) .*=(any|f16|bf16)$")
+  REGEX "_(gemm_quantized|moe_sort|moe_steps|moe_few_tokens|moe_few_quantized) .*=(any|f16|bf16)$")
 foreach(line IN LISTS images)
   string(REGEX MATCH "^(.+) -D(COVEY_KERNELS=COVEY_KERNELS_(.+)) -DCOVEY_ELEMENT=(.+)$" matched "${line}")
   set(dtype ${CMAKE_MATCH_4})

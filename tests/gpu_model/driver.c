@@ -1,6 +1,7 @@
 /* Puts the fake driver in the system's place, and hands its launches to the model. */
 #include <dlfcn.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "model.h"
 #include "support/check.h"
@@ -23,6 +24,7 @@ static void run(const fake_launch *launch) {
 }
 
 void device_start_model(void) {
+  setenv("COVEY_GPU_KERNEL", "general", 1); /* The model has no TMA and no wgmma. */
   fake_reset(90, MULTIPROCESSORS);
   fake.on_launch = run;
 }

@@ -112,8 +112,14 @@ DEVICE void wgmma(f32 *accum, uint64_t a, uint64_t b, bool keep_accum) {
 /* The same, where a is in registers, in mma.sync's layout. */
 template <class Element, int N, bool B_K_MAJOR>
 DEVICE void wgmma_from_registers(f32 *accum, const uint32_t (&a)[4], uint64_t b, bool keep_accum) {
-  static_assert(is_half<Element> && (N == 64 || N == 128 || N == 256));
+  static_assert(is_half<Element> && N % 16 == 0 && N > 0 && (N <= 128 || N == 256));
+  COVEY_WGMMA_FROM_REGISTERS(16, "%8, %9, %10, %11", 12, 13, 14);
+  COVEY_WGMMA_FROM_REGISTERS(32, "%16, %17, %18, %19", 20, 21, 22);
+  COVEY_WGMMA_FROM_REGISTERS(48, "%24, %25, %26, %27", 28, 29, 30);
   COVEY_WGMMA_FROM_REGISTERS(64, "%32, %33, %34, %35", 36, 37, 38);
+  COVEY_WGMMA_FROM_REGISTERS(80, "%40, %41, %42, %43", 44, 45, 46);
+  COVEY_WGMMA_FROM_REGISTERS(96, "%48, %49, %50, %51", 52, 53, 54);
+  COVEY_WGMMA_FROM_REGISTERS(112, "%56, %57, %58, %59", 60, 61, 62);
   COVEY_WGMMA_FROM_REGISTERS(128, "%64, %65, %66, %67", 68, 69, 70);
   COVEY_WGMMA_FROM_REGISTERS(256, "%128, %129, %130, %131", 132, 133, 134);
 }

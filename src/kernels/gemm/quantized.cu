@@ -4,11 +4,9 @@
  * waste little. Both go from global memory straight to registers. The order of a sum's terms is
  * free as long as both operands agree on it, so a lane takes 16 neighbours along K, and not the
  * scattered pairs that the instruction's layout suggests. */
-#include "gemm/table.h"
 #include "kernels/common/image.cuh"
 #include "kernels/common/launch_order.cuh"
 #include "kernels/common/second_level.cuh"
-#include "kernels/gemm/any_element.cuh"
 #include "kernels/gemm/decode.cuh"
 #include "kernels/gemm/quantized_tile_scheduler.cuh"
 
@@ -129,23 +127,6 @@ struct WarpTile {
       }
     }
   }
-
-  DEVICE void write(int64_t row, int32_t in_col, f32 product, bool has_bias) const {
-    const auto in_group = [&](covey_input matrix, int64_t bytes) {
-      matrix.data = static_cast<const char *>(matrix.data) + group * bytes;
-      return matrix;
-    };
-    f32 value = product;
-    if (p.c.data)
-      value += p.beta *
-               read_element<f32>(in_group(p.c, launch.strides.c), launch.out_dtype, row, in_col);
-    if (has_bias)
-      value +=
-          read_element<f32>(in_group(p.bias, launch.strides.bias), launch.bias_dtype, row, in_col);
-    covey_output d = p.d;
-    d.data = static_cast<char *>(d.data) + group * launch.strides.d;
-    write_element(d, launch.out_dtype, row, in_col, value);
-  }
 };
 
 /* A block's sums on their way to D. Going through shared memory lets warps add up a split K, and
@@ -185,7 +166,8 @@ DEVICE void run_tile(const covey_quantized_launch &launch, const covey_quantized
   for (int row = part; row < own.rows; row += parts) {
     f32 sum = 0;
     for (int from = 0; from < parts; ++from) sum += staged[warp - part + from][row][lane];
-    own.write(own.first_row + row, first_col + lane, alpha * sum, has_bias);
+    write_product(launch, p, tile.group, own.first_row + row, first_col + lane, alpha * sum,
+                  has_bias);
   }
 }
 
@@ -206,16 +188,6 @@ DEVICE void run_quantized(const covey_quantized_launch &launch) {
 }
 
 } // namespace
-
-/* A launch, and then its products. */
-template <int BYTES>
-struct alignas(covey_quantized_launch) QuantizedParameter {
-  unsigned char bytes[BYTES];
-
-  DEVICE const covey_quantized_launch &launch() const {
-    return *reinterpret_cast<const covey_quantized_launch *>(bytes);
-  }
-};
 
 #define DEFINE_KERNEL(family, variant, threads, shared, bytes, rows, least_blocks)                 \
   extern "C" __global__ void __launch_bounds__(threads, least_blocks)                              \

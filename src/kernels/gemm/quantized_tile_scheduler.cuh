@@ -1,31 +1,7 @@
-/* Finds the tile of a job of the quantised kernel, and checks that kernel's offsets. */
+/* Finds the tile of a job of the generic kernel for a quantised B. */
 #pragma once
 
-#include "gemm/quantized_schedule.h"
-#include "kernels/common/faults.cuh"
-
-struct QuantizedCheck {
-  const covey_quantized_launch &launch;
-
-  DEVICE int64_t count() const { return launch.offsets.count; }
-
-  DEVICE uint64_t *error_flag() const { return launch.error_flag; }
-
-  DEVICE uint64_t report_at(int64_t index) const {
-    return covey_is_bad_offset(&launch.offsets, index)
-               ? covey_fault_report(index, COVEY_FAULT_OFFSET)
-               : 0;
-  }
-
-  /* An output that accumulates keeps what earlier calls added to it. */
-  DEVICE void spoil_outputs(NanFiller filler) const {
-    const covey_quantized_product &p = *covey_products_of(&launch);
-    if (p.c.data == p.d.data) return;
-    const int size = covey_dtype_size(launch.out_dtype);
-    filler.fill(p.d.data, size, {covey_cuts_output(launch.cut) ? 1 : count(), launch.strides.d},
-                {p.m, size * p.d.row_stride}, {p.n, size * p.d.col_stride});
-  }
-};
+#include "kernels/gemm/quantized_launch.cuh"
 
 struct Stretch {
   int64_t start, end;
@@ -64,21 +40,6 @@ DEVICE Stretch tile_in_slot(const covey_quantized_launch &launch, covey_cut side
   const int64_t later = slot - covey_first_slot(launch.slots_are_fine, group, whole.start, shift);
   if (later < 0) return {0, 0}; /* The offsets have changed since the search. */
   return {whole.start + later * size, min(whole.start + (later + 1) * size, whole.end)};
-}
-
-DEVICE const covey_quantized_product &product_of_job(const covey_quantized_launch &launch,
-                                                     int64_t job) {
-  const covey_quantized_product *products = covey_products_of(&launch);
-  int low = 0;
-  for (int high = launch.count; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    if (products[middle].first_job <= job) {
-      low = middle;
-    } else {
-      high = middle;
-    }
-  }
-  return products[low];
 }
 
 /* A whole warp calls this. A job that has nothing to do gets no rows or no columns. */

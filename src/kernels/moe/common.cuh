@@ -103,3 +103,35 @@ DEVICE void with_activation(covey_activation activation, Work work) {
   default: work(COVEY_IDENTITY); break;
   }
 }
+
+/* The same with a clamp, of which a layer that has none then has no code. */
+template <class Work>
+DEVICE void with_gate(const covey_gate &gate, Work work) {
+  const auto as = [&](covey_clamp kind) { return covey_gate_clamp{kind, gate.clamp.limit}; };
+  if (gate.clamp.kind == COVEY_CLAMP_GPT_OSS) {
+    work(COVEY_SILU, as(COVEY_CLAMP_GPT_OSS));
+  } else if (gate.clamp.kind == COVEY_CLAMP_NONE) {
+    with_activation(gate.activation,
+                    [&](auto activation) { work(activation, as(COVEY_CLAMP_NONE)); });
+  } else {
+    const covey_clamp kind =
+        gate.clamp.kind == COVEY_CLAMP_AFTER ? COVEY_CLAMP_AFTER : COVEY_CLAMP_BEFORE;
+    with_activation(gate.activation, [&](auto activation) { work(activation, as(kind)); });
+  }
+}
+
+template <class Real>
+DEVICE Real activate_gated(covey_activation activation, covey_gate_clamp clamp, Real gate,
+                           Real up) {
+  const auto limit = static_cast<Real>(clamp.limit);
+  return covey_gate_factor(activation, clamp.kind, limit, gate).value *
+         covey_up_factor(clamp.kind, limit, up).value;
+}
+
+/* For an epilogue. The projection is rounded first, as it is where it goes through memory. */
+template <class Element>
+DEVICE f32 activate_sums(covey_activation activation, covey_gate_clamp clamp, f32 gate, f32 up) {
+  f32 both[2];
+  widen_pair<Element>(round_pair<Element>(gate, up), both);
+  return activate_gated(activation, clamp, both[0], both[1]);
+}

@@ -1,8 +1,7 @@
 /* The whole moe layer for a few tokens, in two launches. Its time is that of reading the weights,
  * so each warp simply works out one dot product, and a block puts its warps' together.
  *
- * `extras` is a covey_moe_extras in the kernels that take quantised stacks and a clamp, and
- * `stored` is one of its stacks. The other kernels have neither, nor any of their code. */
+ * Each kernel comes for a plain stack and, with IS_QUANTIZED, for a quantised one. */
 
 #include "kernels/common/faults.cuh"
 #include "kernels/common/image.cuh"
@@ -96,9 +95,8 @@ DEVICE Accumulator<Element> project(covey_stack_input weights, covey_input bias,
 }
 
 template <class Element>
-DEVICE f32 project(covey_stack_input weights, covey_input bias, int64_t expert, int64_t col,
-                   covey_input from, int64_t row, int64_t length, const covey_quantized &stored) {
-  if (!stored.element) return project<Element>(weights, bias, expert, col, from, row, length);
+DEVICE f32 project(const covey_quantized &stored, covey_input bias, int64_t expert, int64_t col,
+                   covey_input from, int64_t row, int64_t length) {
   const f32 addend = bias.data ? load_one<Element>(bias, expert, col) : 0;
   f32 part = 0;
   with_quantized_element(stored.element, [&](auto element) {
@@ -108,15 +106,18 @@ DEVICE f32 project(covey_stack_input weights, covey_input bias, int64_t expert, 
   return f32(Element(warp_sum(part) + addend));
 }
 
-DEVICE f32 activate_clamped(covey_activation activation, f32 gate, f32 up, covey_gate_clamp clamp) {
-  const auto limit = static_cast<f32>(clamp.limit);
-  return covey_gate_factor(activation, clamp.kind, limit, gate).value *
-         covey_up_factor(clamp.kind, limit, up).value;
+template <bool IS_QUANTIZED>
+DEVICE const auto &stack_of(const covey_stack_input &plain, const covey_quantized &stored) {
+  if constexpr (IS_QUANTIZED) {
+    return stored;
+  } else {
+    return plain;
+  }
 }
 
-template <class Element, class... Extras>
-DEVICE void project_and_activate(const covey_few_launch &launch, Accumulator<Element> *projected,
-                                 const Extras &...extras) {
+template <class Element, bool IS_QUANTIZED>
+DEVICE void few_up(const covey_few_launch &launch) {
+  __shared__ Accumulator<Element> projected[COVEY_STEP_WARPS];
   const covey_fused_moe &moe = launch.moe;
   const covey_experts_problem &p = moe.problem;
   const covey_gating gating = moe.gate.gating;
@@ -133,50 +134,38 @@ DEVICE void project_and_activate(const covey_few_launch &launch, Accumulator<Ele
   const bool writes = covey_is_expert(&p.choices, expert) && lane_index() == 0;
   if (covey_is_expert(&p.choices, expert)) {
     const int64_t row = is_up ? covey_up_col(gating, col, width) : covey_gate_col(gating, col);
-    const Accumulator<Element> value = project<Element>(
-        p.gate_up, p.gate_up_bias, expert, row, p.hidden, token, p.hidden_size, extras.gate_up...);
+    const Accumulator<Element> value =
+        project<Element>(stack_of<IS_QUANTIZED>(p.gate_up, moe.gate_up), p.gate_up_bias, expert,
+                         row, p.hidden, token, p.hidden_size);
     if (writes) projected[warp] = value;
   }
   __syncthreads();
   if (!writes || is_up) return;
-  if constexpr (sizeof...(Extras) == 0) {
-    store_one<Element>(moe.activated, choice, col,
-                       covey_activate(moe.gate.activation, projected[warp]) *
-                           (has_up ? projected[warp + 1] : 1));
-  } else {
-    store_one<Element>(moe.activated, choice, col,
-                       activate_clamped(moe.gate.activation, projected[warp],
-                                        has_up ? projected[warp + 1] : 1, extras.clamp...));
-  }
+  store_one<Element>(moe.activated, choice, col,
+                     activate_gated(moe.gate.activation, moe.gate.clamp, projected[warp],
+                                    has_up ? projected[warp + 1] : 1));
 }
 
-/* The weights do not depend on few_up, so the first can be on their way while it ends. That kernel
- * let this one start only after the choices were complete. */
 template <class Element>
-DEVICE void prefetch_down(const covey_experts_problem &p, int64_t token, int nth, int64_t col) {
-  drop_cached_data();
-  const int64_t expert = covey_chosen(&p.choices, token, nth);
+DEVICE void prefetch_row(covey_stack_input stack, int64_t expert, int64_t row, int64_t length) {
   const int at = lane_index() * static_cast<int>(128 / sizeof(Element));
-  if (!covey_is_expert(&p.choices, expert) || at >= p.width) return;
-  prefetch_to_l2(static_cast<const Element *>(matrix_of<Element>(p.down, expert).data) +
-                 col * p.down.row_stride + at);
+  if (at >= length) return;
+  prefetch_to_l2(static_cast<const Element *>(matrix_of<Element>(stack, expert).data) +
+                 row * stack.row_stride + at);
 }
 
 template <class Element>
-DEVICE void prefetch_down(const covey_experts_problem &p, int64_t token, int nth, int32_t col,
-                          const covey_quantized &stored) {
-  if (!stored.element) return prefetch_down<Element>(p, token, nth, col);
-  drop_cached_data();
-  const int64_t expert = covey_chosen(&p.choices, token, nth);
+DEVICE void prefetch_row(const covey_quantized &stored, int64_t expert, int32_t row,
+                         int64_t length) {
   const int at = lane_index() * 128 << stored.pairs_cols;
-  if (!covey_is_expert(&p.choices, expert) || at >= p.width) return;
-  prefetch_to_l2(covey_byte_at(&stored, expert, col, at));
-  if (stored.scales.data) prefetch_to_l2(covey_scale_address(&stored.scales, expert, col, at));
+  if (at >= length) return;
+  prefetch_to_l2(covey_byte_at(&stored, expert, row, at));
+  if (stored.scales.data) prefetch_to_l2(covey_scale_address(&stored.scales, expert, row, at));
 }
 
-template <class Element, class... Extras>
-DEVICE void project_and_combine(const covey_few_launch &launch, Accumulator<Element> *terms,
-                                const Extras &...extras) {
+template <class Element, bool IS_QUANTIZED>
+DEVICE void few_down(const covey_few_launch &launch) {
+  __shared__ Accumulator<Element> terms[COVEY_MOST_FEW_CHOICES];
   const covey_fused_moe &moe = launch.moe;
   const covey_experts_problem &p = moe.problem;
   const int top_k = static_cast<int>(p.choices.top_k), warps = covey_warps_of_sum(top_k);
@@ -185,7 +174,14 @@ DEVICE void project_and_combine(const covey_few_launch &launch, Accumulator<Elem
   const uint32_t element = blockIdx.x * sums + sum, cols = p.hidden_size;
   const uint32_t token = element / cols, col = element % cols;
   const bool has_element = sum < sums && token < p.choices.tokens;
-  if (has_element) prefetch_down<Element>(p, token, first, col, extras.down...);
+  const auto &down = stack_of<IS_QUANTIZED>(p.down, moe.down);
+  /* The weights do not depend on few_up, so the first can be on their way while it ends. That
+   * kernel let this one start only after the choices were complete. */
+  if (has_element) {
+    drop_cached_data();
+    const int64_t expert = covey_chosen(&p.choices, token, first);
+    if (covey_is_expert(&p.choices, expert)) prefetch_row<Element>(down, expert, col, p.width);
+  }
   begin_launch(false);
 
   for (int nth = first; has_element && nth < top_k; nth += warps) {
@@ -193,8 +189,8 @@ DEVICE void project_and_combine(const covey_few_launch &launch, Accumulator<Elem
     Accumulator<Element> term = covey_is_bad_choice(&p.choices, expert) ? NAN : 0;
     if (covey_is_expert(&p.choices, expert)) {
       term = load_weight<Accumulator<Element>>(p.weights, moe.weights_dtype, token, nth) *
-             project<Element>(p.down, p.down_bias, expert, col, covey_input_of(moe.activated),
-                              token * top_k + nth, p.width, extras.down...);
+             project<Element>(down, p.down_bias, expert, col, covey_input_of(moe.activated),
+                              token * top_k + nth, p.width);
     }
     if (lane_index() == 0) terms[sum * top_k + nth] = term;
   }
@@ -205,38 +201,14 @@ DEVICE void project_and_combine(const covey_few_launch &launch, Accumulator<Elem
   store_one<Element>(p.out, token, col, total);
 }
 
-template <class Element>
-DEVICE void few_up(const covey_few_launch &launch) {
-  __shared__ Accumulator<Element> projected[COVEY_STEP_WARPS];
-  project_and_activate<Element>(launch, projected);
-}
-
-template <class Element>
-DEVICE void few_up(const covey_few_extras_launch &launch) {
-  __shared__ f32 projected[COVEY_STEP_WARPS];
-  project_and_activate<Element>(launch.plain, projected, launch.extras);
-}
-
-template <class Element>
-DEVICE void few_down(const covey_few_launch &launch) {
-  __shared__ Accumulator<Element> terms[COVEY_MOST_FEW_CHOICES];
-  project_and_combine<Element>(launch, terms);
-}
-
-template <class Element>
-DEVICE void few_down(const covey_few_extras_launch &launch) {
-  __shared__ f32 terms[COVEY_MOST_FEW_CHOICES];
-  project_and_combine<Element>(launch.plain, terms, launch.extras);
-}
-
-#define LAUNCH_OF_moe covey_few_launch
-#define LAUNCH_OF_moe_extras covey_few_extras_launch
+#define IS_QUANTIZED_moe false
+#define IS_QUANTIZED_moe_quantized true
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): `function` names a template */
 #define DEFINE_KERNEL(family, variant, threads, shared, bytes, function)                           \
-  extern "C" __global__ void __launch_bounds__(threads)                                            \
-      COVEY_SYMBOL(family, variant)(const __grid_constant__ LAUNCH_OF_##family launch) {           \
-    function<COVEY_ELEMENT>(launch);                                                               \
+  extern "C" __global__ void __launch_bounds__(threads, IS_QUANTIZED_##family ? 4 : 0)             \
+      COVEY_SYMBOL(family, variant)(const __grid_constant__ covey_few_launch launch) {             \
+    function<COVEY_ELEMENT, IS_QUANTIZED_##family>(launch);                                        \
   }
 /* NOLINTEND(bugprone-macro-parentheses) */
 

@@ -138,7 +138,11 @@ struct GatedSource : RaggedSource<true, false, sizeof(Element)> {
     const uint32_t own = box + lane * LINE_BYTES + (group.warp ^ lane / 2 % 4) * 16;
     if (group.warp == 0) wait_for_stored_boxes<0>();
     group.sync(); /* The last tile has left this memory. */
-    with_activation(gated.gate.activation, [&](covey_activation activation) {
+    with_gate(gated.gate, [&](covey_activation activation, covey_gate_clamp clamp) {
+      const auto activated = [&](const f32 *gate) {
+        return activate_sums<Element>(activation, clamp, gate[0] + bias.values[0],
+                                      gate[2] + bias.values[1]);
+      };
 #pragma unroll
       for (int first = 0; first < B_BOXES * BOX; first += 32) {
         if (first >= tokens) break;
@@ -146,8 +150,7 @@ struct GatedSource : RaggedSource<true, false, sizeof(Element)> {
 #pragma unroll
         for (int at = 0; at < 4; ++at) {
           const f32 *square = accum + first / 2 + 4 * at;
-          pairs[at] = round_pair<Element>(activated(activation, square, bias),
-                                          activated(activation, square + 1, bias));
+          pairs[at] = round_pair<Element>(activated(square), activated(square + 1));
         }
         store_matrices<true>(own + first * LINE_BYTES, pairs);
       }
@@ -160,17 +163,6 @@ struct GatedSource : RaggedSource<true, false, sizeof(Element)> {
                              first[3]};
       store_box(tile.finish.map, corner, box);
     }
-  }
-
-private:
-  /* The projection is rounded first, so the result has the bits that the two halves give. */
-  static DEVICE f32 activated(covey_activation activation, const f32 *gate_accum,
-                              const RowBias &bias) {
-    const uint32_t bits =
-        round_pair<Element>(gate_accum[0] + bias.values[0], gate_accum[2] + bias.values[1]);
-    Element both[2];
-    memcpy(both, &bits, sizeof bits);
-    return covey_activate(activation, f32(both[0])) * f32(both[1]);
   }
 };
 

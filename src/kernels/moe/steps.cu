@@ -236,38 +236,22 @@ struct GateAndUp {
       Half::rounded(values + RUN).store(step.to, row, second_col(step, col));
   }
 
-  DEVICE auto gate_factor(int at, covey_activation activation, covey_gate_clamp clamp) const {
-    return covey_gate_factor(activation, clamp.kind, Accumulator<Element>(clamp.limit), gate[at]);
-  }
-
-  DEVICE auto up_factor(int at, covey_gate_clamp clamp) const {
-    return covey_up_factor(clamp.kind, Accumulator<Element>(clamp.limit), up[at]);
-  }
-
 private:
   static DEVICE int64_t second_col(const covey_step &step, int col) {
     return step.gate.gating == COVEY_GATE_INTERLEAVED ? 2 * col + RUN : step.cols + col;
   }
 };
 
-/* `clamp` is a covey_gate_clamp in the clamped kernels. The others have none, nor any of its code.
- */
-template <class Element, int RUN, class... Clamp>
-DEVICE void activate(const covey_step_launch &launch, const Clamp &...clamp) {
+template <class Element, int RUN>
+DEVICE void activate(const covey_step_launch &launch) {
   const covey_step &step = launch.step;
   const Spot spot = spot_of<RUN>(launch, warp_number());
   if (spot.row >= covey_live_rows(&step.route) || spot.col >= step.cols) return;
   auto both = GateAndUp<Element, RUN>::load(step, spot.row, spot.col);
-  with_activation(step.gate.activation, [&](covey_activation activation) {
+  with_gate(step.gate, [&](covey_activation activation, covey_gate_clamp clamp) {
 #pragma unroll
-    for (int at = 0; at < RUN; ++at) {
-      if constexpr (sizeof...(Clamp) == 0) {
-        both.up[at] *= covey_activate(activation, both.gate[at]);
-      } else {
-        both.up[at] =
-            both.up_factor(at, clamp...).value * both.gate_factor(at, activation, clamp...).value;
-      }
-    }
+    for (int at = 0; at < RUN; ++at)
+      both.up[at] = activate_gated(activation, clamp, both.gate[at], both.up[at]);
   });
   Run<Element, RUN>::rounded(both.up).store(step.to, spot.row, spot.col);
 }
@@ -290,33 +274,26 @@ struct ActivatedGradient {
 };
 
 /* Returns the run's part of the routing weight's gradient. */
-template <class Element, int RUN, class... Clamp>
+template <class Element, int RUN>
 DEVICE Accumulator<Element> activate_run_backward(const covey_step &step, int64_t row, int col,
-                                                  Accumulator<Element> weight,
-                                                  const Clamp &...clamp) {
+                                                  Accumulator<Element> weight) {
   using Part = Run<Element, RUN>;
   const covey_step_gradients &g = step.gradients;
   auto both = GateAndUp<Element, RUN>::load(step, row, col);
   const ActivatedGradient<Element, RUN> given(g.d_activated, row, col);
   Accumulator<Element> weighted[RUN], d_weight = 0;
-  with_activation(step.gate.activation, [&](covey_activation activation) {
+  with_gate(step.gate, [&](covey_activation activation, covey_gate_clamp clamp) {
+    const auto limit = static_cast<Accumulator<Element>>(clamp.limit);
 #pragma unroll
     for (int at = 0; at < RUN; ++at) {
-      if constexpr (sizeof...(Clamp) > 0) {
-        const auto gate = both.gate_factor(at, activation, clamp...),
-                   up = both.up_factor(at, clamp...);
-        d_weight += given[at] * (gate.value * up.value);
-        weighted[at] = weight * (gate.value * up.value);
-        both.gate[at] = weight * given[at] * (gate.slope * up.value);
-        both.up[at] = weight * given[at] * (gate.value * up.slope);
-        continue;
-      }
-      const Accumulator<Element> opened = covey_activate(activation, both.gate[at]);
-      const Accumulator<Element> activated = opened * both.up[at], d_activated = weight * given[at];
+      const auto gate = covey_gate_factor(activation, clamp.kind, limit, both.gate[at]);
+      const auto up = covey_up_factor(clamp.kind, limit, both.up[at]);
+      const Accumulator<Element> activated = gate.value * up.value,
+                                 d_activated = weight * given[at];
       d_weight += given[at] * activated;
       weighted[at] = weight * activated;
-      both.gate[at] = d_activated * (covey_slope(activation, both.gate[at]) * both.up[at]);
-      both.up[at] = d_activated * opened;
+      both.gate[at] = d_activated * (gate.slope * up.value);
+      both.up[at] = d_activated * (gate.value * up.slope);
     }
   });
   if (g.weighted.data) Part::rounded(weighted).store(g.weighted, row, col);
@@ -325,14 +302,14 @@ DEVICE Accumulator<Element> activate_run_backward(const covey_step &step, int64_
 }
 
 /* A warp has a whole row, over which it sums the routing weight's gradient. */
-template <class Element, int RUN, class... Clamp>
-DEVICE void activate_backward(const covey_step_launch &launch, const Clamp &...clamp) {
+template <class Element, int RUN>
+DEVICE void activate_backward(const covey_step_launch &launch) {
   const covey_step &step = launch.step;
   const covey_step_gradients &g = step.gradients;
   const int64_t row = warp_number();
   if (row >= covey_choice_count(&step.route.choices)) return;
   const uint32_t choice = step.route.order[row], top_k = step.route.choices.top_k;
-  const uint32_t token = choice / top_k, nth = choice % top_k;
+  uint32_t token = choice / top_k, nth = choice % top_k;
   Accumulator<Element> d_weight = 0;
   if (row < covey_live_rows(&step.route)) {
     const auto weight =
@@ -340,11 +317,14 @@ DEVICE void activate_backward(const covey_step_launch &launch, const Clamp &...c
     Accumulator<Element> part = 0;
 #pragma unroll 1
     for (int col = lane_index() * RUN; col < step.cols; col += 32 * RUN) {
-      part += activate_run_backward<Element, RUN>(step, row, col, weight, clamp...);
+      part += activate_run_backward<Element, RUN>(step, row, col, weight);
       /* 16-bit factors hide what a lane's 65,536 runs can lose, and leave no register. */
       if constexpr (sizeof(Element) > 2) hand_over(part, d_weight);
     }
     hand_over(part, d_weight);
+    /* Found again, since the loop has no registers for them. */
+    const uint32_t again = step.route.order[row];
+    token = again / top_k, nth = again % top_k;
     const int64_t expert = g.hidden_size ? covey_chosen(&step.route.choices, token, nth) : 0;
     for (int col = lane_index(); col < g.hidden_size; col += 32) {
       part += load_one<Element>(g.d_out, token, col) * load_one<Element>(g.down_bias, expert, col);
@@ -373,7 +353,7 @@ constexpr int least_blocks(covey_step_kind kind) {
 }
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): `function` names a template */
-#define DEFINE_moe(family, variant, threads, shared, bytes, function)                              \
+#define DEFINE_KERNEL(family, variant, threads, shared, bytes, function)                           \
   extern "C" __global__ void __launch_bounds__(threads,                                            \
                                                least_blocks<COVEY_ELEMENT>(COVEY_##variant))       \
       COVEY_SYMBOL(family, variant)(const __grid_constant__ covey_step_launch launch) {            \
@@ -384,18 +364,6 @@ constexpr int least_blocks(covey_step_kind kind) {
       function<COVEY_ELEMENT, 1>(launch);                                                          \
     }                                                                                              \
   }
-
-#define DEFINE_moe_clamped(family, variant, threads, shared, bytes, function)                      \
-  extern "C" __global__ void __launch_bounds__(threads)                                            \
-      COVEY_SYMBOL(family, variant)(const __grid_constant__ covey_clamped_launch launch) {         \
-    begin_launch(false);                                                                           \
-    if (launch.plain.is_aligned) {                                                                 \
-      function<COVEY_ELEMENT, ALIGNED_RUN<COVEY_ELEMENT>>(launch.plain, launch.clamp);             \
-    } else {                                                                                       \
-      function<COVEY_ELEMENT, 1>(launch.plain, launch.clamp);                                      \
-    }                                                                                              \
-  }
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-#define DEFINE_KERNEL(family, ...) DEFINE_##family(family, __VA_ARGS__)
 COVEY_KERNELS(DEFINE_KERNEL)

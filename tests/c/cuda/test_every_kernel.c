@@ -92,7 +92,7 @@ static const char *try_quantized_list(const row *of, arena *memory, rng r, bool 
   return use_list(of, gemm_list_draw_quantized(memory, &r, of->shape, sums->dtype, NULL), is_real);
 }
 
-static const char shared[] = "blocks share a tile";
+static const char shared[] = "blocks share a tile", wide[] = "quantized_wide";
 
 /* It frees the call, which must get this kernel to serve the row. */
 static const char *use_ragged(const row *of, ragged_call call, const char *kernel, bool is_real) {
@@ -118,9 +118,10 @@ static const char *try_ragged(const row *of, arena *memory, rng r, bool is_real)
 
 /* The row's kernel cannot be forced, so its shape must lead there. */
 static const char *try_quantized_ragged(const row *of, arena *memory, rng r, bool is_real) {
-  return use_ragged(
-      of, ragged_draw_quantized(memory, &r, of->shape, (covey_cut)of->variant, sums->dtype, NULL),
-      of->kernel, is_real);
+  return use_ragged(of,
+                    ragged_draw_quantized(memory, &r, of->shape, (covey_cut)of->variant,
+                                          sums->dtype, NULL, of->kernel == wide),
+                    of->kernel, is_real);
 }
 
 static kernel_reach reach;
@@ -233,18 +234,21 @@ static void visit_ragged(void) {
 
 /* With a K of 256 or more, so few tiles make a block's warps share it. */
 static void visit_quantized(void) {
-  static const char *const kernels[] = {"quantized_thin", "quantized_tall"};
-  static const range rows[] = {{1, 16}, {17, 70}};
-  for (int i = 0; i < COUNT_OF(kernels) && facts_of(sums->dtype)->size == 2; i++) {
-    const quantized_list_shape few = {{2, 3}, rows[i], {33, 140}, {65, 128}, 100};
-    const quantized_list_shape deep = {{1, 1}, rows[i], {8, 40}, {300, 500}, 100};
-    const quantized_list_shape many = {{20, 24}, rows[i], {1, 16}, {1, 16}, 100};
+  static const char *const kernels[] = {"quantized_thin", "quantized_tall", wide};
+  static const range rows[] = {{1, 16}, {17, 70}, {1, 140}};
+  const bool has_sm90 = ((covey_cuda_context *)for_real.device->context)->gpu.has_sm90;
+  for (int i = 0; i < 2 + has_sm90 && facts_of(sums->dtype)->size == 2; i++) {
+    const bool is_tidy = kernels[i] == wide;
+    const quantized_list_shape few = {{2, 3}, rows[i], {33, 140}, {65, 128}, 100, is_tidy};
+    const quantized_list_shape deep = {{1, 1}, rows[i % 2], {8, 40}, {300, is_tidy ? 5000 : 500},
+                                       100,    is_tidy};
+    const quantized_list_shape many = {{20, 24}, rows[i], {1, 16}, {1, 16}, 100, is_tidy};
     visit(try_quantized_list, DRAWS, (row){kernels[i], "list", &few, .variant = SOURCE_LIST});
     visit(try_quantized_list, DRAWS, (row){kernels[i], "split", &deep, .variant = SOURCE_PLAN});
     visit(try_quantized_list, DRAWS,
           (row){kernels[i], "a long list", &many, .variant = SOURCE_LIST});
     const ragged_shape ragged = {"few", {2, 3}, rows[i], {8, 70}, {65, 200}, true};
-    for (int cut = 0; cut < CUT_COUNT; cut++)
+    for (int cut = 0; cut < (is_tidy ? COVEY_CUT_N : CUT_COUNT); cut++)
       visit(try_quantized_ragged, DRAWS,
             (row){kernels[i], cut_names[cut], &ragged, .variant = cut});
   }
@@ -378,6 +382,10 @@ static void visit_experts(void) {
           (row){NULL, "a clamp alone", &few, .variant = CALL_WHOLE, .extras = {.clamps = true}});
   }
   visit_fused_moe(&fused);
+  if (is_half)
+    visit(try_experts, DRAWS,
+          (row){NULL, "a quantised gate", &fused, .variant = CALL_WHOLE,
+                .extras = {true, true, true, true}});
 }
 
 /* Only Hopper's fused backward kernel leaves sums to round. */

@@ -208,7 +208,8 @@ static covey_plan *plan_of(const device *on, const mixed_list *list) {
 
 static void lists_split_where_a_parameter_is_full(void) {
   enum { SMALL = COVEY_SMALL_TABLE, LARGE = COVEY_LARGE_TABLE };
-  const int few = covey_quantized_capacity(SMALL), many = covey_quantized_capacity(LARGE);
+  const int few = covey_quantized_capacity(SMALL, false),
+            many = covey_quantized_capacity(LARGE, false);
   const int cases[][3] = {{1, 1, SMALL},
                           {few, 1, SMALL},
                           {few + 1, 1, LARGE},

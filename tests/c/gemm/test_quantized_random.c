@@ -32,6 +32,19 @@ static const struct suite {
     {{0, 0, 1, 0}, {"deep_crowd", {600, 620}, {1, 2}, {1, 2}, {4200, 4400}, true}},
 };
 
+/* These suit Hopper's kernel. Its warpgroups share the K of "wide_deep", and in "wide_long" and
+ * "wide_longer" each of their sums has a second level. The tiles of "wide_tall" come in several
+ * strips, and a block of "wide_crowd" has many. */
+static const struct suite tidy_suites[] = {
+    {{0, 2, 40, 3}, {"wide_small", {1, 4}, {1, 20}, {1, 140}, {1, 300}, false}},
+    {{0, 0, 30, 3}, {"wide_medium", {1, 5}, {1, 140}, {1, 600}, {1, 700}, false}},
+    {{0, 0, 6, 1}, {"wide_deep", {1, 2}, {1, 40}, {1, 140}, {900, 2100}, true}},
+    {{0, 0, 2, 0}, {"wide_long", {1, 2}, {65, 128}, {1, 40}, {4100, 9000}, true}},
+    {{0, 0, 2, 0}, {"wide_longer", {1, 2}, {1, 16}, {1, 40}, {16385, 35000}, true}},
+    {{0, 0, 2, 0}, {"wide_tall", {1, 2}, {2100, 4500}, {500, 1100}, {1, 64}, true}},
+    {{0, 0, 3, 0}, {"wide_crowd", {150, 400}, {1, 130}, {1, 300}, {1, 160}, false}},
+};
+
 static scale scale_of(const series *s) {
   if (s->asked->small) return SCALE_SMALL;
   if (s->memory->device->backend == COVEY_BACKEND_CUDA) return SCALE_GPU;
@@ -47,12 +60,13 @@ static const char *kernel_of(const gemm_list *list) {
   return "none";
 }
 
-static void run_list(series *s, const ragged_shape *shape, source from, bool is_mixed) {
+static void run_list(series *s, const ragged_shape *shape, source from, bool is_mixed,
+                     bool is_tidy) {
   rng r;
   s->weights = is_mixed ? "mixed" : "quantized";
   if (!series_next(s, source_names[from], shape->name, &r)) return;
-  quantized_list_shape sizes = {shape->groups, shape->length, shape->side, shape->depth,
-                                is_mixed ? 50 : 100};
+  quantized_list_shape sizes = {shape->groups, shape->length,       shape->side,
+                                shape->depth,  is_mixed ? 50 : 100, is_tidy};
   if (is_mixed) sizes.count.least++, sizes.count.most++;
   gemm_list list = gemm_list_draw_quantized(s->memory, &r, &sizes, s->sums->dtype, s->kernel);
   char description[DESCRIPTION_BYTES];
@@ -67,24 +81,30 @@ static void run_list(series *s, const ragged_shape *shape, source from, bool is_
   gemm_list_free(&list);
 }
 
-static void run_ragged(series *s, const ragged_shape *shape, covey_cut cut) {
+static void run_ragged(series *s, const ragged_shape *shape, covey_cut cut, bool is_tidy) {
   rng r;
   s->weights = "quantized";
   if (!series_next(s, cut_names[cut], shape->name, &r)) return;
-  ragged_try_in_series(s,
-                       ragged_draw_quantized(s->memory, &r, shape, cut, s->sums->dtype, s->kernel),
-                       "quantised ragged product");
+  ragged_try_in_series(
+      s, ragged_draw_quantized(s->memory, &r, shape, cut, s->sums->dtype, s->kernel, is_tidy),
+      "quantised ragged product");
+}
+
+static void run_suite(series *s, const struct suite *suite, bool is_tidy) {
+  for (int64_t i = 0; i < suite->cases[scale_of(s)]; i++) {
+    run_list(s, &suite->shape, SOURCE_LIST, false, is_tidy);
+    run_list(s, &suite->shape, SOURCE_PLAN, false, is_tidy);
+    run_list(s, &suite->shape, (i + s->sums->dtype) % 2 ? SOURCE_PLAN : SOURCE_LIST, true, is_tidy);
+    for (int at = 0; at < CUT_COUNT; at++) {
+      const covey_cut cut = !is_tidy ? (covey_cut)at : at ? COVEY_CUT_M : COVEY_CUT_NONE;
+      run_ragged(s, &suite->shape, cut, is_tidy);
+    }
+  }
 }
 
 static void run_round(series *s) {
-  for (const struct suite *suite = suites; suite < suites + COUNT_OF(suites); suite++) {
-    for (int64_t i = 0; i < suite->cases[scale_of(s)]; i++) {
-      run_list(s, &suite->shape, SOURCE_LIST, false);
-      run_list(s, &suite->shape, SOURCE_PLAN, false);
-      run_list(s, &suite->shape, (i + s->sums->dtype) % 2 ? SOURCE_PLAN : SOURCE_LIST, true);
-      for (int cut = 0; cut < CUT_COUNT; cut++) run_ragged(s, &suite->shape, (covey_cut)cut);
-    }
-  }
+  for (int64_t i = 0; i < COUNT_OF(suites); i++) run_suite(s, &suites[i], false);
+  for (int64_t i = 0; i < COUNT_OF(tidy_suites); i++) run_suite(s, &tidy_suites[i], true);
 }
 
 /* A GPU's kernels for a quantised B cannot be forced. */

@@ -99,14 +99,15 @@ static void calls_only_launch(int capability, bool lends) {
     }
     const bool is_half = facts_of(all_dtypes[d])->size == 2;
     for (int64_t i = 0; i < COUNT_OF(shapes) * FUNCTION_COUNT; i++) {
-      experts_call call = experts_draw(&memory, &r, &shapes[i / FUNCTION_COUNT], i % FUNCTION_COUNT,
-                                       all_dtypes[d], (layer_extras){is_half, is_half, true});
+      experts_call call =
+          experts_draw(&memory, &r, &shapes[i / FUNCTION_COUNT], i % FUNCTION_COUNT, all_dtypes[d],
+                       (layer_extras){is_half, is_half, true, false});
       check_call(&call);
       experts_free(&call);
     }
     for (int i = 0; i < 4 && is_half; i++) {
       experts_call call = experts_draw_few_tokens(&memory, &r, &shapes[1], all_dtypes[d],
-                                                  (layer_extras){i % 2, i / 2, i % 3 == 0});
+                                                  (layer_extras){i % 2, i / 2, i % 3 == 0, false});
       CHECK(check_call(&call) == 2);
       experts_free(&call);
     }
@@ -115,7 +116,7 @@ static void calls_only_launch(int capability, bool lends) {
     CHECK_THAT(launches == 2, "one token takes %d launches", launches);
     CHECK(strcmp(experts_path(&call), "few_tokens") == 0);
     call.options.clamp = COVEY_CLAMP_BEFORE, call.options.limit = 1;
-    CHECK(strcmp(experts_path(&call), is_half ? "few_tokens" : "composed") == 0);
+    CHECK(strcmp(experts_path(&call), "few_tokens") == 0);
     check_call(&call);
     experts_free(&call);
     call = experts_example(&memory, CALL_WHOLE, all_dtypes[d], large);
@@ -123,7 +124,14 @@ static void calls_only_launch(int capability, bool lends) {
     CHECK(strcmp(experts_path(&call), fuses ? "fused_gate" : "composed") == 0);
     check_call(&call);
     call.options.clamp = COVEY_CLAMP_BEFORE, call.options.limit = 1;
-    CHECK(strcmp(experts_path(&call), "composed") == 0);
+    CHECK(strcmp(experts_path(&call), fuses ? "fused_gate" : "composed") == 0);
+    experts_free(&call);
+    if (!is_half) continue;
+    static const layer_shape many = {"many", {65, 300}, {2, 9}, {1, 200}, {1, 200}, 100};
+    call = experts_draw(&memory, &r, &many, CALL_WHOLE, all_dtypes[d],
+                        (layer_extras){true, true, true, true});
+    CHECK(strcmp(experts_path(&call), fuses ? "fused_gate" : "composed") == 0);
+    CHECK(check_call(&call) == (fuses ? 4 : 6));
     experts_free(&call);
   }
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)

@@ -54,6 +54,14 @@ static const suite clamped_layers[] = {
     {{0, 1, 1, 0}, {"clamped_long", {200, 500}, {1, 4}, {1, 40}, {200, 600}, 50}},
 };
 
+/* Whole layers whose gate Hopper fuses: with a clamp alone, and with either stack quantised or
+ * both. */
+static const suite fused_layers[] = {
+    {{0, 0, 6, 1}, {"fused_extras", {200, 700}, {1, 5}, {64, 200}, {136, 264}, 100}},
+    {{0, 0, 6, 1}, {"fused_extras", {65, 200}, {4, 24}, {1, 1100}, {1, 100}, 100}},
+    {{0, 0, 1, 0}, {"fused_extras", {600, 900}, {150, 200}, {1, 100}, {100, 200}, 100}},
+};
+
 /* Each case here comes with both stacks quantised, and with one. Half of them have a clamp. */
 static const suite quantized_layers[] = {
     {{6, 0, 8, 2}, {"tiny", {0, 12}, {0, 4}, {0, 7}, {0, 7}, 0}},
@@ -123,8 +131,8 @@ static void run_extras(series *s, layer_function function) {
     for (int64_t i = 0; i < of->cases[scale_of(s)]; i++) {
       int64_t turn = i + function + s->sums->dtype;
       bool clamps = turn % 2, picks_down = turn / 2 % 2;
-      run_case(s, &of->shape, function, (layer_extras){true, true, clamps});
-      run_case(s, &of->shape, function, (layer_extras){!picks_down, picks_down, !clamps});
+      run_case(s, &of->shape, function, (layer_extras){true, true, clamps, false});
+      run_case(s, &of->shape, function, (layer_extras){!picks_down, picks_down, !clamps, false});
     }
   }
 }
@@ -140,6 +148,12 @@ static void run_few_tokens(series *s, const suite *of) {
   }
 }
 
+static void run_fused(series *s, const suite *of) {
+  for (int64_t i = 0; i < 4 * of->cases[scale_of(s)] && facts_of(s->sums->dtype)->size == 2; i++)
+    run_case(s, &of->shape, CALL_WHOLE,
+             (layer_extras){i % 2, i / 2 % 2, i % 4 == 0 || i % 3 == 0, true});
+}
+
 static void run_round(series *s) {
   const device *usual = s->memory->device;
   device poisoned = scratch_open(usual, s->asked->memcheck);
@@ -150,6 +164,7 @@ static void run_round(series *s) {
   for (int64_t i = 0; i < COUNT_OF(whole_layers); i++) run_suite(s, &whole_layers[i], CALL_WHOLE);
   for (layer_function f = CALL_WHOLE; f < FUNCTION_COUNT; f++) run_extras(s, f);
   for (int64_t i = 0; i < COUNT_OF(few_token_layers); i++) run_few_tokens(s, &few_token_layers[i]);
+  for (int64_t i = 0; i < COUNT_OF(fused_layers); i++) run_fused(s, &fused_layers[i]);
   s->memory->device = usual;
   scratch_close(&poisoned);
 }

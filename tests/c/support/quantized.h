@@ -52,6 +52,7 @@ typedef struct quantized_request {
   int64_t groups, rows, cols;
   bool shares_bytes; /* Their group stride is 0, as for a B that is cut. */
   bool k_is_rows;    /* As in a B. A checkpoint's elements lie side by side along K. */
+  bool is_tidy;      /* Its layout is always a checkpoint's, with aligned lines and with scales. */
   int64_t owner;
 } quantized_request;
 
@@ -61,6 +62,9 @@ quantized quantized_draw(arena *memory, rng *r, quantized_request asked);
 
 /* A side that is near `length`, and most often suits 4-bit elements and whole blocks. */
 int64_t quantized_draw_side(rng *r, int64_t length);
+
+/* The same for K. A tidy one suits Hopper's kernel. */
+int64_t quantized_draw_depth(rng *r, int64_t length, bool is_tidy);
 
 /* The rest need a committed arena. */
 

@@ -5,6 +5,7 @@ typedef struct drawing {
   rng *r;
   bool runs_down;  /* Neighbours in a column, not in a row, lie side by side and share a scale. */
   int odd_percent; /* For each thing that can keep a matrix off a fast path. */
+  bool is_tidy;
 } drawing;
 
 static bool is_odd(const drawing *how) { return rng_percent(how->r, how->odd_percent); }
@@ -15,6 +16,10 @@ int64_t quantized_draw_side(rng *r, int64_t length) {
   static const int64_t steps[] = {1, 1, 2, 2, 2, 16, 32, 32, 32, 128};
   int64_t step = RNG_PICK(r, steps);
   return round_up(length, step <= 4 * length ? step : 2);
+}
+
+int64_t quantized_draw_depth(rng *r, int64_t length, bool is_tidy) {
+  return is_tidy ? round_up(length, 32) : quantized_draw_side(r, length);
 }
 
 static void draw_format(const drawing *how, quantized *x) {
@@ -36,7 +41,8 @@ static int64_t draw_layout(const drawing *how, stored_stack *x, int64_t alignmen
     skew = matrix_draw_strides(first, r, rng_between(r, LAYOUT_ALIGNED, LAYOUT_GENERAL), false);
   } else {
     int64_t pitch = how->runs_down ? first->rows : first->cols;
-    if (rng_percent(r, 70)) pitch = round_up(pitch + rng_percent(r, 30), alignment);
+    if (rng_percent(r, 70) || (how->is_tidy && alignment > 1))
+      pitch = round_up(pitch + rng_percent(r, 30), alignment);
     first->row_stride = how->runs_down ? 1 : pitch;
     first->col_stride = how->runs_down ? pitch : 1;
   }
@@ -59,11 +65,11 @@ static scale_grid draw_grid(const drawing *how, const quantized *x, covey_scale_
 }
 
 static void draw_scales(const drawing *how, quantized *x) {
-  static const int64_t blocks[][2] = {{16, 1},    {16, 1},    {32, 1},  {32, 1}, {32, 1}, {64, 1},
-                                      {128, 128}, {128, 128}, {128, 1}, {0, 1},  {0, 0}};
+  static const int64_t blocks[][2] = {{16, 1}, {16, 1},    {32, 1},    {32, 1},  {32, 1}, {64, 1},
+                                      {48, 1}, {128, 128}, {128, 128}, {128, 1}, {0, 1},  {0, 0}};
   rng *r = how->r;
   const int64_t *block = RNG_PICK(r, blocks);
-  if (rng_percent(r, 95))
+  if (rng_percent(r, 95) || how->is_tidy)
     x->scales = draw_grid(how, x, rng_between(r, 0, COVEY_SCALE_E8M0), block[0], block[1]);
   if (rng_percent(r, 60)) return;
   /* One for the matrix, for each half of it, or for each of a checkpoint's rows. */
@@ -76,6 +82,7 @@ quantized quantized_draw(arena *memory, rng *r, quantized_request asked) {
   static const int odd_percents[] = {0, 0, 0, 10, 10, 60};
   drawing how = {r, .runs_down = asked.k_is_rows == rng_percent(r, 65)};
   how.odd_percent = RNG_PICK(r, odd_percents);
+  if (asked.is_tidy) how = (drawing){r, .runs_down = asked.k_is_rows, .is_tidy = true};
   quantized x = {.groups = asked.groups, .rows = asked.rows, .cols = asked.cols, .amplitude = 1};
   x.seed = rng_next(r);
   draw_format(&how, &x);

@@ -8,6 +8,7 @@ typedef struct drawing {
   int aligned_percent; /* Of problems whose A and B both suit the tensor memory accelerator. */
   bool plain;     /* D = A B throughout: the commonest call, which may be packed its own way. */
   bool quantizes; /* The B of the problem in hand. */
+  bool is_tidy;   /* It then suits Hopper's kernel. */
 } drawing;
 
 int64_t draw_extent(rng *r, range within) {
@@ -31,7 +32,9 @@ static matrix shaped(const drawing *how, covey_dtype dtype, int64_t rows, int64_
 /* An input that will not be read is null or all NaN. */
 static void place_input(const drawing *how, matrix *x, layout_style style, bool is_read,
                         const char *role, int64_t owner) {
-  int64_t skew = matrix_draw_strides(x, how->r, style, false);
+  int64_t skew = 0;
+  do skew = matrix_draw_strides(x, how->r, style, false);
+  while (how->is_tidy && *role == 'A' && x->col_stride != 1);
   if (!is_read) x->values = VALUES_PADDING;
   if (!is_read && rng_percent(how->r, 50))
     x->dtype = COVEY_DTYPE_DEFAULT;
@@ -114,7 +117,8 @@ static void draw_inputs(const drawing *how, product *p, bool is_large, int64_t i
   p->b = shaped(how, how->dtype, p->k, p->n, values);
   place_input(how, &p->a, aligned ? LAYOUT_ALIGNED : draw_style(r), is_read, "A", index);
   if (how->quantizes)
-    product_quantize(p, how->memory, r, (quantized_request){.groups = 1, .owner = index});
+    product_quantize(p, how->memory, r,
+                     (quantized_request){.groups = 1, .is_tidy = how->is_tidy, .owner = index});
   else
     place_input(how, &p->b, aligned ? LAYOUT_ALIGNED : draw_style(r), is_read, "B", index);
   if (is_read && index > 0 && !is_large && rng_percent(r, 8)) {
@@ -204,14 +208,15 @@ gemm_list gemm_list_draw_long(arena *memory, rng *r, const long_shape *shape, co
 gemm_list gemm_list_draw_quantized(arena *memory, rng *r, const quantized_list_shape *shape,
                                    covey_dtype dtype, const char *kernel) {
   drawing how = draw_common(memory, r, dtype, kernel);
-  how.aligned_percent = 70;
+  how.aligned_percent = shape->is_tidy ? 100 : 70;
+  how.is_tidy = shape->is_tidy;
   int64_t count = rng_between(r, shape->count.least, shape->count.most);
   gemm_list list = draw_options(&how, count, kernel);
   for (int64_t i = 0; i < count; i++) {
     product *p = &list.products[i];
     p->m = draw_extent(r, shape->m);
     p->n = quantized_draw_side(r, draw_extent(r, shape->n));
-    p->k = quantized_draw_side(r, draw_extent(r, shape->k));
+    p->k = quantized_draw_depth(r, draw_extent(r, shape->k), shape->is_tidy);
     p->d = draw_output(&how, p->m, p->n, i);
     how.quantizes = i == 0 || rng_percent(r, shape->quantized_percent);
     draw_inputs(&how, p, false, i);

@@ -35,7 +35,7 @@ static void draw_layout(layer_array *array, rng *r, bool aligned_rows, bool is_o
   if ((!is_output || array->count == 1) && rng_percent(r, 8)) array->stride = 0;
 }
 
-static void draw_arrays(experts_call *call, rng *r, bool tidy) {
+static void draw_arrays(experts_call *call, rng *r, bool tidy, bool aligns_tokens) {
   /* Often a single array is all that keeps a call off a fast path. */
   static const int aligned_percents[] = {100, 100, 80, 80, 0};
   int aligned_percent = RNG_PICK(r, aligned_percents);
@@ -49,7 +49,8 @@ static void draw_arrays(experts_call *call, rng *r, bool tidy) {
       array->skew = rng_between(r, 0, 3);
     } else {
       bool is_stack = role == GATE_UP || role == DOWN;
-      bool aligned_rows = (tidy && is_stack) || (role != INDEX && rng_percent(r, aligned_percent));
+      bool aligned_rows = (tidy && is_stack) || (aligns_tokens && role == HIDDEN) ||
+                          (role != INDEX && rng_percent(r, aligned_percent));
       draw_layout(array, r, aligned_rows, !is_read);
       if (!is_read && !is_written) array->is_null = !rng_percent(r, unused_percent);
     }
@@ -93,9 +94,10 @@ static void draw_clamp(covey_experts_options *options, rng *r, bool exact) {
   options->limit = exact ? (double)rng_between(r, 1, 3) : RNG_PICK(r, limits);
 }
 
-static void draw_quantized(experts_call *call, rng *r, layer_role role) {
+static void draw_quantized(experts_call *call, rng *r, layer_role role, bool is_tidy) {
   const layer_array *array = &call->arrays[role];
-  quantized_request asked = {array->count, array->first.rows, .cols = array->first.cols};
+  quantized_request asked = {array->count, array->first.rows, .cols = array->first.cols,
+                             .is_tidy = is_tidy};
   experts_quantize(call, role, quantized_draw(call->memory, r, asked));
 }
 
@@ -112,8 +114,9 @@ experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer
   if (extras.clamps) draw_clamp(&options, r, exact);
   layer_sizes sizes = draw_sizes(r, shape, tidy);
   if (extras.quantizes_gate_up || extras.quantizes_down) {
-    sizes.hidden_size = quantized_draw_side(r, sizes.hidden_size);
-    sizes.width = quantized_draw_side(r, sizes.width);
+    sizes.hidden_size =
+        quantized_draw_depth(r, sizes.hidden_size, extras.is_tidy && extras.quantizes_gate_up);
+    sizes.width = quantized_draw_depth(r, sizes.width, extras.is_tidy && extras.quantizes_down);
   }
   experts_call call =
       experts_create(memory, function, sizes, options, rng_between(r, COVEY_INT32, COVEY_INT64));
@@ -121,9 +124,9 @@ experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer
   call.seed = rng_next(r);
   if (function != CALL_ROUTE && sizes.tokens > 1 && rng_percent(r, 20))
     call.nan_token = rng_between(r, 0, sizes.tokens - 1);
-  draw_arrays(&call, r, tidy);
-  if (extras.quantizes_gate_up) draw_quantized(&call, r, GATE_UP);
-  if (extras.quantizes_down) draw_quantized(&call, r, DOWN);
+  draw_arrays(&call, r, tidy, extras.is_tidy);
+  if (extras.quantizes_gate_up) draw_quantized(&call, r, GATE_UP, extras.is_tidy);
+  if (extras.quantizes_down) draw_quantized(&call, r, DOWN, extras.is_tidy);
   experts_commit(&call);
   draw_choices(&call, r);
   experts_fill(&call);

@@ -16,6 +16,7 @@ typedef struct layer_shape {
 /* What a layer has that takes kernels of its own. */
 typedef struct layer_extras {
   bool quantizes_gate_up, quantizes_down, clamps;
+  bool is_tidy; /* The tokens and the quantised stacks suit Hopper's kernels. */
 } layer_extras;
 
 /* The call is committed and filled. */

@@ -145,7 +145,10 @@ static void draw_output(ragged_call *call, rng *r, value_kind values, bool is_pl
     draw_bias(call, r, bias, is_cut, is_plain);
 }
 
-static void draw_matrices(ragged_call *call, rng *r, bool is_large, bool quantizes) {
+typedef enum b_kind { PLAIN_B, QUANTIZED_B, TIDY_QUANTIZED_B } b_kind;
+
+static void draw_matrices(ragged_call *call, rng *r, bool is_large, b_kind kind) {
+  const bool quantizes = kind != PLAIN_B, is_tidy = kind == TIDY_QUANTIZED_B;
   covey_cut cut = call->cut;
   covey_dtype dtype = call->pieces.options.dtype;
   const char *kernel = call->pieces.options.kernel;
@@ -155,7 +158,7 @@ static void draw_matrices(ragged_call *call, rng *r, bool is_large, bool quantiz
   p->alpha = is_plain && rng_percent(r, 70) ? 1 : draw_scale(r, p->exact, is_large ? 0 : 5);
   value_kind values = p->exact ? VALUES_INTEGERS : VALUES_REALS;
   int aligned_percent = !kernel ? 70 : strncmp(kernel, "wide_", 5) == 0 ? 97 : 35;
-  bool aligned = is_large || rng_percent(r, aligned_percent);
+  bool aligned = is_large || is_tidy || rng_percent(r, aligned_percent);
   /* As in an expert layer, groups share out whole lines, and D's lines end at 16-byte bounds. */
   bool is_usual = aligned && rng_percent(r, is_plain ? 75 : 50);
   int64_t *line = cut == COVEY_CUT_N ? &p->m : &p->n;
@@ -167,9 +170,9 @@ static void draw_matrices(ragged_call *call, rng *r, bool is_large, bool quantiz
   if (product_multiplies(p)) p->a.values = p->b.values = values;
   bool b_is_cut = cut == COVEY_CUT_N || cut == COVEY_CUT_K;
   if (product_multiplies(p) || rng_percent(r, 50)) {
-    call->strides.a =
-        place(call, r, &p->a, cut == COVEY_CUT_M || cut == COVEY_CUT_K,
-              aligned ? LAYOUT_ALIGNED : draw_style(r), is_usual ? of_a[cut] : ANY_MAJOR, "A");
+    const major wanted = is_tidy ? ROW_MAJOR : is_usual ? of_a[cut] : ANY_MAJOR;
+    call->strides.a = place(call, r, &p->a, cut == COVEY_CUT_M || cut == COVEY_CUT_K,
+                            aligned ? LAYOUT_ALIGNED : draw_style(r), wanted, "A");
     if (!quantizes)
       call->strides.b = place(call, r, &p->b, b_is_cut, aligned ? LAYOUT_ALIGNED : draw_style(r),
                               is_usual ? of_b[cut] : ANY_MAJOR, "B");
@@ -177,8 +180,9 @@ static void draw_matrices(ragged_call *call, rng *r, bool is_large, bool quantiz
     p->a = p->b = (matrix){0};
   }
   if (quantizes) {
-    product_quantize(p, call->pieces.memory, r,
-                     (quantized_request){.groups = call->groups, .shares_bytes = b_is_cut});
+    product_quantize(
+        p, call->pieces.memory, r,
+        (quantized_request){.groups = call->groups, .shares_bytes = b_is_cut, .is_tidy = is_tidy});
     call->strides.b = p->weights.bytes.stride;
   }
   draw_output(call, r, values, is_plain, is_usual);
@@ -191,20 +195,20 @@ ragged_call ragged_draw(arena *memory, rng *r, const ragged_shape *shape, covey_
   ragged_call call = ragged_create(memory, dtype, cut, groups);
   call.pieces.options.kernel = kernel;
   draw_extents(&call, r, shape, cut == COVEY_CUT_N || (cut != COVEY_CUT_M && rng_percent(r, 50)));
-  draw_matrices(&call, r, shape->is_large, false);
+  draw_matrices(&call, r, shape->is_large, PLAIN_B);
   ragged_commit(&call);
   return call;
 }
 
 ragged_call ragged_draw_quantized(arena *memory, rng *r, const ragged_shape *shape, covey_cut cut,
-                                  covey_dtype dtype, const char *kernel) {
+                                  covey_dtype dtype, const char *kernel, bool is_tidy) {
   int64_t groups = rng_between(r, shape->groups.least, shape->groups.most);
   ragged_call call = ragged_create(memory, dtype, cut, groups);
   call.pieces.options.kernel = kernel;
   draw_extents(&call, r, shape, cut == COVEY_CUT_N);
   call.whole.n = quantized_draw_side(r, call.whole.n);
-  call.whole.k = quantized_draw_side(r, call.whole.k);
-  draw_matrices(&call, r, shape->is_large, true);
+  call.whole.k = quantized_draw_depth(r, call.whole.k, is_tidy);
+  draw_matrices(&call, r, shape->is_large, is_tidy ? TIDY_QUANTIZED_B : QUANTIZED_B);
   ragged_commit(&call);
   return call;
 }
@@ -231,7 +235,7 @@ ragged_call ragged_draw_long(arena *memory, rng *r, const long_shape *shape, cov
     *side = draw_uneven_offsets(&call, r, *side, is_lopsided ? SHORT_GROUP : *side);
   }
   call.whole = (product){.m = e.m, .n = e.n, .k = shape->work ? e.k : 1};
-  draw_matrices(&call, r, false, false);
+  draw_matrices(&call, r, false, PLAIN_B);
   if (!shape->work) product_repeat_along_k(&call.whole, e.k);
   product_make_long(&call.whole);
   ragged_commit(&call);

@@ -199,9 +199,9 @@ CUresult fake_cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type,
   MAY_FAIL();
   fake_require_context();
   (void)promotion;
+  const cuuint32_t size = type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1 : 2;
   if (rank < 2 || rank > 5 || interleave != CU_TENSOR_MAP_INTERLEAVE_NONE ||
-      (swizzle != CU_TENSOR_MAP_SWIZZLE_128B && swizzle != CU_TENSOR_MAP_SWIZZLE_64B) ||
-      type != CU_TENSOR_MAP_DATA_TYPE_UINT16)
+      swizzle == CU_TENSOR_MAP_SWIZZLE_32B || type > CU_TENSOR_MAP_DATA_TYPE_UINT16)
     give_up("the fake driver lacks this kind of tensor map");
   CHECK(fake.capability >= 90 && (uintptr_t)map % 64 == 0);
   CHECK(data && (uintptr_t)data % 16 == 0);
@@ -215,8 +215,9 @@ CUresult fake_cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type,
     CHECK(pitches[side - 1] % 16 == 0 && pitches[side - 1] < UINT64_C(1) << 40);
     made.pitch_bytes[side - 1] = pitches[side - 1];
   }
-  CHECK(pitches[0] >= 2 * extents[0]);
-  CHECK(2 * box[0] % 16 == 0 && 2 * box[0] <= (swizzle == CU_TENSOR_MAP_SWIZZLE_64B ? 64 : 128));
+  CHECK(pitches[0] >= size * extents[0]);
+  CHECK(size * box[0] % 16 == 0 &&
+        size * box[0] <= (swizzle == CU_TENSOR_MAP_SWIZZLE_64B ? 64 : 128));
   CHECK(fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE); /* The other fills with NaN. */
   memset(map, 0, sizeof *map);
   memcpy(map, &made, sizeof made);
