@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -17,6 +18,18 @@ settings.register_profile(
 )
 settings.load_profile("covey")
 torch.set_num_threads(1)  # The references are small: waking threads would cost more.
+# Inductor's own loops stay scalar. Its trial of each instruction set would take half a minute.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection of garbage walks all that torch and transformers have imported.
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton would report its frozen objects as leaks.
 
 
 def why_no_gpu():
