@@ -30,8 +30,9 @@ cxx="-std=c++17 -Iinclude -Isrc -isystem $cuda/include -fno-caret-diagnostics"
 cu="$cxx -xcuda --cuda-gpu-arch=sm_90a --cuda-path=$cuda -nocudalib -isystem $cuda/include/cccl
   -Wno-unknown-cuda-version"
 
-# That check takes any two asm statements for the same. bf16 has no code that f16 lacks.
-grep -v '=bf16$' "$build/kernels/images.txt" | while read -r source defines; do
+# That check takes any two asm statements for the same. bf16 has no code that f16 lacks, and f64
+# shares f32's functions.
+grep -Ev '=(bf16|f64)$' "$build/kernels/images.txt" | while read -r source defines; do
   echo "$source" --checks=-bugprone-branch-clone -- $cu --cuda-device-only $defines
 done | xargs -P "$jobs" -L 1 "$tools/clang-tidy" --quiet || failed=1
 # The model of a GPU, with the smallest of its kernels.

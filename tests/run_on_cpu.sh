@@ -16,6 +16,8 @@ kernels=$("$python" -c 'import covey, torch
 print(covey.kernels("cpu", torch.bfloat16)[0], *covey.kernels("cpu", torch.float32)[1:])') || exit
 
 run_tests() {
+  # The first set is the default, on which CTest runs these programs.
+  [ -n "${AFTER_CTEST-}" ] && [ "$COVEY_CPU_KERNEL" = "${kernels%% *}" ] && names=
   for name in $names; do
     # A forced kernel does not depend on the default one, and CTest has run each.
     case $name in
