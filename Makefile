@@ -5,11 +5,12 @@ BUILD ?= build
 VENV ?= .venv
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+INSTALLER ?= $(tools)/python -m pip
 
 tools := $(abspath $(VENV))/bin
 python = $(if $(wildcard $(tools)/python),$(tools)/python,$(PYTHON))
 configure = $(tools)/cmake -S . -B $(BUILD) -G Ninja -DCMAKE_MAKE_PROGRAM=$(tools)/ninja \
-  -DCOVEY_BUILD_TESTS=ON $(CMAKE_ARGS)
+  -DCOVEY_BUILD_TESTS=ON -DCOVEY_SKIP_IMAGES='$(SKIP_IMAGES)' $(CMAKE_ARGS)
 for_development = -DCOVEY_WERROR=ON -DCOVEY_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(tools)/python
 compile = $(tools)/cmake --build $(BUILD) --parallel $(JOBS)
 ctest = $(tools)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel $(JOBS)
@@ -42,7 +43,7 @@ check: $(VENV)/dev.installed
 
 test: lint
 	$(ctest)
-	tests/run_on_cpu.sh $(BUILD) $(tools)/python -n $(JOBS) --dist loadfile
+	AFTER_CTEST=1 tests/run_on_cpu.sh $(BUILD) $(tools)/python -n $(JOBS) --dist loadfile
 	$(pytest) tests/python -m gpu
 	$(pytest) -n $(JOBS) --dist loadfile --ignore tests/python
 
@@ -76,6 +77,7 @@ test-wheel: $(VENV)/dev.installed
 	rm -f $(BUILD)/wheel-kernels/moe_gated_bf16.fatbin $(BUILD)/wheel-kernels/moe_steps_bf16.fatbin
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(tools)/python -m build \
 	  -Ccmake.define.COVEY_FATBINS=$(abspath $(BUILD))/wheel-kernels \
+	  -Ccmake.define.COVEY_SKIP_IMAGES='$(SKIP_IMAGES)' \
 	  -Ccmake.define.CMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON
 	$(tools)/python -m pytest -q tests/install/check_wheel.py
 
@@ -128,7 +130,7 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 $(VENV)/%.installed: requirements/%.txt | $(VENV)/pyvenv.cfg
-	$(tools)/python -m pip install --quiet --disable-pip-version-check $(pip_flags) -r $<
+	VIRTUAL_ENV=$(VENV) $(INSTALLER) install --quiet --disable-pip-version-check $(pip_flags) -r $<
 	touch $@
 
 $(VENV)/dev.installed: $(VENV)/build.installed
