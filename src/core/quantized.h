@@ -140,22 +140,6 @@ COVEY_INLINE covey_quantized covey_quantized_of(covey_input bytes, int64_t group
   return x;
 }
 
-COVEY_INLINE covey_scale_grid covey_transposed_grid(covey_scale_grid grid) {
-  const covey_scale_grid given = grid;
-  grid.row_bytes = given.col_bytes, grid.col_bytes = given.row_bytes;
-  grid.rows = given.cols, grid.cols = given.rows;
-  return grid;
-}
-
-COVEY_INLINE covey_quantized covey_transposed(covey_quantized x) {
-  const covey_quantized given = x;
-  x.row_bytes = given.col_bytes, x.col_bytes = given.row_bytes;
-  x.pairs_rows = given.pairs_cols, x.pairs_cols = given.pairs_rows;
-  x.scales = covey_transposed_grid(given.scales);
-  x.global_scales = covey_transposed_grid(given.global_scales);
-  return x;
-}
-
 COVEY_INLINE const uint8_t *covey_byte_at(const covey_quantized *x, int64_t group, int32_t row,
                                           int32_t col) {
   return x->data + group * x->group_bytes + (row >> x->pairs_rows) * x->row_bytes +
@@ -191,6 +175,52 @@ COVEY_INLINE bool covey_has_runs_down(const covey_quantized *x, uint32_t length)
 COVEY_INLINE bool covey_has_runs_across(const covey_quantized *x, uint32_t length) {
   return x->col_bytes == 1 && !x->pairs_rows &&
          (x->scales.cols.length | x->global_scales.cols.length) % length == 0;
+}
+
+/* Whether the scales along a side of that length go forwards, and lie within 2 GiB. */
+COVEY_INLINE bool covey_has_near_scales(covey_block_side side, int64_t step_bytes, int64_t length) {
+  return (uint64_t)step_bytes <= INT32_MAX / (uint64_t)covey_ceil_div(length + 1, side.length);
+}
+
+/* Whether a k by n B is stored as checkpoints are. Each column is then a line that starts on 16
+ * bytes and has whole runs of 32. It has scales for runs of 16 or more, or of 32 for FP8, and at
+ * most one global scale, in f32. */
+COVEY_INLINE bool covey_has_tidy_lines(const covey_quantized *b, int64_t k, int64_t n) {
+  const uintptr_t starts = (uintptr_t)b->data | (uintptr_t)b->group_bytes | (uintptr_t)b->col_bytes;
+  const covey_scale_grid *grid = &b->scales, *global = &b->global_scales;
+  return starts % 16 == 0 && k % 32 == 0 && covey_has_runs_down(b, b->pairs_rows ? 16 : 32) &&
+         grid->data && covey_has_near_scales(grid->rows, grid->row_bytes, k) &&
+         covey_has_near_scales(grid->cols, grid->col_bytes, n) && global->rows.length >= k &&
+         (!global->data || global->type == COVEY_SCALE_F32);
+}
+
+/* How a GPU decodes such a B. The first three have scales that are exact in 16 bits, so one
+ * instruction scales two weights. The others go through f32, which takes twice as long. */
+typedef enum covey_line_format {
+  COVEY_LINES_MXFP4,
+  COVEY_LINES_NVFP4,
+  COVEY_LINES_INT4,
+  COVEY_LINES_FP8,
+  COVEY_LINES_OTHER_E2M1,
+  COVEY_LINES_OTHER_INT4
+} covey_line_format;
+
+/* `dtype` is A's. */
+COVEY_INLINE covey_line_format covey_line_format_of(const covey_quantized *b, covey_dtype dtype) {
+  const covey_scale_grid *grid = &b->scales;
+  if (b->element == COVEY_E4M3) return COVEY_LINES_FP8;
+  if (b->element == COVEY_INT4) {
+    const bool is_usual = grid->type == (dtype == COVEY_F16 ? COVEY_SCALE_F16 : COVEY_SCALE_BF16) &&
+                          grid->rows.length % 32 == 0 && !b->global_scales.data;
+    return is_usual ? COVEY_LINES_INT4 : COVEY_LINES_OTHER_INT4;
+  }
+  if (grid->row_bytes != 1) return COVEY_LINES_OTHER_E2M1;
+  if (grid->type == COVEY_SCALE_E8M0 && grid->rows.length == 32 && !b->global_scales.data)
+    return COVEY_LINES_MXFP4;
+  const uintptr_t starts = (uintptr_t)grid->data | (uintptr_t)(grid->group_bytes | grid->col_bytes);
+  const bool is_nvfp4 =
+      grid->type == COVEY_SCALE_E4M3 && grid->rows.length == 16 && starts % 2 == 0;
+  return is_nvfp4 ? COVEY_LINES_NVFP4 : COVEY_LINES_OTHER_E2M1;
 }
 
 #endif

@@ -62,7 +62,7 @@
   X(moe_sort,                   "moe/sort.cu",                   ANY,  NONE,   "0")         \
   X(moe_steps,                  "moe/steps.cu",                  ANY,  ALL,    "0")         \
   X(moe_few_tokens,             "moe/few_tokens.cu",             ANY,  ALL,    "0")         \
-  X(moe_few_quantized,          "moe/few_tokens.cu",             ANY,  HALVES, "0")         \
+  X(moe_few_quantized,          "moe/few_quantized.cu",          ANY,  HALVES, "0")         \
   X(moe_gated,                  "moe/gated.cu",                  SM90, HALVES, "0")         \
   X(moe_gated_quantized,        "moe/gated_quantized.cu",        SM90, HALVES, "256")
 
@@ -183,7 +183,7 @@
   COVEY_MOE_ROW(X, FEW_UP,   covey_few_launch, few_up)    \
   COVEY_MOE_ROW(X, FEW_DOWN, covey_few_launch, few_down)
 #define COVEY_KERNELS_moe_few_quantized(X)                                              \
-  X(moe_quantized, FEW_UP,   COVEY_STEP_THREADS, 0, sizeof(covey_few_launch), few_up)   \
+  X(moe_quantized, FEW_UP, 32 * COVEY_FEW_UP_WARPS, 0, sizeof(covey_few_launch), few_up)   \
   X(moe_quantized, FEW_DOWN, COVEY_STEP_THREADS, 0, sizeof(covey_few_launch), few_down)
 #define COVEY_KERNELS_moe_gated(X) \
   X(gated_wide, GATE_UP, COVEY_SM90_THREADS, COVEY_SM90_SHARED_BYTES, sizeof(covey_gated_launch), )

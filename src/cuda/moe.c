@@ -82,11 +82,14 @@ static covey_status run_few_tokens(const covey_cuda_context *context, const cove
   const covey_kernel_id second =
       moe->down.element ? COVEY_KERNEL_moe_quantized_FEW_DOWN : COVEY_KERNEL_moe_FEW_DOWN;
   covey_few_launch launch = {(uint64_t *)context->base.error_flag, *moe};
-  const int64_t dots =
-      covey_choice_count(&p->choices) * covey_projected_width(moe->gate.gating, p->width);
-  const int64_t up = covey_ceil_div(dots, COVEY_STEP_WARPS);
-  const int64_t down = covey_ceil_div(p->choices.tokens * p->hidden_size,
-                                      COVEY_STEP_WARPS / covey_warps_of_sum(p->choices.top_k));
+  const int64_t choices = covey_choice_count(&p->choices), tokens = p->choices.tokens;
+  const int64_t lines = covey_projected_width(moe->gate.gating, p->width);
+  const int64_t up = moe->gate_up.element ? choices * covey_ceil_div(lines, COVEY_FEW_LINES)
+                                          : covey_ceil_div(choices * lines, COVEY_STEP_WARPS);
+  const int64_t down =
+      moe->down.element ? tokens * covey_ceil_div(p->hidden_size, COVEY_FEW_LINES)
+                        : covey_ceil_div(tokens * p->hidden_size,
+                                         COVEY_STEP_WARPS / covey_warps_of_sum(p->choices.top_k));
   COVEY_TRY(covey_launch_kernel(context->driver, &kernels[first], (uint32_t)up, &launch, stream));
   return covey_launch_kernel(context->driver, &kernels[second], (uint32_t)down, &launch, stream);
 }
@@ -126,7 +129,7 @@ static covey_status run_gated_quantized(const covey_cuda_context *context,
   covey_gated_quantized_launch launch = {.gate = moe->gate,
                                          .order = moe->order,
                                          .top_k = (uint32_t)moe->problem.choices.top_k,
-                                         .width = (int32_t)moe->problem.width};
+                                         .width = (uint32_t)moe->problem.width};
   memcpy(launch.product, work.parameter, sizeof launch.product);
   return covey_launch_kernel(
       context->driver, &context->kernels.all[moe->dtype][COVEY_KERNEL_gated_quantized_GATE_UP],

@@ -22,6 +22,7 @@ covey_status covey_encode_weights_maps(const covey_driver *driver, covey_quantiz
   for (int at = 0; at < launch->count; ++at) {
     const covey_quantized_product *p = covey_products_of(launch) + at;
     COVEY_TRY(covey_encode_weights_map(driver, &p->b, p->n, p->k, launch->offsets.count,
+                                       covey_wide_tile_cols(&launch->wide) / 2,
                                        (void *)covey_weights_map_of(launch, at)));
   }
   return COVEY_OK;

@@ -80,18 +80,20 @@ covey_status covey_encode_pairs_map(const covey_driver *driver, const void *data
 }
 
 covey_status covey_encode_weights_map(const covey_driver *driver, const covey_quantized *b,
-                                      int64_t n, int64_t k, int64_t count, void *map) {
+                                      int64_t n, int64_t k, int64_t count, uint32_t box_cols,
+                                      void *map) {
   const bool is_stack = b->group_bytes != 0;
   const cuuint64_t extents[] = {(cuuint64_t)k >> b->pairs_rows, (cuuint64_t)n,
                                 is_stack ? (cuuint64_t)count : 1};
   const cuuint64_t pitch_bytes[] = {(cuuint64_t)b->col_bytes,
                                     (cuuint64_t)(is_stack ? b->group_bytes : b->col_bytes)};
-  const cuuint32_t box[] = {COVEY_WIDE_STEP >> b->pairs_rows, COVEY_BAND_COLS / 2, 1};
+  const cuuint32_t box[] = {COVEY_WIDE_STEP >> b->pairs_rows, box_cols, 1};
   const cuuint32_t steps[] = {1, 1, 1};
+  /* Fetching further ahead along so short a box would make the loads come in bursts. */
   return COVEY_CU(driver, cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3,
                   (void *)b->data, extents, pitch_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                   b->pairs_rows ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
-                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 covey_status covey_encode_heads_map(const covey_driver *driver, const void *base,

@@ -36,10 +36,11 @@ covey_status covey_encode_pairs_map(const covey_driver *driver, const void *data
                                     covey_pairs_layout layout, int64_t count, int64_t stride_bytes,
                                     void *map);
 
-/* The bytes of `count` quantised matrices of k by n, whose columns are its lines. A box is half a
- * band by one step. With a stride of 0 there is one matrix. */
+/* The bytes of `count` quantised matrices of k by n, whose columns are its lines. A box is
+ * `box_cols` lines of one step. With a stride of 0 there is one matrix. */
 covey_status covey_encode_weights_map(const covey_driver *driver, const covey_quantized *b,
-                                      int64_t n, int64_t k, int64_t count, void *map);
+                                      int64_t n, int64_t k, int64_t count, uint32_t box_cols,
+                                      void *map);
 
 /* In elements. With no box_heads, a map has no dimension for heads. */
 typedef struct covey_heads_layout {

@@ -48,6 +48,13 @@ COVEY_INLINE bool covey_is_usual(const covey_gemm_problem *p) {
          p->beta == 0;
 }
 
+/* What is known of a call's offsets. All but the first are a forward pass's own, in int32. */
+typedef enum covey_offsets_state {
+  COVEY_OFFSETS_UNCHECKED,
+  COVEY_OFFSETS_GOOD,   /* B and the bias were complete when the stream's last kernel started. */
+  COVEY_OFFSETS_SETTLED /* So were they. */
+} covey_offsets_state;
+
 typedef struct covey_ragged_call {
   covey_gemm_call options; /* Its list is unused. */
   covey_gemm_problem whole;
@@ -58,6 +65,7 @@ typedef struct covey_ragged_call {
   bool is_inner;    /* It is part of an expert layer, which reports bad choices itself. */
   char *scratch;    /* Null, or what the product would otherwise allocate. */
   const covey_quantization *b_quantization; /* Null unless B is quantised. */
+  covey_offsets_state offsets_are;
 } covey_ragged_call;
 
 /* Whether all groups write parts of one D, which may then have a rest that no group covers. */

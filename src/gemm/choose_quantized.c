@@ -71,6 +71,7 @@ static void number_wide_jobs(covey_quantized_work *work, covey_gpu_facts gpu) {
   for (covey_quantized_product *p = products_of(work); p < products_of(work) + launch->count; ++p) {
     p->first_job = launch->jobs;
     p->row_slots = slots_of(launch, COVEY_CUT_M, p->m, (int)launch->wide.rows);
+    covey_describe_wide(launch, p);
     p->col_slots = covey_ceil_div(p->n, covey_wide_tile_cols(&launch->wide));
     launch->jobs += whole_outputs(launch) * p->row_slots * p->col_slots;
   }
@@ -126,8 +127,8 @@ void covey_choose_quantized_ragged(const covey_ragged_call *call, covey_gpu_fact
   const covey_quantized_launch launch = {.offsets = call->offsets,
                                          .strides = call->strides,
                                          .cut = call->cut,
-                                         .out_dtype = call->options.dtypes.out,
-                                         .bias_dtype = call->options.dtypes.bias,
+                                         .offsets_are = call->offsets_are,
+                                         .dtypes = call->options.dtypes,
                                          .accumulates = call->accumulates};
   const covey_quantized_product product =
       product_of(&call->whole, call->strides.b, call->b_quantization);
@@ -137,9 +138,7 @@ void covey_choose_quantized_ragged(const covey_ragged_call *call, covey_gpu_fact
 bool covey_pack_quantized(const covey_gemm_list *list, covey_gpu_facts gpu, int64_t *next,
                           covey_quantized_work *work) {
   covey_quantized_launch *launch = &work->launch;
-  *launch = (covey_quantized_launch){.offsets = {.count = 1},
-                                     .out_dtype = list->call.dtypes.out,
-                                     .bias_dtype = list->call.dtypes.bias};
+  *launch = (covey_quantized_launch){.offsets = {.count = 1}, .dtypes = list->call.dtypes};
   const int capacity =
       covey_quantized_capacity(sizeof work->parameter, work->kind == COVEY_QUANTIZED_WIDE);
   for (; *next < list->call.count && launch->count < capacity; ++*next) {

@@ -28,19 +28,20 @@ enum {
   COVEY_WIDE_ROWS = 128, /* The most of a tile, which the registers limit. */
   COVEY_WIDE_STEP = 128, /* Of K, for a warpgroup. */
   COVEY_MOST_WIDE_STAGES = 8,
-  COVEY_WIDE_STAGES_BYTES = 204 * 1024,
+  COVEY_WIDE_STAGES_BYTES = 192 * 1024,
   COVEY_MAP_ALIGNMENT = 64
 };
 
 /* The tiles and stages of one launch of it. */
 typedef struct covey_wide_shape {
-  uint32_t rows;   /* The most of a tile: a multiple of 16. */
-  int32_t k_parts; /* 1, 2 or 4 warpgroups share a band's K. */
+  uint32_t rows;        /* The most of a tile: a multiple of 16. */
+  uint32_t k_shift;     /* 2^k_shift warpgroups share a band's K: 1, 2 or 4. */
+  uint32_t likely_rows; /* Of a tile. */
   uint32_t stages, stage_bytes, weights_bytes;
 } covey_wide_shape;
 
-COVEY_INLINE int covey_wide_tile_cols(const covey_wide_shape *shape) {
-  return COVEY_BAND_COLS * COVEY_WIDE_WARPGROUPS >> shape->k_parts / 2;
+COVEY_INLINE uint32_t covey_wide_tile_cols(const covey_wide_shape *shape) {
+  return COVEY_BAND_COLS * COVEY_WIDE_WARPGROUPS >> shape->k_shift;
 }
 
 typedef struct covey_quantized_product {
@@ -53,6 +54,10 @@ typedef struct covey_quantized_product {
   /* A job is a slot along m and one along n. Along a side that is not cut, a slot is a tile. */
   int64_t first_job, row_slots;
   int64_t col_slots;
+  /* The rest is for Hopper's kernel. */
+  covey_line_format format;
+  bool has_col_terms;  /* A column's sums may have a global scale or a bias. */
+  bool has_whole_runs; /* D can be written 16 bytes at a time, from the sums and those alone. */
 } covey_quantized_product;
 
 /* The start of the kernel's parameter, which its products follow, and then for Hopper's kernel
@@ -65,7 +70,8 @@ typedef struct covey_quantized_launch {
   int64_t jobs;
   int32_t count;
   covey_cut cut;
-  covey_dtype out_dtype, bias_dtype;
+  covey_offsets_state offsets_are;
+  covey_dtypes dtypes;
   bool accumulates;
   covey_wide_shape wide;
   /* The rest is for the generic kernel. */

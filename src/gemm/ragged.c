@@ -171,27 +171,25 @@ static covey_status read_call(const covey_context *context, const covey_gemm_opt
   return read_groups(&problem, call);
 }
 
-static covey_status run(covey_context *context, const covey_gemm_options *options,
-                        const covey_ragged_problem *problem, bool is_inner, char *scratch,
-                        covey_stream stream) {
-  covey_ragged_call call;
-  COVEY_TRY(read_call(context, options, problem, &call));
-  if (!covey_has_output(&call.whole)) return COVEY_OK;
-  call.is_inner = is_inner;
-  call.scratch = scratch;
-  return context->backend->gemm->ragged(context, &call, stream);
-}
-
 covey_status covey_gemm_ragged(covey_context *context, const covey_gemm_options *options,
                                const covey_ragged_problem *problem, covey_stream stream) {
   COVEY_TRY(covey_take_fault(context));
-  return run(context, options, problem, false, NULL, stream);
+  covey_ragged_call call;
+  COVEY_TRY(read_call(context, options, problem, &call));
+  return covey_has_output(&call.whole) ? context->backend->gemm->ragged(context, &call, stream)
+                                       : COVEY_OK;
 }
 
 covey_status covey_inner_gemm_ragged(covey_context *context, const covey_gemm_options *options,
                                      const covey_ragged_problem *problem, char *scratch,
-                                     covey_stream stream) {
-  return run(context, options, problem, true, scratch, stream);
+                                     covey_offsets_state offsets_are, covey_stream stream) {
+  covey_ragged_call call;
+  COVEY_TRY(read_call(context, options, problem, &call));
+  call.is_inner = true;
+  call.scratch = scratch;
+  call.offsets_are = offsets_are;
+  return covey_has_output(&call.whole) ? context->backend->gemm->ragged(context, &call, stream)
+                                       : COVEY_OK;
 }
 
 covey_status covey_measure_gemm_ragged(const covey_context *context,

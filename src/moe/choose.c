@@ -17,7 +17,10 @@ enum {
   LEAST_SLABS = 16,
 
   /* Reading this many bytes of weights a second time costs as much as the launches saved. */
-  MOST_REPEATED_BYTES = 32 << 20
+  MOST_REPEATED_BYTES = 32 << 20,
+  /* Hopper's kernel decodes this many weights sooner than the few tokens' by the time that it takes
+   * to start. */
+  MOST_FEW_DECODED = 160 << 20
 };
 
 static_assert(COVEY_MAX_EXPERTS / COVEY_SORT_BUCKETS < COVEY_MOST_SORT_BLOCKS,
@@ -81,17 +84,9 @@ covey_step_launch covey_slabs_launch(covey_step_launch launch) {
   return launch;
 }
 
-static bool has_whole_quantized_runs(const covey_quantized *stack, int64_t cols) {
-  const uintptr_t bytes = (uintptr_t)(COVEY_QUANTIZED_RUN * covey_element_bits(stack->element) / 8);
-  const uintptr_t starts =
-      (uintptr_t)stack->data | (uintptr_t)stack->group_bytes | (uintptr_t)stack->row_bytes;
-  return cols % COVEY_QUANTIZED_RUN == 0 && covey_has_runs_across(stack, COVEY_QUANTIZED_RUN) &&
-         starts % bytes == 0;
-}
-
-static bool has_whole_runs(covey_stack_input stack, const covey_quantized *stored, int64_t cols,
-                           covey_dtype dtype) {
-  if (stored->element) return has_whole_quantized_runs(stored, cols);
+static bool has_whole_runs(covey_stack_input stack, const covey_quantized *stored, int64_t rows,
+                           int64_t cols, covey_dtype dtype) {
+  if (stored->element) return covey_has_tidy_lines(stored, cols, rows);
   const covey_input first = {stack.data, stack.row_stride, stack.col_stride};
   return cols % run_length(dtype) == 0 && stack.expert_stride % run_length(dtype) == 0 &&
          covey_has_aligned_rows(first, dtype);
@@ -111,19 +106,22 @@ static int64_t matrix_bytes(const covey_quantized *stored, int64_t rows, int64_t
 }
 
 /* The choices of different tokens are taken to fall on the experts evenly. */
-static bool has_few_tokens(const covey_fused_moe *moe) {
+static bool has_few_tokens(const covey_fused_moe *moe, covey_gpu_facts gpu) {
   const covey_experts_problem *p = &moe->problem;
   const int64_t choices = covey_choice_count(&p->choices);
+  const int64_t projected_width = covey_projected_width(moe->gate.gating, p->width);
   if (choices > COVEY_MOST_FEW_CHOICES ||
-      !has_whole_runs(p->gate_up, &moe->gate_up, p->hidden_size, moe->dtype) ||
-      !has_whole_runs(p->down, &moe->down, p->width, moe->dtype) ||
+      !has_whole_runs(p->gate_up, &moe->gate_up, projected_width, p->hidden_size, moe->dtype) ||
+      !has_whole_runs(p->down, &moe->down, p->hidden_size, p->width, moe->dtype) ||
       !covey_has_aligned_rows(p->hidden, moe->dtype))
     return false;
   const int64_t pairs = choices * (choices - p->choices.top_k) / 2;
-  const int64_t projected_width = covey_projected_width(moe->gate.gating, p->width);
   const int64_t expert_bytes =
-      matrix_bytes(&moe->gate_up, projected_width, p->hidden_size, moe->dtype) +
-      matrix_bytes(&moe->down, p->hidden_size, p->width, moe->dtype);
+      matrix_bytes(&moe->gate_up, p->hidden_size, projected_width, moe->dtype) +
+      matrix_bytes(&moe->down, p->width, p->hidden_size, moe->dtype);
+  const int64_t decoded = p->hidden_size * ((moe->gate_up.element ? projected_width : 0) +
+                                            (moe->down.element ? p->width : 0));
+  if (gpu.has_sm90 && decoded > MOST_FEW_DECODED / choices) return false;
   return pairs * expert_bytes <= MOST_REPEATED_BYTES * p->choices.experts;
 }
 
@@ -186,8 +184,8 @@ void covey_choose_gated_quantized(const covey_fused_moe *moe, covey_gpu_facts gp
       .offsets = {moe->offsets, p->choices.experts, rows, COVEY_INT32},
       .strides = {.b = moe->gate_up.group_bytes, .bias = bias_stride_bytes(moe)},
       .cut = COVEY_CUT_M,
-      .out_dtype = moe->dtype,
-      .bias_dtype = moe->dtype,
+      .offsets_are = COVEY_OFFSETS_GOOD,
+      .dtypes = {moe->dtype, moe->dtype, moe->dtype},
       .accumulates = true /* As above. C is then D, but the gate never reads it. */};
   const covey_quantized_product product = {
       .m = rows,
@@ -197,7 +195,7 @@ void covey_choose_gated_quantized(const covey_fused_moe *moe, covey_gpu_facts gp
       .c = covey_input_of(moe->activated),
       .bias = {p->gate_up_bias.data, 0, p->gate_up_bias.col_stride},
       .d = moe->activated,
-      .b = covey_transposed(moe->gate_up),
+      .b = moe->gate_up,
       .alpha = 1};
   covey_choose_quantized(&launch, &product, gpu, work);
 }
@@ -212,7 +210,7 @@ covey_fusion covey_choose_fusion(const covey_fused_moe *moe, covey_gpu_facts gpu
   const covey_experts_problem *p = &moe->problem;
   if (!p->choices.top_k || !p->choices.experts || !p->hidden_size || !p->width)
     return COVEY_COMPOSED;
-  if (has_few_tokens(moe)) return COVEY_FEW_TOKENS;
+  if (has_few_tokens(moe, gpu)) return COVEY_FEW_TOKENS;
   if (moe->gate.gating == COVEY_GATE_NONE) return COVEY_COMPOSED;
   const bool can_fuse =
       moe->gate_up.element ? can_fuse_quantized_gate(moe, gpu) : can_fuse_gate(moe, gpu);

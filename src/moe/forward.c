@@ -1,5 +1,6 @@
 /* Routing, and the expert layer's forward pass, composed once for every back end. */
 #include "core/error_flag.h"
+#include "core/quantization.h"
 #include "moe/moe.h"
 
 covey_status covey_route(covey_context *context, const covey_route_problem *problem,
@@ -24,7 +25,8 @@ static covey_projection first_projection(const covey_moe *layer, covey_output to
                             .bias = p->gate_up_bias,
                             .to = to,
                             .n = layer->call.projected_width,
-                            .k = p->hidden_size};
+                            .k = p->hidden_size,
+                            .offsets_are = COVEY_OFFSETS_SETTLED};
 }
 
 static covey_status activate(const covey_moe *layer, covey_output projected) {
@@ -32,14 +34,16 @@ static covey_status activate(const covey_moe *layer, covey_output projected) {
                                               layer->activated, layer->call.problem.width));
 }
 
-static covey_status project_and_combine(const covey_moe *layer, covey_output activated) {
+static covey_status project_and_combine(const covey_moe *layer, covey_output activated,
+                                        covey_offsets_state offsets_are) {
   const covey_experts_problem *p = &layer->call.problem;
   COVEY_TRY(covey_project(layer, (covey_projection){.from = covey_input_of(activated),
                                                     .weights = covey_down_of(layer),
                                                     .bias = p->down_bias,
                                                     .to = layer->tokens,
                                                     .n = p->hidden_size,
-                                                    .k = p->width}));
+                                                    .k = p->width,
+                                                    .offsets_are = offsets_are}));
   covey_step combine =
       covey_step_of(layer, COVEY_COMBINE, covey_input_of(layer->tokens), p->out, p->hidden_size);
   combine.weights = p->weights;
@@ -58,23 +62,25 @@ static bool changes_nothing(const covey_experts_options *options) {
 static covey_status run_down(const covey_moe *layer) {
   const covey_output projected = layer->call.problem.projected;
   COVEY_TRY(covey_route_moe(layer, COVEY_ROUTE_FOR_FORWARD));
-  if (changes_nothing(&layer->call.options)) return project_and_combine(layer, projected);
+  if (changes_nothing(&layer->call.options))
+    return project_and_combine(layer, projected, COVEY_OFFSETS_GOOD);
   COVEY_TRY(activate(layer, projected));
-  return project_and_combine(layer, layer->activated);
+  return project_and_combine(layer, layer->activated, COVEY_OFFSETS_SETTLED);
 }
 
 static covey_status run_composed(const covey_moe *layer) {
   COVEY_TRY(gather(layer));
   COVEY_TRY(covey_project(layer, first_projection(layer, layer->projected)));
   COVEY_TRY(activate(layer, layer->projected));
-  return project_and_combine(layer, layer->activated);
+  return project_and_combine(layer, layer->activated, COVEY_OFFSETS_SETTLED);
 }
 
 static covey_quantized quantized_of(covey_weights weights) {
   if (!weights.quantization) return (covey_quantized){0};
   const covey_stack_input w = weights.stack;
-  return covey_quantized_of((covey_input){w.data, w.row_stride, w.col_stride}, w.expert_stride,
-                            weights.quantization);
+  const covey_quantization stored = covey_transposed_quantization(weights.quantization);
+  return covey_quantized_of((covey_input){w.data, w.col_stride, w.row_stride}, w.expert_stride,
+                            &stored);
 }
 
 static covey_fused_moe fused_moe_of(const covey_moe *layer) {
@@ -104,7 +110,7 @@ static covey_status run_fused(const covey_moe *layer, covey_fusion fusion) {
 static covey_status run_with_fused_gate(const covey_moe *layer) {
   COVEY_TRY(covey_route_moe(layer, COVEY_ROUTE_FOR_FORWARD));
   COVEY_TRY(run_fused(layer, COVEY_FUSED_GATE));
-  return project_and_combine(layer, layer->activated);
+  return project_and_combine(layer, layer->activated, COVEY_OFFSETS_SETTLED);
 }
 
 static covey_status run_few_tokens(const covey_moe *layer) {

@@ -79,7 +79,8 @@ covey_status covey_take_step(const covey_moe *moe, covey_step step) {
 
 static covey_status multiply(const covey_moe *moe, covey_cut cut, covey_gemm_problem whole,
                              covey_group_strides strides, covey_dtype out_dtype,
-                             const covey_quantization *b_quantization) {
+                             const covey_quantization *b_quantization,
+                             covey_offsets_state offsets_are) {
   const covey_gemm_options options = {.size = sizeof options,
                                       .dtype = moe->call.options.dtype,
                                       .out_dtype = out_dtype,
@@ -95,7 +96,7 @@ static covey_status multiply(const covey_moe *moe, covey_cut cut, covey_gemm_pro
   if (moe->product_bytes)
     return covey_measure_gemm_ragged(moe->context, &options, &problem, moe->product_bytes);
   return covey_inner_gemm_ragged(moe->context, &options, &problem, moe->product_scratch,
-                                 moe->stream);
+                                 offsets_are, moe->stream);
 }
 
 covey_status covey_project(const covey_moe *moe, covey_projection p) {
@@ -117,7 +118,7 @@ covey_status covey_project(const covey_moe *moe, covey_projection p) {
                                     .alpha = 1};
   return multiply(moe, COVEY_CUT_M, whole,
                   (covey_group_strides){.b = w.expert_stride, .bias = p.bias.row_stride},
-                  p.to_dtype, &stored);
+                  p.to_dtype, &stored, p.offsets_are);
 }
 
 covey_status covey_weight_gradient(const covey_moe *moe, covey_input d_to, covey_input from,
@@ -131,5 +132,5 @@ covey_status covey_weight_gradient(const covey_moe *moe, covey_input d_to, covey
       .d = {d_weights.data, d_weights.row_stride, d_weights.col_stride},
       .alpha = 1};
   return multiply(moe, COVEY_CUT_K, whole, (covey_group_strides){.d = d_weights.expert_stride},
-                  COVEY_DTYPE_DEFAULT, NULL);
+                  COVEY_DTYPE_DEFAULT, NULL, COVEY_OFFSETS_UNCHECKED);
 }

@@ -3,6 +3,7 @@
 #define COVEY_MOE_MOE_H
 
 #include "core/error.h"
+#include "gemm/call.h"
 #include "moe/backend.h"
 #include "moe/call.h"
 
@@ -64,6 +65,7 @@ typedef struct covey_projection {
   covey_output to;
   int64_t n, k;
   covey_dtype to_dtype; /* The layer's by default. */
+  covey_offsets_state offsets_are;
 } covey_projection;
 
 covey_status covey_project(const covey_moe *moe, covey_projection projection);

@@ -18,7 +18,10 @@ enum {
   COVEY_STEP_THREADS = 256,
   COVEY_STEP_WARPS = COVEY_STEP_THREADS / 32,
   COVEY_MOST_FEW_CHOICES = 64,
-  COVEY_QUANTIZED_RUN = 16, /* The weights that a thread of the few tokens' path decodes at once. */
+  /* With a few tokens, the lines of quantised weights that a block has, and the warps that share
+   * their K in the first product. */
+  COVEY_FEW_LINES = 16,
+  COVEY_FEW_UP_WARPS = 4,
   COVEY_RUN_BYTES = 16,     /* What a thread moves at once, where rows are aligned. */
   COVEY_GATED_BOX_COLS = 32 /* The outputs of a warpgroup's 64 gate and up rows. */
 };
@@ -80,11 +83,10 @@ typedef struct covey_gated_launch {
 
 /* The same for a quantised stack. The product's A is the tokens, in their own order. */
 typedef struct covey_gated_quantized_launch {
-  alignas(COVEY_MAP_ALIGNMENT) unsigned char product[640]; /* As Hopper's kernel takes it. */
+  alignas(COVEY_MAP_ALIGNMENT) unsigned char product[704]; /* As Hopper's kernel takes it. */
   covey_gate gate;
   const int32_t *order;
-  uint32_t top_k;
-  int32_t width;
+  uint32_t top_k, width;
 } covey_gated_quantized_launch;
 
 #endif

@@ -75,7 +75,7 @@ typedef struct covey_fused_moe {
   /* These three are scratch, which need not be there yet to choose a fusion. */
   const int32_t *offsets, *order;
   covey_output activated;
-  covey_quantized gate_up, down; /* All zero for a plain stack. */
+  covey_quantized gate_up, down; /* As a product's B. All zero for a plain stack. */
 } covey_fused_moe;
 
 COVEY_INLINE int64_t covey_choice_count(const covey_choices *choices) {

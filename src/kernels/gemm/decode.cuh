@@ -33,7 +33,11 @@ DEVICE __half2 widen_e4m3_pair(uint16_t codes) {
 template <covey_element ELEMENT>
 DEVICE float2 decode_two(uint32_t word, int at) {
   if constexpr (ELEMENT == COVEY_E4M3) {
-    return __half22float2(widen_e4m3_pair(static_cast<uint16_t>(word >> 8 * at)));
+    __half2_raw halves; /* Unlike a shift, taking one of these costs nothing. */
+    memcpy(&halves, &word, sizeof word);
+    const __half2 both = halves;
+    return __half22float2(
+        widen_e4m3_pair(__half_as_ushort(at ? __high2half(both) : __low2half(both))));
   } else {
     /* Neither needs a conversion, which has a quarter of the rate of other instructions. */
     const auto decode = [word](int nibble) {

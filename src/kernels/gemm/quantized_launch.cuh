@@ -33,7 +33,7 @@ struct QuantizedCheck {
   DEVICE void spoil_outputs(NanFiller filler) const {
     const covey_quantized_product &p = *covey_products_of(&launch);
     if (p.c.data == p.d.data) return;
-    const int size = covey_dtype_size(launch.out_dtype);
+    const int size = covey_dtype_size(launch.dtypes.out);
     filler.fill(p.d.data, size, {covey_cuts_output(launch.cut) ? 1 : count(), launch.strides.d},
                 {p.m, size * p.d.row_stride}, {p.n, size * p.d.col_stride});
   }
@@ -65,10 +65,11 @@ DEVICE void write_product(const covey_quantized_launch &launch, const covey_quan
   const covey_group_strides &strides = launch.strides;
   if (p.c.data)
     value +=
-        p.beta * read_element<f32>(in_group(p.c, group * strides.c), launch.out_dtype, row, col);
+        p.beta * read_element<f32>(in_group(p.c, group * strides.c), launch.dtypes.out, row, col);
   if (adds_bias)
-    value += read_element<f32>(in_group(p.bias, group * strides.bias), launch.bias_dtype, row, col);
+    value +=
+        read_element<f32>(in_group(p.bias, group * strides.bias), launch.dtypes.bias, row, col);
   covey_output d = p.d;
   d.data = static_cast<char *>(d.data) + group * strides.d;
-  write_element(d, launch.out_dtype, row, col, value);
+  write_element(d, launch.dtypes.out, row, col, value);
 }

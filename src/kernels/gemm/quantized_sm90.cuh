@@ -9,182 +9,11 @@
  * `Ends` says where the rows of A come from and what becomes of the sums: see quantized_sm90.cu. */
 #pragma once
 
-#include "kernels/common/barrier.cuh"
 #include "kernels/common/launch_order.cuh"
 #include "kernels/common/second_level.cuh"
-#include "kernels/common/sm90_ptx.cuh"
 #include "kernels/common/wgmma.cuh"
-#include "kernels/gemm/quantized_launch.cuh"
-#include "kernels/gemm/quantized_sm90_decode.cuh"
-
-/* ---- Shared memory ---- */
-
-constexpr int BAND = COVEY_BAND_COLS, STEP = COVEY_WIDE_STEP, MOST_ROWS = COVEY_WIDE_ROWS;
-constexpr int WARPGROUPS = COVEY_WIDE_WARPGROUPS, CONSUMER_WARPS = 4 * WARPGROUPS, PERMUTERS = 2;
-constexpr int NOTICES = 4;
-/* Sums leave 16 rows at a time. A row has two runs of 32, apart by what avoids bank conflicts. */
-constexpr int STAGED_ROWS = 16, SECOND_RUN = 36, STAGED_PITCH = 68;
-
-/* A tile. It has no rows after the last, and no K if it is of the rows that no group covers. */
-struct Notice {
-  int32_t product, group, first_row, rows, col, k;
-  const char *lines[MOST_ROWS]; /* Where its rows of A start. */
-};
-
-/* The stages follow. Each has a box of weights for each warpgroup, and then two panels of A, which
- * hold 64 of K each, for each part of K. */
-struct alignas(1024) Shared {
-  alignas(16) f32 staged[WARPGROUPS][STAGED_ROWS][STAGED_PITCH];
-  Notice notices[NOTICES];
-  uint64_t posted[NOTICES], taken[NOTICES];
-  uint64_t landed[COVEY_MOST_WIDE_STAGES]; /* The loads have arrived. */
-  uint64_t full[COVEY_MOST_WIDE_STAGES];   /* A has been permuted. */
-  uint64_t empty[COVEY_MOST_WIDE_STAGES];
-};
-
-static_assert(sizeof(Shared) + COVEY_WIDE_STAGES_BYTES <= COVEY_SM90_SHARED_BYTES);
-static_assert(COVEY_WIDE_THREADS == 32 * (4 + CONSUMER_WARPS));
-
-DEVICE Shared &block_memory() {
-  extern __shared__ __align__(1024) char quantized_shared[];
-  return *reinterpret_cast<Shared *>(quantized_shared);
-}
-
-/* A place in a ring whose shape the launch gives. */
-struct StageRing {
-  const covey_wide_shape &shape;
-  uint32_t stage = 0, phase = 0, address = shared_address(&block_memory() + 1);
-
-  DEVICE uint32_t weights() const { return address; }
-
-  DEVICE uint32_t panel(int index) const {
-    return weights() + shape.weights_bytes + index * shape.rows * 128;
-  }
-
-  DEVICE void advance() {
-    address += shape.stage_bytes;
-    if (++stage == shape.stages)
-      stage = 0, phase ^= 1, address = shared_address(&block_memory() + 1);
-  }
-};
-
-/* A whole warp calls this, and then work(notice) for each of the block's tiles. */
-template <class Work>
-DEVICE void for_each_notice(Work work) {
-  Shared &shared = block_memory();
-#pragma unroll 1
-  for (Ring<NOTICES> ring;; ring.take()) {
-    wait(&shared.posted[ring.stage()], ring.phase());
-    const Notice &notice = shared.notices[ring.stage()];
-    if (warp_uniform(notice.rows) == 0) return;
-    work(notice);
-    __syncwarp();
-    release(&shared.taken[ring.stage()]);
-  }
-}
-
-/* ---- Scheduler ---- */
-
-template <class Ends>
-struct Scheduler {
-  const covey_quantized_launch &launch;
-  const Ends &ends;
-  Ring<NOTICES> ring = {};
-
-  /* One loop finds the tiles of lists and of batches, which the host has numbered, and another
-   * those of groups with offsets, 32 groups at a time. */
-  DEVICE void run() {
-    const covey_quantized_product *products = covey_products_of(&launch);
-    uint32_t job = blockIdx.x;
-    if (launch.cut == COVEY_CUT_NONE) {
-#pragma unroll 1
-      for (; job < launch.jobs; job += gridDim.x) {
-        const covey_quantized_product &p = product_of_job(launch, job);
-        const uint32_t own = job - p.first_job, in_group = p.row_slots * p.col_slots;
-        post(p, own / in_group, 0, p.m, own % in_group);
-      }
-    } else {
-      int64_t reached = 0;
-#pragma unroll 1
-      for (int first = 0; first <= launch.offsets.count; first += 32) {
-        const covey_group own = clamp_groups(given_end(launch.offsets, first + lane_index()),
-                                             launch.offsets.limit, first, reached);
-        reached = from_lane(own.end, 31);
-        const bool is_left = launch.accumulates && own.index >= launch.offsets.count;
-        const uint32_t start = own.start, rows = is_left ? 0 : own.end - own.start;
-        const uint32_t jobs = row_tiles(rows) * products->col_slots, end = running_sum(jobs);
-        const uint32_t all = from_lane(end, 31);
-#pragma unroll 1
-        for (; job < all; job += gridDim.x) {
-          const int lane = __popc(__ballot_sync(ALL_LANES, end <= job));
-          post(*products, first + lane, from_lane(start, lane), from_lane(rows, lane),
-               job - from_lane(end - jobs, lane));
-        }
-        job -= all;
-      }
-    }
-    next_notice().rows = 0;
-    publish();
-  }
-
-private:
-  /* Tiles that run together share so many tiles of A's rows, which lets L2 hold both operands. */
-  static constexpr uint32_t ROW_TILES_TOGETHER = 16;
-
-  DEVICE uint32_t row_tiles(uint32_t rows) const {
-    return (rows + launch.wide.rows - 1) / launch.wide.rows;
-  }
-
-  DEVICE Notice &next_notice() const {
-    wait(&block_memory().taken[ring.stage()], ring.phase() ^ 1);
-    return block_memory().notices[ring.stage()];
-  }
-
-  DEVICE void publish() { ptx::mbarrier_arrive(&block_memory().posted[ring.take().stage()]); }
-
-  /* Of a group that has `rows` rows from `start` on, which its tiles share about evenly. */
-  DEVICE void post(const covey_quantized_product &p, int32_t group, uint32_t start, uint32_t rows,
-                   uint32_t job) {
-    const uint32_t tiles = row_tiles(rows), each = ((rows + tiles - 1) / tiles + 15) / 16 * 16;
-    const uint32_t in_strip = ROW_TILES_TOGETHER * p.col_slots, own = job % in_strip;
-    const uint32_t strip = job / in_strip * ROW_TILES_TOGETHER;
-    const uint32_t height = min(ROW_TILES_TOGETHER, tiles - strip);
-    const uint32_t skipped = (strip + own % height) * each, count = min(each, rows - skipped);
-    const int32_t cols = covey_wide_tile_cols(&launch.wide), col = own / height * cols;
-    const int32_t k = group < launch.offsets.count ? p.k : 0;
-    Notice &notice = next_notice();
-    if (lane_index() == 0) {
-      notice.product = &p - covey_products_of(&launch), notice.group = group;
-      notice.first_row = start + skipped, notice.rows = count, notice.col = col, notice.k = k;
-    }
-#pragma unroll
-    for (uint32_t line = lane_index(); line < MOST_ROWS; line += 32) {
-      if (line >= count || k == 0) break;
-      notice.lines[line] = static_cast<const char *>(covey_element_of(
-          p.a, COVEY_F16, group * launch.strides.a, ends.row_of_a(start + skipped + line), 0));
-    }
-    publish();
-    if (k > 0) prefetch_scales(p, group, col, cols);
-    __syncwarp();
-  }
-
-  /* The consumers ask for a scale only one stage ahead, which is too late for main memory. */
-  DEVICE void prefetch_scales(const covey_quantized_product &p, int32_t group, int32_t col,
-                              int32_t cols) const {
-    const covey_scale_grid &grid = p.b.scales;
-    const int32_t last = covey_block_of(grid.rows, p.k - 1);
-    const int32_t in_sector = 32 / covey_scale_size(grid.type);
-    const int32_t apart = grid.row_bytes == covey_scale_size(grid.type) ? in_sector : 1;
-#pragma unroll 1
-    for (int at = lane_index(); at < cols; at += 32) {
-      const int32_t own = min(ends.col_of_b(col + at / BAND * BAND, at % BAND), p.n - 1);
-      const char *first = covey_scale_address(&grid, group, 0, own);
-#pragma unroll 1
-      for (int32_t block = 0; block <= last; block += apart)
-        prefetch_to_l2(first + block * grid.row_bytes);
-    }
-  }
-};
+#include "kernels/gemm/quantized_sm90_epilogue.cuh"
+#include "kernels/gemm/quantized_sm90_scheduler.cuh"
 
 /* ---- Loader ---- */
 
@@ -194,52 +23,72 @@ DEVICE uint32_t landing_place(uint32_t line, uint32_t piece) {
   return 128 * line + 16 * (piece % 8 ^ line % 2 ^ piece / 8 * 2);
 }
 
-/* TMA brings the weights. It cannot gather, so the lanes copy A, eight to a line of a panel. */
+/* Eight lanes copy a line of each of two panels, and then the line four further on. */
+struct LineCopier {
+  const char *first_row;
+  int32_t pitch;
+  uint32_t low, high;
+  bool has_low, has_high;
+
+  /* Sixteen lines at a time. */
+  DEVICE void copy(const int32_t *rows, int count) const {
+#pragma unroll 1
+    for (int first = 0; first < count; first += 16) {
+      const auto own = *reinterpret_cast<const AlignedArray<int32_t, 4> *>(rows + first / 4);
+#pragma unroll
+      for (int at = 0; at < 4; ++at) {
+        const char *from = stepped(first_row, pitch, own.values[at]);
+        copy_async_if<16>(has_low, low + 128 * (first + 4 * at), from);
+        copy_async_if<16>(has_high, high + 128 * (first + 4 * at), from + 128);
+      }
+    }
+  }
+};
+
+/* TMA brings the weights. It cannot gather, so the lanes copy A. */
 template <class Ends>
 DEVICE void load(const covey_quantized_launch &launch, const Ends &ends) {
   Shared &shared = block_memory();
-  const int parts = launch.wide.k_parts, first_line = lane_index() / 8, piece = lane_index() % 8;
+  const int parts = 1 << launch.wide.k_shift, first_line = lane_index() / 8,
+            piece = lane_index() % 8;
+  const uint32_t box_cols = covey_wide_tile_cols(&launch.wide) / 2;
   StageRing ring = {launch.wide};
+  begin_launch(false);
   for_each_notice([&](const Notice &notice) {
     const int end = warp_uniform(notice.k), rows = warp_uniform(notice.rows);
-    const int product = warp_uniform(notice.product), col = warp_uniform(notice.col);
-    const int group = launch.strides.b ? warp_uniform(notice.group) : 0;
-    const int pairs = covey_products_of(&launch)[product].b.pairs_rows;
-    const uint32_t box_bytes = BAND / 2 * STEP >> pairs;
+    const int product = Ends::product_of(notice), col = warp_uniform(notice.col);
+    const int group = warp_uniform(notice.group);
+    const covey_quantized_product &p = covey_products_of(&launch)[product];
+    const char *a = static_cast<const char *>(p.a.data) + group * launch.strides.a + 16 * piece;
+    const int pairs = p.b.pairs_rows;
+    const uint32_t box_bytes = box_cols * STEP >> pairs;
     const void *map = covey_weights_map_of(&launch, product);
+    /* Weights that pass through L2 would otherwise push out the activations, and this code. */
+    const uint64_t policy = cache_policy(warp_uniform(notice.is_read_once));
 #pragma unroll 1
-    for (int k = 0; k < end; k += STEP * parts, ring.advance()) {
+    for (int k = 0; k < end; ring.advance()) {
       uint64_t *landed = &shared.landed[ring.stage];
       wait(&shared.empty[ring.stage], ring.phase ^ 1);
-      if (elect_one_lane()) {
-        expect_bytes(landed, 2 * WARPGROUPS * box_bytes);
 #pragma unroll 1
-        for (int user = 0; user < WARPGROUPS; ++user) {
-          const int band_col = col + BAND * (user >> parts / 2), part = user & (parts - 1);
+      for (int part = 0; part < parts; ++part, k += STEP) {
+        if (elect_one_lane()) {
+          expect_bytes(landed, 2 * box_bytes);
 #pragma unroll
-          for (int half = 0; half < 2; ++half) {
-            const int32_t corner[3] = {(k + STEP * part) >> pairs,
-                                       ends.col_of_b(band_col, half * BAND / 2), group};
-            void *box = __cvta_shared_to_generic(ring.weights() + (2 * user + half) * box_bytes);
-            ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, box, map, corner,
-                                      landed);
-          }
+          for (int box = 0; box < 2; ++box)
+            load_box(ring.weights() + (2 * part + box) * box_bytes, map,
+                     {k >> pairs, ends.first_col_of_box(col, box, box_cols),
+                      launch.strides.b ? group : 0},
+                     landed, policy);
         }
-      }
-#pragma unroll 1
-      for (int part = 0; part < parts; ++part) {
-        const int own = k + STEP * part + 8 * piece;
-        const uint32_t low = ring.panel(2 * part) + landing_place(first_line, piece);
-        const uint32_t high = ring.panel(2 * part + 1) + landing_place(first_line, 8 + piece);
-#pragma unroll 4
-        for (int line = 0; line < rows - first_line; line += 4) {
-          const char *from = notice.lines[first_line + line] + 2 * static_cast<uint32_t>(own);
-          copy_async_if<16>(own < end, low + 128 * line, from);
-          copy_async_if<16>(own + STEP / 2 < end, high + 128 * line, from + STEP);
-        }
+        LineCopier{a + 2 * static_cast<uint32_t>(k),
+                   2 * static_cast<int32_t>(p.a.row_stride),
+                   ring.panel(2 * part) + landing_place(first_line, piece),
+                   ring.panel(2 * part + 1) + landing_place(first_line, 8 + piece),
+                   k + 8 * piece < end,
+                   k + 8 * piece + STEP / 2 < end}
+            .copy(shared.rows_of_a[&notice - shared.notices][first_line], rows);
       }
       ptx::cp_async_mbarrier_arrive_noinc(landed);
-      __syncwarp();
     }
   });
   commit_copies();
@@ -248,31 +97,29 @@ DEVICE void load(const covey_quantized_launch &launch, const Ends &ends) {
 
 /* ---- Permuters ---- */
 
-/* Eight lines of two panels, in place. wgmma's slices take two elements and two more from each of
- * four lanes, where a lane has decoded 32 neighbours. So a lane loads just those of one line, and
- * stores their pairs as its parts of 8 by 8 matrices. */
-DEVICE void permute_lines(uint32_t lines, uint32_t panel_bytes) {
-  const uint32_t lane = lane_index(), first = lane % 4 * 4;
+/* Eight lines of two panels, in place. Each of wgmma's slices takes two pairs from each of four
+ * lanes, which have each decoded 32 neighbours. So a lane loads just those of one line, from the
+ * four pieces that start at `from`, and stores their pairs as its parts of 8 by 8 matrices. */
+DEVICE void permute_lines(uint32_t from, uint32_t to, uint32_t panel_bytes) {
   uint4 pieces[4];
 #pragma unroll
-  for (uint32_t at = 0; at < 4; ++at)
-    pieces[at] =
-        load_shared<uint4>(lines + first / 8 * panel_bytes + landing_place(lane / 4, first + at));
+  for (uint32_t at = 0; at < 4; ++at) pieces[at] = load_shared<uint4>(from ^ 16 * at);
   __syncwarp();
 #pragma unroll
   for (uint32_t at = 0; at < 4; ++at) {
-    const uint4 own = pieces[at];
-    const uint32_t pairs[4] = {__byte_perm(own.x, own.z, 0x5410), __byte_perm(own.x, own.z, 0x7632),
-                               __byte_perm(own.y, own.w, 0x5410),
-                               __byte_perm(own.y, own.w, 0x7632)};
-    const uint32_t line = lane % 8, chunk = at % 2 * 4 + lane / 8;
-    store_matrices<false>(lines + at / 2 * panel_bytes + 128 * line + 16 * (chunk ^ line), pairs);
+    uint32_t pairs[4];
+    pair_like_weights(pieces[at], pairs);
+    store_matrices<false>((to ^ at % 2 * 64) + at / 2 * panel_bytes, pairs);
   }
 }
 
 DEVICE void permute(const covey_quantized_launch &launch, int warp) {
+  constexpr int EIGHT_LINES = 8 * 128;
   Shared &shared = block_memory();
-  const int parts = launch.wide.k_parts;
+  const uint32_t lane = lane_index(), panel_bytes = 128 * launch.wide.rows;
+  const uint32_t from = lane % 4 / 2 * panel_bytes + landing_place(lane / 4, lane % 4 * 4);
+  const uint32_t to = 128 * (lane % 8) + 16 * (lane / 8 ^ lane % 8);
+  const int parts = 1 << launch.wide.k_shift;
   StageRing ring = {launch.wide};
   for_each_notice([&](const Notice &notice) {
     const int eights = warp_uniform(notice.rows + 7) >> 3;
@@ -280,9 +127,11 @@ DEVICE void permute(const covey_quantized_launch &launch, int warp) {
     for (int left = warp_uniform(notice.k); left > 0; left -= STEP * parts, ring.advance()) {
       wait(&shared.landed[ring.stage], ring.phase);
 #pragma unroll 1
-      for (int at = warp; at < eights * parts; at += PERMUTERS)
-        permute_lines(ring.panel(2 * (at & (parts - 1))) + 8 * 128 * (at >> parts / 2),
-                      128 * launch.wide.rows);
+      for (int at = warp; at < eights * parts; at += PERMUTERS) {
+        const uint32_t lines =
+            ring.panel(2 * (at & (parts - 1))) + EIGHT_LINES * (at >> launch.wide.k_shift);
+        permute_lines(lines + from, lines + to, panel_bytes);
+      }
       ptx::fence_proxy_async(ptx::space_shared); /* wgmma reads through the async proxy. */
       __syncwarp();
       release(&shared.full[ring.stage]);
@@ -292,115 +141,187 @@ DEVICE void permute(const covey_quantized_launch &launch, int warp) {
 
 /* ---- Consumers ---- */
 
-constexpr int ACCUMS = MOST_ROWS / 2;
+/* Up to so many rows, the registers hold a whole stage's weights. Taller tiles take it in halves.
+ */
+constexpr int THIN_ROWS = 64;
 
 /* Finds the width for `rows` among those from LEAST to MOST. Nothing is left in flight, which is
- * what lets one loop serve them all. */
-template <class Element, int LEAST, int MOST>
-DEVICE void multiply_panel(f32 *accum, const WeightFragments &weights, uint64_t panel, int rows,
-                           bool keep_accum) {
+ * what lets one loop serve them all. Descriptors count 16 bytes. */
+template <class Element, int LEAST, int MOST, int PANELS>
+DEVICE void multiply_panels(f32 *accum, const WeightFragments (&weights)[PANELS], uint64_t first,
+                            uint32_t apart, int rows, bool keep_accum) {
   constexpr int MIDDLE = LEAST == 16 ? 16 : (LEAST + MOST) / 32 * 16;
   if constexpr (LEAST == MOST) {
     wgmma_fence();
 #pragma unroll
-    for (int slice = 0; slice < 4; ++slice) {
+    for (int slice = 0; slice < 4 * PANELS; ++slice) {
       /* In 32 bits, since nothing carries. */
-      const uint64_t own = panel >> 32 << 32 | (static_cast<uint32_t>(panel) + 2 * slice);
-      wgmma_from_registers<Element, MOST, true>(accum, weights[slice], own,
-                                                keep_accum || slice > 0);
+      const uint32_t low = static_cast<uint32_t>(first) + slice / 4 * apart + slice % 4 * 2;
+      wgmma_from_registers<Element, MOST, true>(accum, weights[slice / 4][slice % 4],
+                                                first >> 32 << 32 | low, keep_accum || slice > 0);
     }
     wgmma_commit();
     wgmma_wait<0>();
     pin_registers<MOST / 2>(accum);
   } else if (rows <= MIDDLE) {
-    multiply_panel<Element, LEAST, MIDDLE>(accum, weights, panel, rows, keep_accum);
+    multiply_panels<Element, LEAST, MIDDLE>(accum, weights, first, apart, rows, keep_accum);
   } else {
-    multiply_panel<Element, MIDDLE + 16, MOST>(accum, weights, panel, rows, keep_accum);
+    multiply_panels<Element, MIDDLE + 16, MOST>(accum, weights, first, apart, rows, keep_accum);
   }
 }
+
+/* For up to eight rows, with the same layout of sums. Unlike wgmma, it makes no warp wait for its
+ * warpgroup. Each panel has its own sums, so that the two overlap. */
+template <class Element>
+DEVICE void multiply_eight_rows(f32 *accum, const WeightFragments (&weights)[2], uint32_t own_line,
+                                uint32_t panel_bytes, bool keep_accum) {
+  f32 sums[2][4] = {};
+#pragma unroll
+  for (int at = 0; at < 4; ++at) {
+    const int panel = at % 2, slice = at / 2 * 2;
+    uint32_t pairs[4];
+    load_matrices<false>(pairs, (own_line ^ 32 * slice) + panel * panel_bytes);
+    mma_16x8x16<Element>(sums[panel], weights[panel][slice], pairs[0], pairs[1]);
+    mma_16x8x16<Element>(sums[panel], weights[panel][slice + 1], pairs[2], pairs[3]);
+  }
+#pragma unroll
+  for (int at = 0; at < 4; ++at)
+    accum[at] = (keep_accum ? accum[at] : 0) + (sums[0][at] + sums[1][at]);
+}
+
+/* How a tile's lines of weights are dealt out. Warp w of a part's has the eight from `step` w on,
+ * and eight more that lie so many lines and columns further. */
+struct LineDeal {
+  uint32_t step, lines_apart, cols_apart;
+};
 
 /* A warp's part in one tile. */
 template <class Element, class Ends>
 struct Consumer {
   /* Stages whose sums stay in one level: 4,096 terms, as in the generic kernel. */
   static constexpr int STAGES_IN_SPAN = 32;
+  using Totals = SecondLevel<ACCUMS * sizeof(f32)>;
   const covey_quantized_launch &launch;
   const Ends &ends;
   const covey_quantized_product &p;
   const Notice &notice;
-  const int warp;
+  const uint32_t warp;
 
-  DEVICE int parts() const { return launch.wide.k_parts; }
-  DEVICE int part() const { return warp / 4 & (parts() - 1); }
-  DEVICE int band() const { return warp / 4 >> parts() / 2; }
-  DEVICE int32_t band_col() const { return warp_uniform(notice.col) + BAND * band(); }
-
-  /* Of the band's 64 lines of weights, a lane has two. */
-  DEVICE int line_at(int which) const { return warp % 4 * 16 + lane_index() / 4 + 8 * which; }
-
-  /* Columns past the end repeat the last, and their sums are dropped. */
-  DEVICE int32_t col_at(int which) const {
-    return min(ends.col_of_b(band_col(), line_at(which)), p.n - 1);
+  DEVICE void run(StageRing &ring) const {
+    const int stages = warp_uniform(notice.own_stages[warp / 4]), rows = warp_uniform(notice.rows);
+    f32 accum[ACCUMS];
+    Totals totals;
+    if (stages <= 0) {
+      clear(accum, 0);
+    } else if (rows <= THIN_ROWS && p.format <= COVEY_LINES_FP8) {
+      multiply<THIN_ROWS>(accum, ring, stages, totals);
+    } else {
+      multiply<MOST_ROWS>(accum, ring, stages, totals);
+    }
+    skip(warp_uniform(notice.stages) - max(stages, 0), ring);
+    if (stages < 0) return;
+    if (parts() > 1) add_parts(accum, rows, warp, parts());
+    if (part() == 0) finish(accum, rows);
   }
 
-  /* Returns whether `accum` has been set. */
-  template <covey_element ELEMENT>
-  DEVICE bool multiply(f32 *accum, StageRing &ring) const {
-    using Decoder = RunDecoder<Element, ELEMENT>;
-    constexpr int LINE_BYTES = STEP * covey_element_bits(ELEMENT) / 8;
+private:
+  DEVICE uint32_t parts() const { return 1U << launch.wide.k_shift; }
+  DEVICE uint32_t part() const { return warp / 4 & (parts() - 1); }
+  DEVICE uint32_t box_cols() const { return covey_wide_tile_cols(&launch.wide) / 2; }
+  /* Among the warps of its part. */
+  DEVICE uint32_t slot() const { return (warp / 4 >> launch.wide.k_shift) * 4 + warp % 4; }
+
+  DEVICE uint32_t first_line(uint32_t lane) const {
+    return ends.deal(box_cols()).step * slot() + lane / 4;
+  }
+
+  /* Of the lane's two. Those past the end repeat the last, and their sums are dropped. */
+  DEVICE void find_cols(uint32_t lane, uint32_t (&cols)[2]) const {
+    const uint32_t first = ends.first_col_of_box(notice.col, 0, box_cols()) + first_line(lane);
+    cols[0] = min(first, p.n - 1U),
+    cols[1] = min(first + ends.deal(box_cols()).cols_apart, p.n - 1U);
+  }
+
+  static DEVICE void clear(f32 *accum, int first) {
+#pragma unroll
+    for (int at = first; at < ACCUMS; ++at) accum[at] = 0;
+  }
+
+  /* The stages from `first` up to `end`, for a tile of LEAST to MOST rows. */
+  template <covey_line_format FORMAT, int LEAST, int MOST>
+  DEVICE void multiply_span(f32 *accum, StageRing &ring, int first, int end) const {
+    using Decoder = LineDecoder<Element, FORMAT>;
+    constexpr int PANELS = MOST <= THIN_ROWS ? 2 : 1, LINE_BYTES = 32 * Decoder::WORDS;
+    constexpr int PIECES = Decoder::WORDS / 2; /* Of a lane's line. FP8's lines are swizzled. */
     Shared &shared = block_memory();
-    const int end = warp_uniform(notice.k), rows = warp_uniform(notice.rows);
-    const int stride = STEP * parts(), all_stages = (end + stride - 1) >> (7 + parts() / 2);
-    const int own_stages =
-        band_col() < p.n ? (end - STEP * part() + stride - 1) >> (7 + parts() / 2) : 0;
-    const bool has_two_scales = p.b.scales.rows.length % 32 != 0;
-    /* Lines of FP8 are swizzled, and 4-bit ones need not be. */
-    const uint32_t own_codes =
-        (warp / 4 * BAND + line_at(0)) * LINE_BYTES +
-        16 * (ELEMENT == COVEY_E4M3 ? lane_index() % 4 * 2 ^ lane_index() / 4 : lane_index() % 4);
+    const int rows = warp_uniform(notice.rows), stride = STEP * parts();
+    const uint32_t lane = thread_index() % 32, panel_bytes = 128 * launch.wide.rows;
+    uint32_t cols[2];
+    find_cols(lane, cols);
+    Decoder decoder(p.b, notice.group, warp_uniform(notice.scales), cols, p.k);
+    int k = first * stride + STEP * part() + lane % 4 * 32;
+    decoder.load_scales(k);
+    const uint32_t own_codes = (2 * box_cols() * part() + first_line(lane)) * LINE_BYTES +
+                               16 * (PIECES == 2 ? lane % 4 * 2 ^ lane / 4 : lane % 4);
+    const uint32_t codes_apart = ends.deal(box_cols()).lines_apart * LINE_BYTES;
     const uint32_t own_panels = warp_uniform(ring.panel(2 * part()) - ring.weights());
-    ScaleLoader loader(p.b, notice.group, {col_at(0), col_at(1)});
-    SecondLevel<ACCUMS * sizeof(f32)> totals;
-    int k = STEP * part() + lane_index() % 4 * 32;
-    loader.start_loading(min(k, end - 1));
+    const uint32_t own_line = own_panels + 128 * (lane % 8) + 16 * (lane / 8 ^ lane % 8);
 #pragma unroll 1
-    for (int stage = 0; stage < own_stages; ++stage, k += stride, ring.advance()) {
-      if (__builtin_expect(stage % STAGES_IN_SPAN == 0, false) && stage > 0)
-        totals.template take<ACCUMS, 16>(accum, (rows + 7) / 8 * 4, stage == STAGES_IN_SPAN);
-      Decoder decoder;
-      AlignedArray<uint32_t, 4> codes[2];
+    for (int stage = first; stage < end; ++stage, k += stride, ring.advance()) {
+      decoder.use_scales(k);
+      decoder.load_scales(k + stride);
+      wait(&shared.full[ring.stage], ring.phase);
+      typename Decoder::Codes codes;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (half == 0 || has_two_scales) {
-          f32 scales[2];
-          loader.take(scales);
-          loader.start_loading(min(k + (half == 0 && has_two_scales ? 16 : stride), end - 1));
-          decoder.set_scales(scales, k >= end);
-        }
-        if (half == 0) wait(&shared.full[ring.stage], ring.phase);
-        const int word = half * Decoder::WORDS % 4;
-        if (word == 0) {
+      for (int half = 0; half < 2; half += PANELS) {
 #pragma unroll
-          for (int which = 0; which < 2; ++which)
-            codes[which] = load_shared<AlignedArray<uint32_t, 4>>(
-                ring.weights() + (own_codes ^ 16 * half) + 8 * LINE_BYTES * which);
+        for (int piece = half; piece < min(half + PANELS, PIECES); ++piece) {
+#pragma unroll
+          for (int line = 0; line < 2; ++line) {
+            const auto run = load_shared<AlignedArray<uint32_t, 4>>(
+                ring.weights() + codes_apart * line + (own_codes ^ 16 * piece));
+            memcpy(codes[line].values + 4 * piece, &run, sizeof run);
+          }
         }
-        WeightFragments weights;
-        decoder.decode(codes[0].values + word, codes[1].values + word, weights);
-        const uint32_t panel = ring.weights() + own_panels + half * 128 * launch.wide.rows;
-        multiply_panel<Element, 16, MOST_ROWS>(accum, weights, wgmma_descriptor(panel, 0), rows,
-                                               stage > 0 || half > 0);
+        WeightFragments weights[PANELS];
+        decoder.template decode<PANELS>(codes, half, weights);
+        if constexpr (PANELS == 2) {
+          if (rows <= 8) {
+            multiply_eight_rows<Element>(accum, weights, ring.weights() + own_line, panel_bytes,
+                                         stage > 0);
+            break;
+          }
+        }
+        multiply_panels<Element, LEAST, MOST>(
+            accum, weights, wgmma_descriptor(ring.weights() + own_panels + half * panel_bytes, 0),
+            panel_bytes / 16, rows, stage > 0 || half > 0);
       }
+      __syncwarp();
       release(&shared.empty[ring.stage]);
     }
-    if (own_stages > STAGES_IN_SPAN)
-      totals.template give_back<ACCUMS, 16>(accum, (rows + 7) / 8 * 4);
-    skip(all_stages - own_stages, ring);
-    return own_stages > 0;
+  }
+
+  /* The less usual formats have one loop for all tiles, which keeps the code small. */
+  template <int MOST>
+  DEVICE void multiply(f32 *accum, StageRing &ring, int stages, Totals &totals) const {
+    constexpr covey_line_format LAST = MOST == THIN_ROWS ? COVEY_LINES_FP8 : COVEY_LINES_OTHER_INT4;
+    const auto used = [&] { return (warp_uniform(notice.rows) + 7) >> 3 << 2; };
+#pragma unroll 1
+    for (int first = 0;; first += STAGES_IN_SPAN) {
+      with_format<LAST>(p.format, [&](auto format) __attribute__((always_inline)) {
+        constexpr covey_line_format FORMAT = decltype(format)::value;
+        constexpr int LEAST = MOST == THIN_ROWS || FORMAT > COVEY_LINES_FP8 ? 16 : THIN_ROWS + 16;
+        multiply_span<FORMAT, LEAST, MOST>(accum, ring, first, min(first + STAGES_IN_SPAN, stages));
+      });
+      if (__builtin_expect(first + STAGES_IN_SPAN >= stages, true)) break;
+      totals.template take<MOST / 2, 16>(accum, used(), first == 0);
+    }
+    if (stages > STAGES_IN_SPAN) totals.template give_back<MOST / 2, 16>(accum, used());
+    clear(accum, MOST / 2); /* Left unset, these would keep their registers through the loop. */
   }
 
   /* Passes on the stages that hold nothing for this warpgroup. */
-  DEVICE void skip(int stages, StageRing &ring) const {
+  static DEVICE void skip(int stages, StageRing &ring) {
 #pragma unroll 1
     for (; stages > 0; --stages, ring.advance()) {
       wait(&block_memory().full[ring.stage], ring.phase);
@@ -409,95 +330,57 @@ struct Consumer {
     }
   }
 
-  DEVICE void sync_band() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + band()), "r"(128 * parts()) : "memory");
-  }
-
-  /* Going through shared memory adds up the parts of K, and gives a thread eight sums of a row. */
-  DEVICE void finish(const f32 *accum, bool has_sums) const {
-    if (band_col() >= p.n) return;
-    const int rows = warp_uniform(notice.rows), thread = warp % 4 * 32 + lane_index();
-    const auto staged = block_memory().staged + warp / 4;
-    f32 factors[2] = {}, addends[2] = {}, *places[2];
+  DEVICE void finish(const f32 *accum, uint32_t rows) const {
+    /* An infinite alpha must not meet an empty sum. */
+    const bool has_k = warp_uniform(notice.k) > 0;
+    const f32 alpha = has_k ? p.alpha : 0;
+    WarpSums<Element> sums = {
+        accum, rows, shared_address(block_memory().staging[warp]), {alpha, alpha}, {}};
+    if (has_k && p.has_col_terms) {
+      uint32_t cols[2];
+      find_cols(thread_index() % 32, cols);
 #pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      places[which] = (*staged)[lane_index() % 4 * 2] + ends.staged_place(line_at(which));
-      if (!has_sums) continue;
-      factors[which] = p.alpha * GlobalScale(p.b, notice.group, col_at(which)).of_sums;
-      if (part() == 0 && p.bias.data && p.bias.row_stride == 0)
-        addends[which] = read_element<f32>(in_group(p.bias, notice.group * launch.strides.bias),
-                                           launch.bias_dtype, 0, col_at(which));
-    }
-    const auto writer = ends.writer(launch, p, notice, band_col(), thread % 8);
-#pragma unroll 1
-    for (int first = 0; first < rows; first += STAGED_ROWS) {
-      sync_band(); /* The rows before have been read. */
-      const auto put = [&](auto value_at) {
-#pragma unroll
-        for (int at = 0; at < STAGED_ROWS / 2; ++at)
-          places[at / 2 % 2][(at / 4 * 8 + at % 2) * STAGED_PITCH] = value_at(at, at / 2 % 2);
-      };
-      if (has_sums) {
-        with_constant_row<0, MOST_ROWS>(first, [&](int fixed) {
-          put([&](int at, int which) {
-            /* NOLINTNEXTLINE(*uninitialized*,*CallAndMessage): unset past the width, never stored
-             */
-            return fmaf(factors[which], accum[fixed / 2 + at], addends[which]);
-          });
-        });
-      } else {
-        put([](int /* at */, int /* which */) { return 0.0F; });
+      for (int which = 0; which < 2; ++which) {
+        sums.factors[which] *= GlobalScale(p.b, notice.group, cols[which]).of_sums;
+        if (!p.bias.data || p.bias.row_stride != 0) continue;
+        sums.addends[which] =
+            read_element<f32>(in_group(p.bias, notice.group * launch.strides.bias),
+                              launch.dtypes.bias, 0, cols[which]);
       }
-      sync_band();
-      if (part() > 0 || first + thread / 8 >= rows) continue;
-      using Run = AlignedArray<f32, 4>;
-      const auto run_of = [&](int from, int run) {
-        return *reinterpret_cast<const Run *>(staged[from][thread / 8] + thread % 8 * 4 +
-                                              SECOND_RUN * run);
-      };
-      Run sums[2] = {run_of(0, 0), run_of(0, 1)};
-#pragma unroll 1
-      for (int from = 1; from < parts(); ++from) {
-        const Run more[2] = {run_of(from, 0), run_of(from, 1)};
-#pragma unroll
-        for (int at = 0; at < 8; ++at) sums[at / 4].values[at % 4] += more[at / 4].values[at % 4];
-      }
-      writer.write(first + thread / 8, sums[0].values, sums[1].values);
     }
-  }
-
-private:
-  /* Calls `work` with `first` as a constant, since registers take only fixed indices. */
-  template <int FROM, int END, class Work>
-  static DEVICE void with_constant_row(int first, Work work) {
-    if constexpr (END - FROM == STAGED_ROWS) {
-      work(FROM);
-    } else if (first < (FROM + END) / 2) {
-      with_constant_row<FROM, (FROM + END) / 2>(first, work);
-    } else {
-      with_constant_row<(FROM + END) / 2, END>(first, work);
-    }
+    ends.write(launch, p, notice, slot(), sums);
   }
 };
 
+/* Each launch fetches its code from main memory, which takes microseconds once weights stream past.
+ * So while they wait for their first tile, the consumers rehearse on whatever shared memory holds,
+ * and write nothing: even bands go through one stage, and odd ones straight to the end. */
 template <class Element, class Ends>
-DEVICE void consume(const covey_quantized_launch &launch, const Ends &ends, int warp) {
-  StageRing ring = {launch.wide};
-  for_each_notice([&](const Notice &notice) {
-    const covey_quantized_product &p = covey_products_of(&launch)[Ends::product_of(notice)];
-    const Consumer<Element, Ends> own = {launch, ends, p, notice, warp};
-    f32 accum[ACCUMS];
-    bool has_sums = false;
-    if (warp_uniform(notice.k) > 0) {
-      with_quantized_element(p.b.element, [&](auto element) {
-        has_sums = own.template multiply<decltype(element)::value>(accum, ring);
-      });
+DEVICE void consume(const covey_quantized_launch &launch, const Ends &ends, uint32_t warp) {
+  Shared &shared = block_memory();
+  StageRing ring = {launch.wide, COVEY_MOST_WIDE_STAGES, 1};
+  Ring<NOTICES> notices;
+  const Notice *notice = &shared.rehearsals[(warp / 4 >> launch.wide.k_shift) % 2];
+#pragma unroll 1
+  do {
+    const covey_quantized_product &p = covey_products_of(&launch)[Ends::product_of(*notice)];
+    Consumer<Element, Ends>{launch, ends, p, *notice, warp}.run(ring);
+    if (warp_uniform(notice->is_rehearsal)) {
+      ring.restart();
+      wait_for_previous_kernel();
+    } else {
+      __syncwarp();
+      release(&shared.taken[notices.take().stage()]);
     }
-    own.finish(accum, has_sums);
-  });
+    wait(&shared.posted[notices.stage()], notices.phase());
+    notice = &shared.notices[notices.stage()];
+  } while (warp_uniform(notice->rows) > 0);
 }
 
 /* ---- The block ---- */
+
+/* racecheck would object to reading a stage that is being filled. */
+constexpr bool REHEARSES_A_STAGE = WARP_ARRIVALS == 1;
 
 template <class Element, class Ends>
 DEVICE void run_quantized_sm90(const covey_quantized_launch &launch, const Ends &ends) {
@@ -509,19 +392,32 @@ DEVICE void run_quantized_sm90(const covey_quantized_launch &launch, const Ends 
     ptx::mbarrier_init(&shared.taken[threadIdx.x],
                        WARP_ARRIVALS * (1 + PERMUTERS + CONSUMER_WARPS));
   }
-  if (threadIdx.x < COVEY_MOST_WIDE_STAGES) {
-    ptx::mbarrier_init(&shared.landed[threadIdx.x], 1 + 32); /* TMA, and the lanes' copies. */
+  if (threadIdx.x < 2) {
+    const int32_t stages = threadIdx.x == 0 && REHEARSES_A_STAGE;
+    const auto rows = static_cast<int32_t>(launch.wide.likely_rows);
+    const char *scales = covey_products_of(&launch)->b.scales.data;
+    shared.rehearsals[threadIdx.x] = {
+        0,      0,     0,    rows,   0,      STEP, {stages, stages, stages, stages},
+        stages, false, true, scales, nullptr};
+  }
+  if (threadIdx.x <= COVEY_MOST_WIDE_STAGES) {
+    ptx::mbarrier_init(&shared.landed[threadIdx.x],
+                       (1 << launch.wide.k_shift) + 32); /* TMA, and the lanes. */
     ptx::mbarrier_init(&shared.full[threadIdx.x], WARP_ARRIVALS * PERMUTERS);
     ptx::mbarrier_init(&shared.empty[threadIdx.x], WARP_ARRIVALS * CONSUMER_WARPS);
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
   if (threadIdx.x == 32) prefetch_tensor_map(covey_weights_map_of(&launch, 0));
   __syncthreads();
-  begin_launch(false);
-  if (launch.offsets.ends && !block_passes_check<COVEY_WIDE_THREADS>(QuantizedCheck{launch}))
-    return;
-
   const int warp = warp_index();
+  if (launch.offsets_are == COVEY_OFFSETS_UNCHECKED) {
+    begin_launch(false);
+    if (launch.offsets.ends && !block_passes_check<COVEY_WIDE_THREADS>(QuantizedCheck{launch}))
+      return;
+  } else {
+    drop_cached_data(); /* Each warp waits only when it needs what the kernel before writes. */
+  }
+
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0) {

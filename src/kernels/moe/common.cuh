@@ -127,11 +127,3 @@ DEVICE Real activate_gated(covey_activation activation, covey_gate_clamp clamp, 
   return covey_gate_factor(activation, clamp.kind, limit, gate).value *
          covey_up_factor(clamp.kind, limit, up).value;
 }
-
-/* For an epilogue. The projection is rounded first, as it is where it goes through memory. */
-template <class Element>
-DEVICE f32 activate_sums(covey_activation activation, covey_gate_clamp clamp, f32 gate, f32 up) {
-  f32 both[2];
-  widen_pair<Element>(round_pair<Element>(gate, up), both);
-  return activate_gated(activation, clamp, both[0], both[1]);
-}

@@ -140,8 +140,10 @@ struct GatedSource : RaggedSource<true, false, sizeof(Element)> {
     group.sync(); /* The last tile has left this memory. */
     with_gate(gated.gate, [&](covey_activation activation, covey_gate_clamp clamp) {
       const auto activated = [&](const f32 *gate) {
-        return activate_sums<Element>(activation, clamp, gate[0] + bias.values[0],
-                                      gate[2] + bias.values[1]);
+        f32 both[2]; /* The projection is rounded first, as it is where it goes through memory. */
+        widen_pair<Element>(round_pair<Element>(gate[0] + bias.values[0], gate[2] + bias.values[1]),
+                            both);
+        return activate_gated(activation, clamp, both[0], both[1]);
       };
 #pragma unroll
       for (int first = 0; first < B_BOXES * BOX; first += 32) {

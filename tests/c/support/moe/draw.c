@@ -135,6 +135,7 @@ experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer
 
 experts_call experts_draw_few_tokens(arena *memory, rng *r, const layer_shape *shape,
                                      covey_dtype dtype, layer_extras extras) {
+  extras.is_tidy = true;
   for (int draws = 0; draws < 2000; draws++) {
     experts_call call = experts_draw(memory, r, shape, CALL_WHOLE, dtype, extras);
     if (strcmp(experts_path(&call), "few_tokens") == 0) return call;
