@@ -503,6 +503,61 @@ COVEY_API covey_status covey_varlen_attention(covey_context *context,
                                               const covey_varlen_problem *problem,
                                               covey_stream stream);
 
+/* Sequence s's part of it is a covey_heads_input that starts at data[s * sequence_stride]. */
+typedef struct covey_sequences_input {
+  const void *data;
+  int64_t sequence_stride, token_stride, head_stride, dim_stride;
+} covey_sequences_input;
+
+/* Rotary embeddings. At position p, pair i of a head, (x, y), becomes
+ * (x cos[p][i] - y sin[p][i], x sin[p][i] + y cos[p][i]). */
+typedef struct covey_rotary {
+  int64_t dim; /* Even. A head's elements from this one on stay as they are, so 0 is for none. */
+  int64_t positions;
+  covey_input cos, sin; /* positions by dim / 2 */
+  covey_dtype dtype;    /* By default that of k. Beside 16 bits it may be COVEY_F32. */
+  int32_t interleaved;  /* 1 if pair i is elements 2 i and 2 i + 1, and not i and i + dim / 2. */
+  int32_t
+      queries_advance; /* 1 puts query i at the position of new token i, and 0 at the first's. */
+  int32_t reserved;    /* Must be zero. */
+} covey_rotary;
+
+/* Every sequence gets `tokens` new keys and values. Its token t goes to slot ends[s] + t of its
+ * pages, and that is also the key's rotary position. No two tokens may go to the same place. */
+typedef struct covey_append_problem {
+  size_t size;                        /* sizeof(covey_append_problem) */
+  int64_t sequences, tokens, queries; /* The last two are each sequence's. */
+  int64_t heads, kv_heads, dim, v_dim;
+  covey_sequences_input q;             /* queries by heads by dim; read only for q_out. */
+  covey_sequences_input k, v;          /* tokens by kv_heads by dim, and by v_dim */
+  covey_heads_output k_pages, v_pages; /* Those of page 0. */
+  covey_pages pages;
+  covey_indices ends; /* The slot after each sequence's last key so far. It is left as it is. */
+  int64_t end;        /* That of all sequences, if `ends` is null. */
+  covey_rotary rotary;
+  /* What covey_varlen_attention then takes. Each is dense, or null if it is not wanted. */
+  void *q_out;        /* sequences * queries by heads by dim: q, rotated. */
+  int32_t *q_offsets; /* sequences + 1 multiples of `queries`. */
+  int32_t *used_keys; /* ends[s] + tokens - pages.first_slots[s] */
+  /* For a cache without pages: the table in which sequence s has page s alone. With it,
+   * pages.table must be null and pages.width 1. */
+  int32_t *own_pages;
+} covey_append_problem;
+
+/* Appends, and then runs covey_varlen_attention on `attention`, unless that is null. Both are
+ * checked before either starts, and share the options. On a GPU the append is one launch.
+ *
+ * A sequence is bad if its end is negative, if its new tokens pass its row of the table, if it
+ * needs a rotary position that is not there, or if its first slot is negative or passes its end. So
+ * is an entry that a new token needs and that names no page. The CPU refuses all this at once. A
+ * GPU reports it later, and skips that sequence's or that entry's tokens. A bad sequence there gets
+ * NaN in q_out and -1 in used_keys. */
+COVEY_API covey_status covey_append_keys(covey_context *context,
+                                         const covey_attention_options *options,
+                                         const covey_append_problem *problem,
+                                         const covey_varlen_problem *attention,
+                                         covey_stream stream);
+
 /* In elements, from each array of one member of a batch to that of the next. Members share an input
  * whose stride is 0, and such a d_bias gets their sum. The gradients' are for the backward pass. */
 typedef struct covey_member_strides {

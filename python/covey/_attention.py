@@ -145,9 +145,10 @@ def varlen_attention(
     k: Matrix,
     v: Matrix,
     cu_q: Matrix,
-    cu_k: Matrix,
+    cu_k: Matrix | None,
     *,
     seqused_k: Matrix | None = ...,
+    page_table: Matrix | None = ...,
     causal: Causal = ...,
     scale: float | None = ...,
     window: Sequence[int] = ...,
@@ -165,9 +166,10 @@ def varlen_attention(
     k: Matrix,
     v: Matrix,
     cu_q: Matrix,
-    cu_k: Matrix,
+    cu_k: Matrix | None,
     *,
     seqused_k: Matrix | None = ...,
+    page_table: Matrix | None = ...,
     causal: Causal = ...,
     scale: float | None = ...,
     window: Sequence[int] = ...,
@@ -185,9 +187,10 @@ def varlen_attention(
     k: Matrix,
     v: Matrix,
     cu_q: Matrix,
-    cu_k: Matrix,
+    cu_k: Matrix | None,
     *,
     seqused_k: Matrix | None = ...,
+    page_table: Matrix | None = ...,
     causal: Causal = ...,
     scale: float | None = ...,
     window: Sequence[int] = ...,
@@ -204,9 +207,10 @@ def varlen_attention(
     k: Matrix,
     v: Matrix,
     cu_q: Matrix,
-    cu_k: Matrix,
+    cu_k: Matrix | None,
     *,
     seqused_k: Matrix | None = None,
+    page_table: Matrix | None = None,
     causal: Causal = False,
     scale: float | None = None,
     window: Sequence[int] = (-1, -1),
@@ -225,11 +229,20 @@ def varlen_attention(
         cu_q, cu_k: Sequence s has the tokens from cu[s] up to cu[s + 1]. Each is int32 or int64, on
             q's device. On a GPU, bad offsets give NaN and make a later call raise.
         seqused_k: Sequence s has only the first seqused_k[s] of its keys.
+        page_table: [sequences, most pages], int32. k and v are then [pages, page_size, heads, dim],
+            and sequence s has seqused_k[s] keys, in the pages that its row names. cu_k must be
+            None. Entries that hold no key which a query sees may be anything. There is no
+            dropout and no gradient.
         alibi_slopes: [heads] or [sequences, heads].
 
     A query in no sequence sees no key. lse is [heads, tokens].
     """
     options = causal, scale, window, softcap, deterministic, dropout, False, return_lse, False
+    if page_table is not None:
+        if cu_k is not None or seqused_k is None:
+            raise ValueError("with page_table, seqused_k gives the lengths, and cu_k must be None")
+        paged = q, k, v, cu_q, seqused_k, page_table, sinks, alibi_slopes, None
+        return _asked_for(_attend_to_pages(paged, options, out), return_lse)
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
         result = _native.varlen_attention(
@@ -246,6 +259,17 @@ def varlen_attention(
         operands = *packed, sinks, alibi_slopes, None
         result = _OPERATORS["scored_varlen_attention"].dispatch(operands, options, out)
     return _asked_for(result, return_lse)
+
+
+def _attend_to_pages(operands: tuple[Any, ...], options: tuple[Any, ...], out: Any) -> Any:
+    loaded_torch = sys.modules.get("torch")
+    if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
+        result = _native.paged_attention(options, out, *operands)
+        if result is not None:
+            return result
+    from covey.ops import _OPERATORS
+
+    return _OPERATORS["paged_attention"].dispatch(operands, options, out)
 
 
 def _is_plain(sinks: Any, alibi_slopes: Any, dropout: Any) -> bool:

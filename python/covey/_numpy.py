@@ -42,7 +42,7 @@ def integers_in_memory(array: object, name: str, first: str) -> NDArray[Any]:
     array = _unmasked(array, name, first)
     if array.dtype.kind != "i" or array.itemsize not in (4, 8):
         raise TypeError(f"{name} has dtype {array.dtype}; it must be int32 or int64")
-    if array.ndim != 1 and name != "top_k_index":
+    if array.ndim != 1 and name not in ("top_k_index", "page_table"):
         raise ValueError(f"{name} must be 1-D, not {array.ndim}-D")
     return np.require(array, array.dtype.type, ["C_CONTIGUOUS", "ALIGNED"])
 

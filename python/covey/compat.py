@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from covey import _native
 from covey._attention import varlen_attention
 from covey._batched_attention import batched_attention
 from covey._gemm import gemm
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "flash_attn_func",
     "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
     "grouped_matmul",
     "grouped_mm",
     "run",
@@ -71,26 +74,74 @@ def flash_attn_varlen_func(
 ) -> Any:
     """`flash_attn_func` on a packed batch. The longest lengths are not used.
 
-    With block_table, the pages that it names are first copied into a packed batch.
+    With block_table there is no dropout and no gradient. Errors call it page_table, and the
+    differences of cu_seqlens_k seqused_k.
     """
     options = _flash_options(
         dropout_p, causal, window_size, softcap, deterministic, return_attn_probs
     )
     if block_table is not None:
-        from covey._torch.attention.pages import gather
-
-        k, v, cu_seqlens_k, options["seqused_k"] = gather(k, v, cu_seqlens_k, block_table)
+        options.update(page_table=block_table, seqused_k=cu_seqlens_k[1:] - cu_seqlens_k[:-1])
     result = varlen_attention(
         q,
         k,
         v,
         cu_seqlens_q,
-        cu_seqlens_k,
+        cu_seqlens_k if block_table is None else None,
         scale=softmax_scale,
         alibi_slopes=alibi_slopes,
         **options,
     )
     return (*result, q.new_empty(0)) if return_attn_probs else result
+
+
+def flash_attn_with_kvcache(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    k: torch.Tensor | None = None,
+    v: torch.Tensor | None = None,
+    rotary_cos: torch.Tensor | None = None,
+    rotary_sin: torch.Tensor | None = None,
+    cache_seqlens: int | torch.Tensor | None = None,
+    cache_batch_idx: torch.Tensor | None = None,
+    cache_leftpad: torch.Tensor | None = None,
+    block_table: torch.Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] | torch.Tensor = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: torch.Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """FlashAttention-2's function of this name. It has no gradient.
+
+    k and v are written into the caches at cache_seqlens, which is left as it is, and q then attends
+    to the old keys and the new. With rotary_cos, q and k are rotated first. covey splits the keys
+    by their lengths, so num_splits changes nothing.
+
+    Errors call cache_batch_idx block_table or page_table.
+    """
+    is_tensor = not isinstance(cache_seqlens, int) and getattr(cache_seqlens, "ndim", 0) > 0
+    ends, length = (cache_seqlens, None) if is_tensor else (None, cache_seqlens)
+    caches = k_cache, v_cache, k, v, rotary_cos, rotary_sin, ends, cache_leftpad, block_table
+    operands = q, *caches, cache_batch_idx, alibi_slopes
+    scores = bool(causal), softmax_scale, _window_of(window_size), _softcap_of(softcap)
+    options = *scores, False, 0.0, False, bool(return_softmax_lse), False
+    own = length, bool(rotary_interleaved)
+    result = None
+    loaded_torch = sys.modules.get("torch")
+    if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
+        result = _native.kvcache_attention(options, *own, *operands)
+    if result is None:
+        from covey.ops import _OPERATORS
+
+        result = _OPERATORS["kvcache_attention"].dispatch(operands, (*options, *own))
+    if return_softmax_lse:
+        return result[0], result[1].transpose(0, 1).contiguous()
+    return result[0] if isinstance(result, tuple) else result
 
 
 def _flash_options(
@@ -113,11 +164,15 @@ def _flash_options(
     return {
         "causal": causal if isinstance(causal, str) else bool(causal),
         "window": _window_of(window_size),
-        "softcap": 0.0 if isinstance(softcap, (int, float)) and softcap < 0 else softcap,
+        "softcap": _softcap_of(softcap),
         "dropout": dropout_p,
         "return_lse": bool(return_attn_probs),
         "deterministic": bool(deterministic),
     }
+
+
+def _softcap_of(softcap: Any) -> Any:
+    return 0.0 if isinstance(softcap, (int, float)) and softcap < 0 else softcap
 
 
 def _window_of(window_size: Any) -> Any:

@@ -6,6 +6,7 @@ Importing this module registers them, which loading an exported program needs. I
 
 import covey._torch.attention.flash
 import covey._torch.attention.forward
+import covey._torch.attention.pages
 import covey._torch.attention.sdpa
 import covey._torch.experts
 import covey._torch.gemm

@@ -10,6 +10,7 @@ bool plan_add_to(PyObject *module);
 bool table_add_to(PyObject *module);
 bool ragged_add_to(PyObject *module);
 bool attention_add_to(PyObject *module);
+bool kvcache_add_to(PyObject *module);
 bool moe_add_to(PyObject *module);
 
 /* Defines a function of the module that returns function(values, value_count, ...). */

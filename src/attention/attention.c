@@ -174,6 +174,21 @@ covey_status covey_varlen_attention_backward(covey_context *context,
   return run_packed(context, &packed, stream);
 }
 
+covey_status covey_append_keys(covey_context *context, const covey_attention_options *options,
+                               const covey_append_problem *problem,
+                               const covey_varlen_problem *attention, covey_stream stream) {
+  COVEY_TRY(covey_take_fault(context));
+  packed_call packed;
+  covey_append append;
+  COVEY_TRY(attention ? read_packed(context, options, attention, &packed)
+                      : covey_read_attention_options(context, options, &packed.call));
+  COVEY_TRY(covey_read_append(packed.call.dtype, problem, &append));
+  if (attention) COVEY_TRY(covey_check_packed(&packed.call, &packed.problem));
+  COVEY_TRY(context->backend->attention->append(context, &append, stream));
+  if (!attention || !covey_attention_has_output(&packed.problem.whole)) return COVEY_OK;
+  return context->backend->attention->run(context, &packed.call, stream);
+}
+
 /* For a call that is one problem, and has been checked. */
 static covey_status explain_one(const covey_context *context, const covey_attention_call *call,
                                 bool writes, const char **kernel, int32_t *key_parts) {

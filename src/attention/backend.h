@@ -2,6 +2,7 @@
 #ifndef COVEY_ATTENTION_BACKEND_H
 #define COVEY_ATTENTION_BACKEND_H
 
+#include "attention/append.h"
 #include "attention/call.h"
 #include "core/backend.h"
 
@@ -12,6 +13,7 @@ typedef struct covey_attention_backend {
   /* *split_kv starts at 1. */
   covey_status (*explain)(const covey_context *context, const covey_attention_call *call,
                           const char **kernels, int32_t *split_kv);
+  covey_status (*append)(covey_context *context, covey_append *append, covey_stream stream);
 } covey_attention_backend;
 
 #endif

@@ -234,5 +234,5 @@ covey_status covey_word_attention_fault(int fault, int64_t index, const char *en
                          "] of an earlier packed attention %s, so its outputs are NaN%s",
                          covey_name_in(language, names), index, late_faults[at].words, ending);
   }
-  return COVEY_OK;
+  return covey_word_append_fault(fault, index, ending);
 }

@@ -2,6 +2,7 @@
 #ifndef COVEY_ATTENTION_CHECK_H
 #define COVEY_ATTENTION_CHECK_H
 
+#include "attention/append.h"
 #include "attention/call.h"
 
 /* Checks the context and the options, and makes `call` an empty list under them. */
@@ -20,5 +21,12 @@ covey_status covey_check_batched(const covey_attention_call *call);
 
 /* Checks the sizes, but none of the arrays. */
 covey_status covey_read_pages(const covey_pages *pages, covey_paging *paging);
+
+/* All checks on an append. */
+covey_status covey_read_append(covey_dtype dtype, const covey_append_problem *given,
+                               covey_append *append);
+
+/* As covey_word_attention_fault, which calls it. */
+covey_status covey_word_append_fault(int fault, int64_t sequence, const char *ending);
 
 #endif

@@ -15,7 +15,7 @@
 
 enum {
   COVEY_MOST_OPERANDS = 24,
-  COVEY_MOST_SIDES = 11,
+  COVEY_MOST_SIDES = 14,
   COVEY_MOST_RECORDS = 4,
   COVEY_MAX_RANK = 4
 };
@@ -46,7 +46,7 @@ typedef enum covey_dtype_rule {
   COVEY_INPUT_DTYPE,
   COVEY_OUTPUT_DTYPE,
   COVEY_BIAS_DTYPE,
-  COVEY_WEIGHTS_DTYPE,     /* Of routing weights. */
+  COVEY_WEIGHTS_DTYPE,     /* Of routing weights, or of rotary tables. */
   COVEY_ACCUMULATOR_DTYPE, /* That of the inputs' sums. */
   COVEY_SINKS_DTYPE,
   COVEY_SLOPES_DTYPE,

@@ -59,6 +59,7 @@
   X(attention_sm90_backward,    "attention/sm90_backward.cu",    SM90, HALVES, "256,512")   \
   X(attention_mod,              "attention/sm90.cu",             SM90, HALVES, "0")         \
   X(attention_mod_backward,     "attention/sm90_backward.cu",    SM90, HALVES, "256,512")   \
+  X(append,                     "attention/append.cu",           ANY,  NONE,   "0")         \
   X(moe_sort,                   "moe/sort.cu",                   ANY,  NONE,   "0")         \
   X(moe_steps,                  "moe/steps.cu",                  ANY,  ALL,    "0")         \
   X(moe_few_tokens,             "moe/few_tokens.cu",             ANY,  ALL,    "0")         \
@@ -165,6 +166,8 @@
   COVEY_KERNELS_attention_helpers(X) COVEY_KERNELS_attention_rounding(X)          \
   COVEY_KERNELS_attention_sm90(X) COVEY_KERNELS_attention_sm90_backward(X)        \
   COVEY_KERNELS_attention_mod(X) COVEY_KERNELS_attention_mod_backward(X)
+
+#define COVEY_KERNELS_append(X) X(append, to_pages, COVEY_APPEND_THREADS, 0, sizeof(covey_append), )
 
 /* An expert layer's rows end in the function that does the work. Steps are in the order of
  * covey_step_kind. */

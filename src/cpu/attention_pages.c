@@ -9,13 +9,18 @@ static const char *name_of(covey_language language, int operand) {
   return covey_name_in(language, &covey_attention_rows[operand].names);
 }
 
-covey_status covey_cpu_check_entry(const covey_paging *paging, int64_t sequence, int32_t entry) {
-  const int32_t page = covey_page_at(paging, sequence, entry);
-  if (!covey_is_bad_page(paging, page)) return COVEY_OK;
-  return COVEY_FAIL_IN(language, COVEY_INVALID_ARGUMENT,
-                       "%s[%" PRId64 ", %d] is %d, a page outside the %d that the cache has",
-                       name_of(language, COVEY_ATTENTION_PAGE_TABLE), sequence, entry, page,
-                       paging->pages);
+covey_status covey_cpu_check_entries(const covey_names *table, const covey_paging *paging,
+                                     int64_t sequence, covey_cpu_span slots) {
+  if (slots.first == slots.end) return COVEY_OK;
+  const int32_t last = (slots.end - 1) / paging->page_size;
+  for (int32_t entry = slots.first / paging->page_size; entry <= last; ++entry) {
+    const int32_t page = covey_page_at(paging, sequence, entry);
+    if (!covey_is_bad_page(paging, page)) continue;
+    return COVEY_FAIL_IN(language, COVEY_INVALID_ARGUMENT,
+                         "%s[%" PRId64 ", %d] is %d, a page outside the %d that the cache has",
+                         covey_name_in(language, table), sequence, entry, page, paging->pages);
+  }
+  return COVEY_OK;
 }
 
 static covey_status check_slots(const covey_paging *paging, int64_t sequence, int64_t first,
@@ -45,10 +50,9 @@ covey_status covey_cpu_check_pages(const covey_attention_call *call) {
                             covey_index_at(offsets->ends, offsets->type, at);
     const covey_key_range seen =
         covey_keys_in_use(call->scores.mask, (int32_t)queries, (int32_t)keys);
-    if (seen.first == seen.end) continue;
-    const int32_t last = ((int32_t)first + seen.end - 1) / paging->page_size;
-    for (int32_t entry = ((int32_t)first + seen.first) / paging->page_size; entry <= last; ++entry)
-      COVEY_TRY(covey_cpu_check_entry(paging, at, entry));
+    COVEY_TRY(covey_cpu_check_entries(
+        &covey_attention_rows[COVEY_ATTENTION_PAGE_TABLE].names, paging, at,
+        (covey_cpu_span){(int32_t)first + seen.first, (int32_t)first + seen.end}));
   }
   return COVEY_OK;
 }
@@ -80,20 +84,21 @@ static covey_cpu_matrix from_slot(const paged_head *head, int32_t slot) {
 }
 
 static void copy_row(covey_cpu_matrix to, covey_cpu_matrix from, int64_t count) {
-  const size_t size = (size_t)covey_dtype_size(from.dtype);
+  const int64_t size = covey_dtype_size(from.dtype);
+  if (count == 0 || !to.data || !from.data) return; /* It has no elements. */
   if (from.col_stride == 1) {
-    memcpy(to.data, from.data, (size_t)count * size);
+    memcpy(to.data, from.data, (size_t)(count * size));
     return;
   }
   for (int64_t at = 0; at < count; ++at)
-    memcpy(covey_cpu_from(to, 0, at).data, covey_cpu_from(from, 0, at).data, size);
+    memcpy(to.data + at * size, from.data + at * from.col_stride * size, (size_t)size);
 }
 
 static covey_cpu_matrix read_head(const paged_head *head, covey_cpu_span keys, void *room) {
   const covey_cpu_sequence *s = head->sequence;
   const int32_t size = s->call->paging->page_size;
   const int32_t first = s->first_key + keys.first, end = s->first_key + keys.end;
-  if (head->dim == 0 || first / size == (end - 1) / size) return from_slot(head, first);
+  if (first / size == (end - 1) / size) return from_slot(head, first);
   const covey_cpu_matrix copy = covey_cpu_padded(room, s->call->dtype, (int)head->dim);
   for (int32_t slot = first; slot < end;) {
     const covey_cpu_matrix page = from_slot(head, slot);

@@ -14,6 +14,7 @@ extern const covey_moe_backend covey_cpu_moe;
 
 covey_status covey_cpu_attention(covey_context *context, const covey_attention_call *call,
                                  covey_stream stream);
+covey_status covey_cpu_append(covey_context *context, covey_append *append, covey_stream stream);
 
 /* The CPU can read offsets at once, so it refuses what a GPU would report later. */
 static inline covey_status covey_cpu_check_offsets(const covey_operand_row *operand,

@@ -69,8 +69,8 @@ static void describe(covey_cpu_context *cpu) {
   }
 }
 
-static const covey_attention_backend attention = {.run = covey_cpu_attention,
-                                                  .explain = explain_attention};
+static const covey_attention_backend attention = {
+    .run = covey_cpu_attention, .explain = explain_attention, .append = covey_cpu_append};
 
 static const covey_backend_functions functions = {.gemm = &covey_cpu_gemm,
                                                   .attention = &attention,

@@ -32,6 +32,7 @@ covey_status covey_cuda_explain_attention(const covey_context *base,
                                           int32_t *split_kv);
 const char *covey_cuda_attention_kernel_name(const covey_context *base, covey_dtype dtype,
                                              int32_t index);
+covey_status covey_cuda_append(covey_context *base, covey_append *append, covey_stream stream);
 
 covey_status covey_cuda_route(covey_context *base, const covey_route_problem *route,
                               covey_route_use use, covey_stream stream);

@@ -177,7 +177,8 @@ static const covey_gemm_backend gemm = {.list = covey_cuda_gemm,
                                         .ragged_scratch = covey_cuda_ragged_scratch};
 
 static const covey_attention_backend attention = {.run = covey_cuda_attention,
-                                                  .explain = covey_cuda_explain_attention};
+                                                  .explain = covey_cuda_explain_attention,
+                                                  .append = covey_cuda_append};
 
 static const covey_moe_backend moe = {.route = covey_cuda_route,
                                       .step = covey_cuda_step,

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdio.h>
 
+#include "attention/append.h"
 #include "attention/backward_schedule.h"
 #include "core/error.h"
 #include "gemm/quantized_schedule.h"

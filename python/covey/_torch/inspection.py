@@ -10,8 +10,10 @@ from covey import _native
 from covey._quantized import Quantized
 from covey._torch import DTYPES, PLAIN_TYPES, parts_of
 
-OFFSET_NAMES = ("offs", "cu_q", "cu_k", "seqused_k")
+OFFSET_NAMES = ("offs", "cu_q", "cu_k", "seqused_k", "cache_seqlens", "cache_leftpad")
 _INTEGER_NAMES = (*OFFSET_NAMES, "top_k_index", "seed")
+_TABLE_NAMES = ("page_table", "block_table", "cache_batch_idx")
+_WRITTEN_NAMES = ("out", "k_cache", "v_cache")
 _unpack_dual: Callable[[torch.Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual
 
 
@@ -34,7 +36,7 @@ def in_memory(
     name = name_of(argument, index)
     tensor = dense(tensor, name)
     check_kind(tensor, name, may_be_mask)
-    return readable(tensor, name, argument == "out", in_plan, in_run)
+    return readable(tensor, name, argument in _WRITTEN_NAMES, in_plan, in_run)
 
 
 def name_of(argument: str, index: int) -> str:
@@ -155,7 +157,10 @@ def check_kind(tensor: torch.Tensor, name: str, may_be_mask: bool) -> None:
         return
     if name == "key_mask":
         raise TypeError(f"{name} has dtype {tensor.dtype}; it must be torch.bool")
-    if name in _INTEGER_NAMES:
+    if name in _TABLE_NAMES:
+        if tensor.dtype != torch.int32:
+            raise TypeError(f"{name} has dtype {tensor.dtype}; it must be torch.int32")
+    elif name in _INTEGER_NAMES:
         if tensor.dtype not in (torch.int32, torch.int64):
             raise TypeError(
                 f"{name} has dtype {tensor.dtype}; it must be torch.int32 or torch.int64"

@@ -44,7 +44,7 @@ class Operator:
         """`labels` has the operands that errors name otherwise than the schema does."""
         arguments, results = schema.split("->")
         operands = arguments.replace(quantized.SCHEMA, "")
-        found = re.findall(r"Tensor(\??)(\[\])? (\w+)", operands)
+        found = re.findall(r"Tensor(?:\(\w!\))?(\??)(\[\])? (\w+)", operands)
         self.takes_quantized = operands != arguments
         self.argument_count = arguments.count(",") + 1
         self.labels = tuple((labels or {}).get(label, label) for _, _, label in found)

@@ -16,6 +16,8 @@ static const int leading_values[] = {COVEY_ATTENTION_OUT, COVEY_ATTENTION_Q, COV
 static const int list_values[] = {COVEY_ATTENTION_BIAS};
 static const int packed_values[] = {COVEY_ATTENTION_Q_OFFSETS, COVEY_ATTENTION_K_OFFSETS,
                                     COVEY_ATTENTION_USED_KEYS};
+static const int paged_values[] = {COVEY_ATTENTION_Q_OFFSETS, COVEY_ATTENTION_USED_KEYS,
+                                   COVEY_ATTENTION_PAGE_TABLE};
 static const int batched_values[] = {COVEY_ATTENTION_KEY_MASK, COVEY_ATTENTION_BIAS};
 static const int shared_values[] = {COVEY_ATTENTION_SINKS, COVEY_ATTENTION_SLOPES};
 static const int backward_values[] = {COVEY_ATTENTION_LSE,    COVEY_ATTENTION_D_OUT,
@@ -196,18 +198,21 @@ static PyObject *with_list(PyObject *const *values, Py_ssize_t value_count, tens
 }
 
 static PyObject *with_packed(PyObject *const *values, Py_ssize_t value_count, tensor_use use,
-                             int pass) {
+                             int pass, bool is_paged) {
   covey_varlen_problem packed = {.size = sizeof packed};
   covey_attention_gradients gradients;
   matrix layouts[MOST_RESULTS];
   attention_call call = {.pass = pass,
                          .form = FORM_PACKED,
+                         .is_paged = is_paged,
                          .count = 1,
                          .problems = &packed.whole,
                          .gradients = &gradients,
                          .layouts = layouts,
                          .packed = &packed};
-  const bool ok = parse(values, value_count, packed_values, LENGTH(packed_values), &call);
+  const bool ok = is_paged
+                      ? parse(values, value_count, paged_values, LENGTH(paged_values), &call)
+                      : parse(values, value_count, packed_values, LENGTH(packed_values), &call);
   return tensor_reader_finish(&call.tensors, ok ? finish(&call, use) : NULL);
 }
 
@@ -267,10 +272,13 @@ DEFINE_ENTRY(attention, with_list, USE_OR_HAND_OVER, COVEY_IS_FORWARD)
 DEFINE_ENTRY(compute_attention, with_list, USE_DIRECTLY, COVEY_IS_FORWARD)
 DEFINE_ENTRY(check_attention, with_list, USE_SHAPES, COVEY_IS_FORWARD)
 DEFINE_ENTRY(attention_gradients, with_list, USE_DIRECTLY, COVEY_IS_BACKWARD)
-DEFINE_ENTRY(varlen_attention, with_packed, USE_OR_HAND_OVER, COVEY_IS_FORWARD)
-DEFINE_ENTRY(compute_varlen, with_packed, USE_DIRECTLY, COVEY_IS_FORWARD)
-DEFINE_ENTRY(check_varlen, with_packed, USE_SHAPES, COVEY_IS_FORWARD)
-DEFINE_ENTRY(varlen_gradients, with_packed, USE_DIRECTLY, COVEY_IS_BACKWARD)
+DEFINE_ENTRY(varlen_attention, with_packed, USE_OR_HAND_OVER, COVEY_IS_FORWARD, false)
+DEFINE_ENTRY(compute_varlen, with_packed, USE_DIRECTLY, COVEY_IS_FORWARD, false)
+DEFINE_ENTRY(check_varlen, with_packed, USE_SHAPES, COVEY_IS_FORWARD, false)
+DEFINE_ENTRY(varlen_gradients, with_packed, USE_DIRECTLY, COVEY_IS_BACKWARD, false)
+DEFINE_ENTRY(paged_attention, with_packed, USE_OR_HAND_OVER, COVEY_IS_FORWARD, true)
+DEFINE_ENTRY(compute_paged, with_packed, USE_DIRECTLY, COVEY_IS_FORWARD, true)
+DEFINE_ENTRY(check_paged, with_packed, USE_SHAPES, COVEY_IS_FORWARD, true)
 DEFINE_ENTRY(batched_attention, with_batch, USE_OR_HAND_OVER, COVEY_IS_FORWARD)
 DEFINE_ENTRY(compute_batched, with_batch, USE_DIRECTLY, COVEY_IS_FORWARD)
 DEFINE_ENTRY(check_batched, with_batch, USE_SHAPES, COVEY_IS_FORWARD)
@@ -287,6 +295,9 @@ bool attention_add_to(PyObject *module) {
       {"compute_varlen", FASTCALL(compute_varlen), "As compute, for packed attention."},
       {"check_varlen", FASTCALL(check_varlen), "As check, for packed attention."},
       {"varlen_gradients", FASTCALL(varlen_gradients), "The backward pass of a packed call."},
+      {"paged_attention", FASTCALL(paged_attention), "As gemm, for paged attention."},
+      {"compute_paged", FASTCALL(compute_paged), "As compute, for paged attention."},
+      {"check_paged", FASTCALL(check_paged), "As check, for paged attention."},
       {"batched_attention", FASTCALL(batched_attention), "As gemm, for a batch of attentions."},
       {"compute_batched", FASTCALL(compute_batched), "As compute, for a batch of attentions."},
       {"check_batched", FASTCALL(check_batched), "As check, for a batch of attentions."},

@@ -24,6 +24,7 @@ typedef struct attention_call {
   int pass; /* COVEY_IS_FORWARD or COVEY_IS_BACKWARD. */
   attention_form form;
   bool returns_lse, heads_first, shares_storage;
+  bool is_paged; /* Of a packed batch. */
   bool is_saved; /* The results are for a backward pass. */
   covey_attention_options options;
   tensor_reader tensors;
@@ -40,6 +41,11 @@ typedef struct attention_call {
   covey_varlen_problem *packed;
   covey_batched_problem *batch;
 } attention_call;
+
+static inline bool heads_divide(int64_t heads, int64_t kv_heads) {
+  if (heads == 0 || heads == UNKNOWN_SIDE || kv_heads == UNKNOWN_SIDE) return true;
+  return kv_heads > 0 && heads % kv_heads == 0;
+}
 
 /* Whether a list's problems share one tensor for an operand. */
 ROW_FUNCTION bool is_shared(int which) { return table->operands[which].rank == 1; }

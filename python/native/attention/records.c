@@ -1,5 +1,6 @@
 #include "native/attention/records.h"
 
+#include "native/attention/pages.h"
 #include "native/attention/scores.h"
 
 /* ---- Queries, keys, values and out ----------------------------------------------------------- */
@@ -17,10 +18,12 @@ ROW_FUNCTION bool read_tensor(const attention_call *call, operand_reader *reader
 }
 
 ROW_FUNCTION bool check_rank(const attention_call *call, const operand_reader *reader, int which) {
-  if (call->form != FORM_BATCHED) return operand_check_rank(reader, table, which);
+  const bool has_pages =
+      call->is_paged && (which == COVEY_ATTENTION_K || which == COVEY_ATTENTION_V);
+  if (call->form != FORM_BATCHED && !has_pages) return operand_check_rank(reader, table, which);
   if (reader->x[which].ndim == 4) return true;
-  PyErr_Format(PyExc_ValueError, "%s must be 4-D, [batch, %s, dim], not %d-D",
-               operand_name(reader, table, which).text,
+  PyErr_Format(PyExc_ValueError, "%s must be 4-D, [%s, %s, dim], not %d-D",
+               operand_name(reader, table, which).text, has_pages ? "pages" : "batch",
                call->heads_first ? "heads, tokens" : "tokens, heads", reader->x[which].ndim);
   return false;
 }
@@ -29,11 +32,6 @@ ROW_FUNCTION bool read_operand(const attention_call *call, operand_reader *reade
                                PyObject *tensor) {
   return read_tensor(call, reader, which, tensor) && check_rank(call, reader, which) &&
          operand_match_dtype(reader, table, which);
-}
-
-static bool heads_divide(int64_t heads, int64_t kv_heads) {
-  if (heads == 0 || heads == UNKNOWN_SIDE || kv_heads == UNKNOWN_SIDE) return true;
-  return kv_heads > 0 && heads % kv_heads == 0;
 }
 
 /* What the table cannot say. q and v have all the sides between them. */
@@ -126,8 +124,21 @@ ROW_FUNCTION bool check_length(const operand_reader *reader, int which) {
   return false;
 }
 
+/* The sides of k and v have been matched as those of one page. */
+static bool fill_pages(const attention_call *call, operand_reader *reader) {
+  const matrix *k = &reader->x[COVEY_ATTENTION_K], *v = &reader->x[COVEY_ATTENTION_V];
+  covey_varlen_problem *packed = call->packed;
+  if (sides_differ(k->members, v->members))
+    return FAIL(operand_refuse_shapes(reader, table, table->sides[COVEY_SIDE_PAGES].mismatch,
+                                      COVEY_ATTENTION_K, COVEY_ATTENTION_V));
+  packed->whole.keys = 0;
+  return pages_describe(k, v, "k", &packed->pages) &&
+         pages_read_table(reader->tensors, call->given[COVEY_ATTENTION_PAGE_TABLE], "page_table", 2,
+                          packed->sequences, &packed->pages);
+}
+
 static bool fill_packing(const attention_call *call, operand_reader *reader) {
-  COVEY_UNROLLED for (int which = COVEY_ATTENTION_Q_OFFSETS; which < COVEY_PACKED_OPERANDS;
+  COVEY_UNROLLED for (int which = COVEY_ATTENTION_Q_OFFSETS; which <= COVEY_ATTENTION_USED_KEYS;
                       which++) {
     if (!call->given[which]) continue;
     if (!operand_read(reader, table, which, call->given[which]) ||
@@ -137,7 +148,7 @@ static bool fill_packing(const attention_call *call, operand_reader *reader) {
     operand_store(reader, table, which, call->packed);
   }
   call->packed->sequences = reader->sides[COVEY_SIDE_SEQUENCES];
-  return true;
+  return !call->is_paged || fill_pages(call, reader);
 }
 
 /* ---- Results --------------------------------------------------------------------------------- */

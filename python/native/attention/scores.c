@@ -161,7 +161,8 @@ static bool fill_each_head(const attention_call *call, tensor_reader *tensors, i
 static bool fill_seed(attention_call *call) {
   tensor_reader *tensors = &call->tensors;
   const double chance = call->options.dropout;
-  if (!(chance > 0 && chance < 1)) return true; /* The library refuses all but 0. */
+  if (call->is_paged || !(chance > 0 && chance < 1))
+    return true; /* The library refuses all but 0. */
   if (tensors->reads_arrays) {
     PyErr_SetString(PyExc_TypeError,
                     "dropout draws from torch's generator, so it takes tensors, not NumPy arrays");

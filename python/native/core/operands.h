@@ -142,6 +142,7 @@ ROW_FUNCTION bool operand_match_weights_dtype(operand_reader *reader,
 /* Along a row's `axis`. A tensor with more dimensions than the row has its sides last. */
 ROW_FUNCTION int64_t operand_length(const matrix *x, const covey_operand_row *row, int axis) {
   const int from_end = row->rank - axis;
+  if (from_end == 4) return x->members;
   return from_end == 1 ? x->columns : (from_end == 2 ? x->rows : x->groups);
 }
 
@@ -209,6 +210,7 @@ ROW_FUNCTION void operand_store_as(const covey_operand_table *table, int which, 
   memcpy(place, (const void *)&x->data, sizeof x->data);
   if (row->is_dense) return;
   int64_t *stride = (int64_t *)(place + sizeof x->data);
+  if (row->rank == 4) *stride++ = x->member_stride;
   if (row->rank >= 3) *stride++ = x->group_stride;
   if (row->rank >= 2) *stride++ = x->row_stride;
   *stride = x->col_stride;

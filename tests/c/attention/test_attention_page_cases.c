@@ -221,7 +221,8 @@ static void refusals(const call *valid) {
   INVALID(c.packed.pages.table.data = (const char *)p->pages.table.data + 2, "pages.table",
           "aligned");
   INVALID(c.packed.pages.table.row_stride = INT64_MAX, "pages.table");
-  INVALID(c.packed.pages.first_slots.type = (covey_index_type)2, "pages.first_slots.type");
+  INVALID(memset(&c.packed.pages.first_slots.type, 0xff, sizeof(covey_index_type)),
+          "pages.first_slots.type");
   INVALID(c.packed.pages.v_stride = INT64_C(1) << 57, "v");
   INVALID(c.packed.whole.k.data = NULL, "k", "null");
   INVALID(c.packed.whole.out.data = (float *)p->whole.v.data + 5 * p->pages.v_stride, "out",

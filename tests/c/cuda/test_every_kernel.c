@@ -7,6 +7,7 @@
 #include "support/without_gpu/watch.h"
 
 /* These come second, since their types would be shadowed by the library's parameters. */
+#include "support/attention/append.h"
 #include "support/attention/describe.h"
 #include "support/attention/draw.h"
 #include "support/attention/verify.h"
@@ -90,6 +91,15 @@ static const char *try_list(const row *of, arena *memory, rng r, bool is_real) {
 
 static const char *try_quantized_list(const row *of, arena *memory, rng r, bool is_real) {
   return use_list(of, gemm_list_draw_quantized(memory, &r, of->shape, sums->dtype, NULL), is_real);
+}
+
+static const char *try_append(const row *of, arena *memory, rng r, bool is_real) {
+  const append_call call = append_draw(memory, &r, sums->dtype, (append_fault)of->variant);
+  if (is_real)
+    append_check(&call);
+  else
+    REQUIRE_OK(append_launch(&call));
+  return call.problem.rotary.dim && call.problem.sequences ? of->label : NULL;
 }
 
 static const char shared[] = "blocks share a tile", wide[] = "quantized_wide";
@@ -327,6 +337,7 @@ static void visit_attention(void) {
   static const attention_shape atomic = {"atomic", {1, 1}, {9, 40}, {3080, 3100}, 0, ELEMENTS, 1};
   const covey_context *context = for_real.device->context;
   const char *kernel = NULL;
+  visit(try_append, DRAWS, (row){NULL, "append", .variant = APPEND_SOUND});
   for (int32_t index = 0; (kernel = covey_attention_kernel_name(context, sums->dtype, index));
        index++) {
     if (sums->allow_tf32) return;
@@ -394,7 +405,7 @@ static bool is_due(const char *kernel, bool has_sm90) {
   char word[16];
   snprintf(word, sizeof word, "_%s", asked.dtype ? asked.dtype : "");
   return strstr(kernel, word) || strstr(kernel, "prepare") || strstr(kernel, "sort") ||
-         strstr(kernel, "split_k_reduce") || strstr(kernel, "index");
+         strstr(kernel, "split_k_reduce") || strstr(kernel, "index") || strstr(kernel, "append");
 }
 
 static device open_watched(void) {

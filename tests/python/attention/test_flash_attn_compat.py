@@ -130,28 +130,3 @@ def paged_call(device="cpu"):
 def test_block_table(device):
     call, right = paged_call(device)
     torch.testing.assert_close(flash_attn_varlen_func(**call), right)
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "kind", "message"),
-    [
-        ("block_table", torch.tensor([[3, 5], [2, 0]]), ValueError, "uses a page outside the 5"),
-        ("block_table", torch.tensor([[3], [2]]), ValueError, "seqused_k"),
-        ("block_table", torch.tensor([[3, 1]]), ValueError, "block_table has shape"),
-        ("block_table", torch.ones(2, 2), TypeError, "block_table has dtype"),
-        ("block_table", [[3, 1], [2, 0]], TypeError, "block_table must be a torch.Tensor"),
-        ("k", torch.ones(20, 2, 16), ValueError, "with block_table, k and v must be"),
-    ],
-)
-def test_block_table_mistakes(name, value, kind, message):
-    with pytest.raises(kind, match=message):
-        flash_attn_varlen_func(**paged_call()[0] | {name: value})
-
-
-@pytest.mark.gpu
-def test_a_bad_page_on_a_gpu_is_reported_later():
-    call, _ = paged_call("cuda")
-    call["block_table"][0, 1] = 5
-    assert flash_attn_varlen_func(**call).isnan().all()
-    with pytest.raises(ValueError, match=r"seqused_k\[0\]"):
-        covey.check_errors()

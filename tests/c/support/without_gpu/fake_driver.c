@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "attention/append.h"
 #include "attention/backward_schedule.h"
 #include "attention/choose.h"
 #include "cuda/kernels.h"
