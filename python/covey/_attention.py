@@ -149,6 +149,7 @@ def varlen_attention(
     *,
     seqused_k: Matrix | None = ...,
     page_table: Matrix | None = ...,
+    first_slots: Matrix | None = ...,
     causal: Causal = ...,
     scale: float | None = ...,
     window: Sequence[int] = ...,
@@ -170,6 +171,7 @@ def varlen_attention(
     *,
     seqused_k: Matrix | None = ...,
     page_table: Matrix | None = ...,
+    first_slots: Matrix | None = ...,
     causal: Causal = ...,
     scale: float | None = ...,
     window: Sequence[int] = ...,
@@ -191,6 +193,7 @@ def varlen_attention(
     *,
     seqused_k: Matrix | None = ...,
     page_table: Matrix | None = ...,
+    first_slots: Matrix | None = ...,
     causal: Causal = ...,
     scale: float | None = ...,
     window: Sequence[int] = ...,
@@ -211,6 +214,7 @@ def varlen_attention(
     *,
     seqused_k: Matrix | None = None,
     page_table: Matrix | None = None,
+    first_slots: Matrix | None = None,
     causal: Causal = False,
     scale: float | None = None,
     window: Sequence[int] = (-1, -1),
@@ -233,6 +237,7 @@ def varlen_attention(
             and sequence s has seqused_k[s] keys, in the pages that its row names. cu_k must be
             None. Entries that hold no key which a query sees may be anything. There is no
             dropout and no gradient.
+        first_slots: With page_table, sequence s skips the first first_slots[s] tokens of its pages.
         alibi_slopes: [heads] or [sequences, heads].
 
     A query in no sequence sees no key. lse is [heads, tokens].
@@ -241,8 +246,10 @@ def varlen_attention(
     if page_table is not None:
         if cu_k is not None or seqused_k is None:
             raise ValueError("with page_table, seqused_k gives the lengths, and cu_k must be None")
-        paged = q, k, v, cu_q, seqused_k, page_table, sinks, alibi_slopes, None
+        paged = q, k, v, cu_q, seqused_k, page_table, first_slots, sinks, alibi_slopes, None
         return _asked_for(_attend_to_pages(paged, options, out), return_lse)
+    if first_slots is not None:
+        raise ValueError("first_slots is given, but page_table is None")
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
         result = _native.varlen_attention(

@@ -136,6 +136,21 @@ static void quantized_weights(void) {
 }
 
 /* With q = 0, each sequence's second query takes the mean of its two values. */
+/* The first sequence has one earlier key, whose value is 1, and the second has none. */
+static void paged_keys(void) {
+  enum { Q_ROW = 32 * 128, KV_ROW = 8 * 128, sequences = 2, page_count = 2, width = 1 };
+  static bf16 k_cache[page_count * 16 * KV_ROW], v_cache[page_count * 16 * KV_ROW];
+  const int32_t table[] = {1, 0}, ends[] = {1, 0};
+  int32_t offsets[sequences + 1], lengths[sequences];
+  bf16 *q = filled(0), *k = input(), *v = input(), *out = output();
+  for (int i = 0; i < KV_ROW; i++) v_cache[16 * KV_ROW + i] = ONE;
+#include "c-api.paged-keys.inc"
+  for (int i = 0; i < Q_ROW; i++) {
+    const bf16 *value = v + i / 128 / 4 * 128 + i % 128;
+    CHECK(real(out[i]) == (1 + real(value[0])) / 2 && real(out[Q_ROW + i]) == real(value[KV_ROW]));
+  }
+}
+
 static void attention(void) {
   enum { Q_ROW = 32 * 128, KV_ROW = 8 * 128, queries = 4, keys = 4, sequences = 2 };
   const int32_t cu_q[] = {0, 2, 4}, *cu_k = cu_q;
@@ -285,6 +300,7 @@ int main(void) {
   ragged_products();
   quantized_weights();
   attention();
+  paged_keys();
   batches();
   expert_layers();
   from_blas();

@@ -10,7 +10,15 @@ from covey import _native
 from covey._quantized import Quantized
 from covey._torch import DTYPES, PLAIN_TYPES, parts_of
 
-OFFSET_NAMES = ("offs", "cu_q", "cu_k", "seqused_k", "cache_seqlens", "cache_leftpad")
+OFFSET_NAMES = (
+    "offs",
+    "cu_q",
+    "cu_k",
+    "seqused_k",
+    "first_slots",
+    "cache_seqlens",
+    "cache_leftpad",
+)
 _INTEGER_NAMES = (*OFFSET_NAMES, "top_k_index", "seed")
 _TABLE_NAMES = ("page_table", "block_table", "cache_batch_idx")
 _WRITTEN_NAMES = ("out", "k_cache", "v_cache")

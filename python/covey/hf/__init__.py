@@ -24,6 +24,7 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     from transformers.integrations.moe import ExpertsInterface
 
     from covey.hf._attention import attend
+    from covey.hf._batching import PAGED_NAME, batch_on_coveys_pages
     from covey.hf._experts import run_experts
     from covey.hf._hooks import watch_models_that_choose_covey
     from covey.hf._mask import make_mask
@@ -33,8 +34,10 @@ def register(*, harmless: Iterable[str] = ()) -> None:
 
     HARMLESS.update(harmless)
     AttentionInterface.register("covey", attend)
+    AttentionInterface.register(PAGED_NAME, attend)
     AttentionMaskInterface.register("covey", make_mask)
     ExpertsInterface.register("covey", run_experts)
     watch_models_that_choose_covey()
+    batch_on_coveys_pages()
     load_packed_for_models_that_choose_covey()
     save_packed_weights_as_they_were_stored()

@@ -10,6 +10,7 @@ import covey
 from covey._torch.inspection import check_broadcasts, is_causal_bias
 from covey.hf._keywords import check_keywords
 from covey.hf._mask import Mask
+from covey.hf._paged import attend_in_step, is_a_step
 from covey.hf._pattern import NO_WINDOW, Pattern, Request
 from covey.hf._plan import Layer, Plan, make_plan, record_packing
 from covey.hf._refusals import alarm
@@ -29,6 +30,8 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, length, dim], and gives [batch, length, heads, dim] and no weights."""
+    if is_a_step(options):
+        return attend_in_step(module, query, key, value, attention_mask, scaling, options), None
     check_keywords(module, options)
     bias, sinks = options.get("position_bias"), options.get("s_aux")
     sinks = options.get("sinks") if sinks is None else sinks

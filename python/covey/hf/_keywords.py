@@ -49,7 +49,7 @@ LACKING = {
     "head_mask": "a mask of heads",
     "indices": "sparse attention",
     "block_indices": "sparse attention",
-    "cache": "a paged cache",
+    "cache": "a cache of an unknown kind",
 }
 
 

@@ -17,7 +17,7 @@ static const int list_values[] = {COVEY_ATTENTION_BIAS};
 static const int packed_values[] = {COVEY_ATTENTION_Q_OFFSETS, COVEY_ATTENTION_K_OFFSETS,
                                     COVEY_ATTENTION_USED_KEYS};
 static const int paged_values[] = {COVEY_ATTENTION_Q_OFFSETS, COVEY_ATTENTION_USED_KEYS,
-                                   COVEY_ATTENTION_PAGE_TABLE};
+                                   COVEY_ATTENTION_PAGE_TABLE, COVEY_ATTENTION_FIRST_SLOTS};
 static const int batched_values[] = {COVEY_ATTENTION_KEY_MASK, COVEY_ATTENTION_BIAS};
 static const int shared_values[] = {COVEY_ATTENTION_SINKS, COVEY_ATTENTION_SLOPES};
 static const int backward_values[] = {COVEY_ATTENTION_LSE,    COVEY_ATTENTION_D_OUT,

@@ -138,7 +138,7 @@ static bool fill_pages(const attention_call *call, operand_reader *reader) {
 }
 
 static bool fill_packing(const attention_call *call, operand_reader *reader) {
-  COVEY_UNROLLED for (int which = COVEY_ATTENTION_Q_OFFSETS; which <= COVEY_ATTENTION_USED_KEYS;
+  COVEY_UNROLLED for (int which = COVEY_ATTENTION_Q_OFFSETS; which <= COVEY_ATTENTION_FIRST_SLOTS;
                       which++) {
     if (!call->given[which]) continue;
     if (!operand_read(reader, table, which, call->given[which]) ||

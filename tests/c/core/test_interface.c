@@ -107,6 +107,10 @@ _Static_assert(offsetof(covey_varlen_problem, whole) == 8 &&
                    offsetof(covey_varlen_problem, slopes_stride) == 320 &&
                    offsetof(covey_varlen_problem, pages) == 328 && sizeof(covey_pages) == 80,
                "a packed batch grows only at its end");
+_Static_assert(sizeof(covey_rotary) == 80 && offsetof(covey_append_problem, pages) == 248 &&
+                   offsetof(covey_append_problem, rotary) == 352 &&
+                   offsetof(covey_append_problem, own_pages) == 456,
+               "an append grows only at its end");
 _Static_assert(sizeof(covey_member_strides) == 128 && offsetof(covey_batched_problem, first) == 8 &&
                    offsetof(covey_batched_problem, members) == 264 &&
                    offsetof(covey_batched_problem, strides) == 272 &&

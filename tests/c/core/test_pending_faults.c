@@ -39,6 +39,9 @@ static void is_refused_once(covey_context *context, operation which) {
   any_call_free(&call);
 }
 
+#define PAST_THE_TABLE                                                                             \
+  " of an earlier packed attention was negative or passed its row of the page table, so its "      \
+  "outputs are NaN"
 #define OUT_OF_ORDER " was negative, fell or passed the end, so its "
 #define NO_EXPERT " had an index below -1 or above the number of experts, so "
 
@@ -58,6 +61,13 @@ static void are_worded_in_each_language(covey_context *context) {
       {COVEY_FAULT_USED_KEYS, "used_keys[7]", "seqused_k[7]",
        " of an earlier packed attention was negative or passed its sequence's keys, so its outputs "
        "are NaN"},
+      {COVEY_FAULT_FIRST_SLOT, "pages.first_slots[7]", "first_slots[7]", PAST_THE_TABLE},
+      {COVEY_FAULT_PAGED_KEYS, "used_keys[7]", "seqused_k[7]", PAST_THE_TABLE},
+      {COVEY_FAULT_PAGE, "pages.table[7]", "page_table[7]",
+       " of an earlier packed attention used a page outside the cache, so its outputs are NaN"},
+      {COVEY_FAULT_APPEND_END, "ends[7]", "cache_seqlens[7]",
+       " of an earlier append was negative or left no room for the new keys, so keys were left "
+       "out"},
       {COVEY_FAULT_CHOICE, "choice 7", "choice 7",
        " of an earlier expert layer" NO_EXPERT
        "its token's result and the layer's gradients are NaN"},

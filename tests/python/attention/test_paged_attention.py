@@ -72,6 +72,17 @@ def test_pages_past_four_billion_elements(device):
     torch.testing.assert_close(covey.varlen_attention(**call), right)
 
 
+def test_sequences_that_share_one_row_of_slots(device):
+    packed = q, k, v, cu_q, cu_k = packed_operands([1, 3], [70, 9], device=device)
+    order = torch.randperm(len(k), device=device)
+    paging = {"page_table": order.argsort().int().expand(2, -1), "first_slots": cu_k[:-1]}
+    k, v = k[order, None], v[order, None]
+    results = covey.varlen_attention(
+        q, k, v, cu_q, None, seqused_k=cu_k.diff(), return_lse=True, **paging
+    )
+    assert_packed(results, *packed)
+
+
 def test_arrays():
     call = small_call()
     arrays = {name: x if x is None else x.numpy() for name, x in call.items()}
@@ -104,6 +115,8 @@ def table_of(rows):
         ({"v": torch.ones(5, 4, 2, 16)}, ValueError, "numbers of pages differ"),
         ({"v": torch.ones(6, 5, 2, 16)}, ValueError, "lengths differ"),
         (dict.fromkeys("kv", torch.ones(6, 0, 2, 16)), ValueError, "must hold a token"),
+        ({"first_slots": table_of([13, 0])}, ValueError, r"first_slots\[0\] is 13"),
+        ({"first_slots": table_of([0]), "page_table": None}, ValueError, "page_table is None"),
         ({"seqused_k": None}, ValueError, "seqused_k gives the lengths"),
         ({"cu_k": offsets([6, 3])}, ValueError, "cu_k must be None"),
         ({"dropout": 0.5}, ValueError, "dropout is for training"),

@@ -116,7 +116,7 @@ class Appending(_OnPages):
 Paged(
     "paged_attention",
     "(Tensor q, Tensor k, Tensor v, Tensor cu_q, Tensor seqused_k, Tensor page_table, "
-    f"{SHARED}, {schema_up_to('dropout')}) -> (Tensor out, Tensor lse)",
+    f"Tensor? first_slots, {SHARED}, {schema_up_to('dropout')}) -> (Tensor out, Tensor lse)",
 )
 Appending(
     "kvcache_attention",
