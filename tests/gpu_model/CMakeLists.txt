@@ -35,7 +35,8 @@ foreach(line IN LISTS images)
   # A misaligned access, or an index past an array's end, stops at an illegal instruction.
   target_compile_options(${image} PRIVATE -Og -fdata-sections -fno-exceptions -fno-strict-aliasing
     -fsanitize=alignment,bounds,shift -fsanitize-undefined-trap-on-error
-    -Wall -Wextra -Wno-unknown-pragmas -Wno-class-memaccess $<$<BOOL:${COVEY_WERROR}>:-Werror>)
+    -Wall -Wextra -Wno-unknown-pragmas -Wno-class-memaccess -Wno-psabi
+    $<$<BOOL:${COVEY_WERROR}>:-Werror>)
   set_target_properties(${image} PROPERTIES CXX_STANDARD 17
     CXX_COMPILER_LAUNCHER "${CMAKE_C_COMPILER_LAUNCHER}")
   target_sources(gpu_model INTERFACE $<TARGET_OBJECTS:${image}>)

@@ -6,7 +6,9 @@
 
 template <class Parameter>
 static void call(void (*kernel)(Parameter), const void *parameter) {
-  kernel(*static_cast<const Parameter *>(parameter));
+  Parameter aligned;
+  memcpy(static_cast<void *>(&aligned), parameter, sizeof aligned);
+  kernel(aligned);
 }
 
 #define ENTRY_OF(kernel)                                                                           \

@@ -36,6 +36,8 @@ __forceinline__ T max(T a, T b) {
 }
 
 inline float __uint_as_float(uint32_t bits) { return same_bits<float>(bits); }
+inline uint32_t __float_as_uint(float value) { return same_bits<uint32_t>(value); }
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline float __fdividef(float a, float b) { return fabsf(b) > 0x1p126F ? a * 0 : a / b; }
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
@@ -46,6 +48,14 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t choices) {
   uint32_t chosen = 0;
   for (int at = 0; at < 4; ++at) chosen |= (bytes >> 8 * (choices >> 4 * at & 7) & 0xFF) << 8 * at;
   return chosen;
+}
+
+/* A product of two 16-bit numbers is exact in a double. */
+template <class Pair>
+Pair __hfma2(Pair a, Pair b, Pair c) {
+  using Element = decltype(a.x);
+  const auto fused = [](float x, float y, float z) { return Element(double{x} * y + z); };
+  return Pair(fused(a.x, b.x, c.x), fused(a.y, b.y, c.y));
 }
 
 /* No other thread runs meanwhile. */
@@ -97,6 +107,10 @@ __forceinline__ uint32_t __ballot_sync(uint32_t lanes, bool own, model_place pla
 
 __forceinline__ bool __any_sync(uint32_t lanes, bool own, model_place place = here()) {
   return __ballot_sync(lanes, own, place) != 0;
+}
+
+__forceinline__ bool __all_sync(uint32_t lanes, bool own, model_place place = here()) {
+  return __ballot_sync(lanes, own, place) == lanes;
 }
 
 __forceinline__ void __syncwarp(model_place place = here()) { model_meet_warp(place, 0, nullptr); }

@@ -29,6 +29,26 @@ DEVICE T *in_global_memory(T *pointer) {
   return pointer;
 }
 
+/* The compiler learns nothing of the result. So it neither works out all that follows from it ahead
+ * of a loop, nor works it out again at each use. */
+DEVICE uint32_t opaque(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+DEVICE const char *opaque(const char *pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
+/* For loads whose data is read once. It then leaves L2 first, and spares the rest: code too. */
+DEVICE uint64_t cache_policy(bool is_read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return warp_uniform(is_read_once) ? first : normal;
+}
+
 /* pointer + stride * times. Opaque, so that the compiler steps a pointer along where it would
  * otherwise keep every multiple of the stride in registers for a whole loop. */
 DEVICE const char *stepped(const char *pointer, int32_t stride, int times) {

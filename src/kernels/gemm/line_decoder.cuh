@@ -132,8 +132,8 @@ public:
       : grid_(b.scales), scales_(scales), end_(end) {
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
-      starts_[line] = block_of(grid_.cols, cols[line]) * static_cast<uint32_t>(grid_.col_bytes);
-      asm volatile("" : "+r"(starts_[line])); /* Or its parts would be added up at each step. */
+      starts_[line] =
+          opaque(block_of(grid_.cols, cols[line]) * static_cast<uint32_t>(grid_.col_bytes));
       if constexpr (FORMAT != COVEY_LINES_MXFP4 && FORMAT != COVEY_LINES_INT4) {
         const GlobalScale global(b, group, cols[line]);
         globals_[line] = global.of_weights;
@@ -156,8 +156,9 @@ public:
     });
     const auto load_as = [&](auto stored) {
       for_each<LOADS>([&](int line, int at) {
-        loaded_[line][at] = *reinterpret_cast<const decltype(stored) *>(from[line][at]);
-        asm volatile("" : "+r"(loaded_[line][at])); /* Or it would be kept narrow, and masked. */
+        /* Opaque, or it would be kept narrow, and masked. */
+        loaded_[line][at] =
+            opaque(uint32_t{*reinterpret_cast<const decltype(stored) *>(from[line][at])});
       });
     };
     if (scale_type() == COVEY_SCALE_F32) {

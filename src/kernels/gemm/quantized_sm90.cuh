@@ -63,8 +63,7 @@ DEVICE void load(const covey_quantized_launch &launch, const Ends &ends) {
     const int pairs = p.b.pairs_rows;
     const uint32_t box_bytes = box_cols * STEP >> pairs;
     const void *map = covey_weights_map_of(&launch, product);
-    /* Weights that pass through L2 would otherwise push out the activations, and this code. */
-    const uint64_t policy = cache_policy(warp_uniform(notice.is_read_once));
+    const uint64_t policy = cache_policy(notice.is_read_once);
 #pragma unroll 1
     for (int k = 0; k < end; ring.advance()) {
       uint64_t *landed = &shared.landed[ring.stage];

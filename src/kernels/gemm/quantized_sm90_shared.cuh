@@ -9,13 +9,6 @@
 
 /* ---- Instructions ---- */
 
-DEVICE uint64_t cache_policy(bool evicts_first) {
-  uint64_t first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return evicts_first ? first : normal;
-}
-
 DEVICE void load_box(uint32_t to, const void *map, const int (&corner)[3], uint64_t *landed,
                      uint64_t policy) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"

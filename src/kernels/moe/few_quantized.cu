@@ -24,7 +24,7 @@ struct Projection {
   DEVICE int32_t first_k() const { return STEP * part + lane_index() % 4 * 32; }
 
   DEVICE const uint8_t *codes_at(int32_t k, int line) const {
-    return in_global_memory(covey_byte_at(&b, expert, k, cols[line]));
+    return covey_byte_at(&b, expert, k, cols[line]);
   }
 
   /* How far ahead weights are fetched into L2, which can hold that much for all resident blocks. */
@@ -59,8 +59,8 @@ private:
   DEVICE void add_up(const Element *row, f32 (&totals)[2]) const {
     using Decoder = LineDecoder<Element, FORMAT>;
     using Run = cuda::std::remove_extent_t<typename Decoder::Codes>;
-    const Run *const starts[2] = {reinterpret_cast<const Run *>(codes_at(0, 0)),
-                                  reinterpret_cast<const Run *>(codes_at(0, 1))};
+    const Run *const starts[2] = {reinterpret_cast<const Run *>(in_global_memory(codes_at(0, 0))),
+                                  reinterpret_cast<const Run *>(in_global_memory(codes_at(0, 1)))};
     int32_t k = first_k();
     Decoder decoder(b, expert, b.scales.data + expert * b.scales.group_bytes, cols, length);
     decoder.load_scales(k);

@@ -162,10 +162,13 @@ static void empty_outputs_launch_nothing(void) {
 /* No name forces their kernels. The launches themselves are test_quantized_launches's to check. */
 static void run_quantized_lists(covey_dtype dtype) {
   enum { MANY = 20 };
+  static const float scale = 1;
   covey_quantization stored[MANY];
-  for (int i = 0; i < MANY; i++) stored[i] = (covey_quantization){.element = COVEY_E4M3};
-  for (int round = 0; round < 4; round++) {
+  for (int i = 0; i < MANY; i++) stored[i] = (covey_quantization){COVEY_E4M3, .scales = {&scale}};
+  for (int round = 0; round < 6; round++) {
     paper_list list = paper_list_of(dtype, round % 2 ? MANY : 1, round / 2 ? 100 : 1, 64, 64);
+    for (int64_t i = 0; i < list.count && round >= 4; i++) /* As checkpoints have it. */
+      list.problems[i].b.row_stride = 1, list.problems[i].b.col_stride = 64;
     list.options.b_quantization = stored;
     REQUIRE_OK(covey_gemm(context, &list.options, list.problems, list.count, fake_stream(1)));
     paper_list_free(&list);

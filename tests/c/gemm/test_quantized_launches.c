@@ -9,7 +9,15 @@
 
 #define STREAM fake_stream(1)
 
-static const covey_quantization fp8 = {.element = COVEY_E4M3};
+static const float scale = 1;
+static const covey_quantization fp8 = {COVEY_E4M3, .scales = {&scale}};
+
+/* Lays B out as a checkpoint does, which suits Hopper's kernel. */
+static void make_tidy(paper_list *list, int64_t index) {
+  covey_gemm_problem *p = &list->problems[index];
+  paper_list_resize(list, index, p->m, p->n, covey_ceil_div(p->k, 32) * 32);
+  p->b.row_stride = 1, p->b.col_stride = p->k;
+}
 
 /* What the quantised launches have done so far. */
 static struct {
@@ -18,6 +26,7 @@ static struct {
   const char *const *names;
   int launches, parameter_bytes;
   int64_t fine, coarse, split;
+  uint32_t wide_parts; /* A bit for each number of warpgroups that have shared a K. */
 } seen;
 
 /* A side's tiles, which slots stand for. `ends` is null unless the side is cut. */
@@ -60,6 +69,45 @@ static void check_side(const tiling *side) {
   ++*(side->are_fine ? &seen.fine : &seen.coarse);
 }
 
+/* Its stages fit in shared memory, and the product's map covers its weights. */
+static void check_wide(const fake_launch *launch, int index) {
+  const covey_quantized_launch *work = launch->parameters;
+  const covey_quantized_product *p = covey_products_of(work) + index;
+  const covey_wide_shape *shape = &work->wide;
+  const uint32_t parts = 1U << shape->k_shift, cols = covey_wide_tile_cols(shape);
+  CHECK(shape->rows > 0 && shape->rows % 16 == 0 && shape->rows * parts <= COVEY_WIDE_ROWS);
+  CHECK(shape->likely_rows > 0 && shape->likely_rows <= shape->rows);
+  CHECK(shape->stages >= 2 && shape->stages <= COVEY_MOST_WIDE_STAGES);
+  CHECK(shape->stages * shape->stage_bytes <= COVEY_WIDE_STAGES_BYTES);
+  CHECK(shape->weights_bytes >= parts * cols * COVEY_WIDE_STEP >> p->b.pairs_rows);
+  const fake_tensor_map *map = covey_weights_map_of(work, index);
+  CHECK((const char *)map + COVEY_TENSOR_MAP_BYTES - (const char *)work <=
+        launch->kernel->parameter_bytes);
+  CHECK(map->data == p->b.data && 2 * map->box[1] == cols);
+  CHECK((int64_t)map->extents[0] == p->k >> p->b.pairs_rows && (int64_t)map->extents[1] == p->n);
+  CHECK(p->col_slots == covey_ceil_div(p->n, cols) &&
+        launch->blocks <= (uint32_t)fake.multiprocessors);
+  int64_t tiles = covey_ceil_div(p->m, shape->rows);
+  if (work->cut == COVEY_CUT_M) {
+    tiles = 0;
+    for (int64_t group = 0; group <= work->offsets.count; group++)
+      tiles += covey_ceil_div(start_of(&work->offsets, group + 1) - start_of(&work->offsets, group),
+                              shape->rows);
+  }
+  CHECK(work->cut == COVEY_CUT_M ? tiles <= p->row_slots : tiles == p->row_slots);
+  seen.wide_parts |= parts;
+}
+
+static void check_generic(const fake_launch *launch, int index) {
+  const covey_quantized_launch *work = launch->parameters;
+  const covey_quantized_product *p = covey_products_of(work) + index;
+  const int rows = strstr(launch->kernel->name, "thin") ? COVEY_THIN_ROWS : COVEY_TALL_ROWS;
+  check_side(&(tiling){p->m, p->row_slots, rows, work->cut == COVEY_CUT_M ? &work->offsets : NULL,
+                       work->slots_are_fine});
+  check_side(&(tiling){p->n, p->col_slots, covey_quantized_tile_cols(work),
+                       work->cut == COVEY_CUT_N ? &work->offsets : NULL, work->slots_are_fine});
+}
+
 static void on_launch(const fake_launch *launch) {
   if (!strstr(launch->kernel->name, "quantized")) {
     if (CHECK(seen.on_plain_launch)) seen.on_plain_launch(launch);
@@ -70,13 +118,9 @@ static void on_launch(const fake_launch *launch) {
   CHECK((const char *)(products + work->count) - (const char *)work <=
         launch->kernel->parameter_bytes);
   CHECK(launch->stream == STREAM && launch->blocks > 0 && launch->blocks <= work->jobs);
-  const int rows = strstr(launch->kernel->name, "thin") ? COVEY_THIN_ROWS : COVEY_TALL_ROWS;
   int64_t jobs = 0;
   for (const covey_quantized_product *p = products; p < products + work->count; p++) {
-    check_side(&(tiling){p->m, p->row_slots, rows, work->cut == COVEY_CUT_M ? &work->offsets : NULL,
-                         work->slots_are_fine});
-    check_side(&(tiling){p->n, p->col_slots, covey_quantized_tile_cols(work),
-                         work->cut == COVEY_CUT_N ? &work->offsets : NULL, work->slots_are_fine});
+    (launch->kernel->is_sm90 ? check_wide : check_generic)(launch, (int)(p - products));
     CHECK(p->first_job == jobs);
     jobs += p->row_slots * p->col_slots * (covey_cuts_output(work->cut) ? 1 : work->offsets.count);
     const int64_t index = paper_list_owner(p->d.data);
@@ -109,6 +153,7 @@ static void a_ragged_products_jobs_cover_it(const device *on, rng *r, covey_cut 
   int64_t sides[] = {0, rng_extent(r, 200), rng_extent(r, 200), rng_extent(r, 600)};
   sides[cut] = (groups ? ends[groups - 1] : 0) + (rng_percent(r, 50) ? rng_extent(r, 300) : 0);
   paper_list list = paper_list_of(COVEY_BF16, 1, sides[1], sides[2], sides[3]);
+  if (cut != COVEY_CUT_K && rng_percent(r, 40)) make_tidy(&list, 0);
   list.options.b_quantization = &fp8;
   list.options.fresh_outputs = 1; /* The groups' outputs would reach other addresses on paper. */
   covey_ragged_problem p = {sizeof p, *list.problems, .groups = groups, .offset_type = COVEY_INT64,
@@ -135,6 +180,7 @@ static void ragged_products(int capability) {
   rng r = {(uint64_t)capability};
   for (int i = 0; i < 2000; i++) a_ragged_products_jobs_cover_it(&on, &r, (covey_cut)(i % 4));
   CHECK(seen.fine > 0 && seen.coarse > 0 && seen.split > 0 && seen.split < seen.launches);
+  CHECK(seen.wide_parts == (capability == 90 ? 1 | 2 | 4 : 0));
   CHECK(lender.loans == 0 && fake.copies == 0);
   expect_nothing_kept();
   device_close(&on);
@@ -157,6 +203,7 @@ static mixed_list list_of(const device *on, int64_t count, int64_t most_rows, rn
     if (r)
       paper_list_resize(&list.all, i, rng_extent(r, most_rows), rng_extent(r, 300),
                         rng_extent(r, 600));
+    if (r && rng_percent(r, 40)) make_tidy(&list.all, i);
     if (r && rng_percent(r, 30))
       list.plain.problems[i] = list.all.problems[i];
     else
@@ -309,14 +356,17 @@ static bool takes_two_launches(const device *on, covey_quantization stored,
   return fake.launches == launches + 2;
 }
 
-/* `most_tokens` is where the bytes that a layer of 2,048 by 768 may read twice pass 32 MB. */
-static void few_tokens_take_two_launches(covey_element element, int64_t block,
+/* `most_tokens` is where the bytes that a layer of 2,048 by 768 may read twice pass 32 MB, or where
+ * Hopper's kernel decodes it sooner. */
+static void few_tokens_take_two_launches(int capability, covey_element element, int64_t block,
                                          int64_t most_tokens) {
-  device on = open_fake_device(90, NULL, NULL, false);
+  device on = open_fake_device(capability, NULL, NULL, false);
   on.context->allocator = paper_lender();
   covey_quantization stored = {element,
                                .scales = {on_paper(1), .block_rows = 1, .block_cols = block}};
-  CHECK(takes_two_launches(&on, stored, paper_layer(element, 1, 2880, 2880)));
+  covey_experts_problem gpt_oss = paper_layer(element, 1, 2880, 2880);
+  gpt_oss.choices.top_k = 4;
+  CHECK(takes_two_launches(&on, stored, gpt_oss));
   CHECK(takes_two_launches(&on, stored, paper_layer(element, most_tokens, 2048, 768)));
   CHECK(!takes_two_launches(&on, stored, paper_layer(element, most_tokens + 1, 2048, 768)));
 
@@ -376,9 +426,10 @@ int main(void) {
   a_plan_with_no_plain_problem_takes_no_device_memory();
   a_layer_borrows_little(COVEY_E4M3);
   a_layer_borrows_little(COVEY_E2M1);
-  few_tokens_take_two_launches(COVEY_E4M3, 128, 5);
-  few_tokens_take_two_launches(COVEY_E2M1, 32, 7);
-  few_tokens_take_two_launches(COVEY_INT4, 16, 6);
+  few_tokens_take_two_launches(80, COVEY_E4M3, 128, 5);
+  few_tokens_take_two_launches(80, COVEY_E2M1, 32, 7);
+  few_tokens_take_two_launches(80, COVEY_INT4, 16, 6);
+  few_tokens_take_two_launches(90, COVEY_E2M1, 32, 4);
   blocks_are_found_exactly();
   return check_summary();
 }

@@ -106,8 +106,9 @@ static void calls_only_launch(int capability, bool lends) {
       experts_free(&call);
     }
     for (int i = 0; i < 4 && is_half; i++) {
-      experts_call call = experts_draw_few_tokens(&memory, &r, &shapes[1], all_dtypes[d],
-                                                  (layer_extras){i % 2, i / 2, i % 3 == 0, false});
+      experts_call call =
+          experts_draw_on_path(&memory, &r, &shapes[1], all_dtypes[d],
+                               (layer_extras){i % 2, i / 2, i % 3 == 0, false}, "few_tokens");
       CHECK(check_call(&call) == 2);
       experts_free(&call);
     }
@@ -128,9 +129,9 @@ static void calls_only_launch(int capability, bool lends) {
     experts_free(&call);
     if (!is_half) continue;
     static const layer_shape many = {"many", {65, 300}, {2, 9}, {1, 200}, {1, 200}, 100};
-    call = experts_draw(&memory, &r, &many, CALL_WHOLE, all_dtypes[d],
-                        (layer_extras){true, true, true, true});
-    CHECK(strcmp(experts_path(&call), fuses ? "fused_gate" : "composed") == 0);
+    call = experts_draw_on_path(&memory, &r, &many, all_dtypes[d],
+                                (layer_extras){true, true, true, true},
+                                fuses ? "fused_gate" : "composed");
     CHECK(check_call(&call) == (fuses ? 4 : 6));
     experts_free(&call);
   }

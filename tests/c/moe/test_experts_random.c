@@ -143,8 +143,9 @@ static void run_few_tokens(series *s, const suite *of) {
     const layer_extras extras = {i % 2, i / 2 % 2, .clamps = i % 4 == 0 || i % 3 == 0};
     rng r;
     if (!is_wanted(s, &of->shape, CALL_WHOLE, extras, &r)) continue;
-    try_and_free(s, &of->shape,
-                 experts_draw_few_tokens(s->memory, &r, &of->shape, s->sums->dtype, extras));
+    try_and_free(
+        s, &of->shape,
+        experts_draw_on_path(s->memory, &r, &of->shape, s->sums->dtype, extras, "few_tokens"));
   }
 }
 

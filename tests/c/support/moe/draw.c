@@ -133,13 +133,13 @@ experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer
   return call;
 }
 
-experts_call experts_draw_few_tokens(arena *memory, rng *r, const layer_shape *shape,
-                                     covey_dtype dtype, layer_extras extras) {
+experts_call experts_draw_on_path(arena *memory, rng *r, const layer_shape *shape,
+                                  covey_dtype dtype, layer_extras extras, const char *path) {
   extras.is_tidy = true;
   for (int draws = 0; draws < 2000; draws++) {
     experts_call call = experts_draw(memory, r, shape, CALL_WHOLE, dtype, extras);
-    if (strcmp(experts_path(&call), "few_tokens") == 0) return call;
+    if (strcmp(experts_path(&call), path) == 0) return call;
     experts_free(&call);
   }
-  give_up("no layer of the shape %s takes the path few_tokens", shape->name);
+  give_up("no layer of the shape %s takes the path %s", shape->name, path);
 }

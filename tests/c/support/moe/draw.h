@@ -23,8 +23,8 @@ typedef struct layer_extras {
 experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer_function function,
                           covey_dtype dtype, layer_extras extras);
 
-/* Draws whole layers until one takes the path few_tokens, which only a GPU has. */
-experts_call experts_draw_few_tokens(arena *memory, rng *r, const layer_shape *shape,
-                                     covey_dtype dtype, layer_extras extras);
+/* Draws tidy whole layers until one takes that path. */
+experts_call experts_draw_on_path(arena *memory, rng *r, const layer_shape *shape,
+                                  covey_dtype dtype, layer_extras extras, const char *path);
 
 #endif

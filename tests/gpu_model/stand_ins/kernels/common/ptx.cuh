@@ -11,6 +11,8 @@ DEVICE int warp_index(model_place place = here()) {
   return __shfl_sync(~0U, static_cast<int>(threadIdx.x / MODEL_LANES), 0, place);
 }
 
+DEVICE uint32_t opaque(uint32_t value) { return value; }
+
 template <class T>
 DEVICE T *in_global_memory(T *pointer) {
   model_use_global_memory(pointer);
