@@ -1,5 +1,6 @@
 """Lets transformers' continuous batching take "covey", which its lists of names lack."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -22,6 +23,7 @@ PAGED_NAME = "paged|covey"
 @functools.cache
 def batch_on_coveys_pages() -> None:
     _wrap(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _keep_covey)
+    _wrap(ContinuousBatchingManager, "__init__", _capture_only_what_can_be)
     _wrap(PagedAttentionCache, "update", _update)
     replacements: dict[str, Callable[..., Any]] = {
         "is_flash_attention_requested": _needs_no_mask,
@@ -62,6 +64,32 @@ def _keep_covey(original: Any, manager: Any, model: Any, *args: Any, **kwargs: A
 def _needs_no_mask(original: Any, config: Any = None, *args: Any, **kwargs: Any) -> bool:
     """What does not gets CUDA graphs by default, and no memory is set aside for masks."""
     return _chooses_covey(config) or bool(original(config, *args, **kwargs))
+
+
+def _may_read_on_the_host(config: Any) -> bool:
+    """transformers' own experts may, and so does a RoPE that follows the length."""
+    text = config.get_text_config()
+    has_experts = any("expert" in name and size for name, size in text.to_dict().items())
+    rope = str(getattr(text, "rope_parameters", None))
+    is_ours = text._experts_implementation == "covey"
+    return (has_experts and not is_ours) or "dynamic" in rope or "longrope" in rope
+
+
+def _capture_only_what_can_be(
+    original: Any,
+    manager: Any,
+    model: Any,
+    generation_config: Any,
+    continuous_batching_config: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """A failed capture would leave the GPU unusable for the rest of the process."""
+    batching = continuous_batching_config
+    is_ours = _chooses_covey(model.config) and batching.use_cuda_graph is None
+    if is_ours and (model.device.type != "cuda" or _may_read_on_the_host(model.config)):
+        batching = dataclasses.replace(batching, use_cuda_graph=False)
+    original(manager, model, generation_config, batching, *args, **kwargs)
 
 
 def _keep_the_block_table(original: Any, config: Any, *args: Any, **kwargs: Any) -> None:

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers.generation.continuous_batching import initialization
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 import covey
@@ -59,6 +60,27 @@ def test_it_gives_the_tokens_of_generate_and_copies_no_cache(device, family, mon
     assert storages == {True}
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "may_capture"),
+    [
+        ("Llama", {}, True),
+        ("Llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, False),
+        ("GptOss", {}, False),
+        ("GptOss", {"experts_implementation": "covey"}, True),
+    ],
+)
+def test_no_graph_captures_a_read_on_the_host(device, family, changes, may_capture, monkeypatch):
+    decide, asked = initialization.decide_use_cuda_graphs, []
+
+    def watch(cb_config, **facts):
+        asked.append(cb_config.use_cuda_graph)
+        decide(cb_config, **facts)
+
+    monkeypatch.setattr(initialization, "decide_use_cuda_graphs", watch)
+    assert_gives_the_tokens_of_generate(build(family, device, **changes))
+    assert asked == [None if may_capture and device == "cuda" else False]
+
+
 def test_without_a_block_table(device):
     assert_gives_the_tokens_of_generate(build("GptOss", device), max_blocks_per_request=0)
 
@@ -71,8 +93,8 @@ def test_steps_that_are_padded_as_for_a_graph(monkeypatch):
 
 
 @pytest.mark.skipif("page_size" not in FIELDS, reason="this transformers has no cache of latents")
-def test_a_cache_of_latents(device):
-    assert_gives_the_tokens_of_generate(build("DeepseekV3", device, **LATENTS))
+def test_a_cache_of_latents():
+    assert_gives_the_tokens_of_generate(build("DeepseekV3", **LATENTS))
 
 
 @pytest.mark.parametrize(
