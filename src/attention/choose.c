@@ -47,7 +47,8 @@ static uint32_t helper_blocks(const covey_attention_table *table, covey_attentio
 }
 
 bool covey_has_score_arrays(const covey_attention_call *call) {
-  bool has = covey_has_key_mask(call) || covey_is_score_mod(covey_forced_attention(call));
+  bool has =
+      call->paging || covey_has_key_mask(call) || covey_is_score_mod(covey_forced_attention(call));
   for (int64_t index = 0; index < call->count; ++index)
     has |= call->problems[index].sinks || covey_needs_score_mod(call, &call->problems[index]);
   return has;
@@ -76,6 +77,7 @@ uint32_t covey_plan_attention(const covey_attention_call *call, covey_gpu_facts 
     table->packing = *call->packing;
     table->sequences = (int32_t)call->packing->queries.count + 1;
   }
+  if (kernel == COVEY_DECODE) return 0;
   int64_t tiles = 0, keys = 0;
   for (int32_t at = 0; at < records; ++at) {
     const covey_attention_record *record = covey_attention_record_at(table, at);
@@ -86,6 +88,8 @@ uint32_t covey_plan_attention(const covey_attention_call *call, covey_gpu_facts 
   table->has_unused_rows = table->rows_are_keys && table->packing.used_keys.data;
   table->most_jobs = table->has_unused_rows ? 2 * tiles : tiles;
   const int64_t sequences = covey_sequences_of(call->packing) * records * members;
+  /* With pages the host knows only the capacity, and guesses that half is in use. */
+  if (call->paging) keys = keys * sequences / 2;
   const int64_t places = (int64_t)gpu.multiprocessors * shape.blocks_per_multiprocessor;
   const bool is_few = sequences <= FEW_SEQUENCES;
   const bool balances = !call->batch && tiles > places && keys >= LEAST_KEYS_TO_BALANCE * sequences;

@@ -14,7 +14,7 @@ static inline uint32_t covey_record_bytes(covey_attention_pass pass, bool has_ar
 }
 
 /* Fills in the header of a table whose `records` are in place, but for its maps, flag and order.
- * Returns the blocks to launch. */
+ * Returns the blocks to launch, which for the decode kernel are covey_plan_decode's to say. */
 uint32_t covey_plan_attention(const covey_attention_call *call, covey_gpu_facts gpu,
                               covey_attention_pass pass, covey_attention_kernel kernel,
                               covey_attention_table *table, int32_t records, bool has_arrays);

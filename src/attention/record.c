@@ -1,5 +1,6 @@
 #include "attention/record.h"
 
+#include "attention/choose_decode.h"
 #include "attention/score_arrays.h"
 
 enum { MOST_SEQUENCES_WITHOUT_SCRATCH = 16 };
@@ -10,6 +11,7 @@ const char *covey_attention_name(covey_attention_kernel kernel) { return names[k
 
 bool covey_has_attention_kernel(covey_gpu_facts gpu, covey_dtype dtype,
                                 covey_attention_kernel kernel) {
+  if (kernel == COVEY_DECODE) return dtype != COVEY_F64;
   return kernel == COVEY_GENERIC_ATTENTION || (gpu.has_sm90 && covey_dtype_is_half(dtype));
 }
 
@@ -35,9 +37,9 @@ bool covey_is_too_long_for_sm90(const covey_attention_call *call, int64_t tokens
   return !call->kernel && covey_min(window, tokens) > COVEY_MOST_TOKENS_IN_ONE_LEVEL;
 }
 
-/* Of a packed batch the host knows only the average. */
+/* Of a packed batch the host knows only the average, and with pages not even that. */
 static bool needs_two_levels(const covey_attention_call *call, int64_t tokens) {
-  return tokens > COVEY_MOST_TOKENS_IN_ONE_LEVEL &&
+  return tokens > COVEY_MOST_TOKENS_IN_ONE_LEVEL && !call->paging &&
          covey_is_too_long_for_sm90(call,
                                     covey_ceil_div(tokens, covey_sequences_of(call->packing)));
 }
@@ -75,7 +77,7 @@ static covey_attention_kernel sm90_kernel_for(const covey_attention_call *call,
     dim = covey_attention_shape_of(COVEY_FORWARD, forced).dim;
   /* Left padding can make a tile's keys start where no box of the bias can. */
   const bool may_be_lean =
-      !call->gradients && forced != COVEY_SCORE_MOD_64 &&
+      !call->gradients && !call->paging && forced != COVEY_SCORE_MOD_64 &&
       (!p->bias.data || (covey_maps_bias(call, p) && !covey_has_key_mask(call)));
   for (int kernel = may_be_lean ? COVEY_LEAN_MOD_64 : COVEY_SCORE_MOD_64; kernel >= 0; --kernel) {
     if (covey_is_score_mod(kernel) == modifies &&
@@ -85,22 +87,16 @@ static covey_attention_kernel sm90_kernel_for(const covey_attention_call *call,
   return COVEY_GENERIC_ATTENTION;
 }
 
-static covey_attention_kernel choose(const covey_attention_call *call,
-                                     const covey_attention_problem *p, covey_gpu_facts gpu,
-                                     covey_attention_record *record) {
+/* All but its rows' layout. */
+static inline void start_record(const covey_attention_call *call, const covey_attention_problem *p,
+                                covey_attention_record *record) {
   const covey_heads_input out =
       tidied(covey_heads_as_input(p->out), p->queries, p->heads, p->v_dim);
-  const covey_heads_input q = tidied(p->q, p->keys > 0 ? p->queries : 0, p->heads, p->dim);
-  const int64_t group = p->heads / p->kv_heads;
-  const int pack =
-      group > 1 && !covey_maps_bias(call, p) && covey_is_map_stride(q.head_stride) &&
-              covey_is_map_stride(out.head_stride)
-          ? pack_of(group, covey_ceil_div(p->queries, covey_sequences_of(call->packing)))
-          : 1;
+  const int64_t stored = call->paging ? call->paging->page_size : p->keys;
   *record = (covey_attention_record){
-      .q = q,
-      .k = tidied(p->k, p->keys, p->kv_heads, p->dim),
-      .v = tidied(p->v, p->keys, p->kv_heads, p->v_dim),
+      .q = tidied(p->q, p->keys > 0 ? p->queries : 0, p->heads, p->dim),
+      .k = tidied(p->k, stored, p->kv_heads, p->dim),
+      .v = tidied(p->v, stored, p->kv_heads, p->v_dim),
       .out = {p->out.data, out.token_stride, out.head_stride, out.dim_stride},
       .lse = p->lse,
       .scores = {.scale = covey_scale_of(&call->scores, p->dim)},
@@ -108,13 +104,40 @@ static covey_attention_kernel choose(const covey_attention_call *call,
       .keys = (int32_t)p->keys,
       .dim = (int16_t)p->dim,
       .v_dim = (int16_t)p->v_dim};
+}
+
+static bool has_aligned_pages(const covey_attention_call *call) {
+  const covey_paging *paging = call->paging;
+  return !paging || paging->pages <= 1 ||
+         (uint64_t)(paging->k_stride | paging->v_stride) * covey_dtype_size(call->dtype) % 16 == 0;
+}
+
+static bool has_aligned_rows(const covey_attention_call *call, covey_heads_input heads, int64_t dim,
+                             int64_t member_stride) {
+  const uint64_t elements =
+      (uint64_t)(dim | heads.token_stride | heads.head_stride | member_stride);
+  return heads.dim_stride == 1 &&
+         ((uintptr_t)heads.data | elements * covey_dtype_size(call->dtype)) % 16 == 0;
+}
+
+static covey_attention_kernel choose(const covey_attention_call *call,
+                                     const covey_attention_problem *p, covey_gpu_facts gpu,
+                                     covey_attention_record *record) {
+  start_record(call, p, record);
+  const covey_heads_input q = record->q, out = covey_heads_as_input(record->out);
+  const int64_t group = p->heads / p->kv_heads;
+  const int pack =
+      group > 1 && !covey_maps_bias(call, p) && covey_is_map_stride(q.head_stride) &&
+              covey_is_map_stride(out.head_stride)
+          ? pack_of(group, covey_ceil_div(p->queries, covey_sequences_of(call->packing)))
+          : 1;
   set_pack(record, p->heads, group, pack);
 
   const covey_member_strides *members = covey_member_strides_of(call);
   const bool fits_sm90 = covey_has_attention_kernel(gpu, call->dtype, COVEY_SM90_64) &&
                          has_map(q, p->dim, members->q) && has_map(record->k, p->dim, members->k) &&
                          has_map(record->v, p->v_dim, members->v) &&
-                         has_map(out, p->v_dim, members->out);
+                         has_map(out, p->v_dim, members->out) && has_aligned_pages(call);
   const bool has_wide_bias = p->bias.data && call->scores.bias_dtype == COVEY_F64;
   if (!fits_sm90 || has_wide_bias || needs_two_levels(call, p->keys))
     return COVEY_GENERIC_ATTENTION;
@@ -126,11 +149,32 @@ static covey_attention_kernel choose(const covey_attention_call *call,
              : COVEY_GENERIC_ATTENTION;
 }
 
+void covey_make_decode_record(const covey_attention_call *call,
+                              const covey_attention_problem *problem,
+                              covey_attention_record *record) {
+  start_record(call, problem, record);
+  const int rows = covey_decode_rows(call, problem);
+  const int64_t group = problem->heads / problem->kv_heads;
+  int pack = (int)covey_min(group, rows);
+  while (group % pack != 0) --pack;
+  set_pack(record, problem->heads, group, pack);
+  record->band_tokens = (uint8_t)(rows / pack);
+  record->width_shift = (uint8_t)covey_width_shift_of(problem);
+  const covey_member_strides *members = covey_member_strides_of(call);
+  record->has_aligned_rows = has_aligned_rows(call, record->q, record->dim, members->q) &&
+                             has_aligned_rows(call, record->k, record->dim, members->k) &&
+                             has_aligned_rows(call, record->v, record->v_dim, members->v) &&
+                             has_aligned_pages(call);
+}
+
 covey_attention_kernel covey_choose_attention(const covey_attention_call *call,
                                               const covey_attention_problem *problem,
                                               covey_gpu_facts gpu, covey_attention_record *record) {
-  return covey_attention_has_output(problem) ? choose(call, problem, gpu, record)
-                                             : COVEY_NO_ATTENTION_KERNEL;
+  if (!covey_attention_has_output(problem)) return COVEY_NO_ATTENTION_KERNEL;
+  if (covey_decoded_queries(call, problem, gpu) != COVEY_DECODES_ALL)
+    return choose(call, problem, gpu, record);
+  covey_make_decode_record(call, problem, record);
+  return COVEY_DECODE;
 }
 
 covey_attention_kernel covey_choose_summary(const covey_attention_call *call,

@@ -25,7 +25,13 @@ bool covey_is_too_long_for_sm90(const covey_attention_call *call, int64_t tokens
 /* The one that the call names, or COVEY_NO_ATTENTION_KERNEL. */
 covey_attention_kernel covey_forced_attention(const covey_attention_call *call);
 
-/* Fills in all of the record but the maps. */
+/* All but decoded_queries. */
+void covey_make_decode_record(const covey_attention_call *call,
+                              const covey_attention_problem *problem,
+                              covey_attention_record *record);
+
+/* Fills in all of the record but that and the maps. Where two kernels share a packed batch, this is
+ * the one for its longer sequences. */
 covey_attention_kernel covey_choose_attention(const covey_attention_call *call,
                                               const covey_attention_problem *problem,
                                               covey_gpu_facts gpu, covey_attention_record *record);

@@ -1,7 +1,7 @@
 /* All that one launch of attention is told, and how tiles cover a sequence. Shared by host and
  * device.
  *
- *   header | records, each perhaps with its covey_score_arrays | tensor maps
+ *   header | records, each perhaps with its covey_score_arrays | any covey_paging | tensor maps
  *
  * A tile's rows are tokens times some of the query heads that share a KV head, with the heads
  * varying fastest. So a single query still fills several rows, and reads its keys once. */
@@ -50,6 +50,9 @@ COVEY_CONSTANT int covey_pieces_of(covey_attention_pass pass, covey_attention_ke
              : 1;
 }
 
+/* A kernel's extras are none, or key masks and sinks, or sinks and paged keys. */
+enum { COVEY_WITH_PAGES = 2, COVEY_KINDS_OF_EXTRAS };
+
 /* The smaller of the forward parameter's two sizes. The other is COVEY_LARGE_TABLE, and that of the
  * other passes COVEY_MEDIUM_TABLE. */
 #define COVEY_SMALL_ATTENTION_TABLE 4096
@@ -60,6 +63,7 @@ enum {
   COVEY_MOST_ATTENTION_WORKERS = 160,
   /* Sequences are taken in this many sweeps, longest first, so that short jobs even out the end. */
   COVEY_SWEEPS = 5,
+  COVEY_MOST_KEYS_BESIDE_PROMPTS = 8192,
   /* The sm90 kernels add up a head's tokens in one level, in which tensor cores lose about 6e-9
    * of the sum for each. Beyond this many, that outweighs the generic kernel's slowness. */
   COVEY_MOST_TOKENS_IN_ONE_LEVEL = 1 << 20
@@ -107,7 +111,16 @@ typedef struct covey_attention_record {
   int32_t pack_inverse; /* See covey_token_of_row. */
   int16_t dim, v_dim;
   uint8_t pack, band_tokens;
-  uint8_t maps[COVEY_ATTENTION_MAPS]; /* Their places in the table. */
+  union {
+    uint8_t maps[COVEY_ATTENTION_MAPS]; /* Their places in the table. */
+    struct {                            /* For the decode kernel, which has none. */
+      uint8_t width_shift;              /* Both dims are at most 2^width_shift. */
+      bool has_aligned_rows;            /* Whether those of q, k and v are whole 16 bytes. */
+    };
+  };
+  /* Unless it is 0, two kernels share a packed batch, and the decode kernel takes the long
+   * sequences of up to this many queries. */
+  uint8_t decoded_queries;
 } covey_attention_record;
 
 /* From one member of a batch to the next, for the records' arrays of these names. Otherwise 0. */
@@ -157,6 +170,24 @@ COVEY_INLINE const covey_score_arrays *covey_arrays_after(const covey_attention_
                                       (size_t)table->arrays_at * COVEY_TABLE_ALIGNMENT);
 }
 
+COVEY_INLINE bool covey_is_paged(const covey_attention_table *table) {
+  return table->packing.queries.ends && !table->packing.keys.ends;
+}
+
+/* A paged table has one record, with its covey_score_arrays. */
+COVEY_INLINE const covey_paging *covey_paging_of(const covey_attention_table *table) {
+  return (const covey_paging *)((const char *)(table + 1) + sizeof(covey_attention_record) +
+                                sizeof(covey_score_arrays));
+}
+
+/* The keys of a box in which TMA loads a part of a page; or 0 if boxes would not hold whole rounds
+ * of the swizzle, or a tile's first key might not start one. */
+COVEY_INLINE int covey_box_keys_of(const covey_paging *paging, covey_mask mask) {
+  const int32_t size = paging->page_size;
+  if (size % 8 != 0 || paging->first_slots.data || mask.left < COVEY_ALL_KEYS) return 0;
+  return size % 32 == 0 ? 32 : size & -size;
+}
+
 /* A GPU takes over a hundred cycles to divide, and the first tile waits for several quotients. */
 COVEY_INLINE uint32_t covey_quotient(uint32_t dividend, uint32_t divisor) {
 #ifdef __CUDA_ARCH__
@@ -175,6 +206,12 @@ typedef struct covey_sequence {
   int32_t number; /* Of its record in the launch, or else its own in a batch of either kind. */
   int32_t first_query, queries, first_key, keys;
 } covey_sequence;
+
+/* Where two kernels share a packed batch. Shorter sequences are better off among the other kernel's
+ * tiles, where their loads overlap the prompts' products. */
+COVEY_INLINE bool covey_is_left_to_decode(const covey_attention_record *record, covey_sequence s) {
+  return s.queries <= record->decoded_queries && s.keys > COVEY_MOST_KEYS_BESIDE_PROMPTS;
+}
 
 /* `token` and `keys` count from the sequence's first. */
 typedef struct covey_attention_tile {

@@ -22,7 +22,8 @@
  * At dim 64 the exponentials take as long as the products. Four warpgroups on a multiprocessor
  * overlap the two, and hide each other's starts and ends on short sequences. The score_mod tiles
  * also have a bias, ALiBi and dropout. The lean one, for the forward pass alone, lacks the registers
- * for a bias that TMA cannot load. */
+ * for a bias that TMA cannot load. The decode kernel has no backward pass, and its steps follow
+ * the dims. */
 #define COVEY_ATTENTION_TILES(X)                                                                        \
   X(COVEY_SM90_256,          "hopper_256",           256, (2, 64,  384, 227, 1), (2, 32, 384, 227, 1))  \
   X(COVEY_SM90_128,          "hopper_128",           128, (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
@@ -31,7 +32,8 @@
   X(COVEY_SCORE_MOD_128,     "hopper_128_score_mod", 128, (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
   X(COVEY_SCORE_MOD_64,      "hopper_64_score_mod",  64,  (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
   X(COVEY_LEAN_MOD_64,       "hopper_64_lean_mod",   64,  (2, 64,  320, 112, 2), (2, 64, 384, 227, 1))  \
-  X(COVEY_GENERIC_ATTENTION, "general",              512, (1, 64,  128, 64,  2), (1, 64, 128, 96,  2))
+  X(COVEY_GENERIC_ATTENTION, "general",              512, (1, 64,  128, 64,  2), (1, 64, 128, 96,  2))  \
+  X(COVEY_DECODE,            "decode",               512, (1, 64,  128, 96,  2), (1, 64, 128, 96,  2))
 
 #define COVEY_TILE_ENUMERATOR(enumerator, ...) enumerator,
 #define COVEY_TILE_NAME(enumerator, name, ...) name,
@@ -51,11 +53,15 @@
   X(gemm_quantized,             "gemm/quantized.cu",             ANY,  HALVES, "64,256")    \
   X(gemm_quantized_sm90,        "gemm/quantized_sm90.cu",        SM90, HALVES, "256")       \
   X(attention_generic,          "attention/generic.cu",          ANY,  ALL,    "256")       \
+  X(attention_generic_paged,    "attention/generic.cu",          ANY,  ALL,    "256")       \
+  X(attention_decode,           "attention/decode.cu",           ANY,  NARROW, "256")       \
+  X(attention_decode_merge,     "attention/decode_merge.cu",     ANY,  NARROW, "0")         \
   X(attention_generic_backward, "attention/generic_backward.cu", ANY,  ALL,    "256")       \
   X(attention_bias_gradient,    "attention/bias_gradient.cu",    ANY,  ALL,    "0")         \
   X(attention_helpers,          "attention/helpers.cu",          ANY,  ALL,    "0")         \
   X(attention_rounding,         "attention/helpers.cu",          ANY,  HALVES, "0")         \
   X(attention_sm90,             "attention/sm90.cu",             SM90, HALVES, "0")         \
+  X(attention_sm90_paged,       "attention/sm90.cu",             SM90, HALVES, "0")         \
   X(attention_sm90_backward,    "attention/sm90_backward.cu",    SM90, HALVES, "256,512")   \
   X(attention_mod,              "attention/sm90.cu",             SM90, HALVES, "0")         \
   X(attention_mod_backward,     "attention/sm90_backward.cu",    SM90, HALVES, "256,512")   \
@@ -113,14 +119,17 @@
   X(quantized_wide, SMALL, COVEY_WIDE_THREADS, COVEY_SM90_SHARED_BYTES, COVEY_SMALL_TABLE, )  \
   X(quantized_wide, LARGE, COVEY_WIDE_THREADS, COVEY_SM90_SHARED_BYTES, COVEY_LARGE_TABLE, )
 
-/* Attention's rows end in their pass, their tile, and whether they have key masks and sinks. The plain
- * tiles come with and without those, since even unused they slow short sequences by 3%. */
+/* Attention's rows end in their pass, their tile, and their extras: whether they have key masks and
+ * sinks, or COVEY_WITH_PAGES. The plain tiles come with and without extras, since even unused they
+ * slow short sequences by 3%. */
 #define COVEY_ATTENTION_ROW(X, family, variant, parameter_bytes, pass, tile, has_extras)  \
   X(family, variant, covey_attention_shape_of(pass, tile).threads,                        \
     covey_attention_shape_of(pass, tile).shared_bytes, parameter_bytes, pass, tile, has_extras)
 #define COVEY_FORWARD_ROWS(X, family, tile, extras)                                                 \
   COVEY_ATTENTION_ROW(X, family, SMALL, COVEY_SMALL_ATTENTION_TABLE, COVEY_FORWARD, tile, extras)   \
   COVEY_ATTENTION_ROW(X, family, LARGE, COVEY_LARGE_TABLE, COVEY_FORWARD, tile, extras)
+#define COVEY_PAGED_ROW(X, family, tile, extras) \
+  COVEY_ATTENTION_ROW(X, family, PAGED, COVEY_SMALL_ATTENTION_TABLE, COVEY_FORWARD, tile, extras)
 #define COVEY_BACKWARD_ROW(X, family, pass, tile, extras) \
   COVEY_ATTENTION_ROW(X, family, pass, COVEY_MEDIUM_TABLE, COVEY_##pass, tile, extras)
 #define COVEY_BACKWARD_ROWS(X, family, tile, extras)          \
@@ -137,6 +146,12 @@
 
 #define COVEY_KERNELS_attention_generic(X) \
   COVEY_FORWARD_ROWS(X, attention_general, COVEY_GENERIC_ATTENTION, true)
+#define COVEY_KERNELS_attention_generic_paged(X) \
+  COVEY_PAGED_ROW(X, attention_general, COVEY_GENERIC_ATTENTION, COVEY_WITH_PAGES)
+/* It also serves for paged keys. */
+#define COVEY_KERNELS_attention_decode(X) COVEY_FORWARD_ROWS(X, attention_decode, COVEY_DECODE, true)
+#define COVEY_KERNELS_attention_decode_merge(X) \
+  X(attention_decode, MERGE, COVEY_MERGE_THREADS, 0, sizeof(covey_decode_plan), )
 /* It also serves for the queries' gradient. */
 #define COVEY_KERNELS_attention_generic_backward(X)                         \
   COVEY_ATTENTION_ROW(X, attention_general, GRADIENTS, COVEY_MEDIUM_TABLE,  \
@@ -149,6 +164,9 @@
 #define COVEY_KERNELS_attention_sm90(X)                       \
   COVEY_EACH_DIM(COVEY_FORWARD_ROWS, X, , COVEY_SM90, false)  \
   COVEY_EACH_DIM(COVEY_FORWARD_ROWS, X, _extras, COVEY_SM90, true)
+#define COVEY_KERNELS_attention_sm90_paged(X)                                           \
+  COVEY_EACH_DIM(COVEY_PAGED_ROW, X, _extras, COVEY_SM90, COVEY_WITH_PAGES)             \
+  COVEY_EACH_DIM(COVEY_PAGED_ROW, X, _score_mod, COVEY_SCORE_MOD, COVEY_WITH_PAGES)
 #define COVEY_KERNELS_attention_sm90_backward(X)                                      \
   COVEY_EACH_DIM(COVEY_BACKWARD_ROWS, X, , COVEY_SM90, false)                         \
   COVEY_EACH_DIM(COVEY_BACKWARD_ROWS, X, _extras, COVEY_SM90, true)                   \
@@ -162,7 +180,8 @@
   COVEY_BACKWARD_ROW(X, attention_hopper_64_score_mod, ALL_GRADIENTS, COVEY_SCORE_MOD_64, true)
 #define COVEY_ATTENTION_KERNELS(X)                                                \
   COVEY_KERNELS_attention_generic(X) COVEY_KERNELS_attention_generic_backward(X)  \
-  COVEY_KERNELS_attention_bias_gradient(X)                                        \
+  COVEY_KERNELS_attention_generic_paged(X) COVEY_KERNELS_attention_decode(X)      \
+  COVEY_KERNELS_attention_bias_gradient(X) COVEY_KERNELS_attention_sm90_paged(X)  \
   COVEY_KERNELS_attention_helpers(X) COVEY_KERNELS_attention_rounding(X)          \
   COVEY_KERNELS_attention_sm90(X) COVEY_KERNELS_attention_sm90_backward(X)        \
   COVEY_KERNELS_attention_mod(X) COVEY_KERNELS_attention_mod_backward(X)
@@ -197,8 +216,9 @@
 /* An image's dtypes: X(image, name, dtype). */
 #define COVEY_IMAGE_DTYPES_NONE(X, image) X(image, any, COVEY_DTYPE_DEFAULT)
 #define COVEY_IMAGE_DTYPES_HALVES(X, image) X(image, f16, COVEY_F16) X(image, bf16, COVEY_BF16)
-#define COVEY_IMAGE_DTYPES_ALL(X, image) \
-  COVEY_IMAGE_DTYPES_HALVES(X, image) X(image, f32, COVEY_F32) X(image, f64, COVEY_F64)
+#define COVEY_IMAGE_DTYPES_NARROW(X, image) \
+  COVEY_IMAGE_DTYPES_HALVES(X, image) X(image, f32, COVEY_F32)
+#define COVEY_IMAGE_DTYPES_ALL(X, image) COVEY_IMAGE_DTYPES_NARROW(X, image) X(image, f64, COVEY_F64)
 
 /* clang-format on */
 

@@ -1,5 +1,6 @@
 /* Attention on a GPU: records and tensor maps travel in the kernels' parameters. */
 #include "attention/choose.h"
+#include "attention/choose_decode.h"
 #include "attention/score_arrays.h"
 #include "cuda/calls.h"
 #include "cuda/context.h"
@@ -7,6 +8,9 @@
 
 /* A map holds no address, so one serves all members that are laid out alike. */
 enum { MOST_MAPS = 32, MAPS_OF_RECORD = COVEY_ATTENTION_MAPS + 3 };
+
+enum { PAGING_BYTES = 2 * COVEY_TABLE_ALIGNMENT };
+static_assert(sizeof(covey_paging) <= PAGING_BYTES, "maps follow it");
 
 typedef struct batch {
   const covey_cuda_context *context;
@@ -16,7 +20,8 @@ typedef struct batch {
   covey_attention_pass pass;
   covey_attention_kernel kernel;
   int32_t records, maps;
-  bool has_arrays, follows, redoes_long;
+  uint8_t decoded_queries; /* As in the record. */
+  bool has_arrays, follows, redoes_long, takes_decoded;
   covey_heads_layout layouts[MOST_MAPS];
   union {
     covey_attention_table table;
@@ -59,14 +64,17 @@ static void place_bias_map(batch *b, covey_attention_record *r, int64_t step) {
 }
 
 static void place_maps(batch *b, covey_attention_record *r) {
-  const int64_t keys = covey_attention_shape_of(b->pass, b->kernel).keys;
+  const covey_paging *paging = b->call->paging;
+  const int64_t keys = paging ? covey_box_keys_of(paging, b->call->scores.mask)
+                              : covey_attention_shape_of(b->pass, b->kernel).keys;
   const int64_t out_dim = b->pass == COVEY_FORWARD ? r->v_dim : r->dim;
   r->maps[COVEY_MAP_Q] = place_of_rows(b, r, r->dim, r->q.token_stride, r->q.head_stride);
+  r->maps[COVEY_MAP_OUT] = place_of_rows(b, r, out_dim, r->out.token_stride, r->out.head_stride);
+  if (keys == 0) return;
   r->maps[COVEY_MAP_K] =
       place_of_map(b, (covey_heads_layout){r->dim, r->k.token_stride, keys, 0, 0});
   r->maps[COVEY_MAP_V] =
       place_of_map(b, (covey_heads_layout){r->v_dim, r->v.token_stride, keys, 0, 0});
-  r->maps[COVEY_MAP_OUT] = place_of_rows(b, r, out_dim, r->out.token_stride, r->out.head_stride);
   if (b->has_arrays) place_bias_map(b, r, keys);
   if (b->pass == COVEY_FORWARD) return;
   covey_backward_record *more = (covey_backward_record *)r;
@@ -77,20 +85,38 @@ static void place_maps(batch *b, covey_attention_record *r) {
                                             more->second_gradient.head_stride);
 }
 
-#define KERNEL_ID(family, variant, threads, shared, bytes, pass, tile, has_extras)                 \
-  [pass][tile][(bytes) == COVEY_LARGE_TABLE][has_extras] = COVEY_KERNEL_##family##_##variant,
+#define KERNEL_ID(family, variant, threads, shared, bytes, pass, tile, extras)                     \
+  [pass][tile][(bytes) == COVEY_LARGE_TABLE][extras] = COVEY_KERNEL_##family##_##variant,
 
 static const covey_kernel *loaded_kernel(const batch *b, uint32_t table_bytes) {
-  static const covey_kernel_id ids[COVEY_PASS_COUNT][COVEY_ATTENTION_KERNEL_COUNT][2][2] = {
-      [COVEY_QUERY_GRADIENT][COVEY_GENERIC_ATTENTION][0][true] =
-          COVEY_KERNEL_attention_general_GRADIENTS,
-      COVEY_ATTENTION_KERNELS(KERNEL_ID)};
+  static const covey_kernel_id ids[COVEY_PASS_COUNT][COVEY_ATTENTION_KERNEL_COUNT][2]
+                                  [COVEY_KINDS_OF_EXTRAS] = {
+                                      [COVEY_QUERY_GRADIENT][COVEY_GENERIC_ATTENTION][0][true] =
+                                          COVEY_KERNEL_attention_general_GRADIENTS,
+                                      COVEY_ATTENTION_KERNELS(KERNEL_ID)};
   const bool is_forward = b->pass == COVEY_FORWARD;
   const bool is_large = is_forward && table_bytes > COVEY_SMALL_ATTENTION_TABLE;
   /* Sinks reach the backward pass through lse alone. */
   const bool has_extras =
       b->kernel > COVEY_SM90_64 || (is_forward ? b->has_arrays : b->table.has_key_mask);
-  return &b->context->kernels.all[b->call->dtype][ids[b->pass][b->kernel][is_large][has_extras]];
+  const int extras = b->call->paging && b->kernel != COVEY_DECODE ? COVEY_WITH_PAGES : has_extras;
+  return &b->context->kernels.all[b->call->dtype][ids[b->pass][b->kernel][is_large][extras]];
+}
+
+/* For a table that is complete but for its plan, which takes the place of maps. */
+static covey_status launch_decode(batch *b, int32_t records) {
+  const covey_cuda_context *context = b->context;
+  covey_decode_plan plan = covey_plan_decode(b->call, context->gpu, &b->table, records);
+  if (!plan.share) plan.scratch = (covey_block_scratch *)b->scratch;
+  memcpy(b->bytes + b->table.maps_at, &plan, sizeof plan);
+  const uint32_t blocks = plan.team * plan.teams;
+  covey_kernel kernel = *loaded_kernel(b, b->table.maps_at + sizeof plan);
+  if (plan.is_crowded) kernel.shared_bytes = COVEY_CROWDED_SHARED_BYTES;
+  COVEY_TRY(covey_launch_kernel(context->driver, &kernel, blocks, &b->table, b->stream));
+  if (!plan.scratch) return COVEY_OK;
+  return covey_launch_kernel(
+      context->driver, &context->kernels.all[b->call->dtype][COVEY_KERNEL_attention_decode_MERGE],
+      blocks, &plan, b->stream);
 }
 
 /* The driver copies the parameters before a launch returns, so the batch is then free again. */
@@ -110,14 +136,20 @@ static covey_status launch(batch *b) {
   }
   table->map_base = covey_attention_record_at(table, 0)->out.data;
   table->maps_at = maps_at(b, b->records);
+  if (b->call->paging) {
+    memcpy(b->bytes + table->maps_at, b->call->paging, sizeof(covey_paging));
+    table->maps_at += PAGING_BYTES;
+  }
   table->follows = b->follows;
   uint32_t bytes = table->maps_at;
   for (int32_t map = 0; map < b->maps; ++map, bytes += COVEY_TENSOR_MAP_BYTES) {
     COVEY_TRY(covey_encode_heads_map(context->driver, table->map_base, b->layouts[map],
                                      b->bytes + bytes));
   }
+  const int32_t records = b->records;
   b->records = b->maps = 0;
   b->follows = true;
+  if (b->kernel == COVEY_DECODE) return launch_decode(b, records);
   return covey_launch_clusters(context->driver, loaded_kernel(b, bytes), blocks, table->split_kv,
                                table, b->stream);
 }
@@ -128,11 +160,22 @@ static bool is_full(const batch *b) {
   return maps > MOST_MAPS || maps_at(b, b->records + 1) + maps * COVEY_TENSOR_MAP_BYTES > room;
 }
 
+static covey_attention_kernel choose_forward(const batch *b, const covey_attention_problem *problem,
+                                             covey_attention_record *record) {
+  covey_attention_kernel kernel = COVEY_DECODE;
+  if (b->takes_decoded) {
+    covey_make_decode_record(b->call, problem, record);
+  } else {
+    kernel = covey_choose_attention(b->call, problem, b->context->gpu, record);
+  }
+  record->decoded_queries = b->decoded_queries;
+  return kernel;
+}
+
 static covey_attention_kernel choose(const batch *b, int64_t index, uintptr_t *scratch,
                                      void *record) {
   const covey_attention_call *call = b->call;
-  if (b->pass == COVEY_FORWARD)
-    return covey_choose_attention(call, &call->problems[index], b->context->gpu, record);
+  if (b->pass == COVEY_FORWARD) return choose_forward(b, &call->problems[index], record);
   if (b->pass == COVEY_SUMMARY) return covey_choose_summary(call, &call->problems[index], record);
   return covey_choose_backward(call, index, b->pass, b->context->gpu, scratch, record);
 }
@@ -154,7 +197,7 @@ static covey_status launch_kernel(batch *b, uint32_t *kernels) {
     if (*kernels == 0) b->kernel = kernel;
     *kernels |= 1U << kernel;
     if (kernel != b->kernel) continue;
-    if (kernel != COVEY_GENERIC_ATTENTION) place_maps(b, record);
+    if (kernel < COVEY_GENERIC_ATTENTION) place_maps(b, record);
     ++b->records;
     if (is_full(b)) COVEY_TRY(launch(b));
   }
@@ -210,6 +253,9 @@ static covey_status launch_forward(batch *b) {
   b->pass = COVEY_FORWARD;
   b->follows = false;
   COVEY_TRY(launch_pass(b));
+  b->takes_decoded = b->decoded_queries > 0;
+  if (b->takes_decoded) COVEY_TRY(launch_pass(b));
+  b->takes_decoded = false;
   return redo_long_sequences(b, COVEY_FORWARD);
 }
 
@@ -231,9 +277,34 @@ static covey_status launch_all(batch *b) {
   return b->call->gradients ? launch_backward(b) : launch_forward(b);
 }
 
+/* A table with room for the record of a batch, packed or not. */
+typedef struct table_of_one {
+  covey_attention_table table;
+  covey_attention_record record;
+} table_of_one;
+
+/* The most blocks of the decode kernel that share a tile's keys, in such a batch. */
+static uint32_t decoded_parts(const covey_attention_call *call, covey_gpu_facts gpu) {
+  table_of_one one;
+  covey_make_decode_record(call, call->problems, &one.record);
+  (void)covey_plan_attention(call, gpu, COVEY_FORWARD, COVEY_DECODE, &one.table, 1, false);
+  const covey_decode_plan plan = covey_plan_decode(call, gpu, &one.table, 1);
+  return plan.share ? 0 : plan.teams;
+}
+
+/* Returns the scratch that the decode kernel takes. */
+static size_t prepare_decoding(batch *b) {
+  const covey_attention_call *call = b->call;
+  int32_t queries = 0;
+  for (int64_t index = 0; index < call->count && queries == 0; ++index)
+    queries = covey_decoded_queries(call, &call->problems[index], b->context->gpu);
+  if (queries != COVEY_DECODES_ALL) b->decoded_queries = (uint8_t)queries;
+  if (queries == 0 || (call->batch && decoded_parts(call, b->context->gpu) == 0)) return 0;
+  return covey_decode_scratch_bytes(b->context->gpu);
+}
+
 covey_status covey_cuda_attention(covey_context *base, const covey_attention_call *call,
                                   covey_stream stream) {
-  if (call->paging) return COVEY_FAIL(COVEY_UNSUPPORTED, "no GPU kernel takes paged keys");
   batch b; /* Clearing all of it would take a microsecond. */
   memset(&b, 0, offsetof(batch, layouts));
   b.context = (covey_cuda_context *)base;
@@ -247,17 +318,19 @@ covey_status covey_cuda_attention(covey_context *base, const covey_attention_cal
                                 &record);
   for (int64_t index = 0; b.has_arrays && index < call->count; ++index)
     summary_bytes += covey_summary_bytes(call, &call->problems[index]);
+  /* A call has one pass, and so needs one of the two. */
+  const size_t pass_bytes = call->gradients ? backward_bytes : prepare_decoding(&b);
 
   covey_scope scope;
-  if (backward_bytes + summary_bytes == 0) {
+  if (pass_bytes + summary_bytes == 0) {
     COVEY_TRY(covey_enter(b.context, &scope));
     return covey_leave(&scope, launch_all(&b));
   }
   COVEY_TRY(covey_enter_relaxed(b.context, &scope));
   covey_status status =
-      covey_allocate_scratch(b.context, backward_bytes + summary_bytes, stream, &b.scratch);
+      covey_allocate_scratch(b.context, pass_bytes + summary_bytes, stream, &b.scratch);
   if (status == COVEY_OK) {
-    if (summary_bytes) b.summaries = b.scratch + backward_bytes;
+    if (summary_bytes) b.summaries = b.scratch + pass_bytes;
     status = covey_release_scratch(b.context, b.scratch, stream, launch_all(&b));
   }
   return covey_leave(&scope, status);
@@ -267,10 +340,7 @@ covey_status covey_cuda_explain_attention(const covey_context *base,
                                           const covey_attention_call *call, const char **kernels,
                                           int32_t *split_kv) {
   const covey_gpu_facts gpu = ((const covey_cuda_context *)base)->gpu;
-  struct {
-    covey_attention_table table;
-    covey_attention_record record;
-  } one;
+  table_of_one one;
   for (int64_t index = 0; index < call->count; ++index) {
     const covey_attention_kernel kernel =
         call->gradients ? kernel_of(call, index, gpu)
@@ -280,7 +350,9 @@ covey_status covey_cuda_explain_attention(const covey_context *base,
     if (!(call->packing || call->batch) || call->gradients || kernel == COVEY_NO_ATTENTION_KERNEL)
       continue;
     (void)covey_plan_attention(call, gpu, COVEY_FORWARD, kernel, &one.table, 1, false);
-    *split_kv = (int32_t)one.table.split_kv;
+    const uint32_t parts =
+        covey_decoded_queries(call, call->problems, gpu) ? decoded_parts(call, gpu) : 0;
+    *split_kv = (int32_t)(parts ? parts : one.table.split_kv);
   }
   return COVEY_OK;
 }

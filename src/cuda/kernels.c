@@ -5,6 +5,7 @@
 
 #include "attention/append.h"
 #include "attention/backward_schedule.h"
+#include "attention/decode_schedule.h"
 #include "core/error.h"
 #include "gemm/quantized_schedule.h"
 #include "gemm/resident.h"

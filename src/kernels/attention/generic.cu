@@ -3,46 +3,10 @@
  * A block takes one band, and each warp 16 of its rows. Long rows go in pieces: those of Q and K
  * add up to the scores, and each of V's takes a pass of its own over the keys. */
 
-#include "kernels/attention/generic.cuh"
-
-/* The second level of the output's accumulators and of the softmax's sums. It stays relative to the
- * largest scores of the last handover, so the steps between two need not touch it. */
-template <class Element>
-struct ForwardTotals {
-  using Accum = Accumulator<Element>;
-  using Outputs = BandTotals<Element>;
-  Outputs &outputs;
-  Softmax<Accum> earlier = {};
-
-  DEVICE void take(Softmax<Accum> &softmax, Accum *accum, uint32_t steps) {
-    catch_up(softmax, steps);
-    outputs.take(accum, steps);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) hand_over(softmax.total[half], earlier.total[half]);
-  }
-
-  DEVICE void give_back(Softmax<Accum> &softmax, Accum *accum, uint32_t steps) {
-    if (!Outputs::has_taken(steps)) return;
-    catch_up(softmax, steps);
-    outputs.give_back(accum);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) softmax.total[half] += earlier.total[half];
-  }
-
-private:
-  DEVICE void catch_up(const Softmax<Accum> &softmax, uint32_t steps) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      earlier.raise_largest(half, softmax.largest[half], GenericScores<Accum>::SOFTMAX_FACTOR);
-    if (!Outputs::has_taken(steps)) return;
-    auto *totals = reinterpret_cast<Accum *>(outputs.level.memory);
-#pragma unroll 1
-    for (int at = 0; at < Outputs::COUNT; at += 16) earlier.template shrink_accum<16>(totals + at);
-  }
-};
+#include "kernels/attention/forward_totals.cuh"
 
 /* Writes the output's elements from `v_first` on, as many as a piece has. */
-template <class Element>
+template <class Element, bool IS_PAGED>
 DEVICE void attend(const covey_attention_table &table, const covey_attention_tile &tile,
                    const StepMap &map, int v_first, uint32_t shared) {
   using Accum = Accumulator<Element>;
@@ -62,6 +26,14 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
   BandTotals<Element> output_totals;
   ForwardTotals<Element> totals = {output_totals};
   uint32_t steps = 0;
+  bool has_met_bad_page = false;
+  const auto load_step = [&](Operand to, int which, int key, int first, int length) {
+    if constexpr (IS_PAGED) {
+      has_met_bad_page |= !to.load_pages(tile, operands, which, key, first, length);
+    } else {
+      to.load_step(tile, operands.columns(which), tile.kv_head, key, first, length);
+    }
+  };
 
 #pragma unroll 1
   for (int step = map.next(0); step < steps_of<KEYS>(tile); step = map.next(step + 1), ++steps) {
@@ -74,9 +46,9 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
       __syncthreads(); /* All warps have finished with what the loads overwrite. */
       if (steps == 0 || record.dim > PIECE)
         q.load_band(record, tile, operands.rows(), first, length);
-      k.load_step(tile, operands.columns(0), tile.kv_head, key, first, length);
+      load_step(k, 0, key, first, length);
       commit_copies();
-      if (first == 0) v.load_step(tile, operands.columns(1), tile.kv_head, key, v_first, v_length);
+      if (first == 0) load_step(v, 1, key, v_first, v_length);
       commit_copies();
       wait_for_copies<1>();
       __syncthreads();
@@ -90,23 +62,28 @@ DEVICE void attend(const covey_attention_table &table, const covey_attention_til
     }
     wait_for_copies<0>();
     __syncthreads();
-    if (has_rows) add_weighted(accum, scores, v, v_length);
+    if (has_rows) add_weighted<Element>(accum, scores, v, v_length);
   }
 
   if (has_rows) totals.give_back(softmax, accum, steps);
+  if (IS_PAGED && __syncthreads_or(has_met_bad_page)) {
+    if (thread_index() == 0) PagedKeys(table, tile).report_bad_page();
+    for (Accum &total : softmax.total) total = cuda::std::numeric_limits<Accum>::quiet_NaN();
+  }
   scoring.template normalise<PIECE / 2>(softmax, accum);
   if (v_first == 0) scoring.store_lse(softmax);
   store_band<Element>(accum, scoring.masks, operands.output(), v_first, v_length);
 }
 
-template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL, bool HAS_EXTRAS>
+template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL, int EXTRAS>
 DEVICE void run_attention(const covey_attention_table &table) {
-  for_each_tile<Element, PASS>(
+  constexpr bool IS_PAGED = EXTRAS == COVEY_WITH_PAGES;
+  for_each_tile<Element, PASS, IS_PAGED>(
       table, [&](const covey_attention_tile &tile, const StepMap &map, uint32_t shared) {
 #pragma unroll 1
         for (int first = 0; first == 0 || first < record_of(table, tile.sequence).v_dim;
              first += Rows<Element>::PIECE)
-          attend<Element>(table, tile, map, first, shared);
+          attend<Element, IS_PAGED>(table, tile, map, first, shared);
       });
 }
 

@@ -46,42 +46,22 @@ struct Rows {
                [&](int at) { return RowPlace{at * keys.stride, at < keys.count}; });
   }
 
-private:
-  struct RowPlace {
-    int64_t offset;
-    bool exists; /* Otherwise it becomes zeros. */
-  };
-
-  template <int ROWS, class PlaceOf>
-  DEVICE void load(MemberInput from, const Element *start, int first, int length,
-                   PlaceOf place_of) const {
-    constexpr int LANES = 8, AT_ONCE = GENERIC_THREADS / LANES;
-    const int64_t stride = from.heads.dim_stride;
-    const int thread = static_cast<int>(thread_index()), end = (length + 15) / 16 * 16;
-    /* NOLINTNEXTLINE(*NullPointerArithm): a row of zeros is not read */
-    start = in_global_memory(start + first * stride);
-    if (stride == 1 && reinterpret_cast<uintptr_t>(start) % 16 == 0 &&
-        (from.heads.token_stride | from.heads.head_stride | length) % CHUNK == 0) {
-#pragma unroll 1
-      for (int element = thread % LANES * CHUNK; element < end; element += LANES * CHUNK) {
-#pragma unroll
-        for (int row = 0; row < ROWS; row += AT_ONCE) {
-          const RowPlace place = place_of(row + thread / LANES);
-          copy_async_if<16>(place.exists && element < length,
-                            at(thread / LANES, element) + row * PITCH,
-                            start + place.offset + element);
-        }
-      }
-      return;
-    }
-#pragma unroll 1
-    for (int row = thread / LANES; row < ROWS; row += AT_ONCE) {
-      const RowPlace place = place_of(row);
-#pragma unroll 1
-      for (int element = thread % LANES * CHUNK; element < end; element += LANES * CHUNK)
-        load_chunk(at(row, element), start + place.offset + element * stride, stride,
-                   (place.exists ? length : 0) - element);
-    }
+  /* And this one a step of paged K, or with `which` 1 of V. False if the thread met a bad page. */
+  DEVICE bool load_pages(const covey_attention_tile &tile, Operands operands, int which, int key,
+                         int first, int length) const {
+    const PagedKeys pages(operands.table, tile);
+    const MemberInput from = operands.columns(which);
+    bool has_met_bad_page = false;
+    const auto place_of = [&](int at) {
+      const PageSlot slot = pages.look_up(key + at);
+      has_met_bad_page |= pages.is_bad(slot);
+      return RowPlace{static_cast<int64_t>(pages.offset_of(slot, which)), pages.has_row(slot)};
+    };
+    /* Empty rows have their pages checked all the same. */
+    if (length == 0) place_of(static_cast<int>(thread_index()) % KEYS);
+    load<KEYS>(from, from.row_start<const Element>(0, tile.kv_head), first, length, place_of,
+               pages.page_stride(which));
+    return !has_met_bad_page;
   }
 
   /* cp.async moves 4, 8 or 16 aligned bytes. */
@@ -101,6 +81,44 @@ private:
 #pragma unroll
       for (int i = 0; i < CHUNK; ++i) chunk.values[i] = i < valid ? from[i * stride] : Element(0);
       store_shared(to, chunk);
+    }
+  }
+
+private:
+  struct RowPlace {
+    int64_t offset;
+    bool exists; /* Otherwise it becomes zeros. */
+  };
+
+  template <int ROWS, class PlaceOf>
+  DEVICE void load(MemberInput from, const Element *start, int first, int length, PlaceOf place_of,
+                   int64_t page_stride = 0) const {
+    constexpr int LANES = 8, AT_ONCE = GENERIC_THREADS / LANES;
+    const int64_t stride = from.heads.dim_stride;
+    const int thread = static_cast<int>(thread_index()), end = (length + 15) / 16 * 16;
+    /* NOLINTNEXTLINE(*NullPointerArithm): a row of zeros is not read */
+    start = in_global_memory(start + first * stride);
+    if (stride == 1 && reinterpret_cast<uintptr_t>(start) % 16 == 0 &&
+        (from.heads.token_stride | from.heads.head_stride | page_stride | length) % CHUNK == 0) {
+#pragma unroll 1
+      for (int element = thread % LANES * CHUNK; element < end; element += LANES * CHUNK) {
+#pragma unroll
+        for (int row = 0; row < ROWS; row += AT_ONCE) {
+          const RowPlace place = place_of(row + thread / LANES);
+          copy_async_if<16>(place.exists && element < length,
+                            at(thread / LANES, element) + row * PITCH,
+                            start + place.offset + element);
+        }
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int row = thread / LANES; row < ROWS; row += AT_ONCE) {
+      const RowPlace place = place_of(row);
+#pragma unroll 1
+      for (int element = thread % LANES * CHUNK; element < end; element += LANES * CHUNK)
+        load_chunk(at(row, element), start + place.offset + element * stride, stride,
+                   (place.exists ? length : 0) - element);
     }
   }
 };
@@ -164,11 +182,12 @@ DEVICE void add_scores(Accumulator<Element> *scores, Rows<Element> q, int top, R
   }
 }
 
-/* accum += weights times v, whose rows have `length` elements. */
-template <class Element>
+/* accum += weights times v, whose rows have `length` elements. With HALVES 1, multiply-adds leave
+ * out each lane's second row. */
+template <class Element, int KEYS = Rows<Element>::KEYS, int HALVES = 2, class Operand>
 DEVICE void add_weighted(Accumulator<Element> *accum, const Accumulator<Element> *weights,
-                         Rows<Element> v, int length) {
-  constexpr int KEYS = Rows<Element>::KEYS, PIECE = Rows<Element>::PIECE;
+                         Operand v, int length) {
+  constexpr int PIECE = Rows<Element>::PIECE;
   const int lane = lane_index();
   if constexpr (is_half<Element>) {
     uint32_t a[KEYS / 16][4], b[4];
@@ -199,6 +218,7 @@ DEVICE void add_weighted(Accumulator<Element> *accum, const Accumulator<Element>
         if (element >= length) break;
 #pragma unroll
         for (int at = 0; at < KEYS / 2; ++at) {
+          if (half_of(at) >= HALVES) continue;
 #pragma unroll
           for (int eight = element; eight < element + 16; eight += 8) {
             const auto b = load_shared<Pair>(v.at(2 * owner + column_of(at), eight + lane % 4 * 2));
@@ -231,10 +251,10 @@ DEVICE void store_band(const Accumulator<Element> *accum, const RowMasks &rows, 
   }
 }
 
-template <covey_attention_pass PASS>
-struct GenericTiles : RowTiles<PASS, COVEY_GENERIC_ATTENTION> {
+template <covey_attention_pass PASS, bool IS_PAGED>
+struct GenericTiles : RowTiles<PASS, COVEY_GENERIC_ATTENTION, IS_PAGED> {
   static DEVICE SequenceJobs jobs_of(const covey_attention_table &table, const covey_sequence &s) {
-    SequenceJobs jobs = RowTiles<PASS, COVEY_GENERIC_ATTENTION>::jobs_of(table, s);
+    SequenceJobs jobs = RowTiles<PASS, COVEY_GENERIC_ATTENTION, IS_PAGED>::jobs_of(table, s);
     if (table.redoes_long && s.keys <= COVEY_MOST_TOKENS_IN_ONE_LEVEL) jobs.each = 0;
     return jobs;
   }
@@ -255,14 +275,14 @@ DEVICE bool has_long_sequence(const covey_attention_table &table) {
 }
 
 /* Calls work(tile, its steps' map, shared memory's address) for each of the block's tiles. */
-template <class Element, covey_attention_pass PASS, class Work>
+template <class Element, covey_attention_pass PASS, bool IS_PAGED = false, class Work>
 DEVICE void for_each_tile(const covey_attention_table &table, Work work) {
   extern __shared__ __align__(1024) char attention_shared[];
-  using Tiles = GenericTiles<PASS>;
+  using Tiles = GenericTiles<PASS, IS_PAGED>;
   TileScheduler<Tiles> scheduler = {table};
   begin_launch(table.follows);
-  if (table.redoes_long && !has_long_sequence(table)) return;
-  const PackingCheck<Element, PASS == COVEY_FORWARD> check = {table};
+  if (!IS_PAGED && table.redoes_long && !has_long_sequence(table)) return;
+  const PackingCheck<Element, PASS == COVEY_FORWARD, 1, true, IS_PAGED> check = {table};
   if (table.packing.queries.ends && !block_passes_check<GENERIC_THREADS>(check)) {
     end_launch(table.follows);
     return;

@@ -49,7 +49,8 @@ DEVICE void find_gradient(const BackwardStep<Element> &work, const StepMap &map,
                     return transposed ? QueryTerms<Accum>(columns[column_of(at)])
                                       : QueryTerms<Accum>(own[half_of(at)]);
                   });
-      add_weighted(accum, scores, work.columns(of_second), work.length(of_second, out_first));
+      add_weighted<Element>(accum, scores, work.columns(of_second),
+                            work.length(of_second, out_first));
     }
   }
 

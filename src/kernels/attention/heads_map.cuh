@@ -15,6 +15,16 @@ struct MappedTokens {
   const void *map;
   int first, place[2];
 
+  MappedTokens() = default;
+
+  /* For `count` tokens, of which the first is at that address. */
+  DEVICE MappedTokens(const covey_attention_table &table, int map_place, uintptr_t address,
+                      int64_t token_stride, int count)
+      : map(map_of(table, map_place)), first(COVEY_CLIP - count) {
+    set_place(address - reinterpret_cast<uintptr_t>(table.map_base) -
+              2 * static_cast<uint64_t>(token_stride) * static_cast<uint32_t>(first));
+  }
+
   template <class Heads>
   DEVICE MappedTokens(const covey_attention_table &table, int map_place, MemberHeads<Heads> of,
                       int head, int token, int count)
@@ -22,8 +32,11 @@ struct MappedTokens {
     const uint64_t elements = static_cast<uint64_t>(of.offset(0, head)) +
                               static_cast<uint64_t>(int64_t{token} - first) *
                                   static_cast<uint64_t>(of.heads.token_stride);
-    const uint64_t bytes = reinterpret_cast<uintptr_t>(of.heads.data) -
-                           reinterpret_cast<uintptr_t>(table.map_base) + 2 * elements;
+    set_place(reinterpret_cast<uintptr_t>(of.heads.data) -
+              reinterpret_cast<uintptr_t>(table.map_base) + 2 * elements);
+  }
+
+  DEVICE void set_place(uint64_t bytes) {
     place[0] = static_cast<int>(bytes / 16 % COVEY_CLIP);
     place[1] = static_cast<int>(bytes / 16 / COVEY_CLIP);
   }

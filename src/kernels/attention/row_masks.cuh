@@ -58,10 +58,14 @@ struct RowMasks {
     for (int at = 0; at < COUNT; ++at) accum[at] = sees[half_of(at)] ? factor * accum[at] : 0;
   }
 
+  DEVICE bool all_see(int key, int count) const {
+    return key >= common.first && key + count <= common.end;
+  }
+
   /* The scores are those of COUNT * 2 keys from `key` on. */
   template <int COUNT, class Accum>
   DEVICE void hide(Accum *scores, int key) const {
-    if (key >= common.first && key + 2 * COUNT <= common.end) return;
+    if (all_see(key, 2 * COUNT)) return;
     if (__builtin_expect(has_gaps_in_columns(), false)) hide_gaps<COUNT>(scores, key);
     const int own_key = key + lane_index() % 4 * 2;
     const covey_key_range seen[2] = {seen_by_own(0), seen_by_own(1)};

@@ -99,9 +99,22 @@ struct GenericScores {
   template <int COUNT>
   DEVICE void weigh(Softmax<Accum> &softmax, Accum *scores, int key) const {
     softmax.template weigh<COUNT, false>(scores, SOFTMAX_FACTOR);
+    drop<COUNT>(scores, key);
+  }
+
+  template <int COUNT>
+  DEVICE void drop(Accum *weights, int key) const {
     const ScoreMod<Accum> mod = {masks, 0};
     if (drops())
-      mod.template drop<COUNT>(scores, key, mod.row_words(dropout_state_of(masks.operands())));
+      mod.template drop<COUNT>(weights, key, mod.row_words(dropout_state_of(masks.operands())));
+  }
+
+  /* Whether from_products only multiplies by `scale`, and nothing is dropped. */
+  DEVICE bool only_scales() const {
+    if (softcap > 0 || drops()) return false;
+    const Operands operands = masks.operands();
+    return !masks.table.arrays_at ||
+           !(operands.arrays().bias.data || operands.arrays().slopes.data);
   }
 
   /* Once for each row, after its last step. */

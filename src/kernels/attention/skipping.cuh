@@ -106,6 +106,9 @@ struct StepMap {
   uint64_t shown, changed;
   int shift;
 
+  /* One bit stands for all steps. */
+  static DEVICE StepMap all(bool are_changed) { return {1, are_changed, 30}; }
+
   /* The first shown step from `step` on, or a number past the last. */
   DEVICE int next(int step) const {
     const int bit = step >> shift;
@@ -155,11 +158,10 @@ DEVICE int summary_of(Operands operands, covey_key_range heads, covey_key_range 
 template <int KEYS, int PIECES = 1>
 DEVICE StepMap map_steps(const covey_attention_table &table, const covey_attention_tile &tile,
                          int bands, bool rows_are_keys) {
-  constexpr int ONE_BIT = 30;
   const Operands operands = operands_of(table, tile.sequence);
   const int count = tile.keys.end - tile.keys.first;
-  if (!table.arrays_at || !operands.arrays().bias.data || count == 0) return {1, 0, ONE_BIT};
-  if (!operands.arrays().summary.data) return {1, 1, ONE_BIT};
+  if (!table.arrays_at || !operands.arrays().bias.data || count == 0) return StepMap::all(false);
+  if (!operands.arrays().summary.data) return StepMap::all(true);
 
   const int group = rows_are_keys ? operands.backward().column_heads : operands.record.pack;
   const int head = rows_are_keys ? tile.kv_head / PIECES * group : tile.head;

@@ -3,7 +3,7 @@
  * A block is persistent. Each of its two consumer warpgroups takes one band of a tile through the
  * tile's keys: scores = Q K^T, weights = their softmax so far, accum += weights V. */
 
-#include "kernels/attention/sm90.cuh"
+#include "kernels/attention/sm90_pages.cuh"
 
 /* ---- Producer ---- */
 
@@ -214,13 +214,17 @@ DEVICE void attend(const covey_attention_table &table, Shared &shared, typename 
   finish_band(table, tile, work);
 }
 
-template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL, bool HAS_EXTRAS>
+template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNEL, int EXTRAS>
 DEVICE void run_attention(const covey_attention_table &table) {
-  using Shared = Sm90Shared<PASS, KERNEL, HAS_EXTRAS>;
+  using Shared = Sm90Shared<PASS, KERNEL, EXTRAS>;
   run_block<Element, Shared>(
       table,
       [&](Shared &shared, int loader) {
-        if (loader == 0) load_keys(table, shared);
+        if constexpr (Shared::IS_PAGED) {
+          if (loader < Shared::PAGE_LOADERS) load_pages(table, shared, loader);
+        } else if (loader == 0) {
+          load_keys(table, shared);
+        }
       },
       [&](auto &&...work) { attend<Element>(table, work...); });
 }

@@ -203,6 +203,13 @@ DEVICE const covey_attention_tile *posted_tile(Shared &shared, uint32_t index) {
   return tile.sequence.queries > 0 ? &tile : nullptr;
 }
 
+template <class Shared>
+DEVICE void post_mods(Shared &shared, uint32_t index, const TileMods &mods) {
+  if (!elect_one_lane()) return;
+  static_cast<TileMods &>(shared.notices[index % Shared::NOTICES]) = mods;
+  ptx::mbarrier_arrive(&shared.mapped[index % Shared::NOTICES]);
+}
+
 /* For the producer's warp, which has more registers to spare than the scheduler's. It calls
  * load(tile, its steps' map): with score_mod in all lanes, and otherwise in one. */
 template <class Shared, class Load>
@@ -216,10 +223,7 @@ DEVICE void produce_tiles(const covey_attention_table &table, Shared &shared, Lo
       const TileMods map = {map_steps<Shared::KEYS, Shared::PIECES>(
                                 table, *tile, Shared::BANDS, covey_rows_are_keys(Shared::PASS)),
                             Shared::Slot::serves(operands, *tile), dropout_state};
-      if (elect_one_lane()) {
-        static_cast<TileMods &>(shared.notices[index % Shared::NOTICES]) = map;
-        ptx::mbarrier_arrive(&shared.mapped[index % Shared::NOTICES]);
-      }
+      post_mods(shared, index, map);
       load(*tile, map);
     }
   } else if (elect_one_lane()) {
@@ -256,12 +260,6 @@ DEVICE void stage_rows(const f32 *accum, BandPanel *panels) {
   ptx::fence_proxy_async(ptx::space_shared); /* TMA reads through the async proxy. */
 }
 
-/* Keeps the compiler from working out all that follows from an address ahead of the loops. */
-DEVICE uint32_t fresh(uint32_t address) {
-  asm volatile("" : "+r"(address));
-  return address;
-}
-
 /* Where 16 elements of each row start among panels of `lines` rows. Descriptors count 16 bytes. */
 DEVICE constexpr int slice_at(int slice, int lines) {
   return slice / 4 * lines * LINE_BYTES / 16 + slice % 4 * 2;
@@ -272,7 +270,7 @@ DEVICE constexpr int slice_at(int slice, int lines) {
 template <class Element, class Shared>
 DEVICE void multiply_rows(f32 *scores, const BandPanel *rows,
                           const typename Shared::Step &columns) {
-  const uint64_t a = wgmma_descriptor(fresh(shared_address(rows)), 0),
+  const uint64_t a = wgmma_descriptor(opaque(shared_address(rows)), 0),
                  b = wgmma_descriptor(shared_address(columns), 0);
 #pragma unroll
   for (int slice = 0; slice < Shared::DIM / 16; ++slice) {
@@ -306,6 +304,8 @@ DEVICE void run_block(const covey_attention_table &table, Produce produce, Consu
   if (warp == 2 && lane_index() < COVEY_ATTENTION_MAPS) {
     prefetch_tensor_map(map_of(table, covey_attention_record_at(&table, 0)->maps[lane_index()]));
   }
+  if (Shared::IS_PAGED && threadIdx.x == 32 * 3)
+    shared.copies_rows = !covey_box_keys_of(covey_paging_of(&table), table.mask);
   __syncthreads();
 
   if (warp >= Shared::CONSUMER_WARPS) {
@@ -320,8 +320,9 @@ DEVICE void run_block(const covey_attention_table &table, Produce produce, Consu
       static_assert(32 * Shared::CONSUMER_WARPS == CheckMeeting::CONSUMERS);
       begin_launch(table.follows);
       drop_cached_data(); /* The scheduler's guess may have cached earlier offsets. */
-      const PackingCheck<Element, Shared::IS_FORWARD, Shared::PIECES, Shared::HAS_MOD> check = {
-          table};
+      const PackingCheck<Element, Shared::IS_FORWARD, Shared::PIECES, Shared::HAS_MOD,
+                         Shared::IS_PAGED>
+          check = {table};
       if (!CheckMeeting::as_consumer(check, thread_index())) return;
     }
     typename Shared::Rings ring;

@@ -150,7 +150,7 @@ struct QuerySums {
   DEVICE void start(f32 *accum) const {
     const uint64_t a = wgmma_descriptor(shared_address(shared.slopes[owed_buffer]), 0);
     const uint64_t b = wgmma_descriptor(
-        fresh(shared_address(keys) + band * (WIDTH == PANEL_DIM ? sizeof(BandPanel) : 2 * WIDTH)),
+        opaque(shared_address(keys) + band * (WIDTH == PANEL_DIM ? sizeof(BandPanel) : 2 * WIDTH)),
         0);
     wgmma_fence();
 #pragma unroll

@@ -6,7 +6,7 @@
 
 using BandPanel = char[COVEY_BAND_ROWS * LINE_BYTES];
 
-template <covey_attention_pass OWN_PASS, covey_attention_kernel KERNEL, bool OWN_EXTRAS>
+template <covey_attention_pass OWN_PASS, covey_attention_kernel KERNEL, int EXTRAS>
 struct Sm90Shared {
   static constexpr covey_attention_pass PASS = OWN_PASS;
   static constexpr covey_attention_shape SHAPE = covey_attention_shape_of(PASS, KERNEL);
@@ -14,7 +14,8 @@ struct Sm90Shared {
   static constexpr int DIM = SHAPE.dim, KEYS = SHAPE.keys, BANDS = SHAPE.bands;
   static constexpr int PANELS = DIM / PANEL_DIM, CONSUMER_WARPS = 4 * BANDS;
   static constexpr int PIECES = covey_pieces_of(PASS, KERNEL), OPERANDS = IS_FORWARD ? 1 : 2;
-  static constexpr bool HAS_MOD = covey_is_score_mod(KERNEL), HAS_EXTRAS = OWN_EXTRAS;
+  static constexpr bool HAS_MOD = covey_is_score_mod(KERNEL), HAS_EXTRAS = EXTRAS != 0;
+  static constexpr bool IS_PAGED = EXTRAS == COVEY_WITH_PAGES;
   /* As many as fit, and beside a bias's slots fewer do. With more buffers, a tile's rows arrive
    * while earlier tiles run. */
   static constexpr int PLAIN_STAGES = DIM == 64 ? (IS_FORWARD ? 8 : 10) : (IS_FORWARD ? 5 : 6);
@@ -39,9 +40,10 @@ struct Sm90Shared {
   static constexpr bool HAS_PORTER = !IS_FORWARD;
   /* Whether dropout's words of the rows wait in shared memory, for want of registers. */
   static constexpr bool PARKS_WORDS = HAS_MOD && !IS_ALONE;
+  static constexpr int PAGE_LOADERS = IS_ALONE ? 2 : 1; /* Warps. */
   static constexpr int NOTICES = 2 * BUFFERS, SLOPE_BUFFERS = 3;
 
-  using Tiles = RowTiles<PASS, KERNEL>;
+  using Tiles = RowTiles<PASS, KERNEL, IS_PAGED>;
   using Step = char[PANELS][KEYS * LINE_BYTES];
   using KeyRing = Ring<STAGES>;
   using BiasRing = Ring<BIAS_SLOTS>;
@@ -80,6 +82,7 @@ struct Sm90Shared {
   uint64_t posted[NOTICES], freed[NOTICES], rows_full[BUFFERS], full[STAGES];
   uint64_t out_full[BUFFERS], empty[STAGES], slopes_full;
   uint64_t mapped[NOTICES], bias_full[BIAS_SLOTS], bias_empty[BIAS_SLOTS]; /* For score_mod. */
+  bool copies_rows; /* Whether pages come by cp.async. */
 
   /* By one warp. */
   DEVICE void init() {
@@ -91,6 +94,7 @@ struct Sm90Shared {
     for (int at = lane_index(); at < ALL; at += 32) {
       /* The loaders of terms arrive too: at each step's second stage, or at the rows. */
       int loaders = HAS_MOD && at >= SINGLE - STAGES ? WARP_ARRIVALS : 1;
+      if (IS_PAGED && at >= SINGLE - STAGES) loaders = 32 * PAGE_LOADERS;
       if (covey_rows_are_keys(PASS) && at >= SINGLE - STAGES)
         loaders += (SINGLE - at) % 2 * WARP_ARRIVALS;
       if (PASS == COVEY_QUERY_GRADIENT && at >= 2 * NOTICES && at < SINGLE - STAGES)
@@ -124,7 +128,10 @@ struct Sm90Shared {
   }
 
   DEVICE KeyRing next_stage(KeyRing &ring) {
+    const bool fences = IS_PAGED && copies_rows;
     wait(&full[ring.stage()], ring.phase());
+    /* cp.async writes through the generic proxy, and wgmma reads through the async one. */
+    if (fences) ptx::fence_proxy_async(ptx::space_shared);
     return ring.take();
   }
 

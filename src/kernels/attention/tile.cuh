@@ -16,12 +16,12 @@ struct alignas(covey_attention_table) AttentionParameter {
 };
 
 /* Defines the kernel of a row of the registry. It calls run_attention<Element, pass, tile,
- * has_extras>, which each source has its own of. */
-#define DEFINE_ATTENTION_KERNEL(family, variant, threads, shared, bytes, pass, tile, has_extras)   \
+ * extras>, which each source has its own of. */
+#define DEFINE_ATTENTION_KERNEL(family, variant, threads, shared, bytes, pass, tile, extras)       \
   extern "C" __global__ void __launch_bounds__(                                                    \
       threads, (shared) ? covey_attention_shape_of(pass, tile).blocks_per_multiprocessor : 4)      \
       COVEY_SYMBOL(family, variant)(const __grid_constant__ AttentionParameter<bytes> parameter) { \
-    run_attention<COVEY_ELEMENT, (pass), (tile), (has_extras)>(parameter.table());                 \
+    run_attention<COVEY_ELEMENT, (pass), (tile), (extras)>(parameter.table());                     \
   }
 
 DEVICE const covey_attention_record &record_of(const covey_attention_table &table,

@@ -16,7 +16,7 @@ struct SequenceJobs {
   uint32_t cost; /* Of one, in any unit, from 1 to 2^30. */
 };
 
-/* `Work` has jobs_of(table, sequence), which gives a SequenceJobs. */
+/* `Work` has jobs_of(table, sequence), which gives a SequenceJobs, and IS_PAGED. */
 template <class Work>
 struct TileScheduler {
   const covey_attention_table &table;
@@ -39,7 +39,7 @@ struct TileScheduler {
         if (sweep >= COVEY_SWEEPS + table.has_unused_rows) return -1;
         next = {0, 0, 0};
       }
-      sequence = read_sequences(table, next, sweep == COVEY_SWEEPS, next, given);
+      sequence = read_sequences<Work::IS_PAGED>(table, next, sweep == COVEY_SWEEPS, next, given);
       jobs = Work::jobs_of(table, sequence);
       if (table.sweep_keys > 0 && sweep < COVEY_SWEEPS &&
           covey_sweep_of(&table, sequence.keys) != sweep)
@@ -60,7 +60,7 @@ struct TileScheduler {
     guesses = false;
     if (!table.packing.queries.ends) return true;
     drop_cached_data();
-    const GivenEnds now = given_ends(table.packing, lane_index());
+    const GivenEnds now = given_ends<Work::IS_PAGED>(table, lane_index());
     const bool holds = __all_sync(ALL_LANES, now.queries == given.queries &&
                                                  now.keys == given.keys && now.used == given.used);
     if (!holds) next = {0, 0, 0}, sweep = 0, end = 0;
@@ -87,8 +87,9 @@ struct TileScheduler {
 };
 
 /* Jobs are tiles of rows, in each set of heads those that a causal mask makes longest first. */
-template <covey_attention_pass PASS, covey_attention_kernel KERNEL>
+template <covey_attention_pass PASS, covey_attention_kernel KERNEL, bool HAS_PAGES>
 struct RowTiles {
+  static constexpr bool IS_PAGED = HAS_PAGES;
   static constexpr int BANDS = covey_attention_shape_of(PASS, KERNEL).bands;
   static constexpr int KEYS = covey_attention_shape_of(PASS, KERNEL).keys;
 
@@ -102,7 +103,8 @@ struct RowTiles {
   /* A tile costs the keys that an average one sees, and a little more for its start and end. */
   static DEVICE SequenceJobs jobs_of(const covey_attention_table &table, const covey_sequence &s) {
     const covey_attention_record &record = record_of(table, s);
-    const uint32_t tiles = covey_query_tiles(&record, BANDS, s.queries);
+    const bool is_decoded = PASS == COVEY_FORWARD && covey_is_left_to_decode(&record, s);
+    const uint32_t tiles = is_decoded ? 0 : covey_query_tiles(&record, BANDS, s.queries);
     const uint32_t jobs = covey_jobs_of_tiles(&table, tiles);
     if (!table.schedules_by_cost) return {jobs, static_cast<uint32_t>(record.head_sets), 1};
     const int tokens = BANDS * record.band_tokens;

@@ -2,7 +2,7 @@
  * tensor maps. */
 #include <stdlib.h>
 
-#include "attention/schedule.h"
+#include "attention/decode_schedule.h"
 #include "core/fault.h"
 #include "support/without_gpu/lender.h"
 #include "support/without_gpu/watch.h"
@@ -19,10 +19,14 @@ static const attention_shape split = {"split", {1, 2}, {1, 4}, {1000, 5000}, 0, 
 static const attention_shape broad = {"broad", {1, 3}, {260, 300}, {1020, 1040}, 0, 100000, 1};
 static const attention_shape swarm = {"swarm", {400, 900}, {1, 8}, {1, 8}, 50, 30000, 1};
 
+static const attention_shape step = {"step", {3, 6}, {0, 100}, {8200, 9000}, 30, 300000, 1};
+
 static struct {
   const attention_call *call;
-  int launches, summaries; /* The first leaves the second out. */
-  int *records;            /* For each problem. */
+  int launches, summaries, merges; /* The first leaves the others out. */
+  int *records;                    /* For each problem. */
+  covey_decode_plan plan;          /* Its scratch is null once the parts are merged. */
+  int decoded_queries;             /* Of the latest record. */
   uint64_t *error_flag;
 } seen;
 
@@ -99,15 +103,38 @@ static bool writes(const covey_attention_table *table, const covey_attention_rec
   return p->out.data == r->out.data && p->lse.data == r->lse.data && p->lse_remainder == remainder;
 }
 
+static void check_decode_record(const covey_attention_record *r) {
+  const covey_decode_shape shape =
+      covey_decode_shape_of(r->width_shift, (int)facts_of(seen.call->options.dtype)->size);
+  CHECK(r->dim <= 1 << r->width_shift && r->v_dim <= 1 << r->width_shift);
+  CHECK(r->pack * r->band_tokens <= shape.rows && (uint32_t)r->head_sets % seen.plan.team == 0);
+  CHECK(shape.rows * covey_sums_pitch(r->v_dim) <= COUNT_OF(seen.plan.scratch->sums[0]));
+  CHECK(r->decoded_queries == seen.decoded_queries);
+}
+
+static void check_pages(const covey_attention_table *table) {
+  const covey_pages *given = &seen.call->packed.pages;
+  CHECK(covey_is_paged(table) == (given->size > 0));
+  if (!covey_is_paged(table)) return;
+  const covey_paging *paging = covey_paging_of(table);
+  CHECK((const char *)(paging + 1) <= (const char *)table + table->maps_at);
+  CHECK(paging->table == given->table.data && paging->page_size == given->size);
+}
+
 static void check_record(const fake_launch *launch, const covey_attention_record *r) {
   int64_t index = 0;
   while (index < problem_count() && !writes(launch->parameters, r, problem_at(index))) index++;
   if (!CHECK(index < problem_count())) return;
   const covey_attention_problem *p = problem_at(index);
+  if (launch->kernel->decodes) check_decode_record(r);
+  seen.decoded_queries = r->decoded_queries;
+  if (launch->kernel->decodes && r->decoded_queries) return; /* It is the batch's second kernel. */
   seen.records[index]++;
   CHECK_THAT(strcmp(launch->kernel->tile, seen.call->kernels[index]) == 0, "%s ran, not %s",
              launch->kernel->name, seen.call->kernels[index]);
-  CHECK(r->queries == p->queries && r->keys == p->keys && r->dim == p->dim && r->v_dim == p->v_dim);
+  const covey_pages *pages = &seen.call->packed.pages;
+  CHECK(r->keys == (pages->size ? pages->size * pages->width : p->keys));
+  CHECK(r->queries == p->queries && r->dim == p->dim && r->v_dim == p->v_dim);
   CHECK((int64_t)r->head_sets * r->pack == p->heads &&
         r->head_sets == r->sets_per_kv * p->kv_heads);
   CHECK(r->band_tokens > 0 && r->pack * r->band_tokens <= COVEY_BAND_ROWS);
@@ -116,9 +143,11 @@ static void check_record(const fake_launch *launch, const covey_attention_record
   check_arrays(launch, r, index);
   if (!launch->kernel->is_sm90) return;
   check_map(launch, r, COVEY_MAP_Q, r->dim, r->q.token_stride, r->q.head_stride);
+  check_map(launch, r, COVEY_MAP_OUT, r->v_dim, r->out.token_stride, r->out.head_stride);
+  const covey_attention_table *table = launch->parameters;
+  if (pages->size && !covey_box_keys_of(covey_paging_of(table), table->mask)) return;
   check_map(launch, r, COVEY_MAP_K, r->dim, r->k.token_stride, 0);
   check_map(launch, r, COVEY_MAP_V, r->v_dim, r->v.token_stride, 0);
-  check_map(launch, r, COVEY_MAP_OUT, r->v_dim, r->out.token_stride, r->out.head_stride);
 }
 
 static void on_launch(const fake_launch *launch) {
@@ -126,6 +155,21 @@ static void on_launch(const fake_launch *launch) {
   const attention_call *call = seen.call;
   CHECK(launch->stream == STREAM && launch->kernel->attention);
   CHECK(launch->kernel->dtype == call->options.dtype);
+  CHECK(launch->kernel->merges == (seen.plan.scratch != NULL));
+  if (launch->kernel->merges) {
+    CHECK(memcmp(launch->parameters, &seen.plan, sizeof seen.plan) == 0);
+    CHECK(launch->blocks == seen.plan.team * seen.plan.teams);
+    CHECK(call->form == FORM_LIST || (int32_t)seen.plan.teams == call->key_parts);
+    seen.plan.scratch = NULL;
+    seen.merges++;
+    return;
+  }
+  if (launch->kernel->decodes) {
+    seen.plan = *covey_decode_plan_of(table);
+    CHECK(table->maps_at + sizeof seen.plan <= (size_t)launch->kernel->parameter_bytes);
+    CHECK(launch->blocks == seen.plan.team * seen.plan.teams);
+    CHECK(!seen.plan.scratch == (seen.plan.share > 0));
+  }
   if (launch->kernel->summarises) {
     CHECK(seen.launches == 0 && table->follows == (seen.summaries++ > 0));
     return;
@@ -137,7 +181,10 @@ static void on_launch(const fake_launch *launch) {
   CHECK(table->split_kv == 1 || launch->blocks == table->most_jobs * table->split_kv);
   CHECK(fake_room_at(table->error_flag, FAKE_PINNED) >= sizeof(uint64_t));
   CHECK(table->packing.queries.ends == call->packed.q_offsets.data);
-  CHECK(call->form == FORM_LIST || (int32_t)table->split_kv == call->key_parts);
+  CHECK(call->form == FORM_LIST || seen.plan.scratch ||
+        covey_attention_record_at(table, 0)->decoded_queries ||
+        (int32_t)table->split_kv == call->key_parts);
+  check_pages(table);
   seen.launches++;
   seen.error_flag = table->error_flag;
   int32_t records = call->form == FORM_LIST ? table->sequences : 1;
@@ -151,7 +198,7 @@ static void on_launch(const fake_launch *launch) {
 
 static covey_status launch_watched(const attention_call *call) {
   seen.call = call;
-  seen.launches = seen.summaries = 0;
+  seen.launches = seen.summaries = seen.merges = seen.decoded_queries = 0;
   lender.bytes = 0;
   free(seen.records);
   seen.records = must_allocate((size_t)problem_count() + 1, sizeof *seen.records);
@@ -169,11 +216,17 @@ static void check_call(attention_call *call) {
     CHECK(seen.records[i] == has_output);
     busy += has_output;
   }
-  /* A short list takes a launch for each kernel; a batch has one kernel. */
+  /* A short list takes a launch for each kernel; a batch has one kernel, or the decode kernel too.
+   */
   int64_t most = call->form == FORM_LIST ? COVEY_ATTENTION_KERNEL_COUNT : 1;
-  CHECK(seen.launches <= (busy < most || call->count > 6 ? busy : most));
-  CHECK(!lender.lent && (lender.bytes > 0) == (seen.summaries > 0));
+  CHECK(seen.launches - (seen.decoded_queries > 0) <=
+        (busy < most || call->count > 6 ? busy : most));
+  CHECK(!seen.decoded_queries || seen.merges == 1);
+  CHECK(!lender.lent && (lender.bytes > 0) == (seen.summaries + seen.merges > 0) &&
+        !seen.plan.scratch);
 }
+
+static int shared_batches; /* Between two kernels. */
 
 static void check_draws(arena *memory, covey_dtype dtype, const char *kernel) {
   const attention_shape *shapes[] = {&few, &few, &split, &swarm, &broad};
@@ -183,6 +236,14 @@ static void check_draws(arena *memory, covey_dtype dtype, const char *kernel) {
     attention_call call = attention_draw(memory, &r, shapes[i / FORM_COUNT % COUNT_OF(shapes)],
                                          PASS_FORWARD, (attention_form)(i % FORM_COUNT), &reach);
     check_call(&call);
+    attention_free(&call);
+  }
+  for (int i = 0; i < 12; i++) {
+    reach.is_paged = i % 4 > 0;
+    attention_call call =
+        attention_draw(memory, &r, i % 2 ? &few : &step, PASS_FORWARD, FORM_PACKED, &reach);
+    check_call(&call);
+    shared_batches += seen.decoded_queries > 0;
     attention_free(&call);
   }
 }
@@ -245,10 +306,10 @@ static void a_graph_has_only_kernels_and_can_report(const attention_call *call) 
 }
 
 /* Nothing runs, so the keys need no memory. */
-static covey_attention_problem one_query(int64_t keys) {
+static covey_attention_problem one_head(int64_t keys) {
   static _Alignas(16) char memory[2][128];
   const covey_heads_input in = {memory[0], 64, 64, 1};
-  return (covey_attention_problem){.queries = 1,
+  return (covey_attention_problem){.queries = 1000,
                                    .keys = keys,
                                    .heads = 1,
                                    .kv_heads = 1,
@@ -261,7 +322,7 @@ static covey_attention_problem one_query(int64_t keys) {
 }
 
 static bool gets_generic(covey_context *context, covey_attention_options options, int64_t keys) {
-  const covey_attention_problem p = one_query(keys);
+  const covey_attention_problem p = one_head(keys);
   options.size = sizeof options;
   options.dtype = COVEY_BF16;
   options.fresh_outputs = 1;
@@ -290,11 +351,12 @@ static int launches_of_batch(covey_context *context, int64_t sequences, int64_t 
   static const int32_t unread[64];
   const covey_attention_options options = {
       .size = sizeof options, .dtype = COVEY_BF16, .fresh_outputs = 1};
-  const covey_varlen_problem batch = {.size = sizeof batch,
-                                      .whole = one_query(keys),
-                                      .sequences = sequences,
-                                      .q_offsets = {.data = unread},
-                                      .k_offsets = {.data = unread}};
+  covey_varlen_problem batch = {.size = sizeof batch,
+                                .whole = one_head(keys),
+                                .sequences = sequences,
+                                .q_offsets = {.data = unread},
+                                .k_offsets = {.data = unread}};
+  batch.whole.queries = keys; /* So none is decoded. */
   seen.launches = 0;
   fake.on_launch = check_redoing;
   REQUIRE_OK(covey_varlen_attention(context, &options, &batch, STREAM));
@@ -311,6 +373,7 @@ static void a_batch_that_may_hide_a_long_sequence_is_searched(covey_context *con
 int main(void) {
   calls_only_launch(90);
   calls_only_launch(80);
+  CHECK(shared_batches > 0);
   device on = open_fake_device(90, on_launch, STREAM, false);
   arena memory = {.device = &on};
   for (attention_form form = FORM_LIST; form <= FORM_PACKED; form++) {

@@ -31,11 +31,12 @@ static size_t scratch_bytes;
 static void note_pass(const fake_launch *launch) {
   const covey_attention_table *table = launch->parameters;
   const size_t used = strlen(passes);
-  CHECK(used > 0 || !table->follows);
+  const bool follows = !launch->kernel->merges && table->follows;
+  CHECK(used > 0 || !follows);
   snprintf(passes + used, sizeof passes - used, "%s%s",
-           used == 0        ? ""
-           : table->follows ? " + "
-                            : " > ",
+           used == 0 ? ""
+           : follows ? " + "
+                     : " > ",
            launch->kernel->variant);
 }
 
@@ -191,6 +192,29 @@ static void only_a_large_bias_gets_a_summary(void) {
   CHECK(scratch_bytes == 0);
 }
 
+static void few_rows_and_many_keys_are_decoded(void) {
+  EXPECT_TILE("decode", 1, 1, .keys = 512);
+  EXPECT_TILE("hopper_64", 1, 1, .keys = 511);
+  EXPECT_TILE("hopper_64", 1, 1, 4096, .options = {.causal = 1, .window_left = 128});
+  EXPECT_TILE("hopper_64", 1, 1, 4096, .is_backward = true);
+  EXPECT_TILE("decode", 1, 1, 4096, .dim = 500, .has_key_mask = true, .has_bias = true,
+              .has_sinks = true);
+  EXPECT_TILE("decode", 1, 16, 4096, .heads = 32, .kv_heads = 8);
+  EXPECT_TILE("hopper_64", 1, 17, 4096, .heads = 32, .kv_heads = 8);
+  EXPECT_TILE("decode", 1, 1, 4096, .heads = 128, .kv_heads = 1);
+  EXPECT_TILE("decode", 16, 4, 4096, .heads = 32, .kv_heads = 8);
+  EXPECT_TILE("hopper_64", 16, 16, 4096, .heads = 32, .kv_heads = 8);
+  EXPECT_TILE("hopper_64", 32, 1, 4096, .heads = 32, .kv_heads = 8);
+  EXPECT_TILE("decode", 34, 1, 4096, .heads = 32, .kv_heads = 8);
+}
+
+static void only_split_tiles_are_merged(void) {
+  EXPECT_PASSES("SMALL > MERGE", 1, 1, .keys = 1 << 20);
+  CHECK(scratch_bytes > 0 && scratch_bytes <= 20 << 20);
+  EXPECT_PASSES("SMALL", 190, 1, .keys = 4096, .options.kernel = "decode");
+  CHECK(scratch_bytes == 0);
+}
+
 int main(void) {
   device on = open_fake_device(90, note_pass, NULL, false);
   context = on.context;
@@ -201,6 +225,8 @@ int main(void) {
     a_batch_is_one_launch_in_each_pass(members);
   d_q_is_added_up_in_scratch_only_for_enough_keys();
   only_a_large_bias_gets_a_summary();
+  few_rows_and_many_keys_are_decoded();
+  only_split_tiles_are_merged();
   device_close(&on);
   return check_summary();
 }

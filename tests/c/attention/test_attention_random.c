@@ -22,7 +22,8 @@ typedef struct suite {
 
 /* "split" and "eighths" have so few tiles that blocks
  * share keys; "swarm" has more members than one launch's parameters hold; "many" gives each block
- * several long tiles; "skewed" has over 1,500 tiles whose lengths differ a hundredfold. */
+ * several long tiles; in "beside" the decode kernel takes some of a packed batch's sequences;
+ * "skewed" has over 1,500 tiles whose lengths differ a hundredfold. */
 static const suite forward_suites[] = {
     {SCALE_GPU | SCALE_CPU, 3, {"small", {0, 4}, {0, 70}, {0, 70}, 10, 200 * THOUSAND, 0}},
     {SCALE_GPU | SCALE_CPU, 3, {"few", {1, 4}, {0, 300}, {0, 300}, 5, 400 * THOUSAND, 0}},
@@ -32,6 +33,7 @@ static const suite forward_suites[] = {
     {SCALE_GPU | SCALE_CPU, 1, {"swarm", {410, 3000}, {0, 20}, {0, 20}, 97, 400 * THOUSAND, 1}},
 
     {SCALE_GPU, 4, {"few", {1, 4}, {0, 200}, {0, 300}, 5, 300 * THOUSAND, 0}},
+    {SCALE_GPU, 2, {"beside", {3, 5}, {0, 30}, {6000, 12000}, 30, 3 * MILLION, 4}},
     {SCALE_GPU, 1, {"swarm", {170, 500}, {0, 100}, {0, 100}, 90, 400 * THOUSAND, 2}},
 
     {SCALE_FAST, 6, {"few", {1, 6}, {0, 400}, {0, 530}, 10, 800 * THOUSAND, 0}},
@@ -62,6 +64,7 @@ static const suite paged_suites[] = {
 
     {SCALE_GPU, 3, {"decode", {1, 40}, {1, 1}, {0, 1500}, 5, 2 * MILLION, 0}},
     {SCALE_GPU, 2, {"eighths", {1, 3}, {1, 8}, {4100, 9000}, 0, 2 * MILLION, 0}},
+    {SCALE_GPU, 3, {"beside", {3, 5}, {0, 40}, {6000, 12000}, 15, 3 * MILLION, 4}},
     {SCALE_GPU, 1, {"far", {1, 2}, {1, 20}, {20 * THOUSAND, 60 * THOUSAND}, 0, MILLION, 1}},
 
     {SCALE_FAST, 4, {"few", {1, 6}, {0, 400}, {0, 1200}, 10, MILLION, 0}},

@@ -1,5 +1,6 @@
 /* Attention's scratch in both passes, and backward launches that write each gradient once. */
 #include "attention/backward_schedule.h"
+#include "attention/decode_schedule.h"
 #include "support/without_gpu/lender.h"
 #include "support/without_gpu/watch.h"
 
@@ -11,7 +12,7 @@
 
 #define STREAM fake_stream(1)
 
-enum { MOST_PROBLEMS = 200, KEYS_WITHOUT_SCRATCH = 128 };
+enum { MOST_PROBLEMS = 200, KEYS_WITHOUT_SCRATCH = 128, MOST_DECODE_BYTES = 20 << 20 };
 
 static const attention_shape shapes[] = {
     {"short", {0, 6}, {0, 300}, {0, KEYS_WITHOUT_SCRATCH}, 10, 30000, 0},
@@ -34,6 +35,7 @@ static struct {
   const attention_call *call;
   writes of[MOST_PROBLEMS];
   int stage; /* Of the latest launch. */
+  bool has_merged;
 } seen;
 
 static int64_t problem_count(void) { return attention_record_count(seen.call); }
@@ -139,7 +141,17 @@ static int stage_of(const fake_kernel *kernel) {
   return is_pass(kernel, "ROUNDING") ? 2 : 1;
 }
 
+static void check_merging(const fake_launch *launch) {
+  const covey_decode_plan *plan = launch->parameters;
+  CHECK(fake_room_at(plan->scratch, FAKE_DEVICE) >= launch->blocks * sizeof *plan->scratch);
+  seen.has_merged = true;
+}
+
 static void on_launch(const fake_launch *launch) {
+  if (launch->kernel->merges) {
+    check_merging(launch);
+    return;
+  }
   const covey_attention_table *table = launch->parameters;
   const bool is_forward = !launch->kernel->backward && !launch->kernel->summarises;
   CHECK(launch->stream == STREAM && (is_forward || launch->cluster_blocks == 1));
@@ -193,7 +205,7 @@ static void check_call(attention_call *call) {
   int calls = fake.calls;
   CHECK(strcmp(attention_explain(call), "refused") != 0 && fake.calls == calls);
   REQUIRE_OK(launch_watched(call));
-  int64_t allowed = 0;
+  int64_t allowed = seen.has_merged ? MOST_DECODE_BYTES : 0;
   const char *taken = NULL;
   for (int64_t i = 0; i < problem_count(); i++) {
     if (call->pass == PASS_BACKWARD) allowed += check_gradients(problem_at(i), &seen.of[i]);
@@ -266,6 +278,14 @@ static attention_call biased_call(arena *memory, attention_pass pass, attention_
   return call;
 }
 
+static attention_call decoded_call(arena *memory, attention_form form) {
+  const alike spec = {2, 1, 4096, 1, .dim = 64};
+  attention_call call = alike_call(memory, COVEY_BF16, NULL, PASS_FORWARD, form, &spec);
+  check_call(&call);
+  CHECK(seen.has_merged);
+  return call;
+}
+
 static void no_memory_means_no_launch(const attention_call *call, bool lends) {
   int launches = fake.launches, failing = 0;
   lender.refuses = true;
@@ -313,6 +333,7 @@ int main(void) {
     check_failures(long_call(&memory, i % 2 ? FORM_PACKED : FORM_LIST), lends);
     for (attention_pass pass = PASS_FORWARD; pass < PASS_COUNT; pass++)
       check_failures(biased_call(&memory, pass, i % 2 ? FORM_BATCHED : FORM_LIST), lends);
+    check_failures(decoded_call(&memory, i % 2 ? FORM_BATCHED : FORM_LIST), lends);
     arena_free(&memory);
     device_close(&on);
   }

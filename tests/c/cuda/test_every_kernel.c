@@ -136,12 +136,15 @@ static const char *try_quantized_ragged(const row *of, arena *memory, rng r, boo
 
 static kernel_reach reach;
 
+/* That kernel has no backward pass, and may split any call's keys. */
+static bool is_decode(const char *kernel) { return strcmp(kernel, "decode") == 0; }
+
 static const char *try_attention(const row *of, arena *memory, rng r, bool is_real) {
   attention_call call =
       attention_draw(memory, &r, of->shape, of->pass, (attention_form)of->variant, &reach);
   char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES] = "";
   const bool serves = strcmp(attention_explain(&call), of->kernel) == 0 && !call.has_bad_indices &&
-                      (of->label == shared) == (call.key_parts > 1) &&
+                      (is_decode(of->kernel) || (of->label == shared) == (call.key_parts > 1)) &&
                       (!of->wants || of->wants(&call));
   attention_describe(&call, description);
   if (is_real)
@@ -311,7 +314,7 @@ static void visit_batches(const char *kernel, attention_pass pass) {
   static const attention_shape atomic = {"atomic", {2, 2}, {70, 100}, {900, 920}, 0, ELEMENTS, 1};
   const bool is_lean = strstr(kernel, "lean"), modifies = strstr(kernel, "_mod");
   const bool is_generic = strcmp(kernel, "general") == 0;
-  if (is_lean && pass == PASS_BACKWARD) return;
+  if ((is_lean || is_decode(kernel)) && pass == PASS_BACKWARD) return;
   reach = attention_reach(&for_rehearsal, sums->dtype, kernel);
   static const char *const labels[PASS_COUNT][4] = {
       {"key mask", "mapped bias", "unmapped bias", "summary"},
@@ -346,6 +349,9 @@ static void visit_attention(void) {
     reach = attention_reach(&for_rehearsal, sums->dtype, kernel);
     visit(try_attention, DRAWS, (row){kernel, "packed", &few, FORM_PACKED, .pass = PASS_FORWARD});
     visit(try_attention, DRAWS, (row){kernel, "list", &dozens, FORM_LIST, .pass = PASS_FORWARD});
+    reach.is_paged = true;
+    visit(try_attention, DRAWS, (row){kernel, "paged", &few, FORM_PACKED, .pass = PASS_FORWARD});
+    reach.is_paged = false;
     visit(try_attention, DRAWS,
           (row){kernel, "d_packed", &few, FORM_PACKED, .pass = PASS_BACKWARD});
     visit(try_attention, DRAWS, (row){kernel, "d_list", &brief, FORM_LIST, .pass = PASS_BACKWARD});

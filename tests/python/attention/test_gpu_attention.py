@@ -1,5 +1,6 @@
 """Attention on streams and in graphs, and what it asks of the GPU."""
 
+import itertools
 import math
 
 import pytest
@@ -70,11 +71,11 @@ def test_each_stream_sees_its_own_operands():
 
 
 def test_one_launch_and_no_scratch(tmp_path):
-    """Over short and long sequences, decoding with few tiles, and the general kernel."""
+    """Over short and long sequences, keys that a cluster shares, and the general kernel."""
     sizes = [
         ([9, 0, 30], None, (4, 4), (64, 64)),
         ([700, 130], None, (4, 2), (128, 128)),
-        ([1, 1], [4000, 300], (8, 1), (128, 128)),
+        ([40, 40], [4000, 300], (8, 1), (128, 128)),
         ([70, 5], None, (2, 1), (33, 20)),
     ]
     inputs = [packed_operands(*each, dtype=torch.bfloat16, device="cuda") for each in sizes]
@@ -91,3 +92,34 @@ def test_one_launch_and_no_scratch(tmp_path):
     assert [name.startswith("covey_") for name in kernels] == [True] * 2 * len(sizes), kernels
     for each, out, (_, lse) in zip(inputs, outs, firsts, strict=True):
         assert_packed((out, lse), *each)
+
+
+@pytest.mark.parametrize("queries", [[1, 1, 1], [1, 100, 2]], ids=["decoding", "beside-a-prompt"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_graph_splits_keys_by_the_lengths_of_each_replay(queries, dtype):
+    """All scores are 0, and so is the sink, which must count once among the parts."""
+    capacity = 100_000
+    cu_q = torch.tensor([0, *itertools.accumulate(queries)], dtype=torch.int32, device="cuda")
+    q = torch.zeros(sum(queries), 4, 64, dtype=dtype, device="cuda")
+    k = torch.zeros(capacity, 1, 64, dtype=dtype, device="cuda")
+    v = torch.ones_like(k)
+    table = torch.arange(capacity // 16, dtype=torch.int32, device="cuda").expand(3, -1)
+    lengths = torch.ones(3, dtype=torch.int32, device="cuda")
+    sinks = torch.zeros(4, device="cuda")
+
+    def attend():
+        pages = k.unflatten(0, (-1, 16)), v.unflatten(0, (-1, 16))
+        return covey.varlen_attention(
+            q, *pages, cu_q, None, seqused_k=lengths, page_table=table, sinks=sinks, return_lse=True
+        )
+
+    attend()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out, lse = attend()
+    for given in [1, 100, capacity], [capacity, 0, 1], [9000, 20_000, 8193]:
+        lengths.copy_(torch.tensor(given))
+        graph.replay()
+        keys = torch.tensor(given).repeat_interleave(torch.tensor(queries)).cuda().float()
+        torch.testing.assert_close(lse, (keys + 1).log().expand(4, -1))
+        torch.testing.assert_close(out, (keys / (keys + 1)).to(dtype)[:, None, None].expand_as(out))
