@@ -449,7 +449,8 @@ typedef struct covey_attention_options {
 
 /* Computes `count` independent attentions, and stores no matrix of scores. Memory, streams, graphs,
  * repeatability and the checks on outputs are as for covey_gemm. On a GPU, either pass over a large
- * bias takes scratch memory: a byte for each 64 by 64 of its own elements. */
+ * bias takes scratch memory: a byte for each 64 by 64 of its own elements. Decoding, in which few
+ * queries see 512 keys or more, may take 136 KB for each multiprocessor, and one more launch. */
 COVEY_API covey_status covey_attention(covey_context *context,
                                        const covey_attention_options *options,
                                        const covey_attention_problem *problems, int64_t count,
@@ -490,10 +491,11 @@ typedef struct covey_varlen_problem {
   covey_pages pages;
 } covey_varlen_problem;
 
-/* On a GPU this is one launch, or two for over 2^20 keys, with no scratch memory. Offsets are bad
- * as for covey_gemm_ragged, and so is an entry of used_keys that is negative or passes its
- * sequence's keys. The CPU refuses them at once. A GPU reports them later, and fills all of out and
- * lse with NaN.
+/* On a GPU this is one launch, and one more for over 2^20 keys, with no scratch memory. Decoding is
+ * as for covey_attention, and beside prompts it takes a launch of its own. Offsets are bad as for
+ * covey_gemm_ragged, and so is an entry of used_keys that is negative or passes its sequence's
+ * keys. The CPU refuses them at once. A GPU reports them later, and fills all of out and lse with
+ * NaN.
  *
  * The same goes for a paged sequence whose slots are not all within its row of the table. A used
  * entry that names no page is bad too. On a GPU it makes NaN of each row that sees one of its keys,
