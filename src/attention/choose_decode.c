@@ -11,6 +11,9 @@ enum {
   /* With more rows, wgmma keeps up with memory better, if it has enough KV heads to fill a GPU. */
   MOST_ROWS_BESIDE_WGMMA = 16,
   MOST_KV_HEADS_TO_SPLIT_ANYWAY = 16,
+  /* A packed batch that seems to decode may hold one prompt and empty sequences, as when it is
+   * padded for a graph. With so few queries in all, that does no harm. */
+  MOST_QUERIES_ON_TRUST = 64,
   MOST_BLOCKS_OF_TEAM = 12,
   MOST_BRIEF_BYTES =
       5 * COVEY_DECODE_STEP_BYTES, /* Of a block: little more than its stages hold. */
@@ -43,15 +46,20 @@ static bool fills_waves(const covey_attention_problem *p, int64_t tiles, covey_g
   return 10 * tiles >= 9 * covey_ceil_div(tiles, places) * places;
 }
 
+static int64_t queries_of_tile(const covey_attention_call *call, const covey_attention_problem *p) {
+  const int64_t group = p->heads / p->kv_heads, rows = covey_decode_rows(call, p);
+  return rows > group ? rows / group : 1;
+}
+
 /* The most queries that are few, if any are. */
 static int64_t few_queries(const covey_attention_call *call, const covey_attention_problem *p,
                            covey_gpu_facts gpu) {
-  const int64_t group = p->heads / p->kv_heads, rows = covey_decode_rows(call, p);
   const int64_t kv_heads =
       covey_sequences_of(call->packing) * covey_members_of(call) * call->count * p->kv_heads;
   if (kv_heads <= MOST_KV_HEADS_TO_SPLIT_ANYWAY || !has_wgmma(call, p, gpu))
-    return rows > group ? rows / group : 1;
-  return call->batch && fills_waves(p, kv_heads, gpu) ? 0 : MOST_ROWS_BESIDE_WGMMA / group;
+    return queries_of_tile(call, p);
+  if (call->batch && fills_waves(p, kv_heads, gpu)) return 0;
+  return MOST_ROWS_BESIDE_WGMMA / (p->heads / p->kv_heads);
 }
 
 int32_t covey_decoded_queries(const covey_attention_call *call, const covey_attention_problem *p,
@@ -62,15 +70,22 @@ int32_t covey_decoded_queries(const covey_attention_call *call, const covey_atte
   /* Only the other kernels skip the keys that a large bias hides. */
   if (longest < LEAST_KEYS || covey_summary_bytes(call, p)) return 0;
   const int64_t sequences = covey_sequences_of(call->packing), few = few_queries(call, p, gpu);
-  if (few == 0 || sequences == 1) return p->queries <= few ? COVEY_DECODES_ALL : 0;
+  if (sequences <= 1) return p->queries <= few ? COVEY_DECODES_ALL : 0;
 
   /* Of a packed batch's lengths the host knows the averages, and with pages only a bound. */
   const int64_t typical = call->paging ? p->keys : p->keys / sequences;
-  if (p->queries <= few || p->queries <= sequences)
-    return typical >= LEAST_KEYS || p->keys >= LEAST_KEYS_TO_HIDE_LONG_ONE ? COVEY_DECODES_ALL : 0;
-  const bool may_have_few = call->paging || p->queries <= few * sequences;
-  return may_have_few && covey_min(typical, longest) > COVEY_MOST_KEYS_BESIDE_PROMPTS ? (int32_t)few
-                                                                                      : 0;
+  const bool may_hide_long_one = p->keys >= LEAST_KEYS_TO_HIDE_LONG_ONE;
+  if (p->queries <= few * sequences) {
+    const bool is_trusted = p->queries <= MOST_QUERIES_ON_TRUST;
+    if (typical >= LEAST_KEYS ? is_trusted || !has_wgmma(call, p, gpu)
+                              : is_trusted && may_hide_long_one)
+      return COVEY_DECODES_ALL;
+  }
+  const int64_t taken = queries_of_tile(call, p);
+  const bool may_have_few = call->paging || p->queries <= taken * sequences;
+  const bool may_have_long = longest > COVEY_MOST_KEYS_BESIDE_PROMPTS &&
+                             (typical > COVEY_MOST_KEYS_BESIDE_PROMPTS || may_hide_long_one);
+  return may_have_few && may_have_long ? (int32_t)taken : 0;
 }
 
 static uint32_t most_blocks(covey_gpu_facts gpu) {

@@ -370,6 +370,42 @@ static void a_batch_that_may_hide_a_long_sequence_is_searched(covey_context *con
   CHECK(launches_of_batch(context, 2, 2 * most + 1) == 1); /* It gets the general kernel at once. */
 }
 
+static void note_decoding(const fake_launch *launch) {
+  if (!launch->kernel->decodes) return;
+  const int queries = covey_attention_record_at(launch->parameters, 0)->decoded_queries;
+  seen.decoded_queries = queries ? queries : INT32_MAX;
+}
+
+/* The most queries of a sequence that the decode kernel may take, in a batch with one KV head. */
+static int decoded_queries_of(covey_context *context, int64_t sequences, int64_t queries,
+                              int64_t keys, int64_t heads) {
+  static const int32_t unread[1];
+  const covey_attention_options options = {
+      .size = sizeof options, .dtype = COVEY_BF16, .fresh_outputs = 1};
+  covey_varlen_problem batch = {.size = sizeof batch,
+                                .whole = one_head(keys),
+                                .sequences = sequences,
+                                .q_offsets = {.data = unread},
+                                .k_offsets = {.data = unread}};
+  batch.whole.queries = queries, batch.whole.heads = heads;
+  batch.whole.out.token_stride *= heads;
+  seen.decoded_queries = 0;
+  fake.on_launch = note_decoding;
+  REQUIRE_OK(covey_varlen_attention(context, &options, &batch, STREAM));
+  return seen.decoded_queries;
+}
+
+static void the_gpu_sorts_out_what_the_host_cannot_see(covey_context *context) {
+  CHECK(decoded_queries_of(context, 64, 64, 64 << 10, 4) == INT32_MAX);
+  CHECK(decoded_queries_of(context, 8, 32, 8 << 13, 4) == INT32_MAX);
+  CHECK(decoded_queries_of(context, 1024, 1024, 1 << 20, 4) == 16); /* Perhaps one prompt. */
+  CHECK(decoded_queries_of(context, 32, 5 * 32, 1 << 17, 4) == 16); /* Perhaps one long sequence. */
+  CHECK(decoded_queries_of(context, 32, 32, 1 << 17, 48) == 1);
+  CHECK(decoded_queries_of(context, 100000, 100000, 800000, 1) == 64);
+  CHECK(decoded_queries_of(context, 100, 100, 10000, 4) == 0);
+  CHECK(decoded_queries_of(context, 32, 1 << 15, 1 << 15, 4) == 0);
+}
+
 int main(void) {
   calls_only_launch(90);
   calls_only_launch(80);
@@ -384,6 +420,7 @@ int main(void) {
   }
   only_extreme_sums_leave_hoppers_kernels(on.context);
   a_batch_that_may_hide_a_long_sequence_is_searched(on.context);
+  the_gpu_sorts_out_what_the_host_cannot_see(on.context);
   free(seen.records);
   arena_free(&memory);
   device_close(&on);
