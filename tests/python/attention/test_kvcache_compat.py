@@ -238,3 +238,46 @@ def test_a_bad_append_on_a_gpu_is_reported_later_and_writes_no_other_page(change
     assert_same(call["v_cache"], right)
     with pytest.raises(ValueError, match=r"\[1\] of an earlier append"):
         covey.check_errors()
+
+
+def _layer(caches, layer):
+    return caches[0][layer], caches[1][layer]
+
+
+# How a model gets a layer's caches from [2, layers, pages, 4, 4, 16]: before the graph, and in it.
+VIEWS = {
+    "in_the_graph": (lambda kv, _: [x.clone() for x in kv], _layer),
+    "of_one_tensor": (lambda kv, _: kv, _layer),
+    "before_the_graph": (lambda kv, layer: list(kv[:, layer]), lambda caches, _: caches),
+    "both": (lambda kv, layer: kv[:, layer], lambda caches, _: (caches[0], caches[1])),
+}
+
+
+@pytest.mark.usefixtures("_compile_afresh")
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("views", VIEWS)
+def test_compiled_code_writes_the_right_view(views, dynamic):
+    before, inside = VIEWS[views]
+
+    def step(q, caches, layer, lengths, table):
+        return flash_attn_with_kvcache(
+            q, *inside(caches, layer), q, -q, cache_seqlens=lengths, block_table=table
+        )
+
+    compiled = torch.compile(step, dynamic=dynamic)
+    q, kv = torch.randn(2, 1, 4, 16), torch.randn(2, 3, 8, 4, 4, 16)
+    lengths, table = torch.tensor([5, 2]).int(), torch.arange(4).int().view(2, 2)
+    for layer in range(3):
+        ours, expected = (before(kv.clone(), layer) for _ in range(2))
+        out = compiled(q, ours, layer, lengths, table)
+        assert out.equal(step(q, expected, layer, lengths, table))
+        torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+
+
+def test_export_refuses_a_cache_inside_its_storage():
+    class Step(torch.nn.Module):
+        def forward(self, q, kv):
+            return flash_attn_with_kvcache(q, kv[0], kv[1], q, q, cache_seqlens=1)
+
+    with pytest.raises(NotImplementedError, match="starts inside its storage"):
+        torch.export.export(Step(), (torch.ones(1, 1, 2, 8), torch.ones(2, 1, 4, 2, 8)))

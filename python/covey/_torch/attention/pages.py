@@ -63,6 +63,19 @@ class Paged(_OnPages):
         )
 
 
+def _with_offsets(caches: Sequence[Tensor]) -> Tensor:
+    """A tensor with an element for each cache that starts inside its storage.
+
+    Inductor loses the offset of a tensor that an operator writes to, and writes elsewhere.
+    torch.compile can branch on a shape, but not on an offset.
+    """
+    return torch.empty(sum(bool(cache.storage_offset() != 0) for cache in caches))
+
+
+torch.library.define("covey::_with_offsets", "(Tensor[] caches) -> Tensor")
+torch.library.impl("covey::_with_offsets", "CompositeImplicitAutograd", _with_offsets)
+
+
 class Appending(_OnPages):
     """Its options end with a length for all sequences, or None, and with rotary_interleaved.
 
@@ -97,7 +110,19 @@ class Appending(_OnPages):
 
     def suits(self, operands: Operands, options: Options, out: Any) -> bool:
         has_length = options[-2] is None or isinstance(options[-2], int)
-        return has_length and super().suits(operands, options[: IS_SAVED + 1], out)
+        return (
+            has_length
+            and len(torch.ops.covey._with_offsets(operands[1:3])) == 0
+            and super().suits(operands, options[: IS_SAVED + 1], out)
+        )
+
+    def traced(self, operands: Operands, options: Options) -> Any:
+        if torch.compiler.is_exporting() and len(torch.ops.covey._with_offsets(operands[1:3])) > 0:
+            raise NotImplementedError(
+                "flash_attn_with_kvcache cannot be exported with a cache that starts inside its "
+                "storage; give k_cache and v_cache an allocation each"
+            )
+        return super().traced(operands, options)
 
     def settle(self, operands: Operands, options: Options) -> Options:
         *most, length, interleaved = super().settle(operands, options)
