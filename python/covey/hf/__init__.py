@@ -24,7 +24,7 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     from transformers.integrations.moe import ExpertsInterface
 
     from covey.hf._attention import attend
-    from covey.hf._batching import PAGED_NAME, batch_on_coveys_pages
+    from covey.hf._batching import PAGED_NAME, attend_while_batching, batch_on_coveys_pages
     from covey.hf._experts import run_experts
     from covey.hf._hooks import watch_models_that_choose_covey
     from covey.hf._mask import make_mask
@@ -34,7 +34,7 @@ def register(*, harmless: Iterable[str] = ()) -> None:
 
     HARMLESS.update(harmless)
     AttentionInterface.register("covey", attend)
-    AttentionInterface.register(PAGED_NAME, attend)
+    AttentionInterface.register(PAGED_NAME, attend_while_batching)
     AttentionMaskInterface.register("covey", make_mask)
     ExpertsInterface.register("covey", run_experts)
     watch_models_that_choose_covey()

@@ -14,7 +14,7 @@ from transformers.generation.continuous_batching import (
 )
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from covey.hf._paged import has_own_form, store_and_mark
+from covey.hf._paged import attend_in_step, has_own_form, is_a_step, store_and_mark
 
 # transformers 5.17 gives a model this name while it batches.
 PAGED_NAME = "paged|covey"
@@ -37,6 +37,25 @@ def batch_on_coveys_pages() -> None:
             _wrap(module, name, replacements[name])
 
 
+def attend_while_batching(
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Any, None]:
+    """Under PAGED_NAME transformers makes no masks, so any other call would lose its own."""
+    if not is_a_step(options):
+        raise NotImplementedError(
+            "this model is set up for continuous batching, and cannot also be called directly; "
+            'stop its manager, or call model.set_attn_implementation("covey")'
+        )
+    return attend_in_step(module, query, key, value, attention_mask, scaling, options), None
+
+
 def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     """The replacement gets the original first."""
     original = getattr(owner, name)
@@ -56,7 +75,7 @@ def _keep_covey(original: Any, manager: Any, model: Any, *args: Any, **kwargs: A
     """transformers would switch to FlashAttention, or refuse the name."""
     if not _chooses_covey(model.config):
         original(manager, model, *args, **kwargs)
-    elif "paged|sdpa" in ALL_ATTENTION_FUNCTIONS and model.config._attn_implementation == "covey":
+    elif "paged|sdpa" in ALL_ATTENTION_FUNCTIONS:
         model.set_attn_implementation(PAGED_NAME)
         manager._original_attn_impl = "covey"
 

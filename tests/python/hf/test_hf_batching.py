@@ -110,3 +110,15 @@ def test_other_implementations_batch_as_before():
     model, rows = build("Mistral"), prompts()
     ours, eager = (generate_batch(each, rows) for each in (model, eager_twin(model)))
     assert [x.generated_tokens for x in ours] == [x.generated_tokens for x in eager]
+
+
+def test_a_direct_call_beside_a_manager_is_right_or_refused():
+    model, row = build("Mistral"), torch.tensor(prompts()[:1])
+    expected = model(row).logits
+    room = ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=12)
+    model.init_continuous_batching(GenerationConfig(eos_token_id=-1), room)
+    if model.config._attn_implementation != "covey":
+        with pytest.raises(NotImplementedError, match="set up for continuous batching"):
+            model(row)
+        generate_batch(model, prompts())
+    assert model(row).logits.equal(expected)
