@@ -32,7 +32,7 @@ from bench.suites.attention import (
 def _dense(attend: Callable[..., Tensor], operands: AttentionOperands) -> Call:
     """On contiguous [batch, heads, tokens, dim], as a model's cache has them."""
     q, k, v = (
-        x.unflatten(0, (operands.case.problems, -1)).transpose(1, 2).contiguous()
+        torch.unflatten(x, 0, (operands.case.problems, -1)).transpose(1, 2).contiguous()
         for x in (operands.q, operands.k, operands.v)
     )
     run = partial(attend, q, k, v, enable_gqa=True)
@@ -43,7 +43,7 @@ def _paged(page_size: int, operands: AttentionOperands) -> Call:
     """The pages are shuffled, and their spare slots hold NaN."""
     case, device = operands.case, operands.q.device
     counts = [math.ceil(keys / page_size) for keys in case.k_lengths]
-    rows = torch.randperm(sum(counts), device=device).split(counts)
+    rows = torch.split(torch.randperm(sum(counts), device=device), counts)
     table = torch.nn.utils.rnn.pad_sequence(list(rows), batch_first=True, padding_value=-1)
     tokens = torch.arange(page_size, device=device)
     slots = torch.cat(
@@ -55,7 +55,7 @@ def _paged(page_size: int, operands: AttentionOperands) -> Call:
 
     def pages_of(packed: Tensor) -> Tensor:
         cache = packed.new_full((sum(counts) * page_size, *packed.shape[1:]), math.nan)
-        return cache.index_copy_(0, slots, packed).unflatten(0, (-1, page_size))
+        return torch.unflatten(cache.index_copy_(0, slots, packed), 0, (-1, page_size))
 
     run = partial(
         covey.varlen_attention,
@@ -101,7 +101,7 @@ def decoding(
 
 
 def paged(name: str, attention: AttentionCase, page_size: int, bar: float | None = None) -> Case:
-    ways = {"packed": PACKED, "paged": partial(_paged, page_size)}
+    ways: dict[str, Way] = {"packed": PACKED, "paged": partial(_paged, page_size)}
     return Case(replace(attention, name=f"{name}-{page_size}"), ways, bar)
 
 

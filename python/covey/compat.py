@@ -81,6 +81,8 @@ def flash_attn_varlen_func(
         dropout_p, causal, window_size, softcap, deterministic, return_attn_probs
     )
     if block_table is not None:
+        if cu_seqlens_k is None:
+            raise TypeError("cu_seqlens_k is None, but block_table needs it for the lengths")
         options.update(page_table=block_table, seqused_k=cu_seqlens_k[1:] - cu_seqlens_k[:-1])
     result = varlen_attention(
         q,

@@ -1,6 +1,6 @@
 #include "attention/choose_decode.h"
 
-#include "attention/record.h"
+#include "attention/kernels.h"
 #include "attention/score_arrays.h"
 
 enum {

@@ -5,16 +5,6 @@
 
 enum { MOST_SEQUENCES_WITHOUT_SCRATCH = 16 };
 
-static const char *const names[] = {COVEY_ATTENTION_TILES(COVEY_TILE_NAME)};
-
-const char *covey_attention_name(covey_attention_kernel kernel) { return names[kernel]; }
-
-bool covey_has_attention_kernel(covey_gpu_facts gpu, covey_dtype dtype,
-                                covey_attention_kernel kernel) {
-  if (kernel == COVEY_DECODE) return dtype != COVEY_F64;
-  return kernel == COVEY_GENERIC_ATTENTION || (gpu.has_sm90 && covey_dtype_is_half(dtype));
-}
-
 static covey_heads_input tidied(covey_heads_input given, int64_t tokens, int64_t heads,
                                 int64_t dim) {
   const int64_t harmless = COVEY_MAX_HEAD_DIM;
@@ -59,12 +49,6 @@ static void set_pack(covey_attention_record *record, int64_t heads, int64_t grou
   record->pack_inverse = 65536 / pack + 1;
   record->pack = (uint8_t)pack;
   record->band_tokens = (uint8_t)(COVEY_BAND_ROWS / pack);
-}
-
-covey_attention_kernel covey_forced_attention(const covey_attention_call *call) {
-  covey_attention_kernel kernel = call->kernel ? 0 : COVEY_NO_ATTENTION_KERNEL;
-  while (kernel < COVEY_NO_ATTENTION_KERNEL && call->kernel != names[kernel]) ++kernel;
-  return kernel;
 }
 
 /* The narrowest that takes the dim and is as wide as a forced one, or else the generic kernel. */

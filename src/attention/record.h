@@ -4,26 +4,10 @@
 #define COVEY_ATTENTION_RECORD_H
 
 #include "attention/backward_schedule.h"
-#include "gemm/choose.h"
-
-/* Of a problem that has nothing to do in a pass. */
-#define COVEY_NO_ATTENTION_KERNEL COVEY_ATTENTION_KERNEL_COUNT
-
-const char *covey_attention_name(covey_attention_kernel kernel);
-
-bool covey_has_attention_kernel(covey_gpu_facts gpu, covey_dtype dtype,
-                                covey_attention_kernel kernel);
-
-/* Of each record: a list's member is one. At least 1. */
-static inline int64_t covey_sequences_of(const covey_packing *packing) {
-  return packing && packing->queries.count > 1 ? packing->queries.count - 1 : 1;
-}
+#include "attention/kernels.h"
 
 /* Whether a sum over a sequence of that many tokens needs the generic kernel's two levels. */
 bool covey_is_too_long_for_sm90(const covey_attention_call *call, int64_t tokens);
-
-/* The one that the call names, or COVEY_NO_ATTENTION_KERNEL. */
-covey_attention_kernel covey_forced_attention(const covey_attention_call *call);
 
 /* All but decoded_queries. */
 void covey_make_decode_record(const covey_attention_call *call,

@@ -13,6 +13,10 @@ static const covey_names *names_of(int operand) {
 
 static covey_status refuse_slots(const covey_append *a, int64_t s, covey_append_slots slots) {
   const covey_append_problem *p = &a->problem;
+  if (slots.end < 0) {
+    return COVEY_FAIL_IN(language, COVEY_INVALID_ARGUMENT, "%s[%" PRId64 "] is negative: %" PRId64,
+                         covey_name_in(language, names_of(COVEY_APPEND_ENDS)), s, slots.end);
+  }
   if (slots.report == covey_fault_report(s, COVEY_FAULT_APPEND_FIRST)) {
     return COVEY_FAIL_IN(
         language, COVEY_INVALID_ARGUMENT,

@@ -33,7 +33,10 @@ static covey_status check_slots(const covey_paging *paging, int64_t sequence, in
       language, COVEY_INVALID_ARGUMENT,
       "%s[%" PRId64 "] is %" PRId64 ", which %s; it must be from 0 to %" PRId64,
       name_of(language, in_first ? COVEY_ATTENTION_FIRST_SLOTS : COVEY_ATTENTION_USED_KEYS),
-      sequence, value, value < 0 ? "is negative" : "passes its row of the page table",
+      sequence, value,
+      value < 0                ? "is negative"
+      : !in_first && first > 0 ? "from its first slot on passes its row of the page table"
+                               : "passes its row of the page table",
       paging->slots - (in_first ? 0 : first));
 }
 
