@@ -6,7 +6,6 @@
 
 #include "kernels/attention/decode_products.cuh"
 #include "kernels/attention/decode_sums.cuh"
-#include "kernels/attention/forward_totals.cuh"
 
 constexpr int STAGES = COVEY_DECODE_STAGES, STAGE_BYTES = 2 * COVEY_DECODE_STEP_BYTES;
 static_assert(STAGES == 2, "the steps take turns by flipping a bit");

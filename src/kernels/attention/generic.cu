@@ -3,7 +3,7 @@
  * A block takes one band, and each warp 16 of its rows. Long rows go in pieces: those of Q and K
  * add up to the scores, and each of V's takes a pass of its own over the keys. */
 
-#include "kernels/attention/forward_totals.cuh"
+#include "kernels/attention/generic.cuh"
 
 /* Writes the output's elements from `v_first` on, as many as a piece has. */
 template <class Element, bool IS_PAGED>

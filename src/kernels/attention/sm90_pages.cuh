@@ -2,7 +2,7 @@
  * covey_box_keys_of allows. Otherwise the producer's warps copy it row by row. */
 #pragma once
 
-#include "kernels/attention/sm90.cuh"
+#include "kernels/attention/sm90_shared.cuh"
 
 struct alignas(16) RowOfNans {
   uint32_t pairs[covey_attention_shape_of(COVEY_FORWARD, COVEY_SM90_256).dim / 2];
@@ -155,40 +155,3 @@ public:
     ptx::cp_async_mbarrier_arrive_noinc(landed);
   }
 };
-
-/* In the order of load_keys. */
-template <class Shared, class Loader>
-DEVICE void load_turns(Loader loader, int steps, Shared &shared, typename Shared::KeyRing &ring) {
-  const auto load = [&](int turn, int which) {
-    shared.wait_until_empty(ring);
-    const uint32_t stage = ring.take().stage();
-    __syncwarp(); /* No lane may still wait for this phase when the stage is freed again. */
-    loader.load(turn, which, shared.stages[stage], &shared.full[stage]);
-  };
-#pragma unroll 1
-  for (int turn = 0; turn < steps + Shared::OVERLAPS; ++turn) {
-    if (turn < steps) load(turn, 0);
-    if (turn >= Shared::OVERLAPS) load(turn - Shared::OVERLAPS, 1);
-  }
-}
-
-template <class Shared>
-DEVICE void load_pages(const covey_attention_table &table, Shared &shared, int loader) {
-  typename Shared::KeyRing ring;
-  const int box_keys = covey_box_keys_of(covey_paging_of(&table), table.mask);
-  for (uint32_t index = 0; const covey_attention_tile *tile = posted_tile(shared, index); ++index) {
-    const LoaderShare<Shared> share(table, *tile, loader);
-    if constexpr (Shared::HAS_MOD) {
-      /* Paged keys have no bias and no dropout. */
-      if (loader == 0) post_mods(shared, index, {StepMap::all(false), false, 0});
-    }
-    const int steps = warp_uniform(share.steps);
-    if (box_keys) {
-      load_turns(BoxLoader<Shared>(share, box_keys), steps, shared, ring);
-    } else {
-      load_turns(RowLoader<Shared>(share), steps, shared, ring);
-    }
-  }
-  commit_copies();
-  wait_for_copies<0>(); /* A thread's copies must not outlive it. */
-}
