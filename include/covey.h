@@ -221,6 +221,11 @@ typedef struct covey_gemm_options {
   /* Null, or how each B is stored: one for each problem of a list or plan, or one for a ragged
    * product. It is host memory, and is free for reuse on return. A table takes none. */
   const covey_quantization *b_quantization;
+  /* The same for each A. Beside a quantised A, B must be quantised too. Both must be COVEY_E4M3,
+   * with no global scales, and with blocks that span all of K or a multiple of 32 of it. Nothing is
+   * then rounded to `dtype`, which only sets the other dtypes. On Hopper, each 128 terms are added
+   * up in about 14 bits, before they are scaled and join a sum in f32. */
+  const covey_quantization *a_quantization;
 } covey_gemm_options;
 
 /* Computes `count` independent problems. The array is host memory, and is free for reuse on return;

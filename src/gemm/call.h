@@ -24,6 +24,7 @@ typedef struct covey_gemm_call {
 typedef struct covey_gemm_list {
   covey_gemm_call call;
   const covey_quantization *b_quantization; /* One for each problem; null if none is quantised. */
+  const covey_quantization *a_quantization; /* The same. Such an A has a quantised B. */
 } covey_gemm_list;
 
 COVEY_INLINE bool covey_has_output(const covey_gemm_problem *problem) {
@@ -65,6 +66,7 @@ typedef struct covey_ragged_call {
   bool is_inner;    /* It is part of an expert layer, which reports bad choices itself. */
   char *scratch;    /* Null, or what the product would otherwise allocate. */
   const covey_quantization *b_quantization; /* Null unless B is quantised. */
+  const covey_quantization *a_quantization; /* Null unless A is, and then B is too. */
   covey_offsets_state offsets_are;
 } covey_ragged_call;
 
