@@ -207,6 +207,7 @@ static bool can_fuse_quantized_gate(const covey_fused_moe *moe, covey_gpu_facts 
 }
 
 covey_fusion covey_choose_fusion(const covey_fused_moe *moe, covey_gpu_facts gpu) {
+  if (moe->quantizes_activations) return COVEY_COMPOSED;
   const covey_experts_problem *p = &moe->problem;
   if (!p->choices.top_k || !p->choices.experts || !p->hidden_size || !p->width)
     return COVEY_COMPOSED;

@@ -76,6 +76,10 @@ typedef struct covey_fused_moe {
   const int32_t *offsets, *order;
   covey_output activated;
   covey_quantized gate_up, down; /* As a product's B. All zero for a plain stack. */
+  /* With this flag the gate reads token t from row t of `tokens`, which is scratch too. That and
+   * `activated` then hold their rows as quantized_row.h says. */
+  bool quantizes_activations;
+  covey_output tokens;
 } covey_fused_moe;
 
 COVEY_INLINE int64_t covey_choice_count(const covey_choices *choices) {
