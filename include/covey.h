@@ -281,10 +281,12 @@ COVEY_API covey_status covey_plan_run(covey_plan *plan, covey_stream stream);
 COVEY_API covey_status covey_plan_rebind(covey_plan *plan, const covey_gemm_problem *problems,
                                          int64_t count, covey_stream stream);
 
-/* The same with a new b_quantization, which may be null. covey_plan_rebind refuses a plan that has
- * a quantised B now, since it could not replace the scales. */
+/* The same with a new a_quantization and b_quantization, each of which may be null.
+ * covey_plan_rebind refuses a plan that has a quantised B now, since it could not replace the
+ * scales. */
 COVEY_API covey_status covey_plan_rebind_quantized(covey_plan *plan,
                                                    const covey_gemm_problem *problems,
+                                                   const covey_quantization *a_quantization,
                                                    const covey_quantization *b_quantization,
                                                    int64_t count, covey_stream stream);
 

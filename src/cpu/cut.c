@@ -32,10 +32,13 @@ static covey_cpu_matrix oriented(covey_input input, covey_dtype dtype, int64_t r
 void covey_cpu_orient(const covey_gemm_problem *p, covey_dtypes dtypes,
                       covey_cpu_product *product) {
   const bool is_quantized = covey_cpu_is_quantized(product);
-  if (is_quantized) covey_cpu_orient_quantized(&product->quantized_b, p->k, p->n);
+  if (is_quantized) covey_cpu_orient_quantized(&product->quantized.b, p->k, p->n);
+  const bool has_quantized_a = covey_cpu_has_quantized_a(product);
+  if (has_quantized_a) covey_cpu_orient_a(&product->quantized.a_transposed, p->k, p->m);
   const bool transposed = !is_quantized && is_better_transposed(p);
   const covey_input absent = {0}, d = covey_input_of(p->d);
-  const covey_cpu_matrix a = oriented(p->a, dtypes.in, p->m, p->k, transposed);
+  const covey_cpu_matrix a =
+      oriented(has_quantized_a ? absent : p->a, dtypes.in, p->m, p->k, transposed);
   const covey_cpu_matrix b =
       oriented(is_quantized ? absent : p->b, dtypes.in, p->k, p->n, transposed);
   product->m = transposed ? p->n : p->m;
@@ -72,7 +75,7 @@ static covey_cpu_method method_for(const covey_cpu_product *p) {
   const bool may_pair = p->pairs && p->k >= COVEY_CPU_LEAST_PAIRED;
   if (covey_cpu_is_quantized(p)) {
     const bool is_thin = p->m <= COVEY_CPU_THIN_ROWS && p->k >= LEAST_DOT_DEPTH;
-    if (is_thin && !p->quantized_b.is_transposed && covey_cpu_has_runs(&p->quantized_b))
+    if (is_thin && !p->quantized.b.is_transposed && covey_cpu_has_runs(&p->quantized.b))
       return COVEY_CPU_DOTS;
     return may_pair ? COVEY_CPU_PAIRS : COVEY_CPU_BLOCKS;
   }
@@ -111,12 +114,12 @@ static int64_t most_slab_depth(const covey_cpu_product *p, covey_dtypes dtypes) 
 
 /* Vectors decode a quantised B fastest in whole units. */
 static bool is_decoded_along_k(const covey_cpu_product *p) {
-  return covey_cpu_is_quantized(p) && !p->quantized_b.is_transposed;
+  return covey_cpu_is_quantized(p) && !p->quantized.b.is_transposed;
 }
 
 /* This decides the result's bits, so it may depend on nothing but the problem. */
 static void cut_k(covey_cpu_product *p, covey_dtypes dtypes, const covey_cpu_pair_kernel *pairs) {
-  p->pairs = pairs;
+  p->pairs = covey_cpu_has_quantized_a(p) ? NULL : pairs; /* Pairs would round both factors. */
   p->method = method_for(p);
   p->parts = 1;
   p->part_depth = p->k;

@@ -15,12 +15,15 @@ static const covey_gemm_problem *listed_at(const void *source, int64_t index,
   return &((const covey_gemm_call *)source)->problems[index];
 }
 
-static covey_cpu_quantized listed_b_at(const void *source, int64_t index) {
+static void listed_factors_at(const void *source, int64_t index, covey_cpu_factors *factors) {
   const covey_gemm_list *list = source;
-  const covey_quantization *stored = &list->b_quantization[index];
-  if (!covey_is_quantized(stored)) return (covey_cpu_quantized){.stack.data = NULL};
-  return (covey_cpu_quantized){.stack =
-                                   covey_quantized_of(list->call.problems[index].b, 0, stored)};
+  const covey_gemm_problem *p = &list->call.problems[index];
+  if (!covey_is_quantized(&list->b_quantization[index])) return;
+  factors->b =
+      (covey_cpu_quantized){.stack = covey_quantized_of(p->b, 0, &list->b_quantization[index])};
+  if (!list->a_quantization || !covey_is_quantized(&list->a_quantization[index])) return;
+  factors->a_transposed = covey_cpu_transposed_a(
+      (covey_cpu_quantized){.stack = covey_quantized_of(p->a, 0, &list->a_quantization[index])});
 }
 
 static covey_status run_list(covey_context *context, const covey_gemm_list *list,
@@ -28,7 +31,8 @@ static covey_status run_list(covey_context *context, const covey_gemm_list *list
   static_assert(offsetof(covey_gemm_list, call) == 0, "listed_at takes a list for its call");
   (void)stream;
   return covey_cpu_products(context, &list->call, listed_at,
-                            list->b_quantization ? listed_b_at : NULL, list, list->call.count);
+                            list->b_quantization ? listed_factors_at : NULL, list,
+                            list->call.count);
 }
 
 /* For a table that has bad records. */
@@ -108,7 +112,7 @@ static void find_problem(const covey_ragged_call *call, covey_group group, covey
   if (!covey_has_output(p)) return;
 
   if (covey_has_product(p)) {
-    p->a.data = covey_element_of(p->a, dtypes.in, g * strides.a, row, k);
+    if (!call->a_quantization) p->a.data = covey_element_of(p->a, dtypes.in, g * strides.a, row, k);
     if (!call->b_quantization) p->b.data = covey_element_of(p->b, dtypes.in, g * strides.b, k, col);
   }
   if (p->beta != 0) p->c.data = covey_element_of(p->c, dtypes.out, g * strides.c, row, col);
@@ -133,14 +137,21 @@ static const covey_gemm_problem *group_at(const void *source, int64_t index,
   return room;
 }
 
-static covey_cpu_quantized group_b_at(const void *source, int64_t index) {
+static void group_factors_at(const void *source, int64_t index, covey_cpu_factors *factors) {
   const covey_ragged_call *call = source;
-  const int64_t start = end_of(&call->offsets, index - 1);
-  return (covey_cpu_quantized){
+  const int32_t start = (int32_t)end_of(&call->offsets, index - 1);
+  const int32_t k = call->cut == COVEY_CUT_K ? start : 0;
+  factors->b = (covey_cpu_quantized){
       .stack = covey_quantized_of(call->whole.b, call->strides.b, call->b_quantization),
       .group = index,
-      .row = call->cut == COVEY_CUT_K ? (int32_t)start : 0,
-      .col = call->cut == COVEY_CUT_N ? (int32_t)start : 0};
+      .row = k,
+      .col = call->cut == COVEY_CUT_N ? start : 0};
+  if (!call->a_quantization) return;
+  factors->a_transposed = covey_cpu_transposed_a((covey_cpu_quantized){
+      .stack = covey_quantized_of(call->whole.a, call->strides.a, call->a_quantization),
+      .group = index,
+      .row = call->cut == COVEY_CUT_M ? start : 0,
+      .col = k});
 }
 
 static covey_status ragged(covey_context *context, const covey_ragged_call *call,
@@ -149,7 +160,7 @@ static covey_status ragged(covey_context *context, const covey_ragged_call *call
   if (call->offsets.ends)
     COVEY_TRY(covey_cpu_check_offsets(&covey_gemm_rows[COVEY_GEMM_OFFSETS], &call->offsets));
   return covey_cpu_products(context, &call->options, group_at,
-                            call->b_quantization ? group_b_at : NULL, call,
+                            call->b_quantization ? group_factors_at : NULL, call,
                             call->offsets.count + covey_cuts_output(call->cut));
 }
 

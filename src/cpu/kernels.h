@@ -77,8 +77,8 @@ typedef struct covey_cpu_kernels {
    * and share any dtype. */
   covey_cpu_thin_multiply *multiply_outer;
   /* These two are null in f64, and take a `b` that covey_cpu_has_runs. In dots it stands for the
-   * slab's own. `decode` fills the dense 16-bit columns of `to`, in whole COVEY_CPU_DECODED_UNITs.
-   */
+   * slab's own. `decode` fills the dense columns of `to`, in whole COVEY_CPU_DECODED_UNITs.
+   * They have 16 bits, or for e4m3 they may be f32. */
   void (*multiply_by_quantized_dots)(const covey_cpu_slab *slab, const covey_cpu_quantized *b,
                                      covey_cpu_scratch *scratch);
   void (*decode)(const covey_cpu_quantized *b, int rows, int cols, covey_cpu_matrix to,

@@ -58,9 +58,9 @@ static double cost_of(const void *items, int64_t index) {
 static void orient(const products *all, int64_t index, covey_cpu_product *product) {
   covey_gemm_problem room;
   const covey_gemm_problem *p = all->problem_at(all->source, index, &room);
-  product->quantized_b.stack.data = NULL;
+  product->quantized.b.stack.data = product->quantized.a_transposed.stack.data = NULL;
   if (all->quantized_at && covey_has_product(p))
-    product->quantized_b = all->quantized_at(all->source, index);
+    all->quantized_at(all->source, index, &product->quantized);
   covey_cpu_orient(p, all->dtypes, product);
 }
 

@@ -9,8 +9,9 @@
 typedef const covey_gemm_problem *covey_cpu_problem_finder(const void *source, int64_t index,
                                                            covey_gemm_problem *room);
 
-/* The B of such a problem, if it is read. */
-typedef covey_cpu_quantized covey_cpu_quantized_finder(const void *source, int64_t index);
+/* Sets those factors of such a problem that are quantised, if they are read. */
+typedef void covey_cpu_quantized_finder(const void *source, int64_t index,
+                                        covey_cpu_factors *factors);
 
 /* Of `options` it takes the dtypes and the kernel. `quantized_at` is null if every B is plain. */
 covey_status covey_cpu_products(covey_context *context, const covey_gemm_call *options,

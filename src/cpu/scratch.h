@@ -9,7 +9,7 @@
 
 #define COVEY_CPU_IN_DECODED_UNITS(count)                                                          \
   (((count) + COVEY_CPU_DECODED_UNIT - 1) & -COVEY_CPU_DECODED_UNIT)
-/* Of 16-bit elements. Lines are an odd number of cache lines apart, to use every set. */
+/* In elements. Lines of 16-bit ones are an odd number of cache lines apart, to use every set. */
 #define COVEY_CPU_DECODED_PITCH(length) (COVEY_CPU_IN_DECODED_UNITS(length) + COVEY_CPU_LINE / 2)
 /* Room for a slab's lines, whichever way they run. */
 #define COVEY_CPU_DECODED(depth, cols)                                                             \
@@ -31,6 +31,9 @@ enum {
       COVEY_CPU_DECODED(COVEY_CPU_SLAB_BYTES / 4, COVEY_CPU_TILE_COLS),
       COVEY_CPU_LARGER(COVEY_CPU_DECODED(COVEY_CPU_PAIR_DEPTH, COVEY_CPU_PAIR_COLS),
                        COVEY_CPU_DECODED(COVEY_CPU_AMX_DEPTH, COVEY_CPU_AMX_COLS))),
+  COVEY_CPU_DECODED_A_ROOM =
+      COVEY_CPU_LARGER(COVEY_CPU_DECODED(COVEY_CPU_SLAB_BYTES / 4, COVEY_CPU_TILE_ROWS),
+                       COVEY_CPU_THIN_ROWS *COVEY_CPU_DECODED_PITCH(COVEY_CPU_THIN_SIDE)),
   COVEY_CPU_SCALES_ROOM =
       COVEY_CPU_SCALED_COLS * (COVEY_CPU_THIN_SIDE / COVEY_CPU_LEAST_RUN + COVEY_CPU_LINE / 4)
 };
@@ -44,8 +47,12 @@ typedef struct covey_cpu_scratch {
     struct {
       double sums[COVEY_CPU_SUMS_ROOM], totals[COVEY_CPU_SUMS_ROOM];
       double partial_sums[COVEY_CPU_PARTIAL_BYTES / 8];
-      uint16_t decoded[COVEY_CPU_DECODED_ROOM]; /* A slab of a quantised B. */
-      float scales[COVEY_CPU_SCALES_ROOM];      /* Those of a few of its lines. */
+      union { /* A slab of a quantised B, which is in f32 beside a quantised A. */
+        uint16_t halves[COVEY_CPU_DECODED_ROOM];
+        float singles[COVEY_CPU_DECODED(COVEY_CPU_SLAB_BYTES / 4, COVEY_CPU_TILE_COLS)];
+      } decoded_b;
+      float decoded_a[COVEY_CPU_DECODED_A_ROOM];
+      float scales[COVEY_CPU_SCALES_ROOM]; /* Those of a few lines of either. */
     };
     struct {
       double weights[COVEY_CPU_ROW_ROOM];

@@ -14,9 +14,14 @@ static void expect_slab(covey_cpu_ahead *ahead, const covey_cpu_tile *tile, int6
   const int64_t depth = covey_min(p->slab_depth, p->k - k);
   if (k + depth == p->k && !p->split)
     covey_cpu_expect(ahead, covey_cpu_from(p->d, tile->row, tile->col), tile->rows, tile->cols);
-  covey_cpu_expect(ahead, covey_cpu_from(p->a, tile->row, k), tile->rows, depth);
+  if (covey_cpu_has_quantized_a(p)) {
+    const covey_cpu_quantized a = covey_cpu_quantized_from(p->quantized.a_transposed, k, tile->row);
+    covey_cpu_expect_quantized(ahead, &a, (int)depth, tile->rows);
+  } else {
+    covey_cpu_expect(ahead, covey_cpu_from(p->a, tile->row, k), tile->rows, depth);
+  }
   if (covey_cpu_is_quantized(p)) {
-    const covey_cpu_quantized b = covey_cpu_quantized_from(p->quantized_b, k, tile->col);
+    const covey_cpu_quantized b = covey_cpu_quantized_from(p->quantized.b, k, tile->col);
     covey_cpu_expect_quantized(ahead, &b, (int)depth, tile->cols);
   } else {
     covey_cpu_expect(ahead, covey_cpu_from(p->b, k, tile->col), depth, tile->cols);
@@ -67,13 +72,17 @@ static covey_cpu_matrix sum_part(const covey_cpu_kernels *kernels, const covey_c
                            .out = writes_d ? covey_cpu_from(p->d, row, col) : sums.running.matrix,
                            .alpha = writes_d ? p->alpha : 1,
                            .factor = p->c.data ? p->beta : 1};
+    if (covey_cpu_has_quantized_a(p)) {
+      const covey_cpu_quantized a = covey_cpu_quantized_from(p->quantized.a_transposed, k, row);
+      slab.a = covey_cpu_decode_a(kernels, &a, &slab, scratch);
+    }
     if (covey_cpu_is_quantized(p)) {
-      const covey_cpu_quantized b = covey_cpu_quantized_from(p->quantized_b, k, col);
+      const covey_cpu_quantized b = covey_cpu_quantized_from(p->quantized.b, k, col);
       if (p->method == COVEY_CPU_DOTS) {
         kernels->multiply_by_quantized_dots(&slab, &b, scratch);
         continue;
       }
-      slab.b = covey_cpu_decode_slab(kernels, &b, slab.depth, slab.cols, p->a.dtype, scratch);
+      slab.b = covey_cpu_decode_b(kernels, &b, &slab, scratch);
     }
     if (!covey_cpu_takes_blocks(p)) {
       thin_kernel_for(kernels, p)(&slab, scratch);

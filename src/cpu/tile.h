@@ -38,8 +38,8 @@ typedef struct covey_cpu_product {
   int64_t parts, part_depth; /* Of K. Each part is summed on its own. */
   int tile_rows, tile_cols;
   int64_t tiles_down, tiles;
-  covey_cpu_split *split;          /* Null if each tile's worker takes all the parts. */
-  covey_cpu_quantized quantized_b; /* If it has data, `b` is absent. */
+  covey_cpu_split *split;      /* Null if each tile's worker takes all the parts. */
+  covey_cpu_factors quantized; /* Where one has data, `a` or `b` is absent. */
 } covey_cpu_product;
 
 typedef struct covey_cpu_tile {
@@ -49,7 +49,7 @@ typedef struct covey_cpu_tile {
   int64_t part; /* The one to take if the product is split, and otherwise 0. */
 } covey_cpu_tile;
 
-/* Sets the sizes and operands of a product whose quantized_b is set. */
+/* Sets the sizes and operands of a product whose `quantized` is set. */
 void covey_cpu_orient(const covey_gemm_problem *problem, covey_dtypes dtypes,
                       covey_cpu_product *product);
 
@@ -63,7 +63,11 @@ size_t covey_cpu_partial_bytes(covey_cpu_product *product, covey_dtypes dtypes,
                                const covey_cpu_pair_kernel *pairs);
 
 static inline bool covey_cpu_is_quantized(const covey_cpu_product *product) {
-  return __builtin_expect(product->quantized_b.stack.data != NULL, false);
+  return __builtin_expect(product->quantized.b.stack.data != NULL, false);
+}
+
+static inline bool covey_cpu_has_quantized_a(const covey_cpu_product *product) {
+  return __builtin_expect(product->quantized.a_transposed.stack.data != NULL, false);
 }
 
 static inline bool covey_cpu_takes_blocks(const covey_cpu_product *product) {

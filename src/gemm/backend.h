@@ -2,6 +2,8 @@
 #ifndef COVEY_GEMM_BACKEND_H
 #define COVEY_GEMM_BACKEND_H
 
+#include <string.h>
+
 #include "core/backend.h"
 #include "gemm/call.h"
 
@@ -14,19 +16,26 @@ typedef struct covey_binding {
 
 /* For a binding that keeps its list: the memory that the list's arrays take, and a copy in it. */
 static inline size_t covey_list_bytes(const covey_gemm_list *list) {
-  const size_t stored = list->b_quantization ? sizeof *list->b_quantization : 0;
-  return (size_t)list->call.count * (sizeof *list->call.problems + stored);
+  const size_t sides = (list->a_quantization != NULL) + (size_t)(list->b_quantization != NULL);
+  return (size_t)list->call.count *
+         (sizeof *list->call.problems + sides * sizeof(covey_quantization));
+}
+
+/* Moves *memory past the copy. Null stays null. */
+static inline const void *covey_copy_records(const void *records, size_t bytes, char **memory) {
+  if (!records) return NULL;
+  *memory += bytes;
+  return memcpy(*memory - bytes, records, bytes);
 }
 
 static inline covey_gemm_list covey_copy_list(const covey_gemm_list *list, void *memory) {
-  covey_gemm_problem *problems = memory;
-  covey_quantization *stored = (covey_quantization *)(problems + list->call.count);
-  for (int64_t index = 0; index < list->call.count; ++index) {
-    problems[index] = list->call.problems[index];
-    if (list->b_quantization) stored[index] = list->b_quantization[index];
-  }
-  covey_gemm_list copy = {list->call, list->b_quantization ? stored : NULL};
-  copy.call.problems = problems;
+  const size_t count = (size_t)list->call.count, stored = count * sizeof(covey_quantization);
+  char *next = memory;
+  covey_gemm_list copy = *list;
+  copy.call.problems =
+      covey_copy_records(list->call.problems, count * sizeof(covey_gemm_problem), &next);
+  copy.b_quantization = covey_copy_records(list->b_quantization, stored, &next);
+  copy.a_quantization = covey_copy_records(list->a_quantization, stored, &next);
   return copy;
 }
 

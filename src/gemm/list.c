@@ -9,7 +9,7 @@
 static covey_status read_list(const covey_context *context, const covey_gemm_options *options,
                               const covey_gemm_problem *problems, int64_t count,
                               covey_gemm_list *list) {
-  COVEY_TRY(covey_read_gemm_options(context, options, &list->call, &list->b_quantization));
+  COVEY_TRY(covey_read_gemm_options(context, options, list));
   COVEY_TRY(covey_set_problems(&list->call, problems, "problems", count, "count"));
   return covey_check_list(list);
 }
@@ -37,14 +37,15 @@ covey_status covey_gemm_table(covey_context *context, const covey_gemm_options *
   static const covey_names count_names = {"count", "count", NULL},
                            table_names = {"table", "table", NULL};
   COVEY_TRY(covey_take_fault(context));
-  covey_gemm_call call;
-  const covey_quantization *b_quantization = NULL;
-  COVEY_TRY(covey_read_gemm_options(context, options, &call, &b_quantization));
-  if (b_quantization)
-    return COVEY_FAIL_OPTION(COVEY_UNSUPPORTED, "b_quantization is set, but a table takes none");
-  COVEY_TRY(covey_set_problems(&call, table, "table", capacity, "capacity"));
+  covey_gemm_list list;
+  COVEY_TRY(covey_read_gemm_options(context, options, &list));
+  if (list.a_quantization || list.b_quantization) {
+    return COVEY_FAIL_OPTION(COVEY_UNSUPPORTED, "%s is set, but a table takes none",
+                             list.a_quantization ? "a_quantization" : "b_quantization");
+  }
+  COVEY_TRY(covey_set_problems(&list.call, table, "table", capacity, "capacity"));
   COVEY_TRY(covey_check_resident_count(capacity, "capacity"));
   COVEY_TRY(covey_check_indices(&count_names, count, "count_type", count_type));
   COVEY_TRY(covey_check_aligned(&table_names, table, _Alignof(covey_gemm_problem)));
-  return context->backend->gemm->table(context, &call, count, count_type, stream);
+  return context->backend->gemm->table(context, &list.call, count, count_type, stream);
 }

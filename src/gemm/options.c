@@ -28,15 +28,16 @@ static covey_status check_dtypes(const covey_gemm_call *call) {
 }
 
 covey_status covey_read_gemm_options(const covey_context *context, const covey_gemm_options *given,
-                                     covey_gemm_call *call,
-                                     const covey_quantization **b_quantization) {
+                                     covey_gemm_list *list) {
   if (!context) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "context is null");
   covey_gemm_options options;
   COVEY_TRY(covey_read_sized(given, &options, sizeof options, FIRST_GEMM_OPTIONS_SIZE, "options",
                              "covey_gemm_options"));
   COVEY_TRY(covey_check_flag("allow_tf32", options.allow_tf32));
   COVEY_TRY(covey_check_flag("fresh_outputs", options.fresh_outputs));
-  *b_quantization = options.b_quantization;
+  list->a_quantization = options.a_quantization;
+  list->b_quantization = options.b_quantization;
+  covey_gemm_call *call = &list->call;
   call->allow_tf32 = options.allow_tf32;
   call->fresh_outputs = options.fresh_outputs;
   call->dtypes.in = options.dtype;

@@ -4,11 +4,10 @@
 
 #include "gemm/call.h"
 
-/* Checks the context and the options, and sets all of `call` but its problems and count.
- * *b_quantization is the caller's, and has not been looked at. */
+/* Checks the context and the options, and sets all of `list` but its problems and count. Its
+ * quantisations are the caller's, and have not been looked at. */
 covey_status covey_read_gemm_options(const covey_context *context, const covey_gemm_options *given,
-                                     covey_gemm_call *call,
-                                     const covey_quantization **b_quantization);
+                                     covey_gemm_list *list);
 
 /* Sets those two without reading a problem. The names are the caller's, for messages. */
 covey_status covey_set_problems(covey_gemm_call *call, const covey_gemm_problem *problems,

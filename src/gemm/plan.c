@@ -67,7 +67,7 @@ covey_status covey_plan_create(covey_context *context, const covey_gemm_options 
   if (!plan) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "plan is null");
   *plan = NULL;
   covey_gemm_list list;
-  COVEY_TRY(covey_read_gemm_options(context, options, &list.call, &list.b_quantization));
+  COVEY_TRY(covey_read_gemm_options(context, options, &list));
   COVEY_TRY(covey_set_problems(&list.call, problems, "problems", count, "count"));
   COVEY_TRY(covey_check_resident_count(count, "count"));
 
@@ -107,12 +107,13 @@ covey_status covey_plan_rebind(covey_plan *plan, const covey_gemm_problem *probl
   lock(plan);
   const bool is_quantized = plan->binding->is_quantized;
   unlock(plan);
-  if (!is_quantized) return covey_plan_rebind_quantized(plan, problems, NULL, count, stream);
+  if (!is_quantized) return covey_plan_rebind_quantized(plan, problems, NULL, NULL, count, stream);
   return COVEY_FAIL(COVEY_INVALID_ARGUMENT,
                     "the plan has a quantised B, so rebind it with covey_plan_rebind_quantized");
 }
 
 covey_status covey_plan_rebind_quantized(covey_plan *plan, const covey_gemm_problem *problems,
+                                         const covey_quantization *a_quantization,
                                          const covey_quantization *b_quantization, int64_t count,
                                          covey_stream stream) {
   COVEY_TRY(check_count(plan, count));
@@ -128,7 +129,7 @@ covey_status covey_plan_rebind_quantized(covey_plan *plan, const covey_gemm_prob
                       index, p->m, p->n, p->k, planned.m, planned.n, planned.k);
   }
   covey_binding *binding = NULL;
-  COVEY_TRY(bind(plan, (covey_gemm_list){call, b_quantization}, stream, &binding));
+  COVEY_TRY(bind(plan, (covey_gemm_list){call, b_quantization, a_quantization}, stream, &binding));
 
   lock(plan);
   covey_binding *previous = plan->binding;

@@ -36,13 +36,14 @@ static covey_status read_cut(const covey_ragged_problem *p, covey_ragged_call *c
   return COVEY_OK;
 }
 
-static covey_quantized_operand quantized_b(const covey_ragged_problem *p,
-                                           const covey_ragged_call *call) {
-  covey_quantized_operand b = covey_quantized_b(&call->whole, call->b_quantization);
-  b.is_stack = p->groups > 1;
-  b.groups = p->groups;
-  b.bytes.expert_stride = p->group_strides.b;
-  return b;
+static covey_factors factors_of(const covey_ragged_problem *p, const covey_ragged_call *call) {
+  covey_factors factors =
+      covey_factors_of(&call->whole, call->a_quantization, call->b_quantization);
+  factors.a.is_stack = factors.b.is_stack = p->groups > 1;
+  factors.a.groups = factors.b.groups = p->groups;
+  factors.a.bytes.expert_stride = p->group_strides.a;
+  factors.b.bytes.expert_stride = p->group_strides.b;
+  return factors;
 }
 
 /* With no groups, only a cut D is left to write, and only C to read. */
@@ -54,10 +55,9 @@ static covey_status read_whole(const covey_ragged_problem *p, covey_ragged_call 
     whole->k = 0;
     whole->bias.data = NULL;
   }
-  if (call->b_quantization) {
-    COVEY_TRY(covey_check_all_but_b(COVEY_NOT_IN_A_LIST, whole, call->options.dtypes));
-    const covey_quantized_operand b = quantized_b(p, call);
-    COVEY_TRY(covey_check_quantized(COVEY_NOT_IN_A_LIST, &b, call->options.dtypes.in));
+  if (call->a_quantization || call->b_quantization) {
+    const covey_factors factors = factors_of(p, call);
+    COVEY_TRY(covey_check_factors(COVEY_NOT_IN_A_LIST, whole, call->options.dtypes, &factors));
   } else {
     COVEY_TRY(covey_check_product(COVEY_NOT_IN_A_LIST, whole, call->options.dtypes));
   }
@@ -138,7 +138,8 @@ __attribute__((flatten)) static covey_status read_groups(covey_ragged_problem *p
     if (covey_role_of(row, &view) == COVEY_UNUSED) continue;
     const int64_t stride = *covey_group_stride_of(&p->group_strides, at);
     COVEY_TRY(check_stride(p, at, stride));
-    const bool is_in_bytes = at == COVEY_GEMM_B && call->b_quantization;
+    const bool is_in_bytes = (at == COVEY_GEMM_A && call->a_quantization) ||
+                             (at == COVEY_GEMM_B && call->b_quantization);
     if (p->groups > 1)
       *covey_group_stride_of(&call->strides, at) =
           is_in_bytes ? stride : stride * covey_dtype_size(covey_dtype_of(row, &view));
@@ -151,8 +152,8 @@ __attribute__((flatten)) static covey_status read_groups(covey_ragged_problem *p
     stack_up(&all[at], p->groups, *covey_group_stride_of(&call->strides, at));
   covey_excuse_in_place(all);
   if (!call->b_quantization) return covey_check_overlaps_among(all, COVEY_GEMM_OPERANDS);
-  const covey_quantized_operand b = quantized_b(p, call);
-  covey_replace_b(&b, all, all + COVEY_GEMM_OPERANDS);
+  const covey_factors factors = factors_of(p, call);
+  covey_replace_factors(&factors, all, all + COVEY_GEMM_OPERANDS);
   return covey_check_overlaps_among(all, COVEY_GEMM_OPERANDS + COVEY_SCALE_ARRAYS);
 }
 
@@ -160,8 +161,11 @@ static covey_status read_call(const covey_context *context, const covey_gemm_opt
                               const covey_ragged_problem *given, covey_ragged_call *call) {
   *call = (covey_ragged_call){0};
   covey_ragged_problem problem;
-  COVEY_TRY(covey_read_gemm_options(context, options, &call->options, &call->b_quantization));
-  if (!covey_is_quantized(call->b_quantization)) call->b_quantization = NULL;
+  covey_gemm_list list = {0};
+  COVEY_TRY(covey_read_gemm_options(context, options, &list));
+  call->options = list.call;
+  if (covey_is_quantized(list.a_quantization)) call->a_quantization = list.a_quantization;
+  if (covey_is_quantized(list.b_quantization)) call->b_quantization = list.b_quantization;
   COVEY_TRY(covey_read_sized(given, &problem, sizeof problem, FIRST_RAGGED_PROBLEM_SIZE, "problem",
                              "covey_ragged_problem"));
   COVEY_TRY(read_cut(&problem, call));

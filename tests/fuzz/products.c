@@ -113,7 +113,7 @@ void draw_products(drawing *d) {
   }
   call->problems = draw_list(d, bytes, length, NULL, q);
   if (call->operation == ANY_PLAN) {
-    call->rebound_quantization = q = room_for(d, quantizes != draw_is_wild(d), length);
+    call->rebound_b = q = room_for(d, quantizes != draw_is_wild(d), length);
     call->rebound = draw_list(d, bytes, length, call->problems, q);
   }
   if (call->operation == ANY_TABLE) {

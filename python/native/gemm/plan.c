@@ -312,7 +312,7 @@ static bool rebind_problems(const plan_object *self, const gemm_call *call, cove
   if (!self->plan) return true;
   const launch_site site = launch_begin_at(call->context, stream);
   const covey_status status = covey_plan_rebind_quantized(
-      self->plan, call->problems, call->b_quantization, call->count, site.stream);
+      self->plan, call->problems, NULL, call->b_quantization, call->count, site.stream);
   return launch_end(&site, status);
 }
 

@@ -250,6 +250,19 @@ INLINE void decode_column(covey_dtype dtype, int bits, const decoder *with, colu
   }
 }
 
+INLINE void decode_e4m3_to_f32(const decoder *with, column x, int rows, real *to) {
+  for (int row = 0; row < rows; row += step_length(8)) {
+    const words codes = load_step(8, x, row, (int)covey_min(step_length(8), rows - row));
+    UNROLLED for (int part = 0; part < parts_in_step(8); part += 2, to += 2 * LANES) {
+      vector in_order[2];
+      interleave(weights_of(8, with, x, row, codes, part),
+                 weights_of(8, with, x, row, codes, part + 1), in_order);
+      store(to, in_order[0]);
+      store(to + LANES, in_order[1]);
+    }
+  }
+}
+
 static void decode(const covey_cpu_quantized *b, int rows, int cols, covey_cpu_matrix to,
                    covey_cpu_scratch *scratch) {
   const decoder with = decoder_for(b);
@@ -260,7 +273,9 @@ static void decode(const covey_cpu_quantized *b, int rows, int cols, covey_cpu_m
     find_columns(b, with.run_shift, rows, first, count, scratch, columns);
     for (int at = 0; at < count; ++at) {
       real *line = (real *)address_of(&to, 0, first + at);
-      if (to.dtype == COVEY_BF16) {
+      if (to.dtype == COVEY_F32) {
+        decode_e4m3_to_f32(&with, columns[at], rows, line);
+      } else if (to.dtype == COVEY_BF16) {
         is_narrow ? decode_column(COVEY_BF16, 4, &with, columns[at], rows, line)
                   : decode_column(COVEY_BF16, 8, &with, columns[at], rows, line);
       } else {

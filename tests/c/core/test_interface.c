@@ -21,6 +21,7 @@ _Static_assert(offsetof(covey_gemm_options, dtype) == 8 &&
                    offsetof(covey_gemm_options, kernel) == 24 &&
                    offsetof(covey_gemm_options, fresh_outputs) == 32 &&
                    offsetof(covey_gemm_options, b_quantization) == 40 &&
+                   offsetof(covey_gemm_options, a_quantization) == 48 &&
                    offsetof(covey_context_options, backend) == 8 &&
                    offsetof(covey_context_options, device) == 12 &&
                    offsetof(covey_context_options, allocator) == 16 &&

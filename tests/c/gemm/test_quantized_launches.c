@@ -321,7 +321,7 @@ static void a_plan_with_no_plain_problem_takes_no_device_memory(void) {
   mixed_list list = list_of(&on, 200, 8, NULL);
   covey_plan *plan = plan_of(&on, &list);
   REQUIRE_OK(
-      covey_plan_rebind_quantized(plan, list.all.problems, list.b_quantization, 200, STREAM));
+      covey_plan_rebind_quantized(plan, list.all.problems, NULL, list.b_quantization, 200, STREAM));
   begin(&list);
   REQUIRE_OK(covey_plan_run(plan, STREAM));
   end(&list);

@@ -44,7 +44,8 @@ static void expect_list_refused(int line, const call *c, covey_status status,
                  status, words);
   if (!keeps_the_plan(c)) return;
   expect_message(
-      line, covey_plan_rebind_quantized(c->plan, list.problems, list.b_quantization, 2, on->stream),
+      line,
+      covey_plan_rebind_quantized(c->plan, list.problems, NULL, list.b_quantization, 2, on->stream),
       status, words);
 }
 
@@ -165,12 +166,13 @@ static void plain_again(const ragged_call *layer, const call *valid) {
   const device *on = valid->memory->device;
   pair list = pair_of(valid);
   list.problems[1].b = (covey_input){valid->p.whole.a.data, N, 1};
-  REQUIRE_OK(covey_plan_rebind_quantized(valid->plan, list.problems, NULL, 2, on->stream));
+  REQUIRE_OK(covey_plan_rebind_quantized(valid->plan, list.problems, NULL, NULL, 2, on->stream));
   REQUIRE_OK(covey_plan_rebind(valid->plan, list.problems, 2, on->stream));
   expect_plan_gives(layer, valid->plan, K);
   covey_gemm_options o = valid->options;
   o.b_quantization = list.b_quantization;
-  for (o.size = FIRST_OPTIONS_SIZE; o.size < sizeof o; o.size += sizeof(int64_t)) {
+  for (o.size = FIRST_OPTIONS_SIZE; o.size <= offsetof(covey_gemm_options, b_quantization);
+       o.size += sizeof(int64_t)) {
     arena_restore(valid->memory);
     REQUIRE_OK(covey_gemm(on->context, &o, list.problems, 2, on->stream));
     CHECK(layer_holds(layer, VALUES(K)));
@@ -189,9 +191,10 @@ static void lists_plans_and_tables(arena *memory) {
   bytes_may_end_where_d_starts(&valid);
   FAILS(covey_plan_rebind(valid.plan, list.problems, 2, on->stream), COVEY_INVALID_ARGUMENT,
         "covey_plan_rebind_quantized");
-  FAILS(covey_plan_rebind_quantized(NULL, list.problems, list.b_quantization, 2, on->stream),
+  FAILS(covey_plan_rebind_quantized(NULL, list.problems, NULL, list.b_quantization, 2, on->stream),
         COVEY_INVALID_ARGUMENT, "plan is null");
-  FAILS(covey_plan_rebind_quantized(valid.plan, list.problems, list.b_quantization, 1, on->stream),
+  FAILS(covey_plan_rebind_quantized(valid.plan, list.problems, NULL, list.b_quantization, 1,
+                                    on->stream),
         COVEY_INVALID_ARGUMENT, "count");
   void *table = device_copy_of(on, list.problems, sizeof list.problems);
   FAILS(covey_gemm_table(on->context, &o, table, 2, NULL, COVEY_INT32, on->stream),

@@ -58,8 +58,8 @@ static covey_status use_plan(covey_context *context, const any_call *call) {
       covey_plan_create(context, call->options, call->problems, call->count, NULL, &plan);
   if (!CHECK((status == COVEY_OK) == (plan != NULL)) || !plan) return status;
   const char **names = (const char **)must_allocate((size_t)call->count, sizeof *names);
-  status = call->rebound_quantization
-               ? covey_plan_rebind_quantized(plan, call->rebound, call->rebound_quantization,
+  status = call->rebound_a || call->rebound_b
+               ? covey_plan_rebind_quantized(plan, call->rebound, call->rebound_a, call->rebound_b,
                                              call->count, NULL)
                : covey_plan_rebind(plan, call->rebound, call->count, NULL);
   CHECK(covey_plan_explain(plan, names, call->count) == COVEY_OK);

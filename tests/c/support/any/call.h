@@ -41,7 +41,8 @@ typedef struct any_call {
   const void *gradients;
   int64_t count;
   const covey_gemm_problem *rebound;
-  const covey_quantization *rebound_quantization; /* If null, covey_plan_rebind is called. */
+  const covey_quantization *rebound_a,
+      *rebound_b; /* If both are null, covey_plan_rebind is called. */
   covey_indices table_count;
   any_block *blocks;
 } any_call;

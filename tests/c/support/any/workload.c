@@ -200,7 +200,7 @@ bool workload_quantize(any_call *call) {
   for (int64_t at = 0; at < call->count; at++)
     if (at % 3 < 2) stored[at].element = COVEY_E4M3;
   if (which <= ANY_RAGGED) {
-    ((covey_gemm_options *)call->options)->b_quantization = call->rebound_quantization = stored;
+    ((covey_gemm_options *)call->options)->b_quantization = call->rebound_b = stored;
     return true;
   }
   covey_experts_options *options = (covey_experts_options *)call->options;

@@ -121,8 +121,8 @@ static bool create_other_plan(const series *s, covey_plan **plan) {
 static covey_status rebind(const gemm_list *list, covey_plan *plan, covey_stream stream) {
   if (!list->options.b_quantization)
     return covey_plan_rebind(plan, list->problems, list->count, stream);
-  return covey_plan_rebind_quantized(plan, list->problems, list->b_quantization, list->count,
-                                     stream);
+  return covey_plan_rebind_quantized(plan, list->problems, list->options.a_quantization,
+                                     list->b_quantization, list->count, stream);
 }
 
 static bool run_plans(series *s) {
