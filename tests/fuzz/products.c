@@ -35,17 +35,34 @@ static covey_input draw_stack(drawing *d, role use, int bytes, int64_t groups, b
   return (covey_input){array.data, array.strides[1], array.strides[2]};
 }
 
-/* B is plain if `q` is null. */
-static void draw_matrices(drawing *d, element_sizes bytes, covey_ragged_problem *r,
-                          covey_quantization *q) {
+/* An operand is plain if its pointer is null. */
+typedef struct formats {
+  covey_quantization *a, *b;
+} formats;
+
+/* Most formats are refused beside a quantised A, so they are mostly made to suit it. */
+static void suit_fp8(drawing *d, covey_quantization *q, int64_t *block_k) {
+  if (draw_is_wild(d)) return;
+  q->global_scales.data = NULL;
+  if (*block_k > 0 && *block_k < 32) *block_k = 32; /* That only makes the grid smaller. */
+}
+
+static void draw_matrices(drawing *d, element_sizes bytes, covey_ragged_problem *r, formats q) {
   covey_gemm_problem *p = &r->whole;
   covey_group_strides *s = &r->group_strides;
   const bool m = r->cut == COVEY_CUT_M, n = r->cut == COVEY_CUT_N, k = r->cut == COVEY_CUT_K;
   add_work(d, p->m, p->n, p->k / 16);
   p->alpha = draw_scalar(d);
-  p->a = draw_stack(d, READ, bytes.in, r->groups, m || k, p->m, p->k, &s->a);
-  int64_t b_rows = p->k, b_cols = p->n;
-  const int b_bytes = q ? draw_quantization(d, q, r->groups, &b_rows, &b_cols, bytes.in) : bytes.in;
+  int64_t a_rows = p->m, a_cols = p->k, b_rows = p->k, b_cols = p->n;
+  const int a_bytes =
+      q.a ? draw_quantization(d, q.a, r->groups, &a_rows, &a_cols, bytes.in) : bytes.in;
+  p->a = draw_stack(d, READ, a_bytes, r->groups, m || k, a_rows, a_cols, &s->a);
+  const int b_bytes =
+      q.b ? draw_quantization(d, q.b, r->groups, &b_rows, &b_cols, bytes.in) : bytes.in;
+  if (q.a && q.b && q.a->element) {
+    suit_fp8(d, q.a, &q.a->scales.block_cols);
+    suit_fp8(d, q.b, &q.b->scales.block_rows);
+  }
   p->b = draw_stack(d, READ, b_bytes, r->groups, n || k, b_rows, b_cols, &s->b);
   const covey_input out = draw_stack(d, WRITTEN, bytes.out, r->groups, m || n, p->m, p->n, &s->d);
   p->d = (covey_output){(void *)out.data, out.row_stride, out.col_stride};
@@ -58,7 +75,7 @@ static void draw_matrices(drawing *d, element_sizes bytes, covey_ragged_problem 
   if (draw_is_wild(d)) p->reserved[draw_below(d, 4)] = 1;
 }
 
-static void draw_ragged(drawing *d, element_sizes bytes, covey_quantization *q) {
+static void draw_ragged(drawing *d, element_sizes bytes, formats q) {
   covey_ragged_problem r = {.cut = (covey_cut)draw_enumerator(d, 4)};
   r.groups = draw_size(d, COVEY_MAX_EXTENT);
   draw_sides(d, &r.whole);
@@ -74,7 +91,7 @@ static void draw_ragged(drawing *d, element_sizes bytes, covey_quantization *q) 
 
 /* With the sides of `like`, if there is one. */
 static const covey_gemm_problem *draw_list(drawing *d, element_sizes bytes, int64_t length,
-                                           const covey_gemm_problem *like, covey_quantization *q) {
+                                           const covey_gemm_problem *like, formats q) {
   if (draw_is_wild(d)) return NULL;
   covey_gemm_problem *list = any_call_allocate(&d->call, (size_t)length * sizeof *list, false);
   const uint8_t *start = d->next;
@@ -86,15 +103,18 @@ static const covey_gemm_problem *draw_list(drawing *d, element_sizes bytes, int6
     } else {
       draw_sides(d, &one.whole);
     }
-    draw_matrices(d, bytes, &one, q ? q + index : NULL);
+    draw_matrices(d, bytes, &one, (formats){q.a ? q.a + index : NULL, q.b ? q.b + index : NULL});
     list[index] = one.whole;
   }
   return list;
 }
 
-static covey_quantization *room_for(drawing *d, bool quantizes, int64_t length) {
+static formats room_for(drawing *d, bool quantizes, int64_t length) {
   const size_t bytes = (size_t)length * sizeof(covey_quantization);
-  return quantizes ? any_call_allocate(&d->call, bytes, false) : NULL;
+  formats q = {NULL, NULL};
+  if (quantizes && draw_below(d, 2)) q.a = any_call_allocate(&d->call, bytes, false);
+  if (quantizes && !(q.a && draw_is_wild(d))) q.b = any_call_allocate(&d->call, bytes, false);
+  return q;
 }
 
 void draw_products(drawing *d) {
@@ -104,8 +124,9 @@ void draw_products(drawing *d) {
   const bool quantizes =
       draw_quantizes(d, o.dtype) && (call->operation != ANY_TABLE || draw_is_wild(d));
   const int64_t length = call->operation == ANY_RAGGED ? 1 : draw_count(d);
-  covey_quantization *q = room_for(d, quantizes, length);
-  o.b_quantization = q;
+  formats q = room_for(d, quantizes, length);
+  o.a_quantization = q.a;
+  o.b_quantization = q.b;
   call->options = draw_quantized_options(d, &o, sizeof o, quantizes);
   if (call->operation == ANY_RAGGED) {
     draw_ragged(d, bytes, q);
@@ -113,7 +134,9 @@ void draw_products(drawing *d) {
   }
   call->problems = draw_list(d, bytes, length, NULL, q);
   if (call->operation == ANY_PLAN) {
-    call->rebound_b = q = room_for(d, quantizes != draw_is_wild(d), length);
+    q = room_for(d, quantizes != draw_is_wild(d), length);
+    call->rebound_a = q.a;
+    call->rebound_b = q.b;
     call->rebound = draw_list(d, bytes, length, call->problems, q);
   }
   if (call->operation == ANY_TABLE) {

@@ -73,6 +73,7 @@ static const char *use_list(const row *of, gemm_list list, bool is_real) {
   const arena *memory = list.memory;
   list.options.allow_tf32 = sums->allow_tf32;
   if (is_real) {
+    CHECK(gemm_list_explain(&list)); /* A kernel may have a tolerance of its own. */
     gemm_list_fill(&list);
     arena_upload(memory);
   }
@@ -103,6 +104,12 @@ static const char *try_append(const row *of, arena *memory, rng r, bool is_real)
 }
 
 static const char shared[] = "blocks share a tile", wide[] = "quantized_wide";
+static const char fp8_wide[] = "fp8_wide", fp8_general[] = "fp8_general";
+
+static quantized_style style_for(const char *kernel) {
+  return (quantized_style){.is_tidy = kernel == wide || kernel == fp8_wide,
+                           .quantizes_a = kernel == fp8_wide || kernel == fp8_general};
+}
 
 /* It frees the call, which must get this kernel to serve the row. */
 static const char *use_ragged(const row *of, ragged_call call, const char *kernel, bool is_real) {
@@ -130,7 +137,7 @@ static const char *try_ragged(const row *of, arena *memory, rng r, bool is_real)
 static const char *try_quantized_ragged(const row *of, arena *memory, rng r, bool is_real) {
   return use_ragged(of,
                     ragged_draw_quantized(memory, &r, of->shape, (covey_cut)of->variant,
-                                          sums->dtype, NULL, of->kernel == wide),
+                                          sums->dtype, NULL, style_for(of->kernel)),
                     of->kernel, is_real);
 }
 
@@ -246,16 +253,16 @@ static void visit_ragged(void) {
 }
 
 /* With a K of 256 or more, so few tiles make a block's warps share it. */
-static void visit_quantized(void) {
+static void visit_quantized_b(bool has_sm90) {
   static const char *const kernels[] = {"quantized_thin", "quantized_tall", wide};
   static const range rows[] = {{1, 16}, {17, 70}, {1, 140}};
-  const bool has_sm90 = ((covey_cuda_context *)for_real.device->context)->gpu.has_sm90;
-  for (int i = 0; i < 2 + has_sm90 && facts_of(sums->dtype)->size == 2; i++) {
-    const bool is_tidy = kernels[i] == wide;
-    const quantized_list_shape few = {{2, 3}, rows[i], {33, 140}, {65, 128}, 100, is_tidy};
+  for (int i = 0; i < 2 + has_sm90; i++) {
+    const quantized_style style = style_for(kernels[i]);
+    const bool is_tidy = style.is_tidy;
+    const quantized_list_shape few = {{2, 3}, rows[i], {33, 140}, {65, 128}, 100, style};
     const quantized_list_shape deep = {{1, 1}, rows[i % 2], {8, 40}, {300, is_tidy ? 5000 : 500},
-                                       100,    is_tidy};
-    const quantized_list_shape many = {{20, 24}, rows[i], {1, 16}, {1, 16}, 100, is_tidy};
+                                       100,    style};
+    const quantized_list_shape many = {{20, 24}, rows[i], {1, 16}, {1, 16}, 100, style};
     visit(try_quantized_list, DRAWS, (row){kernels[i], "list", &few, .variant = SOURCE_LIST});
     visit(try_quantized_list, DRAWS, (row){kernels[i], "split", &deep, .variant = SOURCE_PLAN});
     visit(try_quantized_list, DRAWS,
@@ -265,6 +272,28 @@ static void visit_quantized(void) {
       visit(try_quantized_ragged, DRAWS,
             (row){kernels[i], cut_names[cut], &ragged, .variant = cut});
   }
+}
+
+/* "deep" takes a kernel round its ring of stages, and "many" fills the large parameter. */
+static void visit_fp8(const char *kernel) {
+  const quantized_style style = style_for(kernel);
+  const quantized_list_shape two = {{2, 2}, {1, 140}, {33, 270}, {65, 200}, 100, style};
+  const quantized_list_shape deep = {{1, 1}, {1, 70}, {8, 40}, {1100, 1400}, 100, style};
+  const quantized_list_shape many = {{21, 24}, {1, 20}, {1, 16}, {1, 32}, 100, style};
+  visit(try_quantized_list, DRAWS, (row){kernel, "two in fp8", &two, .variant = SOURCE_LIST});
+  visit(try_quantized_list, DRAWS, (row){kernel, "deep in fp8", &deep, .variant = SOURCE_PLAN});
+  visit(try_quantized_list, DRAWS, (row){kernel, "many in fp8", &many, .variant = SOURCE_LIST});
+  const ragged_shape ragged = {"few", {2, 3}, {1, 140}, {8, 270}, {65, 300}, true};
+  for (int cut = 0; cut < (style.is_tidy ? COVEY_CUT_N : CUT_COUNT); cut++)
+    visit(try_quantized_ragged, DRAWS, (row){kernel, cut_names[cut], &ragged, .variant = cut});
+}
+
+static void visit_quantized(void) {
+  if (facts_of(sums->dtype)->size != 2) return;
+  const bool has_sm90 = ((covey_cuda_context *)for_real.device->context)->gpu.has_sm90;
+  visit_quantized_b(has_sm90);
+  visit_fp8(fp8_general);
+  if (has_sm90) visit_fp8(fp8_wide);
 }
 
 enum { ELEMENTS = 2000000 }; /* Of an attention: so many that no dim is cut down. */

@@ -1,4 +1,4 @@
-/* Products by a quantised B whose results can be written down. */
+/* Quantised products whose results can be written down. */
 #include <inttypes.h>
 
 #include "support/gemm/checkpoint.h"
@@ -174,6 +174,160 @@ static void few_rows_among_many_groups(setting in, int64_t m) {
   CHECK(layer_gives(&call, NULL, 0));
 }
 
+/* ---- A is quantised too ---------------------------------------------------------------------- */
+
+typedef struct recipe {
+  checkpoint_format a, b;
+} recipe;
+
+/* D = A B in f32. It is committed, and all elements and scales are 1. */
+static gemm_list fp8_product(setting in, recipe formats, int64_t m, int64_t n, int64_t k) {
+  gemm_list list = gemm_list_create(in.memory, in.dtype, 1);
+  list.options.out_dtype = COVEY_F32;
+  product *p = list.products;
+  *p = (product){m, n, k, .alpha = 1, .exact = true};
+  p->d = matrix_of(in.memory, COVEY_F32, m, n, n, 1, (double)NAN);
+  product_use_quantized_a(p, in.memory, formats.a, 1);
+  product_use_checkpoint(p, in.memory, formats.b, 1);
+  gemm_list_commit(&list);
+  checkpoint_set_all(&p->quantized_a, in.memory, E4M3_ONE, 1);
+  checkpoint_set_all(&p->weights, in.memory, E4M3_ONE, 1);
+  return list;
+}
+
+static void set_byte(const arena *memory, const matrix *bytes, int64_t i, int64_t j, int byte) {
+  memory->before[matrix_offset(bytes, memory, i, j)] = (char)byte;
+}
+
+static void expect_near(const gemm_list *list, int64_t i, int64_t j, double expected, double error,
+                        const char *name) {
+  const double got = d_at(list, i, j);
+  CHECK_THAT(isnan(expected) ? isnan(got) : fabs(got - expected) <= error * fabs(expected),
+             "%s on %s: (%" PRId64 ", %" PRId64 ") is %.9g, not %.9g", name, *list->kernels, i, j,
+             got, expected);
+}
+
+static void partial_blocks_of_both(setting in, int64_t m) {
+  gemm_list list = fp8_product(in, (recipe){group_fp8, block_fp8}, m, 576, 160);
+  const product *p = list.products;
+  for (int l = 0; l < 2; l++) {
+    for (int i = 0; i < m; i++) scale_store(&p->quantized_a.scales, in.memory, 0, i, l, i + l);
+    for (int j = 0; j < 5; j++) scale_store(&p->weights.scales, in.memory, 0, l, j, 1 << (j + l));
+  }
+  CHECK(gemm_list_try_source(&list, "list"));
+  for (int i = 0; i < m; i++)
+    for (int j = 0; j < 576; j++)
+      expect_near(&list, i, j, (192 * i + 64) << j / 128, 0, "partial blocks");
+  gemm_list_free(&list);
+}
+
+/* A has a NaN element in its first row and a NaN scale in its last. B has one of each too. */
+static void a_nan_stays_in_its_row_or_block(setting in, recipe formats, int64_t m) {
+  enum { N = 300, K = 272, SPOILED_COL = 7, SCALED_COL = 128 };
+  gemm_list list = fp8_product(in, formats, m, N, K);
+  const product *p = list.products;
+  const int64_t block_n = formats.b.block_n;
+  set_byte(in.memory, &p->a, 0, K - 1, E4M3_NAN);
+  set_byte(in.memory, &p->b, 0, SPOILED_COL, E4M3_NAN);
+  scale_store(&p->quantized_a.scales, in.memory, 0, m - 1, 0, (double)NAN);
+  scale_store(&p->weights.scales, in.memory, 0, 0, SCALED_COL / block_n, (double)NAN);
+  CHECK(gemm_list_try_source(&list, "list"));
+  for (int64_t i = 0; i < m; i++) {
+    for (int64_t j = 0; j < N; j++) {
+      bool is_spoiled =
+          i == 0 || i == m - 1 || j == SPOILED_COL || j / block_n == SCALED_COL / block_n;
+      expect_near(&list, i, j, is_spoiled ? (double)NAN : K, 0, "NaN");
+    }
+  }
+  gemm_list_free(&list);
+}
+
+/* 128 of these products fill 14 bits, so a sum that stays in the tensor cores soon stalls. */
+static void a_long_sum_of_equal_fp8_products(setting in, recipe formats, int64_t m) {
+  enum { K = 16384, E4M3_UNDER_TWO = 0x3f, E4M3_LARGEST = 0x7e };
+  gemm_list list = fp8_product(in, formats, m, 2, K);
+  list.products->exact = false;
+  checkpoint_set_all(&list.products->quantized_a, in.memory, E4M3_UNDER_TWO, 0.3);
+  checkpoint_set_all(&list.products->weights, in.memory, E4M3_LARGEST, 0.007);
+  CHECK(gemm_list_try_source(&list, "list"));
+  expect_near(&list, m - 1, 1, K * 1.875 * 0.3 * 448 * 0.007, 0.001, "a long sum");
+  gemm_list_free(&list);
+}
+
+/* Row i of A has the byte i, and column j of B the byte j, among zeros. Their product is scaled in
+ * f32, though both factors lie outside f16's range. */
+static void every_pair_of_codes_is_multiplied(setting in, recipe formats) {
+  enum { K = 64, PLACE = 37 };
+  const double a_scale = (double)0.3e9F, b_scale = (double)0.7e-12F;
+  gemm_list list = fp8_product(in, formats, BYTES, BYTES, K);
+  product *p = list.products;
+  p->exact = false;
+  checkpoint_set_all(&p->quantized_a, in.memory, 0, a_scale);
+  checkpoint_set_all(&p->weights, in.memory, 0, b_scale);
+  for (int byte = 0; byte < BYTES; byte++) {
+    set_byte(in.memory, &p->a, byte, PLACE, byte);
+    set_byte(in.memory, &p->b, PLACE, byte, byte);
+  }
+  CHECK(gemm_list_try_source(&list, "list"));
+  for (unsigned i = 0; i < BYTES; i++) {
+    for (unsigned j = 0; j < BYTES; j++) {
+      const double unscaled = element_value(COVEY_E4M3, i) * element_value(COVEY_E4M3, j);
+      expect_near(&list, i, j, unscaled * a_scale * b_scale, 0x1p-22, "every pair");
+    }
+  }
+  gemm_list_free(&list);
+}
+
+/* Groups end at 5, 5 and 128 of 200. ragged_try makes NaN of A's elements and scales past them. */
+static void the_padding_of_a_is_never_used(setting in, recipe formats, covey_cut cut) {
+  const bool cuts_k = cut == COVEY_CUT_K;
+  ragged_call call =
+      layer_of_ones(in, cut, cuts_k ? 3 : 200, 8, cuts_k ? 200 : 64, ENDS(5, 5, 128));
+  product *p = &call.whole;
+  product_use_quantized_a(p, in.memory, formats.a, 1);
+  product_use_checkpoint(p, in.memory, formats.b, call.groups);
+  call.nan_group = 1;
+  layer_place(&call, 0);
+  checkpoint_set_all(&p->quantized_a, in.memory, E4M3_ONE, 0.5);
+  checkpoint_set_all(&p->weights, in.memory, E4M3_ONE, 4);
+  if (cuts_k)
+    CHECK(layer_gives(&call, VALUES(10, 0, 246)));
+  else
+    CHECK(layer_gives(&call, VALUES(128, 128, 128, 0)));
+}
+
+/* A's blocks have 128 rows, which the groups share out at 100 and 130. */
+static void an_offset_may_fall_inside_a_block(setting in) {
+  ragged_call call = layer_of_ones(in, COVEY_CUT_M, 300, 8, 64, ENDS(100, 128, 130, 256, 300));
+  product *p = &call.whole;
+  product_use_quantized_a(p, in.memory, block_fp8, 1);
+  product_use_checkpoint(p, in.memory, block_fp8, call.groups);
+  layer_place(&call, 0);
+  checkpoint_set_all(&p->quantized_a, in.memory, E4M3_ONE, 1);
+  checkpoint_set_all(&p->weights, in.memory, E4M3_ONE, 1);
+  for (int i = 0; i < 3; i++) scale_store(&p->quantized_a.scales, in.memory, 0, i, 0, i + 1);
+  CHECK(layer_gives(&call, VALUES(64, 64, 128, 128, 192)));
+}
+
+/* Hopper's kernel takes the first two recipes, and not the third. */
+static void with_a_quantized_a(setting in) {
+  const checkpoint_format short_blocks = {COVEY_E4M3, COVEY_SCALE_F32, 1, 32, false};
+  const recipe recipes[] = {
+      {group_fp8, block_fp8}, {row_fp8, row_fp8}, {short_blocks, short_blocks}};
+  partial_blocks_of_both(in, 2);
+  partial_blocks_of_both(in, 131);
+  an_offset_may_fall_inside_a_block(in);
+  for (const recipe *formats = recipes; formats < recipes + COUNT_OF(recipes); formats++) {
+    for (int64_t m = 3; m <= 17; m += 14) {
+      a_nan_stays_in_its_row_or_block(in, *formats, m);
+      a_long_sum_of_equal_fp8_products(in, *formats, m);
+    }
+    every_pair_of_codes_is_multiplied(in, *formats);
+    the_padding_of_a_is_never_used(in, *formats, COVEY_CUT_M);
+    the_padding_of_a_is_never_used(in, *formats, COVEY_CUT_K);
+  }
+}
+
 /* The tests take the values of codes from one function, so some of those are written down here. */
 static void the_reference_knows_its_codes(void) {
   CHECK(element_value(COVEY_E4M3, 0x01) == 0x1p-9 && element_value(COVEY_E4M3, 0x08) == 0x1p-6);
@@ -203,6 +357,7 @@ int main(int argc, char **argv) {
     for (covey_cut cut = COVEY_CUT_M; cut <= COVEY_CUT_K; cut++) padding_is_never_read(in, cut);
     few_rows_among_many_groups(in, 3);
     few_rows_among_many_groups(in, 150);
+    with_a_quantized_a(in);
   }
   arena_free(&memory);
   device_close(&on);

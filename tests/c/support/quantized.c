@@ -27,6 +27,7 @@ static struct {
 
 static bool suits(weight_kind kind, double value) {
   if (kind == WEIGHTS_UNITS) return value == 0 || fabs(value) == 1;
+  if (kind == WEIGHTS_INTEGERS) return fabs(value) <= 4 && fmod(value, 1) == 0;
   return kind == WEIGHTS_HALVES ? fabs(value) <= 8 && fmod(value, 0.5) == 0 : !isnan(value);
 }
 
@@ -128,7 +129,7 @@ static bool is_nan_at(const quantized *x, const matrix *array, uint64_t bits) {
 static double draw_scale_value(const quantized *x, const scale_grid *grid, uint64_t bits) {
   bool is_global = grid == &x->global_scales;
   if (x->values != WEIGHTS_REALS)
-    return (double)(1 << bits % (x->values == WEIGHTS_HALVES && !is_global ? 3 : 2));
+    return (double)(1 << bits % (x->values != WEIGHTS_UNITS && !is_global ? 3 : 2));
   double most = 2;
   if (is_global || !matrix_exists(&x->global_scales.at.first))
     most = x->amplitude / (x->element == COVEY_E4M3 ? 448 : 8);
@@ -137,9 +138,13 @@ static double draw_scale_value(const quantized *x, const scale_grid *grid, uint6
   return (is_negative ? -most : most) * (0.25 + 0.75 * (double)(bits >> 8 & 0xffffff) * 0x1p-24);
 }
 
+static int64_t distinct_groups(const quantized *x, const stored_stack *stack) {
+  return stack->stride == 0 && x->groups > 1 ? 1 : x->groups;
+}
+
 static void fill_scales(const quantized *x, const scale_grid *grid, const arena *memory, rng *r) {
   const matrix *first = &grid->at.first;
-  for (int64_t g = 0; g < x->groups && matrix_exists(first); g++) {
+  for (int64_t g = 0; g < distinct_groups(x, &grid->at) && matrix_exists(first); g++) {
     for (int64_t i = 0; i < first->rows; i++) {
       for (int64_t j = 0; j < first->cols; j++) {
         uint64_t bits = rng_next(r);
@@ -155,7 +160,7 @@ void quantized_fill(const quantized *x, const arena *memory) {
   need_tables();
   const matrix *first = &x->bytes.first;
   const uint8_t *stock = tables[x->element].stocks[x->values];
-  for (int64_t g = 0; g < x->groups && (g == 0 || x->bytes.stride != 0); g++) {
+  for (int64_t g = 0; g < distinct_groups(x, &x->bytes); g++) {
     for (int64_t i = 0; i < first->rows; i++) {
       int64_t at = offset_of(&x->bytes, memory, g, i, 0);
       for (int64_t j = 0; j < first->cols; j++, at += first->col_stride) {
@@ -176,6 +181,22 @@ void quantized_spoil_group(const quantized *x, const arena *memory, int64_t grou
   for (int64_t i = 0; i < grid->at.first.rows; i++)
     for (int64_t j = 0; j < grid->at.first.cols; j++)
       scale_store(grid, memory, group, i, j, (double)NAN);
+}
+
+static int64_t first_block_from(int64_t index, int64_t block) {
+  return index ? block_of(index - 1, block) + 1 : 0;
+}
+
+void quantized_spoil_from(const quantized *x, const arena *memory, int64_t row, int64_t col) {
+  for (int64_t g = 0; g < distinct_groups(x, &x->bytes); g++)
+    for (int64_t i = row; i < x->rows; i++)
+      for (int64_t j = col; j < x->cols; j++)
+        ((uint8_t *)memory->before)[offset_of(&x->bytes, memory, g, i, j)] = NAN_CODE;
+  const scale_grid *grid = &x->scales;
+  for (int64_t g = 0; g < distinct_groups(x, &grid->at); g++)
+    for (int64_t i = first_block_from(row, grid->block_rows); i < grid->at.first.rows; i++)
+      for (int64_t j = first_block_from(col, grid->block_cols); j < grid->at.first.cols; j++)
+        scale_store(grid, memory, g, i, j, (double)NAN);
 }
 
 static void scale_row(const scale_grid *grid, const arena *memory, weight_place at, int64_t count,

@@ -20,10 +20,11 @@ typedef struct scale_grid {
 } scale_grid;
 
 typedef enum weight_kind {
-  WEIGHTS_PADDING, /* The arena's bits stay. */
-  WEIGHTS_REALS,   /* Any code, and scales that keep a weight near `amplitude` or under it. */
-  WEIGHTS_HALVES,  /* Multiples of 1/2 up to 8, times powers of two from 1 to 8. */
-  WEIGHTS_UNITS    /* -1, 0 and 1, times 1, 2 or 4. */
+  WEIGHTS_PADDING,  /* The arena's bits stay. */
+  WEIGHTS_REALS,    /* Any code, and scales that keep a weight near `amplitude` or under it. */
+  WEIGHTS_HALVES,   /* Multiples of 1/2 up to 8, times powers of two from 1 to 8. */
+  WEIGHTS_INTEGERS, /* From -4 to 4, times 1, 2 or 4. 128 products of two add up in 12 bits. */
+  WEIGHTS_UNITS     /* -1, 0 and 1, times 1, 2 or 4. */
 } weight_kind;
 
 typedef struct quantized {
@@ -54,7 +55,14 @@ typedef struct quantized_request {
   bool k_is_rows;    /* As in a B. A checkpoint's elements lie side by side along K. */
   bool is_tidy;      /* Its layout is always a checkpoint's, with aligned lines and with scales. */
   int64_t owner;
+  bool is_fp8_factor; /* It suits a product of two quantised operands, and if tidy, "fp8_wide". */
 } quantized_request;
+
+/* What a tester asks of the quantised products that it draws. */
+typedef struct quantized_style {
+  bool is_tidy; /* They suit Hopper's kernel. */
+  bool quantizes_a;
+} quantized_style;
 
 /* Draws a format and layouts, most often a checkpoint's, and reserves the arrays. The caller says
  * what values they hold. */
@@ -65,6 +73,7 @@ int64_t quantized_draw_side(rng *r, int64_t length);
 
 /* The same for K. A tidy one suits Hopper's kernel. */
 int64_t quantized_draw_depth(rng *r, int64_t length, bool is_tidy);
+int64_t quantized_draw_depth_in(rng *r, int64_t length, quantized_style style);
 
 /* The rest need a committed arena. */
 
@@ -72,6 +81,9 @@ void quantized_fill(const quantized *x, const arena *memory);
 
 /* Makes a group's scales NaN, unless all groups share them. */
 void quantized_spoil_group(const quantized *x, const arena *memory, int64_t group);
+
+/* Makes NaN of the e4m3 elements from (row, col) on, and of the scales that only they have. */
+void quantized_spoil_from(const quantized *x, const arena *memory, int64_t row, int64_t col);
 
 /* Block (i, j) of a grid. E4M3 and E8M0 drop the bits that they lack, and take no value under 2^-6.
  */

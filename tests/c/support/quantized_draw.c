@@ -22,6 +22,11 @@ int64_t quantized_draw_depth(rng *r, int64_t length, bool is_tidy) {
   return is_tidy ? round_up(length, 32) : quantized_draw_side(r, length);
 }
 
+int64_t quantized_draw_depth_in(rng *r, int64_t length, quantized_style style) {
+  if (style.is_tidy && style.quantizes_a) return round_up(length, rng_percent(r, 70) ? 16 : 128);
+  return quantized_draw_depth(r, length, style.is_tidy);
+}
+
 static void draw_format(const drawing *how, quantized *x) {
   x->element = rng_between(how->r, COVEY_E4M3, COVEY_INT4);
   bool pairs_rows = how->runs_down != is_odd(how);
@@ -78,6 +83,30 @@ static void draw_scales(const drawing *how, quantized *x) {
   x->global_scales = draw_grid(how, x, type, 0, RNG_PICK(r, parts));
 }
 
+/* Any kernel takes these scales in any type and layout, so a tidy matrix's are as odd as any. */
+static void draw_fp8_scales(rng *r, quantized *x, quantized_request asked) {
+  enum { MOST_GROUPS_WITH_OWN_GRIDS = 8 };
+  if (rng_percent(r, 5)) return;
+  const int64_t k = asked.k_is_rows ? x->rows : x->cols, huge = INT64_C(1) << 40;
+  const int64_t depths[] = {128, 128, 128, 128, 128, 256, 384, 0, 0, k, huge, 32, 32, 64, 96, 160};
+  const int64_t sides[] = {128, 128, 128, 256, 384, 0, huge, 1, 1, 1, 1, 2, 3, 17, 64, 100, 129};
+  int64_t depth = 0, side = 0;
+  for (bool suits = false; !suits;) {
+    depth = RNG_PICK(r, depths);
+    side = !asked.k_is_rows && rng_percent(r, 50) ? 1 : RNG_PICK(r, sides);
+    const bool spans_k = depth == 0 || depth >= k;
+    suits =
+        !asked.is_tidy || spans_k || (depth % 128 == 0 && (!asked.k_is_rows || side % 128 == 0));
+  }
+  x->scales =
+      packed_scales(x, rng_percent(r, 40) ? COVEY_SCALE_F32 : rng_between(r, 0, COVEY_SCALE_E8M0),
+                    asked.k_is_rows ? depth : side, asked.k_is_rows ? side : depth);
+  const drawing how = {r, .runs_down = rng_percent(r, 50), .odd_percent = 25};
+  draw_layout(&how, &x->scales.at, 1);
+  if (asked.shares_bytes && (x->groups > MOST_GROUPS_WITH_OWN_GRIDS || rng_percent(r, 70)))
+    x->scales.at.stride = 0;
+}
+
 quantized quantized_draw(arena *memory, rng *r, quantized_request asked) {
   static const int odd_percents[] = {0, 0, 0, 10, 10, 60};
   drawing how = {r, .runs_down = asked.k_is_rows == rng_percent(r, 65)};
@@ -86,10 +115,14 @@ quantized quantized_draw(arena *memory, rng *r, quantized_request asked) {
   quantized x = {.groups = asked.groups, .rows = asked.rows, .cols = asked.cols, .amplitude = 1};
   x.seed = rng_next(r);
   draw_format(&how, &x);
+  if (asked.is_fp8_factor) x.element = COVEY_E4M3;
   quantized_pack_bytes(&x);
   int64_t skew = draw_layout(&how, &x.bytes, 16);
   if (asked.shares_bytes) x.bytes.stride = 0;
-  draw_scales(&how, &x);
+  if (asked.is_fp8_factor)
+    draw_fp8_scales(r, &x, asked);
+  else
+    draw_scales(&how, &x);
   quantized_reserve(&x, memory, skew, asked.owner);
   return x;
 }

@@ -17,6 +17,15 @@ void product_use_checkpoint(product *p, arena *memory, checkpoint_format format,
   p->b = x->bytes.first;
 }
 
+void product_use_quantized_a(product *p, arena *memory, checkpoint_format format, int64_t groups) {
+  quantized *x = &p->quantized_a;
+  *x = (quantized){format.element, COVEY_PAIRED_COLS, groups, p->m, .cols = p->k};
+  quantized_pack_bytes(x);
+  x->scales = packed_scales(x, format.scale_type, format.block_n, format.block_k);
+  quantized_reserve(x, memory, 0, 0);
+  p->a = x->bytes.first;
+}
+
 void checkpoint_set_bytes(const quantized *x, const arena *memory, int64_t first, int64_t end,
                           int byte) {
   const matrix *bytes = &x->bytes.first;

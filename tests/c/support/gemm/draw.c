@@ -6,9 +6,10 @@ typedef struct drawing {
   arena *memory;
   covey_dtype dtype, out_dtype, bias_dtype;
   int aligned_percent; /* Of problems whose A and B both suit the tensor memory accelerator. */
-  bool plain;     /* D = A B throughout: the commonest call, which may be packed its own way. */
-  bool quantizes; /* The B of the problem in hand. */
-  bool is_tidy;   /* It then suits Hopper's kernel. */
+  bool plain;       /* D = A B throughout: the commonest call, which may be packed its own way. */
+  bool quantizes;   /* The B of the problem in hand. */
+  bool quantizes_a; /* Its A too. */
+  bool is_tidy;     /* It then suits Hopper's kernel. */
 } drawing;
 
 int64_t draw_extent(rng *r, range within) {
@@ -115,11 +116,13 @@ static void draw_inputs(const drawing *how, product *p, bool is_large, int64_t i
   bool is_read = p->m > 0 && p->n > 0 && product_multiplies(p);
   p->a = shaped(how, how->dtype, p->m, p->k, values);
   p->b = shaped(how, how->dtype, p->k, p->n, values);
-  place_input(how, &p->a, aligned ? LAYOUT_ALIGNED : draw_style(r), is_read, "A", index);
-  if (how->quantizes)
-    product_quantize(p, how->memory, r,
-                     (quantized_request){.groups = 1, .is_tidy = how->is_tidy, .owner = index});
+  const quantized_request asked = {.groups = 1, .is_tidy = how->is_tidy, .owner = index};
+  if (how->quantizes_a)
+    product_quantize_both(p, how->memory, r, asked, COVEY_CUT_NONE);
   else
+    place_input(how, &p->a, aligned ? LAYOUT_ALIGNED : draw_style(r), is_read, "A", index);
+  if (how->quantizes && !how->quantizes_a) product_quantize(p, how->memory, r, asked);
+  if (!how->quantizes)
     place_input(how, &p->b, aligned ? LAYOUT_ALIGNED : draw_style(r), is_read, "B", index);
   if (is_read && index > 0 && !is_large && rng_percent(r, 8)) {
     /* All NaN would spoil the next problem on this block; a few, the next row or column. */
@@ -208,17 +211,19 @@ gemm_list gemm_list_draw_long(arena *memory, rng *r, const long_shape *shape, co
 gemm_list gemm_list_draw_quantized(arena *memory, rng *r, const quantized_list_shape *shape,
                                    covey_dtype dtype, const char *kernel) {
   drawing how = draw_common(memory, r, dtype, kernel);
-  how.aligned_percent = shape->is_tidy ? 100 : 70;
-  how.is_tidy = shape->is_tidy;
+  how.aligned_percent = shape->style.is_tidy ? 100 : 70;
+  how.is_tidy = shape->style.is_tidy;
   int64_t count = rng_between(r, shape->count.least, shape->count.most);
   gemm_list list = draw_options(&how, count, kernel);
   for (int64_t i = 0; i < count; i++) {
     product *p = &list.products[i];
     p->m = draw_extent(r, shape->m);
     p->n = quantized_draw_side(r, draw_extent(r, shape->n));
-    p->k = quantized_draw_depth(r, draw_extent(r, shape->k), shape->is_tidy);
+    p->k = quantized_draw_depth_in(r, draw_extent(r, shape->k), shape->style);
     p->d = draw_output(&how, p->m, p->n, i);
     how.quantizes = i == 0 || rng_percent(r, shape->quantized_percent);
+    how.quantizes_a = how.quantizes && shape->style.quantizes_a &&
+                      (i == 0 || shape->quantized_percent == 100 || rng_percent(r, 50));
     draw_inputs(&how, p, false, i);
   }
   gemm_list_commit(&list);

@@ -16,7 +16,7 @@ typedef struct list_shape {
 typedef struct quantized_list_shape {
   range count, m, n, k;
   int quantized_percent; /* Of the problems. The first is always among them. */
-  bool is_tidy;          /* Each quantised problem suits Hopper's kernel. */
+  quantized_style style; /* Under 100 percent, only half of the later ones have a quantised A. */
 } quantized_list_shape;
 
 /* From 0 up, it is often on or beside a multiple of a tile's side. */

@@ -21,6 +21,7 @@ gemm_list gemm_list_create(arena *memory, covey_dtype dtype, int64_t count) {
                      .products = must_allocate((size_t)count, sizeof(product)),
                      .problems = must_allocate((size_t)count, sizeof(covey_gemm_problem)),
                      .b_quantization = must_allocate((size_t)count, sizeof(covey_quantization)),
+                     .a_quantization = must_allocate((size_t)count, sizeof(covey_quantization)),
                      .kernels = (const char **)must_allocate((size_t)count, sizeof(char *))};
 }
 
@@ -28,6 +29,7 @@ void gemm_list_free(gemm_list *list) {
   free(list->products);
   free(list->problems);
   free(list->b_quantization);
+  free(list->a_quantization);
   free((void *)list->kernels);
 }
 
@@ -64,6 +66,29 @@ void product_quantize(product *p, arena *memory, rng *r, quantized_request asked
   p->weights.has_nans = rng_percent(r, 10);
 }
 
+void product_quantize_both(product *p, arena *memory, rng *r, quantized_request asked,
+                           covey_cut cut) {
+  asked.is_fp8_factor = true;
+  asked.rows = p->m;
+  asked.cols = p->k;
+  asked.shares_bytes = cut == COVEY_CUT_M || cut == COVEY_CUT_K;
+  p->quantized_a = quantized_draw(memory, r, asked);
+  p->a = p->quantized_a.bytes.first;
+  asked.shares_bytes = cut == COVEY_CUT_N || cut == COVEY_CUT_K;
+  product_quantize(p, memory, r, asked);
+  if (p->weights.values == WEIGHTS_PADDING) {
+    p->a.is_mask = rng_percent(r, 50); /* Otherwise it is null. */
+    return;
+  }
+  p->quantized_a.has_nans = rng_percent(r, 10);
+  /* Without scales, most sums of the largest codes would overflow f16. */
+  quantized *const factors[] = {&p->quantized_a, &p->weights};
+  for (int i = 0; i < 2; i++) {
+    const bool has_scales = matrix_exists(&factors[i]->scales.at.first);
+    factors[i]->values = p->exact || !has_scales ? WEIGHTS_INTEGERS : WEIGHTS_REALS;
+  }
+}
+
 void product_repeat_along_k(product *p, int64_t k) {
   p->k = p->a.cols = p->b.rows = k;
   p->a.col_stride = p->b.row_stride = 0;
@@ -77,6 +102,9 @@ void gemm_list_commit(gemm_list *list) {
     if (!p->weights.element) continue;
     list->b_quantization[i] = quantized_record(&p->weights, list->memory);
     list->options.b_quantization = list->b_quantization;
+    if (!p->quantized_a.element) continue;
+    list->a_quantization[i] = quantized_record(&p->quantized_a, list->memory);
+    list->options.a_quantization = list->a_quantization;
   }
 }
 
@@ -85,6 +113,7 @@ static void fill_product(void *argument, int64_t index) {
   const product *p = &list->products[index];
   matrix_fill(&p->a, list->memory);
   matrix_fill(&p->b, list->memory);
+  quantized_fill(&p->quantized_a, list->memory);
   quantized_fill(&p->weights, list->memory);
   matrix_fill(&p->c, list->memory);
   matrix_fill(&p->bias, list->memory);
@@ -106,20 +135,24 @@ int64_t gemm_list_share(const gemm_list *list, const char *kernel) {
   return share;
 }
 
+static void print_factor(const matrix *plain, const quantized *x, const char *role) {
+  if (x->element) {
+    printf("    %-4s ", role);
+    quantized_describe(x, stdout);
+    printf("\n");
+  } else {
+    matrix_print(plain, role);
+  }
+}
+
 void gemm_list_print(const gemm_list *list, int64_t index) {
   const product *p = &list->products[index];
   printf("  problem %" PRId64 " of %" PRId64 " on %s: m %" PRId64 ", n %" PRId64 ", k %" PRId64
          ", alpha %g, beta %g\n",
          index, list->count, list->kernels[index] ? list->kernels[index] : "?", p->m, p->n, p->k,
          p->alpha, p->beta);
-  matrix_print(&p->a, "A");
-  if (p->weights.element) {
-    printf("    B    ");
-    quantized_describe(&p->weights, stdout);
-    printf("\n");
-  } else {
-    matrix_print(&p->b, "B");
-  }
+  print_factor(&p->a, &p->quantized_a, "A");
+  print_factor(&p->b, &p->weights, "B");
   matrix_print(&p->c, "C");
   matrix_print(&p->bias, "bias");
   matrix_print(&p->d, "D");

@@ -12,6 +12,8 @@ typedef struct product {
   /* If B is quantised, `b` is its bytes, and the product takes the part that starts at `corner`. */
   quantized weights;
   weight_place corner;
+  quantized quantized_a; /* Likewise for `a`. */
+  weight_place a_corner;
 } product;
 
 /* In a committed arena. */
@@ -25,6 +27,7 @@ typedef struct gemm_list {
   product *products;
   covey_gemm_problem *problems;       /* Set by gemm_list_commit. */
   covey_quantization *b_quantization; /* Likewise. The options have it if a B is quantised. */
+  covey_quantization *a_quantization; /* The same for A. */
   const char **kernels;               /* Set by gemm_list_explain. */
 } gemm_list;
 
@@ -57,6 +60,10 @@ void product_make_long(product *p);
 
 /* Draws a quantised B for a product whose A, alpha and exactness are set. */
 void product_quantize(product *p, arena *memory, rng *r, quantized_request asked);
+
+/* Draws both operands in FP8, for a product whose alpha and exactness are set. */
+void product_quantize_both(product *p, arena *memory, rng *r, quantized_request asked,
+                           covey_cut cut);
 
 /* Stretches A's one column and B's one row to a length of k. */
 void product_repeat_along_k(product *p, int64_t k);

@@ -81,10 +81,12 @@ static bool run_plan(series *s, covey_plan *plan, const char *call) {
 }
 
 static bool create_plan(const series *s, const covey_gemm_problem *problems,
+                        const covey_quantization *a_quantization,
                         const covey_quantization *b_quantization, covey_plan **plan) {
   const gemm_list *list = s->list;
   const device *on = list->memory->device;
   covey_gemm_options options = list->options;
+  options.a_quantization = a_quantization;
   options.b_quantization = b_quantization;
   return finishes(s,
                   covey_plan_create(on->context, &options, problems, list->count, on->stream, plan),
@@ -103,18 +105,25 @@ static covey_gemm_problem *in_other_layouts(const gemm_list *list) {
   return others;
 }
 
-/* The plan is made from arrays that are gone before it runs. A quantised B has no scales in it. */
+static covey_quantization *without_scales(const covey_quantization *each, int64_t count) {
+  covey_quantization *unscaled = must_allocate((size_t)count, sizeof *unscaled);
+  for (int64_t i = 0; i < count; i++) {
+    unscaled[i].element = each[i].element;
+    unscaled[i].pairing = each[i].pairing;
+  }
+  return unscaled;
+}
+
+/* The plan is made from arrays that are gone before it runs. Nothing has scales in it. */
 static bool create_other_plan(const series *s, covey_plan **plan) {
   const gemm_list *list = s->list;
   covey_gemm_problem *others = in_other_layouts(list);
-  covey_quantization *unscaled = must_allocate((size_t)list->count, sizeof *unscaled);
-  for (int64_t i = 0; i < list->count; i++) {
-    unscaled[i].element = list->b_quantization[i].element;
-    unscaled[i].pairing = list->b_quantization[i].pairing;
-  }
-  bool is_made = create_plan(s, others, unscaled, plan);
+  covey_quantization *a = without_scales(list->a_quantization, list->count);
+  covey_quantization *b = without_scales(list->b_quantization, list->count);
+  bool is_made = create_plan(s, others, a, b, plan);
   free(others);
-  free(unscaled);
+  free(a);
+  free(b);
   return is_made;
 }
 
@@ -129,7 +138,8 @@ static bool run_plans(series *s) {
   const gemm_list *list = s->list;
   covey_stream stream = list->memory->device->stream;
   covey_plan *plan = NULL;
-  bool right = create_plan(s, list->problems, list->options.b_quantization, &plan) &&
+  bool right = create_plan(s, list->problems, list->options.a_quantization,
+                           list->options.b_quantization, &plan) &&
                run_plan(s, plan, "a plan's first run");
   if (right && s->repeats) {
     covey_plan *rebound = NULL;

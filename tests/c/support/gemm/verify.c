@@ -52,6 +52,7 @@ typedef struct reference {
   const gemm_result *results;
   int result_count;
   bool in_f64;
+  bool has_narrow_sums; /* It is inexact, and FP8 tensor cores compute it. */
   double input_error;   /* Relative, in a product of two inputs. */
   int64_t k;            /* 0 if A and B are not read, and 1 if all terms of a sum are equal. */
   double repeats;       /* Of each of those k terms. */
@@ -79,7 +80,8 @@ static void unpack_panel(void *argument, int64_t panel) {
     for (int64_t j = 0; j < part.cols; j++) squares[j] += line[j] * line[j];
   }
   /* A weight that is rounded to a subnormal number moves as far as the smallest normal one. */
-  double least = p->weights.element ? facts_of(p->a.dtype)->smallest_normal : 0;
+  bool may_round = p->weights.element && !p->quantized_a.element;
+  double least = may_round ? facts_of(p->a.dtype)->smallest_normal : 0;
   for (int64_t j = 0; j < part.cols; j++)
     job->b_norm[left + j] = sqrt(squares[j]) + least * sqrt((double)job->k);
 }
@@ -120,9 +122,36 @@ WITH_WIDEST_VECTORS static void multiply(double sums[BAND][PANEL], const double 
   }
 }
 
-/* `size` bounds the sum of the magnitudes of the k products. */
+/* What Hopper's FP8 tensor cores may lose of one row's sums in a panel. An instruction cuts its 32
+ * terms, the sum so far and its result to 14 bits of the largest of them. The sum starts anew every
+ * 128 terms. A term's exponent is taken to be that of its factors' largest neighbours, since the
+ * hardware does not normalise a product of subnormal numbers. */
+WITH_WIDEST_VECTORS static void bound_narrow_sums(double losses[PANEL], const double *a,
+                                                  const double *b, int64_t k, int64_t width) {
+  enum { TERMS = 32, TERMS_IN_SUM = 128 };
+  double sums[PANEL] = {0};
+  for (int64_t first = 0; first < k; first += TERMS) {
+    double added[PANEL] = {0}, largest_b[PANEL] = {0}, largest_a = 0;
+    if (first % TERMS_IN_SUM == 0) memset(sums, 0, sizeof sums);
+    for (int64_t l = first; l < k && l < first + TERMS; l++) {
+      largest_a = fmax(largest_a, fabs(a[l]));
+      for (int64_t j = 0; j < width; j++) {
+        const double weight = b[l * width + j];
+        added[j] += a[l] * weight;
+        largest_b[j] = fabs(weight) > largest_b[j] ? fabs(weight) : largest_b[j];
+      }
+    }
+    for (int64_t j = 0; j < width; j++) {
+      const double largest_sum = fmax(fabs(sums[j]), fabs(sums[j] + added[j]));
+      losses[j] += (TERMS + 2) * 0x1p-13 * fmax(largest_a * largest_b[j], largest_sum);
+      sums[j] += added[j];
+    }
+  }
+}
+
+/* `size` bounds the sum of the magnitudes of the k products. `loss` comes on top of f32's. */
 static void check_element(const reference *job, findings *found, int64_t i, int64_t j, double sum,
-                          double size) {
+                          double size, double loss) {
   const product *p = job->p;
   const arena *memory = job->memory;
   double alpha = job->in_f64 ? p->alpha : (double)(float)p->alpha;
@@ -140,7 +169,7 @@ static void check_element(const reference *job, findings *found, int64_t i, int6
     double last_place = job->in_f64 ? 0x1p-52 : 0x1p-23;
     double drift =
         (double)(job->steps + 3) * last_place * (fabs(alpha) * size + fabs(c) + fabs(bias));
-    drift += job->input_error * (fabs(alpha) * size + drift);
+    drift += job->input_error * (fabs(alpha) * size + drift) + fabs(alpha) * loss;
     tolerance = drift + out->roundoff * (fabs(expected) + drift + out->smallest_normal);
   }
 
@@ -150,6 +179,7 @@ static void check_element(const reference *job, findings *found, int64_t i, int6
     double got = element_load(p->d.dtype, element);
     bool right =
         isnan(expected) ? isnan(got) : got == expected || fabs(got - expected) <= tolerance;
+    right |= isinf(got) && got == element_round(p->d.dtype, expected + copysign(tolerance, got));
     if (!right) note(&found[r], (wrong_element){i, j, got, expected, tolerance});
     for (int64_t byte = 0; byte < out->size; byte += 2)
       memcpy(element + byte, memory->before + offset + byte, 2);
@@ -167,7 +197,11 @@ static void check_band(void *argument, int64_t band) {
   double a_norm[BAND] = {0};
   for (int64_t i = 0; i < rows && job->k > 0; i++) {
     double *line = a + i * job->k;
-    matrix_load_row(&terms, job->memory, job->memory->before, top + i, line);
+    weight_place at = {p->a_corner.group, p->a_corner.row + top + i, p->a_corner.col};
+    if (p->quantized_a.element)
+      quantized_load_row(&p->quantized_a, job->memory, at, job->k, line);
+    else
+      matrix_load_row(&terms, job->memory, job->memory->before, top + i, line);
     for (int64_t l = 0; l < job->k && !p->exact; l++) a_norm[i] += line[l] * line[l];
     a_norm[i] = sqrt(a_norm[i]);
   }
@@ -175,10 +209,14 @@ static void check_band(void *argument, int64_t band) {
     double sums[BAND][PANEL];
     multiply(sums, a, job->b + left * job->k, job->k, job->width, rows,
              p->n - left < PANEL ? p->n - left : PANEL);
-    for (int64_t i = 0; i < rows; i++)
+    for (int64_t i = 0; i < rows; i++) {
+      double losses[PANEL] = {0};
+      if (job->has_narrow_sums)
+        bound_narrow_sums(losses, a + i * job->k, job->b + left * job->k, job->k, job->width);
       for (int64_t j = left; j < p->n && j < left + PANEL; j++)
         check_element(job, job->bands[band], top + i, j, job->repeats * sums[i][j - left],
-                      job->repeats * a_norm[i] * job->b_norm[j]);
+                      job->repeats * a_norm[i] * job->b_norm[j], losses[j - left]);
+    }
   }
   free(a);
 }
@@ -192,6 +230,7 @@ typedef struct verification {
 
 /* TF32's 11 significant bits move each factor by at most 2^-11 of itself. */
 static double input_error_of(const gemm_list *list, const product *p) {
+  if (p->quantized_a.element) return 0x1p-22; /* Scaling takes a few roundings to f32. */
   if (p->weights.element) return weight_roundoff(list->options.dtype);
   bool rounds = list->options.allow_tf32 && list->options.dtype == COVEY_F32 &&
                 list->memory->device->backend == COVEY_BACKEND_CUDA;
@@ -210,6 +249,8 @@ static void check_product(void *argument, int64_t index) {
                    .input_error = input_error_of(whole->list, p),
                    .in_f64 = whole->list->options.dtype == COVEY_F64,
                    .k = product_multiplies(p) ? p->k : 0};
+  const char *kernel = whole->list->kernels[index];
+  job.has_narrow_sums = !p->exact && kernel && strcmp(kernel, "fp8_wide") == 0;
   const covey_gemm_options *options = &whole->list->options;
   sum_kind kind = {job.memory->device->backend, options->dtype, p->d.dtype, options->allow_tf32,
                    p->m * p->n};

@@ -55,7 +55,8 @@ static product piece_of(const ragged_call *call, int64_t g, int64_t first, int64
   p.bias = part_of(p.bias, by->bias, g, m, n, first, end);
   p.d = part_of(p.d, by->d, g, m, n, first, end);
   p.corner = (weight_place){g, k ? first : 0, n ? first : 0};
-  p.weights.values = WEIGHTS_PADDING; /* They are filled as a whole. */
+  p.a_corner = (weight_place){g, m ? first : 0, k ? first : 0};
+  p.quantized_a.values = p.weights.values = WEIGHTS_PADDING; /* They are filled as a whole. */
 
   bool is_past = g == call->groups;
   if (is_past) {
@@ -106,6 +107,10 @@ void ragged_commit(ragged_call *call) {
     call->pieces.b_quantization[0] = quantized_record(&p->weights, memory);
     call->pieces.options.b_quantization = call->pieces.b_quantization;
   }
+  if (p->quantized_a.element) {
+    call->pieces.a_quantization[0] = quantized_record(&p->quantized_a, memory);
+    call->pieces.options.a_quantization = call->pieces.a_quantization;
+  }
   cut_into_pieces(call);
 }
 
@@ -113,6 +118,7 @@ void ragged_explain(ragged_call *call) {
   if (covey_gemm_ragged_explain(call->pieces.memory->device->context, &call->pieces.options,
                                 &call->problem, &call->kernel, &call->split_k) != COVEY_OK)
     call->kernel = "refused";
+  for (int64_t g = 0; g < call->pieces.count; g++) call->pieces.kernels[g] = call->kernel;
 }
 
 covey_status ragged_launch(const ragged_call *call) {
@@ -157,9 +163,23 @@ static bool verify(const ragged_call *call, char verdict[VERDICT_BYTES]) {
   return !complaint;
 }
 
+/* What lies past the last offset is NaN. */
+static void fill_quantized_a(const ragged_call *call) {
+  const quantized *a = &call->whole.quantized_a;
+  const arena *memory = call->pieces.memory;
+  if (!a->element) return;
+  quantized_fill(a, memory);
+  if (call->nan_group >= 0) quantized_spoil_group(a, memory, call->nan_group);
+  if (call->groups == 0 || call->has_bad_offsets) return;
+  const int64_t end = call->offsets[call->groups - 1];
+  if (call->cut == COVEY_CUT_M) quantized_spoil_from(a, memory, end, 0);
+  if (call->cut == COVEY_CUT_K) quantized_spoil_from(a, memory, 0, end);
+}
+
 bool ragged_try(const ragged_call *call, char verdict[VERDICT_BYTES]) {
   const arena *memory = call->pieces.memory;
   gemm_list_fill(&call->pieces);
+  fill_quantized_a(call);
   quantized_fill(&call->whole.weights, memory);
   if (call->nan_group >= 0) quantized_spoil_group(&call->whole.weights, memory, call->nan_group);
   arena_upload(memory);
@@ -203,6 +223,16 @@ static void describe_matrix(FILE *line, const char *role, const matrix *x, int64
           facts_of(x->dtype)->name, x->row_stride, x->col_stride, stride, x->origin % 16);
 }
 
+static void describe_factor(FILE *line, const char *role, const matrix *plain, const quantized *x,
+                            int64_t stride) {
+  if (x->element) {
+    fprintf(line, "; %s ", role);
+    quantized_describe(x, line);
+  } else {
+    describe_matrix(line, role, plain, stride);
+  }
+}
+
 void ragged_describe(const ragged_call *call, char text[DESCRIPTION_BYTES]) {
   const product *p = &call->whole;
   FILE *line = fmemopen(text, DESCRIPTION_BYTES, "w");
@@ -222,13 +252,8 @@ void ragged_describe(const ragged_call *call, char text[DESCRIPTION_BYTES]) {
       if (!is_shown && g == MOST_OFFSETS_SHOWN) fprintf(line, " ..");
     }
   }
-  describe_matrix(line, "A", &p->a, call->strides.a);
-  if (p->weights.element) {
-    fprintf(line, "; B ");
-    quantized_describe(&p->weights, line);
-  } else {
-    describe_matrix(line, "B", &p->b, call->strides.b);
-  }
+  describe_factor(line, "A", &p->a, &p->quantized_a, call->strides.a);
+  describe_factor(line, "B", &p->b, &p->weights, call->strides.b);
   describe_matrix(line, p->c.buffer == p->d.buffer ? "C=D" : "C", &p->c, call->strides.c);
   describe_matrix(line, "bias", &p->bias, call->strides.bias);
   describe_matrix(line, "D", &p->d, call->strides.d);

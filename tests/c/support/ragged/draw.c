@@ -145,10 +145,10 @@ static void draw_output(ragged_call *call, rng *r, value_kind values, bool is_pl
     draw_bias(call, r, bias, is_cut, is_plain);
 }
 
-typedef enum b_kind { PLAIN_B, QUANTIZED_B, TIDY_QUANTIZED_B } b_kind;
-
-static void draw_matrices(ragged_call *call, rng *r, bool is_large, b_kind kind) {
-  const bool quantizes = kind != PLAIN_B, is_tidy = kind == TIDY_QUANTIZED_B;
+/* With no style, A and B are plain. */
+static void draw_matrices(ragged_call *call, rng *r, bool is_large, const quantized_style *style) {
+  const bool quantizes = style != NULL, is_tidy = style && style->is_tidy;
+  const bool quantizes_a = style && style->quantizes_a;
   covey_cut cut = call->cut;
   covey_dtype dtype = call->pieces.options.dtype;
   const char *kernel = call->pieces.options.kernel;
@@ -169,7 +169,7 @@ static void draw_matrices(ragged_call *call, rng *r, bool is_large, b_kind kind)
   p->b = (matrix){.dtype = dtype, .rows = p->k, .cols = p->n};
   if (product_multiplies(p)) p->a.values = p->b.values = values;
   bool b_is_cut = cut == COVEY_CUT_N || cut == COVEY_CUT_K;
-  if (product_multiplies(p) || rng_percent(r, 50)) {
+  if (!quantizes_a && (product_multiplies(p) || rng_percent(r, 50))) {
     const major wanted = is_tidy ? ROW_MAJOR : is_usual ? of_a[cut] : ANY_MAJOR;
     call->strides.a = place(call, r, &p->a, cut == COVEY_CUT_M || cut == COVEY_CUT_K,
                             aligned ? LAYOUT_ALIGNED : draw_style(r), wanted, "A");
@@ -179,12 +179,15 @@ static void draw_matrices(ragged_call *call, rng *r, bool is_large, b_kind kind)
   } else {
     p->a = p->b = (matrix){0};
   }
-  if (quantizes) {
-    product_quantize(
-        p, call->pieces.memory, r,
-        (quantized_request){.groups = call->groups, .shares_bytes = b_is_cut, .is_tidy = is_tidy});
-    call->strides.b = p->weights.bytes.stride;
+  const quantized_request asked = {
+      .groups = call->groups, .shares_bytes = b_is_cut, .is_tidy = is_tidy};
+  if (quantizes_a) {
+    product_quantize_both(p, call->pieces.memory, r, asked, cut);
+    call->strides.a = p->quantized_a.bytes.stride;
+  } else if (quantizes) {
+    product_quantize(p, call->pieces.memory, r, asked);
   }
+  if (quantizes) call->strides.b = p->weights.bytes.stride;
   draw_output(call, r, values, is_plain, is_usual);
   if (call->groups > 1 && rng_percent(r, 30)) call->nan_group = rng_between(r, 0, call->groups - 1);
 }
@@ -195,20 +198,20 @@ ragged_call ragged_draw(arena *memory, rng *r, const ragged_shape *shape, covey_
   ragged_call call = ragged_create(memory, dtype, cut, groups);
   call.pieces.options.kernel = kernel;
   draw_extents(&call, r, shape, cut == COVEY_CUT_N || (cut != COVEY_CUT_M && rng_percent(r, 50)));
-  draw_matrices(&call, r, shape->is_large, PLAIN_B);
+  draw_matrices(&call, r, shape->is_large, NULL);
   ragged_commit(&call);
   return call;
 }
 
 ragged_call ragged_draw_quantized(arena *memory, rng *r, const ragged_shape *shape, covey_cut cut,
-                                  covey_dtype dtype, const char *kernel, bool is_tidy) {
+                                  covey_dtype dtype, const char *kernel, quantized_style style) {
   int64_t groups = rng_between(r, shape->groups.least, shape->groups.most);
   ragged_call call = ragged_create(memory, dtype, cut, groups);
   call.pieces.options.kernel = kernel;
   draw_extents(&call, r, shape, cut == COVEY_CUT_N);
   call.whole.n = quantized_draw_side(r, call.whole.n);
-  call.whole.k = quantized_draw_depth(r, call.whole.k, is_tidy);
-  draw_matrices(&call, r, shape->is_large, is_tidy ? TIDY_QUANTIZED_B : QUANTIZED_B);
+  call.whole.k = quantized_draw_depth_in(r, call.whole.k, style);
+  draw_matrices(&call, r, shape->is_large, &style);
   ragged_commit(&call);
   return call;
 }
@@ -235,7 +238,7 @@ ragged_call ragged_draw_long(arena *memory, rng *r, const long_shape *shape, cov
     *side = draw_uneven_offsets(&call, r, *side, is_lopsided ? SHORT_GROUP : *side);
   }
   call.whole = (product){.m = e.m, .n = e.n, .k = shape->work ? e.k : 1};
-  draw_matrices(&call, r, false, PLAIN_B);
+  draw_matrices(&call, r, false, NULL);
   if (!shape->work) product_repeat_along_k(&call.whole, e.k);
   product_make_long(&call.whole);
   ragged_commit(&call);

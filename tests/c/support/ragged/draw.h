@@ -17,10 +17,9 @@ typedef struct ragged_shape {
 ragged_call ragged_draw(arena *memory, rng *r, const ragged_shape *shape, covey_cut cut,
                         covey_dtype dtype, const char *kernel);
 
-/* The same with a quantised B. The shape's `length` is along M unless N is cut. A tidy one's
- * A and B suit Hopper's kernel. */
+/* The same with a quantised B. The shape's `length` is along M unless N is cut. */
 ragged_call ragged_draw_quantized(arena *memory, rng *r, const ragged_shape *shape, covey_cut cut,
-                                  covey_dtype dtype, const char *kernel, bool is_tidy);
+                                  covey_dtype dtype, const char *kernel, quantized_style style);
 
 /* `shape` counts the groups. If they are more than a dozen, the cut must be along K, and all of
  * them but one are short. */

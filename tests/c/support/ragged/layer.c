@@ -29,7 +29,9 @@ static int64_t place(ragged_call *call, matrix *x, bool is_cut, int64_t skew, co
 void layer_place(ragged_call *call, int64_t skew) {
   product *p = &call->whole;
   bool m = call->cut == COVEY_CUT_M, n = call->cut == COVEY_CUT_N, k = call->cut == COVEY_CUT_K;
-  call->strides.a = place(call, &p->a, m || k, skew, "A");
+  if (m || k) p->quantized_a.bytes.stride = p->quantized_a.scales.at.stride = 0;
+  call->strides.a =
+      p->quantized_a.element ? p->quantized_a.bytes.stride : place(call, &p->a, m || k, skew, "A");
   if (n || k) p->weights.bytes.stride = 0;
   call->strides.b =
       p->weights.element ? p->weights.bytes.stride : place(call, &p->b, n || k, skew, "B");

@@ -21,7 +21,7 @@ ragged_call layer_of_ones(setting in, covey_cut cut, int64_t m, int64_t n, int64
 
 /* Gives each group a matrix of its own unless that is cut, and commits the call. A C of D's dtype
  * with no rows stands for D itself. The inputs start `skew` elements past an aligned address.
- * A quantised B is reserved already. */
+ * What is quantised is reserved already. */
 void layer_place(ragged_call *call, int64_t skew);
 
 /* Makes group g's B full of g + 1. */

@@ -34,7 +34,7 @@ void paper_list_add_addends(paper_list *list, int64_t index) {
 }
 
 paper_list paper_list_of(covey_dtype dtype, int64_t count, int64_t m, int64_t n, int64_t k) {
-  paper_list list = {{sizeof list.options, dtype, dtype, dtype, 0, NULL, 0, NULL},
+  paper_list list = {{sizeof list.options, dtype, dtype, dtype, 0, NULL, 0, NULL, NULL},
                      count,
                      must_allocate((size_t)count, sizeof(covey_gemm_problem))};
   for (int64_t i = 0; i < count; i++) paper_list_resize(&list, i, m, n, k);
