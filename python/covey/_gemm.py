@@ -17,7 +17,7 @@ Matrix = TypeVar("Matrix", "torch.Tensor", "NDArray[Any]")
 
 
 def gemm(
-    A: Sequence[Matrix],
+    A: Sequence[Matrix | Quantized],
     B: Sequence[Matrix | Quantized],
     C: Sequence[Matrix | None] | None = None,
     alpha: float | Sequence[float] = 1.0,
@@ -34,12 +34,13 @@ def gemm(
     Args:
         A, B: Lists or tuples of 2-D tensors of one dtype on one device, with any strides;
             or of NumPy arrays, and then so are the other lists and the result. Beside a 16-bit A,
-            any member of B may be a `Quantized`.
+            any member of B may be a `Quantized`. So may both A[i] and B[i], in e4m3.
         C: Tensors of the output's dtype that broadcast to [m, n]. A None entry adds nothing.
         alpha, beta: One number, or one per problem. beta defaults to 1 where C is given.
         bias: Like C, in the output's dtype or in A's.
         out: Tensors to write and return. out[i] may be C[i].
-        out_dtype: A's dtype, or float32 for 16-bit inputs. Defaults to out's, else A's.
+        out_dtype: A's dtype, or float32 for 16-bit inputs. Defaults to out's, else A's. If every
+            A is a `Quantized`, it may be bfloat16 (the default), float16 or float32.
         kernel: For tests and tuning, a name from `kernels`. It gets every problem it can run.
         share_storage: Cut new results from shared allocations of up to 8 MiB, which saves about
             a microsecond for each. Only for results that are used and dropped: saving, pickling
@@ -64,7 +65,7 @@ def gemm(
 
 
 def explain(
-    A: Sequence[Matrix],
+    A: Sequence[Matrix | Quantized],
     B: Sequence[Matrix | Quantized],
     C: Sequence[Matrix | None] | None = None,
     alpha: float | Sequence[float] = 1.0,
@@ -88,7 +89,7 @@ def explain(
 
 
 def plan(
-    A: Sequence[torch.Tensor],
+    A: Sequence[torch.Tensor | Quantized],
     B: Sequence[torch.Tensor | Quantized],
     C: Sequence[torch.Tensor | None] | None = None,
     alpha: float | Sequence[float] = 1.0,
@@ -109,7 +110,7 @@ def plan(
 
 
 def grouped_mm(
-    a: Matrix,
+    a: Matrix | Quantized,
     b: Matrix | Quantized,
     offs: Matrix | None = None,
     bias: Matrix | None = None,
@@ -128,13 +129,15 @@ def grouped_mm(
 
     Args:
         a, b: Tensors of one dtype on one device, with any strides; or NumPy arrays, and then so
-            are the others and the result. Beside a 16-bit a, b may be a `Quantized`.
+            are the others and the result. Beside a 16-bit a, b may be a `Quantized`. So may both
+            a and b, in e4m3.
         offs: Each group's end, int32 or int64, on that device. What lies past the last is not
             read, and gives zeros. The CPU refuses bad offsets. On a GPU they make the result
             NaN, or add nothing with `accumulate`, and a later call or `check_errors` raises.
         bias: [n], [groups, n] or [groups, m, n], where any side may be 1. It has a's dtype or
             the result's.
-        out_dtype: a's dtype, or float32 for 16-bit inputs. Defaults to out's, else a's.
+        out_dtype: a's dtype, or float32 for 16-bit inputs. Defaults to out's, else a's. If a is a
+            `Quantized`, it may be bfloat16 (the default), float16 or float32.
         out: A tensor to write and return.
         accumulate: Add to what `out` holds.
 

@@ -22,7 +22,7 @@ class Plan:
     def run(
         self,
         *,
-        A: Sequence[torch.Tensor] | None = None,
+        A: Sequence[torch.Tensor | Quantized] | None = None,
         B: Sequence[torch.Tensor | Quantized] | None = None,
         C: Sequence[torch.Tensor | None] | None = None,
         bias: Sequence[torch.Tensor | None] | None = None,

@@ -23,7 +23,8 @@ class Quantized:
         weight = element * (its block's scale * global_scale), in float32
 
     It may be B in `gemm`, `plan` and `grouped_mm`, or either stack in `experts`, beside float16 or
-    bfloat16 activations. It is a constant: gradients reach only the other operands.
+    bfloat16 activations. In e4m3 it may also be A, [..., M, K], beside a B in e4m3. It is a
+    constant: gradients reach only the other operands.
 
     Args:
         data: For "e4m3", float8_e4m3fn [..., N, K]. Otherwise uint8 [..., N, K / 2], with each even

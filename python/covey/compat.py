@@ -22,6 +22,7 @@ __all__ = [
     "grouped_matmul",
     "grouped_mm",
     "run",
+    "scaled_grouped_mm",
     "segment_matmul",
 ]
 
@@ -244,11 +245,59 @@ def grouped_mm(
     if mat_a.ndim == mat_b.ndim == 2 and mat_a.shape[1] != mat_b.shape[0]:
         inner = min(mat_a.shape[1], mat_b.shape[0])
         mat_a, mat_b = mat_a[:, :inner], mat_b[:inner]
-    device_type = "cuda" if mat_a.is_cuda else "cpu"
+    return _without_autocast(mat_a, mat_b, offs, bias, out_dtype)
+
+
+def _without_autocast(a: Any, b: Any, offs: Any, bias: Any, out_dtype: Any) -> torch.Tensor:
+    import torch
+
+    device_type = "cuda" if a.device.type == "cuda" else "cpu"
     if not torch.is_autocast_enabled(device_type):
-        return _grouped_mm(mat_a, mat_b, offs, bias, out_dtype)
+        return _grouped_mm(a, b, offs, bias, out_dtype)  # type: ignore[no-any-return]
     with torch.autocast(device_type, enabled=False):
-        return _grouped_mm(mat_a, mat_b, offs, bias, out_dtype)
+        return _grouped_mm(a, b, offs, bias, out_dtype)  # type: ignore[no-any-return]
+
+
+def scaled_grouped_mm(
+    mat_a: torch.Tensor,
+    mat_b: torch.Tensor,
+    scale_a: torch.Tensor | list[torch.Tensor],
+    scale_recipe_a: Any,
+    scale_b: torch.Tensor | list[torch.Tensor],
+    scale_recipe_b: Any,
+    swizzle_a: Any = None,
+    swizzle_b: Any = None,
+    bias: torch.Tensor | None = None,
+    offs: torch.Tensor | None = None,
+    output_dtype: torch.dtype | None = None,
+    contraction_dim: Sequence[int] = (),
+    use_fast_accum: bool = False,
+) -> torch.Tensor:
+    """torch.nn.functional.scaled_grouped_mm, for float8_e4m3fn. Nothing is copied.
+
+    Each recipe is a ScalingType. With S for M in mat_a and for N in mat_b, the scales' shapes are
+    below. A 3-D matrix's have its groups in front, and all quotients are rounded up.
+
+        TensorWise          one element, which a 3-D matrix may share among its groups
+        RowWise             [S]; or [groups * S] if both matrices are 2-D
+        BlockWise1x128      [S, K / 128]
+        BlockWise128x128    [K / 128, S / 128]; the first side may be padded to a multiple of 4
+
+    output_dtype is bfloat16 (the default), float16 or float32. `bias` is as in `covey.grouped_mm`.
+    Sums always move on to float32, so use_fast_accum changes nothing. Autocast does not either.
+
+    Raises:
+        NotImplementedError: Another recipe, a swizzle or another contraction_dim is asked for.
+    """
+    from covey._torch.recipes import Side, factors_of
+
+    a, b = factors_of(
+        Side("a", mat_a, scale_a, scale_recipe_a, swizzle_a),
+        Side("b", mat_b, scale_b, scale_recipe_b, swizzle_b),
+        offs,
+        contraction_dim,
+    )
+    return _without_autocast(a, b, offs, bias, output_dtype)
 
 
 def run(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covey._quantized import Quantized
 from covey._torch import AUTOCAST_DTYPES, LIST_TYPES, is_eager
 
 
@@ -15,13 +16,15 @@ def lowered(
 ) -> list[Any]:
     """Takes and gives lists of tensors. What is amiss passes through, to be refused by name."""
     first = factors[0]
-    if not (isinstance(first, LIST_TYPES) and first and isinstance(first[0], Tensor)):
+    if not (isinstance(first, LIST_TYPES) and first and isinstance(first[0], (Tensor, Quantized))):
         return [*factors, *addends]
     device = first[0].device
     if device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device.type):
         return [*factors, *addends]
     low = torch.get_autocast_dtype(device.type)
     output = torch.float32 if out_dtype is torch.float32 else low
+    if all(type(x) is Quantized for x in first):  # Their product has a dtype of its own.
+        output = out_dtype if out_dtype in AUTOCAST_DTYPES else torch.bfloat16
     lists = []
     for members in factors:
         lists.append(_in_dtype(members, low, device))

@@ -65,19 +65,22 @@ class Gemm(Operator):
     def to_schema(self, operands: Operands, options: Options, out: Any) -> tuple[Any, ...]:
         A, B, C, bias = operands
         out_dtype = options[2] if out is None else options[2] or out[0].dtype
-        B, scales, formats = quantized.take_apart(B)
+        factors, scales, formats = quantized.take_apart([*B, *A])
+        A, B = factors[len(B) :], factors[: len(B)]
         return A, B, C or [], bias or [], *options[:2], out_dtype, *options[3:], scales, formats
 
     def from_schema(self, arguments: tuple[Any, ...]) -> Call:
         A, B, C, bias = arguments[:4]
-        B = quantized.put_together(B, *arguments[-2:])
+        if arguments[-1]:
+            factors = quantized.put_together([*B, *A], *arguments[-2:])
+            A, B = factors[len(B) :], factors[: len(B)]
         return (A, B, C or None, bias or None), arguments[4:-2]
 
     def new_results(self, operands: Operands, options: Options) -> list[Tensor]:
         dtype, D = self.check_shapes(operands, options), []
         for a, b in zip(operands[0], operands[1], strict=True):
             torch._check(a.shape[1] == b.shape[0])  # type: ignore[no-untyped-call]
-            D.append(a.new_empty((a.shape[0], b.shape[1]), dtype=dtype))
+            D.append(quantized.new_result(a, (a.shape[0], b.shape[1]), dtype))
         return D
 
     def remember(
@@ -85,7 +88,8 @@ class Gemm(Operator):
     ) -> tuple[Record, list[Tensor | None]]:
         """Saves each factor's partner, if it will be used."""
         (A, B, C, bias), (alpha, beta, out_dtype) = operands, options[:3]
-        count, dtype, addends = len(A), A[0].dtype, flatten((C, bias))
+        count, addends = len(A), flatten((C, bias))
+        dtype = next((a.dtype for a in A if isinstance(a, Tensor)), outputs[0].dtype)
         a_needs, b_needs, addend_needs = needs[:count], needs[count : 2 * count], needs[2 * count :]
         record = Record(
             dtype,
@@ -93,7 +97,7 @@ class Gemm(Operator):
             alpha,
             beta if C and beta else (),
             # A look at a traced tensor's strides would add guards.
-            _by_columns(A, False) if eager and any(a_needs) else None,
+            _by_columns(A, not all(a_needs)) if eager and any(a_needs) else None,
             _by_columns(B, not all(b_needs)) if eager and any(b_needs) else None,
             len(addends),
             {i: x.shape for i, x in compress(enumerate(addends), addend_needs)},

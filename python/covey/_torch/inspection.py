@@ -126,7 +126,7 @@ def is_causal_bias(tensor: object) -> bool:
 def strided(tensor: object, name: str) -> torch.Tensor:
     """Return `tensor` if it is a tensor with a shape and strides."""
     if not isinstance(tensor, torch.Tensor):
-        hint = "; only a product's B and an expert layer's stacks may be quantised"
+        hint = "; only a product's A and B and an expert layer's stacks may be quantised"
         raise TypeError(
             f"{name} must be a torch.Tensor, not {type(tensor).__name__}"
             + (hint if type(tensor) is Quantized else "")

@@ -27,7 +27,7 @@ INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 SCALE_DTYPES_IN_WORDS = "float32, bfloat16, float16, float8_e4m3fn or float8_e8m0fnu"
 # The last arguments of an operator that takes quantised weights. See `take_apart`.
 SCHEMA = "Tensor[]? scales=None, int[]? formats=None"
-_QUANTIZABLE_NAMES = ("B", "b", "gate_up", "down")
+_QUANTIZABLE_NAMES = ("A", "a", "B", "b", "gate_up", "down")
 _LONGEST_BLOCK = 2**63 - 1
 _FORMAT_LENGTH = 6
 
@@ -111,6 +111,10 @@ def in_memory(
     return unchecked(usable, weights._format)
 
 
+def new_result(like: Tensor | Quantized, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return (like if isinstance(like, Tensor) else like.data).new_empty(shape, dtype=dtype)
+
+
 def named_parts(weights: Quantized, name: str) -> list[tuple[str, Tensor]]:
     return [(f"{name}.{PART_NAMES[at]}", x) for at, x in enumerate(weights._tensors)]
 
@@ -163,7 +167,9 @@ def _check_scales(scales: Tensor, shape: list[int], block: Sequence[int], owner:
             f"{owner}scales has dtype {scales.dtype}; it must be {SCALE_DTYPES_IN_WORDS}"
             + (hint if scales.dtype == torch.uint8 else "")
         )
-    if list(scales.shape) != grid_of(shape, block):
+    # `scaled_grouped_mm` gives a matrix that is cut along K a grid for each group.
+    is_by_group = owner in ("a.", "b.") and len(shape) == 2 and scales.ndim == 3
+    if list(scales.shape[1:] if is_by_group else scales.shape) != grid_of(shape, block):
         is_by_block = list(scales.shape) == shape[:-1] and len(shape) > 2 and shape[-1] == block[1]
         hint = ". If data's last side is one block, as in gpt-oss, pass data.flatten(-2)"
         raise ValueError(

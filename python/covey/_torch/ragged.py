@@ -74,7 +74,7 @@ class GroupedMm(Operator):
         dtype, (a, b, offs) = self.check_shapes(operands, options), operands[:3]
         torch._check(a.shape[-1] == b.shape[-2])  # type: ignore[no-untyped-call]
         groups = (a if offs is None else offs).shape[:1] if a.ndim == b.ndim else ()
-        return a.new_empty((*groups, a.shape[-2], b.shape[-1]), dtype=dtype)
+        return quantized.new_result(a, (*groups, a.shape[-2], b.shape[-1]), dtype)
 
     def remember(
         self, operands: Operands, options: Options, outputs: Any, needs: Sequence[bool], eager: bool
@@ -83,7 +83,7 @@ class GroupedMm(Operator):
         a, b, offs, bias, _ = operands
         a_needs, b_needs, _, bias_needs, c_needs = needs
         record = Record(
-            a.dtype,
+            (a if isinstance(a, Tensor) else outputs).dtype,
             a.ndim > b.ndim,
             _layout(a, eager) if a_needs else None,
             _layout(b, eager) if b_needs else None,

@@ -32,7 +32,7 @@ static name_text dtype_model(const operand_reader *reader, const covey_operand_t
                              covey_dtype_rule rule) {
   if (rule == COVEY_ACCUMULATOR_DTYPE) return name_in_call("the accumulator", NOT_IN_A_LIST);
   const covey_names *names = &table->operands[reader->dtype_models[rule]].names;
-  const Py_ssize_t first = reader->index == NOT_IN_A_LIST ? NOT_IN_A_LIST : 0;
+  const Py_ssize_t first = reader->index == NOT_IN_A_LIST ? NOT_IN_A_LIST : reader->model_index;
   return name_in_call(covey_python_name(names, first), first);
 }
 

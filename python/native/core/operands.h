@@ -18,6 +18,7 @@ typedef struct operand_reader {
   uint32_t given_rows_first; /* A bit for each operand whose groups and rows came swapped. */
   covey_dtype dtypes[COVEY_FLOAT_RULES]; /* Zero before the model. They hold for a whole list. */
   int dtype_models[COVEY_FLOAT_RULES];
+  Py_ssize_t model_index; /* In a list, the problem that has those. */
   int64_t sides[COVEY_MOST_SIDES];
   bool has_side[COVEY_MOST_SIDES];
   int side_models[COVEY_MOST_SIDES];
@@ -32,6 +33,7 @@ static inline void operands_forget_sides(operand_reader *reader) {
 static inline void operands_start(operand_reader *reader, tensor_reader *tensors) {
   reader->tensors = tensors;
   reader->index = NOT_IN_A_LIST;
+  reader->model_index = 0;
   reader->has_swapped_stacks = false;
   reader->given_rows_first = 0;
   memset(reader->dtypes, 0, sizeof reader->dtypes);

@@ -19,6 +19,7 @@ typedef struct stored_weights {
   covey_scale_type scale_type;
   long long block_rows, block_cols;
   int is_transposed;
+  bool may_have_scales_by_group;
 } stored_weights;
 
 /* ---- Reading the object ---------------------------------------------------------------------- */
@@ -107,9 +108,11 @@ static bool parts_fit(stored_weights *stored) {
       return false;
   }
   const matrix weights = weights_of(stored);
+  const bool are_by_group =
+      stored->may_have_scales_by_group && weights.ndim == 2 && scales->x.ndim == 3;
   return has_type(data, stored->element == COVEY_E4M3 ? DLPACK_E4M3 : DLPACK_UINT, 8) &&
          finds_scale_type(scales, &stored->scale_type) && weights.ndim >= 2 &&
-         scales->x.ndim == weights.ndim && scales->x.groups == weights.groups &&
+         (are_by_group || (scales->x.ndim == weights.ndim && scales->x.groups == weights.groups)) &&
          scales->x.rows == count_blocks(weights.rows, stored->block_rows) &&
          scales->x.columns == count_blocks(weights.columns, stored->block_cols) &&
          (stored->part_count <= PART_GLOBAL_SCALE || global_scale_fits(stored, &weights));
@@ -132,7 +135,7 @@ static covey_quantization quantization_of(const stored_weights *stored, bool tra
   const matrix *x = &stored->parts[PART_SCALES].x;
   const covey_scales scales = {
       .data = x->data,
-      .group_stride = x->group_stride,
+      .group_stride = x->groups == 1 ? 0 : x->group_stride,
       .row_stride = x->row_stride,
       .col_stride = x->col_stride,
       .block_rows = stored->block_rows == WHOLE_SIDE ? 0 : stored->block_rows,
@@ -160,11 +163,13 @@ bool quantized_read(tensor_reader *reader, PyObject *weights, const char *argume
                     covey_quantization *quantization) {
   if (reader->reads_arrays) /* That refuses it. */
     return tensor_read(reader, weights, argument, index, result);
-  stored_weights stored = {0};
+  stored_weights stored = {.may_have_scales_by_group =
+                               !strcmp(argument, "a") || !strcmp(argument, "b")};
   if (!read_format(weights, &stored) || !read_parts(reader, weights, false, &stored) ||
       !(parts_fit(&stored) || inspect_parts(reader, weights, argument, index, &stored)))
     return false;
   *result = stored.is_transposed ? matrix_transposed(weights_of(&stored)) : weights_of(&stored);
+  result->groups = stored.parts[PART_SCALES].x.groups;
   *quantization = quantization_of(&stored, stored.is_transposed != will_be_transposed);
   return tensor_check_device(reader, weights, &stored.parts[PART_DATA].view, argument, index);
 }

@@ -116,33 +116,58 @@ ROW_FUNCTION bool read_matrix(const gemm_call *call, operand_reader *reader, int
          operand_check_rank(reader, table, which);
 }
 
-static bool read_quantized_b(gemm_call *call, operand_reader *reader, PyObject *weights) {
-  if (!call->b_quantization) {
-    call->b_quantization = PyMem_Calloc((size_t)call->count, sizeof *call->b_quantization);
-    call->options.b_quantization = call->b_quantization;
-  }
-  if (!call->b_quantization) return FAIL((void)PyErr_NoMemory());
-  return operand_read_quantized(reader, table, COVEY_GEMM_B, weights,
-                                (call->flags & FLAG_TRANSPOSE_B) != 0,
-                                &call->b_quantization[reader->index]);
+static bool read_quantized(gemm_call *call, operand_reader *reader, int which, PyObject *weights) {
+  const bool is_a = which == COVEY_GEMM_A;
+  covey_quantization **each = is_a ? &call->a_quantization : &call->b_quantization;
+  if (!*each) *each = PyMem_Calloc((size_t)call->count, sizeof **each);
+  if (!*each) return FAIL((void)PyErr_NoMemory());
+  *(is_a ? &call->options.a_quantization : &call->options.b_quantization) = *each;
+  return operand_read_quantized(reader, table, which, weights,
+                                (call->flags & (is_a ? FLAG_TRANSPOSE_A : FLAG_TRANSPOSE_B)) != 0,
+                                &(*each)[reader->index]);
 }
 
-ROW_FUNCTION bool read_b(gemm_call *call, operand_reader *reader) {
-  PyObject *b = PyTuple_GetItem(call->lists[COVEY_GEMM_B], reader->index);
-  return (is_quantized(b) ? read_quantized_b(call, reader, b)
-                          : operand_read(reader, table, COVEY_GEMM_B, b)) &&
-         operand_check_rank(reader, table, COVEY_GEMM_B);
+ROW_FUNCTION bool read_factor(gemm_call *call, operand_reader *reader, int which) {
+  PyObject *x = PyTuple_GetItem(call->lists[which], reader->index);
+  return (is_quantized(x) ? read_quantized(call, reader, which, x)
+                          : operand_read(reader, table, which, x)) &&
+         operand_check_rank(reader, table, which);
+}
+
+/* The first plain A is the model for the inputs' dtype, even if quantised ones come before it. */
+static bool look_ahead_for_plain_a(gemm_call *call, operand_reader *reader) {
+  for (Py_ssize_t i = 1; i < call->count && !reader->dtypes[COVEY_INPUT_DTYPE]; i++) {
+    PyObject *a = PyTuple_GetItem(call->lists[COVEY_GEMM_A], i);
+    matrix x;
+    if (is_quantized(a)) continue;
+    if (!tensor_read(&call->tensors, a, "A", i, &x)) return false;
+    reader->dtypes[COVEY_INPUT_DTYPE] = x.dtype;
+    reader->dtype_models[COVEY_INPUT_DTYPE] = COVEY_GEMM_A;
+    reader->model_index = i;
+  }
+  return true;
+}
+
+bool match_quantized_factors(operand_reader *reader) {
+  if (operand_is_quantized(reader, COVEY_GEMM_B))
+    return !reader->dtypes[COVEY_INPUT_DTYPE] ||
+           operand_match_weights_dtype(reader, table, COVEY_GEMM_A);
+  PyErr_Format(PyExc_TypeError, "%s is a Quantized, so %s must be one too, not a tensor",
+               operand_name(reader, table, COVEY_GEMM_A).text,
+               operand_name(reader, table, COVEY_GEMM_B).text);
+  return false;
 }
 
 static bool fill_product(gemm_call *call, operand_reader *reader, covey_gemm_problem *problem) {
   const Py_ssize_t i = reader->index;
   matrix *a = &reader->x[COVEY_GEMM_A], *b = &reader->x[COVEY_GEMM_B];
-  if (!read_matrix(call, reader, COVEY_GEMM_A, i) || !read_b(call, reader)) return false;
+  if (!read_factor(call, reader, COVEY_GEMM_A) || !read_factor(call, reader, COVEY_GEMM_B))
+    return false;
+  if (i == 0 && operand_is_quantized(reader, COVEY_GEMM_A) && !look_ahead_for_plain_a(call, reader))
+    return false;
   if (call->flags & FLAG_TRANSPOSE_A) *a = matrix_transposed(*a);
   if (call->flags & FLAG_TRANSPOSE_B) *b = matrix_transposed(*b);
-  if (!operand_match_dtype(reader, table, COVEY_GEMM_A) ||
-      !operand_match_weights_dtype(reader, table, COVEY_GEMM_B))
-    return false;
+  if (!match_factors(reader)) return false;
   operands_forget_sides(reader);
   if (!operand_match_sides(reader, table, COVEY_GEMM_A) ||
       !operand_match_sides(reader, table, COVEY_GEMM_B))
@@ -174,6 +199,16 @@ bool check_out_dtype(PyObject *dtypes, const char *source, covey_dtype out_dtype
   return false;
 }
 
+bool follow_out_dtype(PyObject *dtypes, const char *source, covey_gemm_options *options) {
+  if (!options->out_dtype) options->out_dtype = COVEY_BF16;
+  options->dtype = covey_dtype_is_half(options->out_dtype) ? options->out_dtype : COVEY_BF16;
+  if (options->out_dtype == options->dtype || options->out_dtype == COVEY_F32) return true;
+  PyErr_Format(PyExc_TypeError,
+               "%s is %S, but two quantised operands give bfloat16, float16 or float32", source,
+               PyTuple_GetItem(dtypes, options->out_dtype));
+  return false;
+}
+
 /* At the first problem. Before that, the options' out_dtype is what the caller asked for, or 0. */
 static bool settle_dtypes(gemm_call *call, const operand_reader *reader) {
   covey_gemm_options *options = &call->options;
@@ -181,8 +216,11 @@ static bool settle_dtypes(gemm_call *call, const operand_reader *reader) {
   const bool follows_out = !call->out_dtype && call->lists[COVEY_GEMM_D];
   if (!call->out_dtype)
     options->out_dtype = follows_out ? reader->x[COVEY_GEMM_D].dtype : options->dtype;
-  return check_out_dtype(call->tensors.dtypes, follows_out ? "out[0]'s dtype" : "out_dtype",
-                         options->out_dtype, options->dtype);
+  const char *source = follows_out ? "out[0]'s dtype" : "out_dtype";
+  call->has_plain_a = options->dtype != COVEY_DTYPE_DEFAULT;
+  return call->has_plain_a
+             ? check_out_dtype(call->tensors.dtypes, source, options->out_dtype, options->dtype)
+             : follow_out_dtype(call->tensors.dtypes, source, options);
 }
 
 static bool fill_output(gemm_call *call, operand_reader *reader, covey_gemm_problem *problem) {
@@ -242,6 +280,7 @@ static bool fill_bias(gemm_call *call, operand_reader *reader, covey_gemm_proble
     return operand_check_dtype(reader, table, COVEY_GEMM_BIAS, "the first bias",
                                options->bias_dtype);
   options->bias_dtype = reader->x[COVEY_GEMM_BIAS].dtype;
+  if (!call->has_plain_a) follow_bias_dtype(options);
   return options->bias_dtype == options->dtype ||
          operand_check_dtype(reader, table, COVEY_GEMM_BIAS, "the output", options->out_dtype);
 }
@@ -314,6 +353,7 @@ bool gemm_prepare(PyObject *const values[VALUE_COUNT], tensor_use use, gemm_call
 void gemm_release(gemm_call *call) {
   Py_XDECREF(call->outputs);
   PyMem_Free(call->problems);
+  PyMem_Free(call->a_quantization);
   PyMem_Free(call->b_quantization);
   tensor_reader_close(&call->tensors);
   for (int which = 0; which < COVEY_GEMM_MATRICES; which++) Py_XDECREF(call->lists[which]);

@@ -53,6 +53,8 @@ typedef struct gemm_call {
   covey_gemm_options options;         /* Each dtype is zero until a tensor has settled it. */
   covey_gemm_problem *problems;       /* Null for an empty list, as is the context. */
   covey_quantization *b_quantization; /* One for each problem, or null if no B is quantised. */
+  covey_quantization *a_quantization; /* Likewise. */
+  bool has_plain_a;                   /* Otherwise the options' dtype only follows the others. */
   covey_context *context;
   int gpu;           /* CUDA's number, or -1 for the CPU. */
   PyObject *outputs; /* A new list, of `out` or of new tensors. */
@@ -70,6 +72,25 @@ void gemm_release(gemm_call *call);
  * objects that they show. */
 bool check_out_dtype(PyObject *dtypes, const char *source, covey_dtype out_dtype,
                      covey_dtype dtype);
+
+/* These check the dtypes of an A and a B that have been read. The first is for a quantised A. */
+bool match_quantized_factors(operand_reader *reader);
+
+ROW_FUNCTION bool match_factors(operand_reader *reader) {
+  if (operand_is_quantized(reader, COVEY_GEMM_A)) return match_quantized_factors(reader);
+  return operand_match_dtype(reader, &covey_gemm_operands, COVEY_GEMM_A) &&
+         operand_match_weights_dtype(reader, &covey_gemm_operands, COVEY_GEMM_B);
+}
+
+/* Where every A is quantised, this sets the options' dtype to suit their out_dtype, which is
+ * bfloat16 if it is still 0. The other arguments are check_out_dtype's. */
+bool follow_out_dtype(PyObject *dtypes, const char *source, covey_gemm_options *options);
+
+/* And to suit their bias_dtype, once that is known. */
+static inline void follow_bias_dtype(covey_gemm_options *options) {
+  if (options->out_dtype == COVEY_F32 && covey_dtype_is_half(options->bias_dtype))
+    options->dtype = options->bias_dtype;
+}
 
 /* A new list of str. */
 PyObject *list_of_names(const char *const *names, Py_ssize_t count);

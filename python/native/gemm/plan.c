@@ -106,7 +106,8 @@ static bool hold(bound_argument *held, const gemm_call *call, int argument) {
   int which = 0;
   while (matrix_values[which] != argument) which++;
   return hold_tensors(held, argument, call->lists[which],
-                      argument == VALUE_B && call->b_quantization);
+                      (argument == VALUE_A && call->a_quantization) ||
+                          (argument == VALUE_B && call->b_quantization));
 }
 
 /* Holds each argument of a prepared call for which `wanted` is not null. Release after a failure
@@ -311,8 +312,9 @@ static bool check_device_stays(const plan_object *self, int gpu) {
 static bool rebind_problems(const plan_object *self, const gemm_call *call, covey_stream stream) {
   if (!self->plan) return true;
   const launch_site site = launch_begin_at(call->context, stream);
-  const covey_status status = covey_plan_rebind_quantized(
-      self->plan, call->problems, NULL, call->b_quantization, call->count, site.stream);
+  const covey_status status =
+      covey_plan_rebind_quantized(self->plan, call->problems, call->a_quantization,
+                                  call->b_quantization, call->count, site.stream);
   return launch_end(&site, status);
 }
 
@@ -327,7 +329,7 @@ static bool rebind(plan_object *self, PyObject *const *changes, covey_stream str
   }
   gemm_call call;
   const bool ok = gemm_prepare(values, USE_IN_RUN, &call) && check_device_stays(self, call.gpu) &&
-                  check_dtype_stays("A", call.options.dtype, self->dtype) &&
+                  (!call.has_plain_a || check_dtype_stays("A", call.options.dtype, self->dtype)) &&
                   check_dtype_stays("out", call.options.out_dtype, self->out_dtype) &&
                   check_dtype_stays("bias", call.options.bias_dtype, self->bias_dtype) &&
                   binding_hold(replaced, &call, changes) &&

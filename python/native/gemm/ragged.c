@@ -28,7 +28,7 @@ typedef struct ragged_call {
   bool true_f32; /* Whatever torch's setting. */
   tensor_reader tensors;
   covey_gemm_options options;
-  covey_quantization b_quantization;
+  covey_quantization a_quantization, b_quantization;
   covey_ragged_problem problem;
   matrix d; /* out; or else the layout of a new output, with no memory yet. */
 } ragged_call;
@@ -74,10 +74,12 @@ static bool refuse_shapes(const char *format, const matrix *one, const matrix *o
 
 ROW_FUNCTION bool read_operand(ragged_call *call, operand_reader *reader, int which) {
   PyObject *given = call->given[which];
-  if (which != COVEY_GEMM_B || !is_quantized(given))
+  const bool is_a = which == COVEY_GEMM_A;
+  if ((!is_a && which != COVEY_GEMM_B) || !is_quantized(given))
     return operand_read(reader, table, which, given);
-  call->options.b_quantization = &call->b_quantization;
-  return operand_read_quantized(reader, table, which, given, false, &call->b_quantization);
+  covey_quantization *stored = is_a ? &call->a_quantization : &call->b_quantization;
+  *(is_a ? &call->options.a_quantization : &call->options.b_quantization) = stored;
+  return operand_read_quantized(reader, table, which, given, false, stored);
 }
 
 /* A matrix may be a stack of them, with one for each group. */
@@ -111,6 +113,15 @@ static bool fill_equal_groups(ragged_call *call, const operand_reader *reader) {
                                     COVEY_GEMM_A, COVEY_GEMM_B));
 }
 
+/* Of a 2-D operand. Only the scales of a quantised one can make it several. */
+static bool check_scale_groups(const matrix *x, const char *name, int64_t groups) {
+  if (x->ndim == 3 || x->groups == 1 || x->groups == groups) return true;
+  PyErr_Format(PyExc_ValueError, "%s: offs has length %lld and %s has scales for %lld",
+               table->sides[COVEY_SIDE_GROUPS].mismatch, (long long)groups, name,
+               (long long)x->groups);
+  return false;
+}
+
 static bool fill_offsets(ragged_call *call, operand_reader *reader) {
   const matrix *a = &reader->x[COVEY_GEMM_A], *b = &reader->x[COVEY_GEMM_B];
   PyObject *offs = call->given[COVEY_GEMM_OFFSETS];
@@ -119,6 +130,7 @@ static bool fill_offsets(ragged_call *call, operand_reader *reader) {
   if (!operand_read(reader, table, COVEY_GEMM_OFFSETS, offs)) return false;
   operand_store(reader, table, COVEY_GEMM_OFFSETS, &call->problem);
   const int64_t groups = call->problem.groups = reader->x[COVEY_GEMM_OFFSETS].columns;
+  if (!check_scale_groups(a, "a", groups) || !check_scale_groups(b, "b", groups)) return false;
 
   const matrix *stack = a->ndim == 3 ? a : b;
   if (stack->ndim == 2 || !sides_differ(stack->groups, groups)) return true;
@@ -131,9 +143,7 @@ static bool fill_offsets(ragged_call *call, operand_reader *reader) {
 static bool fill_product(ragged_call *call, operand_reader *reader) {
   const matrix *a = &reader->x[COVEY_GEMM_A], *b = &reader->x[COVEY_GEMM_B];
   if (!read_stack(call, reader, COVEY_GEMM_A) || !read_stack(call, reader, COVEY_GEMM_B) ||
-      !operand_match_dtype(reader, table, COVEY_GEMM_A) ||
-      !operand_match_weights_dtype(reader, table, COVEY_GEMM_B) ||
-      !operand_match_sides(reader, table, COVEY_GEMM_A) ||
+      !match_factors(reader) || !operand_match_sides(reader, table, COVEY_GEMM_A) ||
       !operand_match_sides(reader, table, COVEY_GEMM_B))
     return false;
   covey_ragged_problem *problem = &call->problem;
@@ -186,16 +196,19 @@ static bool fill_output(ragged_call *call, operand_reader *reader) {
   if (call->out_dtype &&
       !tensor_parse_out_dtype(&call->tensors, call->out_dtype, &options->out_dtype))
     return false;
-  call->d.dtype = options->out_dtype;
   if (has_out) {
     if (!read_result(call, reader, COVEY_GEMM_D)) return false;
     call->d = reader->x[COVEY_GEMM_D];
     if (!call->out_dtype) options->out_dtype = call->d.dtype;
   }
-  return check_out_dtype(call->tensors.dtypes, call->out_dtype ? "out_dtype" : "out's dtype",
-                         options->out_dtype, options->dtype) &&
-         (!has_out ||
-          operand_check_dtype(reader, table, COVEY_GEMM_D, "out_dtype", options->out_dtype));
+  const char *source = call->out_dtype ? "out_dtype" : "out's dtype";
+  if (operand_is_quantized(reader, COVEY_GEMM_A)
+          ? !follow_out_dtype(call->tensors.dtypes, source, options)
+          : !check_out_dtype(call->tensors.dtypes, source, options->out_dtype, options->dtype))
+    return false;
+  call->d.dtype = options->out_dtype;
+  return !has_out ||
+         operand_check_dtype(reader, table, COVEY_GEMM_D, "out_dtype", options->out_dtype);
 }
 
 static bool fill_c(ragged_call *call, operand_reader *reader) {
@@ -236,6 +249,7 @@ static bool fill_bias(ragged_call *call, operand_reader *reader) {
                          given, &all);
   store_stack(call, COVEY_GEMM_BIAS, &bias);
   call->options.bias_dtype = bias.dtype;
+  if (operand_is_quantized(reader, COVEY_GEMM_A)) follow_bias_dtype(&call->options);
   return bias.dtype == call->options.dtype ||
          operand_check_dtype(reader, table, COVEY_GEMM_BIAS, "the output", call->options.out_dtype);
 }

@@ -170,7 +170,7 @@ def test_the_numbers_that_saved_programs_hold():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x, w: covey.gemm([w], [x.T]), r"A\[0\] must be a torch.Tensor, not Quantized"),
+        (lambda x, w: covey.gemm([w], [x.T]), r"A\[0\] is a Quantized, so B\[0\] must be one too"),
         (lambda x, w: covey.gemm([x.float()], [w.mT]), r"B\[0\] is quantised, so A\[0\] must"),
         (lambda x, w: covey.gemm([x], [replaced(w, block=(1, 8)).mT]), "scales has shape"),
         (lambda x, w: covey.gemm([x], [w.mT]), r"B\[0\]\.scales requires a gradient"),

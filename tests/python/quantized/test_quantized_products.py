@@ -16,6 +16,7 @@ from quantized_checks import (
     decoded,
     exact_weights,
     quantized,
+    ragged_reference,
     replaced,
     scattered,
     small_integers,
@@ -125,17 +126,6 @@ def test_unwritten_padding(device):
     assert by_k.isfinite().all()
 
 
-def ragged_reference(a, b, offs):
-    if offs is None:
-        return a @ b
-    cut = a.shape[0] if b.ndim == 3 else b.shape[1 if a.ndim == 3 else 0]
-    groups = torch.bucketize(torch.arange(cut, device=offs.device), offs, right=True)
-    is_own = groups == torch.arange(len(offs), device=offs.device)[:, None]
-    if a.ndim == b.ndim:
-        return (a * is_own[:, None]) @ b
-    return ((a @ b) * (is_own[:, None] if a.ndim == 3 else is_own[..., None])).sum(0)
-
-
 @pytest.mark.parametrize("scheme", ["block_fp8", "nvfp4", "odd_blocks"])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(("a_ndim", "b_ndim"), [(2, 3), (3, 2), (2, 2), (3, 3)])
@@ -238,9 +228,9 @@ def test_tensors_that_have_changed_since_are_checked(trains, spoil, error, messa
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x, w: covey.gemm([w], [x.T]), TypeError, r"A\[0\] must be .* may be quantised"),
-        (lambda x, w: covey.grouped_mm(w[None], x.T[None]), TypeError, "a must be a torch.Tensor"),
-        (lambda x, w: covey.gemm([x], [w.mT], [w]), TypeError, r"C\[0\] must be a torch.Tensor"),
+        (lambda x, w: covey.gemm([w], [x.T]), TypeError, r"so B\[0\] must be one too"),
+        (lambda x, w: covey.grouped_mm(w[None], x.T[None]), TypeError, "so b must be one too"),
+        (lambda x, w: covey.gemm([x], [w.mT], [w]), TypeError, r"C\[0\] must .* may be quantised"),
         (lambda x, w: covey.gemm([x], [w.mT], out=[w]), TypeError, r"out\[0\] must be a torch"),
         (lambda x, w: covey.gemm([x], w.mT), TypeError, "B must be a list or tuple"),
         (lambda x, w: covey.gemm([x], [w]), ValueError, r"inner sizes .* B\[0\] has \[6, 32\]"),

@@ -102,6 +102,24 @@ def exact_weights(scheme, *shape, device="cpu", parts=2):
     return covey.Quantized(codes, scales, element, block, overall).to(device)
 
 
+def exact_fp8(block, *shape, device="cpu", scale_dtype=torch.float32):
+    """Small integers under powers of two. Even FP8 tensor cores add their products up exactly."""
+    grid = [1 if b == -1 else -(-side // b) for side, b in zip(shape[-2:], block, strict=True)]
+    scales = (2.0 ** torch.randint(-2, 1, (*shape[:-2], *grid))).to(scale_dtype)
+    return covey.Quantized(small_integers(*shape).to(E4M3), scales, "e4m3", block).to(device)
+
+
+def ragged_reference(a, b, offs):
+    if offs is None:
+        return a @ b
+    cut = a.shape[0] if b.ndim == 3 else b.shape[1 if a.ndim == 3 else 0]
+    groups = torch.bucketize(torch.arange(cut, device=offs.device), offs, right=True)
+    is_own = groups == torch.arange(len(offs), device=offs.device)[:, None]
+    if a.ndim == b.ndim:
+        return (a * is_own[:, None]) @ b
+    return ((a @ b) * (is_own[:, None] if a.ndim == 3 else is_own[..., None])).sum(0)
+
+
 def replaced(w, **changes):
     names = "data", "scales", "element", "block", "global_scale"
     return covey.Quantized(**{name: getattr(w, name) for name in names} | changes)
