@@ -53,15 +53,17 @@ def _deepgemm(case: RaggedCase, a: covey.Quantized, weights: covey.Quantized) ->
         return room.view(*stack, -1)
 
     data = padded(a.data.view(torch.uint8)).view(a.data.dtype)
-    left = data, peer.get_mn_major_tma_aligned_tensor(padded(a.scales))
+    left = data, padded(a.scales).mT.contiguous().mT  # It would turn them round in each call.
     right = weights.data, weights.scales.contiguous()
     out = torch.empty(*stack, case.n, dtype=torch.bfloat16, device=device)
     if case.in_graph:
         counts = torch.tensor(case.rows, dtype=torch.int32, device=device)
         usual_rows = -(-sum(case.rows) // len(case.rows))
-        multiply = partial(peer.m_grouped_fp8_gemm_nt_masked, left, right, out, counts, usual_rows)
+        multiply = partial(
+            peer.m_grouped_fp8_fp4_gemm_nt_masked, left, right, out, counts, usual_rows
+        )
     else:
-        multiply = partial(peer.m_grouped_fp8_gemm_nt_contiguous, left, right, out, layout)
+        multiply = partial(peer.m_grouped_fp8_fp4_gemm_nt_contiguous, left, right, out, layout)
 
     def run() -> Tensor:
         multiply()

@@ -33,9 +33,8 @@ def stand_in(factor=1):
             out[group, :rows] = a[group, :rows] @ b[group].T
 
     return SimpleNamespace(
-        get_mn_major_tma_aligned_tensor=lambda scales: scales.mT.contiguous().mT,
-        m_grouped_fp8_gemm_nt_contiguous=contiguous,
-        m_grouped_fp8_gemm_nt_masked=masked,
+        m_grouped_fp8_fp4_gemm_nt_contiguous=contiguous,
+        m_grouped_fp8_fp4_gemm_nt_masked=masked,
     )
 
 

@@ -120,6 +120,18 @@ static void ragged_products(void) {
   }
 }
 
+/* All elements are 1. Row i's two blocks have the scales 1 and i, and the weights' 1 and 2. */
+static void quantized_a(void) {
+  enum { tokens = 2, n = 3, k = 144 };
+  uint8_t x[tokens * k], bytes[n * k];
+  memset(x, 0x38, sizeof x);
+  memset(bytes, 0x38, sizeof bytes);
+  const float x_scales[] = {1, 0, 1, 1}, scales[] = {1, 2};
+  bf16 *y = output();
+#include "c-api.a-quantised-a.inc"
+  for (int i = 0; i < tokens * n; i++) CHECK(real(y[i]) == (i < n ? 128 : 160));
+}
+
 /* Each byte holds 0.5 and then 1, and the scales of a row's two blocks are 1 and 2^row. */
 static void quantized_weights(void) {
   enum { tokens = 3, n = 3, k = 64 };
@@ -299,6 +311,7 @@ int main(void) {
   device_tables();
   ragged_products();
   quantized_weights();
+  quantized_a();
   attention();
   paged_keys();
   batches();

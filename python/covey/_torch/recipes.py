@@ -8,13 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import ScalingType, SwizzleType  # type: ignore[attr-defined]
+from torch.nn.functional import ScalingType, SwizzleType
 
 from covey._quantized import WHOLE_SIDE, Quantized, unchecked
 from covey._torch import quantized
 from covey._torch.inspection import strided
 
-_BLOCK = 128
+_BLOCKS = {
+    "TensorWise": (WHOLE_SIDE, WHOLE_SIDE),
+    "RowWise": (1, WHOLE_SIDE),
+    "BlockWise1x128": (1, 128),
+    "BlockWise128x128": (128, 128),
+}
 _PADDED_BLOCKS = 4  # cuBLAS wants a multiple of so many square blocks along K.
 
 
@@ -69,18 +74,13 @@ def _only(given: Any, name: str) -> Any:
 
 def _operand(side: Side, rows: Tensor, groups_along_k: int | None, inner: int | None) -> Quantized:
     """`rows` is the matrix as [..., M or N, K]. It is cut down to `inner`, unless that is None."""
-    recipe = _only(side.recipe, f"scale_recipe_{side.letter}")
-    block = _block_of(recipe, f"scale_recipe_{side.letter}")
-    for swizzle in side.swizzle if isinstance(side.swizzle, (list, tuple)) else [side.swizzle]:
-        if swizzle is not None and swizzle != SwizzleType.NO_SWIZZLE:
-            raise NotImplementedError(
-                f"swizzle_{side.letter} is {swizzle}; covey takes scales that are not swizzled"
-            )
+    recipe = _recipe_of(side)
+    block = _BLOCKS[recipe]
     name = f"scale_{side.letter}"
     scale = strided(_only(side.scale, name), name)
     grid = quantized.grid_of(rows.shape, block)
     shapes = _shapes_for(recipe, grid, groups_along_k)
-    is_one_for_all = recipe == ScalingType.TensorWise and scale.numel() == 1
+    is_one_for_all = recipe == "TensorWise" and scale.numel() == 1
     if not is_one_for_all and list(scale.shape) not in shapes:
         raise ValueError(
             f"{name} has shape {list(scale.shape)}, but {recipe} needs {shapes[0]} for "
@@ -89,13 +89,13 @@ def _operand(side: Side, rows: Tensor, groups_along_k: int | None, inner: int | 
 
     if is_one_for_all:
         scale = scale.reshape(()).expand(grid)
-    elif recipe == ScalingType.TensorWise:
+    elif recipe == "TensorWise":
         scale = scale[..., None, None]
-    elif recipe == ScalingType.RowWise and groups_along_k is not None:
+    elif recipe == "RowWise" and groups_along_k is not None:
         scale = scale.view(groups_along_k, *grid)
-    elif recipe == ScalingType.RowWise:
+    elif recipe == "RowWise":
         scale = scale[..., None]
-    elif recipe == ScalingType.BlockWise128x128:
+    elif recipe == "BlockWise128x128":
         scale = scale.mT
     if inner is not None:
         rows = rows[:, :inner]
@@ -104,30 +104,33 @@ def _operand(side: Side, rows: Tensor, groups_along_k: int | None, inner: int | 
     return unchecked((rows, scale), quantized.format_of("e4m3", block))
 
 
-def _block_of(recipe: Any, name: str) -> tuple[int, int]:
-    if not isinstance(recipe, ScalingType):
-        raise TypeError(f"{name} must be a ScalingType, not {type(recipe).__name__}")
-    if recipe == ScalingType.TensorWise:
-        return WHOLE_SIDE, WHOLE_SIDE
-    if recipe == ScalingType.RowWise:
-        return 1, WHOLE_SIDE
-    if recipe == ScalingType.BlockWise1x128:
-        return 1, _BLOCK
-    if recipe == ScalingType.BlockWise128x128:
-        return _BLOCK, _BLOCK
-    raise NotImplementedError(
-        f"{name} is {recipe}; covey takes TensorWise, RowWise, BlockWise1x128 and BlockWise128x128"
-    )
+def _recipe_of(side: Side) -> str:
+    argument = f"scale_recipe_{side.letter}"
+    recipe = _name_of(_only(side.recipe, argument), ScalingType, argument)
+    if recipe not in _BLOCKS:
+        raise NotImplementedError(f"{argument} is {recipe}; covey takes {', '.join(_BLOCKS)}")
+    argument = f"swizzle_{side.letter}"
+    for swizzle in side.swizzle if isinstance(side.swizzle, (list, tuple)) else [side.swizzle]:
+        if swizzle is not None and _name_of(swizzle, SwizzleType, argument) != "NO_SWIZZLE":
+            raise NotImplementedError(f"{argument} is {swizzle.name}; covey takes only NO_SWIZZLE")
+    return recipe
 
 
-def _shapes_for(recipe: Any, grid: list[int], groups_along_k: int | None) -> list[list[int]]:
+def _name_of(member: Any, kind: type, argument: str) -> str:
+    """torch.compile cannot compare the members of these enumerations."""
+    if not isinstance(member, kind):
+        raise TypeError(f"{argument} must be a {kind.__name__[1:]}, not {type(member).__name__}")
+    return member.name  # type: ignore[attr-defined, no-any-return]
+
+
+def _shapes_for(recipe: str, grid: list[int], groups_along_k: int | None) -> list[list[int]]:
     """Those in which torch passes the scales that a Quantized would have as `grid`."""
     *stack, rows, columns = grid
-    if recipe == ScalingType.TensorWise:
+    if recipe == "TensorWise":
         return [stack]
-    if recipe == ScalingType.RowWise:
+    if recipe == "RowWise":
         return [[*stack, rows if groups_along_k is None else groups_along_k * rows]]
-    if recipe == ScalingType.BlockWise1x128:
+    if recipe == "BlockWise1x128":
         return [grid]
     padded = -(-columns // _PADDED_BLOCKS) * _PADDED_BLOCKS
     return [[*stack, columns, rows], [*stack, padded, rows]]

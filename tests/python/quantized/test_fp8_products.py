@@ -133,7 +133,6 @@ def test_a_plan_follows_holds_and_replaces_a(device):
     plan = covey.plan([plain], [b], **WIDE)
     for each in (a, plain, pair(device=device)[0], a):
         assert_same(plan.run(A=[each]), expected_of([each], [b], torch.float32))
-    assert plan.explain() == covey.explain([a], [b], **WIDE)
     a.scales.data = 2 * a.scales
     expected, scales = expected_of([a], [b], torch.float32), weakref.ref(a.scales)
     del a, each

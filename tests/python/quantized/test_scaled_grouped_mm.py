@@ -119,11 +119,15 @@ def test_nothing_is_copied_or_read_by_the_host(recipes, form):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.usefixtures("_compile_afresh")
-@pytest.mark.parametrize(("recipes", "form"), [((ROW, ROW), (2, 2)), ((GROUP, SQUARE), (2, 3))])
-def test_compiled(recipes, form):
-    arguments, expected = new_call(recipes, form)
+def test_compiled():
     compiled = torch.compile(scaled_grouped_mm, fullgraph=True, backend="aot_eager", dynamic=True)
-    assert_same(compiled(**arguments), expected.bfloat16())
+    for recipes, form in [
+        ((ROW, ROW), (2, 2)),
+        ((GROUP, SQUARE), (2, 3)),
+        ((GROUP, GROUP), (2, 3)),
+    ]:
+        arguments, expected = new_call(recipes, form)
+        assert_same(compiled(**arguments, swizzle_a=SwizzleType.NO_SWIZZLE), expected.bfloat16())
 
 
 @pytest.mark.parametrize(
