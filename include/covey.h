@@ -795,6 +795,34 @@ COVEY_API covey_status covey_experts_up_backward(covey_context *context,
                                                  const covey_experts_gradients *gradients,
                                                  covey_stream stream);
 
+/* ---- Quantising ------------------------------------------------------------------------------ */
+
+/* Each block of x gets the least scale that brings its largest magnitude within 448 (e4m3), 6 (e2m1)
+ * or 7 (int4), or 1 if that is 0. Each element is the nearest to x over its scales, and a tie goes
+ * to the even code. Only where the largest element would come back infinite in the dtype is the
+ * scale one step less. A block that holds a NaN or an infinity, or that no scale reaches, gets a NaN
+ * scale and elements of 0.
+ *
+ * Global scales may be given beside scales of COVEY_SCALE_E4M3, as one f32 for each whole matrix.
+ * Each becomes the least with which all finite blocks fit. With no elements nothing is written. */
+typedef struct covey_quantize_problem {
+  size_t size;           /* sizeof(covey_quantize_problem) */
+  covey_dtype dtype;     /* Of x. It has no default. */
+  int32_t fresh_outputs; /* As in covey_gemm_options. */
+  /* Each up to COVEY_MAX_QUANTIZED_SIDE, and their product up to COVEY_MAX_OUTPUT_ELEMENTS. */
+  int64_t groups, rows, cols;
+  covey_stack_input x;
+  covey_stack_output data; /* The elements. Its strides count bytes. */
+  /* As a product takes it afterwards. Here its scales are outputs, under covey_output's rules. */
+  covey_quantization quantization;
+} covey_quantize_problem;
+
+/* On a GPU, aligned rows in the usual blocks take one launch, which reads x once. Global scales, or
+ * blocks of over 16,384 elements, take a launch before it and scratch memory: at most 32 KB, and 8
+ * bytes for each matrix and each such block. Every device gives the same values. */
+COVEY_API covey_status covey_quantize(covey_context *context, const covey_quantize_problem *problem,
+                                      covey_stream stream);
+
 /* ---- Errors that only the device can see ----------------------------------------------------- */
 
 /* A context keeps the first fault that its work meets in a table, in offsets or in choices. The

@@ -117,7 +117,7 @@ class Quantized:
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """A new tensor of the weights, each computed in float32 and then rounded to `dtype`."""
-        from covey._torch.quantizing import dequantize
+        from covey._torch.dequantizing import dequantize
 
         return dequantize(self, dtype)
 
@@ -178,6 +178,7 @@ def quantize(
 
     A block gets the least scale with which its weights fit, and each weight its nearest element.
     A block that holds a NaN or an infinity, or is too large for any scale, gets a NaN scale.
+    It takes part in torch.compile and torch.export, and can be captured in a CUDA graph.
 
     Args:
         x: Floating-point, with any strides. K must be even for 4-bit elements. No gradient reaches
@@ -190,9 +191,9 @@ def quantize(
         ValueError: A size or value is wrong.
         TypeError: A dtype or a kind of object is wrong.
     """
-    from covey._torch import quantizing
+    from covey.ops import _quantize
 
-    return quantizing.quantize(x, element, block, scale_dtype)
+    return _quantize(x, element, block, scale_dtype)
 
 
 def elements_per_byte(element: Element) -> int:

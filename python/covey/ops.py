@@ -11,6 +11,7 @@ import covey._torch.attention.sdpa
 import covey._torch.experts
 import covey._torch.gemm
 import covey._torch.operator
+import covey._torch.quantizing
 import covey._torch.ragged
 
 __all__: list[str] = []
@@ -18,3 +19,4 @@ __all__: list[str] = []
 # The public functions take theirs from here, so that the first to need one registers them all.
 _OPERATORS = covey._torch.operator.OPERATORS
 _as_torch_does = covey._torch.attention.sdpa.attend
+_quantize = covey._torch.quantizing.quantize

@@ -7,6 +7,10 @@
 #include "core/quantized.h"
 
 enum { COVEY_E4M3_MOST = 448, COVEY_INFINITY_BITS = 0x7F800000 };
+enum { COVEY_INT4_MOST = 7 /* -8 is left unused, so that both signs round alike. */ };
+
+/* f32's exponent bias less e4m3's, in f32's exponent field. */
+#define COVEY_E4M3_REBIAS ((UINT32_C(127) - 7) << 23)
 
 /* These are in the order of the magnitudes, with NaN above infinity. Unlike fmaxf, their maximum
  * therefore keeps a NaN. */
@@ -36,11 +40,21 @@ COVEY_INLINE float covey_divide(float x, covey_divisor by) {
 #endif
 }
 
+/* For a value that is not NaN. A host's fminf and fmaxf are calls. */
+COVEY_INLINE float covey_within(float value, float least, float most) {
+#ifdef __CUDA_ARCH__
+  return fminf(fmaxf(value, least), most);
+#else
+  const float raised = value > least ? value : least;
+  return raised < most ? raised : most;
+#endif
+}
+
 /* The nearest, and the even code in a tie. It saturates, and a NaN stays one. */
 COVEY_INLINE uint32_t covey_e4m3_code(float value) {
   const uint32_t sign = covey_bits_of_float(value) >> 24 & 0x80;
-  const float size = fminf(fabsf(value), COVEY_E4M3_MOST);
-  const uint32_t rebiased = covey_bits_of_float(size) - ((UINT32_C(127) - 7) << 23);
+  const float size = covey_within(fabsf(value), 0, COVEY_E4M3_MOST);
+  const uint32_t rebiased = covey_bits_of_float(size) - COVEY_E4M3_REBIAS;
   const uint32_t normal = (rebiased + 0x7FFFF + (rebiased >> 20 & 1)) >> 20;
   /* Beside 2^14, an f32's last place is e4m3's least step. */
   const uint32_t subnormal = covey_bits_of_float(size + 0x1p14F) & 15;
@@ -57,6 +71,27 @@ COVEY_INLINE uint32_t covey_e4m3_pair(float low, float high) {
 #else
   return covey_e4m3_code(low) | covey_e4m3_code(high) << 8;
 #endif
+}
+
+/* As covey_e4m3_code, but not for a NaN. Beside 2^23 a sum is rounded to a whole number. e2m1 has
+ * four steps up to 2, two more up to 4, and a last one up to 6. */
+COVEY_INLINE uint32_t covey_e2m1_code(float value) {
+  const float half = fabsf(value) * 0.5F;
+  float code = value < 0 ? 0x1p23F + 8 : 0x1p23F;
+  code += 4 * covey_within(half, 0, 1);
+  code += 2 * covey_within(half - 1, 0, 1);
+  code += covey_within(half - 2, 0, 1);
+  return covey_bits_of_float(code) - covey_bits_of_float(0x1p23F);
+}
+
+COVEY_INLINE uint32_t covey_int4_code(float value) {
+  const float code = covey_within(value, -COVEY_INT4_MOST, COVEY_INT4_MOST) + (0x1p23F + 8);
+  return covey_bits_of_float(code) - covey_bits_of_float(0x1p23F);
+}
+
+COVEY_INLINE uint32_t covey_element_code(covey_element element, float value) {
+  if (element == COVEY_E4M3) return covey_e4m3_code(value);
+  return element == COVEY_E2M1 ? covey_e2m1_code(value) : covey_int4_code(value);
 }
 
 #endif

@@ -66,6 +66,8 @@
   X(attention_mod,              "attention/sm90.cu",             SM90, HALVES, "0")         \
   X(attention_mod_backward,     "attention/sm90_backward.cu",    SM90, HALVES, "256,512")   \
   X(append,                     "attention/append.cu",           ANY,  NONE,   "0")         \
+  X(quantize_strided,           "quantize/strided.cu",           ANY,  NONE,   "0")         \
+  X(quantize_tiles,             "quantize/tiles.cu",             ANY,  NARROW, "0")         \
   X(moe_sort,                   "moe/sort.cu",                   ANY,  NONE,   "0")         \
   X(moe_steps,                  "moe/steps.cu",                  ANY,  ALL,    "0")         \
   X(moe_few_tokens,             "moe/few_tokens.cu",             ANY,  ALL,    "0")         \
@@ -187,6 +189,11 @@
   COVEY_KERNELS_attention_mod(X) COVEY_KERNELS_attention_mod_backward(X)
 
 #define COVEY_KERNELS_append(X) X(append, to_pages, COVEY_APPEND_THREADS, 0, sizeof(covey_append), )
+
+#define COVEY_KERNELS_quantize_strided(X) \
+  X(quantize, strided, COVEY_QUANTIZE_THREADS, 0, sizeof(covey_quantize_work), )
+#define COVEY_KERNELS_quantize_tiles(X) \
+  X(quantize, TILES, COVEY_QUANTIZE_THREADS, 0, sizeof(covey_quantize_work), )
 
 /* An expert layer's rows end in the function that does the work. Steps are in the order of
  * covey_step_kind. */

@@ -5,6 +5,7 @@
 #include "attention/backend.h"
 #include "gemm/backend.h"
 #include "moe/backend.h"
+#include "quantize/backend.h"
 
 covey_status covey_cuda_gemm(covey_context *base, const covey_gemm_list *list, covey_stream stream);
 covey_status covey_cuda_explain(const covey_context *base, const covey_gemm_list *list,
@@ -40,5 +41,7 @@ covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_
 covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_moe *moe);
 covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
                                   const covey_fused_moe *moe, covey_stream stream);
+
+covey_status covey_cuda_quantize_pass(covey_context *base, covey_quantize_work *work, covey_stream stream);
 
 #endif

@@ -10,6 +10,7 @@
 #include "gemm/quantized_schedule.h"
 #include "gemm/resident.h"
 #include "moe/schedule.h"
+#include "quantize/schedule.h"
 
 /* embed.c defines these. */
 #define DECLARE_FATBIN(image, name, dtype)                                                         \

@@ -19,9 +19,10 @@ target_link_options(gpu_model PUBLIC LINKER:--wrap=covey_system_driver,--export-
 # One dtype gets Ampere's code and the other Hopper's.
 set(arch_f16 800)
 set(arch_bf16 900)
+set(arch_f32 900)
 set(arch_any 900)
 file(STRINGS ${fatbin_folder}/images.txt images
-  REGEX "_(append|gemm_quantized|moe_sort|moe_steps|moe_few_tokens|moe_few_quantized) .*=(any|f16|bf16)$")
+  REGEX "_(append|quantize_strided|quantize_tiles|gemm_quantized|moe_sort|moe_steps|moe_few_tokens|moe_few_quantized) .*=(any|f16|bf16)$|_quantize_tiles .*=f32$")
 foreach(line IN LISTS images)
   string(REGEX MATCH "^(.+) -D(COVEY_KERNELS=COVEY_KERNELS_(.+)) -DCOVEY_ELEMENT=(.+)$" matched "${line}")
   set(dtype ${CMAKE_MATCH_4})
@@ -42,7 +43,7 @@ foreach(line IN LISTS images)
   target_sources(gpu_model INTERFACE $<TARGET_OBJECTS:${image}>)
 endforeach()
 
-foreach(name append quantized_cases quantized_random quantized_layer experts_random)
+foreach(name append quantize quantized_cases quantized_random quantized_layer experts_random)
   add_executable(test_${name}_gpu_model $<TARGET_OBJECTS:test_${name}>)
   target_link_libraries(test_${name}_gpu_model PRIVATE gpu_model)
   set_target_properties(test_${name}_gpu_model PROPERTIES
@@ -56,6 +57,7 @@ function(add_gpu_model_test name suffix)
   set_tests_properties(${name}${suffix}_gpu_model PROPERTIES LABELS ${folder_of_${name}})
 endfunction()
 add_gpu_model_test(append "")
+add_gpu_model_test(quantize "")
 add_gpu_model_test(quantized_cases "")
 add_gpu_model_test(quantized_layer "")
 set(only_quantized --weights quantized) # The model has no product of plain weights.

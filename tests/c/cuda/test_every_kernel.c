@@ -16,13 +16,14 @@
 #include "support/moe/draw.h"
 #include "support/moe/scratch.h"
 #include "support/moe/verify.h"
+#include "support/quantize/call.h"
 #include "support/ragged/draw.h"
 #include "support/tour.h"
 
 static const char usage[] =
     "usage: test_every_kernel [--backend cuda] [--seed N] [--rounds N] [--memcheck]\n"
     "           [--dtype f16|bf16|f32|tf32|f64]\n"
-    "           [--operation lists|ragged|quantized|attention|experts]";
+    "           [--operation lists|ragged|quantized|quantize|attention|experts]";
 
 /* With so few multiprocessors, even a small case gives a block several tiles. */
 enum { MULTIPROCESSORS = 16, DRAWS = 40, DRAWS_OF_SEARCH = 2000 };
@@ -296,6 +297,29 @@ static void visit_quantized(void) {
   if (has_sm90) visit_fp8(fp8_wide);
 }
 
+/* The variant counts elements and scale types together. */
+static const char *try_quantize(const row *of, arena *memory, rng r, bool is_real) {
+  const quantize_call call =
+      quantize_draw(memory, &r, of->shape, sums->dtype, (covey_element)(COVEY_E4M3 + of->variant % 3),
+                    (covey_scale_type)of->variant);
+  if (is_real)
+    quantize_check(&call);
+  else
+    REQUIRE_OK(quantize_launch(&call));
+  return call.name;
+}
+
+static void visit_quantize(void) {
+  static const quantize_shape shapes[] = {
+      {"128 by 128", {1, 2}, {130, 140}, {130, 150}, 128, 128, true},
+      {"by tensor", {1, 2}, {40, 50}, {520, 560}, 0, 0, true},
+      {"1 by 32", {1, 2}, {33, 40}, {40, 100}, 1, 32, true},
+      {"a global scale", {1, 2}, {33, 40}, {520, 560}, 1, 16, true},
+      {"large strided blocks", {1, 2}, {132, 140}, {130, 140}, 130, 0, false}};
+  for (int at = 0; at < COUNT_OF(shapes) && !sums->allow_tf32; at++)
+    visit(try_quantize, asked.rounds, (row){.shape = &shapes[at], .variant = at});
+}
+
 enum { ELEMENTS = 2000000 }; /* Of an attention: so many that no dim is cut down. */
 
 static bool has_key_mask(const attention_call *call) { return call->batched.key_mask.data; }
@@ -440,7 +464,7 @@ static bool is_due(const char *kernel, bool has_sm90) {
   char word[16];
   snprintf(word, sizeof word, "_%s", asked.dtype ? asked.dtype : "");
   return strstr(kernel, word) || strstr(kernel, "prepare") || strstr(kernel, "sort") ||
-         strstr(kernel, "split_k_reduce") || strstr(kernel, "index") || strstr(kernel, "append");
+         strstr(kernel, "split_k_reduce") || strstr(kernel, "index") || strstr(kernel, "append") || strstr(kernel, "quantize_strided");
 }
 
 static device open_watched(void) {
@@ -466,6 +490,7 @@ int main(int argc, char **argv) {
   } operations[] = {{"lists", visit_lists},
                     {"ragged", visit_ragged},
                     {"quantized", visit_quantized},
+                    {"quantize", visit_quantize},
                     {"attention", visit_attention},
                     {"experts", visit_experts}};
   start_tester();

@@ -7,7 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import covey
-from covey._torch import quantizing
+import quantize_reference
+from covey._torch import dequantizing
+from quantize_reference import LARGEST
 from quantized_checks import (
     E4M3,
     E8M0,
@@ -20,7 +22,6 @@ from quantized_checks import (
     scales_of,
 )
 
-LARGEST = {"e4m3": 448, "e2m1": 6, "int4": 7}
 # How much more than it needs a scale may be, where it is not subnormal.
 SCALE_STEPS = {torch.float32: 2**-22, torch.bfloat16: 2**-7, torch.float16: 2**-10, E4M3: 0.126}
 SCALE_STEPS[E8M0] = 1
@@ -36,6 +37,65 @@ def assert_nearest_and_unclipped(w, x):
     assert ratios.abs().max() <= LARGEST[w.element] * (1 + 2**-22)
     least = (ratios[..., None] - grid_of(w.element, x.device)).abs().amin(-1)
     assert ((elements_of(w) - ratios).abs() <= least + ratios.abs() * 2**-22).all()
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.element, actual.block) == (expected.element, expected.block)
+    for ours, theirs in zip(actual._tensors, expected._tensors, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        assert ours.cpu().flatten().view(torch.uint8).equal(theirs.cpu().flatten().view(torch.uint8))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_the_bits_are_those_of_the_formulas(device, scheme, dtype):
+    x = (torch.randn(2, 2, 130, 144) * 2.0 ** torch.randint(-20, 14, (2, 2, 130, 1))).to(dtype)
+    x[0, 0, 3], x[0, 1, 129, 5], x[1, 0, 0, 0] = 0, math.nan, torch.finfo(dtype).min
+    for view in (lambda y: y, lambda y: y[1].mT, lambda y: y.transpose(0, 1), lambda y: y[0, 0, 1:]):
+        expected = quantize_reference.quantize(view(x), *SCHEMES[scheme])
+        assert_same_bits(quantized(view(x.to(device)), scheme), expected)
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 8), (0, 8), (2, 4, 0)])
+@pytest.mark.parametrize("scale_dtype", [E4M3, E8M0])
+def test_an_empty_side_has_scales_of_one(device, shape, scale_dtype):
+    w = covey.quantize(torch.ones(shape, device=device), "int4", (-1, -1), scale_dtype=scale_dtype)
+    assert (w.shape, w.scales.shape) == (shape, (*shape[:-2], 1, 1))
+    assert all((scales.float() == 1).all() for scales in w._tensors[1:])
+
+
+class Quantizer(torch.nn.Module):
+    def __init__(self, scheme):
+        super().__init__()
+        self.scheme = scheme
+
+    def forward(self, x):
+        return quantized(x * 2, self.scheme)
+
+
+@pytest.mark.parametrize("scheme", ["block_fp8", "mxfp4", "nvfp4"])
+def test_compiled_and_exported_calls_give_the_same_bits(device, scheme):
+    module, x = Quantizer(scheme), torch.randn(3, 130, 64, device=device, requires_grad=True)
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    rows = {1: torch.export.Dim.AUTO}
+    program = torch.export.export(module, (x,), dynamic_shapes=(rows,))
+    assert "covey.quantize" in str(program.graph)
+    for given in (x, torch.randn(3, 300, 64, device=device)):
+        assert_same_bits(compiled(given), module(given))
+        assert_same_bits(program.module()(given), module(given))
+    assert module(x.to("meta")).scales.shape == module(x).scales.shape
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["block_fp8", "fp8_by_tensor", "nvfp4"])
+def test_a_graph_follows_new_values(scheme):
+    x = torch.zeros(2, 1500, 2880, dtype=torch.bfloat16, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        w = quantized(x, scheme)
+    for size in (100, 1):
+        x.normal_(0, size)
+        graph.replay()
+        assert_same_bits(w, quantized(x.cpu(), scheme))
 
 
 @pytest.mark.parametrize("element", LARGEST)
@@ -120,13 +180,13 @@ class LargestTemporary(TorchDispatchMode):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("shape", [(2, 2, 131, 34), (40, 4, 34)])
-def test_slabs_bound_the_memory_and_change_nothing(monkeypatch, scheme, shape):
+def test_slabs_bound_the_memory_of_dequantize_and_change_nothing(monkeypatch, scheme, shape):
     x = torch.randn(shape, dtype=torch.bfloat16)
-    expected = decoded(quantized(x, scheme))
-    monkeypatch.setattr(quantizing, "SLAB_SIZE", 1000)
+    w = quantized(x, scheme)
+    monkeypatch.setattr(dequantizing, "SLAB_SIZE", 1000)
     with LargestTemporary() as largest:
-        actual = quantized(x, scheme).dequantize(torch.float64)
-    assert_same(actual, expected)
+        actual = w.dequantize(torch.float64)
+    assert_same(actual, decoded(w))
     assert 0 < largest.elements <= 2000
 
 

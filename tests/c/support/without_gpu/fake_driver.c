@@ -11,6 +11,7 @@
 #include "gemm/ragged_schedule.h"
 #include "gemm/resident.h"
 #include "moe/schedule.h"
+#include "quantize/schedule.h"
 #include "support/check.h"
 #include "support/rng.h"
 #include "support/without_gpu/fake_calls.h"
