@@ -720,6 +720,11 @@ typedef struct covey_experts_options {
   double limit; /* Above 0 with a clamp, and otherwise 0. Rounded to f32 unless the dtype is f64. */
   covey_clamp clamp;
   int32_t reserved; /* Must be zero. */
+  /* 1 rounds each token, and each a below, to e4m3 before its product. Each 128 columns of a row
+   * get the f32 scale max(their largest magnitude, 1e-4) / 448, or NaN if one is not finite, and
+   * each element is the nearest to its f32 quotient. A stack that a forward pass reads must then be
+   * one that a_quantization allows as B. A backward pass ignores this. */
+  int64_t quantize_activations;
 } covey_experts_options;
 
 /* For each choice of an expert e by a token t that is not skipped:
@@ -797,11 +802,11 @@ COVEY_API covey_status covey_experts_up_backward(covey_context *context,
 
 /* ---- Quantising ------------------------------------------------------------------------------ */
 
-/* Each block of x gets the least scale that brings its largest magnitude within 448 (e4m3), 6 (e2m1)
- * or 7 (int4), or 1 if that is 0. Each element is the nearest to x over its scales, and a tie goes
- * to the even code. Only where the largest element would come back infinite in the dtype is the
- * scale one step less. A block that holds a NaN or an infinity, or that no scale reaches, gets a NaN
- * scale and elements of 0.
+/* Each block of x gets the least scale that brings its largest magnitude within 448 (e4m3), 6
+ * (e2m1) or 7 (int4), or 1 if that is 0. Each element is the nearest to x over its scales, and a
+ * tie goes to the even code. Only where the largest element would come back infinite in the dtype
+ * is the scale one step less. A block that holds a NaN or an infinity, or that no scale reaches,
+ * gets a NaN scale and elements of 0.
  *
  * Global scales may be given beside scales of COVEY_SCALE_E4M3, as one f32 for each whole matrix.
  * Each becomes the least with which all finite blocks fit. With no elements nothing is written. */

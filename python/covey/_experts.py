@@ -40,6 +40,7 @@ def experts(
     transposed: bool = False,
     clamp: Clamp | None = None,
     limit: float | None = None,
+    quantize_activations: bool = False,
 ) -> Matrix:
     """Send each token through the experts that it chose, and add up their weighted results.
 
@@ -65,6 +66,9 @@ def experts(
         clamp, limit: Each needs the other. For a gate g, whose partner clamped to within the limit
             L is v, "before" is f(min(g, L)) * v and "after" is min(f(g), L) * v. "gpt_oss" is
             x * sigmoid(1.702 * x) * (v + 1), where x = min(g, L).
+        quantize_activations: Round each token and each activation to FP8, with a scale for each
+            128 columns, so that both products can use FP8 tensor cores. Both stacks must be e4m3.
+            The backward pass takes that rounding for the identity.
 
     It takes part in autograd, to first order, and in autocast, torch.compile and torch.export.
 
@@ -73,7 +77,7 @@ def experts(
         TypeError: A dtype or a kind of object is wrong.
     """
     tensors = hidden, top_k_index, top_k_weights, gate_up, down, gate_up_bias, down_bias
-    options = activation, gating, transposed, clamp, limit
+    options = activation, gating, transposed, clamp, limit, quantize_activations
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
         out: Matrix | None = _native.experts(options, *tensors)

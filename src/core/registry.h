@@ -70,6 +70,7 @@
   X(quantize_tiles,             "quantize/tiles.cu",             ANY,  NARROW, "0")         \
   X(moe_sort,                   "moe/sort.cu",                   ANY,  NONE,   "0")         \
   X(moe_steps,                  "moe/steps.cu",                  ANY,  ALL,    "0")         \
+  X(moe_quantizing_steps,       "moe/quantizing_steps.cu",       ANY,  HALVES, "0")         \
   X(moe_few_tokens,             "moe/few_tokens.cu",             ANY,  ALL,    "0")         \
   X(moe_few_quantized,          "moe/few_quantized.cu",          ANY,  HALVES, "0")         \
   X(moe_gated,                  "moe/gated.cu",                  SM90, HALVES, "0")         \
@@ -208,6 +209,10 @@
   COVEY_MOE_ROW(X, COMBINE,           covey_step_launch, combine)           \
   COVEY_MOE_ROW(X, SUM_ROWS,          covey_step_launch, sum_rows)          \
   COVEY_MOE_ROW(X, ACTIVATE_BACKWARD, covey_step_launch, activate_backward)
+/* These two end in the blocks that should fit a multiprocessor. */
+#define COVEY_KERNELS_moe_quantizing_steps(X)                                             \
+  X(moe_e4m3, GATHER, COVEY_STEP_THREADS, 0, sizeof(covey_step_launch), gather, 8)        \
+  X(moe_e4m3, ACTIVATE, COVEY_STEP_THREADS, 0, sizeof(covey_step_launch), activate, 6)
 #define COVEY_KERNELS_moe_few_tokens(X)                   \
   COVEY_MOE_ROW(X, FEW_UP,   covey_few_launch, few_up)    \
   COVEY_MOE_ROW(X, FEW_DOWN, covey_few_launch, few_down)

@@ -74,7 +74,8 @@ static const covey_attention_backend attention = {
 
 static const covey_backend_functions functions = {.gemm = &covey_cpu_gemm,
                                                   .attention = &attention,
-                                                  .moe = &covey_cpu_moe, .quantize = &covey_cpu_quantize,
+                                                  .moe = &covey_cpu_moe,
+                                                  .quantize = &covey_cpu_quantize,
                                                   .kernel_name = kernel_name,
                                                   .attention_kernel_name = kernel_name,
                                                   .allocate = allocate,

@@ -8,6 +8,7 @@
 #include "cpu/parallel.h"
 #include "gemm/call.h"
 #include "moe/activation.h"
+#include "moe/quantized_row.h"
 
 static int64_t expert_of(const covey_choices *choices, int32_t choice) {
   const int32_t top_k = (int32_t)choices->top_k;
@@ -61,6 +62,7 @@ enum {
   RUN = 256, /* Columns that are summed together. */
   /* Rough nanoseconds for an element. */
   SUM_COST = 1,
+  QUANTIZING_COST = 3,
   ACTIVATION_COST = 10
 };
 
@@ -216,6 +218,9 @@ static row_job job_of(const covey_step *step) {
     return (row_job){step, sum_rows, c->experts, SUM_COST * (live / (c->experts + 1) + 1)};
   case COVEY_ACTIVATE_BACKWARD:
     return (row_job){step, activate_backward, covey_choice_count(c), 2 * (int64_t)ACTIVATION_COST};
+  case COVEY_GATHER_QUANTIZED:
+  case COVEY_ACTIVATE_QUANTIZED:
+  case COVEY_QUANTIZE_TOKENS:
   case COVEY_STEP_KINDS: break;
   }
   __builtin_unreachable();
@@ -244,14 +249,18 @@ typedef struct vector_job {
   void (*write_stretch)(const struct vector_job *job, int64_t row, int64_t col, int count);
 } vector_job;
 
-static void activate_stretch(const vector_job *job, int64_t row, int64_t col, int count) {
+static void activate_into(const vector_job *job, int64_t row, int64_t col, int count,
+                          covey_cpu_matrix to) {
   const covey_gating gating = job->step->gate.gating;
   covey_cpu_matrix gate = covey_cpu_from(job->from, row, covey_gate_col(gating, col)), up = {0};
   if (gating != COVEY_GATE_NONE)
     up = covey_cpu_from(job->from, row, covey_up_col(gating, col, job->step->cols));
   if (gating == COVEY_GATE_INTERLEAVED) up.col_stride = gate.col_stride *= 2;
-  job->kernels->activate(job->step->gate.activation, job->step->gate.clamp, gate, up,
-                         covey_cpu_from(job->to, row, col), count);
+  job->kernels->activate(job->step->gate.activation, job->step->gate.clamp, gate, up, to, count);
+}
+
+static void activate_stretch(const vector_job *job, int64_t row, int64_t col, int count) {
+  activate_into(job, row, col, count, covey_cpu_from(job->to, row, col));
 }
 
 static void combine_stretch(const vector_job *job, int64_t token, int64_t col, int count) {
@@ -299,8 +308,68 @@ static bool step_in_vectors(covey_context *context, const covey_step *step) {
   return true;
 }
 
+/* The steps that quantise. Each stretch is first what the plain step would have written. */
+
+static_assert(STRETCH % COVEY_ROW_BLOCK == 0, "a stretch has whole blocks");
+
+static void quantize_stretch(const covey_step *step, covey_input plain, int64_t row, int64_t col,
+                             int count) {
+  uint8_t *codes = covey_row_codes(step->to, row) + col;
+  float *scales = covey_row_scales(step->to, row, step->cols) + col / COVEY_ROW_BLOCK;
+  for (int first = 0; first < count; first += COVEY_ROW_BLOCK) {
+    const int64_t length = covey_min(COVEY_ROW_BLOCK, count - first);
+    float values[COVEY_ROW_BLOCK];
+    uint32_t largest = 0;
+    for (int at = 0; at < length; ++at) {
+      values[at] = (float)load(plain, step->dtype, 0, first + at);
+      if (covey_magnitude_bits(values[at]) > largest) largest = covey_magnitude_bits(values[at]);
+    }
+    const covey_divisor scale = covey_row_block_scale(largest);
+    scales[first / COVEY_ROW_BLOCK] = scale.scale;
+    for (int at = 0; at < length; ++at)
+      codes[first + at] = (uint8_t)covey_row_code(values[at], scale);
+  }
+}
+
+static void gather_quantized(const vector_job *job, int64_t row, int64_t col, int count) {
+  const covey_route_problem *route = &job->step->route;
+  const covey_cpu_matrix token =
+      covey_cpu_from(job->from, route->order[row] / route->choices.top_k, col);
+  quantize_stretch(job->step, (covey_input){token.data, 0, token.col_stride}, row, col, count);
+}
+
+static void activate_quantized(const vector_job *job, int64_t row, int64_t col, int count) {
+  const covey_step *step = job->step;
+  _Alignas(COVEY_CPU_LINE) uint16_t room[STRETCH];
+  if (step->gate.activation == COVEY_GELU) {
+    const row_job in_f64 = {.step = step};
+    for (int at = 0; at < count; ++at) {
+      covey_store_element(room, at, step->dtype,
+                          gate_of(&in_f64, row, col + at).value *
+                              up_of(&in_f64, row, col + at).value);
+    }
+  } else {
+    activate_into(job, row, col, count, (covey_cpu_matrix){(char *)room, 0, 1, step->dtype});
+  }
+  quantize_stretch(step, (covey_input){room, 0, 1}, row, col, count);
+}
+
+/* The CPU fuses no gate, so it never gets COVEY_QUANTIZE_TOKENS. */
+static void take_quantizing_step(covey_context *context, const covey_step *step) {
+  vector_job job = {step, covey_cpu_instruction_set_for(context, NULL, step->dtype)->f32,
+                    covey_cpu_matrix_of(step->from, step->dtype),
+                    .write_stretch = step->kind == COVEY_GATHER_QUANTIZED ? gather_quantized
+                                                                          : activate_quantized};
+  covey_cpu_for_ranges(context, covey_live_rows(&step->route), QUANTIZING_COST * step->cols + 1,
+                       write_stretches, &job);
+}
+
 static covey_status take_step(covey_context *context, const covey_step *step, covey_stream stream) {
   (void)stream;
+  if (covey_step_quantizes(step->kind)) {
+    take_quantizing_step(context, step);
+    return COVEY_OK;
+  }
   if (step_in_vectors(context, step)) return COVEY_OK;
   row_job job = job_of(step);
   covey_cpu_for_ranges(context, job.rows, job.element_cost * (step->cols + 1), write_rows, &job);

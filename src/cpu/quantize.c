@@ -62,11 +62,13 @@ static void write_scales(const covey_quantize_work *work, int64_t group, int64_t
   if (work->matrix_parts) {
     rule = covey_rule_for_matrix(
         rule, largest_among(work->of_matrices + group * work->matrix_parts, work->matrix_parts));
-    if (part == 0) *(float *)covey_scale_address(&work->to.global_scales, group, 0, 0) = rule.global;
+    if (part == 0)
+      *(float *)covey_scale_address(&work->to.global_scales, group, 0, 0) = rule.global;
   }
   for (int64_t block = covey_part_start(work->blocks, work->parts, part); block < end; ++block) {
     const covey_block_place place = covey_place_of_block(work, block);
-    covey_store_scale(scales->type, (void *)covey_scale_address(scales, group, place.row, place.col),
+    covey_store_scale(scales->type,
+                      (void *)covey_scale_address(scales, group, place.row, place.col),
                       covey_block_scale_code(&rule, largest_of_block(work, group, block, place)));
   }
 }
@@ -78,7 +80,8 @@ static void write_stretch(const covey_quantize_work *given, int64_t group, int32
   const covey_quantized *to = &work.to;
   while (col < end) {
     const float scale = covey_scale_at(to, group, row, col);
-    const int64_t next = (int64_t)(covey_block_of(to->scales.cols, col) + 1) * to->scales.cols.length;
+    const int64_t next =
+        (int64_t)(covey_block_of(to->scales.cols, col) + 1) * to->scales.cols.length;
     for (const int64_t stop = covey_min(next, end); col < stop; ++col) {
       const float ratio = covey_ratio(work.dtype, load(&work, group, row, col), scale);
       const uint32_t code = covey_element_code(to->element, ratio);
@@ -103,11 +106,11 @@ static void write_elements(const covey_quantize_work *work, int64_t group, int64
 }
 
 static void run_jobs(void *given, int64_t first, int64_t end) {
-  static void (*const passes[])(const covey_quantize_work *, int64_t, int64_t) = {
-      [COVEY_SURVEY_BLOCKS] = survey_block,
-      [COVEY_SURVEY_MATRICES] = survey_matrix,
-      [COVEY_WRITE_SCALES] = write_scales,
-      [COVEY_WRITE_ELEMENTS] = write_elements};
+  static void (*const passes[])(const covey_quantize_work *, int64_t,
+                                int64_t) = {[COVEY_SURVEY_BLOCKS] = survey_block,
+                                            [COVEY_SURVEY_MATRICES] = survey_matrix,
+                                            [COVEY_WRITE_SCALES] = write_scales,
+                                            [COVEY_WRITE_ELEMENTS] = write_elements};
   const covey_quantize_work *work = given;
   for (int64_t job = first; job < end; ++job)
     passes[work->pass](work, job / work->parts, job % work->parts);

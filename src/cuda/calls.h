@@ -42,6 +42,7 @@ covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fus
 covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
                                   const covey_fused_moe *moe, covey_stream stream);
 
-covey_status covey_cuda_quantize_pass(covey_context *base, covey_quantize_work *work, covey_stream stream);
+covey_status covey_cuda_quantize_pass(covey_context *base, covey_quantize_work *work,
+                                      covey_stream stream);
 
 #endif

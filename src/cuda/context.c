@@ -185,11 +185,13 @@ static const covey_moe_backend moe = {.route = covey_cuda_route,
                                       .choose_fusion = covey_cuda_choose_fusion,
                                       .run_fused = covey_cuda_run_fused};
 
-static const covey_quantize_backend quantize = {.run_pass = covey_cuda_quantize_pass, .has_tiles = true};
+static const covey_quantize_backend quantize = {.run_pass = covey_cuda_quantize_pass,
+                                                .has_tiles = true};
 
 static const covey_backend_functions functions = {.gemm = &gemm,
                                                   .attention = &attention,
-                                                  .moe = &moe, .quantize = &quantize,
+                                                  .moe = &moe,
+                                                  .quantize = &quantize,
                                                   .kernel_name = kernel_name,
                                                   .attention_kernel_name =
                                                       covey_cuda_attention_kernel_name,

@@ -56,12 +56,17 @@ covey_status covey_cuda_route(covey_context *base, const covey_route_problem *ro
   return covey_cuda_release(base, scratch, stream, sort_chunks(context, launch, stream));
 }
 
+static int kernel_of_step(covey_step_kind kind) {
+  if (!covey_step_quantizes(kind)) return COVEY_KERNEL_moe_GATHER + (int)kind;
+  return kind == COVEY_ACTIVATE_QUANTIZED ? COVEY_KERNEL_moe_e4m3_ACTIVATE
+                                          : COVEY_KERNEL_moe_e4m3_GATHER;
+}
+
 covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_step_launch launch = covey_choose_step(step);
   if (launch.blocks == 0) return COVEY_OK;
-  const covey_kernel *kernel =
-      &context->kernels.all[step->dtype][COVEY_KERNEL_moe_GATHER + step->kind];
+  const covey_kernel *kernel = &context->kernels.all[step->dtype][kernel_of_step(step->kind)];
   if (launch.slab_rows > 0) {
     covey_step_launch slabs = covey_slabs_launch(launch);
     COVEY_TRY(launch_kernel(context, kernel, slabs.blocks, &slabs, stream));
@@ -146,7 +151,7 @@ covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
       &scope, (moe->gate_up.element ? run_gated_quantized : run_gated)(context, moe, stream));
 }
 
-/* covey_cuda_step finds a step's kernel by its kind. */
+/* kernel_of_step finds a plain step's kernel by its kind. */
 #define IS_IN_PLACE(family, step, ...)                                                             \
   static_assert(COVEY_KERNEL_moe_GATHER + COVEY_##step == COVEY_KERNEL_moe_##step,                 \
                 "the registry has the steps in the order of covey_step_kind");

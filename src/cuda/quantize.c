@@ -10,5 +10,6 @@ covey_status covey_cuda_quantize_pass(covey_context *base, covey_quantize_work *
                          : covey_shared_kernel(&context->kernels, COVEY_KERNEL_quantize_strided);
   covey_scope scope;
   COVEY_TRY(covey_enter(context, &scope));
-  return covey_leave(&scope, covey_launch_kernel(context->driver, kernel, work->jobs, work, stream));
+  return covey_leave(&scope,
+                     covey_launch_kernel(context->driver, kernel, work->jobs, work, stream));
 }

@@ -3,9 +3,6 @@
 
 #include "core/overlap/overlap.h"
 
-/* One instruction of the tensor cores adds up so many FP8 terms, which must share their scales. */
-enum { LEAST_FP8_BLOCK = 32 };
-
 static const covey_quantized_names a_names = {
     "a_quantization",
     {{"A", "a", "A"},
@@ -49,11 +46,11 @@ static covey_status check_recipe(int64_t index, const covey_quantized_operand *x
                          "%s is given; where both operands are quantised, neither may have one",
                          subject(language, index, x, 2).text);
   }
-  if (!q->scales.data || block_k >= k || block_k % LEAST_FP8_BLOCK == 0) return COVEY_OK;
+  if (!q->scales.data || block_k >= k || block_k % COVEY_LEAST_FP8_BLOCK == 0) return COVEY_OK;
   return COVEY_FAIL_IN(language, COVEY_UNSUPPORTED,
                        "%s has blocks of %" PRId64 " along K; where both operands are quantised, a "
                        "block must span all %" PRId64 " of K or a multiple of %d",
-                       subject(language, index, x, 0).text, block_k, k, LEAST_FP8_BLOCK);
+                       subject(language, index, x, 0).text, block_k, k, COVEY_LEAST_FP8_BLOCK);
 }
 
 static covey_status check_both(int64_t index, const covey_factors *factors, covey_dtype dtype) {

@@ -5,6 +5,9 @@
 #include "core/quantization.h"
 #include "gemm/check.h"
 
+/* One instruction of the tensor cores adds up so many FP8 terms, which must share their scales. */
+enum { COVEY_LEAST_FP8_BLOCK = 32 };
+
 /* Those of A and of B. */
 enum { COVEY_SCALE_ARRAYS = 2 * (COVEY_QUANTIZED_ARRAYS - 1) };
 

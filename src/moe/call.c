@@ -85,6 +85,7 @@ static covey_status read_options(const covey_experts_options *given, covey_exper
   if (o->reserved) return COVEY_FAIL_OPTION(COVEY_INVALID_ARGUMENT, "reserved is not zero");
   COVEY_TRY(read_clamp(o));
   COVEY_TRY(covey_check_flag("fresh_outputs", o->fresh_outputs));
+  COVEY_TRY(covey_check_flag("quantize_activations", o->quantize_activations));
   return covey_check_flag("allow_tf32", o->allow_tf32);
 }
 
@@ -118,6 +119,7 @@ __attribute__((flatten)) covey_status covey_read_moe(const covey_context *contex
   if (function & (COVEY_UP_BACKWARD | COVEY_DOWN_BACKWARD)) {
     COVEY_TRY(covey_read_sized(gradients, &call->gradients, sizeof call->gradients,
                                FIRST_GRADIENTS_SIZE, "gradients", "covey_experts_gradients"));
+    call->options.quantize_activations = 0;
   }
   covey_problem_view view = view_of(p, &p->choices, function);
   view.records[COVEY_MOE_GRADIENTS_RECORD] = &call->gradients;
@@ -129,7 +131,8 @@ __attribute__((flatten)) covey_status covey_read_moe(const covey_context *contex
   call->projected_width = covey_projected_width(call->options.gating, p->width);
   view.sides[COVEY_SIDE_PROJECTION] = call->projected_width;
   COVEY_TRY(check_products(call));
-  if (call->options.gate_up_quantization || call->options.down_quantization)
+  if (call->options.gate_up_quantization || call->options.down_quantization ||
+      call->options.quantize_activations)
     return covey_check_quantized_moe(&view, &call->options);
   return covey_check_operands(&covey_moe_operands, &view, call->options.fresh_outputs);
 }

@@ -2,6 +2,7 @@
 
 #include "core/overlap/overlap.h"
 #include "core/quantization.h"
+#include "gemm/check_quantized.h"
 
 typedef struct stack_row {
   int operand, gradient;
@@ -55,6 +56,28 @@ static covey_status add_stack(const covey_problem_view *view, const stack_row *r
   return COVEY_OK;
 }
 
+/* The products would refuse the same, but in their own names and after other launches. */
+static covey_status check_for_activations(const covey_problem_view *view, const stack_row *row,
+                                          const covey_quantization *q) {
+  if (!is_used(view, row->operand)) return COVEY_OK;
+  const covey_operand_row *stack = &covey_moe_rows[row->operand];
+  if (!q || q->element != COVEY_E4M3) {
+    return COVEY_FAIL_OPTION(COVEY_UNSUPPORTED, "quantize_activations is set, so %s must be e4m3",
+                             stack->names.c);
+  }
+  if (q->global_scales.data) {
+    return COVEY_FAIL_OPTION(COVEY_UNSUPPORTED,
+                             "quantize_activations is set, so %s must have no global scale",
+                             stack->names.c);
+  }
+  const int64_t block = q->scales.block_cols, k = view->sides[stack->sides[2]];
+  if (!q->scales.data || block >= k || block % COVEY_LEAST_FP8_BLOCK == 0) return COVEY_OK;
+  return COVEY_FAIL_OPTION(COVEY_UNSUPPORTED,
+                           "quantize_activations is set, so a block of %s must span all %" PRId64
+                           " of its inputs or a multiple of %d, not %" PRId64,
+                           stack->names.c, k, COVEY_LEAST_FP8_BLOCK, block);
+}
+
 covey_status covey_check_quantized_moe(const covey_problem_view *view,
                                        covey_experts_options *options) {
   if (!is_used(view, gate_up.operand) || !covey_is_quantized(options->gate_up_quantization))
@@ -72,6 +95,10 @@ covey_status covey_check_quantized_moe(const covey_problem_view *view,
       used.all[used.count] = covey_array_of(&covey_moe_rows[at], view);
       COVEY_TRY(covey_check_array(COVEY_NOT_IN_A_LIST, used.all[used.count++]));
     }
+  }
+  if (options->quantize_activations) {
+    COVEY_TRY(check_for_activations(view, &gate_up, options->gate_up_quantization));
+    COVEY_TRY(check_for_activations(view, &down, options->down_quantization));
   }
   return options->fresh_outputs ? COVEY_OK : covey_check_overlaps_among(used.all, used.count);
 }

@@ -62,13 +62,16 @@ covey_step_launch covey_choose_step(const covey_step *step) {
   const bool is_aligned = !is_long && step->cols % run_length(step->dtype) == 0 &&
                           covey_has_aligned_rows(step->from, step->dtype) &&
                           covey_has_aligned_rows(covey_input_of(step->to), step->dtype);
-  const int64_t pieces =
-      covey_ceil_div(step->cols, 32 * (is_aligned ? run_length(step->dtype) : 1));
+  const bool has_runs = is_aligned || covey_step_quantizes(step->kind);
+  const int64_t pieces = covey_ceil_div(step->cols, 32 * (has_runs ? run_length(step->dtype) : 1));
   const int64_t warps[] = {[COVEY_GATHER] = choices->top_k ? choices->tokens * pieces : 0,
                            [COVEY_ACTIVATE] = covey_choice_count(choices) * pieces,
                            [COVEY_COMBINE] = choices->tokens * pieces,
                            [COVEY_SUM_ROWS] = choices->experts * pieces * COVEY_STEP_WARPS,
-                           [COVEY_ACTIVATE_BACKWARD] = covey_choice_count(choices)};
+                           [COVEY_ACTIVATE_BACKWARD] = covey_choice_count(choices),
+                           [COVEY_GATHER_QUANTIZED] = choices->top_k ? choices->tokens * pieces : 0,
+                           [COVEY_ACTIVATE_QUANTIZED] = covey_choice_count(choices) * pieces,
+                           [COVEY_QUANTIZE_TOKENS] = choices->tokens * pieces};
   return (covey_step_launch){.step = *step,
                              .is_aligned = is_aligned,
                              .pieces = (uint32_t)pieces,

@@ -11,11 +11,17 @@ covey_status covey_route(covey_context *context, const covey_route_problem *prob
   return context->backend->moe->route(context, &route, COVEY_ROUTE_FOR_CALLER, stream);
 }
 
-static covey_status gather(const covey_moe *layer) {
+static bool quantizes(const covey_moe *layer) { return layer->call.options.quantize_activations; }
+
+static covey_status take_tokens(const covey_moe *layer, covey_step_kind kind) {
   const covey_experts_problem *p = &layer->call.problem;
+  return covey_take_step(layer,
+                         covey_step_of(layer, kind, p->hidden, layer->tokens, p->hidden_size));
+}
+
+static covey_status gather(const covey_moe *layer) {
   COVEY_TRY(covey_route_moe(layer, COVEY_ROUTE_FOR_FORWARD));
-  return covey_take_step(
-      layer, covey_step_of(layer, COVEY_GATHER, p->hidden, layer->tokens, p->hidden_size));
+  return take_tokens(layer, quantizes(layer) ? COVEY_GATHER_QUANTIZED : COVEY_GATHER);
 }
 
 static covey_projection first_projection(const covey_moe *layer, covey_output to) {
@@ -30,7 +36,8 @@ static covey_projection first_projection(const covey_moe *layer, covey_output to
 }
 
 static covey_status activate(const covey_moe *layer, covey_output projected) {
-  return covey_take_step(layer, covey_step_of(layer, COVEY_ACTIVATE, covey_input_of(projected),
+  const covey_step_kind kind = quantizes(layer) ? COVEY_ACTIVATE_QUANTIZED : COVEY_ACTIVATE;
+  return covey_take_step(layer, covey_step_of(layer, kind, covey_input_of(projected),
                                               layer->activated, layer->call.problem.width));
 }
 
@@ -56,7 +63,8 @@ static covey_status run_up(const covey_moe *layer) {
 }
 
 static bool changes_nothing(const covey_experts_options *options) {
-  return options->activation == COVEY_IDENTITY && options->gating == COVEY_GATE_NONE;
+  return options->activation == COVEY_IDENTITY && options->gating == COVEY_GATE_NONE &&
+         !options->quantize_activations;
 }
 
 static covey_status run_down(const covey_moe *layer) {
@@ -93,7 +101,9 @@ static covey_fused_moe fused_moe_of(const covey_moe *layer) {
                            .order = layer->route.order,
                            .activated = layer->activated,
                            .gate_up = quantized_of(covey_gate_up_of(layer)),
-                           .down = quantized_of(covey_down_of(layer))};
+                           .down = quantized_of(covey_down_of(layer)),
+                           .quantizes_activations = quantizes(layer),
+                           .tokens = layer->tokens};
 }
 
 static covey_fusion fusion_of(const covey_context *context, const covey_moe *layer) {
@@ -109,6 +119,7 @@ static covey_status run_fused(const covey_moe *layer, covey_fusion fusion) {
 
 static covey_status run_with_fused_gate(const covey_moe *layer) {
   COVEY_TRY(covey_route_moe(layer, COVEY_ROUTE_FOR_FORWARD));
+  if (quantizes(layer)) COVEY_TRY(take_tokens(layer, COVEY_QUANTIZE_TOKENS));
   COVEY_TRY(run_fused(layer, COVEY_FUSED_GATE));
   return project_and_combine(layer, layer->activated, COVEY_OFFSETS_SETTLED);
 }

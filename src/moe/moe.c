@@ -3,6 +3,7 @@
 #include "core/quantization.h"
 #include "gemm/backend.h"
 #include "gemm/ragged.h"
+#include "moe/quantized_row.h"
 
 /* Scratch rows start on whole cache lines, and suit TMA. */
 static int64_t padded(int64_t length) { return covey_ceil_div(length, 64) * 64; }
@@ -79,6 +80,7 @@ covey_status covey_take_step(const covey_moe *moe, covey_step step) {
 
 static covey_status multiply(const covey_moe *moe, covey_cut cut, covey_gemm_problem whole,
                              covey_group_strides strides, covey_dtype out_dtype,
+                             const covey_quantization *a_quantization,
                              const covey_quantization *b_quantization,
                              covey_offsets_state offsets_are) {
   const covey_gemm_options options = {.size = sizeof options,
@@ -86,6 +88,7 @@ static covey_status multiply(const covey_moe *moe, covey_cut cut, covey_gemm_pro
                                       .out_dtype = out_dtype,
                                       .allow_tf32 = (int32_t)moe->call.options.allow_tf32,
                                       .b_quantization = b_quantization,
+                                      .a_quantization = a_quantization,
                                       .fresh_outputs = 1 /* The layer's own check covers them. */};
   const covey_ragged_problem problem = {.size = sizeof problem,
                                         .whole = whole,
@@ -108,6 +111,12 @@ covey_status covey_project(const covey_moe *moe, covey_projection p) {
     b = (covey_input){w.data, w.col_stride, w.row_stride};
     stored = covey_transposed_quantization(&stored);
   }
+  covey_quantization of_rows = {.element = COVEY_NOT_QUANTIZED};
+  if (moe->call.options.quantize_activations) {
+    const covey_output scratch = {(void *)p.from.data, p.from.row_stride, 1};
+    p.from = covey_rows_as_input(scratch);
+    of_rows = covey_rows_quantization(scratch, p.k);
+  }
   const covey_gemm_problem whole = {.m = covey_choice_count(&moe->route.choices),
                                     .n = p.n,
                                     .k = p.k,
@@ -118,7 +127,7 @@ covey_status covey_project(const covey_moe *moe, covey_projection p) {
                                     .alpha = 1};
   return multiply(moe, COVEY_CUT_M, whole,
                   (covey_group_strides){.b = w.expert_stride, .bias = p.bias.row_stride},
-                  p.to_dtype, &stored, p.offsets_are);
+                  p.to_dtype, &of_rows, &stored, p.offsets_are);
 }
 
 covey_status covey_weight_gradient(const covey_moe *moe, covey_input d_to, covey_input from,
@@ -132,5 +141,5 @@ covey_status covey_weight_gradient(const covey_moe *moe, covey_input d_to, covey
       .d = {d_weights.data, d_weights.row_stride, d_weights.col_stride},
       .alpha = 1};
   return multiply(moe, COVEY_CUT_K, whole, (covey_group_strides){.d = d_weights.expert_stride},
-                  COVEY_DTYPE_DEFAULT, NULL, COVEY_OFFSETS_UNCHECKED);
+                  COVEY_DTYPE_DEFAULT, NULL, NULL, COVEY_OFFSETS_UNCHECKED);
 }

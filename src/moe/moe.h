@@ -56,7 +56,8 @@ static inline covey_weights covey_down_of(const covey_moe *moe) {
 }
 
 /* Each row of `to`, of n columns, becomes its expert's n by k weights times that row of `from`,
- * plus its expert's row of `bias`. */
+ * plus its expert's row of `bias`. With quantize_activations, `from` is scratch that a quantising
+ * step has written. */
 typedef struct covey_projection {
   covey_input from;
   covey_weights weights;

@@ -51,7 +51,7 @@ typedef struct covey_sort_launch {
 
 typedef struct covey_step_launch {
   covey_step step;
-  bool is_aligned; /* Otherwise a run is one element. */
+  bool is_aligned; /* Otherwise a thread loads single elements. */
   uint32_t pieces; /* Of 32 runs, in each row. */
   uint32_t blocks;
   /* For COVEY_SUM_ROWS, unless it is 0. A first launch, which `sums_slabs`, then sums each slab of

@@ -13,8 +13,10 @@ enum {
 static covey_scale_rule rule_of(const covey_quantize_problem *p) {
   static const float tops[] = {
       [COVEY_E4M3] = COVEY_E4M3_MOST, [COVEY_E2M1] = 6, [COVEY_INT4] = COVEY_INT4_MOST};
-  static const float overflows[COVEY_DTYPE_COUNT] = {
-      [COVEY_F16] = 65520, [COVEY_BF16] = 0x1.FFp127F, [COVEY_F32] = INFINITY, [COVEY_F64] = INFINITY};
+  static const float overflows[COVEY_DTYPE_COUNT] = {[COVEY_F16] = 65520,
+                                                     [COVEY_BF16] = 0x1.FFp127F,
+                                                     [COVEY_F32] = INFINITY,
+                                                     [COVEY_F64] = INFINITY};
   const float top = tops[p->quantization.element];
   return (covey_scale_rule){covey_scale_format_of(p->quantization.scales.type), top,
                             overflows[p->dtype], 1, 1.0 / top};

@@ -4,7 +4,8 @@
 
 #include "quantize/schedule.h"
 
-/* For a problem that has been checked and has elements. It leaves the scratch and the pass unset. */
+/* For a problem that has been checked and has elements. It leaves the scratch and the pass unset.
+ */
 covey_quantize_work covey_choose_quantize(const covey_quantize_problem *problem, bool has_tiles);
 
 /* Sets the pass and its jobs, of which there are none if the call does not need it. */

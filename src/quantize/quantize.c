@@ -6,7 +6,7 @@
 #include "quantize/backend.h"
 #include "quantize/choose.h"
 
-enum { FIRST_PROBLEM_SIZE = 272, SCRATCH_STEP = 128 };
+enum { FIRST_PROBLEM_SIZE = 264, SCRATCH_STEP = 128 };
 
 static covey_status check_sizes(const covey_quantize_problem *p) {
   const int64_t index = COVEY_NOT_IN_A_LIST;
@@ -28,7 +28,8 @@ static covey_status check_recipe(const covey_quantize_problem *p) {
   if (q->element == COVEY_NOT_QUANTIZED)
     return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "quantization.element is COVEY_NOT_QUANTIZED");
   if (is_empty(p)) return COVEY_OK;
-  if (!q->scales.data) return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "quantization.scales.data is null");
+  if (!q->scales.data)
+    return COVEY_FAIL(COVEY_INVALID_ARGUMENT, "quantization.scales.data is null");
   if (!global->data || (q->scales.type == COVEY_SCALE_E4M3 && global->type == COVEY_SCALE_F32 &&
                         global->block_rows == 0 && global->block_cols == 0))
     return COVEY_OK;

@@ -9,9 +9,9 @@
 /* A scale type, as numbers, so that kernels need no branch for each. Its positive values are in the
  * order of their codes. */
 typedef struct covey_scale_format {
-  uint32_t shift, rebias; /* A normal code is an f32's bits less `rebias`, shifted right. */
-  uint32_t first_normal;  /* 0 if that holds for all codes. */
-  uint32_t most, nan;     /* Codes too. */
+  uint32_t shift, rebias;   /* A normal code is an f32's bits less `rebias`, shifted right. */
+  uint32_t first_normal;    /* 0 if that holds for all codes. */
+  uint32_t most, nan;       /* Codes too. */
   float steps_in_one, step; /* Below first_normal. */
   float least;
 } covey_scale_format;

@@ -23,7 +23,7 @@ typedef enum covey_quantize_pass {
 
 /* How a GPU covers aligned rows with tiles, in each of which a block has neighbouring slots. */
 typedef struct covey_tiling {
-  uint32_t count, across; /* In a matrix. The count is 0 if there are no tiles. */
+  uint32_t count, across;       /* In a matrix. The count is 0 if there are no tiles. */
   int32_t row_bits, block_bits; /* A tile's row has 2^row_bits slots, and a block 2^block_bits. */
   bool has_one_block;           /* A matrix is a single block, and larger than a tile. */
 } covey_tiling;

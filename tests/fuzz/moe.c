@@ -76,6 +76,7 @@ static covey_experts_options draw_options(drawing *d) {
     o.limit = draw_scalar(d);
   }
   o.reserved = draw_is_wild(d);
+  if (o.gate_up_quantization && o.down_quantization) o.quantize_activations = draw_enumerator(d, 2);
   d->call.options =
       draw_quantized_options(d, &o, sizeof o, o.gate_up_quantization || o.down_quantization);
   return o;

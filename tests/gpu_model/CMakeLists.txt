@@ -22,7 +22,7 @@ set(arch_bf16 900)
 set(arch_f32 900)
 set(arch_any 900)
 file(STRINGS ${fatbin_folder}/images.txt images
-  REGEX "_(append|quantize_strided|quantize_tiles|gemm_quantized|moe_sort|moe_steps|moe_few_tokens|moe_few_quantized) .*=(any|f16|bf16)$|_quantize_tiles .*=f32$")
+  REGEX "_(append|quantize_strided|quantize_tiles|gemm_quantized|moe_sort|moe_steps|moe_quantizing_steps|moe_few_tokens|moe_few_quantized) .*=(any|f16|bf16)$|_quantize_tiles .*=f32$")
 foreach(line IN LISTS images)
   string(REGEX MATCH "^(.+) -D(COVEY_KERNELS=COVEY_KERNELS_(.+)) -DCOVEY_ELEMENT=(.+)$" matched "${line}")
   set(dtype ${CMAKE_MATCH_4})

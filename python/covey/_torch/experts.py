@@ -1,8 +1,8 @@
 """An expert layer, its two halves, and its routing.
 
 Training takes a node for each half, so that torch frees the projection before gate_up's gradient is
-allocated. The options are activation, gating, transposed, clamp and limit; the first half has only
-transposed.
+allocated. The options are activation, gating, transposed, clamp, limit and quantize_activations; the
+first half has only transposed and the last. A backward pass lacks the last.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from covey import _native, _torch
+from covey._quantized import WHOLE_SIDE
 from covey._torch import needs_gradients, quantized, tracing
 from covey._torch.autocast import lowered
 from covey._torch.operator import Backward, Call, Native, Operands, Operator, Options
@@ -29,27 +30,35 @@ class _Stage(Operator):
         self.check = partial(_native.check_experts, name)
 
     def settle(self, operands: Operands, options: Options) -> Options:
-        has_limit = len(options) > 3 and options[-1] is not None
-        return (*options[:-1], _torch.as_float(options[-1])) if has_limit else options
+        has_limit = len(options) > 4 and options[4] is not None
+        return (*options[:4], _torch.as_float(options[4]), options[5]) if has_limit else options
 
     def to_schema(self, operands: Operands, options: Options, out: Any) -> tuple[Any, ...]:
         operands, scales, formats = quantized.take_apart(operands)
-        return *operands, *options, scales, formats
+        return *operands, *options[:-1], scales, formats, options[-1] or None
 
     def from_schema(self, arguments: tuple[Any, ...]) -> Call:
         count = len(self.labels)
-        return quantized.put_together(arguments[:count], *arguments[-2:]), arguments[count:-2]
+        operands = quantized.put_together(arguments[:count], *arguments[-3:-1])
+        return operands, (*arguments[count:-3], bool(arguments[-1]))
+
+    def check_shapes(self, operands: Operands, options: Options, out: Any = None) -> Any:
+        super().check_shapes(operands, options, out)
+        for label, stack in zip(self.labels, operands, strict=True):
+            if options[-1] is True and label in ("gate_up", "down"):
+                _check_for_activations(label, stack, options[0 if self is UP else 2])
 
 
 class Layer(_Stage):
     entry = _native.experts
 
     def suits(self, operands: Operands, options: Options, out: Any) -> bool:
-        activation, gating, transposed, clamp, limit = options
+        activation, gating, transposed, clamp, limit, quantizes = options
         return (
             (isinstance(activation, str) or callable(activation))
             and gating in ("concatenated", "interleaved", "none")
             and isinstance(transposed, bool)
+            and isinstance(quantizes, bool)
             and (
                 (clamp is None and limit is None)
                 or (
@@ -87,7 +96,7 @@ class Layer(_Stage):
             return _around_function(operands, options)
         hidden, index, weights, gate_up, down, gate_up_bias, down_bias = operands
         first = hidden, index, gate_up, gate_up_bias
-        projected = UP.differentiable(first, options[2:3], first, eager, False)
+        projected = UP.differentiable(first, (options[2], options[5]), first, eager, False)
         second = projected, index, weights, down, down_bias
         return DOWN.differentiable(second, options, second, eager, False)
 
@@ -105,7 +114,7 @@ class Layer(_Stage):
 
 class Half(_Stage):
     def __init__(self, name: str, arguments: str, incoming: str, with_defaults: str) -> None:
-        super().__init__(name, f"({arguments}, {with_defaults}) -> Tensor")
+        super().__init__(name, f"({arguments}, {with_defaults}, {_QUANTIZES}) -> Tensor")
         schema = f"({arguments}, Tensor {incoming}, bool[] needs, {with_defaults}) -> Tensor[]"
         self.backward = Gradients(f"{name}_backward", schema)
 
@@ -120,7 +129,7 @@ class Half(_Stage):
     def remember(
         self, operands: Operands, options: Options, outputs: Any, needs: Sequence[bool], eager: bool
     ) -> tuple[Any, Operands]:
-        return (options, needs), operands
+        return (options[:-1], needs), operands
 
     def gradients(self, record: Any, saved: Sequence[Any], incoming: Sequence[Any]) -> Any:
         options, needs = record
@@ -182,11 +191,13 @@ class Route(Operator):
 
 
 _OPTIONS = "str activation, str gating, bool transposed"
+_QUANTIZES = "bool? quantize_activations=None"
 _WITH_DEFAULTS = f"str? clamp=None, Scalar? limit=None, {quantized.SCHEMA}"
 LAYER = Layer(
     "experts",
     "(Tensor hidden, Tensor top_k_index, Tensor top_k_weights, Tensor gate_up, Tensor down, "
-    f"Tensor? gate_up_bias, Tensor? down_bias, {_OPTIONS}, {_WITH_DEFAULTS}) -> Tensor",
+    f"Tensor? gate_up_bias, Tensor? down_bias, {_OPTIONS}, {_WITH_DEFAULTS}, {_QUANTIZES}) "
+    "-> Tensor",
 )
 UP = Half(
     "experts_up",
@@ -206,6 +217,23 @@ ROUTE = Route(
 )
 
 
+def _check_for_activations(name: str, stack: Any, transposed: bool) -> None:
+    """The library checks this too, but not for tracers."""
+    if isinstance(stack, Tensor) or stack.element != "e4m3":
+        fault = f"{name} must be e4m3"
+    elif stack.global_scale is not None:
+        fault = f"{name} must have no global scale"
+    else:
+        block = stack.block[0 if stack.is_transposed != transposed else 1]
+        k = stack.shape[-2 if transposed else -1]
+        if block == WHOLE_SIDE or block % 32 == 0 or block >= k:
+            return
+        fault = (
+            f"a block of {name} must span all {k} of its inputs or a multiple of 32, not {block}"
+        )
+    raise ValueError(f"quantize_activations is set, so {fault}")
+
+
 def _new_gradients(operands: Operands, needs: Sequence[bool]) -> list[Any]:
     """For each floating-point input, None or a tensor in its layout, which torch need not copy."""
     inputs = operands[0], *operands[2:-1]
@@ -215,9 +243,11 @@ def _new_gradients(operands: Operands, needs: Sequence[bool]) -> list[Any]:
 def _around_function(operands: Operands, options: Options) -> Any:
     """The layer, where its activation is a function of the caller's."""
     hidden, index, weights, gate_up, down, gate_up_bias, down_bias = operands
-    activation, transposed = options[0], options[2]
+    activation, transposed, quantizes = options[0], options[2], options[5]
     # Nothing here keeps the projection: the function may have no more use for it.
-    activated = activation(_projection(hidden, index, gate_up, gate_up_bias, transposed))
+    activated = activation(
+        _projection(hidden, index, gate_up, gate_up_bias, (transposed, quantizes))
+    )
     if not isinstance(activated, Tensor):
         raise TypeError(f"activation must return a torch.Tensor, not {type(activated).__name__}")
     if torch.compiler.is_dynamo_compiling() or _torch.is_autocasting():
@@ -228,16 +258,16 @@ def _around_function(operands: Operands, options: Options) -> Any:
             f"activation's result has dtype {activated.dtype}, but hidden has {hidden.dtype}"
         )
     second = activated, index, weights, down, down_bias
-    return DOWN.run(second, ("identity", "none", transposed, None, None))
+    return DOWN.run(second, ("identity", "none", transposed, None, None, quantizes))
 
 
-def _projection(hidden: Any, index: Any, gate_up: Any, bias: Any, transposed: Any) -> Any:
+def _projection(hidden: Any, index: Any, gate_up: Any, bias: Any, options: Options) -> Any:
     """What a function of the caller's gets.
 
     A skipped choice's row adds 0 times the function's slopes there to its parameters' gradients.
     On zeros those slopes may not be finite, so in grad mode the first live row stands in.
     """
-    projected = UP.run((hidden, index, gate_up, bias), (transposed,))
+    projected = UP.run((hidden, index, gate_up, bias), options)
     if not torch.is_grad_enabled():
         return projected
     rows, columns = (torch.arange(side, device=projected.device) for side in projected.shape)

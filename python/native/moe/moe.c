@@ -10,13 +10,14 @@ static const covey_operand_table *const table = &covey_moe_operands;
 
 /* ---- Arguments ------------------------------------------------------------------------------- */
 
-/* The order of Python's tuple. */
+/* The order of Python's tuple. A backward pass lacks the last. */
 enum {
   OPTION_ACTIVATION,
   OPTION_GATING,
   OPTION_TRANSPOSED,
   OPTION_CLAMP,
   OPTION_LIMIT,
+  OPTION_QUANTIZE,
   OPTION_COUNT
 };
 
@@ -30,7 +31,7 @@ typedef struct stage {
                            const covey_experts_problem *, const covey_experts_gradients *,
                            covey_stream);
   Py_ssize_t value_count;
-  bool is_first_half; /* Its only option is OPTION_TRANSPOSED. */
+  bool is_first_half; /* Its only options are OPTION_TRANSPOSED and OPTION_QUANTIZE. */
   int values[COVEY_MOE_OPERANDS];
 } stage;
 
@@ -106,13 +107,22 @@ static bool parse_clamp(PyObject *clamp, PyObject *limit, moe_call *call) {
   return false;
 }
 
-static bool parse_options(PyObject *tuple, bool is_first_half, moe_call *call) {
+static bool read_options(PyObject *tuple, const stage *what, PyObject **values) {
+  const int absent = what->forward ? 0 : 1;
+  if (!what->is_first_half) return arguments_read_options(tuple, OPTION_COUNT - absent, values);
+  PyObject *own[] = {NULL, values[OPTION_QUANTIZE]};
+  if (!arguments_read_options(tuple, 2 - absent, own)) return false;
+  values[OPTION_TRANSPOSED] = own[0];
+  values[OPTION_QUANTIZE] = own[1];
+  return true;
+}
+
+static bool parse_options(PyObject *tuple, const stage *what, moe_call *call) {
   static const char *const activations[] = {"silu", "gelu", "gelu_tanh", "relu", "identity", NULL};
   static const char *const gatings[] = {"concatenated", "interleaved", "none", NULL};
-  PyObject *values[OPTION_COUNT] = {[OPTION_CLAMP] = Py_None, [OPTION_LIMIT] = Py_None};
-  if (!(is_first_half ? arguments_read_options(tuple, 1, &values[OPTION_TRANSPOSED])
-                      : arguments_read_options(tuple, OPTION_COUNT, values)))
-    return false;
+  PyObject *values[OPTION_COUNT] = {
+      [OPTION_CLAMP] = Py_None, [OPTION_LIMIT] = Py_None, [OPTION_QUANTIZE] = Py_False};
+  if (!read_options(tuple, what, values)) return false;
   PyObject *given = values[OPTION_ACTIVATION];
   int activation = COVEY_IDENTITY, gating = COVEY_GATE_NONE;
   call->has_function = given && PyCallable_Check(given);
@@ -123,9 +133,13 @@ static bool parse_options(PyObject *tuple, bool is_first_half, moe_call *call) {
   if (given && !parse_name(values[OPTION_GATING], "gating", gatings,
                            "'concatenated', 'interleaved' or 'none'", &gating))
     return false;
+  bool quantizes = false;
+  if (!arguments_parse_switch(values[OPTION_QUANTIZE], "quantize_activations", &quantizes))
+    return false;
   call->options = (covey_experts_options){.size = sizeof call->options,
                                           .activation = (covey_activation)activation,
-                                          .gating = (covey_gating)gating};
+                                          .gating = (covey_gating)gating,
+                                          .quantize_activations = quantizes};
   PyObject *clamp = values[OPTION_CLAMP], *limit = values[OPTION_LIMIT];
   return arguments_parse_switch(values[OPTION_TRANSPOSED], "transposed", &call->is_transposed) &&
          ((clamp == Py_None && limit == Py_None) || parse_clamp(clamp, limit, call));
@@ -299,7 +313,7 @@ static PyObject *with_stage(PyObject *const *values, Py_ssize_t value_count, con
   for (Py_ssize_t i = 0; i < what->value_count; i++) call.given[what->values[i]] = values[1 + i];
   operand_reader reader;
   PyObject *result = NULL;
-  if (parse_options(values[0], what->is_first_half, &call) && fill_records(&call, &reader, use))
+  if (parse_options(values[0], what, &call) && fill_records(&call, &reader, use))
     result = aim == TO_RUN ? run(&call, &reader, what) : Py_NewRef(Py_None);
   return tensor_reader_finish(&call.tensors, result);
 }

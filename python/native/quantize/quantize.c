@@ -20,15 +20,16 @@ static bool read_problem(tensor_reader *reader, PyObject *const *values,
     PyErr_SetString(PyExc_ValueError, "x and its result must be matrices or stacks of one shape");
     return false;
   }
-  *problem = (covey_quantize_problem){.size = sizeof *problem,
-                                      .dtype = x.dtype,
-                                      .fresh_outputs = 1,
-                                      .groups = x.groups,
-                                      .rows = x.rows,
-                                      .cols = x.columns,
-                                      .x = {x.data, x.group_stride, x.row_stride, x.col_stride},
-                                      .data = {to.data, to.group_stride, to.row_stride, to.col_stride},
-                                      .quantization = quantization};
+  *problem =
+      (covey_quantize_problem){.size = sizeof *problem,
+                               .dtype = x.dtype,
+                               .fresh_outputs = 1,
+                               .groups = x.groups,
+                               .rows = x.rows,
+                               .cols = x.columns,
+                               .x = {x.data, x.group_stride, x.row_stride, x.col_stride},
+                               .data = {to.data, to.group_stride, to.row_stride, to.col_stride},
+                               .quantization = quantization};
   return true;
 }
 
@@ -48,6 +49,7 @@ DEFINE_ENTRY(compute_quantize, with_problem, USE_DIRECTLY)
 
 bool quantize_add_to(PyObject *module) {
   static PyMethodDef functions[] = {
-      {"compute_quantize", FASTCALL(compute_quantize), "Fills a new Quantized from a tensor."}, {0}};
+      {"compute_quantize", FASTCALL(compute_quantize), "Fills a new Quantized from a tensor."},
+      {0}};
   return PyModule_AddFunctions(module, functions) == 0;
 }

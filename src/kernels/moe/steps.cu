@@ -2,21 +2,9 @@
 
 #include "kernels/common/image.cuh"
 #include "kernels/common/launch_order.cuh"
-#include "kernels/moe/common.cuh"
+#include "kernels/moe/steps.cuh"
 
 /* ---- Steps that copy and add up rows ---- */
-
-/* A thread's run: its warp has one piece of a row. */
-struct Spot {
-  int64_t row;
-  int col;
-};
-
-template <int RUN>
-DEVICE Spot spot_of(const covey_step_launch &launch, int64_t piece) {
-  const int64_t row = piece / launch.pieces;
-  return {row, (static_cast<int>(piece - row * launch.pieces) * 32 + lane_index()) * RUN};
-}
 
 /* By token, so that each is read once. */
 template <class Element, int RUN>
@@ -199,61 +187,14 @@ DEVICE void sum_rows(const covey_step_launch &launch) {
 
 /* ---- The activation and its gradients ---- */
 
-/* The gate and up values behind a run of the activation. Both layouts lie in two runs of the
- * projection; without gating, up is 1 and has no place. */
-template <class Element, int RUN>
-struct GateAndUp {
-  using Half = Run<Element, RUN>;
-  Accumulator<Element> gate[RUN], up[RUN];
-
-  static DEVICE GateAndUp load(const covey_step &step, int64_t row, int col) {
-    const covey_gating gating = step.gate.gating;
-    const bool has_up = gating != COVEY_GATE_NONE, is_mixed = gating == COVEY_GATE_INTERLEAVED;
-    const Half first = Half::load(step.from, row, covey_gate_col(gating, col));
-    const Half halves[] = {first,
-                           has_up ? Half::load(step.from, row, second_col(step, col)) : first};
-    GateAndUp both;
-#pragma unroll
-    for (int at = 0; at < RUN; ++at) {
-      both.gate[at] = is_mixed ? halves[2 * at / RUN][2 * at % RUN] : first[at];
-      both.up[at] = is_mixed ? halves[(2 * at + 1) / RUN][(2 * at + 1) % RUN] : halves[1][at];
-      if (!has_up) both.up[at] = 1;
-    }
-    return both;
-  }
-
-  DEVICE void store(const covey_step &step, int64_t row, int col) const {
-    const covey_gating gating = step.gate.gating;
-    Accumulator<Element> values[2 * RUN];
-#pragma unroll
-    for (int at = 0; at < 2 * RUN; ++at) {
-      const Accumulator<Element> mixed = at % 2 ? up[at / 2] : gate[at / 2];
-      const Accumulator<Element> apart = at / RUN ? up[at % RUN] : gate[at % RUN];
-      values[at] = gating == COVEY_GATE_INTERLEAVED ? mixed : apart;
-    }
-    Half::rounded(values).store(step.to, row, covey_gate_col(gating, col));
-    if (gating != COVEY_GATE_NONE)
-      Half::rounded(values + RUN).store(step.to, row, second_col(step, col));
-  }
-
-private:
-  static DEVICE int64_t second_col(const covey_step &step, int col) {
-    return step.gate.gating == COVEY_GATE_INTERLEAVED ? 2 * col + RUN : step.cols + col;
-  }
-};
-
 template <class Element, int RUN>
 DEVICE void activate(const covey_step_launch &launch) {
   const covey_step &step = launch.step;
   const Spot spot = spot_of<RUN>(launch, warp_number());
   if (spot.row >= covey_live_rows(&step.route) || spot.col >= step.cols) return;
-  auto both = GateAndUp<Element, RUN>::load(step, spot.row, spot.col);
-  with_gate(step.gate, [&](covey_activation activation, covey_gate_clamp clamp) {
-#pragma unroll
-    for (int at = 0; at < RUN; ++at)
-      both.up[at] = activate_gated(activation, clamp, both.gate[at], both.up[at]);
-  });
-  Run<Element, RUN>::rounded(both.up).store(step.to, spot.row, spot.col);
+  GateAndUp<Element, RUN>::load(step, spot.row, spot.col)
+      .activated(step.gate)
+      .store(step.to, spot.row, spot.col);
 }
 
 /* A run of d_activated, which may be wider than Element: see covey_d_activated_dtype. */

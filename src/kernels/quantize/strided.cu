@@ -71,12 +71,14 @@ DEVICE void write_elements(const covey_quantize_work &work, int64_t group, uint3
     uint32_t byte = 0;
 #pragma unroll 1
     for (int half = 0; half <= (to.pairs_rows | to.pairs_cols); ++half) {
-      const int32_t row = first_row + (half & to.pairs_rows), col = first_col + (half & to.pairs_cols);
-      const f32 ratio =
-          covey_ratio(work.dtype, load(work, group, row, col), covey_scale_at(&to, group, row, col));
+      const int32_t row = first_row + (half & to.pairs_rows),
+                    col = first_col + (half & to.pairs_cols);
+      const f32 ratio = covey_ratio(work.dtype, load(work, group, row, col),
+                                    covey_scale_at(&to, group, row, col));
       byte |= covey_element_code(to.element, ratio) << 4 * half;
     }
-    *in_global_memory(const_cast<uint8_t *>(covey_byte_at(&to, group, first_row, first_col))) = byte;
+    *in_global_memory(const_cast<uint8_t *>(covey_byte_at(&to, group, first_row, first_col))) =
+        byte;
   }
 }
 
@@ -89,7 +91,8 @@ extern "C" __global__ void __launch_bounds__(COVEY_QUANTIZE_THREADS, 4)
     return;
   }
   const bool is_of_blocks = work.pass == COVEY_SURVEY_BLOCKS;
-  const double own = is_of_blocks ? survey_block(work, whole, part) : visit_blocks(work, whole, part);
+  const double own =
+      is_of_blocks ? survey_block(work, whole, part) : visit_blocks(work, whole, part);
   if (work.pass == COVEY_WRITE_SCALES) return;
   const double largest = largest_in_job(own);
   if (threadIdx.x == 0)

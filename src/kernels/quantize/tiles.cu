@@ -45,7 +45,8 @@ struct Run {
       most = covey_magnitude_bits(f32(__hmax_nan(both.x, both.y)));
     } else {
 #pragma unroll
-      for (const uint32_t word : words) most = max(most, covey_magnitude_bits(__uint_as_float(word)));
+      for (const uint32_t word : words)
+        most = max(most, covey_magnitude_bits(__uint_as_float(word)));
     }
     return most;
   }
@@ -60,10 +61,14 @@ struct Slot {
     const covey_tiling &tiling = work.tiling;
     const uint32_t slot = nth * COVEY_QUANTIZE_THREADS + threadIdx.x;
     const uint32_t down = tile / tiling.across, across = tile % tiling.across;
-    row = static_cast<int32_t>((down * (COVEY_TILE_SLOTS >> tiling.row_bits)) + (slot >> tiling.row_bits));
-    col = static_cast<int32_t>((across << tiling.row_bits) + (slot & ((1U << tiling.row_bits) - 1))) * RUN;
+    row = static_cast<int32_t>((down * (COVEY_TILE_SLOTS >> tiling.row_bits)) +
+                               (slot >> tiling.row_bits));
+    col =
+        static_cast<int32_t>((across << tiling.row_bits) + (slot & ((1U << tiling.row_bits) - 1))) *
+        RUN;
     is_inside = row < work.rows && col < work.cols;
-    starts_block = tiling.has_one_block ? (tile | slot) == 0 : (slot & ((1U << tiling.block_bits) - 1)) == 0;
+    starts_block =
+        tiling.has_one_block ? (tile | slot) == 0 : (slot & ((1U << tiling.block_bits) - 1)) == 0;
   }
 };
 

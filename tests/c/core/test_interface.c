@@ -140,8 +140,15 @@ _Static_assert(offsetof(covey_experts_options, dtype) == 8 &&
                    offsetof(covey_experts_options, gate_up_quantization) == 40 &&
                    offsetof(covey_experts_options, down_quantization) == 48 &&
                    offsetof(covey_experts_options, limit) == 56 &&
-                   offsetof(covey_experts_options, clamp) == 64,
+                   offsetof(covey_experts_options, clamp) == 64 &&
+                   offsetof(covey_experts_options, quantize_activations) == 72,
                "a layer's options grow only at their end");
+_Static_assert(offsetof(covey_quantize_problem, dtype) == 8 &&
+                   offsetof(covey_quantize_problem, groups) == 16 &&
+                   offsetof(covey_quantize_problem, x) == 40 &&
+                   offsetof(covey_quantize_problem, data) == 72 &&
+                   offsetof(covey_quantize_problem, quantization) == 104,
+               "a problem of quantising grows only at its end");
 _Static_assert(offsetof(covey_experts_problem, choices) == 8 &&
                    offsetof(covey_experts_problem, hidden_size) == 64 &&
                    offsetof(covey_experts_problem, width) == 72 &&

@@ -300,8 +300,8 @@ static void visit_quantized(void) {
 /* The variant counts elements and scale types together. */
 static const char *try_quantize(const row *of, arena *memory, rng r, bool is_real) {
   const quantize_call call =
-      quantize_draw(memory, &r, of->shape, sums->dtype, (covey_element)(COVEY_E4M3 + of->variant % 3),
-                    (covey_scale_type)of->variant);
+      quantize_draw(memory, &r, of->shape, sums->dtype,
+                    (covey_element)(COVEY_E4M3 + of->variant % 3), (covey_scale_type)of->variant);
   if (is_real)
     quantize_check(&call);
   else
@@ -430,6 +430,15 @@ static void visit_fused_moe(const layer_shape *shape) {
   if (poisons) scratch_close(&poisoned);
 }
 
+static void visit_fp8_moe(const layer_shape *small, const layer_shape *fused) {
+  layer_extras extras = {true, true, .quantizes_activations = true};
+  for (int function = CALL_UP; function <= CALL_DOWN; function++)
+    visit(try_experts, DRAWS, (row){.shape = small, .variant = function, .extras = extras});
+  extras.is_tidy = true;
+  visit(try_experts, DRAWS,
+        (row){NULL, "FP8 activations", fused, .variant = CALL_WHOLE, .extras = extras});
+}
+
 static void visit_experts(void) {
   static const layer_shape block = {"one block", .choices = {200, 300}, .experts = {5, 40}};
   static const layer_shape several = {"several", .choices = {4100, 4200}, .experts = {5, 40}};
@@ -452,10 +461,11 @@ static void visit_experts(void) {
           (row){NULL, "a clamp alone", &few, .variant = CALL_WHOLE, .extras = {.clamps = true}});
   }
   visit_fused_moe(&fused);
+  if (is_half) visit_fp8_moe(&small, &fused);
   if (is_half)
     visit(try_experts, DRAWS,
           (row){NULL, "a quantised gate", &fused, .variant = CALL_WHOLE,
-                .extras = {true, true, true, true}});
+                .extras = {true, true, true, .is_tidy = true}});
 }
 
 /* Only Hopper's fused backward kernel leaves sums to round. */
@@ -464,7 +474,8 @@ static bool is_due(const char *kernel, bool has_sm90) {
   char word[16];
   snprintf(word, sizeof word, "_%s", asked.dtype ? asked.dtype : "");
   return strstr(kernel, word) || strstr(kernel, "prepare") || strstr(kernel, "sort") ||
-         strstr(kernel, "split_k_reduce") || strstr(kernel, "index") || strstr(kernel, "append") || strstr(kernel, "quantize_strided");
+         strstr(kernel, "split_k_reduce") || strstr(kernel, "index") || strstr(kernel, "append") ||
+         strstr(kernel, "quantize_strided");
 }
 
 static device open_watched(void) {
@@ -487,12 +498,9 @@ int main(int argc, char **argv) {
   static const struct {
     const char *name;
     void (*visit)(void);
-  } operations[] = {{"lists", visit_lists},
-                    {"ragged", visit_ragged},
-                    {"quantized", visit_quantized},
-                    {"quantize", visit_quantize},
-                    {"attention", visit_attention},
-                    {"experts", visit_experts}};
+  } operations[] = {{"lists", visit_lists},         {"ragged", visit_ragged},
+                    {"quantized", visit_quantized}, {"quantize", visit_quantize},
+                    {"attention", visit_attention}, {"experts", visit_experts}};
   start_tester();
   start = time(NULL);
   asked = (series_settings){.seed = 1, .rounds = 1};

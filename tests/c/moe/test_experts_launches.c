@@ -84,6 +84,27 @@ static int check_call(const experts_call *call) {
   return launches;
 }
 
+/* Fusing the gate saves one launch, since the tokens are still quantised first. */
+static void check_quantized_activations(arena *memory, rng *r, covey_dtype dtype) {
+  static const layer_shape tidy[] = {{"few", {1, 8}, {2, 9}, {1, 200}, {1, 200}, 100},
+                                     {"many", {200, 400}, {2, 4}, {128, 260}, {128, 260}, 100}};
+  layer_extras extras = {true, true, .is_tidy = true, .quantizes_activations = true};
+  for (int64_t i = 0; i < 2 * COUNT_OF(tidy); i++) {
+    experts_call call = experts_draw(memory, r, &tidy[i / 2], CALL_WHOLE, dtype, extras);
+    const bool fuses = strcmp(experts_path(&call), "fused_gate") == 0;
+    CHECK(fuses ? fake.capability == 90 : strcmp(experts_path(&call), "composed") == 0);
+    CHECK(check_call(&call) == (fuses ? 5 : 6));
+    experts_free(&call);
+  }
+  extras.is_tidy = false;
+  for (int64_t i = 0; i < COUNT_OF(shapes) * FUNCTION_COUNT; i++) {
+    experts_call call =
+        experts_draw(memory, r, &shapes[i / FUNCTION_COUNT], i % FUNCTION_COUNT, dtype, extras);
+    check_call(&call);
+    experts_free(&call);
+  }
+}
+
 static void calls_only_launch(int capability, bool lends) {
   device on = open_fake_device(capability, on_launch, STREAM, lends);
   arena memory = {.device = &on};
@@ -101,14 +122,14 @@ static void calls_only_launch(int capability, bool lends) {
     for (int64_t i = 0; i < COUNT_OF(shapes) * FUNCTION_COUNT; i++) {
       experts_call call =
           experts_draw(&memory, &r, &shapes[i / FUNCTION_COUNT], i % FUNCTION_COUNT, all_dtypes[d],
-                       (layer_extras){is_half, is_half, true, false});
+                       (layer_extras){is_half, is_half, true, .is_tidy = false});
       check_call(&call);
       experts_free(&call);
     }
     for (int i = 0; i < 4 && is_half; i++) {
-      experts_call call =
-          experts_draw_on_path(&memory, &r, &shapes[1], all_dtypes[d],
-                               (layer_extras){i % 2, i / 2, i % 3 == 0, false}, "few_tokens");
+      experts_call call = experts_draw_on_path(
+          &memory, &r, &shapes[1], all_dtypes[d],
+          (layer_extras){i % 2, i / 2, i % 3 == 0, .is_tidy = false}, "few_tokens");
       CHECK(check_call(&call) == 2);
       experts_free(&call);
     }
@@ -130,10 +151,11 @@ static void calls_only_launch(int capability, bool lends) {
     if (!is_half) continue;
     static const layer_shape many = {"many", {65, 300}, {2, 9}, {1, 200}, {1, 200}, 100};
     call = experts_draw_on_path(&memory, &r, &many, all_dtypes[d],
-                                (layer_extras){true, true, true, true},
+                                (layer_extras){true, true, true, .is_tidy = true},
                                 fuses ? "fused_gate" : "composed");
     CHECK(check_call(&call) == (fuses ? 4 : 6));
     experts_free(&call);
+    check_quantized_activations(&memory, &r, all_dtypes[d]);
   }
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
     CHECK_THAT(!kernel->moe || (kernel->launches > 0) == (!kernel->is_sm90 || capability == 90),

@@ -81,6 +81,22 @@ static const suite few_token_layers[] = {
     {{0, 0, 2, 0}, {"few_extras", {40, 64}, {1, 12}, {1, 64}, {1, 32}, 95}},
 };
 
+/* With quantize_activations. They share a name, by which a run can pick them. */
+static const suite fp8_layers[] = {
+    {{6, 0, 6, 1}, {"fp8", {0, 12}, {0, 4}, {0, 7}, {0, 7}, 0}},
+    {{6, 0, 8, 2}, {"fp8", {1, 40}, {1, 6}, {1, 300}, {1, 300}, 70}},
+    {{1, 0, 2, 0}, {"fp8", {1, 6}, {1, 2}, {1000, 1200}, {1, 16}, 70}},
+    {{1, 0, 2, 0}, {"fp8", {1, 6}, {1, 2}, {1, 16}, {1000, 1200}, 70}},
+};
+
+/* Such whole layers whose gate Hopper fuses, with from one row to hundreds for each expert. */
+static const suite fused_fp8_layers[] = {
+    {{4, 0, 12, 1}, {"fused_fp8", {1, 40}, {1, 8}, {1, 300}, {1, 300}, 100}},
+    {{1, 0, 12, 0}, {"fused_fp8", {200, 700}, {1, 4}, {64, 300}, {100, 270}, 100}},
+    {{0, 0, 4, 0}, {"fused_fp8", {65, 200}, {4, 24}, {600, 1400}, {1, 130}, 100}},
+    {{0, 0, 2, 0}, {"fused_fp8", {600, 900}, {150, 200}, {1, 100}, {100, 200}, 100}},
+};
+
 static scale scale_of(const series *s) {
   if (s->asked->small) return SCALE_SMALL;
   if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
@@ -131,8 +147,9 @@ static void run_extras(series *s, layer_function function) {
     for (int64_t i = 0; i < of->cases[scale_of(s)]; i++) {
       int64_t turn = i + function + s->sums->dtype;
       bool clamps = turn % 2, picks_down = turn / 2 % 2;
-      run_case(s, &of->shape, function, (layer_extras){true, true, clamps, false});
-      run_case(s, &of->shape, function, (layer_extras){!picks_down, picks_down, !clamps, false});
+      run_case(s, &of->shape, function, (layer_extras){true, true, clamps, .is_tidy = false});
+      run_case(s, &of->shape, function,
+               (layer_extras){!picks_down, picks_down, !clamps, .is_tidy = false});
     }
   }
 }
@@ -152,7 +169,12 @@ static void run_few_tokens(series *s, const suite *of) {
 static void run_fused(series *s, const suite *of) {
   for (int64_t i = 0; i < 4 * of->cases[scale_of(s)] && facts_of(s->sums->dtype)->size == 2; i++)
     run_case(s, &of->shape, CALL_WHOLE,
-             (layer_extras){i % 2, i / 2 % 2, i % 4 == 0 || i % 3 == 0, true});
+             (layer_extras){i % 2, i / 2 % 2, i % 4 == 0 || i % 3 == 0, .is_tidy = true});
+}
+
+static void run_fp8(series *s, const suite *of, layer_function function, bool is_tidy) {
+  for (int64_t i = 0; i < of->cases[scale_of(s)] && facts_of(s->sums->dtype)->size == 2; i++)
+    run_case(s, &of->shape, function, (layer_extras){true, true, i % 3 == 1, is_tidy, true});
 }
 
 static void run_round(series *s) {
@@ -166,6 +188,11 @@ static void run_round(series *s) {
   for (layer_function f = CALL_WHOLE; f < FUNCTION_COUNT; f++) run_extras(s, f);
   for (int64_t i = 0; i < COUNT_OF(few_token_layers); i++) run_few_tokens(s, &few_token_layers[i]);
   for (int64_t i = 0; i < COUNT_OF(fused_layers); i++) run_fused(s, &fused_layers[i]);
+  for (int64_t i = 0; i < COUNT_OF(fp8_layers); i++)
+    for (layer_function f = CALL_WHOLE; f < (i ? CALL_DOWN_BACKWARD : FUNCTION_COUNT); f++)
+      run_fp8(s, &fp8_layers[i], f, false);
+  for (int64_t i = 0; i < COUNT_OF(fused_fp8_layers); i++)
+    run_fp8(s, &fused_fp8_layers[i], CALL_WHOLE, true);
   s->memory->device = usual;
   scratch_close(&poisoned);
 }

@@ -177,6 +177,24 @@ static covey_quantization *edit(call *c, layer_role role) {
   return &edited;
 }
 
+static void bad_for_activations(call half, layer_role role) {
+  const char *name = role_names[role], *option = "options.quantize_activations";
+  const call *valid = &half;
+  half.options.quantize_activations = 1;
+  INVALID(c.options.quantize_activations = 2, option);
+  UNSUPPORTED((void)c, option, name, "e4m3");
+  UNSUPPORTED(c.options.gate_up_quantization = c.options.down_quantization = NULL, option, name,
+              "e4m3");
+  /* Its bytes then have as many elements as these sides. */
+  *(role == GATE_UP ? &half.problem.hidden_size : &half.problem.width) /= 2;
+  covey_quantization *q = edit(&half, role);
+  q->element = COVEY_E4M3;
+  UNSUPPORTED((void)c, option, name, "global scale");
+  q->global_scales.data = NULL;
+  q->scales = (covey_scales){q->scales.data, .block_cols = 1, .type = q->scales.type};
+  UNSUPPORTED((void)c, option, name, "multiple of 32, not 1");
+}
+
 static void bad_quantized_stack(const call *valid, layer_role role) {
   const char *name = role_names[role];
   const char *field = role == GATE_UP ? "gate_up_quantization" : "down_quantization";
@@ -192,6 +210,7 @@ static void bad_quantized_stack(const call *valid, layer_role role) {
   UNSUPPORTED(c.options.dtype = COVEY_F32, "is quantised", "f16 or bf16");
   INVALID(set_data(&c, role, NULL), name, "null");
   for (size_t i = 0; i < 3; i++) INVALID(set_stride(&c, role, i, INT64_MAX), name, "overflow");
+  if (valid->function == CALL_UP || valid->function == CALL_DOWN) bad_for_activations(*valid, role);
   for (layer_role out = 0; out < ROLE_COUNT; out++) {
     if (!experts_writes(valid->function, out) || valid->arrays[out].is_null) continue;
     INVALID(set_data(&c, role, data_of(&c, out)), "overlaps", name);

@@ -39,7 +39,8 @@ static void expect_refusal(int line, const call *c, covey_status status, const c
 
 static void bad_arguments_change_nothing(arena *memory) {
   static const quantize_shape shape = {"valid", {2, 2}, {4, 4}, {32, 32}, 1, 16, true};
-  const call drawn = quantize_draw(memory, &(rng){1}, &shape, COVEY_F32, COVEY_E2M1, COVEY_SCALE_F32);
+  const call drawn =
+      quantize_draw(memory, &(rng){1}, &shape, COVEY_F32, COVEY_E2M1, COVEY_SCALE_F32);
   const call *valid = &drawn;
   const covey_scales scales = drawn.problem.quantization.scales;
   arena_upload(memory);

@@ -43,7 +43,9 @@ def assert_same_bits(actual, expected):
     assert (actual.element, actual.block) == (expected.element, expected.block)
     for ours, theirs in zip(actual._tensors, expected._tensors, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        assert ours.cpu().flatten().view(torch.uint8).equal(theirs.cpu().flatten().view(torch.uint8))
+        assert (
+            ours.cpu().flatten().view(torch.uint8).equal(theirs.cpu().flatten().view(torch.uint8))
+        )
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -51,7 +53,12 @@ def assert_same_bits(actual, expected):
 def test_the_bits_are_those_of_the_formulas(device, scheme, dtype):
     x = (torch.randn(2, 2, 130, 144) * 2.0 ** torch.randint(-20, 14, (2, 2, 130, 1))).to(dtype)
     x[0, 0, 3], x[0, 1, 129, 5], x[1, 0, 0, 0] = 0, math.nan, torch.finfo(dtype).min
-    for view in (lambda y: y, lambda y: y[1].mT, lambda y: y.transpose(0, 1), lambda y: y[0, 0, 1:]):
+    for view in (
+        lambda y: y,
+        lambda y: y[1].mT,
+        lambda y: y.transpose(0, 1),
+        lambda y: y[0, 0, 1:],
+    ):
         expected = quantize_reference.quantize(view(x), *SCHEMES[scheme])
         assert_same_bits(quantized(view(x.to(device)), scheme), expected)
 

@@ -76,6 +76,80 @@ grid grid_product(const arithmetic *how, grid a, grid b, const bounded *bias) {
   return result;
 }
 
+/* An instruction cuts its 32 terms, the sum so far and its result to 14 bits of the largest of
+ * them, and the sum starts anew every 128 terms. A term's exponent is taken to be that of its
+ * factors' largest neighbours, since the hardware does not normalise a product of subnormal
+ * numbers. */
+static double narrow_loss(const bounded *a, const bounded *b, int64_t k) {
+  enum { TERMS = 32, TERMS_IN_SUM = 128 };
+  double loss = 0;
+  bounded sum = {0, 0};
+  for (int64_t first = 0; first < k; first += TERMS) {
+    if (first % TERMS_IN_SUM == 0) sum = (bounded){0, 0};
+    double largest = largest_of(sum), largest_a = 0, largest_b = 0;
+    for (int64_t l = first; l < k && l < first + TERMS; l++) {
+      if (largest_of(a[l]) > largest_a) largest_a = largest_of(a[l]);
+      if (largest_of(b[l]) > largest_b) largest_b = largest_of(b[l]);
+      sum.value += a[l].value * b[l].value;
+      sum.error += a[l].error * largest_of(b[l]);
+    }
+    largest = fmax(fmax(largest, largest_of(sum)), largest_a * largest_b);
+    loss += (TERMS + 2) * 0x1p-13 * largest;
+  }
+  return loss;
+}
+
+void grid_allow_narrow_sums(grid product, grid a, grid b) {
+  grid lines = grid_transposed(b);
+  for (int64_t i = 0; i < product.rows; i++)
+    for (int64_t j = 0; j < product.cols; j++)
+      grid_row(product, i)[j].error += narrow_loss(grid_row(a, i), grid_row(lines, j), a.cols);
+  free(lines.at);
+}
+
+static double nearest_e4m3(float x) {
+  const double step = ldexp(1, (fabsf(x) < 0x1p-6F ? -6 : ilogbf(x)) - 3);
+  return fmax(fmin(rint(x / step) * step, 448), -448);
+}
+
+/* The greatest value that one up to x can get, under a scale in that range. */
+static double highest_quantized(double x, float least, float most) {
+  return x > 0 ? nearest_e4m3((float)x / least) * most : nearest_e4m3((float)x / most) * least;
+}
+
+static void quantize_block(bounded *x, int64_t count) {
+  float least = 1e-4F, most = least;
+  bounded spoiled = {0, 0};
+  for (int64_t j = 0; j < count; j++) {
+    if (!isfinite(x[j].error)) spoiled.error = INFINITY;
+    if (!isfinite(x[j].value)) spoiled.value = NAN;
+    least = fmaxf(least, (float)(fabs(x[j].value) - x[j].error));
+    most = fmaxf(most, (float)largest_of(x[j]));
+  }
+  least /= 448, most /= 448;
+  for (int64_t j = 0; j < count; j++) {
+    if (!isfinite(largest_of(spoiled))) {
+      x[j] = spoiled;
+      continue;
+    }
+    const double low = -highest_quantized(x[j].error - x[j].value, least, most);
+    const double high = highest_quantized(x[j].value + x[j].error, least, most);
+    x[j] = (bounded){(low + high) / 2, (high - low) / 2};
+  }
+}
+
+void grid_quantize_rows(grid x) {
+  for (int64_t i = 0; i < x.rows; i++)
+    for (int64_t j = 0; j < x.cols; j += 128)
+      quantize_block(grid_row(x, i) + j, x.cols - j < 128 ? x.cols - j : 128);
+}
+
+bool grid_is_integral(grid x) {
+  for (const bounded *at = x.at; at < x.at + x.rows * x.cols; at++)
+    if (!isnan(at->value) && (at->error != 0 || at->value != rint(at->value))) return false;
+  return true;
+}
+
 bounded bounded_times(const arithmetic *how, bounded x, bounded y) {
   double largest = largest_of(x) * largest_of(y);
   return (bounded){x.value * y.value, x.error * largest_of(y) + fabs(x.value) * y.error +

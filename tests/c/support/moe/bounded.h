@@ -39,6 +39,16 @@ static inline bounded *grid_row(grid x, int64_t i) { return x.at + i * x.cols; }
 /* A B + bias, not rounded. The bias, a row or null, is an input: it has no error. */
 grid grid_product(const arithmetic *how, grid a, grid b, const bounded *bias);
 
+/* Adds to that product what Hopper's FP8 tensor cores may lose of it. */
+void grid_allow_narrow_sums(grid product, grid a, grid b);
+
+/* Each row becomes what quantize_activations makes of it. As in bounded_round both ends of a range
+ * are rounded, so an element in doubt widens no other, unless it may be its block's largest. */
+void grid_quantize_rows(grid x);
+
+/* Whether all are integers with no error. NaNs do not count. */
+bool grid_is_integral(grid x);
+
 bounded bounded_times(const arithmetic *how, bounded x, bounded y);
 
 /* Both ends of x's range are rounded, so most of a narrow dtype's values come out with no error. */

@@ -49,6 +49,7 @@ void experts_describe(const experts_call *call, char text[DESCRIPTION_BYTES]) {
             call->exact ? "integers" : "reals", facts_of(options->weights_dtype)->name);
   if (options->clamp)
     fprintf(line, ", clamp %s at %g", clamp_names[options->clamp], options->limit);
+  if (options->quantize_activations) fprintf(line, ", FP8 activations");
   if (call->nan_token >= 0) fprintf(line, "; token %" PRId64 " is NaN", call->nan_token);
   for (layer_role role = 0; role < ROLE_COUNT; role++) describe_array(line, call, role);
   fclose(line);

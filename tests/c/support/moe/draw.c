@@ -97,14 +97,46 @@ static void draw_clamp(covey_experts_options *options, rng *r, bool exact) {
 static void draw_quantized(experts_call *call, rng *r, layer_role role, bool is_tidy) {
   const layer_array *array = &call->arrays[role];
   quantized_request asked = {array->count, array->first.rows, .cols = array->first.cols,
-                             .is_tidy = is_tidy};
+                             .is_tidy = is_tidy,
+                             .is_fp8_factor = call->options.quantize_activations};
   experts_quantize(call, role, quantized_draw(call->memory, r, asked));
+}
+
+/* With the scales that the fused gate takes: by row, by tensor, or in blocks of 128 by 128. */
+static void draw_tidy_fp8(experts_call *call, rng *r, layer_role role) {
+  static const int64_t blocks[][2] = {{1, 0}, {0, 0}, {128, 128}, {128, 128}};
+  const layer_array *array = &call->arrays[role];
+  quantized x = {COVEY_E4M3, .groups = array->count, .rows = array->first.rows,
+                 .cols = array->first.cols, .seed = rng_next(r)};
+  quantized_pack_bytes(&x);
+  x.bytes.first.row_stride += 16 * rng_between(r, 0, 1);
+  x.bytes.stride = x.rows * x.bytes.first.row_stride;
+  const bool splits_blocks =
+      role == GATE_UP && call->sizes.width % 128 && call->options.gating == COVEY_GATE_CONCATENATED;
+  const int64_t *block = blocks[rng_between(r, 0, splits_blocks ? 1 : 3)];
+  const covey_scale_type type =
+      rng_percent(r, 70) ? COVEY_SCALE_F32 : rng_between(r, 0, COVEY_SCALE_E8M0);
+  x.scales = packed_scales(&x, type, block[0], block[1]);
+  quantized_reserve(&x, call->memory, 0, 0);
+  experts_quantize(call, role, x);
+}
+
+static void draw_stacks(experts_call *call, rng *r, layer_extras extras) {
+  for (layer_role role = GATE_UP; role <= DOWN; role += DOWN - GATE_UP) {
+    if (extras.quantizes_activations && extras.is_tidy)
+      draw_tidy_fp8(call, r, role);
+    else if (extras.quantizes_activations ||
+             (role == DOWN ? extras.quantizes_down : extras.quantizes_gate_up))
+      draw_quantized(call, r, role, extras.is_tidy);
+  }
 }
 
 experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer_function function,
                           covey_dtype dtype, layer_extras extras) {
-  bool tidy = rng_percent(r, shape->tidy_percent), exact = rng_percent(r, 35);
-  covey_experts_options options = {.dtype = dtype};
+  bool tidy = rng_percent(r, shape->tidy_percent),
+       exact = rng_percent(r, extras.quantizes_activations ? 60 : 35);
+  covey_experts_options options = {.dtype = dtype,
+                                   .quantize_activations = extras.quantizes_activations};
   options.weights_dtype = rng_between(r, COVEY_DTYPE_DEFAULT, COVEY_F64);
   options.activation = exact ? rng_between(r, COVEY_RELU, COVEY_IDENTITY)
                              : rng_between(r, COVEY_SILU, COVEY_IDENTITY);
@@ -113,7 +145,11 @@ experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer
   if (shape->tidy_percent == 100 && function == CALL_WHOLE) options.gating %= COVEY_GATE_NONE;
   if (extras.clamps) draw_clamp(&options, r, exact);
   layer_sizes sizes = draw_sizes(r, shape, tidy);
-  if (extras.quantizes_gate_up || extras.quantizes_down) {
+  if (extras.quantizes_activations) {
+    const quantized_style style = {extras.is_tidy, true};
+    sizes.hidden_size = quantized_draw_depth_in(r, sizes.hidden_size, style);
+    sizes.width = quantized_draw_depth_in(r, sizes.width, style);
+  } else if (extras.quantizes_gate_up || extras.quantizes_down) {
     sizes.hidden_size =
         quantized_draw_depth(r, sizes.hidden_size, extras.is_tidy && extras.quantizes_gate_up);
     sizes.width = quantized_draw_depth(r, sizes.width, extras.is_tidy && extras.quantizes_down);
@@ -125,8 +161,7 @@ experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer
   if (function != CALL_ROUTE && sizes.tokens > 1 && rng_percent(r, 20))
     call.nan_token = rng_between(r, 0, sizes.tokens - 1);
   draw_arrays(&call, r, tidy, extras.is_tidy);
-  if (extras.quantizes_gate_up) draw_quantized(&call, r, GATE_UP, extras.is_tidy);
-  if (extras.quantizes_down) draw_quantized(&call, r, DOWN, extras.is_tidy);
+  draw_stacks(&call, r, extras);
   experts_commit(&call);
   draw_choices(&call, r);
   experts_fill(&call);

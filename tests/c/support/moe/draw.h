@@ -16,7 +16,8 @@ typedef struct layer_shape {
 /* What a layer has that takes kernels of its own. */
 typedef struct layer_extras {
   bool quantizes_gate_up, quantizes_down, clamps;
-  bool is_tidy; /* The tokens and the quantised stacks suit Hopper's kernels. */
+  bool is_tidy;               /* The tokens and the quantised stacks suit Hopper's kernels. */
+  bool quantizes_activations; /* Then both stacks are quantised, whatever the first two say. */
 } layer_extras;
 
 /* The call is committed and filled. */

@@ -94,6 +94,19 @@ static double stock_value(const experts_call *call, layer_role role, int index, 
   return call->exact ? index % 3 - 1 : real * amplitude_of(call, role);
 }
 
+/* With 7 as its largest magnitude, a block of small integers loses nothing to e4m3. Returns the
+ * value that brings that about at a column, or 0 if any will do. */
+static double value_for_exact_scale(const experts_call *call, layer_role role, int64_t col) {
+  const covey_experts_options *options = &call->options;
+  if (!call->exact || !options->quantize_activations || call->function >= CALL_DOWN_BACKWARD)
+    return 0;
+  if (role == HIDDEN) return col % 128 == 0 ? -7 : 0;
+  if (role != PROJECTED || options->clamp) return 0;
+  const bool is_mixed = options->gating == COVEY_GATE_INTERLEAVED;
+  if ((is_mixed ? col / 2 : col % call->sizes.width) % 128) return 0;
+  return (is_mixed ? col % 2 : col >= call->sizes.width) ? 1 : 7;
+}
+
 static void fill_array(void *argument, int64_t index) {
   const experts_call *call = argument;
   layer_role role = (layer_role)index;
@@ -121,6 +134,8 @@ static void fill_array(void *argument, int64_t index) {
         int64_t offset = matrix_offset(&x, call->memory, i, j);
         memcpy(call->memory->before + offset,
                &stock[rng_at(r.state, (uint64_t)offset) % STOCK_SIZE], size);
+        const double needed = value_for_exact_scale(call, role, j);
+        if (needed != 0) element_store(x.dtype, call->memory->before + offset, needed);
       }
     }
   }

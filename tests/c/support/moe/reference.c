@@ -20,12 +20,17 @@ typedef struct share {
   int64_t expert, first, count;
 } share;
 
+static bool quantizes_activations(const experts_call *call) {
+  return call->options.quantize_activations && call->function < CALL_DOWN_BACKWARD;
+}
+
 /* Exact weights are small integers, which no dtype rounds. */
 static grid load_quantized(const share *s, const quantized *x) {
   grid result = grid_create(x->rows, x->cols);
   double *values = must_allocate((size_t)x->cols, sizeof *values);
-  double roundoff = s->how->exact ? 0 : weight_roundoff(s->how->dtype);
-  double least = facts_of(s->how->dtype)->smallest_normal;
+  covey_dtype rounded_to = quantizes_activations(s->call) ? COVEY_F32 : s->how->dtype;
+  double roundoff = s->how->exact ? 0 : weight_roundoff(rounded_to);
+  double least = facts_of(rounded_to)->smallest_normal;
   for (int64_t i = 0; i < x->rows; i++) {
     quantized_load_row(x, s->call->memory, (weight_place){s->expert, i, 0}, x->cols, values);
     for (int64_t j = 0; j < x->cols; j++)
@@ -90,10 +95,29 @@ static grid weighted(const share *s, grid x) {
   return x;
 }
 
+/* 128 products of integers up to 7 with weights of -1, 0 or 1 add up in 14 bits. */
+static bool stays_exact(grid x) {
+  for (int64_t i = 0; i < x.rows * x.cols; i++)
+    if (fabs(x.at[i].value) > 7) return false;
+  return grid_is_integral(x);
+}
+
+/* It overwrites x. */
+static grid quantized_product(const share *s, grid x, grid w, const bounded *bias) {
+  const device *on = s->call->memory->device;
+  arithmetic how = *s->how;
+  grid_quantize_rows(x);
+  how.exact = how.exact && stays_exact(x);
+  grid result = grid_product(&how, x, w, bias);
+  if (!how.exact && on->memory != &host_memory) grid_allow_narrow_sums(result, x, w);
+  return result;
+}
+
 /* x W' + bias. Frees x. */
 static grid linear(const share *s, grid x, layer_role weights, layer_role bias) {
   grid w = load_matrix(s, weights), transposed = grid_transposed(w), b = load_rows(s, bias);
-  grid result = grid_product(s->how, x, transposed, b.at);
+  grid result = quantizes_activations(s->call) ? quantized_product(s, x, transposed, b.at)
+                                               : grid_product(s->how, x, transposed, b.at);
   free(x.at), free(w.at), free(transposed.at), free(b.at);
   return result;
 }
@@ -277,6 +301,7 @@ void experts_reference(const experts_call *call, grid expected[ROLE_COUNT]) {
                    grid_create(choice_count(call), sums.cols)};
   parallel_for(call->sizes.experts, compute_share, &all);
   if (call->has_bad_choice) spoil(&all);
+  if (quantizes_activations(call) && !grid_is_integral(all.terms)) all.how.exact = false;
   add_up_terms(&all, sums);
   free(all.terms.at);
 }

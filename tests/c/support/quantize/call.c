@@ -64,15 +64,18 @@ static covey_scales scales_at(placed_stack *x, const arena *memory, covey_scales
   return scales;
 }
 
-/* Most matrices are of order 1, and the others lie at an end of the dtype's range or anywhere in it.
- * Some rows hold multiples of an eighth of the largest element, which gives ties. */
+/* Most matrices are of order 1, and the others lie at an end of the dtype's range or anywhere in
+ * it. Some rows hold multiples of an eighth of the largest element, which gives ties. */
 static void fill_matrix(const quantize_call *call, rng *r, int64_t g) {
   const covey_quantize_problem *p = &call->problem;
   const dtype_facts *facts = facts_of(p->dtype == COVEY_F64 ? COVEY_F32 : p->dtype);
-  const double sizes[] = {1, 1, 1, facts->largest * (p->dtype == COVEY_F64 ? 1.001 : 1),
-                          facts->smallest_normal * facts->roundoff * 64,
-                          ldexp(1, (int)rng_between(r, ilogb(facts->smallest_normal),
-                                                    ilogb(facts->largest)))};
+  const double sizes[] = {
+      1,
+      1,
+      1,
+      facts->largest * (p->dtype == COVEY_F64 ? 1.001 : 1),
+      facts->smallest_normal * facts->roundoff * 64,
+      ldexp(1, (int)rng_between(r, ilogb(facts->smallest_normal), ilogb(facts->largest)))};
   const double size = RNG_PICK(r, sizes), top = tops[p->quantization.element];
   for (int64_t i = 0; i < p->rows; i++) {
     const int64_t kind = rng_between(r, 0, 9);
@@ -114,8 +117,8 @@ quantize_call quantize_draw(arena *memory, rng *r, const quantize_shape *shape, 
   arena_clear(memory);
   call.x = place(memory, r, "x", facts_of(dtype)->size, is_tidy,
                  (int64_t[]){p->groups, p->rows, p->cols});
-  call.data =
-      place(memory, r, "data", 1, is_tidy, (int64_t[]){p->groups, p->rows >> down, p->cols >> across});
+  call.data = place(memory, r, "data", 1, is_tidy,
+                    (int64_t[]){p->groups, p->rows >> down, p->cols >> across});
   call.scales = place(memory, r, "scales", facts_of(scale_types[scale_type].dtype)->size, false,
                       (int64_t[]){p->groups, block_of(p->rows - 1, q->scales.block_rows) + 1,
                                   block_of(p->cols - 1, q->scales.block_cols) + 1});

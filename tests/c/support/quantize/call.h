@@ -10,7 +10,7 @@ typedef struct quantize_shape {
   const char *name;
   range groups, rows, cols;
   int64_t block_rows, block_cols; /* -1 draws a side. */
-  bool is_tidy;                   /* Rows are dense and aligned, and have a multiple of 16 columns. */
+  bool is_tidy; /* Rows are dense and aligned, and have a multiple of 16 columns. */
 } quantize_shape;
 
 /* Element (g, i, j) is at byte `start` of the arena's images, plus its strides in elements. */
@@ -31,7 +31,8 @@ quantize_call quantize_draw(arena *memory, rng *r, const quantize_shape *shape, 
 
 covey_status quantize_launch(const quantize_call *call);
 
-/* Uploads, launches and checks. The reference follows covey.h, and shares no code with the library. */
+/* Uploads, launches and checks. The reference follows covey.h, and shares no code with the library.
+ */
 void quantize_check(const quantize_call *call);
 
 #endif
