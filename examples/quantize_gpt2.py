@@ -1,4 +1,4 @@
-"""Quantise GPT-2's weights in each format, run them through covey, and compare the losses.
+"""Quantise GPT-2's weights in each format, run them through covey, and compare errors and losses.
 
     python examples/quantize_gpt2.py [--model NAME_OR_FOLDER] [--text FILE] [--device cpu]
 
@@ -9,7 +9,8 @@ which are the output layer too, stay in bfloat16. Needs torch and transformers.
 import argparse
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +20,18 @@ from transformers.pytorch_utils import Conv1D
 import covey
 
 DEFAULT_MODEL = "openai-community/gpt2"
-# The element, the rows and columns that share a scale, and the scales' dtype.
+# The element, the rows and columns that share a scale, the scales' dtype, and the block of FP8
+# activations if there are any.
 FORMATS: dict[str, Any] = {
-    "block FP8": ("e4m3", (128, 128), torch.float32),
-    "FP8 by row": ("e4m3", (1, -1), torch.float32),
-    "MXFP4": ("e2m1", (1, 32), torch.float8_e8m0fnu),
-    "NVFP4": ("e2m1", (1, 16), torch.float8_e4m3fn),
-    "INT4": ("int4", (1, 128), torch.bfloat16),
+    "block FP8": ("e4m3", (128, 128), torch.float32, None),
+    "block FP8, and activations": ("e4m3", (128, 128), torch.float32, (1, 128)),
+    "FP8 by row": ("e4m3", (1, -1), torch.float32, None),
+    "FP8 by row, and activations": ("e4m3", (1, -1), torch.float32, (1, -1)),
+    "FP8 by tensor": ("e4m3", (-1, -1), torch.float32, None),
+    "FP8 by tensor, and activations": ("e4m3", (-1, -1), torch.float32, (-1, -1)),
+    "MXFP4": ("e2m1", (1, 32), torch.float8_e8m0fnu, None),
+    "NVFP4": ("e2m1", (1, 16), torch.float8_e4m3fn, None),
+    "INT4": ("int4", (1, 128), torch.bfloat16, None),
 }
 TEXT = """\
 The ferry left the harbour a little after six, when the light was still grey and the gulls had not \
@@ -54,14 +60,29 @@ nurse and the teacher have nowhere to live, the rest of the argument will not ma
 """
 
 
+class Row(NamedTuple):
+    title: str
+    bytes: int
+    loss: float
+    # The norm of the error over that of the exact values, as a mean over the layers.
+    weight_error: float
+    product_error: float
+
+
 class QuantizedLinear(nn.Module):
-    def __init__(self, weights: covey.Quantized, bias: Tensor) -> None:
+    def __init__(self, weights: covey.Quantized, bias: Tensor, input_block: Any) -> None:
         super().__init__()
-        self.weights, self.bias = weights, bias
+        self.weights, self.bias, self.input_block = weights, bias, input_block
+
+    def multiply(self, x: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        rows: Any = x.flatten(0, -2)
+        if self.input_block is not None:
+            rows = covey.quantize(rows, "e4m3", self.input_block)
+        y: Tensor = covey.gemm([rows], [self.weights.mT], bias=[bias], out_dtype=dtype)[0]
+        return y.view(*x.shape[:-1], -1)
 
     def forward(self, x: Tensor) -> Tensor:
-        [y] = covey.gemm([x.flatten(0, -2)], [self.weights.mT], bias=[self.bias])
-        return y.view(*x.shape[:-1], -1)
+        return self.multiply(x, self.bias, x.dtype)
 
 
 def bytes_in(weights: covey.Quantized) -> int:
@@ -69,20 +90,34 @@ def bytes_in(weights: covey.Quantized) -> int:
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
+def relative_error(actual: Tensor, exact: Tensor) -> float:
+    return float((actual - exact).norm() / exact.norm())
+
+
 @torch.no_grad()
-def compare(model: nn.Module, tokens: Tensor) -> Iterator[tuple[str, int, float]]:
-    """Each format's name, the bytes of the layers' weights, and the loss. It alters the model."""
+def compare(model: nn.Module, tokens: Tensor) -> Iterator[Row]:
+    """It alters the model. Products are compared on the inputs that the original gave each layer."""
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Conv1D)}
+    inputs: dict[nn.Module, Tensor] = {}
+    for layer in layers.values():
+        layer.register_forward_pre_hook(lambda module, given: inputs.update({module: given[0]}))
     size = sum(layer.weight.nbytes for layer in layers.values())
-    yield "bfloat16", size, model(tokens, labels=tokens).loss.item()
-    for title, (element, block, scale_dtype) in FORMATS.items():
-        size = 0
+    yield Row("bfloat16", size, model(tokens, labels=tokens).loss.item(), 0, 0)
+    products = {name: inputs[x].float() @ x.weight.float() for name, x in layers.items()}
+    for title, (element, block, scale_dtype, input_block) in FORMATS.items():
+        size, of_weights, of_products = 0, [], []
         for name, layer in layers.items():
             # GPT-2 stores [inputs, outputs], and blocks run along the inputs.
             weights = covey.quantize(layer.weight.T, element, block, scale_dtype=scale_dtype)
-            model.set_submodule(name, QuantizedLinear(weights, layer.bias))
+            linear = QuantizedLinear(weights, layer.bias, input_block)
+            model.set_submodule(name, linear)
             size += bytes_in(weights)
-        yield title, size, model(tokens, labels=tokens).loss.item()
+            decoded = weights.mT.dequantize(torch.float32)
+            of_weights.append(relative_error(decoded, layer.weight.float()))
+            product = linear.multiply(inputs[layer], None, torch.float32)
+            of_products.append(relative_error(product, products[name]))
+        loss = model(tokens, labels=tokens).loss.item()
+        yield Row(title, size, loss, fmean(of_weights), fmean(of_products))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -105,9 +140,11 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("the text must have at least two tokens")
 
     rows = list(compare(model.to(device), torch.tensor([ids], device=device)))
-    print(f"{len(ids)} tokens\n{'format':<12}{'bytes':>13}{'loss':>8}")
-    for title, size, loss in rows:
-        print(f"{title:<12}{size:>13,}{loss:>8.3f}")
+    print(
+        f"{len(ids)} tokens\n{'format':<31}{'bytes':>13}{'loss':>8}{'weights':>9}{'products':>10}"
+    )
+    for title, size, loss, weight_error, product_error in rows:
+        print(f"{title:<31}{size:>13,}{loss:>8.3f}{weight_error:>9.2%}{product_error:>10.2%}")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """An expert layer, its two halves, and its routing.
 
 Training takes a node for each half, so that torch frees the projection before gate_up's gradient is
-allocated. The options are activation, gating, transposed, clamp, limit and quantize_activations; the
-first half has only transposed and the last. A backward pass lacks the last.
+allocated. The options are activation, gating, transposed, clamp, limit and quantize_activations;
+the first half has only transposed and the last. A backward pass lacks the last.
 """
 
 from collections.abc import Sequence

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 __all__ = ["register"]
 
 
-def register(*, harmless: Iterable[str] = ()) -> None:
+def register(*, harmless: Iterable[str] = (), quantize_activations: bool | None = None) -> None:
     """Make "covey" an `attn_implementation` and an `experts_implementation` of transformers 5.
 
     An option or weights that covey cannot take raise NotImplementedError when the model
@@ -17,15 +17,23 @@ def register(*, harmless: Iterable[str] = ()) -> None:
         harmless: Names of such keywords and attributes that covey may ignore, and types of layer
             that keep a packed row's sequences apart by `seq_idx`. Each call adds to those of
             earlier calls, and changes nothing else.
+        quantize_activations: False keeps experts' activations in 16 bits, even where a checkpoint
+            asks for FP8 ones and they would be faster. True allows those again, as at the start,
+            and None changes nothing. It holds for every model in the process.
     """
     if isinstance(harmless, str):
         raise TypeError(f"harmless must be a list of names, not the string {harmless!r}")
+    if not (quantize_activations is None or isinstance(quantize_activations, bool)):
+        raise TypeError(
+            f"quantize_activations must be a bool or None, not {quantize_activations!r}"
+        )
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.moe import ExpertsInterface
 
     from covey.hf._attention import attend
     from covey.hf._batching import PAGED_NAME, attend_while_batching, batch_on_coveys_pages
     from covey.hf._experts import run_experts
+    from covey.hf._fp8 import SETTINGS
     from covey.hf._hooks import watch_models_that_choose_covey
     from covey.hf._mask import make_mask
     from covey.hf._quantizer import load_packed_for_models_that_choose_covey
@@ -33,6 +41,8 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     from covey.hf._saving import save_packed_weights_as_they_were_stored
 
     HARMLESS.update(harmless)
+    if quantize_activations is not None:
+        SETTINGS.quantize_activations = quantize_activations
     AttentionInterface.register("covey", attend)
     AttentionInterface.register(PAGED_NAME, attend_while_batching)
     AttentionMaskInterface.register("covey", make_mask)

@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from covey._quantized import Element, block_length, elements_per_byte
+from covey._quantized import WHOLE_SIDE, Element, block_length, elements_per_byte
 from covey._torch import DTYPES
 from covey.hf._packed import Layout, PackedLinear, PackedWeights, Pieces
 from covey.hf._schemes import ACTIVATION_SCALES, Method, Scheme, refuse_checkpoint
@@ -150,7 +150,8 @@ def _pack(
         rows, columns = columns, rows
 
     each = (*(stack if converter is None else ()), rows // parts, columns)
-    element, block, grid = _scheme_that_fits(matrices[0].name, each, pieces, schemes)
+    element, block, grid, fitting = _scheme_that_fits(matrices[0].name, each, pieces, schemes)
+    in_fp8 = all(_takes_fp8_activations(scheme, *each[-2:], parts) for scheme in fitting)
     width = columns // elements_per_byte(element)
     scale_dtype = pieces["scales"].dtype
     forms = {role: ((len(x.names), *x.shape), x.dtype) for role, x in pieces.items()}
@@ -162,7 +163,7 @@ def _pack(
     if "global_divisor" in pieces:
         forms["global_divisor"] = (*stack, parts), torch.float32
     packed = PackedWeights(
-        Layout(element, block, parts, pieces, ending, (method, schemes)),
+        Layout(element, block, parts, pieces, ending, (method, schemes), in_fp8),
         {role: _unallocated(*form) for role, form in forms.items()},
     )
     if is_linear:
@@ -249,13 +250,14 @@ def _pieces_of(
 
 def _scheme_that_fits(
     name: str, shape: tuple[int, ...], pieces: dict[str, Pieces], schemes: list[Scheme]
-) -> tuple[Element, tuple[int, int], tuple[int, int]]:
-    """The element, the block, and the number of blocks down and across."""
+) -> tuple[Element, tuple[int, int], tuple[int, int], list[Scheme]]:
+    """The element, the block, the number of blocks down and across, and the schemes that agree."""
     *stack, rows, columns = shape
     codes, scales, divisor = pieces["codes"], pieces["scales"], pieces.get("global_divisor")
     row_bytes = math.prod(codes.shape[len(stack) + 1 :]) * codes.dtype.itemsize
-    fits = set()
-    for element, (height, width), has_global_scale in schemes:
+    fits, fitting = set(), []
+    for scheme in schemes:
+        element, (height, width), has_global_scale, _ = scheme
         block = block_length(height, rows), block_length(width, columns)
         grid = math.ceil(rows / block[0]), math.ceil(columns / block[1])
         if (
@@ -267,13 +269,25 @@ def _scheme_that_fits(
             == ((_squeezed(tuple(stack)), torch.float32) if has_global_scale else None)
         ):
             fits.add((element, block, grid))
+            fitting.append(scheme)
     if len(fits) != 1:
         held = ", ".join(f"{role} {list(x.shape)} in {x.dtype}" for role, x in pieces.items())
         refuse_checkpoint(
             f"{name} stands for weights {list(shape)}, and {'more than one' if fits else 'no'} "
             f"scheme in the config fits its {held}"
         )
-    return fits.pop()
+    return *fits.pop(), fitting
+
+
+def _takes_fp8_activations(scheme: Scheme, rows: int, columns: int, parts: int) -> bool:
+    """`rows` are one part's. A part that ends in a partial block would need smaller blocks."""
+    is_by_block = scheme.block == (128, 128) and (parts == 1 or rows % 128 == 0)
+    return (
+        scheme.has_fp8_activations
+        and (scheme.element, scheme.has_global_scale) == ("e4m3", False)
+        and (is_by_block or scheme.block in ((1, WHOLE_SIDE), (WHOLE_SIDE, WHOLE_SIDE)))
+        and rows % 16 == columns % 16 == 0
+    )
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

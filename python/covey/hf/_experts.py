@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 import covey
 from covey._torch import DTYPES
 from covey.hf._attributes import check_flags
+from covey.hf._fp8 import quantizes_activations
 from covey.hf._gates import gate_of
 from covey.hf._packed import PackedWeights, narrowed
 
@@ -73,6 +74,9 @@ def _weighted_sum(module: Any, hidden_states: Tensor, index: Tensor, weights: Te
         gate_up_bias=biases[0],
         down_bias=biases[1],
         transposed=module.is_transposed,
+        quantize_activations=quantizes_activations(
+            module, names, index, [hidden_states, weights, *biases]
+        ),
         **gate_of(module),
     )
     return out if out.dtype == dtype else out.to(dtype)

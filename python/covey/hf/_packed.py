@@ -32,6 +32,7 @@ class Layout(NamedTuple):
     pieces: dict[str, Pieces]  # By the parameter's name.
     ending: str  # The end of the plain weight's name, for which the pieces' endings stand.
     read_by: tuple[Method, list[Scheme]]  # What the quantization_config said.
+    takes_fp8_activations: bool  # It asks for them, and Hopper's fast kernels take these weights.
 
 
 def _refuse_assignment(name: str) -> NoReturn:

@@ -10,6 +10,7 @@ class Scheme(NamedTuple):
     element: Element
     block: tuple[int, int]
     has_global_scale: bool = False
+    has_fp8_activations: bool = False  # Dynamic ones, whose scales come from each call's values.
 
 
 class Method(NamedTuple):
@@ -31,7 +32,8 @@ def refuse_checkpoint(cause: str) -> NoReturn:
 
 def _fp8_schemes(config: dict[str, Any]) -> list[Scheme]:
     rows, columns = config.get("weight_block_size", (128, 128)) or (WHOLE_SIDE, WHOLE_SIDE)
-    return [Scheme("e4m3", (rows, columns))]
+    is_dynamic = config.get("activation_scheme", "dynamic") == "dynamic"
+    return [Scheme("e4m3", (rows, columns), has_fp8_activations=is_dynamic)]
 
 
 def _mxfp4_schemes(_: dict[str, Any]) -> list[Scheme]:
@@ -71,7 +73,7 @@ def _compressed_tensors_schemes(config: dict[str, Any]) -> list[Scheme] | None:
         _check_weights(weights)
     if all_weights and not any(_kind_of(weights) in ELEMENTS for weights in all_weights):
         return None
-    return [_scheme_of(weights) for weights in all_weights]
+    return [_scheme_of(group) for group in groups if group.get("weights")]
 
 
 def _kind_of(weights: dict[str, Any]) -> tuple[str, int]:
@@ -90,7 +92,8 @@ def _check_weights(weights: dict[str, Any]) -> None:
             refuse_checkpoint(f"its weights have {name}={value}")
 
 
-def _scheme_of(weights: dict[str, Any]) -> Scheme:
+def _scheme_of(group: dict[str, Any]) -> Scheme:
+    weights, inputs = group["weights"], group.get("input_activations") or {}
     kind = _kind_of(weights)
     if kind not in ELEMENTS:
         refuse_checkpoint(f"some of its layers have {kind[1]}-bit {kind[0]} weights")
@@ -105,7 +108,8 @@ def _scheme_of(weights: dict[str, Any]) -> Scheme:
     if strategy not in blocks:
         refuse_checkpoint(f"its weights have the strategy {strategy}")
     rows, columns = blocks[strategy]
-    return Scheme(ELEMENTS[kind], (rows, columns), strategy == "tensor_group")
+    is_dynamic = _kind_of(inputs) == ("float", 8) and inputs.get("dynamic") is True
+    return Scheme(ELEMENTS[kind], (rows, columns), strategy == "tensor_group", is_dynamic)
 
 
 def quantization_fields(config: Any) -> dict[str, Any]:

@@ -39,6 +39,18 @@ def _scales(x, element, block, dtype):
     return _stepped(scales, -overflows.int()), overall
 
 
+def _rounded_up(needed, dtype):
+    """Any scale suits zeros, and they get 1."""
+    nearest = needed.masked_fill(needed == 0, 1).to(dtype)
+    return _stepped(nearest, nearest.double() < needed)
+
+
+def _stepped(scales, steps):
+    """Positive numbers are in the order of their bits."""
+    integer = INTEGERS_BY_SIZE[scales.dtype.itemsize]
+    return (scales.view(integer) + steps).to(integer).view(scales.dtype)
+
+
 def _encoded(ratios, element):
     """To the nearest, and to the even code in a tie."""
     ratios = ratios.clamp(-LARGEST[element], LARGEST[element])

@@ -143,7 +143,7 @@ covey_status quantize_launch(const quantize_call *call) {
 static double scale_value(covey_scale_type type, uint32_t code) {
   if (type == COVEY_SCALE_E4M3) return element_value(COVEY_E4M3, code);
   if (type == COVEY_SCALE_E8M0) return code == 0xff ? (double)NAN : ldexp(1, (int)code - 127);
-  return element_load(scale_types[type].dtype, &code);
+  return element_load(scale_types[type].dtype, &(uint64_t){code});
 }
 
 /* The least code whose value, times `reach`, is at least `largest`; or NaN's. */
