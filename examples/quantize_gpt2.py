@@ -96,7 +96,7 @@ def relative_error(actual: Tensor, exact: Tensor) -> float:
 
 @torch.no_grad()
 def compare(model: nn.Module, tokens: Tensor) -> Iterator[Row]:
-    """It alters the model. Products are compared on the inputs that the original gave each layer."""
+    """It alters the model. Products are compared on the inputs that each layer had at first."""
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Conv1D)}
     inputs: dict[nn.Module, Tensor] = {}
     for layer in layers.values():

@@ -62,6 +62,7 @@ add_gpu_model_test(quantized_cases "")
 add_gpu_model_test(quantized_layer "")
 set(only_quantized --weights quantized) # The model has no product of plain weights.
 add_gpu_model_test(experts_random "" ${only_quantized} --small --rounds 4)
+add_gpu_model_test(experts_random _fp8 --shape fp8 --small --rounds 2)
 add_gpu_model_test(experts_random _few --shape few_extras --small --rounds 2)
 add_gpu_model_test(quantized_random "" ${only_quantized} --small --rounds 2)
 # --small has no second level in a split K, no large parameter and no block with several jobs.

@@ -132,6 +132,16 @@ static void quantized_a(void) {
   for (int i = 0; i < tokens * n; i++) CHECK(real(y[i]) == (i < n ? 128 : 160));
 }
 
+/* Element i is i + 1, so each block's last is its largest. */
+static void quantizing(void) {
+  enum { tokens = 2, k = 224 };
+  float x[tokens * k], scales[tokens * 2];
+  uint8_t bytes[tokens * k];
+  for (int i = 0; i < tokens * k; i++) x[i] = (float)(i + 1);
+#include "c-api.quantising.inc"
+  CHECK(scales[1] == 0.5F && scales[3] == 1 && bytes[127] == 0x7E && bytes[k - 1] == 0x7E);
+}
+
 /* Each byte holds 0.5 and then 1, and the scales of a row's two blocks are 1 and 2^row. */
 static void quantized_weights(void) {
   enum { tokens = 3, n = 3, k = 64 };
@@ -312,6 +322,7 @@ int main(void) {
   ragged_products();
   quantized_weights();
   quantized_a();
+  quantizing();
   attention();
   paged_keys();
   batches();

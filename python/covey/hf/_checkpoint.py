@@ -151,7 +151,9 @@ def _pack(
 
     each = (*(stack if converter is None else ()), rows // parts, columns)
     element, block, grid, fitting = _scheme_that_fits(matrices[0].name, each, pieces, schemes)
-    in_fp8 = all(_takes_fp8_activations(scheme, *each[-2:], parts) for scheme in fitting)
+    in_fp8 = all(
+        _takes_fp8_activations(scheme, rows // parts, columns, parts) for scheme in fitting
+    )
     width = columns // elements_per_byte(element)
     scale_dtype = pieces["scales"].dtype
     forms = {role: ((len(x.names), *x.shape), x.dtype) for role, x in pieces.items()}

@@ -27,8 +27,14 @@ def quantizes_activations(
     if not SETTINGS.quantize_activations or module.training or needs_gradients(inputs):
         return False
     # An exported program must serve every length, and cannot be traced again.
-    holds = statically_known_true if torch.compiler.is_exporting() else guard_or_false
+    holds = statically_known_true if _is_exporting() else guard_or_false
     return is_hopper(index.device) and holds(index.numel() >= LEAST_CHOICES * module.num_experts)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """torch.compile would take a call that it traced for True."""
+    return torch.compiler.is_exporting()
 
 
 def is_hopper(device: torch.device) -> bool:

@@ -38,7 +38,7 @@ struct Run {
     if constexpr (is_half<Element>) {
       using Pair = cuda::std::conditional_t<is_f16<Element>, __half2, __nv_bfloat162>;
       Pair pairs[WORDS];
-      memcpy(pairs, words, sizeof pairs);
+      memcpy(static_cast<void *>(pairs), words, sizeof pairs);
       Pair both = __habs2(pairs[0]);
 #pragma unroll
       for (int at = 1; at < WORDS; ++at) both = __hmax2_nan(both, __habs2(pairs[at]));
@@ -78,10 +78,10 @@ DEVICE void share_in_blocks(uint32_t (&largest)[RUNS], int block_bits) {
 #pragma unroll 1
   for (int bit = 0; bit < min(block_bits, 5); ++bit) {
 #pragma unroll
-    for (uint32_t &own : largest) own = max(own, __shfl_xor_sync(ALL_LANES, own, 1U << bit));
+    for (uint32_t &own : largest) own = max(own, __shfl_xor_sync(ALL_LANES, own, 1 << bit));
   }
   if (block_bits <= 5) return;
-  const uint32_t warp = threadIdx.x / 32;
+  const int warp = warp_index();
 #pragma unroll
   for (int nth = 0; nth < RUNS; ++nth)
     if (lane_index() == 0) of_warps[nth * WARPS + warp] = largest[nth];
@@ -90,7 +90,7 @@ DEVICE void share_in_blocks(uint32_t (&largest)[RUNS], int block_bits) {
   __syncthreads(); /* Before the job's next tile overwrites them. */
 #pragma unroll 1
   for (int bit = 0; bit < block_bits - 5; ++bit)
-    joined = max(joined, __shfl_xor_sync(ALL_LANES, joined, 1U << bit));
+    joined = max(joined, __shfl_xor_sync(ALL_LANES, joined, 1 << bit));
 #pragma unroll
   for (int nth = 0; nth < RUNS; ++nth)
     largest[nth] = __shfl_sync(ALL_LANES, joined, nth * WARPS + warp);

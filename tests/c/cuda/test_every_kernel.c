@@ -452,11 +452,12 @@ static void visit_experts(void) {
     visit(try_experts, DRAWS, (row){.shape = &small, .variant = function});
   const bool is_half = facts_of(sums->dtype)->size == 2;
   for (int function = CALL_WHOLE; function < FUNCTION_COUNT; function++)
-    visit(try_experts, DRAWS,
-          (row){.shape = &small, .variant = function, .extras = {is_half, is_half, true}});
+    visit(
+        try_experts, DRAWS,
+        (row){.shape = &small, .variant = function, .extras = {is_half, is_half, .clamps = true}});
   if (is_half) {
     visit(try_experts, DRAWS_OF_SEARCH / 10,
-          (row){.shape = &few, .variant = CALL_WHOLE, .extras = {true, true, false}});
+          (row){.shape = &few, .variant = CALL_WHOLE, .extras = {true, true, .clamps = false}});
     visit(try_experts, DRAWS,
           (row){NULL, "a clamp alone", &few, .variant = CALL_WHOLE, .extras = {.clamps = true}});
   }

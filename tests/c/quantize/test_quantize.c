@@ -15,10 +15,10 @@ static const quantize_shape shapes[] = {
     {"by tensor", {1, 2}, {20, 50}, {400, 700}, 0, 0, true},
     {"large blocks", {1, 2}, {140, 160}, {130, 140}, 130, 0, false}};
 
-/* Each shape meets every pair of an element and a scale type, and the dtypes take turns. */
-static void results_are_the_reference(arena *memory, int rounds) {
+/* Each shape meets every pair of an element and a scale type in every dtype. */
+static void results_are_the_reference(arena *memory) {
   rng r = {1};
-  for (int round = 0; round < rounds; round++) {
+  for (int round = 0; round < COUNT_OF(all_dtypes); round++) {
     for (int64_t shape = 0; shape < COUNT_OF(shapes); shape++) {
       for (int format = 0; format < 3 * 5; format++) {
         const quantize_call call =
@@ -72,8 +72,7 @@ static void bad_arguments_change_nothing(arena *memory) {
 int main(int argc, char **argv) {
   device on = device_from_arguments(argc, argv);
   arena memory = {.device = &on};
-  const bool is_model = on.backend != COVEY_BACKEND_CPU && on.memory == &host_memory;
-  results_are_the_reference(&memory, is_model ? 1 : 4);
+  results_are_the_reference(&memory);
   bad_arguments_change_nothing(&memory);
   arena_free(&memory);
   device_close(&on);

@@ -41,11 +41,10 @@ def assert_nearest_and_unclipped(w, x):
 
 def assert_same_bits(actual, expected):
     assert (actual.element, actual.block) == (expected.element, expected.block)
-    for ours, theirs in zip(actual._tensors, expected._tensors, strict=True):
-        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        assert (
-            ours.cpu().flatten().view(torch.uint8).equal(theirs.cpu().flatten().view(torch.uint8))
-        )
+    assert_same(*(w.data.cpu().view(torch.uint8) for w in (actual, expected)))
+    for ours, theirs in zip(actual._tensors[1:], expected._tensors[1:], strict=True):
+        assert ours.dtype == theirs.dtype
+        assert_same(ours.cpu().float(), theirs.cpu().float())  # torch's NaNs have various bits.
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

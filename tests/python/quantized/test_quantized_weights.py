@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import covey
-from covey._torch import quantizing
+from covey._torch import dequantizing
 from quantized_checks import (
     E4M3,
     E8M0,
@@ -61,7 +61,7 @@ def test_dequantize_in_any_layout(device, scheme, shape):
 
 @pytest.mark.parametrize("shape", [(), (3,), (3, 1), (3, 2), (3, 12)])
 def test_each_form_of_global_scale(monkeypatch, shape):
-    monkeypatch.setattr(quantizing, "SLAB_SIZE", 170)
+    monkeypatch.setattr(dequantizing, "SLAB_SIZE", 170)
     w = replaced(exact_weights("nvfp4", 3, 12, 34), global_scale=torch.rand(shape))
     expected = decoded(w)
     assert_same(w.dequantize(torch.float64), expected)

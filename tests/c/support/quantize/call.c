@@ -98,7 +98,7 @@ static void fill_matrix(const quantize_call *call, rng *r, int64_t g) {
 quantize_call quantize_draw(arena *memory, rng *r, const quantize_shape *shape, covey_dtype dtype,
                             covey_element element, covey_scale_type scale_type) {
   static const int64_t sides[] = {0, 1, 1, 2, 3, 5, 16, 32, 48, 64, 128};
-  quantize_call call = {memory, shape->name, .problem = {sizeof call.problem, dtype}};
+  quantize_call call = {memory, shape->name, .problem = {sizeof call.problem, .dtype = dtype}};
   covey_quantize_problem *p = &call.problem;
   covey_quantization *q = &p->quantization;
   const bool is_tidy = shape->is_tidy;
