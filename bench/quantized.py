@@ -23,9 +23,11 @@ from bench.peers import humming
 from bench.suites.experts import ExpertsCase, ExpertsOperands, load_cases
 
 Stack = Tensor | covey.Quantized
+FP8_ACTIVATIONS = "-a8"  # After a format's name.
 # By format and tokens, the bar for the speed-up over bf16, if there is one.
 BARS: dict[str, dict[int, float | None]] = {
     "fp8": {1: 1.35, 32: 1.85, 512: 1.72, 8192: None},
+    "fp8-a8": {1: None, 32: None, 512: None, 8192: 1.35},
     "mxfp4": {1: 1.35, 32: 2.8, 512: 2.2, 8192: 0.8},
     "nvfp4": {1: None, 32: None, 512: None, 8192: None},
     "int4": {1: 1.35, 32: 2.7, 512: 2.15, 8192: 0.75},
@@ -40,16 +42,29 @@ class Outcome(NamedTuple):
     reasons: list[str]  # Why Humming, or one of its ways, is not timed.
 
 
-def _run_batches(operands: ExpertsOperands, gate_up: Stack, down: Stack) -> list[Tensor]:
-    return [covey.experts(*batch, gate_up, down) for batch in operands.batches]
+def _run_batches(
+    operands: ExpertsOperands, gate_up: Stack, down: Stack, *, in_fp8: bool = False
+) -> list[Tensor]:
+    return [
+        covey.experts(*batch, gate_up, down, quantize_activations=in_fp8)
+        for batch in operands.batches
+    ]
 
 
 def _run_peer(operands: ExpertsOperands, layer: humming.Layer) -> list[Tensor]:
     return [layer(*batch) for batch in operands.batches]
 
 
-def _checked_job(name: str, call: Callable[[], list[Tensor]], operands: ExpertsOperands) -> Job:
-    if fault := operands.fault_in(call()[:1]):
+def _fp8_fault_in(operands: ExpertsOperands, results: Sequence[Tensor]) -> str | None:
+    error = operands.worst_token_error(results[0])
+    return None if error <= torch.finfo(torch.float8_e4m3fn).eps else f"a token is {error:.0%} off"
+
+
+def _checked_job(
+    name: str, call: Callable[[], list[Tensor]], operands: ExpertsOperands, *, in_fp8: bool = False
+) -> Job:
+    fault_in = partial(_fp8_fault_in, operands) if in_fp8 else operands.fault_in
+    if fault := fault_in(call()[:1]):
         raise ArithmeticError(f"the {name} layer is wrong: {fault}")
     device = operands.device
     job = replayed(call, 1) if device.type == "cuda" else Job(call, device)
@@ -81,16 +96,17 @@ def measure(layer: ExpertsCase, format_name: str, device: torch.device, rounds: 
     """The plain layer has the quantised one's values, so one check serves all."""
     operands = ExpertsOperands(layer, device)
     plain = operands.gate_up, operands.down
-    stored = [FORMATS[format_name](stack) for stack in plain]
+    in_fp8 = format_name.endswith(FP8_ACTIVATIONS)
+    stored = [FORMATS[format_name.removesuffix(FP8_ACTIVATIONS)](stack) for stack in plain]
     for stack, quantized in zip(plain, stored, strict=True):
         stack.copy_(quantized.dequantize(stack.dtype))
 
-    calls = {
-        "quantised": partial(_run_batches, operands, *stored),
-        "bf16": partial(_run_batches, operands, *plain),
+    quantised = partial(_run_batches, operands, *stored, in_fp8=in_fp8)
+    jobs = {
+        "quantised": _checked_job("quantised", quantised, operands, in_fp8=in_fp8),
+        "bf16": _checked_job("bf16", partial(_run_batches, operands, *plain), operands),
     }
-    jobs = {name: _checked_job(name, call, operands) for name, call in calls.items()}
-    peers, reasons = _humming_jobs(operands, format_name, stored)
+    peers, reasons = ({}, []) if in_fp8 else _humming_jobs(operands, format_name, stored)
     times = take_turns(jobs | peers, rounds, layer.floor_us, lambda _name: None)
     us = {name: statistics.median(times[name]) for name in times}
     return Outcome(us["quantised"], us["bf16"], {way: us[way] for way in peers}, reasons)

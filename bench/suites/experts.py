@@ -125,6 +125,12 @@ class ExpertsOperands:
                     result[place] += gradient
         return results
 
+    def worst_token_error(self, out: Tensor) -> float:
+        """Of the first batch's output, the largest of its rows' errors, relative to their norms."""
+        expected = self._expected[0]
+        errors = torch.linalg.vector_norm(out - expected, dim=1)
+        return float((errors / torch.linalg.vector_norm(expected, dim=1)).max())
+
     def fault_in(self, results: Sequence[Tensor]) -> str | None:
         """Says how the first batch's results are wrong, if they are."""
         for name, result, expected in zip(RESULT_NAMES, results, self._expected, strict=False):

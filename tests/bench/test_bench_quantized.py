@@ -20,11 +20,16 @@ def test_each_format_is_checked_and_timed(name):
     assert outcome.reasons[0].startswith("Humming is not timed: ")
 
 
-def test_a_wrong_layer_is_not_timed(monkeypatch):
+def test_fp8_activations_are_checked_and_timed():
+    assert quantized.measure(LAYER, "fp8-a8", torch.device("cpu"), 1).us > 0
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8-a8"])
+def test_a_wrong_layer_is_not_timed(monkeypatch, name):
     dequantize = covey.Quantized.dequantize
     monkeypatch.setattr(covey.Quantized, "dequantize", lambda w, dtype: 2 * dequantize(w, dtype))
     with pytest.raises(ArithmeticError, match="the quantised layer is wrong"):
-        quantized.measure(LAYER, "fp8", torch.device("cpu"), 1)
+        quantized.measure(LAYER, name, torch.device("cpu"), 1)
 
 
 def test_only_a_right_peer_is_timed(monkeypatch):
