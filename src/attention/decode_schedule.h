@@ -46,7 +46,9 @@ COVEY_INLINE covey_decode_shape covey_decode_shape_of(int width_shift, int size)
                 "it is as many elements as the least pitch has bytes");
   const int pitch_shift = width_shift + size / 2 > 7 ? width_shift + size / 2 : 7;
   const int piece_shift = width_shift > 7 ? width_shift - 7 : 0;
-  const covey_decode_shape shape = {pitch_shift, piece_shift, COVEY_BAND_ROWS >> piece_shift,
+  /* NOLINTNEXTLINE(*BitwiseShift): a dim is at most 2^9 */
+  const int rows = COVEY_BAND_ROWS >> piece_shift;
+  const covey_decode_shape shape = {pitch_shift, piece_shift, rows,
                                     COVEY_DECODE_STEP_BYTES >> pitch_shift};
   return shape;
 }

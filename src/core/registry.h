@@ -52,6 +52,8 @@
   X(gemm_sm90_long,             "gemm/sm90.cu",                  SM90, HALVES, "512")       \
   X(gemm_quantized,             "gemm/quantized.cu",             ANY,  HALVES, "64,256")    \
   X(gemm_quantized_sm90,        "gemm/quantized_sm90.cu",        SM90, HALVES, "256")       \
+  X(gemm_fp8,                   "gemm/fp8.cu",                   ANY,  NONE,   "128")       \
+  X(gemm_fp8_sm90,              "gemm/fp8_sm90.cu",              SM90, HALVES, "0")         \
   X(attention_generic,          "attention/generic.cu",          ANY,  ALL,    "256")       \
   X(attention_generic_paged,    "attention/generic.cu",          ANY,  ALL,    "256")       \
   X(attention_decode,           "attention/decode.cu",           ANY,  NARROW, "256")       \
@@ -74,6 +76,7 @@
   X(moe_few_tokens,             "moe/few_tokens.cu",             ANY,  ALL,    "0")         \
   X(moe_few_quantized,          "moe/few_quantized.cu",          ANY,  HALVES, "0")         \
   X(moe_gated,                  "moe/gated.cu",                  SM90, HALVES, "0")         \
+  X(moe_gated_fp8,              "moe/gated_fp8.cu",              SM90, HALVES, "0")         \
   X(moe_gated_quantized,        "moe/gated_quantized.cu",        SM90, HALVES, "256")
 
 /* An image's kernels: X(family, variant, threads, shared bytes, parameter bytes, ...). The rest of
@@ -121,6 +124,10 @@
 #define COVEY_KERNELS_gemm_quantized_sm90(X)                                                  \
   X(quantized_wide, SMALL, COVEY_WIDE_THREADS, COVEY_SM90_SHARED_BYTES, COVEY_SMALL_TABLE, )  \
   X(quantized_wide, LARGE, COVEY_WIDE_THREADS, COVEY_SM90_SHARED_BYTES, COVEY_LARGE_TABLE, )
+#define COVEY_KERNELS_gemm_fp8(X) COVEY_QUANTIZED_ROWS(X, fp8_general, COVEY_FP8_ROWS, 3)
+#define COVEY_KERNELS_gemm_fp8_sm90(X)                                                      \
+  X(fp8_wide, SMALL, COVEY_FP8_WIDE_THREADS, COVEY_SM90_SHARED_BYTES, COVEY_SMALL_TABLE, )  \
+  X(fp8_wide, LARGE, COVEY_FP8_WIDE_THREADS, COVEY_SM90_SHARED_BYTES, COVEY_LARGE_TABLE, )
 
 /* Attention's rows end in their pass, their tile, and their extras: whether they have key masks and
  * sinks, or COVEY_WITH_PAGES. The plain tiles come with and without extras, since even unused they
@@ -221,6 +228,9 @@
   X(moe_quantized, FEW_DOWN, COVEY_STEP_THREADS, 0, sizeof(covey_few_launch), few_down)
 #define COVEY_KERNELS_moe_gated(X) \
   X(gated_wide, GATE_UP, COVEY_SM90_THREADS, COVEY_SM90_SHARED_BYTES, sizeof(covey_gated_launch), )
+#define COVEY_KERNELS_moe_gated_fp8(X)                                        \
+  X(gated_fp8, GATE_UP, COVEY_FP8_WIDE_THREADS, COVEY_SM90_SHARED_BYTES,      \
+    sizeof(covey_gated_quantized_launch), )
 #define COVEY_KERNELS_moe_gated_quantized(X)                                  \
   X(gated_quantized, GATE_UP, COVEY_WIDE_THREADS, COVEY_SM90_SHARED_BYTES,    \
     sizeof(covey_gated_quantized_launch), )

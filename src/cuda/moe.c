@@ -130,15 +130,16 @@ static covey_status run_gated_quantized(const covey_cuda_context *context,
                                         const covey_fused_moe *moe, CUstream stream) {
   covey_quantized_work work;
   covey_choose_gated_quantized(moe, context->gpu, &work);
-  COVEY_TRY(covey_encode_weights_maps(context->driver, &work.launch));
+  COVEY_TRY(covey_encode_weights_maps(context->driver, &work));
   covey_gated_quantized_launch launch = {.gate = moe->gate,
                                          .order = moe->order,
                                          .top_k = (uint32_t)moe->problem.choices.top_k,
                                          .width = (uint32_t)moe->problem.width};
   memcpy(launch.product, work.parameter, sizeof launch.product);
-  return covey_launch_kernel(
-      context->driver, &context->kernels.all[moe->dtype][COVEY_KERNEL_gated_quantized_GATE_UP],
-      work.blocks, &launch, stream);
+  const covey_kernel_id id = moe->quantizes_activations ? COVEY_KERNEL_gated_fp8_GATE_UP
+                                                        : COVEY_KERNEL_gated_quantized_GATE_UP;
+  return covey_launch_kernel(context->driver, &context->kernels.all[moe->dtype][id], work.blocks,
+                             &launch, stream);
 }
 
 covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,

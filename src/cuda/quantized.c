@@ -18,9 +18,10 @@ covey_status covey_plain_part_of(const covey_gemm_list *list, covey_workspace *r
   return COVEY_OK;
 }
 
-covey_status covey_encode_weights_maps(const covey_driver *driver, covey_quantized_launch *launch) {
+covey_status covey_encode_weights_maps(const covey_driver *driver, covey_quantized_work *work) {
+  const covey_quantized_launch *launch = &work->launch;
   for (int at = 0; at < launch->count; ++at) {
-    const covey_quantized_product *p = covey_products_of(launch) + at;
+    const covey_quantized_product *p = covey_products_in(work) + at;
     COVEY_TRY(covey_encode_weights_map(driver, &p->b, p->n, p->k, launch->offsets.count,
                                        covey_wide_tile_cols(&launch->wide) / 2,
                                        (void *)covey_weights_map_of(launch, at)));
@@ -33,10 +34,13 @@ static covey_status launch_in_scope(const covey_cuda_context *context, covey_dty
   static const covey_kernel_id ids[COVEY_QUANTIZED_KINDS][2] = {
       {COVEY_KERNEL_quantized_tall_LARGE, COVEY_KERNEL_quantized_tall_SMALL},
       {COVEY_KERNEL_quantized_thin_LARGE, COVEY_KERNEL_quantized_thin_SMALL},
-      {COVEY_KERNEL_quantized_wide_LARGE, COVEY_KERNEL_quantized_wide_SMALL}};
-  const bool has_maps = work->kind == COVEY_QUANTIZED_WIDE;
+      {COVEY_KERNEL_quantized_wide_LARGE, COVEY_KERNEL_quantized_wide_SMALL},
+      {COVEY_KERNEL_fp8_general_LARGE, COVEY_KERNEL_fp8_general_SMALL},
+      {COVEY_KERNEL_fp8_wide_LARGE, COVEY_KERNEL_fp8_wide_SMALL}};
+  if (work->kind == COVEY_FP8_GENERIC) dtype = COVEY_DTYPE_DEFAULT; /* It serves both. */
+  const bool has_maps = covey_is_wide(work->kind);
   const bool is_small = work->launch.count <= covey_quantized_capacity(COVEY_SMALL_TABLE, has_maps);
-  if (has_maps) COVEY_TRY(covey_encode_weights_maps(context->driver, &work->launch));
+  if (has_maps) COVEY_TRY(covey_encode_weights_maps(context->driver, work));
   return covey_launch_kernel(context->driver,
                              &context->kernels.all[dtype][ids[work->kind][is_small]], work->blocks,
                              work->parameter, stream);
@@ -53,7 +57,8 @@ covey_status covey_launch_quantized(covey_context *base, const covey_gemm_list *
                                     covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_quantized_work work;
-  for (work.kind = 0; list->b_quantization && work.kind < COVEY_QUANTIZED_KINDS; ++work.kind) {
+  const covey_quantized_kind end = list->a_quantization ? COVEY_QUANTIZED_KINDS : COVEY_FP8_GENERIC;
+  for (work.kind = 0; list->b_quantization && work.kind < end; ++work.kind) {
     for (int64_t next = 0; covey_pack_quantized(list, context->gpu, &next, &work);)
       COVEY_TRY(launch(context, list->call.dtypes.in, &work, stream));
   }
@@ -63,10 +68,8 @@ covey_status covey_launch_quantized(covey_context *base, const covey_gemm_list *
 void covey_name_quantized_kernels(const covey_gemm_list *list, covey_gpu_facts gpu,
                                   const char **kernels) {
   for (int64_t index = 0; list->b_quantization && index < list->call.count; ++index) {
-    const covey_gemm_problem *p = &list->call.problems[index];
-    const covey_quantization *stored = &list->b_quantization[index];
-    if (covey_is_quantized(stored) && covey_has_output(p))
-      kernels[index] = covey_quantized_kernel_name(covey_quantized_kind_of(p, stored, gpu));
+    const covey_quantized_kind kind = covey_quantized_kind_of(list, index, gpu);
+    if (kind != COVEY_QUANTIZED_KINDS) kernels[index] = covey_quantized_kernel_name(kind);
   }
 }
 

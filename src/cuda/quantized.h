@@ -24,6 +24,6 @@ const char *covey_explain_quantized_ragged(const covey_context *base,
                                            const covey_ragged_call *call);
 
 /* For a launch of Hopper's kernel. */
-covey_status covey_encode_weights_maps(const covey_driver *driver, covey_quantized_launch *launch);
+covey_status covey_encode_weights_maps(const covey_driver *driver, covey_quantized_work *work);
 
 #endif

@@ -10,6 +10,8 @@ typedef enum covey_quantized_kind {
   COVEY_QUANTIZED_TALL,
   COVEY_QUANTIZED_THIN,
   COVEY_QUANTIZED_WIDE,
+  COVEY_FP8_GENERIC,
+  COVEY_FP8_WIDE,
   COVEY_QUANTIZED_KINDS
 } covey_quantized_kind;
 
@@ -23,14 +25,23 @@ typedef struct covey_quantized_work {
   uint32_t blocks;
 } covey_quantized_work;
 
+static inline covey_quantized_product *covey_products_in(covey_quantized_work *work) {
+  return (covey_quantized_product *)(work->parameter + sizeof work->launch);
+}
+
 static inline const char *covey_quantized_kernel_name(covey_quantized_kind kind) {
-  static const char *const names[] = {"quantized_tall", "quantized_thin", "quantized_wide"};
+  static const char *const names[] = {"quantized_tall", "quantized_thin", "quantized_wide",
+                                      "fp8_general", "fp8_wide"};
   return names[kind];
 }
 
-/* For a list's problem that has an output. */
-covey_quantized_kind covey_quantized_kind_of(const covey_gemm_problem *problem,
-                                             const covey_quantization *stored, covey_gpu_facts gpu);
+static inline bool covey_is_wide(covey_quantized_kind kind) {
+  return kind == COVEY_QUANTIZED_WIDE || kind == COVEY_FP8_WIDE;
+}
+
+/* COVEY_QUANTIZED_KINDS for a problem that is plain, or has no output. */
+covey_quantized_kind covey_quantized_kind_of(const covey_gemm_list *list, int64_t index,
+                                             covey_gpu_facts gpu);
 
 /* For a launch of one product, which has an output. */
 void covey_choose_quantized(const covey_quantized_launch *launch,

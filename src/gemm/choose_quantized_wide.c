@@ -8,6 +8,7 @@ enum {
   MOST_ROWS = 1 << 30,
   MOST_PITCH = 1 << 30,
   TMA_PITCH_BITS = 40,
+  MOST_FP8_TERMS = 1 << 20, /* The sums of its stages are added up in one level. */
   /* Times, in what one more row adds to a stage: decoding each bit of its weights; the rows that
    * are then free; and a tile's start and end. */
   BIT_TIME = 22,
@@ -17,11 +18,24 @@ enum {
 
 static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
-/* Of 16-bit elements, with a pitch whose bytes fit an int32_t. */
-static bool has_aligned_rows(covey_input matrix, int64_t group_bytes) {
-  return matrix.col_stride == 1 && matrix.row_stride % 8 == 0 && matrix.row_stride > -MOST_PITCH &&
-         matrix.row_stride < MOST_PITCH &&
+/* Of elements of 1 or 2 bytes, with a pitch whose bytes fit an int32_t. */
+static bool has_aligned_rows(covey_input matrix, int size, int64_t group_bytes) {
+  return matrix.col_stride == 1 && matrix.row_stride % (16 / size) == 0 &&
+         matrix.row_stride > -MOST_PITCH && matrix.row_stride < MOST_PITCH &&
          ((uintptr_t)matrix.data | (uintptr_t)group_bytes) % 16 == 0;
+}
+
+static bool spans_steps(covey_block_side side, int32_t length) {
+  return side.length % COVEY_WIDE_STEP == 0 || side.length >= (uint32_t)length;
+}
+
+/* A stage has one scale for each row of A, and at most one for each 128 columns of B. */
+static bool suits_fp8(const covey_quantized_product *p) {
+  const covey_quantized *b = &p->b;
+  const uintptr_t starts = (uintptr_t)b->data | (uintptr_t)b->group_bytes | (uintptr_t)b->col_bytes;
+  return b->row_bytes == 1 && starts % 16 == 0 && p->k % 16 == 0 && p->k <= MOST_FP8_TERMS &&
+         spans_steps(p->a_scales.cols, p->k) && spans_steps(b->scales.rows, p->k) &&
+         (!covey_has_scales_along_k(p) || spans_steps(b->scales.cols, p->n));
 }
 
 bool covey_suits_wide(const covey_quantized_launch *launch, const covey_quantized_product *p,
@@ -36,17 +50,18 @@ bool covey_suits_wide(const covey_quantized_launch *launch, const covey_quantize
   const int64_t row_tiles = launch->cut == COVEY_CUT_M ? sixteens + groups + 1 : sixteens * groups;
   const bool maps_b = b->col_bytes >= p->k >> b->pairs_rows &&
                       (uint64_t)(b->col_bytes | b->group_bytes) >> TMA_PITCH_BITS == 0;
-  return has_aligned_rows(p->a, launch->strides.a) && maps_b &&
-         covey_has_tidy_lines(b, p->k, p->n) &&
+  return has_aligned_rows(p->a, launch->has_fp8_a ? 1 : 2, launch->strides.a) && maps_b &&
+         (launch->has_fp8_a ? suits_fp8(p) : covey_has_tidy_lines(b, p->k, p->n)) &&
          row_tiles <= MOST_JOBS / covey_ceil_div(p->n, COVEY_BAND_COLS);
 }
 
 void covey_describe_wide(const covey_quantized_launch *launch, covey_quantized_product *p) {
   p->format = covey_line_format_of(&p->b, launch->dtypes.in);
-  p->has_col_terms = p->bias.data || p->b.global_scales.data;
+  p->has_col_terms = p->bias.data || p->b.global_scales.data ||
+                     (launch->has_fp8_a && !covey_has_scales_along_k(p));
   p->has_whole_runs = launch->dtypes.out == launch->dtypes.in && !p->c.data &&
                       p->bias.row_stride == 0 && p->n % 8 == 0 &&
-                      has_aligned_rows(covey_input_of(p->d), launch->strides.d);
+                      has_aligned_rows(covey_input_of(p->d), 2, launch->strides.d);
 }
 
 static int64_t busy_groups(const covey_quantized_launch *launch, const covey_quantized_product *p) {
@@ -83,7 +98,7 @@ static double time_of(const covey_quantized_launch *launch, covey_wide_shape sha
 
 covey_wide_shape covey_choose_wide_shape(const covey_quantized_launch *launch,
                                          covey_gpu_facts gpu) {
-  int64_t most_rows = 0, most_bits = 0;
+  int64_t most_rows = 16, most_bits = 0;
   for (int at = 0; at < launch->count; ++at) {
     const covey_quantized_product *p = covey_products_of(launch) + at;
     most_rows = larger(most_rows, covey_ceil_div(p->m, 16) * 16);
@@ -100,6 +115,7 @@ covey_wide_shape covey_choose_wide_shape(const covey_quantized_launch *launch,
       if (best.rows == 0 || time < least) best = shape, least = time;
     }
   }
+  best.most_sharing_shift = 2 - best.k_shift;
   best.likely_rows = (uint32_t)covey_min(likely_rows(launch, covey_products_of(launch)), best.rows);
   best.weights_bytes =
       (uint32_t)most_bits * COVEY_WIDE_WARPGROUPS * COVEY_BAND_COLS * COVEY_WIDE_STEP / 8;
@@ -107,4 +123,17 @@ covey_wide_shape covey_choose_wide_shape(const covey_quantized_launch *launch,
   best.stages =
       (uint32_t)covey_min(COVEY_WIDE_STAGES_BYTES / best.stage_bytes, COVEY_MOST_WIDE_STAGES);
   return best;
+}
+
+/* Loading a stage's weights takes about as long as multiplying 64 rows, so no tile is smaller. */
+covey_wide_shape covey_choose_fp8_shape(const covey_quantized_launch *launch, covey_gpu_facts gpu) {
+  covey_wide_shape shape = {.rows = COVEY_WIDE_ROWS / 2, .most_sharing_shift = 1};
+  int64_t tiles = 0;
+  for (const covey_quantized_product *p = covey_products_of(launch);
+       p < covey_products_of(launch) + launch->count; ++p) {
+    tiles += busy_groups(launch, p) * covey_ceil_div(likely_rows(launch, p), shape.rows) *
+             covey_ceil_div(p->n, covey_wide_tile_cols(&shape));
+  }
+  if (tiles > gpu.multiprocessors) shape.rows = COVEY_WIDE_ROWS;
+  return shape;
 }

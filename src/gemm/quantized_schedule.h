@@ -32,11 +32,19 @@ enum {
   COVEY_MAP_ALIGNMENT = 64
 };
 
-/* The tiles and stages of one launch of it. */
+/* Those for two FP8 operands. Hopper's has the same tiles, with two bands for each warpgroup. */
+enum {
+  COVEY_FP8_ROWS = 32, /* Of a warp of the generic kernel. */
+  COVEY_FP8_WIDE_THREADS = 128 * 3
+};
+
+/* The tiles and stages of one launch of either of Hopper's. */
 typedef struct covey_wide_shape {
   uint32_t rows;        /* The most of a tile: a multiple of 16. */
   uint32_t k_shift;     /* 2^k_shift warpgroups share a band's K: 1, 2 or 4. */
   uint32_t likely_rows; /* Of a tile. */
+  /* In the last round, up to 2^most_sharing_shift blocks may share out a tile's bands. */
+  uint32_t most_sharing_shift;
   uint32_t stages, stage_bytes, weights_bytes;
 } covey_wide_shape;
 
@@ -50,15 +58,21 @@ typedef struct covey_quantized_product {
   covey_input a, c, bias; /* C and bias are null if they are not read. */
   covey_output d;
   covey_quantized b;
+  covey_scale_grid a_scales; /* If A is FP8. Its strides then count bytes. */
   float alpha, beta;
   /* A job is a slot along m and one along n. Along a side that is not cut, a slot is a tile. */
   int64_t first_job, row_slots;
   int64_t col_slots;
-  /* The rest is for Hopper's kernel. */
+  /* The rest is for Hopper's kernels. */
   covey_line_format format;
-  bool has_col_terms;  /* A column's sums may have a global scale or a bias. */
+  bool has_col_terms;  /* A column's sums may have a scale or a bias. */
   bool has_whole_runs; /* D can be written 16 bytes at a time, from the sums and those alone. */
 } covey_quantized_product;
+
+/* Otherwise a column's scale can wait for its finished sums. */
+COVEY_INLINE bool covey_has_scales_along_k(const covey_quantized_product *p) {
+  return p->b.scales.rows.length < (uint32_t)p->k;
+}
 
 /* The start of the kernel's parameter, which its products follow, and then for Hopper's kernel
  * a tensor map for each. A list's products are each one
@@ -72,7 +86,7 @@ typedef struct covey_quantized_launch {
   covey_cut cut;
   covey_offsets_state offsets_are;
   covey_dtypes dtypes;
-  bool accumulates;
+  bool accumulates, has_fp8_a;
   covey_wide_shape wide;
   /* The rest is for the generic kernel. */
   bool splits_k; /* A block's warps share one tile's K. Otherwise each has columns of its own. */

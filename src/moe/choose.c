@@ -1,6 +1,7 @@
 #include "moe/choose.h"
 
 #include "gemm/choose_ragged.h"
+#include "moe/quantized_row.h"
 
 enum {
   /* One block sorts this many choices in the time of a second launch. */
@@ -187,34 +188,50 @@ void covey_choose_gated_quantized(const covey_fused_moe *moe, covey_gpu_facts gp
       .offsets = {moe->offsets, p->choices.experts, rows, COVEY_INT32},
       .strides = {.b = moe->gate_up.group_bytes, .bias = bias_stride_bytes(moe)},
       .cut = COVEY_CUT_M,
-      .offsets_are = COVEY_OFFSETS_GOOD,
+      /* The tokens are quantised between the routing and this. */
+      .offsets_are = moe->quantizes_activations ? COVEY_OFFSETS_SETTLED : COVEY_OFFSETS_GOOD,
+      .has_fp8_a = moe->quantizes_activations,
       .dtypes = {moe->dtype, moe->dtype, moe->dtype},
       .accumulates = true /* As above. C is then D, but the gate never reads it. */};
-  const covey_quantized_product product = {
-      .m = rows,
-      .n = (int32_t)(2 * p->width),
-      .k = (int32_t)p->hidden_size,
-      .a = p->hidden,
-      .c = covey_input_of(moe->activated),
-      .bias = {p->gate_up_bias.data, 0, p->gate_up_bias.col_stride},
-      .d = moe->activated,
-      .b = moe->gate_up,
-      .alpha = 1};
+  covey_quantized_product product = {.m = rows,
+                                     .n = (int32_t)(2 * p->width),
+                                     .k = (int32_t)p->hidden_size,
+                                     .a = p->hidden,
+                                     .c = covey_input_of(moe->activated),
+                                     .bias = {p->gate_up_bias.data, 0, p->gate_up_bias.col_stride},
+                                     .d = moe->activated,
+                                     .b = moe->gate_up,
+                                     .alpha = 1};
+  if (moe->quantizes_activations) {
+    const covey_quantization stored = covey_rows_quantization(moe->tokens, p->hidden_size);
+    product.a = covey_rows_as_input(moe->tokens);
+    product.a_scales = covey_scale_grid_of(&stored.scales);
+  }
   covey_choose_quantized(&launch, &product, gpu, work);
+  /* A block of activations needs all of its tile. */
+  if (moe->quantizes_activations) work->launch.wide.most_sharing_shift = 0;
+}
+
+/* A lane writes 16 activations, and the ups' box must not straddle two blocks of scales. */
+static bool has_whole_blocks(const covey_fused_moe *moe, const covey_quantized_product *product) {
+  const bool has_boxes_apart = moe->gate.gating == COVEY_GATE_CONCATENATED &&
+                               covey_has_scales_along_k(product) &&
+                               product->b.scales.cols.length < (uint32_t)product->n;
+  return moe->problem.width % (has_boxes_apart ? COVEY_ROW_BLOCK : 16) == 0;
 }
 
 static bool can_fuse_quantized_gate(const covey_fused_moe *moe, covey_gpu_facts gpu) {
   covey_quantized_work work;
   covey_choose_gated_quantized(moe, gpu, &work);
-  return work.kind == COVEY_QUANTIZED_WIDE;
+  return work.kind == COVEY_QUANTIZED_WIDE ||
+         (work.kind == COVEY_FP8_WIDE && has_whole_blocks(moe, covey_products_in(&work)));
 }
 
 covey_fusion covey_choose_fusion(const covey_fused_moe *moe, covey_gpu_facts gpu) {
-  if (moe->quantizes_activations) return COVEY_COMPOSED;
   const covey_experts_problem *p = &moe->problem;
   if (!p->choices.top_k || !p->choices.experts || !p->hidden_size || !p->width)
     return COVEY_COMPOSED;
-  if (has_few_tokens(moe, gpu)) return COVEY_FEW_TOKENS;
+  if (!moe->quantizes_activations && has_few_tokens(moe, gpu)) return COVEY_FEW_TOKENS;
   if (moe->gate.gating == COVEY_GATE_NONE) return COVEY_COMPOSED;
   const bool can_fuse =
       moe->gate_up.element ? can_fuse_quantized_gate(moe, gpu) : can_fuse_gate(moe, gpu);

@@ -207,10 +207,12 @@ private:
       to.load(step_keys(), which ? operands.record.v_dim : operands.record.dim,
               from.heads.dim_stride, [&](int row) -> const Element * {
                 if (key + row >= end) return nullptr;
+                /* NOLINTBEGIN(*NullPointerArithm): null only if rows are empty */
                 if (!is_paged())
                   return first + (tile.sequence.first_key + key + row) * from.heads.token_stride;
                 const PageSlot slot = pages.look_up(key + row);
                 return pages.has_row(slot) ? first + pages.offset_of(slot, which) : nullptr;
+                /* NOLINTEND(*NullPointerArithm) */
               });
     }
   }

@@ -73,6 +73,7 @@ struct Rows {
     } else if (SIZE == WORD || (stride == 1 && (bits | min(valid, CHUNK) * SIZE) % WORD == 0)) {
 #pragma unroll
       for (int i = 0; i < CHUNK; i += WORD / SIZE)
+        /* NOLINTNEXTLINE(*NullPointerArithm): a row of zeros is not read */
         copy_async_if<WORD>(i < valid, to + i * SIZE, from + i * stride);
     } else {
       struct alignas(16) {

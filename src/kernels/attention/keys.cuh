@@ -58,6 +58,7 @@ struct GivenIndex {
   uint32_t low = 0, high = 0;
 
   DEVICE void read(bool exists, const void *array, covey_index_type type, int32_t at) {
+    /* NOLINTNEXTLINE(*NullPointerArithm): what does not exist is not read */
     const auto *words = static_cast<const uint32_t *>(array) + (type == COVEY_INT64 ? 2 * at : at);
     if (exists) low = in_global_memory(words)[0];
     if (exists && type == COVEY_INT64) high = in_global_memory(words)[1];

@@ -7,7 +7,7 @@
 struct alignas(16) RowOfNans {
   uint32_t pairs[covey_attention_shape_of(COVEY_FORWARD, COVEY_SM90_256).dim / 2];
 
-  constexpr RowOfNans() : pairs() {
+  constexpr RowOfNans() noexcept : pairs() {
     for (uint32_t &pair : pairs) pair = UINT32_MAX;
   }
 };

@@ -16,6 +16,11 @@ DEVICE int lane_index() { return static_cast<int>(thread_index() % 32); }
 /* The shuffle tells the compiler that the whole warp holds one value. */
 DEVICE int warp_uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
+DEVICE const char *warp_uniform(const char *pointer) {
+  /* NOLINTNEXTLINE(performance-no-int-to-ptr): a shuffle takes numbers */
+  return reinterpret_cast<const char *>(__shfl_sync(~0U, reinterpret_cast<uintptr_t>(pointer), 0));
+}
+
 DEVICE int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x / 32)); }
 
 DEVICE uint32_t shared_address(const void *pointer) {

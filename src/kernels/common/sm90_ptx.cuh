@@ -73,6 +73,24 @@ DEVICE void stage_pairs(const uint32_t (&pairs)[4][4], uint32_t box, int warp) {
   }
 }
 
+DEVICE void load_box(uint32_t to, const void *map, const int (&corner)[3], uint64_t *landed,
+                     uint64_t policy) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+               "l"(map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]),
+               "r"(shared_address(landed)), "l"(policy)
+               : "memory");
+}
+
+DEVICE void prefetch_box(const void *map, const int (&corner)[3]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.tile [%0, {%1, %2, %3}];" ::"l"(map),
+               "r"(corner[0]), "r"(corner[1]), "r"(corner[2]));
+}
+
+DEVICE void prefetch_to_l1(const void *address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 /* Starts writing a box to a map of four dimensions, as a group of its own. Caches evict it first.
  */
 DEVICE void store_box(const void *map, const int (&corner)[4], uint32_t box) {

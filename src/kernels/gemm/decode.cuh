@@ -77,8 +77,34 @@ DEVICE void with_scale_type(covey_scale_type type, Work work) {
   }
 }
 
-/* covey_scale_at, for the row and column that `place_of` gives for each of COUNT. With the choice
- * of type between their loads, each would wait for the one before. */
+/* Multiplies by the scales of the row and column that `place_of` gives for each of COUNT. With the
+ * choice of type between their loads, each would wait for the one before. */
+template <int COUNT, class PlaceOf>
+DEVICE void apply_grid(const covey_scale_grid &grid, int64_t group, f32 (&values)[COUNT],
+                       PlaceOf place_of) {
+  if (!grid.data) return;
+  const char *from[COUNT];
+#pragma unroll
+  for (int at = 0; at < COUNT; ++at) {
+    const int2 place = place_of(at);
+    from[at] = covey_scale_address(&grid, group, place.x, place.y);
+  }
+  with_scale_type(grid.type, [&](covey_scale_type type) {
+#pragma unroll
+    for (int at = 0; at < COUNT; ++at)
+      values[at] *= covey_load_scale(type, in_global_memory(from[at]));
+  });
+}
+
+template <int COUNT, class PlaceOf>
+DEVICE void load_grid(const covey_scale_grid &grid, int64_t group, f32 (&scales)[COUNT],
+                      PlaceOf place_of) {
+#pragma unroll
+  for (f32 &scale : scales) scale = 1;
+  apply_grid(grid, group, scales, place_of);
+}
+
+/* covey_scale_at, for such places. */
 template <int COUNT, class PlaceOf>
 DEVICE AlignedArray<f32, COUNT> load_scales(const covey_quantized &x, int64_t group,
                                             PlaceOf place_of) {
@@ -86,21 +112,8 @@ DEVICE AlignedArray<f32, COUNT> load_scales(const covey_quantized &x, int64_t gr
 #pragma unroll
   for (int at = 0; at < COUNT; ++at) scales.values[at] = 1;
 #pragma unroll 1
-  for (int level = 0; level < 2; ++level) {
-    const covey_scale_grid &grid = level ? x.global_scales : x.scales;
-    if (!grid.data) continue;
-    const char *from[COUNT];
-#pragma unroll
-    for (int at = 0; at < COUNT; ++at) {
-      const int2 place = place_of(at);
-      from[at] = covey_scale_address(&grid, group, place.x, place.y);
-    }
-    with_scale_type(grid.type, [&](covey_scale_type type) {
-#pragma unroll
-      for (int at = 0; at < COUNT; ++at)
-        scales.values[at] *= covey_load_scale(type, in_global_memory(from[at]));
-    });
-  }
+  for (int level = 0; level < 2; ++level)
+    apply_grid(level ? x.global_scales : x.scales, group, scales.values, place_of);
   return scales;
 }
 

@@ -35,6 +35,22 @@ DEVICE const char *first_scale_of(const covey_scale_grid &grid, const char *grou
   return in_global_memory(group) + block_of(grid.cols, col) * grid.col_bytes;
 }
 
+/* Calls `convert` with what gives the value of a scale's bits. */
+template <class Convert>
+DEVICE void with_conversion(covey_scale_type type, Convert convert) {
+  /* Tests and not a switch, whose table would be a load to wait for. */
+  if (type <= COVEY_SCALE_BF16) {
+    const int shift = type == COVEY_SCALE_BF16 ? 16 : 0;
+    convert([&](uint32_t bits) { return __uint_as_float(bits << shift); });
+  } else if (type == COVEY_SCALE_E8M0) {
+    convert([](uint32_t bits) { return covey_e8m0_value(bits); });
+  } else if (type == COVEY_SCALE_E4M3) {
+    convert([](uint32_t bits) { return decode_two<COVEY_E4M3>(bits, 0).x; });
+  } else {
+    convert([](uint32_t bits) { return __half2float(__ushort_as_half(bits)); });
+  }
+}
+
 /* A column's global scale as two factors: one for its weights, and one for its finished sums. With
  * a power of two as the first, NVFP4's scales stay exact. */
 struct GlobalScale {
@@ -94,7 +110,7 @@ using Pair = cuda::std::conditional_t<is_f16<Element>, __half2, __nv_bfloat162>;
 template <class To, class From>
 DEVICE To with_bits_of(From from) {
   To to;
-  memcpy(static_cast<void *>(&to), &from, sizeof to);
+  memcpy(static_cast<void *>(&to), static_cast<const void *>(&from), sizeof to);
   return to;
 }
 
@@ -180,7 +196,7 @@ public:
         if (!goes_by_pairs_) factors_[line][at] = is_padding ? 0 : loaded_[line][at];
       });
     } else {
-      with_conversion([&](auto value_of) {
+      with_conversion(scale_type(), [&](auto value_of) {
         for_each<LOADS>([&](int line, int at) {
           factors_[line][at] =
               is_padding ? 0 : __float_as_uint(value_of(loaded_[line][at]) * globals_[line]);
@@ -235,22 +251,6 @@ private:
     return grid_.type;
   }
 
-  /* Calls `convert` with what gives the value of a scale's bits. */
-  template <class Convert>
-  DEVICE void with_conversion(Convert convert) const {
-    /* Tests and not a switch, whose table would be a load to wait for. */
-    if (scale_type() <= COVEY_SCALE_BF16) {
-      const int shift = scale_type() == COVEY_SCALE_BF16 ? 16 : 0;
-      convert([&](uint32_t bits) { return __uint_as_float(bits << shift); });
-    } else if (scale_type() == COVEY_SCALE_E8M0) {
-      convert([](uint32_t bits) { return covey_e8m0_value(bits); });
-    } else if (scale_type() == COVEY_SCALE_E4M3) {
-      convert([](uint32_t bits) { return decode_two<COVEY_E4M3>(bits, 0).x; });
-    } else {
-      convert([](uint32_t bits) { return __half2float(__ushort_as_half(bits)); });
-    }
-  }
-
   /* A factor is a scale times what a TinyPair lacks. Returns whether they are all finite and exact,
    * as they are for scales up to 2, or for an int4 under 0.5. */
   DEVICE bool make_pair_factors() {
@@ -295,7 +295,7 @@ private:
   /* In little code and few registers. Each turn's slice pushes the earlier ones along. */
   DEVICE void decode_in_loop(const Codes &codes, int half, WeightFragments &weights) const {
     f32 scales[2];
-    with_conversion([&](auto value_of) {
+    with_conversion(scale_type(), [&](auto value_of) {
       for_each<1>([&](int line, int at) {
         scales[line] =
             value_of(factors_[line][at] >> (FORMAT == COVEY_LINES_NVFP4 ? 8 * half : 0)) *

@@ -61,7 +61,7 @@ DEVICE covey_input in_group(covey_input matrix, int64_t bytes) {
 
 /* One element of D, from alpha times its sum. */
 DEVICE void write_product(const covey_quantized_launch &launch, const covey_quantized_product &p,
-                          int64_t group, int64_t row, int32_t col, f32 value, bool adds_bias) {
+                          int64_t group, int64_t row, int64_t col, f32 value, bool adds_bias) {
   const covey_group_strides &strides = launch.strides;
   if (p.c.data)
     value +=

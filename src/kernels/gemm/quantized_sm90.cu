@@ -4,14 +4,8 @@
 
 namespace {
 
-struct PlainEnds {
-  static DEVICE int product_of(const Notice &notice) { return warp_uniform(notice.product); }
-
-  DEVICE int32_t row_of_a(int32_t row) const { return row; }
-
-  DEVICE int32_t first_col_of_box(uint32_t tile_col, uint32_t box, uint32_t box_cols) const {
-    return tile_col + box * box_cols;
-  }
+struct PlainEnds : PlainPlaces {
+  static constexpr bool DECODES = true;
 
   DEVICE LineDeal deal(uint32_t /* box_cols */) const { return {16, 8, 8}; }
 
@@ -38,8 +32,8 @@ struct PlainEnds {
       for (uint32_t row = 0; row < sums.STAGED_ROWS; row += 16) {
         if (row > 0 && row >= count) break;
         const auto run = load_shared<uint4>(from + sums.ROW_BYTES * row);
-        const char *own =
-            stepped(to, 2 * static_cast<int32_t>(p.d.row_stride), first + row + lane / 2);
+        const char *own = stepped(to, 2 * static_cast<int32_t>(p.d.row_stride),
+                                  static_cast<int>(first + row + lane / 2));
         if (row + lane / 2 < count && col < end_col)
           *reinterpret_cast<uint4 *>(in_global_memory(const_cast<char *>(own))) = run;
       }

@@ -13,7 +13,7 @@
 #include "kernels/common/second_level.cuh"
 #include "kernels/common/wgmma.cuh"
 #include "kernels/gemm/quantized_sm90_epilogue.cuh"
-#include "kernels/gemm/quantized_sm90_scheduler.cuh"
+#include "kernels/gemm/wide_scheduler.cuh"
 
 /* ---- Loader ---- */
 
@@ -386,11 +386,7 @@ DEVICE void run_quantized_sm90(const covey_quantized_launch &launch, const Ends 
   /* Together what a block of 640 threads starts with. */
   constexpr int PRODUCER_REGISTERS = 32, CONSUMER_REGISTERS = 112;
   Shared &shared = block_memory();
-  if (threadIdx.x < NOTICES) {
-    ptx::mbarrier_init(&shared.posted[threadIdx.x], 32);
-    ptx::mbarrier_init(&shared.taken[threadIdx.x],
-                       WARP_ARRIVALS * (1 + PERMUTERS + CONSUMER_WARPS));
-  }
+  shared.init(1 + PERMUTERS + CONSUMER_WARPS);
   if (threadIdx.x < 2) {
     const int32_t stages = threadIdx.x == 0 && REHEARSES_A_STAGE;
     const auto rows = static_cast<int32_t>(launch.wide.likely_rows);
@@ -409,13 +405,7 @@ DEVICE void run_quantized_sm90(const covey_quantized_launch &launch, const Ends 
   if (threadIdx.x == 32) prefetch_tensor_map(covey_weights_map_of(&launch, 0));
   __syncthreads();
   const int warp = warp_index();
-  if (launch.offsets_are == COVEY_OFFSETS_UNCHECKED) {
-    begin_launch(false);
-    if (launch.offsets.ends && !block_passes_check<COVEY_WIDE_THREADS>(QuantizedCheck{launch}))
-      return;
-  } else {
-    drop_cached_data(); /* Each warp waits only when it needs what the kernel before writes. */
-  }
+  if (!may_start<COVEY_WIDE_THREADS>(launch)) return;
 
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();

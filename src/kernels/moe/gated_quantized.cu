@@ -2,25 +2,12 @@
  * and has the gated activation in its epilogue. A warp has the gates and ups of eight outputs. */
 #include "kernels/common/image.cuh"
 #include "kernels/gemm/quantized_sm90.cuh"
-#include "kernels/moe/common.cuh"
+#include "kernels/moe/gated_places.cuh"
 
 namespace {
 
-static_assert(covey_quantized_capacity(sizeof(covey_gated_quantized_launch::product), true) == 1);
-
-struct GatedEnds {
-  const covey_gated_quantized_launch &gated;
-
-  static DEVICE int product_of(const Notice & /* notice */) { return 0; }
-
-  DEVICE int32_t row_of_a(int32_t row) const { return gated.order[row] / gated.top_k; }
-
-  DEVICE bool is_interleaved() const { return gated.gate.gating == COVEY_GATE_INTERLEAVED; }
-
-  /* Unless they interleave, the first box has the gates and the second the ups. */
-  DEVICE int32_t first_col_of_box(uint32_t tile_col, uint32_t box, uint32_t box_cols) const {
-    return is_interleaved() ? tile_col + box * box_cols : tile_col / 2 + box * gated.width;
-  }
+struct GatedEnds : GatedPlaces {
+  static constexpr bool DECODES = true;
 
   DEVICE LineDeal deal(uint32_t box_cols) const {
     return is_interleaved() ? LineDeal{16, 8, 8} : LineDeal{8, box_cols, gated.width};
@@ -52,8 +39,8 @@ struct GatedEnds {
             values[at] = activate_gated(activation, clamp, both[0], both[1]);
           }
           const uint32_t pair = round_pair<Element>(values[0], values[1]);
-          const char *own =
-              stepped(to, 2 * static_cast<int32_t>(p.d.row_stride), first + row + lane / 4);
+          const char *own = stepped(to, 2 * static_cast<int32_t>(p.d.row_stride),
+                                    static_cast<int>(first + row + lane / 4));
           if (writes && row + lane / 4 < count)
             *reinterpret_cast<uint32_t *>(in_global_memory(const_cast<char *>(own))) = pair;
         }
@@ -68,7 +55,7 @@ struct GatedEnds {
   extern "C" __global__ void __launch_bounds__(threads, 1)                                         \
       COVEY_SYMBOL(family, variant)(const __grid_constant__ covey_gated_quantized_launch gated) {  \
     run_quantized_sm90<COVEY_ELEMENT>(                                                             \
-        *reinterpret_cast<const covey_quantized_launch *>(gated.product), GatedEnds{gated});       \
+        *reinterpret_cast<const covey_quantized_launch *>(gated.product), GatedEnds{{gated}});     \
   }
 
 COVEY_KERNELS(DEFINE_KERNEL)

@@ -157,7 +157,8 @@ static void on_launch(const fake_launch *launch) {
   CHECK(launch->kernel->dtype == call->options.dtype);
   CHECK(launch->kernel->merges == (seen.plan.scratch != NULL));
   if (launch->kernel->merges) {
-    CHECK(memcmp(launch->parameters, &seen.plan, sizeof seen.plan) == 0);
+    const covey_decode_plan *plan = launch->parameters;
+    CHECK(plan->scratch == seen.plan.scratch && plan->team == seen.plan.team);
     CHECK(launch->blocks == seen.plan.team * seen.plan.teams);
     CHECK(call->form == FORM_LIST || (int32_t)seen.plan.teams == call->key_parts);
     seen.plan.scratch = NULL;

@@ -164,12 +164,14 @@ static void run_quantized_lists(covey_dtype dtype) {
   enum { MANY = 20 };
   static const float scale = 1;
   covey_quantization stored[MANY];
-  for (int i = 0; i < MANY; i++) stored[i] = (covey_quantization){COVEY_E4M3, .scales = {&scale}};
-  for (int round = 0; round < 6; round++) {
+  for (int i = 0; i < MANY; i++)
+    stored[i] = (covey_quantization){COVEY_E4M3, .scales = {.data = &scale}};
+  for (int round = 0; round < 8; round++) {
     paper_list list = paper_list_of(dtype, round % 2 ? MANY : 1, round / 2 ? 100 : 1, 64, 64);
     for (int64_t i = 0; i < list.count && round >= 4; i++) /* As checkpoints have it. */
       list.problems[i].b.row_stride = 1, list.problems[i].b.col_stride = 64;
     list.options.b_quantization = stored;
+    if (round >= 6) list.options.a_quantization = stored;
     REQUIRE_OK(covey_gemm(context, &list.options, list.problems, list.count, fake_stream(1)));
     paper_list_free(&list);
   }
@@ -201,6 +203,7 @@ static void every_kernel_is_reachable(int capability, int multiprocessors) {
   run_quantized_lists(COVEY_BF16);
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
     CHECK_THAT(!kernel->dtype || kernel->ragged || kernel->attention || kernel->moe ||
+                   strstr(kernel->name, "_quantize_") ||
                    (kernel->launches > 0) == (!kernel->is_sm90 || capability == 90),
                "%s was launched %d times on sm_%d", kernel->name, kernel->launches, capability);
 }

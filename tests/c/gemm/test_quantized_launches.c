@@ -9,8 +9,8 @@
 
 #define STREAM fake_stream(1)
 
-static const float scale = 1;
-static const covey_quantization fp8 = {COVEY_E4M3, .scales = {&scale}};
+static const float one = 1;
+static const covey_quantization fp8 = {COVEY_E4M3, .scales = {.data = &one}};
 
 /* Lays B out as a checkpoint does, which suits Hopper's kernel. */
 static void make_tidy(paper_list *list, int64_t index) {
@@ -69,17 +69,22 @@ static void check_side(const tiling *side) {
   ++*(side->are_fine ? &seen.fine : &seen.coarse);
 }
 
-/* Its stages fit in shared memory, and the product's map covers its weights. */
+static void check_stages(const covey_wide_shape *shape, const covey_quantized_product *p) {
+  CHECK(shape->likely_rows > 0 && shape->likely_rows <= shape->rows);
+  CHECK(shape->stages >= 2 && shape->stages <= COVEY_MOST_WIDE_STAGES);
+  CHECK(shape->stages * shape->stage_bytes <= COVEY_WIDE_STAGES_BYTES);
+  CHECK(shape->weights_bytes >= (covey_wide_tile_cols(shape) << shape->k_shift) * COVEY_WIDE_STEP >>
+        p->b.pairs_rows);
+}
+
+/* The product's map covers its weights, and its slots its tiles. */
 static void check_wide(const fake_launch *launch, int index) {
   const covey_quantized_launch *work = launch->parameters;
   const covey_quantized_product *p = covey_products_of(work) + index;
   const covey_wide_shape *shape = &work->wide;
   const uint32_t parts = 1U << shape->k_shift, cols = covey_wide_tile_cols(shape);
   CHECK(shape->rows > 0 && shape->rows % 16 == 0 && shape->rows * parts <= COVEY_WIDE_ROWS);
-  CHECK(shape->likely_rows > 0 && shape->likely_rows <= shape->rows);
-  CHECK(shape->stages >= 2 && shape->stages <= COVEY_MOST_WIDE_STAGES);
-  CHECK(shape->stages * shape->stage_bytes <= COVEY_WIDE_STAGES_BYTES);
-  CHECK(shape->weights_bytes >= parts * cols * COVEY_WIDE_STEP >> p->b.pairs_rows);
+  if (!work->has_fp8_a) check_stages(shape, p);
   const fake_tensor_map *map = covey_weights_map_of(work, index);
   CHECK((const char *)map + COVEY_TENSOR_MAP_BYTES - (const char *)work <=
         launch->kernel->parameter_bytes);
@@ -101,7 +106,9 @@ static void check_wide(const fake_launch *launch, int index) {
 static void check_generic(const fake_launch *launch, int index) {
   const covey_quantized_launch *work = launch->parameters;
   const covey_quantized_product *p = covey_products_of(work) + index;
-  const int rows = strstr(launch->kernel->name, "thin") ? COVEY_THIN_ROWS : COVEY_TALL_ROWS;
+  const int rows = work->has_fp8_a                        ? COVEY_FP8_ROWS
+                   : strstr(launch->kernel->name, "thin") ? COVEY_THIN_ROWS
+                                                          : COVEY_TALL_ROWS;
   check_side(&(tiling){p->m, p->row_slots, rows, work->cut == COVEY_CUT_M ? &work->offsets : NULL,
                        work->slots_are_fine});
   check_side(&(tiling){p->n, p->col_slots, covey_quantized_tile_cols(work),
@@ -109,7 +116,7 @@ static void check_generic(const fake_launch *launch, int index) {
 }
 
 static void on_launch(const fake_launch *launch) {
-  if (!strstr(launch->kernel->name, "quantized")) {
+  if (!strstr(launch->kernel->name, "quantized") && !strstr(launch->kernel->name, "fp8")) {
     if (CHECK(seen.on_plain_launch)) seen.on_plain_launch(launch);
     return;
   }
@@ -155,6 +162,7 @@ static void a_ragged_products_jobs_cover_it(const device *on, rng *r, covey_cut 
   paper_list list = paper_list_of(COVEY_BF16, 1, sides[1], sides[2], sides[3]);
   if (cut != COVEY_CUT_K && rng_percent(r, 40)) make_tidy(&list, 0);
   list.options.b_quantization = &fp8;
+  if (rng_percent(r, 30)) list.options.a_quantization = &fp8;
   list.options.fresh_outputs = 1; /* The groups' outputs would reach other addresses on paper. */
   covey_ragged_problem p = {sizeof p, *list.problems, .groups = groups, .offset_type = COVEY_INT64,
                             .cut = cut};

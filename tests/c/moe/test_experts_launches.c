@@ -90,9 +90,9 @@ static void check_quantized_activations(arena *memory, rng *r, covey_dtype dtype
                                      {"many", {200, 400}, {2, 4}, {128, 260}, {128, 260}, 100}};
   layer_extras extras = {true, true, .is_tidy = true, .quantizes_activations = true};
   for (int64_t i = 0; i < 2 * COUNT_OF(tidy); i++) {
-    experts_call call = experts_draw(memory, r, &tidy[i / 2], CALL_WHOLE, dtype, extras);
-    const bool fuses = strcmp(experts_path(&call), "fused_gate") == 0;
-    CHECK(fuses ? fake.capability == 90 : strcmp(experts_path(&call), "composed") == 0);
+    const bool fuses = fake.capability == 90;
+    experts_call call = experts_draw_on_path(memory, r, &tidy[i / 2], dtype, extras,
+                                             fuses ? "fused_gate" : "composed");
     CHECK(check_call(&call) == (fuses ? 5 : 6));
     experts_free(&call);
   }

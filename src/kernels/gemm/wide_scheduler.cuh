@@ -1,7 +1,8 @@
-/* The warp of Hopper's kernel for a quantised B that finds the block's tiles. */
+/* The warp of Hopper's kernels for quantised operands that finds the block's tiles. */
 #pragma once
 
-#include "kernels/gemm/quantized_sm90_shared.cuh"
+#include "kernels/gemm/line_decoder.cuh"
+#include "kernels/gemm/wide_notices.cuh"
 
 /* 32 groups of a cut, one for each lane. Their tiles are numbered in order. */
 struct GroupWindow {
@@ -32,6 +33,17 @@ struct GroupWindow {
   }
 };
 
+/* What the scheduler asks of a kernel's `Ends`, for a plain product. */
+struct PlainPlaces {
+  static DEVICE int product_of(const Notice &notice) { return warp_uniform(notice.product); }
+
+  DEVICE int32_t row_of_a(int32_t row) const { return row; }
+
+  DEVICE int32_t first_col_of_box(uint32_t tile_col, uint32_t box, uint32_t box_cols) const {
+    return static_cast<int32_t>(tile_col + box * box_cols);
+  }
+};
+
 template <class Ends>
 struct Scheduler {
   const covey_quantized_launch &launch;
@@ -52,7 +64,7 @@ struct Scheduler {
       if (round >= all) break;
       const uint32_t left = all - round;
       const uint32_t shift =
-          min(left <= gridDim.x / 4 ? 2U : left <= gridDim.x / 2, 2 - launch.wide.k_shift);
+          min(left <= gridDim.x / 4 ? 2U : left <= gridDim.x / 2, launch.wide.most_sharing_shift);
       const uint32_t tile = round + (blockIdx.x >> shift);
       if (tile >= all) break;
       const uint32_t each = WARPGROUPS >> launch.wide.k_shift >> shift;
@@ -96,11 +108,11 @@ private:
   }
 
   DEVICE Notice &next_notice() const {
-    wait(&block_memory().taken[ring.stage()], ring.phase() ^ 1);
-    return block_memory().notices[ring.stage()];
+    wait(&notice_board().taken[ring.stage()], ring.phase() ^ 1);
+    return notice_board().notices[ring.stage()];
   }
 
-  DEVICE void publish() { ptx::mbarrier_arrive(&block_memory().posted[ring.take().stage()]); }
+  DEVICE void publish() { ptx::mbarrier_arrive(&notice_board().posted[ring.take().stage()]); }
 
   /* Of a group that has `rows` rows from `start` on, which its tiles share about evenly. */
   DEVICE void post(const covey_quantized_product &p, uint32_t group, uint32_t start, uint32_t rows,
@@ -125,8 +137,10 @@ private:
           has_cols ? stages_of(launch.wide, k, lane & ((1 << shift) - 1)) : -1;
     }
     if (lane == 0) {
-      notice.product = &p - covey_products_of(&launch), notice.group = group;
-      notice.first_row = first, notice.rows = count, notice.col = col, notice.k = k;
+      const auto index = [](auto value) { return static_cast<int32_t>(value); };
+      notice.product = index(&p - covey_products_of(&launch)), notice.group = index(group);
+      notice.first_row = index(first), notice.rows = index(count), notice.col = index(col),
+      notice.k = index(k);
       notice.stages = stages_of(launch.wide, k, 0);
       notice.is_read_once = tiles == 1 && bands + 1 == 1 << (WARPGROUPS >> shift);
       notice.is_rehearsal = false;
@@ -137,11 +151,11 @@ private:
 #pragma unroll
     for (uint32_t line = lane_index(); line < MOST_ROWS; line += 32) {
       if (line / 32 * 32 >= count || !has_k) break;
-      block_memory().rows_of_a[ring.stage()][line % 4][line / 4] =
+      notice_board().rows_of_a[ring.stage()][line % 4][line / 4] =
           ends.row_of_a(first + min(line, count - 1));
     }
     publish();
-    if (has_k) prefetch_scales(p, group, col);
+    if (has_k && Ends::DECODES) prefetch_scales(p, group, col);
     if (has_k && ring.count == 1 && launch.offsets_are == COVEY_OFFSETS_SETTLED)
       prefetch_weights(p, group, col);
     __syncwarp();
