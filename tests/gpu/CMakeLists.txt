@@ -1,5 +1,6 @@
 # The copies of test_every_kernel that sanitizers.py runs under racecheck. They differ from it only
-# in Hopper's attention kernels. They take minutes to compile, so they are made only on request.
+# in Hopper's kernels for attention and quantised operands. They take minutes to compile, so they
+# are made only on request.
 if(NOT COVEY_HAS_CUDA)
   return()
 endif()
@@ -43,7 +44,8 @@ function(add_variant name base changed)
   add_dependencies(racecheck_programs test_every_kernel_${name})
 endfunction()
 
-add_variant(all_lanes ${fatbin_folder} "^attention_(sm90|mod)" -DCOVEY_ALL_LANES_ARRIVE)
+add_variant(all_lanes ${fatbin_folder} "^attention_(sm90|mod)|(quantized|fp8)_sm90|gated_(quantized|fp8)"
+  -DCOVEY_ALL_LANES_ARRIVE)
 add_variant(planted_race ${CMAKE_CURRENT_BINARY_DIR}/all_lanes "^attention_sm90_bf16"
   -DCOVEY_ALL_LANES_ARRIVE -include ${CMAKE_CURRENT_SOURCE_DIR}/planted_race.cuh)
 add_dependencies(test_every_kernel_planted_race test_every_kernel_all_lanes)

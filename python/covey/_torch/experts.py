@@ -220,7 +220,7 @@ ROUTE = Route(
 def _check_for_activations(name: str, stack: Any, transposed: bool) -> None:
     """The library checks this too, but not for tracers."""
     if isinstance(stack, Tensor) or stack.element != "e4m3":
-        fault = f"{name} must be e4m3"
+        fault = f"{name} must be e4m3, in a covey.Quantized"
     elif stack.global_scale is not None:
         fault = f"{name} must have no global scale"
     else:

@@ -179,6 +179,7 @@ def check_kind(tensor: torch.Tensor, name: str, may_be_mask: bool) -> None:
         *most, last = filter(None, ("bool" if may_be_mask else None, *_native.TORCH_DTYPE_NAMES))
         raise TypeError(
             f"{name} has dtype {tensor.dtype}; covey takes {', '.join(most)} and {last}"
+            + (", or FP8 in a covey.Quantized" if tensor.dtype == torch.float8_e4m3fn else "")
         )
 
 

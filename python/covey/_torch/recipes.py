@@ -57,6 +57,8 @@ def _checked_matrix(side: Side) -> Tensor:
     matrix = strided(side.matrix, name)
     if matrix.dtype != torch.float8_e4m3fn:
         raise TypeError(f"{name} has dtype {matrix.dtype}; covey takes torch.float8_e4m3fn")
+    if matrix.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, which a scaled product does not give")
     if matrix.ndim not in (2, 3):
         raise ValueError(f"{name} must be 2-D or 3-D, not {matrix.ndim}-D")
     return matrix
