@@ -155,7 +155,7 @@ def test_a_graph_reads_new_values():
         covey.grouped_mm(a, b[None], offs, out=outs[2])
 
     calls()
-    graph = capture(calls)
+    graph, _ = capture(calls)
     a.scales.mul_(2)
     offs.fill_(5)
     graph.replay()
