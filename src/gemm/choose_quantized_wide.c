@@ -33,10 +33,8 @@ static bool spans_steps(covey_block_side side, int32_t length) {
 static bool suits_fp8(const covey_quantized_product *p) {
   const covey_quantized *b = &p->b;
   const uintptr_t starts = (uintptr_t)b->data | (uintptr_t)b->group_bytes | (uintptr_t)b->col_bytes;
-  const int64_t scales_pitch = p->a_scales.data ? p->a_scales.row_bytes : 0;
-  return scales_pitch == (int32_t)scales_pitch && b->row_bytes == 1 && starts % 16 == 0 &&
-         p->k % 16 == 0 && p->k <= MOST_FP8_TERMS && spans_steps(p->a_scales.cols, p->k) &&
-         spans_steps(b->scales.rows, p->k) &&
+  return b->row_bytes == 1 && starts % 16 == 0 && p->k % 16 == 0 && p->k <= MOST_FP8_TERMS &&
+         spans_steps(p->a_scales.cols, p->k) && spans_steps(b->scales.rows, p->k) &&
          (!covey_has_scales_along_k(p) || spans_steps(b->scales.cols, p->n));
 }
 
@@ -60,7 +58,7 @@ bool covey_suits_wide(const covey_quantized_launch *launch, const covey_quantize
 void covey_describe_wide(const covey_quantized_launch *launch, covey_quantized_product *p) {
   p->format = covey_line_format_of(&p->b, launch->dtypes.in);
   p->has_col_terms = p->bias.data || p->b.global_scales.data ||
-                     (launch->has_fp8_a && p->b.scales.data && !covey_has_scales_along_k(p));
+                     (launch->has_fp8_a && !covey_has_scales_along_k(p));
   p->has_whole_runs = launch->dtypes.out == launch->dtypes.in && !p->c.data &&
                       p->bias.row_stride == 0 && p->n % 8 == 0 &&
                       has_aligned_rows(covey_input_of(p->d), 2, launch->strides.d);

@@ -4,39 +4,39 @@
 
 namespace {
 
-struct Fp8Ends : PlainPlaces, Fp8Tiles {
-  static constexpr bool NEEDS_BOTH_BOXES = false;
+struct Fp8Ends : PlainPlaces {
+  static constexpr bool DECODES = false, NEEDS_BOTH_BOXES = false;
 
   /* The sums have alpha, and a bias that is the same in all rows. */
   template <class Element>
   DEVICE void write(const covey_quantized_launch &launch, const covey_quantized_product &p,
-                    const Notice &notice, uint32_t warp, const WarpSums &sums) const {
-    const uint32_t lane = lane_index(), first_col = notice.col + warp / 4 * BOX_COLS;
-    const uint32_t rows = warp_uniform(notice.rows);
+                    const Notice &notice, uint32_t warp, const StagedSums<Element> &staged) const {
+    const uint32_t lane = lane_index(), first_col = notice.col + WARP_COLS * warp;
     if (__builtin_expect(!p.has_whole_runs, false)) {
       const bool adds_bias = p.bias.row_stride != 0 && notice.k > 0;
-      sums.one_by_one(warp, rows, [&](uint32_t row, uint32_t col, f32 value) {
-        if (first_col + col < p.n)
-          write_product(launch, p, notice.group, notice.first_row + row, first_col + col, value,
+      staged.one_by_one([&](uint32_t row, f32 value) {
+        if (first_col + lane < p.n)
+          write_product(launch, p, notice.group, notice.first_row + row, first_col + lane, value,
                         adds_bias);
       });
       return;
     }
-    const uint32_t col = first_col + lane % 16 * 8, end_row = col < p.n ? rows : 0;
+    const uint32_t col = first_col + lane % 4 * 8,
+                   from = staged.staging + staged.place_of(lane / 4, lane % 4);
+    const uint32_t end_row = col < p.n ? staged.rows : 0;
     const char *to = notice.d + 2 * col;
 #pragma unroll 1
-    for (uint32_t round = 0; round < WarpSums::ROUNDS && WarpSums::first_row_of(round, warp) < rows;
-         ++round) {
-      sums.stage<Element>(round, warp);
+    for (uint32_t first = 0; first < staged.rows; first += StagedSums<Element>::ROWS) {
+      staged.stage(first);
       __syncwarp();
-      uint4 runs[4];
+      uint4 runs[StagedSums<Element>::ROWS / 8];
 #pragma unroll
-      for (int at = 0; at < 4; ++at)
-        runs[at] = load_shared<uint4>(WarpSums::place_of(warp, 2 * at + lane / 16, lane % 16));
+      for (int at = 0; at < StagedSums<Element>::ROWS / 8; ++at)
+        runs[at] = load_shared<uint4>(from + 8 * StagedSums<Element>::ROW_BYTES * at);
       __syncwarp();
 #pragma unroll
-      for (int at = 0; at < 4; ++at) {
-        const uint32_t row = WarpSums::first_row_of(round, warp) + 2 * at + lane / 16;
+      for (int at = 0; at < StagedSums<Element>::ROWS / 8; ++at) {
+        const uint32_t row = first + 8 * at + lane / 4;
         const char *own =
             stepped(to, 2 * static_cast<int32_t>(p.d.row_stride), static_cast<int>(row));
         if (row < end_row)

@@ -5,12 +5,6 @@
 
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, PERMUTERS = 2;
 
-/* What the scheduler asks of every `Ends` of this kernel. */
-struct DecodedTiles {
-  static constexpr bool DECODES = true;
-  static constexpr int ROW_STEP = 16;
-};
-
 /* The stages follow. For each part of K they have a line for each column of B, in two boxes. Then
  * for each part come two panels of A, which hold 64 of K each. */
 struct alignas(1024) Shared : NoticeBoard {

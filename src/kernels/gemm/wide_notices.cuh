@@ -63,6 +63,16 @@ DEVICE void for_each_notice(Work work) {
   }
 }
 
+/* Calls `work` with `first`, a multiple of APART, as a constant: registers take only fixed indices.
+ */
+template <int APART, int FROM = 0, class Work>
+DEVICE void with_constant_row(uint32_t first, Work work) {
+  if constexpr (FROM + APART < MOST_ROWS) {
+    if (first != FROM) return with_constant_row<APART, FROM + APART>(first, work);
+  }
+  work(FROM);
+}
+
 /* For a whole block. False if the offsets are bad. Unless they have to be checked, each warp goes
  * on to wait for the kernel before this one only when it needs what that writes. */
 template <int THREADS>

@@ -120,8 +120,7 @@ private:
     const uint32_t tiles = GroupWindow::row_tiles(launch, rows);
     uint32_t first = start, count = rows, col_tile = tile;
     if (tiles > 1) {
-      const uint32_t each =
-          ((rows + tiles - 1) / tiles + Ends::ROW_STEP - 1) / Ends::ROW_STEP * Ends::ROW_STEP;
+      const uint32_t each = ((rows + tiles - 1) / tiles + 15) / 16 * 16;
       const uint32_t in_strip = ROW_TILES_TOGETHER * p.col_slots, own = tile % in_strip;
       const uint32_t strip = tile / in_strip * ROW_TILES_TOGETHER;
       const uint32_t height = min(ROW_TILES_TOGETHER, tiles - strip);

@@ -10,39 +10,37 @@ namespace {
 
 static_assert(COVEY_ROW_BLOCK == BOX_COLS);
 
-struct GatedEnds : GatedPlaces, Fp8Tiles {
-  static constexpr bool NEEDS_BOTH_BOXES = true;
-  /* Of a round's staged rows each warp takes four, and a lane so many outputs of one. */
+struct GatedEnds : GatedPlaces {
+  static constexpr bool DECODES = false, NEEDS_BOTH_BOXES = true;
+  /* Of all warps' staged rows each warp takes four, and a lane so many outputs of one. */
   static constexpr int OUTPUTS = COVEY_ROW_BLOCK / 8;
 
   template <class Element>
   DEVICE void write(const covey_quantized_launch & /* launch */, const covey_quantized_product &p,
-                    const Notice &notice, uint32_t warp, const WarpSums &sums) const {
-    const uint32_t stager = warp / 2, staged_row = warp % 2 * 4 + lane_index() % 4,
-                   part = lane_index() / 4;
-    const uint32_t col = notice.col / 2 + OUTPUTS * part, rows = warp_uniform(notice.rows);
+                    const Notice &notice, uint32_t warp, const StagedSums<Element> &staged) const {
+    static_assert(StagedSums<Element>::ROWS == 4 * CONSUMER_WARPS);
+    const uint32_t own_row = 4 * warp + lane_index() % 4, part = lane_index() / 4;
+    const uint32_t col = notice.col / 2 + OUTPUTS * part;
 #pragma unroll 1
-    for (uint32_t round = 0; round < WarpSums::ROUNDS && WarpSums::first_row_of(round, 0) < rows;
-         ++round) {
-      sums.stage<Element>(round, warp);
+    for (uint32_t first = 0; first < staged.rows; first += StagedSums<Element>::ROWS) {
+      staged.stage(first);
       sync_threads<32 * CONSUMER_WARPS>(1);
       uint32_t pairs[OUTPUTS];
-      read_gates_and_ups(stager, staged_row, part, pairs);
+      read_gates_and_ups<Element>(own_row, part, pairs);
       sync_threads<32 * CONSUMER_WARPS>(1);
-      const uint32_t first = WarpSums::first_row_of(round, stager);
-      if (first >= rows) continue;
+      if (first + 4 * warp >= staged.rows) continue;
 
       f32 values[OUTPUTS];
       activate<Element>(pairs, values);
       const covey_divisor scale = covey_row_block_scale(largest_of_row(values, col < gated.width));
-      if (first + staged_row >= rows || col >= gated.width) continue;
+      if (first + own_row >= staged.rows || col >= gated.width) continue;
       AlignedArray<uint32_t, OUTPUTS / 4> codes;
 #pragma unroll
       for (int at = 0; at < OUTPUTS; at += 4) {
         codes.values[at / 4] = covey_row_pair(values[at], values[at + 1], scale) |
                                covey_row_pair(values[at + 2], values[at + 3], scale) << 16;
       }
-      const int64_t row = notice.first_row + first + staged_row;
+      const int64_t row = notice.first_row + first + own_row;
       *reinterpret_cast<decltype(codes) *>(in_global_memory(covey_row_codes(p.d, row) + col)) =
           codes;
       if (part == 0)
@@ -52,22 +50,22 @@ struct GatedEnds : GatedPlaces, Fp8Tiles {
   }
 
 private:
-  /* Each pair is an output's gate and its up. `stager` is a warp of each warpgroup. */
-  DEVICE void read_gates_and_ups(uint32_t stager, uint32_t row, uint32_t part,
-                                 uint32_t (&pairs)[OUTPUTS]) const {
-    const auto read = [&](uint32_t box, uint32_t eight) {
-      return load_shared<AlignedArray<uint32_t, 4>>(
-          WarpSums::place_of(4 * box + stager, row, eight));
+  /* Each pair is an output's gate and its up. */
+  template <class Element>
+  DEVICE void read_gates_and_ups(uint32_t row, uint32_t part, uint32_t (&pairs)[OUTPUTS]) const {
+    const auto read = [&](uint32_t warp, uint32_t eight) {
+      return load_shared<AlignedArray<uint32_t, 4>>(shared_address(block_memory().staging[warp]) +
+                                                    StagedSums<Element>::place_of(row, eight));
     };
     if (is_interleaved()) {
 #pragma unroll
-      for (int at = 0; at < OUTPUTS; ++at)
-        pairs[at] = read(part / 4, part % 4 * 4 + at / 4).values[at % 4];
+      for (int at = 0; at < OUTPUTS; ++at) pairs[at] = read(part, at / 4).values[at % 4];
       return;
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto gates = read(0, 2 * part + half), ups = read(1, 2 * part + half);
+      const auto gates = read(part / 2, part % 2 * 2 + half),
+                 ups = read(4 + part / 2, part % 2 * 2 + half);
 #pragma unroll
       for (int at = 0; at < 8; ++at)
         pairs[8 * half + at] =
@@ -109,7 +107,7 @@ private:
   extern "C" __global__ void __launch_bounds__(threads, 1)                                         \
       COVEY_SYMBOL(family, variant)(const __grid_constant__ covey_gated_quantized_launch gated) {  \
     run_fp8_sm90<COVEY_ELEMENT>(*reinterpret_cast<const covey_quantized_launch *>(gated.product),  \
-                                GatedEnds{{gated}, {}});                                           \
+                                GatedEnds{{gated}});                                               \
   }
 
 COVEY_KERNELS(DEFINE_KERNEL)
