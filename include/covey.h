@@ -633,11 +633,11 @@ COVEY_API covey_status covey_batched_attention_backward(covey_context *context,
 
 /* ---- Expert layers --------------------------------------------------------------------------- */
 
-/* Larger layers are refused with COVEY_UNSUPPORTED, as are those in which gate_up, or a matrix with
+/* Larger layers are refused with COVEY_UNSUPPORTED, as are those in which a stack, or a matrix with
  * a row for each token or choice, would pass COVEY_MAX_OUTPUT_ELEMENTS. */
 #define COVEY_MAX_EXPERTS (INT64_C(1) << 16)
 #define COVEY_MAX_CHOICES (INT64_C(1) << 29)    /* each of tokens, top_k and their product */
-#define COVEY_MAX_LAYER_SIDE (INT64_C(1) << 24) /* each of hidden_size and width */
+#define COVEY_MAX_LAYER_SIDE (INT64_C(1) << 24) /* each of hidden_size, width and the ranks */
 
 /* Each token chooses top_k experts, maybe one several times. Token t's j-th is choice number
  * t * top_k + j. A choice whose index is -1 or `experts` is skipped.
@@ -706,6 +706,15 @@ typedef enum covey_clamp {
   COVEY_CLAMP_GPT_OSS = 3 /* x / (1 + exp(-1.702 x)) * (v + 1), where x = min(g, L). f is SiLU. */
 } covey_clamp;
 
+/* A low-rank adapter for a stack of N by K weights. Where expert e's weights multiply x, the layer
+ * adds b[e] (a[e] x) to the result, and never forms b[e] a[e]. The inner product and that sum are
+ * each rounded once more to the dtype. x is taken before quantize_activations rounds it. */
+typedef struct covey_lora {
+  int64_t rank;        /* 0 for no adapter. */
+  covey_stack_input a; /* experts by rank by K */
+  covey_stack_input b; /* experts by N by rank */
+} covey_lora;
+
 typedef struct covey_experts_options {
   size_t size;               /* sizeof(covey_experts_options) */
   covey_dtype dtype;         /* Of all but the routing weights. It has no default. */
@@ -725,6 +734,7 @@ typedef struct covey_experts_options {
    * each element is the nearest to its f32 quotient. A stack that a forward pass reads must then be
    * one that a_quantization allows as B. A backward pass ignores this. */
   int64_t quantize_activations;
+  covey_lora gate_up_lora, down_lora; /* A function reads those of the stacks that it reads. */
 } covey_experts_options;
 
 /* For each choice of an expert e by a token t that is not skipped:
@@ -753,8 +763,8 @@ typedef struct covey_experts_problem {
  * choices give the same bits. Overlaps are refused as in covey_gemm, and nothing is in place.
  *
  * This and the four functions below take scratch memory for each choice, on the CPU too: at most
- * hidden_size + P + width elements, and covey_route's arrays, with all lengths rounded up to 64. On
- * a GPU one covey_gemm_ragged's scratch may come on top. */
+ * hidden_size + P + width elements, twice the larger rank, and covey_route's arrays, with all
+ * lengths rounded up to 64. On a GPU one covey_gemm_ragged's scratch may come on top. */
 COVEY_API covey_status covey_experts(covey_context *context, const covey_experts_options *options,
                                      const covey_experts_problem *problem, covey_stream stream);
 
@@ -769,6 +779,10 @@ COVEY_API covey_status covey_experts_down(covey_context *context,
                                           const covey_experts_problem *problem,
                                           covey_stream stream);
 
+typedef struct covey_lora_gradients {
+  covey_stack_output d_a, d_b;
+} covey_lora_gradients;
+
 /* Each has the shape and dtype of its namesake. An output that is null is not computed. All of the
  * others is written: 0 for a skipped choice and for an idle expert. */
 typedef struct covey_experts_gradients {
@@ -781,14 +795,16 @@ typedef struct covey_experts_gradients {
   covey_output d_hidden;
   covey_stack_output d_gate_up;
   covey_output d_gate_up_bias;
+  covey_lora_gradients d_gate_up_lora, d_down_lora;
 } covey_experts_gradients;
 
 /* The second half's backward pass reads that half's inputs and d_out, and writes d_weights, d_down,
- * d_down_bias and d_projected. The first half's reads hidden, gate_up and d_projected, and writes
- * the last three. Both give the same bits each time.
+ * d_down_bias, d_down_lora and d_projected. The first half's reads hidden, gate_up, its adapter and
+ * d_projected, and writes the rest. Both give the same bits each time.
  *
  * In f16, d_down is made from d_out times the routing weight, and d_out times `down` stays in f32.
- * So nothing overflows sooner than when each step of the formulas is differentiated in turn. */
+ * So nothing overflows sooner than when each step of the formulas is differentiated in turn, but
+ * for d_out times down_lora.b, which is rounded to f16 before the routing weight applies. */
 COVEY_API covey_status covey_experts_down_backward(covey_context *context,
                                                    const covey_experts_options *options,
                                                    const covey_experts_problem *problem,

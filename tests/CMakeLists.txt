@@ -54,7 +54,7 @@ set(backend_tests cases refusals overlap rounding huge random sources forks
   quantized_cases quantized_refusals quantized_random
   attention_cases attention_gradient_cases attention_score_cases attention_dropout_cases
   attention_page_cases attention_refusals attention_random append
-  experts_cases experts_refusals experts_random quantized_layer quantize)
+  experts_cases experts_refusals experts_random experts_lora quantized_layer quantize)
 set(cuda_tests ${backend_tests})
 if(COVEY_HAS_CUDA)
   list(APPEND cuda_tests graphs streams ragged_streams experts_streams)

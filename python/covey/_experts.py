@@ -41,6 +41,8 @@ def experts(
     clamp: Clamp | None = None,
     limit: float | None = None,
     quantize_activations: bool = False,
+    gate_up_lora: tuple[Matrix, Matrix] | None = None,
+    down_lora: tuple[Matrix, Matrix] | None = None,
 ) -> Matrix:
     """Send each token through the experts that it chose, and add up their weighted results.
 
@@ -69,6 +71,9 @@ def experts(
         quantize_activations: Round each token and each activation to FP8, with a scale for each
             128 columns, so that both products can use FP8 tensor cores. Both stacks must be e4m3.
             The backward pass takes that rounding for the identity.
+        gate_up_lora, down_lora: A pair (a, b) of [experts, rank, K] and [experts, N, rank], for a
+            stack that takes K columns to N. The layer acts as if those weights were w + b @ a, but
+            never forms that sum. `transposed` does not change these shapes.
 
     It takes part in autograd, to first order, and in autocast, torch.compile and torch.export.
 
@@ -76,16 +81,37 @@ def experts(
         ValueError: A size, device or value is wrong.
         TypeError: A dtype or a kind of object is wrong.
     """
+    tensors: tuple[object, ...]
     tensors = hidden, top_k_index, top_k_weights, gate_up, down, gate_up_bias, down_bias
     options = activation, gating, transposed, clamp, limit, quantize_activations
+    is_plain = gate_up_lora is None and down_lora is None
+    if not is_plain:
+        tensors += (
+            *_factors_of(gate_up_lora, "gate_up_lora"),
+            *_factors_of(down_lora, "down_lora"),
+        )
     loaded_torch = sys.modules.get("torch")
     if loaded_torch is None or not loaded_torch.compiler.is_dynamo_compiling():
-        out: Matrix | None = _native.experts(options, *tensors)
+        entry = _native.experts if is_plain else _native.lora_experts
+        out: Matrix | None = entry(options, *tensors)
         if out is not None:
             return out
     from covey.ops import _OPERATORS
 
-    return _OPERATORS["experts"].dispatch(tensors, options)  # type: ignore[no-any-return]
+    operator = _OPERATORS["experts" if is_plain else "lora_experts"]
+    return operator.dispatch(tensors, options)  # type: ignore[no-any-return]
+
+
+def _factors_of(lora: object, name: str) -> tuple[object, ...]:
+    if lora is None:
+        return None, None
+    if not isinstance(lora, (tuple, list)):
+        raise TypeError(f"{name} must be a pair (a, b) or None, not {type(lora).__name__}")
+    if len(lora) != 2:
+        raise ValueError(f"{name} must be a pair (a, b), but it has {len(lora)} members")
+    if lora[0] is None or lora[1] is None:
+        raise TypeError(f"{name} must have both of its factors, but one is None")
+    return tuple(lora)
 
 
 def route(top_k_index: Matrix, experts: int) -> Routing[Matrix]:

@@ -11,10 +11,10 @@
 #include "core/dtype.h"
 
 /* For a loop over a table's rows or an array's sides. */
-#define COVEY_UNROLLED _Pragma("GCC unroll 24")
+#define COVEY_UNROLLED _Pragma("GCC unroll 29")
 
 enum {
-  COVEY_MOST_OPERANDS = 24,
+  COVEY_MOST_OPERANDS = 29,
   COVEY_MOST_SIDES = 14,
   COVEY_MOST_RECORDS = 4,
   COVEY_MAX_RANK = 4

@@ -93,6 +93,21 @@ static covey_status check_elements(const char *name, int64_t elements) {
   return covey_check_size(COVEY_NOT_IN_A_LIST, name, elements, COVEY_MAX_OUTPUT_ELEMENTS);
 }
 
+/* An adapter counts only if the function reads its stack. Returns the bit that then says so. */
+static int adapted(covey_lora *lora, int stack, int function, int bit) {
+  if (!(covey_moe_rows[stack].readers & function)) lora->rank = 0;
+  return lora->rank ? bit : 0;
+}
+
+static covey_status check_lora(const covey_choices *choices, const covey_lora *lora, int64_t n,
+                               int64_t k) {
+  if (lora->rank == 0) return COVEY_OK;
+  const int64_t matrix_size = lora->rank * (n > k ? n : k);
+  COVEY_TRY(check_elements("choices * rank", covey_choice_count(choices) * lora->rank));
+  COVEY_TRY(check_elements("the size of an adapter's matrix", matrix_size));
+  return check_elements("the size of an adapter's stack", choices->experts * matrix_size);
+}
+
 /* Each product then keeps within its own limits, so none fails after another has written. */
 static covey_status check_products(const covey_moe_call *call) {
   const covey_experts_problem *p = &call->problem;
@@ -102,7 +117,10 @@ static covey_status check_products(const covey_moe_call *call) {
   COVEY_TRY(check_elements("tokens * hidden_size", p->choices.tokens * p->hidden_size));
   COVEY_TRY(check_elements("choices * P", count * call->projected_width));
   COVEY_TRY(check_elements("P * hidden_size", matrix_size));
-  return check_elements("experts * P * hidden_size", p->choices.experts * matrix_size);
+  COVEY_TRY(check_elements("experts * P * hidden_size", p->choices.experts * matrix_size));
+  COVEY_TRY(
+      check_lora(&p->choices, &call->options.gate_up_lora, call->projected_width, p->hidden_size));
+  return check_lora(&p->choices, &call->options.down_lora, p->hidden_size, p->width);
 }
 
 __attribute__((flatten)) covey_status covey_read_moe(const covey_context *context, int function,
@@ -121,8 +139,14 @@ __attribute__((flatten)) covey_status covey_read_moe(const covey_context *contex
                                FIRST_GRADIENTS_SIZE, "gradients", "covey_experts_gradients"));
     call->options.quantize_activations = 0;
   }
+  covey_lora *gate_up_lora = &call->options.gate_up_lora, *down_lora = &call->options.down_lora;
   covey_problem_view view = view_of(p, &p->choices, function);
+  view.uses |= adapted(gate_up_lora, COVEY_MOE_GATE_UP, function, COVEY_ADAPTS_GATE_UP) |
+               adapted(down_lora, COVEY_MOE_DOWN, function, COVEY_ADAPTS_DOWN);
   view.records[COVEY_MOE_GRADIENTS_RECORD] = &call->gradients;
+  view.records[COVEY_MOE_OPTIONS_RECORD] = &call->options;
+  view.sides[COVEY_SIDE_GATE_UP_RANK] = gate_up_lora->rank;
+  view.sides[COVEY_SIDE_DOWN_RANK] = down_lora->rank;
   view.sides[COVEY_SIDE_HIDDEN] = p->hidden_size;
   view.sides[COVEY_SIDE_WIDTH] = p->width;
   view.dtypes[COVEY_INPUT_DTYPE] = call->options.dtype;

@@ -6,7 +6,8 @@
 #include "moe/step.h"
 
 typedef struct covey_moe_call {
-  /* Defaults are resolved. A quantization is null unless the call reads a quantised stack. */
+  /* Defaults are resolved. A quantization is null unless the call reads a quantised stack, and
+   * a rank is 0 unless it reads that adapter. */
   covey_experts_options options;
   covey_experts_problem problem;
   covey_experts_gradients gradients;

@@ -1,7 +1,7 @@
 /* Routing, and the expert layer's forward pass, composed once for every back end. */
 #include "core/error_flag.h"
 #include "core/quantization.h"
-#include "moe/moe.h"
+#include "moe/lora.h"
 
 covey_status covey_route(covey_context *context, const covey_route_problem *problem,
                          covey_stream stream) {
@@ -19,26 +19,41 @@ static covey_status take_tokens(const covey_moe *layer, covey_step_kind kind) {
                          covey_step_of(layer, kind, p->hidden, layer->tokens, p->hidden_size));
 }
 
+/* An adapter reads the plain rows, before quantised ones take their place. */
 static covey_status gather(const covey_moe *layer) {
+  const covey_adapter adapter = covey_gate_up_adapter(layer);
   COVEY_TRY(covey_route_moe(layer, COVEY_ROUTE_FOR_FORWARD));
-  return take_tokens(layer, quantizes(layer) ? COVEY_GATHER_QUANTIZED : COVEY_GATHER);
+  if (!quantizes(layer) || adapter.factors.rank) COVEY_TRY(take_tokens(layer, COVEY_GATHER));
+  COVEY_TRY(covey_shrink(layer, adapter, layer->tokens));
+  return quantizes(layer) ? take_tokens(layer, COVEY_GATHER_QUANTIZED) : COVEY_OK;
 }
 
-static covey_projection first_projection(const covey_moe *layer, covey_output to) {
+static covey_status project_tokens(const covey_moe *layer, covey_output to) {
   const covey_experts_problem *p = &layer->call.problem;
-  return (covey_projection){.from = covey_input_of(layer->tokens),
-                            .weights = covey_gate_up_of(layer),
-                            .bias = p->gate_up_bias,
-                            .to = to,
-                            .n = layer->call.projected_width,
-                            .k = p->hidden_size,
-                            .offsets_are = COVEY_OFFSETS_SETTLED};
+  COVEY_TRY(gather(layer));
+  COVEY_TRY(covey_project(layer, (covey_projection){.from = covey_input_of(layer->tokens),
+                                                    .weights = covey_gate_up_of(layer),
+                                                    .bias = p->gate_up_bias,
+                                                    .to = to,
+                                                    .n = layer->call.projected_width,
+                                                    .k = p->hidden_size,
+                                                    .offsets_are = COVEY_OFFSETS_SETTLED}));
+  return covey_expand(layer, covey_gate_up_adapter(layer), to);
 }
 
-static covey_status activate(const covey_moe *layer, covey_output projected) {
-  const covey_step_kind kind = quantizes(layer) ? COVEY_ACTIVATE_QUANTIZED : COVEY_ACTIVATE;
+static covey_status activate_as(const covey_moe *layer, covey_step_kind kind,
+                                covey_output projected) {
   return covey_take_step(layer, covey_step_of(layer, kind, covey_input_of(projected),
                                               layer->activated, layer->call.problem.width));
+}
+
+/* In the same order as `gather`. */
+static covey_status activate(const covey_moe *layer, covey_output projected) {
+  const covey_adapter adapter = covey_down_adapter(layer);
+  if (!quantizes(layer) || adapter.factors.rank)
+    COVEY_TRY(activate_as(layer, COVEY_ACTIVATE, projected));
+  COVEY_TRY(covey_shrink(layer, adapter, layer->activated));
+  return quantizes(layer) ? activate_as(layer, COVEY_ACTIVATE_QUANTIZED, projected) : COVEY_OK;
 }
 
 static covey_status project_and_combine(const covey_moe *layer, covey_output activated,
@@ -51,6 +66,7 @@ static covey_status project_and_combine(const covey_moe *layer, covey_output act
                                                     .n = p->hidden_size,
                                                     .k = p->width,
                                                     .offsets_are = offsets_are}));
+  COVEY_TRY(covey_expand(layer, covey_down_adapter(layer), layer->tokens));
   covey_step combine =
       covey_step_of(layer, COVEY_COMBINE, covey_input_of(layer->tokens), p->out, p->hidden_size);
   combine.weights = p->weights;
@@ -58,8 +74,7 @@ static covey_status project_and_combine(const covey_moe *layer, covey_output act
 }
 
 static covey_status run_up(const covey_moe *layer) {
-  COVEY_TRY(gather(layer));
-  return covey_project(layer, first_projection(layer, layer->call.problem.projected));
+  return project_tokens(layer, layer->call.problem.projected);
 }
 
 static bool changes_nothing(const covey_experts_options *options) {
@@ -70,15 +85,16 @@ static bool changes_nothing(const covey_experts_options *options) {
 static covey_status run_down(const covey_moe *layer) {
   const covey_output projected = layer->call.problem.projected;
   COVEY_TRY(covey_route_moe(layer, COVEY_ROUTE_FOR_FORWARD));
-  if (changes_nothing(&layer->call.options))
+  if (changes_nothing(&layer->call.options)) {
+    COVEY_TRY(covey_shrink(layer, covey_down_adapter(layer), projected));
     return project_and_combine(layer, projected, COVEY_OFFSETS_GOOD);
+  }
   COVEY_TRY(activate(layer, projected));
   return project_and_combine(layer, layer->activated, COVEY_OFFSETS_SETTLED);
 }
 
 static covey_status run_composed(const covey_moe *layer) {
-  COVEY_TRY(gather(layer));
-  COVEY_TRY(covey_project(layer, first_projection(layer, layer->projected)));
+  COVEY_TRY(project_tokens(layer, layer->projected));
   COVEY_TRY(activate(layer, layer->projected));
   return project_and_combine(layer, layer->activated, COVEY_OFFSETS_SETTLED);
 }
@@ -106,8 +122,14 @@ static covey_fused_moe fused_moe_of(const covey_moe *layer) {
                            .tokens = layer->tokens};
 }
 
+static int64_t larger_rank(const covey_moe *layer) {
+  const int64_t first = layer->call.options.gate_up_lora.rank,
+                second = layer->call.options.down_lora.rank;
+  return first > second ? first : second;
+}
+
 static covey_fusion fusion_of(const covey_context *context, const covey_moe *layer) {
-  if (!context->backend->moe->choose_fusion) return COVEY_COMPOSED;
+  if (!context->backend->moe->choose_fusion || larger_rank(layer)) return COVEY_COMPOSED;
   const covey_fused_moe fused = fused_moe_of(layer);
   return context->backend->moe->choose_fusion(context, &fused);
 }
@@ -135,7 +157,7 @@ covey_status covey_experts(covey_context *context, const covey_experts_options *
   COVEY_TRY(covey_read_moe(context, COVEY_WHOLE_MOE, options, problem, NULL, &layer.call));
   if (layer.call.problem.choices.tokens == 0) return COVEY_OK;
   const covey_fusion fusion = fusion_of(context, &layer);
-  covey_scratch_cols cols = {.activated = layer.call.problem.width};
+  covey_scratch_cols cols = {.activated = layer.call.problem.width, .shrunk = larger_rank(&layer)};
   if (fusion == COVEY_FEW_TOKENS) return covey_with_scratch(&layer, cols, run_few_tokens);
   cols.tokens = layer.call.problem.hidden_size;
   if (fusion == COVEY_FUSED_GATE) return covey_with_scratch(&layer, cols, run_with_fused_gate);
@@ -161,7 +183,9 @@ covey_status covey_experts_up(covey_context *context, const covey_experts_option
   COVEY_TRY(covey_take_fault(context));
   covey_moe layer = {.context = context, .stream = stream};
   COVEY_TRY(covey_read_moe(context, COVEY_UP, options, problem, NULL, &layer.call));
-  const covey_scratch_cols cols = {.tokens = layer.call.problem.hidden_size};
+  const covey_scratch_cols cols = {.tokens = layer.call.problem.hidden_size,
+                                   .shrunk = larger_rank(&layer)};
+  layer.is_rehearsed = cols.shrunk > 0; /* Two products then write `projected`. */
   return covey_with_scratch(&layer, cols, run_up);
 }
 
@@ -171,7 +195,8 @@ covey_status covey_experts_down(covey_context *context, const covey_experts_opti
   covey_moe layer = {.context = context, .stream = stream};
   COVEY_TRY(covey_read_moe(context, COVEY_DOWN, options, problem, NULL, &layer.call));
   const covey_experts_problem *p = &layer.call.problem;
-  const covey_scratch_cols cols = {
-      .tokens = p->hidden_size, .activated = changes_nothing(&layer.call.options) ? 0 : p->width};
+  const covey_scratch_cols cols = {.tokens = p->hidden_size,
+                                   .activated = changes_nothing(&layer.call.options) ? 0 : p->width,
+                                   .shrunk = larger_rank(&layer)};
   return covey_with_scratch(&layer, cols, run_down);
 }

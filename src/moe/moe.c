@@ -35,6 +35,8 @@ static size_t lay_out(covey_moe *moe, covey_scratch_cols cols, uintptr_t start) 
   moe->tokens = take_matrix(&next, col_bytes, cols.tokens);
   moe->projected = take_matrix(&next, col_bytes, cols.projected);
   moe->activated = take_matrix(&next, col_bytes, cols.activated);
+  moe->shrunk = take_matrix(&next, col_bytes, cols.shrunk);
+  moe->d_shrunk = take_matrix(&next, col_bytes, cols.d_shrunk);
   return next - start;
 }
 
@@ -112,7 +114,7 @@ covey_status covey_project(const covey_moe *moe, covey_projection p) {
     stored = covey_transposed_quantization(&stored);
   }
   covey_quantization of_rows = {.element = COVEY_NOT_QUANTIZED};
-  if (moe->call.options.quantize_activations) {
+  if (moe->call.options.quantize_activations && p.weights.quantization) {
     const covey_output scratch = {(void *)p.from.data, p.from.row_stride, 1};
     p.from = covey_rows_as_input(scratch);
     of_rows = covey_rows_quantization(scratch, p.k);
@@ -122,9 +124,11 @@ covey_status covey_project(const covey_moe *moe, covey_projection p) {
                                     .k = p.k,
                                     .a = p.from,
                                     .b = b,
+                                    .c = p.accumulates ? covey_input_of(p.to) : (covey_input){0},
                                     .bias = {p.bias.data, 0, p.bias.col_stride},
                                     .d = p.to,
-                                    .alpha = 1};
+                                    .alpha = 1,
+                                    .beta = p.accumulates};
   return multiply(moe, COVEY_CUT_M, whole,
                   (covey_group_strides){.b = w.expert_stride, .bias = p.bias.row_stride},
                   p.to_dtype, &of_rows, &stored, p.offsets_are);

@@ -9,7 +9,7 @@
 
 /* Columns of the scratch matrices, each with a row for every choice. */
 typedef struct covey_scratch_cols {
-  int64_t tokens, projected, activated;
+  int64_t tokens, projected, activated, shrunk, d_shrunk;
 } covey_scratch_cols;
 
 typedef struct covey_moe {
@@ -17,7 +17,8 @@ typedef struct covey_moe {
   covey_stream stream;
   covey_moe_call call;
   covey_route_problem route;
-  covey_output tokens, projected, activated; /* Scratch. */
+  /* Scratch. The last two are what lies between an adapter's factors, and its gradient. */
+  covey_output tokens, projected, activated, shrunk, d_shrunk;
   /* A pass with several outputs must not run out of memory after the first. So it is rehearsed:
    * while `product_bytes` is set nothing is launched, and the products say what they will need. */
   bool is_rehearsed;
@@ -56,14 +57,15 @@ static inline covey_weights covey_down_of(const covey_moe *moe) {
 }
 
 /* Each row of `to`, of n columns, becomes its expert's n by k weights times that row of `from`,
- * plus its expert's row of `bias`. With quantize_activations, `from` is scratch that a quantising
- * step has written. */
+ * plus its expert's row of `bias`. With quantize_activations and quantised weights, `from` is
+ * scratch that a quantising step has written. */
 typedef struct covey_projection {
   covey_input from;
   covey_weights weights;
   bool is_backward; /* The weights are k by n, and their transpose is meant. */
   covey_input bias;
   covey_output to;
+  bool accumulates; /* The result is added to `to`. */
   int64_t n, k;
   covey_dtype to_dtype; /* The layer's by default. */
   covey_offsets_state offsets_are;

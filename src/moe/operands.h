@@ -11,7 +11,9 @@ enum {
   COVEY_SIDE_EXPERTS,
   COVEY_SIDE_HIDDEN,
   COVEY_SIDE_WIDTH,
-  COVEY_SIDE_PROJECTION
+  COVEY_SIDE_PROJECTION,
+  COVEY_SIDE_GATE_UP_RANK,
+  COVEY_SIDE_DOWN_RANK
 };
 
 /* clang-format off */
@@ -22,20 +24,24 @@ static const covey_side_row covey_moe_sides[] = {
     [COVEY_SIDE_EXPERTS]    = {"choices.experts", "experts",        "numbers of experts differ", .limit = COVEY_MAX_EXPERTS},
     [COVEY_SIDE_HIDDEN]     = {"hidden_size",     "hidden_size",    "hidden sizes differ",       .limit = COVEY_MAX_LAYER_SIDE},
     [COVEY_SIDE_WIDTH]      = {"width",           "width",          "widths differ",             .limit = COVEY_MAX_LAYER_SIDE},
-    [COVEY_SIDE_PROJECTION] = {NULL,              "projection",     "projections' sizes differ", .limit = COVEY_MAX_LAYER_SIDE}};
+    [COVEY_SIDE_PROJECTION] = {NULL,              "projection",     "projections' sizes differ", .limit = COVEY_MAX_LAYER_SIDE},
+    [COVEY_SIDE_GATE_UP_RANK] = {"gate_up_lora.rank", "rank", "ranks differ", .limit = COVEY_MAX_LAYER_SIDE},
+    [COVEY_SIDE_DOWN_RANK]    = {"down_lora.rank",    "rank", "ranks differ", .limit = COVEY_MAX_LAYER_SIDE}};
 /* clang-format on */
 
-/* What a call does: the public functions, as bits. */
+/* What a call does: the public functions, as bits, and the adapters that it reads. */
 enum {
   COVEY_WHOLE_MOE = 1,
   COVEY_UP = 2,
   COVEY_DOWN = 4,
   COVEY_UP_BACKWARD = 8,
   COVEY_DOWN_BACKWARD = 16,
-  COVEY_ROUTES = 32
+  COVEY_ROUTES = 32,
+  COVEY_ADAPTS_GATE_UP = 64,
+  COVEY_ADAPTS_DOWN = 128
 };
 
-enum { COVEY_MOE_RECORD, COVEY_MOE_GRADIENTS_RECORD };
+enum { COVEY_MOE_RECORD, COVEY_MOE_GRADIENTS_RECORD, COVEY_MOE_OPTIONS_RECORD };
 
 /* Python reads them in this order, and the first that has a side is the model for the others. */
 enum {
@@ -56,6 +62,14 @@ enum {
   COVEY_MOE_D_HIDDEN,
   COVEY_MOE_D_GATE_UP,
   COVEY_MOE_D_GATE_UP_BIAS,
+  COVEY_MOE_GATE_UP_A,
+  COVEY_MOE_GATE_UP_B,
+  COVEY_MOE_DOWN_A,
+  COVEY_MOE_DOWN_B,
+  COVEY_MOE_D_GATE_UP_A,
+  COVEY_MOE_D_GATE_UP_B,
+  COVEY_MOE_D_DOWN_A,
+  COVEY_MOE_D_DOWN_B,
   COVEY_MOE_OPERANDS
 };
 
@@ -65,6 +79,7 @@ enum { COVEY_ROUTE_INDEX, COVEY_ROUTE_OFFSETS, COVEY_ROUTE_ORDER, COVEY_ROUTE_RO
 #define STACK(rows, cols) COVEY_SIDES(COVEY_SIDE_EXPERTS, COVEY_SIDE_##rows, COVEY_SIDE_##cols)
 #define PROBLEM(member) COVEY_AT(COVEY_MOE_RECORD, covey_experts_problem, member)
 #define GRADIENT(member) COVEY_AT(COVEY_MOE_GRADIENTS_RECORD, covey_experts_gradients, member)
+#define OPTION(member) COVEY_AT(COVEY_MOE_OPTIONS_RECORD, covey_experts_options, member)
 #define INDEX(problem)                                                                             \
   {"choices.index", "top_k_index", NULL}, MATRIX(TOKENS, TOP_K),                                   \
       COVEY_AT(COVEY_MOE_RECORD, problem, choices.index),                                          \
@@ -112,7 +127,24 @@ static const covey_operand_row covey_moe_rows[COVEY_MOE_OPERANDS] = {
     [COVEY_MOE_D_GATE_UP]   = {{"d_gate_up", "d_gate_up", NULL}, STACK(PROJECTION, HIDDEN),
                                GRADIENT(d_gate_up), MAY_WRITE(COVEY_UP_BACKWARD)},
     [COVEY_MOE_D_GATE_UP_BIAS] = {{"d_gate_up_bias", "d_gate_up_bias", NULL}, MATRIX(EXPERTS, PROJECTION),
-                                  GRADIENT(d_gate_up_bias), MAY_WRITE(COVEY_UP_BACKWARD)}};
+                                  GRADIENT(d_gate_up_bias), MAY_WRITE(COVEY_UP_BACKWARD)},
+
+    [COVEY_MOE_GATE_UP_A] = {{"gate_up_lora.a", "gate_up_lora[0]", NULL}, STACK(GATE_UP_RANK, HIDDEN),
+                             OPTION(gate_up_lora.a), .readers = COVEY_ADAPTS_GATE_UP},
+    [COVEY_MOE_GATE_UP_B] = {{"gate_up_lora.b", "gate_up_lora[1]", NULL}, STACK(PROJECTION, GATE_UP_RANK),
+                             OPTION(gate_up_lora.b), .readers = COVEY_ADAPTS_GATE_UP},
+    [COVEY_MOE_DOWN_A]    = {{"down_lora.a", "down_lora[0]", NULL}, STACK(DOWN_RANK, WIDTH),
+                             OPTION(down_lora.a), .readers = COVEY_ADAPTS_DOWN},
+    [COVEY_MOE_DOWN_B]    = {{"down_lora.b", "down_lora[1]", NULL}, STACK(HIDDEN, DOWN_RANK),
+                             OPTION(down_lora.b), .readers = COVEY_ADAPTS_DOWN},
+    [COVEY_MOE_D_GATE_UP_A] = {{"d_gate_up_lora.d_a", "d_gate_up_lora[0]", NULL}, STACK(GATE_UP_RANK, HIDDEN),
+                               GRADIENT(d_gate_up_lora.d_a), MAY_WRITE(COVEY_UP_BACKWARD)},
+    [COVEY_MOE_D_GATE_UP_B] = {{"d_gate_up_lora.d_b", "d_gate_up_lora[1]", NULL}, STACK(PROJECTION, GATE_UP_RANK),
+                               GRADIENT(d_gate_up_lora.d_b), MAY_WRITE(COVEY_UP_BACKWARD)},
+    [COVEY_MOE_D_DOWN_A]    = {{"d_down_lora.d_a", "d_down_lora[0]", NULL}, STACK(DOWN_RANK, WIDTH),
+                               GRADIENT(d_down_lora.d_a), MAY_WRITE(COVEY_DOWN_BACKWARD)},
+    [COVEY_MOE_D_DOWN_B]    = {{"d_down_lora.d_b", "d_down_lora[1]", NULL}, STACK(HIDDEN, DOWN_RANK),
+                               GRADIENT(d_down_lora.d_b), MAY_WRITE(COVEY_DOWN_BACKWARD)}};
 
 static const covey_operand_row covey_route_rows[] = {
     [COVEY_ROUTE_INDEX]   = {INDEX(covey_route_problem), .readers = COVEY_ROUTES},
@@ -125,6 +157,7 @@ static const covey_operand_row covey_route_rows[] = {
 #undef STACK
 #undef PROBLEM
 #undef GRADIENT
+#undef OPTION
 #undef INDEX
 #undef ROUTED
 #undef FIRST

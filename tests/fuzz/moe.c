@@ -77,14 +77,28 @@ static covey_experts_options draw_options(drawing *d) {
   }
   o.reserved = draw_is_wild(d);
   if (o.gate_up_quantization && o.down_quantization) o.quantize_activations = draw_enumerator(d, 2);
-  d->call.options =
-      draw_quantized_options(d, &o, sizeof o, o.gate_up_quantization || o.down_quantization);
   return o;
+}
+
+/* For a stack of n by k matrices. `gradients` is null in a forward pass. */
+static covey_lora draw_lora(drawing *d, int bytes, const covey_choices *c, int64_t n, int64_t k,
+                            covey_lora_gradients *gradients) {
+  const int wanted = draw_below(d, 16);
+  if (wanted < 12) return (covey_lora){0};
+  covey_lora lora = {.rank = draw_size(d, COVEY_MAX_LAYER_SIDE)};
+  add_work(d, product_of(c->tokens, c->top_k), lora.rank, 1 + n / 16 + k / 16);
+  lora.a = draw_weights(d, NULL, bytes, c->experts, lora.rank, k);
+  lora.b = draw_weights(d, NULL, bytes, c->experts, n, lora.rank);
+  if (gradients && (wanted & 1))
+    gradients->d_a = draw_stack(d, WRITTEN, bytes, c->experts, lora.rank, k);
+  if (gradients && (wanted & 2))
+    gradients->d_b = draw_stack(d, WRITTEN, bytes, c->experts, n, lora.rank);
+  return lora;
 }
 
 /* What the function does not name stays null. */
 static void draw_experts(drawing *d, operation which) {
-  const covey_experts_options o = draw_options(d);
+  covey_experts_options o = draw_options(d);
   covey_experts_problem p = {.choices = draw_choices(d)};
   covey_experts_gradients g = {0};
   const int64_t h = p.hidden_size = draw_size(d, COVEY_MAX_LAYER_SIDE);
@@ -102,11 +116,15 @@ static void draw_experts(drawing *d, operation which) {
     p.hidden = draw_input(d, bytes, tokens, h);
     p.gate_up = draw_weights(d, o.gate_up_quantization, bytes, e, both, h);
     if (!(left_out & 1)) p.gate_up_bias = draw_input(d, bytes, e, both);
+    o.gate_up_lora = draw_lora(d, bytes, &p.choices, both, h,
+                               which == ANY_UP_BACKWARD ? &g.d_gate_up_lora : NULL);
   }
   if (which == ANY_EXPERTS || which == ANY_DOWN || which == ANY_DOWN_BACKWARD) {
     p.weights = draw_input(d, weight_bytes, tokens, top_k);
     p.down = draw_weights(d, o.down_quantization, bytes, e, h, p.width);
     if (!(left_out & 2)) p.down_bias = draw_input(d, bytes, e, h);
+    o.down_lora = draw_lora(d, bytes, &p.choices, h, p.width,
+                            which == ANY_DOWN_BACKWARD ? &g.d_down_lora : NULL);
   }
   if (which == ANY_UP || which == ANY_DOWN || which == ANY_DOWN_BACKWARD)
     p.projected = draw_output(d, which == ANY_UP ? WRITTEN : READ, bytes, rows, both);
@@ -124,6 +142,8 @@ static void draw_experts(drawing *d, operation which) {
     if (!(left_out & 8)) g.d_gate_up = draw_stack(d, WRITTEN, bytes, e, both, h);
     if (!(left_out & 16)) g.d_gate_up_bias = draw_output(d, WRITTEN, bytes, e, both);
   }
+  d->call.options =
+      draw_quantized_options(d, &o, sizeof o, o.gate_up_quantization || o.down_quantization);
   d->call.problems = draw_sized(d, &p, sizeof p);
   d->call.gradients = draw_sized(d, &g, sizeof g);
 }

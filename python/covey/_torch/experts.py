@@ -3,6 +3,7 @@
 Training takes a node for each half, so that torch frees the projection before gate_up's gradient is
 allocated. The options are activation, gating, transposed, clamp, limit and quantize_activations;
 the first half has only transposed and the last. A backward pass lacks the last.
+Each stage has a twin that is named with lora_, whose last operands are the adapters' factors.
 """
 
 from collections.abc import Sequence
@@ -20,12 +21,21 @@ from covey._torch.autocast import lowered
 from covey._torch.operator import Backward, Call, Native, Operands, Operator, Options
 from covey._torch.ragged import dense_gradient
 
+_LABELS = {
+    "projected": "activation's result",
+    "gate_up_a": "gate_up_lora[0]",
+    "gate_up_b": "gate_up_lora[1]",
+    "down_a": "down_lora[0]",
+    "down_b": "down_lora[1]",
+}
+
 
 class _Stage(Operator):
     """The layer or a part of it. top_k_index is always the second operand."""
 
     def __init__(self, name: str, schema: str) -> None:
-        super().__init__(name, schema, labels={"projected": "activation's result"})
+        super().__init__(name, schema, labels=_LABELS)
+        self.is_first_half = "experts_up" in name
         self.compute = partial(_native.compute_experts, name)
         self.check = partial(_native.check_experts, name)
 
@@ -46,11 +56,32 @@ class _Stage(Operator):
         super().check_shapes(operands, options, out)
         for label, stack in zip(self.labels, operands, strict=True):
             if options[-1] is True and label in ("gate_up", "down"):
-                _check_for_activations(label, stack, options[0 if self is UP else 2])
+                _check_for_activations(label, stack, options[0 if self.is_first_half else 2])
 
 
 class Layer(_Stage):
-    entry = _native.experts
+    def __init__(self, name: str, up_factors: str, down_factors: str) -> None:
+        super().__init__(
+            name,
+            "(Tensor hidden, Tensor top_k_index, Tensor top_k_weights, Tensor gate_up, "
+            f"Tensor down, Tensor? gate_up_bias, Tensor? down_bias{up_factors}{down_factors}, "
+            f"{_OPTIONS}, {_WITH_DEFAULTS}, {_QUANTIZES}) -> Tensor",
+        )
+        self.entry, self.verify = getattr(_native, name), partial(_native.verify_experts, name)
+        self.up = Half(
+            f"{name}_up",
+            "Tensor hidden, Tensor top_k_index, Tensor gate_up, "
+            f"Tensor? gate_up_bias{up_factors}, bool transposed",
+            "d_projected",
+            quantized.SCHEMA,
+        )
+        self.down = Half(
+            f"{name}_down",
+            "Tensor projected, Tensor top_k_index, Tensor top_k_weights, Tensor down, "
+            f"Tensor? down_bias{down_factors}, {_OPTIONS}",
+            "d_out",
+            _WITH_DEFAULTS,
+        )
 
     def suits(self, operands: Operands, options: Options, out: Any) -> bool:
         activation, gating, transposed, clamp, limit, quantizes = options
@@ -89,22 +120,21 @@ class Layer(_Stage):
             return super().differentiable(operands, options, tensors, eager, False)
         # Neither half sees whether gate_up and down agree.
         if eager:
-            self.invoke(_native.verify_experts, operands, options, None, False)
+            self.invoke(self.verify, operands, options, None, False)
         else:
             self.check_shapes(operands, options)
         if not isinstance(options[0], str):
-            return _around_function(operands, options)
-        hidden, index, weights, gate_up, down, gate_up_bias, down_bias = operands
-        first = hidden, index, gate_up, gate_up_bias
-        projected = UP.differentiable(first, (options[2], options[5]), first, eager, False)
-        second = projected, index, weights, down, down_bias
-        return DOWN.differentiable(second, options, second, eager, False)
+            return _around_function(self, operands, options)
+        first = _of_first_half(operands)
+        projected = self.up.differentiable(first, (options[2], options[5]), first, eager, False)
+        second = _of_second_half(projected, operands)
+        return self.down.differentiable(second, options, second, eager, False)
 
     def traced(self, operands: Operands, options: Options) -> Any:
         if isinstance(options[0], str):
             return super().traced(operands, options)
         hidden, _, _, gate_up, down = operands[:5]
-        out = _around_function(operands, options)
+        out = _around_function(self, operands, options)
         if torch.compiler.is_dynamo_compiling() and (
             guard_or_false(gate_up.shape[0] != down.shape[0]) or not tracing.fits(hidden, out)
         ):
@@ -120,10 +150,10 @@ class Half(_Stage):
 
     def new_results(self, operands: Operands, options: Options) -> Any:
         self.check_shapes(operands, options)
-        index, stack = operands[1], operands[-2]
-        rows, transposed = (
-            (index.numel(), options[0]) if self is UP else (index.shape[0], options[2])
-        )
+        if self.is_first_half:
+            rows, stack, transposed = operands[1].numel(), operands[2], options[0]
+        else:
+            rows, stack, transposed = operands[1].shape[0], operands[3], options[2]
         return operands[0].new_empty((rows, stack.shape[2 if transposed else 1]))
 
     def remember(
@@ -161,7 +191,7 @@ class Gradients(_Stage, Backward):
 
     def from_schema(self, arguments: tuple[Any, ...]) -> Call:
         count = len(self.labels) - 1
-        at = count + (1 if self is UP.backward else 3)
+        at = count + (1 if self.is_first_half else 3)
         operands = quantized.put_together((*arguments[:count], arguments[at]), *arguments[-2:])
         return operands, (arguments[count:at] + arguments[at + 2 : -2], arguments[at + 1])
 
@@ -193,25 +223,8 @@ class Route(Operator):
 _OPTIONS = "str activation, str gating, bool transposed"
 _QUANTIZES = "bool? quantize_activations=None"
 _WITH_DEFAULTS = f"str? clamp=None, Scalar? limit=None, {quantized.SCHEMA}"
-LAYER = Layer(
-    "experts",
-    "(Tensor hidden, Tensor top_k_index, Tensor top_k_weights, Tensor gate_up, Tensor down, "
-    f"Tensor? gate_up_bias, Tensor? down_bias, {_OPTIONS}, {_WITH_DEFAULTS}, {_QUANTIZES}) "
-    "-> Tensor",
-)
-UP = Half(
-    "experts_up",
-    "Tensor hidden, Tensor top_k_index, Tensor gate_up, Tensor? gate_up_bias, bool transposed",
-    "d_projected",
-    quantized.SCHEMA,
-)
-DOWN = Half(
-    "experts_down",
-    "Tensor projected, Tensor top_k_index, Tensor top_k_weights, Tensor down, Tensor? down_bias, "
-    f"{_OPTIONS}",
-    "d_out",
-    _WITH_DEFAULTS,
-)
+Layer("experts", "", "")
+Layer("lora_experts", ", Tensor? gate_up_a, Tensor? gate_up_b", ", Tensor? down_a, Tensor? down_b")
 ROUTE = Route(
     "route", "(Tensor top_k_index, SymInt experts) -> (Tensor offsets, Tensor order, Tensor rows)"
 )
@@ -240,14 +253,22 @@ def _new_gradients(operands: Operands, needs: Sequence[bool]) -> list[Any]:
     return [torch.empty_like(x) if need else None for x, need in zip(inputs, needs, strict=True)]
 
 
-def _around_function(operands: Operands, options: Options) -> Any:
+def _of_first_half(operands: Operands) -> Operands:
+    hidden, index, _, gate_up, _, bias, _, *factors = operands
+    return hidden, index, gate_up, bias, *factors[:2]
+
+
+def _of_second_half(projected: Any, operands: Operands) -> Operands:
+    _, index, weights, _, down, _, bias, *factors = operands
+    return projected, index, weights, down, bias, *factors[2:]
+
+
+def _around_function(layer: Layer, operands: Operands, options: Options) -> Any:
     """The layer, where its activation is a function of the caller's."""
-    hidden, index, weights, gate_up, down, gate_up_bias, down_bias = operands
+    hidden, down = operands[0], operands[4]
     activation, transposed, quantizes = options[0], options[2], options[5]
     # Nothing here keeps the projection: the function may have no more use for it.
-    activated = activation(
-        _projection(hidden, index, gate_up, gate_up_bias, (transposed, quantizes))
-    )
+    activated = activation(_projection(layer.up, _of_first_half(operands), (transposed, quantizes)))
     if not isinstance(activated, Tensor):
         raise TypeError(f"activation must return a torch.Tensor, not {type(activated).__name__}")
     if torch.compiler.is_dynamo_compiling() or _torch.is_autocasting():
@@ -257,17 +278,18 @@ def _around_function(operands: Operands, options: Options) -> Any:
         raise TypeError(
             f"activation's result has dtype {activated.dtype}, but hidden has {hidden.dtype}"
         )
-    second = activated, index, weights, down, down_bias
-    return DOWN.run(second, ("identity", "none", transposed, None, None, quantizes))
+    second = _of_second_half(activated, operands)
+    return layer.down.run(second, ("identity", "none", transposed, None, None, quantizes))
 
 
-def _projection(hidden: Any, index: Any, gate_up: Any, bias: Any, options: Options) -> Any:
+def _projection(up: Half, operands: Operands, options: Options) -> Any:
     """What a function of the caller's gets.
 
     A skipped choice's row adds 0 times the function's slopes there to its parameters' gradients.
     On zeros those slopes may not be finite, so in grad mode the first live row stands in.
     """
-    projected = UP.run((hidden, index, gate_up, bias), options)
+    _, index, gate_up, *_ = operands
+    projected = up.run(operands, options)
     if not torch.is_grad_enabled():
         return projected
     rows, columns = (torch.arange(side, device=projected.device) for side in projected.shape)

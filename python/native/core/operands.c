@@ -7,7 +7,8 @@ name_text operand_name(const operand_reader *reader, const covey_operand_table *
 
 shape_text operand_shape(const operand_reader *reader, int which) {
   const matrix *x = &reader->x[which];
-  matrix given = reader->has_swapped_stacks && x->ndim == 3 ? matrix_transposed(*x) : *x;
+  matrix given =
+      (reader->given_transposed >> which & 1) && x->ndim == 3 ? matrix_transposed(*x) : *x;
   if (reader->given_rows_first >> which & 1) given = matrix_rows_first(given);
   return shape_of(&given);
 }
@@ -15,7 +16,7 @@ shape_text operand_shape(const operand_reader *reader, int which) {
 void operand_refuse_rank(const operand_reader *reader, const covey_operand_table *table,
                          int which) {
   const covey_operand_row *row = &table->operands[which];
-  const bool swaps = reader->has_swapped_stacks && row->rank == 3;
+  const bool swaps = (reader->given_transposed >> which & 1) && row->rank == 3;
   char sides[96] = "";
   for (int axis = 0; axis < row->rank && axis < COVEY_MAX_RANK; axis++) {
     const char *name = table->sides[row->sides[swaps && axis > 0 ? 3 - axis : axis]].python_name;
@@ -61,7 +62,7 @@ void operand_refuse_shapes(const operand_reader *reader, const covey_operand_tab
   PyErr_Format(PyExc_ValueError, "%s: %s has shape %s and %s has %s%s", fault,
                operand_name(reader, table, one).text, operand_shape(reader, one).text,
                operand_name(reader, table, other).text, operand_shape(reader, other).text,
-               reader->has_swapped_stacks ? ", with transposed=True" : "");
+               reader->given_transposed ? ", with transposed=True" : "");
 }
 
 void operand_refuse_limit(const operand_reader *reader, const covey_operand_table *table, int which,

@@ -14,7 +14,8 @@
 typedef struct operand_reader {
   tensor_reader *tensors;
   Py_ssize_t index;          /* The problem's, or NOT_IN_A_LIST. */
-  bool has_swapped_stacks;   /* The caller gave each 3-D operand with its last two sides swapped. */
+  uint32_t given_transposed; /* A bit for each operand that, if 3-D, came with its last two sides
+                                swapped. */
   uint32_t given_rows_first; /* A bit for each operand whose groups and rows came swapped. */
   covey_dtype dtypes[COVEY_FLOAT_RULES]; /* Zero before the model. They hold for a whole list. */
   int dtype_models[COVEY_FLOAT_RULES];
@@ -34,7 +35,7 @@ static inline void operands_start(operand_reader *reader, tensor_reader *tensors
   reader->tensors = tensors;
   reader->index = NOT_IN_A_LIST;
   reader->model_index = 0;
-  reader->has_swapped_stacks = false;
+  reader->given_transposed = 0;
   reader->given_rows_first = 0;
   memset(reader->dtypes, 0, sizeof reader->dtypes);
   memset(reader->sides, 0, sizeof reader->sides);

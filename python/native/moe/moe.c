@@ -38,23 +38,36 @@ typedef struct stage {
 #define UP_VALUES COVEY_MOE_HIDDEN, COVEY_MOE_INDEX, COVEY_MOE_GATE_UP, COVEY_MOE_GATE_UP_BIAS
 #define DOWN_VALUES                                                                                \
   COVEY_MOE_PROJECTED, COVEY_MOE_INDEX, COVEY_MOE_WEIGHTS, COVEY_MOE_DOWN, COVEY_MOE_DOWN_BIAS
+#define LAYER_VALUES                                                                               \
+  COVEY_MOE_HIDDEN, COVEY_MOE_INDEX, COVEY_MOE_WEIGHTS, COVEY_MOE_GATE_UP, COVEY_MOE_DOWN,         \
+      COVEY_MOE_GATE_UP_BIAS, COVEY_MOE_DOWN_BIAS
+#define UP_GRADIENTS                                                                               \
+  COVEY_MOE_D_PROJECTED, COVEY_MOE_D_HIDDEN, COVEY_MOE_D_GATE_UP, COVEY_MOE_D_GATE_UP_BIAS
+#define DOWN_GRADIENTS                                                                             \
+  COVEY_MOE_D_OUT, COVEY_MOE_D_PROJECTED, COVEY_MOE_D_WEIGHTS, COVEY_MOE_D_DOWN,                   \
+      COVEY_MOE_D_DOWN_BIAS
+#define LORA(stack) COVEY_MOE_##stack##_A, COVEY_MOE_##stack##_B
 #define VALUES(...)                                                                                \
   .value_count = sizeof((int[]){__VA_ARGS__}) / sizeof(int), .values = {__VA_ARGS__}
 
 static const stage stages[] = {
-    {"experts", .forward = covey_experts,
-     VALUES(COVEY_MOE_HIDDEN, COVEY_MOE_INDEX, COVEY_MOE_WEIGHTS, COVEY_MOE_GATE_UP, COVEY_MOE_DOWN,
-            COVEY_MOE_GATE_UP_BIAS, COVEY_MOE_DOWN_BIAS)},
+    {"experts", .forward = covey_experts, VALUES(LAYER_VALUES)},
+    {"lora_experts", .forward = covey_experts, VALUES(LAYER_VALUES, LORA(GATE_UP), LORA(DOWN))},
     {"experts_up", .forward = covey_experts_up, .is_first_half = true, VALUES(UP_VALUES)},
     {"experts_down", .forward = covey_experts_down, VALUES(DOWN_VALUES)},
     {"experts_up_backward", .backward = covey_experts_up_backward, .is_first_half = true,
-     VALUES(UP_VALUES, COVEY_MOE_D_PROJECTED, COVEY_MOE_D_HIDDEN, COVEY_MOE_D_GATE_UP,
-            COVEY_MOE_D_GATE_UP_BIAS)},
+     VALUES(UP_VALUES, UP_GRADIENTS)},
     {"experts_down_backward", .backward = covey_experts_down_backward,
-     VALUES(DOWN_VALUES, COVEY_MOE_D_OUT, COVEY_MOE_D_PROJECTED, COVEY_MOE_D_WEIGHTS,
-            COVEY_MOE_D_DOWN, COVEY_MOE_D_DOWN_BIAS)},
+     VALUES(DOWN_VALUES, DOWN_GRADIENTS)},
+    {"lora_experts_up", .forward = covey_experts_up, .is_first_half = true,
+     VALUES(UP_VALUES, LORA(GATE_UP))},
+    {"lora_experts_down", .forward = covey_experts_down, VALUES(DOWN_VALUES, LORA(DOWN))},
+    {"lora_experts_up_backward", .backward = covey_experts_up_backward, .is_first_half = true,
+     VALUES(UP_VALUES, LORA(GATE_UP), UP_GRADIENTS, LORA(D_GATE_UP))},
+    {"lora_experts_down_backward", .backward = covey_experts_down_backward,
+     VALUES(DOWN_VALUES, LORA(DOWN), DOWN_GRADIENTS, LORA(D_DOWN))},
 };
-static const stage *const whole_layer = &stages[0];
+static const stage *const whole_layer = &stages[0], *const adapted_layer = &stages[1];
 
 typedef struct moe_call {
   PyObject *given[COVEY_MOE_OPERANDS]; /* Borrowed. Null where the stage has no such value. */
@@ -155,7 +168,19 @@ static bool are_few_enough(const matrix *index) {
 
 ROW_FUNCTION void *record_of(moe_call *call, int which) {
   if (table->operands[which].record == COVEY_MOE_GRADIENTS_RECORD) return &call->gradients;
+  if (table->operands[which].record == COVEY_MOE_OPTIONS_RECORD) return &call->options;
   return &call->problem;
+}
+
+/* Adapters and their gradients come last in the table, and `transposed` leaves them alone. */
+ROW_FUNCTION bool is_of_adapter(int which) { return which >= COVEY_MOE_GATE_UP_A; }
+
+/* An adapter is absent if both of its factors are None. */
+ROW_FUNCTION bool is_absent(const moe_call *call, int which) {
+  if (call->given[which] != Py_None) return !call->given[which];
+  if (table->operands[which].optional_for) return true;
+  if (!is_of_adapter(which)) return false;
+  return call->given[(which - COVEY_MOE_GATE_UP_A) % 2 ? which - 1 : which + 1] == Py_None;
 }
 
 ROW_FUNCTION bool is_stack_of_weights(int which) {
@@ -178,11 +203,10 @@ ROW_FUNCTION bool has_quantized(const moe_call *call, const operand_reader *read
 
 ROW_FUNCTION bool fill_operand(moe_call *call, operand_reader *reader, int which) {
   const covey_operand_row *row = &table->operands[which];
-  PyObject *tensor = call->given[which];
-  if (!tensor || (tensor == Py_None && row->optional_for)) return true;
+  if (is_absent(call, which)) return true;
   if (!read_operand(call, reader, which) || !operand_check_rank(reader, table, which)) return false;
   matrix *x = &reader->x[which];
-  if (row->rank == 3 && call->is_transposed) *x = matrix_transposed(*x);
+  if (row->rank == 3 && call->is_transposed && !is_of_adapter(which)) *x = matrix_transposed(*x);
   if (!operand_match_sides(reader, table, which) || !operand_check_limits(reader, table, which) ||
       !(has_quantized(call, reader, which) || operand_match_dtype(reader, table, which)))
     return false;
@@ -242,7 +266,7 @@ static bool fill_records(moe_call *call, operand_reader *reader, tensor_use use)
                           table->operands[first].names.python))
     return false;
   operands_start(reader, &call->tensors);
-  reader->has_swapped_stacks = call->is_transposed;
+  if (call->is_transposed) reader->given_transposed = (1U << COVEY_MOE_GATE_UP_A) - 1;
   COVEY_UNROLLED for (int which = 0; which < COVEY_MOE_OPERANDS; which++) {
     if (!fill_operand(call, reader, which)) return false;
   }
@@ -262,6 +286,8 @@ static bool fill_records(moe_call *call, operand_reader *reader, tensor_use use)
   problem->width =
       sides[reader->has_side[COVEY_SIDE_WIDTH] ? COVEY_SIDE_WIDTH : COVEY_SIDE_PROJECTION];
   call->gradients.size = sizeof call->gradients;
+  call->options.gate_up_lora.rank = sides[COVEY_SIDE_GATE_UP_RANK];
+  call->options.down_lora.rank = sides[COVEY_SIDE_DOWN_RANK];
   call->options.dtype = reader->dtypes[COVEY_INPUT_DTYPE];
   call->options.weights_dtype = reader->dtypes[COVEY_WEIGHTS_DTYPE];
   return check_derived_sides(call, reader) && check_largest_matrix(reader);
@@ -398,7 +424,8 @@ static PyObject *with_route(PyObject *const *values, Py_ssize_t value_count, ten
 }
 
 DEFINE_ENTRY(experts, with_stage, whole_layer, USE_OR_HAND_OVER, TO_RUN)
-DEFINE_ENTRY(verify_experts, with_stage, whole_layer, USE_DIRECTLY, TO_CHECK)
+DEFINE_ENTRY(lora_experts, with_stage, adapted_layer, USE_OR_HAND_OVER, TO_RUN)
+DEFINE_ENTRY(verify_experts, with_named_stage, USE_DIRECTLY, TO_CHECK)
 DEFINE_ENTRY(compute_experts, with_named_stage, USE_DIRECTLY, TO_RUN)
 DEFINE_ENTRY(check_experts, with_named_stage, USE_SHAPES, TO_CHECK)
 DEFINE_ENTRY(route, with_route, USE_OR_HAND_OVER)
@@ -408,7 +435,8 @@ DEFINE_ENTRY(check_route, with_route, USE_SHAPES)
 bool moe_add_to(PyObject *module) {
   static PyMethodDef functions[] = {
       {"experts", FASTCALL(experts), "As gemm, for covey.experts."},
-      {"verify_experts", FASTCALL(verify_experts), "Checks tensors as experts would."},
+      {"lora_experts", FASTCALL(lora_experts), "The same with adapters."},
+      {"verify_experts", FASTCALL(verify_experts), "Checks tensors as compute_experts would."},
       {"compute_experts", FASTCALL(compute_experts), "As compute, for a stage of the layer."},
       {"check_experts", FASTCALL(check_experts), "As check, for a stage of the layer."},
       {"route", FASTCALL(route), "As gemm, for covey.route."},

@@ -141,7 +141,10 @@ _Static_assert(offsetof(covey_experts_options, dtype) == 8 &&
                    offsetof(covey_experts_options, down_quantization) == 48 &&
                    offsetof(covey_experts_options, limit) == 56 &&
                    offsetof(covey_experts_options, clamp) == 64 &&
-                   offsetof(covey_experts_options, quantize_activations) == 72,
+                   offsetof(covey_experts_options, quantize_activations) == 72 &&
+                   offsetof(covey_experts_options, gate_up_lora) == 80 &&
+                   offsetof(covey_experts_options, down_lora) == 152 &&
+                   offsetof(covey_lora, a) == 8 && offsetof(covey_lora, b) == 40,
                "a layer's options grow only at their end");
 _Static_assert(offsetof(covey_quantize_problem, dtype) == 8 &&
                    offsetof(covey_quantize_problem, groups) == 16 &&
@@ -168,7 +171,10 @@ _Static_assert(offsetof(covey_experts_gradients, d_out) == 8 &&
                    offsetof(covey_experts_gradients, d_projected) == 112 &&
                    offsetof(covey_experts_gradients, d_hidden) == 136 &&
                    offsetof(covey_experts_gradients, d_gate_up) == 160 &&
-                   offsetof(covey_experts_gradients, d_gate_up_bias) == 192,
+                   offsetof(covey_experts_gradients, d_gate_up_bias) == 192 &&
+                   offsetof(covey_experts_gradients, d_gate_up_lora) == 216 &&
+                   offsetof(covey_experts_gradients, d_down_lora) == 280 &&
+                   offsetof(covey_lora_gradients, d_b) == 32,
                "a layer's gradients grow only at their end");
 _Static_assert(COVEY_F16 == 1 && COVEY_BF16 == 2 && COVEY_F32 == 3 && COVEY_F64 == 4 &&
                    COVEY_INT32 == 0 && COVEY_INT64 == 1 && COVEY_CUT_NONE == 0 &&

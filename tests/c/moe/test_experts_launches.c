@@ -237,7 +237,62 @@ static void failures(bool lends, layer_function function, layer_sizes sizes) {
   device_close(&on);
 }
 
+/* No kernel runs here, so the factors and their gradients may lie anywhere. */
+static void adapt(experts_call *call, int64_t rank) {
+  void *anywhere = (void *)call->problem.choices.index.data;
+  const int64_t longest = 2 * call->sizes.width + call->sizes.hidden_size, size = rank * longest;
+  const covey_lora lora = {rank, {anywhere, size, longest, 1}, {anywhere, size, rank, 1}};
+  const covey_lora_gradients gradients = {{anywhere, size, longest, 1}, {anywhere, size, rank, 1}};
+  call->options.gate_up_lora = call->options.down_lora = lora;
+  call->gradients.d_gate_up_lora = call->gradients.d_down_lora = gradients;
+  call->options.fresh_outputs = 1;
+}
+
+static int launches_of(const experts_call *call) {
+  const int before = fake.launches;
+  REQUIRE_OK(experts_launch(call));
+  CHECK(!lender.lent && fake.scratch_in_use == 0);
+  return fake.launches - before;
+}
+
+static void adapters_take_a_few_products_more(layer_function function, int products) {
+  device on = open_fake_device(90, on_launch, STREAM, true);
+  arena memory = {.device = &on};
+  experts_call call =
+      experts_example(&memory, function, COVEY_BF16, (layer_sizes){200, 2, 4, 128, 64});
+  const int plain = launches_of(&call);
+  adapt(&call, 16);
+  const int adapted = launches_of(&call);
+  CHECK_THAT(adapted == plain + products, "%d launches, and %d without adapters", adapted, plain);
+  CHECK(fake.copies == 0 && fake.synchronisations == 0);
+  no_memory_means_no_launch(&call, false);
+  each_driver_failure_is_reported(&call, adapted);
+  experts_free(&call);
+  arena_free(&memory);
+  device_close(&on);
+}
+
+static void adapters_rule_out(const char *path, layer_sizes sizes) {
+  device on = open_fake_device(90, on_launch, STREAM, true);
+  arena memory = {.device = &on};
+  experts_call call = experts_example(&memory, CALL_WHOLE, COVEY_BF16, sizes);
+  CHECK(strcmp(experts_path(&call), path) == 0);
+  adapt(&call, 8);
+  call.options.gate_up_lora.rank = 0;
+  CHECK(strcmp(experts_path(&call), "composed") == 0);
+  experts_free(&call);
+  arena_free(&memory);
+  device_close(&on);
+}
+
 int main(void) {
+  adapters_rule_out("few_tokens", one_token);
+  adapters_rule_out("fused_gate", large);
+  adapters_take_a_few_products_more(CALL_WHOLE, 4);
+  adapters_take_a_few_products_more(CALL_UP, 2);
+  adapters_take_a_few_products_more(CALL_DOWN, 2);
+  adapters_take_a_few_products_more(CALL_DOWN_BACKWARD, 5);
+  adapters_take_a_few_products_more(CALL_UP_BACKWARD, 5);
   calls_only_launch(90, true);
   calls_only_launch(90, false);
   calls_only_launch(80, true);
