@@ -12,8 +12,8 @@ tests=$(dirname "$0")
 [ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
 VIRTUAL_ENV=$venv ${INSTALLER:-"$venv/bin/python" -m pip} install \
   --quiet --disable-pip-version-check --upgrade \
-  "${3:-torch}" accelerate compressed-tensors huggingface_hub hypothesis numpy pytest \
-  pytest-xdist safetensors "${4:-transformers<6}"
+  "${3:-torch}" accelerate compressed-tensors huggingface_hub hypothesis numpy peft \
+  pytest pytest-xdist safetensors "${4:-transformers<6}"
 export PYTHONPATH="$build/python"
 "$venv/bin/python" -c 'import covey; covey.show_config()'
 exec "$venv/bin/python" -m pytest -q -n "$(nproc)" --dist loadfile "$tests"

@@ -1,8 +1,14 @@
 """covey inside Hugging Face's transformers, by name."""
 
-from collections.abc import Iterable
+from __future__ import annotations
 
-__all__ = ["register"]
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import nn
+
+__all__ = ["register", "take_over_lora"]
 
 
 def register(*, harmless: Iterable[str] = (), quantize_activations: bool | None = None) -> None:
@@ -51,3 +57,18 @@ def register(*, harmless: Iterable[str] = (), quantize_activations: bool | None 
     batch_on_coveys_pages()
     load_packed_for_models_that_choose_covey()
     save_packed_weights_as_they_were_stored()
+
+
+def take_over_lora(model: nn.Module) -> None:
+    """Make covey apply a model's PEFT adapters to its experts, without merging their weights.
+
+    Call it after adding the adapters, whose `target_parameters` name the stacks of experts. They
+    stay ordinary PEFT adapters, to save, load, switch, disable and merge.
+
+    Raises:
+        ValueError: No stack has an adapter, or the experts do not run on covey.
+        NotImplementedError: An experts module has a forward method of its own.
+    """
+    from covey.hf._lora import take_over
+
+    take_over(model)

@@ -121,6 +121,11 @@ def _definitions(kind: type, name: str) -> Iterator[CodeType]:
             yield function.__code__
 
 
+def has_the_decorators_forward(kind: type[nn.Module]) -> bool:
+    """Then all of a call's arguments reach the chosen implementation."""
+    return _is_from_the_decorator(kind.forward)
+
+
 def _is_from_the_decorator(function: Any) -> bool:
     return getattr(function, "__globals__", None) is vars(moe)
 

@@ -15,6 +15,7 @@ from covey.hf._packed import PackedWeights, narrowed
 
 # Any other subclass may keep its values elsewhere, or mean something else by them.
 PLAIN_TYPES = (nn.Parameter, Tensor, FakeTensor)
+Loras = dict[str, tuple[Tensor, Tensor]]  # By the stack's name.
 
 
 def run_experts(
@@ -23,6 +24,7 @@ def run_experts(
     top_k_index: Tensor,
     top_k_weights: Tensor,
     *others: object,
+    loras: Loras | None = None,
     **named: object,
 ) -> Tensor:
     if others or named:
@@ -32,15 +34,17 @@ def run_experts(
         )
     check_flags(module)
     if getattr(module, "has_post_expert_norm", False):
-        return _normed_sum(module, hidden_states, top_k_index, top_k_weights)
-    return _weighted_sum(module, hidden_states, top_k_index, top_k_weights)
+        return _normed_sum(module, hidden_states, top_k_index, top_k_weights, loras or {})
+    return _weighted_sum(module, hidden_states, top_k_index, top_k_weights, loras or {})
 
 
-def _normed_sum(module: Any, hidden_states: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+def _normed_sum(
+    module: Any, hidden_states: Tensor, index: Tensor, weights: Tensor, loras: Loras
+) -> Tensor:
     """The norm comes before the routing weight, so each choice runs as a token of its own."""
     choices = index.reshape(-1, 1)
     states = hidden_states[:, None].expand(-1, index.shape[1], -1).flatten(0, 1)
-    rows = _weighted_sum(module, states, choices, weights.new_ones(choices.shape))
+    rows = _weighted_sum(module, states, choices, weights.new_ones(choices.shape), loras)
     # A skipped choice's row is zeros, where a norm may have no value or no gradient.
     skipped = (choices == -1) | (choices == module.num_experts)
     rows = rows.masked_fill(skipped, 1)
@@ -52,10 +56,13 @@ def _normed_sum(module: Any, hidden_states: Tensor, index: Tensor, weights: Tens
     return torch.unflatten(rows, 0, index.shape).sum(1).to(hidden_states.dtype)
 
 
-def _weighted_sum(module: Any, hidden_states: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+def _weighted_sum(
+    module: Any, hidden_states: Tensor, index: Tensor, weights: Tensor, loras: Loras
+) -> Tensor:
     names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
     gate_up, down = (_matrices(module, name) for name in names)
     biases = [_stack(module, name + "_bias") if module.has_bias else None for name in names]
+    adapters = [loras.get(name) for name in names]
     dtype = hidden_states.dtype
     if isinstance(gate_up, covey.Quantized) or isinstance(down, covey.Quantized):
         hidden_states = narrowed(hidden_states)
@@ -63,6 +70,9 @@ def _weighted_sum(module: Any, hidden_states: Tensor, index: Tensor, weights: Te
             x.to(hidden_states.dtype) if isinstance(x, Tensor) else x
             for x in (gate_up, down, *biases)
         )
+        adapters = [
+            x and (x[0].to(hidden_states.dtype), x[1].to(hidden_states.dtype)) for x in adapters
+        ]
     elif dtype != gate_up.dtype and not torch.is_autocast_enabled(hidden_states.device.type):
         hidden_states = hidden_states.to(gate_up.dtype)  # As transformers' grouped_mm does.
     out = covey.experts(
@@ -73,6 +83,8 @@ def _weighted_sum(module: Any, hidden_states: Tensor, index: Tensor, weights: Te
         down,
         gate_up_bias=biases[0],
         down_bias=biases[1],
+        gate_up_lora=adapters[0],
+        down_lora=adapters[1],
         transposed=module.is_transposed,
         quantize_activations=quantizes_activations(
             module, names, index, [hidden_states, weights, *biases]

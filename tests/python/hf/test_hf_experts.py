@@ -1,38 +1,12 @@
 """Whole models under experts_implementation="covey", against their eager experts."""
 
-import copy
-
 import pytest
 import torch
 import transformers
 
-from hf_checks import VOCABULARY, assert_same, batch, build, outcome
+from hf_checks import EXPERT_FAMILIES, VOCABULARY, assert_same, batch, outcome, twins
 
-FAMILIES = {
-    "Qwen3Moe": {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24},
-    "Mixtral": {"num_local_experts": 4},
-    # A gate function of its own, on interleaved and transposed weights with biases.
-    "GptOss": {"num_local_experts": 5, "num_experts_per_tok": 2},
-    # No gate, and an activation that covey has no name for.
-    "NemotronH": {
-        "layers_block_type": ["full_attention", "moe"],
-        "moe_intermediate_size": 24,
-        "moe_shared_expert_intermediate_size": 24,
-    },
-}
-every_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-def twins(family, device="cpu", **changes):
-    model = build(family, device, "eager", **FAMILIES[family] | changes)
-    for name, parameter in model.named_parameters():
-        if name.endswith("proj_bias"):
-            torch.nn.init.normal_(parameter, std=0.3)  # They start as zeros.
-    eager = copy.deepcopy(model)
-    model.set_experts_implementation("covey")
-    eager.set_experts_implementation("eager")
-    assert model.get_experts_implementation() == {"": "covey"}
-    return model, eager
+every_family = pytest.mark.parametrize("family", EXPERT_FAMILIES)
 
 
 @every_family

@@ -40,6 +40,18 @@ SETTINGS = {
     "Bert": ENCODER,
     "ModernBert": ENCODER | {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
 }
+EXPERT_FAMILIES = {
+    "Qwen3Moe": {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24},
+    "Mixtral": {"num_local_experts": 4},
+    # A gate function of its own, on interleaved and transposed weights with biases.
+    "GptOss": {"num_local_experts": 5, "num_experts_per_tok": 2},
+    # No gate, and an activation that covey has no name for.
+    "NemotronH": {
+        "layers_block_type": ["full_attention", "moe"],
+        "moe_intermediate_size": 24,
+        "moe_shared_expert_intermediate_size": 24,
+    },
+}
 PADDINGS = {
     "left": ["111111111111", "000001111111", "000000000001"],
     "right": ["111111111111", "111111100000", "100000000000"],
@@ -61,6 +73,18 @@ def eager_twin(model, attention="eager"):
     twin = copy.deepcopy(model)
     twin.set_attn_implementation(attention)
     return twin
+
+
+def twins(family, device="cpu", **changes):
+    model = build(family, device, "eager", **EXPERT_FAMILIES[family] | changes)
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            torch.nn.init.normal_(parameter, std=0.3)  # They start as zeros.
+    eager = copy.deepcopy(model)
+    model.set_experts_implementation("covey")
+    eager.set_experts_implementation("eager")
+    assert model.get_experts_implementation() == {"": "covey"}
+    return model, eager
 
 
 def batch(padding, device="cpu"):
