@@ -150,22 +150,27 @@ class ExpertsOperands:
         return None
 
 
+def new_module(implementation: str, operands: ExpertsOperands) -> torch.nn.Module:
+    """transformers' module under one experts_implementation, on the operands' own weights."""
+    # Late, since it takes seconds and the other suites run without it.
+    from transformers.models.qwen3_moe import Qwen3MoeConfig, modeling_qwen3_moe
+
+    covey.hf.register()
+    case = operands.case
+    config = Qwen3MoeConfig(
+        hidden_size=case.hidden_size, moe_intermediate_size=case.width, num_experts=case.experts
+    )
+    config._experts_implementation = implementation
+    with torch.device("meta"):
+        module = modeling_qwen3_moe.Qwen3MoeExperts(config)  # type: ignore[no-untyped-call]
+    module.gate_up_proj, module.down_proj = operands.gate_up, operands.down
+    return module
+
+
 class Layer:
-    """The module under one experts_implementation, on the operands' own weights."""
-
     def __init__(self, implementation: str, operands: ExpertsOperands) -> None:
-        # Late, since it takes seconds and the other suites run without it.
-        from transformers.models.qwen3_moe import Qwen3MoeConfig, modeling_qwen3_moe
-
-        covey.hf.register()
-        case = operands.case
-        config = Qwen3MoeConfig(
-            hidden_size=case.hidden_size, moe_intermediate_size=case.width, num_experts=case.experts
-        )
-        config._experts_implementation = self.implementation = implementation
-        with torch.device("meta"):
-            self._module = modeling_qwen3_moe.Qwen3MoeExperts(config)  # type: ignore[no-untyped-call]
-        self._module.gate_up_proj, self._module.down_proj = operands.gate_up, operands.down
+        self.implementation = implementation
+        self._module = new_module(implementation, operands)
         self._operands = operands
 
     @property
