@@ -67,7 +67,8 @@ def take_over_lora(model: nn.Module) -> None:
 
     Raises:
         ValueError: No stack has an adapter, or the experts do not run on covey.
-        NotImplementedError: An experts module has a forward method of its own.
+        NotImplementedError: An experts module has a forward method of its own, or a stack that
+            `target_parameters` names is packed.
     """
     from covey.hf._lora import take_over
 

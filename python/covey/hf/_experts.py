@@ -15,7 +15,20 @@ from covey.hf._packed import PackedWeights, narrowed
 
 # Any other subclass may keep its values elsewhere, or mean something else by them.
 PLAIN_TYPES = (nn.Parameter, Tensor, FakeTensor)
-Loras = dict[str, tuple[Tensor, Tensor]]  # By the stack's name.
+
+
+class Lora:
+    """A stack's adapter, on its way here. Hooks would copy a tuple or a dataclass."""
+
+    def __init__(self, factors: tuple[Tensor, Tensor]) -> None:
+        self.factors, self.is_taken = factors, False
+
+    def take(self) -> tuple[Tensor, Tensor]:
+        self.is_taken = True
+        return self.factors
+
+
+Loras = dict[str, Lora]  # By the stack's name.
 
 
 def run_experts(
@@ -62,7 +75,7 @@ def _weighted_sum(
     names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
     gate_up, down = (_matrices(module, name) for name in names)
     biases = [_stack(module, name + "_bias") if module.has_bias else None for name in names]
-    adapters = [loras.get(name) for name in names]
+    adapters = [loras[name].take() if name in loras else None for name in names]
     dtype = hidden_states.dtype
     if isinstance(gate_up, covey.Quantized) or isinstance(down, covey.Quantized):
         hidden_states = narrowed(hidden_states)

@@ -3,15 +3,17 @@
 from typing import Any
 
 import torch
-from peft.tuners import lora
+from peft.tuners import lora as theirs
 from torch import Tensor, nn
 
 from covey.hf._attributes import has_the_decorators_forward
+from covey.hf._experts import Lora
+from covey.hf._packed import packed_modules
 
 STACKS = ("gate_up_proj", "up_proj", "down_proj")
 
 
-class ParamWrapper(lora.ParamWrapper):
+class ParamWrapper(theirs.ParamWrapper):
     """Sends the factors to `run_experts` in a keyword, through the wrappers inside this one.
 
     It keeps PEFT's name, by which PEFT knows it when another adapter is added.
@@ -28,8 +30,15 @@ class ParamWrapper(lora.ParamWrapper):
             or experts.config._experts_implementation != "covey"
         ):
             return super().forward(x, *args, **kwargs)
-        loras = kwargs.pop("loras", {}) | {self.parameter_name: self._factors(names, experts)}
-        return self.base_layer(x, *args, **kwargs, loras=loras)
+        lora = Lora(self._factors(names, experts))
+        loras = kwargs.pop("loras", {}) | {self.parameter_name: lora}
+        out = self.base_layer(x, *args, **kwargs, loras=loras)
+        if not lora.is_taken:
+            raise NotImplementedError(
+                f"the adapter of {type(experts).__name__}.{self.parameter_name} did not reach "
+                "covey; a hook or a patched forward method must pass the keyword `loras` on"
+            )
+        return out
 
     def _factors(self, names: list[str], experts: Any) -> tuple[Tensor, Tensor]:
         """Several adapters are one, whose rank is the sum of theirs."""
@@ -44,10 +53,11 @@ class ParamWrapper(lora.ParamWrapper):
 
 
 def take_over(model: nn.Module) -> None:
+    _refuse_packed_targets(model)
     wrappers = [
         module
         for module in model.modules()
-        if type(module) in (lora.ParamWrapper, ParamWrapper)
+        if type(module) in (theirs.ParamWrapper, ParamWrapper)
         and module.parameter_name in STACKS
         and module.get_param().ndim == 3  # type: ignore[operator]
     ]
@@ -62,6 +72,17 @@ def take_over(model: nn.Module) -> None:
         _check_experts(wrapper.get_base_layer())  # type: ignore[operator]
     for wrapper in wrappers:
         wrapper.__class__ = ParamWrapper
+
+
+def _refuse_packed_targets(model: nn.Module) -> None:
+    """PEFT looks for parameters, so it passes over a packed stack without a word."""
+    configs = getattr(model, "peft_config", {}).values()
+    targets = tuple(x for each in configs for x in getattr(each, "target_parameters", None) or ())
+    for name, _ in packed_modules(model):
+        if name.replace(".base_layer", "").endswith(targets):
+            raise NotImplementedError(
+                f"target_parameters names {name}, but PEFT cannot adapt a stack that is packed"
+            )
 
 
 def _check_experts(experts: Any) -> None:

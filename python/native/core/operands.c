@@ -62,7 +62,8 @@ void operand_refuse_shapes(const operand_reader *reader, const covey_operand_tab
   PyErr_Format(PyExc_ValueError, "%s: %s has shape %s and %s has %s%s", fault,
                operand_name(reader, table, one).text, operand_shape(reader, one).text,
                operand_name(reader, table, other).text, operand_shape(reader, other).text,
-               reader->given_transposed ? ", with transposed=True" : "");
+               reader->given_transposed & (1U << one | 1U << other) ? ", with transposed=True"
+                                                                    : "");
 }
 
 void operand_refuse_limit(const operand_reader *reader, const covey_operand_table *table, int which,

@@ -6,8 +6,11 @@ from unittest import mock
 import peft
 import pytest
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from transformers import AutoModelForCausalLM
 
 import covey.hf
+import hf_checkpoints
 from hf_checks import EXPERT_FAMILIES, assert_same, batch, build, twins
 
 
@@ -136,6 +139,28 @@ def test_a_layer_compiles_whole():
     hidden = torch.randn(1, 5, layers[0].gate.weight.shape[1])
     compiled = torch.compile(layers[0], fullgraph=True, backend="aot_eager")
     assert_same(compiled(hidden), layers[1](hidden))
+
+
+def test_an_adapter_is_never_dropped_in_silence():
+    (ours, eager), inputs = adapted_twins(), batch(None)
+    experts = ours.base_model.model.model.layers[0].mlp.experts.get_base_layer()
+    add_hook_to_module(experts, AlignDevicesHook(execution_device="cpu"))
+    assert_same_without_merging(ours, eager, inputs)
+    forward = experts.forward
+    experts.forward = lambda *tensors, **_: forward(*tensors)
+    with pytest.raises(NotImplementedError, match="did not reach covey"):
+        ours(**inputs)
+
+
+@pytest.mark.filterwarnings("ignore:.*target_parameters")
+@pytest.mark.parametrize("packed", ["", "down_proj"])
+def test_a_packed_target_is_refused(tmp_path, packed):
+    folder = hf_checkpoints.write(tmp_path, "Qwen3Moe", hf_checkpoints.fp8((32, 32)), only=packed)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder / "quantised", experts_implementation="covey"
+    )
+    with pytest.raises(NotImplementedError, match="cannot adapt a stack that is packed"):
+        covey.hf.take_over_lora(peft.get_peft_model(model, config_for()))
 
 
 def test_refusals():

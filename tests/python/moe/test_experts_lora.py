@@ -213,7 +213,7 @@ def factors(a=(4, 2, 16), b=(4, 24, 2), **options):
 @pytest.mark.parametrize(
     ("lora", "error", "words"),
     [
-        (factors(a=(4, 3, 16)), ValueError, r"ranks differ: down_lora\[0\] has shape \[4, 3, 16\]"),
+        (factors(a=(4, 3, 16)), ValueError, r"ranks differ: .*\[4, 3, 16\] .* \[4, 24, 2\]$"),
         (factors(a=(4, 2, 24)), ValueError, r"widths differ: .*down_lora\[0\] has \[4, 2, 24\]"),
         (factors(b=(4, 2, 24)), ValueError, r"hidden sizes differ: .*down_lora\[1\]"),
         (factors(b=(3, 24, 2)), ValueError, r"numbers of experts differ: .*down_lora\[1\]"),
