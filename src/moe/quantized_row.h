@@ -48,7 +48,9 @@ static inline covey_input covey_rows_as_input(covey_output scratch) {
 }
 
 static inline covey_quantization covey_rows_quantization(covey_output scratch, int64_t cols) {
-  const covey_scales scales = {.data = covey_row_scales(scratch, 0, cols),
+  /* In integers, since a path is chosen while the scratch is still null. */
+  const uintptr_t first = (uintptr_t)scratch.data + (uintptr_t)covey_row_scales_offset(cols);
+  const covey_scales scales = {.data = (const void *)first, /* NOLINT(performance-no-int-to-ptr) */
                                .row_stride = covey_row_pitch(scratch) / (int64_t)sizeof(float),
                                .col_stride = 1,
                                .block_rows = 1,
