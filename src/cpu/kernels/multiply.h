@@ -54,10 +54,11 @@ static void multiply(const covey_cpu_slab *slab, covey_cpu_ahead *ahead,
                      MOST_LINES_IN_STEP);
 
   const int64_t out_size = size_of(slab->out.dtype);
+  /* A block steps once past K's end, and along a side of 1 a stride may point anywhere. */
   block x = {.panel = (real *)scratch->b,
              .a_pitch = a.row_stride,
-             .a_step = a.col_stride,
-             .b_pitch = slab->b.row_stride,
+             .a_step = depth > 1 ? a.col_stride : 0,
+             .b_pitch = depth > 1 ? slab->b.row_stride : 0,
              .start_pitch = slab->start.row_stride,
              .addend_bytes = slab->addend.row_stride * out_size,
              .out_bytes = slab->out.row_stride * out_size,
