@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import covey
-from bench.harness.command_line import read_cases_and_rounds
+from bench.harness.command_line import read_cases_and_rounds, verdict_on
 from bench.harness.timing import take_turns
 from bench.suites.attention import (
     AttentionCase,
@@ -154,7 +154,7 @@ def main() -> int:
         (peer, peer_us), *others = measure(case, torch.device("cuda"), rounds).items()
         for way, us in others:
             speed = peer_us / us
-            bar = f"{case.bar}x {'met' if speed >= case.bar else 'missed'}" if case.bar else "-"
+            bar = verdict_on(speed, case.bar)
             print(
                 f"| {name} | {way} | {us:.1f} | {peer} | {peer_us:.1f} | {speed:.2f}x | {bar} |",
                 flush=True,

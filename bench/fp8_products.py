@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import covey
-from bench.harness.command_line import read_cases_and_rounds
+from bench.harness.command_line import read_cases_and_rounds, verdict_on
 from bench.harness.timing import Job, replayed, take_turns
 from bench.suites.ragged import (
     DEEPGEMM_ROW_STEP,
@@ -115,7 +115,7 @@ def main() -> None:
         case = load_cases()[name.removeprefix("a8-")]
         us, plain_us, peer_us, why_no_peer = measure(case, torch.device("cuda"), rounds)
         speed, peer = plain_us / us, f"{peer_us:.1f}" if peer_us else "-"
-        verdict = f"{BARS[name]}x {'met' if speed >= BARS[name] else 'missed'}"
+        verdict = verdict_on(speed, BARS[name])
         row = f"| {name} | {us:.1f} | {plain_us:.1f} | {peer} | {speed:.2f}x | {verdict} |"
         print(row, flush=True)
         reasons.add(why_no_peer)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 import covey
 from bench.harness.checking import DTYPES
-from bench.harness.command_line import read_cases_and_rounds
+from bench.harness.command_line import read_cases_and_rounds, verdict_on
 from bench.harness.formats import FORMATS
 from bench.harness.results import MissingPeerError
 from bench.harness.timing import Job, replayed, take_turns
@@ -134,7 +134,7 @@ def main() -> None:
                 print(reason, file=sys.stderr)
         us, plain_us = outcome.us, outcome.plain_us
         speed, bar = plain_us / us, BARS[format_name][tokens]
-        verdict = f"{bar}x {'met' if speed >= bar else 'missed'}" if bar else "-"
+        verdict = verdict_on(speed, bar)
         cells = f"{name} | {us:.1f} | {plain_us:.1f} | {speed:.2f}x | {verdict}"
         print(f"| {cells} | {_humming_cells(outcome)} |", flush=True)
 

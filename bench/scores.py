@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import covey
-from bench.harness.command_line import read_cases_and_rounds
+from bench.harness.command_line import read_cases_and_rounds, verdict_on
 from bench.harness.timing import Job, replayed, take_turns
 
 Attend = Callable[..., Tensor]
@@ -147,7 +147,7 @@ def main() -> int:
         found = measure(case, torch.device("cuda"), rounds, BACK_ENDS)
         all_exact &= found.error <= TIMES_TORCHS_ERROR * found.peer_error
         speed = found.peer_us / found.us
-        bar = f"{case.bar}x {'met' if speed >= case.bar else 'missed'}" if case.bar else "-"
+        bar = verdict_on(speed, case.bar)
         print(
             f"| {name} | {found.us:.1f} | {found.peer_us:.1f} | {found.peer} | {speed:.2f}x "
             f"| {bar} | {found.error:.1e} | {found.peer_error:.1e} |",

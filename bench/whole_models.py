@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModel, DynamicCache, PreTrainedModel
 
 import covey
-from bench.harness.command_line import read_cases_and_rounds
+from bench.harness.command_line import read_cases_and_rounds, verdict_on
 from bench.harness.timing import Job, take_turns
 
 # Each model's changes to its config's defaults, which are BERT-base's and gpt-oss-120b's.
@@ -169,7 +169,7 @@ def main() -> int:
         speed = us["default"] / us["covey"]
         print(
             f"| {case.name} | {us['default']:.0f} | {us['covey']:.0f} | {speed:.3f}x "
-            f"| {case.bar}x{' met' if speed >= case.bar else ' missed'} "
+            f"| {verdict_on(speed, case.bar)} "
             f"| {found['default']:.1e} | {found['covey']:.1e} |",
             flush=True,
         )

@@ -1,4 +1,4 @@
-"""The arguments of a command that times some named cases on a GPU."""
+"""The arguments and the verdicts of a command that times some named cases on a GPU."""
 
 import argparse
 from collections.abc import Collection
@@ -19,3 +19,7 @@ def read_cases_and_rounds(
     if not torch.cuda.is_available():
         parser.error("torch finds no CUDA GPU")
     return [name for name in names if name in asked.cases or not asked.cases], asked.rounds
+
+
+def verdict_on(speed: float, bar: float | None) -> str:
+    return f"{bar}x {'met' if speed >= bar else 'missed'}" if bar else "-"
