@@ -348,7 +348,9 @@ static void check_redoing(const fake_launch *launch) {
   CHECK(!is_second || !launch->kernel->is_sm90);
 }
 
-static int launches_of_batch(covey_context *context, int64_t sequences, int64_t keys) {
+/* With one KV head. */
+static void run_batch(covey_context *context, int64_t sequences, int64_t queries, int64_t keys,
+                      int64_t heads) {
   static const int32_t unread[64];
   const covey_attention_options options = {
       .size = sizeof options, .dtype = COVEY_BF16, .fresh_outputs = 1};
@@ -357,10 +359,15 @@ static int launches_of_batch(covey_context *context, int64_t sequences, int64_t 
                                 .sequences = sequences,
                                 .q_offsets = {.data = unread},
                                 .k_offsets = {.data = unread}};
-  batch.whole.queries = keys; /* So none is decoded. */
+  batch.whole.queries = queries, batch.whole.heads = heads;
+  batch.whole.out.token_stride *= heads;
+  REQUIRE_OK(covey_varlen_attention(context, &options, &batch, STREAM));
+}
+
+static int launches_of_batch(covey_context *context, int64_t sequences, int64_t keys) {
   seen.launches = 0;
   fake.on_launch = check_redoing;
-  REQUIRE_OK(covey_varlen_attention(context, &options, &batch, STREAM));
+  run_batch(context, sequences, keys, keys, 1); /* With so many queries, none is decoded. */
   return seen.launches;
 }
 
@@ -380,19 +387,9 @@ static void note_decoding(const fake_launch *launch) {
 /* The most queries of a sequence that the decode kernel may take, in a batch with one KV head. */
 static int decoded_queries_of(covey_context *context, int64_t sequences, int64_t queries,
                               int64_t keys, int64_t heads) {
-  static const int32_t unread[1];
-  const covey_attention_options options = {
-      .size = sizeof options, .dtype = COVEY_BF16, .fresh_outputs = 1};
-  covey_varlen_problem batch = {.size = sizeof batch,
-                                .whole = one_head(keys),
-                                .sequences = sequences,
-                                .q_offsets = {.data = unread},
-                                .k_offsets = {.data = unread}};
-  batch.whole.queries = queries, batch.whole.heads = heads;
-  batch.whole.out.token_stride *= heads;
   seen.decoded_queries = 0;
   fake.on_launch = note_decoding;
-  REQUIRE_OK(covey_varlen_attention(context, &options, &batch, STREAM));
+  run_batch(context, sequences, queries, keys, heads);
   return seen.decoded_queries;
 }
 
