@@ -34,16 +34,14 @@ def _bits(*keys: DispatchKey) -> int:
 
 
 # These watch torch's operators. They would see empty outputs being made and miss the products,
-# unless those go through covey.ops; and that cannot serve the last two.
+# unless those go through covey.ops; and that cannot serve the last.
 _MODE = "a torch dispatch mode, such as make_fx's or export's"
-_UNSUPPORTED_MODES = (
-    (torch._C._are_functorch_transforms_active, "a torch.func transform"),
-    (torch._C._is_tracing, "torch.jit.trace"),
-)
+is_transforming = torch._C._are_functorch_transforms_active
 BLIND_MODES = (
     (torch._C._len_torch_dispatch_stack, _MODE),
     (partial(torch._C._dispatch_tls_is_dispatch_key_included, DispatchKey.PreDispatch), _MODE),
-    *_UNSUPPORTED_MODES,
+    (is_transforming, "a torch.func transform"),
+    (torch._C._is_tracing, "torch.jit.trace"),
 )
 # Each of them switches one of these keys on for its thread, which is quicker to ask.
 WATCHING_KEYS = _bits(
@@ -175,7 +173,6 @@ def needs_gradients(tensors: Sequence[torch.Tensor | None]) -> bool:
     return False
 
 
-def refuse_transforms() -> None:
-    for is_active, name in _UNSUPPORTED_MODES:
-        if is_active():
-            raise RuntimeError(f"covey cannot run under {name}")
+def refuse_jit_trace() -> None:
+    if torch._C._is_tracing():
+        raise RuntimeError("covey cannot run under torch.jit.trace")

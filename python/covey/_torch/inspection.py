@@ -152,7 +152,7 @@ def dense(tensor: object, name: str) -> torch.Tensor:
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     if is_wrapped or torch._is_functional_tensor(tensor):
         raise TypeError(
-            f"{name} is wrapped by a torch.func transform, which covey does not support"
+            f"{name} is wrapped by a torch.func transform, which this call would bypass"
         )
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"{name} is on {tensor.device}; covey runs on cpu and cuda")

@@ -8,15 +8,17 @@ schema. torch.compile traces `Operator.dispatch` and what it calls, so keep thos
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from covey import _torch
 from covey._quantized import Quantized
-from covey._torch import inspection, is_eager, needs_gradients, quantized, tracing
+from covey._torch import batching, flops, inspection, is_eager, needs_gradients, quantized, tracing
 
 Operands = Sequence[Any]
 Options = tuple[Any, ...]
@@ -47,14 +49,15 @@ class Operator:
         found = re.findall(r"Tensor(?:\(\w!\))?(\??)(\[\])? (\w+)", operands)
         self.takes_quantized = operands != arguments
         self.argument_count = arguments.count(",") + 1
-        self.labels = tuple((labels or {}).get(label, label) for _, _, label in found)
+        self.operand_names = tuple(name for _, _, name in found)
+        self.labels = tuple((labels or {}).get(name, name) for name in self.operand_names)
         self.optional = tuple(bool(mark) for mark, _, _ in found)
         self.list_count = sum(bool(brackets) for _, brackets, _ in found)
         self.takes_lists, self.gives_lists = self.list_count > 0, "[]" in results
         self.result_count = results.count("Tensor")
 
         # The class gives the node its name in profiles and errors. Function.apply would first look
-        # at each argument for torch.func's wrappers, in Python; those have been refused by then.
+        # at each argument for torch.func's wrappers, in Python; those reach it only in an operator.
         node: Any = type(name.title().replace("_", ""), (_Node,), {})
         self.apply_node = super(torch.autograd.Function, node).apply  # type: ignore[misc]
 
@@ -65,6 +68,8 @@ class Operator:
         torch.library.impl(qualified, "Autograd", self._autograd_kernel)
         torch.library.register_fake(qualified, self._fake_kernel)
         self.overload = getattr(torch.ops.covey, name).default
+        torch.library.register_vmap(qualified, partial(batching.run_batched, self.overload))
+        flops.register(self.overload.overloadpacket, self._by_name)
         OPERATORS[name] = self
 
     # What an operation may declare.
@@ -165,8 +170,9 @@ class Operator:
                 return results
         settled = self.settle(operands, options)
         if not compiling:
-            _torch.refuse_transforms()
+            _torch.refuse_jit_trace()
             self.check_shapes(operands, settled, out)
+            flops.join_counters()
         if out is None:  # Compilers plan memory for outputs that are separate, so none are shared.
             return self.traced(operands, settled)
 
@@ -195,6 +201,7 @@ class Operator:
         tensors = self.tensors_of(operands)
         if is_eager(tensors):
             return self.differentiable(operands, options, tensors, True, False)
+        flops.join_counters()
         return self.traced(operands, options)
 
     def traced(self, operands: Operands, options: Options) -> Any:
@@ -214,7 +221,12 @@ class Operator:
                 return self.invoke(self.compute, operands, options, None, share_storage)
             return self.below_autograd(operands, options)
         call = self, operands, self.settle(operands, options) if eager else options
-        outputs = self.apply_node((call, eager, share_storage), *tensors)
+        if eager or not _torch.is_transforming():
+            outputs = self.apply_node((call, eager, share_storage), *tensors)
+        else:
+            # Inside an operator, torch.func shows one transform at a time.
+            with enable_single_level_autograd_function():
+                outputs = self.apply_node((call, eager, share_storage), *tensors)
         if not self.gives_lists:
             return outputs
         if self.result_count == 1:
@@ -268,6 +280,13 @@ class Operator:
         """torch leaves out the last arguments where they have their default, which is None."""
         return self.from_schema(arguments + (None,) * (self.argument_count - len(arguments)))
 
+    def _by_name(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
+        """The operands, with each Quantized put together, and then the other arguments."""
+        named = dict(zip(self.operand_names, self._call_of(arguments)[0], strict=True))
+        for argument, value in zip(self.overload._schema.arguments, arguments, strict=False):
+            named.setdefault(argument.name, value)
+        return named
+
     def _kernel(self, *arguments: Any) -> Any:
         operands, options = self._call_of(arguments)
         return self.invoke(self.compute, operands, options, None, False)
@@ -282,7 +301,7 @@ class Operator:
 
     def refuse_tangents(self, operands: Operands) -> None:
         """Traced programs skip `dispatch`, and torch would take a missing tangent for zero."""
-        _torch.refuse_transforms()
+        _torch.refuse_jit_trace()
         if forward_ad._current_level >= 0:
             for label, operand in self._named(operands, None):
                 for tensor in _torch.parts_of([operand]):
@@ -315,6 +334,10 @@ class _Node(torch.autograd.Function):
             operator.refuse_quantized_gradients(operands)
         if eager:
             outputs = operator.invoke(operator.compute, operands, options, None, share_storage)
+        elif _torch.is_transforming():
+            # A node switches gradients off, but the transforms around this one need their own.
+            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+                outputs = operator.below_autograd(operands, options)
         else:
             outputs = operator.below_autograd(operands, options)
         needs = ctx.needs_input_grad[1:]
@@ -324,7 +347,7 @@ class _Node(torch.autograd.Function):
             ctx.set_materialize_grads(False)
         if operator.takes_lists and not all(needs[: len(operands[0])]):
             ctx.mark_non_differentiable(*operator.constant(outputs, needs, len(operands[0])))
-        ctx.operator = operator
+        ctx.operator, ctx.eager = operator, eager
         ctx.record, saved = operator.remember(operands, options, outputs, needs, eager)
         ctx.formats = None
         if has_quantized:
@@ -336,10 +359,19 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
+        if not ctx.eager:
+            saved = [_without_dead_wrappers(x) for x in saved]
         if ctx.formats:
             count = ctx.plain_count
             saved = quantized.put_together(saved[:count], saved[count:], ctx.formats)
         return None, *ctx.operator.gradients(ctx.record, saved, incoming)
+
+
+def _without_dead_wrappers(tensor: Any) -> Any:
+    """torch.func.vjp's backward pass runs after its transform has ended."""
+    while tensor is not None and torch._C._functorch.is_dead_tensor_wrapper(tensor):  # type: ignore[attr-defined]
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def _members(label: str, operand: Any, is_list: bool, optional: bool) -> list[tuple[str, Any]]:

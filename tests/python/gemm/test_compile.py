@@ -100,7 +100,7 @@ def test_tangents_are_refused_not_zero():
     def tangent(x):
         return torch.func.jvp(lambda a: covey.gemm([a], [a])[0], (x,), (x,))[1]
 
-    with pytest.raises(RuntimeError, match=r"cannot run under a torch\.func transform"):
+    with pytest.raises(RuntimeError, match=r"A\[0\] has a forward-mode"):
         whole(tangent)(torch.ones(4, 4))
 
 

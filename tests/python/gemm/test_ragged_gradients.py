@@ -144,11 +144,9 @@ def test_autocast(device):
     assert_trains_like_the_loop(autocast(covey.grouped_mm), a, b, offs, bias)
 
 
-def test_forward_mode_and_transforms_are_refused():
+def test_forward_mode_is_refused():
     a, b, offs = ragged_operands("m", [3, 4])
     with torch.autograd.forward_ad.dual_level():
         dual = torch.autograd.forward_ad.make_dual(a, a)
         with pytest.raises(ValueError, match="a has a forward-mode tangent"):
             covey.grouped_mm(dual, b, offs)
-    with pytest.raises(RuntimeError, match=r"torch\.func"):
-        torch.func.grad(lambda a: covey.grouped_mm(a, b, offs).sum())(a)

@@ -111,7 +111,7 @@ def test_a_traced_out_is_written_and_never_silently_detached():
 def test_a_traced_program_refuses_tangents():
     a, b = integers(3, 4), integers(4, 2)
     graph = make_fx(lambda a, b: covey.gemm([a], [b])[0])(a, b)
-    with pytest.raises(RuntimeError, match=r"cannot run under a torch\.func transform"):
+    with pytest.raises(ValueError, match=r"A\[0\] has a forward-mode"):
         torch.func.jvp(graph, (a, b), (a, b))
     with forward_ad.dual_level(), pytest.raises(ValueError, match=r"B\[0\] has a forward-mode"):
         graph(a, forward_ad.make_dual(b, b))

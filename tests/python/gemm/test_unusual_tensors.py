@@ -113,20 +113,6 @@ def test_other_kinds_are_refused(convert, kind, message, first):
         covey.gemm([a, x], [x, convert(x)])
 
 
-@pytest.mark.parametrize(
-    "transform",
-    [
-        torch.vmap(square),
-        torch.func.grad(lambda x: square(x[1]).sum()),
-        torch.func.functionalize(lambda x: square(x[1])),
-    ],
-    ids=["vmap", "grad", "functionalize"],
-)
-def test_wrapped_tensors_are_refused(transform):
-    with pytest.raises(RuntimeError, match=r"torch\.func transform"):
-        transform(torch.ones(2, 4, 4))
-
-
 @pytest.mark.filterwarnings("ignore")
 def test_forward_mode_duals_are_refused():
     x = torch.ones(4, 4)
@@ -141,5 +127,3 @@ def test_tracers_that_would_miss_the_product_are_refused():
     x = torch.ones(4, 4)
     with pytest.raises(RuntimeError, match=r"torch\.jit\.trace"):
         torch.jit._get_trace_graph(square, x)  # torch 2.16 has no torch.jit.trace
-    with pytest.raises(RuntimeError, match=r"torch\.func transform"):
-        torch.func.grad(lambda y: (y * square(x)).sum())(x.clone())

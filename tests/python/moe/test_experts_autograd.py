@@ -136,12 +136,10 @@ def test_a_second_derivative_is_refused(name):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_forward_mode_and_transforms_are_refused():
+def test_forward_mode_is_refused():
     layer = new_layer()
     with forward_ad.dual_level(), pytest.raises(ValueError, match="down has a forward-mode"):
         layer._replace(down=forward_ad.make_dual(layer.down, layer.down)).run()
-    with pytest.raises(RuntimeError, match=r"torch\.func"):
-        torch.func.grad(lambda x: layer._replace(hidden=x).run().sum())(layer.hidden)
 
 
 def test_autocast_leaves_the_routing_weights_alone(device):
