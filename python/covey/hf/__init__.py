@@ -34,11 +34,12 @@ def register(*, harmless: Iterable[str] = (), quantize_activations: bool | None 
             f"quantize_activations must be a bool or None, not {quantize_activations!r}"
         )
     from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
     from transformers.integrations.moe import ExpertsInterface
 
     from covey.hf._attention import attend
     from covey.hf._batching import PAGED_NAME, attend_while_batching, batch_on_coveys_pages
-    from covey.hf._experts import run_experts
+    from covey.hf._experts import refuse_transformers_fp8, run_experts
     from covey.hf._fp8 import SETTINGS
     from covey.hf._hooks import watch_models_that_choose_covey
     from covey.hf._mask import make_mask
@@ -53,6 +54,7 @@ def register(*, harmless: Iterable[str] = (), quantize_activations: bool | None 
     AttentionInterface.register(PAGED_NAME, attend_while_batching)
     AttentionMaskInterface.register("covey", make_mask)
     ExpertsInterface.register("covey", run_experts)
+    FP8ExpertsInterface.register("covey", refuse_transformers_fp8)
     watch_models_that_choose_covey()
     batch_on_coveys_pages()
     load_packed_for_models_that_choose_covey()

@@ -1,6 +1,6 @@
 """The function that a transformers experts module calls."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +49,13 @@ def run_experts(
     if getattr(module, "has_post_expert_norm", False):
         return _normed_sum(module, hidden_states, top_k_index, top_k_weights, loras or {})
     return _weighted_sum(module, hidden_states, top_k_index, top_k_weights, loras or {})
+
+
+def refuse_transformers_fp8(module: Any, *_: object, **__: object) -> NoReturn:
+    raise NotImplementedError(
+        f"covey cannot run {type(module).__name__}, which transformers' own FP8 quantiser made; "
+        'load an FP8 checkpoint with experts_implementation="covey", and no quantization_config'
+    )
 
 
 def _normed_sum(
