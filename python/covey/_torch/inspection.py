@@ -123,6 +123,11 @@ def is_causal_bias(tensor: object) -> bool:
     return type(tensor).__name__ == "CausalBias"
 
 
+def is_dtensor(tensor: object) -> bool:
+    """Importing this class, too, would load the compiler."""
+    return type(tensor).__name__ == "DTensor"
+
+
 def strided(tensor: object, name: str) -> torch.Tensor:
     """Return `tensor` if it is a tensor with a shape and strides."""
     if not isinstance(tensor, torch.Tensor):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from covey import _torch
 from covey._quantized import Quantized
@@ -26,6 +27,7 @@ Call = tuple[Operands, Options]
 Native = Callable[..., Any]
 
 OPERATORS: dict[str, "Operator"] = {}
+_DISTRIBUTED = "grouped_mm", "experts", "lora_experts"  # They take DTensors.
 _QUANTIZED = {Quantized}  # A set finds it among many types sooner than `in` does.
 
 
@@ -47,7 +49,7 @@ class Operator:
         arguments, results = schema.split("->")
         operands = arguments.replace(quantized.SCHEMA, "")
         found = re.findall(r"Tensor(?:\(\w!\))?(\??)(\[\])? (\w+)", operands)
-        self.takes_quantized = operands != arguments
+        self.name, self.takes_quantized = name, operands != arguments
         self.argument_count = arguments.count(",") + 1
         self.operand_names = tuple(name for _, _, name in found)
         self.labels = tuple((labels or {}).get(name, name) for name in self.operand_names)
@@ -56,10 +58,12 @@ class Operator:
         self.takes_lists, self.gives_lists = self.list_count > 0, "[]" in results
         self.result_count = results.count("Tensor")
 
-        # The class gives the node its name in profiles and errors. Function.apply would first look
-        # at each argument for torch.func's wrappers, in Python; those reach it only in an operator.
-        node: Any = type(name.title().replace("_", ""), (_Node,), {})
+        # A class gives its node a name in profiles and errors. Function.apply would first look at
+        # each argument for torch.func's wrappers, in Python; those go to the second class.
+        title = name.title().replace("_", "")
+        node: Any = type(title, (_Node, torch.autograd.Function), {})
         self.apply_node = super(torch.autograd.Function, node).apply  # type: ignore[misc]
+        self.transformed_node: Any = type(title, (_Node, _SingleLevelFunction), {})
 
         qualified = f"covey::{name}"
         torch.library.define(qualified, schema, tags=(self.layout_tag, torch.Tag.pt2_compliant_tag))
@@ -173,6 +177,10 @@ class Operator:
             _torch.refuse_jit_trace()
             self.check_shapes(operands, settled, out)
             flops.join_counters()
+        if self.name in _DISTRIBUTED and any(map(inspection.is_dtensor, (*tensors, out))):
+            from covey._torch import distributed  # It loads torch's compiler.
+
+            return distributed.run(self, operands, settled, out)
         if out is None:  # Compilers plan memory for outputs that are separate, so none are shared.
             return self.traced(operands, settled)
 
@@ -226,7 +234,7 @@ class Operator:
         else:
             # Inside an operator, torch.func shows one transform at a time.
             with enable_single_level_autograd_function():
-                outputs = self.apply_node((call, eager, share_storage), *tensors)
+                outputs = self.transformed_node.apply((call, eager, share_storage), *tensors)
         if not self.gives_lists:
             return outputs
         if self.result_count == 1:
@@ -325,7 +333,7 @@ class Backward(Operator):
         return []
 
 
-class _Node(torch.autograd.Function):
+class _Node:
     @staticmethod
     def forward(ctx: Any, how: Any, *tensors: Any) -> Any:
         (operator, operands, options), eager, share_storage = how

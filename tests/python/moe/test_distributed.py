@@ -1,8 +1,6 @@
 """Expert parallelism and DDP, in two CPU processes that talk over the loopback interface."""
 
-import os
 import runpy
-import subprocess
 import sys
 
 import pytest
@@ -10,28 +8,13 @@ import torch
 
 import covey
 import distributed_ranks
-from distributed_ranks import EXAMPLE, RANKS, ROUTINGS, Replicated, draw, outcome, trained
-
-
-def torchrun(*command):
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
-    run = subprocess.run(
-        [*launcher, *loopback, *command],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert run.returncode == 0, run.stderr
-    return run.stdout
+from distributed_ranks import EXAMPLE, ROUTINGS, Replicated, draw, outcome, trained
+from processes import RANKS, results_of_ranks, torchrun
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torchrun(distributed_ranks.__file__, folder)
-    return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
+    return results_of_ranks(distributed_ranks.__file__, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)

@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 
 import covey
+from processes import RANKS
 
 EXAMPLE = str(Path(__file__).parents[3] / "examples" / "expert_parallel.py")
-RANKS, EXPERTS, HIDDEN, WIDTH, TOP_K = 2, 6, 10, 7, 3
+EXPERTS, HIDDEN, WIDTH, TOP_K = 6, 10, 7, 3
 # Each rank's number of tokens, and the indices that they choose from.
 ROUTINGS = {
     "even": ([16, 16], range(EXPERTS)),
