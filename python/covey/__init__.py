@@ -3,7 +3,7 @@
 Importing covey neither imports torch nor touches CUDA: the first call does.
 """
 
-from covey import _native, compat, hf
+from covey import _native, compat, hf, optim, pyg
 from covey._attention import attention, varlen_attention
 from covey._batched_attention import batched_attention, scaled_dot_product_attention
 from covey._config import get_include, get_library_dir, kernels, show_config
@@ -36,7 +36,9 @@ __all__ = [
     "hf",
     "kernels",
     "new_table",
+    "optim",
     "plan",
+    "pyg",
     "quantize",
     "route",
     "scaled_dot_product_attention",

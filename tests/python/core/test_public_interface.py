@@ -50,9 +50,9 @@ def plan_run_signature():
 def python_signatures():
     return [
         describe(f"{module.__name__}.{name}", getattr(module, name))
-        for module in (covey, covey.compat, covey.hf)
+        for module in (covey, covey.compat, covey.hf, covey.pyg)
         for name in module.__all__
-    ] + [plan_run_signature()]
+    ] + [plan_run_signature(), describe("covey.optim.Muon", covey.optim.Muon.__init__)]
 
 
 def operator_schemas():

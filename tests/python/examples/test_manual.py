@@ -12,7 +12,7 @@ SNIPPETS = {
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     if (code := "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
 }
-TESTED_APART = {"README.md", "extending.md", "transformers.md"}
+TESTED_APART = {"README.md", "extending.md", "pyg.md", "transformers.md"}
 
 
 def run_snippets(page, device):
@@ -48,6 +48,12 @@ def test_extending_snippet_finds_the_header_and_the_library():
     flags = load.call_args.kwargs
     assert Path(*flags["extra_include_paths"], "covey.h").exists()
     assert Path(flags["extra_ldflags"][0].removeprefix("-L"), "libcovey.so").exists()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_pyg_snippets(device):
+    pytest.importorskip("torch_geometric")
+    run_snippets("pyg.md", device)
 
 
 def test_transformers_snippets():
