@@ -10,7 +10,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from covey._torch import increment_version
 from covey._torch.inspection import is_dtensor
-from covey.optim._newton_schulz import new_stack, orthogonalize, working_bytes
+from covey.optim._newton_schulz import NewtonSchulz, working_bytes
 
 if TYPE_CHECKING:
     from covey.optim._sharded import CutMatrices
@@ -60,6 +60,7 @@ class Muon(Optimizer):
         if memory_budget < 0:
             raise ValueError(f"memory_budget is {memory_budget}; it must be at least 0")
         self.memory_budget = memory_budget
+        self._iterations: dict[Any, NewtonSchulz] = {}  # Those of the last step, by their shapes.
         # torch checks the options and names them, so that its state has the same keys.
         options: Any = (
             lr,
@@ -78,7 +79,7 @@ class Muon(Optimizer):
                 _check_shape(parameter)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "memory_budget": self.memory_budget}
+        return {**super().__getstate__(), "memory_budget": self.memory_budget, "_iterations": {}}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
@@ -87,14 +88,40 @@ class Muon(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         work = [(group, _checked_parameters(group)) for group in self.param_groups]
+        earlier, self._iterations = self._iterations, {}
         for group, parameters in work:
             by_device: dict[torch.device, list[_Run]] = {}
             for parameter in parameters:
                 by_device.setdefault(parameter.device, []).append(self._run_of(parameter))
             for runs in by_device.values():
                 for batch in _batches(runs, self.memory_budget):
-                    _update(batch, group)
+                    self._update(batch, group, earlier)
         return loss
+
+    def _update(self, batch: list[_Run], group: dict[str, Any], earlier: dict[Any, Any]) -> None:
+        counts: dict[torch.Size, int] = {}  # Matrices of one shape share a stack.
+        places = []
+        for run in batch:
+            first = counts.get(run.shape, 0)
+            counts[run.shape] = first + len(run.weights)
+            places.append(slice(first, counts[run.shape]))
+        shapes = sorted(counts)
+        key = tuple((counts[shape], *shape) for shape in shapes), batch[0].weights.device
+        iteration = self._iterations.get(key) or earlier.get(key) or NewtonSchulz(*key)
+        self._iterations[key] = iteration
+
+        def of_each_run(stacks: Sequence[Tensor]) -> list[Tensor]:
+            by_shape = dict(zip(shapes, stacks, strict=True))
+            return [by_shape[run.shape][place] for run, place in zip(batch, places, strict=True)]
+
+        # The last product applies the learning rate, so that the weights are passed over only once.
+        lr = float(group["lr"])
+        rates = [-lr * _lr_factor(group["adjust_lr_fn"], *shape) for shape in shapes]
+        options = group["ns_coefficients"], group["ns_steps"], group["eps"]
+        with iteration.borrowed() as stacks:
+            _write_directions(batch, of_each_run(stacks), group["momentum"], group["nesterov"])
+            updates = of_each_run(iteration.orthogonalize(rates, *options))
+            _add_updates(batch, updates, 1 - lr * group["weight_decay"])
 
     def _run_of(self, parameter: Any) -> _Run:
         gradient, state, is_spread = parameter.grad, self.state[parameter], is_dtensor(parameter)
@@ -153,38 +180,24 @@ def _batches(runs: Sequence[_Run], budget: int) -> Iterator[list[_Run]]:
         yield batch
 
 
-def _update(batch: list[_Run], group: dict[str, Any]) -> None:
-    momentum, lr = group["momentum"], float(group["lr"])
-    counts: dict[torch.Size, int] = {}  # Matrices of one shape share a stack.
-    places = []
-    for run in batch:
-        first = counts.get(run.shape, 0)
-        counts[run.shape] = first + len(run.weights)
-        places.append(slice(first, counts[run.shape]))
-    device = batch[0].weights.device
-    stacks = {
-        shape: new_stack(count, shape[0], shape[1], device) for shape, count in counts.items()
-    }
-
+def _write_directions(
+    batch: list[_Run], directions: list[Tensor], momentum: float, nesterov: bool
+) -> None:
     torch._foreach_lerp_([x.momenta for x in batch], [x.gradients for x in batch], 1 - momentum)
-    for run, place in zip(batch, places, strict=True):
-        whole = stacks[run.shape][place]
-        direction = whole if run.cut is None else whole.new_empty(run.weights.shape)
-        if group["nesterov"]:
-            torch.lerp(run.gradients, run.momenta, momentum, out=direction)
+    for run, whole in zip(batch, directions, strict=True):
+        own = whole if run.cut is None else whole.new_empty(run.weights.shape)
+        if nesterov:
+            torch.lerp(run.gradients, run.momenta, momentum, out=own)
         else:
-            direction.copy_(run.momenta)
+            own.copy_(run.momenta)
         if run.cut is not None:
-            whole.copy_(run.cut.gather(direction))
+            whole.copy_(run.cut.gather(own))
 
-    # The last product applies the learning rate, so that the weights are passed over only once.
-    rates = [-lr * _lr_factor(group["adjust_lr_fn"], *shape) for shape in stacks]
-    options = group["ns_coefficients"], group["ns_steps"], group["eps"]
-    updates = dict(zip(stacks, orthogonalize([*stacks.values()], rates, *options), strict=True))
-    for run, place in zip(batch, places, strict=True):
-        whole = updates[run.shape][place]
-        update = whole if run.cut is None else run.cut.own_parts(whole)
-        torch.add(update, run.weights, alpha=1 - lr * group["weight_decay"], out=run.weights)
+
+def _add_updates(batch: list[_Run], updates: list[Tensor], decay: float) -> None:
+    for run, whole in zip(batch, updates, strict=True):
+        own = whole if run.cut is None else run.cut.own_parts(whole)
+        torch.add(own, run.weights, alpha=decay, out=run.weights)
 
 
 def _lr_factor(rule: str | None, rows: int, columns: int) -> float:

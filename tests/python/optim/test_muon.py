@@ -164,11 +164,17 @@ def test_a_step_stays_within_its_budget():
     budget = 16 * 2**20
     shapes = [(40, 300, 700), (1000, 500)] + [(512, 512)] * 20
     optimizer = Muon(new_parameters(shapes, "cuda"), memory_budget=budget)
+    parameters = optimizer.param_groups[0]["params"]
+
+    def requested(when):
+        return torch.cuda.memory_stats()[f"requested_bytes.all.{when}"]
+
+    held = requested("current") + 2 * sum(x.nbytes for x in parameters)  # Gradients and momenta.
     take_steps(optimizer, [0])
+    assert requested("current") <= held
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     optimizer.step()
-    borrowed = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    borrowed = requested("peak") - requested("current")
     assert budget / 2 < borrowed <= budget + 2**20
 
 
@@ -222,6 +228,20 @@ def test_groups_a_closure_a_scheduler_and_a_parameter_without_a_gradient():
         assert unused not in optimizer.state
         results.append(parameters)
     assert_moved_alike(*results, new_parameters([(6, 9), (9, 4), (3, 3)]))
+
+
+@pytest.mark.usefixtures("_thin_strips")
+def test_steps_with_changing_gradients_and_modes_equal_a_fresh_optimizers(device):
+    """An optimizer keeps views from step to step, over memory that others use in between."""
+    kept, fresh = (new_parameters(SHAPES[3:], device) for _ in range(2))
+    optimizer = Muon(kept, momentum=0.0)
+    for step, idle in enumerate([None, None, 0, 0, 3, None]):
+        for at, (x, y) in enumerate(zip(kept, fresh, strict=True)):
+            x.grad = y.grad = None if at == idle else torch.randn_like(x)
+        with torch.inference_mode(step == 2):
+            optimizer.step()
+        Muon(fresh, momentum=0.0).step()
+        assert_close(kept, fresh, rtol=0, atol=0)
 
 
 def test_autograd_sees_that_a_step_changed_the_weights():
