@@ -36,7 +36,7 @@ endif()
 target_compile_options(covey_warnings INTERFACE "$<$<COMPILE_LANGUAGE:C>:${warnings}>")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.c src/gemm/*.c src/attention/*.c src/moe/*.c
-  src/quantize/*.c)
+  src/lora/*.c src/quantize/*.c)
 file(GLOB cpu_sources CONFIGURE_DEPENDS src/cpu/*.c)
 list(FILTER cpu_sources EXCLUDE REGEX "/amx_permission.c$")
 add_library(covey_objects OBJECT ${sources} ${cpu_sources})

@@ -816,6 +816,66 @@ COVEY_API covey_status covey_experts_up_backward(covey_context *context,
                                                  const covey_experts_gradients *gradients,
                                                  covey_stream stream);
 
+/* ---- LoRA: an adapter for each token --------------------------------------------------------- */
+
+typedef struct covey_lora_options {
+  size_t size;           /* sizeof(covey_lora_options) */
+  covey_dtype dtype;     /* Of all but the index. It has no default. */
+  int32_t allow_tf32;    /* As in covey_gemm_options. */
+  int64_t fresh_outputs; /* Likewise. */
+} covey_lora_options;
+
+/* With g = index[t * index_stride]:  out[t] = base[t] + scale * b[g] (a[g] x[t])
+ *
+ * The inner product is rounded to the dtype, and the scaled one may be. Where g is -1, x[t] is not
+ * used and out[t] gets the bits of base[t]. An adapter that no token names is not used.
+ *
+ * Any other g outside the adapters is bad. The CPU refuses it at once. A GPU reports it later (see
+ * covey_check_errors) and makes out[t] NaN; but if base is out, that row is not touched.
+ *
+ * The limits are an expert layer's: COVEY_MAX_CHOICES tokens, COVEY_MAX_EXPERTS adapters, and
+ * COVEY_MAX_LAYER_SIDE for n, k and the rank. What has no elements may be null. */
+typedef struct covey_lora_problem {
+  size_t size; /* sizeof(covey_lora_problem) */
+  int64_t tokens, adapters, n, k;
+  const void *index; /* In the device's memory. The tokens may come in any order. */
+  int64_t index_stride;
+  covey_index_type index_type;
+  int32_t reserved; /* Must be zero. */
+  covey_lora lora;  /* a is adapters by rank by k, and b is adapters by n by rank. */
+  covey_input x;    /* tokens by k */
+  covey_input base; /* tokens by n, or null for zeros; may be out itself, with its strides */
+  covey_output out; /* tokens by n */
+  double scale;     /* Rounded to f32 unless the dtype is f64. With 0, x, a and b are not used. */
+} covey_lora_problem;
+
+/* On a GPU this is one launch or a few, which read the index in stream order; a graph reads it at
+ * each replay. The same version, device, layouts and index give the same bits. Overlaps are refused
+ * as in covey_gemm. A call with an empty output reads no index.
+ *
+ * This and the backward pass take scratch memory for each token, on the CPU too: covey_route's
+ * arrays, and either 64 bytes for each unit of rank or at most k + n + 2 rank elements, with all
+ * lengths rounded up to 64. On a GPU one covey_gemm_ragged's scratch may come on top. */
+COVEY_API covey_status covey_apply_lora(covey_context *context, const covey_lora_options *options,
+                                        const covey_lora_problem *problem, covey_stream stream);
+
+/* Each has the shape and dtype of its namesake. An output that is null is not computed. All of the
+ * others is written: 0 for a token without an adapter and for an idle adapter. On a GPU a bad index
+ * makes all of it NaN, but for the rows of those tokens. The gradient of base is d_out itself. */
+typedef struct covey_apply_lora_gradients {
+  size_t size; /* sizeof(covey_apply_lora_gradients) */
+  covey_input d_out;
+  covey_output d_x;
+  covey_lora_gradients d_lora;
+} covey_apply_lora_gradients;
+
+/* It ignores base and out, and gives the same bits each time. */
+COVEY_API covey_status covey_apply_lora_backward(covey_context *context,
+                                                 const covey_lora_options *options,
+                                                 const covey_lora_problem *problem,
+                                                 const covey_apply_lora_gradients *gradients,
+                                                 covey_stream stream);
+
 /* ---- Quantising ------------------------------------------------------------------------------ */
 
 /* Each block of x gets the least scale that brings its largest magnitude within 448 (e4m3), 6
@@ -911,6 +971,12 @@ COVEY_API covey_status covey_experts_explain(const covey_context *context,
                                              const covey_experts_options *options,
                                              const covey_experts_problem *problem,
                                              const char **path);
+
+/* The same for covey_apply_lora: "composed", a shorter path, or "none" for an empty output. */
+COVEY_API covey_status covey_apply_lora_explain(const covey_context *context,
+                                                const covey_lora_options *options,
+                                                const covey_lora_problem *problem,
+                                                const char **path);
 
 /* The loaded library's version, as "major.minor.patch". */
 COVEY_API const char *covey_version(void);

@@ -1,5 +1,5 @@
 # A test's folder is its label, and the target tests_FOLDER builds that folder's programs.
-set(folders core gemm attention moe quantize cpu cuda)
+set(folders core gemm attention moe lora quantize cpu cuda)
 foreach(folder IN LISTS folders)
   add_custom_target(tests_${folder})
   file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/c/${folder} c/${folder}/test_*.c)
@@ -23,7 +23,7 @@ endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS
   c/support/gemm/*.c c/support/ragged/*.c c/support/attention/*.c c/support/moe/*.c
-  c/support/quantize/*.c)
+  c/support/lora/*.c c/support/quantize/*.c)
 add_library(test_support STATIC ${sources}
   c/support/any/call.c
   c/support/any/workload.c
@@ -54,7 +54,8 @@ set(backend_tests cases refusals overlap rounding huge random sources forks
   quantized_cases quantized_refusals quantized_random
   attention_cases attention_gradient_cases attention_score_cases attention_dropout_cases
   attention_page_cases attention_refusals attention_random append
-  experts_cases experts_refusals experts_random experts_lora quantized_layer quantize)
+  experts_cases experts_refusals experts_random experts_lora quantized_layer quantize
+  lora_random lora_refusals)
 set(cuda_tests ${backend_tests})
 if(COVEY_HAS_CUDA)
   list(APPEND cuda_tests graphs streams ragged_streams experts_streams)
@@ -169,7 +170,8 @@ endforeach()
 
 # Every build compiles the fuzzer; only one with libFuzzer's instrumentation links it.
 add_library(fuzz_target OBJECT
-  fuzz/attentions.c fuzz/draw.c fuzz/main.c fuzz/moe.c fuzz/products.c fuzz/quantized.c)
+  fuzz/attentions.c fuzz/draw.c fuzz/lora.c fuzz/main.c fuzz/moe.c fuzz/products.c
+  fuzz/quantized.c)
 target_link_libraries(fuzz_target PUBLIC test_without_gpu)
 if(CMAKE_C_FLAGS MATCHES "fuzzer-no-link")
   add_executable(fuzz)

@@ -28,7 +28,7 @@ compile address "-fsanitize=address,undefined,float-cast-overflow,fuzzer-no-link
   $cuda tests/all
 export UBSAN_OPTIONS=print_stacktrace=1
 run_tests --exclude-regex '_cuda|random|linkage|demo|device_table'
-for tester in random ragged_random quantized_random attention_random experts_random; do
+for tester in random ragged_random quantized_random attention_random experts_random lora_random; do
   echo "$folder/tests/test_$tester --backend cpu --memcheck"
 done | xargs -P "$jobs" -L 1 env
 

@@ -9,6 +9,7 @@ from covey._batched_attention import batched_attention, scaled_dot_product_atten
 from covey._config import get_include, get_library_dir, kernels, show_config
 from covey._experts import Routing, experts, route
 from covey._gemm import explain, gemm, grouped_mm, plan
+from covey._lora import lora
 from covey._native import Plan
 from covey._quantized import Quantized, quantize
 from covey._record import RECORD_OFFSETS, RECORD_WORDS
@@ -35,6 +36,7 @@ __all__ = [
     "grouped_mm",
     "hf",
     "kernels",
+    "lora",
     "new_table",
     "optim",
     "plan",

@@ -10,6 +10,7 @@ import covey._torch.attention.pages
 import covey._torch.attention.sdpa
 import covey._torch.experts
 import covey._torch.gemm
+import covey._torch.lora
 import covey._torch.operator
 import covey._torch.quantizing
 import covey._torch.ragged

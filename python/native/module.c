@@ -99,7 +99,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                  !add_dtype_names(module, "NUMPY_DTYPE_NAMES", true) || !gemm_add_to(module) ||
                  !plan_add_to(module) || !table_add_to(module) || !ragged_add_to(module) ||
                  !attention_add_to(module) || !kvcache_add_to(module) || !moe_add_to(module) ||
-                 !quantize_add_to(module)))
+                 !lora_add_to(module) || !quantize_add_to(module)))
     Py_CLEAR(module);
   return module;
 }

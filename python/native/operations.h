@@ -12,6 +12,7 @@ bool ragged_add_to(PyObject *module);
 bool attention_add_to(PyObject *module);
 bool kvcache_add_to(PyObject *module);
 bool moe_add_to(PyObject *module);
+bool lora_add_to(PyObject *module);
 bool quantize_add_to(PyObject *module);
 
 /* Defines a function of the module that returns function(values, value_count, ...). */

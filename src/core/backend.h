@@ -15,6 +15,7 @@ typedef struct covey_backend_functions {
   const struct covey_gemm_backend *gemm;
   const struct covey_attention_backend *attention;
   const struct covey_moe_backend *moe;
+  const struct covey_lora_backend *lora;
   const struct covey_quantize_backend *quantize;
 
   const char *(*kernel_name)(const covey_context *context, covey_dtype dtype, int32_t index);

@@ -12,6 +12,7 @@ static covey_status take_report(covey_context *context, const char *ending) {
   const int64_t index = (int64_t)(report >> COVEY_FAULT_BITS);
   COVEY_TRY(covey_word_attention_fault(fault, index, ending));
   COVEY_TRY(covey_word_moe_fault(fault, index, ending));
+  COVEY_TRY(covey_word_lora_fault(fault, index, ending));
   return covey_word_gemm_fault(fault, index, ending);
 }
 

@@ -70,6 +70,10 @@
   X(append,                     "attention/append.cu",           ANY,  NONE,   "0")         \
   X(quantize_strided,           "quantize/strided.cu",           ANY,  NONE,   "0")         \
   X(quantize_tiles,             "quantize/tiles.cu",             ANY,  NARROW, "0")         \
+  X(lora_by_token,              "lora/by_token.cu",              ANY,  ALL,    "0")         \
+  X(lora_shrink,                "lora/shrink.cu",                ANY,  NARROW, "0")         \
+  X(lora_expand,                "lora/expand.cu",                ANY,  NARROW, "0")         \
+  X(lora_steps,                 "lora/steps.cu",                 ANY,  ALL,    "0")         \
   X(moe_sort,                   "moe/sort.cu",                   ANY,  NONE,   "0")         \
   X(moe_steps,                  "moe/steps.cu",                  ANY,  ALL,    "0")         \
   X(moe_quantizing_steps,       "moe/quantizing_steps.cu",       ANY,  HALVES, "0")         \
@@ -202,6 +206,18 @@
   X(quantize, strided, COVEY_QUANTIZE_THREADS, 0, sizeof(covey_quantize_work), )
 #define COVEY_KERNELS_quantize_tiles(X) \
   X(quantize, TILES, COVEY_QUANTIZE_THREADS, 0, sizeof(covey_quantize_work), )
+
+/* LoRA's rows end in the function that does the work, and the blocks that should fit a
+ * multiprocessor. */
+#define COVEY_LORA_ROW(X, variant, threads, function, blocks) \
+  X(lora, variant, threads, 0, sizeof(covey_lora_launch), function, blocks)
+#define COVEY_KERNELS_lora_by_token(X) \
+  COVEY_LORA_ROW(X, BY_TOKEN, COVEY_LORA_TOKEN_THREADS, by_token, 1)
+#define COVEY_KERNELS_lora_shrink(X) COVEY_LORA_ROW(X, SHRINK, COVEY_LORA_TILE_THREADS, shrink, 4)
+#define COVEY_KERNELS_lora_expand(X) COVEY_LORA_ROW(X, EXPAND, COVEY_LORA_TILE_THREADS, expand, 3)
+#define COVEY_KERNELS_lora_steps(X)                                 \
+  COVEY_LORA_ROW(X, SCATTER, COVEY_LORA_STEP_THREADS, scatter, 4)   \
+  COVEY_LORA_ROW(X, CHECK,   COVEY_LORA_STEP_THREADS, check,   4)
 
 /* An expert layer's rows end in the function that does the work. Steps are in the order of
  * covey_step_kind. */

@@ -7,11 +7,13 @@
 #include "attention/backend.h"
 #include "core/array.h"
 #include "gemm/backend.h"
+#include "lora/backend.h"
 #include "moe/backend.h"
 #include "quantize/backend.h"
 
 extern const covey_gemm_backend covey_cpu_gemm;
 extern const covey_moe_backend covey_cpu_moe;
+extern const covey_lora_backend covey_cpu_lora;
 extern const covey_quantize_backend covey_cpu_quantize;
 
 covey_status covey_cpu_attention(covey_context *context, const covey_attention_call *call,

@@ -75,6 +75,7 @@ static const covey_attention_backend attention = {
 static const covey_backend_functions functions = {.gemm = &covey_cpu_gemm,
                                                   .attention = &attention,
                                                   .moe = &covey_cpu_moe,
+                                                  .lora = &covey_cpu_lora,
                                                   .quantize = &covey_cpu_quantize,
                                                   .kernel_name = kernel_name,
                                                   .attention_kernel_name = kernel_name,

@@ -4,6 +4,7 @@
 
 #include "attention/backend.h"
 #include "gemm/backend.h"
+#include "lora/backend.h"
 #include "moe/backend.h"
 #include "quantize/backend.h"
 
@@ -37,10 +38,15 @@ covey_status covey_cuda_append(covey_context *base, covey_append *append, covey_
 
 covey_status covey_cuda_route(covey_context *base, const covey_route_problem *route,
                               covey_route_use use, covey_stream stream);
+/* The same, but it reports a bad choice to `error_flag`, which may be null. */
+covey_status covey_cuda_sort(covey_context *base, const covey_route_problem *route,
+                             covey_route_use use, uint64_t *error_flag, covey_stream stream);
 covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_stream stream);
 covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_moe *moe);
 covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
                                   const covey_fused_moe *moe, covey_stream stream);
+
+extern const covey_lora_backend covey_cuda_lora;
 
 covey_status covey_cuda_quantize_pass(covey_context *base, covey_quantize_work *work,
                                       covey_stream stream);

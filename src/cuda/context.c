@@ -191,6 +191,7 @@ static const covey_quantize_backend quantize = {.run_pass = covey_cuda_quantize_
 static const covey_backend_functions functions = {.gemm = &gemm,
                                                   .attention = &attention,
                                                   .moe = &moe,
+                                                  .lora = &covey_cuda_lora,
                                                   .quantize = &quantize,
                                                   .kernel_name = kernel_name,
                                                   .attention_kernel_name =

@@ -50,7 +50,7 @@
   X(cuUserObjectRelease)                                                                           \
   X(cuGraphRetainUserObject)
 
-enum { COVEY_MOST_LIBRARIES = 96 };
+enum { COVEY_MOST_LIBRARIES = 128 };
 
 typedef struct covey_driver {
 #define COVEY_DRIVER_FIELD(name) __typeof__(name) *(name);

@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "gemm/quantized_schedule.h"
 #include "gemm/resident.h"
+#include "lora/schedule.h"
 #include "moe/schedule.h"
 #include "quantize/schedule.h"
 

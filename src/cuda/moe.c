@@ -41,12 +41,12 @@ static covey_status sort_chunks(const covey_cuda_context *context, covey_sort_la
   return sort(context, launch, false, stream);
 }
 
-covey_status covey_cuda_route(covey_context *base, const covey_route_problem *route,
-                              covey_route_use use, covey_stream stream) {
+covey_status covey_cuda_sort(covey_context *base, const covey_route_problem *route,
+                             covey_route_use use, uint64_t *error_flag, covey_stream stream) {
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_sort_launch launch = covey_choose_sort(route);
   launch.use = use;
-  launch.error_flag = (uint64_t *)base->error_flag;
+  launch.error_flag = error_flag;
   if (launch.chunks == 1) return sort(context, launch, false, stream);
 
   char *scratch = NULL;
@@ -54,6 +54,11 @@ covey_status covey_cuda_route(covey_context *base, const covey_route_problem *ro
   COVEY_TRY(covey_cuda_allocate(base, bytes, stream, &scratch));
   launch.counts = (int32_t *)scratch;
   return covey_cuda_release(base, scratch, stream, sort_chunks(context, launch, stream));
+}
+
+covey_status covey_cuda_route(covey_context *base, const covey_route_problem *route,
+                              covey_route_use use, covey_stream stream) {
+  return covey_cuda_sort(base, route, use, (uint64_t *)base->error_flag, stream);
 }
 
 static int kernel_of_step(covey_step_kind kind) {

@@ -142,6 +142,12 @@ covey_input draw_input(drawing *d, int element_bytes, int64_t rows, int64_t cols
   return (covey_input){matrix.data, matrix.row_stride, matrix.col_stride};
 }
 
+covey_stack_output draw_stack_output(drawing *d, role use, int bytes, int64_t experts, int64_t rows,
+                                     int64_t cols) {
+  const drawn_array array = draw_array(d, use, bytes, experts, rows, cols);
+  return (covey_stack_output){array.data, array.strides[0], array.strides[1], array.strides[2]};
+}
+
 void store_index(const void *data, covey_index_type type, int64_t at, int64_t value) {
   if (type == COVEY_INT64) {
     ((int64_t *)data)[at] = value;

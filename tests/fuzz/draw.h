@@ -54,6 +54,8 @@ drawn_array draw_array(drawing *d, role use, int element_bytes, int64_t outer, i
 void *draw_dense(drawing *d, role use, int element_bytes, int64_t rows, int64_t cols);
 covey_input draw_input(drawing *d, int element_bytes, int64_t rows, int64_t cols);
 covey_output draw_output(drawing *d, role use, int element_bytes, int64_t rows, int64_t cols);
+covey_stack_output draw_stack_output(drawing *d, role use, int bytes, int64_t experts, int64_t rows,
+                                     int64_t cols);
 
 /* A dense array of numbers that rise to at most `end`, unless they are wild. */
 covey_indices draw_offsets(drawing *d, int64_t count, int64_t end);
@@ -88,5 +90,6 @@ const void *draw_quantized_options(drawing *d, const void *value, size_t bytes, 
 void draw_products(drawing *d);
 void draw_attentions(drawing *d);
 void draw_layer(drawing *d);
+void draw_adapters(drawing *d);
 
 #endif

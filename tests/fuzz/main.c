@@ -26,6 +26,8 @@ static void draw_call(drawing *d, const covey_context *context) {
     draw_products(d);
   } else if (d->call.operation <= ANY_BATCHED_BACKWARD) {
     draw_attentions(d);
+  } else if (d->call.operation >= ANY_LORA) {
+    draw_adapters(d);
   } else {
     draw_layer(d);
   }

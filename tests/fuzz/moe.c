@@ -42,17 +42,11 @@ static void draw_route(drawing *d) {
   d->call.problems = draw_sized(d, &p, sizeof p);
 }
 
-static covey_stack_output draw_stack(drawing *d, role use, int bytes, int64_t experts, int64_t rows,
-                                     int64_t cols) {
-  const drawn_array array = draw_array(d, use, bytes, experts, rows, cols);
-  return (covey_stack_output){array.data, array.strides[0], array.strides[1], array.strides[2]};
-}
-
 /* They are plain if `q` is null. */
 static covey_stack_input draw_weights(drawing *d, const covey_quantization *q, int bytes,
                                       int64_t experts, int64_t rows, int64_t cols) {
   if (q) bytes = draw_quantization(d, (covey_quantization *)q, experts, &rows, &cols, bytes);
-  const covey_stack_output s = draw_stack(d, READ, bytes, experts, rows, cols);
+  const covey_stack_output s = draw_stack_output(d, READ, bytes, experts, rows, cols);
   return (covey_stack_input){s.data, s.expert_stride, s.row_stride, s.col_stride};
 }
 
@@ -90,9 +84,9 @@ static covey_lora draw_lora(drawing *d, int bytes, const covey_choices *c, int64
   lora.a = draw_weights(d, NULL, bytes, c->experts, lora.rank, k);
   lora.b = draw_weights(d, NULL, bytes, c->experts, n, lora.rank);
   if (gradients && (wanted & 1))
-    gradients->d_a = draw_stack(d, WRITTEN, bytes, c->experts, lora.rank, k);
+    gradients->d_a = draw_stack_output(d, WRITTEN, bytes, c->experts, lora.rank, k);
   if (gradients && (wanted & 2))
-    gradients->d_b = draw_stack(d, WRITTEN, bytes, c->experts, n, lora.rank);
+    gradients->d_b = draw_stack_output(d, WRITTEN, bytes, c->experts, n, lora.rank);
   return lora;
 }
 
@@ -132,14 +126,14 @@ static void draw_experts(drawing *d, operation which) {
   if (which == ANY_DOWN_BACKWARD) {
     g.d_out = draw_input(d, bytes, tokens, h);
     if (!(left_out & 4)) g.d_weights = draw_output(d, WRITTEN, weight_bytes, tokens, top_k);
-    if (!(left_out & 8)) g.d_down = draw_stack(d, WRITTEN, bytes, e, h, p.width);
+    if (!(left_out & 8)) g.d_down = draw_stack_output(d, WRITTEN, bytes, e, h, p.width);
     if (!(left_out & 16)) g.d_down_bias = draw_output(d, WRITTEN, bytes, e, h);
     if (!(left_out & 32)) g.d_projected = draw_output(d, WRITTEN, bytes, rows, both);
   }
   if (which == ANY_UP_BACKWARD) {
     g.d_projected = draw_output(d, READ, bytes, rows, both);
     if (!(left_out & 4)) g.d_hidden = draw_output(d, WRITTEN, bytes, tokens, h);
-    if (!(left_out & 8)) g.d_gate_up = draw_stack(d, WRITTEN, bytes, e, both, h);
+    if (!(left_out & 8)) g.d_gate_up = draw_stack_output(d, WRITTEN, bytes, e, both, h);
     if (!(left_out & 16)) g.d_gate_up_bias = draw_output(d, WRITTEN, bytes, e, both);
   }
   d->call.options =

@@ -19,6 +19,7 @@ RANDOM_TESTERS = {
     "quantized_random": ("f16", "bf16"),
     "attention_random": ("f16", "bf16", "f32", "f64"),
     "experts_random": DTYPES,
+    "lora_random": DTYPES,
 }
 ONLY_GENERAL = {"COVEY_GPU_KERNEL": "general"}
 TIMED_OUT = 124

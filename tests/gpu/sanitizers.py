@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jobs import DTYPES, ONLY_GENERAL, Job, Result, Runner, new_parser
 
 TOOLS = ("racecheck", "memcheck", "initcheck", "synccheck")
-OPERATIONS = ("lists", "ragged", "quantized", "quantize", "attention", "experts")
+OPERATIONS = ("lists", "ragged", "quantized", "quantize", "attention", "experts", "lora")
 PREFIX = "========="
 MOST_GROUPS_SHOWN = 22
 FIRST_PORT, PORTS_OF_JOB = 20000, 10

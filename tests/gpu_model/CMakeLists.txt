@@ -22,7 +22,7 @@ set(arch_bf16 900)
 set(arch_f32 900)
 set(arch_any 900)
 file(STRINGS ${fatbin_folder}/images.txt images
-  REGEX "_(append|quantize_strided|quantize_tiles|gemm_quantized|gemm_fp8|moe_sort|moe_steps|moe_quantizing_steps|moe_few_tokens|moe_few_quantized) .*=(any|f16|bf16)$|_quantize_tiles .*=f32$")
+  REGEX "_(append|quantize_strided|quantize_tiles|gemm_quantized|gemm_fp8|lora_by_token|lora_shrink|lora_expand|moe_sort|moe_steps|moe_quantizing_steps|moe_few_tokens|moe_few_quantized) .*=(any|f16|bf16)$|_(quantize_tiles|lora_shrink|lora_expand) .*=f32$")
 foreach(line IN LISTS images)
   string(REGEX MATCH "^(.+) -D(COVEY_KERNELS=COVEY_KERNELS_(.+)) -DCOVEY_ELEMENT=(.+)$" matched "${line}")
   set(dtype ${CMAKE_MATCH_4})
@@ -43,7 +43,8 @@ foreach(line IN LISTS images)
   target_sources(gpu_model INTERFACE $<TARGET_OBJECTS:${image}>)
 endforeach()
 
-foreach(name append quantize quantized_cases quantized_random quantized_layer experts_random)
+foreach(name append quantize quantized_cases quantized_random quantized_layer experts_random
+        lora_random)
   add_executable(test_${name}_gpu_model $<TARGET_OBJECTS:test_${name}>)
   target_link_libraries(test_${name}_gpu_model PRIVATE gpu_model)
   set_target_properties(test_${name}_gpu_model PROPERTIES
@@ -60,6 +61,9 @@ add_gpu_model_test(append "")
 add_gpu_model_test(quantize "")
 add_gpu_model_test(quantized_cases "")
 add_gpu_model_test(quantized_layer "")
+add_gpu_model_test(lora_random _by_token --path by_token --dtype f16 --small)
+add_gpu_model_test(lora_random _tiles --path tiles --dtype bf16 --small)
+add_gpu_model_test(lora_random _f32_tiles --path tiles --dtype f32 --small)
 set(only_quantized --weights quantized) # The model has no product of plain weights.
 add_gpu_model_test(experts_random "" ${only_quantized} --small --rounds 4)
 add_gpu_model_test(experts_random _fp8 --shape fp8 --small --rounds 2)

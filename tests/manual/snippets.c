@@ -285,6 +285,15 @@ static void expert_layers(void) {
   }
 }
 
+static void adapters_of_tokens(void) {
+  enum { tokens = 2, adapters = 3, k = 8, n = 4, rank = 2 };
+  const int32_t adapter_of_token[tokens] = {-1, 2};
+  const bf16 *x = filled(ONE), *a = x, *b = x;
+  bf16 *y = filled(ONE);
+#include "c-api.an-adapter-for-each-token.inc"
+  CHECK(real(y[0]) == 1 && real(y[n]) == 1 + 2 * rank * k);
+}
+
 /* Each matrix is column-major, with a NaN or a 9 to pad its columns. */
 static void from_blas(void) {
   enum { count = 1 };
@@ -327,6 +336,7 @@ int main(void) {
   paged_keys();
   batches();
   expert_layers();
+  adapters_of_tokens();
   from_blas();
   lent_threads();
   CHECK(*covey_last_error() == '\0'); /* Most snippets leave their statuses unread. */

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 import pytest
 from pages import ROOT
 
-OPERATIONS = {"gemm", "attention", "moe", "quantize"}
+OPERATIONS = {"gemm", "attention", "moe", "lora", "quantize"}
 
 # What a folder may include beside itself. The binding's and the kernels' folders mirror these.
 BELOW = {
@@ -15,6 +15,7 @@ BELOW = {
     "gemm": {"core"},
     "attention": {"core", "gemm"},
     "moe": {"core", "gemm"},
+    "lora": {"core", "gemm", "moe"},
     "quantize": {"core"},
     "cpu": {"core", *OPERATIONS},
     "cuda": {"core", *OPERATIONS},

@@ -114,6 +114,10 @@ def _experts(call: Call, arguments: Arguments, size: int) -> Any:
     return _joined(call, arguments, size, {"hidden", "top_k_index", "top_k_weights"})
 
 
+def _lora(call: Call, arguments: Arguments, size: int) -> Any:
+    return _joined(call, arguments, size, {"x", "index", "base"})
+
+
 def _batched_attention(call: Call, arguments: Arguments, size: int) -> Any:
     """Members may share what changes the scores, so those calls take the loop."""
     if any(arguments[name] is not None for name in ("bias", "sinks", "alibi_slopes", "seed")):
@@ -128,6 +132,7 @@ _RULES = {
     "grouped_mm": _grouped_mm,
     "experts": _experts,
     "lora_experts": _experts,
+    "lora": _lora,
     "batched_attention": _batched_attention,
     "batched_attention_backward": _batched_attention,
 }

@@ -55,7 +55,7 @@ def _grouped_mm(call: Named) -> int:
     return _volume(a, b) * (a.shape[0] if a.ndim == b.ndim == 3 else 1)
 
 
-# Expert layers.
+# Expert layers and LoRA.
 
 
 def _experts(call: Named) -> int:
@@ -70,6 +70,16 @@ def _experts(call: Named) -> int:
             products = passes_on + needs[name] if needs else 1
             each_choice += products * math.prod(call[name].shape[1:])
     return call["top_k_index"].numel() * each_choice  # type: ignore[no-any-return]
+
+
+def _lora(call: Named) -> int:
+    """The backward pass shrinks the tokens again, for b's gradient."""
+    shrinks = expands = 1
+    if "needs" in call:
+        x_needs, a_needs, b_needs = call["needs"]
+        shrinks, expands = x_needs + a_needs + b_needs, (x_needs or a_needs) + b_needs
+    (tokens, k), (_, n, rank) = call["x"].shape, call["b"].shape
+    return tokens * rank * (shrinks * k + expands * n)  # type: ignore[no-any-return]
 
 
 # Attention.
@@ -140,6 +150,7 @@ _FORMULAS: dict[str, Formula] = {
     "gemm": _gemm,
     "grouped_mm": _grouped_mm,
     "experts": _experts,
+    "lora": _lora,
     "varlen_attention": _packed,
     "paged_attention": _paged,
     "batched_attention": _batched,

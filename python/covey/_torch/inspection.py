@@ -19,7 +19,7 @@ OFFSET_NAMES = (
     "cache_seqlens",
     "cache_leftpad",
 )
-_INTEGER_NAMES = (*OFFSET_NAMES, "top_k_index", "seed")
+_INTEGER_NAMES = (*OFFSET_NAMES, "top_k_index", "index", "seed")
 _TABLE_NAMES = ("page_table", "block_table", "cache_batch_idx")
 _WRITTEN_NAMES = ("out", "k_cache", "v_cache")
 _unpack_dual: Callable[[torch.Tensor], forward_ad.UnpackedDualTensor] = forward_ad.unpack_dual

@@ -176,6 +176,13 @@ _Static_assert(offsetof(covey_experts_gradients, d_out) == 8 &&
                    offsetof(covey_experts_gradients, d_down_lora) == 280 &&
                    offsetof(covey_lora_gradients, d_b) == 32,
                "a layer's gradients grow only at their end");
+_Static_assert(offsetof(covey_lora_options, fresh_outputs) == 16 &&
+                   offsetof(covey_lora_problem, index) == 40 &&
+                   offsetof(covey_lora_problem, lora) == 64 &&
+                   offsetof(covey_lora_problem, x) == 136 &&
+                   offsetof(covey_lora_problem, scale) == 208 &&
+                   offsetof(covey_apply_lora_gradients, d_lora) == 56,
+               "LoRA's structs grow only at their end");
 _Static_assert(COVEY_F16 == 1 && COVEY_BF16 == 2 && COVEY_F32 == 3 && COVEY_F64 == 4 &&
                    COVEY_INT32 == 0 && COVEY_INT64 == 1 && COVEY_CUT_NONE == 0 &&
                    COVEY_CUT_M == 1 && COVEY_CUT_N == 2 && COVEY_CUT_K == 3 &&

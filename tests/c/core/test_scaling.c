@@ -90,7 +90,7 @@ static void check_gpu(operation which, int64_t side, int capability) {
   /* The header bounds a routing's scratch by a constant. */
   const int64_t for_routing = which >= ANY_ROUTE ? 300000 : 0;
   expect_growth(which, "blocks", one.blocks, ten.blocks,
-                which == ANY_ROUTE ? TIMES_ROUNDED : TIMES);
+                which == ANY_ROUTE || which == ANY_LORA ? TIMES_ROUNDED : TIMES);
   expect_growth(which, "scratch bytes", one.scratch_bytes, ten.scratch_bytes - for_routing,
                 which == ANY_ROUTE ? 0 : TIMES);
   expect_growth(which, "the driver's bytes", one.driver_bytes, ten.driver_bytes, TIMES_ROUNDED);

@@ -13,6 +13,7 @@
 #include "support/attention/verify.h"
 #include "support/gemm/draw.h"
 #include "support/gemm/run.h"
+#include "support/lora/call.h"
 #include "support/moe/draw.h"
 #include "support/moe/scratch.h"
 #include "support/moe/verify.h"
@@ -23,7 +24,7 @@
 static const char usage[] =
     "usage: test_every_kernel [--backend cuda] [--seed N] [--rounds N] [--memcheck]\n"
     "           [--dtype f16|bf16|f32|tf32|f64]\n"
-    "           [--operation lists|ragged|quantized|quantize|attention|experts]";
+    "           [--operation lists|ragged|quantized|quantize|attention|experts|lora]";
 
 /* With so few multiprocessors, even a small case gives a block several tiles. */
 enum { MULTIPROCESSORS = 16, DRAWS = 40, DRAWS_OF_SEARCH = 2000 };
@@ -469,6 +470,36 @@ static void visit_experts(void) {
                 .extras = {true, true, true, .is_tidy = true}});
 }
 
+/* The variant says whether the pass is the backward one. The row's kernel names a path. */
+static const char *try_lora(const row *of, arena *memory, rng r, bool is_real) {
+  const lora_call call = lora_draw(memory, &r, of->shape, sums, of->variant);
+  char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES] = "";
+  lora_describe(&call, description);
+  if (is_real)
+    expect_right(lora_try(&call, verdict), description, verdict);
+  else
+    REQUIRE_OK(lora_launch(&call));
+  const bool serves = strcmp(lora_path(&call), of->kernel) == 0 && !call.has_bad_index;
+  return serves ? ((const lora_shape *)of->shape)->name : NULL;
+}
+
+/* The two of tiles take the shrink with the most stages and that with the fewest. */
+static void visit_lora(void) {
+  static const lora_shape few = {"few", {3, 6}, {2, 3}, {40, 300}, {40, 300}, {8, 24}, 100};
+  static const lora_shape two = {"two halves", {1, 1}, {1, 2}, {4100, 4200}, {8, 70}, {40, 48}, 0};
+  static const lora_shape low = {"low rank", {860, 900}, {2, 3}, {1400, 1500},
+                                 {300, 500}, {24, 30},   100};
+  static const lora_shape high = {"high rank", {340, 360}, {1, 2}, {300, 400},
+                                  {300, 400},  {110, 120}, 100};
+  static const lora_shape vast = {"vast rank", {3, 6}, {1, 2}, {8, 20}, {8, 20}, {1030, 1100}, 50};
+  visit(try_lora, DRAWS, (row){"by_token", .shape = &few});
+  visit(try_lora, DRAWS, (row){"by_token", .shape = &two});
+  visit(try_lora, DRAWS, (row){"composed", .shape = &vast});
+  visit(try_lora, DRAWS, (row){"backward", .shape = &few, .variant = true});
+  if (sums->dtype != COVEY_F64) visit(try_lora, DRAWS, (row){"tiles", .shape = &low});
+  if (facts_of(sums->dtype)->size == 2) visit(try_lora, DRAWS, (row){"tiles", .shape = &high});
+}
+
 /* Only Hopper's fused backward kernel leaves sums to round. */
 static bool is_due(const char *kernel, bool has_sm90) {
   if (!has_sm90 && strstr(kernel, "ROUNDING")) return false;
@@ -499,9 +530,10 @@ int main(int argc, char **argv) {
   static const struct {
     const char *name;
     void (*visit)(void);
-  } operations[] = {{"lists", visit_lists},         {"ragged", visit_ragged},
-                    {"quantized", visit_quantized}, {"quantize", visit_quantize},
-                    {"attention", visit_attention}, {"experts", visit_experts}};
+  } operations[] = {
+      {"lists", visit_lists},       {"ragged", visit_ragged},       {"quantized", visit_quantized},
+      {"quantize", visit_quantize}, {"attention", visit_attention}, {"experts", visit_experts},
+      {"lora", visit_lora}};
   start_tester();
   start = time(NULL);
   asked = (series_settings){.seed = 1, .rounds = 1};

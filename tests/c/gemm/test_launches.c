@@ -203,7 +203,7 @@ static void every_kernel_is_reachable(int capability, int multiprocessors) {
   run_quantized_lists(COVEY_BF16);
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
     CHECK_THAT(!kernel->dtype || kernel->ragged || kernel->attention || kernel->moe ||
-                   strstr(kernel->name, "_quantize_") ||
+                   strstr(kernel->name, "_quantize_") || strstr(kernel->name, "_lora_") ||
                    (kernel->launches > 0) == (!kernel->is_sm90 || capability == 90),
                "%s was launched %d times on sm_%d", kernel->name, kernel->launches, capability);
 }

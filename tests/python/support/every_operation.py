@@ -46,6 +46,14 @@ def _adapted(hidden, weights, gate_up, down, up_a, up_b, down_a, down_b, index):
     return _experts(hidden, weights, gate_up, down, index, **adapters)
 
 
+def _lora(x, a, b, index):
+    return covey.lora(x, index, a, b, scale=0.5)
+
+
+def _lora_in_place(x, a, b, weight, index):
+    return covey.lora(x, index, a, b, out=x * weight * a.sum() * b.sum())
+
+
 def _paged(q, k, v, cu_q, lengths, table):
     return covey.varlen_attention(q, k, v, cu_q, None, seqused_k=lengths, page_table=table)
 
@@ -96,6 +104,14 @@ _OPERATIONS = {
         2 * 8 * 90,
     ),
     "experts with adapters": (_adapted, _LAYER + _FACTORS, [_INDEX], 8 * 144, 2 * 8 * 144),
+    "lora": (_lora, [(4, 6), (3, 2, 6), (3, 5, 2)], [[2, -1, 0, 2]], 8 * 11, 8 * (18 + 10)),
+    "lora in place": (
+        _lora_in_place,
+        [(4, 6), (3, 2, 6), (3, 6, 2), (6,)],
+        [[2, -1, 0, 2]],
+        8 * 12,
+        8 * (18 + 12),
+    ),
     "attention": (_attention, _HEADS, [], 68 * _SCORE, 68 * _SCORE_BACK),
     "scored attention": (_attention, [*_HEADS, (2, 4, 7), (2,)], [], 68 * _SCORE, 68 * _SCORE_BACK),
     "varlen": (_varlen, _HEADS, [_CU_Q, _CU_K], 34 * _SCORE, 34 * _SCORE_BACK),

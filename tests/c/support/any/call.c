@@ -22,7 +22,9 @@ const char *operation_name(operation which) {
                                                      "up",
                                                      "down",
                                                      "down backward",
-                                                     "up backward"};
+                                                     "up backward",
+                                                     "LoRA",
+                                                     "LoRA backward"};
   return names[which];
 }
 
@@ -90,6 +92,8 @@ covey_status any_call_run(covey_context *context, const any_call *call) {
   case ANY_UP: return covey_experts_up(context, o, p, NULL);
   case ANY_DOWN: return covey_experts_down(context, o, p, NULL);
   case ANY_DOWN_BACKWARD: return covey_experts_down_backward(context, o, p, g, NULL);
+  case ANY_LORA: return covey_apply_lora(context, o, p, NULL);
+  case ANY_LORA_BACKWARD: return covey_apply_lora_backward(context, o, p, g, NULL);
   default: return covey_experts_up_backward(context, o, p, g, NULL);
   }
 }
@@ -114,6 +118,7 @@ bool any_call_explain(const covey_context *context, const any_call *call, const 
     *status = covey_batched_attention_explain(context, o, p, call->gradients, names, &parts);
     break;
   case ANY_EXPERTS: *status = covey_experts_explain(context, o, p, names); break;
+  case ANY_LORA: *status = covey_apply_lora_explain(context, o, p, names); break;
   default: return false;
   }
   return true;

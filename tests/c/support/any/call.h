@@ -23,6 +23,8 @@ typedef enum operation {
   ANY_DOWN,
   ANY_DOWN_BACKWARD,
   ANY_UP_BACKWARD,
+  ANY_LORA,
+  ANY_LORA_BACKWARD,
   OPERATION_COUNT
 } operation;
 

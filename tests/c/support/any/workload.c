@@ -5,7 +5,7 @@
 #include "support/rng.h"
 
 /* With over 128 keys, a GPU's backward pass takes scratch. */
-enum { QUERIES = 8, KEYS = 160, TOKENS_FOR_AN_EXPERT = 64, TOP_K = 8, UNWRITTEN = 0x7b };
+enum { QUERIES = 8, KEYS = 160, TOKENS_FOR_AN_EXPERT = 64, TOP_K = 8, RANK = 32, UNWRITTEN = 0x7b };
 
 typedef struct maker {
   any_call call;
@@ -178,6 +178,27 @@ static void make_layer(maker *m) {
   m->call.gradients = any_call_keep(&m->call, &g, sizeof g);
 }
 
+static void make_lora(maker *m) {
+  const covey_lora_options options = {.size = sizeof options, .dtype = COVEY_BF16};
+  const covey_choices choices = make_choices(m);
+  const int64_t tokens = choices.tokens * TOP_K, side = m->side, size = side * RANK;
+  covey_lora_problem p = {sizeof p,           tokens, m->count,  side, side,
+                          choices.index.data, 1,      .scale = 1};
+  covey_apply_lora_gradients g = {.size = sizeof g};
+  p.lora = (covey_lora){RANK,
+                        {array(m, m->count * size, false), size, side, 1},
+                        {array(m, m->count * size, false), size, RANK, 1}};
+  p.x = p.base = g.d_out = input(m, tokens, side);
+  p.out = g.d_x = output(m, tokens, side);
+  if (m->call.operation == ANY_LORA_BACKWARD) {
+    g.d_lora = (covey_lora_gradients){{array(m, m->count * size, true), size, side, 1},
+                                      {array(m, m->count * size, true), size, RANK, 1}};
+  }
+  m->call.options = any_call_keep(&m->call, &options, sizeof options);
+  m->call.problems = any_call_keep(&m->call, &p, sizeof p);
+  m->call.gradients = any_call_keep(&m->call, &g, sizeof g);
+}
+
 any_call workload_of(operation which, int64_t count, int64_t side, bool on_paper) {
   maker m = {{which, .count = count}, count, side, (uintptr_t)on_paper << 40};
   if (which <= ANY_RAGGED) {
@@ -186,6 +207,8 @@ any_call workload_of(operation which, int64_t count, int64_t side, bool on_paper
     make_attentions(&m);
   } else if (which == ANY_ROUTE) {
     make_route(&m);
+  } else if (which >= ANY_LORA) {
+    make_lora(&m);
   } else {
     make_layer(&m);
   }
@@ -195,7 +218,8 @@ any_call workload_of(operation which, int64_t count, int64_t side, bool on_paper
 
 bool workload_quantize(any_call *call) {
   const operation which = call->operation;
-  if (which == ANY_TABLE || (which > ANY_RAGGED && which <= ANY_ROUTE)) return false;
+  if (which == ANY_TABLE || (which > ANY_RAGGED && which <= ANY_ROUTE) || which >= ANY_LORA)
+    return false;
   covey_quantization *stored = any_call_allocate(call, (size_t)call->count * sizeof *stored, false);
   for (int64_t at = 0; at < call->count; at++)
     if (at % 3 < 2) stored[at].element = COVEY_E4M3;

@@ -4,9 +4,9 @@
 
 #include "support/any/call.h"
 
-/* `count` is of problems, groups, sequences, members or experts; a layer has 64 tokens for each
- * expert. `side` is each matrix's, and a head's dim. On paper the arrays' addresses point at
- * nothing. */
+/* `count` is of problems, groups, sequences, members, experts or adapters; a layer has 64 tokens
+ * for each expert, and LoRA 512 for each adapter. `side` is each matrix's, and a head's dim. On
+ * paper the arrays' addresses point at nothing. */
 any_call workload_of(operation which, int64_t count, int64_t side, bool on_paper);
 
 /* Takes the weights' bytes as FP8: all of a layer's, which also gets a clamp, and two thirds of a

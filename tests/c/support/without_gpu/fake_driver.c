@@ -10,6 +10,7 @@
 #include "gemm/quantized_schedule.h"
 #include "gemm/ragged_schedule.h"
 #include "gemm/resident.h"
+#include "lora/schedule.h"
 #include "moe/schedule.h"
 #include "quantize/schedule.h"
 #include "support/check.h"

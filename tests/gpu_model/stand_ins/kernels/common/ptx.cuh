@@ -27,6 +27,44 @@ DEVICE void mma_16x8x16(f32 *accum, const uint32_t (&a)[4], uint32_t b0, uint32_
                   is_f16<Element> ? model_mma_f16 : model_mma_bf16);
 }
 
+/* Shared addresses count from a byte that lies near all static memory. */
+inline char shared_origin;
+
+DEVICE uint32_t shared_address(const void *pointer) {
+  return reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(&shared_origin);
+}
+
+template <class T>
+DEVICE T *at_shared_address(uint32_t address) {
+  return reinterpret_cast<T *>(reinterpret_cast<intptr_t>(&shared_origin) +
+                               static_cast<int32_t>(address));
+}
+
+template <class T>
+DEVICE T load_shared(uint32_t address) {
+  return *at_shared_address<T>(address);
+}
+
+/* A copy arrives at once, so the model misses a wait that is left out. */
+template <int BYTES>
+DEVICE void copy_async_if(bool valid, uint32_t to, const void *from) {
+  using Run = AlignedArray<char, BYTES>;
+  *at_shared_address<Run>(to) = valid ? *static_cast<const Run *>(from) : Run{};
+}
+
+DEVICE void commit_copies() {}
+
+template <int PENDING>
+DEVICE void wait_for_copies() {}
+
+template <bool TRANSPOSE>
+DEVICE void load_matrices(uint32_t (&to)[4], uint32_t from, model_place place = here()) {
+  static_assert(!TRANSPOSE, "no modelled kernel needs that");
+  const uint64_t *rows = model_meet_warp(place, from, nullptr);
+  for (int at = 0; at < 4; ++at)
+    to[at] = at_shared_address<uint32_t>(rows[8 * at + lane_index() / 4])[lane_index() % 4];
+}
+
 DEVICE void wait_for_previous_kernel() { model_wait_for_previous_kernel(); }
 
 /* The model has no caches, and runs one kernel at a time. */
