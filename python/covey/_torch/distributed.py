@@ -71,7 +71,9 @@ class _Split:
     def once(self, addend: Tensor | None, letter: str) -> Tensor | None:
         """For what is added to a sum along `letter`. Every process keeps it in its graph."""
         ranks = [self.mesh.get_local_rank(at) for at, x in enumerate(self.letters) if x == letter]
-        return addend * 0 if addend is not None and any(ranks) else addend
+        if addend is None or not any(ranks):
+            return addend
+        return addend.masked_fill(addend.new_ones((), dtype=torch.bool), 0)
 
     def all_columns(self, local: Tensor, letter: str, columns: int) -> Tensor:
         """Gathers a matrix whose columns have that letter. Its rows are this process's own."""

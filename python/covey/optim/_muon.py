@@ -90,10 +90,10 @@ class Muon(Optimizer):
         work = [(group, _checked_parameters(group)) for group in self.param_groups]
         earlier, self._iterations = self._iterations, {}
         for group, parameters in work:
-            by_device: dict[torch.device, list[_Run]] = {}
+            by_place: dict[Any, list[_Run]] = {}
             for parameter in parameters:
-                by_device.setdefault(parameter.device, []).append(self._run_of(parameter))
-            for runs in by_device.values():
+                by_place.setdefault(_place_of(parameter), []).append(self._run_of(parameter))
+            for runs in by_place.values():
                 for batch in _batches(runs, self.memory_budget):
                     self._update(batch, group, earlier)
         return loss
@@ -163,6 +163,17 @@ def _checked_parameters(group: dict[str, Any]) -> list[Tensor]:
     return parameters
 
 
+def _place_of(parameter: Any) -> Any:
+    """Parameters share batches only if this is equal.
+
+    Processes may hold unequal shares of a stack. Those that gather a matrix together, or hold
+    copies of it, must still form the same batches.
+    """
+    if is_dtensor(parameter):
+        return parameter.device_mesh, parameter.placements, parameter.ndim
+    return parameter.device
+
+
 def _batches(runs: Sequence[_Run], budget: int) -> Iterator[list[_Run]]:
     """Keeps the model's order, in which short products lie beside long ones and fill their gaps."""
     batch: list[_Run] = []
@@ -197,7 +208,10 @@ def _write_directions(
 def _add_updates(batch: list[_Run], updates: list[Tensor], decay: float) -> None:
     for run, whole in zip(batch, updates, strict=True):
         own = whole if run.cut is None else run.cut.own_parts(whole)
-        torch.add(own, run.weights, alpha=decay, out=run.weights)
+        if run.weights.dtype == own.dtype:  # On the CPU, alpha would be rounded to bfloat16.
+            run.weights.mul_(decay).add_(own)
+        else:
+            torch.add(own, run.weights, alpha=decay, out=run.weights)
 
 
 def _lr_factor(rule: str | None, rows: int, columns: int) -> float:

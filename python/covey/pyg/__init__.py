@@ -16,7 +16,7 @@ def take_over(model: Model) -> Model:
     """Make the model's HeteroLinear, HeteroDictLinear, RGCNConv and HGTConv layers call covey.
 
     The model is changed in place and returned. It keeps its parameters, hooks and state dict.
-    Subclasses of those layers are left as they are.
+    A subclass of those layers keeps its class, but such layers inside it are taken over.
 
     Raises:
         TypeError: `model` is no torch module.

@@ -154,7 +154,8 @@ def _inverse(order: Tensor) -> Tensor:
 def _is_bare_product(x: Tensor, lin: Any) -> bool:
     """A hook or a wrapper, as of pruning or an adapter, has to be called. Sparse x is torch's."""
     hooks = lin._forward_pre_hooks, lin._forward_hooks, lin._backward_pre_hooks, lin._backward_hooks
-    return type(lin) is plain.Linear and not any(hooks) and x.layout == torch.strided
+    is_wrapped = type(lin) is not plain.Linear or "forward" in vars(lin)
+    return not is_wrapped and not any(hooks) and x.layout == torch.strided
 
 
 def _pairs(types: Tensor, ends: Tensor, relations: int, nodes: int) -> tuple[Tensor, ...]:

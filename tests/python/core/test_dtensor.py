@@ -37,6 +37,10 @@ def test_partial_sums_as_an_operand(ranks):
     assert_close([results["chained"] for results in ranks], [wanted] * RANKS)
 
 
+def test_an_infinite_bias_is_added_once(ranks):
+    assert all(results["masked"].isneginf().all() for results in ranks)
+
+
 def test_sharded_weights_stay_where_they_are(ranks):
     """The one exchange is of the projection."""
     wanted = {BY_EXPERT: (0, True), BY_GROUP: (0, True), BY_COLUMN: (1, True)}

@@ -113,6 +113,17 @@ def test_other_dtypes_beside_a_transposed_parameter(device, dtype):
     assert_moved_alike(found, wanted, mixed())
 
 
+@pytest.mark.parametrize("lr", [0.01, 0.02, 0.05])
+def test_bfloat16_weights_decay_as_in_torch(device, lr):
+    results = []
+    for kind in Muon, torch.optim.Muon:
+        (x,) = new_parameters([(16, 64)], device, torch.bfloat16)
+        x.grad = torch.zeros_like(x)
+        kind([x], lr=lr).step()
+        results.append(x)
+    assert torch.equal(*results)
+
+
 def test_a_bfloat16_momentum_is_not_normalised():
     optimizer = Muon(new_parameters([(4, 6)], dtype=torch.bfloat16), momentum=0.5, nesterov=False)
     take_steps(optimizer, [0])

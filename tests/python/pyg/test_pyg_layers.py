@@ -110,8 +110,9 @@ def test_hetero_dict_linear_with_keys_in_another_order(device, bias):
     assert_same_as_plain(layer, {key: torch.randn(x) for key, x in shapes.items()}, device=device)
 
 
-def test_a_pruned_member_and_sparse_features_take_their_own_calls():
-    layer = pyg.HeteroDictLinear(4, 3, ["pruned", "sparse", "plain"])
+def test_pruned_or_wrapped_members_and_sparse_features_take_their_own_calls():
+    layer = pyg.HeteroDictLinear(4, 3, ["pruned", "wrapped", "sparse", "plain"])
+    layer.lins["wrapped"].forward = torch.neg
     prune.l1_unstructured(layer.lins["pruned"], "weight", 0.5)
     features = {key: torch.randn(5, 4) for key in layer.lins}
     features["sparse"] = features["sparse"].to_sparse()

@@ -127,6 +127,12 @@ def chained(a, b, offs, bias):
     return covey.grouped_mm(covey.grouped_mm(a, b, offs, bias), b.mT, offs)
 
 
+def masked(mesh):
+    """A sum along k, with a bias of minus infinity."""
+    operands = draw(FORMS["nothing"]) | {"bias": torch.full((7,), -torch.inf, dtype=torch.float64)}
+    return full(covey.grouped_mm(**spread(mesh, operands, {"b": 1})))
+
+
 def traffic(mesh, name):
     """The forward pass's count of collectives, and whether its result is a partial sum."""
     call, shapes, sharded = CASES[name]
@@ -160,13 +166,14 @@ def refusals(mesh, other_mesh):
     }
 
 
-MUON_LAYOUTS = [((9, 6), None), ((9, 6), 0), ((9, 6), 1), ((3, 4, 7), 0), ((3, 4, 7), 2)]
+# The budget holds four of the stacks' matrices, and the first stack is shared unequally.
+MUON_LAYOUTS = [((3, 4, 7), 0), ((3, 4, 7), 2), ((9, 6), None), ((9, 6), 0), ((9, 6), 1)]
 
 
 def trained_by_muon(place):
     torch.manual_seed(0)
     weights = [place(torch.randn(shape), side) for shape, side in MUON_LAYOUTS]
-    optimizer = covey.optim.Muon(weights, lr=0.1)
+    optimizer = covey.optim.Muon(weights, lr=0.1, memory_budget=1024)
     for _ in range(2):
         for x, (shape, side) in zip(weights, MUON_LAYOUTS, strict=True):
             x.grad = place(torch.randn(shape), side)
@@ -182,6 +189,7 @@ if __name__ == "__main__":
     results["grid"] = {name: spread_outcome(grid, name) for name in SOME}
     results["compiled"] = {name: spread_outcome(line, name, compiled) for name in SOME}
     results["chained"] = spread_outcome(line, BY_GROUP, lambda _: chained)
+    results["masked"] = masked(line)
     results["traffic"] = {name: traffic(line, name) for name in SOME}
     results["refusals"] = refusals(line, grid)
     results["muon"] = trained_by_muon(
