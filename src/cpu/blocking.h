@@ -14,6 +14,12 @@
 #define COVEY_CPU_SLAB_BYTES 640
 #endif
 
+/* A K of up to this length is one slab in any dtype. That saves a pass over the sums, and its panel
+ * still fits the L1 cache. */
+#ifndef COVEY_CPU_WHOLE_DEPTH
+#define COVEY_CPU_WHOLE_DEPTH 128
+#endif
+
 /* A tile's columns and a slab's depth where vectors hold pairs. Twice the speed leaves half the
  * time to fetch a slab, so less should be evicted from the L2 cache meanwhile. */
 #ifndef COVEY_CPU_PAIR_COLS

@@ -109,7 +109,8 @@ static int64_t most_slab_depth(const covey_cpu_product *p, covey_dtypes dtypes) 
   if (p->method == COVEY_CPU_DOTS) return COVEY_CPU_THIN_SIDE;
   if (p->method == COVEY_CPU_STREAMS) return STREAM_DEPTH;
   if (p->m <= COVEY_CPU_THIN_ROWS && p->k >= LEAST_STREAM) return THIN_RUN;
-  return sums_in(COVEY_CPU_SLAB_BYTES, dtypes);
+  return p->k <= COVEY_CPU_WHOLE_DEPTH ? COVEY_CPU_WHOLE_DEPTH
+                                       : sums_in(COVEY_CPU_SLAB_BYTES, dtypes);
 }
 
 /* Vectors decode a quantised B fastest in whole units. */
