@@ -52,23 +52,29 @@ struct Run {
   }
 };
 
+struct Tile {
+  uint32_t down, across;
+
+  DEVICE Tile(const covey_quantize_work &work, uint32_t number)
+      : down(opaque(number / work.tiling.across)), across(number - down * work.tiling.across) {}
+};
+
 /* A thread's slots in a tile lie a launch's threads apart. */
 struct Slot {
   int32_t row, col;
   bool is_inside, starts_block;
 
-  DEVICE Slot(const covey_quantize_work &work, uint32_t tile, int nth) {
+  DEVICE Slot(const covey_quantize_work &work, Tile tile, int nth) {
     const covey_tiling &tiling = work.tiling;
     const uint32_t slot = nth * COVEY_QUANTIZE_THREADS + threadIdx.x;
-    const uint32_t down = tile / tiling.across, across = tile % tiling.across;
-    row = static_cast<int32_t>((down * (COVEY_TILE_SLOTS >> tiling.row_bits)) +
+    row = static_cast<int32_t>((tile.down * (COVEY_TILE_SLOTS >> tiling.row_bits)) +
                                (slot >> tiling.row_bits));
-    col =
-        static_cast<int32_t>((across << tiling.row_bits) + (slot & ((1U << tiling.row_bits) - 1))) *
-        RUN;
+    col = static_cast<int32_t>((tile.across << tiling.row_bits) +
+                               (slot & ((1U << tiling.row_bits) - 1))) *
+          RUN;
     is_inside = row < work.rows && col < work.cols;
     starts_block =
-        tiling.has_one_block ? (tile | slot) == 0 : (slot & ((1U << tiling.block_bits) - 1)) == 0;
+        tiling.has_one_block ? (row | col) == 0 : (slot & ((1U << tiling.block_bits) - 1)) == 0;
   }
 };
 
@@ -99,11 +105,15 @@ DEVICE void share_in_blocks(uint32_t (&largest)[RUNS], int block_bits) {
 /* A power of two brings the scale into covey_divide's range. If it has underflowed to 0, every
  * element but 0 saturates. */
 DEVICE void divide(f32 (&values)[RUN], f32 scale) {
-  f32 boost = scale < 0x1p-64F ? 0x1p90F : 1;
-  if (scale > 0x1p100F) boost = 0x1p-32F;
-  const covey_divisor divisor = covey_divisor_of(fmaxf(scale * boost, 0x1p-70F));
+  if (__builtin_expect(!(scale >= 0x1p-64F && scale <= 0x1p100F), false)) {
+    const f32 boost = scale < 1 ? 0x1p90F : 0x1p-32F;
+    scale = fmaxf(scale * boost, 0x1p-70F);
 #pragma unroll
-  for (f32 &value : values) value = covey_divide(value * boost, divisor);
+    for (f32 &value : values) value *= boost;
+  }
+  const covey_divisor divisor = covey_divisor_of(scale);
+#pragma unroll
+  for (f32 &value : values) value = covey_divide(value, divisor);
 }
 
 template <covey_element ELEMENT>
@@ -147,7 +157,7 @@ DEVICE void write_run(const covey_quantize_work &work, const covey_scale_rule &r
 }
 
 template <class Element>
-DEVICE void load_tile(const covey_quantize_work &work, int64_t group, uint32_t tile,
+DEVICE void load_tile(const covey_quantize_work &work, int64_t group, Tile tile,
                       Run<Element> (&runs)[RUNS]) {
   const Element *x = in_global_memory(static_cast<const Element *>(work.x.data));
 #pragma unroll
@@ -172,7 +182,7 @@ DEVICE void survey(const covey_quantize_work &work, int64_t group, uint32_t part
   for (uint32_t tile = part; tile < work.tiling.count; tile += work.parts) {
     Run<Element> runs[RUNS];
     uint32_t largest[RUNS];
-    load_tile(work, group, tile, runs);
+    load_tile(work, group, Tile(work, tile), runs);
     find_largest(work, runs, largest);
 #pragma unroll
     for (const uint32_t own : largest)
@@ -183,12 +193,13 @@ DEVICE void survey(const covey_quantize_work &work, int64_t group, uint32_t part
 }
 
 template <class Element>
-DEVICE void write_tile(const covey_quantize_work &work, int64_t group, uint32_t tile) {
+DEVICE void write_tile(const covey_quantize_work &work, int64_t group, uint32_t part) {
+  const Tile tile(work, part);
   Run<Element> runs[RUNS];
   load_tile(work, group, tile, runs);
   covey_scale_rule rule = work.rule;
   const double of_matrix = work.matrix_parts ? largest_in_job(own_surveyed(work, group)) : 0;
-  if (work.to.global_scales.data) rule = rule_with_global_scale(work, group, tile, of_matrix);
+  if (work.to.global_scales.data) rule = rule_with_global_scale(work, group, part, of_matrix);
   uint32_t largest[RUNS];
   find_largest(work, runs, largest);
 #pragma unroll
