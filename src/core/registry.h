@@ -80,7 +80,7 @@
   X(moe_few_tokens,             "moe/few_tokens.cu",             ANY,  ALL,    "0")         \
   X(moe_few_quantized,          "moe/few_quantized.cu",          ANY,  HALVES, "0")         \
   X(moe_gated,                  "moe/gated.cu",                  SM90, HALVES, "0")         \
-  X(moe_gated_fp8,              "moe/gated_fp8.cu",              SM90, HALVES, "0")         \
+  X(moe_gated_fp8,              "moe/gated_fp8.cu",              SM90, HALVES, "128")       \
   X(moe_gated_quantized,        "moe/gated_quantized.cu",        SM90, HALVES, "256")
 
 /* An image's kernels: X(family, variant, threads, shared bytes, parameter bytes, ...). The rest of

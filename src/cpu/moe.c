@@ -220,7 +220,6 @@ static row_job job_of(const covey_step *step) {
     return (row_job){step, activate_backward, covey_choice_count(c), 2 * (int64_t)ACTIVATION_COST};
   case COVEY_GATHER_QUANTIZED:
   case COVEY_ACTIVATE_QUANTIZED:
-  case COVEY_QUANTIZE_TOKENS:
   case COVEY_STEP_KINDS: break;
   }
   __builtin_unreachable();
@@ -354,7 +353,6 @@ static void activate_quantized(const vector_job *job, int64_t row, int64_t col, 
   quantize_stretch(step, (covey_input){room, 0, 1}, row, col, count);
 }
 
-/* The CPU fuses no gate, so it never gets COVEY_QUANTIZE_TOKENS. */
 static void take_quantizing_step(covey_context *context, const covey_step *step) {
   vector_job job = {step, covey_cpu_instruction_set_for(context, NULL, step->dtype)->f32,
                     covey_cpu_matrix_of(step->from, step->dtype),

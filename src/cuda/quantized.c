@@ -23,8 +23,14 @@ covey_status covey_encode_weights_maps(const covey_driver *driver, covey_quantiz
   for (int at = 0; at < launch->count; ++at) {
     const covey_quantized_product *p = covey_products_in(work) + at;
     COVEY_TRY(covey_encode_weights_map(driver, &p->b, p->n, p->k, launch->offsets.count,
-                                       covey_wide_tile_cols(&launch->wide) / 2,
+                                       covey_wide_box_cols(launch),
                                        (void *)covey_weights_map_of(launch, at)));
+    if (!launch->has_fp8_a) continue;
+    const covey_quantized rows = {
+        .data = p->a.data, .group_bytes = launch->strides.a, .col_bytes = p->a.row_stride};
+    COVEY_TRY(covey_encode_weights_map(driver, &rows, p->m, p->k, launch->offsets.count,
+                                       (uint32_t)covey_fp8_box_rows(&launch->wide),
+                                       (void *)covey_rows_map_of(launch, at)));
   }
   return COVEY_OK;
 }
@@ -38,9 +44,9 @@ static covey_status launch_in_scope(const covey_cuda_context *context, covey_dty
       {COVEY_KERNEL_fp8_general_LARGE, COVEY_KERNEL_fp8_general_SMALL},
       {COVEY_KERNEL_fp8_wide_LARGE, COVEY_KERNEL_fp8_wide_SMALL}};
   if (work->kind == COVEY_FP8_GENERIC) dtype = COVEY_DTYPE_DEFAULT; /* It serves both. */
-  const bool has_maps = covey_is_wide(work->kind);
-  const bool is_small = work->launch.count <= covey_quantized_capacity(COVEY_SMALL_TABLE, has_maps);
-  if (has_maps) COVEY_TRY(covey_encode_weights_maps(context->driver, work));
+  const int maps = covey_maps_of_product(work->kind);
+  const bool is_small = work->launch.count <= covey_quantized_capacity(COVEY_SMALL_TABLE, maps);
+  if (maps) COVEY_TRY(covey_encode_weights_maps(context->driver, work));
   return covey_launch_kernel(context->driver,
                              &context->kernels.all[dtype][ids[work->kind][is_small]], work->blocks,
                              work->parameter, stream);

@@ -162,7 +162,8 @@ bool covey_pack_quantized(const covey_gemm_list *list, covey_gpu_facts gpu, int6
   *launch = (covey_quantized_launch){.offsets = {.count = 1},
                                      .dtypes = list->call.dtypes,
                                      .has_fp8_a = work->kind >= COVEY_FP8_GENERIC};
-  const int capacity = covey_quantized_capacity(sizeof work->parameter, covey_is_wide(work->kind));
+  const int capacity =
+      covey_quantized_capacity(sizeof work->parameter, covey_maps_of_product(work->kind));
   for (; *next < list->call.count && launch->count < capacity; ++*next) {
     if (covey_quantized_kind_of(list, *next, gpu) == work->kind)
       covey_products_in(work)[launch->count++] = listed_product(list, *next);

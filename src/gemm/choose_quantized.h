@@ -39,6 +39,10 @@ static inline bool covey_is_wide(covey_quantized_kind kind) {
   return kind == COVEY_QUANTIZED_WIDE || kind == COVEY_FP8_WIDE;
 }
 
+static inline int covey_maps_of_product(covey_quantized_kind kind) {
+  return covey_is_wide(kind) + (kind == COVEY_FP8_WIDE);
+}
+
 /* COVEY_QUANTIZED_KINDS for a problem that is plain, or has no output. */
 covey_quantized_kind covey_quantized_kind_of(const covey_gemm_list *list, int64_t index,
                                              covey_gpu_facts gpu);

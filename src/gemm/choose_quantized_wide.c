@@ -30,11 +30,14 @@ static bool spans_steps(covey_block_side side, int32_t length) {
 }
 
 /* A stage has one scale for each row of A, and at most one for each 128 columns of B. */
-static bool suits_fp8(const covey_quantized_product *p) {
+static bool suits_fp8(const covey_quantized_launch *launch, const covey_quantized_product *p) {
   const covey_quantized *b = &p->b;
+  const bool maps_a = p->a.row_stride >= p->k && (uint64_t)launch->strides.a >> TMA_PITCH_BITS == 0;
   const uintptr_t starts = (uintptr_t)b->data | (uintptr_t)b->group_bytes | (uintptr_t)b->col_bytes;
-  return b->row_bytes == 1 && starts % 16 == 0 && p->k % 16 == 0 && p->k <= MOST_FP8_TERMS &&
-         spans_steps(p->a_scales.cols, p->k) && spans_steps(b->scales.rows, p->k) &&
+  const int64_t scales_pitch = p->a_scales.data ? p->a_scales.row_bytes : 0;
+  return maps_a && scales_pitch == (int32_t)scales_pitch && b->row_bytes == 1 && starts % 16 == 0 &&
+         p->k % 16 == 0 && p->k <= MOST_FP8_TERMS && spans_steps(p->a_scales.cols, p->k) &&
+         spans_steps(b->scales.rows, p->k) &&
          (!covey_has_scales_along_k(p) || spans_steps(b->scales.cols, p->n));
 }
 
@@ -51,14 +54,15 @@ bool covey_suits_wide(const covey_quantized_launch *launch, const covey_quantize
   const bool maps_b = b->col_bytes >= p->k >> b->pairs_rows &&
                       (uint64_t)(b->col_bytes | b->group_bytes) >> TMA_PITCH_BITS == 0;
   return has_aligned_rows(p->a, launch->has_fp8_a ? 1 : 2, launch->strides.a) && maps_b &&
-         (launch->has_fp8_a ? suits_fp8(p) : covey_has_tidy_lines(b, p->k, p->n)) &&
+         (launch->has_fp8_a ? suits_fp8(launch, p) : covey_has_tidy_lines(b, p->k, p->n)) &&
          row_tiles <= MOST_JOBS / covey_ceil_div(p->n, COVEY_BAND_COLS);
 }
 
 void covey_describe_wide(const covey_quantized_launch *launch, covey_quantized_product *p) {
   p->format = covey_line_format_of(&p->b, launch->dtypes.in);
-  p->has_col_terms = p->bias.data || p->b.global_scales.data ||
-                     (launch->has_fp8_a && !covey_has_scales_along_k(p));
+  const bool has_late_factor = p->alpha != 1 || (p->b.scales.data && !covey_has_scales_along_k(p));
+  p->has_col_terms =
+      p->bias.data || p->b.global_scales.data || (launch->has_fp8_a && has_late_factor);
   p->has_whole_runs = launch->dtypes.out == launch->dtypes.in && !p->c.data &&
                       p->bias.row_stride == 0 && p->n % 8 == 0 &&
                       has_aligned_rows(covey_input_of(p->d), 2, launch->strides.d);
@@ -125,15 +129,24 @@ covey_wide_shape covey_choose_wide_shape(const covey_quantized_launch *launch,
   return best;
 }
 
-/* Loading a stage's weights takes about as long as multiplying 64 rows, so no tile is smaller. */
-covey_wide_shape covey_choose_fp8_shape(const covey_quantized_launch *launch, covey_gpu_facts gpu) {
-  covey_wide_shape shape = {.rows = COVEY_WIDE_ROWS / 2, .most_sharing_shift = 1};
+static int64_t likely_tiles(const covey_quantized_launch *launch, covey_wide_shape shape) {
   int64_t tiles = 0;
   for (const covey_quantized_product *p = covey_products_of(launch);
        p < covey_products_of(launch) + launch->count; ++p) {
     tiles += busy_groups(launch, p) * covey_ceil_div(likely_rows(launch, p), shape.rows) *
              covey_ceil_div(p->n, covey_wide_tile_cols(&shape));
   }
-  if (tiles > gpu.multiprocessors) shape.rows = COVEY_WIDE_ROWS;
+  return tiles;
+}
+
+/* A taller tile takes little longer, so it is only as short as spreads the work over the GPU. */
+covey_wide_shape covey_choose_fp8_shape(const covey_quantized_launch *launch, covey_gpu_facts gpu) {
+  /* Narrow tiles that share rows of A read them at the same time. But a block of activations needs
+   * all of its gates and ups in one tile. */
+  covey_wide_shape shape = {.rows = COVEY_FP8_GROUP_ROWS, .narrow_shift = !launch->is_gated};
+  while (shape.rows < COVEY_FP8_WIDE_ROWS && likely_tiles(launch, shape) > gpu.multiprocessors)
+    shape.rows += COVEY_FP8_GROUP_ROWS;
+  shape.likely_rows =
+      (uint32_t)covey_min(likely_rows(launch, covey_products_of(launch)), shape.rows);
   return shape;
 }

@@ -32,10 +32,13 @@ enum {
   COVEY_MAP_ALIGNMENT = 64
 };
 
-/* Those for two FP8 operands. Hopper's has the same tiles, with two bands for each warpgroup. */
+/* Those for two FP8 operands. Hopper's takes two bands at a time. */
 enum {
-  COVEY_FP8_ROWS = 32, /* Of a warp of the generic kernel. */
-  COVEY_FP8_WIDE_THREADS = 128 * 3
+  COVEY_FP8_ROWS = 32,       /* Of a warp of the generic kernel. */
+  COVEY_FP8_GROUP_ROWS = 64, /* A warpgroup's. */
+  COVEY_FP8_WARPGROUPS = 3,
+  COVEY_FP8_WIDE_ROWS = COVEY_FP8_WARPGROUPS * COVEY_FP8_GROUP_ROWS,
+  COVEY_FP8_WIDE_THREADS = 128 * (1 + COVEY_FP8_WARPGROUPS)
 };
 
 /* The tiles and stages of one launch of either of Hopper's. */
@@ -46,10 +49,12 @@ typedef struct covey_wide_shape {
   /* In the last round, up to 2^most_sharing_shift blocks may share out a tile's bands. */
   uint32_t most_sharing_shift;
   uint32_t stages, stage_bytes, weights_bytes;
+  uint32_t
+      narrow_shift; /* 1 if a tile has only the two bands that a product of FP8 takes at once. */
 } covey_wide_shape;
 
 COVEY_INLINE uint32_t covey_wide_tile_cols(const covey_wide_shape *shape) {
-  return COVEY_BAND_COLS * COVEY_WIDE_WARPGROUPS >> shape->k_shift;
+  return COVEY_BAND_COLS * COVEY_WIDE_WARPGROUPS >> (shape->k_shift + shape->narrow_shift);
 }
 
 typedef struct covey_quantized_product {
@@ -65,7 +70,7 @@ typedef struct covey_quantized_product {
   int64_t col_slots;
   /* The rest is for Hopper's kernels. */
   covey_line_format format;
-  bool has_col_terms;  /* A column's sums may have a scale or a bias. */
+  bool has_col_terms;  /* A column's finished sums may have a factor or a bias. */
   bool has_whole_runs; /* D can be written 16 bytes at a time, from the sums and those alone. */
 } covey_quantized_product;
 
@@ -75,7 +80,7 @@ COVEY_INLINE bool covey_has_scales_along_k(const covey_quantized_product *p) {
 }
 
 /* The start of the kernel's parameter, which its products follow, and then for Hopper's kernel
- * a tensor map for each. A list's products are each one
+ * a tensor map of B for each, and one of A if that is FP8. A list's products are each one
  * group with no cut, and a ragged call has one product. */
 typedef struct covey_quantized_launch {
   covey_offsets offsets;
@@ -86,7 +91,7 @@ typedef struct covey_quantized_launch {
   covey_cut cut;
   covey_offsets_state offsets_are;
   covey_dtypes dtypes;
-  bool accumulates, has_fp8_a;
+  bool accumulates, has_fp8_a, is_gated;
   covey_wide_shape wide;
   /* The rest is for the generic kernel. */
   bool splits_k; /* A block's warps share one tile's K. Otherwise each has columns of its own. */
@@ -98,16 +103,30 @@ covey_products_of(const covey_quantized_launch *launch) {
   return (const covey_quantized_product *)(launch + 1);
 }
 
+/* Of the weights that TMA loads at once. A stage has two such boxes. */
+COVEY_INLINE uint32_t covey_wide_box_cols(const covey_quantized_launch *launch) {
+  return launch->has_fp8_a ? COVEY_BAND_COLS : covey_wide_tile_cols(&launch->wide) / 2;
+}
+
+/* Of an FP8 A that TMA loads at once. Short groups would otherwise load mostly their neighbours. */
+COVEY_INLINE int covey_fp8_box_rows(const covey_wide_shape *shape) {
+  return shape->likely_rows <= 16 ? 16 : COVEY_FP8_GROUP_ROWS;
+}
+
 COVEY_INLINE const void *covey_weights_map_of(const covey_quantized_launch *launch, int product) {
   const size_t end = sizeof *launch + (size_t)launch->count * sizeof(covey_quantized_product);
   const size_t first = (end + COVEY_MAP_ALIGNMENT - 1) / COVEY_MAP_ALIGNMENT * COVEY_MAP_ALIGNMENT;
   return (const char *)launch + first + (size_t)product * COVEY_TENSOR_MAP_BYTES;
 }
 
+COVEY_INLINE const void *covey_rows_map_of(const covey_quantized_launch *launch, int product) {
+  return covey_weights_map_of(launch, launch->count + product);
+}
+
 /* The maps end where the parameter does at the latest, and that is aligned as they are. */
-COVEY_CONSTANT int covey_quantized_capacity(size_t parameter_bytes, bool has_maps) {
+COVEY_CONSTANT int covey_quantized_capacity(size_t parameter_bytes, int maps_of_each) {
   return (int)((parameter_bytes - sizeof(covey_quantized_launch)) /
-               (sizeof(covey_quantized_product) + (has_maps ? COVEY_TENSOR_MAP_BYTES : 0)));
+               (sizeof(covey_quantized_product) + (size_t)maps_of_each * COVEY_TENSOR_MAP_BYTES));
 }
 
 COVEY_INLINE int covey_quantized_tile_cols(const covey_quantized_launch *launch) {

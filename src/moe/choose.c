@@ -71,8 +71,7 @@ covey_step_launch covey_choose_step(const covey_step *step) {
                            [COVEY_SUM_ROWS] = choices->experts * pieces * COVEY_STEP_WARPS,
                            [COVEY_ACTIVATE_BACKWARD] = covey_choice_count(choices),
                            [COVEY_GATHER_QUANTIZED] = choices->top_k ? choices->tokens * pieces : 0,
-                           [COVEY_ACTIVATE_QUANTIZED] = covey_choice_count(choices) * pieces,
-                           [COVEY_QUANTIZE_TOKENS] = choices->tokens * pieces};
+                           [COVEY_ACTIVATE_QUANTIZED] = covey_choice_count(choices) * pieces};
   return (covey_step_launch){.step = *step,
                              .is_aligned = is_aligned,
                              .pieces = (uint32_t)pieces,
@@ -191,6 +190,7 @@ void covey_choose_gated_quantized(const covey_fused_moe *moe, covey_gpu_facts gp
       /* The tokens are quantised between the routing and this. */
       .offsets_are = moe->quantizes_activations ? COVEY_OFFSETS_SETTLED : COVEY_OFFSETS_GOOD,
       .has_fp8_a = moe->quantizes_activations,
+      .is_gated = true,
       .dtypes = {moe->dtype, moe->dtype, moe->dtype},
       .accumulates = true /* As above. C is then D, but the gate never reads it. */};
   covey_quantized_product product = {.m = rows,
@@ -205,11 +205,11 @@ void covey_choose_gated_quantized(const covey_fused_moe *moe, covey_gpu_facts gp
   if (moe->quantizes_activations) {
     const covey_quantization stored = covey_rows_quantization(moe->tokens, p->hidden_size);
     product.a = covey_rows_as_input(moe->tokens);
+    /* A path is chosen before there is any scratch. */
+    if (!product.a.data) product.a.row_stride = 2 * (int64_t)COVEY_MAX_LAYER_SIDE;
     product.a_scales = covey_scale_grid_of(&stored.scales);
   }
   covey_choose_quantized(&launch, &product, gpu, work);
-  /* A block of activations needs all of its tile. */
-  if (moe->quantizes_activations) work->launch.wide.most_sharing_shift = 0;
 }
 
 /* A lane writes 16 activations, and the ups' box must not straddle two blocks of scales. */

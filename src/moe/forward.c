@@ -141,7 +141,7 @@ static covey_status run_fused(const covey_moe *layer, covey_fusion fusion) {
 
 static covey_status run_with_fused_gate(const covey_moe *layer) {
   COVEY_TRY(covey_route_moe(layer, COVEY_ROUTE_FOR_FORWARD));
-  if (quantizes(layer)) COVEY_TRY(take_tokens(layer, COVEY_QUANTIZE_TOKENS));
+  if (quantizes(layer)) COVEY_TRY(take_tokens(layer, COVEY_GATHER_QUANTIZED));
   COVEY_TRY(run_fused(layer, COVEY_FUSED_GATE));
   return project_and_combine(layer, layer->activated, COVEY_OFFSETS_SETTLED);
 }

@@ -81,9 +81,10 @@ typedef struct covey_gated_launch {
   uint32_t top_k, token_pitch; /* The pitch counts runs. */
 } covey_gated_launch;
 
-/* The same for a quantised stack. The product's A is the tokens, in their own order. */
+/* The same for a quantised stack. The product's A is the tokens, in their own order; or in FP8,
+ * gathered. */
 typedef struct covey_gated_quantized_launch {
-  alignas(COVEY_MAP_ALIGNMENT) unsigned char product[768]; /* As Hopper's kernel takes it. */
+  alignas(COVEY_MAP_ALIGNMENT) unsigned char product[896]; /* As Hopper's kernel takes it. */
   covey_gate gate;
   const int32_t *order;
   uint32_t top_k, width;

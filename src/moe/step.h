@@ -37,10 +37,9 @@ typedef enum covey_step_kind {
   COVEY_SUM_ROWS,
   /* `from` is the projection, and all of `to`, unless it is null, becomes its gradient. */
   COVEY_ACTIVATE_BACKWARD,
-  /* The last three leave their rows as quantized_row.h says, and take no weights. */
+  /* The last two leave their rows as quantized_row.h says, and take no weights. */
   COVEY_GATHER_QUANTIZED,
   COVEY_ACTIVATE_QUANTIZED,
-  COVEY_QUANTIZE_TOKENS, /* Each token's row of `to` becomes that of `from`. */
   COVEY_STEP_KINDS
 } covey_step_kind;
 

@@ -4,44 +4,65 @@
 
 namespace {
 
-struct Fp8Ends : PlainPlaces {
-  static constexpr bool DECODES = false, NEEDS_BOTH_BOXES = false;
+struct Fp8Ends : PlainPlaces, Fp8Tiles {
+  static constexpr uint32_t PASSES = 1;
+  struct Kept {}; /* By a lane, from one pass to the next. */
 
   /* The sums have alpha, and a bias that is the same in all rows. */
   template <class Element>
   DEVICE void write(const covey_quantized_launch &launch, const covey_quantized_product &p,
-                    const Notice &notice, uint32_t warp, const StagedSums<Element> &staged) const {
-    const uint32_t lane = lane_index(), first_col = notice.col + WARP_COLS * warp;
-    if (__builtin_expect(!p.has_whole_runs, false)) {
-      const bool adds_bias = p.bias.row_stride != 0 && notice.k > 0;
-      staged.one_by_one([&](uint32_t row, f32 value) {
-        if (first_col + lane < p.n)
-          write_product(launch, p, notice.group, notice.first_row + row, first_col + lane, value,
-                        adds_bias);
-      });
-      return;
+                    const Notice &notice, WarpPart part, const WarpSums &sums,
+                    Kept & /* kept */) const {
+    if (__builtin_expect(!p.has_whole_runs, false))
+      return write_one_by_one(launch, p, notice, part, sums);
+    const uint32_t first_col = notice.col, cols = p.n - first_col;
+    const auto pitch = 2 * static_cast<int32_t>(p.d.row_stride);
+    const char *to =
+        stepped(notice.d + 2 * first_col, pitch, static_cast<int>(WARP_ROWS * part.warp));
+#pragma unroll
+    for (int turn = 0; turn < 2 * BOXES; ++turn) {
+      const int half = turn / BOXES, col = turn % BOXES * BAND;
+      WarpStaging(part.warp).turn_round(
+          [&](int eight) {
+            const f32 *two = sums.two_of(col / 8 + eight, half);
+            return round_pair<Element>(two[0], two[1]);
+          },
+          [&](int row, uint32_t eight, uint4 run) {
+            const char *own = stepped(to + 16 * eight, pitch, 8 * half + row) + 2 * col;
+            if (8 * half + row < part.rows && col + 8 * eight < cols)
+              store_streaming(reinterpret_cast<uint4 *>(const_cast<char *>(own)), run);
+          });
     }
-    const uint32_t col = first_col + lane % 4 * 8,
-                   from = staged.staging + staged.place_of(lane / 4, lane % 4);
-    const uint32_t end_row = col < p.n ? staged.rows : 0;
-    const char *to = notice.d + 2 * col;
+  }
+
+private:
+  /* In turns of eight rows by 32 columns, of which a lane gets one column. */
+  static DEVICE void write_one_by_one(const covey_quantized_launch &launch,
+                                      const covey_quantized_product &p, const Notice &notice,
+                                      WarpPart part, const WarpSums &sums) {
+    constexpr int ACROSS = PASS_COLS / 32;
+    const WarpStaging staging(part.warp);
+    const uint32_t lane = lane_index();
+    const bool adds_bias = p.bias.row_stride != 0 && notice.k > 0;
 #pragma unroll 1
-    for (uint32_t first = 0; first < staged.rows; first += StagedSums<Element>::ROWS) {
-      staged.stage(first);
-      __syncwarp();
-      uint4 runs[StagedSums<Element>::ROWS / 8];
+    for (int turn = 0; turn < 2 * ACROSS; ++turn) {
 #pragma unroll
-      for (int at = 0; at < StagedSums<Element>::ROWS / 8; ++at)
-        runs[at] = load_shared<uint4>(from + 8 * StagedSums<Element>::ROW_BYTES * at);
-      __syncwarp();
-#pragma unroll
-      for (int at = 0; at < StagedSums<Element>::ROWS / 8; ++at) {
-        const uint32_t row = first + 8 * at + lane / 4;
-        const char *own =
-            stepped(to, 2 * static_cast<int32_t>(p.d.row_stride), static_cast<int>(row));
-        if (row < end_row)
-          store_streaming(reinterpret_cast<uint4 *>(const_cast<char *>(own)), runs[at]);
+      for (int at = 0; at < 2 * WarpSums::EIGHTS; ++at) {
+        if (at / 4 != turn) continue; /* Registers take only fixed indices. */
+        const f32 *two = sums.two_of(at % WarpSums::EIGHTS, at / WarpSums::EIGHTS);
+        store_shared(staging.place_of(lane / 4, at % 4 * 2 + lane / 2 % 2) + lane % 2 * 8,
+                     float2{two[0], two[1]});
       }
+      __syncwarp();
+      const uint32_t col = notice.col + turn % ACROSS * 32 + lane;
+      const int first = turn / ACROSS * 8;
+#pragma unroll 1
+      for (int row = 0; row < min(part.rows - first, 8) && col < p.n; ++row) {
+        write_product(launch, p, notice.group,
+                      notice.first_row + WARP_ROWS * part.warp + first + row, col,
+                      load_shared<f32>(staging.place_of(row, lane / 4) + lane % 4 * 4), adds_bias);
+      }
+      __syncwarp();
     }
   }
 };

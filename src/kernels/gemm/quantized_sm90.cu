@@ -4,9 +4,7 @@
 
 namespace {
 
-struct PlainEnds : PlainPlaces {
-  static constexpr bool DECODES = true;
-
+struct PlainEnds : PlainPlaces, DecodedTiles {
   DEVICE LineDeal deal(uint32_t /* box_cols */) const { return {16, 8, 8}; }
 
   /* The sums have alpha, and a bias that is the same in all rows. */

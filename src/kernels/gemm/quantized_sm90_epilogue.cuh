@@ -3,6 +3,16 @@
 
 #include "kernels/gemm/quantized_sm90_shared.cuh"
 
+/* Calls `work` with `first`, a multiple of APART, as a constant: registers take only fixed indices.
+ */
+template <int APART, int FROM = 0, class Work>
+DEVICE void with_constant_row(uint32_t first, Work work) {
+  if constexpr (FROM + APART < MOST_ROWS) {
+    if (first != FROM) return with_constant_row<APART, FROM + APART>(first, work);
+  }
+  work(FROM);
+}
+
 /* A lane has two of each eight rows, in two columns. Shared memory turns them round. */
 template <class Element>
 struct WarpSums {

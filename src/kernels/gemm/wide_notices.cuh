@@ -6,9 +6,8 @@
 #include "kernels/common/sm90_ptx.cuh"
 #include "kernels/gemm/quantized_launch.cuh"
 
-constexpr int BAND = COVEY_BAND_COLS, STEP = COVEY_WIDE_STEP, MOST_ROWS = COVEY_WIDE_ROWS;
-constexpr int WARPGROUPS = COVEY_WIDE_WARPGROUPS, NOTICES = 4, ACCUMS = MOST_ROWS / 2;
-constexpr int STAGING_BYTES = 2048; /* Of a consumer warp, for sums on their way out. */
+constexpr int BAND = COVEY_BAND_COLS, STEP = COVEY_WIDE_STEP;
+constexpr int WARPGROUPS = COVEY_WIDE_WARPGROUPS, NOTICES = 4;
 
 /* A tile. It has no rows after the last, and no K if it is of the rows that no group covers. What
  * the scheduler works out here, the others need not. */
@@ -24,8 +23,6 @@ struct Notice {
 
 /* A block's shared memory starts with it. */
 struct NoticeBoard {
-  /* A tile's row r is at [r % 4][r / 4]. The last is repeated up to a multiple of 32. */
-  alignas(16) int32_t rows_of_a[NOTICES][4][MOST_ROWS / 4];
   Notice notices[NOTICES];
   uint64_t posted[NOTICES], taken[NOTICES];
 
@@ -61,16 +58,6 @@ DEVICE void for_each_notice(Work work) {
     __syncwarp();
     release(&board.taken[ring.stage()]);
   }
-}
-
-/* Calls `work` with `first`, a multiple of APART, as a constant: registers take only fixed indices.
- */
-template <int APART, int FROM = 0, class Work>
-DEVICE void with_constant_row(uint32_t first, Work work) {
-  if constexpr (FROM + APART < MOST_ROWS) {
-    if (first != FROM) return with_constant_row<APART, FROM + APART>(first, work);
-  }
-  work(FROM);
 }
 
 /* For a whole block. False if the offsets are bad. Unless they have to be checked, each warp goes

@@ -120,12 +120,15 @@ private:
     const uint32_t tiles = GroupWindow::row_tiles(launch, rows);
     uint32_t first = start, count = rows, col_tile = tile;
     if (tiles > 1) {
-      const uint32_t each = ((rows + tiles - 1) / tiles + 15) / 16 * 16;
+      const uint32_t steps = (rows + Ends::ROW_STEP - 1) / Ends::ROW_STEP;
+      const uint32_t each = steps / tiles, taller = steps % tiles;
       const uint32_t in_strip = ROW_TILES_TOGETHER * p.col_slots, own = tile % in_strip;
       const uint32_t strip = tile / in_strip * ROW_TILES_TOGETHER;
       const uint32_t height = min(ROW_TILES_TOGETHER, tiles - strip);
-      const uint32_t skipped = (strip + own % height) * each;
-      first += skipped, count = min(each, rows - skipped), col_tile = own / height;
+      const uint32_t above = strip + own % height;
+      const uint32_t skipped = (above * each + min(above, taller)) * Ends::ROW_STEP;
+      first += skipped, col_tile = own / height;
+      count = min((each + (above < taller)) * Ends::ROW_STEP, rows - skipped);
     }
     const uint32_t col = col_tile * covey_wide_tile_cols(&launch.wide);
     const bool has_k = group < launch.offsets.count;
@@ -148,17 +151,23 @@ private:
       notice.d =
           static_cast<char *>(p.d.data) + group * launch.strides.d + 2 * (first * p.d.row_stride);
     }
-#pragma unroll
-    for (uint32_t line = lane_index(); line < MOST_ROWS; line += 32) {
-      if (line / 32 * 32 >= count || !has_k) break;
-      notice_board().rows_of_a[ring.stage()][line % 4][line / 4] =
-          ends.row_of_a(first + min(line, count - 1));
+    if constexpr (Ends::DECODES) {
+      if (has_k) list_rows_of_a(first, count);
     }
     publish();
     if (has_k && Ends::DECODES) prefetch_scales(p, group, col);
     if (has_k && ring.count == 1 && launch.offsets_are == COVEY_OFFSETS_SETTLED)
       prefetch_weights(p, group, col);
     __syncwarp();
+  }
+
+  DEVICE void list_rows_of_a(uint32_t first, uint32_t count) const {
+#pragma unroll
+    for (uint32_t line = lane_index(); line < COVEY_WIDE_ROWS; line += 32) {
+      if (line / 32 * 32 >= count) break;
+      Ends::rows_of_a(ring.stage())[line % 4][line / 4] =
+          ends.row_of_a(first + min(line, count - 1));
+    }
   }
 
   /* The consumers ask for a scale only one stage ahead, which is too late for main memory. */
@@ -184,7 +193,7 @@ private:
   DEVICE void prefetch_weights(const covey_quantized_product &p, uint32_t group,
                                uint32_t col) const {
     constexpr int MOST_BYTES = 512; /* Of a line. L2 holds that much for all blocks. */
-    const uint32_t box_cols = covey_wide_tile_cols(&launch.wide) / 2, pairs = p.b.pairs_rows;
+    const uint32_t box_cols = covey_wide_box_cols(&launch), pairs = p.b.pairs_rows;
     if (!elect_one_lane()) return;
 #pragma unroll 1
     for (int at = 0; at < min(p.k >> pairs, MOST_BYTES); at += STEP >> pairs) {

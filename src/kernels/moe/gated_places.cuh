@@ -5,7 +5,7 @@
 #include "kernels/gemm/wide_notices.cuh"
 #include "kernels/moe/common.cuh"
 
-static_assert(covey_quantized_capacity(sizeof(covey_gated_quantized_launch::product), true) == 1);
+static_assert(covey_quantized_capacity(sizeof(covey_gated_quantized_launch::product), 2) == 1);
 
 struct GatedPlaces {
   const covey_gated_quantized_launch &gated;

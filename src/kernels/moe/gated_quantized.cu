@@ -6,9 +6,7 @@
 
 namespace {
 
-struct GatedEnds : GatedPlaces {
-  static constexpr bool DECODES = true;
-
+struct GatedEnds : GatedPlaces, DecodedTiles {
   DEVICE LineDeal deal(uint32_t box_cols) const {
     return is_interleaved() ? LineDeal{16, 8, 8} : LineDeal{8, box_cols, gated.width};
   }
@@ -55,7 +53,7 @@ struct GatedEnds : GatedPlaces {
   extern "C" __global__ void __launch_bounds__(threads, 1)                                         \
       COVEY_SYMBOL(family, variant)(const __grid_constant__ covey_gated_quantized_launch gated) {  \
     run_quantized_sm90<COVEY_ELEMENT>(                                                             \
-        *reinterpret_cast<const covey_quantized_launch *>(gated.product), GatedEnds{{gated}});     \
+        *reinterpret_cast<const covey_quantized_launch *>(gated.product), GatedEnds{{gated}, {}}); \
   }
 
 COVEY_KERNELS(DEFINE_KERNEL)

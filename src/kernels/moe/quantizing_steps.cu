@@ -54,10 +54,6 @@ DEVICE void gather(const covey_step_launch &launch) {
     }
   }
   const QuantizedRun quantized(run);
-  if (step.kind == COVEY_QUANTIZE_TOKENS) {
-    quantized.store(step, spot.row, spot.col);
-    return;
-  }
   const int live = covey_live_rows(&step.route), top_k = static_cast<int>(step.route.choices.top_k);
   const int32_t *rows = step.route.rows + spot.row * top_k;
   for (int nth = 0; nth < top_k; ++nth)

@@ -77,14 +77,29 @@ static void check_stages(const covey_wide_shape *shape, const covey_quantized_pr
         p->b.pairs_rows);
 }
 
+static void check_rows_map(const fake_launch *launch, int index) {
+  const covey_quantized_launch *work = launch->parameters;
+  const covey_quantized_product *p = covey_products_of(work) + index;
+  const fake_tensor_map *map = covey_rows_map_of(work, index);
+  CHECK((const char *)map + COVEY_TENSOR_MAP_BYTES - (const char *)work <=
+        launch->kernel->parameter_bytes);
+  CHECK(map->data == p->a.data && COVEY_FP8_GROUP_ROWS % map->box[1] == 0);
+  CHECK((int64_t)map->extents[0] == p->k && (int64_t)map->extents[1] == p->m);
+}
+
 /* The product's map covers its weights, and its slots its tiles. */
 static void check_wide(const fake_launch *launch, int index) {
   const covey_quantized_launch *work = launch->parameters;
   const covey_quantized_product *p = covey_products_of(work) + index;
   const covey_wide_shape *shape = &work->wide;
   const uint32_t parts = 1U << shape->k_shift, cols = covey_wide_tile_cols(shape);
-  CHECK(shape->rows > 0 && shape->rows % 16 == 0 && shape->rows * parts <= COVEY_WIDE_ROWS);
-  if (!work->has_fp8_a) check_stages(shape, p);
+  CHECK(shape->rows > 0 && shape->rows % 16 == 0 &&
+        shape->rows * parts <= (work->has_fp8_a ? COVEY_FP8_WIDE_ROWS : COVEY_WIDE_ROWS));
+  if (work->has_fp8_a) {
+    check_rows_map(launch, index);
+  } else {
+    check_stages(shape, p);
+  }
   const fake_tensor_map *map = covey_weights_map_of(work, index);
   CHECK((const char *)map + COVEY_TENSOR_MAP_BYTES - (const char *)work <=
         launch->kernel->parameter_bytes);
@@ -263,8 +278,8 @@ static covey_plan *plan_of(const device *on, const mixed_list *list) {
 
 static void lists_split_where_a_parameter_is_full(void) {
   enum { SMALL = COVEY_SMALL_TABLE, LARGE = COVEY_LARGE_TABLE };
-  const int few = covey_quantized_capacity(SMALL, false),
-            many = covey_quantized_capacity(LARGE, false);
+  const int few = covey_quantized_capacity(SMALL, 0), many = covey_quantized_capacity(LARGE, 0);
+  CHECK(covey_quantized_capacity(LARGE, 2) >= 50); /* As the manual says. */
   const int cases[][3] = {{1, 1, SMALL},
                           {few, 1, SMALL},
                           {few + 1, 1, LARGE},

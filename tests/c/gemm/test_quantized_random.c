@@ -57,7 +57,7 @@ static const struct suite both_suites[] = {
     {{0, 0, 2, 0}, {"both_swarm", {1025, 2300}, {0, 8}, {1, 8}, {0, 40}, false}},
 };
 
-/* These suit "fp8_wide", whose tiles are up to 128 by 256. A block of "fp8_tall" or "fp8_crowd" has
+/* These suit "fp8_wide", whose tiles are up to 192 by 128. A block of "fp8_tall" or "fp8_crowd" has
  * many, and in "fp8_deep" and "fp8_long" it goes round its stages many times. */
 static const struct suite fp8_suites[] = {
     {{0, 3, 40, 3}, {"fp8_small", {1, 4}, {1, 20}, {1, 140}, {1, 300}, false}},
