@@ -90,5 +90,7 @@ def test_tables_give_speedups_memory_and_verdicts():
     case["targets"] = targets.judge(case, "H100", redrawn=True)
     run = {"environment": {"device": "H100", "versions": {}}, "method": {"seed": 1}, "cases": []}
     text = " ".join(tables.markdown(run | {"experts_cases": [case]}).split())
-    assert "| 4000 | 10000 | grouped_mm | 2.50x | 2500 | 1.60x | 2.1x met | 2.7x missed |" in text
-    assert "| experts-8192-train | 800 | 1000 | 0.80 | 0.7 missed |" in text
+    assert (
+        "| 4000 | 10000 | grouped_mm | 2.50x | 2500 | 1.60x | 2.9x missed | 3.4x missed |" in text
+    )
+    assert "| experts-8192-train | 800 | 1000 | 0.80 | 0.45 missed |" in text

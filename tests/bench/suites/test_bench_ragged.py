@@ -76,7 +76,7 @@ def test_tables_give_speedups_costs_and_verdicts():
         case["targets"] = targets.judge(case, "H100", redrawn=True)
     run = {"environment": {"device": "H100", "versions": {}}, "method": {"seed": 1}, "cases": []}
     text = " ".join(tables.markdown(run | {"ragged_cases": cases}).split())
-    assert "| 20.0 | 30.0 | 25.0 | 1.50x | 1.25x | 10.0 | 2.00x | 1.4x met | 1.8x missed |" in text
+    assert "| 20.0 | 30.0 | 25.0 | 1.50x | 1.25x | 10.0 | 2.00x | 1.4x met | 2.1x missed |" in text
     assert "| qwen3-up:no-cut | 50.0 | 40.0 | 0.80x | 10.0 | 5.00x | torch.bmm |" in text
     assert "| host time from Python (µs) | 9.00 | - | 12 met |" in text
     assert "worst case (MB) | 40.0 | 2.00 | 32 missed |" in text
