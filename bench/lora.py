@@ -4,6 +4,7 @@ Usage: python -m bench.lora [CASE ...] [--rounds N]
 """
 
 import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,11 +18,14 @@ from bench.harness.timing import Job, take_turns
 from bench.suites.experts import ROUNDINGS, ExpertsCase, ExpertsOperands, load_cases, new_module
 
 CASES = {"rank-16": 16, "rank-64": 64}
+HEADING = (
+    "| Case | covey (µs) | {0} (µs) | Speed | covey (MB) | {0} (MB) |\n|---|--:|--:|--:|--:|--:|"
+)
 
 
 class Outcome(NamedTuple):
     us: float
-    peak_bytes: int  # Beyond the operands and the adapters. 0 on the CPU.
+    peak_bytes: int  # The most that a step adds. 0 on the CPU.
 
 
 class Step:
@@ -47,13 +51,29 @@ class Step:
         inputs = batch.hidden, batch.top_k_weights, *factors
         return [out.detach(), *torch.autograd.grad(out, inputs, self._operands.d_out)]
 
-    def peak_bytes(self) -> int:
-        if self._operands.device.type != "cuda":
-            return 0
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        self()
-        return torch.cuda.max_memory_allocated() - before
+
+def _peak_bytes(step: Callable[[], object], device: torch.device) -> int:
+    if device.type != "cuda":
+        return 0
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def outcomes_of(
+    steps: Sequence[Callable[[], object]], device: torch.device, rounds: int, floor_us: float = 0
+) -> list[Outcome]:
+    jobs = {str(at): Job(step, device) for at, step in enumerate(steps)}
+    times = take_turns(jobs, rounds, floor_us, lambda _name: None)
+    return [Outcome(statistics.median(times[x]), _peak_bytes(jobs[x].run, device)) for x in jobs]
+
+
+def row_of(name: str, ours: Outcome, theirs: Outcome) -> str:
+    return (
+        f"| {name} | {ours.us:.0f} | {theirs.us:.0f} | {theirs.us / ours.us:.2f}x "
+        f"| {ours.peak_bytes / 1e6:.0f} | {theirs.peak_bytes / 1e6:.0f} |"
+    )
 
 
 def _check(ours: Step, theirs: Step) -> None:
@@ -66,25 +86,17 @@ def _check(ours: Step, theirs: Step) -> None:
 def measure(case: ExpertsCase, rank: int, device: torch.device, rounds: int) -> list[Outcome]:
     """covey's, and then PEFT's."""
     operands = ExpertsOperands(replace(case, train=True), device)
-    steps = {name: Step(name, operands, rank) for name in ("covey", "grouped_mm")}
-    _check(*steps.values())
-    jobs = {name: Job(step, device) for name, step in steps.items()}
-    times = take_turns(jobs, rounds, case.floor_us, lambda _name: None)
-    return [Outcome(statistics.median(times[name]), steps[name].peak_bytes()) for name in steps]
+    steps = [Step(name, operands, rank) for name in ("covey", "grouped_mm")]
+    _check(*steps)
+    return outcomes_of(steps, device, rounds, case.floor_us)
 
 
 def main() -> None:
     names, rounds = read_cases_and_rounds(__doc__, CASES, rounds=5)
-    print("| Case | covey (µs) | PEFT (µs) | Speed | covey (MB) | PEFT (MB) |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print(HEADING.format("PEFT"))
     for name in names:
         case = load_cases()["experts-8192-train"]
-        ours, theirs = measure(case, CASES[name], torch.device("cuda"), rounds)
-        print(
-            f"| {name} | {ours.us:.0f} | {theirs.us:.0f} | {theirs.us / ours.us:.2f}x "
-            f"| {ours.peak_bytes / 1e6:.0f} | {theirs.peak_bytes / 1e6:.0f} |",
-            flush=True,
-        )
+        print(row_of(name, *measure(case, CASES[name], torch.device("cuda"), rounds)), flush=True)
 
 
 if __name__ == "__main__":
