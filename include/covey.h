@@ -762,7 +762,7 @@ typedef struct covey_experts_problem {
  * choices in stream order; a graph reads them at each replay. The same version, device, layouts and
  * choices give the same bits. Overlaps are refused as in covey_gemm, and nothing is in place.
  *
- * This and the four functions below take scratch memory for each choice, on the CPU too: at most
+ * This and the five functions below take scratch memory for each choice, on the CPU too: at most
  * hidden_size + P + width elements, twice the larger rank, and covey_route's arrays, with all
  * lengths rounded up to 64. On a GPU one covey_gemm_ragged's scratch may come on top. */
 COVEY_API covey_status covey_experts(covey_context *context, const covey_experts_options *options,
@@ -778,6 +778,13 @@ COVEY_API covey_status covey_experts_down(covey_context *context,
                                           const covey_experts_options *options,
                                           const covey_experts_problem *problem,
                                           covey_stream stream);
+
+/* Both halves in one call, which writes `projected` and `out`. It routes once, and on Hopper
+ * activates in the first product's epilogue. */
+COVEY_API covey_status covey_experts_for_training(covey_context *context,
+                                                  const covey_experts_options *options,
+                                                  const covey_experts_problem *problem,
+                                                  covey_stream stream);
 
 typedef struct covey_lora_gradients {
   covey_stack_output d_a, d_b;

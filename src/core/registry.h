@@ -80,6 +80,8 @@
   X(moe_few_tokens,             "moe/few_tokens.cu",             ANY,  ALL,    "0")         \
   X(moe_few_quantized,          "moe/few_quantized.cu",          ANY,  HALVES, "0")         \
   X(moe_gated,                  "moe/gated.cu",                  SM90, HALVES, "0")         \
+  X(moe_gated_backward,         "moe/gated_backward.cu",         SM90, HALVES, "0")         \
+  X(moe_stack_gradient,         "moe/stack_gradient.cu",         SM90, HALVES, "512")       \
   X(moe_gated_fp8,              "moe/gated_fp8.cu",              SM90, HALVES, "128")       \
   X(moe_gated_quantized,        "moe/gated_quantized.cu",        SM90, HALVES, "256")
 
@@ -242,8 +244,13 @@
 #define COVEY_KERNELS_moe_few_quantized(X)                                              \
   X(moe_quantized, FEW_UP, 32 * COVEY_FEW_UP_WARPS, 0, sizeof(covey_few_launch), few_up)   \
   X(moe_quantized, FEW_DOWN, COVEY_STEP_THREADS, 0, sizeof(covey_few_launch), few_down)
-#define COVEY_KERNELS_moe_gated(X) \
-  X(gated_wide, GATE_UP, COVEY_SM90_THREADS, COVEY_SM90_SHARED_BYTES, sizeof(covey_gated_launch), )
+#define COVEY_GATHERING_ROW(X, variant)                                 \
+  X(gated_wide, variant, COVEY_SM90_THREADS, COVEY_SM90_SHARED_BYTES,   \
+    sizeof(covey_gathering_launch), )
+#define COVEY_KERNELS_moe_gated(X) COVEY_GATHERING_ROW(X, GATE_UP)
+#define COVEY_KERNELS_moe_gated_backward(X) \
+  COVEY_GATHERING_ROW(X, D_PROJECTED) COVEY_MOE_ROW(X, D_WEIGHTS, covey_gathering_launch, )
+#define COVEY_KERNELS_moe_stack_gradient(X) COVEY_GATHERING_ROW(X, D_STACK)
 #define COVEY_KERNELS_moe_gated_fp8(X)                                        \
   X(gated_fp8, GATE_UP, COVEY_FP8_WIDE_THREADS, COVEY_SM90_SHARED_BYTES,      \
     sizeof(covey_gated_quantized_launch), )

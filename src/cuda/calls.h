@@ -45,6 +45,9 @@ covey_status covey_cuda_step(covey_context *base, const covey_step *step, covey_
 covey_fusion covey_cuda_choose_fusion(const covey_context *base, const covey_fused_moe *moe);
 covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
                                   const covey_fused_moe *moe, covey_stream stream);
+bool covey_cuda_can_gather(const covey_context *base, const covey_gathering *product);
+covey_status covey_cuda_run_gathering(covey_context *base, const covey_gathering *product,
+                                      covey_stream stream);
 
 extern const covey_lora_backend covey_cuda_lora;
 

@@ -183,7 +183,9 @@ static const covey_attention_backend attention = {.run = covey_cuda_attention,
 static const covey_moe_backend moe = {.route = covey_cuda_route,
                                       .step = covey_cuda_step,
                                       .choose_fusion = covey_cuda_choose_fusion,
-                                      .run_fused = covey_cuda_run_fused};
+                                      .run_fused = covey_cuda_run_fused,
+                                      .can_gather = covey_cuda_can_gather,
+                                      .run_gathering = covey_cuda_run_gathering};
 
 static const covey_quantize_backend quantize = {.run_pass = covey_cuda_quantize_pass,
                                                 .has_tiles = true};

@@ -5,7 +5,6 @@
 #include "cuda/calls.h"
 #include "cuda/context.h"
 #include "cuda/quantized.h"
-#include "cuda/tensor_map.h"
 #include "moe/choose.h"
 
 static covey_status launch_kernel(const covey_cuda_context *context, const covey_kernel *kernel,
@@ -104,33 +103,6 @@ static covey_status run_few_tokens(const covey_cuda_context *context, const cove
   return covey_launch_kernel(context->driver, &kernels[second], (uint32_t)down, &launch, stream);
 }
 
-static covey_status run_gated(const covey_cuda_context *context, const covey_fused_moe *moe,
-                              CUstream stream) {
-  const covey_driver *driver = context->driver;
-  const int64_t width = moe->problem.width;
-  covey_gated_launch launch = {.ragged = {.product = covey_choose_gated(moe, context->gpu)},
-                               .gate = moe->gate,
-                               .hidden = moe->problem.hidden.data,
-                               .order = moe->order,
-                               .top_k = (uint32_t)moe->problem.choices.top_k,
-                               .token_pitch =
-                                   (uint32_t)(moe->problem.hidden.row_stride / COVEY_TMA_STEP)};
-  const covey_ragged *r = &launch.ragged.product;
-  const covey_product *p = &r->whole;
-  const covey_map_layout activated = {.length = width, .lines = p->m, .pitch = p->d.row_stride};
-  const covey_pairs_layout weights = {.length = p->k,
-                                      .pairs = width,
-                                      .pitch = p->b.pitch * covey_gate_col(moe->gate.gating, 1),
-                                      .partner_stride =
-                                          p->b.pitch * covey_up_col(moe->gate.gating, 0, width)};
-  COVEY_TRY(covey_encode_pairs_map(driver, p->b.data, weights, r->offsets.count, r->strides.b,
-                                   launch.ragged.b_map));
-  COVEY_TRY(covey_encode_strip_map(driver, p->d.data, activated, launch.ragged.d_map));
-  return covey_launch_kernel(driver,
-                             &context->kernels.all[moe->dtype][COVEY_KERNEL_gated_wide_GATE_UP],
-                             r->blocks, &launch, stream);
-}
-
 static covey_status run_gated_quantized(const covey_cuda_context *context,
                                         const covey_fused_moe *moe, CUstream stream) {
   covey_quantized_work work;
@@ -153,8 +125,7 @@ covey_status covey_cuda_run_fused(covey_context *base, covey_fusion fusion,
   covey_scope scope;
   COVEY_TRY(covey_enter(context, &scope));
   if (fusion == COVEY_FEW_TOKENS) return covey_leave(&scope, run_few_tokens(context, moe, stream));
-  return covey_leave(
-      &scope, (moe->gate_up.element ? run_gated_quantized : run_gated)(context, moe, stream));
+  return covey_leave(&scope, run_gated_quantized(context, moe, stream));
 }
 
 /* kernel_of_step finds a plain step's kernel by its kind. */

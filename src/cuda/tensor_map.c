@@ -1,6 +1,6 @@
 #include "cuda/tensor_map.h"
 
-#include "moe/schedule.h"
+#include "gemm/quantized_schedule.h"
 
 static_assert(sizeof(CUtensorMap) == COVEY_TENSOR_MAP_BYTES, "tables make room for this size");
 
@@ -22,11 +22,9 @@ static covey_status encode(const covey_driver *driver, const void *data, cuuint3
       rank > 2 || (extents[0] >= LONG_LINE && extents[0] * extents[1] >= STREAMING_ELEMENTS);
   const CUtensorMapL2promotion promotion =
       streams ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
-  const CUtensorMapSwizzle swizzle =
-      box[0] == COVEY_SM90_BOX ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   return COVEY_CU(driver, cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
                   (void *)data, extents, pitch_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                  CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 covey_status covey_encode_map(const covey_driver *driver, const void *data, covey_map_layout layout,
@@ -47,36 +45,13 @@ covey_status covey_encode_stack_map(const covey_driver *driver, const void *data
 }
 
 /* The third coordinate moves by 2^64 bytes, which is nowhere, less COVEY_CLIP lines. */
-static covey_status encode_clipping(const covey_driver *driver, const void *data,
-                                    covey_map_layout layout, const cuuint32_t *box, void *map) {
+covey_status covey_encode_clipping_map(const covey_driver *driver, const void *data,
+                                       covey_map_layout layout, void *map) {
   const cuuint64_t pitch = (cuuint64_t)layout.pitch * HALF_BYTES;
   const cuuint64_t extents[] = {(cuuint64_t)layout.length, COVEY_CLIP, COVEY_CLIP + 1,
                                 COVEY_CLIP + 1};
   const cuuint64_t pitch_bytes[] = {pitch, (UINT64_C(1) << 34) - pitch, pitch};
-  return encode(driver, data, 4, extents, pitch_bytes, box, map);
-}
-
-covey_status covey_encode_clipping_map(const covey_driver *driver, const void *data,
-                                       covey_map_layout layout, void *map) {
-  return encode_clipping(driver, data, layout, square, map);
-}
-
-covey_status covey_encode_strip_map(const covey_driver *driver, const void *data,
-                                    covey_map_layout layout, void *map) {
-  static const cuuint32_t strip[] = {COVEY_GATED_BOX_COLS, 4 * COVEY_SM90_BOX, 1, 1};
-  return encode_clipping(driver, data, layout, strip, map);
-}
-
-covey_status covey_encode_pairs_map(const covey_driver *driver, const void *data,
-                                    covey_pairs_layout layout, int64_t count, int64_t stride_bytes,
-                                    void *map) {
-  static const cuuint32_t box[] = {COVEY_SM90_BOX, 8, 2, COVEY_GATED_BOX_COLS / 8, 1};
-  const cuuint64_t pitch = (cuuint64_t)layout.pitch * HALF_BYTES;
-  const cuuint64_t extents[] = {(cuuint64_t)layout.length, 8, 2, (cuuint64_t)layout.pairs / 8,
-                                stride_bytes ? (cuuint64_t)count : 1};
-  const cuuint64_t pitch_bytes[] = {pitch, (cuuint64_t)layout.partner_stride * HALF_BYTES,
-                                    8 * pitch, stride_bytes ? (cuuint64_t)stride_bytes : pitch};
-  return encode(driver, data, 5, extents, pitch_bytes, box, map);
+  return encode(driver, data, 4, extents, pitch_bytes, square, map);
 }
 
 covey_status covey_encode_weights_map(const covey_driver *driver, const covey_quantized *b,

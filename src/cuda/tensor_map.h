@@ -21,21 +21,6 @@ covey_status covey_encode_stack_map(const covey_driver *driver, const void *data
 covey_status covey_encode_clipping_map(const covey_driver *driver, const void *data,
                                        covey_map_layout layout, void *map);
 
-/* The same, for boxes of COVEY_GATED_BOX_COLS by 256 lines. */
-covey_status covey_encode_strip_map(const covey_driver *driver, const void *data,
-                                    covey_map_layout layout, void *map);
-
-/* In elements. Each of `pairs` lines, a multiple of 8, has a partner line. */
-typedef struct covey_pairs_layout {
-  int64_t length, pairs, pitch, partner_stride;
-} covey_pairs_layout;
-
-/* Like covey_encode_stack_map, but a box holds 8 lines, their partners, the next 8, and so on. The
- * one from pair p on is at {element, 0, 0, p / 8, matrix}. */
-covey_status covey_encode_pairs_map(const covey_driver *driver, const void *data,
-                                    covey_pairs_layout layout, int64_t count, int64_t stride_bytes,
-                                    void *map);
-
 /* The bytes of `count` quantised matrices of k by n, whose columns are its lines. A box is
  * `box_cols` lines of one step. With a stride of 0 there is one matrix. */
 covey_status covey_encode_weights_map(const covey_driver *driver, const covey_quantized *b,

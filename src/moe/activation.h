@@ -11,8 +11,17 @@
 #define COVEY_FOR_REALS                                                                            \
   template <class covey_real>                                                                      \
   static __device__ __forceinline__
-/* Within two units in the last place, and with no branch. */
+/* With no branch, and within two units in the last place. An image for 16-bit elements takes a
+ * third of the instructions, and about one more unit for each 1 that x is below 0. */
 static __device__ __forceinline__ float covey_sigmoid(float x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(COVEY_ELEMENT) == 2) {
+    asm("mul.f32 %0, %0, -1.44269504; ex2.approx.ftz.f32 %0, %0;"
+        "add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;"
+        : "+f"(x));
+    return x;
+  }
+#endif
   return __fdividef(1, 1 + expf(-x));
 }
 #else

@@ -13,6 +13,9 @@ typedef struct covey_moe_backend {
   covey_fusion (*choose_fusion)(const covey_context *context, const covey_fused_moe *moe);
   covey_status (*run_fused)(covey_context *context, covey_fusion fusion, const covey_fused_moe *moe,
                             covey_stream stream);
+  bool (*can_gather)(const covey_context *context, const covey_gathering *product);
+  covey_status (*run_gathering)(covey_context *context, const covey_gathering *product,
+                                covey_stream stream);
 } covey_moe_backend;
 
 #endif

@@ -3,14 +3,9 @@
 #include "core/error_flag.h"
 #include "gemm/call.h"
 #include "moe/lora.h"
+#include "moe/slabs.h"
 
-enum {
-  /* The first half's pass is where a training step holds the most memory. So it takes a large
-   * layer's columns in slabs, at the price of reading d_projected once for each. */
-  SLAB_BYTES = 128 << 20,
-  LEAST_SLAB = 1024,
-  SLAB_STEP = 256 /* The widest tile. */
-};
+/* ---- The second half ---- */
 
 static bool needs_d_activated(const covey_experts_gradients *g) {
   return g->d_projected.data || g->d_weights.data;
@@ -35,7 +30,7 @@ static bool weighs_d_out(const covey_moe *layer) {
 
 /* With y = down a + bias, a routing weight's gradient is d_out . y = (d_out down) . a + d_out .
  * bias. So y is not needed, and the weight is applied after the product. */
-static covey_status activate_backward(const covey_moe *layer) {
+static covey_step activation_gradients(const covey_moe *layer) {
   const covey_experts_problem *p = &layer->call.problem;
   const covey_experts_gradients *g = &layer->call.gradients;
   covey_step step = covey_step_of(layer, COVEY_ACTIVATE_BACKWARD, covey_input_of(p->projected),
@@ -48,14 +43,45 @@ static covey_status activate_backward(const covey_moe *layer) {
     step.gradients.down_bias = p->down_bias;
     step.gradients.hidden_size = p->hidden_size;
   }
+  return step;
+}
+
+static covey_rows d_out_rows(const covey_moe *layer) {
+  return covey_gathered(layer, layer->call.gradients.d_out);
+}
+
+/* Whether the product that makes d_activated takes that step in its epilogue. */
+static bool fuses_activation(const covey_moe *layer) {
+  const covey_experts_options *options = &layer->call.options;
+  return layer->gathers && !options->down_quantization && !options->down_lora.rank &&
+         needs_d_activated(&layer->call.gradients);
+}
+
+/* The parts of the routing weights' gradient take the place of the scratch's projection. */
+static covey_status activate_backward_in_product(const covey_moe *layer) {
+  const covey_experts_problem *p = &layer->call.problem;
+  return covey_run_gathering(layer, (covey_gathering){.kind = COVEY_GATHERING_BACKWARD,
+                                                      .step = activation_gradients(layer),
+                                                      .tokens = layer->call.gradients.d_out,
+                                                      .n = p->width,
+                                                      .hidden_size = p->hidden_size,
+                                                      .stack = covey_transposed_stack(p->down),
+                                                      .d_weight_parts = layer->projected.data});
+}
+
+static covey_status activate_backward(const covey_moe *layer) {
+  if (fuses_activation(layer)) return activate_backward_in_product(layer);
+  const covey_experts_problem *p = &layer->call.problem;
+  const covey_experts_gradients *g = &layer->call.gradients;
+  covey_step step = activation_gradients(layer);
   const covey_adapter adapter = covey_down_adapter(layer);
   if (needs_d_activated(g) || adapter.gradients.d_a.data)
-    COVEY_TRY(covey_expand_backward(layer, adapter, layer->tokens));
+    COVEY_TRY(covey_expand_backward(layer, adapter, d_out_rows(layer)));
   if (needs_d_activated(g)) {
     covey_output d_activated = layer->activated;
     d_activated.row_stride /= d_activated_span(layer);
     COVEY_TRY(
-        covey_project(layer, (covey_projection){.from = covey_input_of(layer->tokens),
+        covey_project(layer, (covey_projection){.from = d_out_rows(layer),
                                                 .weights = covey_down_of(layer),
                                                 .is_backward = true,
                                                 .to = d_activated,
@@ -69,121 +95,165 @@ static covey_status activate_backward(const covey_moe *layer) {
   return covey_take_step(layer, step);
 }
 
-static covey_status gather_d_out(const covey_moe *layer, covey_input weights) {
-  covey_step step = covey_step_of(layer, COVEY_GATHER, layer->call.gradients.d_out, layer->tokens,
-                                  layer->call.problem.hidden_size);
-  step.weights = weights;
-  return covey_take_step(layer, step);
-}
-
-/* From the two factors in scratch, and `d_shrunk`. */
-static covey_status down_gradient(const covey_moe *layer) {
+/* From `d_out`, and the scratch's `activated` and `d_shrunk`. */
+static covey_status down_gradient(const covey_moe *layer, covey_rows d_out) {
   const covey_experts_problem *p = &layer->call.problem;
-  COVEY_TRY(covey_lora_backward(layer, covey_down_adapter(layer), layer->tokens, layer->activated));
+  const covey_rows activated = covey_rows_in(layer->activated);
+  COVEY_TRY(covey_lora_backward(layer, covey_down_adapter(layer), d_out, activated));
   if (!layer->call.gradients.d_down.data) return COVEY_OK;
-  return covey_weight_gradient(layer, covey_input_of(layer->tokens),
-                               covey_input_of(layer->activated), layer->call.gradients.d_down,
+  return covey_weight_gradient(layer, d_out, activated, layer->call.gradients.d_down,
                                p->hidden_size, p->width);
 }
 
 static covey_status down_gradient_of_weighted_d_out(const covey_moe *layer) {
   const covey_experts_problem *p = &layer->call.problem;
   const covey_adapter adapter = covey_down_adapter(layer);
-  COVEY_TRY(gather_d_out(layer, p->weights));
-  if (adapter.gradients.d_a.data) COVEY_TRY(covey_expand_backward(layer, adapter, layer->tokens));
+  const covey_rows weighted = covey_rows_in(layer->tokens);
+  covey_step gather = covey_step_of(layer, COVEY_GATHER, layer->call.gradients.d_out, layer->tokens,
+                                    p->hidden_size);
+  gather.weights = p->weights;
+  COVEY_TRY(covey_take_step(layer, gather));
+  if (adapter.gradients.d_a.data) COVEY_TRY(covey_expand_backward(layer, adapter, weighted));
   COVEY_TRY(
       covey_take_step(layer, covey_step_of(layer, COVEY_ACTIVATE, covey_input_of(p->projected),
                                            layer->activated, p->width)));
-  return down_gradient(layer);
+  return down_gradient(layer, weighted);
 }
 
 static covey_status run_down_backward(const covey_moe *layer) {
   const covey_experts_problem *p = &layer->call.problem;
   const covey_experts_gradients *g = &layer->call.gradients;
+  const covey_rows d_out = d_out_rows(layer);
   const bool weighs_activated = trains_down(g) && !weighs_d_out(layer);
   COVEY_TRY(covey_route_moe(layer, COVEY_ROUTE_FOR_BACKWARD));
   if (trains_down(g) && !weighs_activated) COVEY_TRY(down_gradient_of_weighted_d_out(layer));
   const bool activates = needs_d_activated(g) || weighs_activated;
-  if (activates || g->d_down_bias.data) COVEY_TRY(gather_d_out(layer, (covey_input){0}));
+  if (activates || g->d_down_bias.data) COVEY_TRY(covey_gather(layer, g->d_out, p->hidden_size));
   if (activates) COVEY_TRY(activate_backward(layer));
-  if (weighs_activated) COVEY_TRY(down_gradient(layer));
+  if (weighs_activated) COVEY_TRY(down_gradient(layer, d_out));
   /* Last, since a CPU's first product may still run out of memory. */
   if (!g->d_down_bias.data) return COVEY_OK;
-  covey_step sum = covey_step_of(layer, COVEY_SUM_ROWS, covey_input_of(layer->tokens),
-                                 g->d_down_bias, p->hidden_size);
+  covey_step sum =
+      covey_step_of(layer, COVEY_SUM_ROWS, d_out.matrix, g->d_down_bias, p->hidden_size);
   sum.weights = p->weights;
+  sum.sums_tokens = d_out.are_tokens;
   return covey_take_step(layer, sum);
 }
 
-static int64_t slab_cols(const covey_moe_call *call) {
-  const int64_t cols = call->problem.hidden_size;
-  /* Such a stack is frozen, or nearly always so, and its gradient then takes no memory. An
-   * adapter's products also count on whole rows. */
-  if (call->options.gate_up_quantization || call->options.gate_up_lora.rank) return cols;
-  const int64_t bytes =
-      covey_choice_count(&call->problem.choices) * cols * covey_dtype_size(call->options.dtype);
-  const int64_t slabs = covey_min(covey_ceil_div(bytes, SLAB_BYTES), cols / LEAST_SLAB);
-  return slabs > 1 ? covey_ceil_div(cols, slabs * SLAB_STEP) * SLAB_STEP : cols;
+static covey_scratch_cols down_cols(const covey_moe *layer) {
+  const covey_experts_problem *p = &layer->call.problem;
+  const bool trains = trains_down(&layer->call.gradients);
+  const int64_t rank = layer->call.options.down_lora.rank;
+  covey_scratch_cols cols = {
+      .tokens = !layer->gathers || (trains && weighs_d_out(layer)) ? p->hidden_size : 0,
+      .activated = d_activated_span(layer) * p->width,
+      .shrunk = rank,
+      .d_shrunk = rank};
+  if (!fuses_activation(layer)) return cols;
+  cols.activated = trains ? p->width : 0;
+  cols.projected = covey_d_weight_parts(p->width) * (int64_t)sizeof(float) /
+                   covey_dtype_size(layer->call.options.dtype);
+  return cols;
 }
 
-/* Null stays null. */
-static void *from_col(const covey_moe *layer, const void *data, int64_t col_stride, int64_t col) {
-  return (void *)covey_element_of((covey_input){data, 0, col_stride}, layer->call.options.dtype, 0,
-                                  0, col);
+/* ---- The first half ---- */
+
+static bool trains_gate_up(const covey_experts_gradients *g) {
+  return g->d_gate_up.data || covey_has_lora_gradients(g->d_gate_up_lora);
 }
 
-static covey_status hidden_gradient(const covey_moe *layer, int64_t first, int64_t cols) {
+/* Where the products gather, d_gate_up is written after all of d_hidden, whose rows can therefore
+ * lie in its memory. Returns the columns of a slab there, or 0 if it has gaps or is too small. */
+static int64_t borrowed_cols(const covey_moe *layer) {
+  const covey_moe_call *call = &layer->call;
+  const covey_stack_output d = call->gradients.d_gate_up;
+  if (!layer->gathers || !d.data) return 0;
+  const int64_t cols = call->problem.hidden_size, size = call->projected_width * cols;
+  const int64_t experts = call->problem.choices.experts;
+  const bool is_dense = (experts == 1 || d.expert_stride == size) &&
+                        ((d.col_stride == 1 && d.row_stride == cols) ||
+                         (d.row_stride == 1 && d.col_stride == call->projected_width));
+  const int64_t rows = covey_choice_count(&call->problem.choices);
+  if (!is_dense || rows == 0 || experts * size < rows) return 0;
+  const int64_t most = experts * size / rows;
+  const int64_t slab = covey_cols_of_slabs(call, covey_ceil_div(cols, most));
+  return slab <= most ? slab : 0;
+}
+
+/* A quantised stack is not cut, and an adapter's gradients count on whole rows of tokens. */
+static int64_t own_slab_cols(const covey_moe *layer) {
+  const covey_experts_options *options = &layer->call.options;
+  const bool is_whole =
+      options->gate_up_quantization || (options->gate_up_lora.rank && !layer->gathers);
+  return is_whole ? layer->call.problem.hidden_size : covey_slab_cols(&layer->call);
+}
+
+static covey_status hidden_gradient(const covey_moe *layer, covey_output rows, int64_t first,
+                                    int64_t cols) {
+  const covey_moe_call *call = &layer->call;
   covey_weights gate_up = covey_gate_up_of(layer);
-  covey_output d_hidden = layer->call.gradients.d_hidden;
-  gate_up.stack.data = from_col(layer, gate_up.stack.data, gate_up.stack.col_stride, first);
-  d_hidden.data = from_col(layer, d_hidden.data, d_hidden.col_stride, first);
-  COVEY_TRY(covey_project(
-      layer, (covey_projection){.from = covey_input_of(layer->call.gradients.d_projected),
-                                .weights = gate_up,
-                                .is_backward = true,
-                                .to = layer->tokens,
-                                .n = cols,
-                                .k = layer->call.projected_width}));
-  COVEY_TRY(covey_shrink_backward(layer, covey_gate_up_adapter(layer), layer->tokens,
-                                  COVEY_DTYPE_DEFAULT));
-  return covey_take_step(
-      layer, covey_step_of(layer, COVEY_COMBINE, covey_input_of(layer->tokens), d_hidden, cols));
+  covey_adapter adapter = covey_gate_up_adapter(layer);
+  covey_stack_input *a = &adapter.factors.a;
+  covey_output d_hidden = call->gradients.d_hidden;
+  gate_up.stack.data = covey_slab_at(call, gate_up.stack.data, gate_up.stack.col_stride, first);
+  a->data = covey_slab_at(call, adapter.factors.rank ? a->data : NULL, a->col_stride, first);
+  d_hidden.data = covey_slab_at(call, d_hidden.data, d_hidden.col_stride, first);
+  adapter.k = cols;
+  COVEY_TRY(
+      covey_project(layer, (covey_projection){.from = covey_rows_in(call->gradients.d_projected),
+                                              .weights = gate_up,
+                                              .is_backward = true,
+                                              .to = rows,
+                                              .n = cols,
+                                              .k = call->projected_width}));
+  COVEY_TRY(covey_shrink_backward(layer, adapter, rows, COVEY_DTYPE_DEFAULT));
+  return covey_take_step(layer,
+                         covey_step_of(layer, COVEY_COMBINE, covey_input_of(rows), d_hidden, cols));
 }
 
 static covey_status gate_up_gradient(const covey_moe *layer, int64_t first, int64_t cols) {
-  covey_input hidden = layer->call.problem.hidden;
-  covey_stack_output d_gate_up = layer->call.gradients.d_gate_up;
-  hidden.data = from_col(layer, hidden.data, hidden.col_stride, first);
-  d_gate_up.data = from_col(layer, d_gate_up.data, d_gate_up.col_stride, first);
-  COVEY_TRY(
-      covey_take_step(layer, covey_step_of(layer, COVEY_GATHER, hidden, layer->tokens, cols)));
-  COVEY_TRY(covey_lora_backward(layer, covey_gate_up_adapter(layer),
-                                layer->call.gradients.d_projected, layer->tokens));
+  const covey_moe_call *call = &layer->call;
+  covey_input hidden = call->problem.hidden;
+  covey_stack_output d_gate_up = call->gradients.d_gate_up;
+  hidden.data = covey_slab_at(call, hidden.data, hidden.col_stride, first);
+  d_gate_up.data = covey_slab_at(call, d_gate_up.data, d_gate_up.col_stride, first);
+  const covey_rows d_projected = covey_rows_in(call->gradients.d_projected);
+  const covey_rows tokens = covey_gathered(layer, hidden);
+  COVEY_TRY(covey_gather(layer, hidden, cols));
+  COVEY_TRY(covey_lora_backward(layer, covey_gate_up_adapter(layer), d_projected, tokens));
   if (!d_gate_up.data) return COVEY_OK;
-  return covey_weight_gradient(layer, covey_input_of(layer->call.gradients.d_projected),
-                               covey_input_of(layer->tokens), d_gate_up,
-                               layer->call.projected_width, cols);
+  return covey_weight_gradient(layer, d_projected, tokens, d_gate_up, call->projected_width, cols);
 }
 
 static covey_status run_up_backward(const covey_moe *layer) {
   const covey_experts_gradients *g = &layer->call.gradients;
-  const int64_t hidden_size = layer->call.problem.hidden_size, slab = slab_cols(&layer->call);
+  const int64_t hidden_size = layer->call.problem.hidden_size, borrowed = borrowed_cols(layer);
+  const int64_t slab = borrowed ? borrowed : own_slab_cols(layer);
+  const covey_output rows = borrowed ? (covey_output){g->d_gate_up.data, slab, 1} : layer->tokens;
   COVEY_TRY(covey_route_moe(layer, COVEY_ROUTE_FOR_BACKWARD));
   if (g->d_hidden.data || g->d_gate_up_lora.d_a.data)
-    COVEY_TRY(covey_expand_backward(layer, covey_gate_up_adapter(layer), g->d_projected));
-  for (int64_t first = 0; first < hidden_size; first += slab) {
-    const int64_t cols = covey_min(slab, hidden_size - first);
-    if (g->d_hidden.data) COVEY_TRY(hidden_gradient(layer, first, cols));
-    if (g->d_gate_up.data || covey_has_lora_gradients(g->d_gate_up_lora))
-      COVEY_TRY(gate_up_gradient(layer, first, cols));
-  }
-  /* With no columns the loop has not run, but b still has a gradient, of zeros. */
-  if (hidden_size == 0)
     COVEY_TRY(
-        covey_lora_backward(layer, covey_gate_up_adapter(layer), g->d_projected, layer->tokens));
+        covey_expand_backward(layer, covey_gate_up_adapter(layer), covey_rows_in(g->d_projected)));
+  for (int64_t first = 0; g->d_hidden.data && first < hidden_size; first += slab)
+    COVEY_TRY(hidden_gradient(layer, rows, first, covey_min(slab, hidden_size - first)));
+  if (trains_gate_up(g)) {
+    const int64_t cols = layer->gathers ? hidden_size : slab;
+    int64_t first =
+        0; /* One slab at least: with no columns, an adapter's b still has a gradient. */
+    do COVEY_TRY(gate_up_gradient(layer, first, covey_min(cols, hidden_size - first)));
+    while ((first += cols) < hidden_size);
+  }
   if (!g->d_gate_up_bias.data) return COVEY_OK;
   return covey_take_step(layer, covey_step_of(layer, COVEY_SUM_ROWS, covey_input_of(g->d_projected),
                                               g->d_gate_up_bias, layer->call.projected_width));
+}
+
+static covey_scratch_cols up_cols(const covey_moe *layer) {
+  const int64_t rank = layer->call.options.gate_up_lora.rank;
+  const bool has_own_rows =
+      !layer->gathers || (layer->call.gradients.d_hidden.data && !borrowed_cols(layer));
+  return (covey_scratch_cols){
+      .tokens = has_own_rows ? own_slab_cols(layer) : 0, .shrunk = rank, .d_shrunk = rank};
 }
 
 covey_status covey_experts_down_backward(covey_context *context,
@@ -194,11 +264,8 @@ covey_status covey_experts_down_backward(covey_context *context,
   COVEY_TRY(covey_take_fault(context));
   covey_moe layer = {.context = context, .stream = stream, .is_rehearsed = true};
   COVEY_TRY(covey_read_moe(context, COVEY_DOWN_BACKWARD, options, problem, gradients, &layer.call));
-  const covey_scratch_cols cols = {.tokens = layer.call.problem.hidden_size,
-                                   .activated = d_activated_span(&layer) * layer.call.problem.width,
-                                   .shrunk = layer.call.options.down_lora.rank,
-                                   .d_shrunk = layer.call.options.down_lora.rank};
-  return covey_with_scratch(&layer, cols, run_down_backward);
+  covey_try_gathering(&layer, down_cols(&layer), run_down_backward);
+  return covey_with_scratch(&layer, down_cols(&layer), run_down_backward);
 }
 
 covey_status covey_experts_up_backward(covey_context *context, const covey_experts_options *options,
@@ -208,8 +275,6 @@ covey_status covey_experts_up_backward(covey_context *context, const covey_exper
   COVEY_TRY(covey_take_fault(context));
   covey_moe layer = {.context = context, .stream = stream, .is_rehearsed = true};
   COVEY_TRY(covey_read_moe(context, COVEY_UP_BACKWARD, options, problem, gradients, &layer.call));
-  const int64_t rank = layer.call.options.gate_up_lora.rank;
-  const covey_scratch_cols cols = {
-      .tokens = slab_cols(&layer.call), .shrunk = rank, .d_shrunk = rank};
-  return covey_with_scratch(&layer, cols, run_up_backward);
+  covey_try_gathering(&layer, up_cols(&layer), run_up_backward);
+  return covey_with_scratch(&layer, up_cols(&layer), run_up_backward);
 }

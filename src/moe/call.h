@@ -17,7 +17,7 @@ typedef struct covey_moe_call {
 covey_status covey_read_route(const covey_context *context, const covey_route_problem *given,
                               covey_route_problem *route);
 
-/* `function` is one of the operand table's bits. Only a backward one reads `gradients`. */
+/* `function` has the operand table's bits. Only a backward one reads `gradients`. */
 covey_status covey_read_moe(const covey_context *context, int function,
                             const covey_experts_options *options,
                             const covey_experts_problem *problem,

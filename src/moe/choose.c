@@ -1,6 +1,5 @@
 #include "moe/choose.h"
 
-#include "gemm/choose_ragged.h"
 #include "moe/quantized_row.h"
 
 enum {
@@ -134,51 +133,6 @@ static int64_t bias_stride_bytes(const covey_fused_moe *moe) {
   return is_followed ? p->gate_up_bias.row_stride * covey_dtype_size(moe->dtype) : 0;
 }
 
-/* The pitches stand in for ones that suit TMA, as the scratch's always do. */
-covey_ragged covey_choose_gated(const covey_fused_moe *moe, covey_gpu_facts gpu) {
-  const covey_experts_problem *p = &moe->problem;
-  const int64_t rows = covey_choice_count(&p->choices), size = covey_dtype_size(moe->dtype);
-  const bool is_stacked = p->choices.experts > 1;
-  const covey_ragged_call call = {
-      .options = {.dtypes = {moe->dtype, moe->dtype, moe->dtype}},
-      .whole = {.m = rows,
-                .n = 2 * p->width,
-                .k = p->hidden_size,
-                .a = {NULL, COVEY_MAX_LAYER_SIDE, 1},
-                .b = {p->gate_up.data, p->gate_up.col_stride, p->gate_up.row_stride},
-                .bias = {p->gate_up_bias.data, 0, p->gate_up_bias.col_stride},
-                .d = {moe->activated.data, 2 * COVEY_MAX_LAYER_SIDE, 1},
-                .alpha = 1},
-      .strides = {.b = is_stacked ? p->gate_up.expert_stride * size : 0,
-                  .bias = bias_stride_bytes(moe)},
-      .offsets = {moe->offsets, p->choices.experts, rows, COVEY_INT32},
-      .cut = COVEY_CUT_M,
-      .accumulates = true /* Which leaves out the rows of skipped choices. */};
-  covey_ragged r = covey_choose_ragged(&call, gpu);
-  r.packs_steps = false;
-  r.whole.d.row_stride = moe->activated.row_stride;
-  return r;
-}
-
-/* A token's offset in runs must fit 32 bits. */
-static bool can_gather(const covey_fused_moe *moe) {
-  const covey_experts_problem *p = &moe->problem;
-  const int64_t run = run_length(moe->dtype), pitch = p->hidden.row_stride / run;
-  return p->hidden_size % run == 0 && covey_has_aligned_rows(p->hidden, moe->dtype) && pitch >= 0 &&
-         pitch <= UINT32_MAX / p->choices.tokens;
-}
-
-static bool can_fuse_gate(const covey_fused_moe *moe, covey_gpu_facts gpu) {
-  const covey_experts_problem *p = &moe->problem;
-  const bool has_map = p->width % COVEY_TMA_STEP == 0 && p->gate_up.col_stride == 1 &&
-                       p->gate_up.row_stride > 0 &&
-                       p->gate_up.row_stride < (INT64_C(1) << 38) / p->width;
-  if (!has_map || !can_gather(moe)) return false;
-  const covey_ragged r = covey_choose_gated(moe, gpu);
-  return r.stores_by_map && r.whole.k <= covey_sm90_span(moe->dtype, 1) && r.whole.a.k_major &&
-         r.whole.b.k_major;
-}
-
 void covey_choose_gated_quantized(const covey_fused_moe *moe, covey_gpu_facts gpu,
                                   covey_quantized_work *work) {
   const covey_experts_problem *p = &moe->problem;
@@ -232,8 +186,6 @@ covey_fusion covey_choose_fusion(const covey_fused_moe *moe, covey_gpu_facts gpu
   if (!p->choices.top_k || !p->choices.experts || !p->hidden_size || !p->width)
     return COVEY_COMPOSED;
   if (!moe->quantizes_activations && has_few_tokens(moe, gpu)) return COVEY_FEW_TOKENS;
-  if (moe->gate.gating == COVEY_GATE_NONE) return COVEY_COMPOSED;
-  const bool can_fuse =
-      moe->gate_up.element ? can_fuse_quantized_gate(moe, gpu) : can_fuse_gate(moe, gpu);
-  return can_fuse ? COVEY_FUSED_GATE : COVEY_COMPOSED;
+  if (moe->gate.gating == COVEY_GATE_NONE || !moe->gate_up.element) return COVEY_COMPOSED;
+  return can_fuse_quantized_gate(moe, gpu) ? COVEY_FUSED_GATE : COVEY_COMPOSED;
 }

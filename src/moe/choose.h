@@ -14,11 +14,10 @@ covey_step_launch covey_choose_step(const covey_step *step);
 /* The launch that must come before one that has slab_rows. */
 covey_step_launch covey_slabs_launch(covey_step_launch launch);
 
-/* For a layer that has tokens. */
+/* For a layer that has tokens. Whether a plain gate is fused is up to covey_choose_gathering. */
 covey_fusion covey_choose_fusion(const covey_fused_moe *moe, covey_gpu_facts gpu);
 
-/* For a layer that got COVEY_FUSED_GATE, with a plain gate_up or a quantised one. */
-covey_ragged covey_choose_gated(const covey_fused_moe *moe, covey_gpu_facts gpu);
+/* For a layer that got COVEY_FUSED_GATE. */
 void covey_choose_gated_quantized(const covey_fused_moe *moe, covey_gpu_facts gpu,
                                   covey_quantized_work *work);
 

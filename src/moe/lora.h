@@ -28,20 +28,20 @@ static inline bool covey_has_lora_gradients(covey_lora_gradients gradients) {
 }
 
 /* The layer's `shrunk` becomes a times each row of `from`. */
-covey_status covey_shrink(const covey_moe *moe, covey_adapter adapter, covey_output from);
+covey_status covey_shrink(const covey_moe *moe, covey_adapter adapter, covey_rows from);
 
 /* Adds b times each row of `shrunk` to `to`. */
 covey_status covey_expand(const covey_moe *moe, covey_adapter adapter, covey_output to);
 
 /* The layer's `d_shrunk` becomes the gradient of `shrunk`, from that of covey_expand's `to`. */
-covey_status covey_expand_backward(const covey_moe *moe, covey_adapter adapter, covey_output d_to);
+covey_status covey_expand_backward(const covey_moe *moe, covey_adapter adapter, covey_rows d_to);
 
 /* From `d_shrunk`, adds the adapter's part to the gradient of covey_shrink's `from`. */
 covey_status covey_shrink_backward(const covey_moe *moe, covey_adapter adapter, covey_output d_from,
                                    covey_dtype dtype);
 
 /* Writes those of the adapter's gradients that are wanted. That of a needs `d_shrunk`. */
-covey_status covey_lora_backward(const covey_moe *moe, covey_adapter adapter, covey_output d_to,
-                                 covey_output from);
+covey_status covey_lora_backward(const covey_moe *moe, covey_adapter adapter, covey_rows d_to,
+                                 covey_rows from);
 
 #endif

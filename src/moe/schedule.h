@@ -22,8 +22,8 @@ enum {
    * their K in the first product. */
   COVEY_FEW_LINES = 16,
   COVEY_FEW_UP_WARPS = 4,
-  COVEY_RUN_BYTES = 16,     /* What a thread moves at once, where rows are aligned. */
-  COVEY_GATED_BOX_COLS = 32 /* The outputs of a warpgroup's 64 gate and up rows. */
+  COVEY_D_WEIGHT_LANES = 8, /* That add up a routing weight's gradient from its parts. */
+  COVEY_RUN_BYTES = 16      /* What a thread moves at once, where rows are aligned. */
 };
 
 /* What a launch of the sort does. It sorts by whole experts, or else takes the other three in turn.
@@ -71,18 +71,15 @@ COVEY_INLINE int covey_warps_of_sum(int64_t top_k) {
   return (int)covey_min(top_k, COVEY_STEP_WARPS);
 }
 
-/* The product's n counts both gate and up columns, and D has half as many. Its A has no memory
- * and no map: row r is the token of choice order[r]. */
-typedef struct covey_gated_launch {
+/* The tokens are the product's A, which has no map: its row r is the token of choice order[r]. */
+typedef struct covey_gathering_launch {
   covey_ragged_launch ragged;
-  covey_gate gate;
-  const void *hidden;
-  const int32_t *order;
-  uint32_t top_k, token_pitch; /* The pitch counts runs. */
-} covey_gated_launch;
+  covey_gathering gathering;
+  uint32_t token_pitch; /* In runs. */
+} covey_gathering_launch;
 
-/* The same for a quantised stack. The product's A is the tokens, in their own order; or in FP8,
- * gathered. */
+/* The first product with a quantised stack, which gathers and activates too. Its A is the tokens,
+ * in their own order; or in FP8, gathered. */
 typedef struct covey_gated_quantized_launch {
   alignas(COVEY_MAP_ALIGNMENT) unsigned char product[896]; /* As Hopper's kernel takes it. */
   covey_gate gate;

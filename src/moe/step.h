@@ -65,8 +65,40 @@ typedef struct covey_step {
   covey_input from;
   covey_output to;
   covey_input weights; /* Null for ones. */
+  bool sums_tokens;    /* COVEY_SUM_ROWS reads each row's token. Only a GPU does. */
   covey_step_gradients gradients;
 } covey_step;
+
+/* Products that read each row from its token's row of `tokens`, and so need no COVEY_GATHER. Their
+ * stacks are experts by n by hidden_size. */
+typedef enum covey_gathering_kind {
+  /* Each row of `projected`, unless it is null, becomes `stack` times its token, plus `bias`. The
+   * step is a gated COVEY_ACTIVATE of those rows, unless its `to` is null. */
+  COVEY_GATHERING_FORWARD,
+  /* That product is the d_activated of the step, a COVEY_ACTIVATE_BACKWARD. */
+  COVEY_GATHERING_BACKWARD,
+  /* An expert's `d_stack` becomes the sum of its rows of the step's `from` times their tokens. */
+  COVEY_GATHERING_GRADIENT
+} covey_gathering_kind;
+
+typedef struct covey_gathering {
+  covey_gathering_kind kind;
+  covey_step step;
+  covey_input tokens;
+  int64_t n, hidden_size;
+  covey_stack_input stack;
+  covey_input bias;
+  covey_output projected;
+  covey_stack_output d_stack;
+  float *d_weight_parts; /* Scratch, with covey_d_weight_parts for each row. */
+} covey_gathering;
+
+/* A routing weight's gradient has a part for each so many columns of the activation. */
+enum { COVEY_D_WEIGHT_COLS = 64 };
+
+COVEY_INLINE int64_t covey_d_weight_parts(int64_t width) {
+  return (width + COVEY_D_WEIGHT_COLS - 1) / COVEY_D_WEIGHT_COLS;
+}
 
 /* What a back end can do in place of several steps and products. */
 typedef enum covey_fusion {

@@ -106,23 +106,25 @@ static void draw_experts(drawing *d, operation which) {
   add_work(d, rows, h, 1 + both / 16);
   add_work(d, rows, both, 1);
 
-  if (which == ANY_EXPERTS || which == ANY_UP || which == ANY_UP_BACKWARD) {
+  const bool is_whole = which == ANY_EXPERTS || which == ANY_FOR_TRAINING;
+  const bool projects = which == ANY_UP || which == ANY_FOR_TRAINING;
+  if (is_whole || which == ANY_UP || which == ANY_UP_BACKWARD) {
     p.hidden = draw_input(d, bytes, tokens, h);
     p.gate_up = draw_weights(d, o.gate_up_quantization, bytes, e, both, h);
     if (!(left_out & 1)) p.gate_up_bias = draw_input(d, bytes, e, both);
     o.gate_up_lora = draw_lora(d, bytes, &p.choices, both, h,
                                which == ANY_UP_BACKWARD ? &g.d_gate_up_lora : NULL);
   }
-  if (which == ANY_EXPERTS || which == ANY_DOWN || which == ANY_DOWN_BACKWARD) {
+  if (is_whole || which == ANY_DOWN || which == ANY_DOWN_BACKWARD) {
     p.weights = draw_input(d, weight_bytes, tokens, top_k);
     p.down = draw_weights(d, o.down_quantization, bytes, e, h, p.width);
     if (!(left_out & 2)) p.down_bias = draw_input(d, bytes, e, h);
     o.down_lora = draw_lora(d, bytes, &p.choices, h, p.width,
                             which == ANY_DOWN_BACKWARD ? &g.d_down_lora : NULL);
   }
-  if (which == ANY_UP || which == ANY_DOWN || which == ANY_DOWN_BACKWARD)
-    p.projected = draw_output(d, which == ANY_UP ? WRITTEN : READ, bytes, rows, both);
-  if (which == ANY_EXPERTS || which == ANY_DOWN) p.out = draw_output(d, WRITTEN, bytes, tokens, h);
+  if (projects || which == ANY_DOWN || which == ANY_DOWN_BACKWARD)
+    p.projected = draw_output(d, projects ? WRITTEN : READ, bytes, rows, both);
+  if (is_whole || which == ANY_DOWN) p.out = draw_output(d, WRITTEN, bytes, tokens, h);
   if (which == ANY_DOWN_BACKWARD) {
     g.d_out = draw_input(d, bytes, tokens, h);
     if (!(left_out & 4)) g.d_weights = draw_output(d, WRITTEN, weight_bytes, tokens, top_k);

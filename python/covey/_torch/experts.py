@@ -1,14 +1,13 @@
 """An expert layer, its two halves, and its routing.
 
 Training takes a node for each half, so that torch frees the projection before gate_up's gradient is
-allocated. The options are activation, gating, transposed, clamp, limit and quantize_activations;
-the first half has only transposed and the last. A backward pass lacks the last.
-Each stage has a twin that is named with lora_, whose last operands are the adapters' factors.
+allocated. Each stage has a twin that is named with lora_, whose last operands are the adapters'
+factors.
 """
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +29,28 @@ _LABELS = {
 }
 
 
+class _LayerOptions(NamedTuple):
+    """Also the second half's."""
+
+    activation: Any
+    gating: Any
+    transposed: Any
+    clamp: Any
+    limit: Any
+    quantizes: Any
+
+
+class _UpOptions(NamedTuple):
+    transposed: Any
+    quantizes: Any
+
+
+class _Computed(tuple[Any, ...]):
+    """A half's operands, where its result is already there and only needs its node."""
+
+    result: Tensor
+
+
 class _Stage(Operator):
     """The layer or a part of it. top_k_index is always the second operand."""
 
@@ -39,27 +60,38 @@ class _Stage(Operator):
         self.compute = partial(_native.compute_experts, name)
         self.check = partial(_native.check_experts, name)
 
+
+class _Forward(_Stage):
+    def named(self, options: Options) -> _UpOptions | _LayerOptions:
+        return _UpOptions(*options) if self.is_first_half else _LayerOptions(*options)
+
     def settle(self, operands: Operands, options: Options) -> Options:
-        has_limit = len(options) > 4 and options[4] is not None
-        return (*options[:4], _torch.as_float(options[4]), options[5]) if has_limit else options
+        if self.is_first_half:
+            return options
+        activation, gating, transposed, clamp, limit, quantizes = options
+        limit = None if limit is None else _torch.as_float(limit)
+        return activation, gating, transposed, clamp, limit, quantizes
 
     def to_schema(self, operands: Operands, options: Options, out: Any) -> tuple[Any, ...]:
         operands, scales, formats = quantized.take_apart(operands)
-        return *operands, *options[:-1], scales, formats, options[-1] or None
+        *others, quantizes = options
+        return *operands, *others, scales, formats, quantizes or None
 
     def from_schema(self, arguments: tuple[Any, ...]) -> Call:
         count = len(self.labels)
-        operands = quantized.put_together(arguments[:count], *arguments[-3:-1])
-        return operands, (*arguments[count:-3], bool(arguments[-1]))
+        *others, scales, formats, quantizes = arguments[count:]
+        operands = quantized.put_together(arguments[:count], scales, formats)
+        return operands, (*others, bool(quantizes))
 
     def check_shapes(self, operands: Operands, options: Options, out: Any = None) -> Any:
         super().check_shapes(operands, options, out)
+        named = self.named(options)
         for label, stack in zip(self.labels, operands, strict=True):
-            if options[-1] is True and label in ("gate_up", "down"):
-                _check_for_activations(label, stack, options[0 if self.is_first_half else 2])
+            if named.quantizes is True and label in ("gate_up", "down"):
+                _check_for_activations(label, stack, named.transposed)
 
 
-class Layer(_Stage):
+class Layer(_Forward):
     def __init__(self, name: str, up_factors: str, down_factors: str) -> None:
         super().__init__(
             name,
@@ -68,6 +100,7 @@ class Layer(_Stage):
             f"{_OPTIONS}, {_WITH_DEFAULTS}, {_QUANTIZES}) -> Tensor",
         )
         self.entry, self.verify = getattr(_native, name), partial(_native.verify_experts, name)
+        self.compute_for_training = partial(_native.compute_experts, f"{name}_for_training")
         self.up = Half(
             f"{name}_up",
             "Tensor hidden, Tensor top_k_index, Tensor gate_up, "
@@ -116,22 +149,29 @@ class Layer(_Stage):
         eager: bool,
         share_storage: bool,
     ) -> Any:
-        if isinstance(options[0], str) and not needs_gradients(tensors):
+        named = _LayerOptions(*options)
+        has_name, of_up = isinstance(named.activation, str), (named.transposed, named.quantizes)
+        if has_name and not needs_gradients(tensors):
             return super().differentiable(operands, options, tensors, eager, False)
+        first = _of_first_half(operands)
+        if has_name and eager:
+            projected, out = self.compute_for_training(options, *operands)
+            projected = self.up.with_node(projected, first, of_up)
+            return self.down.with_node(out, _of_second_half(projected, operands), options)
         # Neither half sees whether gate_up and down agree.
         if eager:
             self.invoke(self.verify, operands, options, None, False)
         else:
             self.check_shapes(operands, options)
-        if not isinstance(options[0], str):
+        if not has_name:
             return _around_function(self, operands, options)
-        first = _of_first_half(operands)
-        projected = self.up.differentiable(first, (options[2], options[5]), first, eager, False)
+        # A compiler may want to compute the projection again, so it gets an operator for each half.
+        projected = self.up.differentiable(first, of_up, first, False, False)
         second = _of_second_half(projected, operands)
-        return self.down.differentiable(second, options, second, eager, False)
+        return self.down.differentiable(second, options, second, False, False)
 
     def traced(self, operands: Operands, options: Options) -> Any:
-        if isinstance(options[0], str):
+        if isinstance(_LayerOptions(*options).activation, str):
             return super().traced(operands, options)
         hidden, _, _, gate_up, down = operands[:5]
         out = _around_function(self, operands, options)
@@ -142,7 +182,7 @@ class Layer(_Stage):
         return out
 
 
-class Half(_Stage):
+class Half(_Forward):
     def __init__(self, name: str, arguments: str, incoming: str, with_defaults: str) -> None:
         super().__init__(name, f"({arguments}, {with_defaults}, {_QUANTIZES}) -> Tensor")
         schema = f"({arguments}, Tensor {incoming}, bool[] needs, {with_defaults}) -> Tensor[]"
@@ -151,15 +191,28 @@ class Half(_Stage):
     def new_results(self, operands: Operands, options: Options) -> Any:
         self.check_shapes(operands, options)
         if self.is_first_half:
-            rows, stack, transposed = operands[1].numel(), operands[2], options[0]
+            rows, stack = operands[1].numel(), operands[2]
         else:
-            rows, stack, transposed = operands[1].shape[0], operands[3], options[2]
-        return operands[0].new_empty((rows, stack.shape[2 if transposed else 1]))
+            rows, stack = operands[1].shape[0], operands[3]
+        columns = stack.shape[2 if self.named(options).transposed else 1]
+        return operands[0].new_empty((rows, columns))
+
+    def invoke(
+        self, function: Native, operands: Operands, options: Options, out: Any, share_storage: bool
+    ) -> Any:
+        return operands.result if isinstance(operands, _Computed) else function(options, *operands)
+
+    def with_node(self, result: Tensor, operands: Operands, options: Options) -> Any:
+        """Ties a result that an eager call has computed to the half's operands."""
+        computed = _Computed(operands)
+        computed.result = result
+        return self.differentiable(computed, options, operands, True, False)
 
     def remember(
         self, operands: Operands, options: Options, outputs: Any, needs: Sequence[bool], eager: bool
     ) -> tuple[Any, Operands]:
-        return (options[:-1], needs), operands
+        *kept, _quantizes = options  # A backward pass takes that rounding for the identity.
+        return (tuple(kept), needs), operands
 
     def gradients(self, record: Any, saved: Sequence[Any], incoming: Sequence[Any]) -> Any:
         options, needs = record
@@ -176,27 +229,36 @@ class Gradients(_Stage, Backward):
 
     operation = "expert layer"
 
+    @property
+    def required_count(self) -> int:
+        """Of the half's options, those that have no default."""
+        return 1 if self.is_first_half else _LayerOptions._fields.index("clamp")
+
     def invoke(
         self, function: Native, operands: Operands, options: Options, out: Any, share_storage: bool
     ) -> Any:
-        written = _new_gradients(operands, options[1])
-        function(options[0], *operands, *written)
+        of_half, needs = options
+        written = _new_gradients(operands, needs)
+        function(of_half, *operands, *written)
         return [gradient for gradient in written if gradient is not None]
 
     def to_schema(self, operands: Operands, options: Options, out: Any) -> tuple[Any, ...]:
         """The clamp and its limit have defaults, so they come after `needs`."""
         (*given, incoming), scales, formats = quantized.take_apart(operands)
-        required, optional = options[0][:3], options[0][3:]
-        return *given, *required, incoming, options[1], *optional, scales, formats
+        of_half, needs = options
+        required, with_defaults = of_half[: self.required_count], of_half[self.required_count :]
+        return *given, *required, incoming, needs, *with_defaults, scales, formats
 
     def from_schema(self, arguments: tuple[Any, ...]) -> Call:
         count = len(self.labels) - 1
-        at = count + (1 if self.is_first_half else 3)
-        operands = quantized.put_together((*arguments[:count], arguments[at]), *arguments[-2:])
-        return operands, (arguments[count:at] + arguments[at + 2 : -2], arguments[at + 1])
+        end = count + self.required_count
+        incoming, needs, *with_defaults, scales, formats = arguments[end:]
+        operands = quantized.put_together((*arguments[:count], incoming), scales, formats)
+        return operands, ((*arguments[count:end], *with_defaults), needs)
 
     def new_results(self, operands: Operands, options: Options) -> Any:
-        return [x for x in _new_gradients(operands, options[1]) if x is not None]
+        _, needs = options
+        return [x for x in _new_gradients(operands, needs) if x is not None]
 
 
 class Route(Operator):
@@ -266,7 +328,7 @@ def _of_second_half(projected: Any, operands: Operands) -> Operands:
 def _around_function(layer: Layer, operands: Operands, options: Options) -> Any:
     """The layer, where its activation is a function of the caller's."""
     hidden, down = operands[0], operands[4]
-    activation, transposed, quantizes = options[0], options[2], options[5]
+    activation, _, transposed, _, _, quantizes = options
     # Nothing here keeps the projection: the function may have no more use for it.
     activated = activation(_projection(layer.up, _of_first_half(operands), (transposed, quantizes)))
     if not isinstance(activated, Tensor):

@@ -53,6 +53,9 @@ typedef struct stage {
 static const stage stages[] = {
     {"experts", .forward = covey_experts, VALUES(LAYER_VALUES)},
     {"lora_experts", .forward = covey_experts, VALUES(LAYER_VALUES, LORA(GATE_UP), LORA(DOWN))},
+    {"experts_for_training", .forward = covey_experts_for_training, VALUES(LAYER_VALUES)},
+    {"lora_experts_for_training", .forward = covey_experts_for_training,
+     VALUES(LAYER_VALUES, LORA(GATE_UP), LORA(DOWN))},
     {"experts_up", .forward = covey_experts_up, .is_first_half = true, VALUES(UP_VALUES)},
     {"experts_down", .forward = covey_experts_down, VALUES(DOWN_VALUES)},
     {"experts_up_backward", .backward = covey_experts_up_backward, .is_first_half = true,
@@ -309,13 +312,28 @@ static bool launch(moe_call *call, const stage *what) {
                                                 &call->gradients, site.stream));
 }
 
-static PyObject *run_forward(moe_call *call, operand_reader *reader, const stage *what) {
-  const int which = call->given[COVEY_MOE_DOWN] ? COVEY_MOE_OUT : COVEY_MOE_PROJECTED;
-  reader->sides[COVEY_SIDE_CHOICES] =
-      reader->sides[COVEY_SIDE_TOKENS] * reader->sides[COVEY_SIDE_TOP_K];
+static PyObject *new_output(moe_call *call, const operand_reader *reader, int which) {
   matrix layout = operand_layout(reader, table, which);
   PyObject *made = tensor_create(&call->tensors, &layout);
   operand_store_as(table, which, &layout, &call->problem);
+  return made;
+}
+
+static PyObject *new_outputs(moe_call *call, const operand_reader *reader, const stage *what) {
+  if (what->is_first_half) return new_output(call, reader, COVEY_MOE_PROJECTED);
+  PyObject *out = new_output(call, reader, COVEY_MOE_OUT);
+  if (!out || what->forward != covey_experts_for_training) return out;
+  PyObject *projected = new_output(call, reader, COVEY_MOE_PROJECTED);
+  PyObject *both = projected ? PyTuple_Pack(2, projected, out) : NULL;
+  Py_XDECREF(projected);
+  Py_DECREF(out);
+  return both;
+}
+
+static PyObject *run_forward(moe_call *call, operand_reader *reader, const stage *what) {
+  reader->sides[COVEY_SIDE_CHOICES] =
+      reader->sides[COVEY_SIDE_TOKENS] * reader->sides[COVEY_SIDE_TOP_K];
+  PyObject *made = new_outputs(call, reader, what);
   if (made && !launch(call, what)) Py_CLEAR(made);
   return made;
 }

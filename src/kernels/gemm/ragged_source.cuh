@@ -188,8 +188,7 @@ private:
 
 template <bool SM90, bool LONG, int ELEMENT_BYTES>
 struct RaggedSource {
-  static constexpr bool IS_RAGGED = true, IS_GATED = false, IS_LONG = LONG,
-                        IN_DEVICE_MEMORY = !SM90;
+  static constexpr bool IS_RAGGED = true, IS_LONG = LONG, IN_DEVICE_MEMORY = !SM90;
   struct Cursor {
     GroupCursor window;
     int64_t next_job;

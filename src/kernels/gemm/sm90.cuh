@@ -44,12 +44,22 @@ static_assert(COVEY_SM90_THREADS == 32 * (4 + CONSUMER_WARPS));
 
 using StageRing = Ring<STAGES>;
 
+/* TMA cannot gather lines. A source that sets one of these has two warps load that operand with its
+ * `gather`, and brings its own epilogue: `prepare` runs before a tile's product, and `finish` after
+ * it. A gathered B is K-major. Beside a gathered A, neither operand is. */
+template <class Source>
+constexpr bool GATHERS_A = false;
+template <class Source>
+constexpr bool GATHERS_B = false;
+template <class Source>
+constexpr bool GATHERS = GATHERS_A<Source> || GATHERS_B<Source>;
+
 DEVICE uint32_t pair_member() { return blockIdx.x % COVEY_SM90_CLUSTER; }
 
-/* A constant for tables, whose lists seldom have long thin tiles. */
+/* A constant for tables, whose lists seldom have long thin tiles, and where lines are gathered. */
 template <class Source>
 DEVICE Packing packing_of(const Sm90Input &input) {
-  return Source::IS_RAGGED ? input.packing : Packing::single();
+  return Source::IS_RAGGED && !GATHERS<Source> ? input.packing : Packing::single();
 }
 
 /* ---- Scheduler ---- */
@@ -107,16 +117,16 @@ DEVICE void schedule_all(const ResidentSource<true, true> &source, Shared &share
 
 /* ---- Producer ---- */
 
-/* A table's maps have two dimensions, a ragged product's four, and a map of pairs five. */
+/* A table's maps have two dimensions, and a ragged product's four. */
 template <int RANK, int BOXES>
-DEVICE void load_boxes(Box *boxes, const Sm90Operand &operand, int k, uint64_t *landed) {
+DEVICE void load_boxes(Box *boxes, const Sm90Operand &operand, int k, uint64_t *landed,
+                       int apart = BOX) {
 #pragma unroll
   for (int box = 0; box < BOXES; ++box) {
     if (box * BOX >= operand.length) break;
-    const int side = operand.first + box * BOX;
+    const int side = operand.first + box * apart;
     int32_t corner[RANK] = {operand.k_major ? k : side, operand.k_major ? side : k};
     if constexpr (RANK == 4) corner[2] = operand.outer[0], corner[3] = operand.outer[1];
-    if constexpr (RANK == 5) corner[1] = 0, corner[3] = side / 16, corner[4] = operand.outer[1];
     if (!operand.shared) {
       ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, boxes[box], operand.map,
                                 corner, landed);
@@ -135,7 +145,7 @@ DEVICE void wait_until_empty(Shared &shared, StageRing ring) {
 template <class Source>
 DEVICE void produce(const Source &source, Shared &shared) {
   constexpr int RANK = Source::IS_RAGGED ? 4 : 2;
-  constexpr bool MOVES_K = !Source::IS_GATED && (Source::IS_RAGGED || Source::IS_LONG);
+  constexpr bool MOVES_K = !GATHERS_B<Source> && (Source::IS_RAGGED || Source::IS_LONG);
   uint64_t *const landings = source.trims_k() ? shared.untrimmed : shared.full;
   StageRing ring;
   for (uint32_t tiles = 0;; ++tiles) {
@@ -146,8 +156,9 @@ DEVICE void produce(const Source &source, Shared &shared) {
     if (tiles == 0) source.begin();
 
     /* A block without a tile loads nothing, but keeps step so that the barriers stay in phase. */
-    const int b_boxes = Source::IS_GATED ? 0 : box_count(input.b.length);
-    const uint32_t bytes = (box_count(input.a.length) + b_boxes) * BOX_BYTES;
+    const int a_boxes = GATHERS_A<Source> ? 0 : box_count(input.a.length);
+    const int b_boxes = GATHERS_B<Source> ? 0 : box_count(input.b.length);
+    const uint32_t bytes = (a_boxes + b_boxes) * BOX_BYTES;
     const Packing packing = packing_of<Source>(input);
     for (int k = 0; k < input.k; ++ring.count) {
       const int steps = packing.steps == 1 ? 1 : min(packing.steps, box_count(input.k - k));
@@ -157,11 +168,14 @@ DEVICE void produce(const Source &source, Shared &shared) {
       expect_bytes(landed, steps * bytes);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, k += BOX, boxes += packing.step_boxes) {
-        load_boxes<RANK + Source::IS_GATED, A_BOXES>(boxes, input.a,
-                                                     k + (MOVES_K ? input.a.first_k : 0), landed);
-        if constexpr (!Source::IS_GATED)
-          load_boxes<RANK, B_BOXES>(boxes + packing.a_boxes, input.b,
-                                    k + (MOVES_K ? input.b.first_k : 0), landed);
+        if constexpr (GATHERS_B<Source>) {
+          source.load_a(boxes, input.a, k, landed);
+          continue;
+        }
+        if constexpr (!GATHERS_A<Source>)
+          load_boxes<RANK, A_BOXES>(boxes, input.a, k + (MOVES_K ? input.a.first_k : 0), landed);
+        load_boxes<RANK, B_BOXES>(boxes + packing.a_boxes, input.b,
+                                  k + (MOVES_K ? input.b.first_k : 0), landed);
       }
     }
   }
@@ -238,17 +252,63 @@ struct RowBias {
   }
 };
 
-template <class Element, bool TRANSPOSED>
-DEVICE void stage_box(const f32 *accum, f32 alpha, const RowBias &bias, uint32_t box, int warp) {
-  uint32_t pairs[4][4];
+using RoundedBox = uint32_t[4][4];
+
+template <class Element>
+DEVICE void round_box(const f32 *accum, f32 alpha, const RowBias &bias, RoundedBox &pairs) {
 #pragma unroll
   for (int at = 0; at < BOX_ACCUMS; at += 2) {
     const f32 addend = bias.values[at / 2 % 2];
-    pairs[at / 8][at / 2 % 4] =
-        round_pair<Element>(fmaf(alpha, accum[at], addend), fmaf(alpha, accum[at + 1], addend));
+    /* NOLINTNEXTLINE(*CallAndMessage): unset past the width, never stored */
+    const f32 low = fmaf(alpha, accum[at], addend), high = fmaf(alpha, accum[at + 1], addend);
+    pairs[at / 8][at / 2 % 4] = round_pair<Element>(low, high);
   }
+}
+
+template <class Element, bool TRANSPOSED>
+DEVICE void stage_box(const f32 *accum, f32 alpha, const RowBias &bias, uint32_t box, int warp) {
+  RoundedBox pairs;
+  round_box<Element>(accum, alpha, bias, pairs);
   stage_pairs<TRANSPOSED>(pairs, box, warp);
 }
+
+/* Half of a full tile's rounded sums, which fills the staging memory. */
+struct HalfTile {
+  RoundedBox boxes[2];
+  int corner[4];
+
+  template <class Element>
+  DEVICE void round(const Sm90Tile &tile, const f32 *accum, int half, bool transposed, int group) {
+#pragma unroll
+    for (int at = 0; at < 2; ++at)
+      round_box<Element>(accum + (2 * half + at) * BOX_ACCUMS, static_cast<f32>(tile.output.alpha),
+                         {}, boxes[at]);
+    corner[0] = tile.finish.corner[0] + BOX * (transposed ? group : 2 * half);
+    corner[1] = tile.finish.corner[1] + BOX * (transposed ? 2 * half : group);
+    corner[2] = 0, corner[3] = tile.finish.corner[3];
+  }
+
+  DEVICE void store(const void *map, bool transposed, Warpgroup group) const {
+    const uint32_t first = shared_address(group.staging);
+    if (group.warp == 0) wait_for_stored_boxes<0>();
+    group.sync(); /* The half before has left this memory. */
+#pragma unroll
+    for (int at = 0; at < 2; ++at) {
+      if (transposed) {
+        stage_pairs<true>(boxes[at], first + at * BOX_BYTES, group.warp);
+      } else {
+        stage_pairs<false>(boxes[at], first + at * BOX_BYTES, group.warp);
+      }
+    }
+    ptx::fence_proxy_async(ptx::space_shared); /* TMA reads through the async proxy. */
+    group.sync();
+    if (group.warp > 0 || !elect_one_lane()) return;
+    store_box(map, corner, first);
+    store_box(
+        map, {corner[0] + (transposed ? 0 : BOX), corner[1] + (transposed ? BOX : 0), 0, corner[3]},
+        first + BOX_BYTES);
+  }
+};
 
 /* The staging memory holds two boxes, so a tile's last two leave while the next tile is multiplied.
  * `stored` counts the warpgroup's boxes. */
@@ -311,7 +371,7 @@ constexpr int TILE_ACCUMS = B_BOXES * BOX_ACCUMS;
 
 /* A tile's width is a multiple of this. */
 template <class Source>
-constexpr int LEAST_WIDTH = Source::IS_RAGGED ? COVEY_CUT_STEP : BOX;
+constexpr int LEAST_WIDTH = Source::IS_RAGGED && !GATHERS_A<Source> ? COVEY_CUT_STEP : BOX;
 
 /* A warpgroup's way through the ring for one tile. */
 struct Pass {
@@ -329,8 +389,14 @@ DEVICE void release(const Pass &pass, uint32_t stage) {
     arrive_in_cluster(pass.empty + stage * sizeof(uint64_t));
 }
 
-template <class Element, class Source, int N, bool A_K_MAJOR, bool B_K_MAJOR>
-DEVICE void multiply(f32 *accum, const Pass &pass) {
+struct NoOtherWork {
+  DEVICE void operator()(int /* k */) const {}
+};
+
+/* `meanwhile` gets the K that has been started, after each step's wgmma has. */
+template <class Element, class Source, int N, bool A_K_MAJOR, bool B_K_MAJOR,
+          class Work = NoOtherWork>
+DEVICE void multiply(f32 *accum, const Pass &pass, Work meanwhile = {}) {
   /* Narrow tiles wait for memory, so they give a stage back as soon as they can. */
   constexpr bool IS_THIN = Source::IS_RAGGED && N <= 2 * BOX;
   Shared &shared = pass.shared;
@@ -341,8 +407,8 @@ DEVICE void multiply(f32 *accum, const Pass &pass) {
     const Box *boxes = shared.stages[ring.stage()];
     const int end = IS_THIN ? min(k + BOX * pass.packing.steps, pass.k) : k + 1;
     wait(&shared.full[ring.stage()], ring.phase());
-    /* Gathered tokens came through the generic proxy, and wgmma reads through the async one. */
-    if constexpr (Source::IS_GATED) ptx::fence_proxy_async(ptx::space_shared);
+    /* Gathered lines came through the generic proxy, and wgmma reads through the async one. */
+    if constexpr (GATHERS<Source>) ptx::fence_proxy_async(ptx::space_shared);
 #pragma unroll 1
     do {
       wgmma_panels<Element, N, A_K_MAJOR, B_K_MAJOR>(
@@ -355,6 +421,7 @@ DEVICE void multiply(f32 *accum, const Pass &pass) {
     wgmma_wait<IS_THIN ? 0 : 1>();
     if (IS_THIN || k > BOX) release(pass, (ring.count - !IS_THIN) % STAGES);
     ++ring.count;
+    meanwhile(k);
   } while (k < pass.k);
   if constexpr (!IS_THIN) {
     wgmma_wait<0>();
@@ -368,8 +435,14 @@ template <class Element, class Source, int LEAST, int MOST>
 DEVICE void multiply(f32 *accum, const Pass &pass, int cols, int majors) {
   constexpr int STEP = LEAST_WIDTH<Source>;
   constexpr int MIDDLE = (LEAST + MOST) / 2 / STEP * STEP;
-  if constexpr (LEAST == MOST && Source::IS_GATED) {
-    multiply<Element, Source, MOST, true, true>(accum, pass);
+  if constexpr (LEAST == MOST && GATHERS_A<Source>) {
+    multiply<Element, Source, MOST, false, false>(accum, pass);
+  } else if constexpr (LEAST == MOST && GATHERS_B<Source>) {
+    if (majors == 0b11) {
+      multiply<Element, Source, MOST, true, true>(accum, pass);
+    } else {
+      multiply<Element, Source, MOST, false, true>(accum, pass);
+    }
   } else if constexpr (LEAST == MOST) {
     switch (majors) {
     case 0b11: multiply<Element, Source, MOST, true, true>(accum, pass); break;
@@ -400,10 +473,12 @@ DEVICE void multiply_in_spans(f32 *accum, Pass pass, int span, int cols, int maj
   if (pass.carries) upper.template give_back<TILE_ACCUMS, BATCH>(accum, (cols + 1) / 2);
 }
 
-/* A device table's K is not known when its kernel is chosen, so that kind has the short way too. */
+/* A device table's K is not known when its kernel is chosen, nor is a gathered one. So those kinds
+ * have the short way too. */
 template <class Source>
 DEVICE bool takes_spans(int k, const Sm90Input &input) {
-  if constexpr (!cuda::std::is_same_v<Source, ResidentSource<true, true>>) return Source::IS_LONG;
+  if constexpr (!cuda::std::is_same_v<Source, ResidentSource<true, true>> && !GATHERS_A<Source>)
+    return Source::IS_LONG;
   return __builtin_expect(k > warp_uniform(input.span), false);
 }
 
@@ -430,6 +505,62 @@ DEVICE void prefetch_c(const TileOutput &out, int warp) {
   }
 }
 
+/* Whether a tile is one of a weight gradient's usual ones: as wide as can be, with neither operand
+ * K-major, and stored through a map with no bias. */
+template <class Source>
+DEVICE bool is_gradient_tile(const Source &source, const Sm90Tile &tile) {
+  const Sm90Input &input = tile.input;
+  const covey_ragged &r = source.launch.product;
+  return warp_uniform(r.cut == COVEY_CUT_K && r.stores_by_map && !r.cuts_lines && !r.packs_steps &&
+                      input.k > 0 && input.a.length > BOX && input.b.length > (B_BOXES - 1) * BOX &&
+                      !(Source::IS_LONG && input.k > input.span));
+}
+
+/* Such a tile has a short K, so waiting for the first half of its sums to leave the staging memory
+ * would take a large share of its time. Instead the second half waits in registers until the next
+ * tile's product is under way. This takes tiles until one is of another kind. */
+template <class Element, class Source>
+DEVICE void consume_gradient_tiles(const Source &source, Pass pass, Warpgroup group,
+                                   uint32_t &tiles, f32 *accum) {
+  const void *map = source.launch.d_map;
+  const bool transposed = GATHERS_A<Source> && source.launch.product.whole.d.col_stride != 1;
+  constexpr int LEAVING_K = 2 * BOX; /* By then the first half has left. */
+  HalfTile held = {}; /* Unset, it would take registers from the kernel's start on. */
+  bool holds = false;
+  const Sm90Tile *tile = &pass.shared.notices[tiles % NOTICES];
+  do {
+    pass.k = warp_uniform(tile->input.k);
+    multiply<Element, Source, B_BOXES * BOX, false, false>(accum, pass, [&](int k) {
+      if (!holds || k < min(LEAVING_K, pass.k)) return;
+      held.store(map, transposed, group);
+      holds = false;
+    });
+    held.round<Element>(*tile, accum, 0, transposed, group.index);
+    held.store(map, transposed, group);
+    held.round<Element>(*tile, accum, 1, transposed, group.index);
+    holds = true;
+    wait(&pass.shared.full[pass.ring.stage()], pass.ring.phase());
+    tile = &pass.shared.notices[++tiles % NOTICES];
+  } while (is_gradient_tile(source, *tile));
+  held.store(map, transposed, group);
+  /* The other epilogues count the boxes in their own way. */
+  if (group.warp == 0) wait_for_stored_boxes<0>();
+}
+
+/* What a tile's epilogue asks of memory before the product. */
+template <class Element, class Source>
+DEVICE auto prepare(const Source &source, const Sm90Tile &tile, Warpgroup group, bool has_map) {
+  if constexpr (GATHERS<Source>) {
+    return source.prepare(tile, group);
+  } else {
+    const int warp = 4 * group.index + group.warp;
+    RowBias bias;
+    if (has_map) bias.load<Element>(tile.output, warp * BLOCK_ROWS);
+    prefetch_c(tile.output, warp);
+    return bias;
+  }
+}
+
 template <class Element, class Source>
 DEVICE void consume(const Source &source, Shared &shared, int warp) {
   constexpr bool IS_RAGGED = Source::IS_RAGGED;
@@ -440,6 +571,12 @@ DEVICE void consume(const Source &source, Shared &shared, int warp) {
   uint32_t stored = 0;
   for (uint32_t tiles = 0;; ++tiles) {
     wait(&shared.full[ring.stage()], ring.phase());
+    f32 accum[TILE_ACCUMS]; /* For both ways below: with two arrays, ptxas keeps both alive. */
+    if constexpr (IS_RAGGED && !GATHERS_B<Source>) {
+      if (is_gradient_tile(source, shared.notices[tiles % NOTICES]))
+        consume_gradient_tiles<Element>(
+            source, {shared, ring, Packing::single(), 0, group.index, empty}, group, tiles, accum);
+    }
     const Sm90Tile &tile = shared.notices[tiles % NOTICES];
     const Sm90Input &input = tile.input;
     const Packing packing = packing_of<Source>(input);
@@ -452,14 +589,7 @@ DEVICE void consume(const Source &source, Shared &shared, int warp) {
     const bool has_map = IS_RAGGED && warp_uniform(tile.finish.map != nullptr);
     const bool transposed = IS_RAGGED && warp_uniform(tile.finish.transposed);
 
-    RowBias bias;
-    if constexpr (Source::IS_GATED) {
-      bias = source.bias_of(tile.output, warp);
-    } else {
-      if (has_map) bias.load<Element>(tile.output, warp * BLOCK_ROWS);
-      prefetch_c(tile.output, warp);
-    }
-    f32 accum[TILE_ACCUMS];
+    auto prepared = prepare<Element>(source, tile, group, has_map);
     if (cols > 0) {
       const int width = IS_RAGGED ? warp_uniform(input.width) : cols;
       if (takes_spans<Source>(pass.k, input)) {
@@ -478,12 +608,12 @@ DEVICE void consume(const Source &source, Shared &shared, int warp) {
     }
     if (cols == 0) continue;
 
-    if constexpr (Source::IS_GATED) {
-      source.finish(tile, accum, bias, group, cols);
+    if constexpr (GATHERS<Source>) {
+      source.finish(tile, accum, prepared, group, cols, stored);
     } else if (has_map && transposed) {
-      store_by_map<Element, true>(tile, accum, bias, group, boxes, stored);
+      store_by_map<Element, true>(tile, accum, prepared, group, boxes, stored);
     } else if (has_map) {
-      store_by_map<Element, false>(tile, accum, bias, group, boxes, stored);
+      store_by_map<Element, false>(tile, accum, prepared, group, boxes, stored);
     } else if (transposed) {
       finish_transposed<Element>(tile, accum, group, boxes);
     } else {
@@ -512,7 +642,7 @@ DEVICE void run_sm90(const Source &source) {
     if (threadIdx.x / 32 == 1) source.prefetch();
   }
   if (threadIdx.x == 0) {
-    constexpr int LOADERS = Source::IS_GATED ? 1 + 64 : 1; /* The producer, and two warps. */
+    constexpr int LOADERS = GATHERS<Source> ? 1 + 64 : 1; /* The producer, and two warps. */
     for (int stage = 0; stage < STAGES; ++stage) {
       ptx::mbarrier_init(&shared.full[stage], LOADERS);
       if (Source::IS_RAGGED) ptx::mbarrier_init(&shared.untrimmed[stage], 1);
@@ -531,8 +661,8 @@ DEVICE void run_sm90(const Source &source) {
     shrink_registers<PRODUCER_REGISTERS<Source>>();
     if (warp == 0 && elect_one_lane()) produce(source, shared);
     if (warp == 1 && (Source::IS_RAGGED || elect_one_lane())) schedule_all(source, shared);
-    if constexpr (Source::IS_GATED) {
-      if (warp >= 2) source.load_tokens(shared, warp - 2);
+    if constexpr (GATHERS<Source>) {
+      if (warp >= 2) source.gather(shared, warp - 2);
     } else {
       if (warp == 2 && source.trims_k()) trim(shared);
     }

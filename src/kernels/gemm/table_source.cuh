@@ -70,7 +70,7 @@ private:
 
 template <bool SM90, bool LONG>
 struct TableSource {
-  static constexpr bool IS_RAGGED = false, IS_GATED = false, IS_LONG = LONG;
+  static constexpr bool IS_RAGGED = false, IS_LONG = LONG;
   using Cursor = covey_cursor;
   const covey_table *table = nullptr;
   uint32_t turn = 0;

@@ -80,11 +80,11 @@ DEVICE bool is_in_doubt(const covey_route_problem &route, int64_t token, int64_t
          covey_is_bad_choice(&route.choices, covey_chosen(&route.choices, token, nth));
 }
 
-/* In a fixed order. Every lane gets the sum. */
-template <class Value>
+/* Over each LANES neighbours, in a fixed order. Every lane gets its sum. */
+template <int LANES = 32, class Value>
 DEVICE Value warp_sum(Value value) {
 #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2)
+  for (int distance = LANES / 2; distance > 0; distance /= 2)
     value += __shfl_xor_sync(ALL_LANES, value, distance);
   return value;
 }
@@ -126,4 +126,16 @@ DEVICE Real activate_gated(covey_activation activation, covey_gate_clamp clamp, 
   const auto limit = static_cast<Real>(clamp.limit);
   return covey_gate_factor(activation, clamp.kind, limit, gate).value *
          covey_up_factor(clamp.kind, limit, up).value;
+}
+
+/* The same, and from that activation's gradient, `gate` and `up` become their own. */
+template <class Real>
+DEVICE Real differentiate_gated(covey_activation activation, covey_gate_clamp clamp,
+                                Real d_activated, Real &gate, Real &up) {
+  const auto limit = static_cast<Real>(clamp.limit);
+  const auto of_gate = covey_gate_factor(activation, clamp.kind, limit, gate);
+  const auto of_up = covey_up_factor(clamp.kind, limit, up);
+  gate = d_activated * (of_gate.slope * of_up.value);
+  up = d_activated * (of_gate.value * of_up.slope);
+  return of_gate.value * of_up.value;
 }

@@ -142,6 +142,7 @@ DEVICE RowSum<Element, RUN> sum_in_warp(const covey_step_launch &launch, SummedR
     const uint32_t choice = step.route.order[row];
     const auto weight = load_weight<Accumulator<Element>>(step.weights, step.weights_dtype,
                                                           choice / top_k, choice % top_k);
+    if (step.sums_tokens) row = static_cast<int>(choice / top_k);
     sum.add(step, col, first + lane_index() < end ? row : -1, weight, end - first);
     sum.hand_over_to(total);
   }
@@ -224,17 +225,12 @@ DEVICE Accumulator<Element> activate_run_backward(const covey_step &step, int64_
   const ActivatedGradient<Element, RUN> given(g.d_activated, row, col);
   Accumulator<Element> weighted[RUN], d_weight = 0;
   with_gate(step.gate, [&](covey_activation activation, covey_gate_clamp clamp) {
-    const auto limit = static_cast<Accumulator<Element>>(clamp.limit);
 #pragma unroll
     for (int at = 0; at < RUN; ++at) {
-      const auto gate = covey_gate_factor(activation, clamp.kind, limit, both.gate[at]);
-      const auto up = covey_up_factor(clamp.kind, limit, both.up[at]);
-      const Accumulator<Element> activated = gate.value * up.value,
-                                 d_activated = weight * given[at];
+      const Accumulator<Element> activated =
+          differentiate_gated(activation, clamp, weight * given[at], both.gate[at], both.up[at]);
       d_weight += given[at] * activated;
       weighted[at] = weight * activated;
-      both.gate[at] = d_activated * (gate.slope * up.value);
-      both.up[at] = d_activated * (gate.value * up.slope);
     }
   });
   if (g.weighted.data) Part::rounded(weighted).store(g.weighted, row, col);

@@ -427,6 +427,9 @@ static void visit_fused_moe(const layer_shape *shape) {
     context->allocator = poisoned.context->allocator;
   }
   visit(try_experts, DRAWS, (row){.shape = shape, .variant = CALL_WHOLE});
+  for (int function = CALL_FOR_TRAINING; function < FUNCTION_COUNT; function++)
+    visit(try_experts, DRAWS,
+          (row){NULL, "gathering", shape, .variant = function, .extras = {.gathers = true}});
   context->allocator = (covey_allocator){0};
   if (poisons) scratch_close(&poisoned);
 }

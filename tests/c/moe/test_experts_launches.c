@@ -19,6 +19,7 @@ static const layer_shape shapes[] = {{"tiny", {0, 12}, {0, 4}, {0, 7}, {0, 7}, 0
 
 static const layer_sizes one_token = {1, 8, 16, 64, 64}, large = {2100, 2, 4, 128, 64};
 static const layer_sizes many_experts = {2100, 2, COVEY_MAX_EXPERTS, 1, 1};
+static const layer_sizes gathering = {500, 4, 32, 512, 256};
 
 static int64_t sort_reads; /* Of choices, by all blocks that count or place them. */
 
@@ -148,6 +149,11 @@ static void calls_only_launch(int capability, bool lends) {
     call.options.clamp = COVEY_CLAMP_BEFORE, call.options.limit = 1;
     CHECK(strcmp(experts_path(&call), fuses ? "fused_gate" : "composed") == 0);
     experts_free(&call);
+    for (layer_function f = CALL_UP; f < FUNCTION_COUNT; f++) {
+      call = experts_example(&memory, f, all_dtypes[d], gathering);
+      check_call(&call);
+      experts_free(&call);
+    }
     if (!is_half) continue;
     static const layer_shape many = {"many", {65, 300}, {2, 9}, {1, 200}, {1, 200}, 100};
     call = experts_draw_on_path(&memory, &r, &many, all_dtypes[d],
@@ -163,6 +169,25 @@ static void calls_only_launch(int capability, bool lends) {
   CHECK(fake.allocations <= allocations + !lends); /* The pool. */
   CHECK(lends == (lender.loans > 0) && lends == !fake.scratch_stream);
   CHECK(fake.copies == 0 && fake.synchronisations == 0 && fake.waits == 0 && fake.depth == 0);
+  arena_free(&memory);
+  device_close(&on);
+}
+
+/* `row_cols` is the scratch that each choice may take beside its routing. */
+static void hopper_gathers_in_its_products(layer_function function, int launches,
+                                           int64_t row_cols) {
+  device on = open_fake_device(90, on_launch, STREAM, true);
+  arena memory = {.device = &on};
+  experts_call call = experts_example(&memory, function, COVEY_BF16, gathering);
+  const int found = check_call(&call);
+  CHECK_THAT(found == launches, "%s takes %d launches", function_names[function], found);
+  CHECK_THAT((int64_t)lender.bytes <= choice_count(&call) * (2 * row_cols + 9),
+             "%s takes %zu bytes", function_names[function], lender.bytes);
+  for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
+    CHECK_THAT(!kernel->launches ||
+                   !(strstr(kernel->name, "GATHER") || strstr(kernel->name, "ACTIVATE")),
+               "%s launched %s", function_names[function], kernel->name);
+  experts_free(&call);
   arena_free(&memory);
   device_close(&on);
 }
@@ -278,7 +303,7 @@ static void adapters_rule_out(const char *path, layer_sizes sizes) {
   experts_call call = experts_example(&memory, CALL_WHOLE, COVEY_BF16, sizes);
   CHECK(strcmp(experts_path(&call), path) == 0);
   adapt(&call, 8);
-  call.options.gate_up_lora.rank = 0;
+  call.options.down_lora.rank = 0;
   CHECK(strcmp(experts_path(&call), "composed") == 0);
   experts_free(&call);
   arena_free(&memory);
@@ -289,10 +314,15 @@ int main(void) {
   adapters_rule_out("few_tokens", one_token);
   adapters_rule_out("fused_gate", large);
   adapters_take_a_few_products_more(CALL_WHOLE, 4);
+  adapters_take_a_few_products_more(CALL_FOR_TRAINING, 4);
   adapters_take_a_few_products_more(CALL_UP, 2);
   adapters_take_a_few_products_more(CALL_DOWN, 2);
   adapters_take_a_few_products_more(CALL_DOWN_BACKWARD, 5);
   adapters_take_a_few_products_more(CALL_UP_BACKWARD, 5);
+  hopper_gathers_in_its_products(CALL_UP, 2, 0);
+  hopper_gathers_in_its_products(CALL_FOR_TRAINING, 4, 512 + 256);
+  hopper_gathers_in_its_products(CALL_DOWN_BACKWARD, 5, 256 + 64);
+  hopper_gathers_in_its_products(CALL_UP_BACKWARD, 5, 0);
   calls_only_launch(90, true);
   calls_only_launch(90, false);
   calls_only_launch(80, true);
@@ -303,6 +333,7 @@ int main(void) {
     failures(lends, CALL_ROUTE, many_experts);
     failures(lends, CALL_WHOLE, one_token);
     for (layer_function f = 0; f < FUNCTION_COUNT; f++) failures(lends, f, large);
+    failures(lends, CALL_DOWN_BACKWARD, gathering);
   }
   return check_summary();
 }

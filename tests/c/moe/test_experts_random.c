@@ -6,7 +6,7 @@
 static const char usage[] =
     "usage: test_experts_random --backend cpu|cuda [--seed N] [--rounds N]\n"
     "           [--dtype f16|bf16|f32|tf32|f64] [--pass forward|backward]\n"
-    "           [--function route|whole|up|down|down_backward|up_backward]\n"
+    "           [--function route|whole|up|down|for_training|down_backward|up_backward]\n"
     "           [--weights plain|quantized|mixed]\n"
     "           [--shape NAME] [--case N] [--small] [--memcheck]";
 
@@ -60,6 +60,14 @@ static const suite fused_layers[] = {
     {{0, 0, 6, 1}, {"fused_extras", {200, 700}, {1, 5}, {64, 200}, {136, 264}, 100}},
     {{0, 0, 6, 1}, {"fused_extras", {65, 200}, {4, 24}, {1, 1100}, {1, 100}, 100}},
     {{0, 0, 1, 0}, {"fused_extras", {600, 900}, {150, 200}, {1, 100}, {100, 200}, 100}},
+};
+
+/* Hopper's products gather these layers' tokens, in every function but the second half. Experts
+ * have hundreds of rows, or a few; and the last shape's tiles outnumber the multiprocessors. */
+static const suite gathering_layers[] = {
+    {{0, 0, 3, 1}, {"gathering", {300, 700}, {1, 3}, {136, 330}, {136, 270}, 100}},
+    {{0, 0, 3, 0}, {"gathering", {65, 200}, {3, 12}, {256, 400}, {256, 300}, 100}},
+    {{0, 0, 1, 0}, {"gathering", {200, 300}, {60, 80}, {256, 300}, {256, 270}, 100}},
 };
 
 /* Each case here comes with both stacks quantised, and with one. Half of them have a clamp. */
@@ -172,9 +180,19 @@ static void run_fused(series *s, const suite *of) {
              (layer_extras){i % 2, i / 2 % 2, i % 4 == 0 || i % 3 == 0, .is_tidy = true});
 }
 
+static void run_gathering(series *s, const suite *of) {
+  for (layer_function f = CALL_WHOLE; f < FUNCTION_COUNT; f++) {
+    const int64_t cases =
+        f == CALL_DOWN ? 0 : (f == CALL_DOWN_BACKWARD ? 2 : 1) * of->cases[scale_of(s)];
+    for (int64_t i = 0; i < cases && facts_of(s->sums->dtype)->size == 2; i++)
+      run_case(s, &of->shape, f, (layer_extras){.clamps = i % 3 == 1, .gathers = true});
+  }
+}
+
 static void run_fp8(series *s, const suite *of, layer_function function, bool is_tidy) {
   for (int64_t i = 0; i < of->cases[scale_of(s)] && facts_of(s->sums->dtype)->size == 2; i++)
-    run_case(s, &of->shape, function, (layer_extras){true, true, i % 3 == 1, is_tidy, true});
+    run_case(s, &of->shape, function,
+             (layer_extras){true, true, i % 3 == 1, is_tidy, .quantizes_activations = true});
 }
 
 static void run_round(series *s) {
@@ -188,6 +206,7 @@ static void run_round(series *s) {
   for (layer_function f = CALL_WHOLE; f < FUNCTION_COUNT; f++) run_extras(s, f);
   for (int64_t i = 0; i < COUNT_OF(few_token_layers); i++) run_few_tokens(s, &few_token_layers[i]);
   for (int64_t i = 0; i < COUNT_OF(fused_layers); i++) run_fused(s, &fused_layers[i]);
+  for (int64_t i = 0; i < COUNT_OF(gathering_layers); i++) run_gathering(s, &gathering_layers[i]);
   for (int64_t i = 0; i < COUNT_OF(fp8_layers); i++)
     for (layer_function f = CALL_WHOLE; f < (i ? CALL_DOWN_BACKWARD : FUNCTION_COUNT); f++)
       run_fp8(s, &fp8_layers[i], f, false);

@@ -248,7 +248,7 @@ static void bad_quantized_layers(arena *memory, layer_function function) {
     const layer_array *array = &valid.arrays[role];
     if (!array->is_null) (array->weights.element ? bad_quantized_stack : bad_array)(&valid, role);
   }
-  if (function != CALL_WHOLE)
+  if (!experts_reads(function, GATE_UP) || !experts_reads(function, DOWN))
     edit(&valid, experts_reads(function, DOWN) ? GATE_UP : DOWN)->reserved[0] = 1;
   REQUIRE_OK(experts_launch(&valid));
   experts_collect(&valid);

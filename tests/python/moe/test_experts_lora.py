@@ -11,7 +11,7 @@ import torch
 
 import covey
 import covey.ops
-from experts_checks import GATINGS, assert_same_bits, new_layer, poisoned_memory
+from experts_checks import GATINGS, assert_same_bits, few_ones, new_layer, poisoned_memory
 from experts_reference import torch_layer
 
 STACKS = "gate_up", "down"
@@ -75,11 +75,6 @@ def test_results_and_gradients(device, ranks, gating, transposed):
     layer.top_k_index[::3, 1] = -1
     with poisoned_memory():
         assert_trains_as_merged(layer, tensors_for(layer, ranks))
-
-
-def few_ones(x):
-    density = 2 / max(x.shape[1:]) if x.ndim == 3 else 0.5
-    return torch.randint_like(x, -1, 2) * (torch.rand(x.shape, device=x.device) < density)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
@@ -204,6 +199,23 @@ def test_replay_follows_new_routing():
     layer.top_k_index.random_(0, 3)
     graph.replay()
     assert_same_bits(results, step(adapted, layer, tensors, d_out))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("ranks", [(16, 8), (8, None), (None, 16)])
+def test_a_large_layer_whose_products_gather_and_take_slabs(ranks, transposed):
+    where = {"dtype": torch.bfloat16, "device": "cuda"}
+    layer = new_layer(4200, 8, 9, 2056, 72, **where, activation="relu", transposed=transposed)
+    layer.top_k_index[::3, 1] = -1
+    tensors = {name: few_ones(x) for name, x in tensors_for(layer, ranks).items()}
+    d_out = few_ones(layer.hidden)
+    exact = step(merged, layer, widened(tensors), d_out.double())
+    for trained in (list(tensors), [name for name in tensors if name not in STACKS]):
+        with poisoned_memory():
+            actual = step(adapted, layer, tensors, d_out, trained)
+        assert_same_bits(actual, {name: exact[name].bfloat16() for name in actual})
+    assert_same_bits(adapted(layer, tensors), exact["out"].bfloat16())
 
 
 def factors(a=(4, 2, 16), b=(4, 24, 2), **options):

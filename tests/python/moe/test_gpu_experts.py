@@ -69,6 +69,20 @@ def test_a_layer_so_large_that_the_backward_pass_takes_it_in_slabs():
     assert_exact_training(gpu_layer(4200, 8, 5, 2056, 64))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("gating", "transposed"), [("concatenated", False), ("interleaved", True)])
+@pytest.mark.parametrize(
+    "sizes",
+    [(2000, 4, 24, 1096, 200), (2100, 8, 40, 2056, 136), (67_000, 1, 1, 2104, 512)],
+    ids=["lent", "lent_in_slabs", "two_levels"],
+)
+def test_large_layers_whose_products_gather(sizes, gating, transposed, dtype):
+    """d_gate_up lends its memory to d_hidden's rows, or an expert's sum takes two levels."""
+    layer = new_layer(*sizes, dtype=dtype, device="cuda", gating=gating, transposed=transposed)
+    layer.top_k_index[::200, -1] = -1
+    assert_exact_training(layer)
+
+
 def test_peak_memory_of_a_training_step():
     """gate_up's gradient is the largest thing, and the projection must be gone when it comes."""
     tokens, top_k, hidden_size, width = 2048, 4, 256, 1024

@@ -130,16 +130,17 @@ def assert_layer(layer):
     assert_results(results, layer, d_out, "In training.")
 
 
+def few_ones(x):
+    """Of x's shape: zeros, ones and minus ones. A stack has about two that are not 0 in a line."""
+    density = 3 / max(x.shape[1:]) if x.ndim == 3 else 1
+    return torch.randint_like(x, -1, 2) * (torch.rand(x.shape, device=x.device) < density)
+
+
 def assert_exact_training(layer):
     """With the layer's shapes and routing, but values that only the last step has to round.
 
     The reference's bounds on long 16-bit sums are wide, and this leaves no room at all.
     """
-
-    def few_ones(x):
-        density = 3 / max(x.shape[1:]) if x.ndim == 3 else 1
-        return torch.randint_like(x, -1, 2) * (torch.rand(x.shape, device=x.device) < density)
-
     layer = layer.map(few_ones)._replace(activation="relu")
     layer.top_k_weights.abs_().add_(1)
     d_out = few_ones(layer.hidden)

@@ -7,23 +7,15 @@
 #include "support/rng.h"
 
 const char *operation_name(operation which) {
-  static const char *const names[OPERATION_COUNT] = {"list",
-                                                     "plan",
-                                                     "table",
-                                                     "ragged",
-                                                     "attention",
-                                                     "attention backward",
-                                                     "packed",
-                                                     "packed backward",
-                                                     "batched",
-                                                     "batched backward",
-                                                     "route",
-                                                     "experts",
-                                                     "up",
-                                                     "down",
-                                                     "down backward",
-                                                     "up backward",
-                                                     "LoRA",
+  static const char *const names[OPERATION_COUNT] = {"list",         "plan",
+                                                     "table",        "ragged",
+                                                     "attention",    "attention backward",
+                                                     "packed",       "packed backward",
+                                                     "batched",      "batched backward",
+                                                     "route",        "experts",
+                                                     "up",           "down",
+                                                     "for training", "down backward",
+                                                     "up backward",  "LoRA",
                                                      "LoRA backward"};
   return names[which];
 }
@@ -91,6 +83,7 @@ covey_status any_call_run(covey_context *context, const any_call *call) {
   case ANY_EXPERTS: return covey_experts(context, o, p, NULL);
   case ANY_UP: return covey_experts_up(context, o, p, NULL);
   case ANY_DOWN: return covey_experts_down(context, o, p, NULL);
+  case ANY_FOR_TRAINING: return covey_experts_for_training(context, o, p, NULL);
   case ANY_DOWN_BACKWARD: return covey_experts_down_backward(context, o, p, g, NULL);
   case ANY_LORA: return covey_apply_lora(context, o, p, NULL);
   case ANY_LORA_BACKWARD: return covey_apply_lora_backward(context, o, p, g, NULL);

@@ -21,6 +21,7 @@ typedef enum operation {
   ANY_EXPERTS,
   ANY_UP,
   ANY_DOWN,
+  ANY_FOR_TRAINING,
   ANY_DOWN_BACKWARD,
   ANY_UP_BACKWARD,
   ANY_LORA,

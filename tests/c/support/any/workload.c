@@ -156,7 +156,8 @@ static void make_layer(maker *m) {
   p.weights = input(m, tokens, TOP_K);
   p.gate_up = (covey_stack_input){array(m, experts * 2 * size, false), 2 * size, side, 1};
   p.down = (covey_stack_input){array(m, experts * size, false), size, side, 1};
-  const bool writes_rows = which == ANY_UP || which == ANY_DOWN_BACKWARD;
+  const bool writes_rows =
+      which == ANY_UP || which == ANY_FOR_TRAINING || which == ANY_DOWN_BACKWARD;
   const covey_output rows = {array(m, tokens * TOP_K * 2 * side, writes_rows), 2 * side, 1};
   if (which == ANY_DOWN_BACKWARD) {
     p.projected = (covey_output){array(m, tokens * TOP_K * 2 * side, false), 2 * side, 1};

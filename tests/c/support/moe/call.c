@@ -4,8 +4,8 @@
 
 #include "support/check.h"
 
-const char *const function_names[FUNCTION_COUNT] = {"route", "whole",         "up",
-                                                    "down",  "down_backward", "up_backward"};
+const char *const function_names[FUNCTION_COUNT] = {
+    "route", "whole", "up", "down", "for_training", "down_backward", "up_backward"};
 
 const char *const role_names[ROLE_COUNT] = {
     "index",       "offsets",     "order",        "rows",      "hidden",
@@ -22,6 +22,7 @@ bool experts_reads(layer_function function, layer_role role) {
   static const int inputs[FUNCTION_COUNT] = {
       [CALL_WHOLE] = UP_INPUTS | DOWN_INPUTS,
       [CALL_UP] = UP_INPUTS,
+      [CALL_FOR_TRAINING] = UP_INPUTS | DOWN_INPUTS,
       [CALL_DOWN] = DOWN_INPUTS | 1 << PROJECTED,
       [CALL_DOWN_BACKWARD] = DOWN_INPUTS | 1 << PROJECTED | 1 << D_OUT,
       [CALL_UP_BACKWARD] = 1 << HIDDEN | 1 << GATE_UP | 1 << D_PROJECTED};
@@ -34,6 +35,7 @@ bool experts_writes(layer_function function, layer_role role) {
       [CALL_WHOLE] = 1 << OUT,
       [CALL_UP] = 1 << PROJECTED,
       [CALL_DOWN] = 1 << OUT,
+      [CALL_FOR_TRAINING] = 1 << PROJECTED | 1 << OUT,
       [CALL_DOWN_BACKWARD] = 1 << D_WEIGHTS | 1 << D_DOWN | 1 << D_DOWN_BIAS | 1 << D_PROJECTED,
       [CALL_UP_BACKWARD] = 1 << D_HIDDEN | 1 << D_GATE_UP | 1 << D_GATE_UP_BIAS};
   return outputs[function] >> role & 1;
@@ -169,6 +171,7 @@ covey_status experts_launch(const experts_call *call) {
   case CALL_WHOLE: return covey_experts(context, options, problem, stream);
   case CALL_UP: return covey_experts_up(context, options, problem, stream);
   case CALL_DOWN: return covey_experts_down(context, options, problem, stream);
+  case CALL_FOR_TRAINING: return covey_experts_for_training(context, options, problem, stream);
   case CALL_DOWN_BACKWARD:
     return covey_experts_down_backward(context, options, problem, &call->gradients, stream);
   default: return covey_experts_up_backward(context, options, problem, &call->gradients, stream);

@@ -60,6 +60,19 @@ static void draw_arrays(experts_call *call, rng *r, bool tidy, bool aligns_token
   }
 }
 
+/* Only a stack may be column-major. A packed gradient lends its memory to the backward pass. */
+static void draw_gathering_layouts(experts_call *call, rng *r) {
+  for (layer_role role = HIDDEN; role < ROLE_COUNT; role++) {
+    if (role == WEIGHTS || role == D_WEIGHTS) continue;
+    layer_array *array = &call->arrays[role];
+    const bool is_stack = role == GATE_UP || role == DOWN || role == D_GATE_UP || role == D_DOWN;
+    const layout_style style = rng_percent(r, 50) ? LAYOUT_PACKED : LAYOUT_ALIGNED;
+    do array->skew = matrix_draw_strides(&array->first, r, style, true);
+    while (!is_stack && array->first.col_stride != 1);
+    array->stride = up_to_eights(matrix_span(&array->first));
+  }
+}
+
 static int64_t draw_skipped(const experts_call *call, rng *r, bool may_be_bad) {
   int64_t experts = call->sizes.experts;
   int64_t index = rng_wild_index(r, experts, call->route.choices.type == COVEY_INT64);
@@ -145,6 +158,7 @@ experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer
   if (shape->tidy_percent == 100 && function == CALL_WHOLE) options.gating %= COVEY_GATE_NONE;
   if (extras.clamps) draw_clamp(&options, r, exact);
   layer_sizes sizes = draw_sizes(r, shape, tidy);
+  if (extras.gathers) sizes.hidden_size = up_to_eights(sizes.hidden_size);
   if (extras.quantizes_activations) {
     const quantized_style style = {extras.is_tidy, true};
     sizes.hidden_size = quantized_draw_depth_in(r, sizes.hidden_size, style);
@@ -161,6 +175,7 @@ experts_call experts_draw(arena *memory, rng *r, const layer_shape *shape, layer
   if (function != CALL_ROUTE && sizes.tokens > 1 && rng_percent(r, 20))
     call.nan_token = rng_between(r, 0, sizes.tokens - 1);
   draw_arrays(&call, r, tidy, extras.is_tidy);
+  if (extras.gathers) draw_gathering_layouts(&call, r);
   draw_stacks(&call, r, extras);
   experts_commit(&call);
   draw_choices(&call, r);

@@ -18,6 +18,7 @@ typedef struct layer_extras {
   bool quantizes_gate_up, quantizes_down, clamps;
   bool is_tidy;               /* The tokens and the quantised stacks suit Hopper's kernels. */
   bool quantizes_activations; /* Then both stacks are quantised, whatever the first two say. */
+  bool gathers;               /* All sides and layouts suit Hopper's products that gather. */
 } layer_extras;
 
 /* The call is committed and filled. */

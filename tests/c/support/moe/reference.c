@@ -245,6 +245,10 @@ static void compute_share(void *argument, int64_t expert) {
   switch (call->function) {
   case CALL_WHOLE: down(&s, rounded(&s, up(&s))); break;
   case CALL_UP: store(all->expected[PROJECTED], first, up(&s)); break;
+  case CALL_FOR_TRAINING:
+    store(all->expected[PROJECTED], first, up(&s));
+    down(&s, rounded(&s, up(&s)));
+    break;
   case CALL_DOWN: down(&s, load_rows(&s, PROJECTED)); break;
   case CALL_DOWN_BACKWARD: down_backward(&s); break;
   default: up_backward(&s);
