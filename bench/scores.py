@@ -97,7 +97,7 @@ def _by_torch(back_end: SDPBackend, *operands: Tensor, dropout_p: float) -> Tens
         return attend(*operands, dropout_p=dropout_p)
 
 
-def _error(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
+def relative_error(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
     return max(float((x - y).norm() / y.norm()) for x, y in zip(got, wanted, strict=True))
 
 
@@ -125,7 +125,7 @@ def measure(case: Case, device: torch.device, rounds: int, peers: dict[str, SDPB
         call = partial(_step, attend, case, tensors, case.dropout)
         try:
             with warnings.catch_warnings(action="ignore"):
-                errors[name] = _error(call(), exact)
+                errors[name] = relative_error(call(), exact)
         except RuntimeError as error:
             if "No available kernel" in str(error):
                 continue

@@ -457,7 +457,10 @@ typedef struct covey_attention_options {
 /* Computes `count` independent attentions, and stores no matrix of scores. Memory, streams, graphs,
  * repeatability and the checks on outputs are as for covey_gemm. On a GPU, either pass over a large
  * bias takes scratch memory: a byte for each 64 by 64 of its own elements. Decoding, in which few
- * queries see 512 keys or more, may take 136 KB for each multiprocessor, and one more launch. */
+ * queries see 512 keys or more, may take 136 KB for each multiprocessor, and one more launch.
+ * On Hopper, a single 16-bit problem of at least 64 queries and over 128 keys may run on copies of
+ * the arrays that TMA cannot load. Those take scratch too, with dims rounded up to a multiple of 8,
+ * and two more launches. */
 COVEY_API covey_status covey_attention(covey_context *context,
                                        const covey_attention_options *options,
                                        const covey_attention_problem *problems, int64_t count,
@@ -498,11 +501,11 @@ typedef struct covey_varlen_problem {
   covey_pages pages;
 } covey_varlen_problem;
 
-/* On a GPU this is one launch, and one more for over 2^20 keys, with no scratch memory. Decoding is
- * as for covey_attention, and beside prompts it takes a launch of its own. Offsets are bad as for
- * covey_gemm_ragged, and so is an entry of used_keys that is negative or passes its sequence's
- * keys. The CPU refuses them at once. A GPU reports them later, and fills all of out and lse with
- * NaN.
+/* On a GPU this is one launch, and one more for over 2^20 keys, with no scratch memory. Copies and
+ * decoding are as for covey_attention, and beside prompts decoding takes a launch of its own.
+ * Offsets are bad as for covey_gemm_ragged, and so is an entry of used_keys that is negative or
+ * passes its sequence's keys. The CPU refuses them at once. A GPU reports them later, and fills all
+ * of out and lse with NaN.
  *
  * The same goes for a paged sequence whose slots are not all within its row of the table. A used
  * entry that names no page is bad too. On a GPU it makes NaN of each row that sees one of its keys,
@@ -608,8 +611,8 @@ typedef struct covey_attention_gradients {
  * key and for a key that no query sees. Each weight, exp(s - lse), is kept within 0 and 1.
  *
  * On a GPU a call takes a few launches, and scratch memory: at most 4 (dim + 16) bytes for each
- * head of each query, and none for a problem of up to 128 keys that wants neither d_bias nor
- * d_sinks. */
+ * head of each query, and none for a problem of up to 128 keys, 512 queries and 32,768 heads of
+ * queries that wants neither d_bias nor d_sinks. Copies are as for covey_attention. */
 COVEY_API covey_status covey_attention_backward(covey_context *context,
                                                 const covey_attention_options *options,
                                                 const covey_attention_problem *problems,
@@ -949,7 +952,7 @@ COVEY_API const char *covey_kernel_name(const covey_context *context, covey_dtyp
 
 /* As covey_gemm_explain, covey_gemm_ragged_explain and covey_kernel_name, for attention. Blocks
  * that share a tile share out its keys. A packed batch's backward pass gets the kernel that its
- * `whole` gets. */
+ * `whole` gets, unless its average sequence is too short for that one. */
 COVEY_API covey_status covey_attention_explain(const covey_context *context,
                                                const covey_attention_options *options,
                                                const covey_attention_problem *problems,

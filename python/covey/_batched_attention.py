@@ -92,7 +92,7 @@ def batched_attention(
     """`attention`, with its options and errors, on a batch of sequences of one length.
 
     Args:
-        q, k, v: [batch, tokens, heads, dim] each, with any strides. They are never copied.
+        q, k, v: [batch, tokens, heads, dim] each, with any strides.
         alibi_slopes: [heads] or [batch, heads].
         bias: One tensor that broadcasts to [batch, heads, queries, keys].
         key_mask: Booleans, [batch, keys] or [1, keys]. False hides a key from all queries.

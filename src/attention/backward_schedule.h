@@ -18,10 +18,13 @@
 #include "attention/schedule.h"
 
 enum {
-  /* With up to this many keys, few tiles need a query's delta, and each works it out. */
+  /* With up to this many keys, few tiles need a query's delta, and each works it out. But one warp
+   * does that for all queries of a tile of keys, so those must be few too. */
   COVEY_KEYS_WITHOUT_SCRATCH = 128,
-  COVEY_HELPER_THREADS = 128, /* Of the kernels before and after. */
-  COVEY_HELPER_ROWS = 64      /* What a block of theirs takes at a time. */
+  COVEY_QUERIES_WITHOUT_SCRATCH = 512,
+  COVEY_ROWS_WITHOUT_SCRATCH = 1 << 15, /* With more heads of queries, a launch costs less. */
+  COVEY_HELPER_THREADS = 128,           /* Of the kernels before and after. */
+  COVEY_HELPER_ROWS = 64                /* What a block of theirs takes at a time. */
 };
 
 typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_backward_record {
@@ -31,7 +34,7 @@ typedef struct __attribute__((aligned(COVEY_TABLE_ALIGNMENT))) covey_backward_re
   covey_heads_input result;           /* The forward pass's out. */
   covey_input d_lse;
   void *deltas;  /* Scratch, heads by queries; or null. */
-  float *q_sums; /* Scratch, heads by queries by covey_q_sums_pitch; or null. */
+  float *q_sums; /* Scratch, as covey_q_sums_at says; or null. */
   double scale;
   /* As in covey_record_strides. */
   struct {
@@ -87,7 +90,15 @@ COVEY_INLINE covey_score_array covey_d_bias_of(const covey_attention_table *tabl
   return d_bias;
 }
 
-/* Within each 16, sums lie in the order that lanes hold them: 0 1 8 9, 2 3 10 11, and so on. */
+/* The sums of one head of one query. */
 COVEY_INLINE int covey_q_sums_pitch(int dim) { return (dim + 15) / 16 * 16; }
+
+/* Sums are heads by sixteens by queries by 16, so that those of a run of queries lie together.
+ * Within a 16 they are in the order that lanes hold them: 0 1 8 9, 2 3 10 11, and so on. */
+COVEY_INLINE float *covey_q_sums_at(const covey_backward_record *record, int32_t queries,
+                                    int64_t head, int sixteen, int32_t query) {
+  const int64_t run = head * (covey_q_sums_pitch(record->first.dim) / 16) + sixteen;
+  return record->q_sums + 16 * (run * queries + query);
+}
 
 #endif

@@ -88,6 +88,12 @@ static inline covey_heads_input covey_heads_as_input(covey_heads_output heads) {
   return input;
 }
 
+static inline covey_heads_output covey_heads_as_output(covey_heads_input heads) {
+  const covey_heads_output output = {(void *)heads.data, heads.token_stride, heads.head_stride,
+                                     heads.dim_stride};
+  return output;
+}
+
 /* The report on entry `at` of a packed batch's offsets, and on the sequence that ends there; or 0.
  * It holds if all earlier entries are good. */
 COVEY_INLINE uint64_t covey_packing_report(const covey_packing *packing, int64_t at) {

@@ -3,7 +3,12 @@
 #include "attention/choose_decode.h"
 #include "attention/score_arrays.h"
 
-enum { MOST_SEQUENCES_WITHOUT_SCRATCH = 16 };
+enum {
+  MOST_SEQUENCES_WITHOUT_SCRATCH = 16,
+  /* Those that an average query sees. With fewer, long tiles lose too much at their edges. */
+  LEAST_KEYS_OF_LONG_FORWARD = 1280,
+  LEAST_KEYS_OF_LONG_BACKWARD = 448
+};
 
 static covey_heads_input tidied(covey_heads_input given, int64_t tokens, int64_t heads,
                                 int64_t dim) {
@@ -19,6 +24,11 @@ static bool has_map(covey_heads_input heads, int64_t dim, int64_t member_stride)
   return dim > 0 && heads.dim_stride == 1 && covey_is_map_stride(heads.token_stride) &&
          (uintptr_t)heads.data % 16 == 0 &&
          (dim | heads.token_stride | heads.head_stride | member_stride) % 8 == 0;
+}
+
+bool covey_can_map(covey_heads_input given, int64_t tokens, int64_t heads, int64_t dim,
+                   int64_t member_stride) {
+  return has_map(tidied(given, tokens, heads, dim), dim, member_stride);
 }
 
 /* A caller who names a kernel gets it. */
@@ -51,21 +61,69 @@ static void set_pack(covey_attention_record *record, int64_t heads, int64_t grou
   record->band_tokens = (uint8_t)(COVEY_BAND_ROWS / pack);
 }
 
-/* The narrowest that takes the dim and is as wide as a forced one, or else the generic kernel. */
+/* By an average query of an average sequence. */
+static int64_t keys_seen(const covey_attention_call *call, const covey_attention_problem *p) {
+  const covey_mask mask = call->scores.mask;
+  const int64_t keys =
+      covey_min(p->keys / covey_sequences_of(call->packing), covey_mask_reach(mask));
+  return covey_mask_is_triangular(mask) ? keys / 2 : keys;
+}
+
+/* A packed batch of short sequences may hide a long one, which only a small batch can afford. */
+static bool needs_deltas(const covey_attention_call *call, const covey_attention_problem *p) {
+  const int64_t sequences =
+      covey_min(covey_sequences_of(call->packing), MOST_SEQUENCES_WITHOUT_SCRATCH);
+  return p->keys > COVEY_KEYS_WITHOUT_SCRATCH * sequences ||
+         p->queries > COVEY_QUERIES_WITHOUT_SCRATCH * sequences ||
+         covey_members_of(call) * p->queries * p->heads > COVEY_ROWS_WITHOUT_SCRATCH;
+}
+
+/* Going forward a long tile has three bands, and takes about as long as 2.5 of another's. That is
+ * lost again if its last wave is much emptier. */
+static bool is_long(const covey_attention_call *call, const covey_attention_problem *p,
+                    covey_gpu_facts gpu) {
+  if (keys_seen(call, p) <
+      (call->gradients ? LEAST_KEYS_OF_LONG_BACKWARD : LEAST_KEYS_OF_LONG_FORWARD))
+    return false;
+  if (call->gradients) return true;
+  const int64_t sequences = covey_sequences_of(call->packing), group = p->heads / p->kv_heads;
+  const int64_t bands = covey_ceil_div(p->queries / sequences * group, COVEY_BAND_ROWS);
+  const int64_t sets =
+      covey_min(sequences * covey_members_of(call) * call->count, gpu.multiprocessors) *
+      p->kv_heads;
+  return 5 * covey_ceil_div(sets * covey_ceil_div(bands, 3), gpu.multiprocessors) <
+         4 * covey_ceil_div(sets * covey_ceil_div(bands, 2), gpu.multiprocessors);
+}
+
+static bool suits(const covey_attention_call *call, const covey_attention_problem *p,
+                  covey_gpu_facts gpu, covey_attention_kernel kernel,
+                  covey_attention_kernel forced) {
+  /* Left padding can make a tile's keys start where no box of the bias can. */
+  if (kernel == COVEY_LEAN_MOD_64)
+    return !call->gradients && !call->paging && forced != COVEY_SCORE_MOD_64 &&
+           (!p->bias.data || (covey_maps_bias(call, p) && !covey_has_key_mask(call)));
+  if (!covey_is_narrow(kernel)) return true;
+  if (call->paging || covey_has_key_mask(call)) return false;
+  if (call->gradients ? !needs_deltas(call, p) : p->sinks != NULL) return false;
+  return kernel != COVEY_SM90_64_LONG || (call->kernel ? forced == kernel : is_long(call, p, gpu));
+}
+
+/* The narrowest that takes the dims and is as wide as a forced one, or else the generic kernel. */
 static covey_attention_kernel sm90_kernel_for(const covey_attention_call *call,
-                                              const covey_attention_problem *p) {
+                                              const covey_attention_problem *p,
+                                              covey_gpu_facts gpu) {
   const covey_attention_kernel forced = covey_forced_attention(call);
   const bool modifies = covey_needs_score_mod(call, p) || covey_is_score_mod(forced);
-  int64_t dim = p->dim > p->v_dim ? p->dim : p->v_dim;
-  if (call->kernel && dim < covey_attention_shape_of(COVEY_FORWARD, forced).dim)
-    dim = covey_attention_shape_of(COVEY_FORWARD, forced).dim;
-  /* Left padding can make a tile's keys start where no box of the bias can. */
-  const bool may_be_lean =
-      !call->gradients && !call->paging && forced != COVEY_SCORE_MOD_64 &&
-      (!p->bias.data || (covey_maps_bias(call, p) && !covey_has_key_mask(call)));
-  for (int kernel = may_be_lean ? COVEY_LEAN_MOD_64 : COVEY_SCORE_MOD_64; kernel >= 0; --kernel) {
-    if (covey_is_score_mod(kernel) == modifies &&
-        dim <= covey_attention_shape_of(COVEY_FORWARD, kernel).dim)
+  int64_t dim = p->dim, v_dim = p->v_dim;
+  if (call->kernel) {
+    const covey_attention_shape least = covey_attention_shape_of(COVEY_FORWARD, forced);
+    if (dim < least.dim) dim = least.dim;
+    if (v_dim < least.v_dim) v_dim = least.v_dim;
+  }
+  for (int kernel = modifies ? COVEY_LEAN_MOD_64 : COVEY_SM90_64_LONG;
+       kernel >= 0 && covey_is_score_mod(kernel) == modifies; --kernel) {
+    const covey_attention_shape shape = covey_attention_shape_of(COVEY_FORWARD, kernel);
+    if (dim <= shape.dim && v_dim <= shape.v_dim && suits(call, p, gpu, kernel, forced))
       return kernel;
   }
   return COVEY_GENERIC_ATTENTION;
@@ -125,7 +183,7 @@ static covey_attention_kernel choose(const covey_attention_call *call,
   const bool has_wide_bias = p->bias.data && call->scores.bias_dtype == COVEY_F64;
   if (!fits_sm90 || has_wide_bias || needs_two_levels(call, p->keys))
     return COVEY_GENERIC_ATTENTION;
-  const covey_attention_kernel kernel = sm90_kernel_for(call, p);
+  const covey_attention_kernel kernel = sm90_kernel_for(call, p, gpu);
   return kernel != COVEY_GENERIC_ATTENTION &&
                  covey_convert_scores_for_sm90(&call->scores, !covey_is_score_mod(kernel),
                                                &record->scores)
@@ -133,9 +191,9 @@ static covey_attention_kernel choose(const covey_attention_call *call,
              : COVEY_GENERIC_ATTENTION;
 }
 
-void covey_make_decode_record(const covey_attention_call *call,
-                              const covey_attention_problem *problem,
-                              covey_attention_record *record) {
+static void make_decode_record(const covey_attention_call *call,
+                               const covey_attention_problem *problem,
+                               covey_attention_record *record) {
   start_record(call, problem, record);
   const int rows = covey_decode_rows(call, problem);
   const int64_t group = problem->heads / problem->kv_heads;
@@ -153,11 +211,11 @@ void covey_make_decode_record(const covey_attention_call *call,
 
 covey_attention_kernel covey_choose_attention(const covey_attention_call *call,
                                               const covey_attention_problem *problem,
-                                              covey_gpu_facts gpu, covey_attention_record *record) {
+                                              covey_gpu_facts gpu, bool is_decoded,
+                                              covey_attention_record *record) {
   if (!covey_attention_has_output(problem)) return COVEY_NO_ATTENTION_KERNEL;
-  if (covey_decoded_queries(call, problem, gpu) != COVEY_DECODES_ALL)
-    return choose(call, problem, gpu, record);
-  covey_make_decode_record(call, problem, record);
+  if (!is_decoded) return choose(call, problem, gpu, record);
+  make_decode_record(call, problem, record);
   return COVEY_DECODE;
 }
 
@@ -171,11 +229,6 @@ covey_attention_kernel covey_choose_summary(const covey_attention_call *call,
       .members = covey_members_of(call)};
   set_pack(&record->first, problem->heads, 1, 1);
   return COVEY_GENERIC_ATTENTION;
-}
-
-static covey_heads_output output_of(covey_heads_input heads) {
-  return (covey_heads_output){(void *)heads.data, heads.token_stride, heads.head_stride,
-                              heads.dim_stride};
 }
 
 static uintptr_t take(uintptr_t *scratch, int64_t bytes) {
@@ -193,8 +246,8 @@ static void transpose(covey_backward_record *record, const covey_attention_probl
   record->second = r->v;
   r->k = q;
   r->v = d_out;
-  r->out = output_of(d_k);
-  record->second_gradient = output_of(d_v);
+  r->out = covey_heads_as_output(d_k);
+  record->second_gradient = covey_heads_as_output(d_v);
   r->queries = (int32_t)p->keys;
   r->keys = (int32_t)p->queries;
   set_pack(r, p->kv_heads, 1, 1);
@@ -205,11 +258,11 @@ static void transpose(covey_backward_record *record, const covey_attention_probl
  * three more passes over d_q's size, which pays only if a query sees enough keys. */
 static bool fusing_pays(const covey_attention_call *call, const covey_attention_problem *p,
                         covey_attention_kernel kernel) {
-  const covey_mask mask = call->scores.mask;
-  const int64_t keys =
-      covey_min(p->keys / covey_sequences_of(call->packing), covey_mask_reach(mask));
-  const int64_t seen = covey_mask_is_triangular(mask) ? keys / 2 : keys;
-  return (kernel == COVEY_SM90_128 && keys >= 3072) || (kernel == COVEY_SM90_64 && seen >= 448) ||
+  const int64_t seen = keys_seen(call, p);
+  /* Most of a packed batch's work is in sequences that are longer than the average. */
+  if (kernel == COVEY_SM90_128 || kernel == COVEY_SM90_96)
+    return seen >= (call->packing ? 640 : 1024);
+  return (kernel == COVEY_SM90_64_LONG && seen >= LEAST_KEYS_OF_LONG_BACKWARD) ||
          (kernel == COVEY_SCORE_MOD_64 && seen >= 256);
 }
 
@@ -244,14 +297,11 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
       pass == COVEY_BIAS_GRADIENT)
     set_pack(r, p->heads, p->heads / p->kv_heads, 1);
   record->result = covey_heads_as_input(r->out);
-  r->out = output_of(d_q);
+  r->out = covey_heads_as_output(d_q);
 
   const int64_t rows = covey_members_of(call) * p->queries * p->heads;
-  /* A packed batch of short sequences may hide a long one, which only a small batch can afford. */
-  const int64_t short_sequences =
-      covey_min(covey_sequences_of(call->packing), MOST_SEQUENCES_WITHOUT_SCRATCH);
   const bool has_deltas = covey_has_bias_gradient(p, g) || (g->d_sinks && rows > 0) ||
-                          (has_scores && p->keys > COVEY_KEYS_WITHOUT_SCRATCH * short_sequences);
+                          (has_scores && needs_deltas(call, p));
   /* The fused kernel cannot keep out the NaN of first keys that no query sees. */
   const bool sees_first_key =
       covey_mask_shows_first_key(call->scores.mask) && !covey_has_key_mask(call);
@@ -283,6 +333,22 @@ covey_attention_kernel covey_choose_backward(const covey_attention_call *call, i
     record->strides.second = members->v;
     record->strides.second_gradient = members->d_v;
     r->head_sets *= covey_pieces_of(pass, kernel);
+  }
+  return kernel;
+}
+
+covey_attention_kernel covey_kernel_of(const covey_attention_call *call, int64_t index,
+                                       covey_gpu_facts gpu) {
+  covey_backward_record record;
+  const covey_attention_problem *p = &call->problems[index];
+  if (!call->gradients)
+    return covey_choose_attention(
+        call, p, gpu, covey_decoded_queries(call, p, gpu) == COVEY_DECODES_ALL, &record.first);
+  covey_attention_kernel kernel = COVEY_NO_ATTENTION_KERNEL;
+  for (covey_attention_pass pass = COVEY_ALL_GRADIENTS;
+       pass <= COVEY_QUERY_GRADIENT && kernel == COVEY_NO_ATTENTION_KERNEL; ++pass) {
+    uintptr_t scratch = 0;
+    kernel = covey_choose_backward(call, index, pass, gpu, &scratch, &record);
   }
   return kernel;
 }

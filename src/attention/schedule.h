@@ -9,6 +9,7 @@
 #define COVEY_ATTENTION_SCHEDULE_H
 
 #include "attention/call.h"
+#include "attention/tiles.h"
 #include "gemm/table.h"
 
 typedef enum covey_attention_kernel {
@@ -17,6 +18,13 @@ typedef enum covey_attention_kernel {
 
 COVEY_CONSTANT bool covey_is_score_mod(covey_attention_kernel kernel) {
   return kernel >= COVEY_SCORE_MOD_256 && kernel <= COVEY_LEAN_MOD_64;
+}
+
+/* Whether the tile leaves some calls to a wider one: those with extras, and backward passes that
+ * are too short for deltas in scratch. */
+COVEY_CONSTANT bool covey_is_narrow(covey_attention_kernel kernel) {
+  return kernel == COVEY_SM90_192 || kernel == COVEY_SM90_192_128 || kernel == COVEY_SM90_96 ||
+         kernel == COVEY_SM90_64_LONG;
 }
 
 /* In the order of launch. A problem has either ALL_GRADIENTS and ROUNDING, or KEY_GRADIENTS
@@ -43,11 +51,10 @@ COVEY_CONSTANT bool covey_rows_are_keys(covey_attention_pass pass) {
   return pass == COVEY_ALL_GRADIENTS || pass == COVEY_KEY_GRADIENTS;
 }
 
-/* Two whole gradients of dim 256 would not fit the registers, so each half is a tile of its own. */
+/* Two whole gradients of dim 256 would not fit the registers, so with score_mod each half is a tile
+ * of its own. */
 COVEY_CONSTANT int covey_pieces_of(covey_attention_pass pass, covey_attention_kernel kernel) {
-  return covey_rows_are_keys(pass) && (kernel == COVEY_SM90_256 || kernel == COVEY_SCORE_MOD_256)
-             ? 2
-             : 1;
+  return covey_rows_are_keys(pass) && kernel == COVEY_SCORE_MOD_256 ? 2 : 1;
 }
 
 /* A kernel's extras are none, or key masks and sinks, or sinks and paged keys. */
@@ -69,28 +76,26 @@ enum {
   COVEY_MOST_TOKENS_IN_ONE_LEVEL = 1 << 20
 };
 
-/* How a kernel cuts up its work, and what it needs for that. */
-typedef struct covey_attention_shape {
-  int dim;   /* The most that it takes. */
-  int bands; /* Of a tile. */
-  int keys;  /* Of a step. */
-  int threads, shared_bytes;
-  int blocks_per_multiprocessor;
-} covey_attention_shape;
+/* C would build a table that is not static at each call, and C++17 allows none that is. */
+#ifdef __cplusplus
+#define COVEY_LOCAL_TABLE const
+#else
+#define COVEY_LOCAL_TABLE static const
+#endif
 
-#define COVEY_PASS_FIELDS(bands, keys, threads, shared_kb, blocks)                                 \
-  bands, keys, threads, (shared_kb) * 1024, blocks
-#define COVEY_FORWARD_SHAPE(tile, name, dim, forward, backward) {dim, COVEY_PASS_FIELDS forward},
-#define COVEY_BACKWARD_SHAPE(tile, name, dim, forward, backward) {dim, COVEY_PASS_FIELDS backward},
+#define COVEY_SHAPES_OF_TILE(tile, name, dim, v_dim, forward, queries, keys, fused)                \
+  {{dim, v_dim, forward}, {dim, v_dim, queries}, {dim, v_dim, keys}, {dim, v_dim, fused}},
 
+/* A helper has the shape of the pass for d_q. Without bands, the tile has no such pass. */
 COVEY_CONSTANT covey_attention_shape covey_attention_shape_of(covey_attention_pass pass,
                                                               covey_attention_kernel kernel) {
-  const covey_attention_shape shapes[] = {COVEY_ATTENTION_TILES(COVEY_FORWARD_SHAPE)};
-  const covey_attention_shape backward[] = {COVEY_ATTENTION_TILES(COVEY_BACKWARD_SHAPE)};
-  covey_attention_shape shape = pass == COVEY_FORWARD ? shapes[kernel] : backward[kernel];
-  /* Beside two gradients, score_mod has registers for only half a step. */
-  if (kernel == COVEY_SCORE_MOD_128 && covey_rows_are_keys(pass)) shape.keys /= 2;
-  return shape;
+  COVEY_LOCAL_TABLE covey_attention_shape shapes[][4] = {
+      COVEY_ATTENTION_TILES(COVEY_SHAPES_OF_TILE)};
+  const int place = pass == COVEY_FORWARD         ? 0
+                    : pass == COVEY_KEY_GRADIENTS ? 2
+                    : pass == COVEY_ALL_GRADIENTS ? 3
+                                                  : 1;
+  return shapes[kernel][place];
 }
 
 static inline bool covey_is_map_stride(int64_t stride) {

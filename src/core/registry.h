@@ -17,24 +17,6 @@
   X(COVEY_GENERIC_STRIDED, "general_strided", 64,  64)    \
   X(COVEY_GENERIC_32X32,   "general_32x32",   32,  32)
 
-/* Attention's tiles: X(enumerator, public name, most dim, forward, backward). A pass is
- * (bands of a tile, keys of a step, threads, KB of shared memory, blocks on a multiprocessor).
- * At dim 64 the exponentials take as long as the products. Four warpgroups on a multiprocessor
- * overlap the two, and hide each other's starts and ends on short sequences. The score_mod tiles
- * also have a bias, ALiBi and dropout. The lean one, for the forward pass alone, lacks the registers
- * for a bias that TMA cannot load. The decode kernel has no backward pass, and its steps follow
- * the dims. */
-#define COVEY_ATTENTION_TILES(X)                                                                        \
-  X(COVEY_SM90_256,          "hopper_256",           256, (2, 64,  384, 227, 1), (2, 32, 384, 227, 1))  \
-  X(COVEY_SM90_128,          "hopper_128",           128, (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
-  X(COVEY_SM90_64,           "hopper_64",            64,  (2, 64,  320, 99,  2), (2, 64, 384, 227, 1))  \
-  X(COVEY_SCORE_MOD_256,     "hopper_256_score_mod", 256, (2, 64,  384, 227, 1), (2, 32, 384, 227, 1))  \
-  X(COVEY_SCORE_MOD_128,     "hopper_128_score_mod", 128, (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
-  X(COVEY_SCORE_MOD_64,      "hopper_64_score_mod",  64,  (2, 128, 384, 227, 1), (2, 64, 384, 227, 1))  \
-  X(COVEY_LEAN_MOD_64,       "hopper_64_lean_mod",   64,  (2, 64,  320, 112, 2), (2, 64, 384, 227, 1))  \
-  X(COVEY_GENERIC_ATTENTION, "general",              512, (1, 64,  128, 64,  2), (1, 64, 128, 96,  2))  \
-  X(COVEY_DECODE,            "decode",               512, (1, 64,  128, 96,  2), (1, 64, 128, 96,  2))
-
 #define COVEY_TILE_ENUMERATOR(enumerator, ...) enumerator,
 #define COVEY_TILE_NAME(enumerator, name, ...) name,
 
@@ -64,9 +46,12 @@
   X(attention_rounding,         "attention/helpers.cu",          ANY,  HALVES, "0")         \
   X(attention_sm90,             "attention/sm90.cu",             SM90, HALVES, "0")         \
   X(attention_sm90_paged,       "attention/sm90.cu",             SM90, HALVES, "0")         \
-  X(attention_sm90_backward,    "attention/sm90_backward.cu",    SM90, HALVES, "256,512")   \
+  X(attention_sm90_backward,    "attention/sm90_backward.cu",    SM90, HALVES, "256,512,1024") \
+  X(attention_narrow,           "attention/sm90.cu",             SM90, HALVES, "0")         \
+  X(attention_narrow_backward,  "attention/sm90_backward.cu",    SM90, HALVES, "256,384,640,768") \
   X(attention_mod,              "attention/sm90.cu",             SM90, HALVES, "0")         \
   X(attention_mod_backward,     "attention/sm90_backward.cu",    SM90, HALVES, "256,512")   \
+  X(repack,                     "attention/repack.cu",           SM90, NONE,   "0")         \
   X(append,                     "attention/append.cu",           ANY,  NONE,   "0")         \
   X(quantize_strided,           "quantize/strided.cu",           ANY,  NONE,   "0")         \
   X(quantize_tiles,             "quantize/tiles.cu",             ANY,  NARROW, "0")         \
@@ -186,8 +171,18 @@
 #define COVEY_KERNELS_attention_sm90_backward(X)                                      \
   COVEY_EACH_DIM(COVEY_BACKWARD_ROWS, X, , COVEY_SM90, false)                         \
   COVEY_EACH_DIM(COVEY_BACKWARD_ROWS, X, _extras, COVEY_SM90, true)                   \
-  COVEY_BACKWARD_ROW(X, attention_hopper_64,  ALL_GRADIENTS, COVEY_SM90_64,  false)   \
   COVEY_BACKWARD_ROW(X, attention_hopper_128, ALL_GRADIENTS, COVEY_SM90_128, false)
+/* These tiles have no extras and no pages: a wider one takes such calls. */
+#define COVEY_EACH_NARROW_TILE(ROWS, X)                         \
+  ROWS(X, attention_hopper_64_long, COVEY_SM90_64_LONG, false)  \
+  ROWS(X, attention_hopper_96,      COVEY_SM90_96,      false)  \
+  ROWS(X, attention_hopper_192_128, COVEY_SM90_192_128, false)  \
+  ROWS(X, attention_hopper_192,     COVEY_SM90_192,     false)
+#define COVEY_KERNELS_attention_narrow(X) COVEY_EACH_NARROW_TILE(COVEY_FORWARD_ROWS, X)
+#define COVEY_KERNELS_attention_narrow_backward(X)                                          \
+  COVEY_EACH_NARROW_TILE(COVEY_BACKWARD_ROWS, X)                                            \
+  COVEY_BACKWARD_ROW(X, attention_hopper_64_long, ALL_GRADIENTS, COVEY_SM90_64_LONG, false) \
+  COVEY_BACKWARD_ROW(X, attention_hopper_96,      ALL_GRADIENTS, COVEY_SM90_96,      false)
 #define COVEY_KERNELS_attention_mod(X)                                      \
   COVEY_EACH_DIM(COVEY_FORWARD_ROWS, X, _score_mod, COVEY_SCORE_MOD, true)  \
   COVEY_FORWARD_ROWS(X, attention_hopper_64_lean_mod, COVEY_LEAN_MOD_64, true)
@@ -200,8 +195,10 @@
   COVEY_KERNELS_attention_bias_gradient(X) COVEY_KERNELS_attention_sm90_paged(X)  \
   COVEY_KERNELS_attention_helpers(X) COVEY_KERNELS_attention_rounding(X)          \
   COVEY_KERNELS_attention_sm90(X) COVEY_KERNELS_attention_sm90_backward(X)        \
+  COVEY_KERNELS_attention_narrow(X) COVEY_KERNELS_attention_narrow_backward(X)    \
   COVEY_KERNELS_attention_mod(X) COVEY_KERNELS_attention_mod_backward(X)
 
+#define COVEY_KERNELS_repack(X) X(repack, heads, COVEY_REPACK_THREADS, 0, sizeof(covey_repacking), )
 #define COVEY_KERNELS_append(X) X(append, to_pages, COVEY_APPEND_THREADS, 0, sizeof(covey_append), )
 
 #define COVEY_KERNELS_quantize_strided(X) \

@@ -1,6 +1,7 @@
 /* Attention on a GPU: records and tensor maps travel in the kernels' parameters. */
 #include "attention/choose.h"
 #include "attention/choose_decode.h"
+#include "attention/repack.h"
 #include "attention/score_arrays.h"
 #include "cuda/calls.h"
 #include "cuda/context.h"
@@ -20,7 +21,8 @@ typedef struct batch {
   covey_attention_pass pass;
   covey_attention_kernel kernel;
   int32_t records, maps;
-  uint8_t decoded_queries; /* As in the record. */
+  const covey_attention_problem *first_decoded; /* Of those that the decode kernel takes whole. */
+  uint8_t decoded_queries;                      /* As in the record. */
   bool has_arrays, follows, redoes_long, takes_decoded;
   covey_heads_layout layouts[MOST_MAPS];
   union {
@@ -96,9 +98,9 @@ static const covey_kernel *loaded_kernel(const batch *b, uint32_t table_bytes) {
                                       COVEY_ATTENTION_KERNELS(KERNEL_ID)};
   const bool is_forward = b->pass == COVEY_FORWARD;
   const bool is_large = is_forward && table_bytes > COVEY_SMALL_ATTENTION_TABLE;
-  /* Sinks reach the backward pass through lse alone. */
   const bool has_extras =
-      b->kernel > COVEY_SM90_64 || (is_forward ? b->has_arrays : b->table.has_key_mask);
+      b->kernel >= COVEY_SCORE_MOD_256 ||
+      (!covey_is_narrow(b->kernel) && (is_forward ? b->has_arrays : b->table.has_key_mask));
   const int extras = b->call->paging && b->kernel != COVEY_DECODE ? COVEY_WITH_PAGES : has_extras;
   return &b->context->kernels.all[b->call->dtype][ids[b->pass][b->kernel][is_large][extras]];
 }
@@ -162,12 +164,13 @@ static bool is_full(const batch *b) {
 
 static covey_attention_kernel choose_forward(const batch *b, const covey_attention_problem *problem,
                                              covey_attention_record *record) {
-  covey_attention_kernel kernel = COVEY_DECODE;
-  if (b->takes_decoded) {
-    covey_make_decode_record(b->call, problem, record);
-  } else {
-    kernel = covey_choose_attention(b->call, problem, b->context->gpu, record);
-  }
+  const covey_attention_call *call = b->call;
+  const covey_gpu_facts gpu = b->context->gpu;
+  const bool is_decoded = b->takes_decoded || problem == b->first_decoded ||
+                          (b->first_decoded && problem > b->first_decoded &&
+                           covey_decoded_queries(call, problem, gpu) > 0);
+  const covey_attention_kernel kernel =
+      covey_choose_attention(call, problem, gpu, is_decoded, record);
   record->decoded_queries = b->decoded_queries;
   return kernel;
 }
@@ -215,20 +218,6 @@ static covey_status launch_pass(batch *b) {
   return COVEY_OK;
 }
 
-static covey_attention_kernel kernel_of(const covey_attention_call *call, int64_t index,
-                                        covey_gpu_facts gpu) {
-  covey_backward_record record;
-  if (!call->gradients)
-    return covey_choose_attention(call, &call->problems[index], gpu, &record.first);
-  covey_attention_kernel kernel = COVEY_NO_ATTENTION_KERNEL;
-  for (covey_attention_pass pass = COVEY_ALL_GRADIENTS;
-       pass <= COVEY_QUERY_GRADIENT && kernel == COVEY_NO_ATTENTION_KERNEL; ++pass) {
-    uintptr_t scratch = 0;
-    kernel = covey_choose_backward(call, index, pass, gpu, &scratch, &record);
-  }
-  return kernel;
-}
-
 /* A packed batch may hide a sequence that is too long for the sm90 kernel that it got. The
  * generic kernel then looks for such sequences, and overwrites their results. */
 static covey_status redo_long_sequences(batch *b, covey_attention_pass pass) {
@@ -236,7 +225,7 @@ static covey_status redo_long_sequences(batch *b, covey_attention_pass pass) {
   if (!call->packing) return COVEY_OK;
   const int64_t summed = covey_rows_are_keys(pass) ? call->problems->queries : call->problems->keys;
   if (!covey_is_too_long_for_sm90(call, summed) ||
-      kernel_of(call, 0, b->context->gpu) >= COVEY_GENERIC_ATTENTION)
+      covey_kernel_of(call, 0, b->context->gpu) >= COVEY_GENERIC_ATTENTION)
     return COVEY_OK;
   covey_attention_call generic = *call;
   generic.kernel = covey_attention_name(COVEY_GENERIC_ATTENTION);
@@ -277,6 +266,24 @@ static covey_status launch_all(batch *b) {
   return b->call->gradients ? launch_backward(b) : launch_forward(b);
 }
 
+static covey_status launch_repacking(const batch *b, covey_repacking *launch) {
+  enum { MOST_BLOCKS = 1 << 14 };
+  if (launch->count == 0) return COVEY_OK;
+  uint32_t chunks = 0;
+  for (int32_t at = 0; at < launch->count; ++at)
+    if (launch->arrays[at].chunks > chunks) chunks = launch->arrays[at].chunks;
+  const int64_t each = covey_min(covey_ceil_div(chunks, COVEY_REPACK_THREADS), MOST_BLOCKS);
+  return covey_launch_kernel(b->context->driver,
+                             covey_shared_kernel(&b->context->kernels, COVEY_KERNEL_repack_heads),
+                             (uint32_t)(each * launch->count), launch, b->stream);
+}
+
+static covey_status launch_repacked(batch *b, covey_repacked_call *repacked) {
+  COVEY_TRY(launch_repacking(b, &repacked->inputs));
+  COVEY_TRY(launch_all(b));
+  return launch_repacking(b, &repacked->outputs);
+}
+
 /* A table with room for the record of a batch, packed or not. */
 typedef struct table_of_one {
   covey_attention_table table;
@@ -286,7 +293,7 @@ typedef struct table_of_one {
 /* The most blocks of the decode kernel that share a tile's keys, in such a batch. */
 static uint32_t decoded_parts(const covey_attention_call *call, covey_gpu_facts gpu) {
   table_of_one one;
-  covey_make_decode_record(call, call->problems, &one.record);
+  (void)covey_choose_attention(call, call->problems, gpu, true, &one.record);
   (void)covey_plan_attention(call, gpu, COVEY_FORWARD, COVEY_DECODE, &one.table, 1, false);
   const covey_decode_plan plan = covey_plan_decode(call, gpu, &one.table, 1);
   return plan.share ? 0 : plan.teams;
@@ -296,8 +303,10 @@ static uint32_t decoded_parts(const covey_attention_call *call, covey_gpu_facts 
 static size_t prepare_decoding(batch *b) {
   const covey_attention_call *call = b->call;
   int32_t queries = 0;
-  for (int64_t index = 0; index < call->count && queries == 0; ++index)
+  for (int64_t index = 0; index < call->count && queries == 0; ++index) {
     queries = covey_decoded_queries(call, &call->problems[index], b->context->gpu);
+    if (queries == COVEY_DECODES_ALL) b->first_decoded = &call->problems[index];
+  }
   if (queries != COVEY_DECODES_ALL) b->decoded_queries = (uint8_t)queries;
   if (queries == 0 || (call->batch && decoded_parts(call, b->context->gpu) == 0)) return 0;
   return covey_decode_scratch_bytes(b->context->gpu);
@@ -308,7 +317,10 @@ covey_status covey_cuda_attention(covey_context *base, const covey_attention_cal
   batch b; /* Clearing all of it would take a microsecond. */
   memset(&b, 0, offsetof(batch, layouts));
   b.context = (covey_cuda_context *)base;
-  b.call = call;
+  covey_repacked_call repacked;
+  const size_t copy_bytes = covey_repack(call, b.context->gpu, COVEY_ANY_SCRATCH, &repacked);
+  const covey_attention_call *given = call;
+  b.call = call = copy_bytes ? &repacked.call : given;
   b.stream = stream;
   b.has_arrays = covey_has_score_arrays(call);
   uintptr_t backward_bytes = 0, summary_bytes = 0;
@@ -322,16 +334,20 @@ covey_status covey_cuda_attention(covey_context *base, const covey_attention_cal
   const size_t pass_bytes = call->gradients ? backward_bytes : prepare_decoding(&b);
 
   covey_scope scope;
-  if (pass_bytes + summary_bytes == 0) {
+  const size_t bytes = copy_bytes + pass_bytes + summary_bytes;
+  if (bytes == 0) {
     COVEY_TRY(covey_enter(b.context, &scope));
     return covey_leave(&scope, launch_all(&b));
   }
   COVEY_TRY(covey_enter_relaxed(b.context, &scope));
-  covey_status status =
-      covey_allocate_scratch(b.context, pass_bytes + summary_bytes, stream, &b.scratch);
+  char *scratch = NULL;
+  covey_status status = covey_allocate_scratch(b.context, bytes, stream, &scratch);
   if (status == COVEY_OK) {
+    b.scratch = scratch + copy_bytes;
     if (summary_bytes) b.summaries = b.scratch + pass_bytes;
-    status = covey_release_scratch(b.context, b.scratch, stream, launch_all(&b));
+    if (copy_bytes) (void)covey_repack(given, b.context->gpu, (uintptr_t)scratch, &repacked);
+    status = covey_release_scratch(b.context, scratch, stream,
+                                   copy_bytes ? launch_repacked(&b, &repacked) : launch_all(&b));
   }
   return covey_leave(&scope, status);
 }
@@ -340,15 +356,16 @@ covey_status covey_cuda_explain_attention(const covey_context *base,
                                           const covey_attention_call *call, const char **kernels,
                                           int32_t *split_kv) {
   const covey_gpu_facts gpu = ((const covey_cuda_context *)base)->gpu;
+  covey_repacked_call repacked;
+  if (covey_repack(call, gpu, COVEY_ANY_SCRATCH, &repacked)) call = &repacked.call;
   table_of_one one;
   for (int64_t index = 0; index < call->count; ++index) {
-    const covey_attention_kernel kernel =
-        call->gradients ? kernel_of(call, index, gpu)
-                        : covey_choose_attention(call, &call->problems[index], gpu, &one.record);
+    const covey_attention_kernel kernel = covey_kernel_of(call, index, gpu);
     kernels[index] =
         kernel == COVEY_NO_ATTENTION_KERNEL ? COVEY_NO_KERNEL : covey_attention_name(kernel);
     if (!(call->packing || call->batch) || call->gradients || kernel == COVEY_NO_ATTENTION_KERNEL)
       continue;
+    (void)covey_choose_attention(call, call->problems, gpu, kernel == COVEY_DECODE, &one.record);
     (void)covey_plan_attention(call, gpu, COVEY_FORWARD, kernel, &one.table, 1, false);
     const uint32_t parts =
         covey_decoded_queries(call, call->problems, gpu) ? decoded_parts(call, gpu) : 0;

@@ -6,6 +6,7 @@
 #include "attention/append.h"
 #include "attention/backward_schedule.h"
 #include "attention/decode_schedule.h"
+#include "attention/repack.h"
 #include "core/error.h"
 #include "gemm/quantized_schedule.h"
 #include "gemm/resident.h"

@@ -44,7 +44,8 @@ function(add_variant name base changed)
   add_dependencies(racecheck_programs test_every_kernel_${name})
 endfunction()
 
-add_variant(all_lanes ${fatbin_folder} "^attention_(sm90|mod)|(quantized|fp8)_sm90|gated_(quantized|fp8)"
+add_variant(all_lanes ${fatbin_folder}
+  "^attention_(sm90|narrow|mod)|(quantized|fp8)_sm90|gated_(quantized|fp8)"
   -DCOVEY_ALL_LANES_ARRIVE)
 add_variant(planted_race ${CMAKE_CURRENT_BINARY_DIR}/all_lanes "^attention_sm90_bf16"
   -DCOVEY_ALL_LANES_ARRIVE -include ${CMAKE_CURRENT_SOURCE_DIR}/planted_race.cuh)

@@ -70,7 +70,8 @@ struct BackwardStep {
       if (first == 0) meanwhile();
       await_loads();
       if (!has_rows()) continue;
-      add_scores(scores, rows(0), top(), columns(0), length(0, first));
+      add_scores(scores, rows(0), top(), columns(0), length(0, first),
+                 operands.table.rows_are_keys);
       if (wants_slopes) add_scores(slopes, rows(1), top(), columns(1), length(1, first));
     }
   }

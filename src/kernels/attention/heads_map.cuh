@@ -46,8 +46,8 @@ struct MappedTokens {
     ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, box, map, corner, landed);
   }
 
-  DEVICE void load_band(void *box, int panel, int token, uint64_t *landed) const {
-    const int32_t corner[] = {PANEL_DIM * panel, 0, first + token, place[0], place[1]};
+  DEVICE void load_band(void *box, int element, int token, uint64_t *landed) const {
+    const int32_t corner[] = {element, 0, first + token, place[0], place[1]};
     ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, box, map, corner, landed);
   }
 

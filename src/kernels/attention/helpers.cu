@@ -119,10 +119,10 @@ DEVICE void for_all_rows(const covey_attention_table &table, Work work) {
   });
 }
 
-DEVICE float4 *q_sums_of(Operands operands, int token, int head) {
-  const int64_t row = operands.scratch_head(head) * operands.record.queries + token;
-  return reinterpret_cast<float4 *>(in_global_memory(operands.backward().q_sums) +
-                                    row * covey_q_sums_pitch(operands.record.dim));
+/* A query's sums of the 16 elements from 16 * `sixteen` on. */
+DEVICE float4 *q_sums_of(Operands operands, int token, int head, int sixteen) {
+  return reinterpret_cast<float4 *>(in_global_memory(covey_q_sums_at(
+      &operands.backward(), operands.record.queries, operands.scratch_head(head), sixteen, token)));
 }
 
 /* As the output of a query that sees no key is. */
@@ -161,7 +161,7 @@ DEVICE void find_deltas(Operands operands, int first, int head) {
           delta_of(operands, dots[at], {token, head, true});
     if (!record.q_sums) continue;
     for (int four = lane; 4 * four < covey_q_sums_pitch(record.first.dim); four += ROW_LANES)
-      q_sums_of(operands, token, head)[four] = {};
+      q_sums_of(operands, token, head, four / 4)[four % 4] = {};
   }
 }
 
@@ -179,7 +179,7 @@ DEVICE void round_q_sums(Operands operands, int first, int head) {
     uint32_t pairs[2][4];
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
-      const float4 sums = q_sums_of(operands, token, head)[4 * sixteen + at];
+      const float4 sums = q_sums_of(operands, token, head, sixteen)[at];
       pairs[0][at] = round_pair<Element>(scale * sums.x, scale * sums.y);
       pairs[1][at] = round_pair<Element>(scale * sums.z, scale * sums.w);
     }

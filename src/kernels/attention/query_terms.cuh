@@ -82,8 +82,9 @@ DEVICE QueryTerms<Accum> lse_terms(Operands operands, bool rows_are_keys, Row qu
 }
 
 /* The terms of COUNT queries, of which query_at(i) gives each, with its token counted from the
- * record's first. Zeros for one that does not exist. */
-template <class Element, int COUNT, class QueryAt>
+ * record's first. Zeros for one that does not exist. HAS_DELTAS if those are sure to be in scratch.
+ */
+template <class Element, int COUNT, bool HAS_DELTAS = false, class QueryAt>
 DEVICE void read_terms(QueryTerms<Accumulator<Element>> *terms, Operands operands,
                        bool rows_are_keys, QueryAt query_at) {
   using Accum = Accumulator<Element>;
@@ -96,18 +97,20 @@ DEVICE void read_terms(QueryTerms<Accumulator<Element>> *terms, Operands operand
     const Row query = query_at(at);
     terms[at] = lse_terms<Accum>(operands, rows_are_keys, query);
     terms[at].delta =
-        query.exists && deltas
+        query.exists && (HAS_DELTAS || deltas)
             ? in_global_memory(deltas)[operands.scratch_head(query.head) * queries + query.token]
             : 0;
   }
-  if (deltas) return;
+  if constexpr (!HAS_DELTAS) {
+    if (deltas) return;
 #pragma unroll
-  for (int at = 0; at < COUNT; ++at) {
-    const Row query = query_at(at);
-    if (!query.exists) continue;
-    Accum dot;
-    dot_parts<Element, 1, 1>(&dot, operands, rows_are_keys ? operands.columns(1) : operands.rows(1),
-                             query, 1, 0);
-    terms[at].delta = delta_of(operands, dot, query);
+    for (int at = 0; at < COUNT; ++at) {
+      const Row query = query_at(at);
+      if (!query.exists) continue;
+      Accum dot;
+      dot_parts<Element, 1, 1>(&dot, operands,
+                               rows_are_keys ? operands.columns(1) : operands.rows(1), query, 1, 0);
+      terms[at].delta = delta_of(operands, dot, query);
+    }
   }
 }

@@ -16,10 +16,13 @@ struct RowMasks {
   bool keeps_own = false;        /* For kernels that have the registers. */
   covey_key_range own[2] = {seen_by(lane_index() / 4), seen_by(lane_index() / 4 + 8)};
   /* The keys that need no hiding from any of the warp's rows. */
-  covey_key_range common = {
-      from_lane(own[1].first, 31),
-      min(min(from_lane(own[0].end, 0), has_gaps_in_columns() ? 0 : COVEY_ALL_KEYS),
-          hides_spare_rows ? from_lane(own[1].end, 31) : COVEY_ALL_KEYS)};
+  covey_key_range common = {from_lane(own[1].first, 31), common_end()};
+
+  DEVICE int common_end() const {
+    int end = from_lane(own[0].end, 0);
+    if (hides_spare_rows) end = min(end, from_lane(own[1].end, 31));
+    return has_gaps_in_columns() ? 0 : end;
+  }
 
   DEVICE Operands operands() const { return {table, record, tile.sequence.number}; }
   DEVICE bool has_gaps_in_columns() const { return has_extras && !rows_are_keys && tile.has_gaps; }
@@ -62,34 +65,34 @@ struct RowMasks {
     return key >= common.first && key + count <= common.end;
   }
 
-  /* The scores are those of COUNT * 2 keys from `key` on. */
+  /* The scores are those of COUNT * 2 keys from `key` on. For weights, `hidden` is 0. */
   template <int COUNT, class Accum>
-  DEVICE void hide(Accum *scores, int key) const {
+  DEVICE void hide(Accum *scores, int key, Accum hidden = MINUS_INFINITY<Accum>) const {
     if (all_see(key, 2 * COUNT)) return;
-    if (__builtin_expect(has_gaps_in_columns(), false)) hide_gaps<COUNT>(scores, key);
+    if (__builtin_expect(has_gaps_in_columns(), false)) hide_gaps<COUNT>(scores, key, hidden);
     const int own_key = key + lane_index() % 4 * 2;
     const covey_key_range seen[2] = {seen_by_own(0), seen_by_own(1)};
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) {
-      if (column_of(at) >= seen[half_of(at)].end - own_key) scores[at] = MINUS_INFINITY<Accum>;
+      if (column_of(at) >= seen[half_of(at)].end - own_key) scores[at] = hidden;
     }
     if (key >= common.first) return;
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) {
-      if (column_of(at) < seen[half_of(at)].first - own_key) scores[at] = MINUS_INFINITY<Accum>;
+      if (column_of(at) < seen[half_of(at)].first - own_key) scores[at] = hidden;
     }
   }
 
   template <int COUNT, class Accum>
-  DEVICE void hide_gaps(Accum *scores, int key) const {
+  DEVICE void hide_gaps(Accum *scores, int key, Accum hidden) const {
 #pragma unroll
     for (int first = 0; first < COUNT; first += 16) {
       const int column = key + 2 * first + lane_index();
       const bool shows = column < tile.keys.end && KeyMask{table, tile}.shows(column);
       const uint32_t shown = __ballot_sync(ALL_LANES, shows) >> (lane_index() % 4 * 2);
 #pragma unroll
-      for (int at = 0; at < min(16, COUNT); ++at) {
-        if (!(shown >> column_of(at) & 1)) scores[first + at] = MINUS_INFINITY<Accum>;
+      for (int at = 0; at < min(16, COUNT - first); ++at) {
+        if (!(shown >> column_of(at) & 1)) scores[first + at] = hidden;
       }
     }
   }

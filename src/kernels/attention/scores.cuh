@@ -195,16 +195,21 @@ private:
  * Otherwise the softmax scales them, in an instruction that it needs anyway. */
 template <bool LOWERS = false>
 struct Sm90Scores {
-  const RowMasks masks;
+  RowMasks masks;
   const f32 log2_factor = masks.record.scores.sm90.factor;
   const f32 cap_scale = masks.record.scores.sm90.cap_scale; /* 0 without a softcap. */
 
   /* What a score is multiplied by on its way into an exponent. */
   DEVICE f32 softmax_factor() const { return LOWERS ? 1 : log2_factor; }
 
-  template <int COUNT>
+  /* Whether a step of `count` keys has nothing for the warp to cap or hide. */
+  DEVICE bool is_plain(int key, int count) const {
+    return cap_scale == 0 && masks.all_see(key, count);
+  }
+
+  template <int COUNT, bool IS_PLAIN = false>
   DEVICE void from_products(f32 *scores, int /* key */, const Softmax<f32> &softmax) const {
-    const bool caps = cap_scale != 0;
+    const bool caps = !IS_PLAIN && cap_scale != 0;
     const f32 lowering[2] = {softmax.lowering(0), softmax.lowering(1)};
     if constexpr (LOWERS) {
       const f32 factor = caps ? cap_scale : log2_factor;
@@ -212,7 +217,11 @@ struct Sm90Scores {
 #pragma unroll
       for (int at = 0; at < COUNT; ++at) scores[at] = fma(scores[at], factor, addends[half_of(at)]);
     }
-    if (!caps) return;
+    if (caps) cap<COUNT>(scores, lowering);
+  }
+
+  template <int COUNT>
+  DEVICE void cap(f32 *scores, const f32 (&lowering)[2]) const {
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) {
       scores[at] = LOWERS ? fma(rough_tanh(scores[at]), log2_factor, -lowering[half_of(at)])

@@ -1,6 +1,6 @@
 /* Attention's forward pass on sm90: f16 and bf16 that TMA can load.
  *
- * A block is persistent. Each of its two consumer warpgroups takes one band of a tile through the
+ * A block is persistent. Each of its consumer warpgroups takes one band of a tile through the
  * tile's keys: scores = Q K^T, weights = their softmax so far, accum += weights V. */
 
 #include "kernels/attention/sm90.cuh"
@@ -22,11 +22,12 @@ DEVICE void load_keys(const covey_attention_table &table, Shared &shared) {
       const MappedKeys v(operands, COVEY_MAP_V, tile.kv_head, keys);
       /* In the order of use: overlapped steps want each K before the last step's V. */
       int step = Shared::steps_of(tile) - 1;
-      if (Shared::OVERLAPS) shared.load_step(k, step, rings);
+      if (Shared::OVERLAPS) shared.template load_step<Shared::PANELS>(k, step, rings);
 #pragma unroll 1
       for (; step >= 0; --step) {
-        if (step >= Shared::OVERLAPS) shared.load_step(k, step - Shared::OVERLAPS, rings);
-        shared.load_step(v, step, rings);
+        if (step >= Shared::OVERLAPS)
+          shared.template load_step<Shared::PANELS>(k, step - Shared::OVERLAPS, rings);
+        shared.template load_step<Shared::V_PANELS>(v, step, rings);
       }
     }
   });
@@ -74,11 +75,12 @@ DEVICE void load_pages(const covey_attention_table &table, Shared &shared, int l
 /* A warpgroup's work on one band. */
 template <class Element, class Shared>
 struct Band {
-  static constexpr int SCORES = Shared::KEYS / 2, ACCUMS = Shared::DIM / 2;
+  static constexpr int KEYS = Shared::KEYS, SCORES = KEYS / 2, ACCUMS = Shared::V_DIM / 2;
   /* Whether the softmax takes its short cut, which needs registers for scores and weights at once.
    */
-  static constexpr bool LOWERS = Shared::DIM == 128 && Shared::OVERLAPS;
+  static constexpr bool LOWERS = Shared::OVERLAPS;
   using Scores = typename Shared::template Scores<Element, LOWERS>;
+  using Memory = Shared;
   using KeyRing = Ring<Shared::STAGES>;
   using Weights = uint32_t[SCORES / 8][4];
 
@@ -98,17 +100,16 @@ struct Band {
   DEVICE void start_accum(const Weights &weights, KeyRing stage) {
     pin_registers<ACCUMS>(accum);
     wgmma_fence();
-    multiply_weights<Element, Shared::DIM, Shared::KEYS>(accum, weights,
-                                                         shared.stages[stage.stage()]);
+    multiply_weights<Element, Shared::V_DIM, Shared::KEYS>(accum, weights,
+                                                           shared.stages[stage.stage()]);
     wgmma_commit();
   }
 
   template <int PENDING>
-  DEVICE void finish_scores(f32 *scores, KeyRing stage, int key) {
+  DEVICE void finish_scores(f32 *scores, KeyRing stage) {
     wgmma_wait<PENDING>();
     pin_registers<SCORES>(scores);
     release(&shared.empty[stage.stage()]);
-    scoring.template from_products<SCORES>(scores, key, softmax);
   }
 
   DEVICE void finish_accum(KeyRing stage) {
@@ -129,7 +130,8 @@ struct Band {
     const KeyRing k = shared.next_stage(ring);
     start_scores(scores, k);
     if constexpr (Shared::HAS_MOD) scoring.prepare(key);
-    finish_scores<0>(scores, k, key);
+    finish_scores<0>(scores, k);
+    scoring.template from_products<SCORES>(scores, key, softmax);
     scoring.template hide<SCORES>(scores, key);
     weigh(scores, weights, key);
     softmax.shrink_accum<ACCUMS>(accum);
@@ -138,33 +140,63 @@ struct Band {
     finish_accum(v);
   }
 
-  /* A step's first product starts together with the last step's second. The other warpgroup's
-   * products then run beside this one's softmax. */
-  DEVICE void overlapped_steps(KeyRing &ring, int steps, int key) {
+  /* A step's first product starts together with the last step's second. The other warpgroups'
+   * products then run beside this one's softmax. Returns whether that took its short cut.
+   * IS_PLAIN if there is no softcap, and the step hides nothing. */
+  template <bool IS_PLAIN>
+  DEVICE bool overlapped_step(KeyRing &ring, f32 *scores, Weights &weights, int key, int rows_left,
+                              bool takes_turns) {
+    const KeyRing k = shared.next_stage(ring);
+    KeyRing v;
+    if (IS_PLAIN) v = shared.next_stage(ring);
+    if (takes_turns) sync_threads<256>(FIRST_SPARE_BARRIER + band);
+    start_scores(scores, k);
+    if (!IS_PLAIN) v = shared.next_stage(ring);
+    start_accum(weights, v);
+    if (takes_turns)
+      arrive_at<256>(FIRST_SPARE_BARRIER + (band + 1 == Shared::BANDS ? 0 : band + 1));
+    finish_scores<1>(scores, k);
+    scoring.template from_products<SCORES, IS_PLAIN>(scores, key, softmax);
+    finish_accum(v);
+    /* Its branch also keeps ptxas from putting off V's release until after the exponentials. */
+    if (!IS_PLAIN) scoring.template hide<SCORES>(scores, key);
+    return softmax.weigh_lowered<Element, SCORES>(scores, weights, rows_left);
+  }
+
+  /* From the step at `key` down to the one at `first_key`. */
+  DEVICE void overlapped_steps(KeyRing &ring, int first_key, int key, bool takes_turns) {
     f32 scores[SCORES];
     Weights weights;
     const RowMasks &masks = scoring.masks;
     const int rows_left =
         masks.record.pack * masks.record.band_tokens - masks.top - lane_index() / 4;
-    KeyRing k = shared.next_stage(ring);
+    const KeyRing k = shared.next_stage(ring);
     start_scores(scores, k);
-    finish_scores<0>(scores, k, key);
+    finish_scores<0>(scores, k);
+    scoring.template from_products<SCORES>(scores, key, softmax);
     scoring.template hide<SCORES>(scores, key);
     weigh(scores, weights, key);
 #pragma unroll 1
-    while (--steps > 0) {
-      k = shared.next_stage(ring);
-      start_scores(scores, k);
-      const KeyRing v = shared.next_stage(ring);
-      start_accum(weights, v);
-      finish_scores<1>(scores, k, key - Shared::KEYS);
-      finish_accum(v);
-      /* Its branch also keeps ptxas from putting off V's release until after the exponentials. */
-      scoring.template hide<SCORES>(scores, key -= Shared::KEYS);
-      if (!LOWERS || !softmax.weigh_lowered<Element, SCORES>(scores, weights, rows_left)) {
-        weigh(scores, weights, key);
-        softmax.shrink_accum<ACCUMS>(accum);
+    while (key > first_key) {
+      bool is_weighed;
+      /* A loop of its own saves the branches over rare code, a tenth of a short step's time. */
+      if (Shared::DIM < 128 && scoring.is_plain(key - KEYS, KEYS)) {
+        const int last = max(first_key, masks.common.first) + KEYS;
+#pragma unroll 1
+        do {
+          is_weighed =
+              overlapped_step<true>(ring, scores, weights, key -= KEYS, rows_left, takes_turns);
+        } while (is_weighed && key >= last);
+        /* All later steps lie below this one, so the loop needs no register for the true end. */
+        scoring.masks.common.end = key;
+      } else {
+        is_weighed =
+            overlapped_step<false>(ring, scores, weights, key -= KEYS, rows_left, takes_turns);
       }
+      if (is_weighed) continue;
+      softmax.undo_lowering<SCORES>(scores);
+      weigh(scores, weights, key);
+      softmax.shrink_accum<ACCUMS>(accum);
     }
     const KeyRing v = shared.next_stage(ring);
     start_accum(weights, v);
@@ -201,7 +233,7 @@ struct Band {
 
   DEVICE void stage_output() {
     scoring.template normalise<ACCUMS>(softmax, accum);
-    sync_threads<128>(1 + band); /* All four warps have finished with Q. */
+    sync_band(band); /* All four warps have finished with Q. */
     stage_rows<Element, ACCUMS>(accum, rows);
   }
 };
@@ -211,7 +243,7 @@ template <class Band>
 DEVICE void finish_band(const covey_attention_table &table, const covey_attention_tile &tile,
                         Band &work) {
   const covey_attention_record &record = record_of(table, tile.sequence);
-  const bool has_rows = work.band < warp_uniform(bands_of(record, tile));
+  const bool has_rows = work.band < warp_uniform(bands_of<typename Band::Memory>(record, tile));
   const bool has_whole = table.split_kv == 1 || work.merge_kv_splits(table.split_kv, has_rows);
   if (!has_whole || !has_rows) return;
   work.stage_output();
@@ -229,7 +261,8 @@ DEVICE void attend(const covey_attention_table &table, Shared &shared, typename 
       shared.template scores_for<typename Work::Scores>(
           {table, record, tile, band, warp_uniform(16 * warp_in_band()), Shared::HAS_EXTRAS},
           ring)};
-  if (band >= warp_uniform(bands_of(record, tile))) {
+  const int bands = warp_uniform(bands_of<Shared>(record, tile));
+  if (band >= bands) {
     shared.skip(ring, tile, 0, steps);
   } else if constexpr (Shared::HAS_MOD) {
     const covey_key_range own = steps_of_band<Shared::KEYS>(table, record, tile, band);
@@ -240,7 +273,9 @@ DEVICE void attend(const covey_attention_table &table, Shared &shared, typename 
       work.step(ring, warp_uniform(tile.keys.first) + work.scoring.step * Shared::KEYS);
     shared.skip(ring, tile, own.end, steps);
   } else if constexpr (Shared::OVERLAPS) {
-    work.overlapped_steps(ring, steps, warp_uniform(tile.keys.first) + (steps - 1) * Shared::KEYS);
+    const int first_key = warp_uniform(tile.keys.first);
+    work.overlapped_steps(ring, first_key, first_key + (steps - 1) * Shared::KEYS,
+                          Shared::TAKES_TURNS && bands == Shared::BANDS);
   } else {
     const covey_key_range own = steps_of_band<Shared::KEYS>(table, record, tile, band);
     int key = warp_uniform(tile.keys.first) + (own.end - 1) * Shared::KEYS;

@@ -25,9 +25,26 @@ DEVICE covey_key_range steps_of_band(const covey_attention_table &table,
 }
 
 /* Those of a tile's bands that have any token. */
+template <class Shared>
 DEVICE int bands_of(const covey_attention_record &record, const covey_attention_tile &tile) {
-  return tile.sequence.queries - tile.token > record.band_tokens ? 2 : 1;
+  int bands = 1;
+#pragma unroll
+  for (int band = 1; band < Shared::BANDS; ++band)
+    bands += tile.sequence.queries - tile.token > band * record.band_tokens;
+  return bands;
 }
+
+/* Named barriers from here on are for each kernel to use as it needs. */
+constexpr int FIRST_SPARE_BARRIER = 8;
+
+/* Counts towards the barrier of sync_threads, without waiting. */
+template <int THREADS>
+DEVICE void arrive_at(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
+}
+
+/* For a band's warpgroup. */
+DEVICE void sync_band(int band) { sync_threads<128>(CheckMeeting::BARRIER + 1 + band); }
 
 DEVICE uint32_t kv_split_index(const covey_attention_table &table) {
   return blockIdx.x & (table.split_kv - 1);
@@ -42,7 +59,7 @@ struct TileSource {
   Scheduler scheduler;
   Balancer<COVEY_MOST_ATTENTION_WORKERS * SHAPE.blocks_per_multiprocessor> balancer = {};
   typename Scheduler::Found found = {};
-  uint32_t turn = 0, tiles = 0;
+  uint32_t tiles = 0;
   bool owes_second_tile = false;
 
   DEVICE bool next(covey_attention_tile &tile) {
@@ -52,9 +69,8 @@ struct TileSource {
       found.at = tiles - 1 - found.at;
     } else {
       const int shift = __ffs(static_cast<int>(table.split_kv)) - 1;
-      const int64_t job = table.schedules_by_cost
-                              ? balancer.next_job(scheduler)
-                              : (blockIdx.x + int64_t{turn++} * gridDim.x) >> shift;
+      const int64_t job =
+          table.schedules_by_cost ? balancer.next_job(scheduler) : balancer.next_in_turn() >> shift;
       if (!scheduler.find(job, found)) return false;
       tiles =
           covey_query_tiles(&record_of(table, found.sequence), SHAPE.bands, found.sequence.queries);
@@ -73,12 +89,12 @@ DEVICE void load_rows(const covey_attention_table &table, Shared &shared, uint32
   const covey_attention_tile &tile = shared.notices[index % Shared::NOTICES];
   const covey_attention_record &record = record_of(table, tile.sequence);
   const covey_backward_record &backward = *covey_backward_of(&record);
-  const int bands = Shared::FUSES ? Shared::BANDS : bands_of(record, tile);
+  const int bands = Shared::FUSES ? Shared::BANDS : bands_of<Shared>(record, tile);
   /* d_q is summed over all of a tile's keys, so those that no query sees must be zeros, not NaN. */
   const int end = Shared::FUSES ? end_of_seen_rows(table, tile.sequence) : tile.sequence.queries;
   uint64_t *landed = &shared.rows_full[index % Shared::BUFFERS];
-  expect_bytes(landed, bands * Shared::OPERANDS * Shared::PANELS * record.pack *
-                           record.band_tokens * LINE_BYTES);
+  constexpr int ALL_PANELS = Shared::PANELS + (Shared::IS_FORWARD ? 0 : Shared::V_PANELS);
+  expect_bytes(landed, bands * ALL_PANELS * record.pack * record.band_tokens * LINE_BYTES);
 #pragma unroll 1
   for (int operand = 0; operand < Shared::OPERANDS; ++operand) {
     const MappedTokens rows(table, operand ? backward.second_map : record.maps[COVEY_MAP_Q],
@@ -88,8 +104,9 @@ DEVICE void load_rows(const covey_attention_table &table, Shared &shared, uint32
 #pragma unroll 1
     for (int at = 0; at < bands * Shared::PANELS; ++at) {
       const int band = at / Shared::PANELS, panel = at % Shared::PANELS;
-      rows.load_band(shared.bands[index % Shared::BUFFERS][band][operand][panel], panel,
-                     band * record.band_tokens, landed);
+      if (operand && panel >= Shared::V_PANELS) continue;
+      rows.load_band(shared.bands[index % Shared::BUFFERS][band][operand][panel],
+                     panel * Shared::ROW_PANEL_DIM, band * record.band_tokens, landed);
     }
   }
 }
@@ -97,11 +114,11 @@ DEVICE void load_rows(const covey_attention_table &table, Shared &shared, uint32
 /* Returns when the tile's buffer is free again. */
 template <class Shared>
 DEVICE void store_rows(const covey_attention_table &table, Shared &shared, uint32_t index) {
-  constexpr int PANELS = Shared::PANELS / Shared::PIECES;
+  constexpr int PANELS = (Shared::IS_FORWARD ? Shared::V_PANELS : Shared::PANELS) / Shared::PIECES;
   const covey_attention_tile &tile = shared.notices[index % Shared::NOTICES];
   const covey_attention_record &record = record_of(table, tile.sequence);
   const covey_backward_record &backward = *covey_backward_of(&record);
-  const int bands = kv_split_index(table) == 0 ? bands_of(record, tile) : 0;
+  const int bands = kv_split_index(table) == 0 ? bands_of<Shared>(record, tile) : 0;
 #pragma unroll 1
   for (int output = 0; output < 1 + covey_rows_are_keys(Shared::PASS); ++output) {
     const MappedTokens rows(
@@ -112,6 +129,7 @@ DEVICE void store_rows(const covey_attention_table &table, Shared &shared, uint3
 #pragma unroll 1
     for (int at = 0; at < bands * PANELS; ++at) {
       const int band = at / PANELS, panel = at % PANELS;
+      if (output && panel >= Shared::V_PANELS) continue;
       rows.store_band(shared.bands[index % Shared::BUFFERS][band][output][panel],
                       tile.head % Shared::PIECES * PANELS + panel, band * record.band_tokens);
     }
@@ -173,7 +191,7 @@ DEVICE void schedule(const covey_attention_table &table, Shared &shared) {
     if (source.scheduler.guesses) {
       begin_launch(table.follows);
       if (!source.scheduler.confirm_guess()) {
-        source.turn = 0;
+        source.balancer.assigned = 0;
         source.owes_second_tile = false;
         continue;
       }
@@ -232,6 +250,16 @@ DEVICE void produce_tiles(const covey_attention_table &table, Shared &shared, Lo
   }
 }
 
+/* Calls use(operands, head) for each head of a tile's columns. */
+template <class Shared, class Use>
+DEVICE void for_column_heads(const covey_attention_table &table, const covey_attention_tile &tile,
+                             Use use) {
+  const Operands operands = operands_of(table, tile.sequence);
+  const int heads = operands.backward().column_heads, first = tile.kv_head / Shared::PIECES * heads;
+#pragma unroll 1
+  for (int head = first; head < first + heads; ++head) use(operands, head);
+}
+
 template <class Shared>
 DEVICE void wait_for_map(Shared &shared, uint32_t index) {
   if constexpr (Shared::HAS_MOD)
@@ -252,30 +280,33 @@ DEVICE void port(const covey_attention_table &table, Shared &shared) {
 template <class Element, int COUNT>
 DEVICE void stage_rows(const f32 *accum, BandPanel *panels) {
 #pragma unroll
-  for (int panel = 0; panel < COUNT / 32; ++panel) {
-    uint32_t pairs[4][4];
-    round_weights<Element, 32>(accum + 32 * panel, pairs);
+  for (int panel = 0; panel < panels_of(2 * COUNT); ++panel) {
+    uint32_t pairs[4][4] = {};
+#pragma unroll
+    for (int at = 32 * panel; at < min(32 * panel + 32, COUNT); at += 2)
+      pairs[at / 8 % 4][at / 2 % 4] = round_pair<Element>(accum[at], accum[at + 1]);
     stage_pairs<false>(pairs, shared_address(panels[panel]), warp_in_band());
   }
   ptx::fence_proxy_async(ptx::space_shared); /* TMA reads through the async proxy. */
 }
 
 /* Where 16 elements of each row start among panels of `lines` rows. Descriptors count 16 bytes. */
-DEVICE constexpr int slice_at(int slice, int lines) {
-  return slice / 4 * lines * LINE_BYTES / 16 + slice % 4 * 2;
+DEVICE constexpr int slice_at(int slice, int lines, int panel_dim) {
+  return 16 * slice / panel_dim * lines * LINE_BYTES / 16 + 16 * slice % panel_dim / 8;
 }
 
 /* Starts scores = a band's rows times a stage's columns, as part of a group. Holding the rows in
  * registers would gain 2%, but ptxas 13.0 may then overwrite them while later steps need them. */
-template <class Element, class Shared>
+template <class Element, class Shared, int DIM = Shared::DIM>
 DEVICE void multiply_rows(f32 *scores, const BandPanel *rows,
                           const typename Shared::Step &columns) {
   const uint64_t a = wgmma_descriptor(opaque(shared_address(rows)), 0),
                  b = wgmma_descriptor(shared_address(columns), 0);
 #pragma unroll
-  for (int slice = 0; slice < Shared::DIM / 16; ++slice) {
-    wgmma<Element, Shared::KEYS, true, true>(scores, a + slice_at(slice, COVEY_BAND_ROWS),
-                                             b + slice_at(slice, Shared::KEYS), slice > 0);
+  for (int slice = 0; slice < DIM / 16; ++slice) {
+    wgmma<Element, Shared::KEYS, true, true>(
+        scores, a + slice_at(slice, COVEY_BAND_ROWS, Shared::ROW_PANEL_DIM),
+        b + slice_at(slice, Shared::KEYS, PANEL_DIM), slice > 0);
   }
 }
 
@@ -285,8 +316,15 @@ DEVICE void multiply_weights(f32 *accum, const uint32_t (&weights)[KEYS / 16][4]
                              const void *panel) {
   const uint64_t b = wgmma_descriptor(shared_address(panel), KEYS * LINE_BYTES);
 #pragma unroll
-  for (int slice = 0; slice < KEYS / 16; ++slice)
-    wgmma_from_registers<Element, DIM, false>(accum, weights[slice], b + slice * LINE_BYTES, true);
+  for (int slice = 0; slice < KEYS / 16; ++slice) {
+    constexpr int FIRST = DIM == 256 || DIM < 128 ? DIM : 128;
+    wgmma_from_registers<Element, FIRST, false>(accum, weights[slice], b + slice * LINE_BYTES,
+                                                true);
+    if constexpr (FIRST < DIM)
+      wgmma_from_registers<Element, DIM - FIRST, false>(
+          accum + FIRST / 2, weights[slice],
+          b + slice * LINE_BYTES + slice_at(FIRST / 16, KEYS, PANEL_DIM), true);
+  }
 }
 
 /* ---- The block: which warp does what ---- */
@@ -295,7 +333,7 @@ DEVICE void multiply_weights(f32 *accum, const uint32_t (&weights)[KEYS / 16][4]
  * consume(shared, ring, tile, record, band, that band's memory). */
 template <class Element, class Shared, class Produce, class Consume>
 DEVICE void run_block(const covey_attention_table &table, Produce produce, Consume consume) {
-  static_assert(sizeof(Shared) <= Shared::SHAPE.shared_bytes && Shared::BANDS == 2);
+  static_assert(sizeof(Shared) <= Shared::SHAPE.shared_bytes);
   extern __shared__ __align__(1024) char attention_shared[];
   Shared &shared = *reinterpret_cast<Shared *>(attention_shared);
   const int warp = warp_index();
@@ -315,9 +353,11 @@ DEVICE void run_block(const covey_attention_table &table, Produce produce, Consu
       port(table, shared);
     if (warp > Shared::CONSUMER_WARPS) produce(shared, warp - Shared::CONSUMER_WARPS - 1);
   } else {
-    if constexpr (Shared::IS_ALONE) grow_registers<(504 - Shared::LOADER_REGISTERS) / 2>();
-    if (table.packing.queries.ends) {
-      static_assert(32 * Shared::CONSUMER_WARPS == CheckMeeting::CONSUMERS);
+    if constexpr (Shared::IS_ALONE) grow_registers<Shared::CONSUMER_REGISTERS>();
+    if (Shared::TAKES_TURNS && warp / 4 == Shared::BANDS - 1) arrive_at<256>(FIRST_SPARE_BARRIER);
+    /* A third warpgroup learns of bad offsets from the scheduler, which then posts no tile. */
+    if (table.packing.queries.ends &&
+        (Shared::WARPGROUPS == 2 || 32 * warp < CheckMeeting::CONSUMERS)) {
       begin_launch(table.follows);
       drop_cached_data(); /* The scheduler's guess may have cached earlier offsets. */
       const PackingCheck<Element, Shared::IS_FORWARD, Shared::PIECES, Shared::HAS_MOD,
@@ -326,6 +366,7 @@ DEVICE void run_block(const covey_attention_table &table, Produce produce, Consu
       if (!CheckMeeting::as_consumer(check, thread_index())) return;
     }
     typename Shared::Rings ring;
+    const int band = Shared::SHARES_BAND ? 0 : warp / 4;
     for (uint32_t index = 0;; ++index) {
       const uint32_t buffer = index % Shared::BUFFERS;
       wait(&shared.rows_full[buffer], index / Shared::BUFFERS % 2);
@@ -333,8 +374,8 @@ DEVICE void run_block(const covey_attention_table &table, Produce produce, Consu
       if (warp_uniform(tile.sequence.queries) == 0) return;
       wait_for_map(shared, index);
       consume(shared, ring, tile,
-              *covey_attention_record_at(&table, warp_uniform(tile.sequence.number)), warp / 4,
-              shared.bands[buffer][warp / 4][0]);
+              *covey_attention_record_at(&table, warp_uniform(tile.sequence.number)), band,
+              shared.bands[buffer][band][0]);
       __syncwarp();
       release(&shared.out_full[buffer]);
     }

@@ -1,10 +1,10 @@
 /* Attention's backward pass on sm90, in the terms of attention/backward_schedule.h.
  *
  * Each of a block's two consumer warpgroups holds one band of rows and takes it through the tile's
- * columns, for each head of columns in turn. */
+ * columns, for each head of columns in turn. At wide dims the two share one band of keys. */
 
 #include "kernels/attention/query_terms.cuh"
-#include "kernels/attention/sm90.cuh"
+#include "kernels/attention/sm90_query_sums.cuh"
 #include "kernels/common/second_level.cuh"
 
 /* ---- Producers: the columns, and the queries' terms ---- */
@@ -12,16 +12,6 @@
 /* Whether the roundings of an lse could put a weight noticeably off. */
 DEVICE bool is_large_lse(f32 lse) {
   return !Softmax<f32>::is_modest(lse) && lse > MINUS_INFINITY<f32>;
-}
-
-/* Calls load(operands, head) for each head of a tile's columns. */
-template <class Shared, class Load>
-DEVICE void for_column_heads(const covey_attention_table &table, const covey_attention_tile &tile,
-                             Load load) {
-  const Operands operands = operands_of(table, tile.sequence);
-  const int heads = operands.backward().column_heads, first = tile.kv_head / Shared::PIECES * heads;
-#pragma unroll 1
-  for (int head = first; head < first + heads; ++head) load(operands, head);
 }
 
 template <class Shared>
@@ -48,6 +38,11 @@ DEVICE void prefetch_terms(Operands operands, int head, TileKeys::Span columns) 
   }
 }
 
+/* Of a step's terms in shared memory, where the four that a lane needs of each 16 lie together. */
+DEVICE constexpr int place_of_column(int column) {
+  return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
+}
+
 /* By a warp, where the columns are queries. Their terms count as part of a step's second stage. */
 template <class Element, class Shared>
 DEVICE void load_column_terms(const covey_attention_table &table, Shared &shared) {
@@ -62,8 +57,9 @@ DEVICE void load_column_terms(const covey_attention_table &table, Shared &shared
       prefetch_terms(operands, head, columns);
 #pragma unroll 1
       for (int step = 0; (step = map.next(step)) < steps; ++step) {
-        QueryTerms<f32> terms[Shared::KEYS / 32];
-        read_terms<Element, Shared::KEYS / 32>(terms, operands, true, [&](int at) {
+        constexpr int COUNT = Shared::KEYS / 32;
+        QueryTerms<f32> terms[COUNT];
+        read_terms<Element, COUNT, Shared::HAS_DELTAS>(terms, operands, true, [&](int at) {
           const int column = step * Shared::KEYS + 32 * at + lane_index();
           return Row{columns.first + column, head, column < columns.count};
         });
@@ -72,9 +68,11 @@ DEVICE void load_column_terms(const covey_attention_table &table, Shared &shared
         shared.wait_until_empty(stage);
         bool is_large = false;
 #pragma unroll
-        for (int at = 0; at < Shared::KEYS / 32; ++at) {
+        for (int at = 0; at < COUNT; ++at) {
           const float2 own = Scores::for_steps(operands, terms[at]);
-          shared.columns[stage.stage() / 2][32 * at + lane_index()] = own;
+          const int place = 32 * at + place_of_column(lane_index());
+          shared.columns[stage.stage() / 2][0][place] = own.x;
+          shared.columns[stage.stage() / 2][1][place] = own.y;
           is_large |= is_large_lse(own.x);
         }
         is_large = __any_sync(ALL_LANES, is_large);
@@ -97,7 +95,7 @@ DEVICE void load_row_terms(const covey_attention_table &table, Shared &shared) {
     if (tile) {
       const Operands operands = operands_of(table, tile->sequence);
       QueryTerms<f32> terms[COUNT];
-      read_terms<Element, COUNT>(terms, operands, false, [&](int at) {
+      read_terms<Element, COUNT, Shared::HAS_DELTAS>(terms, operands, false, [&](int at) {
         return row_in_record(operands.record, *tile, at / 2, at % 2 * 32 + lane_index());
       });
 #pragma unroll
@@ -113,106 +111,57 @@ DEVICE void load_row_terms(const covey_attention_table &table, Shared &shared) {
   }
 }
 
-/* ---- How the fused kernel adds up d_q beside d_k and d_v ---- */
-
-/* A step's part of d_q, slopes^T k, needs both bands' slopes. So they meet in shared memory, and
- * each warpgroup then takes half of k's dim. It does so a step late, which lets the two run out of
- * step. */
-template <class Element, class Shared>
-struct QuerySums {
-  static_assert(Shared::DIM <= 2 * PANEL_DIM && Shared::KEYS == COVEY_BAND_ROWS);
-  static constexpr int WIDTH = Shared::DIM / 2, ACCUMS = WIDTH / 2;
-  Shared &shared;
-  const covey_attention_tile &tile;
-  const covey_backward_record &record;
-  const int band;
-  const BandPanel *const keys;         /* The first band's. */
-  Ring<Shared::SLOPE_BUFFERS> &buffer; /* For the next step's slopes. */
-  uint32_t &shared_steps;              /* So far, in all tiles. */
-  int head = 0;
-  /* The step that is owed. At first it is one without queries. */
-  int owed_head = 0, owed_key = COVEY_ALL_KEYS;
-  uint32_t owed_buffer = 0, latest_buffer = 0;
-
-  DEVICE void wait_for_last_slopes() const { wait(&shared.slopes_full, (shared_steps - 1) % 2); }
-
-  /* Whoever has shared the last step's slopes has finished with those of two steps before it. */
-  DEVICE void share(const uint32_t (&slopes)[4][4]) {
-    wait_for_last_slopes();
-    latest_buffer = buffer.take().stage();
-    stage_pairs<false>(slopes, shared_address(shared.slopes[latest_buffer][band]), warp_in_band());
-    ptx::fence_proxy_async(ptx::space_shared); /* wgmma reads through the async proxy. */
-    __syncwarp();
-    release(&shared.slopes_full);
-    ++shared_steps;
-  }
-
-  DEVICE void start(f32 *accum) const {
-    const uint64_t a = wgmma_descriptor(shared_address(shared.slopes[owed_buffer]), 0);
-    const uint64_t b = wgmma_descriptor(
-        opaque(shared_address(keys) + band * (WIDTH == PANEL_DIM ? sizeof(BandPanel) : 2 * WIDTH)),
-        0);
-    wgmma_fence();
-#pragma unroll
-    for (int slice = 0; slice < 8; ++slice) {
-      const int in_bands =
-          slice / 4 * static_cast<int>(sizeof shared.bands[0][0]) / 16 + slice % 4 * LINE_BYTES;
-      wgmma<Element, WIDTH, false, false>(accum, a + slice * LINE_BYTES, b + in_bands, slice > 0);
-    }
-    wgmma_commit();
-  }
-
-  /* Adds the owed step's part to the sums in scratch, while PENDING later groups run on. */
-  template <int PENDING>
-  DEVICE void finish(f32 *accum) const {
-    const int lane = lane_index(), pitch = covey_q_sums_pitch(record.first.dim);
-    const int query = owed_key + 16 * warp_in_band() + lane / 4;
-    const int64_t row = int64_t{owed_head} * record.first.keys + tile.sequence.first_key + query;
-    f32 *to = record.q_sums + row * pitch + WIDTH * band + lane % 4 * 4;
-    const int queries_left = tile.keys.end - query;
-    wgmma_wait<PENDING>();
-    pin_registers<ACCUMS>(accum);
-#pragma unroll
-    for (int half = 0; half < 2; ++half, to += 8 * pitch) {
-#pragma unroll
-      for (int sixteen = 0; sixteen < WIDTH / 16; ++sixteen) {
-        const f32 *from = accum + 8 * sixteen + 2 * half;
-        add_to_global_if(8 * half < queries_left && WIDTH * band + 16 * sixteen < pitch,
-                         to + 16 * sixteen, {from[0], from[1], from[4], from[5]});
-      }
-    }
-  }
-
-  DEVICE void owe(int key) { owed_head = head, owed_key = key, owed_buffer = latest_buffer; }
-};
-
-/* In place of QuerySums. */
-struct NothingMore {
-  static constexpr int ACCUMS = 1;
-  template <class Slopes>
-  DEVICE void share(const Slopes & /* slopes */) const {}
-  DEVICE void start(f32 * /* accum */) const {}
-  template <int PENDING>
-  DEVICE void finish(f32 * /* accum */) const {}
-  DEVICE void owe(int /* key */) const {}
-};
-
-/* What a consumer warp keeps from tile to tile, where it adds up d_q too. */
-template <class Shared>
-struct SlopeCounts {
-  Ring<Shared::SLOPE_BUFFERS> buffer;
-  uint32_t steps = 0;
-};
-
 /* ---- Consumers ---- */
 
-template <class Element, class Shared>
+/* Which gradients of its rows' two operands a warpgroup finds. */
+enum Role { FIRST_GRADIENT = 1, SECOND_GRADIENT, BOTH_GRADIENTS };
+
+/* Where two warpgroups share a band, each warp of the one hands its weights to the other's warp of
+ * the same rows. */
+template <class Shared>
+struct Handover {
+  static constexpr int FREE = FIRST_SPARE_BARRIER,
+                       FULL = FREE + 4; /* The first of four named barriers. */
+  Shared &shared;
+
+  DEVICE void ask() const { arrive_at<64>(FREE + warp_in_band()); }
+
+  DEVICE void give(const f32 *weights) const {
+    sync_threads<64>(FREE + warp_in_band());
+#pragma unroll
+    for (int at = 0; at < Shared::KEYS / 2; at += 4)
+      shared.handed[at / 4][thread_index() % 128] = {weights[at], weights[at + 1], weights[at + 2],
+                                                     weights[at + 3]};
+    arrive_at<64>(FULL + warp_in_band());
+  }
+
+  DEVICE void take(f32 *weights) const {
+    sync_threads<64>(FULL + warp_in_band());
+#pragma unroll
+    for (int at = 0; at < Shared::KEYS / 2; at += 4) {
+      const float4 four = shared.handed[at / 4][thread_index() % 128];
+      weights[at] = four.x, weights[at + 1] = four.y, weights[at + 2] = four.z,
+      weights[at + 3] = four.w;
+    }
+  }
+};
+
+template <class Element, class Shared, Role ROLE>
 struct BandGradients {
+  static constexpr bool HAS_FIRST = ROLE & FIRST_GRADIENT, HAS_SECOND = ROLE & SECOND_GRADIENT;
+  /* The first gradient needs both products, unless the other warpgroup hands over the weights. */
+  static constexpr bool FINDS_WEIGHTS = HAS_SECOND || !Shared::SHARES_BAND;
   static constexpr bool ROWS_ARE_KEYS = covey_rows_are_keys(Shared::PASS);
   static constexpr int KEYS = Shared::KEYS, SCORES = KEYS / 2;
   static constexpr int OUT_DIM = Shared::DIM / Shared::PIECES, ACCUMS = OUT_DIM / 2;
-  /* Whether there are registers to start a step while the last one's products still run. */
-  static constexpr bool RUNS_AHEAD = ACCUMS * (1 + ROWS_ARE_KEYS) < 128;
+  static constexpr int SECOND_ACCUMS = ROWS_ARE_KEYS ? Shared::V_DIM / Shared::PIECES / 2 : 1;
+  /* Whether there are registers and stages to start a step while the last one's products run. */
+  static constexpr bool RUNS_AHEAD =
+      Shared::SHARES_BAND
+          ? Shared::V_DIM <= 128
+          : Shared::ACCUM_REGISTERS < 128 && Shared::STAGES >= 6 && (KEYS <= 64 || !ROWS_ARE_KEYS);
+  /* Whether the weights are begun while the second product still runs. */
+  static constexpr bool WEIGHS_EARLY = !Shared::HAS_MOD && !Shared::SHARES_BAND;
   using KeyRing = typename Shared::KeyRing;
   using Scores = typename Shared::template Scores<Element>;
   using Weights = uint32_t[SCORES / 8][4];
@@ -222,29 +171,44 @@ struct BandGradients {
   Scores scoring;
   const int out_panel;
   float2 own[2] = {}; /* Where the rows are queries: their lse and their delta. */
-  f32 first_accum[ACCUMS] = {}, second_accum[ROWS_ARE_KEYS ? ACCUMS : 1] = {};
+  f32 first_accum[ACCUMS] = {}, second_accum[SECOND_ACCUMS] = {};
 
   DEVICE void start_products(f32 *scores, f32 *slopes, KeyRing first, KeyRing second) const {
     wgmma_fence();
-    multiply_rows<Element, Shared>(scores, rows, shared.stages[first.stage()]);
-    multiply_rows<Element, Shared>(slopes, rows + Shared::PANELS, shared.stages[second.stage()]);
+    if constexpr (FINDS_WEIGHTS)
+      multiply_rows<Element, Shared>(scores, rows, shared.stages[first.stage()]);
+    if constexpr (WEIGHS_EARLY) wgmma_commit();
+    if constexpr (HAS_FIRST)
+      multiply_rows<Element, Shared, Shared::V_DIM>(slopes, rows + Shared::PANELS,
+                                                    shared.stages[second.stage()]);
     wgmma_commit();
+  }
+
+  /* One term of the queries of eight values. */
+  struct alignas(16) Terms {
+    f32 values[4];
+    DEVICE f32 operator[](int at) const {
+      return values[ROWS_ARE_KEYS ? at / 4 % 2 * 2 + at % 2 : half_of(at)];
+    }
+  };
+
+  /* The lse, or with `which` 1 the delta, for the values from `eight` on. */
+  DEVICE Terms terms_of(KeyRing stage, int which, int eight) const {
+    if constexpr (!ROWS_ARE_KEYS)
+      return {{which ? own[0].y : own[0].x, which ? own[1].y : own[1].x}};
+    return reinterpret_cast<const Terms *>(
+        shared.columns[stage.stage() / 2][which])[eight / 2 + lane_index() % 4];
   }
 
   /* Applies change(score, slope, lse, delta) to all of a step's. */
   template <class Change>
   DEVICE void each(f32 *scores, f32 *slopes, KeyRing stage, Change change) const {
-    const auto *columns =
-        reinterpret_cast<const float4 *>(shared.columns[stage.stage() / 2]) + lane_index() % 4;
 #pragma unroll
-    for (int four = 0; four < SCORES; four += 4) {
-      const float4 pair = ROWS_ARE_KEYS ? columns[four] : float4{};
+    for (int eight = 0; eight < SCORES; eight += 8) {
+      const Terms lses = terms_of(stage, 0, eight), deltas = terms_of(stage, 1, eight);
 #pragma unroll
-      for (int at = four; at < four + 4; ++at) {
-        const float2 column = at % 2 ? float2{pair.z, pair.w} : float2{pair.x, pair.y};
-        const float2 terms = ROWS_ARE_KEYS ? column : own[half_of(at)];
-        change(scores[at], slopes[at], terms.x, terms.y);
-      }
+      for (int at = eight; at < eight + 8; ++at)
+        change(scores[at], slopes[at], lses[at], deltas[at]);
     }
   }
 
@@ -256,21 +220,69 @@ struct BandGradients {
   /* One last place of a large lse is a large factor in a weight. So each score takes the roundings
    * that the row's largest took on its way into lse and back into bits, and the two cancel. */
   DEVICE void round_as_lse(f32 *exponents, KeyRing stage) const {
-    /* Volatile, so that the terms are read again: no registers are free to keep them. */
-    const volatile float2 *columns = shared.columns[stage.stage() / 2] + lane_index() % 4 * 2;
 #pragma unroll
-    for (int at = 0; at < SCORES; ++at) {
-      const f32 lse = ROWS_ARE_KEYS ? f32{columns[column_of(at)].x} : own[half_of(at)].x;
-      const f32 as_stored = __fmul_rn(exponents[at] + lse, f32(1 / COVEY_LOG2_E));
-      exponents[at] = at_most_zero(__fmul_rn(as_stored, f32(COVEY_LOG2_E)) - lse);
+    for (int eight = 0; eight < SCORES; eight += 8) {
+      __syncwarp(); /* So the terms are read again, a few at a time: no registers are free. */
+      const Terms lses = terms_of(stage, 0, eight);
+#pragma unroll
+      for (int at = eight; at < eight + 8; ++at) {
+        const f32 as_stored = __fmul_rn(exponents[at] + lses[at], f32(1 / COVEY_LOG2_E));
+        exponents[at] = at_most_zero(__fmul_rn(as_stored, f32(COVEY_LOG2_E)) - lses[at]);
+      }
     }
+  }
+
+  /* As weigh. A softcap changes each slope so that the steps after it need not know of it. */
+  DEVICE void weigh_early(f32 *scores, f32 *slopes, KeyRing stage, int key, bool is_large,
+                          Weights &weights, Weights &rounded_slopes) {
+    const auto with_terms = [&](auto change) { each(scores, slopes, stage, change); };
+    pin_registers<SCORES>(scores);
+    if (__builtin_expect(scoring.cap_scale != 0, false)) {
+      wgmma_wait<0>();
+      pin_registers<SCORES>(slopes);
+      with_terms([&](f32 &score, f32 &slope, f32 /* lse */, f32 delta) {
+        score = rough_tanh(score * scoring.cap_scale);
+        slope = fma(slope - delta, fma(-score, score, 1.F), delta);
+      });
+    }
+    with_terms([&](f32 &score, f32 & /* slope */, f32 lse, f32 /* delta */) {
+      score = fma(score, scoring.log2_factor, -lse);
+    });
+    if (__builtin_expect(is_large, false)) round_as_lse(scores, stage);
+    if constexpr (!Shared::FUSES) scoring.template hide<SCORES>(scores, key);
+#pragma unroll
+    for (int at = 0; at < SCORES; ++at) scores[at] = power_of_two(scores[at]);
+    /* A branch here keeps ptxas from putting off the exponentials until after the wait. That pays
+     * only in the fused kernel. */
+    if constexpr (Shared::FUSES) scoring.masks.template hide<SCORES>(scores, key, 0.F);
+    wgmma_wait<0>();
+    pin_registers<SCORES>(slopes);
+    with_terms([&](f32 &weight, f32 &slope, f32 /* lse */, f32 delta) {
+      slope = weight * (slope - delta);
+    });
+    if constexpr (HAS_SECOND) round_weights<Element, SCORES>(scores, weights);
+    round_weights<Element, SCORES>(slopes, rounded_slopes);
   }
 
   DEVICE void weigh(f32 *scores, f32 *slopes, KeyRing stage, int key, bool is_large,
                     Weights &weights, Weights &rounded_slopes) {
-    pin_registers<SCORES>(scores);
-    pin_registers<SCORES>(slopes);
-    const auto with_terms = [&](auto change) { each(scores, slopes, stage, change); };
+    if constexpr (FINDS_WEIGHTS) pin_registers<SCORES>(scores);
+    if constexpr (HAS_FIRST) pin_registers<SCORES>(slopes);
+    if constexpr (!FINDS_WEIGHTS) {
+      Handover<Shared>{shared}.take(scores);
+      each(scores, slopes, stage, [](f32 &weight, f32 &slope, f32 /* lse */, f32 delta) {
+        slope = weight * (slope - delta);
+      });
+      round_weights<Element, SCORES>(slopes, rounded_slopes);
+      return;
+    }
+    /* Without the second product, a slope becomes what the other warpgroup's is multiplied by. */
+    const auto with_terms = [&](auto change) {
+      each(scores, slopes, stage, [&](f32 &score, f32 &slope, f32 lse, f32 delta) {
+        if constexpr (!HAS_FIRST) slope = 1, delta = 0;
+        change(score, slope, lse, delta);
+      });
+    };
     if constexpr (Shared::HAS_MOD) {
       scoring.differentiate(scores, slopes, key, is_large, with_terms);
     } else {
@@ -285,17 +297,22 @@ struct BandGradients {
     }
     if constexpr (Shared::HAS_MOD && ROWS_ARE_KEYS) scoring.drop(scores, key);
     if constexpr (ROWS_ARE_KEYS) round_weights<Element, SCORES>(scores, weights);
-    round_weights<Element, SCORES>(slopes, rounded_slopes);
+    if constexpr (HAS_FIRST) {
+      round_weights<Element, SCORES>(slopes, rounded_slopes);
+    } else {
+      Handover<Shared>{shared}.give(slopes);
+    }
   }
 
   DEVICE void start_accum(const Weights &weights, const Weights &slopes, KeyRing first,
                           KeyRing second) {
     wgmma_fence();
-    if constexpr (ROWS_ARE_KEYS)
-      multiply_weights<Element, OUT_DIM, KEYS>(second_accum, weights,
-                                               shared.stages[second.stage()][out_panel]);
-    multiply_weights<Element, OUT_DIM, KEYS>(first_accum, slopes,
-                                             shared.stages[first.stage()][out_panel]);
+    if constexpr (HAS_SECOND)
+      multiply_weights<Element, 2 * SECOND_ACCUMS, KEYS>(second_accum, weights,
+                                                         shared.stages[second.stage()][out_panel]);
+    if constexpr (HAS_FIRST)
+      multiply_weights<Element, OUT_DIM, KEYS>(first_accum, slopes,
+                                               shared.stages[first.stage()][out_panel]);
     wgmma_commit();
   }
 
@@ -307,8 +324,8 @@ struct BandGradients {
 
   DEVICE void finish_accum(KeyRing first) {
     wgmma_wait<0>();
-    pin_registers<ACCUMS>(first_accum);
-    if constexpr (ROWS_ARE_KEYS) pin_registers<ACCUMS>(second_accum);
+    if constexpr (HAS_FIRST) pin_registers<ACCUMS>(first_accum);
+    if constexpr (HAS_SECOND) pin_registers<SECOND_ACCUMS>(second_accum);
     release_step(first);
   }
 
@@ -325,15 +342,20 @@ struct BandGradients {
       start_products(scores, slopes, first, second);
       const bool is_large = has_large_lse(first);
       if constexpr (Shared::HAS_MOD) scoring.prepare(key);
-      wgmma_wait<0>();
+      if constexpr (!FINDS_WEIGHTS) Handover<Shared>{shared}.ask();
+      wgmma_wait<Shared::HAS_MOD ? 0 : 1>();
       if (RUNS_AHEAD && step > 0) release_step(last);
-      weigh(scores, slopes, first, key, is_large, weights, rounded_slopes);
+      if constexpr (Shared::SHARES_BAND) wgmma_wait<0>();
+      if constexpr (WEIGHS_EARLY) {
+        weigh_early(scores, slopes, first, key, is_large, weights, rounded_slopes);
+      } else {
+        weigh(scores, slopes, first, key, is_large, weights, rounded_slopes);
+      }
       f32 more[Also::ACCUMS];
-      also.share(rounded_slopes);
       also.start(more);
+      also.share(rounded_slopes);
       start_accum(weights, rounded_slopes, first, second);
-      also.template finish<1>(more);
-      also.owe(key);
+      also.finish(more);
       if constexpr (!RUNS_AHEAD) finish_accum(first);
       last = first;
       int advance = 1;
@@ -345,11 +367,13 @@ struct BandGradients {
   }
 
   DEVICE void stage_gradients() {
-    scoring.template scale_gradient<ACCUMS>(first_accum, false);
-    stage_rows<Element, ACCUMS>(first_accum, rows);
-    if constexpr (ROWS_ARE_KEYS) {
-      scoring.template scale_gradient<ACCUMS>(second_accum, true);
-      stage_rows<Element, ACCUMS>(second_accum, rows + Shared::PANELS);
+    if constexpr (HAS_FIRST) {
+      scoring.template scale_gradient<ACCUMS>(first_accum, false);
+      stage_rows<Element, ACCUMS>(first_accum, rows);
+    }
+    if constexpr (HAS_SECOND) {
+      scoring.template scale_gradient<SECOND_ACCUMS>(second_accum, true);
+      stage_rows<Element, SECOND_ACCUMS>(second_accum, rows + Shared::PANELS);
     }
   }
 };
@@ -360,7 +384,9 @@ template <class Band>
 struct HeadTotals {
   /* A 16-bit result hides what tensor cores lose over this many columns. */
   static constexpr int RUN_STEPS = 65536 / Band::KEYS, ACCUMS = Band::ACCUMS, BATCH_BYTES = 64;
-  SecondLevel<ACCUMS * sizeof(f32)> first, second;
+  static constexpr int SECOND_ACCUMS = Band::SECOND_ACCUMS;
+  SecondLevel<ACCUMS * sizeof(f32)> first;
+  SecondLevel<SECOND_ACCUMS * sizeof(f32)> second;
 
   /* Each head has `steps`. */
   static DEVICE int runs_before(int head, int steps) {
@@ -373,30 +399,35 @@ struct HeadTotals {
       const int earlier = runs_before(head, steps);
       if (__builtin_expect(head + 1 == heads || runs_before(head + 1, steps) == earlier, true))
         return;
-      first.template take<ACCUMS, BATCH_BYTES>(work.first_accum, ACCUMS, earlier == 0);
-      second.template take<ACCUMS, BATCH_BYTES>(work.second_accum, ACCUMS, earlier == 0);
+      if constexpr (Band::HAS_FIRST)
+        first.template take<ACCUMS, BATCH_BYTES>(work.first_accum, ACCUMS, earlier == 0);
+      if constexpr (Band::HAS_SECOND)
+        second.template take<SECOND_ACCUMS, BATCH_BYTES>(work.second_accum, SECOND_ACCUMS,
+                                                         earlier == 0);
     }
   }
 
   DEVICE void give_back(Band &work, int heads, int steps) {
     if constexpr (Band::ROWS_ARE_KEYS) {
       if (__builtin_expect(runs_before(heads - 1, steps) == 0, true)) return;
-      first.template give_back<ACCUMS, BATCH_BYTES>(work.first_accum, ACCUMS);
-      second.template give_back<ACCUMS, BATCH_BYTES>(work.second_accum, ACCUMS);
+      if constexpr (Band::HAS_FIRST)
+        first.template give_back<ACCUMS, BATCH_BYTES>(work.first_accum, ACCUMS);
+      if constexpr (Band::HAS_SECOND)
+        second.template give_back<SECOND_ACCUMS, BATCH_BYTES>(work.second_accum, SECOND_ACCUMS);
     }
   }
 };
 
-template <class Element, class Shared>
-DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Shared> &counts,
+template <class Element, Role ROLE, class Shared>
+DEVICE void find_gradients(const covey_attention_table &table, uint32_t &shared_steps,
                            Shared &shared, typename Shared::Rings &ring,
                            const covey_attention_tile &tile, const covey_attention_record &record,
                            int band, BandPanel *rows) {
-  using Band = BandGradients<Element, Shared>;
+  using Band = BandGradients<Element, Shared, ROLE>;
   const covey_backward_record &backward = *covey_backward_of(&record);
   const int steps = warp_uniform(Shared::steps_of(tile)),
             heads = Band::ROWS_ARE_KEYS ? backward.column_heads : 1;
-  if (!Shared::FUSES && band >= warp_uniform(bands_of(record, tile))) {
+  if (!Shared::FUSES && band >= warp_uniform(bands_of<Shared>(record, tile))) {
 #pragma unroll 1
     for (int head = 0; head < heads; ++head) shared.skip(ring, tile, 0, steps);
     return;
@@ -418,23 +449,17 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
 
   HeadTotals<Band> totals;
   if constexpr (Shared::FUSES) {
-    QuerySums<Element, Shared> d_q = {
-        shared,        tile,        backward, band, rows - band * Shared::OPERANDS * Shared::PANELS,
-        counts.buffer, counts.steps};
+    const QuerySums<Element, Shared> d_q = {
+        shared, band, rows - band * Shared::OPERANDS * Shared::PANELS, shared_steps};
     const int first = Shared::HAS_MOD ? warp_uniform(shared.map_of(tile).next(0)) : 0;
 #pragma unroll 1
     for (int head = 0; head < heads; ++head) {
-      d_q.head = warp_uniform(
-          static_cast<int>(work.scoring.masks.operands().scratch_head(tile.head * heads + head)));
       if constexpr (Shared::HAS_MOD) work.scoring.begin(tile.head * heads + head, first, steps);
       work.run_steps(ring, steps - first, warp_uniform(tile.keys.first) + first * Shared::KEYS,
                      d_q);
       totals.after_head(work, head, heads, steps);
     }
-    f32 last[decltype(d_q)::ACCUMS];
-    d_q.wait_for_last_slopes();
-    d_q.start(last);
-    d_q.template finish<0>(last);
+    d_q.add_last();
     totals.give_back(work, heads, steps);
     sync_threads<256>(1); /* Both warpgroups have finished with k. */
   } else {
@@ -455,7 +480,10 @@ DEVICE void find_gradients(const covey_attention_table &table, SlopeCounts<Share
       shared.skip(ring, tile, own.end, steps);
     }
     totals.give_back(work, heads, max(own.end - own.first, 0));
-    sync_threads<128>(1 + band); /* All four warps have finished with the rows. */
+    if (Shared::SHARES_BAND)
+      sync_threads<256>(1);
+    else
+      sync_band(band); /* All four warps have finished with the rows. */
   }
   work.stage_gradients();
 }
@@ -464,18 +492,30 @@ template <class Element, covey_attention_pass PASS, covey_attention_kernel KERNE
 DEVICE void run_attention(const covey_attention_table &table) {
   using Shared = Sm90Shared<PASS, KERNEL, HAS_EXTRAS>;
   static_assert(Shared::STAGES % 2 == 0);
-  SlopeCounts<Shared> counts;
+  uint32_t shared_steps = 0; /* As in QuerySums. */
   run_block<Element, Shared>(
       table,
       [&](Shared &shared, int loader) {
         if (loader == 0) load_columns(table, shared);
+        if constexpr (Shared::FUSES) {
+          if (loader == 2) add_query_sums(table, shared);
+        }
         if constexpr (covey_rows_are_keys(Shared::PASS)) {
           if (loader == 1) load_column_terms<Element>(table, shared);
         } else {
           if (loader == 1) load_row_terms<Element>(table, shared);
         }
       },
-      [&](auto &&...work) { find_gradients<Element>(table, counts, work...); });
+      [&](auto &&...work) {
+        if constexpr (!Shared::SHARES_BAND) {
+          find_gradients<Element, covey_rows_are_keys(PASS) ? BOTH_GRADIENTS : FIRST_GRADIENT>(
+              table, shared_steps, work...);
+        } else if (warp_index() < 4) {
+          find_gradients<Element, SECOND_GRADIENT>(table, shared_steps, work...);
+        } else {
+          find_gradients<Element, FIRST_GRADIENT>(table, shared_steps, work...);
+        }
+      });
 }
 
 COVEY_KERNELS(DEFINE_ATTENTION_KERNEL)

@@ -6,42 +6,64 @@
 
 using BandPanel = char[COVEY_BAND_ROWS * LINE_BYTES];
 
+DEVICE constexpr int panels_of(int dim) { return (dim + PANEL_DIM - 1) / PANEL_DIM; }
+
+/* Pages come in runs of 32 keys for each of two warps. Shorter steps leave room for a stage. */
+DEVICE constexpr covey_attention_shape with_pages(covey_attention_shape shape) {
+  if (shape.keys % 64 != 0) shape.keys = 64, ++shape.stages;
+  return shape;
+}
+
 template <covey_attention_pass OWN_PASS, covey_attention_kernel KERNEL, int EXTRAS>
 struct Sm90Shared {
   static constexpr covey_attention_pass PASS = OWN_PASS;
-  static constexpr covey_attention_shape SHAPE = covey_attention_shape_of(PASS, KERNEL);
   static constexpr bool IS_FORWARD = PASS == COVEY_FORWARD, FUSES = PASS == COVEY_ALL_GRADIENTS;
-  static constexpr int DIM = SHAPE.dim, KEYS = SHAPE.keys, BANDS = SHAPE.bands;
-  static constexpr int PANELS = DIM / PANEL_DIM, CONSUMER_WARPS = 4 * BANDS;
-  static constexpr int PIECES = covey_pieces_of(PASS, KERNEL), OPERANDS = IS_FORWARD ? 1 : 2;
   static constexpr bool HAS_MOD = covey_is_score_mod(KERNEL), HAS_EXTRAS = EXTRAS != 0;
   static constexpr bool IS_PAGED = EXTRAS == COVEY_WITH_PAGES;
-  /* As many as fit, and beside a bias's slots fewer do. With more buffers, a tile's rows arrive
-   * while earlier tiles run. */
-  static constexpr int PLAIN_STAGES = DIM == 64 ? (IS_FORWARD ? 8 : 10) : (IS_FORWARD ? 5 : 6);
-  static constexpr int MOD_STAGES = IS_FORWARD ? (DIM == 64 ? 5 : 4) : (DIM == 256 ? 4 : 6);
+  static constexpr covey_attention_shape SHAPE =
+      IS_PAGED ? with_pages(covey_attention_shape_of(PASS, KERNEL))
+               : covey_attention_shape_of(PASS, KERNEL);
+  static constexpr int DIM = SHAPE.dim, V_DIM = SHAPE.v_dim, KEYS = SHAPE.keys, BANDS = SHAPE.bands;
+  static constexpr int STAGES = SHAPE.stages, BUFFERS = SHAPE.buffers;
+  static constexpr int PANELS = panels_of(DIM), V_PANELS = panels_of(V_DIM);
+  static_assert(V_DIM <= DIM, "a stage or an operand's panels have room for either");
+  /* The elements in each panel of the rows. QuerySums needs each half of k to start a panel. */
+  static constexpr int ROW_PANEL_DIM = FUSES && DIM > PANEL_DIM ? DIM / 2 : PANEL_DIM;
+  static constexpr int PIECES = covey_pieces_of(PASS, KERNEL), OPERANDS = IS_FORWARD ? 1 : 2;
+  /* Whether two warpgroups share one band of keys, and find a gradient each. */
+  static constexpr bool SHARES_BAND = BANDS == 1;
+  static constexpr int WARPGROUPS = SHARES_BAND ? 2 : BANDS, CONSUMER_WARPS = 4 * WARPGROUPS;
   static constexpr int BIAS_SLOTS = IS_FORWARD && DIM == 128 ? 1 : 2;
-  static constexpr int STAGES = HAS_MOD ? MOD_STAGES : PLAIN_STAGES;
-  static constexpr bool HAS_ONE_BUFFER =
-      DIM == 256 || (DIM == 128 && (FUSES || (HAS_MOD && PASS == COVEY_QUERY_GRADIENT)));
-  static constexpr int BUFFERS = HAS_ONE_BUFFER ? 1 : (DIM == 64 && !IS_FORWARD && !FUSES ? 4 : 2);
   /* A block that has a multiprocessor to itself has the registers to overlap its own steps. With
    * score_mod they go to that instead. */
   static constexpr bool IS_ALONE = SHAPE.blocks_per_multiprocessor == 1,
                         OVERLAPS = IS_ALONE && !HAS_MOD;
-  /* Consumers get the rest of the 64K, and need all they can get if they have 128 accumulators. */
-  static constexpr bool IS_TIGHT = DIM * (1 + covey_rows_are_keys(PASS)) >= 256;
+  /* A consumer's registers for its accumulators, and for a step's scores and slopes or weights. */
+  static constexpr int ACCUM_REGISTERS =
+      (IS_FORWARD ? V_DIM : DIM + (covey_rows_are_keys(PASS) && !SHARES_BAND ? V_DIM : 0)) /
+      PIECES / 2;
+  static constexpr int STEP_REGISTERS = IS_FORWARD ? KEYS * 3 / 4 : KEYS;
+  /* Consumers get the rest of the 64K, and these need all that they can get. */
+  static constexpr bool IS_TIGHT =
+      ACCUM_REGISTERS >= 128 || WARPGROUPS == 3 ||
+      (!HAS_MOD && ACCUM_REGISTERS + STEP_REGISTERS > (IS_FORWARD ? 160 : 128));
   /* A scheduler with the extras needs more than 56, and gets them unless the steps are long too. */
   static constexpr int LOADER_REGISTERS = IS_TIGHT && (!HAS_EXTRAS || (DIM == 128 && KEYS == 64))
                                               ? 56
                                               : (IS_TIGHT || HAS_MOD ? 72 : 88);
+  static constexpr int CONSUMER_REGISTERS =
+      (504 + 8 * (WARPGROUPS == 3) - LOADER_REGISTERS) / WARPGROUPS;
   /* Finding a short tile takes about as long as computing it, and so does moving its rows. Where
    * there is a warp to spare, it takes the second job off the scheduler. */
-  static constexpr bool HAS_PORTER = !IS_FORWARD;
+  static constexpr bool HAS_PORTER = !IS_FORWARD && !FUSES;
+  /* Whether the host always has the deltas worked out beforehand. */
+  static constexpr bool HAS_DELTAS = FUSES || covey_is_narrow(KERNEL);
   /* Whether dropout's words of the rows wait in shared memory, for want of registers. */
   static constexpr bool PARKS_WORDS = HAS_MOD && !IS_ALONE;
+  /* Where the softmax is as long as the products, the warpgroups start those in a fixed order. */
+  static constexpr bool TAKES_TURNS = IS_FORWARD && OVERLAPS && DIM < 128;
   static constexpr int PAGE_LOADERS = IS_ALONE ? 2 : 1; /* Warps. */
-  static constexpr int NOTICES = 2 * BUFFERS, SLOPE_BUFFERS = 3;
+  static constexpr int NOTICES = 2 * BUFFERS;
 
   using Tiles = RowTiles<PASS, KERNEL, IS_PAGED>;
   using Step = char[PANELS][KEYS * LINE_BYTES];
@@ -67,12 +89,17 @@ struct Sm90Shared {
   Step stages[STAGES + SLOT_STAGES];
   BandPanel bands[BUFFERS][BANDS][OPERANDS][PANELS]; /* A band's operands, and then its outputs. */
   union {
-    char slopes[SLOPE_BUFFERS][BANDS][FUSES ? sizeof(BandPanel) : 16];
+    struct { /* For QuerySums. */
+      char slopes[2][panels_of(KEYS)][BANDS][FUSES ? sizeof(BandPanel) : 16];
+      /* Each warpgroup's half of a step's part of d_q, as covey_q_sums_at lays it out. */
+      float4 q_sums[BANDS][FUSES ? KEYS * DIM / 2048 : 1][FUSES ? COVEY_BAND_ROWS * 4 : 1];
+    };
+    float4 handed[SHARES_BAND ? KEYS / 8 : 1][SHARES_BAND ? 128 : 1]; /* Weights, by thread. */
     float2 largest[IS_FORWARD ? 32 * CONSUMER_WARPS : 1]; /* For the blocks that share the tile. */
   };
-  /* Queries' lse and delta, as Scores::for_steps gives them. */
+  /* Queries' lse and delta, as Scores::for_steps gives them. Columns go by place_of_column. */
   union {
-    alignas(16) float2 columns[STAGES / 2][covey_rows_are_keys(PASS) ? KEYS : 2];
+    alignas(16) f32 columns[STAGES / 2][2][covey_rows_are_keys(PASS) ? KEYS : 4];
     float2 row_terms[BUFFERS][PASS == COVEY_QUERY_GRADIENT ? BANDS * COVEY_BAND_ROWS : 1];
   };
   ScoreMod<f32>::RowWords parked_words[PARKS_WORDS ? 32 * CONSUMER_WARPS : 1];
@@ -166,6 +193,7 @@ struct Sm90Shared {
   DEVICE void wait_until_empty(KeyRing ring) { wait(&empty[ring.stage()], ring.phase() ^ 1); }
 
   /* For the producer, which with score_mod is a whole warp. */
+  template <int OWN_PANELS>
   DEVICE void load_step(const MappedKeys &keys, int step, KeyRing &ring) {
     wait_until_empty(ring);
     const uint32_t stage = ring.take().stage();
@@ -174,9 +202,9 @@ struct Sm90Shared {
       if (WARP_ARRIVALS > 1) release(&full[stage]);
       return;
     }
-    expect_bytes(&full[stage], sizeof(Step));
+    expect_bytes(&full[stage], OWN_PANELS * sizeof stages[0][0]);
 #pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel)
+    for (int panel = 0; panel < OWN_PANELS; ++panel)
       keys.load(stages[stage][panel], panel, step * KEYS, &full[stage]);
   }
 
@@ -191,7 +219,7 @@ struct Sm90Shared {
                                                       covey_rows_are_keys(PASS) ? head : tile.head);
 #pragma unroll 1
     for (int step = 0; (step = map.next(step)) < steps; ++step) {
-      load_step(first, step, rings);
+      load_step<PANELS>(first, step, rings);
       if constexpr (HAS_MOD) {
         if (map.is_mapped && map.changes(step)) {
           wait(&bias_empty[rings.slots.stage()], rings.slots.phase() ^ 1);
@@ -199,7 +227,7 @@ struct Sm90Shared {
           if (elect_one_lane()) bias.load(bias_slot(slot), step, &bias_full[slot]);
         }
       }
-      load_step(second, step, rings);
+      load_step<V_PANELS>(second, step, rings);
     }
   }
 };

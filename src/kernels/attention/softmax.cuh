@@ -91,7 +91,7 @@ struct Softmax {
   DEVICE Accum lowering(int half) const { return is_modest(largest[half]) ? largest[half] : 0; }
 
   /* Returns false if any of the warp's weights grew too large, or a row has no modest largest score
-   * yet. Then nothing is counted, and the lowering is undone. The band has `rows_left` rows from
+   * yet. Then nothing is counted. The band has `rows_left` rows from
    * the lane's first on; its spare rows hold anything, and have no say. */
   template <class Element, int COUNT>
   DEVICE bool weigh_lowered(f32 *scores, uint32_t (&weights)[COUNT / 8][4], int rows_left) {
@@ -103,17 +103,23 @@ struct Softmax {
       added[half_of(at)] = at < 4 ? low + high : added[half_of(at)] + (low + high);
       weights[at / 8][at / 2 % 4] = round_pair<Element>(low, high);
     }
+    /* Without short circuits, which would become branches. */
     const auto passes = [&](int half) {
-      return 8 * half >= rows_left || (added[half] <= MOST && is_modest(largest[half]));
+      return int{8 * half >= rows_left} |
+             (int{added[half] <= MOST} & int{is_modest(largest[half])});
     };
-    if (__all_sync(ALL_LANES, passes(0) && passes(1))) {
+    if (__all_sync(ALL_LANES, passes(0) & passes(1))) {
       total[0] += added[0];
       total[1] += added[1];
       return true;
     }
+    return false;
+  }
+
+  template <int COUNT>
+  DEVICE void undo_lowering(f32 *scores) const {
 #pragma unroll
     for (int at = 0; at < COUNT; ++at) scores[at] += lowering(half_of(at));
-    return false;
   }
 
   template <int COUNT>

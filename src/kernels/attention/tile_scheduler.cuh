@@ -29,11 +29,25 @@ struct TileScheduler {
   SequenceJobs jobs = {};
   int64_t end = 0; /* The number after its last job's. */
 
+  /* A batch's members have equally many jobs, so most of those before `job` need no look. */
+  DEVICE void skip_members_before(int64_t job) {
+    const int64_t each = from_lane(int64_t{jobs.each} * jobs.sets, 0);
+    if (each == 0) return;
+    constexpr f32 AT_MOST_ONE = 0.9999F; /* After all roundings. */
+    const f32 ahead =
+        __fdividef(static_cast<f32>(job - from_lane(end, 31)), static_cast<f32>(each));
+    const int members =
+        min(static_cast<int>(AT_MOST_ONE * ahead), max(table.sequences - next.sequence, 0));
+    next.sequence += members;
+    end += members * each;
+  }
+
   /* Moves the window on to `job`, and returns its sequence's lane; or -1 past the last job. */
   DEVICE int seek(int64_t job) {
     for (;;) {
       const uint32_t lanes = __ballot_sync(ALL_LANES, job < end);
       if (lanes) return __ffs(static_cast<int>(lanes)) - 1;
+      if (!table.packing.queries.ends && table.record_bytes == 0) skip_members_before(job);
       if (next.sequence >= table.sequences) {
         sweep = table.sweep_keys > 0 ? sweep + 1 : max(sweep + 1, int{COVEY_SWEEPS});
         if (sweep >= COVEY_SWEEPS + table.has_unused_rows) return -1;
@@ -135,6 +149,9 @@ struct Balancer {
     for (int at = 0; at < PER_LANE; ++at)
       clocks[at] = 32U * at + lane_index() < gridDim.x ? 0 : NEVER;
   }
+
+  /* In place of next_job, where blocks simply take turns. */
+  DEVICE int64_t next_in_turn() { return (assigned += gridDim.x) - gridDim.x + blockIdx.x; }
 
   /* This block's next job, or a number past the last. In a round, each block that is free soon
    * after the earliest gets one. */

@@ -11,6 +11,7 @@
 #include "support/attention/draw.h"
 #include "support/check.h"
 #include "support/each_kernel.h"
+#include "support/without_gpu/repacked.h"
 
 #define STREAM fake_stream(1)
 
@@ -81,7 +82,8 @@ static void check_arrays(const fake_launch *launch, const covey_attention_record
   const bool needs_mod =
       p->bias.data || p->alibi_slopes || p->lse_remainder || seen.call->options.dropout > 0;
   CHECK(!needs_mod || modifies || !launch->kernel->is_sm90);
-  CHECK(launch->kernel->is_bare == (launch->kernel->is_sm90 && !table->arrays_at));
+  CHECK(launch->kernel->is_bare ? !p->sinks && !key_mask
+                                : table->arrays_at || !launch->kernel->is_sm90);
   if (!table->arrays_at) {
     CHECK(!needs_mod && !modifies && !p->sinks && !key_mask);
     return;
@@ -209,6 +211,7 @@ static covey_status launch_watched(const attention_call *call) {
 static void check_call(attention_call *call) {
   int calls = fake.calls;
   CHECK(strcmp(attention_explain(call), "refused") != 0 && fake.calls == calls);
+  if (runs_on_copies(call)) return;
   REQUIRE_OK(launch_watched(call));
   int64_t busy = 0;
   for (int64_t i = 0; i < problem_count(); i++) {
@@ -257,8 +260,9 @@ static void calls_only_launch(int capability) {
   CHECK(fake.allocations == allocations && fake.scratch_in_use == 0 && !fake.scratch_stream);
   CHECK(fake.copies == 0 && fake.synchronisations == 0 && fake.waits == 0 && fake.depth == 0);
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++)
-    CHECK_THAT((kernel->launches > 0) == (kernel->attention && !kernel->backward &&
-                                          (!kernel->is_sm90 || capability == 90)),
+    CHECK_THAT((kernel->launches > 0) ==
+                   ((kernel->attention || kernel->repacks) && !kernel->backward &&
+                    (!kernel->is_sm90 || capability == 90)),
                "%s was launched %d times on sm_%d", kernel->name, kernel->launches, capability);
   arena_free(&memory);
   device_close(&on);

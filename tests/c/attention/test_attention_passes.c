@@ -14,6 +14,7 @@ typedef struct spec {
   int64_t members, queries, keys, heads, kv_heads, dim;
   bool is_backward, has_key_mask, has_sinks, has_slopes, has_remainder, has_bias, has_d_bias;
   int64_t bias_skew, bias_padding; /* In bytes before its start, and in elements after each row. */
+  int64_t v_dim;
   covey_attention_options options;
 } spec;
 
@@ -31,7 +32,7 @@ static size_t scratch_bytes;
 static void note_pass(const fake_launch *launch) {
   const covey_attention_table *table = launch->parameters;
   const size_t used = strlen(passes);
-  const bool follows = !launch->kernel->merges && table->follows;
+  const bool follows = !launch->kernel->merges && !launch->kernel->repacks && table->follows;
   CHECK(used > 0 || !follows);
   snprintf(passes + used, sizeof passes - used, "%s%s",
            used == 0 ? ""
@@ -51,8 +52,8 @@ static request request_of(spec s) {
   const covey_heads_output out = {nothing, heads * dim, dim, 1};
   request r = {s.options,
                {.size = sizeof r.batch,
-                .first = {queries, keys, heads, given_or(s.kv_heads, heads), dim, dim, in, in, in,
-                          out, .lse = {nothing, queries, 1}},
+                .first = {queries, keys, heads, given_or(s.kv_heads, heads), dim,
+                          given_or(s.v_dim, dim), in, in, in, out, .lse = {nothing, queries, 1}},
                 .members = given_or(s.members, 2),
                 .strides = {.out = member,
                             .lse = rows,
@@ -119,6 +120,44 @@ static void only_changed_scores_leave_the_plain_tiles(bool is_backward) {
   EXPECT_TILE("general", .dim = 264, is_backward, .has_bias = true);
 }
 
+static void a_narrow_tile_takes_what_it_can(bool is_backward) {
+  const int64_t keys = 200;
+  EXPECT_TILE("hopper_96", .keys = keys, .dim = 72, .is_backward = is_backward);
+  EXPECT_TILE("hopper_128", .keys = keys, .dim = 96, .v_dim = 104, .is_backward = is_backward);
+  EXPECT_TILE("hopper_192_128", .keys = keys, .dim = 192, .v_dim = 128, .is_backward = is_backward);
+  EXPECT_TILE("hopper_192", .keys = keys, .dim = 160, .is_backward = is_backward);
+  EXPECT_TILE("hopper_256", .keys = keys, .dim = 200, .is_backward = is_backward);
+  EXPECT_TILE("hopper_128", .keys = keys, .dim = 96, .is_backward = is_backward,
+              .has_key_mask = true);
+  EXPECT_TILE(is_backward ? "hopper_96" : "hopper_128", .keys = keys, .dim = 96,
+              .is_backward = is_backward, .has_sinks = true);
+  EXPECT_TILE(is_backward ? "hopper_256" : "hopper_192", .dim = 192, .is_backward = is_backward);
+}
+
+static void the_long_tile_needs_many_keys_and_full_waves(void) {
+  EXPECT_TILE("hopper_64_long", 4, 4096, 4096, .heads = 16);
+  EXPECT_TILE("hopper_64", 4, 4096, 1024, .heads = 16);
+  EXPECT_TILE("hopper_64", 4, 4096, 4096, 16, .options = {.causal = 1, .window_left = 512});
+  EXPECT_TILE("hopper_64", 1, 4096, 4096, .heads = 4);
+  EXPECT_TILE("hopper_64", 64, 128, 4096, .heads = 16);
+  EXPECT_TILE("hopper_64_long", .keys = 448, .is_backward = true);
+  EXPECT_TILE("hopper_64", .keys = 447, .is_backward = true);
+}
+
+static void only_a_long_attention_runs_on_copies(void) {
+  const size_t copy_bytes = 2L * 2 * 256 * 40 * 2;
+  EXPECT_TILE("hopper_64", 2, 256, 256, .dim = 36);
+  EXPECT_PASSES("heads > SMALL > heads", 2, 256, 256, .dim = 36);
+  CHECK(scratch_bytes == 4 * copy_bytes);
+  EXPECT_PASSES("heads > DELTAS > KEY_GRADIENTS + QUERY_GRADIENT > heads", 2, 256, 256, .dim = 36,
+                .is_backward = true);
+  CHECK(scratch_bytes == 8 * copy_bytes + 2L * 2 * 256 * sizeof(float));
+  EXPECT_TILE("general", 2, 63, 256, .dim = 36);
+  EXPECT_TILE("general", 2, 256, 128, .dim = 36);
+  EXPECT_TILE("general", 2, 256, 256, .dim = 260);
+  EXPECT_TILE("general", 2, 256, 256, .dim = 36, .options.kernel = "general");
+}
+
 static void the_lean_tile_takes_only_a_mapped_bias_without_a_key_mask(void) {
   const char *lean = "hopper_64_lean_mod", *full = "hopper_64_score_mod";
   EXPECT_TILE(lean, .has_bias = true, .bias_skew = 16, .bias_padding = 8);
@@ -142,11 +181,14 @@ static void the_lean_tile_takes_only_a_mapped_bias_without_a_key_mask(void) {
 static void a_batch_is_one_launch_in_each_pass(int64_t members) {
   EXPECT_PASSES("SMALL", members, .has_key_mask = true, .has_sinks = true, .options.dropout = 0.1);
   CHECK(scratch_bytes == 0);
-  EXPECT_PASSES("KEY_GRADIENTS + QUERY_GRADIENT", members, .is_backward = true,
-                .has_key_mask = true);
-  CHECK(scratch_bytes == 0);
+  const bool is_small = members * 2 * 100 <= 1 << 15;
+  EXPECT_PASSES(is_small ? "KEY_GRADIENTS + QUERY_GRADIENT"
+                         : "DELTAS > KEY_GRADIENTS + QUERY_GRADIENT",
+                members, .is_backward = true, .has_key_mask = true);
+  CHECK((scratch_bytes == 0) == is_small);
   EXPECT_PASSES("DELTAS > KEY_GRADIENTS + QUERY_GRADIENT", members, .keys = 129,
                 .is_backward = true);
+  EXPECT_PASSES("DELTAS > KEY_GRADIENTS + QUERY_GRADIENT", members, 513, .is_backward = true);
   EXPECT_PASSES("DELTAS > KEY_GRADIENTS + QUERY_GRADIENT + SINKS_GRADIENT", members,
                 .is_backward = true, .has_sinks = true);
   EXPECT_PASSES("DELTAS > KEY_GRADIENTS + QUERY_GRADIENT + BIAS_GRADIENT", members,
@@ -167,7 +209,8 @@ static void a_batch_is_one_launch_in_each_pass(int64_t members) {
 static void d_q_is_added_up_in_scratch_only_for_enough_keys(void) {
   const char *fused = "DELTAS > ALL_GRADIENTS > ROUNDING",
              *apart = "DELTAS > KEY_GRADIENTS + QUERY_GRADIENT";
-  static const spec least[] = {{.keys = 3072, .dim = 128},
+  static const spec least[] = {{.keys = 1024, .dim = 128},
+                               {.keys = 2048, .dim = 96, .options.causal = 1},
                                {.keys = 448},
                                {.keys = 896, .options.causal = 1},
                                {.keys = 256, .has_slopes = true}};
@@ -196,7 +239,7 @@ static void few_rows_and_many_keys_are_decoded(void) {
   EXPECT_TILE("decode", 1, 1, .keys = 512);
   EXPECT_TILE("hopper_64", 1, 1, .keys = 511);
   EXPECT_TILE("hopper_64", 1, 1, 4096, .options = {.causal = 1, .window_left = 128});
-  EXPECT_TILE("hopper_64", 1, 1, 4096, .is_backward = true);
+  EXPECT_TILE("hopper_64_long", 1, 1, 4096, .is_backward = true);
   EXPECT_TILE("decode", 1, 1, 4096, .dim = 500, .has_key_mask = true, .has_bias = true,
               .has_sinks = true);
   EXPECT_TILE("decode", 1, 16, 4096, .heads = 32, .kv_heads = 8);
@@ -220,6 +263,10 @@ int main(void) {
   context = on.context;
   only_changed_scores_leave_the_plain_tiles(false);
   only_changed_scores_leave_the_plain_tiles(true);
+  a_narrow_tile_takes_what_it_can(false);
+  a_narrow_tile_takes_what_it_can(true);
+  the_long_tile_needs_many_keys_and_full_waves();
+  only_a_long_attention_runs_on_copies();
   the_lean_tile_takes_only_a_mapped_bias_without_a_key_mask();
   for (int64_t members = 1; members <= 1 << 24; members *= 64)
     a_batch_is_one_launch_in_each_pass(members);

@@ -115,12 +115,12 @@ static const suite bias_suites[] = {
     {SCALE_SMALL, 2, {"bias", {2, 3}, {1, 70}, {1, 140}, 0, 60 * THOUSAND, 0}},
 };
 
-/* Sequences of over 3,072 keys at these dims may add d_q up with atomics. */
+/* Sequences of over 2,048 keys at these dims may add d_q up with atomics. */
 static const range atomic_dims = {72, 128};
 static const suite atomic_suites[] = {
-    {SCALE_FAST, 4, {"atomic", {1, 2}, {1, 400}, {3100, 3500}, 0, 2 * MILLION, 1}},
-    {SCALE_FAST, 1, {"atomic", {1, 1}, {3100, 3300}, {3100, 3300}, 0, 2 * MILLION, 2}},
-    {SCALE_SMALL, 1, {"atomic", {1, 1}, {1, 70}, {3100, 3200}, 0, MILLION, 1}},
+    {SCALE_FAST, 4, {"atomic", {1, 2}, {1, 400}, {2100, 2500}, 0, 2 * MILLION, 1}},
+    {SCALE_FAST, 1, {"atomic", {1, 1}, {2100, 2300}, {2100, 2300}, 0, 2 * MILLION, 2}},
+    {SCALE_SMALL, 1, {"atomic", {1, 1}, {1, 70}, {2100, 2200}, 0, MILLION, 1}},
 };
 
 /* Long sums: over keys for out and d_q, and over queries for d_k and d_v. Each is one case, in
@@ -237,8 +237,9 @@ static void run_round(series *s) {
   kernel_reach with_pages = reach;
   with_pages.is_paged = true;
   run_suites(s, &with_pages, PASS_FORWARD, paged_suites, COUNT_OF(paged_suites));
-  if (reach.kernel && reach.dims.most != atomic_dims.most) return;
-  reach.dims = atomic_dims;
+  if (!reach.kernel) reach.dims.most = atomic_dims.most;
+  if (reach.dims.most < atomic_dims.least || reach.dims.most > atomic_dims.most) return;
+  reach.dims.least = atomic_dims.least;
   run_suites(s, &reach, PASS_BACKWARD, atomic_suites, COUNT_OF(atomic_suites));
 }
 

@@ -9,10 +9,17 @@
 #include "support/attention/draw.h"
 #include "support/check.h"
 #include "support/each_kernel.h"
+#include "support/without_gpu/repacked.h"
 
 #define STREAM fake_stream(1)
 
-enum { MOST_PROBLEMS = 200, KEYS_WITHOUT_SCRATCH = 128, MOST_DECODE_BYTES = 20 << 20 };
+enum {
+  MOST_PROBLEMS = 200,
+  KEYS_WITHOUT_SCRATCH = 128,
+  QUERIES_WITHOUT_SCRATCH = 512,
+  ROWS_WITHOUT_SCRATCH = 1 << 15,
+  MOST_DECODE_BYTES = 20 << 20
+};
 
 static const attention_shape shapes[] = {
     {"short", {0, 6}, {0, 300}, {0, KEYS_WITHOUT_SCRATCH}, 10, 30000, 0},
@@ -129,8 +136,9 @@ static void check_record(const fake_launch *launch, const covey_backward_record 
     w->d_q++;
     return;
   }
-  CHECK_THAT(strcmp(kernel->tile, seen.call->kernels[index]) == 0, "%s ran, not %s", kernel->name,
-             seen.call->kernels[index]);
+  /* A packed batch is explained as if it were one sequence. */
+  CHECK_THAT(seen.call->form == FORM_PACKED || strcmp(kernel->tile, seen.call->kernels[index]) == 0,
+             "%s ran, not %s", kernel->name, seen.call->kernels[index]);
   w->q_sums += is_pass(kernel, "ALL_GRADIENTS");
   ++*(table->rows_are_keys ? &w->d_k_and_d_v : &w->d_q);
 }
@@ -192,7 +200,9 @@ static int64_t check_gradients(const attention *a, const writes *w) {
   CHECK(w->d_k_and_d_v == (members() * a->keys * a->kv_heads * (a->dim + a->v_dim) > 0));
   CHECK(w->d_bias == (has_d_bias && rows * a->keys > 0));
   CHECK(w->d_sinks == (has_d_sinks && members() * a->heads > 0));
-  return a->keys > KEYS_WITHOUT_SCRATCH || has_d_bias || has_d_sinks ? 4 * (a->dim + 16) * rows : 0;
+  const bool is_long = a->keys > KEYS_WITHOUT_SCRATCH || a->queries > QUERIES_WITHOUT_SCRATCH ||
+                       rows > ROWS_WITHOUT_SCRATCH;
+  return is_long || has_d_bias || has_d_sinks ? 4 * (a->dim + 16) * rows : 0;
 }
 
 static void check_follows_on(extent part, const char **taken) {
@@ -204,6 +214,7 @@ static void check_follows_on(extent part, const char **taken) {
 static void check_call(attention_call *call) {
   int calls = fake.calls;
   CHECK(strcmp(attention_explain(call), "refused") != 0 && fake.calls == calls);
+  if (runs_on_copies(call)) return;
   REQUIRE_OK(launch_watched(call));
   int64_t allowed = seen.has_merged ? MOST_DECODE_BYTES : 0;
   const char *taken = NULL;
@@ -241,7 +252,8 @@ static void calls_only_launch(int capability, bool lends) {
   CHECK(fake.allocations <= allocations + !lends); /* The pool. */
   CHECK(fake.copies == 0 && fake.synchronisations == 0 && fake.waits == 0 && fake.depth == 0);
   for (const fake_kernel *kernel = fake.kernels; kernel->name[0]; kernel++) {
-    if (kernel->attention && !kernel->backward && !kernel->summarises) continue;
+    if (kernel->repacks || (kernel->attention && !kernel->backward && !kernel->summarises))
+      continue;
     bool has_sm90 = capability == 90 && facts_of(kernel->dtype)->size == 2;
     bool needs_sm90 = kernel->is_sm90 || strstr(kernel->name, "ROUNDING");
     CHECK_THAT((kernel->launches > 0) == (kernel->attention && (has_sm90 || !needs_sm90)),

@@ -2,6 +2,7 @@
  * Without --backend it only shows, on the fake driver, that the cases reach them all. */
 #include <time.h>
 
+#include "attention/kernels.h"
 #include "attention/score_arrays.h"
 #include "cuda/context.h"
 #include "support/without_gpu/watch.h"
@@ -148,12 +149,18 @@ static kernel_reach reach;
 /* That kernel has no backward pass, and may split any call's keys. */
 static bool is_decode(const char *kernel) { return strcmp(kernel, "decode") == 0; }
 
+/* Such a kernel leaves key masks to a wider one. */
+static bool is_narrow(const char *kernel) {
+  return covey_is_narrow(covey_forced_attention(&(covey_attention_call){.kernel = kernel}));
+}
+
 static const char *try_attention(const row *of, arena *memory, rng r, bool is_real) {
   attention_call call =
       attention_draw(memory, &r, of->shape, of->pass, (attention_form)of->variant, &reach);
   char description[DESCRIPTION_BYTES], verdict[VERDICT_BYTES] = "";
-  const bool serves = strcmp(attention_explain(&call), of->kernel) == 0 && !call.has_bad_indices &&
-                      (is_decode(of->kernel) || (of->label == shared) == (call.key_parts > 1)) &&
+  const char *kernel = attention_explain(&call);
+  const bool serves = (!of->kernel || strcmp(kernel, of->kernel) == 0) && !call.has_bad_indices &&
+                      (is_decode(kernel) || (of->label == shared) == (call.key_parts > 1)) &&
                       (!of->wants || of->wants(&call));
   attention_describe(&call, description);
   if (is_real)
@@ -331,6 +338,13 @@ static bool may_fuse(const attention_call *call) {
   return !options->deterministic && !options->window_left && !has_key_mask(call);
 }
 
+/* And nothing else that would keep it from Hopper's kernels, which then run on copies. */
+static bool has_odd_dim(const attention_call *call) {
+  const covey_attention_problem *p = &call->batched.first;
+  return p->dim % 8 != 0 && p->dim < 256 && p->v_dim == p->dim && !p->bias.data &&
+         !call->options.has_scale;
+}
+
 static bool has_score_gradients(const attention_call *call) {
   return call->gradients->d_bias.data && call->gradients->d_sinks;
 }
@@ -373,7 +387,7 @@ static void visit_batches(const char *kernel, attention_pass pass) {
   static const char *const labels[PASS_COUNT][4] = {
       {"key mask", "mapped bias", "unmapped bias", "summary"},
       {"d_key mask", "d_mapped bias", "d_unmapped bias", "d_summary"}};
-  search_batches(labels[pass][0], &few, pass, has_key_mask);
+  if (!is_narrow(kernel)) search_batches(labels[pass][0], &few, pass, has_key_mask);
   if (pass == PASS_BACKWARD && reach.dims.most == 64)
     search_batches("atomic", &atomic, pass, may_fuse);
   if (!modifies && !is_generic) return;
@@ -388,10 +402,11 @@ static void visit_batches(const char *kernel, attention_pass pass) {
 
 static void visit_attention(void) {
   static const attention_shape few = {"few", {2, 2}, {40, 140}, {130, 270}, 0, ELEMENTS, 1};
+  static const attention_shape tall = {"tall", {2, 2}, {70, 140}, {130, 200}, 0, ELEMENTS, 1};
   static const attention_shape dozens = {"dozens", {24, 28}, {1, 8}, {1, 8}, 0, ELEMENTS, 1};
   static const attention_shape split = {"split", {1, 1}, {1, 4}, {1030, 1100}, 0, ELEMENTS, 1};
   static const attention_shape brief = {"short", {2, 2}, {20, 70}, {20, 70}, 0, ELEMENTS, 1};
-  static const attention_shape atomic = {"atomic", {1, 1}, {9, 40}, {3080, 3100}, 0, ELEMENTS, 1};
+  static const attention_shape atomic = {"atomic", {1, 1}, {9, 40}, {1290, 1310}, 0, ELEMENTS, 1};
   const covey_context *context = for_real.device->context;
   const char *kernel = NULL;
   visit(try_append, DRAWS, (row){NULL, "append", .variant = APPEND_SOUND});
@@ -409,11 +424,16 @@ static void visit_attention(void) {
     visit(try_attention, DRAWS,
           (row){kernel, "d_packed", &few, FORM_PACKED, .pass = PASS_BACKWARD});
     visit(try_attention, DRAWS, (row){kernel, "d_list", &brief, FORM_LIST, .pass = PASS_BACKWARD});
-    if (strcmp(kernel, "hopper_128") != 0) continue;
+    if (strcmp(kernel, "hopper_128") != 0 && strcmp(kernel, "hopper_96") != 0 &&
+        !strstr(kernel, "long"))
+      continue;
     visit(try_attention, DRAWS, (row){kernel, shared, &split, FORM_PACKED, .pass = PASS_FORWARD});
     visit(try_attention, DRAWS,
           (row){kernel, "d_packed", &atomic, FORM_PACKED, .pass = PASS_BACKWARD});
   }
+  reach = attention_reach(&for_rehearsal, sums->dtype, NULL);
+  for (attention_pass pass = 0; pass < PASS_COUNT && facts_of(sums->dtype)->size == 2; pass++)
+    search_batches(pass == PASS_FORWARD ? "odd dim" : "d_odd dim", &tall, pass, has_odd_dim);
 }
 
 /* initcheck does not see TMA's stores, so scratch that TMA writes starts out poisoned. Where the

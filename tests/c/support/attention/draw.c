@@ -4,11 +4,12 @@
 #include "support/check.h"
 #include "support/gemm/draw.h"
 
-static bool takes(arena *memory, const kernel_reach *reach, int64_t dim, int64_t skew) {
+static bool takes(arena *memory, const kernel_reach *reach, int64_t dim, int64_t v_dim,
+                  int64_t skew) {
   attention_call call = attention_create(memory, reach->dtype, FORM_LIST, 1);
   call.options.kernel = reach->kernel;
   attention *a = call.members;
-  *a = (attention){.queries = 2, .keys = 2, .heads = 1, .kv_heads = 1, .dim = dim, .v_dim = dim};
+  *a = (attention){.queries = 2, .keys = 2, .heads = 1, .kv_heads = 1, .dim = dim, .v_dim = v_dim};
   attention_shape_arrays(a, reach->dtype);
   attention_reserve_arrays(a, memory, VALUES_PADDING, 0);
   a->q.first.origin += skew * facts_of(reach->dtype)->size;
@@ -19,12 +20,14 @@ static bool takes(arena *memory, const kernel_reach *reach, int64_t dim, int64_t
 }
 
 kernel_reach attention_reach(arena *memory, covey_dtype dtype, const char *kernel) {
-  kernel_reach reach = {kernel, dtype, {8, COVEY_MAX_HEAD_DIM}, .changed_percent = 45};
+  kernel_reach reach = {
+      kernel, dtype, {8, COVEY_MAX_HEAD_DIM}, COVEY_MAX_HEAD_DIM, .changed_percent = 45};
   if (!kernel) return reach;
-  while (reach.dims.most > 0 && !takes(memory, &reach, reach.dims.most, 0)) reach.dims.most -= 8;
+  while (reach.dims.most > 0 && !takes(memory, &reach, reach.dims.most, 8, 0)) reach.dims.most -= 8;
   if (reach.dims.most == 0) give_up("%s takes no problem when it is forced", kernel);
-  while (!takes(memory, &reach, reach.dims.least, 0)) reach.dims.least += 8;
-  reach.needs_alignment = !takes(memory, &reach, reach.dims.most, 1);
+  while (!takes(memory, &reach, reach.dims.most, reach.most_v_dim, 0)) reach.most_v_dim -= 8;
+  while (!takes(memory, &reach, reach.dims.least, 8, 0)) reach.dims.least += 8;
+  reach.needs_alignment = !takes(memory, &reach, reach.dims.most, 8, 1);
   if (reach.needs_alignment) reach.changed_percent = strstr(kernel, "_mod") ? 90 : RARELY_CHANGED;
   return reach;
 }
@@ -54,7 +57,7 @@ static int64_t draw_heads(const drawing *d, attention *a) {
   if (shape->kv_heads)
     dim_limit = share / (a->kv_heads * (shape->keys.most * (100 - shape->short_percent) / 100 + 6));
   a->dim = draw_dim(d, dim_limit);
-  a->v_dim = rng_percent(d->r, 70) ? a->dim : draw_dim(d, dim_limit);
+  a->v_dim = least(rng_percent(d->r, 70) ? a->dim : draw_dim(d, dim_limit), d->reach->most_v_dim);
   int64_t width = (a->dim + a->v_dim) / 2 + 8;
   if (!shape->kv_heads && a->kv_heads * width * shape->keys.most > share) a->kv_heads = 1;
   a->heads = a->kv_heads * group;

@@ -26,6 +26,7 @@ typedef struct kernel_reach {
   const char *kernel; /* Null lets covey choose. */
   covey_dtype dtype;
   range dims;
+  int64_t most_v_dim;
   bool needs_alignment;
   int changed_percent; /* Of the calls have a bias, ALiBi or dropout. */
   bias_focus focus;

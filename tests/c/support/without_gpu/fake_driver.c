@@ -6,6 +6,7 @@
 #include "attention/backward_schedule.h"
 #include "attention/choose.h"
 #include "attention/decode_schedule.h"
+#include "attention/repack.h"
 #include "cuda/kernels.h"
 #include "gemm/quantized_schedule.h"
 #include "gemm/ragged_schedule.h"
@@ -294,6 +295,7 @@ static void add_kernels(const char *image, bool is_sm90, covey_dtype dtype, cons
                             .summarises = summarises,
                             .decodes = strcmp(image, "attention_decode") == 0,
                             .merges = strcmp(image, "attention_decode_merge") == 0,
+                            .repacks = strcmp(image, "repack") == 0,
                             .moe = strstr(image, "moe_") == image,
                             .adds_parts = strstr(image, "split_k_reduce") != NULL,
                             .indexes_groups = strstr(image, "index") != NULL};

@@ -7,7 +7,7 @@
 
 #include "cuda/driver.h"
 
-enum { FAKE_MOST_KERNELS = 320, FAKE_MOST_CONTEXTS = 4, FAKE_DEVICE_COUNT = 2 };
+enum { FAKE_MOST_KERNELS = 400, FAKE_MOST_CONTEXTS = 4, FAKE_DEVICE_COUNT = 2 };
 enum { FAKE_STREAMS = 3, FAKE_MOST_WORK = 512, FAKE_MOST_OBJECTS = 4 };
 
 typedef struct fake_kernel {
@@ -19,6 +19,7 @@ typedef struct fake_kernel {
   int parameter_bytes, threads;
   bool is_sm90; /* It has code for Hopper alone. */
   bool is_long, resident, ragged, attention, backward, summarises, moe, adds_parts, indexes_groups;
+  bool repacks;             /* It takes a covey_repacking. */
   bool decodes, merges;     /* The second takes a covey_decode_plan, and no table. */
   int allowed_shared_bytes; /* 0 until it is loaded. */
   int launches;
