@@ -19,7 +19,7 @@ function(covey_read_choice option result)
   set(${result} ${words} PARENT_SCOPE)
 endfunction()
 
-foreach(set NONE HALVES NARROW ALL)
+foreach(set NONE HALVES SINGLE FLOATS NARROW ALL)
   string(REGEX MATCH "#define COVEY_IMAGE_DTYPES_${set}[^#]*" definition "${registry}")
   string(REGEX MATCHALL "X\\(image, [a-z0-9]+" dtypes_${set} "${definition}")
   list(TRANSFORM dtypes_${set} REPLACE ".* " "")

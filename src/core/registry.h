@@ -12,6 +12,9 @@
   X(COVEY_SM90_128X192,    "wide_128x192",    128, 192)   \
   X(COVEY_SM90_128X128,    "wide_128x128",    128, 128)   \
   X(COVEY_SM90_128X64,     "wide_128x64",     128, 64)    \
+  X(COVEY_STAGED_128X256,  "staged_128x256",  128, 256)   \
+  X(COVEY_STAGED_128X128,  "staged_128x128",  128, 128)   \
+  X(COVEY_STAGED_128X64,   "staged_128x64",   128, 64)    \
   X(COVEY_GENERIC_64X128,  "general_64x128",  64,  128)   \
   X(COVEY_GENERIC_64X64,   "general_64x64",   64,  64)    \
   X(COVEY_GENERIC_STRIDED, "general_strided", 64,  64)    \
@@ -28,10 +31,14 @@
   X(gemm_split_k_reduce,        "gemm/split_k_reduce.cu",        ANY,  NONE,   "0")         \
   X(gemm_index_groups,          "gemm/index_groups.cu",          ANY,  NONE,   "0")         \
   X(gemm_tiny_batch,            "gemm/tiny_batch.cu",            ANY,  ALL,    "0")         \
+  X(gemm_small_batch,           "gemm/small_batch.cu",           ANY,  ALL,    "0")         \
   X(gemm_generic,               "gemm/generic.cu",               ANY,  ALL,    "256")       \
   X(gemm_generic_long,          "gemm/generic.cu",               ANY,  ALL,    "256")       \
   X(gemm_sm90,                  "gemm/sm90.cu",                  SM90, HALVES, "512")       \
   X(gemm_sm90_long,             "gemm/sm90.cu",                  SM90, HALVES, "512")       \
+  X(gemm_sm90_tf32,             "gemm/sm90_tf32.cu",             SM90, SINGLE, "512")       \
+  X(gemm_staged,                "gemm/staged.cu",                SM90, HALVES, "512")       \
+  X(gemm_staged_floats,         "gemm/staged.cu",                SM90, FLOATS, "256,512")   \
   X(gemm_quantized,             "gemm/quantized.cu",             ANY,  HALVES, "64,256")    \
   X(gemm_quantized_sm90,        "gemm/quantized_sm90.cu",        SM90, HALVES, "256")       \
   X(gemm_fp8,                   "gemm/fp8.cu",                   ANY,  NONE,   "128")       \
@@ -87,6 +94,12 @@
   X(family, LONG_LARGE,    threads, shared, COVEY_LARGE_TABLE, true)          \
   X(family, LONG_RESIDENT, threads, shared, sizeof(covey_resident), true)     \
   X(family, LONG_RAGGED,   threads, shared, sizeof(covey_ragged_launch), true)
+/* Kernels whose tiles take so long that every variant can be a long one. */
+#define COVEY_FEW_GEMM_VARIANTS(X, family, threads, shared)                   \
+  X(family, SMALL,         threads, shared, COVEY_SMALL_TABLE, true)          \
+  X(family, LARGE,         threads, shared, COVEY_LARGE_TABLE, true)          \
+  X(family, RESIDENT,      threads, shared, sizeof(covey_resident), true)     \
+  X(family, RAGGED,        threads, shared, sizeof(covey_ragged_launch), true)
 
 #define COVEY_KERNELS_gemm_prepare(X) \
   X(prepare, table, COVEY_SEGMENT, COVEY_PREPARE_SHARED_BYTES, sizeof(covey_preparation), )
@@ -96,6 +109,9 @@
   X(index, groups, COVEY_INDEX_THREADS, 0, sizeof(covey_ragged_launch), )
 #define COVEY_KERNELS_gemm_tiny_batch(X) \
   X(tiny_batch, RAGGED, COVEY_TINY_BATCH_THREADS, 0, sizeof(covey_ragged_launch), )
+#define COVEY_KERNELS_gemm_small_batch(X)                                           \
+  X(small_batch, RAGGED, COVEY_SMALL_BATCH_THREADS, COVEY_SMALL_BATCH_SHARED_BYTES, \
+    sizeof(covey_small_batch), )
 #define COVEY_KERNELS_gemm_generic(X) \
   COVEY_GEMM_VARIANTS(X, general, COVEY_GENERIC_THREADS, COVEY_GENERIC_SHARED_BYTES)
 #define COVEY_KERNELS_gemm_generic_long(X) \
@@ -104,6 +120,12 @@
   COVEY_GEMM_VARIANTS(X, wide, COVEY_SM90_THREADS, COVEY_SM90_SHARED_BYTES)
 #define COVEY_KERNELS_gemm_sm90_long(X) \
   COVEY_LONG_GEMM_VARIANTS(X, wide, COVEY_SM90_THREADS, COVEY_SM90_SHARED_BYTES)
+#define COVEY_KERNELS_gemm_sm90_tf32(X) \
+  COVEY_FEW_GEMM_VARIANTS(X, wide_tf32, COVEY_SM90_THREADS, COVEY_SM90_SHARED_BYTES)
+#define COVEY_KERNELS_gemm_staged(X) \
+  COVEY_FEW_GEMM_VARIANTS(X, staged, COVEY_STAGED_THREADS, COVEY_STAGED_SHARED_BYTES)
+#define COVEY_KERNELS_gemm_staged_floats(X) \
+  COVEY_FEW_GEMM_VARIANTS(X, staged_floats, COVEY_STAGED_THREADS, COVEY_STAGED_FLOAT_SHARED_BYTES)
 
 /* These rows end in a tile's rows, and the blocks that should fit a multiprocessor. */
 #define COVEY_QUANTIZED_ROWS(X, family, rows, blocks)                             \
@@ -258,6 +280,8 @@
 /* An image's dtypes: X(image, name, dtype). */
 #define COVEY_IMAGE_DTYPES_NONE(X, image) X(image, any, COVEY_DTYPE_DEFAULT)
 #define COVEY_IMAGE_DTYPES_HALVES(X, image) X(image, f16, COVEY_F16) X(image, bf16, COVEY_BF16)
+#define COVEY_IMAGE_DTYPES_SINGLE(X, image) X(image, f32, COVEY_F32)
+#define COVEY_IMAGE_DTYPES_FLOATS(X, image) X(image, f32, COVEY_F32) X(image, f64, COVEY_F64)
 #define COVEY_IMAGE_DTYPES_NARROW(X, image) \
   COVEY_IMAGE_DTYPES_HALVES(X, image) X(image, f32, COVEY_F32)
 #define COVEY_IMAGE_DTYPES_ALL(X, image) COVEY_IMAGE_DTYPES_NARROW(X, image) X(image, f64, COVEY_F64)

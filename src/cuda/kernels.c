@@ -8,8 +8,10 @@
 #include "attention/decode_schedule.h"
 #include "attention/repack.h"
 #include "core/error.h"
+#include "gemm/preparation.h"
 #include "gemm/quantized_schedule.h"
-#include "gemm/resident.h"
+#include "gemm/small_batch.h"
+#include "gemm/staged.h"
 #include "lora/schedule.h"
 #include "moe/schedule.h"
 #include "quantize/schedule.h"
@@ -107,6 +109,24 @@ covey_status covey_load_kernels(covey_driver *driver, bool only_generic, covey_k
           covey_shared_kernel(kernels, COVEY_KERNEL_prepare_table)->starts_early && !only_generic;
   }
   return COVEY_OK;
+}
+
+const covey_kernel *covey_product_kernel(const covey_kernels *kernels, covey_family family,
+                                         covey_dtype dtype, covey_table_kind kind, bool is_long) {
+  /* For each kind, in the registry's order: its long variant, and its place among the few. */
+  static const covey_table_kind long_kinds[] = {COVEY_KIND_LONG_LARGE, COVEY_KIND_LONG_LARGE,
+                                                COVEY_KIND_LONG_LARGE, COVEY_KIND_LONG_RESIDENT,
+                                                COVEY_KIND_LONG_RAGGED};
+  static const int among_few[] = {0, 1, 1, 2, 3};
+  const covey_kernel *all = kernels->all[dtype];
+  if (family == COVEY_FAMILY_STAGED)
+    return &all[(!covey_dtype_is_half(dtype) ? COVEY_KERNEL_staged_floats_SMALL
+                                             : COVEY_KERNEL_staged_SMALL) +
+                among_few[kind]];
+  if (family == COVEY_FAMILY_SM90 && dtype == COVEY_F32)
+    return &all[COVEY_KERNEL_wide_tf32_SMALL + among_few[kind]];
+  return &all[(family == COVEY_FAMILY_SM90 ? COVEY_KERNEL_wide_SMALL : COVEY_KERNEL_general_SMALL) +
+              (is_long ? long_kinds[kind] : kind)];
 }
 
 covey_status covey_launch_clusters(const covey_driver *driver, const covey_kernel *kernel,

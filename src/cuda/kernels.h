@@ -7,6 +7,7 @@
 #include "core/dtype.h"
 #include "core/registry.h"
 #include "cuda/driver.h"
+#include "gemm/choose.h"
 
 #define COVEY_KERNEL_ENUMERATOR(family, variant, ...) COVEY_KERNEL_##family##_##variant,
 #define COVEY_KERNEL_ENUMERATORS(image, ...) COVEY_KERNELS_##image(COVEY_KERNEL_ENUMERATOR)
@@ -43,11 +44,9 @@ static inline const covey_kernel *covey_shared_kernel(const covey_kernels *kerne
   return &kernels->all[COVEY_DTYPE_DEFAULT][id];
 }
 
-static inline const covey_kernel *covey_product_kernel(const covey_kernels *kernels, bool is_sm90,
-                                                       covey_dtype dtype, covey_table_kind kind) {
-  return &kernels
-              ->all[dtype][(is_sm90 ? COVEY_KERNEL_wide_SMALL : COVEY_KERNEL_general_SMALL) + kind];
-}
+/* `kind` is not a long one. */
+const covey_kernel *covey_product_kernel(const covey_kernels *kernels, covey_family family,
+                                         covey_dtype dtype, covey_table_kind kind, bool is_long);
 
 static inline const covey_kernel *covey_split_k_reducer(const covey_kernels *kernels,
                                                         covey_table_kind kind) {

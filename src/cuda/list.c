@@ -20,9 +20,8 @@ static covey_status launch_all(const covey_cuda_context *context, covey_schedule
     COVEY_TRY(covey_pack_with_maps(context->driver, schedule, table, sizeof parameter, &launch));
     table->parts = parts;
     const covey_table_kind kind = smallest_kind(launch.bytes);
-    const covey_kernel *kernel =
-        covey_product_kernel(kernels, launch.is_sm90, schedule->call->dtypes.in,
-                             launch.is_long ? COVEY_KIND_LONG_LARGE : kind);
+    const covey_kernel *kernel = covey_product_kernel(
+        kernels, launch.family, schedule->call->dtypes.in, kind, launch.is_long);
     COVEY_TRY(covey_launch_kernel(context->driver, kernel, launch.blocks, table, stream));
     if (launch.adding_blocks)
       COVEY_TRY(covey_launch_kernel(context->driver, covey_split_k_reducer(kernels, kind),

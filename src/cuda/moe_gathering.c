@@ -7,13 +7,14 @@
 static covey_status encode_maps(const covey_driver *driver, covey_gathering_launch *launch) {
   const covey_ragged *r = &launch->ragged.product;
   const covey_product *p = &r->whole;
-  const covey_map_layout b = covey_map_layout_of(p->b, launch->gathering.n, p->k);
+  const covey_map_layout b = covey_map_layout_of(p->b, launch->gathering.n, p->k, COVEY_F16);
   if (r->cut == COVEY_CUT_M) {
     return covey_encode_stack_map(driver, p->b.data, b, r->offsets.count, r->strides.b,
                                   launch->ragged.b_map);
   }
-  const covey_map_layout d = p->d.col_stride == 1 ? (covey_map_layout){p->n, p->m, p->d.row_stride}
-                                                  : (covey_map_layout){p->m, p->n, p->d.col_stride};
+  const covey_map_layout d = p->d.col_stride == 1
+                                 ? (covey_map_layout){p->n, p->m, p->d.row_stride, false}
+                                 : (covey_map_layout){p->m, p->n, p->d.col_stride, false};
   COVEY_TRY(covey_encode_clipping_map(driver, p->b.data, b, launch->ragged.b_map));
   return covey_encode_stack_map(driver, p->d.data, d, r->offsets.count, r->strides.d,
                                 launch->ragged.d_map);

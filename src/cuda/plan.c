@@ -8,8 +8,6 @@
 #include "cuda/tensor_map.h"
 #include "gemm/resident.h"
 
-enum { FAMILIES = 2 };
-
 /* The driver takes a copy of up to this size from pageable memory into the stream's own queue, and
  * waits for the stream only when that is full. */
 enum { QUEUED_COPY_BYTES = 64 << 10 };
@@ -24,7 +22,7 @@ typedef struct binding {
     const covey_kernel *kernel;
     uint32_t blocks, adding_blocks;
     uint32_t table_at;
-  } launches[FAMILIES];
+  } launches[COVEY_FAMILY_COUNT];
   covey_gemm_list list;  /* Empty unless a B is quantised. Those travel in the parameters. */
   const char *kernels[]; /* The list's arrays follow. */
 } binding;
@@ -33,24 +31,23 @@ typedef struct binding {
 static covey_status pack_tables(const covey_cuda_context *context, covey_schedule *schedule,
                                 binding *b, char *image, size_t room) {
   b->bytes = sizeof(covey_block_head);
-  bool has_launch[FAMILIES] = {false, false};
+  bool has_launch[COVEY_FAMILY_COUNT] = {false};
   while (schedule->packed < schedule->count) {
-    const bool is_sm90 = covey_is_sm90(schedule->entries[schedule->packed].shape);
-    if (has_launch[is_sm90]) {
+    const covey_family family = covey_family_of(schedule->entries[schedule->packed].shape);
+    if (has_launch[family]) {
       return COVEY_FAIL(COVEY_UNSUPPORTED, "the plan passes the limit of 2^31 tiles");
     }
-    has_launch[is_sm90] = true;
+    has_launch[family] = true;
     covey_launch launch;
     COVEY_TRY(covey_pack_with_maps(context->driver, schedule, (covey_table *)(image + b->bytes),
                                    (uint32_t)(sizeof(covey_block_head) + room - b->bytes),
                                    &launch));
-    b->launches[b->launch_count].kernel =
-        covey_product_kernel(&context->kernels, is_sm90, schedule->call->dtypes.in,
-                             launch.is_long ? COVEY_KIND_LONG_RESIDENT : COVEY_KIND_RESIDENT);
+    b->launches[b->launch_count].kernel = covey_product_kernel(
+        &context->kernels, family, schedule->call->dtypes.in, COVEY_KIND_RESIDENT, launch.is_long);
     b->launches[b->launch_count].blocks = launch.blocks;
     b->launches[b->launch_count].adding_blocks = launch.adding_blocks;
     b->launches[b->launch_count++].table_at = b->bytes;
-    b->bytes += launch.bytes;
+    b->bytes += covey_table_aligned(launch.bytes);
   }
   return COVEY_OK;
 }

@@ -5,27 +5,29 @@
 #include "cuda/quantized.h"
 #include "cuda/tensor_map.h"
 #include "gemm/choose_ragged.h"
+#include "gemm/small_batch.h"
 
 /* `cuts_side` and `cuts_k` say which of the operand's sides the groups share out. */
-static covey_status encode(const covey_driver *driver, const covey_ragged *r, covey_operand operand,
-                           int64_t side, int64_t k, bool cuts_side, int64_t group_bytes,
-                           void *map) {
-  const covey_map_layout layout = covey_map_layout_of(operand, side, k);
+static covey_status encode(const covey_driver *driver, const covey_ragged *r, covey_dtype dtype,
+                           covey_operand operand, int64_t side, int64_t k, bool cuts_side,
+                           int64_t group_bytes, void *map) {
+  const covey_map_layout layout = covey_map_layout_of(operand, side, k, dtype);
   return (operand.k_major ? cuts_side : r->cut == COVEY_CUT_K)
              ? covey_encode_clipping_map(driver, operand.data, layout, map)
              : covey_encode_stack_map(driver, operand.data, layout, r->offsets.count, group_bytes,
                                       map);
 }
 
-static covey_status encode_maps(const covey_driver *driver, covey_ragged_launch *launch) {
+static covey_status encode_maps(const covey_driver *driver, covey_dtype dtype,
+                                covey_ragged_launch *launch) {
   const covey_ragged *r = &launch->product;
   const covey_product *p = &r->whole;
   const bool cuts_m = r->cut == COVEY_CUT_M, cuts_n = r->cut == COVEY_CUT_N;
-  COVEY_TRY(encode(driver, r, p->a, p->m, p->k, cuts_m, r->strides.a, launch->a_map));
-  COVEY_TRY(encode(driver, r, p->b, p->n, p->k, cuts_n, r->strides.b, launch->b_map));
+  COVEY_TRY(encode(driver, r, dtype, p->a, p->m, p->k, cuts_m, r->strides.a, launch->a_map));
+  COVEY_TRY(encode(driver, r, dtype, p->b, p->n, p->k, cuts_n, r->strides.b, launch->b_map));
   if (!r->stores_by_map) return COVEY_OK;
   const covey_operand d = {p->d.data, p->d.row_stride, 1, true};
-  return encode(driver, r, d, p->m, p->n, cuts_m, r->strides.d, launch->d_map);
+  return encode(driver, r, dtype, d, p->m, p->n, cuts_m, r->strides.d, launch->d_map);
 }
 
 static covey_status launch_all(const covey_cuda_context *context, covey_dtype dtype,
@@ -38,14 +40,14 @@ static covey_status launch_all(const covey_cuda_context *context, covey_dtype dt
     return covey_launch_kernel(driver, &kernels->all[dtype][COVEY_KERNEL_tiny_batch_RAGGED],
                                r->blocks, launch, stream);
   const bool is_sm90 = covey_is_sm90(r->shape);
-  if (is_sm90) COVEY_TRY(encode_maps(driver, launch));
+  if (is_sm90) COVEY_TRY(encode_maps(driver, dtype, launch));
   if (launch->window_jobs)
     COVEY_TRY(covey_launch_kernel(driver, covey_shared_kernel(kernels, COVEY_KERNEL_index_groups),
                                   1, launch, stream));
   COVEY_TRY(covey_launch_clusters(
       driver,
-      covey_product_kernel(kernels, is_sm90, dtype,
-                           r->is_long ? COVEY_KIND_LONG_RAGGED : COVEY_KIND_RAGGED),
+      covey_product_kernel(kernels, covey_family_of(r->shape), dtype, COVEY_KIND_RAGGED,
+                           r->is_long),
       r->blocks, is_sm90 && r->split_k == 1 ? COVEY_SM90_CLUSTER : r->split_k, launch, stream));
   if (adding_blocks == 0) return COVEY_OK;
   launch->error_flag = NULL; /* Bad offsets have been reported. */
@@ -64,6 +66,21 @@ static covey_status run(const covey_cuda_context *context, const covey_ragged_ca
       &scope, launch_all(context, call->options.dtypes.in, launch, extras.adding_blocks, stream));
 }
 
+static bool is_small_batch(const covey_cuda_context *context, const covey_ragged_call *call,
+                           const covey_ragged *r, covey_small_batch *batch) {
+  return !call->options.kernel && !r->lanes_of_element &&
+         covey_choose_small_batch(r, call->options.dtypes.in, context->gpu.multiprocessors, batch);
+}
+
+static covey_status run_small_batch(const covey_cuda_context *context, covey_dtype dtype,
+                                    covey_small_batch *batch, CUstream stream) {
+  const covey_kernel *kernel = &context->kernels.all[dtype][COVEY_KERNEL_small_batch_RAGGED];
+  covey_scope scope;
+  COVEY_TRY(covey_enter(context, &scope));
+  return covey_leave(&scope,
+                     covey_launch_kernel(context->driver, kernel, batch->blocks, batch, stream));
+}
+
 static size_t scratch_bytes(const covey_ragged *r) {
   const covey_ragged_extras extras = covey_extras_of(r);
   return extras.index_bytes + extras.parts_bytes;
@@ -75,6 +92,9 @@ covey_status covey_cuda_gemm_ragged(covey_context *base, const covey_ragged_call
   const covey_cuda_context *context = (covey_cuda_context *)base;
   covey_ragged_launch launch = {.product = covey_choose_ragged(call, context->gpu),
                                 .error_flag = call->is_inner ? NULL : (uint64_t *)base->error_flag};
+  covey_small_batch batch;
+  if (is_small_batch(context, call, &launch.product, &batch))
+    return run_small_batch(context, call->options.dtypes.in, &batch, stream);
   const size_t bytes = call->scratch ? 0 : scratch_bytes(&launch.product);
   if (bytes == 0) return run(context, call, &launch, call->scratch, stream);
   char *scratch = NULL;
@@ -92,6 +112,9 @@ const char *covey_cuda_explain_ragged(const covey_context *base, const covey_rag
                                       int32_t *split_k) {
   if (call->b_quantization) return covey_explain_quantized_ragged(base, call);
   const covey_ragged r = covey_choose_ragged(call, ((const covey_cuda_context *)base)->gpu);
+  covey_small_batch batch;
+  *split_k = 1;
+  if (is_small_batch((const covey_cuda_context *)base, call, &r, &batch)) return "small_batch";
   *split_k = (int32_t)(r.split_parts ? r.split_parts : r.split_k);
   return r.lanes_of_element ? "tiny_batch" : covey_shape_name(r.shape);
 }

@@ -1,6 +1,7 @@
 #include "cuda/tensor_map.h"
 
 #include "gemm/quantized_schedule.h"
+#include "gemm/staged.h"
 
 static_assert(sizeof(CUtensorMap) == COVEY_TENSOR_MAP_BYTES, "tables make room for this size");
 
@@ -10,6 +11,15 @@ enum { STREAMING_ELEMENTS = 24 << 20 /* About what L2 holds. */, LONG_LINE = 204
 
 /* One box shape serves every tile shape and both majors of a product. */
 static const cuuint32_t square[] = {COVEY_SM90_BOX, COVEY_SM90_BOX, 1, 1};
+static const cuuint32_t tf32_square[] = {COVEY_TF32_BOX, COVEY_TF32_BOX, 1, 1};
+
+static const cuuint32_t *square_for(covey_map_layout layout) {
+  return layout.is_tf32 ? tf32_square : square;
+}
+
+static cuuint64_t pitch_bytes_of(covey_map_layout layout) {
+  return (cuuint64_t)layout.pitch * (layout.is_tf32 ? sizeof(float) : HALF_BYTES);
+}
 
 /* TMA fills what is out of bounds with zeros, which ends K cleanly in both operands. */
 static covey_status encode(const covey_driver *driver, const void *data, cuuint32_t rank,
@@ -22,36 +32,38 @@ static covey_status encode(const covey_driver *driver, const void *data, cuuint3
       rank > 2 || (extents[0] >= LONG_LINE && extents[0] * extents[1] >= STREAMING_ELEMENTS);
   const CUtensorMapL2promotion promotion =
       streams ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
-  return COVEY_CU(driver, cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank,
-                  (void *)data, extents, pitch_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+  const CUtensorMapDataType type = /* A map of TF32 rounds what it loads. */
+      box == tf32_square ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  return COVEY_CU(driver, cuTensorMapEncodeTiled, map, type, rank, (void *)data, extents,
+                  pitch_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                   CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 covey_status covey_encode_map(const covey_driver *driver, const void *data, covey_map_layout layout,
                               void *map) {
   const cuuint64_t extents[] = {(cuuint64_t)layout.length, (cuuint64_t)layout.lines};
-  const cuuint64_t pitch_bytes[] = {(cuuint64_t)layout.pitch * HALF_BYTES};
-  return encode(driver, data, 2, extents, pitch_bytes, square, map);
+  const cuuint64_t pitch_bytes[] = {pitch_bytes_of(layout)};
+  return encode(driver, data, 2, extents, pitch_bytes, square_for(layout), map);
 }
 
 covey_status covey_encode_stack_map(const covey_driver *driver, const void *data,
                                     covey_map_layout layout, int64_t count, int64_t stride_bytes,
                                     void *map) {
-  const cuuint64_t pitch = (cuuint64_t)layout.pitch * HALF_BYTES;
+  const cuuint64_t pitch = pitch_bytes_of(layout);
   const cuuint64_t extents[] = {(cuuint64_t)layout.length, (cuuint64_t)layout.lines, 1,
                                 stride_bytes ? (cuuint64_t)count : 1};
   const cuuint64_t pitch_bytes[] = {pitch, pitch, stride_bytes ? (cuuint64_t)stride_bytes : pitch};
-  return encode(driver, data, 4, extents, pitch_bytes, square, map);
+  return encode(driver, data, 4, extents, pitch_bytes, square_for(layout), map);
 }
 
 /* The third coordinate moves by 2^64 bytes, which is nowhere, less COVEY_CLIP lines. */
 covey_status covey_encode_clipping_map(const covey_driver *driver, const void *data,
                                        covey_map_layout layout, void *map) {
-  const cuuint64_t pitch = (cuuint64_t)layout.pitch * HALF_BYTES;
+  const cuuint64_t pitch = pitch_bytes_of(layout);
   const cuuint64_t extents[] = {(cuuint64_t)layout.length, COVEY_CLIP, COVEY_CLIP + 1,
                                 COVEY_CLIP + 1};
   const cuuint64_t pitch_bytes[] = {pitch, (UINT64_C(1) << 34) - pitch, pitch};
-  return encode(driver, data, 4, extents, pitch_bytes, square, map);
+  return encode(driver, data, 4, extents, pitch_bytes, square_for(layout), map);
 }
 
 covey_status covey_encode_weights_map(const covey_driver *driver, const covey_quantized *b,
@@ -91,12 +103,14 @@ covey_status covey_encode_heads_map(const covey_driver *driver, const void *base
 covey_status covey_pack_with_maps(const covey_driver *driver, covey_schedule *schedule,
                                   covey_table *table, uint32_t room, covey_launch *launch) {
   *launch = covey_pack_launch(schedule, table, room);
+  const covey_dtype dtype = schedule->call->dtypes.in;
   const covey_record *record = covey_first_record(table);
-  for (uint32_t place = 0; launch->is_sm90 && place < table->record_count; ++place) {
+  for (uint32_t place = 0; launch->family == COVEY_FAMILY_SM90 && place < table->record_count;
+       ++place) {
     const covey_product p = covey_unpack_record(record);
     char *maps = (char *)table + covey_maps_at(table, record);
-    COVEY_TRY(covey_encode_map(driver, p.a.data, covey_map_layout_of(p.a, p.m, p.k), maps));
-    COVEY_TRY(covey_encode_map(driver, p.b.data, covey_map_layout_of(p.b, p.n, p.k),
+    COVEY_TRY(covey_encode_map(driver, p.a.data, covey_map_layout_of(p.a, p.m, p.k, dtype), maps));
+    COVEY_TRY(covey_encode_map(driver, p.b.data, covey_map_layout_of(p.b, p.n, p.k, dtype),
                                maps + COVEY_TENSOR_MAP_BYTES));
     record = covey_next_record(record);
   }

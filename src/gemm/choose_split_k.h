@@ -22,6 +22,7 @@ enum {
 /* How many jobs of that shape the GPU runs at once. */
 COVEY_INLINE int covey_worker_count(covey_gpu_facts gpu, covey_shape shape) {
   if (covey_is_sm90(shape)) return gpu.multiprocessors / COVEY_SM90_CLUSTER;
+  if (covey_is_staged(shape)) return gpu.multiprocessors;
   return gpu.multiprocessors * COVEY_GENERIC_BLOCKS_PER_SM *
          (shape == COVEY_GENERIC_32X32 ? COVEY_GENERIC_WARPS : 1);
 }
@@ -50,7 +51,8 @@ COVEY_INLINE covey_choice covey_split_as(const covey_survey *survey, const covey
 
 COVEY_INLINE float covey_sm90_cycles(const covey_survey *survey, const covey_traits *p,
                                      covey_choice choice, float share) {
-  const float whole = (float)covey_longest_tile_cycles(p, choice.shape);
+  const float whole = (float)covey_longest_tile_cycles(p, choice.shape) *
+                      (survey->dtype == COVEY_F32 ? 2.0F : 1.0F);
   if (choice.parts == 1) return whole;
   const float parts = (float)choice.parts;
   const float overhead =
@@ -76,6 +78,14 @@ COVEY_INLINE covey_choice covey_split_sm90(const covey_survey *survey, const cov
   return best;
 }
 
+/* The wider tile is better if K is long enough for twice the parts. */
+COVEY_INLINE covey_choice covey_split_staged(const covey_survey *survey, const covey_traits *p,
+                                             covey_shape unsplit, float share) {
+  const covey_choice narrow = covey_split_as(survey, p, unsplit, share);
+  const covey_choice wide = covey_split_as(survey, p, covey_widest_staged(survey->dtype), share);
+  return wide.parts >= 2 * narrow.parts && wide.parts > 2 ? wide : narrow;
+}
+
 COVEY_INLINE covey_choice covey_split_generic(const covey_survey *survey, const covey_traits *p,
                                               covey_shape unsplit, float share) {
   const bool is_small = p->m <= 32 && p->n <= 32;
@@ -95,6 +105,7 @@ COVEY_INLINE covey_choice covey_choose_split(const covey_survey *survey, const c
                                              covey_shape shape, float share) {
   if (shape == survey->forced || shape == COVEY_GENERIC_STRIDED)
     return covey_split_as(survey, p, shape, share);
+  if (covey_is_staged(shape)) return covey_split_staged(survey, p, shape, share);
   return covey_is_sm90(shape) ? covey_split_sm90(survey, p, shape, share)
                               : covey_split_generic(survey, p, shape, share);
 }
@@ -105,11 +116,11 @@ COVEY_INLINE covey_choice covey_choose(const covey_survey *survey, const covey_t
   return covey_choose_split(survey, p, whole.shape, covey_work_of(p) / survey->totals.work);
 }
 
-/* In a device table only the generic kernel adds parts up. It takes over an sm90 product that would
+/* In a device table only the generic kernel adds parts up. It takes over a product that would
  * leave most of its share of the GPU idle. */
 COVEY_INLINE covey_choice covey_choose_for_table(const covey_survey *survey, const covey_traits *p,
                                                  covey_shape shape, float share) {
-  if (!covey_is_sm90(shape)) return covey_choose_split(survey, p, shape, share);
+  if (covey_is_generic(shape)) return covey_choose_split(survey, p, shape, share);
   const covey_choice whole = {shape, 1};
   if (shape == survey->forced || p->has_large_fields ||
       covey_workers_for_each(survey, p, shape, share) < 4)

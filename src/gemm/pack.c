@@ -122,7 +122,7 @@ static_assert(SM90_RESERVE + COVEY_RIDERS * (COVEY_LONGEST_RECORD + COVEY_MAPS_B
               "riders must not cause a second launch");
 
 /* Places the records, sets the counts and index_at, and returns what is left of `room`. */
-static uint32_t place_records(covey_schedule *schedule, covey_table *table, bool is_sm90,
+static uint32_t place_records(covey_schedule *schedule, covey_table *table, covey_family family,
                               uint32_t room) {
   const covey_entry *entry = schedule->entries + schedule->packed;
   uint32_t at = sizeof *table, jobs = 0, block_jobs = 0, place = 0;
@@ -130,8 +130,8 @@ static uint32_t place_records(covey_schedule *schedule, covey_table *table, bool
        ++entry, ++place) {
     if (end - entry > 16) __builtin_prefetch(entry[16].record); /* Sorting has scattered them. */
     const uint32_t size = entry->size;
-    const uint32_t needed = size + (is_sm90 ? COVEY_MAPS_BYTES : 0);
-    if (covey_is_sm90(entry->shape) != is_sm90 || needed > room || entry->jobs > INT32_MAX - jobs)
+    const uint32_t needed = size + (family == COVEY_FAMILY_SM90 ? COVEY_MAPS_BYTES : 0);
+    if (covey_family_of(entry->shape) != family || needed > room || entry->jobs > INT32_MAX - jobs)
       break;
 
     jobs += entry->jobs;
@@ -176,7 +176,7 @@ static covey_launch finish_sm90(covey_table *table, covey_gpu_facts gpu, uint32_
       table->jobs, covey_min(gpu.multiprocessors / COVEY_SM90_CLUSTER, MOST_CLUSTERS));
   table->chain_at = at;
   table->maps_at = covey_table_aligned(at + write_chain(table, clusters));
-  return (covey_launch){.is_sm90 = true,
+  return (covey_launch){.family = COVEY_FAMILY_SM90,
                         .blocks = clusters * COVEY_SM90_CLUSTER,
                         .bytes = table->maps_at + table->record_count * COVEY_MAPS_BYTES};
 }
@@ -186,12 +186,14 @@ covey_launch covey_pack_launch(covey_schedule *schedule, covey_table *table, uin
   table->follows = schedule->has_launch;
   schedule->has_launch = true;
   const covey_entry *first = &schedule->entries[schedule->packed];
-  const bool is_sm90 = covey_is_sm90(first->shape);
+  const covey_family family = covey_family_of(first->shape);
+  const bool is_sm90 = family == COVEY_FAMILY_SM90;
   const uint32_t spare =
-      place_records(schedule, table, is_sm90, room - (is_sm90 ? SM90_RESERVE : GENERIC_RESERVE));
+      place_records(schedule, table, family, room - (is_sm90 ? SM90_RESERVE : GENERIC_RESERVE));
   const uint32_t end = write_index(table, first, LEAST_INDEX_BYTES + spare);
-  covey_launch launch = is_sm90 ? finish_sm90(table, schedule->gpu, end)
-                                : (covey_launch){.blocks = table->turns, .bytes = end};
+  covey_launch launch =
+      is_sm90 ? finish_sm90(table, schedule->gpu, end)
+              : (covey_launch){.family = family, .blocks = table->turns, .bytes = end};
   table->adders_of_job = (uint16_t)covey_adders_of_job(first->shape);
   launch.adding_blocks = covey_adding_blocks(covey_adder_count(table));
   for (uint32_t place = 0; place < table->record_count; ++place)
@@ -202,7 +204,9 @@ covey_launch covey_pack_launch(covey_schedule *schedule, covey_table *table, uin
 size_t covey_resident_bytes(const covey_schedule *schedule) {
   int64_t sm90 = 0;
   while (sm90 < schedule->count && covey_is_sm90(schedule->entries[sm90].shape)) ++sm90;
-  return (sm90 ? SM90_RESERVE + (size_t)sm90 * COVEY_MAPS_BYTES : 0) + GENERIC_RESERVE +
+  const bool has_staged = sm90 < schedule->count && covey_is_staged(schedule->entries[sm90].shape);
+  return (sm90 ? SM90_RESERVE + (size_t)sm90 * COVEY_MAPS_BYTES : 0) +
+         (has_staged ? GENERIC_RESERVE + COVEY_TABLE_ALIGNMENT : 0) + GENERIC_RESERVE +
          schedule->record_bytes +
          (size_t)schedule->count * COVEY_INDEX_ENTRIES_PER_RECORD * sizeof(uint32_t);
 }

@@ -30,13 +30,13 @@ static_assert(sizeof(covey_addends) == 56, "256 records with addends must fit on
 static_assert(sizeof(covey_large_fields) == 72, "64 sm90 records of any kind must fit one launch");
 
 enum {
-  COVEY_TAG_SHAPE = 0x07,
-  COVEY_TAG_SPLIT = 0x08,
+  COVEY_TAG_SHAPE = 0x0F,
   COVEY_TAG_A_K_MAJOR = 0x10,
   COVEY_TAG_B_K_MAJOR = 0x20,
   COVEY_TAG_ADDENDS = 0x40,
   COVEY_TAG_LARGE = 0x80,
-  COVEY_TAG_PLACE_SHIFT = 8,
+  COVEY_TAG_SPLIT = 0x100,
+  COVEY_TAG_PLACE_SHIFT = 9,
   COVEY_LONGEST_RECORD = sizeof(covey_record) + sizeof(covey_addends) + sizeof(covey_large_fields) +
                          sizeof(covey_split)
 };

@@ -26,14 +26,14 @@ typedef struct packer {
 static inline __attribute__((always_inline)) void
 add_product(packer *to, int64_t index, const covey_product *product, uint32_t flags) {
   const covey_traits traits = covey_traits_of(&to->survey, product, flags);
-  covey_add_to_totals(&to->survey.totals, &traits);
+  covey_add_to_totals(&to->survey, &to->survey.totals, &traits);
   covey_record *record = (covey_record *)to->record;
   covey_pack_record(record, product, flags);
   const uint32_t size = covey_record_size(flags);
   *to->entry++ = (covey_entry){.index = (uint32_t)index,
                                .record = record,
                                .size = (uint8_t)size,
-                               .may_go_sm90 = traits.may_go_sm90};
+                               .family = (uint8_t)traits.family};
   to->record += size + (product->k >= covey_long_k(to->survey.dtype) ? sizeof(covey_split) : 0);
 }
 
@@ -69,7 +69,7 @@ static void try_to_split(const covey_survey *survey, const covey_traits *traits,
 static void decide(const covey_survey *survey, covey_dtypes dtypes, covey_entry *entry,
                    uint32_t *parts_bytes) {
   const covey_product p = covey_unpack_as(entry->record, COVEY_GENERIC_STRIDED);
-  const covey_traits traits = {p.m, p.n, p.k, entry->may_go_sm90,
+  const covey_traits traits = {p.m, p.n, p.k, (covey_family)entry->family,
                                entry->record->tag & COVEY_TAG_LARGE};
   const covey_choice choice = covey_choose(survey, &traits);
   entry->shape = (uint8_t)choice.shape;
@@ -92,6 +92,14 @@ static void sort_by_rank(const covey_entry *entries, int64_t count, covey_entry 
   for (int64_t at = 0; at < count; ++at) sorted[starts[entries[at].rank]++] = entries[at];
 }
 
+/* The staged kernel's products share their ranks with the sm90 kernel's. */
+static void put_sm90_first(covey_entry *entries, int64_t count, covey_entry *spare) {
+  int64_t sm90 = 0, staged = 0;
+  for (int64_t at = 0; at < count && !covey_is_generic(entries[at].shape); ++at)
+    *(covey_is_sm90(entries[at].shape) ? &entries[sm90++] : &spare[staged++]) = entries[at];
+  memcpy(entries + sm90, spare, (size_t)staged * sizeof *spare);
+}
+
 covey_status covey_schedule_list(covey_schedule *schedule, const covey_gemm_call *call,
                                  covey_gpu_facts gpu) {
   COVEY_TRY(covey_workspace_acquire(&schedule->workspace, (size_t)call->count,
@@ -110,16 +118,20 @@ void covey_schedule_more(covey_schedule *schedule, const covey_gemm_call *call) 
   const covey_survey survey = {.gpu = schedule->gpu,
                                .dtype = call->dtypes.in,
                                .forced = covey_shape_named(call->kernel),
+                               .allow_tf32 = call->allow_tf32,
                                .count = call->count};
   covey_entry *unsorted = schedule->entries + call->count;
   char *records = (char *)(unsorted + call->count);
-  const packer packed = pack_and_survey(call, (packer){survey, unsorted, records});
+  packer packed = pack_and_survey(call, (packer){survey, unsorted, records});
+  covey_conclude(&packed.survey);
   schedule->count = packed.entry - unsorted;
   schedule->record_bytes = (size_t)(packed.record - records);
   schedule->parts_bytes = 0;
   for (covey_entry *entry = unsorted; entry < packed.entry; ++entry)
     decide(&packed.survey, call->dtypes, entry, &schedule->parts_bytes);
   sort_by_rank(unsorted, schedule->count, schedule->entries);
+  if (packed.survey.staged != COVEY_SHAPE_COUNT)
+    put_sm90_first(schedule->entries, schedule->count, unsorted);
 }
 
 void covey_schedule_release(covey_schedule *schedule) {

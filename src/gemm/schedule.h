@@ -12,7 +12,8 @@ typedef struct covey_entry {
   uint32_t index;       /* In the call's list. */
   uint32_t jobs;
   uint8_t size, rank, shape;
-  bool may_go_sm90, is_long;
+  uint8_t family; /* The one that it may go to, if not the generic one. */
+  bool is_long;
 } covey_entry;
 
 static_assert(COVEY_LONGEST_RECORD <= UINT8_MAX && COVEY_RANKS <= UINT8_MAX, "both fit an entry");
@@ -21,7 +22,7 @@ static_assert(COVEY_LONGEST_RECORD <= UINT8_MAX && COVEY_RANKS <= UINT8_MAX, "bo
 typedef struct covey_schedule {
   const covey_gemm_call *call;
   covey_gpu_facts gpu;
-  covey_entry *entries; /* In rising rank. */
+  covey_entry *entries; /* By family, and then in rising rank. */
   int64_t count;
   int64_t packed;       /* Entries that are in a launch already. */
   size_t record_bytes;  /* Of all entries. */
@@ -31,7 +32,8 @@ typedef struct covey_schedule {
 } covey_schedule;
 
 typedef struct covey_launch {
-  bool is_sm90, is_long; /* The second: it needs a long kernel. */
+  covey_family family;
+  bool is_long; /* It needs a long kernel. */
   uint32_t blocks;
   uint32_t bytes;         /* Of the table, tensor maps included. */
   uint32_t adding_blocks; /* Of the launch that must follow, if a product is split. */
@@ -58,7 +60,7 @@ void covey_name_kernels(const covey_schedule *schedule, const char **kernels);
  * which must be enough for one. The tensor maps are left for the caller to encode. */
 covey_launch covey_pack_launch(covey_schedule *schedule, covey_table *table, uint32_t room);
 
-/* Room for all entries in one table for each family, the second aligned after the first. */
+/* Room for all entries in one table for each family, each aligned after the one before. */
 size_t covey_resident_bytes(const covey_schedule *schedule);
 
 #endif

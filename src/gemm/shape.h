@@ -27,14 +27,20 @@ enum {
 
 COVEY_INLINE bool covey_is_sm90(covey_shape shape) { return shape <= COVEY_SM90_128X64; }
 
+COVEY_INLINE bool covey_is_generic(covey_shape shape) { return shape >= COVEY_GENERIC_64X128; }
+
+COVEY_INLINE bool covey_is_staged(covey_shape shape) {
+  return !covey_is_sm90(shape) && !covey_is_generic(shape);
+}
+
 /* Each shape's side in 32s, one hexadecimal digit each from the right: a look-up with no branch and
  * no memory. */
-COVEY_CONSTANT int covey_side_of(uint32_t digits, covey_shape shape) {
+COVEY_CONSTANT int covey_side_of(uint64_t digits, covey_shape shape) {
   return 32 * (int)(digits >> 4 * shape & 0xF);
 }
 
-#define COVEY_ROWS_DIGIT(shape, name, rows, cols) | (rows) / 32U << 4 * (shape)
-#define COVEY_COLS_DIGIT(shape, name, rows, cols) | (cols) / 32U << 4 * (shape)
+#define COVEY_ROWS_DIGIT(shape, name, rows, cols) | (rows) / UINT64_C(32) << 4 * (shape)
+#define COVEY_COLS_DIGIT(shape, name, rows, cols) | (cols) / UINT64_C(32) << 4 * (shape)
 
 COVEY_CONSTANT int covey_shape_rows(covey_shape shape) {
   return covey_side_of(0 COVEY_GEMM_TILES(COVEY_ROWS_DIGIT), shape);

@@ -75,7 +75,7 @@ COVEY_INLINE uint32_t covey_tree_nodes(uint32_t parts) {
 
 /* For each job of a split product, this many warps help to add up. None has over 8 KB to read. */
 COVEY_INLINE uint32_t covey_adders_of_job(covey_shape shape) {
-  if (covey_is_sm90(shape)) return 32;
+  if (!covey_is_generic(shape)) return 32;
   return shape == COVEY_GENERIC_32X32 ? 1 : COVEY_GENERIC_WARPS;
 }
 

@@ -92,7 +92,9 @@ def has_passed(result: Result) -> bool:
             result.output += "FAIL a test was skipped\n"
             return False
         return result.code in (0, NO_TEST_SELECTED)
-    if not result.name.startswith("native") and re.search("wide_128|hopper_", result.output):
+    if not result.name.startswith("native") and re.search(
+        "wide_128|staged_128|hopper_", result.output
+    ):
         result.output += "FAIL the context has Hopper's kernels\n"
         return False
     return result.code == 0

@@ -1,4 +1,4 @@
-/* From a warp's accumulators to D, for both kernel families.
+/* From a warp's accumulators to D, through shared memory.
  *
  * Accumulators come in blocks of 16 rows, in the layout that mma.sync and wgmma share: accumulators
  * 4j to 4j + 3 of lane l are columns 8j + 2 (l % 4) and the next, of row l / 4 and of row l / 4
@@ -44,9 +44,9 @@ DEVICE bool has_aligned_rows(const Matrix &matrix, bool of_halves) {
   return !matrix.data || (matrix.col_stride == 1 && low_bits % 16 == 0);
 }
 
-/* Whether all matrices can be accessed 8 elements at a time. */
-DEVICE bool has_whole_runs(const TileOutput &out) {
-  return out.extent.cols % 8 == 0 && has_aligned_rows(out.d, is_half_dtype(out.out_dtype)) &&
+/* Whether all matrices can be accessed `run` elements at a time. */
+DEVICE bool has_whole_runs(const TileOutput &out, int run = 8) {
+  return out.extent.cols % run == 0 && has_aligned_rows(out.d, is_half_dtype(out.out_dtype)) &&
          has_aligned_rows(out.addends.c, is_half_dtype(out.out_dtype)) &&
          has_aligned_rows(out.addends.bias, is_half_dtype(out.bias_dtype));
 }
@@ -155,7 +155,7 @@ struct Epilogue {
   static constexpr bool IS_SM90 = BLOCKS > 2;
   /* Elements that a lane finishes at a time: more hide more latency, in registers that only the
    * sm90 kernel has. */
-  static constexpr int AT_ONCE = IS_SM90 ? 32 : 16;
+  static constexpr int AT_ONCE = IS_SM90 ? 32 : 64 / sizeof(Accum);
   static_assert(COLS <= STAGING_PITCH);
 
   /* The warp's first accumulator is element (top, left) of the tile. */
@@ -172,7 +172,9 @@ struct Epilogue {
         return;
       }
     }
-    const bool whole_runs = has_whole_runs(out) && (!IS_SM90 || left >= 0);
+    /* With more than 16 bytes for each lane, every store would fill only parts of its sectors. */
+    constexpr int RUN = 16 / sizeof(Element);
+    const bool whole_runs = has_whole_runs(out, RUN) && (!IS_SM90 || left >= 0);
     /* A real loop, so that there is one copy of finish_block. Registers take only fixed indices. */
 #pragma unroll 1
     for (int block = 0; block < BLOCKS; ++block, top += DOWN, left += ACROSS) {
@@ -183,7 +185,7 @@ struct Epilogue {
       }
       __syncwarp(); /* Other lanes read what this one staged. */
       if (whole_runs) {
-        finish_block<Element, COLS, 8, AT_ONCE>(out, staging, top, left);
+        finish_block<Element, COLS, RUN, AT_ONCE>(out, staging, top, left);
       } else {
         finish_block<Element, COLS, 1, AT_ONCE>(out, staging, top, left);
       }

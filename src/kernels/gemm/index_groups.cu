@@ -21,7 +21,7 @@ DEVICE int64_t jobs_in(const covey_ragged &r, int64_t window, bool &has_fault) {
 
 } // namespace
 
-extern "C" __global__ void __launch_bounds__(COVEY_INDEX_THREADS)
+extern "C" __global__ void __launch_bounds__(COVEY_INDEX_THREADS, 1)
     covey_index_groups(const __grid_constant__ covey_ragged_launch launch) {
   using Scan = cub::BlockScan<int64_t, COVEY_INDEX_THREADS, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan;

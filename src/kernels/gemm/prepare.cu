@@ -5,7 +5,7 @@
 #include <cuda/ptx>
 
 #include "gemm/fault.h"
-#include "gemm/resident.h"
+#include "gemm/preparation.h"
 #include "kernels/common/faults.cuh"
 
 constexpr int RECORD_WORDS = sizeof(covey_gemm_problem) / sizeof(uint64_t);
@@ -67,11 +67,14 @@ DEVICE void start_loading(const covey_gemm_call &call, int64_t first, Staging &s
  * thread `has_long_k`. */
 DEVICE bool survey_segment(Order &order, const covey_totals &own, float scale, bool has_long_k) {
   const covey_totals sum = Reduce(order.reduce).Reduce(own, [](covey_totals x, covey_totals y) {
-    return covey_totals{x.heavy_cycles + y.heavy_cycles, x.light_tiles + y.light_tiles,
+    covey_add_loads(&x.staged, &y.staged, 1);
+    return covey_totals{x.heavy_cycles + y.heavy_cycles, x.light_tiles + y.light_tiles, x.staged,
                         x.work + y.work};
   });
-  if (threadIdx.x == 0)
-    order.totals = {sum.heavy_cycles * scale, sum.light_tiles * scale, sum.work};
+  if (threadIdx.x == 0) {
+    order.totals = {sum.heavy_cycles * scale, sum.light_tiles * scale, {}, sum.work};
+    covey_add_loads(&order.totals.staged, &sum.staged, scale);
+  }
   return __syncthreads_or(has_long_k);
 }
 
@@ -104,7 +107,7 @@ __device__ __noinline__ covey_choice split_record(const covey_preparation &p, Or
     auto *arrivals = reinterpret_cast<uint32_t *>(p.parts + at + sum_bytes);
     for (uint32_t node = 0; node < nodes; ++node) arrivals[node] = 0;
   }
-  if (has_long_k && !covey_is_sm90(choice.shape) &&
+  if (has_long_k && covey_is_generic(choice.shape) &&
       (choice.parts > 1 || covey_needs_long_kernel(p.call.dtypes, &traits, choice.shape)))
     p.turns[2 * gridDim.x + blockIdx.x] = 1;
   __syncthreads(); /* The next scan reuses the memory. */
@@ -131,27 +134,28 @@ DEVICE uint32_t take_place(Order &order, int rank, uint64_t size) {
   return place;
 }
 
-DEVICE uint32_t header_at(bool is_sm90) { return is_sm90 ? 0 : sizeof(covey_table); }
+/* The heavy family is the sm90 one or the staged one, as the dtype has it. */
+DEVICE uint32_t header_at(bool is_heavy) { return is_heavy ? 0 : sizeof(covey_table); }
 
 /* The header of a family's table, which has the places from `begin` to `end`. */
-DEVICE covey_table header_of(const covey_preparation &p, const Order &order, bool is_sm90) {
+DEVICE covey_table header_of(const covey_preparation &p, const Order &order, bool is_heavy) {
   const uint32_t first_generic = order.rank_starts[COVEY_LEVELS],
                  warps = order.rank_starts[2 * COVEY_LEVELS];
-  const uint32_t begin = is_sm90 ? 0 : first_generic,
-                 end = is_sm90 ? first_generic : order.rank_starts[COVEY_RANKS];
+  const uint32_t begin = is_heavy ? 0 : first_generic,
+                 end = is_heavy ? first_generic : order.rank_starts[COVEY_RANKS];
   covey_table table = covey_table_for(&p.call);
   table.record_count = end - begin;
   table.jobs = static_cast<uint32_t>(order.jobs_before(end) - order.jobs_before(begin));
   table.block_jobs =
       static_cast<uint32_t>(order.jobs_before(min(end, warps)) - order.jobs_before(begin));
   table.turns = covey_turn_count(&table);
-  table.index_at = p.layout.index_at - header_at(is_sm90) +
+  table.index_at = p.layout.index_at - header_at(is_heavy) +
                    begin * COVEY_INDEX_ENTRIES_PER_RECORD * sizeof(uint32_t);
   table.index_shift =
       table.jobs
           ? covey_index_shift(table.jobs, table.record_count * COVEY_INDEX_ENTRIES_PER_RECORD)
           : 0;
-  table.maps_at = p.layout.maps_at - header_at(is_sm90);
+  table.maps_at = p.layout.maps_at - header_at(is_heavy);
   return table;
 }
 
@@ -168,7 +172,7 @@ DEVICE void copy_map(uint4 *to, const uint4 *from) {
 }
 
 DEVICE void edit_map(uint4 *map, covey_operand operand, int64_t side, int64_t k) {
-  const covey_map_layout layout = covey_map_layout_of(operand, side, k);
+  const covey_map_layout layout = covey_map_layout_of(operand, side, k, COVEY_F16);
   ptx::tensormap_replace_global_address(ptx::space_shared, map, operand.data);
   ptx::tensormap_replace_global_dim(ptx::space_shared, map, ptx::n32_t<0>{},
                                     static_cast<uint32_t>(layout.length));
@@ -207,21 +211,21 @@ DEVICE covey_traits pack_problem(const covey_survey &survey, void *slot) {
   return pack(survey, product, covey_flags_of(&product), static_cast<covey_record *>(slot));
 }
 
-DEVICE uint32_t &turns_of(const covey_preparation &p, bool is_sm90) {
-  return p.turns[(is_sm90 ? 0 : gridDim.x) + blockIdx.x];
+DEVICE uint32_t &turns_of(const covey_preparation &p, bool is_heavy) {
+  return p.turns[(is_heavy ? 0 : gridDim.x) + blockIdx.x];
 }
 
 /* Gives the record its jobs in its family's table, and enters it in that table's index. The
  * family's first record brings the header. */
 DEVICE void place_record(const covey_preparation &p, Order &order, covey_record *record,
                          covey_shape shape, uint32_t place, char *segment) {
-  const bool is_sm90 = covey_is_sm90(shape);
-  const covey_table table = header_of(p, order, is_sm90);
-  const uint32_t begin = is_sm90 ? 0 : order.rank_starts[COVEY_LEVELS];
+  const bool is_heavy = !covey_is_generic(shape);
+  const covey_table table = header_of(p, order, is_heavy);
+  const uint32_t begin = is_heavy ? 0 : order.rank_starts[COVEY_LEVELS];
   if (place == begin) {
     *reinterpret_cast<covey_table *>(
-        __builtin_assume_aligned(segment + header_at(is_sm90), COVEY_TABLE_ALIGNMENT)) = table;
-    turns_of(p, is_sm90) = table.turns;
+        __builtin_assume_aligned(segment + header_at(is_heavy), COVEY_TABLE_ALIGNMENT)) = table;
+    turns_of(p, is_heavy) = table.turns;
   }
   const auto first_job = static_cast<uint32_t>(order.jobs_before(place) - order.jobs_before(begin));
   const auto job_end =
@@ -229,7 +233,7 @@ DEVICE void place_record(const covey_preparation &p, Order &order, covey_record 
   covey_place_record(record, shape, place, job_end);
   covey_index_record(reinterpret_cast<uint32_t *>(order.index + begin), table.index_shift,
                      first_job, job_end,
-                     p.layout.records_at + order.bytes_before(place) - header_at(is_sm90));
+                     p.layout.records_at + order.bytes_before(place) - header_at(is_heavy));
 }
 
 /* Eight threads to a record and in the order of places, so that a warp's stores are contiguous. */
@@ -295,10 +299,11 @@ extern "C" __global__ void __launch_bounds__(COVEY_SEGMENT, 1)
   covey_totals own = {};
   if (has_work) {
     traits = pack_problem(survey, slot);
-    covey_add_to_totals(&own, &traits);
+    covey_add_to_totals(&survey, &own, &traits);
   }
   const bool may_split = survey_segment(order, own, scale, traits.k >= covey_long_k(survey.dtype));
   survey.totals = order.totals;
+  covey_conclude(&survey);
 
   covey_choice choice = {has_work ? covey_choose_shape(&survey, &traits) : COVEY_SHAPE_COUNT, 1};
   if (__builtin_expect(may_split, false))

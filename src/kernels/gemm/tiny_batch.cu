@@ -1,5 +1,6 @@
-/* A uniform batch of products with a few elements each, such as dot products. A tile would spend
- * its time on starting and ending, so a few lanes share each element's K, and read global memory.
+/* A uniform batch of dot products, of thin products or of little work. A tile would spend
+ * its time on starting, ending and padding, so a few lanes share each element's K, and read global
+ * memory.
  */
 #include "gemm/ragged_schedule.h"
 #include "kernels/common/image.cuh"

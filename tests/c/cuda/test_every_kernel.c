@@ -207,7 +207,8 @@ static const char *product_kernel(int32_t index) {
 }
 
 static bool leads_its_family(const char *kernel) {
-  return strcmp(kernel, "wide_128x256") == 0 || strcmp(kernel, "general_64x64") == 0;
+  return strcmp(kernel, "wide_128x256") == 0 || strcmp(kernel, "staged_128x128") == 0 ||
+         strcmp(kernel, "general_64x64") == 0;
 }
 
 /* "one" has a K that takes a kernel round its ring of stages. The others fill each size of
@@ -224,6 +225,7 @@ static void visit_lists(void) {
                                      {"split, large", 150, 160, 8, 8, 1, 4, 4, 9000}};
   const char *kernel = NULL;
   for (int32_t index = 0; (kernel = product_kernel(index)); index++) {
+    if (!can_take(kernel, sums)) continue;
     visit(try_list, asked.rounds, (row){kernel, kernel, &one, .variant = SOURCE_LIST});
     if (!leads_its_family(kernel)) continue;
     for (int from = SOURCE_PLAN; from <= SOURCE_TABLE; from++)
@@ -248,17 +250,22 @@ static void visit_ragged(void) {
   static const ragged_shape swarm = {"swarm", {2100, 2200}, {0, 2}, {8, 8}, {8, 8}, true};
   const char *kernel = NULL;
   for (int32_t index = 0; (kernel = product_kernel(index)); index++) {
+    if (!can_take(kernel, sums)) continue;
     visit(try_ragged, DRAWS, (row){kernel, kernel, &few, .variant = COVEY_CUT_M});
     if (!leads_its_family(kernel)) continue;
     for (int cut = 0; cut < CUT_COUNT; cut++)
       if (cut != COVEY_CUT_M)
         visit(try_ragged, DRAWS, (row){kernel, cut_names[cut], &few, .variant = cut});
-    visit(try_ragged, DRAWS, (row){kernel, shared, &deep, .variant = COVEY_CUT_M});
+    /* Only these kernels have clusters that share a tile. */
+    if (kernel[0] == 'g' || (kernel[0] == 'w' && sums->dtype != COVEY_F32))
+      visit(try_ragged, DRAWS, (row){kernel, shared, &deep, .variant = COVEY_CUT_M});
     visit(try_ragged, DRAWS, (row){kernel, shared, &longest, .variant = COVEY_CUT_K});
     visit(try_ragged, DRAWS, (row){kernel, "indexed", &swarm, .variant = COVEY_CUT_M});
   }
   static const ragged_shape tiny = {"tiny", {50, 90}, {1, 4}, {1, 4}, {1, 200}, false};
   visit(try_ragged, DRAWS, (row){NULL, "tiny_batch", &tiny, .variant = COVEY_CUT_NONE});
+  static const ragged_shape small = {"small", {1000, 1100}, {11, 15}, {11, 15}, {1, 14}, false};
+  visit(try_ragged, DRAWS, (row){NULL, "small_batch", &small, .variant = COVEY_CUT_NONE});
 }
 
 /* With a K of 256 or more, so few tiles make a block's warps share it. */
@@ -526,6 +533,7 @@ static void visit_lora(void) {
 /* Only Hopper's fused backward kernel leaves sums to round. */
 static bool is_due(const char *kernel, bool has_sm90) {
   if (!has_sm90 && strstr(kernel, "ROUNDING")) return false;
+  if (strstr(kernel, "_tf32_")) return selects(asked.dtype, "tf32");
   char word[16];
   snprintf(word, sizeof word, "_%s", asked.dtype ? asked.dtype : "");
   return strstr(kernel, word) || strstr(kernel, "prepare") || strstr(kernel, "sort") ||

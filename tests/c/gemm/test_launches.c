@@ -28,8 +28,8 @@ static void run_as_plan(const paper_list *list, const char **names) {
     watch_begin(list, stream);
     CHECK_THAT(covey_plan_run(plan, stream) == COVEY_OK, "%s", covey_last_error());
     trace run = watch_end(names);
-    CHECK(run.sm90 <= 1 && run.generic <= 1 && run.parameter_bytes <= 256);
-    CHECK(fake.copies == copies + (run.sm90 || run.generic) &&
+    CHECK(run.sm90 <= 1 && run.staged <= 1 && run.generic <= 1 && run.parameter_bytes <= 256);
+    CHECK(fake.copies == copies + (run.sm90 || run.staged || run.generic) &&
           (round == 0 || fake.queries == queries));
   }
   CHECK(fake.allocations == allocations && fake.scratch_in_use == 0 && fake.waits == 0 &&
@@ -63,15 +63,15 @@ static void up_to_64_problems_take_one_launch_a_family(void) {
   static const list_shape shapes[] = {{"small", 1, 64, 200, 200, 0, 0, 0, 0},
                                       {"mixed", 60, 64, 200, 200, 20, 2000, 2000, 2000},
                                       {"large", 64, 64, 3000, 3000, 0, 0, 0, 0}};
-  int with_both = 0;
+  int with_all = 0;
   for (int seed = 0; seed < 300; seed++) {
     rng r = {(uint64_t)seed};
     paper_list list = paper_list_draw(&r, &shapes[seed % 3], all_dtypes[seed % 4]);
     trace call = run(list);
-    CHECK_THAT(call.sm90 <= 1 && call.generic <= 1, "seed %d", seed);
-    with_both += call.sm90 && call.generic;
+    CHECK_THAT(call.sm90 <= 1 && call.staged <= 1 && call.generic <= 1, "seed %d", seed);
+    with_all += call.sm90 && call.staged && call.generic;
   }
-  CHECK(with_both > 0);
+  CHECK(with_all > 0);
 
   /* The largest records: both addends, and a D that has no unit stride. */
   for (int64_t side = 8; side <= 2048; side *= 256) {
@@ -96,7 +96,7 @@ static void small_problems_by_the_hundred_take_one_launch(void) {
       paper_list_add_addends(&list, i);
     }
     trace call = run(list);
-    CHECK(call.sm90 <= 1 && call.generic <= 1);
+    CHECK(call.sm90 <= 1 && call.staged <= 1 && call.generic <= 1);
   }
 }
 
@@ -122,10 +122,20 @@ static void few_long_products_are_split(void) {
   for (int64_t d = 0; d < COUNT_OF(all_dtypes); d++) {
     for (int64_t side = 1; side <= 512; side *= 8) {
       const trace call = run(paper_list_of(all_dtypes[d], 2, side, side, 100000));
-      CHECK(call.adding == 1 && call.sm90 + call.generic == 1);
+      CHECK(call.adding == 1 && call.sm90 + call.staged + call.generic == 1);
     }
     CHECK(run(paper_list_of(all_dtypes[d], 1, 4096, 4096, 8192)).adding == 0);
     CHECK(run(paper_list_of(all_dtypes[d], 1, 64, 64, 500)).adding == 0);
+  }
+}
+
+/* The staged kernel would spend its time on padding, or on starting. */
+static void thin_and_shallow_products_are_not_staged(void) {
+  for (int64_t d = 0; d < COUNT_OF(all_dtypes); d++) {
+    CHECK(run(paper_list_of(all_dtypes[d], 1, 1, 1, 1000001)).staged == 0);
+    CHECK(run(paper_list_of(all_dtypes[d], 8, 1, 4097, 4097)).staged == 0);
+    CHECK(run(paper_list_of(all_dtypes[d], 8, 2001, 2001, 3)).staged == 0);
+    CHECK(run(paper_list_of(all_dtypes[d], 2, 4097, 4097, 4097)).generic == 0);
   }
 }
 
@@ -193,6 +203,7 @@ static void every_kernel_is_reachable(int capability, int multiprocessors) {
       for (int round = 0; round < 10; round++) {
         paper_list list = paper_list_draw(&r, &shapes[round % COUNT_OF(shapes)], all_dtypes[d]);
         list.options.kernel = name;
+        list.options.allow_tf32 |= name && strncmp(name, "wide_", 5) == 0;
         run(list);
       }
       name = covey_kernel_name(context, all_dtypes[d], next++);
@@ -215,6 +226,7 @@ int main(void) {
   short_lists_take_small_parameters();
   a_hundred_thousand_problems();
   few_long_products_are_split();
+  thin_and_shallow_products_are_not_staged();
   long_products_among_many_short_ones_are_split();
   a_split_without_scratch_launches_nothing();
   empty_outputs_launch_nothing();

@@ -3,6 +3,7 @@
 #include "gemm/choose_ragged.h"
 #include "gemm/ragged_schedule.h"
 #include "gemm/schedule.h"
+#include "gemm/small_batch.h"
 #include "support/check.h"
 #include "support/without_gpu/watch.h"
 
@@ -12,13 +13,14 @@
 #define ADDRESS(number) covey_pointer_of((uint64_t)(number) << 40)
 
 static covey_ragged_launch launched;
+static bool was_small_batch;
 
 /* A map ends with its lines, so that padding stays out of the sums and is never written. */
 static void check_map(const void *bytes, covey_operand operand, int64_t side, int64_t k,
                       int64_t group_bytes, bool cuts_between_lines) {
   fake_tensor_map map;
   memcpy(&map, bytes, sizeof map);
-  uint64_t pitch = 2 * (uint64_t)operand.pitch;
+  uint64_t pitch = (uint64_t)(covey_dtype_size(launched.product.out_dtype) * operand.pitch);
   CHECK(map.data == operand.data && map.rank == 4 && map.pitch_bytes[0] == pitch);
   CHECK(map.extents[0] == (uint64_t)(operand.k_major ? k : side));
   if (cuts_between_lines) {
@@ -33,7 +35,38 @@ static void check_map(const void *bytes, covey_operand operand, int64_t side, in
   CHECK(!group_bytes || map.pitch_bytes[2] == (uint64_t)group_bytes);
 }
 
+static void check_numbering(covey_numbering numbering, uint32_t matrices) {
+  const covey_short_divisor divisors[] = {numbering.in_matrix, numbering.in_line};
+  for (uint32_t number = 0; number < matrices * numbering.in_matrix.value; number++) {
+    for (const covey_short_divisor *by = divisors; by < divisors + COUNT_OF(divisors); by++) {
+      if (!CHECK(covey_short_quotient(number, *by) == number / by->value)) return;
+    }
+  }
+}
+
+static void check_small_batch(const fake_launch *launch) {
+  const covey_small_batch *batch = launch->parameters;
+  const covey_ragged *r = &batch->product;
+  const uint32_t each = batch->products_of_block;
+  launched = (covey_ragged_launch){.product = *r};
+  CHECK(launch->blocks == covey_ceil_div(r->offsets.count, each) && r->cut == COVEY_CUT_NONE);
+  CHECK(batch->a_pitch >= r->whole.m && batch->b_pitch >= r->whole.n);
+  CHECK(each * batch->patches.in_matrix.value <= COVEY_SMALL_BATCH_THREADS);
+  CHECK(r->whole.k * each * (batch->a_pitch + batch->b_pitch) *
+            covey_accumulator_size(r->out_dtype) <=
+        COVEY_SMALL_BATCH_SHARED_BYTES);
+  check_numbering(batch->a, each);
+  check_numbering(batch->b, each);
+  check_numbering(batch->d, each);
+  check_numbering(batch->patches, each);
+}
+
 static void on_launch(const fake_launch *launch) {
+  was_small_batch = strstr(launch->kernel->name, "small_batch") != NULL;
+  if (was_small_batch) {
+    check_small_batch(launch);
+    return;
+  }
   memcpy(&launched, launch->parameters, sizeof launched);
   const covey_ragged *r = &launched.product;
   const covey_product *p = &r->whole;
@@ -52,8 +85,8 @@ static void on_launch(const fake_launch *launch) {
     CHECK(launch->blocks == extras.adding_blocks && !launched.error_flag);
     return;
   }
-  CHECK(launch->kernel->is_sm90 == is_sm90);
-  CHECK((r->lanes_of_element > 0) == (launch->kernel->threads == COVEY_TINY_BATCH_THREADS));
+  CHECK(launch->kernel->family == covey_family_of(r->shape));
+  CHECK((r->lanes_of_element > 0) == (strstr(launch->kernel->name, "tiny_batch") != NULL));
   CHECK(launch->kernel->is_long || (!extras.index_bytes && !extras.parts_bytes && p->k < 100000));
   CHECK(launch->blocks == r->blocks);
   CHECK(launch->cluster_blocks == (is_sm90 && r->split_k == 1 ? COVEY_SM90_CLUSTER : r->split_k));
@@ -94,9 +127,17 @@ static covey_context *open_gpu(int capability) {
   return open_fake_gpu();
 }
 
+static bool cuts_lines(const covey_ragged_problem *p) {
+  const covey_input a = p->whole.a, b = p->whole.b;
+  const bool by_cut[] = {false, a.row_stride == 1, b.col_stride == 1,
+                         a.col_stride == 1 || b.row_stride == 1};
+  return by_cut[p->cut];
+}
+
 static void check_call(covey_context *context, covey_dtype dtype, const char *kernel,
                        const covey_ragged_problem *problem) {
-  covey_gemm_options options = {.size = sizeof options, .dtype = dtype, .kernel = kernel};
+  covey_gemm_options options = {
+      .size = sizeof options, .dtype = dtype, .allow_tf32 = 1, .kernel = kernel};
   const char *name = NULL;
   int32_t split_k = 0;
   int calls = fake.calls, launches = fake.launches;
@@ -106,11 +147,16 @@ static void check_call(covey_context *context, covey_dtype dtype, const char *ke
   const covey_ragged *r = &launched.product;
   const bool is_indexed = problem->offsets && problem->groups > 2048;
   CHECK(fake.scratch_in_use == 0);
-  CHECK(fake.launches == launches + 1 + is_indexed + (r->split_parts > 0) &&
+  CHECK(fake.launches == launches + 1 + is_indexed + (r->split_parts > 0 && !was_small_batch) &&
         launched.product.offsets.ends == problem->offsets);
-  CHECK(strcmp(name, r->lanes_of_element ? "tiny_batch" : covey_shape_name(r->shape)) == 0);
-  CHECK(split_k == (int32_t)(r->split_parts ? r->split_parts : r->split_k));
-  CHECK_THAT(!kernel || strcmp(name, kernel) == 0, "%s ran, not %s", name, kernel);
+  CHECK(strcmp(name, was_small_batch       ? "small_batch"
+                     : r->lanes_of_element ? "tiny_batch"
+                                           : covey_shape_name(r->shape)) == 0);
+  CHECK(split_k == (int32_t)(was_small_batch ? 1 : r->split_parts ? r->split_parts : r->split_k));
+  const bool tma_cannot_cut =
+      dtype == COVEY_F32 && covey_is_sm90(covey_shape_named(kernel)) && cuts_lines(problem);
+  CHECK_THAT(!kernel || (strcmp(name, kernel) == 0) != tma_cannot_cut, "%s ran, not %s", name,
+             kernel);
 }
 
 static void each_call_only_launches(int capability) {
@@ -132,8 +178,13 @@ static void each_call_only_launches(int capability) {
       }
       kernel = covey_kernel_name(context, all_dtypes[d], next++);
     } while (kernel);
-    const covey_ragged_problem tiny = problem_of((sizes){2, 3, 40, 500}, COVEY_CUT_NONE, 0);
+    const covey_ragged_problem tiny = problem_of((sizes){2, 3, 400, 500}, COVEY_CUT_NONE, 0);
     check_call(context, all_dtypes[d], NULL, &tiny);
+    for (int64_t i = 0; i < 300; i++) {
+      const sizes small = {1 + i % 33, 1 + i % 31, 1 + i % 67, 100000};
+      const covey_ragged_problem p = problem_of(small, COVEY_CUT_NONE, (int)(i % 8));
+      check_call(context, all_dtypes[d], NULL, &p);
+    }
   }
   CHECK(fake.allocations == allocations + 1 /* The pool of scratch. */ && fake.scratch_in_use == 0);
   CHECK(fake.copies == 0 && fake.synchronisations == 0 && fake.waits == 0 && fake.depth == 0);

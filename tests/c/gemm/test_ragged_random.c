@@ -73,7 +73,8 @@ static unsigned scales_of(const series *s) {
   if (s->asked->small) return SCALE_SMALL;
   if (s->memory->device->backend == COVEY_BACKEND_CPU) return SCALE_CPU;
   bool is_generic = s->kernel && strncmp(s->kernel, "general_", 8) == 0;
-  return facts_of(s->sums->dtype)->size == 2 && !is_generic ? SCALE_GPU | SCALE_WIDE : SCALE_GPU;
+  bool has_wide = facts_of(s->sums->dtype)->size == 2 || s->sums->allow_tf32;
+  return has_wide && !is_generic ? SCALE_GPU | SCALE_WIDE : SCALE_GPU;
 }
 
 static void try_call(series *s, ragged_call call) {

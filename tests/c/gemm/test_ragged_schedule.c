@@ -245,7 +245,9 @@ static void check_case(uint64_t number) {
 int main(void) {
   for (uint64_t number = 0; number < CASES; number++) check_case(number);
   for (covey_shape shape = 0; shape < COVEY_SHAPE_COUNT; shape++)
-    CHECK_THAT(seen.shapes[shape] > 0, "no case got %s", covey_shape_name(shape));
+    CHECK_THAT((seen.shapes[shape] > 0) ==
+                   covey_has_shape((covey_gpu_facts){1, true}, COVEY_BF16, shape),
+               "no case got %s", covey_shape_name(shape));
   for (int parts = 1; parts <= COVEY_MOST_PARTS; parts *= 2)
     CHECK(seen.split_k[0][parts] > 0 && seen.split_k[1][parts] > 0);
   for (covey_cut cut = COVEY_CUT_NONE; cut <= COVEY_CUT_K; cut++)

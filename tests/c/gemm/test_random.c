@@ -146,7 +146,9 @@ static void test_all_kernels(const void *argument, progress *state) {
       name = covey_kernel_name(on.context, sums->dtype, index);
       if (!name && index == 0) give_up("no kernel is listed for %s", sums->name);
       if (!name) name = unforced;
-      if (!selects(asked->dtype, sums->name) || !selects(asked->kernel, name)) continue;
+      if (!selects(asked->dtype, sums->name) || !selects(asked->kernel, name) ||
+          !can_take(name, sums))
+        continue;
       if (job++ < state->next_job) continue;
       state->next_job = job;
       state->failures += !test_kernel(asked, &memory, sums, name, state);

@@ -115,6 +115,30 @@ static void keeps_the_last_bit(arena *memory, covey_dtype dtype, const char *ker
   gemm_list_free(&list);
 }
 
+/* Each of these products is exact in f32, or overflows. Split into bf16 parts, the factors are not
+ * finite, lose bits, or give infinities of both signs. */
+static void f32_has_its_whole_range(arena *memory, covey_dtype dtype, const char *kernel) {
+  if (dtype != COVEY_F32) return;
+  static const double factors[][2] = {{(double)INFINITY, 1},      {-(double)INFINITY, 0x1.01ff02p0},
+                                      {(double)INFINITY, 0},      {0x1.01ff02p100, 0x1.01ff02p100},
+                                      {0x1.fffffep127, 0.5},      {0x1.fffffep63, 0x1p64},
+                                      {0x1.234566p-120, 0x1p100}, {0x1.234566p-102, 0x1p100},
+                                      {0x1p-149, 0x1p120},        {0x1p-133, 0x1.fffffep100},
+                                      {0x1.2345p-70, 0x1p-60},    {(double)NAN, 1}};
+  gemm_list list = gemm_list_create(memory, dtype, 2 * COUNT_OF(factors));
+  list.options.kernel = kernel;
+  for (int64_t i = 0; i < list.count; i++) {
+    product *p = &list.products[i];
+    *p = (product){.m = 70, .n = 70, .k = 1, .alpha = 1, .exact = true};
+    p->a = matrix_of(memory, dtype, 70, 1, 1, 1, factors[i / 2][i % 2]);
+    p->b = matrix_of(memory, dtype, 1, 70, 70, 1, factors[i / 2][1 - i % 2]);
+    p->d = matrix_of(memory, dtype, 70, 70, 70, 1, 7);
+  }
+  gemm_list_commit(&list);
+  CHECK(gemm_list_run_and_verify(&list));
+  gemm_list_free(&list);
+}
+
 /* A GPU rounds A and B to the nearest TF32, and nothing else. The CPU rounds nothing. */
 static void tf32_keeps_11_bits(arena *memory, covey_dtype dtype, const char *kernel) {
   if (dtype != COVEY_F32) return;
@@ -125,7 +149,7 @@ static void tf32_keeps_11_bits(arena *memory, covey_dtype dtype, const char *ker
   for (int i = 0; i < 3; i++) {
     product *p = &list.products[i];
     *p = (product){.m = 40, .n = 140, .k = 1, .alpha = i == 2 ? fine : 1};
-    p->a = matrix_of(memory, dtype, 40, 1, 1, 1, i == 0 ? fine : 1);
+    p->a = matrix_of(memory, dtype, 40, 1, 4, 1, i == 0 ? fine : 1);
     p->b = matrix_of(memory, dtype, 1, 140, 140, 1, i == 1 ? fine : 1);
     p->d = matrix_of(memory, dtype, 40, 140, 140, 1, (double)NAN);
   }
@@ -149,6 +173,7 @@ int main(int argc, char **argv) {
   for_each_gemm_kernel(&memory, widens_exactly);
   for_each_gemm_kernel(&memory, narrows_to_nearest_even);
   for_each_gemm_kernel(&memory, keeps_the_last_bit);
+  for_each_gemm_kernel(&memory, f32_has_its_whole_range);
   for_each_gemm_kernel(&memory, tf32_keeps_11_bits);
   arena_free(&memory);
   device_close(&on);

@@ -1,7 +1,7 @@
 /* Each schedule computes its list, and covers every output element exactly once. */
 #include <stdio.h>
 
-#include "gemm/resident.h"
+#include "gemm/preparation.h"
 #include "support/check.h"
 #include "support/without_gpu/coverage.h"
 
@@ -38,7 +38,8 @@ static void check_schedule(const paper_list *list, covey_gpu_facts gpu) {
                launch.bytes <= sizeof room.bytes))
       break;
     /* A persistent block that had to wait for a multiprocessor would double the time. */
-    if (launch.is_sm90) CHECK(gpu.has_sm90 && launch.blocks <= (uint32_t)gpu.multiprocessors);
+    CHECK(gpu.has_sm90 || launch.family == COVEY_FAMILY_GENERIC);
+    if (launch.family == COVEY_FAMILY_SM90) CHECK(launch.blocks <= (uint32_t)gpu.multiprocessors);
     coverage_add(&sum, table, launch);
   }
   coverage_check(&sum);
@@ -86,13 +87,18 @@ static void random_lists(void) {
                "%s is never chosen, or never split", covey_shape_name((covey_shape)shape));
 }
 
+static covey_dtype dtype_for(covey_shape shape) {
+  return covey_has_shape(h100, COVEY_BF16, shape) ? COVEY_BF16 : COVEY_F32;
+}
+
 /* Every grid of tiles up to a few bands, so every parity of rows, columns and leftovers. */
 static void small_grids(void) {
   for (int shape = 0; shape < COVEY_SHAPE_COUNT; shape++) {
     for (int64_t down = 1; down <= 3 * COVEY_BAND + 2; down++) {
       for (int64_t across = 1; across <= 5; across++) {
         paper_list list =
-            paper_list_of(COVEY_F16, 2, down * covey_shape_rows((covey_shape)shape) - down % 3,
+            paper_list_of(dtype_for((covey_shape)shape), 2,
+                          down * covey_shape_rows((covey_shape)shape) - down % 3,
                           across * covey_shape_cols((covey_shape)shape) - across % 2, 64);
         list.options.kernel = covey_shape_name((covey_shape)shape);
         check_schedule(&list, h100);
@@ -137,7 +143,7 @@ static void an_output_that_fills_the_gpu_keeps_the_short_kernel_longer(covey_dty
 
 /* Too many tiles to walk: their number must fit a grid, and the last must lie at the far end. */
 static void largest_outputs(covey_shape shape, int64_t m, int64_t n) {
-  paper_list list = paper_list_of(COVEY_BF16, 5, m, n, 1);
+  paper_list list = paper_list_of(dtype_for(shape), 5, m, n, 1);
   list.options.kernel = covey_shape_name(shape);
   covey_gemm_call call = call_of(&list);
   covey_schedule schedule;
@@ -148,7 +154,7 @@ static void largest_outputs(covey_shape shape, int64_t m, int64_t n) {
     covey_shape used = covey_record_shape(last);
     int64_t rows = covey_shape_rows(used), cols = covey_shape_cols(used);
     int64_t tiles = covey_ceil_div(m, rows) * covey_ceil_div(n, cols);
-    int64_t jobs = launch.is_sm90 ? covey_ceil_div(tiles, COVEY_SM90_CLUSTER) : tiles;
+    int64_t jobs = covey_is_sm90(used) ? covey_ceil_div(tiles, COVEY_SM90_CLUSTER) : tiles;
     CHECK(launch.blocks <= INT32_MAX && table->jobs == jobs * table->record_count);
     covey_extent tile = covey_job_extent(last, used, 1, table->jobs - 1, 0);
     CHECK(tile.rows > 0 && tile.row < m && tile.row + COVEY_BAND * rows >= m);

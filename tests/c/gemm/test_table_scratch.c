@@ -1,7 +1,7 @@
 /* The host's part in a call on a device table: scratch, launches and the error flag. */
 #include "core/fault.h"
 #include "cuda/context.h"
-#include "gemm/resident.h"
+#include "gemm/preparation.h"
 #include "support/check.h"
 #include "support/without_gpu/lender.h"
 #include "support/without_gpu/watch.h"
@@ -60,8 +60,9 @@ static void on_launch(const fake_launch *launch) {
   if (!kernel->is_sm90) return;
   CHECK(launch->blocks % COVEY_SM90_CLUSTER == 0 &&
         launch->blocks <= (uint32_t)fake.multiprocessors);
-  CHECK(prepared.layout.bytes - prepared.layout.maps_at >=
-        covey_min(prepared.call.count, COVEY_SEGMENT) * COVEY_MAPS_BYTES);
+  CHECK(kernel->family == COVEY_FAMILY_STAGED ||
+        prepared.layout.bytes - prepared.layout.maps_at >=
+            covey_min(prepared.call.count, COVEY_SEGMENT) * COVEY_MAPS_BYTES);
 }
 
 static covey_status run(covey_context *context, covey_dtype dtype, int64_t capacity) {
@@ -79,7 +80,7 @@ static void launches_fit_their_scratch(int capability, bool lends) {
     for (int64_t i = 0; i < COUNT_OF(capacities); i++) {
       int launches = fake.launches, loans = lender.loans;
       CHECK_THAT(run(context, all_dtypes[d], capacities[i]) == COVEY_OK, "%s", covey_last_error());
-      CHECK(products == 1 + (capability == 90 && facts_of(all_dtypes[d])->size == 2));
+      CHECK(products == 1 + (capability == 90));
       CHECK(fake.launches == launches + 1 + products && prepared.call.count == capacities[i]);
       CHECK(fake.scratch_in_use == 0 && !lender.lent && lender.loans == loans + lends);
       if (lends) CHECK(lender.launches_at_release == fake.launches && !fake.scratch_stream);

@@ -113,7 +113,7 @@ static void test_all_kernels(const void *argument, progress *state) {
     int32_t index = 0;
     do {
       s.kernel = tester->kernel_name(on.context, s.sums->dtype, index++);
-      if (!selects(asked->kernel, kernel_label(&s))) continue;
+      if (!selects(asked->kernel, kernel_label(&s)) || !can_take(s.kernel, s.sums)) continue;
       s.number = -1;
       for (int64_t round = 0; round < asked->rounds || s.number < asked->only_case; round++)
         tester->run_round(&s);

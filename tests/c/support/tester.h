@@ -25,6 +25,12 @@ static const precision precisions[] = {{"f16", COVEY_F16, false},
                                        {"tf32", COVEY_F32, true},
                                        {"f64", COVEY_F64, false}};
 
+/* The sm90 kernel takes f32 only as TF32. */
+static inline bool can_take(const char *kernel, const precision *sums) {
+  return !kernel || strncmp(kernel, "wide_", 5) != 0 || sums->dtype != COVEY_F32 ||
+         sums->allow_tf32;
+}
+
 static inline bool selects(const char *filter, const char *name) {
   return !filter || strcmp(filter, name) == 0;
 }

@@ -5,7 +5,7 @@
 
 #include "support/check.h"
 
-enum { MOST_KERNELS = 512, MOST_LABELS = 64 };
+enum { MOST_KERNELS = 512, MOST_LABELS = 128 };
 
 typedef struct stop {
   char name[64];

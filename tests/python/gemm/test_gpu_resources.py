@@ -14,7 +14,7 @@ from launch_checks import kernels_of_warm_calls
 
 pytestmark = pytest.mark.gpu
 
-FAMILIES = ("covey_wide_", "covey_general_")
+FAMILIES = ("covey_wide_", "covey_staged_", "covey_general_")
 
 
 def small_sizes(count):

@@ -99,11 +99,11 @@ static void add_records(coverage *sum, const covey_table *table, covey_launch la
     output->split = covey_split_of(record);
     add_parts(sum, output);
     const covey_gemm_options *options = &sum->list->options;
-    const int span = launch.is_sm90
+    const int span = launch.family == COVEY_FAMILY_SM90
                          ? covey_sm90_span(options->out_dtype, x.m * x.n)
                          : covey_most_short_k(covey_dtype_size(options->dtype), x.m * x.n);
     CHECK(launch.is_long || (output->split.parts == 1 && x.k <= span));
-    CHECK(covey_is_sm90(output->shape) == launch.is_sm90);
+    CHECK(covey_family_of(output->shape) == launch.family);
     record = covey_next_record(record);
   }
 }
@@ -178,10 +178,11 @@ coverage coverage_begin(const paper_list *list) {
 
 void coverage_add(coverage *sum, const covey_table *table, covey_launch launch) {
   if (!CHECK(launch.blocks > 0 && launch.blocks <= INT32_MAX)) return;
+  const bool is_sm90 = launch.family == COVEY_FAMILY_SM90;
   uint32_t index_end = table->index_at + (((table->jobs - 1) >> table->index_shift) + 1) * 4;
   uint32_t maps_end = table->maps_at + table->record_count * COVEY_MAPS_BYTES;
-  if (!CHECK(index_end <= launch.bytes && (!launch.is_sm90 || maps_end <= launch.bytes))) return;
-  if (launch.is_sm90) CHECK(index_end <= table->chain_at && table->chain_at <= table->maps_at);
+  if (!CHECK(index_end <= launch.bytes && (!is_sm90 || maps_end <= launch.bytes))) return;
+  if (is_sm90) CHECK(index_end <= table->chain_at && table->chain_at <= table->maps_at);
   const covey_gemm_options *options = &sum->list->options;
   CHECK(table->out_dtype == options->out_dtype && table->bias_dtype == options->bias_dtype);
   CHECK(table->allow_tf32 == (uint32_t)options->allow_tf32);
@@ -195,7 +196,7 @@ void coverage_add(coverage *sum, const covey_table *table, covey_launch launch) 
   CHECK(launch.adding_blocks == covey_adding_blocks(covey_adder_count(table)));
   sum->launches++;
   add_records(sum, table, launch);
-  (launch.is_sm90 ? walk_sm90 : walk_generic)(sum, table, launch.blocks);
+  (is_sm90 ? walk_sm90 : walk_generic)(sum, table, launch.blocks);
 }
 
 void coverage_check(const coverage *sum) {

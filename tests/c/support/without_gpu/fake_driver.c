@@ -8,9 +8,11 @@
 #include "attention/decode_schedule.h"
 #include "attention/repack.h"
 #include "cuda/kernels.h"
+#include "gemm/preparation.h"
 #include "gemm/quantized_schedule.h"
 #include "gemm/ragged_schedule.h"
-#include "gemm/resident.h"
+#include "gemm/small_batch.h"
+#include "gemm/staged.h"
 #include "lora/schedule.h"
 #include "moe/schedule.h"
 #include "quantize/schedule.h"
@@ -194,7 +196,7 @@ CUresult fake_cuFuncSetAttribute(CUfunction function, CUfunction_attribute attri
   return CUDA_SUCCESS;
 }
 
-/* The rules are those of cuda.h, for the maps in use: 16-bit and swizzled. */
+/* The rules are those of cuda.h, for the maps in use. */
 CUresult fake_cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
                                      void *data, const cuuint64_t *extents,
                                      const cuuint64_t *pitches, const cuuint32_t *box,
@@ -204,9 +206,10 @@ CUresult fake_cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type,
   MAY_FAIL();
   fake_require_context();
   (void)promotion;
-  const cuuint32_t size = type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1 : 2;
+  const bool is_tf32 = type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  const cuuint32_t size = is_tf32 ? 4 : type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1 : 2;
   if (rank < 2 || rank > 5 || interleave != CU_TENSOR_MAP_INTERLEAVE_NONE ||
-      swizzle == CU_TENSOR_MAP_SWIZZLE_32B || type > CU_TENSOR_MAP_DATA_TYPE_UINT16)
+      swizzle == CU_TENSOR_MAP_SWIZZLE_32B || (type > CU_TENSOR_MAP_DATA_TYPE_UINT16 && !is_tf32))
     give_up("the fake driver lacks this kind of tensor map");
   CHECK(fake.capability >= 90 && (uintptr_t)map % 64 == 0);
   CHECK(data && (uintptr_t)data % 16 == 0);
@@ -280,25 +283,29 @@ static void add_kernels(const char *image, bool is_sm90, covey_dtype dtype, cons
     if (fake.kernel_count + 1 == FAKE_MOST_KERNELS) give_up("the fake driver has too many kernels");
     fake_kernel *kernel = &fake.kernels[fake.kernel_count++];
     const bool is_attention = strstr(image, "attention_") == image;
+    const bool is_staged = strstr(image, "gemm_staged") == image;
     const bool summarises = strcmp(rows->variant, "SUMMARY") == 0; /* For either pass. */
-    *kernel = (fake_kernel){.variant = rows->variant,
-                            .dtype = dtype,
-                            .parameter_bytes = rows->parameter_bytes,
-                            .threads = rows->threads,
-                            .is_sm90 = is_sm90,
-                            .is_long = strstr(rows->variant, "LONG") != NULL,
-                            .resident = strstr(rows->variant, "RESIDENT") != NULL,
-                            .ragged = strstr(rows->variant, "RAGGED") || strstr(image, "index"),
-                            .attention = is_attention,
-                            .backward = is_attention && !summarises &&
-                                        rows->parameter_bytes == COVEY_MEDIUM_TABLE,
-                            .summarises = summarises,
-                            .decodes = strcmp(image, "attention_decode") == 0,
-                            .merges = strcmp(image, "attention_decode_merge") == 0,
-                            .repacks = strcmp(image, "repack") == 0,
-                            .moe = strstr(image, "moe_") == image,
-                            .adds_parts = strstr(image, "split_k_reduce") != NULL,
-                            .indexes_groups = strstr(image, "index") != NULL};
+    *kernel = (fake_kernel){
+        .variant = rows->variant,
+        .dtype = dtype,
+        .parameter_bytes = rows->parameter_bytes,
+        .threads = rows->threads,
+        .is_sm90 = is_sm90,
+        .family = is_staged ? COVEY_FAMILY_STAGED
+                  : is_sm90 ? COVEY_FAMILY_SM90
+                            : COVEY_FAMILY_GENERIC,
+        .is_long = strstr(rows->variant, "LONG") || is_staged || strstr(image, "tf32"),
+        .resident = strstr(rows->variant, "RESIDENT") != NULL,
+        .ragged = strstr(rows->variant, "RAGGED") || strstr(image, "index"),
+        .attention = is_attention,
+        .backward = is_attention && !summarises && rows->parameter_bytes == COVEY_MEDIUM_TABLE,
+        .summarises = summarises,
+        .decodes = strcmp(image, "attention_decode") == 0,
+        .merges = strcmp(image, "attention_decode_merge") == 0,
+        .repacks = strcmp(image, "repack") == 0,
+        .moe = strstr(image, "moe_") == image,
+        .adds_parts = strstr(image, "split_k_reduce") != NULL,
+        .indexes_groups = strstr(image, "index") != NULL};
     if (is_attention) name_tile(kernel, rows->family + strlen("attention_"));
     const bool is_typed = dtype != COVEY_DTYPE_DEFAULT;
     snprintf(kernel->name, sizeof kernel->name, "covey_%s_%s%s%s", rows->family,

@@ -6,6 +6,7 @@
 #include <stdbool.h>
 
 #include "cuda/driver.h"
+#include "gemm/choose.h"
 
 enum { FAKE_MOST_KERNELS = 400, FAKE_MOST_CONTEXTS = 4, FAKE_DEVICE_COUNT = 2 };
 enum { FAKE_STREAMS = 3, FAKE_MOST_WORK = 512, FAKE_MOST_OBJECTS = 4 };
@@ -17,7 +18,8 @@ typedef struct fake_kernel {
   bool is_bare;      /* An attention kernel without key masks and sinks. */
   covey_dtype dtype; /* COVEY_DTYPE_DEFAULT for a kernel that serves all. */
   int parameter_bytes, threads;
-  bool is_sm90; /* It has code for Hopper alone. */
+  bool is_sm90;        /* It has code for Hopper alone. */
+  covey_family family; /* Of a kernel for plain products. */
   bool is_long, resident, ragged, attention, backward, summarises, moe, adds_parts, indexes_groups;
   bool repacks;             /* It takes a covey_repacking. */
   bool decodes, merges;     /* The second takes a covey_decode_plan, and no table. */

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "gemm/resident.h"
+#include "gemm/preparation.h"
 #include "support/check.h"
 #include "support/without_gpu/fake_calls.h"
 

@@ -1,6 +1,7 @@
 #include "support/without_gpu/watch.h"
 
-#include "gemm/resident.h"
+#include "gemm/preparation.h"
+#include "gemm/staged.h"
 #include "support/check.h"
 #include "support/without_gpu/lender.h"
 
@@ -16,8 +17,12 @@ static void check_map(const void *bytes, covey_operand operand, int64_t side, in
   uint64_t length = (uint64_t)(operand.k_major ? k : side);
   uint64_t lines = (uint64_t)(operand.k_major ? side : k);
   CHECK(map.data == operand.data && map.extents[0] == length && map.extents[1] == lines);
-  CHECK(operand.step == 1 && (lines == 1 || map.pitch_bytes[0] == 2 * (uint64_t)operand.pitch));
-  CHECK(map.rank == 2 && map.box[0] == COVEY_SM90_BOX && map.box[1] == COVEY_SM90_BOX);
+  const int64_t size = facts_of(sum.list->options.dtype)->size;
+  const uint32_t box = size == 2 ? COVEY_SM90_BOX : COVEY_TF32_BOX;
+  CHECK(size == 2 || sum.list->options.allow_tf32);
+  CHECK(operand.step == 1 &&
+        (lines == 1 || map.pitch_bytes[0] == (uint64_t)(size * operand.pitch)));
+  CHECK(map.rank == 2 && map.box[0] == box && map.box[1] == box);
 }
 
 static void check_maps(const covey_table *table, uint32_t bytes) {
@@ -41,7 +46,7 @@ static const covey_table *resident_table(const fake_launch *launch, uint32_t *by
     give_up("a kernel reads a table that was never copied");
   CHECK((uintptr_t)table % COVEY_TABLE_ALIGNMENT == 0);
   CHECK(resident->segments == 1 && !resident->prepared);
-  CHECK(launch->kernel->is_sm90 || *resident->turns == launch->blocks);
+  CHECK(launch->kernel->family == COVEY_FAMILY_SM90 || *resident->turns == launch->blocks);
   CHECK((resident->follows != 0) == (sum.launches > 0));
   /* The host cannot count replays, so they must not report. */
   CHECK((resident->readers == NULL) == launch->captured);
@@ -75,9 +80,10 @@ static void on_launch(const fake_launch *launch) {
   adding_blocks_due = covey_adding_blocks(covey_adder_count(table));
   coverage_add(
       &sum, table,
-      (covey_launch){kernel->is_sm90, kernel->is_long, launch->blocks, bytes, adding_blocks_due});
-  if (kernel->is_sm90) check_maps(table, bytes);
-  ++*(kernel->is_sm90 ? &seen.sm90 : &seen.generic);
+      (covey_launch){kernel->family, kernel->is_long, launch->blocks, bytes, adding_blocks_due});
+  if (kernel->family == COVEY_FAMILY_SM90) check_maps(table, bytes);
+  int *const counts[] = {&seen.sm90, &seen.staged, &seen.generic};
+  ++*counts[kernel->family];
 }
 
 void watch_begin(const paper_list *list, CUstream stream) {

@@ -8,7 +8,7 @@
 #include "support/without_gpu/fake_driver.h"
 
 typedef struct trace {
-  int sm90, generic, adding, parameter_bytes; /* The last is a sum. */
+  int sm90, staged, generic, adding, parameter_bytes; /* The last is a sum. */
 } trace;
 
 void watch_begin(const paper_list *list, CUstream stream);
