@@ -47,14 +47,6 @@ DEVICE void sync_threads(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
 }
 
-DEVICE void add_to_global_if(bool wanted, f32 *to, float4 values) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::
-          "l"(to),
-      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(static_cast<int>(wanted))
-      : "memory");
-}
-
 /* Right to about 11 bits. */
 DEVICE f32 rough_tanh(f32 value) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(value));

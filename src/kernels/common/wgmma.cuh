@@ -126,26 +126,13 @@ DEVICE void wgmma_from_registers(f32 *accum, const uint32_t (&a)[4], uint64_t b,
   COVEY_WGMMA_FROM_REGISTERS(256, "%128, %129, %130, %131", 132, 133, 134);
 }
 
-#define COVEY_WGMMA_E4M3(n, a_at, b_at, keep_at)                                                   \
-  if constexpr (N == (n))                                                                          \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #keep_at ", 0;"                                  \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3"                          \
-               " {" COVEY_NAMES_##n "}, %" #a_at ", %" #b_at ", p, 1, 1; }"                        \
-               : COVEY_ACCUMS_OF_##n                                                               \
-               : "l"(a), "l"(b), "r"(static_cast<int>(keep_accum)))
-
-/* The same for 32 of K in e4m3, from shared memory. Both operands are K-major. */
-template <int N>
+/* The same for 128 columns and 32 of K in e4m3, from shared memory. Both operands are K-major. */
 DEVICE void wgmma_e4m3(f32 *accum, uint64_t a, uint64_t b, bool keep_accum) {
-  static_assert(N % 16 == 0 && N > 0 && N <= 128);
-  COVEY_WGMMA_E4M3(16, 8, 9, 10);
-  COVEY_WGMMA_E4M3(32, 16, 17, 18);
-  COVEY_WGMMA_E4M3(48, 24, 25, 26);
-  COVEY_WGMMA_E4M3(64, 32, 33, 34);
-  COVEY_WGMMA_E4M3(80, 40, 41, 42);
-  COVEY_WGMMA_E4M3(96, 48, 49, 50);
-  COVEY_WGMMA_E4M3(112, 56, 57, 58);
-  COVEY_WGMMA_E4M3(128, 64, 65, 66);
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0;"
+               "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
+               " {" COVEY_NAMES_128 "}, %64, %65, p, 1, 1; }"
+               : COVEY_ACCUMS_OF_128
+               : "l"(a), "l"(b), "r"(static_cast<int>(keep_accum)));
 }
 
 /* Starts accum (64 by N) = a (64 by 64) b (64 by N) + (keep_accum ? accum : 0) as one group.

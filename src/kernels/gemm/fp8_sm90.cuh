@@ -92,7 +92,7 @@ public:
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < STEP; k += 32)
-        wgmma_e4m3<PASS_COLS>(products, descriptor(a, k), descriptor(b, k), k > 0);
+        wgmma_e4m3(products, descriptor(a, k), descriptor(b, k), k > 0);
       wgmma_commit();
       __syncwarp(); /* Or ptxas would wait for the scales between two of the products. */
       const f32 *of_boxes = block_memory().scales[place.of_scales()].of_boxes;
