@@ -40,6 +40,8 @@ enum {
   COVEY_FAULT_APPEND_POSITION,
   COVEY_FAULT_APPEND_PAGE,
 
+  COVEY_FAULT_ADAPTER = 0xF0, /* A whole fault too. Its index is a token. */
+
   COVEY_FAULT_BITS = 8
 };
 

@@ -6,8 +6,6 @@
 #include "moe/step.h"
 
 enum {
-  COVEY_FAULT_ADAPTER = 0xF0, /* A whole fault, above core/fault.h's. Its index is a token. */
-
   COVEY_LORA_STEP_THREADS = 256,
 
   COVEY_LORA_TOKEN_THREADS = 512,
