@@ -14,6 +14,8 @@ Call = Callable[[], Sequence[Tensor]]
 GRAPHED_BELOW_US = 400
 CALLS_PER_GRAPH = 8
 TIMES_TORCHS_ERROR = 10
+# In f64 the reference is torch's own sum, which shows no error but has about this one.
+REFERENCE_ERROR = 2e-15
 
 
 class Work(NamedTuple):
@@ -62,7 +64,7 @@ class Outcome(NamedTuple):
 
     @property
     def is_exact(self) -> bool:
-        """torch's error may be nothing by luck, or since f64 is also the reference."""
+        """torch's error may be nothing, by luck or in f64."""
         return self.error <= TIMES_TORCHS_ERROR * max(self.peer_error, self.roundoff)
 
 
@@ -73,13 +75,14 @@ def measure(work: Work, device: torch.device, rounds: int) -> Outcome:
     us = {name: statistics.median(each) for name, each in times.items()}
     peer = min(work.peers, key=us.__getitem__)
     error, peer_error = (_error(calls[name], work.exact) for name in ("covey", peer))
-    roundoff = torch.finfo(work.covey()[0].dtype).eps
+    dtype = work.covey()[0].dtype
+    roundoff = REFERENCE_ERROR if dtype == torch.float64 else torch.finfo(dtype).eps
     return Outcome(us["covey"], error, peer, us[peer], peer_error, roundoff)
 
 
 def measure_case(case: Case, device: torch.device, rounds: int) -> Outcome:
     torch.manual_seed(0)
-    with torch.backends.flags(fp32_precision="tf32" if "tf32" in case.arguments else "ieee"):  # type: ignore[no-untyped-call]
+    with torch.backends.flags(fp32_precision="tf32" if "tf32" in case.arguments else "ieee"):
         with device:
             work = case.make(*case.arguments)
         return measure(work, device, rounds)
