@@ -3,7 +3,6 @@
 #pragma once
 
 #include "kernels/attention/scores.cuh"
-#include "kernels/attention/split_products.cuh"
 #include "kernels/attention/tile_scheduler.cuh"
 #include "kernels/common/launch_order.cuh"
 #include "kernels/common/second_level.cuh"
@@ -186,7 +185,7 @@ private:
 /* scores += the warp's 16 rows of q, from `top`, times k^T; over `length` elements. */
 template <class Element>
 DEVICE void add_scores(Accumulator<Element> *scores, Rows<Element> q, int top, Rows<Element> k,
-                       int length, [[maybe_unused]] bool rows_are_keys = false) {
+                       int length) {
   constexpr int KEYS = Rows<Element>::KEYS, CHUNK = Rows<Element>::CHUNK;
   const int lane = lane_index();
   if constexpr (is_half<Element>) {
@@ -200,12 +199,6 @@ DEVICE void add_scores(Accumulator<Element> *scores, Rows<Element> q, int top, R
         mma_16x8x16<Element>(scores + key / 2, a, b[0], b[1]);
         mma_16x8x16<Element>(scores + key / 2 + 4, a, b[2], b[3]);
       }
-    }
-  } else if constexpr (sizeof(Element) == 4) {
-    if (rows_are_keys) {
-      add_split_scores<true>(scores, q, top, k, length);
-    } else {
-      add_split_scores<false>(scores, q, top, k, length);
     }
   } else {
     struct alignas(16) Chunk {
@@ -246,8 +239,6 @@ DEVICE void add_weighted(Accumulator<Element> *accum, const Accumulator<Element>
         mma_16x8x16<Element>(accum + element / 2 + 4, a[key / 16], b[2], b[3]);
       }
     }
-  } else if constexpr (cuda::std::is_same_v<Operand, Rows<f32>>) {
-    add_split_weighted(accum, weights, v, length);
   } else {
     struct alignas(2 * sizeof(Element)) Pair {
       Element values[2];

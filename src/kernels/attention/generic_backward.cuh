@@ -70,8 +70,7 @@ struct BackwardStep {
       if (first == 0) meanwhile();
       await_loads();
       if (!has_rows()) continue;
-      add_scores(scores, rows(0), top(), columns(0), length(0, first),
-                 operands.table.rows_are_keys);
+      add_scores(scores, rows(0), top(), columns(0), length(0, first));
       if (wants_slopes) add_scores(slopes, rows(1), top(), columns(1), length(1, first));
     }
   }
