@@ -24,6 +24,12 @@ struct RowMasks {
     return has_gaps_in_columns() ? 0 : end;
   }
 
+  /* Narrows `common` to what the band's four warps share. Not with hides_spare_rows. */
+  DEVICE void keep_common_to_band() {
+    common = {warp_uniform(seen_by(63 - top).first),
+              has_gaps_in_columns() ? 0 : warp_uniform(seen_by(-top).end)};
+  }
+
   DEVICE Operands operands() const { return {table, record, tile.sequence.number}; }
   DEVICE bool has_gaps_in_columns() const { return has_extras && !rows_are_keys && tile.has_gaps; }
 

@@ -170,6 +170,13 @@ struct Band {
     const RowMasks &masks = scoring.masks;
     const int rows_left =
         masks.record.pack * masks.record.band_tokens - masks.top - lane_index() / 4;
+    const auto weigh_again = [&] {
+      softmax.undo_lowering<SCORES>(scores);
+      weigh(scores, weights, key);
+      softmax.shrink_accum<ACCUMS>(accum);
+    };
+    /* A warpgroup's warps must all take the same wgmma, and so the same loop below. */
+    if constexpr (Shared::DIM < 128) scoring.masks.keep_common_to_band();
     const KeyRing k = shared.next_stage(ring);
     start_scores(scores, k);
     finish_scores<0>(scores, k);
@@ -178,25 +185,21 @@ struct Band {
     weigh(scores, weights, key);
 #pragma unroll 1
     while (key > first_key) {
-      bool is_weighed;
       /* A loop of its own saves the branches over rare code, a tenth of a short step's time. */
       if (Shared::DIM < 128 && scoring.is_plain(key - KEYS, KEYS)) {
         const int last = max(first_key, masks.common.first) + KEYS;
 #pragma unroll 1
         do {
-          is_weighed =
+          const bool is_weighed =
               overlapped_step<true>(ring, scores, weights, key -= KEYS, rows_left, takes_turns);
-        } while (is_weighed && key >= last);
+          if (__builtin_expect(!is_weighed, false)) weigh_again();
+        } while (key >= last);
         /* All later steps lie below this one, so the loop needs no register for the true end. */
         scoring.masks.common.end = key;
-      } else {
-        is_weighed =
-            overlapped_step<false>(ring, scores, weights, key -= KEYS, rows_left, takes_turns);
+      } else if (!overlapped_step<false>(ring, scores, weights, key -= KEYS, rows_left,
+                                         takes_turns)) {
+        weigh_again();
       }
-      if (is_weighed) continue;
-      softmax.undo_lowering<SCORES>(scores);
-      weigh(scores, weights, key);
-      softmax.shrink_accum<ACCUMS>(accum);
     }
     const KeyRing v = shared.next_stage(ring);
     start_accum(weights, v);
