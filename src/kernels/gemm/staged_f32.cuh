@@ -227,8 +227,8 @@ struct FmaLoop : LineLoop<COLS> {
  * They truncate their sums, so each step starts from zero with its smallest products, and is then
  * added to the accumulators with rounding.
  *
- * That fails for infinities, NaN, and numbers so small that a part is subnormal. A tile that
- * meets one is multiplied again by FmaLoop. */
+ * That fails for infinities, NaN, and numbers so small that a product of parts may be subnormal. A
+ * tile that meets one is multiplied again by FmaLoop. */
 template <int COLS>
 struct SplitLoop : RegisterLoop<COLS, 3 * (STAGED_ROWS + COLS) * STEP_BYTES / 2> {
   using RegisterLoop<COLS, 3 * (STAGED_ROWS + COLS) * STEP_BYTES / 2>::RegisterLoop;
@@ -268,7 +268,7 @@ struct SplitLoop : RegisterLoop<COLS, 3 * (STAGED_ROWS + COLS) * STEP_BYTES / 2>
   }
 
   DEVICE bool has_failed() const {
-    constexpr uint32_t LEAST_SAFE = (127 - 103) << 7; /* 2^-103 as a bf16. */
+    constexpr uint32_t LEAST_SAFE = (127 - 58) << 7; /* 2^-58 as a bf16. */
     return rests % 0x10000 != 0 || min(least % 0x10000, least >> 16) < LEAST_SAFE - 1;
   }
 

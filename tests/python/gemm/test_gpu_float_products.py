@@ -29,6 +29,13 @@ def test_error_is_that_of_f32(k, fill, exponents):
         assert error_of(d, a, b) <= 1.5 * error_of(a @ b, a, b), kernel
 
 
+@pytest.mark.parametrize("size", [1e-14, 1e-18, 1e-21])
+def test_tiny_products_are_not_cut_short(size):
+    torch.manual_seed(0)
+    a, b = (torch.rand(shape, device="cuda") * size for shape in ((1024, 4096), (4096, 1024)))
+    assert error_of(covey.gemm([a], [b])[0], a, b) <= 1.5 * error_of(a @ b, a, b)
+
+
 @pytest.mark.parametrize("special", [math.inf, -math.inf, math.nan, 2.0**-140], ids=str)
 def test_one_special_value_changes_only_its_row(special):
     A, B = operands([(1000, 1100, 300)], device="cuda")
