@@ -62,8 +62,10 @@ static covey_status check_for_activations(const covey_problem_view *view, const 
   if (!is_used(view, row->operand)) return COVEY_OK;
   const covey_operand_row *stack = &covey_moe_rows[row->operand];
   if (!q || q->element != COVEY_E4M3) {
-    return COVEY_FAIL_OPTION(COVEY_UNSUPPORTED, "quantize_activations is set, so %s must be e4m3",
-                             stack->names.c);
+    return COVEY_FAIL_OPTION(
+        COVEY_UNSUPPORTED,
+        "quantize_activations is set, so %s must be e4m3 with scales, as quantize makes it",
+        stack->names.c);
   }
   if (q->global_scales.data) {
     return COVEY_FAIL_OPTION(COVEY_UNSUPPORTED,

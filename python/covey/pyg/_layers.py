@@ -22,6 +22,7 @@ _AGGREGATIONS = (
 
 class HeteroLinear(plain.HeteroLinear):
     def forward(self, x: Tensor, type_vec: Tensor) -> Tensor:
+        _check_features(x, self.weight.shape[1])
         check_indices("type_vec", type_vec, x.shape[:1])
         types = type_vec.to(x.device)
         faults = outside("type_vec", types, self.num_types)
@@ -62,7 +63,10 @@ class RGCNConv(plain.RGCNConv):
         if not (has_features and isinstance(edge_index, Tensor)):
             return super().forward(x, edge_index, edge_type)
         edges = edge_index.as_tensor() if isinstance(edge_index, EdgeIndex) else edge_index
-        check_indices("edge_index", edges, (2, edges.shape[-1]))
+        _check_features(sources, self.in_channels_l)
+        if edges.ndim != 2 or len(edges) != 2:
+            raise ValueError(f"edge_index has shape {list(edges.shape)}; it must be [2, edges]")
+        check_indices("edge_index", edges, edges.shape)
         if edge_type is None:
             raise TypeError("edge_type is None, but a dense edge_index needs it")
         check_indices("edge_type", edge_type, edges.shape[1:])
@@ -144,6 +148,11 @@ def replace_classes(model: Any) -> None:
             )
     for layer in layers.values():
         layer.__class__ = _REPLACEMENTS.get(type(layer), type(layer))
+
+
+def _check_features(x: Tensor, channels: int) -> None:
+    if x.ndim != 2 or x.shape[1] != channels:
+        raise ValueError(f"x has shape {list(x.shape)}; it must be [nodes, {channels}]")
 
 
 def _inverse(order: Tensor) -> Tensor:

@@ -304,7 +304,7 @@ def test_bad_indices_on_a_gpu_give_nan_and_a_later_error(fault):
         (lambda edges, types: (edges, types[1:]), ValueError, r"edge_type has shape \[59\]"),
         (lambda edges, types: (edges, types.float()), TypeError, "edge_type has dtype"),
         (lambda edges, types: (edges, None), TypeError, "edge_type is None"),
-        (lambda edges, types: (edges.T, types), ValueError, r"edge_index has shape \[60, 2\]"),
+        (lambda edges, types: (edges.T, types), ValueError, r"\[60, 2\]; it must be \[2, edges\]"),
         (lambda edges, types: (edges.float(), types), TypeError, "edge_index has dtype"),
     ],
 )
@@ -312,6 +312,14 @@ def test_bad_arguments(change, kind, message):
     layer, (x, *graph) = examples()["RGCNConv"]
     with pytest.raises(kind, match=message):
         covey.pyg.take_over(layer)(x, *change(*graph))
+
+
+@pytest.mark.parametrize("name", ["HeteroLinear", "RGCNConv"])
+@pytest.mark.parametrize("change", [lambda x: x[:, 1:], lambda x: x[:, None]])
+def test_features_of_another_shape_are_refused_by_name(name, change):
+    layer, (x, *rest) = examples()[name]
+    with pytest.raises(ValueError, match=rf"x has shape .*; it must be \[nodes, {x.shape[1]}\]"):
+        covey.pyg.take_over(layer)(change(x), *rest)
 
 
 def test_what_take_over_refuses_is_left_as_it_was():
