@@ -105,7 +105,7 @@ covey_products_of(const covey_quantized_launch *launch) {
 
 /* Of the weights that TMA loads at once. A stage has two such boxes. */
 COVEY_INLINE uint32_t covey_wide_box_cols(const covey_quantized_launch *launch) {
-  return launch->has_fp8_a ? COVEY_BAND_COLS : covey_wide_tile_cols(&launch->wide) / 2;
+  return launch->has_fp8_a ? (uint32_t)COVEY_BAND_COLS : covey_wide_tile_cols(&launch->wide) / 2;
 }
 
 /* Of an FP8 A that TMA loads at once. Short groups would otherwise load mostly their neighbours. */
