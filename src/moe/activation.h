@@ -14,7 +14,7 @@
 /* With no branch, and within two units in the last place. An image for 16-bit elements takes a
  * third of the instructions, and about one more unit for each 1 that x is below 0. */
 static __device__ __forceinline__ float covey_sigmoid(float x) {
-#ifdef __CUDA_ARCH__
+#if defined(__NVCC__) && defined(__CUDA_ARCH__)
   if constexpr (sizeof(COVEY_ELEMENT) == 2) {
     asm("mul.f32 %0, %0, -1.44269504; ex2.approx.ftz.f32 %0, %0;"
         "add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;"
