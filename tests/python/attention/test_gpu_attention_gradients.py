@@ -90,6 +90,8 @@ def test_scratch_grows_linearly(tokens, dim):
     q, k, v, *cu = packed_operands([tokens], dims=(dim, dim), dtype=torch.float16, device="cuda")
     inputs = as_leaves((q, k, v))
     limit = 4 * (dim + 8) * tokens * q.shape[1]
+    if dim % 8:  # Then q, k, v, out and their gradients are copied, with the dim rounded up.
+        limit += 8 * q.element_size() * (dim + -dim % 8) * tokens * q.shape[1]
     assert 0 <= scratch_bytes([covey.varlen_attention(*inputs, *cu)], inputs) <= limit
     assert 0 <= scratch_bytes(covey.attention(*([x] for x in inputs)), inputs) <= limit
 

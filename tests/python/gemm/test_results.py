@@ -97,14 +97,17 @@ def test_every_kernel_is_exact_on_integers(device, dtype):
     kernels = covey.kernels(device, dtype)
     assert kernels
     for kernel in kernels:
-        names = covey.explain(A, B, kernel=kernel)
-        assert kernel in names
-        plain = gemm_on_dirty_memory(A, B, kernel=kernel)
-        assert_exact_products(plain, A, B, f"Forced {kernel}.")
-        full = gemm_on_dirty_memory(A, B, C, 2, -3, bias=bias, kernel=kernel)
-        for i, d in enumerate(full):
-            context = f"Problem {i} with C and bias, forced {kernel}."
-            assert_product(d, A[i], B[i], C[i], 2, -3, bias[i], exact=True, context=context)
+        # In f32 the wide tiles take only TF32, which holds these integers too.
+        precision = "tf32" if kernel.startswith("wide") else "ieee"
+        with torch.backends.flags(fp32_precision=precision):
+            names = covey.explain(A, B, kernel=kernel)
+            assert kernel in names
+            plain = gemm_on_dirty_memory(A, B, kernel=kernel)
+            assert_exact_products(plain, A, B, f"Forced {kernel}.")
+            full = gemm_on_dirty_memory(A, B, C, 2, -3, bias=bias, kernel=kernel)
+            for i, d in enumerate(full):
+                context = f"Problem {i} with C and bias, forced {kernel}."
+                assert_product(d, A[i], B[i], C[i], 2, -3, bias[i], exact=True, context=context)
 
 
 def test_long_list(device):
