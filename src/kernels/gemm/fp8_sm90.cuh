@@ -205,7 +205,10 @@ DEVICE void consume(const covey_quantized_launch &launch, const Ends &ends, uint
   typename Ends::Kept kept;
   for_each_pass<Ends>([&](const Notice &notice, uint32_t pass) {
     const int stages = warp_uniform(notice.stages), rows = warp_uniform(notice.rows);
-    if (rows <= warp / 4 * GROUP_ROWS) return multiplier.skip(stages);
+    /* Tiles that share weights take equally long, even if a warpgroup then works for nothing. They
+     * stay in step, and so find each other's operands in L2. */
+    if (rows <= warp / 4 * GROUP_ROWS && warp_uniform(notice.is_read_once))
+      return multiplier.skip(stages);
     const covey_quantized_product &p = covey_products_of(&launch)[Ends::product_of(notice)];
     const LaneTerms<Ends> terms = {launch, p, ends, notice, pass};
     /* An infinite alpha must not meet an empty sum. */
