@@ -196,9 +196,10 @@ struct Band {
         } while (key >= last);
         /* All later steps lie below this one, so the loop needs no register for the true end. */
         scoring.masks.common.end = key;
-      } else if (!overlapped_step<false>(ring, scores, weights, key -= KEYS, rows_left,
-                                         takes_turns)) {
-        weigh_again();
+      } else {
+        const bool is_weighed =
+            overlapped_step<false>(ring, scores, weights, key -= KEYS, rows_left, takes_turns);
+        if (!is_weighed) weigh_again();
       }
     }
     const KeyRing v = shared.next_stage(ring);

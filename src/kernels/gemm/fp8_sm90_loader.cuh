@@ -112,6 +112,7 @@ DEVICE void load(const covey_quantized_launch &launch, const Ends &ends, uint32_
       /* Past the tile's last row come other groups' rows, whose results are dropped. */
 #pragma unroll 1
       for (int row = 0; row < loaded_rows; row += box_rows)
+        /* NOLINTNEXTLINE(*ArrayBound): there are as many loaders as warpgroups */
         load_box(shared_address(stage.rows[warp]) + row * STEP, covey_rows_map_of(&launch, product),
                  {k, first_row + row, launch.strides.a ? group : 0}, full, of_rows);
     }
