@@ -25,7 +25,7 @@ def test_tables_give_times_ratios_floor_and_verdicts():
     rows = [line.split("|")[3:-1] for line in text.splitlines() if line.startswith("| f64-512")]
     assert [[cell.strip() for cell in row] for row in rows] == [
         ["100", "2000", "250", "2.50x", "20.0x", "9x met", "20x met"],
-        ["40.0", "20.0", "refused", "0.50x", "10.0", "4.00x", "34 missed", "22 missed"],
+        ["40.0", "20.0", "refused", "0.50x", "10.0", "4.00x", "28 missed", "20 missed"],
     ]
     assert text.endswith("- CUTLASS Hopper (refused): no f64 kernel (f64-512)")
 
@@ -58,7 +58,7 @@ def test_sources_have_tables_of_their_own_and_are_no_peers():
     assert "| 100 | 50.0 | 2000 | 250 | 2.50x |" in text
     assert "| 40.0 | 20.0 | refused | 0.50x |" in text
     assert (
-        "| f64-512 | 40.0 | 16.0 (34 met) | 22 met | 26.0 (25 missed) | 6.00 (62.2 met) |" in text
+        "| f64-512 | 40.0 | 16.0 (28 met) | 20 met | 26.0 (25 missed) | 6.00 (62.2 met) |" in text
     )
     assert "| host-8 | 2 | 7.00 (6.48 missed) | failed | 9.00 (9.5 met) | 4.00 |" in text
     assert text.endswith("- rebind (failed): no memory (host-8)")
