@@ -403,5 +403,5 @@ def test_fp8_experts_do_not_take_covey():
         type("Quantised", (finegrained_fp8.FP8Experts,), {}),
         experts_interface=finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS,
     )
-    with pytest.raises(KeyError, match="`covey` is not a valid experts implementation"):
+    with pytest.raises(NotImplementedError, match="transformers' own FP8 quantiser made"):
         kind(new_config(), block_size=(4, 4))(*inputs())

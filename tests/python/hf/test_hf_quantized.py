@@ -10,7 +10,6 @@ import pytest
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import covey
 from covey.hf._packed import PackedLinear, PackedWeights
@@ -372,15 +371,6 @@ def test_transformers_still_dequantises_on_request(folder_of, packed, case, kind
     model = packed(case, quantization_config=kind(dequantize=True))
     decoded = load(folder_of(case) / "decoded")
     assert bytes_of(model.state_dict()) == bytes_of(decoded.state_dict())
-
-
-def test_experts_of_transformers_own_fp8_quantiser_are_refused_by_name(folder_of):
-    model = load(folder_of("block FP8") / "decoded")
-    config = transformers.FineGrainedFP8Config(weight_block_size=(32, 16))
-    experts = replace_with_fp8_linear(model, quantization_config=config).model.layers[0].mlp.experts
-    hidden = torch.zeros(1, model.config.hidden_size)
-    with refused("FP8Experts, which transformers' own FP8 quantiser made"):
-        experts(hidden, torch.zeros(1, 1, dtype=torch.long), torch.ones(1, 1))
 
 
 def test_other_implementations_get_transformers_own_quantiser(packed):
